@@ -1,0 +1,56 @@
+#pragma once
+
+#include <exception>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace ckpt {
+
+/// What a failure means for the job. The values are the program's exit codes.
+enum class Outcome {
+  kUndone = 1,
+  kUsage = 2,
+  kRefused = 3,
+  kDamaged = 4,
+  kPaused = 5,
+  kDied = 6,
+};
+
+/// Something that stands in a command's way and can be seen without touching the job.
+struct Blocker {
+  int pid = 0;  ///< 0 where the host or the snapshot is at fault.
+  std::string message;
+  std::string remedy;
+};
+
+/// Bad luck, as opposed to a bug: a cause for the user, and what to do about it.
+class Error : public std::runtime_error {
+ public:
+  Error(Outcome outcome, const std::string& message, std::string remedy);
+  /// A refusal that leads with the first of `blockers`, which must not be empty.
+  explicit Error(std::vector<Blocker> blockers);
+
+  Outcome outcome() const { return outcome_; }
+  const std::string& remedy() const { return remedy_; }
+  const std::vector<Blocker>& blockers() const { return blockers_; }
+
+  /// The same cause with another meaning for the job.
+  Error as(Outcome outcome) const;
+
+ private:
+  Outcome outcome_;
+  std::string remedy_;
+  std::vector<Blocker> blockers_;
+};
+
+/// "Cannot `action`: <errno text>", with the usual remedy for that errno.
+Error os_error(const std::string& action, int error_number);
+
+/// A snapshot's `file` is not what was written.
+Error damage(const std::string& file, const std::string& problem);
+
+/// The exception in flight as an Error. Call only from a catch block.
+Error current_error();
+
+}  // namespace ckpt

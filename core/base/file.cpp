@@ -1,0 +1,137 @@
+#include "core/base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <charconv>
+
+#include "core/base/error.h"
+#include "core/base/scope_exit.h"
+
+namespace ckpt {
+
+UniqueFd::~UniqueFd() {
+  if (fd_ < 0) return;
+  const int saved = errno;
+  ::close(fd_);
+  errno = saved;
+}
+
+UniqueFd try_open(const Path& path, int flags) {
+  return UniqueFd(::open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY, 0600));
+}
+
+UniqueFd open_file(const Path& path, int flags) {
+  UniqueFd fd = try_open(path, flags);
+  if (!fd) throw os_error("open " + path.string(), errno);
+  return fd;
+}
+
+Pipe make_pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw os_error("create a pipe", errno);
+  return {UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+std::uint64_t file_size(int fd, const std::string& what) {
+  struct stat status {};
+  if (::fstat(fd, &status) != 0) throw os_error("examine " + what, errno);
+  return static_cast<std::uint64_t>(status.st_size);
+}
+
+void write_all(int fd, Bytes bytes, const std::string& what) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(fd, bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw os_error("write " + what, errno);
+    bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+std::size_t read_up_to(int fd, MutableBytes into, const std::string& what) {
+  std::size_t filled = 0;
+  while (filled < into.size()) {
+    const ssize_t count = ::read(fd, into.data() + filled, into.size() - filled);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw os_error("read " + what, errno);
+    if (count == 0) break;
+    filled += static_cast<std::size_t>(count);
+  }
+  return filled;
+}
+
+void sync_file(int fd, const std::string& what) {
+  if (::fsync(fd) != 0) throw os_error("sync " + what, errno);
+}
+
+std::optional<std::string> read_text(const Path& path) {
+  const UniqueFd fd = try_open(path, O_RDONLY);
+  if (!fd) return std::nullopt;
+  std::string text;
+  std::array<char, 16 * kKiB> block;
+  for (;;) {
+    const ssize_t count = ::read(fd.get(), block.data(), block.size());
+    if (count == 0) return text;
+    if (count > 0) text.append(block.data(), static_cast<std::size_t>(count));
+    if (count < 0 && errno != EINTR) return std::nullopt;
+  }
+}
+
+void replace_text(const Path& path, std::string_view text) {
+  const Path fresh = path.string() + ".new";
+  ScopeExit discard([&] { ::unlink(fresh.c_str()); });
+  write_all(open_file(fresh, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW).get(), text_bytes(text),
+            fresh);
+  if (::rename(fresh.c_str(), path.c_str()) != 0) throw os_error("replace " + path.string(), errno);
+  discard.dismiss();
+}
+
+std::vector<std::string> list_directory(const Path& path) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator it(path, error), end; !error && it != end;
+       it.increment(error)) {
+    names.push_back(it->path().filename());
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+void make_private_directory(const Path& path) {
+  std::error_code reported_by_mkdir;
+  std::filesystem::create_directories(path.parent_path(), reported_by_mkdir);
+  if (::mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) {
+    throw os_error("create " + path.string(), errno);
+  }
+}
+
+void remove_tree(const Path& path) noexcept {
+  std::error_code ignored;
+  std::filesystem::remove_all(path, ignored);
+}
+
+std::vector<std::string_view> split(std::string_view text, std::string_view separators) {
+  std::vector<std::string_view> parts;
+  std::size_t start = text.find_first_not_of(separators);
+  while (start != std::string_view::npos) {
+    const std::size_t end = text.find_first_of(separators, start);
+    parts.push_back(text.substr(start, end - start));
+    start = text.find_first_not_of(separators, end);
+  }
+  return parts;
+}
+
+std::optional<std::uint64_t> leading_number(std::string_view text, int base) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
+  std::uint64_t value = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), value, base).ec != std::errc()) {
+    return std::nullopt;
+  }
+  return value;
+}
+
+}  // namespace ckpt

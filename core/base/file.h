@@ -1,0 +1,73 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "core/base/bytes.h"
+
+namespace ckpt {
+
+using Path = std::filesystem::path;
+
+/// Owns a file descriptor.
+class UniqueFd {
+ public:
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  UniqueFd& operator=(UniqueFd&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~UniqueFd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+  void reset() { *this = UniqueFd(); }
+
+ private:
+  int fd_ = -1;
+};
+
+/// Opens close-on-exec; a file it creates is owner-only. Empty, with errno set, on failure.
+UniqueFd try_open(const Path& path, int flags);
+/// As try_open, but throws.
+UniqueFd open_file(const Path& path, int flags);
+
+struct Pipe {
+  UniqueFd read_end;
+  UniqueFd write_end;
+};
+Pipe make_pipe();
+
+/// The functions below name `what` in their errors, and go on after short transfers and EINTR.
+std::uint64_t file_size(int fd, const std::string& what);
+void write_all(int fd, Bytes bytes, const std::string& what);
+/// Fills `into`, and returns less than its size only at the end of the file.
+std::size_t read_up_to(int fd, MutableBytes into, const std::string& what);
+void sync_file(int fd, const std::string& what);
+
+/// A whole small file, or nothing if it cannot be read.
+std::optional<std::string> read_text(const Path& path);
+/// Replaces `path` so that readers see the old text or the new. Does not sync.
+void replace_text(const Path& path, std::string_view text);
+
+/// The names in a directory, sorted; none if it cannot be read.
+std::vector<std::string> list_directory(const Path& path);
+/// Creates an owner-only directory if there is none. Missing parents get the usual mode.
+void make_private_directory(const Path& path);
+/// Removes a file or a tree, as far as it can.
+void remove_tree(const Path& path) noexcept;
+
+/// The non-empty parts of `text` between any of `separators`.
+std::vector<std::string_view> split(std::string_view text, std::string_view separators);
+/// The number that `text` starts with, after blanks.
+std::optional<std::uint64_t> leading_number(std::string_view text, int base = 10);
+
+}  // namespace ckpt

@@ -1,0 +1,91 @@
+#include "core/base/log.h"
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <cstdio>
+#include <mutex>
+#include <set>
+
+#include "core/base/units.h"
+
+namespace ckpt::log {
+namespace {
+
+const Clock::time_point kStart = Clock::now();
+std::atomic<Level> current_level = Level::kNormal;
+std::mutex output_mutex;
+bool progress_shown = false;
+std::set<std::string, std::less<>> noted;
+
+// A closed or full standard error must not fail a command that holds a job.
+void put(const std::string& text) {
+  const std::string output = (progress_shown ? "\r\x1b[K" : "") + text;
+  progress_shown = false;
+  static_cast<void>(std::fputs(output.c_str(), stderr));
+}
+
+}  // namespace
+
+void set_level(Level level) { current_level = level; }
+bool is_verbose() { return current_level == Level::kVerbose; }
+
+void error(std::string_view message, std::string_view remedy) {
+  const std::lock_guard lock(output_mutex);
+  put(fmt::format("ckpt: error: {}\n      {}\n", printable(message), printable(remedy)));
+}
+
+void note(std::string_view message) {
+  if (current_level == Level::kQuiet) return;
+  const std::lock_guard lock(output_mutex);
+  if (noted.emplace(message).second) put(fmt::format("ckpt: {}\n", printable(message)));
+}
+
+void detail(std::string_view message) {
+  if (!is_verbose()) return;
+  const std::lock_guard lock(output_mutex);
+  put(fmt::format("ckpt: [{:7.3f}] {}\n", seconds_since(kStart), printable(message)));
+}
+
+void progress(std::string_view line) {
+  const std::lock_guard lock(output_mutex);
+  put(std::string(line));
+  progress_shown = !line.empty();
+}
+
+}  // namespace ckpt::log
+
+namespace ckpt {
+namespace {
+
+// The length of the well-formed, non-control UTF-8 character that starts `text`, or 0.
+std::size_t printable_character_length(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+  const std::size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
+  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
+  char32_t code = lead & (0xffU >> (length + 1));
+  for (std::size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<unsigned char>(text[i]);
+    if ((next & 0xc0U) != 0x80) return 0;
+    code = code << 6U | (next & 0x3fU);
+  }
+  const char32_t lowest = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code >= lowest && code <= 0x10ffff && !surrogate ? length : 0;
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const std::size_t length = printable_character_length(text);
+    if (length == 0) result += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    result += text.substr(0, length);
+    text.remove_prefix(length == 0 ? 1 : length);
+  }
+  return result;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+/// Messages on standard error. Any thread may call these.
+namespace ckpt::log {
+
+enum class Level { kQuiet, kNormal, kVerbose };
+void set_level(Level level);
+bool is_verbose();
+
+/// Printed even under --quiet.
+void error(std::string_view message, std::string_view remedy);
+/// Something the user should know; a repeated message is printed once.
+void note(std::string_view message);
+/// Printed under --verbose, with the time since the start.
+void detail(std::string_view message);
+
+/// Draws `line` over the previous one, below any messages; an empty line erases it.
+void progress(std::string_view line);
+
+}  // namespace ckpt::log
+
+namespace ckpt {
+
+/// `text` with control characters and bytes that are not UTF-8 spelled as \xNN.
+std::string printable(std::string_view text);
+
+}  // namespace ckpt

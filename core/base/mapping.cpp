@@ -1,0 +1,32 @@
+#include "core/base/mapping.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+
+#include "core/base/error.h"
+#include "core/base/units.h"
+
+namespace ckpt {
+
+Mapping::Mapping(std::size_t size, int flags, int fd) {
+  if (size == 0) return;
+  void* address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+  if (address == MAP_FAILED) throw os_error("map " + format_size(size) + " of memory", errno);
+  bytes_ = {static_cast<std::byte*>(address), size};
+  ::madvise(address, size, MADV_DONTFORK);
+}
+
+Mapping Mapping::anonymous(std::size_t size) {
+  Mapping mapping(size, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+  if (size > 0) ::madvise(mapping.bytes_.data(), size, MADV_HUGEPAGE);
+  return mapping;
+}
+
+Mapping Mapping::shared(int fd, std::size_t size) { return {size, MAP_SHARED, fd}; }
+
+Mapping::~Mapping() {
+  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+}
+
+}  // namespace ckpt

@@ -1,0 +1,60 @@
+#include "core/format/extent.h"
+
+#include <algorithm>
+#include <queue>
+#include <tuple>
+
+namespace ckpt {
+
+Extent extent_of(const RecordHeader& header, RecordLocation location) {
+  if (header.encoding == Encoding::kZero) location = {};
+  return {header.stream, header.length, header.offset, header.sequence, header.hash, location};
+}
+
+void sort_extents(std::vector<Extent>& extents) {
+  std::sort(extents.begin(), extents.end(), [](const Extent& a, const Extent& b) {
+    return std::tie(a.stream, a.sequence) < std::tie(b.stream, b.sequence);
+  });
+}
+
+std::span<const Extent> extents_of_stream(std::span<const Extent> extents, std::uint32_t stream) {
+  const auto first = std::partition_point(extents.begin(), extents.end(),
+                                          [&](const Extent& e) { return e.stream < stream; });
+  const auto last = std::partition_point(first, extents.end(),
+                                         [&](const Extent& e) { return e.stream == stream; });
+  return {first, last};
+}
+
+std::vector<Piece> resolve_pieces(std::span<const Extent> extents, std::uint64_t size,
+                                  std::uint64_t from) {
+  std::vector<const Extent*> by_offset;
+  by_offset.reserve(extents.size());
+  for (const Extent& extent : extents) by_offset.push_back(&extent);
+  std::sort(by_offset.begin(), by_offset.end(),
+            [](const Extent* a, const Extent* b) { return a->offset < b->offset; });
+
+  // Sweep upwards, with the extents that have begun in a heap whose top is the latest write.
+  const auto earlier = [](const Extent* a, const Extent* b) { return a->sequence < b->sequence; };
+  std::priority_queue<const Extent*, std::vector<const Extent*>, decltype(earlier)> begun(earlier);
+  const auto end_of = [](const Extent* extent) { return extent->offset + extent->length; };
+
+  std::vector<Piece> pieces;
+  auto next = by_offset.begin();
+  for (std::uint64_t position = from; position < size;) {
+    for (; next != by_offset.end() && (*next)->offset <= position; ++next) begun.push(*next);
+    while (!begun.empty() && end_of(begun.top()) <= position) begun.pop();
+
+    std::uint64_t end = next != by_offset.end() ? std::min(size, (*next)->offset) : size;
+    if (!begun.empty()) end = std::min(end, end_of(begun.top()));
+    const Extent* winner = begun.empty() || begun.top()->is_zero() ? nullptr : begun.top();
+    if (!pieces.empty() && pieces.back().extent == winner) {
+      pieces.back().length += end - position;
+    } else {
+      pieces.push_back({position, end - position, winner});
+    }
+    position = end;
+  }
+  return pieces;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,74 @@
+#include "core/format/index.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/base/error.h"
+
+namespace ckpt {
+namespace {
+
+struct IndexHeader {
+  std::uint32_t magic = 0x31494b43;  // "CKI1"
+  std::uint32_t entry_bytes = sizeof(Extent);
+  std::uint64_t entries = 0;
+
+  bool operator==(const IndexHeader&) const = default;
+};
+static_assert(sizeof(IndexHeader) == kIndexHeaderBytes);
+
+bool lies_in_stream(const Extent& extent, const Manifest& manifest) {
+  if (extent.stream >= manifest.streams.size()) return false;
+  const std::uint64_t size = manifest.streams[extent.stream].bytes;
+  return extent.length > 0 && extent.length <= kChunkBytesMax && extent.offset < size &&
+         extent.length <= size - extent.offset;
+}
+
+bool lies_in_pack(const RecordLocation& record, const Manifest& manifest) {
+  if (record.pack >= manifest.packs.size()) return false;
+  const std::uint64_t size = manifest.packs[record.pack].bytes;
+  return record.bytes <= kRecordBytesMax && record.bytes % kRecordAlignment == 0 &&
+         record.offset % kRecordAlignment == 0 && record.offset < size &&
+         record.bytes <= size - record.offset;
+}
+
+bool follows(const Extent& extent, const Extent* previous) {
+  if (previous != nullptr && previous->stream == extent.stream) {
+    return extent.sequence == previous->sequence + 1;
+  }
+  return extent.sequence == 0 && (previous == nullptr || previous->stream < extent.stream);
+}
+
+}  // namespace
+
+std::vector<std::byte> serialize_index(std::span<const Extent> extents) {
+  std::vector<std::byte> file(kIndexHeaderBytes + extents.size_bytes());
+  store(file, IndexHeader{.entries = extents.size()});
+  const Bytes entries = std::as_bytes(extents);
+  std::copy(entries.begin(), entries.end(), file.begin() + kIndexHeaderBytes);
+  return file;
+}
+
+std::vector<Extent> parse_index(Bytes file, const Manifest& manifest, const std::string& name) {
+  if (hash_of(file) != manifest.index_hash) throw damage(name, "its checksum does not match");
+  const std::size_t count = minus_or_zero(file.size(), kIndexHeaderBytes) / sizeof(Extent);
+  if (file.size() != kIndexHeaderBytes + count * sizeof(Extent) || count > kExtentsMax ||
+      load<IndexHeader>(file) != IndexHeader{.entries = count}) {
+    throw damage(name, "it is not an index");
+  }
+  std::vector<Extent> extents;
+  extents.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto extent = load<Extent>(file.subspan(kIndexHeaderBytes + i * sizeof(Extent)));
+    if (!lies_in_stream(extent, manifest) ||
+        !follows(extent, extents.empty() ? nullptr : &extents.back()) ||
+        (!extent.is_zero() && !lies_in_pack(extent.record, manifest))) {
+      throw damage(name, fmt::format("entry {} is out of range or out of order", i));
+    }
+    extents.push_back(extent);
+  }
+  return extents;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "core/base/file.h"
+#include "core/base/log.h"
+#include "core/format/manifest.h"
+
+// Maps structs to JSON and back from one list of fields. To take part, a type has a function
+// `fields(value, visit)` that calls `visit("name", value.member)` for each member, and an enum
+// has `names(value)`, its values' names in order.
+namespace ckpt {
+
+using Json = nlohmann::ordered_json;
+
+template <typename Visit>
+void fields(GpuUse& use, Visit visit) {
+  visit("uuid", use.uuid);
+  visit("bytes", use.bytes);
+}
+
+/// Any bytes as valid JSON text, reversibly: backslashes and unprintable bytes become \xNN.
+inline std::string escape_bytes(std::string text) {
+  for (std::size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 1)) {
+    text.insert(at + 1, "x5c");
+  }
+  return printable(text);
+}
+
+inline std::string unescape_bytes(std::string_view text) {
+  std::string bytes;
+  while (!text.empty()) {
+    const bool escape = text.size() >= 4 && text.starts_with("\\x");
+    bytes +=
+        escape ? static_cast<char>(leading_number(text.substr(2, 2), 16).value_or('?')) : text[0];
+    text.remove_prefix(escape ? 4 : 1);
+  }
+  return bytes;
+}
+
+template <typename T>
+inline constexpr bool kIsVector = false;
+template <typename T>
+inline constexpr bool kIsVector<std::vector<T>> = true;
+
+template <typename T>
+Json to_json_value(const T& value) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return value;
+  } else if constexpr (std::is_enum_v<T>) {
+    return names(value).at(static_cast<std::size_t>(value));
+  } else if constexpr (std::is_same_v<T, Hash>) {
+    return to_hex(value);
+  } else if constexpr (std::is_convertible_v<T, std::string>) {
+    return escape_bytes(value);
+  } else if constexpr (kIsVector<T>) {
+    Json array = Json::array();
+    for (const auto& element : value) array.push_back(to_json_value(element));
+    return array;
+  } else {
+    Json object = Json::object();
+    // The field lists serve both directions, so they take a mutable value.
+    fields(const_cast<T&>(value),
+           [&](const char* name, const auto& member) { object[name] = to_json_value(member); });
+    return object;
+  }
+}
+
+/// Throws a std::exception if a field is missing, of another type or out of range.
+template <typename T>
+void from_json_value(const Json& json, T& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    value = json.get<bool>();
+  } else if constexpr (std::is_integral_v<T>) {
+    if (!json.is_number_unsigned() ||
+        json.get<std::uint64_t>() > static_cast<std::uint64_t>(std::numeric_limits<T>::max())) {
+      throw std::range_error("a number is out of range");
+    }
+    value = json.get<T>();
+  } else if constexpr (std::is_enum_v<T>) {
+    const auto known = names(value);
+    const auto found = std::find(known.begin(), known.end(), json.get<std::string>());
+    if (found == known.end()) throw std::range_error("unknown kind " + json.get<std::string>());
+    value = static_cast<T>(found - known.begin());
+  } else if constexpr (std::is_same_v<T, Hash>) {
+    value = parse_hash(json.get<std::string>()).value();
+  } else if constexpr (std::is_convertible_v<T, std::string>) {
+    value = unescape_bytes(json.get<std::string>());
+  } else if constexpr (kIsVector<T>) {
+    for (const Json& element : json.get_ref<const Json::array_t&>()) {
+      from_json_value(element, value.emplace_back());
+    }
+  } else {
+    fields(value, [&](const char* name, auto& member) { from_json_value(json.at(name), member); });
+  }
+}
+
+}  // namespace ckpt

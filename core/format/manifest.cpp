@@ -1,0 +1,222 @@
+#include "core/format/manifest.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/base/error.h"
+#include "core/format/index.h"
+#include "core/format/json_fields.h"
+
+namespace ckpt {
+
+static auto names(SnapshotKind /*kind*/) { return std::array{"job", "gpu-state"}; }
+static auto names(StreamKind /*kind*/) { return std::array{"gpu-image", "criu-file"}; }
+static auto names(Attachment::Kind /*kind*/) {
+  return std::array{"pipe", "terminal", "socket", "log"};
+}
+
+template <typename Visit>
+void fields(StreamInfo& stream, Visit visit) {
+  visit("kind", stream.kind);
+  visit("name", stream.name);
+  visit("pid", stream.pid);
+  visit("bytes", stream.bytes);
+}
+
+template <typename Visit>
+void fields(FileInfo& file, Visit visit) {
+  visit("name", file.name);
+  visit("bytes", file.bytes);
+}
+
+template <typename Visit>
+void fields(GpuInfo& gpu, Visit visit) {
+  visit("uuid", gpu.uuid);
+  visit("name", gpu.name);
+  visit("total_bytes", gpu.total_bytes);
+}
+
+template <typename Visit>
+void fields(ProcessInfo& process, Visit visit) {
+  visit("pid", process.pid);
+  visit("parent", process.parent);
+  visit("uid", process.uid);
+  visit("command", process.command);
+  visit("threads", process.threads);
+  visit("driver_thread", process.driver_thread);
+  visit("gpu_memory", process.gpu_memory);
+}
+
+template <typename Visit>
+void fields(Attachment& attachment, Visit visit) {
+  visit("kind", attachment.kind);
+  visit("pid", attachment.pid);
+  visit("fd", attachment.fd);
+  visit("flags", attachment.flags);
+  visit("id", attachment.id);
+}
+
+template <typename Visit>
+void fields(HostInfo& host, Visit visit) {
+  visit("name", host.name);
+  visit("kernel", host.kernel);
+  visit("cpu", host.cpu);
+  visit("cpu_features", host.cpu_features);
+  visit("criu", host.criu);
+  visit("driver", host.driver);
+  visit("gpus", host.gpus);
+}
+
+template <typename Visit>
+void fields(Manifest& manifest, Visit visit) {
+  visit("id", manifest.id);
+  visit("kind", manifest.kind);
+  visit("created", manifest.created);
+  visit("writer", manifest.writer);
+  visit("engine", manifest.engine);
+  visit("host", manifest.host);
+  visit("processes", manifest.processes);
+  visit("shell_job", manifest.shell_job);
+  visit("attachments", manifest.attachments);
+  visit("streams", manifest.streams);
+  visit("packs", manifest.packs);
+  visit("index", manifest.index);
+  visit("index_hash", manifest.index_hash);
+}
+
+namespace {
+
+constexpr std::string_view kOpening = "{\n  \"format\": \"ckpt\",\n  \"version\": ";
+constexpr std::string_view kChecksumKey = ",\n  \"checksum\": \"";
+constexpr std::string_view kHashAlgorithm = "xxh3-128";
+constexpr std::size_t kChecksumDigits = 32;
+constexpr int kNestingMax = 8;
+constexpr std::size_t kObjectKeysMax = 64;
+
+std::string opening() { return fmt::format("{}{}{}", kOpening, kFormatVersion, kChecksumKey); }
+
+// The checksum covers the whole file with its own digits set to '0'.
+std::string checksum_of(std::string text) {
+  text.replace(opening().size(), kChecksumDigits, kChecksumDigits, '0');
+  return to_hex(hash_of(text_bytes(text)));
+}
+
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name.size() <= 255 && name[0] != '.' &&
+         std::all_of(name.begin(), name.end(), [](unsigned char c) {
+           return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_';
+         });
+}
+
+// What breaks the format's limits, or nothing.
+const char* broken_limit(const Manifest& manifest) {
+  if (manifest.processes.empty()) return "it has no process";
+  if (manifest.processes.size() > kProcessesMax) return "it has too many processes";
+  if (manifest.streams.size() > kStreamsMax) return "it has too many streams";
+  if (manifest.packs.size() > kPacksMax) return "it has too many packs";
+  if (manifest.index.bytes > kIndexBytesMax) return "it has too many extents";
+  if (!is_plain_name(manifest.id) || !is_plain_name(manifest.index.name)) return "a name is bad";
+  for (const FileInfo& pack : manifest.packs) {
+    if (!is_plain_name(pack.name)) return "a pack's name is bad";
+    if (pack.bytes > kPackBytesMax) return "a pack is too big";
+  }
+  for (const StreamInfo& stream : manifest.streams) {
+    if (stream.bytes > kStreamBytesMax) return "a stream is too big";
+  }
+  for (const ProcessInfo& process : manifest.processes) {
+    if (process.pid == 0) return "a process has no PID";
+  }
+  return nullptr;
+}
+
+// Bounds what would make the JSON library recurse deeply or take quadratic time.
+bool has_modest_shape(std::string_view text) {
+  std::array<std::size_t, kNestingMax + 1> keys{};
+  std::size_t depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (in_string && c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (c == '{' || c == '[') {
+      if (++depth > kNestingMax) return false;
+      keys[depth] = 0;
+    }
+    if ((c == '}' || c == ']') && depth > 0) --depth;
+    if (c == ':' && ++keys[depth] > kObjectKeysMax) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::uint64_t Manifest::raw_bytes() const {
+  std::uint64_t total = 0;
+  for (const StreamInfo& stream : streams) total += stream.bytes;
+  return total;
+}
+
+std::uint64_t Manifest::stored_bytes() const {
+  std::uint64_t total = index.bytes;
+  for (const FileInfo& pack : packs) total += pack.bytes;
+  return total;
+}
+
+std::string_view to_string(SnapshotKind kind) {
+  return names(kind).at(static_cast<std::size_t>(kind));
+}
+std::string_view to_string(StreamKind kind) {
+  return names(kind).at(static_cast<std::size_t>(kind));
+}
+
+std::string serialize_manifest(const Manifest& manifest) {
+  Json json = {{"format", "ckpt"},
+               {"version", kFormatVersion},
+               {"checksum", std::string(kChecksumDigits, '0')},
+               {"hash", kHashAlgorithm}};
+  json.update(to_json_value(manifest));
+  std::string text = json.dump(2) + "\n";
+  const char* broken =
+      text.size() > kManifestBytesMax ? "its manifest is too big" : broken_limit(manifest);
+  if (broken != nullptr) {
+    throw Error(Outcome::kUndone, fmt::format("the snapshot cannot be stored: {}", broken),
+                "Save a smaller job; docs/format.md lists the limits.");
+  }
+  text.replace(opening().size(), kChecksumDigits, checksum_of(text));
+  return text;
+}
+
+Manifest parse_manifest(std::string_view text, const std::string& name) {
+  if (text.size() > kManifestBytesMax) throw damage(name, "it is too big");
+  if (!text.starts_with(kOpening)) throw damage(name, "it is not a ckpt manifest");
+  const auto version = leading_number(text.substr(kOpening.size()));
+  if (version && *version != kFormatVersion) {
+    throw Error(Outcome::kDamaged,
+                fmt::format("{} has format version {}; this ckpt reads version {}", name, *version,
+                            kFormatVersion),
+                "Use the ckpt release that wrote it, or a later one.");
+  }
+  if (!text.starts_with(opening()) || text.size() < opening().size() + kChecksumDigits ||
+      text.substr(opening().size(), kChecksumDigits) != checksum_of(std::string(text))) {
+    throw damage(name, "its checksum does not match");
+  }
+  if (!has_modest_shape(text)) throw damage(name, "it is nested too deeply or too widely");
+
+  Manifest manifest;
+  try {
+    const Json json = Json::parse(text);
+    if (json.at("hash").get<std::string>() != kHashAlgorithm) {
+      throw std::range_error("unknown hash algorithm");
+    }
+    from_json_value(json, manifest);
+  } catch (const std::exception& error) {
+    throw damage(name, error.what());
+  }
+  if (const char* broken = broken_limit(manifest)) throw damage(name, broken);
+  return manifest;
+}
+
+}  // namespace ckpt

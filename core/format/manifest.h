@@ -1,0 +1,114 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/format/hash.h"
+#include "core/format/limits.h"
+
+// What a snapshot holds. docs/format.md describes each field. Strings are arbitrary bytes.
+namespace ckpt {
+
+enum class SnapshotKind { kJob, kGpuState };
+enum class StreamKind { kGpuImage, kCriuFile };
+
+struct StreamInfo {
+  StreamKind kind = StreamKind::kCriuFile;
+  std::string name;
+  int pid = 0;
+  std::uint64_t bytes = 0;
+
+  bool operator==(const StreamInfo&) const = default;
+};
+
+struct FileInfo {
+  std::string name;
+  std::uint64_t bytes = 0;
+
+  bool operator==(const FileInfo&) const = default;
+};
+
+struct GpuInfo {
+  std::string uuid;
+  std::string name;
+  std::uint64_t total_bytes = 0;
+
+  bool operator==(const GpuInfo&) const = default;
+};
+
+/// The memory that one process holds on one GPU.
+struct GpuUse {
+  std::string uuid;
+  std::uint64_t bytes = 0;
+
+  bool operator==(const GpuUse&) const = default;
+};
+
+struct ProcessInfo {
+  int pid = 0;
+  int parent = 0;
+  std::uint32_t uid = 0;
+  std::vector<std::string> command;
+  std::vector<int> threads;
+  int driver_thread = 0;  ///< 0 for a process without CUDA.
+  std::vector<GpuUse> gpu_memory;
+
+  bool operator==(const ProcessInfo&) const = default;
+};
+
+/// A descriptor that connects the job to the world outside it, and is connected anew at restore.
+struct Attachment {
+  enum class Kind { kPipe, kTerminal, kSocket, kLog };
+
+  Kind kind = Kind::kPipe;
+  int pid = 0;
+  int fd = 0;
+  int flags = 0;   ///< As given to open(2).
+  std::string id;  ///< CRIU's name for the open file; for a log, its path.
+
+  bool operator==(const Attachment&) const = default;
+};
+
+struct HostInfo {
+  std::string name;
+  std::string kernel;
+  std::string cpu;
+  std::vector<std::string> cpu_features;
+  std::string criu;
+  std::string driver;  ///< Empty for a job without CUDA.
+  std::vector<GpuInfo> gpus;
+
+  bool operator==(const HostInfo&) const = default;
+};
+
+struct Manifest {
+  std::string id;
+  SnapshotKind kind = SnapshotKind::kJob;
+  std::string created;
+  std::string writer;
+  std::string engine;
+  HostInfo host;
+  std::vector<ProcessInfo> processes;  ///< The root first.
+  bool shell_job = false;              ///< The root's session leader is outside the job.
+  std::vector<Attachment> attachments;
+  std::vector<StreamInfo> streams;  ///< A stream's number is its position here.
+  std::vector<FileInfo> packs;
+  FileInfo index;
+  Hash index_hash;
+
+  std::uint64_t raw_bytes() const;
+  std::uint64_t stored_bytes() const;
+  bool operator==(const Manifest&) const = default;
+};
+
+std::string_view to_string(SnapshotKind kind);
+std::string_view to_string(StreamKind kind);
+
+/// Throws if the manifest exceeds the format's limits.
+std::string serialize_manifest(const Manifest& manifest);
+
+/// Checks version, checksum and limits. Throws a kDamaged error that names `name`.
+Manifest parse_manifest(std::string_view text, const std::string& name);
+
+}  // namespace ckpt

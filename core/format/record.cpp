@@ -1,0 +1,66 @@
+#include "core/format/record.h"
+
+namespace ckpt {
+namespace {
+
+std::uint64_t header_check(const RecordHeader& header) {
+  return hash_of(bytes_of(header).first(offsetof(RecordHeader, header_check))).low;
+}
+
+std::uint32_t payload_check(Encoding encoding, Bytes payload) {
+  return encoding == Encoding::kPlanes ? static_cast<std::uint32_t>(hash_of(payload).low) : 0;
+}
+
+bool payload_size_fits(const RecordHeader& header) {
+  switch (header.encoding) {
+    case Encoding::kRaw:
+      return header.payload_bytes == header.length;
+    case Encoding::kPlanes:
+      return header.payload_bytes < header.length;
+    case Encoding::kZero:
+    case Encoding::kDuplicate:
+      return header.payload_bytes == 0;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::uint32_t RecordHeader::record_bytes() const {
+  return static_cast<std::uint32_t>(
+      round_up(sizeof(RecordHeader) + payload_bytes, kRecordAlignment));
+}
+
+Bytes seal_record(RecordHeader& header, MutableBytes buffer) {
+  const MutableBytes record = buffer.first(header.record_bytes());
+  const MutableBytes body = record.subspan(sizeof header);
+  header.payload_check = payload_check(header.encoding, body.first(header.payload_bytes));
+  header.header_check = header_check(header);
+  store(record, header);
+  std::memset(body.data() + header.payload_bytes, 0, body.size() - header.payload_bytes);
+  return record;
+}
+
+std::optional<RecordHeader> parse_record_header(Bytes bytes) {
+  if (bytes.size() < sizeof(RecordHeader)) return std::nullopt;
+  const auto header = load<RecordHeader>(bytes);
+  if (header.magic != RecordHeader::kMagic || header.header_check != header_check(header) ||
+      header.length == 0 || header.length > kChunkBytesMax ||
+      header.offset > kStreamBytesMax - header.length || header.stream >= kStreamsMax ||
+      !payload_size_fits(header)) {
+    return std::nullopt;
+  }
+  return header;
+}
+
+std::optional<Bytes> record_payload(const RecordHeader& header, Bytes record) {
+  if (record.size() != header.record_bytes()) return std::nullopt;
+  const Bytes payload = record.subspan(sizeof header, header.payload_bytes);
+  if (header.payload_check != payload_check(header.encoding, payload) ||
+      !is_zero(record.subspan(sizeof header + payload.size()))) {
+    return std::nullopt;
+  }
+  return payload;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+
+#include "core/format/hash.h"
+#include "core/format/limits.h"
+
+// A record is a header, a payload, and zeros up to kRecordAlignment. See docs/format.md.
+namespace ckpt {
+
+enum class Encoding : std::uint32_t {
+  kRaw = 0,
+  kPlanes = 1,     ///< See core/codec/chunk_codec.h.
+  kZero = 2,       ///< No payload and no hash: the chunk is all zeros.
+  kDuplicate = 3,  ///< No payload: another record with the same hash has the bytes.
+};
+
+struct RecordHeader {
+  static constexpr std::uint32_t kMagic = 0x31524b43;  // "CKR1"
+
+  std::uint32_t magic = kMagic;
+  Encoding encoding = Encoding::kRaw;
+  std::uint32_t stream = 0;
+  std::uint32_t length = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t sequence = 0;  ///< Counts a stream's writes from 0. A later write wins.
+  std::uint32_t payload_bytes = 0;
+  std::uint32_t payload_check = 0;  ///< kPlanes only; `hash` covers a raw payload.
+  Hash hash;                        ///< Of the plain bytes.
+  std::uint64_t header_check = 0;
+
+  /// Header, payload and padding.
+  std::uint32_t record_bytes() const;
+};
+static_assert(sizeof(RecordHeader) == 64 && std::has_unique_object_representations_v<RecordHeader>);
+
+/// Completes the record whose payload already follows the header's place in `buffer`: fills in
+/// the checks of `header`, stores it and pads. Returns the whole record.
+Bytes seal_record(RecordHeader& header, MutableBytes buffer);
+
+/// The header that starts `bytes`, if it is intact and within the limits.
+std::optional<RecordHeader> parse_record_header(Bytes bytes);
+
+/// The payload of `record`, if its size, padding and payload check agree with `header`.
+std::optional<Bytes> record_payload(const RecordHeader& header, Bytes record);
+
+}  // namespace ckpt

@@ -1,0 +1,79 @@
+#include "core/pipeline/pipeline.h"
+
+#include <fmt/core.h>
+
+#include "core/codec/chunk_codec.h"
+
+namespace ckpt {
+namespace {
+
+// Records that can wait at the sink while every worker is encoding another.
+constexpr unsigned kQueuedRecords = 24;
+
+}  // namespace
+
+Pipeline::Pipeline(Monitor& monitor, unsigned threads)
+    : monitor_(monitor), records_(threads + kQueuedRecords, kRecordBytesMax), workers_(threads) {}
+
+void Pipeline::run(TaskGroup& group, std::function<void()> task) {
+  group.start();
+  ++monitor_.gauges().tasks_queued;
+  workers_.post([this, &group, task = std::move(task)]() mutable {
+    --monitor_.gauges().tasks_queued;
+    std::exception_ptr failure;
+    try {
+      const Counted running(monitor_.gauges().tasks_running);
+      std::exchange(task, nullptr)();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    group.finish(failure);
+  });
+}
+
+void Pipeline::for_each(std::size_t count, const std::function<void(std::size_t)>& task) {
+  TaskGroup group;
+  WaitNotice notice("storage");
+  for (std::size_t i = 0; i < count && !group.failed(); ++i) {
+    do {
+      throw_if_interrupted();
+      notice.tick(i);
+    } while (!group.wait_briefly(std::size_t{2} * threads()));
+    run(group, [&task, i] { task(i); });
+  }
+  group.wait();
+  group.throw_if_failed();
+}
+
+Bytes Pipeline::read_record(RecordSource& source, RecordLocation location) {
+  thread_local const Mapping kScratch = Mapping::anonymous(kRecordBytesMax);
+  const MutableBytes record = kScratch.bytes().first(location.bytes);
+  const Counted waiting(monitor_.gauges().waiting_for_storage);
+  TaskGroup read;
+  read.start();
+  source.read(location, record, [&](const std::exception_ptr& failure) { read.finish(failure); });
+  read.wait();
+  read.throw_if_failed();
+  return record;
+}
+
+void Pipeline::decode(const RecordSource& source, const Extent& extent, Bytes record,
+                      MutableBytes plain) {
+  const Clock::time_point start = Clock::now();
+  if (!ChunkCodec::local().decode_record(record, extent.hash, plain)) {
+    throw damage(source.pack_name(extent.record.pack),
+                 fmt::format("the record at byte {} fails its check", extent.record.offset));
+  }
+  monitor_.trace().span(Stage::kCodec, "decode", start);
+}
+
+Bytes Pipeline::read_chunk(RecordSource& source, const Extent& extent) {
+  static const Mapping kZeros = Mapping::anonymous(kChunkBytesMax);
+  if (extent.is_zero()) return kZeros.bytes().first(extent.length);
+  thread_local const Mapping kScratch = Mapping::anonymous(kChunkBytesMax);
+  const MutableBytes plain = kScratch.bytes().first(extent.length);
+  decode(source, extent, read_record(source, extent.record), plain);
+  return plain;
+}
+
+}  // namespace ckpt

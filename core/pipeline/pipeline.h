@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+
+#include "core/pipeline/buffer_pool.h"
+#include "core/pipeline/monitor.h"
+#include "core/pipeline/storage.h"
+#include "core/pipeline/task_group.h"
+#include "core/pipeline/worker_pool.h"
+
+namespace ckpt {
+
+/// What all the streams of one command share: the codec's threads and the record buffers.
+/// ChunkStore moves chunks into a sink with them, and StreamLoader out of a source.
+class Pipeline {
+ public:
+  Pipeline(Monitor& monitor, unsigned threads);
+
+  Monitor& monitor() { return monitor_; }
+  unsigned threads() const { return workers_.size(); }
+  /// See WorkerPool. The workers start all I/O, so the buffers are first touched there too.
+  void confine_to(const cpu_set_t& cpus) { workers_.confine_to(cpus); }
+  /// Buffers of kRecordBytesMax, for records on their way to a sink.
+  BufferPool& records() { return records_; }
+
+  /// Runs `task` on a worker as part of `group`, which gets its exception.
+  void run(TaskGroup& group, std::function<void()> task);
+  /// Runs `task(i)` for each i below `count` on the workers, and waits. Stops early, and throws,
+  /// at the first failure or an interruption.
+  void for_each(std::size_t count, const std::function<void(std::size_t)>& task);
+
+  /// Reads a record and waits for it. The view is valid until this thread's next read.
+  Bytes read_record(RecordSource& source, RecordLocation location);
+  /// Decodes `extent`'s `record` into `plain`, or throws a kDamaged error that names the pack.
+  void decode(const RecordSource& source, const Extent& extent, Bytes record, MutableBytes plain);
+  /// An extent's checked bytes, valid until this thread's next read.
+  Bytes read_chunk(RecordSource& source, const Extent& extent);
+
+ private:
+  Monitor& monitor_;
+  BufferPool records_;
+  WorkerPool workers_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/base/error.h"
+#include "core/base/file.h"
+#include "core/format/extent.h"
+#include "core/format/manifest.h"
+
+// The two ends of the pipeline, as the rest of core sees them.
+namespace ckpt {
+
+class RecordSink {
+ public:
+  /// Gets the record's place, or why it was not written. Must not throw.
+  using Done = std::function<void(RecordLocation, std::exception_ptr)>;
+
+  virtual ~RecordSink() = default;
+
+  /// Appends `record`, which must be page-aligned and stay valid until `done` runs. Any thread
+  /// may call this. `done` runs exactly once, on any thread, perhaps before this returns; after a
+  /// success the record outlives this process.
+  virtual void write(Bytes record, Done done) = 0;
+};
+
+class RecordSource {
+ public:
+  using Done = std::function<void(std::exception_ptr)>;
+
+  virtual ~RecordSource() = default;
+
+  /// Fills `into`, page-aligned and `location.bytes` long. Threads and `done` as for RecordSink.
+  virtual void read(RecordLocation location, MutableBytes into, Done done) = 0;
+  /// Reads are plain memory copies that finish within read(), so reading ahead gains nothing.
+  virtual bool is_immediate() const = 0;
+  virtual std::string pack_name(std::uint32_t pack) const = 0;
+};
+
+/// A snapshot under construction. It deletes nothing by itself, since its records may be a job's
+/// only state: see Storage::clean_up.
+class SnapshotWriter : public RecordSink {
+ public:
+  /// Reads the records whose writes have completed. It stays valid after commit().
+  virtual std::unique_ptr<RecordSource> read_back() = 0;
+  /// Makes the snapshot durable, then gives it its name. Fills in the manifest's packs and index.
+  /// No write may be under way. If this throws, the name is as it was.
+  virtual void commit(Manifest& manifest, std::span<const Extent> extents) = 0;
+};
+
+/// Extents in index order, and the records they point to.
+struct StoredChunks {
+  std::vector<Extent> extents;
+  std::unique_ptr<RecordSource> records;
+};
+
+struct Snapshot {
+  Manifest manifest;
+  StoredChunks chunks;
+};
+
+struct DestinationFacts {
+  std::vector<Blocker> blockers;
+  std::uint64_t free_bytes = 0;
+  bool in_memory = false;
+};
+
+/// A file that may grow by `budget` bytes when a snapshot's own place has failed.
+struct RescueFile {
+  Path path;
+  std::uint64_t budget = 0;
+};
+
+/// Opens snapshots by location. Locations are absolute, with symbolic links resolved.
+class Storage {
+ public:
+  enum class Trust { kAnyOwner, kMustBeOurs };
+
+  virtual ~Storage() = default;
+
+  /// Whether a snapshot could be put at `location`. Changes nothing.
+  virtual DestinationFacts examine(const Path& location, bool replace) = 0;
+  virtual std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id,
+                                                 bool replace) = 0;
+  /// Removes what create() and commit() left besides a whole snapshot. Idempotent.
+  virtual void clean_up(const Path& location, const std::string& id) noexcept = 0;
+  /// Deletes the snapshot at `location`, if it is the one with this `id`.
+  virtual void remove(const Path& location, const std::string& id) noexcept = 0;
+
+  /// Checks the manifest, the index and the packs' sizes.
+  virtual Snapshot open(const Path& location, Trust trust) = 0;
+
+  /// A name for a rescue file that salvage() finds and clean_up() removes.
+  virtual Path rescue_path(const Path& location, const std::string& id) = 0;
+  /// Appends each record to the first of `files` that takes it.
+  virtual std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) = 0;
+  /// Finds, without an index, the records of snapshot `id` at `locations`, whether committed or
+  /// not, and those in `files`.
+  virtual StoredChunks salvage(const std::vector<Path>& locations, const std::string& id,
+                               const std::vector<Path>& files) = 0;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "core/base/units.h"
+
+namespace ckpt {
+
+enum class Stage { kSteps, kGpu, kCriu, kCodec, kStorage };
+
+/// Collects events in the Trace Event JSON that Perfetto opens, a track per stage. Any thread may
+/// add to it; a disabled trace ignores all. Names must need no escaping.
+class Trace {
+ public:
+  explicit Trace(bool enabled) : enabled_(enabled) {}
+
+  /// Work of the calling thread, from `start` until now.
+  void span(Stage stage, std::string_view name, Clock::time_point start);
+  /// Like span, for work that overlaps other work of the same stage.
+  void request(Stage stage, std::string_view name, Clock::time_point start, std::uint64_t bytes);
+  void counter(Stage stage, std::string_view name, double value);
+
+  std::string to_json() const;
+
+ private:
+  void add(Stage stage, std::string_view name, Clock::time_point time, std::string_view rest);
+
+  const bool enabled_;
+  const Clock::time_point origin_ = Clock::now();
+  mutable std::mutex mutex_;
+  std::string events_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,80 @@
+#include "core/pipeline/verify.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <tuple>
+
+namespace ckpt {
+namespace {
+
+// The part of a pack between two indexed records.
+struct Gap {
+  std::uint32_t pack = 0;
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+};
+
+std::vector<Extent> indexed_records(const std::vector<Extent>& extents) {
+  std::vector<Extent> records;
+  std::copy_if(extents.begin(), extents.end(), std::back_inserter(records),
+               [](const Extent& extent) { return !extent.is_zero(); });
+  const auto key = [](const Extent& e) {
+    return std::tie(e.record.pack, e.record.offset, e.record.bytes, e.length, e.hash);
+  };
+  std::sort(records.begin(), records.end(),
+            [&](const Extent& a, const Extent& b) { return key(a) < key(b); });
+  records.erase(std::unique(records.begin(), records.end(),
+                            [&](const Extent& a, const Extent& b) { return key(a) == key(b); }),
+                records.end());
+  return records;
+}
+
+std::vector<Gap> gaps_between(const std::vector<Extent>& records, const Manifest& manifest) {
+  std::vector<Gap> gaps;
+  auto next = records.begin();
+  for (std::uint32_t pack = 0; pack < manifest.packs.size(); ++pack) {
+    std::uint64_t position = 0;
+    for (; next != records.end() && next->record.pack == pack; ++next) {
+      if (position < next->record.offset) gaps.push_back({pack, position, next->record.offset});
+      position = next->record.offset + next->record.bytes;
+    }
+    const std::uint64_t size = manifest.packs[pack].bytes;
+    if (position < size) gaps.push_back({pack, position, size});
+  }
+  return gaps;
+}
+
+void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
+  while (gap.begin < gap.end) {
+    const Bytes first_block = pipeline.read_record(source, {gap.pack, kRecordAlignment, gap.begin});
+    const std::optional<RecordHeader> header = parse_record_header(first_block);
+    const bool fits = header && header->record_bytes() <= gap.end - gap.begin;
+    if (fits && header->payload_bytes > 0) {
+      pipeline.read_chunk(source,
+                          extent_of(*header, {gap.pack, header->record_bytes(), gap.begin}));
+    } else if (!fits || !record_payload(*header, first_block)) {
+      throw damage(source.pack_name(gap.pack),
+                   fmt::format("the record at byte {} fails its check", gap.begin));
+    }
+    gap.begin += header->record_bytes();
+  }
+}
+
+}  // namespace
+
+void verify_snapshot(Pipeline& pipeline, Snapshot& snapshot) {
+  RecordSource& source = *snapshot.chunks.records;
+  const std::vector<Extent> records = indexed_records(snapshot.chunks.extents);
+  const std::vector<Gap> gaps = gaps_between(records, snapshot.manifest);
+
+  std::uint64_t total = 0;
+  for (const Extent& record : records) total += record.length;
+  pipeline.monitor().expect(total);
+  pipeline.for_each(records.size(), [&](std::size_t i) {
+    pipeline.monitor().gauges().plain_bytes += pipeline.read_chunk(source, records[i]).size();
+  });
+  pipeline.for_each(gaps.size(), [&](std::size_t i) { verify_gap(pipeline, source, gaps[i]); });
+}
+
+}  // namespace ckpt

@@ -1,0 +1,52 @@
+#include "core/pipeline/worker_pool.h"
+
+#include "core/base/scope_exit.h"
+
+namespace ckpt {
+
+WorkerPool::WorkerPool(unsigned threads) {
+  ScopeExit undo([this] { stop(); });
+  for (unsigned i = 0; i < threads; ++i) threads_.emplace_back([this] { work(); });
+  undo.dismiss();
+}
+
+WorkerPool::~WorkerPool() { stop(); }
+
+void WorkerPool::post(std::function<void()> task) {
+  const std::lock_guard lock(mutex_);
+  tasks_.push_back(std::move(task));
+  wake_.notify_one();
+}
+
+void WorkerPool::confine_to(const cpu_set_t& cpus) {
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  CPU_AND(&allowed, &allowed, &cpus);
+  if (CPU_COUNT(&allowed) == 0) return;
+  for (std::thread& thread : threads_) {
+    ::pthread_setaffinity_np(thread.native_handle(), sizeof allowed, &allowed);
+  }
+}
+
+void WorkerPool::work() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+    if (tasks_.empty()) return;
+    const std::function<void()> task = std::move(tasks_.front());
+    tasks_.pop_front();
+    lock.unlock();
+    task();
+  }
+}
+
+void WorkerPool::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+}  // namespace ckpt

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <sched.h>
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace ckpt {
+
+/// A fixed set of threads that run tasks in order of arrival. Callers bound the queue.
+class WorkerPool {
+ public:
+  explicit WorkerPool(unsigned threads);
+  /// Runs what is still queued.
+  ~WorkerPool();
+
+  /// `task` must not throw.
+  void post(std::function<void()> task);
+  /// Keeps the threads, and any that they start, on those of `cpus` that the caller may use. Does
+  /// nothing if there are none.
+  void confine_to(const cpu_set_t& cpus);
+  unsigned size() const { return static_cast<unsigned>(threads_.size()); }
+
+ private:
+  void work();
+  void stop();
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<std::function<void()>> tasks_;
+  bool stopping_ = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,121 @@
+#include "io/directory_reader.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "core/format/index.h"
+#include "io/layout.h"
+
+namespace ckpt {
+namespace {
+
+// Opens everything through one descriptor and judges what was opened, so that nothing can be
+// swapped between the check and the use.
+class SnapshotDirectory {
+ public:
+  SnapshotDirectory(const Path& location, Storage::Trust trust)
+      : location_(location), trust_(trust), fd_(try_open(location, O_RDONLY | O_DIRECTORY)) {
+    if (!fd_ && (errno == ENOENT || errno == ENOTDIR)) throw no_snapshot();
+    if (!fd_) throw os_error("open " + location.string(), errno).as(Outcome::kRefused);
+    checked_status(fd_, location_);
+  }
+
+  Manifest read_manifest() const {
+    const std::vector<std::string> names = list_directory(location_);
+    if (std::none_of(names.begin(), names.end(), [](const std::string& name) {
+          return name == kManifestName || is_data_file_name(name);
+        })) {
+      throw no_snapshot();
+    }
+    const Path path = location_ / kManifestName;
+    const UniqueFd fd = open(kManifestName);
+    const std::uint64_t size = file_size(fd.get(), path);
+    if (size > kManifestBytesMax) throw damage(path, "it is too big");
+    std::string text(size, '\0');
+    text.resize(read_up_to(fd.get(), std::as_writable_bytes(std::span(text)), path));
+    return parse_manifest(text, path);
+  }
+
+  UniqueFd open_sized(const FileInfo& file) const {
+    UniqueFd fd = open(file.name);
+    const std::uint64_t size = file_size(fd.get(), file.name);
+    if (size != file.bytes) {
+      throw damage(location_ / file.name,
+                   fmt::format("it has {} bytes and should have {}", size, file.bytes));
+    }
+    return fd;
+  }
+
+ private:
+  Error no_snapshot() const {
+    return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location_.string()),
+            "Give the directory that `ckpt save --to` wrote."};
+  }
+
+  UniqueFd open(const std::string& name) const {
+    const Path path = location_ / name;
+    // O_NONBLOCK, or a FIFO in a file's place would hang the command.
+    UniqueFd fd(::openat(fd_.get(), name.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+    if (!fd && errno == ENOENT) throw damage(path, "it is missing");
+    if (!fd) throw os_error("open " + path.string(), errno).as(Outcome::kRefused);
+    if (!S_ISREG(checked_status(fd, path).st_mode)) throw damage(path, "it is not a regular file");
+    ::fcntl(fd.get(), F_SETFL, 0);
+    return fd;
+  }
+
+  struct stat checked_status(const UniqueFd& fd, const Path& path) const {
+    struct stat status {};
+    if (::fstat(fd.get(), &status) != 0) throw os_error("examine " + path.string(), errno);
+    const bool foreign = status.st_uid != 0 && status.st_uid != ::geteuid();
+    if (trust_ == Storage::Trust::kMustBeOurs && (foreign || (status.st_mode & 022U) != 0)) {
+      throw Error(
+          Outcome::kRefused,
+          fmt::format("another user could have written {} (owner {}, mode {:o}), and restoring a "
+                      "snapshot runs its code",
+                      path.string(), status.st_uid, status.st_mode & 07777U),
+          fmt::format("If you trust it, run: chown -R {0} '{1}' && chmod -R go-rwx '{1}'",
+                      ::geteuid(), location_.string()));
+    }
+    return status;
+  }
+
+  Path location_;
+  Storage::Trust trust_;
+  UniqueFd fd_;
+};
+
+}  // namespace
+
+Snapshot open_directory(PackIo& io, const Path& location, Storage::Trust trust) {
+  const SnapshotDirectory directory(location, trust);
+  Snapshot snapshot{directory.read_manifest(), {}};
+  const Manifest& manifest = snapshot.manifest;
+
+  const Path index_path = location / manifest.index.name;
+  const UniqueFd index_fd = directory.open_sized(manifest.index);
+  std::vector<std::byte> index(manifest.index.bytes);
+  index.resize(read_up_to(index_fd.get(), index, index_path));
+  snapshot.chunks.extents = parse_index(index, manifest, index_path);
+
+  std::vector<PackFile> packs;
+  for (const FileInfo& pack : manifest.packs) {
+    packs.push_back(PackIo::adopt(location / pack.name, directory.open_sized(pack)));
+  }
+  snapshot.chunks.records = std::make_unique<PackReader>(io, std::move(packs));
+  return snapshot;
+}
+
+std::optional<Manifest> try_read_manifest(const Path& location) noexcept {
+  try {
+    return SnapshotDirectory(location, Storage::Trust::kAnyOwner).read_manifest();
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace ckpt

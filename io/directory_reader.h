@@ -1,0 +1,13 @@
+#pragma once
+
+#include "io/pack_io.h"
+
+namespace ckpt {
+
+/// Opens the snapshot directory at `location`, as Storage::open does.
+Snapshot open_directory(PackIo& io, const Path& location, Storage::Trust trust);
+
+/// The manifest alone, if `location` has an intact one.
+std::optional<Manifest> try_read_manifest(const Path& location) noexcept;
+
+}  // namespace ckpt

@@ -1,0 +1,44 @@
+#include "io/layout.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+namespace ckpt {
+namespace {
+
+constexpr const char* kStagingPrefix = ".ckpt-partial-";
+
+}  // namespace
+
+std::string pack_file_name(const std::string& id, const std::string& label) {
+  return id + "-" + label + ".pack";
+}
+
+std::string index_file_name(const std::string& id) { return id + ".index"; }
+
+bool is_data_file_name(const std::string& name, const std::string& id) {
+  constexpr std::size_t kIdDigits = 16;
+  return name.find_first_not_of("0123456789abcdef") == kIdDigits && name.starts_with(id) &&
+         (name.ends_with(".pack") || name.ends_with(".index"));
+}
+
+bool is_ignorable_name(const std::string& name) {
+  return name == "lost+found" || name.starts_with(kStagingPrefix);
+}
+
+bool is_mount_point(const Path& location) {
+  struct statx self {};
+  struct statx parent {};
+  if (::statx(AT_FDCWD, location.c_str(), 0, STATX_TYPE, &self) != 0 ||
+      ::statx(AT_FDCWD, location.parent_path().c_str(), 0, STATX_TYPE, &parent) != 0) {
+    return false;
+  }
+  return (self.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0 ||
+         self.stx_dev_major != parent.stx_dev_major || self.stx_dev_minor != parent.stx_dev_minor;
+}
+
+Path staging_path(const Path& location, const std::string& id) {
+  return (is_mount_point(location) ? location : location.parent_path()) / (kStagingPrefix + id);
+}
+
+}  // namespace ckpt

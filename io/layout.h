@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "core/base/file.h"
+
+// The names of the files in and around a snapshot directory.
+namespace ckpt {
+
+inline constexpr const char* kManifestName = "manifest.json";
+
+std::string pack_file_name(const std::string& id, const std::string& label);
+std::string index_file_name(const std::string& id);
+
+/// Whether `name` is a pack or an index, of snapshot `id` if one is given.
+bool is_data_file_name(const std::string& name, const std::string& id = "");
+/// Entries that make a directory no less empty: lost+found, and our own staging directories.
+bool is_ignorable_name(const std::string& name);
+
+/// Whether `location` is a directory that rename(2) cannot replace.
+bool is_mount_point(const Path& location);
+/// The hidden directory in which snapshot `id` is built: beside `location`, or, if that is a mount
+/// point, inside it.
+Path staging_path(const Path& location, const std::string& id);
+
+}  // namespace ckpt

@@ -1,0 +1,147 @@
+#include "io/local_storage.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <set>
+
+#include "io/directory_reader.h"
+#include "io/directory_writer.h"
+#include "io/layout.h"
+#include "io/salvage.h"
+
+namespace ckpt {
+namespace {
+
+bool is_present(const Path& path) {
+  struct stat status {};
+  return ::lstat(path.c_str(), &status) == 0;
+}
+
+std::optional<Blocker> occupant_of(const Path& location, bool replace) {
+  if (!is_present(location)) return std::nullopt;
+  const std::string name = location.string();
+  std::error_code error;
+  if (!std::filesystem::is_directory(location, error)) {
+    return Blocker{0, name + " exists and is not a directory", "Choose another destination."};
+  }
+  bool has_snapshot = false;
+  for (const std::string& entry : list_directory(location)) {
+    if (is_ignorable_name(entry) && is_mount_point(location)) continue;
+    const bool ours = entry == kManifestName
+                          ? read_text(location / entry).value_or("").find("\"ckpt\"") <= 32
+                          : is_data_file_name(entry);
+    if (!ours) {
+      return Blocker{0, fmt::format("{} is not empty: it holds {}", name, entry),
+                     "Choose an empty or new directory. --force replaces only a snapshot."};
+    }
+    has_snapshot = true;
+  }
+  if (has_snapshot && !replace) {
+    return Blocker{0, name + " already holds a snapshot",
+                   "Choose another destination, or add --force to replace it."};
+  }
+  return std::nullopt;
+}
+
+// Removes the packs and indexes that `doomed` selects.
+template <typename Predicate>
+void remove_data_files(const Path& location, Predicate doomed) {
+  for (const std::string& name : list_directory(location)) {
+    if (is_data_file_name(name) && doomed(name)) ::unlink((location / name).c_str());
+  }
+}
+
+}  // namespace
+
+LocalStorage::LocalStorage(IoMode mode, Monitor& monitor, MutableBytes write_buffers)
+    : io_(mode, monitor, write_buffers) {
+  io_.check_mode();
+}
+
+DestinationFacts LocalStorage::examine(const Path& location, bool replace) {
+  DestinationFacts facts;
+  if (const auto occupant = occupant_of(location, replace)) facts.blockers.push_back(*occupant);
+
+  Path directory = staging_path(location, "").parent_path();
+  while (!is_present(directory)) directory = directory.parent_path();
+  struct statvfs space {};
+  if (::faccessat(AT_FDCWD, (directory / ".").c_str(), W_OK | X_OK, AT_EACCESS) != 0 ||
+      ::statvfs(directory.c_str(), &space) != 0) {
+    const Error error = os_error("write to " + directory.string(), errno);
+    facts.blockers.push_back({0, error.what(), error.remedy()});
+    return facts;
+  }
+  // A file system without limits, such as ramfs, reports no blocks at all.
+  facts.free_bytes = space.f_blocks == 0 ? kStreamBytesMax : space.f_bavail * space.f_frsize;
+  facts.in_memory = is_in_memory(directory);
+  return facts;
+}
+
+std::unique_ptr<SnapshotWriter> LocalStorage::create(const Path& location, const std::string& id,
+                                                     bool replace) {
+  return std::make_unique<DirectoryWriter>(io_, location, id, replace);
+}
+
+void LocalStorage::clean_up(const Path& location, const std::string& id) noexcept {
+  const Path staging = staging_path(location, id);
+  if (!is_present(staging)) return;
+  // Publishing in place leaves the files of the snapshot that lost, old or new, beside the winner.
+  const std::optional<Manifest> manifest = try_read_manifest(location);
+  if (manifest && manifest->id == id) {
+    std::set<std::string> used = {manifest->index.name};
+    for (const FileInfo& pack : manifest->packs) used.insert(pack.name);
+    remove_data_files(location, [&](const std::string& name) { return !used.contains(name); });
+  } else if (manifest ||
+             read_text(location / kManifestName).value_or("").find(id) == std::string::npos) {
+    remove_data_files(location, [&](const std::string& name) { return name.starts_with(id); });
+  }
+  remove_tree(staging);
+}
+
+void LocalStorage::remove(const Path& location, const std::string& id) noexcept {
+  const std::optional<Manifest> manifest = try_read_manifest(location);
+  if (manifest && manifest->id == id) ::unlink((location / kManifestName).c_str());
+  bool was_here = false;
+  remove_data_files(location, [&](const std::string& name) {
+    was_here = was_here || name.starts_with(id);
+    return name.starts_with(id);
+  });
+  if (was_here) ::rmdir(location.c_str());
+}
+
+Snapshot LocalStorage::open(const Path& location, Trust trust) {
+  return open_directory(io_, location, trust);
+}
+
+Path LocalStorage::rescue_path(const Path& location, const std::string& id) {
+  const Path staging = staging_path(location, id);
+  ::mkdir(staging.c_str(), 0700);
+  return staging / pack_file_name(id, "rescue");
+}
+
+std::unique_ptr<RecordSink> LocalStorage::open_rescue(std::vector<RescueFile> files) {
+  return make_rescue_sink(std::move(files));
+}
+
+StoredChunks LocalStorage::salvage(const std::vector<Path>& locations, const std::string& id,
+                                   const std::vector<Path>& files) {
+  std::vector<Path> packs;
+  for (const Path& location : locations) {
+    for (const Path& directory : {staging_path(location, id), location}) {
+      for (const std::string& name : list_directory(directory)) {
+        if (is_data_file_name(name, id) && name.ends_with(".pack")) {
+          packs.push_back(directory / name);
+        }
+      }
+    }
+  }
+  packs.insert(packs.end(), files.begin(), files.end());
+  return scan_packs(io_, packs);
+}
+
+}  // namespace ckpt

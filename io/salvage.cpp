@@ -1,0 +1,151 @@
+#include "io/salvage.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <map>
+
+#include "core/codec/chunk_codec.h"
+#include "core/pipeline/task_group.h"
+
+namespace ckpt {
+namespace {
+
+// Plain, serial writes: this runs when the fast path has just failed.
+class RescueSink final : public RecordSink {
+ public:
+  explicit RescueSink(std::vector<RescueFile> files) : files_(std::move(files)) {}
+
+  void write(Bytes record, Done done) override {
+    std::unique_lock lock(mutex_);
+    while (current_ < files_.size() && !append(files_[current_], record)) {
+      fd_.reset();
+      ++current_;
+    }
+    const std::exception_ptr failure = current_ < files_.size() ? nullptr : failure_;
+    lock.unlock();
+    done({.bytes = static_cast<std::uint32_t>(record.size())}, failure);
+  }
+
+ private:
+  bool append(RescueFile& file, Bytes record) {
+    if (file.budget < record.size()) return false;
+    try {
+      if (!fd_) {
+        fd_ = open_file(file.path, O_WRONLY | O_CREAT);
+        // An earlier try may have ended within a record, whose header still claims its whole size.
+        const std::uint64_t size = file_size(fd_.get(), file.path);
+        const std::uint64_t start =
+            size == 0 ? 0 : round_up(size, kRecordAlignment) + kRecordBytesMax;
+        ::lseek(fd_.get(), static_cast<off_t>(start), SEEK_SET);
+      }
+      write_all(fd_.get(), record, file.path);
+    } catch (const Error&) {
+      failure_ = std::current_exception();
+      return false;
+    }
+    file.budget -= record.size();
+    return true;
+  }
+
+  std::mutex mutex_;
+  std::vector<RescueFile> files_;
+  std::size_t current_ = 0;
+  UniqueFd fd_;
+  std::exception_ptr failure_ = std::make_exception_ptr(os_error("keep the GPU's state", ENOMEM));
+};
+
+class PackScanner {
+ public:
+  explicit PackScanner(PackIo& io) : io_(io) {}
+
+  void scan(PackFile file) {
+    const auto number = static_cast<std::uint32_t>(packs_.size());
+    const std::uint64_t size = file_size(file.fd->get(), file.path);
+    const int fd = packs_.emplace_back(std::move(file)).fd->get();
+    for (std::uint64_t offset = 0; offset + kRecordAlignment <= size;) {
+      const auto header = parse_record_header(read({number, kRecordAlignment, offset}));
+      if (header && header->record_bytes() <= size - offset) {
+        add(*header, {number, header->record_bytes(), offset});
+        offset += header->record_bytes();
+        continue;
+      }
+      // Writes finish in any order, so records may follow a hole.
+      offset += kRecordAlignment;
+      const off_t data = ::lseek(fd, static_cast<off_t>(offset), SEEK_DATA);
+      if (data < 0 && errno == ENXIO) break;
+      if (data > 0) offset = round_down(static_cast<std::uint64_t>(data), kRecordAlignment);
+    }
+  }
+
+  StoredChunks finish() {
+    StoredChunks chunks;
+    for (const auto& [key, extent] : writes_) chunks.extents.push_back(extent);
+    for (Extent duplicate : duplicates_) {
+      const auto original = by_hash_.find(duplicate.hash);
+      if (original == by_hash_.end() || writes_.contains({duplicate.stream, duplicate.sequence})) {
+        continue;
+      }
+      duplicate.record = original->second;
+      chunks.extents.push_back(duplicate);
+    }
+    sort_extents(chunks.extents);
+    chunks.records = std::make_unique<PackReader>(io_, std::move(packs_));
+    return chunks;
+  }
+
+ private:
+  // Empty if the device cannot read it, which only makes the scan look for another copy.
+  Bytes read(RecordLocation location) {
+    const MutableBytes into = record_.bytes().first(location.bytes);
+    TaskGroup request;
+    request.start();
+    io_.read(packs_[location.pack], location.offset, into,
+             [&](const std::exception_ptr& failure) { request.finish(failure); });
+    request.wait();
+    return request.failed() ? Bytes() : into;
+  }
+
+  void add(const RecordHeader& header, RecordLocation location) {
+    const Extent extent = extent_of(header, location);
+    if (header.encoding == Encoding::kDuplicate) {
+      duplicates_.push_back(extent);
+      return;
+    }
+    const auto [entry, is_new] = writes_.try_emplace({extent.stream, extent.sequence}, extent);
+    if (!is_new && !is_intact(entry->second)) entry->second = extent;
+    if (!extent.is_zero()) by_hash_[extent.hash] = entry->second.record;
+  }
+
+  bool is_intact(const Extent& extent) {
+    return extent.is_zero() ||
+           ChunkCodec::local().decode_record(read(extent.record), extent.hash,
+                                             plain_.bytes().first(extent.length));
+  }
+
+  PackIo& io_;
+  std::vector<PackFile> packs_;
+  std::map<std::pair<std::uint32_t, std::uint64_t>, Extent> writes_;
+  std::map<Hash, RecordLocation> by_hash_;
+  std::vector<Extent> duplicates_;
+  Mapping record_ = Mapping::anonymous(kRecordBytesMax);
+  Mapping plain_ = Mapping::anonymous(kChunkBytesMax);
+};
+
+}  // namespace
+
+std::unique_ptr<RecordSink> make_rescue_sink(std::vector<RescueFile> files) {
+  return std::make_unique<RescueSink>(std::move(files));
+}
+
+StoredChunks scan_packs(PackIo& io, const std::vector<Path>& packs) {
+  PackScanner scanner(io);
+  for (const Path& path : packs) {
+    scanner.scan(PackIo::adopt(path, open_file(path, O_RDONLY)));
+  }
+  return scanner.finish();
+}
+
+}  // namespace ckpt

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "io/pack_io.h"
+
+// Keeping and finding records when a save has gone wrong.
+namespace ckpt {
+
+/// See Storage::open_rescue.
+std::unique_ptr<RecordSink> make_rescue_sink(std::vector<RescueFile> files);
+
+/// Rebuilds an index from the records in `packs`, which may have holes and torn records. Where a
+/// write was stored twice, an intact copy wins.
+StoredChunks scan_packs(PackIo& io, const std::vector<Path>& packs);
+
+}  // namespace ckpt
