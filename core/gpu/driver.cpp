@@ -1,0 +1,132 @@
+#include "core/gpu/driver.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "core/base/wait.h"
+#include "core/process/remote_memory.h"
+
+namespace ckpt {
+namespace {
+
+// CUresult values
+constexpr int kOutOfMemory = 2;
+constexpr int kNotInitialized = 3;
+constexpr int kOperatingSystem = 304;
+constexpr int kNotReady = 600;
+constexpr int kNotSupported = 801;
+
+// All four calls take 64 bytes of arguments, zero except for Lock's timeout.
+struct alignas(8) Arguments {
+  std::uint32_t timeout_ms = 0;
+  std::array<std::uint32_t, 15> reserved{};
+};
+
+}  // namespace
+
+std::string_view to_string(GpuState state) {
+  constexpr std::array kNames = {"running", "locked", "checkpointed", "failed"};
+  return kNames.at(static_cast<std::size_t>(state));
+}
+
+Driver& Driver::instance() {
+  // Never destroyed: a call that is blocked in the driver may outlive main().
+  static auto* const kInstance = new Driver();
+  return *kInstance;
+}
+
+Driver::Driver() : library_("libcuda.so.1") {
+  library_.address_of("cuCheckpointProcessLock");
+  initialized_ = run_detached([this] { return library_.call("cuInit", 0U); });
+}
+
+template <typename Call>
+auto Driver::after_earlier_calls(pid_t pid, Call call) {
+  auto result = run_detached([this, call, wait = wait_for_last_call_[pid]]() mutable {
+    if (wait) std::exchange(wait, nullptr)();
+    if (const int status = initialized_.get()) {
+      throw Error(Outcome::kRefused, fmt::format("cuInit failed with error {}", status),
+                  "Check that nvidia-smi works here, and that ckpt can open /dev/nvidia*.");
+    }
+    return call();
+  });
+  wait_for_last_call_[pid] = [result] { result.wait(); };
+  return result;
+}
+
+std::shared_future<std::optional<GpuState>> Driver::state(pid_t pid) {
+  return after_earlier_calls(pid, [this, pid]() -> std::optional<GpuState> {
+    int state = 0;
+    const int status = library_.call("cuCheckpointProcessGetState", pid, &state);
+    const auto process = process_status(pid);
+    if (status == kNotInitialized || (status != 0 && !(process && is_viable(process->id)))) {
+      return std::nullopt;
+    }
+    check(status, "GetState", pid);
+    return state >= 0 && state <= 3 ? static_cast<GpuState>(state) : GpuState::kFailed;
+  });
+}
+
+std::shared_future<pid_t> Driver::driver_thread(pid_t pid) {
+  return after_earlier_calls(pid, [this, pid] {
+    pid_t thread = 0;
+    check(library_.call("cuCheckpointProcessGetRestoreThreadId", pid, &thread),
+          "GetRestoreThreadId", pid);
+    return thread;
+  });
+}
+
+std::shared_future<void> Driver::change_state(const char* function, pid_t pid,
+                                              std::uint32_t timeout_ms) {
+  return after_earlier_calls(pid, [this, function, pid, timeout_ms] {
+    Arguments arguments{timeout_ms};
+    const std::string symbol = fmt::format("cuCheckpointProcess{}", function);
+    check(library_.call(symbol.c_str(), pid, &arguments), function, pid);
+  });
+}
+
+std::shared_future<void> Driver::lock(pid_t pid, Duration timeout) {
+  return change_state("Lock", pid, static_cast<std::uint32_t>(timeout.count()));
+}
+std::shared_future<void> Driver::checkpoint(pid_t pid) {
+  return change_state("Checkpoint", pid, 0);
+}
+std::shared_future<void> Driver::restore(pid_t pid) { return change_state("Restore", pid, 0); }
+std::shared_future<void> Driver::unlock(pid_t pid) { return change_state("Unlock", pid, 0); }
+
+void Driver::check(int status, std::string_view function, pid_t pid) const {
+  if (status == 0) return;
+  if (function == "Lock" && status == kNotReady) {
+    throw Error(Outcome::kUndone,
+                fmt::format("GPU work of process {} did not finish within the lock timeout", pid),
+                "Raise --lock-timeout, or wait until the kernel ends.");
+  }
+  if (function == "Checkpoint" && status == kNotSupported) {
+    throw Error(Outcome::kUndone,
+                fmt::format("process {} holds managed (UVM) memory, or GPU memory that it shares "
+                            "with another process, which the driver cannot checkpoint",
+                            pid),
+                "Run the job without cudaMallocManaged and CUDA IPC.");
+  }
+  const char* name = "unknown error";
+  library_.call("cuGetErrorName", status, &name);
+  const std::string message = fmt::format("the driver's {} of process {} failed: {} ({})", function,
+                                          pid, name != nullptr ? name : "unknown error", status);
+  if (function == "Restore" && (status == kOutOfMemory || status == kOperatingSystem)) {
+    throw Error(Outcome::kDied, message + "; the driver does not let it be tried again",
+                "End the job, make room on the GPU, and restore it from a snapshot.");
+  }
+  throw Error(Outcome::kUndone, message, "Look for the driver's reason in dmesg (NVRM, Xid).");
+}
+
+std::string Driver::library_path() const { return cuda_library_of(::getpid()).value_or(""); }
+
+std::optional<std::string> cuda_library_of(pid_t pid) {
+  const std::vector<MemoryRegion> found = libraries_named(memory_map_of(pid), "libcuda.so");
+  if (found.empty()) return std::nullopt;
+  return found[0].path;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/base/error.h"
+#include "core/base/units.h"
+#include "core/format/manifest.h"
+#include "core/process/state_directory.h"
+
+namespace ckpt {
+
+struct Gpu {
+  GpuInfo info;
+  std::string bus_id;  ///< As sysfs spells it.
+  std::uint64_t free_bytes = 0;
+  std::map<pid_t, std::uint64_t> users;  ///< Bytes by process.
+};
+
+/// This host's GPUs at one moment, from NVML, which unlike CUDA takes no GPU memory to ask.
+struct Inventory {
+  static Inventory take();
+
+  const Gpu* find(const std::string& uuid) const;
+  /// The memory that `pid` holds. Where NVML's PIDs are not ours, as in some containers, an upper
+  /// bound.
+  std::vector<GpuUse> use_of(pid_t pid) const;
+  /// A blocker per GPU that has less free than the sum of `needs` on it.
+  std::vector<Blocker> shortages(const std::vector<GpuUse>& needs) const;
+
+  std::string driver_version;
+  std::vector<Gpu> gpus;
+};
+
+/// Waits, for `patience` at most, until there is room for `needs`, and keeps other ckpt commands
+/// from taking it for as long as the locks live. Refuses if there is none.
+std::vector<HostLock> reserve_gpu_room(const std::vector<GpuUse>& needs, Duration patience);
+
+}  // namespace ckpt

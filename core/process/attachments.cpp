@@ -1,0 +1,248 @@
+#include "core/process/attachments.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <linux/openat2.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+
+#include "core/base/error.h"
+#include "core/process/remote_call.h"
+#include "core/process/unix_socket.h"
+
+namespace ckpt {
+namespace {
+
+using Kind = Attachment::Kind;
+
+bool can_write(int flags) { return (flags & O_ACCMODE) != O_RDONLY; }
+bool is_output(int fd) { return fd == STDOUT_FILENO || fd == STDERR_FILENO; }
+
+bool is_terminal(const std::string& path) {
+  return path.starts_with("/dev/pts/") || path.starts_with("/dev/tty") || path == "/dev/console";
+}
+
+// The process at the other end of a Unix socket, or 0 if `fd` is none.
+pid_t unix_peer_of(pid_t pid, int fd) {
+  const UniqueFd socket = copy_descriptor(pid, fd);
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer.pid;
+}
+
+// What the job's processes have open between them.
+class FileCensus {
+ public:
+  explicit FileCensus(const std::vector<pid_t>& tree) : members_(tree.begin(), tree.end()) {
+    for (const pid_t pid : tree) {
+      for (const OpenFile& file : files_[pid] = open_files_of(pid)) count(pid, file);
+    }
+  }
+
+  std::vector<Attachment> attachments() const {
+    std::vector<Attachment> found;
+    for (const auto& [pid, files] : files_) {
+      for (const OpenFile& file : files) {
+        if (auto attachment = classify(pid, file)) found.push_back(std::move(*attachment));
+      }
+    }
+    return found;
+  }
+
+ private:
+  void count(pid_t pid, const OpenFile& file) {
+    if (can_write(file.flags)) written_.insert(file.target);
+    if ((file.flags & O_ACCMODE) != O_WRONLY) read_.insert(file.target);
+    const bool appends = (file.flags & O_ACCMODE) == O_WRONLY && (file.flags & O_APPEND) != 0;
+    if (appends || (is_output(file.fd) && can_write(file.flags))) {
+      logs_.insert(file.target);
+    } else if ((file.flags & O_ACCMODE) != O_WRONLY) {
+      not_logs_.insert(file.target);
+    }
+    if (file.target.ends_with("/ptmx")) {
+      const Path info = proc_path(pid, fmt::format("fdinfo/{}", file.fd));
+      own_terminals_.insert("/dev/pts/" + keyed_value(info, "tty-index").value_or(""));
+    }
+    if (file.fd <= STDERR_FILENO && file.target.starts_with("socket:")) {
+      const pid_t peer = unix_peer_of(pid, file.fd);
+      if (peer != 0 && !members_.contains(peer)) outer_sockets_.insert(file.target);
+    }
+  }
+
+  std::optional<Attachment> classify(pid_t pid, const OpenFile& file) const {
+    const std::string& target = file.target;
+    const auto as = [&](Kind kind, const std::string& id) {
+      return Attachment{kind, pid, file.fd, file.flags, id};
+    };
+    if (target.starts_with("pipe:") && !(read_.contains(target) && written_.contains(target))) {
+      // Beyond the standard streams, a lone end usually has no other end anywhere.
+      if (file.fd <= STDERR_FILENO || can_write(file.flags)) return as(Kind::kPipe, target);
+    }
+    if (outer_sockets_.contains(target)) return as(Kind::kSocket, target);
+
+    struct stat status {};
+    if (::stat(proc_path(pid, fmt::format("fd/{}", file.fd)).c_str(), &status) != 0) return {};
+    if (S_ISCHR(status.st_mode) && is_terminal(target) && !target.ends_with("/ptmx") &&
+        !own_terminals_.contains(target)) {
+      return as(Kind::kTerminal, fmt::format("tty[{:x}:{:x}]", status.st_rdev, status.st_dev));
+    }
+    if (S_ISREG(status.st_mode) && status.st_nlink > 0 && logs_.contains(target) &&
+        !not_logs_.contains(target)) {
+      return as(Kind::kLog, target);
+    }
+    return std::nullopt;
+  }
+
+  std::set<pid_t> members_;
+  std::map<pid_t, std::vector<OpenFile>> files_;
+  std::set<std::string> read_, written_, logs_, not_logs_, own_terminals_, outer_sockets_;
+};
+
+UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
+  // The path had no symbolic link when it was saved. One there now would let the job's user point
+  // root's descriptor at any file.
+  open_how how{.flags = static_cast<std::uint64_t>((log.flags & O_ACCMODE) | O_APPEND | O_CLOEXEC |
+                                                   O_NONBLOCK | O_NOCTTY),
+               .resolve = RESOLVE_NO_SYMLINKS};
+  const auto open = [&] {
+    return UniqueFd(
+        static_cast<int>(::syscall(SYS_openat2, AT_FDCWD, log.id.c_str(), &how, sizeof how)));
+  };
+  UniqueFd fd = open();
+  if (!fd && errno == ENOENT) {
+    how.flags |= O_CREAT | O_EXCL;
+    how.mode = 0600;
+    fd = open();
+    if (fd && ::fchown(fd.get(), owner, static_cast<gid_t>(-1)) != 0) fd.reset();
+  }
+  if (!fd || ::fcntl(fd.get(), F_SETFL, O_APPEND) != 0) {
+    throw Error(Outcome::kRefused, os_error("open the job's log " + log.id, errno).what(),
+                "Create its directory, or send the output elsewhere with --stdout and --stderr.");
+  }
+  return fd;
+}
+
+UniqueFd open_redirection(const std::optional<Path>& path) {
+  if (!path) return {};
+  UniqueFd fd(::open(path->c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0666));
+  if (!fd) throw os_error("open " + path->string(), errno).as(Outcome::kRefused);
+  return fd;
+}
+
+// Makes the process's descriptor `theirs` a copy of `ours`, by way of a socket pair in it.
+void replace_descriptor(pid_t pid, RemoteCaller& caller, int theirs, int ours, bool close_on_exec) {
+  const char* purpose = "connect the job's output";
+  using Pair = std::array<int, 2>;
+  const std::uint64_t pair_address = caller.push(bytes_of(Pair{}));
+  caller.system_call(purpose, SYS_socketpair, {AF_UNIX, SOCK_STREAM, 0, pair_address});
+  const auto pair = read_remote<Pair>(pid, pair_address);
+  send_descriptor(copy_descriptor(pid, pair[0]).get(), ours);
+
+  using Control = std::array<std::byte, CMSG_SPACE(sizeof(int))>;
+  const std::uint64_t control = caller.push(bytes_of(Control{}));
+  const std::uint64_t vector = caller.push(bytes_of(std::array<std::uint64_t, 2>{pair_address, 1}));
+  // A struct msghdr: name, its length, vector, its length, control, its length, flags.
+  const std::array<std::uint64_t, 7> header = {0, 0, vector, 1, control, sizeof(Control), 0};
+  const auto number = [](int fd) { return static_cast<std::uint64_t>(fd); };
+  caller.system_call(purpose, SYS_recvmsg, {number(pair[1]), caller.push(bytes_of(header)), 0});
+  const auto received = read_remote<int>(pid, control + CMSG_LEN(0));
+  caller.system_call(purpose, SYS_dup3,
+                     {number(received), number(theirs), close_on_exec ? O_CLOEXEC : 0U});
+  for (const int fd : {received, pair[0], pair[1]}) {
+    caller.system_call(purpose, SYS_close, {number(fd)});
+  }
+}
+
+}  // namespace
+
+std::vector<Attachment> find_attachments(const std::vector<pid_t>& tree) {
+  return FileCensus(tree).attachments();
+}
+
+std::set<std::string> external_resources(const std::vector<Attachment>& attachments) {
+  std::set<std::string> names;
+  for (const Attachment& attachment : attachments) {
+    if (attachment.kind == Kind::kTerminal) names.insert(attachment.id);
+    if (attachment.kind == Kind::kSocket) {
+      names.insert("unix" + attachment.id.substr(attachment.id.find('[')));
+    }
+  }
+  return names;
+}
+
+Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirections)
+    : attachments_(manifest.attachments),
+      output_(open_redirection(redirections.standard_output)),
+      error_(open_redirection(redirections.standard_error)),
+      null_(open_file("/dev/null", O_RDWR)) {
+  for (const Attachment& attachment : attachments_) {
+    if (attachment.kind == Kind::kPipe || inherited_.contains(attachment.id)) continue;
+    inherited_[attachment.id] = stand_in_for(attachment, manifest.processes[0].uid);
+  }
+}
+
+UniqueFd Reattachment::stand_in_for(const Attachment& attachment, std::uint32_t owner) {
+  if (attachment.kind == Kind::kLog) {
+    const bool needed = std::any_of(attachments_.begin(), attachments_.end(), [&](const auto& use) {
+      return use.id == attachment.id && !redirection_of(use.fd);
+    });
+    return needed ? open_log(attachment, owner) : open_file("/dev/null", O_WRONLY);
+  }
+  if (attachment.kind == Kind::kSocket) {
+    return UniqueFd(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  }
+  // CRIU accepts only a terminal in a terminal's place.
+  const int master = terminal_masters_.emplace_back(open_file("/dev/ptmx", O_RDWR)).get();
+  std::array<char, 64> name{};
+  if (::unlockpt(master) != 0 || ::ptsname_r(master, name.data(), name.size()) != 0) {
+    throw os_error("open a pseudo-terminal", errno);
+  }
+  return open_file(name.data(), O_RDWR);
+}
+
+std::map<std::string, int> Reattachment::inherited() const {
+  std::map<std::string, int> names;
+  // CRIU names a file by its path without the leading slash.
+  for (const auto& [id, fd] : inherited_) names[id.substr(id.starts_with('/') ? 1 : 0)] = fd.get();
+  return names;
+}
+
+const UniqueFd& Reattachment::redirection_of(int fd) const {
+  static const UniqueFd kNone;
+  return fd == STDOUT_FILENO ? output_ : fd == STDERR_FILENO ? error_ : kNone;
+}
+
+// Our descriptor that is to take the attachment's place, or -1 if CRIU's choice stands.
+int Reattachment::target_of(const Attachment& attachment) const {
+  if (const UniqueFd& redirection = redirection_of(attachment.fd)) return redirection.get();
+  if (attachment.kind == Kind::kLog) return -1;
+  if (attachment.fd <= STDERR_FILENO) return attachment.fd;
+  // A further descriptor is usually a copy of a standard stream, and then follows it.
+  for (const Attachment& other : attachments_) {
+    if (other.id == attachment.id && is_output(other.fd) && can_write(attachment.flags)) {
+      return target_of(other);
+    }
+  }
+  return null_.get();
+}
+
+void Reattachment::finish() const {
+  for (const Attachment& attachment : attachments_) {
+    const int target = target_of(attachment);
+    if (target < 0) continue;
+    Tracee thread(attachment.pid);
+    RemoteCaller caller(attachment.pid, thread);
+    replace_descriptor(attachment.pid, caller, attachment.fd, target,
+                       (attachment.flags & O_CLOEXEC) != 0);
+  }
+}
+
+}  // namespace ckpt

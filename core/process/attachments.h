@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "core/format/manifest.h"
+#include "core/process/procfs.h"
+
+// The descriptors through which a job talks to the world: terminals, pipes, sockets and logs.
+namespace ckpt {
+
+/// Those of the processes in `tree` that CRIU cannot bring back by itself.
+std::vector<Attachment> find_attachments(const std::vector<pid_t>& tree);
+
+/// What CRIU must be told to leave alone when it dumps.
+std::set<std::string> external_resources(const std::vector<Attachment>& attachments);
+
+struct Redirections {
+  std::optional<Path> standard_output;
+  std::optional<Path> standard_error;
+};
+
+/// Connects a restored job's attachments. Logs continue at their end; the rest go to this
+/// command's own standard streams. `redirections` override both.
+class Reattachment {
+ public:
+  /// Opens the files, so that a bad path is known before anything is restored.
+  Reattachment(const Manifest& manifest, const Redirections& redirections);
+
+  /// What CRIU is to inherit, by its name for each: the logs, and stand-ins for the rest.
+  std::map<std::string, int> inherited() const;
+  /// Replaces the stand-ins in the restored processes, which must be stopped.
+  void finish() const;
+
+ private:
+  int target_of(const Attachment& attachment) const;
+  const UniqueFd& redirection_of(int fd) const;
+  UniqueFd stand_in_for(const Attachment& attachment, std::uint32_t owner);
+
+  std::vector<Attachment> attachments_;
+  UniqueFd output_;
+  UniqueFd error_;
+  UniqueFd null_;
+  std::vector<UniqueFd> terminal_masters_;
+  std::map<std::string, UniqueFd> inherited_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "core/pipeline/chunk_store.h"
+#include "core/process/criu.h"
+#include "core/process/thread_group.h"
+
+namespace ckpt {
+
+/// Dumps a process tree with CRIU into a ChunkStore. CRIU never ends the job: however this object
+/// goes away, the job is let go and runs on.
+class CriuDump {
+ public:
+  /// Starts CRIU, which gets ready in the background and does not touch the job before capture().
+  CriuDump(const CriuProgram& program, const Path& directory, pid_t root, bool shell_job,
+           const std::vector<Attachment>& attachments);
+  ~CriuDump();
+
+  pid_t criu_pid() { return criu_.process().pid(); }
+
+  /// Throws if CRIU cannot run on this host.
+  void wait_until_ready();
+  /// Freezes the job and stores CRIU's files as new streams at the end of `streams`. Returns once
+  /// every byte is copied out of the job, which stays frozen.
+  void capture(ChunkStore& store, Monitor& monitor, std::vector<StreamInfo>& streams);
+  /// Thaws the job, and waits for CRIU to end.
+  void release();
+
+ private:
+  void copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size);
+  std::size_t read_chunk(int pipe, MutableBytes into) const;
+
+  CriuRun criu_;
+  bool ready_ = false;
+  std::atomic<bool> cancelled_ = false;
+  BufferPool buffers_;
+  std::deque<std::uint64_t> sizes_;
+  TaskGroup chunks_;
+  ThreadGroup readers_;
+};
+
+}  // namespace ckpt

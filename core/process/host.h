@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sched.h>
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+
+#include "core/base/file.h"
+#include "core/format/manifest.h"
+
+// What this host has, and how much of it a process may use. `root` stands for "/", so that tests
+// can supply their own /proc and /sys.
+namespace ckpt {
+
+/// The host's name, kernel and CPU.
+HostInfo describe_host();
+
+/// The CPUs in the process's affinity mask, or fewer if its cgroup has a quota.
+unsigned usable_cores(pid_t pid, const Path& root = "/");
+
+/// The memory that the process could still take without nearing the host's limit or its cgroups'.
+std::uint64_t spare_memory(pid_t pid, const Path& root = "/");
+
+/// The anonymous and shared memory that the process has resident: about what CRIU will dump.
+std::uint64_t resident_memory(pid_t pid);
+
+/// Whether this process has a capability, such as CAP_SYS_PTRACE.
+bool has_capability(unsigned capability);
+
+/// The CPUs of the NUMA node that holds the PCI device `bus_id`. Nothing if the host has a single
+/// node or does not know. Memory is placed where it is first touched, so threads that are bound to
+/// these CPUs get their buffers on that node too.
+std::optional<cpu_set_t> cpus_near_device(const std::string& bus_id, const Path& root = "/");
+
+}  // namespace ckpt

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/base/file.h"
+
+namespace ckpt {
+
+/// Where locks, journals and CRIU's sockets live: $CKPT_STATE_DIR, or /run/ckpt. Not created.
+Path state_directory();
+/// For what should outlast a reboot: $CKPT_STATE_DIR, or /var/cache/ckpt. Not created.
+Path cache_directory();
+
+/// An exclusive lock among this host's ckpt processes. It ends with its holder.
+class HostLock {
+ public:
+  /// Nothing if another process holds the lock.
+  static std::optional<HostLock> try_acquire(const std::string& name);
+  /// Whether some process holds it, found out without taking it.
+  static bool is_held(const std::string& name);
+  /// Removes the files of locks whose holders were killed.
+  static void sweep();
+
+  HostLock(HostLock&&) = default;
+  HostLock& operator=(HostLock&&) = delete;
+  ~HostLock();
+
+ private:
+  HostLock(Path path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
+
+  Path path_;
+  UniqueFd fd_;
+};
+
+}  // namespace ckpt

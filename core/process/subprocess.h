@@ -1,0 +1,53 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/base/file.h"
+#include "core/base/units.h"
+
+namespace ckpt {
+
+/// A program that we started. If it still runs when this is destroyed, it is killed and reaped.
+class Subprocess {
+ public:
+  struct Options {
+    std::vector<std::string> command;      ///< The program is looked for on PATH.
+    std::vector<std::string> environment;  ///< NAME=value, in addition to ours.
+    std::map<int, int> descriptors;        ///< Its number to ours. 0 to 2 default to /dev/null.
+    Path directory;
+  };
+
+  explicit Subprocess(const Options& options);
+  Subprocess(const Subprocess&) = delete;
+  Subprocess& operator=(const Subprocess&) = delete;
+  ~Subprocess();
+
+  pid_t pid() const { return pid_; }
+  /// Readable once the program has ended.
+  int exit_fd() const { return handle_.get(); }
+
+  /// Its exit status, or 128 plus the signal that ended it; nothing if it outlasts `patience`.
+  std::optional<int> wait(Duration patience);
+  void kill();
+
+ private:
+  pid_t pid_ = 0;
+  UniqueFd handle_;
+  std::optional<int> status_;
+};
+
+/// An exit status as a shell would report it.
+int shell_status(int wait_status);
+
+/// Waits until `fd` can be read or has hung up, for `patience` at most.
+bool wait_readable(int fd, Duration patience);
+
+/// A path by which other programs can start this one, for as long as this process lives.
+Path own_program();
+
+}  // namespace ckpt

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "core/base/file.h"
+
+namespace ckpt {
+
+/// A listening stream socket named `name` in `directory`, whose path may be of any length.
+UniqueFd listen_in(const Path& directory, const std::string& name);
+/// Connects to the socket `name` in the current directory. Empty if nobody listens.
+UniqueFd connect_here(const std::string& name);
+UniqueFd accept_from(int listener);
+
+/// Pass a descriptor along with one byte.
+void send_descriptor(int socket, int fd);
+UniqueFd receive_descriptor(int socket);
+
+}  // namespace ckpt
