@@ -1,0 +1,84 @@
+#include "core/job/check.h"
+
+#include "core/job/compatibility.h"
+#include "core/job/journal.h"
+#include "core/process/criu.h"
+#include "core/process/host.h"
+
+namespace ckpt {
+namespace {
+
+void check_snapshot(const Context& context, const Path& source, Blockers& blockers) {
+  const Manifest manifest = context.storage.open(source, Storage::Trust::kMustBeOurs).manifest;
+  check_kind_and_cpu(manifest, describe_host(), blockers);
+  check_pids_free(manifest, blockers);
+  if (manifest.host.driver.empty()) return;
+  const Inventory inventory = Inventory::take();
+  Blockers other_gpu;
+  check_gpus(manifest, inventory, other_gpu);
+  other_gpu.throw_if_any();
+  blockers.add(inventory.shortages(gpu_needs(manifest)));
+}
+
+std::string state_of(pid_t pid) {
+  const char run_state = process_status(pid).value_or(ProcessStatus()).state;
+  if (run_state == 'T' || run_state == 't') return "stopped";
+  if (!cuda_library_of(pid)) return "no-cuda";
+  const auto answer = Driver::instance().state(pid);
+  if (!is_ready(answer, std::chrono::seconds(5))) return "busy";
+  return answer.get() ? std::string(to_string(*answer.get())) : "no-cuda";
+}
+
+}  // namespace
+
+void check(const Context& context, const CheckRequest& request) {
+  Blockers blockers;
+  check_privileges(true, blockers);
+  blockers.attempt([&] { check_criu_works(find_criu(context.settings.criu)); });
+  std::uint64_t bytes = 0;
+  if (request.pid) {
+    context.report.pid = request.pid;
+    blockers.attempt([&] {
+      Survey survey = survey_tree(*request.pid);
+      survey_gpu_use(survey, blockers);
+      check_dumpable(survey, blockers);
+      if (context.settings.engine == Engine::kDriver) {
+        check_room_in_ram(survey, kUseStreamEngine, blockers);
+      }
+      bytes = survey.gpu_bytes() + survey.host_bytes();
+    });
+  }
+  if (request.destination) check_destination(context, *request.destination, false, bytes, blockers);
+  if (request.source) blockers.attempt([&] { check_snapshot(context, *request.source, blockers); });
+  blockers.throw_if_any();
+}
+
+JobReport status(pid_t pid) {
+  const Survey survey = survey_tree(pid);
+  Blockers blockers;
+  check_privileges(false, blockers);
+  // A user may look at their own job, though ckpt's journals are closed to them.
+  if (memory_map_of(pid).empty()) blockers.throw_if_any();
+
+  JobReport report{"running"};
+  const std::optional<Journal> journal = Journal::find(pid);
+  if (journal) {
+    report.state = journal->step == Journal::Step::kSuspended ? "suspended" : "interrupted";
+    if (journal->disposable) report.location = journal->source;
+  }
+  if (JobLock::is_held(pid)) report.state = "busy";
+  for (const ProcessId& id : survey.processes) {
+    ProcessReport process{id.pid, state_of(id.pid), 0, command_of(id.pid)};
+    if (process.state == "running" || process.state == "locked") {
+      for (const GpuUse& use : Inventory::take().use_of(id.pid)) process.gpu_bytes += use.bytes;
+    }
+    if (report.state == "running" &&
+        (process.state == "locked" || process.state == "checkpointed")) {
+      report.state = "suspended";
+    }
+    report.processes.push_back(std::move(process));
+  }
+  return report;
+}
+
+}  // namespace ckpt

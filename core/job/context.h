@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/pipeline/chunk_store.h"
+
+namespace ckpt {
+
+enum class Engine { kAuto, kStream, kDriver };
+
+/// The options that every command shares.
+struct Settings {
+  Engine engine = Engine::kAuto;
+  Compression compression = Compression::kAuto;
+  /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
+  std::optional<std::uint64_t> host_memory;
+  std::optional<Path> spool;
+  std::optional<Path> criu;
+  Duration lock_timeout = std::chrono::seconds(30);
+  Duration wait_for_gpu{0};
+};
+
+/// What a command did. It is filled in along the way, so it is of use after a failure too.
+struct Report {
+  std::optional<pid_t> pid;
+  std::optional<std::string> engine;
+  std::optional<double> paused_seconds;
+  std::optional<std::uint64_t> raw_bytes;
+  std::optional<std::uint64_t> stored_bytes;
+};
+
+/// What an operation on a job works with.
+struct Context {
+  const Settings& settings;
+  Pipeline& pipeline;
+  Storage& storage;
+  Report& report;
+
+  Monitor& monitor() const { return pipeline.monitor(); }
+  /// The host memory that this command may take.
+  std::uint64_t memory_budget() const;
+  /// How much of a GPU image to read ahead.
+  std::size_t read_ahead_bytes() const;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,136 @@
+#include "core/job/journal.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/format/json_fields.h"
+
+namespace ckpt {
+
+static auto names(Journal::Step /*step*/) {
+  return std::array{"pausing", "suspended", "ending", "building", "built"};
+}
+
+template <typename Visit>
+void fields(ProcessId& id, Visit visit) {
+  visit("pid", id.pid);
+  visit("start_time", id.start_time);
+}
+
+template <typename Visit>
+void fields(CudaProcess& process, Visit visit) {
+  visit("id", process.id);
+  visit("driver_thread", process.driver_thread);
+  visit("memory", process.memory);
+  visit("stream", process.stream);
+}
+
+// A job may be suspended by one release and resumed by the next: fields may only be added.
+template <typename Visit>
+void fields(Journal& journal, Visit visit) {
+  visit("step", journal.step);
+  visit("root", journal.root);
+  visit("processes", journal.processes);
+  visit("cuda", journal.cuda);
+  visit("criu", journal.criu);
+  visit("id", journal.id);
+  visit("destination", journal.destination);
+  visit("spool", journal.spool);
+  visit("source", journal.source);
+  visit("disposable", journal.disposable);
+}
+
+namespace {
+
+constexpr std::string_view kSuffix = ".journal";
+
+Path path_for(pid_t root, std::string_view suffix) {
+  return state_directory() / fmt::format("{}{}", root, suffix);
+}
+
+std::string lock_name(pid_t pid) { return fmt::format("process-{}", pid); }
+
+}  // namespace
+
+std::string serialize_journal(const Journal& journal) { return to_json_value(journal).dump(2); }
+
+std::optional<Journal> parse_journal(std::string_view text) {
+  try {
+    Journal journal;
+    from_json_value(Json::parse(text), journal);
+    return journal;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::vector<Journal> Journal::all() {
+  std::vector<Journal> journals;
+  for (const std::string& name : list_directory(state_directory())) {
+    if (!name.ends_with(kSuffix)) continue;
+    auto journal = parse_journal(read_text(state_directory() / name).value_or(""));
+    if (journal) journals.push_back(std::move(*journal));
+  }
+  return journals;
+}
+
+std::optional<Journal> Journal::find(pid_t pid) {
+  for (const Journal& journal : all()) {
+    const bool member = std::any_of(journal.processes.begin(), journal.processes.end(),
+                                    [&](ProcessId id) { return id.pid == pid && is_alive(id); });
+    if (member || (journal.root == pid && !journal.is_obsolete())) return journal;
+  }
+  return std::nullopt;
+}
+
+void Journal::write() const {
+  make_private_directory(state_directory());
+  replace_text(path_for(root, kSuffix), serialize_journal(*this));
+}
+
+Path Journal::make_work_directory() const {
+  Path directory = path_for(root, ".work");
+  remove_tree(directory);
+  make_private_directory(directory);
+  return directory;
+}
+
+void Journal::close(Storage& storage) const noexcept {
+  if (!spool.empty()) storage.clean_up(spool, id);
+  if (!destination.empty()) storage.clean_up(destination, id);
+  if (disposable) storage.remove(destination, id);
+  for (const char* suffix : {".work", ".journal.new", ".journal"})
+    remove_tree(path_for(root, suffix));
+}
+
+bool Journal::is_obsolete() const {
+  return !is_alive(criu) && std::none_of(processes.begin(), processes.end(), is_alive);
+}
+
+JobLock::JobLock(const std::vector<pid_t>& pids) {
+  for (const pid_t pid : std::set(pids.begin(), pids.end())) {
+    std::optional<HostLock> lock = HostLock::try_acquire(lock_name(pid));
+    if (!lock) {
+      throw Error({{pid, fmt::format("another ckpt command is working on process {}", pid),
+                    "Wait until it has finished."}});
+    }
+    locks_.push_back(std::move(*lock));
+  }
+}
+
+bool JobLock::is_held(pid_t pid) { return HostLock::is_held(lock_name(pid)); }
+
+void sweep_journals(Storage& storage) {
+  for (const Journal& seen : Journal::all()) {
+    if (!seen.is_obsolete()) continue;
+    const auto lock = HostLock::try_acquire(lock_name(seen.root));
+    // Read again: its command may have gone on, or ended, before we had the lock.
+    const auto journal = parse_journal(read_text(path_for(seen.root, kSuffix)).value_or(""));
+    if (lock && journal && journal->is_obsolete()) journal->close(storage);
+  }
+  HostLock::sweep();
+}
+
+}  // namespace ckpt

@@ -1,0 +1,265 @@
+#include "core/job/survey.h"
+
+#include <fmt/chrono.h>
+#include <fmt/core.h>
+#include <linux/capability.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/base/log.h"
+#include "core/job/journal.h"
+#include "core/process/host.h"
+
+namespace ckpt {
+namespace {
+
+// Adds what would make a driver call hang or a ptrace call fail. False if there is any.
+bool check_reachable(ProcessId id, Blockers& blockers) {
+  const pid_t pid = id.pid;
+  const pid_t tracer = tracer_of(pid);
+  if (pid == ::getpid()) {
+    blockers.add(
+        {pid, "ckpt is itself part of the job", "Run it from outside the job's processes."});
+  } else if (tracer != 0) {
+    blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
+                  "Detach that debugger or profiler."});
+  } else if (process_status(pid).value_or(ProcessStatus()).state == 'T') {
+    blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
+                  fmt::format("Continue it first: kill -CONT {}", pid)});
+  } else {
+    return true;
+  }
+  return false;
+}
+
+void check_not_in_hand(const Survey& survey, Blockers& blockers) {
+  for (const Journal& journal : Journal::all()) {
+    const auto member = std::find_first_of(survey.processes.begin(), survey.processes.end(),
+                                           journal.processes.begin(), journal.processes.end());
+    if (member == survey.processes.end()) continue;
+    const bool suspended = journal.step == Journal::Step::kSuspended;
+    blockers.add(
+        {member->pid,
+         fmt::format(fmt::runtime(suspended ? "process {} is suspended"
+                                            : "a ckpt command on process {} is unfinished"),
+                     member->pid),
+         fmt::format("Run `ckpt {} --pid {}` first.", suspended ? "resume" : "recover",
+                     journal.root)});
+  }
+}
+
+// Why CRIU cannot dump a descriptor with this target, and the remedy.
+std::optional<std::pair<std::string, std::string>> undumpable(const std::string& target) {
+  if (target == "anon_inode:[io_uring]") {
+    return {{"an io_uring", "Start the job with io_uring off (UV_USE_IO_URING=0 for libuv)."}};
+  }
+  if (target == "anon_inode:[perf_event]" || target == "anon_inode:[userfaultfd]") {
+    return {{"a " + target.substr(target.find('[')) + " descriptor", "Close it in the job."}};
+  }
+  if (target.starts_with("/dev/infiniband/")) {
+    return {{"the RDMA device " + target, "Run the job without RDMA (NCCL_IB_DISABLE=1)."}};
+  }
+  return std::nullopt;
+}
+
+bool shares_namespace(pid_t pid, const std::string& kind) {
+  std::error_code unreadable;
+  const Path theirs = std::filesystem::read_symlink(proc_path(pid, "ns/" + kind), unreadable);
+  return unreadable || theirs == std::filesystem::read_symlink("/proc/self/ns/" + kind, unreadable);
+}
+
+}  // namespace
+
+void Blockers::add(const std::vector<Blocker>& blockers) {
+  found_.insert(found_.end(), blockers.begin(), blockers.end());
+}
+
+bool Blockers::attempt(const std::function<void()>& step) {
+  try {
+    step();
+    return true;
+  } catch (const Error& error) {
+    if (error.outcome() == Outcome::kDamaged || was_interrupted()) throw;
+    if (error.blockers().empty()) add({0, error.what(), error.remedy()});
+    add(error.blockers());
+    return false;
+  }
+}
+
+void Blockers::throw_if_any() const {
+  if (!found_.empty()) throw Error(found_);
+}
+
+std::vector<pid_t> Survey::pids() const {
+  std::vector<pid_t> all;
+  all.reserve(processes.size());
+  for (const ProcessId& id : processes) all.push_back(id.pid);
+  return all;
+}
+
+std::uint64_t Survey::gpu_bytes() const {
+  std::uint64_t total = 0;
+  for (const CudaProcess& process : cuda) total += process.image_bytes_estimate();
+  return total;
+}
+
+std::uint64_t Survey::host_bytes() const {
+  std::uint64_t total = 0;
+  for (const ProcessId& id : processes) total += resident_memory(id.pid);
+  return total;
+}
+
+Survey survey_tree(pid_t pid) {
+  const std::optional<ProcessStatus> root = process_status(pid);
+  if (!root || !is_alive(root->id)) {
+    throw Error({{pid, fmt::format("there is no process {}", pid), "Check the PID with ps."}});
+  }
+  const std::uint64_t leader = keyed_number(proc_path(pid, "status"), "Tgid").value_or(0);
+  if (leader != static_cast<std::uint64_t>(pid)) {
+    throw Error({{pid, fmt::format("{} is a thread of process {}", pid, leader),
+                  fmt::format("Use --pid {}.", leader)}});
+  }
+  Survey survey;
+  for (const pid_t member : process_tree(pid)) {
+    if (const auto status = process_status(member)) survey.processes.push_back(status->id);
+  }
+  if (survey.processes.size() > kProcessesMax) {
+    throw Error({{pid, fmt::format("the job has more than {} processes", kProcessesMax),
+                  "Save a smaller part of it."}});
+  }
+  return survey;
+}
+
+void check_privileges(bool with_criu, Blockers& blockers) {
+  if (has_capability(CAP_SYS_PTRACE) && (!with_criu || has_capability(CAP_SYS_ADMIN))) return;
+  blockers.add({0,
+                fmt::format("ckpt lacks privileges: it needs root, with CAP_SYS_PTRACE{}",
+                            with_criu ? " and CAP_SYS_ADMIN" : ""),
+                "Run it with sudo; in a container, add --privileged."});
+}
+
+void survey_gpu_use(Survey& survey, Blockers& blockers) {
+  Blockers in_hand;
+  check_not_in_hand(survey, in_hand);
+  if (!blockers.attempt([&] { in_hand.throw_if_any(); })) return;
+
+  std::vector<ProcessId> candidates;
+  for (const ProcessId& id : survey.processes) {
+    if (check_reachable(id, blockers) && cuda_library_of(id.pid)) candidates.push_back(id);
+  }
+  if (candidates.empty()) return;
+  blockers.attempt([&] {
+    Driver& driver = Driver::instance();
+    const auto inventory = run_detached(Inventory::take);
+    for (const ProcessId& id : candidates) {
+      const std::optional<GpuState> state = await_answer(driver.state(id.pid));
+      if (!state) continue;
+      if (state != GpuState::kRunning) {
+        blockers.add({id.pid,
+                      fmt::format("another tool has left process {} {}", id.pid, to_string(*state)),
+                      fmt::format("Run `ckpt recover --pid {}` first.", id.pid)});
+      }
+      survey.inventory = await_answer(inventory);
+      survey.cuda.push_back({id, await_answer(driver.driver_thread(id.pid)),
+                             survey.inventory.use_of(id.pid),
+                             static_cast<std::uint32_t>(survey.cuda.size())});
+    }
+  });
+}
+
+void check_dumpable(const Survey& survey, Blockers& blockers) {
+  for (const ProcessId& id : survey.processes) {
+    const pid_t pid = id.pid;
+    if (!shares_namespace(pid, "pid") || !shares_namespace(pid, "mnt") ||
+        !shares_namespace(pid, "net")) {
+      blockers.add({pid, fmt::format("process {} is in a container or namespace of its own", pid),
+                    fmt::format("Run ckpt in there, as with `nsenter --all --target {}`.", pid)});
+    }
+    // Checkpoint closes the GPU's devices, but only in a process that runs CUDA itself.
+    bool closes_devices =
+        !blockers.empty() || std::any_of(survey.cuda.begin(), survey.cuda.end(),
+                                         [&](const CudaProcess& cuda) { return cuda.id == id; });
+    for (const OpenFile& file : open_files_of(pid)) {
+      if (const auto problem = undumpable(file.target)) {
+        blockers.add({pid,
+                      fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", pid,
+                                  problem->first, file.fd),
+                      problem->second});
+      } else if (file.target.starts_with("/dev/nvidia") && !std::exchange(closes_devices, true)) {
+        blockers.add({pid,
+                      fmt::format("process {} has {} open without using CUDA", pid, file.target),
+                      "Start helpers before CUDA or with exec (multiprocessing's \"spawn\"), and "
+                      "have them call nvmlShutdown."});
+      }
+    }
+  }
+}
+
+void check_room_in_ram(const Survey& survey, const std::string& remedy, Blockers& blockers) {
+  // The processes usually share one cgroup, so each must have room for all.
+  for (const CudaProcess& process : survey.cuda) {
+    const std::optional<AgentLink> agent = AgentLink::find(process.id.pid);
+    const std::uint64_t room =
+        spare_memory(process.id.pid) + (agent ? agent->status().kept_bytes : 0);
+    if (room >= survey.gpu_bytes()) continue;
+    blockers.add({process.id.pid,
+                  fmt::format("the GPU's state needs {} of RAM, and the host or the cgroup of "
+                              "process {} can spare {}",
+                              format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
+                  remedy});
+  }
+}
+
+DestinationFacts check_destination(const Context& context, const Path& location, bool replace,
+                                   std::uint64_t bytes, Blockers& blockers) {
+  DestinationFacts facts = context.storage.examine(location, replace);
+  for (const Journal& journal : Journal::all()) {
+    if ((journal.source == location || journal.destination == location) && !journal.is_obsolete()) {
+      facts.blockers = {
+          {journal.root,
+           fmt::format("{} is in use for process {}", location.string(), journal.root),
+           "Choose another destination."}};
+    }
+  }
+  blockers.add(facts.blockers);
+  if (facts.in_memory) facts.free_bytes = std::min(facts.free_bytes, spare_memory(::getpid()));
+  if (!facts.blockers.empty() || facts.free_bytes >= bytes) return facts;
+
+  // How well the job compresses is not known yet. It is worth a try if a failure can be undone,
+  // which needs room in memory for what does not fit.
+  const std::string shortage =
+      fmt::format("{} has {} free, and the job holds {}", location.string(),
+                  format_size(facts.free_bytes), format_size(bytes));
+  const std::uint64_t rescue = facts.in_memory ? 0 : facts.free_bytes;
+  if (facts.free_bytes >= kMiB && rescue + context.memory_budget() >= bytes) {
+    log::note(shortage + "; it fits only if it compresses");
+  } else {
+    blockers.add({0, shortage, "Free some space there, or choose another destination."});
+  }
+  return facts;
+}
+
+Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string& engine) {
+  Manifest manifest{.kind = kind,
+                    .created = fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr))),
+                    .writer = "ckpt " CKPT_VERSION,
+                    .engine = engine,
+                    .host = describe_host()};
+  manifest.host.driver = survey.inventory.driver_version;
+  for (const Gpu& gpu : survey.inventory.gpus) manifest.host.gpus.push_back(gpu.info);
+  for (const pid_t pid : process_tree(survey.processes[0].pid)) {
+    ProcessInfo& process = manifest.processes.emplace_back(ProcessInfo{
+        pid, process_status(pid).value_or(ProcessStatus()).parent,
+        static_cast<std::uint32_t>(keyed_number(proc_path(pid, "status"), "Uid").value_or(0)),
+        command_of(pid), threads_of(pid)});
+    for (const CudaProcess& cuda : survey.cuda) {
+      if (cuda.id.pid != pid) continue;
+      process.driver_thread = cuda.driver_thread;
+      process.gpu_memory = cuda.memory;
+    }
+  }
+  return manifest;
+}
+
+}  // namespace ckpt

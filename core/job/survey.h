@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "core/gpu/gpu_job.h"
+#include "core/job/context.h"
+
+// Looking at a running job without touching it.
+namespace ckpt {
+
+/// Gathers all that is in a command's way, so that the user hears of it at once.
+class Blockers {
+ public:
+  void add(Blocker blocker) { found_.push_back(std::move(blocker)); }
+  void add(const std::vector<Blocker>& blockers);
+  /// Runs `step`; if it refuses or fails, notes why and returns false.
+  bool attempt(const std::function<void()>& step);
+
+  bool empty() const { return found_.empty(); }
+  void throw_if_any() const;
+
+ private:
+  std::vector<Blocker> found_;
+};
+
+struct Survey {
+  std::vector<ProcessId> processes;  ///< The root first.
+  std::vector<CudaProcess> cuda;
+  Inventory inventory;  ///< Empty for a job without CUDA.
+
+  std::vector<pid_t> pids() const;
+  std::uint64_t gpu_bytes() const;
+  std::uint64_t host_bytes() const;
+};
+
+/// The live process `pid` and its descendants. Refuses if there is no such process.
+Survey survey_tree(pid_t pid);
+
+/// Adds what keeps this process from working on others; `with_criu` needs more than the rest.
+void check_privileges(bool with_criu, Blockers& blockers);
+
+/// Adds what keeps the job from being paused at all, and finds its CUDA processes.
+void survey_gpu_use(Survey& survey, Blockers& blockers);
+
+/// Adds what CRIU could not dump.
+void check_dumpable(const Survey& survey, Blockers& blockers);
+
+inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise the memory limit.";
+
+/// Adds a blocker for each process that may not take as much RAM as it holds GPU memory.
+void check_room_in_ram(const Survey& survey, const std::string& remedy, Blockers& blockers);
+
+/// Adds what is wrong with `location` as a place for `bytes`, and returns what else is known of it.
+DestinationFacts check_destination(const Context& context, const Path& location, bool replace,
+                                   std::uint64_t bytes, Blockers& blockers);
+
+/// The manifest of a snapshot of the job as it is now, except for its streams and files.
+Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string& engine);
+
+}  // namespace ckpt

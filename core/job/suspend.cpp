@@ -1,0 +1,91 @@
+#include "core/job/suspend.h"
+
+#include <fmt/core.h>
+
+#include "core/job/pause.h"
+
+namespace ckpt {
+namespace {
+
+void suspend_to_ram(const Context& context, const Survey& survey, GpuJob& gpu, bool with_agent,
+                    bool keep_buffer) {
+  with_agent = with_agent && try_to_arm(context, gpu, [&] { gpu.arm_for_ram(keep_buffer); });
+  if (!with_agent) gpu.free_kept_memory();
+  context.report.engine = with_agent ? "stream" : "driver";
+  context.report.raw_bytes = survey.gpu_bytes();
+  vacate_gpu(context, gpu, nullptr);
+}
+
+void suspend_to_directory(const Context& context, const Survey& survey, GpuJob& gpu,
+                          Journal& journal) {
+  context.report.engine = "stream";
+  const auto writer = context.storage.create(journal.destination, journal.id, false);
+  ChunkStore store(context.pipeline, *writer, context.settings.compression);
+  gpu.free_kept_memory();
+  gpu.arm_for_streaming(journal.id);
+  context.monitor().expect(survey.gpu_bytes());
+  Manifest manifest = describe_job(survey, SnapshotKind::kGpuState, "stream");
+  manifest.streams = vacate_gpu(context, gpu, &store);
+
+  context.monitor().begin_phase("commit", "storage");
+  throw_if_interrupted();
+  writer->commit(manifest, store.drain());
+  context.report.raw_bytes = manifest.raw_bytes();
+  context.report.stored_bytes = manifest.stored_bytes();
+  journal.source = journal.destination;
+}
+
+}  // namespace
+
+void suspend(const Context& context, const SuspendRequest& request) {
+  context.report.pid = request.pid;
+  context.monitor().begin_phase("preflight", "ckpt");
+  Survey survey = survey_tree(request.pid);
+  Blockers blockers;
+  check_privileges(false, blockers);
+  blockers.throw_if_any();
+  sweep_journals(context.storage);
+  const JobLock lock(survey.pids());
+
+  survey_gpu_use(survey, blockers);
+  if (survey.cuda.empty() && blockers.empty()) {
+    blockers.add({request.pid,
+                  fmt::format("process {} and its children do not use CUDA", request.pid),
+                  "Give the PID of the job that holds the GPU; nvidia-smi shows it."});
+  }
+  if (request.destination) {
+    check_destination(context, *request.destination, false, survey.gpu_bytes(), blockers);
+  } else {
+    check_room_in_ram(survey, "Suspend to disk with --to DIR, or raise the memory limit.",
+                      blockers);
+  }
+  blockers.throw_if_any();
+  const bool with_agent = may_use_agent(context, survey);
+  if (request.destination && !with_agent) {
+    throw Error(Outcome::kRefused, "only the stream engine can suspend to a directory",
+                "Suspend to RAM, without --to, or use `ckpt save --stop`.");
+  }
+
+  Journal journal{.root = request.pid,
+                  .processes = survey.processes,
+                  .cuda = survey.cuda,
+                  .id = random_id(),
+                  .destination = request.destination.value_or(""),
+                  .disposable = request.destination.has_value()};
+  run_or_roll_back(context, journal, [&] {
+    context.monitor().begin_phase("prepare", "ckpt");
+    GpuJob gpu(context.pipeline, survey.cuda);
+    gpu.place_near(survey.inventory);
+    if (request.destination) {
+      suspend_to_directory(context, survey, gpu, journal);
+    } else {
+      suspend_to_ram(context, survey, gpu, with_agent, request.keep_buffer);
+    }
+    gpu.expect_state(GpuState::kCheckpointed);
+    Journal done = journal;
+    done.step = Journal::Step::kSuspended;
+    done.write();
+  });
+}
+
+}  // namespace ckpt

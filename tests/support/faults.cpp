@@ -1,0 +1,185 @@
+// Preloaded into ckpt by the tests, to make its calls to libc fail, crawl, or be its last.
+//
+//   FAULT_LOG     Each watched call appends "<function> <path>[ <second path>]" to this file.
+//   FAULT_AT      The watched call, counted from 1, that meets the fault; or "function:N".
+//   FAULT         ENOSPC or EIO: that call fails, if it concerns a path under FAULT_PATH; with
+//                 FAULT_STICKY, so do all later ones. Only such calls are then counted.
+//                 worker, foreground or both: is killed before that call. INT or TERM: the
+//                 foreground gets that signal. job: FAULT_PID is killed.
+//   FAULT_SLOW_US Each pwrite takes this much longer.
+//   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+namespace {
+
+std::string setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+template <typename Function>
+Function* next(Function* /*ours*/, const char* name) {
+  return reinterpret_cast<Function*>(::dlsym(RTLD_NEXT, name));
+}
+
+void deny_io_uring() {
+  std::array<sock_filter, 4> filter = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{filter.size(), filter.data()};
+  if (::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) std::abort();
+}
+
+pid_t foreground = 0;
+
+[[gnu::constructor]] void start() {
+  foreground = ::getpid();
+  ::unsetenv("LD_PRELOAD");  // CRIU is not under test
+  if (setting("FAULT_DENY") == "uring") deny_io_uring();
+}
+
+std::string path_of(int fd) {
+  std::array<char, 4096> path{};
+  const std::string link = "/proc/self/fd/" + std::to_string(fd);
+  return ::readlink(link.c_str(), path.data(), path.size() - 1) > 0 ? path.data() : "";
+}
+
+void record(const std::string& line) {
+  if (setting("FAULT_LOG").empty()) return;
+  const int fd = ::open(setting("FAULT_LOG").c_str(), O_WRONLY | O_APPEND | O_CREAT, 0600);
+  static_cast<void>(!next(::write, "write")(fd, line.data(), line.size()));
+  ::close(fd);
+}
+
+// Workers are forks of the foreground. Only the first is to meet the fault.
+bool is_first_to_fire() {
+  const std::string mark = setting("FAULT_LOG") + ".fired";
+  return ::close(::open(mark.c_str(), O_WRONLY | O_CREAT | O_EXCL, 0600)) == 0;
+}
+
+void send_signals(const std::string& fault) {
+  if (fault == "job") ::kill(std::stoi(setting("FAULT_PID")), SIGKILL);
+  if (fault == "INT" || fault == "TERM") ::kill(foreground, fault == "INT" ? SIGINT : SIGTERM);
+  if (fault == "foreground" || fault == "both") ::kill(foreground, SIGKILL);
+  if (fault == "worker" || fault == "both") ::kill(::getpid(), SIGKILL);
+  ::usleep(20'000);
+}
+
+// Counts one watched call. True, with errno set, if it is to fail.
+bool fails(const std::string& function, const std::string& path, const std::string& second = "") {
+  static std::atomic<long> count = 0;
+  const std::string fault = setting("FAULT");
+  const int error_number = fault == "ENOSPC" ? ENOSPC : fault == "EIO" ? EIO : 0;
+  if (!path.starts_with(setting("FAULT_PATH")) || (error_number != 0 && !path.starts_with('/'))) {
+    return false;
+  }
+  record(function + " " + path + (second.empty() ? "" : " " + second) + "\n");
+
+  const std::string at = setting("FAULT_AT");
+  const std::size_t colon = at.find(':');
+  static std::atomic<bool> stuck = false;
+  const bool counted =
+      !at.empty() && (colon == std::string::npos || at.substr(0, colon) == function);
+  const bool due = counted && ++count == std::stol(at.substr(colon + 1)) && is_first_to_fire();
+  if (due && error_number == 0) send_signals(fault);
+  if (due && !setting("FAULT_STICKY").empty()) stuck = true;
+  errno = error_number;
+  return (due || stuck) && error_number != 0;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved names
+extern "C" {
+
+ssize_t pwrite(int fd, const void* data, size_t size, off_t offset) {
+  ::usleep(std::strtoul(setting("FAULT_SLOW_US").c_str(), nullptr, 10));
+  return fails("pwrite", path_of(fd)) ? -1 : next(::pwrite, "pwrite")(fd, data, size, offset);
+}
+
+ssize_t pread(int fd, void* data, size_t size, off_t offset) {
+  return fails("pread", path_of(fd)) ? -1 : next(::pread, "pread")(fd, data, size, offset);
+}
+
+ssize_t write(int fd, const void* data, size_t size) {
+  return fd > 2 && fails("write", path_of(fd)) ? -1 : next(::write, "write")(fd, data, size);
+}
+
+int fsync(int fd) { return fails("fsync", path_of(fd)) ? -1 : next(::fsync, "fsync")(fd); }
+
+int ftruncate(int fd, off_t size) {
+  return fails("ftruncate", path_of(fd)) ? -1 : next(::ftruncate, "ftruncate")(fd, size);
+}
+
+int fallocate(int fd, int mode, off_t offset, off_t size) {
+  return fails("fallocate", path_of(fd)) ? -1
+                                         : next(::fallocate, "fallocate")(fd, mode, offset, size);
+}
+
+int rename(const char* from, const char* to) {
+  return fails("rename", from, to) ? -1 : next(::rename, "rename")(from, to);
+}
+
+int renameat2(int from_directory, const char* from, int to_directory, const char* to,
+              unsigned flags) {
+  if (setting("FAULT_DENY") == "exchange") {
+    errno = EINVAL;
+    return -1;
+  }
+  if (fails("exchange", from, to)) return -1;
+  return next(::renameat2, "renameat2")(from_directory, from, to_directory, to, flags);
+}
+
+int fcntl(int fd, int command, ...) {
+  va_list rest;
+  va_start(rest, command);
+  const long argument = va_arg(rest, long);
+  va_end(rest);
+  if (command == F_SETFL && (argument & O_DIRECT) != 0 && setting("FAULT_DENY") == "direct") {
+    errno = EINVAL;
+    return -1;
+  }
+  return next(::fcntl, "fcntl")(fd, command, argument);
+}
+
+// ckpt makes its ptrace calls, and sends its signals, through this.
+long syscall(long number, ...) {
+  va_list rest;
+  va_start(rest, number);
+  std::array<long, 6> a{};
+  for (long& argument : a) argument = va_arg(rest, long);
+  va_end(rest);
+  if (number == SYS_ptrace && static_cast<int>(a[0]) != PTRACE_GETREGS) fails("ptrace", "-");
+  if (number == SYS_pidfd_send_signal) fails("signal", "-");
+  static auto* const kReal = next(::syscall, "syscall");
+  return kReal(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+// The simulated driver opens a socket for each checkpoint call.
+int socket(int domain, int type, int protocol) {
+  fails("socket", "-");
+  return next(::socket, "socket")(domain, type, protocol);
+}
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,155 @@
+#include "tools/ckpt/command_line.h"
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <limits>
+
+namespace ckpt {
+namespace {
+
+constexpr const char* kCommon = "Common options";
+
+// Adds an option whose text `parse` turns into an optional value.
+template <typename Target, typename Parse>
+CLI::Option* add_parsed(CLI::App& app, const std::string& name, Target& target, Parse parse,
+                        const std::string& expected, const std::string& help) {
+  const auto assign = [&target, parse, name, expected](const std::string& text) {
+    const auto value = parse(text);
+    if (!value) throw CLI::ValidationError(name, fmt::format("\"{}\" is not {}", text, expected));
+    target = *value;
+  };
+  return app.add_option_function<std::string>(name, assign, help);
+}
+
+template <typename Number>
+std::optional<Number> parse_between(const std::string& text, Number low, Number high) {
+  const std::vector<std::string_view> words = split(text, " \t\r\n");
+  if (words.size() != 1 || words[0].find_first_not_of("0123456789") != std::string_view::npos) {
+    return std::nullopt;
+  }
+  const std::uint64_t value = leading_number(words[0]).value_or(0);
+  if (value < static_cast<std::uint64_t>(low) || value > static_cast<std::uint64_t>(high))
+    return {};
+  return static_cast<Number>(value);
+}
+
+// Absolute and without links, so that it means the same to a later command, from anywhere.
+std::optional<Path> parse_path(const std::string& text) {
+  if (text.empty() || text == "-" || text.find("://") != std::string::npos) return std::nullopt;
+  std::error_code error;
+  const Path given = std::filesystem::absolute(text, error);
+  Path path = std::filesystem::weakly_canonical(given, error);
+  if (error) path = given.lexically_normal();
+  return path.has_filename() ? path : path.parent_path();
+}
+
+template <typename Target>
+CLI::Option* add_path(CLI::App& app, const std::string& name, Target& target, const char* help) {
+  return add_parsed(app, name, target, parse_path, "a path on this host", help)->type_name("PATH");
+}
+
+template <typename Enum>
+void add_choice(CLI::App& app, const char* name, Enum& target, const std::string& choices,
+                const char* help) {
+  const auto parse = [choices](const std::string& text) -> std::optional<Enum> {
+    const std::vector<std::string_view> names = split(choices, "|");
+    const auto found = std::find(names.begin(), names.end(), text);
+    if (found == names.end()) return std::nullopt;
+    return static_cast<Enum>(found - names.begin());
+  };
+  add_parsed(app, name, target, parse, "one of " + choices, help)->type_name(choices);
+}
+
+void add_common_options(CLI::App& app, Invocation& invocation) {
+  Settings& settings = invocation.settings;
+  app.option_defaults()->group(kCommon);
+  app.add_flag("--json", invocation.json, "Print one JSON object, on failure too");
+  app.add_flag("-q,--quiet", invocation.quiet, "Print only answers and errors");
+  app.add_flag("-v,--verbose", invocation.verbose, "Print each step, and CRIU's log if it fails");
+  add_path(app, "--trace", invocation.trace, "Write a trace that opens in Perfetto");
+  add_parsed(
+      app, "--threads", invocation.threads,
+      [](const std::string& text) { return parse_between(text, 1U, 256U); }, "between 1 and 256",
+      "Codec threads (default: the usable cores, up to 32)")
+      ->type_name("N");
+  add_parsed(app, "--host-mem", settings.host_memory, parse_size, "a size, such as 512M or 1.5GiB",
+             "Memory for a spool and for reading ahead (default: what can be spared)")
+      ->type_name("SIZE");
+  add_path(app, "--spool", settings.spool, "Where a plain save captures to (default: /dev/shm)");
+  // The choices are in the order of their enums.
+  add_choice(app, "--compress", settings.compression, "auto|always|never",
+             "auto compresses as much as makes the command faster");
+  add_choice(app, "--engine", settings.engine, "auto|stream|driver",
+             "auto streams if the driver has passed a self-test");
+  add_choice(app, "--io", invocation.io, "auto|uring|sync", "auto uses io_uring where it helps");
+  const char* duration = "a duration, such as 500ms or 30s";
+  add_parsed(app, "--lock-timeout", settings.lock_timeout, parse_duration, duration,
+             "How long GPU work may take to finish (default: 30s; 0 is no limit)")
+      ->type_name("DURATION");
+  add_parsed(app, "--wait-gpu", settings.wait_for_gpu, parse_duration, duration,
+             "How long to wait for free GPU memory (default: 0)")
+      ->type_name("DURATION");
+  const auto as_given = [](const std::string& text) { return std::optional<Path>(text); };
+  add_parsed(app, "--criu", settings.criu, as_given, "", "The CRIU program, 4.0 or newer")
+      ->type_name("PATH")
+      ->envname("CKPT_CRIU");
+}
+
+CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments& arguments) {
+  if (const auto* flag = std::get_if<0>(&parameter.target)) {
+    return app.add_flag(parameter.name, arguments.**flag, parameter.help);
+  }
+  if (const auto* pid = std::get_if<1>(&parameter.target)) {
+    const auto parse = [](const std::string& text) {
+      return parse_between<pid_t>(text, 1, std::numeric_limits<pid_t>::max());
+    };
+    return add_parsed(app, parameter.name, arguments.**pid, parse, "a PID", parameter.help)
+        ->type_name("PID");
+  }
+  return add_path(app, parameter.name, arguments.*std::get<2>(parameter.target), parameter.help);
+}
+
+}  // namespace
+
+std::optional<Invocation> parse_command_line(std::span<char*> words) {
+  CLI::App app("Snapshots a running CUDA job, and brings it back.", "ckpt");
+  app.set_version_flag("--version",
+                       fmt::format("ckpt {} (format {})", CKPT_VERSION, kFormatVersion));
+  app.require_subcommand(1);
+
+  Invocation invocation;
+  const std::vector<Command> commands = {save_command(),   restore_command(), suspend_command(),
+                                         resume_command(), status_command(),  recover_command(),
+                                         check_command(),  inspect_command(), verify_command()};
+  for (const Command& command : commands) {
+    CLI::App& parser = *app.add_subcommand(command.name, command.help);
+    parser.footer(fmt::format("Example:\n  {}", command.example));
+    for (const Parameter& parameter : command.parameters) {
+      add_parameter(parser, parameter, invocation.arguments)
+          ->required(parameter.need == Parameter::Need::kRequired);
+    }
+    add_common_options(parser, invocation);
+    parser.callback([&] { invocation.command = command; });
+  }
+
+  try {
+    app.parse(static_cast<int>(words.size()), words.data());
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) {
+      app.exit(error);
+      return std::nullopt;
+    }
+    if (app.get_subcommands().empty()) {
+      throw Error(
+          Outcome::kUsage,
+          words.size() > 1 ? fmt::format("\"{}\" is not a command", words[1]) : "no command given",
+          "See `ckpt --help`.");
+    }
+    throw Error(Outcome::kUsage, error.what(),
+                fmt::format("See `ckpt {} --help`.", app.get_subcommands()[0]->get_name()));
+  }
+  return invocation;
+}
+
+}  // namespace ckpt

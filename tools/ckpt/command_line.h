@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+
+#include "io/pack_io.h"
+#include "tools/ckpt/command.h"
+
+namespace ckpt {
+
+/// One run of the program, as its command line asks for it.
+struct Invocation {
+  Command command{};
+  Arguments arguments;
+  Settings settings;
+  bool json = false;
+  bool quiet = false;
+  bool verbose = false;
+  std::optional<Path> trace;
+  unsigned threads = 0;  ///< 0: as many as there are usable cores.
+  IoMode io = IoMode::kAuto;
+};
+
+/// Nothing if it only printed the help or the version. Throws a kUsage error.
+std::optional<Invocation> parse_command_line(std::span<char*> words);
+
+}  // namespace ckpt

@@ -1,0 +1,60 @@
+#include <fmt/core.h>
+
+#include "core/base/log.h"
+#include "tools/ckpt/command.h"
+
+namespace ckpt {
+namespace {
+
+std::string describe(const Manifest& manifest) {
+  std::string text;
+  const auto row = [&](const char* label, const std::string& value) {
+    text += fmt::format("{:<10}{}\n", label, printable(value));
+  };
+  const HostInfo& host = manifest.host;
+  row("Snapshot",
+      fmt::format("{} ({}, format {})", manifest.id, to_string(manifest.kind), kFormatVersion));
+  row("Created", fmt::format("{} on {} by {}", manifest.created, host.name, manifest.writer));
+  row("Host", fmt::format("{}, Linux {}{}", host.cpu, host.kernel,
+                          host.criu.empty() ? "" : ", CRIU " + host.criu));
+  if (!host.driver.empty())
+    row("Driver", fmt::format("{}, {} engine", host.driver, manifest.engine));
+  for (const GpuInfo& gpu : host.gpus) row("GPU", fmt::format("{} ({})", gpu.name, gpu.uuid));
+
+  std::uint64_t gpu_bytes = 0;
+  for (const StreamInfo& stream : manifest.streams) {
+    if (stream.kind == StreamKind::kGpuImage) gpu_bytes += stream.bytes;
+  }
+  row("Holds", fmt::format("{} of GPU images, {} of CRIU images", format_size(gpu_bytes),
+                           format_size(manifest.raw_bytes() - gpu_bytes)));
+  row("Stored", fmt::format("{} in {} pack{}", format_size(manifest.stored_bytes()),
+                            manifest.packs.size(), manifest.packs.size() == 1 ? "" : "s"));
+  for (const ProcessInfo& process : manifest.processes) {
+    row("Process",
+        fmt::format("{} (user {}{}): {}", process.pid, process.uid,
+                    process.driver_thread != 0 ? ", CUDA" : "", join_words(process.command)));
+  }
+  return text;
+}
+
+void run(const Context& context, const Arguments& arguments, Result& result) {
+  const Manifest& manifest = result.manifest.emplace(
+      context.storage.open(*arguments.snapshot, Storage::Trust::kAnyOwner).manifest);
+  context.report = {manifest.processes[0].pid, manifest.engine, std::nullopt, manifest.raw_bytes(),
+                    manifest.stored_bytes()};
+  result.text = describe(manifest);
+  result.text_is_commentary = false;
+}
+
+}  // namespace
+
+Command inspect_command() {
+  return {"inspect",
+          "Show what a snapshot holds",
+          "ckpt inspect /nvme/snap --json",
+          Command::Kind::kLooks,
+          {{"SNAPSHOT", &Arguments::snapshot, "The snapshot", Parameter::Need::kRequired}},
+          run};
+}
+
+}  // namespace ckpt

@@ -1,0 +1,27 @@
+#include <fmt/core.h>
+
+#include "core/job/recover.h"
+#include "tools/ckpt/command.h"
+
+namespace ckpt {
+namespace {
+
+void run(const Context& context, const Arguments& arguments, Result& result) {
+  resume(context, *arguments.pid, arguments.from);
+  result.text = fmt::format("Resumed process {} {}\n", *arguments.pid, summarize(context));
+}
+
+}  // namespace
+
+Command resume_command() {
+  return {
+      "resume",
+      "Give a suspended job its GPU back",
+      "ckpt resume --pid 4242 --wait-gpu 30s",
+      Command::Kind::kTouches,
+      {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
+       {"--from", &Arguments::from, "Where the directory of `suspend --to` is, if it has moved"}},
+      run};
+}
+
+}  // namespace ckpt

@@ -1,0 +1,35 @@
+#include "core/job/suspend.h"
+
+#include <fmt/core.h>
+
+#include "core/base/log.h"
+#include "tools/ckpt/command.h"
+
+namespace ckpt {
+namespace {
+
+void run(const Context& context, const Arguments& arguments, Result& result) {
+  if (arguments.to && arguments.keep_buffer) {
+    throw Error(Outcome::kUsage, "--keep-buffer keeps RAM, and --to uses none",
+                "Give only one of them.");
+  }
+  suspend(context, {*arguments.pid, arguments.to, arguments.keep_buffer});
+  result.location = arguments.to;
+  result.text = fmt::format("Suspended process {} to {}: {}\n", *arguments.pid,
+                            printable(arguments.to.value_or("RAM").string()), summarize(context));
+}
+
+}  // namespace
+
+Command suspend_command() {
+  return {"suspend",
+          "Free a job's GPU; the process lives on",
+          "ckpt suspend --pid 4242 --keep-buffer",
+          Command::Kind::kTouches,
+          {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
+           {"--to", &Arguments::to, "Keep the GPU's state in this directory, not in the job's RAM"},
+           {"--keep-buffer", &Arguments::keep_buffer, "Keep the RAM for the next cycle"}},
+          run};
+}
+
+}  // namespace ckpt

@@ -1,0 +1,72 @@
+#include "tools/ckpt/execute.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "core/base/log.h"
+#include "core/process/host.h"
+#include "io/local_storage.h"
+#include "tools/ckpt/progress_bar.h"
+
+namespace ckpt {
+namespace {
+
+// More would only add buffers: by then memory bandwidth is the limit.
+constexpr unsigned kUsualThreadsMax = 32;
+
+// A big snapshot has thousands of packs, all open at once.
+void raise_open_file_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+UniqueFd open_trace(const Path& path) {
+  UniqueFd fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (!fd) throw os_error("write " + path.string(), errno).as(Outcome::kRefused);
+  return fd;
+}
+
+void run_command(const Invocation& invocation, Monitor& monitor, Result& result) {
+  Pipeline pipeline(monitor, invocation.threads != 0
+                                 ? invocation.threads
+                                 : std::min(usable_cores(::getpid()), kUsualThreadsMax));
+  LocalStorage storage(invocation.io, monitor, pipeline.records().memory());
+  std::optional<ProgressBar> bar;
+  if (!invocation.quiet && ::isatty(STDERR_FILENO) != 0) bar.emplace(monitor);
+  invocation.command.run({invocation.settings, pipeline, storage, result.report},
+                         invocation.arguments, result);
+}
+
+}  // namespace
+
+Result execute(const Invocation& invocation) {
+  const Clock::time_point start = Clock::now();
+  raise_open_file_limit();
+  Result result;
+  Monitor monitor(invocation.trace.has_value());
+  UniqueFd trace;
+  try {
+    if (invocation.trace) trace = open_trace(*invocation.trace);
+    run_command(invocation, monitor, result);
+  } catch (...) {
+    result.error = current_error();
+  }
+  monitor.begin_phase("", "");
+  result.seconds = seconds_since(start);
+  result.phases = monitor.phases();
+  result.limited_by = monitor.limiting_stage();
+  try {
+    if (trace) write_all(trace.get(), text_bytes(monitor.trace().to_json()), *invocation.trace);
+  } catch (const Error& error) {
+    log::note(error.what());  // the job's outcome stands
+  }
+  return result;
+}
+
+}  // namespace ckpt

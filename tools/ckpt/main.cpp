@@ -1,0 +1,55 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/base/log.h"
+#include "core/gpu/self_test.h"
+#include "core/process/criu.h"
+#include "tools/ckpt/execute.h"
+#include "tools/ckpt/worker.h"
+
+namespace ckpt {
+namespace {
+
+// With a standard stream closed, the next file opened would get the messages.
+void ensure_standard_streams() {
+  for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
+    if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+  }
+}
+
+int run(std::span<char*> words) {
+  const std::optional<Invocation> invocation = parse_command_line(words);
+  if (!invocation) return 0;
+  if (invocation->verbose) log::set_level(log::Level::kVerbose);
+  if (invocation->quiet) log::set_level(log::Level::kQuiet);
+  // It selects GPUs for jobs. ckpt must see all that any job uses.
+  ::unsetenv("CUDA_VISIBLE_DEVICES");
+
+  if (invocation->command.kind == Command::Kind::kTouches) return run_in_worker(*invocation);
+  const Result result = execute(*invocation);
+  print(result, invocation->json, invocation->quiet);
+  // No exit handlers: a thread may still be blocked in the driver.
+  std::_Exit(result.exit_code());
+}
+
+}  // namespace
+}  // namespace ckpt
+
+int main(int argc, char** argv) {
+  const std::span<char*> words(argv, static_cast<std::size_t>(argc));
+  try {
+    ckpt::ensure_standard_streams();
+    if (const auto status = ckpt::run_as_criu_hook()) return *status;
+    if (const auto status = ckpt::run_as_self_test_subject()) return *status;
+    return ckpt::run(words);
+  } catch (...) {
+    const ckpt::Result result{.error = ckpt::current_error()};
+    const bool json =
+        std::find(words.begin(), words.end(), std::string_view("--json")) != words.end();
+    ckpt::print(result, json, false);
+    return result.exit_code();
+  }
+}

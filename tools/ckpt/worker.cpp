@@ -1,0 +1,153 @@
+#include "tools/ckpt/worker.h"
+
+#include <fmt/core.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+
+#include "core/base/log.h"
+#include "core/base/wait.h"
+#include "core/job/journal.h"
+#include "core/process/subprocess.h"
+#include "tools/ckpt/execute.h"
+
+namespace ckpt {
+namespace {
+
+constexpr int kOwnFailureUnderWait = 125;
+constexpr std::array kForwardedSignals = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
+
+// What a worker sends once its result is printed.
+struct Verdict {
+  int exit_code = 0;
+  pid_t job = 0;
+};
+
+sigset_t awaited_signals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGCHLD);
+  for (const int signal : kForwardedSignals) sigaddset(&signals, signal);
+  return signals;
+}
+
+void detach_from(pid_t foreground) {
+  // A group of its own keeps the terminal's signals, and a supervisor's kill of the group, away.
+  ::setpgid(0, 0);
+  struct sigaction action {};
+  action.sa_flags = SA_RESTART;
+  action.sa_handler = [](int /*signal*/) { request_interrupt(); };
+  for (const int signal : kForwardedSignals) ::sigaction(signal, &action, nullptr);
+  action.sa_handler = SIG_IGN;
+  for (const int signal : {SIGPIPE, SIGTTOU, SIGTTIN, SIGTSTP, SIGXFSZ}) {
+    ::sigaction(signal, &action, nullptr);
+  }
+  const sigset_t signals = awaited_signals();
+  ::sigprocmask(SIG_UNBLOCK, &signals, nullptr);
+  ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+  if (::getppid() != foreground) request_interrupt();
+}
+
+// Passes signals on to `child` until it ends, reaps any orphans, and returns its wait status.
+int wait_for(pid_t child) {
+  const sigset_t signals = awaited_signals();
+  for (;;) {
+    int status = 0;
+    pid_t ended = 0;
+    while ((ended = ::waitpid(-1, &status, WNOHANG)) > 0) {
+      if (ended == child) return status;
+    }
+    if (ended < 0) return W_EXITCODE(kOwnFailureUnderWait, 0);
+    const int signal = ::sigwaitinfo(&signals, nullptr);
+    if (signal > 0 && signal != SIGCHLD) ::kill(child, signal);
+  }
+}
+
+// Nothing if the worker died before it had a result.
+template <typename Work>
+std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
+  Pipe pipe = make_pipe();
+  const pid_t foreground = ::getpid();
+  const pid_t worker = ::fork();
+  if (worker < 0) throw os_error("start a worker", errno);
+  if (worker == 0) {
+    detach_from(foreground);
+    const Result result = work();
+    print(result, invocation.json, invocation.quiet);
+    const Verdict verdict{result.exit_code(), result.report.pid.value_or(0)};
+    static_cast<void>(!::write(pipe.write_end.get(), &verdict, sizeof verdict));
+    // No exit handlers: a thread may still be blocked in the driver.
+    std::_Exit(0);
+  }
+  pipe.write_end.reset();
+  wait_for(worker);
+  Verdict verdict;
+  if (::read(pipe.read_end.get(), &verdict, sizeof verdict) != sizeof verdict) return std::nullopt;
+  return verdict;
+}
+
+// The job that the dead worker had in hand, if it got that far.
+std::optional<pid_t> job_of(const Invocation& invocation) {
+  if (invocation.arguments.pid) return invocation.arguments.pid;
+  for (const Journal& journal : Journal::all()) {
+    if (journal.source == invocation.arguments.from && !JobLock::is_held(journal.root)) {
+      return journal.root;
+    }
+  }
+  return std::nullopt;
+}
+
+Result recover_from_dead_worker(const Invocation& interrupted) {
+  const std::string cause = "ckpt's worker was killed";
+  const Error undone(Outcome::kUndone, cause + "; the command was undone",
+                     "See dmesg for an out-of-memory kill, and run the command again.");
+  Invocation invocation = interrupted;
+  invocation.command = recover_command();
+  invocation.trace.reset();
+  invocation.arguments.pid = job_of(interrupted);
+  const std::string_view command = interrupted.command.name;
+  if (!invocation.arguments.pid) return {.error = undone};
+
+  log::note(cause + "; recovering the job");
+  Result result = execute(invocation);
+  if (command == "restore") {
+    result.text = fmt::format("{}\n", *invocation.arguments.pid);
+    result.text_is_commentary = false;
+    if (result.error && result.error->outcome() != Outcome::kPaused) result.error = undone;
+  } else if (!result.error && (command == "save" || command == "suspend")) {
+    result.error = undone;
+  } else if (result.error && result.error->outcome() == Outcome::kRefused &&
+             interrupted.arguments.stop) {
+    result.error = Error(Outcome::kDied, cause + ", and the job is gone",
+                         "If `ckpt verify` finds the snapshot intact, restore it.");
+  }
+  return result;
+}
+
+}  // namespace
+
+int run_in_worker(const Invocation& invocation) {
+  const sigset_t signals = awaited_signals();
+  ::sigprocmask(SIG_BLOCK, &signals, nullptr);
+  static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
+  const bool wait = invocation.arguments.wait;
+  if (wait) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+
+  std::optional<Verdict> verdict = in_worker(invocation, [&] { return execute(invocation); });
+  if (!verdict)
+    verdict = in_worker(invocation, [&] { return recover_from_dead_worker(invocation); });
+  if (!verdict) {
+    const Result result{.error = Error(Outcome::kPaused, "ckpt's worker was killed twice",
+                                       "Run `ckpt recover --pid PID`.")};
+    print(result, invocation.json, invocation.quiet);
+    verdict = {result.exit_code()};
+  }
+  if (!wait) return verdict->exit_code;
+  return verdict->exit_code == 0 ? shell_status(wait_for(verdict->job)) : kOwnFailureUnderWait;
+}
+
+}  // namespace ckpt
