@@ -26,7 +26,8 @@ target_link_options(ckpt_agent PRIVATE -s -static-libgcc
   "LINKER:--as-needed,--hash-style=gnu,-z,now,-z,nodelete,-z,noexecstack")
 
 add_library(ckpt_process STATIC
-  process/attachments.cpp process/criu.cpp process/criu_dump.cpp process/criu_restore.cpp
+  process/attachments.cpp process/criu.cpp process/criu_dump.cpp process/criu_pages.cpp
+  process/criu_restore.cpp process/memory_filler.cpp
   process/host.cpp process/procfs.cpp process/remote_call.cpp process/remote_memory.cpp
   process/state_directory.cpp process/subprocess.cpp process/tracee.cpp process/unix_socket.cpp)
 target_link_libraries(ckpt_process PUBLIC ckpt_pipeline)

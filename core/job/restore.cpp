@@ -109,11 +109,11 @@ class Restore {
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
     gpu.place_near(inventory_);
     CriuRestore criu(program, journal_.make_work_directory(), context_.pipeline, snapshot_,
-                     attachments);
+                     attachments, context_.read_ahead_bytes() / 3);
     journal_.criu = process_status(criu.criu_pid()).value_or(ProcessStatus()).id;
     journal_.write();
     gpu.prefetch(snapshot_.chunks.extents, *snapshot_.chunks.records, image_bytes_,
-                 context_.read_ahead_bytes());
+                 context_.read_ahead_bytes() / 3 * 2);
     criu.run([&] {
       for (const ProcessInfo& process : manifest().processes) {
         if (const auto status = process_status(process.pid))

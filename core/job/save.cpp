@@ -89,7 +89,7 @@ class Save {
     const bool shell_job =
         process_status(request_.pid).value_or(ProcessStatus()).session != request_.pid;
     dump.emplace(criu_, journal_.make_work_directory(), request_.pid, shell_job,
-                 find_attachments(survey_.pids()));
+                 find_attachments(survey_.pids()), context_.pipeline);
     journal_.criu = process_status(dump->criu_pid()).value_or(ProcessStatus()).id;
     journal_.write();
 
@@ -110,7 +110,7 @@ class Save {
     monitor_.expect(expected_bytes_);
     std::vector<StreamInfo> streams = vacate_gpu(context_, gpu, &store);
     monitor_.begin_phase("criu_dump", "criu");
-    dump->capture(store, monitor_, streams);
+    dump->capture(store, streams);
 
     // Frozen, the job is exactly what CRIU saw.
     const Survey frozen = survey_tree(request_.pid);

@@ -12,6 +12,16 @@ constexpr unsigned kQueuedRecords = 24;
 
 }  // namespace
 
+Bytes zero_chunk() {
+  static const Mapping kZeros = Mapping::anonymous(kChunkBytesMax);
+  return kZeros.bytes();
+}
+
+MutableBytes scratch_chunk() {
+  thread_local const Mapping kScratch = Mapping::anonymous(kChunkBytesMax);
+  return kScratch.bytes();
+}
+
 Pipeline::Pipeline(Monitor& monitor, unsigned threads)
     : monitor_(monitor), records_(threads + kQueuedRecords, kRecordBytesMax), workers_(threads) {}
 
@@ -68,10 +78,8 @@ void Pipeline::decode(const RecordSource& source, const Extent& extent, Bytes re
 }
 
 Bytes Pipeline::read_chunk(RecordSource& source, const Extent& extent) {
-  static const Mapping kZeros = Mapping::anonymous(kChunkBytesMax);
-  if (extent.is_zero()) return kZeros.bytes().first(extent.length);
-  thread_local const Mapping kScratch = Mapping::anonymous(kChunkBytesMax);
-  const MutableBytes plain = kScratch.bytes().first(extent.length);
+  if (extent.is_zero()) return zero_chunk().first(extent.length);
+  const MutableBytes plain = scratch_chunk().first(extent.length);
   decode(source, extent, read_record(source, extent.record), plain);
   return plain;
 }

@@ -10,6 +10,11 @@
 
 namespace ckpt {
 
+/// kChunkBytesMax zeros, which take no memory.
+Bytes zero_chunk();
+/// kChunkBytesMax of memory that belongs to the calling thread. Pipeline::read_chunk uses it too.
+MutableBytes scratch_chunk();
+
 /// What all the streams of one command share: the codec's threads and the record buffers.
 /// ChunkStore moves chunks into a sink with them, and StreamLoader out of a source.
 class Pipeline {

@@ -11,7 +11,7 @@ constexpr unsigned kReadsInFlightMax = 32;
 
 class OrderedOutlet final : public ChunkOutlet {
  public:
-  OrderedOutlet(unsigned slots, const std::function<void(Bytes)>& consume)
+  OrderedOutlet(unsigned slots, const Consumer& consume)
       : consume_(consume), memory_(Mapping::anonymous(slots * kChunkBytesMax)), filled_(slots) {}
 
   std::optional<Slot> reserve() override {
@@ -21,10 +21,9 @@ class OrderedOutlet final : public ChunkOutlet {
   }
 
   void commit(const Slot& slot, const Piece& piece) override {
-    static const Mapping kZeros = Mapping::anonymous(kChunkBytesMax);
-    const Bytes chunk = piece.extent != nullptr ? slot.bytes : kZeros.bytes();
+    const Bytes chunk = piece.extent != nullptr ? slot.bytes : zero_chunk();
     const std::lock_guard lock(mutex_);
-    filled_[slot.ticket % filled_.size()] = chunk.subspan(piece.skip(), piece.length);
+    filled_[slot.ticket % filled_.size()] = {piece.offset, chunk.subspan(piece.skip(), piece.length)};
     committed_.notify_one();
   }
 
@@ -35,22 +34,22 @@ class OrderedOutlet final : public ChunkOutlet {
  private:
   bool consume_oldest() {
     std::unique_lock lock(mutex_);
-    Bytes& oldest = filled_[consumed_ % filled_.size()];
-    if (!committed_.wait_for(lock, kPollInterval, [&] { return !oldest.empty(); })) return false;
-    const Bytes bytes = std::exchange(oldest, {});
+    auto& oldest = filled_[consumed_ % filled_.size()];
+    if (!committed_.wait_for(lock, kPollInterval, [&] { return !oldest.second.empty(); })) return false;
+    const auto [offset, bytes] = std::exchange(oldest, {});
     lock.unlock();
-    consume_(bytes);
+    consume_(offset, bytes);
     ++consumed_;
     return true;
   }
 
-  const std::function<void(Bytes)>& consume_;
+  const Consumer& consume_;
   Mapping memory_;
   std::uint64_t reserved_ = 0;
   std::uint64_t consumed_ = 0;
   std::mutex mutex_;
   std::condition_variable committed_;
-  std::vector<Bytes> filled_;
+  std::vector<std::pair<std::uint64_t, Bytes>> filled_;
 };
 
 }  // namespace
@@ -59,7 +58,11 @@ StreamLoader::StreamLoader(Pipeline& pipeline, RecordSource& source, std::vector
                            std::size_t window_bytes)
     : pipeline_(pipeline), source_(source), pieces_(std::move(pieces)) {
   if (source_.is_immediate()) return;
-  window_ = Mapping::anonymous(round_up(std::max(window_bytes, kRecordBytesMax), kRecordAlignment));
+  std::size_t total = 0;
+  for (const Piece& piece : pieces_) total += piece.extent != nullptr ? piece.extent->record.bytes : 0;
+  if (total == 0) return;
+  window_bytes = round_up(std::max(window_bytes, kRecordBytesMax), kRecordAlignment);
+  window_ = Mapping::anonymous(std::min(window_bytes, total));
   pipeline_.run(tasks_, [this] { read_ahead(); });
 }
 
@@ -142,8 +145,10 @@ bool StreamLoader::deliver_zeros(Piece piece, ChunkOutlet& outlet) {
     const auto slot = wait_for_slot(outlet);
     if (!slot) return false;
     const std::uint64_t length = std::min<std::uint64_t>(piece.length, kChunkBytesMax);
-    outlet.commit(*slot, {piece.offset, length, nullptr});
-    pipeline_.monitor().gauges().plain_bytes += length;
+    pipeline_.run(tasks_, [this, &outlet, slot = *slot, part = Piece{piece.offset, length}] {
+      outlet.commit(slot, part);
+      pipeline_.monitor().gauges().plain_bytes += part.length;
+    });
     piece = {piece.offset + length, piece.length - length, nullptr};
   }
   return true;
@@ -187,7 +192,7 @@ void StreamLoader::deliver(ChunkOutlet& outlet) {
 }
 
 void load_in_order(StreamLoader& loader, unsigned slots,
-                   const std::function<void(Bytes)>& consume) {
+                   const Consumer& consume) {
   OrderedOutlet outlet(slots, consume);
   loader.deliver(outlet);
   outlet.flush();

@@ -36,6 +36,9 @@ class StreamLoader {
                std::size_t window_bytes);
   ~StreamLoader();
 
+  /// What it really takes, which for a short stream is less than it may.
+  std::size_t window_bytes() const { return window_.bytes().size(); }
+
   /// Commits the pieces to `outlet`, long runs of zeros in parts, and returns when all are
   /// committed or the outlet wants no more. A chunk that fails its check is never committed: this
   /// throws instead. Call it once.
@@ -73,8 +76,10 @@ class StreamLoader {
   TaskGroup tasks_;
 };
 
-/// Passes a whole stream to `consume`, in order and on the calling thread. Each view is valid
+using Consumer = std::function<void(std::uint64_t offset, Bytes bytes)>;
+
+/// Passes the loader's pieces to `consume`, in order and on the calling thread. Each view is valid
 /// during that call only.
-void load_in_order(StreamLoader& loader, unsigned slots, const std::function<void(Bytes)>& consume);
+void load_in_order(StreamLoader& loader, unsigned slots, const Consumer& consume);
 
 }  // namespace ckpt

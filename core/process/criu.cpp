@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <protozero/pbf_reader.hpp>
 
 #include "core/base/log.h"
 #include "core/base/wait.h"
@@ -201,12 +202,13 @@ std::string telling_log_line(std::string_view log) {
 }
 
 std::optional<std::string> parse_file_request(Bytes message) {
-  // The protobuf message {1: filename}. CRIU's names are short, so the length is one byte.
-  if (message.size() < 3 || message.size() > 129 || message[0] != std::byte{0x0a} ||
-      static_cast<std::size_t>(message[1]) != message.size() - 2) {
-    return std::nullopt;
+  try {
+    protozero::pbf_reader request(reinterpret_cast<const char*>(message.data()), message.size());
+    if (request.next(1, protozero::pbf_wire_type::length_delimited)) return request.get_string();
+  } catch (const protozero::exception&) {
+    // as if it named no file
   }
-  return std::string(reinterpret_cast<const char*>(&message[2]), message.size() - 2);
+  return std::nullopt;
 }
 
 }  // namespace ckpt

@@ -1,6 +1,7 @@
 #include "core/process/criu_dump.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,9 +12,10 @@
 namespace ckpt {
 namespace {
 
-// More than the files that CRIU keeps open at once, each of which may hold a buffer half full.
-constexpr std::size_t kBuffers = 48;
-constexpr std::size_t kSmallFileBytes = 64 * kKiB;
+// Past 1 MiB this needs CAP_SYS_RESOURCE. A narrower pipe only makes for smaller chunks.
+void widen(int pipe) {
+  if (::fcntl(pipe, F_SETPIPE_SZ, kChunkBytesMax) < 0) ::fcntl(pipe, F_SETPIPE_SZ, kMiB);
+}
 
 CriuRun::Options dump_options(const Path& directory, pid_t root, bool shell_job,
                               const std::vector<Attachment>& attachments) {
@@ -29,9 +31,8 @@ CriuRun::Options dump_options(const Path& directory, pid_t root, bool shell_job,
 }  // namespace
 
 CriuDump::CriuDump(const CriuProgram& program, const Path& directory, pid_t root, bool shell_job,
-                   const std::vector<Attachment>& attachments)
-    : criu_(program, dump_options(directory, root, shell_job, attachments)),
-      buffers_(kBuffers, kChunkBytesMax) {}
+                   const std::vector<Attachment>& attachments, Pipeline& pipeline)
+    : pipeline_(pipeline), criu_(program, dump_options(directory, root, shell_job, attachments)) {}
 
 // Killing CRIU while it is inside the job can kill the job. Closed pipes make it leave properly.
 CriuDump::~CriuDump() {
@@ -53,12 +54,14 @@ void CriuDump::wait_until_ready() {
   }
 }
 
-void CriuDump::capture(ChunkStore& store, Monitor& monitor, std::vector<StreamInfo>& streams) {
+void CriuDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
+  Monitor& monitor = pipeline_.monitor();
   wait_until_ready();
   criu_.proceed();
   ScopeExit cancel([this] {
     cancelled_ = true;
     readers_.abandon();
+    chunks_.wait();
   });
   const std::size_t first = streams.size();
   WaitNotice notice("CRIU to dump the job");
@@ -80,51 +83,50 @@ void CriuDump::capture(ChunkStore& store, Monitor& monitor, std::vector<StreamIn
       monitor.trace().request(Stage::kCriu, "file", start, size);
     });
   }
+  chunks_.wait();
+  chunks_.throw_if_failed();
   cancel.dismiss();
   // Had CRIU died, the job would have run while its pages were being read.
   if (criu_.process().wait(Duration(0))) throw criu_.failure();
   for (std::size_t i = 0; i < sizes_.size(); ++i) streams[first + i].bytes = sizes_[i];
 }
 
-std::size_t CriuDump::read_chunk(int pipe, MutableBytes into) const {
-  std::size_t filled = 0;
-  while (filled < into.size()) {
+// Moves up to a chunk between pipes, by reference. Returns 0 at the end of the file.
+std::size_t CriuDump::move_chunk(int from, int to) const {
+  std::size_t moved = 0;
+  while (moved < kChunkBytesMax) {
     if (cancelled_) throw os_error("read from CRIU", ECANCELED);
-    const ssize_t count = ::read(pipe, into.data() + filled, into.size() - filled);
+    const ssize_t count = ::splice(from, nullptr, to, nullptr, kChunkBytesMax - moved, SPLICE_F_NONBLOCK);
     if (count == 0) break;
-    if (count > 0) filled += static_cast<std::size_t>(count);
-    if (count < 0 && errno != EAGAIN && errno != EINTR) throw os_error("read from CRIU", errno);
-    if (count < 0) wait_readable(pipe, kPollInterval);
+    if (count > 0) {
+      moved += static_cast<std::size_t>(count);
+      continue;
+    }
+    if (errno != EAGAIN && errno != EINTR) throw os_error("read from CRIU", errno);
+    pollfd room{to, POLLOUT, 0};
+    if (::poll(&room, 1, 0) == 0) break;
+    wait_readable(from, kPollInterval);
   }
-  return filled;
+  return moved;
 }
 
-void CriuDump::copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store,
-                         std::uint64_t& size) {
-  ::fcntl(pipe.get(), F_SETFL, O_NONBLOCK);
+// Copying out of one pipe is serial, so each chunk moves to a pipe of its own for a worker to read.
+void CriuDump::copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size) {
+  widen(pipe.get());
   for (std::uint64_t sequence = 0;; ++sequence) {
-    // Most files are tiny, and many are open at once: they do without the pool.
-    const std::size_t capacity = sequence == 0 ? kSmallFileBytes : kChunkBytesMax;
-    BufferPool::Buffer buffer;
-    if (sequence == 0) {
-      const auto small = std::make_shared<std::array<std::byte, kSmallFileBytes>>();
-      buffer = {small, small->data()};
-    } else {
-      buffer = buffers_.acquire();
-    }
-    if (sequence == 1) ::fcntl(pipe.get(), F_SETPIPE_SZ, kMiB);
-
-    const std::size_t length = read_chunk(pipe.get(), {buffer.get(), capacity});
+    const auto part = std::make_shared<Pipe>(make_pipe());
+    widen(part->write_end.get());
+    const std::size_t length = move_chunk(pipe.get(), part->write_end.get());
     if (length == 0) return;
-    const Chunk chunk{stream, size, sequence, {buffer.get(), length}};
-    size += length;
-    chunks_.start();
-    store.submit(chunk, [this, holder = std::make_shared<BufferPool::Buffer>(std::move(buffer))](
-                            bool /*written*/) {
-      holder->reset();
-      chunks_.finish();
+    while (!chunks_.wait_briefly(std::size_t{2} * pipeline_.threads())) {
+      if (cancelled_) throw os_error("read from CRIU", ECANCELED);
+    }
+    pipeline_.run(chunks_, [&store, part, stream, offset = size, sequence, length] {
+      const MutableBytes bytes = scratch_chunk().first(length);
+      read_up_to(part->read_end.get(), bytes, "from CRIU");
+      store.store({stream, offset, sequence, bytes});
     });
-    if (length < capacity) return;
+    size += length;
   }
 }
 

@@ -15,7 +15,7 @@ class CriuDump {
  public:
   /// Starts CRIU, which gets ready in the background and does not touch the job before capture().
   CriuDump(const CriuProgram& program, const Path& directory, pid_t root, bool shell_job,
-           const std::vector<Attachment>& attachments);
+           const std::vector<Attachment>& attachments, Pipeline& pipeline);
   ~CriuDump();
 
   pid_t criu_pid() { return criu_.process().pid(); }
@@ -24,18 +24,18 @@ class CriuDump {
   void wait_until_ready();
   /// Freezes the job and stores CRIU's files as new streams at the end of `streams`. Returns once
   /// every byte is copied out of the job, which stays frozen.
-  void capture(ChunkStore& store, Monitor& monitor, std::vector<StreamInfo>& streams);
+  void capture(ChunkStore& store, std::vector<StreamInfo>& streams);
   /// Thaws the job, and waits for CRIU to end.
   void release();
 
  private:
   void copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size);
-  std::size_t read_chunk(int pipe, MutableBytes into) const;
+  std::size_t move_chunk(int from, int to) const;
 
+  Pipeline& pipeline_;
   CriuRun criu_;
   bool ready_ = false;
   std::atomic<bool> cancelled_ = false;
-  BufferPool buffers_;
   std::deque<std::uint64_t> sizes_;
   TaskGroup chunks_;
   ThreadGroup readers_;

@@ -9,14 +9,16 @@
 #include <csignal>
 
 #include "core/base/scope_exit.h"
+#include "core/process/memory_filler.h"
 #include "core/process/procfs.h"
 
 namespace ckpt {
 namespace {
 
 constexpr std::uint64_t kSmallFileBytes = 256 * kKiB;
-constexpr std::size_t kWindowBytes = 64 * kMiB;
-constexpr std::size_t kFilesReadAhead = 2;
+constexpr std::uint64_t kSmallFilesBytesMax = 256 * kMiB;
+constexpr std::size_t kWindowBytes = 32 * kMiB;
+constexpr unsigned kSlotsMax = 8;
 constexpr std::size_t kPipeBytes = 256 * kKiB;
 
 CriuRun::Options restore_options(const Path& directory, const Manifest& manifest,
@@ -66,21 +68,16 @@ void kill_descendants() {
 }  // namespace
 
 CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
-                         Snapshot& snapshot, const Reattachment& attachments)
+                         Snapshot& snapshot, const Reattachment& attachments, std::size_t read_ahead_bytes)
     : pipeline_(pipeline),
       snapshot_(snapshot),
       criu_(program, restore_options(directory, snapshot.manifest, attachments)) {
   const std::vector<StreamInfo>& streams = snapshot.manifest.streams;
   for (std::uint32_t i = 0; i < streams.size(); ++i) {
-    if (streams[i].kind == StreamKind::kCriuFile) files_[streams[i].name].stream = i;
+    if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
   }
   load_small_files();
-  std::size_t started = 0;
-  for (auto& [name, file] : files_) {
-    if (streams[file.stream].bytes >= kWindowBytes && started++ < kFilesReadAhead) {
-      file.loader = start_loading(file.stream);
-    }
-  }
+  plan_filling(read_ahead_bytes);
 }
 
 CriuRestore::~CriuRestore() {
@@ -89,59 +86,99 @@ CriuRestore::~CriuRestore() {
   kill_descendants();
 }
 
+std::vector<Piece> CriuRestore::pieces_of(std::uint32_t stream) const {
+  return resolve_pieces(extents_of_stream(snapshot_.chunks.extents, stream),
+                        snapshot_.manifest.streams[stream].bytes);
+}
+
+std::unique_ptr<StreamLoader> CriuRestore::start_loading(std::uint32_t stream,
+                                                         const std::vector<PageRun>& runs,
+                                                         std::size_t window_bytes) const {
+  return std::make_unique<StreamLoader>(
+      pipeline_, *snapshot_.chunks.records,
+      pieces_touching(pieces_of(stream), runs), window_bytes);
+}
+
 void CriuRestore::load_small_files() {
-  std::vector<std::pair<File*, Piece>> pieces;
-  for (auto& [name, file] : files_) {
-    const std::uint64_t size = snapshot_.manifest.streams[file.stream].bytes;
-    if (size > kSmallFileBytes) continue;
-    file.content.resize(size);
-    for (const Piece& piece :
-         resolve_pieces(extents_of_stream(snapshot_.chunks.extents, file.stream), size)) {
-      if (piece.extent != nullptr) pieces.emplace_back(&file, piece);
+  std::vector<std::pair<std::byte*, Piece>> pieces;
+  std::uint64_t room = kSmallFilesBytesMax;
+  for (const auto& [name, stream] : streams_) {
+    const std::uint64_t size = snapshot_.manifest.streams[stream].bytes;
+    if (name.starts_with("pages-") || (size > kSmallFileBytes && !describes_pages(name))) continue;
+    if (size > room) {
+      small_files_.clear();
+      return;
+    }
+    room -= size;
+    std::byte* content = (small_files_[name] = std::vector<std::byte>(size)).data();
+    for (const Piece& piece : pieces_of(stream)) {
+      if (piece.extent != nullptr) pieces.emplace_back(content, piece);
     }
   }
   pipeline_.for_each(pieces.size(), [&](std::size_t i) {
-    const auto& [file, piece] = pieces[i];
+    const auto& [content, piece] = pieces[i];
     const Bytes chunk = pipeline_.read_chunk(*snapshot_.chunks.records, *piece.extent);
-    std::memcpy(&file->content[piece.offset], &chunk[piece.skip()], piece.length);
+    std::memcpy(content + piece.offset, &chunk[piece.skip()], piece.length);
   });
 }
 
-std::unique_ptr<StreamLoader> CriuRestore::start_loading(std::uint32_t stream) {
-  return std::make_unique<StreamLoader>(
-      pipeline_, *snapshot_.chunks.records,
-      resolve_pieces(extents_of_stream(snapshot_.chunks.extents, stream),
-                     snapshot_.manifest.streams[stream].bytes),
-      kWindowBytes);
+void CriuRestore::plan_filling(std::size_t read_ahead_bytes) {
+  plans_ = divide_pages(small_files_);
+  for (const auto& [name, plan] : plans_) {
+    const auto stream = streams_.find(name);
+    const PageRun& last = plan.by_ckpt.back();
+    if (stream == streams_.end() ||
+        last.offset + last.bytes > snapshot_.manifest.streams[stream->second].bytes) {
+      throw damage(name + " in the snapshot", "it is shorter than its pagemap says");
+    }
+    Filling& filling = fillings_.emplace_back(Filling{&plan.by_ckpt, stream->second});
+    if (read_ahead_bytes < kRecordBytesMax) continue;
+    filling.loader = start_loading(filling.stream, *filling.runs, read_ahead_bytes);
+    read_ahead_bytes = minus_or_zero(read_ahead_bytes, filling.loader->window_bytes());
+  }
+}
+
+void CriuRestore::send_big_file(int pipe, const std::string& name) const {
+  // CRIU copies pages out of their pipe, but splices some other files onwards.
+  const bool lend = name.starts_with("pages-") &&
+                    ::fcntl(pipe, F_SETPIPE_SZ, kPipeBytes) == static_cast<int>(kPipeBytes);
+  const auto plan = plans_.find(name);
+  const std::vector<PageRun> whole = {{0, kStreamBytesMax}};
+  const std::vector<PageRun>& runs = plan != plans_.end() ? plan->second.by_criu : whole;
+  bool open = true;
+  load_in_order(*start_loading(streams_.at(name), runs, kWindowBytes),
+                std::min(pipeline_.threads() + 1, kSlotsMax), [&](std::uint64_t offset, Bytes bytes) {
+                  for_each_overlap(runs, offset, bytes.size(), [&](const PageRun& run) {
+                    open = open && write_to_pipe(pipe, bytes.subspan(run.offset - offset, run.bytes), lend);
+                  });
+                });
 }
 
 void CriuRestore::serve(const std::string& name) {
-  const auto found = files_.find(name);
-  criu_.answer(found != files_.end());
-  if (found == files_.end()) return;
-  File& file = found->second;
-  if (!file.loader && snapshot_.manifest.streams[file.stream].bytes > kSmallFileBytes) {
-    file.loader = start_loading(file.stream);
-  }
-  // CRIU copies pages out of their pipe, but splices some other files onwards.
-  writers_.start([this, &file, pages = name.starts_with("pages-"), pipe = criu_.take_pipe(),
-                  owned = std::move(file.loader), start = Clock::now()]() mutable {
-    const UniqueFd closed_on_return = std::move(pipe);
-    const std::unique_ptr<StreamLoader> loader = std::move(owned);
-    const int fd = closed_on_return.get();
+  criu_.answer(streams_.contains(name));
+  if (!streams_.contains(name)) return;
+  writers_.start([this, name, owned = criu_.take_pipe(), start = Clock::now()]() mutable {
+    const UniqueFd pipe = std::move(owned);
     // CRIU would take a closed pipe for the end of the file.
-    ScopeExit stop_criu([criu = criu_pid()] { ::kill(criu, SIGKILL); });
-    const bool lend =
-        ::fcntl(fd, F_SETPIPE_SZ, kPipeBytes) == static_cast<int>(kPipeBytes) && pages;
-    bool open = write_to_pipe(fd, file.content, false);
-    if (loader) {
-      load_in_order(*loader, std::min(pipeline_.threads() + 1, 8U),
-                    [&](Bytes bytes) { open = open && write_to_pipe(fd, bytes, lend); });
+    ScopeExit stop_criu([this] { criu_.process().signal(SIGKILL); });
+    if (const auto small = small_files_.find(name); small != small_files_.end()) {
+      write_to_pipe(pipe.get(), small->second, false);
+    } else {
+      send_big_file(pipe.get(), name);
     }
     stop_criu.dismiss();
     pipeline_.monitor().trace().request(Stage::kCriu, "file", start,
-                                        snapshot_.manifest.streams[file.stream].bytes);
+                                        snapshot_.manifest.streams[streams_.at(name)].bytes);
   });
+}
+
+void CriuRestore::fill_pages() {
+  const Clock::time_point start = Clock::now();
+  for (Filling& filling : fillings_) {
+    if (!filling.loader) filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
+    fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, pipeline_.threads());
+  }
+  pipeline_.monitor().trace().span(Stage::kCriu, "fill memory", start);
 }
 
 void CriuRestore::run(const std::function<void()>& on_built) {
@@ -157,6 +194,8 @@ void CriuRestore::run(const std::function<void()>& on_built) {
     if (event.kind == CriuRun::Event::Kind::kFile) serve(event.name);
     if (event.kind == CriuRun::Event::Kind::kExit) break;
     if (event.kind == CriuRun::Event::Kind::kHook) {
+      // The processes wait in CRIU's code, with their mappings in place.
+      fill_pages();
       on_built();
       criu_.proceed();
     }

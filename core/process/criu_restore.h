@@ -6,6 +6,7 @@
 #include "core/pipeline/stream_loader.h"
 #include "core/process/attachments.h"
 #include "core/process/criu.h"
+#include "core/process/criu_pages.h"
 #include "core/process/thread_group.h"
 
 namespace ckpt {
@@ -17,29 +18,37 @@ class CriuRestore {
  public:
   /// Starts CRIU, and starts to read its files.
   CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
-              Snapshot& snapshot, const Reattachment& attachments);
+              Snapshot& snapshot, const Reattachment& attachments, std::size_t read_ahead_bytes);
   ~CriuRestore();
 
   pid_t criu_pid() { return criu_.process().pid(); }
 
-  /// Calls `on_built` when the processes exist; if it throws, or we die before then, CRIU takes
+  /// Calls `on_built` when the processes exist and have their memory; if it throws, or we die before then, CRIU takes
   /// them down again.
   void run(const std::function<void()>& on_built);
 
  private:
-  struct File {
+  struct Filling {
+    const std::vector<PageRun>* runs = nullptr;
     std::uint32_t stream = 0;
-    std::vector<std::byte> content;        // a small file, whole
-    std::unique_ptr<StreamLoader> loader;  // a big one that is being read ahead
+    std::unique_ptr<StreamLoader> loader;  // if it is being read ahead
   };
 
+  std::vector<Piece> pieces_of(std::uint32_t stream) const;
+  std::unique_ptr<StreamLoader> start_loading(std::uint32_t stream, const std::vector<PageRun>& runs,
+                                              std::size_t window_bytes) const;
   void load_small_files();
-  std::unique_ptr<StreamLoader> start_loading(std::uint32_t stream);
+  void plan_filling(std::size_t read_ahead_bytes);
+  void fill_pages();
   void serve(const std::string& name);
+  void send_big_file(int pipe, const std::string& name) const;
 
   Pipeline& pipeline_;
   Snapshot& snapshot_;
-  std::map<std::string, File> files_;
+  std::map<std::string, std::uint32_t> streams_;
+  CriuFiles small_files_;
+  std::map<std::string, PagesPlan> plans_;
+  std::vector<Filling> fillings_;
   CriuRun criu_;
   bool succeeded_ = false;
   ThreadGroup writers_;

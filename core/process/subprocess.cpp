@@ -92,6 +92,10 @@ std::optional<int> Subprocess::wait(Duration patience) {
   return status_;
 }
 
+void Subprocess::signal(int number) const {
+  ::syscall(SYS_pidfd_send_signal, handle_.get(), number, nullptr, 0);
+}
+
 void Subprocess::kill() {
   if (status_) return;
   ::kill(pid_, SIGKILL);

@@ -33,6 +33,9 @@ class Subprocess {
 
   /// Its exit status, or 128 plus the signal that ended it; nothing if it outlasts `patience`.
   std::optional<int> wait(Duration patience);
+  /// Any thread may call this.
+  void signal(int number) const;
+  /// Kills and reaps it.
   void kill();
 
  private:

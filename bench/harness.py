@@ -1,0 +1,127 @@
+"""Starts, watches and ends jobs, for the benchmarks and the end-to-end tests."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+GIB = 1 << 30
+
+
+def adopt_orphans() -> None:
+    """Makes restored jobs our children, so that we can reap them and free their PIDs."""
+    set_child_subreaper = 36
+    ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+def wait_until(condition: Callable[[], object], what: str, seconds: float = 30) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.005)
+
+
+def process_state(pid: int) -> str:
+    """As in ps(1); empty if there is no such process."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
+    except OSError:
+        return ""
+
+
+def number_in(path: str, key: str) -> int:
+    lines = Path(path).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))
+
+
+def torch_job(*arguments: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("torch_job.py")), *arguments]
+
+
+class Job:
+    """A job that logs "PID ready ..." and answers SIGUSR1 with "PID check passed"."""
+
+    def __init__(self, command: Sequence[object], log: Path, **popen: Any) -> None:
+        self.log = log
+        with log.open("ab") as output:
+            defaults = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": output,
+                "stderr": output,
+                "start_new_session": True,
+            }
+            self._process = subprocess.Popen([str(word) for word in command], **defaults | popen)
+        self.pid: int = self._process.pid
+        self.pids = [self.pid]
+
+    def lines(self, word: str) -> list[list[str]]:
+        rows = [line.split() for line in self.log.read_text(errors="replace").split("\n")[:-1]]
+        return [row for row in rows if row[1:2] == [word]]
+
+    def wait_ready(self, processes: int = 1) -> "Job":
+        wait_until(lambda: len(self.lines("ready")) >= processes or not self.alive(), "a job", 240)
+        if not self.alive():
+            raise RuntimeError(f"the job did not start:\n{self.log.read_text()}")
+        self.pids += [int(row[0]) for row in self.lines("ready") if int(row[0]) != self.pid]
+        return self
+
+    def alive(self) -> bool:
+        return process_state(self.pid) not in ("", "Z")
+
+    def check(self) -> None:
+        """Raises unless every process is running and finds its state unchanged."""
+        before = len(self.lines("check"))
+        for pid in self.pids:
+            os.kill(pid, signal.SIGUSR1)
+        wanted = before + len(self.pids)
+        wait_until(lambda: len(self.lines("check")) >= wanted or not self.alive(), "a check", 60)
+        verdicts = [row[2] for row in self.lines("check")]
+        if verdicts != ["passed"] * wanted:
+            raise AssertionError(f"the job is not intact:\n{self.log.read_text()[-2000:]}")
+
+    def reap(self) -> None:
+        """Frees the PIDs of a job that has ended."""
+        for pid in self.pids:
+            wait_until(lambda: process_state(pid) in ("", "Z"), "the job to end")  # noqa: B023
+        for pid in self.pids:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        self._process.returncode = 0
+
+    def end(self) -> None:
+        for pid in self.pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.reap()
+
+
+def memory_in_use() -> int:
+    """All the host's anonymous and shared memory, whoever holds it."""
+    return 1024 * sum(number_in("/proc/meminfo", key) for key in ("AnonPages", "Shmem"))
+
+
+@contextlib.contextmanager
+def watching_memory() -> Iterator[list[int]]:
+    """Yields a list that gains a reading of memory_in_use() every few milliseconds."""
+    readings = [memory_in_use()]
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            readings.append(memory_in_use())
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/base/bytes.h"
+
+// CRIU refills a job's memory from one thread, which would take most of a restore. So ckpt hides
+// the plain writable pages from it, and writes those itself, in parallel.
+namespace ckpt {
+
+/// A part of a pages file.
+struct PageRun {
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+  pid_t pid = 0;  ///< With `address`, where it belongs; unset for the runs that CRIU restores.
+  std::uint64_t address = 0;
+
+  bool operator==(const PageRun&) const = default;
+};
+
+/// Who restores what of one pages file. Both lists ascend by offset.
+struct PagesPlan {
+  std::vector<PageRun> by_criu;
+  std::vector<PageRun> by_ckpt;
+};
+
+using CriuFiles = std::map<std::string, std::vector<std::byte>>;
+
+/// Whether divide_pages needs this file.
+bool describes_pages(const std::string& name);
+
+/// Drops from the pagemaps in `files` what ckpt is to restore, and returns a plan for each pages
+/// file that this changes. Whatever it does not fully understand, it leaves to CRIU.
+std::map<std::string, PagesPlan> divide_pages(CriuFiles& files);
+
+/// Calls `visit` with the part of each run that lies within [offset, offset + bytes).
+template <typename Visit>
+void for_each_overlap(const std::vector<PageRun>& runs, std::uint64_t offset, std::uint64_t bytes,
+                      Visit visit) {
+  auto run = std::partition_point(runs.begin(), runs.end(),
+                                  [&](const PageRun& r) { return r.offset + r.bytes <= offset; });
+  for (; run != runs.end() && run->offset < offset + bytes; ++run) {
+    const std::uint64_t begin = std::max(run->offset, offset);
+    const std::uint64_t end = std::min(run->offset + run->bytes, offset + bytes);
+    visit(PageRun{begin, end - begin, run->pid, run->address + (begin - run->offset)});
+  }
+}
+
+}  // namespace ckpt
