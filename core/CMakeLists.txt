@@ -4,7 +4,8 @@ add_library(ckpt_pipeline STATIC
   format/extent.cpp format/hash.cpp format/hash_avx2.cpp format/index.cpp format/manifest.cpp
   format/record.cpp
   codec/chunk_codec.cpp codec/layout_guess.cpp codec/planes.cpp
-  pipeline/buffer_pool.cpp pipeline/chunk_store.cpp pipeline/monitor.cpp pipeline/pipeline.cpp
+  pipeline/buffer_pool.cpp pipeline/chunk_store.cpp pipeline/compression_governor.cpp
+  pipeline/monitor.cpp pipeline/pipeline.cpp
   pipeline/stream_loader.cpp pipeline/trace.cpp pipeline/verify.cpp pipeline/worker_pool.cpp)
 target_link_libraries(ckpt_pipeline
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads

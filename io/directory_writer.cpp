@@ -46,6 +46,7 @@ DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool
       staging_(staging_path(location_, id_)) {
   make_directories_durably(staging_.parent_path());
   make_private_directory(staging_);
+  immediate_ = io_.is_immediate({.in_memory = is_in_memory(staging_)});
 }
 
 void DirectoryWriter::write(Bytes record, Done done) {
@@ -61,13 +62,12 @@ void DirectoryWriter::write(Bytes record, Done done) {
   Pack& pack = packs_[location.pack];
   location.offset = std::exchange(pack.used, pack.used + record.size());
   // Writers of one tmpfs file take turns, so each gets a pack to itself while it copies.
-  const bool exclusive = io_.is_immediate(pack.file);
-  if (!exclusive) available_.push_back(location.pack);
+  if (!immediate_) available_.push_back(location.pack);
   lock.unlock();
 
   io_.write(pack.file, location.offset, record,
-            [this, location, exclusive, done = std::move(done)](const std::exception_ptr& failure) {
-              if (exclusive) {
+            [this, location, done = std::move(done)](const std::exception_ptr& failure) {
+              if (immediate_) {
                 const std::lock_guard relock(mutex_);
                 available_.push_back(location.pack);
               }

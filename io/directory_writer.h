@@ -16,6 +16,7 @@ class DirectoryWriter final : public SnapshotWriter {
                   std::uint64_t pack_bytes = kPackBytes);
 
   void write(Bytes record, Done done) override;
+  bool is_immediate() const override { return immediate_; }
   std::unique_ptr<RecordSource> read_back() override;
   void commit(Manifest& manifest, std::span<const Extent> extents) override;
 
@@ -39,6 +40,7 @@ class DirectoryWriter final : public SnapshotWriter {
   const bool replace_;
   const std::uint64_t pack_bytes_;
   const Path staging_;
+  bool immediate_ = false;
 
   std::mutex mutex_;
   std::deque<Pack> packs_;

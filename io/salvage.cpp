@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <map>
 
+#include "core/base/log.h"
 #include "core/codec/chunk_codec.h"
 #include "core/pipeline/task_group.h"
 
@@ -28,6 +29,8 @@ class RescueSink final : public RecordSink {
     lock.unlock();
     done({.bytes = static_cast<std::uint32_t>(record.size())}, failure);
   }
+
+  bool is_immediate() const override { return true; }
 
  private:
   bool append(RescueFile& file, Bytes record) {
@@ -105,7 +108,13 @@ class PackScanner {
     io_.read(packs_[location.pack], location.offset, into,
              [&](const std::exception_ptr& failure) { request.finish(failure); });
     request.wait();
-    return request.failed() ? Bytes() : into;
+    try {
+      request.throw_if_failed();
+    } catch (const Error& error) {
+      log::note(error.what());
+      return {};
+    }
+    return into;
   }
 
   void add(const RecordHeader& header, RecordLocation location) {

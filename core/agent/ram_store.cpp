@@ -79,6 +79,8 @@ void RamStore::fault_ahead() {
 void RamStore::put(CopyTeam& team, std::byte* to, const std::byte* from, std::size_t size) {
   const auto offset = static_cast<std::size_t>(to - image_);
   const bool untouched = offset >= std::max<std::size_t>(written_up_to_, reused_bytes_);
+  // Before a copy that goes backwards, which may land within the run.
+  if (!untouched) release_zero_run();
   const bool wrote =
       team.run({to, from, size, /*evict_source=*/true,
                 untouched ? Copy::SkipZeros::kAlways : Copy::SkipZeros::kIfAlreadyZero});

@@ -99,16 +99,19 @@ StoredChunks find_chunks(const Context& context, const GpuJob& gpu, const Journa
   return chunks;
 }
 
+void refuse_if_unreachable(ProcessId id) {
+  Blockers blockers;
+  if (is_viable(id)) check_reachable(id, blockers);
+  blockers.throw_if_any();
+}
+
 // A journal for a job that has none: another tool paused it, or the journal was lost.
 Journal improvise_journal(pid_t pid) {
   const Survey survey = survey_tree(pid);
   Journal journal{.step = Journal::Step::kSuspended, .root = pid, .processes = survey.processes};
   for (const ProcessId& id : survey.processes) {
     if (!cuda_library_of(id.pid)) continue;
-    if (process_status(id.pid).value_or(ProcessStatus()).state == 'T') {
-      throw Error({{id.pid, fmt::format("process {} is stopped (SIGSTOP)", id.pid),
-                    fmt::format("Continue it first: kill -CONT {}", id.pid)}});
-    }
+    refuse_if_unreachable(id);
     const std::optional<AgentLink> link = AgentLink::find(id.pid);
     const AgentStatus agent = link ? link->status() : AgentStatus();
     // The driver would not answer while its thread waits in the agent.
@@ -161,6 +164,7 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
     for (const ProcessId& id : journal.processes) send_signal(id, SIGCONT);
   }
   if (journal.cuda.empty()) return;
+  for (const CudaProcess& process : journal.cuda) refuse_if_unreachable(process.id);
 
   StoredChunks chunks;
   GpuJob gpu(context.pipeline, journal.cuda);

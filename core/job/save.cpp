@@ -132,13 +132,15 @@ class Save {
     context_.report.stored_bytes = manifest_.stored_bytes();
   }
 
+  Compression compression() const { return compression_for(context_, destination_, expected_bytes_); }
+
   std::unique_ptr<SnapshotWriter> create_destination() const {
     return context_.storage.create(request_.destination, journal_.id, request_.replace);
   }
 
   void save_and_stop() {
     const std::unique_ptr<SnapshotWriter> writer = create_destination();
-    ChunkStore store(context_.pipeline, *writer, context_.settings.compression);
+    ChunkStore store(context_.pipeline, *writer, compression());
     GpuJob gpu(context_.pipeline, survey_.cuda);
     std::optional<CriuDump> dump;
     commit(*writer, capture(gpu, store, dump));
@@ -166,7 +168,7 @@ class Save {
     std::optional<Error> not_running;
     {
       ChunkStore store(context_.pipeline, first,
-                       spooled ? Compression::kNever : context_.settings.compression);
+                       spooled ? Compression::kNever : compression());
       GpuJob gpu(context_.pipeline, survey_.cuda);
       std::optional<CriuDump> dump;
       captured.extents = capture(gpu, store, dump);
@@ -178,7 +180,7 @@ class Save {
     if (spooled) {
       monitor_.begin_phase("write", "storage");
       monitor_.expect(manifest_.raw_bytes());
-      ChunkStore store(context_.pipeline, *writer, context_.settings.compression);
+      ChunkStore store(context_.pipeline, *writer, compression());
       store.copy_from(captured);
       captured.extents = store.drain();
     }

@@ -14,25 +14,6 @@
 namespace ckpt {
 namespace {
 
-// Adds what would make a driver call hang or a ptrace call fail. False if there is any.
-bool check_reachable(ProcessId id, Blockers& blockers) {
-  const pid_t pid = id.pid;
-  const pid_t tracer = tracer_of(pid);
-  if (pid == ::getpid()) {
-    blockers.add(
-        {pid, "ckpt is itself part of the job", "Run it from outside the job's processes."});
-  } else if (tracer != 0) {
-    blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
-                  "Detach that debugger or profiler."});
-  } else if (process_status(pid).value_or(ProcessStatus()).state == 'T') {
-    blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
-                  fmt::format("Continue it first: kill -CONT {}", pid)});
-  } else {
-    return true;
-  }
-  return false;
-}
-
 void check_not_in_hand(const Survey& survey, Blockers& blockers) {
   for (const Journal& journal : Journal::all()) {
     const auto member = std::find_first_of(survey.processes.begin(), survey.processes.end(),
@@ -139,6 +120,24 @@ void check_privileges(bool with_criu, Blockers& blockers) {
                 "Run it with sudo; in a container, add --privileged."});
 }
 
+bool check_reachable(ProcessId id, Blockers& blockers) {
+  const pid_t pid = id.pid;
+  const pid_t tracer = tracer_of(pid);
+  if (pid == ::getpid()) {
+    blockers.add(
+        {pid, "ckpt is itself part of the job", "Run it from outside the job's processes."});
+  } else if (tracer != 0) {
+    blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
+                  "Detach that debugger or profiler."});
+  } else if (process_status(pid).value_or(ProcessStatus()).state == 'T') {
+    blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
+                  fmt::format("Continue it first: kill -CONT {}", pid)});
+  } else {
+    return true;
+  }
+  return false;
+}
+
 void survey_gpu_use(Survey& survey, Blockers& blockers) {
   Blockers in_hand;
   check_not_in_hand(survey, in_hand);
@@ -238,6 +237,12 @@ DestinationFacts check_destination(const Context& context, const Path& location,
     blockers.add({0, shortage, "Free some space there, or choose another destination."});
   }
   return facts;
+}
+
+Compression compression_for(const Context& context, const DestinationFacts& destination, std::uint64_t bytes) {
+  const Compression chosen = context.settings.compression;
+  const bool tight = destination.free_bytes < bytes + bytes / 16;
+  return chosen == Compression::kAuto && tight ? Compression::kAlways : chosen;
 }
 
 Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string& engine) {

@@ -41,6 +41,9 @@ Survey survey_tree(pid_t pid);
 /// Adds what keeps this process from working on others; `with_criu` needs more than the rest.
 void check_privileges(bool with_criu, Blockers& blockers);
 
+/// Adds what would make a driver call hang or a ptrace call fail. False if there is any.
+bool check_reachable(ProcessId id, Blockers& blockers);
+
 /// Adds what keeps the job from being paused at all, and finds its CUDA processes.
 void survey_gpu_use(Survey& survey, Blockers& blockers);
 
@@ -55,6 +58,9 @@ void check_room_in_ram(const Survey& survey, const std::string& remedy, Blockers
 /// Adds what is wrong with `location` as a place for `bytes`, and returns what else is known of it.
 DestinationFacts check_destination(const Context& context, const Path& location, bool replace,
                                    std::uint64_t bytes, Blockers& blockers);
+
+/// The user's choice, except that `auto` compresses all where the job would not fit otherwise.
+Compression compression_for(const Context& context, const DestinationFacts& destination, std::uint64_t bytes);
 
 /// The manifest of a snapshot of the job as it is now, except for its streams and files.
 Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string& engine);

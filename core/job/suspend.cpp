@@ -17,10 +17,10 @@ void suspend_to_ram(const Context& context, const Survey& survey, GpuJob& gpu, b
 }
 
 void suspend_to_directory(const Context& context, const Survey& survey, GpuJob& gpu,
-                          Journal& journal) {
+                          Journal& journal, Compression compression) {
   context.report.engine = "stream";
   const auto writer = context.storage.create(journal.destination, journal.id, false);
-  ChunkStore store(context.pipeline, *writer, context.settings.compression);
+  ChunkStore store(context.pipeline, *writer, compression);
   gpu.free_kept_memory();
   gpu.arm_for_streaming(journal.id);
   context.monitor().expect(survey.gpu_bytes());
@@ -53,8 +53,9 @@ void suspend(const Context& context, const SuspendRequest& request) {
                   fmt::format("process {} and its children do not use CUDA", request.pid),
                   "Give the PID of the job that holds the GPU; nvidia-smi shows it."});
   }
+  DestinationFacts destination;
   if (request.destination) {
-    check_destination(context, *request.destination, false, survey.gpu_bytes(), blockers);
+    destination = check_destination(context, *request.destination, false, survey.gpu_bytes(), blockers);
   } else {
     check_room_in_ram(survey, "Suspend to disk with --to DIR, or raise the memory limit.",
                       blockers);
@@ -77,7 +78,7 @@ void suspend(const Context& context, const SuspendRequest& request) {
     GpuJob gpu(context.pipeline, survey.cuda);
     gpu.place_near(survey.inventory);
     if (request.destination) {
-      suspend_to_directory(context, survey, gpu, journal);
+      suspend_to_directory(context, survey, gpu, journal, compression_for(context, destination, survey.gpu_bytes()));
     } else {
       suspend_to_ram(context, survey, gpu, with_agent, request.keep_buffer);
     }

@@ -3,15 +3,9 @@
 #include "core/codec/chunk_codec.h"
 
 namespace ckpt {
-namespace {
-
-// With this much waiting at the sink, it stays busy for as long as a chunk takes to compress.
-constexpr std::uint64_t kSinkBacklogBytes = 12 * kMiB;
-
-}  // namespace
 
 ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression)
-    : pipeline_(pipeline), sink_(sink), compression_(compression) {}
+    : pipeline_(pipeline), sink_(sink), compression_(compression), governor_(pipeline.threads()) {}
 
 void ChunkStore::submit(const Chunk& chunk, Done done) {
   pipeline_.run(tasks_, [this, chunk, done = std::move(done)] { store(chunk, done); });
@@ -19,11 +13,9 @@ void ChunkStore::submit(const Chunk& chunk, Done done) {
 
 bool ChunkStore::should_compress() const {
   if (compression_ != Compression::kAuto) return compression_ == Compression::kAlways;
-  // Compressing is free while the sink has a backlog, or while no other chunk wants a core.
-  // Bytes that a worker is itself copying into the sink are no backlog: they use the same cores.
-  const Monitor::Gauges& gauges = pipeline_.monitor().gauges();
-  return minus_or_zero(bytes_at_sink_, bytes_in_calls_) >= kSinkBacklogBytes ||
-         gauges.tasks_queued == 0;
+  // Writing to memory takes the same cores as compressing, and less of their time.
+  return !sink_.is_immediate() &&
+         governor_.should_compress(pipeline_.monitor().gauges().tasks_queued > 0);
 }
 
 BufferPool::Buffer ChunkStore::acquire_buffer() {
@@ -44,6 +36,7 @@ void ChunkStore::store(const Chunk& chunk, const Done& done) {
     const bool compress = should_compress();
     record = ChunkCodec::local().encode_record(chunk.bytes, compress, header,
                                                {buffer.get(), kRecordBytesMax});
+    if (compress && header.payload_bytes > 0) governor_.on_compressed(record.size(), Clock::now() - start);
     monitor.trace().span(Stage::kCodec, compress ? "compress" : "hash", start);
   } catch (...) {
     tasks_.fail(std::current_exception());
@@ -52,13 +45,12 @@ void ChunkStore::store(const Chunk& chunk, const Done& done) {
   }
 
   tasks_.start();
-  bytes_in_calls_ += record.size();
-  bytes_at_sink_ += record.size();
+  governor_.on_sent(record.size(), Clock::now());
   const Counted waiting(monitor.gauges().waiting_for_storage);
   sink_.write(record, [this, header, done, buffer = std::move(buffer)](
                           RecordLocation location, const std::exception_ptr& failure) mutable {
     buffer.reset();
-    bytes_at_sink_ -= header.record_bytes();
+    governor_.on_written(header.record_bytes(), Clock::now());
     if (failure) {
       tasks_.fail(failure);
     } else {
@@ -69,7 +61,6 @@ void ChunkStore::store(const Chunk& chunk, const Done& done) {
     if (done) done(failure == nullptr);
     tasks_.finish();
   });
-  bytes_in_calls_ -= record.size();
 }
 
 void ChunkStore::copy_from(StoredChunks& chunks) {

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <atomic>
-
+#include "core/pipeline/compression_governor.h"
 #include "core/pipeline/pipeline.h"
 
 namespace ckpt {
@@ -43,8 +42,7 @@ class ChunkStore {
   Pipeline& pipeline_;
   RecordSink& sink_;
   const Compression compression_;
-  std::atomic<std::uint64_t> bytes_at_sink_ = 0;
-  std::atomic<std::uint64_t> bytes_in_calls_ = 0;
+  CompressionGovernor governor_;
   std::mutex mutex_;
   std::vector<Extent> extents_;
   TaskGroup tasks_;

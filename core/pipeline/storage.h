@@ -25,6 +25,8 @@ class RecordSink {
   /// may call this. `done` runs exactly once, on any thread, perhaps before this returns; after a
   /// success the record outlives this process.
   virtual void write(Bytes record, Done done) = 0;
+  /// Writes are plain memory copies that finish within write().
+  virtual bool is_immediate() const = 0;
 };
 
 class RecordSource {

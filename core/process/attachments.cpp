@@ -14,6 +14,7 @@
 #include <cstdlib>
 
 #include "core/base/error.h"
+#include "core/process/criu_image.h"
 #include "core/process/remote_call.h"
 #include "core/process/unix_socket.h"
 
@@ -176,6 +177,27 @@ std::set<std::string> external_resources(const std::vector<Attachment>& attachme
     }
   }
   return names;
+}
+
+std::vector<std::byte> without_controlling_terminals(Bytes tty_info) {
+  constexpr std::uint64_t kExternalType = 5;
+  // {6: session, 7: process group}, both 0. Of a repeated protobuf field the last one counts.
+  constexpr std::array<std::uint8_t, 4> kNoSession = {0x30, 0, 0x38, 0};
+  std::vector<std::byte> image;
+  const auto append = [&](Bytes bytes) { image.insert(image.end(), bytes.begin(), bytes.end()); };
+  try {
+    for (const Bytes entry : criu_image::entries_of(tty_info)) {
+      if (image.empty()) append(tty_info.first(criu_image::kMagicBytes));
+      const bool external = criu_image::numbers_in<2>(criu_image::message_in(entry))[2] == kExternalType;
+      const Bytes extra = external ? bytes_of(kNoSession) : Bytes();
+      append(bytes_of(static_cast<std::uint32_t>(entry.size() - 4 + extra.size())));
+      append(entry.subspan(4));
+      append(extra);
+    }
+  } catch (const protozero::exception&) {
+    return {tty_info.begin(), tty_info.end()};
+  }
+  return image;
 }
 
 Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirections)

@@ -17,6 +17,10 @@ std::vector<Attachment> find_attachments(const std::vector<pid_t>& tree);
 /// What CRIU must be told to leave alone when it dumps.
 std::set<std::string> external_resources(const std::vector<Attachment>& attachments);
 
+/// CRIU's tty-info.img, without the claim that an outside terminal controls the job's session. A
+/// stand-in could not play that part.
+std::vector<std::byte> without_controlling_terminals(Bytes tty_info);
+
 struct Redirections {
   std::optional<Path> standard_output;
   std::optional<Path> standard_error;

@@ -3,64 +3,28 @@
 #include <fmt/core.h>
 #include <sys/mman.h>
 
-#include <array>
-#include <optional>
-#include <protozero/pbf_reader.hpp>
 #include <set>
 
 #include "core/base/file.h"
 #include "core/format/limits.h"
+#include "core/process/criu_image.h"
 
-// An image is two magic numbers, then protobuf messages, each after its length. The field numbers
-// and flags below are those of CRIU's images/*.proto and criu/include/image.h.
+// The field numbers and flags are those of CRIU's images/*.proto and criu/include/image.h.
 namespace ckpt {
 namespace {
 
-using Message = protozero::pbf_reader;
+using namespace criu_image;  // NOLINT(google-build-using-namespace)
+
 constexpr std::uint64_t kPage = 4 * kKiB;
-constexpr std::size_t kMagicBytes = 8;
 
-struct NotUnderstood : std::exception {};
-
-// The messages of an image, each with its length in front.
-std::vector<Bytes> entries_of(Bytes image) {
-  if (image.size() < kMagicBytes) throw NotUnderstood();
-  std::vector<Bytes> entries;
-  for (image = image.subspan(kMagicBytes); !image.empty();) {
-    if (image.size() < 4 || load<std::uint32_t>(image) > image.size() - 4) throw NotUnderstood();
-    entries.push_back(image.first(4 + load<std::uint32_t>(image)));
-    image = image.subspan(entries.back().size());
-  }
-  if (entries.empty()) throw NotUnderstood();
-  return entries;
-}
-
-Message message_in(Bytes entry) {
-  return {reinterpret_cast<const char*>(entry.data()) + 4, entry.size() - 4};
-}
-
-std::vector<Message> children(Message message, std::uint32_t field) {
-  std::vector<Message> found;
-  while (message.next(field, protozero::pbf_wire_type::length_delimited)) {
-    found.push_back(message.get_message());
-  }
-  return found;
-}
-
-// The numbers in a message's first fields, by field number. [0] counts all its other fields.
-template <std::size_t LastField>
-std::array<std::uint64_t, LastField + 1> numbers_in(Message message) {
-  std::array<std::uint64_t, LastField + 1> numbers{};
-  while (message.next()) {
-    if (message.tag() <= LastField && message.wire_type() == protozero::pbf_wire_type::varint) {
-      numbers[message.tag()] = message.get_uint64();
-    } else {
-      ++numbers[0];
-      message.skip();
-    }
-  }
-  return numbers;
-}
+// What an area of memory is
+constexpr std::uint64_t kRegular = 0x1;
+constexpr std::uint64_t kHeap = 0x20;
+constexpr std::uint64_t kFilePrivate = 0x40;
+constexpr std::uint64_t kFileShared = 0x80;
+constexpr std::uint64_t kAnonymousShared = 0x100;
+constexpr std::uint64_t kAnonymousPrivate = 0x200;
+constexpr std::uint64_t kMemfd = 0x4000;
 
 struct Pages {
   Bytes entry;
@@ -82,7 +46,8 @@ Pagemap parse_pagemap(Bytes image) {
   if (other_fields != 0) throw NotUnderstood();
   Pagemap map{fmt::format("pages-{}.img", pages_id), image.first(kMagicBytes + entries[0].size())};
   for (const Bytes entry : std::span(entries).subspan(1)) {
-    const auto [others, address, count, in_parent, flags, long_count] = numbers_in<5>(message_in(entry));
+    const auto [others, address, count, in_parent, flags, long_count] =
+        numbers_in<5>(message_in(entry));
     const std::uint64_t pages = std::max(count, long_count);
     if (others != 0 || in_parent != 0 || (flags & ~kLazy) != kPresent || pages == 0 ||
         pages > kStreamBytesMax / kPage || address > (std::uint64_t{1} << 57U)) {
@@ -93,50 +58,15 @@ Pagemap parse_pagemap(Bytes image) {
   return map;
 }
 
-// Writable memory of one process, as a range of one pagemap's addresses.
-struct Window {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-  pid_t pid = 0;
-  std::uint64_t address = 0;  // of `begin`, in the process
-};
-
-void add_windows(pid_t pid, Bytes image, std::map<std::string, std::vector<Window>>& by_pagemap) {
-  constexpr std::uint64_t kRegular = 0x1;
-  constexpr std::uint64_t kPlainPrivate = kRegular | 0x20 | 0x40 | 0x200;  // heap, file, anonymous
-  constexpr std::uint64_t kAnonymousShared = kRegular | 0x100;
-  for (const Message& area : children(message_in(entries_of(image)[0]), 14)) {
-    const auto [others, begin, end, offset, id, protection, flags, status] = numbers_in<7>(area);
-    if ((protection & PROT_WRITE) == 0 || (flags & (MAP_GROWSDOWN | MAP_HUGETLB)) != 0) continue;
-    if (status == kAnonymousShared) {
-      by_pagemap[fmt::format("pagemap-shmem-{}.img", id)].push_back(
-          {offset, offset + (end - begin), pid, begin});
-    } else if ((status & kRegular) != 0 && (status & ~kPlainPrivate) == 0) {
-      std::vector<Window>& windows = by_pagemap[fmt::format("pagemap-{}.img", pid)];
-      if (!windows.empty() && windows.back().end == begin) {
-        windows.back().end = end;
-      } else {
-        windows.push_back({begin, end, pid, begin});
-      }
-    }
-  }
-}
-
-// The kernel writes to a thread's rseq area once CRIU has registered it, and we must not undo that.
-void add_rseq_areas(Bytes core_image, std::set<std::uint64_t>& areas) {
-  for (const Message& thread : children(message_in(entries_of(core_image)[0]), 5)) {
-    for (const Message& rseq : children(thread, 15)) areas.insert(numbers_in<1>(rseq)[1]);
-  }
-}
-
-class Divider {
+class Planner {
  public:
-  explicit Divider(const CriuFiles& files) {
+  explicit Planner(const CriuFiles& files) {
+    if (files.contains("files.img")) read_file_table(files);
     for (const auto& [name, image] : files) {
-      if (name.starts_with("core-")) add_rseq_areas(image, rseq_areas_);
+      if (name.starts_with("core-")) read_thread(image);
       if (name.starts_with("pagemap-")) pagemaps_[name] = parse_pagemap(image);
       if (name.starts_with("mm-")) {
-        add_windows(static_cast<pid_t>(leading_number(name.substr(3)).value_or(0)), image, windows_);
+        read_areas(static_cast<pid_t>(leading_number(name.substr(3)).value_or(0)), image);
       }
     }
     for (auto& [name, windows] : windows_) {
@@ -147,31 +77,111 @@ class Divider {
     }
   }
 
-  std::map<std::string, PagesPlan> divide(CriuFiles& slimmer) {
-    std::map<std::string, PagesPlan> plans;
+  MemoryPlan plan(CriuFiles& slimmer) {
+    MemoryPlan memory;
     for (const auto& [name, map] : pagemaps_) {
-      PagesPlan plan;
+      PagesPlan division;
       std::vector<std::byte> image(map.head.begin(), map.head.end());
       std::uint64_t offset = 0;
       for (const Pages& pages : map.entries) {
         if (const Window* window = window_for(name, pages)) {
-          plan.by_ckpt.push_back(
-              {offset, pages.bytes, window->pid, window->address + (pages.address - window->begin)});
+          division.by_ckpt.push_back({offset, pages.bytes, window->pid, window->locate(pages)});
         } else {
-          plan.by_criu.push_back({offset, pages.bytes});
+          division.by_criu.push_back({offset, pages.bytes});
           image.insert(image.end(), pages.entry.begin(), pages.entry.end());
         }
         offset += pages.bytes;
+        note_file_pages(file_areas_[name], pages, memory);
       }
-      if (plan.by_ckpt.empty()) continue;
+      if (division.by_ckpt.empty()) continue;
       slimmer[name] = std::move(image);
-      plans[map.pages_file] = std::move(plan);
+      memory.pages_files[map.pages_file] = std::move(division);
     }
-    return plans;
+    return memory;
   }
 
  private:
+  // Writable memory of one process, as a range of one pagemap's addresses.
+  struct Window {
+    std::uint64_t begin = 0;
+    std::uint64_t end = 0;
+    pid_t pid = 0;
+    std::uint64_t address = 0;  // of `begin`, in the process
+
+    std::uint64_t locate(const Pages& pages) const { return address + (pages.address - begin); }
+  };
+
+  struct FileArea {
+    std::uint64_t begin = 0;
+    std::uint64_t end = 0;
+    std::uint64_t file = 0;
+    std::uint64_t offset = 0;
+  };
+
+  static std::string shared_pagemap(std::uint64_t id) {
+    return fmt::format("pagemap-shmem-{}.img", id);
+  }
   static bool is_shared(const std::string& pagemap) { return pagemap.starts_with("pagemap-shmem-"); }
+
+  void read_file_table(const CriuFiles& files) {
+    std::map<std::uint64_t, std::uint64_t> memory_of_inode;
+    if (files.contains("memfd.img")) {
+      for (const Bytes entry : entries_of(files.at("memfd.img"))) {
+        const auto inode = numbers_in<7>(message_in(entry));
+        memory_of_inode[inode[7]] = inode[5];
+      }
+    }
+    for (const Bytes entry : entries_of(files.at("files.img"))) {
+      const std::uint64_t id = numbers_in<2>(message_in(entry))[2];
+      for (const Message& file : children(message_in(entry), 3)) {
+        for (const Message& name : children(file, 6)) paths_[id] = name.data().to_string();
+      }
+      for (const Message& memfd : children(message_in(entry), 20)) {
+        const auto memory = memory_of_inode.find(numbers_in<5>(memfd)[5]);
+        if (memory != memory_of_inode.end()) memory_of_memfd_[id] = memory->second;
+      }
+    }
+  }
+
+  // The kernel writes to a thread's rseq area once CRIU has registered it. We must not undo that.
+  void read_thread(Bytes image) {
+    for (const Message& thread : children(message_in(entries_of(image)[0]), 5)) {
+      for (const Message& rseq : children(thread, 15)) rseq_areas_.insert(numbers_in<1>(rseq)[1]);
+    }
+  }
+
+  void read_areas(pid_t pid, Bytes image) {
+    const std::string own = fmt::format("pagemap-{}.img", pid);
+    for (const Message& area : children(message_in(entries_of(image)[0]), 14)) {
+      const auto [others, begin, end, offset, id, protection, flags, status] = numbers_in<7>(area);
+      if (status == (kRegular | kFilePrivate) && paths_.contains(id)) {
+        file_areas_[own].push_back({begin, end, id, offset});
+      }
+      if ((protection & PROT_WRITE) == 0 || (flags & (MAP_GROWSDOWN | MAP_HUGETLB)) != 0) continue;
+
+      const Window shared{offset, offset + (end - begin), pid, begin};
+      if (status == (kRegular | kAnonymousShared)) {
+        windows_[shared_pagemap(id)].push_back(shared);
+      } else if (status == (kRegular | kFileShared | kMemfd) && memory_of_memfd_.contains(id)) {
+        windows_[shared_pagemap(memory_of_memfd_[id])].push_back(shared);
+      } else if ((status & ~(kHeap | kFilePrivate | kAnonymousPrivate)) == kRegular) {
+        std::vector<Window>& windows = windows_[own];
+        if (windows.empty() || windows.back().end != begin) windows.push_back({begin, end, pid, begin});
+        windows.back().end = end;
+      }
+    }
+  }
+
+  void note_file_pages(const std::vector<FileArea>& areas, const Pages& pages, MemoryPlan& memory) {
+    const std::uint64_t end = pages.address + pages.bytes;
+    auto area = std::partition_point(areas.begin(), areas.end(),
+                                     [&](const FileArea& a) { return a.end <= pages.address; });
+    for (; area != areas.end() && area->begin < end; ++area) {
+      const std::uint64_t begin = std::max(area->begin, pages.address);
+      memory.file_pages[paths_[area->file]].push_back(
+          {area->offset + (begin - area->begin), std::min(area->end, end) - begin});
+    }
+  }
 
   const Window* window_for(const std::string& pagemap, const Pages& pages) {
     const std::vector<Window>& windows = windows_[pagemap];
@@ -181,35 +191,37 @@ class Divider {
     const Window& window = *(after - 1);
     // CRIU lets forked processes share their equal pages again, which we would not.
     if (!is_shared(pagemap) && processes_with_window_at_[window.begin] > 1) return nullptr;
-    const std::uint64_t address = window.address + (pages.address - window.begin);
-    const auto rseq = rseq_areas_.lower_bound(address);
-    return rseq != rseq_areas_.end() && *rseq < address + pages.bytes ? nullptr : &window;
+    const auto rseq = rseq_areas_.lower_bound(window.locate(pages));
+    return rseq != rseq_areas_.end() && *rseq < window.locate(pages) + pages.bytes ? nullptr : &window;
   }
 
+  std::map<std::uint64_t, std::string> paths_;  // by file id
+  std::map<std::uint64_t, std::uint64_t> memory_of_memfd_;
+  std::set<std::uint64_t> rseq_areas_;
+  std::map<std::uint64_t, int> processes_with_window_at_;
+  // By pagemap
   std::map<std::string, Pagemap> pagemaps_;
   std::map<std::string, std::vector<Window>> windows_;
-  std::map<std::uint64_t, int> processes_with_window_at_;
-  std::set<std::uint64_t> rseq_areas_;
+  std::map<std::string, std::vector<FileArea>> file_areas_;
 };
 
 }  // namespace
 
 bool describes_pages(const std::string& name) {
-  return name.starts_with("pagemap-") || name.starts_with("mm-") || name.starts_with("core-");
+  return name.starts_with("pagemap-") || name.starts_with("mm-") || name.starts_with("core-") ||
+         name == "files.img" || name == "memfd.img";
 }
 
-std::map<std::string, PagesPlan> divide_pages(CriuFiles& files) {
+MemoryPlan plan_memory(CriuFiles& files) {
   CriuFiles slimmer;
-  std::map<std::string, PagesPlan> plans;
+  MemoryPlan plan;
   try {
-    plans = Divider(files).divide(slimmer);
-  } catch (const NotUnderstood&) {
-    return {};
+    plan = Planner(files).plan(slimmer);
   } catch (const protozero::exception&) {
     return {};
   }
   for (auto& [name, image] : slimmer) files[name] = std::move(image);
-  return plans;
+  return plan;
 }
 
 }  // namespace ckpt

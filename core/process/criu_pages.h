@@ -13,7 +13,7 @@
 // the plain writable pages from it, and writes those itself, in parallel.
 namespace ckpt {
 
-/// A part of a pages file.
+/// A part of a file.
 struct PageRun {
   std::uint64_t offset = 0;
   std::uint64_t bytes = 0;
@@ -29,14 +29,22 @@ struct PagesPlan {
   std::vector<PageRun> by_ckpt;
 };
 
+struct MemoryPlan {
+  /// The pages files that ckpt takes part in.
+  std::map<std::string, PagesPlan> pages_files;
+  /// By path, the parts of mapped files that the job had changed in its memory. Writing such a
+  /// page makes the kernel read it first, and wait for it.
+  std::map<std::string, std::vector<PageRun>> file_pages;
+};
+
 using CriuFiles = std::map<std::string, std::vector<std::byte>>;
 
-/// Whether divide_pages needs this file.
+/// Whether plan_memory needs this file.
 bool describes_pages(const std::string& name);
 
-/// Drops from the pagemaps in `files` what ckpt is to restore, and returns a plan for each pages
-/// file that this changes. Whatever it does not fully understand, it leaves to CRIU.
-std::map<std::string, PagesPlan> divide_pages(CriuFiles& files);
+/// Drops from the pagemaps in `files` what ckpt is to restore. Whatever it does not fully
+/// understand, it leaves to CRIU.
+MemoryPlan plan_memory(CriuFiles& files);
 
 /// Calls `visit` with the part of each run that lies within [offset, offset + bytes).
 template <typename Visit>

@@ -18,6 +18,7 @@ namespace {
 constexpr std::uint64_t kSmallFileBytes = 256 * kKiB;
 constexpr std::uint64_t kSmallFilesBytesMax = 256 * kMiB;
 constexpr std::size_t kWindowBytes = 32 * kMiB;
+constexpr std::uint64_t kReadAheadStep = 128 * kKiB;
 constexpr unsigned kSlotsMax = 8;
 constexpr std::size_t kPipeBytes = 256 * kKiB;
 
@@ -54,6 +55,21 @@ bool write_to_pipe(int pipe, Bytes bytes, bool by_reference) {
   return true;
 }
 
+// With a cold page cache, CRIU would otherwise wait for these pages one after the other.
+void start_reading(const Path& path, const std::vector<PageRun>& parts) {
+  std::error_code missing;
+  if (!std::filesystem::is_regular_file(path, missing)) return;
+  const UniqueFd file = try_open(path, O_RDONLY | O_NONBLOCK);
+  for (const PageRun& part : parts) {
+    // The kernel reads no more per call than its read-ahead setting.
+    for (std::uint64_t at = 0; file && at < part.bytes; at += kReadAheadStep) {
+      ::posix_fadvise(file.get(), static_cast<off_t>(part.offset + at),
+                      static_cast<off_t>(std::min(kReadAheadStep, part.bytes - at)),
+                      POSIX_FADV_WILLNEED);
+    }
+  }
+}
+
 void kill_descendants() {
   for (;;) {
     const std::vector<pid_t> tree = process_tree(::getpid());
@@ -77,6 +93,9 @@ CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipe
     if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
   }
   load_small_files();
+  if (const auto terminals = small_files_.find("tty-info.img"); terminals != small_files_.end()) {
+    terminals->second = without_controlling_terminals(terminals->second);
+  }
   plan_filling(read_ahead_bytes);
 }
 
@@ -123,8 +142,11 @@ void CriuRestore::load_small_files() {
 }
 
 void CriuRestore::plan_filling(std::size_t read_ahead_bytes) {
-  plans_ = divide_pages(small_files_);
-  for (const auto& [name, plan] : plans_) {
+  plan_ = plan_memory(small_files_);
+  for (const auto& file : plan_.file_pages) {
+    pipeline_.run(warming_, [&file] { start_reading(file.first, file.second); });
+  }
+  for (const auto& [name, plan] : plan_.pages_files) {
     const auto stream = streams_.find(name);
     const PageRun& last = plan.by_ckpt.back();
     if (stream == streams_.end() ||
@@ -142,9 +164,9 @@ void CriuRestore::send_big_file(int pipe, const std::string& name) const {
   // CRIU copies pages out of their pipe, but splices some other files onwards.
   const bool lend = name.starts_with("pages-") &&
                     ::fcntl(pipe, F_SETPIPE_SZ, kPipeBytes) == static_cast<int>(kPipeBytes);
-  const auto plan = plans_.find(name);
+  const auto plan = plan_.pages_files.find(name);
   const std::vector<PageRun> whole = {{0, kStreamBytesMax}};
-  const std::vector<PageRun>& runs = plan != plans_.end() ? plan->second.by_criu : whole;
+  const std::vector<PageRun>& runs = plan != plan_.pages_files.end() ? plan->second.by_criu : whole;
   bool open = true;
   load_in_order(*start_loading(streams_.at(name), runs, kWindowBytes),
                 std::min(pipeline_.threads() + 1, kSlotsMax), [&](std::uint64_t offset, Bytes bytes) {

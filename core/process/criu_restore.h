@@ -47,10 +47,11 @@ class CriuRestore {
   Snapshot& snapshot_;
   std::map<std::string, std::uint32_t> streams_;
   CriuFiles small_files_;
-  std::map<std::string, PagesPlan> plans_;
+  MemoryPlan plan_;
   std::vector<Filling> fillings_;
   CriuRun criu_;
   bool succeeded_ = false;
+  TaskGroup warming_;
   ThreadGroup writers_;
 };
 

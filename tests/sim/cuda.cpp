@@ -142,10 +142,8 @@ class Context {
   int carry_out(Call call, int& value) {
     const std::string name = kCallNames.at(call);
     std::ofstream(directory() / "calls", std::ios::app) << name << '\n';
-    if (const auto status = static_cast<int>(number("fail-" + name))) {
-      ::unlink((directory() / ("fail-" + name)).c_str());
-      return status;
-    }
+    const auto failure = static_cast<int>(number("fail-" + name));
+    if (failure != 0 && ::unlink((directory() / ("fail-" + name)).c_str()) == 0) return failure;
     if (call == kGetState || call == kGetThread) {
       value = call == kGetState ? state_ : ::gettid();
       return kOk;

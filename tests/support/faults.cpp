@@ -3,10 +3,10 @@
 //   FAULT_LOG     Each watched call appends "<function> <path>[ <second path>]" to this file.
 //   FAULT_AT      The watched call, counted from 1, that meets the fault; or "function:N".
 //   FAULT         ENOSPC or EIO: that call fails, if it concerns a path under FAULT_PATH; with
-//                 FAULT_STICKY, so do all later ones. Only such calls are then counted.
+//                 FAULT_STICKY, so do all later writes. Only such calls are then counted.
 //                 worker, foreground or both: is killed before that call. INT or TERM: the
 //                 foreground gets that signal. job: FAULT_PID is killed.
-//   FAULT_SLOW_US Each pwrite takes this much longer.
+//   FAULT_SLOW_US Each pwrite under FAULT_PATH takes this much longer.
 //   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
 
 #include <dlfcn.h>
@@ -54,6 +54,7 @@ void deny_io_uring() {
 pid_t foreground = 0;
 
 [[gnu::constructor]] void start() {
+  if (std::string(program_invocation_short_name) != "ckpt") return;
   foreground = ::getpid();
   ::unsetenv("LD_PRELOAD");  // CRIU is not under test
   if (setting("FAULT_DENY") == "uring") deny_io_uring();
@@ -91,7 +92,7 @@ bool fails(const std::string& function, const std::string& path, const std::stri
   static std::atomic<long> count = 0;
   const std::string fault = setting("FAULT");
   const int error_number = fault == "ENOSPC" ? ENOSPC : fault == "EIO" ? EIO : 0;
-  if (!path.starts_with(setting("FAULT_PATH")) || (error_number != 0 && !path.starts_with('/'))) {
+  if (foreground == 0 || !path.starts_with(setting("FAULT_PATH")) || (error_number != 0 && !path.starts_with('/'))) {
     return false;
   }
   record(function + " " + path + (second.empty() ? "" : " " + second) + "\n");
@@ -105,7 +106,7 @@ bool fails(const std::string& function, const std::string& path, const std::stri
   if (due && error_number == 0) send_signals(fault);
   if (due && !setting("FAULT_STICKY").empty()) stuck = true;
   errno = error_number;
-  return (due || stuck) && error_number != 0;
+  return (due || (stuck && function != "pread")) && error_number != 0;
 }
 
 }  // namespace
@@ -114,7 +115,9 @@ bool fails(const std::string& function, const std::string& path, const std::stri
 extern "C" {
 
 ssize_t pwrite(int fd, const void* data, size_t size, off_t offset) {
-  ::usleep(std::strtoul(setting("FAULT_SLOW_US").c_str(), nullptr, 10));
+  if (!setting("FAULT_SLOW_US").empty() && path_of(fd).starts_with(setting("FAULT_PATH"))) {
+    ::usleep(std::stoul(setting("FAULT_SLOW_US")));
+  }
   return fails("pwrite", path_of(fd)) ? -1 : next(::pwrite, "pwrite")(fd, data, size, offset);
 }
 

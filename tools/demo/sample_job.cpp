@@ -31,12 +31,12 @@ void say(const std::string& line) {
 Words block_of(std::uint64_t number) {
   Words words(kBlockWords);
   std::uint64_t state = number * 0x9e3779b97f4a7c15 + 1;
-  if (number % 32 >= 26) return words;
+  if (number % 32 >= 28 || number % 256 >= 192) return words;
   for (std::uint64_t& word : words) {
     state ^= state << 13U;
     state ^= state >> 7U;
     state ^= state << 17U;
-    word = number % 32 >= 22 ? state : (state & 0x81ff81ff81ff81ff) | 0x3c003c003c003c00;
+    word = number % 32 >= 24 ? state : (state & 0x81ff81ff81ff81ff) | 0x3c003c003c003c00;
   }
   return words;
 }

@@ -1,0 +1,69 @@
+"""The end-to-end tests drive the real ckpt, ptrace and CRIU.
+
+CKPT_BUILD names the build or install tree (default: build/release). The GPU is the simulated one,
+unless CKPT_GPU=real.
+"""
+
+import os
+import subprocess
+
+import pytest
+from harness import adopt_orphans
+from rig import REAL_GPU, Rig
+
+
+def pytest_runtest_setup(item):
+    if os.geteuid() != 0 and not item.get_closest_marker("unprivileged"):
+        pytest.skip("needs root")
+    if REAL_GPU and item.get_closest_marker("simulated"):
+        pytest.skip("needs the simulated driver's controls")
+    if not REAL_GPU and item.get_closest_marker("gpu"):
+        pytest.skip("needs a real GPU: run tools/test-gpu.sh")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not REAL_GPU:
+        return
+    reports = [
+        report
+        for outcome in ("passed", "failed", "error")
+        for report in terminalreporter.stats.get(outcome, [])
+    ]
+    terminalreporter.section("GPU suite")
+    for report in reports:
+        figures = ", ".join(f"{name} {value}" for name, value in report.user_properties)
+        name = report.nodeid.partition("::test_")[2]
+        terminalreporter.line(f"{report.outcome:7}{report.duration:5.0f} s  {name}  {figures}")
+
+
+@pytest.fixture(scope="session")
+def state_directory(tmp_path_factory):
+    """Shared, so that the self-test runs once."""
+    adopt_orphans()
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture
+def rig(tmp_path, state_directory):
+    with Rig(tmp_path, state_directory) as made:
+        yield made
+
+
+@pytest.fixture
+def mount(rig):
+    """Mounts a new tmpfs, or with ext4=True a file system on a loop device."""
+
+    def make(size, ext4=False):
+        point = rig.path(f"mount-{len(list(rig.root.glob('mount-*')))}")
+        point.mkdir()
+        source = ["-t", "tmpfs", "-o", f"size={size},mode=700", "tmpfs"]
+        if ext4:
+            image = point.with_suffix(".img")
+            subprocess.run(["mkfs.ext4", "-q", "-m0", image, size], check=True, capture_output=True)
+            source = ["-o", "loop", image]
+        if subprocess.run(["mount", *source, point], check=False).returncode != 0:
+            pytest.skip("cannot mount here")
+        rig.callback(subprocess.run, ["umount", "--lazy", point], check=True)
+        return point
+
+    return make

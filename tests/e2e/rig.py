@@ -1,0 +1,169 @@
+"""One test's GPU, jobs and ckpt."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import Job, process_state, wait_until
+
+SOURCE = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release")).absolute()
+CKPT = BUILD / "bin/ckpt"
+REAL_GPU = os.environ.get("CKPT_GPU") == "real"
+
+
+class Outcome(dict):
+    """ckpt's JSON object, and how the command ended."""
+
+    def __init__(self, process, stdout, stderr):
+        super().__init__(json.loads(stdout) if stdout.strip() else {})
+        self.code = process.returncode
+        self.stderr = stderr
+
+    def says(self, *phrases):
+        assert self["error"]["remedy"]
+        for phrase in phrases:
+            assert phrase in self.stderr
+        return self
+
+
+class Rig(contextlib.ExitStack):
+    def __init__(self, root, state):
+        super().__init__()
+        self.root = root
+        self.state = state
+        self.gpu = root / "gpu"
+        self.gpu.mkdir()
+        self.spool = Path(tempfile.mkdtemp(dir="/dev/shm", prefix="ckpt-test-"))
+        self.callback(shutil.rmtree, self.spool)
+        self.callback(shutil.rmtree, root, ignore_errors=True)
+        self.env = os.environ | {"CKPT_STATE_DIR": str(state), "SIM_GPU_DIR": str(self.gpu)}
+        if not REAL_GPU:
+            self.env["LD_LIBRARY_PATH"] = str(BUILD / "sim")
+
+    def path(self, name="snap"):
+        return self.root / name
+
+    def set(self, control, value=1):
+        """See tests/sim/sim_gpu.h."""
+        (self.gpu / control).write_text(f"{value}\n")
+
+    def driver_calls(self):
+        calls = self.gpu / "calls"
+        return calls.read_text().split() if calls.exists() else []
+
+    def start(self, command, ready=1, **popen):
+        log = self.path(f"job-{len(list(self.root.glob('job-*')))}.log")
+        job = Job(command, log, **{"env": self.env} | popen)
+        self.callback(job.end)
+        return job.wait_ready(ready)
+
+    def sample_command(self, gpu="40M", host="8M", children=0, managed=0):
+        options = {"gpu-mem": gpu, "host-mem": host, "children": children, "managed": managed}
+        return [BUILD / "bin/sample_job", *(x for k, v in options.items() for x in (f"--{k}", v))]
+
+    def job(self, **options):
+        job = self.start(self.sample_command(**options), ready=1 + options.get("children", 0))
+        assert options.get("gpu") == 0 or ["on", "the", "GPU"] in [r[2:] for r in job.lines("ready")]
+        return job
+
+    def spawn(self, *arguments, env=None, fault=None, prefix=(), **popen):
+        """See tests/support/faults.cpp for `fault`."""
+        environment = self.env | (env or {})
+        if fault is not None:
+            log = self.path("faults.log")
+            for stale in self.root.glob("faults.log*"):
+                stale.unlink()
+            environment |= {"LD_PRELOAD": BUILD / "lib/libfaults.so", "FAULT_LOG": log} | fault
+        spool = [] if "--spool" in arguments else ["--spool", self.spool]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [str(word) for word in (*prefix, CKPT, *arguments, *spool)],
+            env={name: str(value) for name, value in environment.items()},
+            text=True,
+            errors="replace",
+            **pipes | popen,
+        )
+
+    def ckpt(self, *arguments, code=0, **options):
+        """Runs a command with --json. `code` is the exit code to expect, or None for any."""
+        process = self.spawn(*arguments, "--json", **options)
+        try:
+            outcome = Outcome(process, *process.communicate(timeout=120))
+        finally:
+            process.kill()
+        if code is not None:
+            assert outcome.code == code, f"exit {outcome.code}: {outcome.stderr}"
+            assert outcome["ok"] == (code == 0)
+        return outcome
+
+    def watched_calls(self):
+        return [line.split() for line in self.path("faults.log").read_text().splitlines()]
+
+    def save(self, job, *arguments, to=None, **options):
+        return self.ckpt("save", "--pid", job.pid, "--to", to or self.path(), *arguments, **options)
+
+    def stop(self, job, *arguments, **options):
+        outcome = self.save(job, "--stop", *arguments, **options)
+        assert not job.alive()
+        job.reap()
+        return outcome
+
+    def restore(self, *arguments, source=None, **options):
+        return self.ckpt("restore", "--from", source or self.path(), *arguments, **options)
+
+    def strays(self):
+        """Our children besides jobs: ckpt's orphans come to us."""
+        children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+        found = []
+        for pid in map(int, children):
+            with contextlib.suppress(OSError):
+                name = Path(f"/proc/{pid}/comm").read_text().strip()
+                if name in ("sample_job", "python3", "python"):
+                    continue
+                if process_state(pid) == "Z" and os.waitpid(pid, os.WNOHANG)[0]:
+                    continue
+                found.append(name)
+        return found
+
+    def assert_tidy(self, job=None):
+        """No process, journal, lock, spool or half-made snapshot is left, and no ring in the job."""
+        wait_until(lambda: not self.strays(), f"{self.strays()} to end", 10)
+        assert [p.name for p in self.state.iterdir() if not p.name.startswith("self-test")] == []
+        assert list(self.spool.iterdir()) == []
+        assert list(self.root.rglob(".ckpt-partial-*")) == []
+        for pid in job.pids if job else []:
+            assert "ckpt-ring" not in Path(f"/proc/{pid}/maps").read_text()
+
+    def assert_unharmed(self, job):
+        job.check()
+        self.assert_tidy(job)
+
+    def limit_memory(self, limit):
+        """A command prefix that runs the rest in a new cgroup."""
+        for parent, control in (("memory", "memory.limit_in_bytes"), ("", "memory.max")):
+            group = Path("/sys/fs/cgroup", parent, f"ckpt-test-{os.getpid()}")
+            with contextlib.suppress(OSError):
+                group.mkdir()
+                self.callback(group.rmdir)
+                with (group / control).open("r+") as file:
+                    file.write(str(limit))
+                return ["sh", "-c", f'echo $$ >{group}/cgroup.procs && exec "$@"', "-"]
+        return pytest.skip("cannot create a memory cgroup")
+
+
+def flip(path, offset):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 0x10]))
+
+
+def biggest_pack(snapshot):
+    return max(snapshot.glob("*.pack"), key=lambda pack: pack.stat().st_size)

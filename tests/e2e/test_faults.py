@@ -1,0 +1,227 @@
+"""Promise: whatever happens to ckpt or its disk, the job runs on and snapshots are whole.
+
+CKPT_FAULTS sets the number of seeded faults, and CKPT_SEED the first seed; a failure names the
+seed that replays it. CKPT_CYCLES sets the length of the leak test.
+"""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import number_in, process_state, wait_until
+
+pytestmark = pytest.mark.simulated
+
+SCENARIOS = ["stop", "spooled", "direct", "driver", "to-ram", "to-disk", "resume", "restore"]
+KILLS = ["worker", "foreground", "both", "INT", "TERM"]
+
+
+class Trial:
+    """One job, put through commands that go wrong."""
+
+    def __init__(self, rig):
+        self.rig = rig
+        self.job = rig.job(gpu="24M", host="2M", children=1)
+        self.snapshot = rig.path("out/snap")
+        rig.save(self.job, to=self.snapshot)
+        self.steps = {}
+
+    def prepare(self, scenario):
+        """Brings about the state that the scenario starts from, and returns its command."""
+        rig, pid, state = self.rig, self.job.pid, self.rig.path("out/state")
+        if scenario == "resume":
+            rig.ckpt("suspend", "--pid", pid, "--to", state)
+        if scenario == "restore":
+            self.job.end()
+        save = ["save", "--pid", pid, "--to", self.snapshot, "--force"]
+        return {
+            "stop": [*save, "--stop"],
+            "spooled": save,
+            "direct": [*save, "--spool", rig.spool / "none" / "usable", "--host-mem", "20M"],
+            "driver": [*save, "--engine", "driver"],
+            "to-ram": ["suspend", "--pid", pid],
+            "to-disk": ["suspend", "--pid", pid, "--to", state],
+            "resume": ["resume", "--pid", pid],
+            "restore": ["restore", "--from", self.snapshot],
+        }[scenario] + ["--io", "sync"]
+
+    def run(self, scenario, fault):
+        rig, job = self.rig, self.job
+        before = rig.ckpt("inspect", self.snapshot)["id"]
+        outcome = rig.ckpt(*self.prepare(scenario), fault=fault, code=None)
+        calls = rig.watched_calls()
+        assert outcome.code in (0, 1, 3, 5, -9) or (outcome.code, scenario) == (6, "stop")
+
+        replaced = rig.ckpt("inspect", self.snapshot)["id"] != before
+        if fault.get("FAULT") in ("ENOSPC", "EIO") and outcome.code != 0 and scenario != "resume":
+            assert outcome.code == 1 or (outcome.code, scenario) == (3, "restore"), outcome.stderr
+            assert not replaced
+        if outcome.code == 1 and scenario not in ("resume", "restore"):
+            job.check()
+        recovered = rig.ckpt("recover", "--pid", job.pid, code=None)
+        if recovered.code != 0:
+            # The job may be absent only if it was meant to be, or was not yet there.
+            assert scenario == "restore" or (scenario == "stop" and replaced), recovered.stderr
+            job.reap()
+            rig.restore(source=self.snapshot)
+        rig.ckpt("verify", self.snapshot)
+        rig.assert_unharmed(job)
+        assert os.listdir(rig.path("out")) == ["snap"]
+        return outcome, calls
+
+    def count_steps(self, scenario, fault):
+        key = (scenario, fault["FAULT"] in KILLS)
+        if key not in self.steps:
+            self.steps[key] = len(self.run(scenario, fault)[1])
+        return self.steps[key]
+
+
+def test_seeded_faults_never_cost_the_job(rig):
+    trial = Trial(rig)
+    first = int(os.environ.get("CKPT_SEED", 1))
+    wanted = int(os.environ.get("CKPT_FAULTS", 48))
+    fired = 0
+    for seed in range(first, first + 2 * wanted):
+        choose = random.Random(seed)
+        scenario = SCENARIOS[seed % len(SCENARIOS)]
+        fault = {"FAULT": choose.choice([*KILLS, "worker", "both", "both", "ENOSPC", "EIO"])}
+        fault["FAULT_AT"] = 1 + int(choose.random() * trial.count_steps(scenario, fault))
+        try:
+            trial.run(scenario, fault)
+        except Exception as failure:
+            pytest.fail(f"CKPT_SEED={seed} ({scenario}, {fault}): {failure!r}")
+        fired += rig.path("faults.log.fired").exists()
+        if fired == wanted:
+            break
+    assert fired == wanted
+
+
+@pytest.mark.parametrize("scenario", ["stop", "spooled", "to-disk"])
+def test_a_disk_error_at_any_kind_of_call_is_undone(rig, scenario):
+    trial = Trial(rig)
+    disk = {"FAULT": "ENOSPC", "FAULT_PATH": rig.path("out"), "FAULT_STICKY": 1}
+    calls = [call[0] for call in trial.run(scenario, disk)[1]]
+    assert {"pwrite", "fallocate", "ftruncate", "write", "fsync", "rename"} <= set(calls)
+    for function in sorted(set(calls) - {"pread"}):
+        # The number of pwrites varies; of the other calls, every one is tried.
+        for number in (1, 9) if function == "pwrite" else range(1, calls.count(function) + 1):
+            at = {"FAULT_AT": f"{function}:{number}"}
+            # Taking a published name back needs a rename that works.
+            sticky = {"FAULT_STICKY": ""} if function == "fsync" else {}
+            outcome, _ = trial.run(scenario, disk | at | sticky)
+            assert outcome.code == 1, at
+            outcome.says("No space left on device", str(rig.path("out")))
+
+
+@pytest.mark.parametrize("flags", [[], ["--stop"]])
+def test_a_disk_that_really_fills_up_is_undone(rig, mount, flags):
+    job = rig.job(gpu="300M")
+    disk = mount("64M", ext4=True)
+    rig.save(job, *flags, to=disk / "snap", code=1).says("No space left on device")
+    assert os.listdir(disk) == ["lost+found"]
+    rig.assert_unharmed(job)
+
+
+def test_a_call_into_the_job_survives_the_tracers_death_at_every_step(rig):
+    def first_suspend(fault):
+        job = rig.job(gpu="4M", host="1M")
+        rig.ckpt("suspend", "--pid", job.pid, "--engine", "stream", fault=fault, code=None)
+        calls = [call[0] for call in rig.watched_calls()]
+        rig.ckpt("recover", "--pid", job.pid)
+        rig.assert_unharmed(job)
+        job.end()
+        return calls.count("ptrace")
+
+    steps = first_suspend({})
+    assert steps > 40
+    for step in range(1, steps + 1):
+        first_suspend({"FAULT": "both", "FAULT_AT": f"ptrace:{step}"})
+
+
+def test_a_recover_that_is_killed_can_be_repeated(rig):
+    job = rig.job(gpu="300M")
+    kill = {"FAULT": "both"}
+    rig.save(job, "--stop", "--io", "sync", fault=kill | {"FAULT_AT": "pwrite:20"}, code=None)
+    for at in ("write:30", "write:30", "pread:50", "pread:400"):
+        arguments = ["recover", "--pid", job.pid, "--io", "sync"]
+        rig.ckpt(*arguments, fault=kill | {"FAULT_AT": at}, code=None)
+    rig.ckpt("recover", "--pid", job.pid)
+    rig.assert_unharmed(job)
+
+
+class Disk:
+    """Replays a save's file calls as a disk that keeps only what was synced."""
+
+    def __init__(self):
+        self.unsynced_data = set()
+        self.unsynced_names = set()
+
+    def apply(self, function, path, target=None):
+        if function in ("write", "pwrite", "fallocate", "ftruncate"):
+            self.unsynced_data.add(path)
+            self.unsynced_names.add(path)
+        elif function == "fsync":
+            self.unsynced_data.discard(path)
+            self.unsynced_names = {n for n in self.unsynced_names if os.path.dirname(n) != path}
+        elif function in ("rename", "exchange"):
+            for lost in (self.unsynced_data, self.unsynced_names):
+                for name in [n for n in lost if n == path or n.startswith(path + "/")]:
+                    lost.remove(name)
+                    lost.add(target + name[len(path) :])
+            self.unsynced_names.add(target)
+
+    def would_lose(self, snapshot):
+        """An unsynced rename may reach the disk or not, so all that it shows must be there."""
+        lost = self.unsynced_data | (self.unsynced_names - {f"{snapshot}/manifest.json"})
+        return [name for name in lost if os.path.dirname(name) == str(snapshot)]
+
+
+@pytest.mark.parametrize("place", ["new", "replaced", "mount point"])
+def test_after_a_power_loss_at_any_call_the_snapshot_is_whole_or_absent(rig, mount, place):
+    job = rig.job()
+    snapshot = mount("256M", ext4=True) if place == "mount point" else rig.path()
+    if place != "new":
+        rig.save(job, to=snapshot)
+    rig.stop(job, "--force", "--io", "sync", to=snapshot, fault={})
+
+    disk = Disk()
+    published = False
+    calls = rig.watched_calls()
+    for call in calls[: calls.index(["signal", "-"])]:
+        if not call[1].startswith(str(rig.root)) or call[1].startswith(str(rig.gpu)):
+            continue
+        disk.apply(*call)
+        published |= call[2:] in ([str(snapshot)], [f"{snapshot}/manifest.json"])
+        assert not published or disk.would_lose(snapshot) == [], call
+    assert published
+    unsynced = disk.unsynced_data | disk.unsynced_names
+    assert [name for name in unsynced if ".ckpt-partial" not in name] == [], "ended too early"
+
+
+def test_many_cycles_leak_nothing(rig):
+    job = rig.job(gpu="16M", host="2M")
+
+    def cycle():
+        rig.stop(job)
+        rig.restore()
+        shutil.rmtree(rig.path())
+        status = f"/proc/{job.pid}/status"
+        wait_until(lambda: process_state(job.pid) == "S", "the job to settle")
+        mappings = len(Path(f"/proc/{job.pid}/maps").read_text().splitlines())
+        return (
+            len(os.listdir(f"/proc/{job.pid}/fd")),
+            number_in(status, "Threads"),
+            mappings,
+            number_in(status, "RssAnon"),
+        )
+
+    cycle()
+    files, threads, mappings, memory = cycle()
+    for _ in range(int(os.environ.get("CKPT_CYCLES", 8))):
+        now = cycle()
+    assert now[:2] == (files, threads)
+    assert now[2] <= mappings + 2
+    assert now[3] <= memory + 8192
+    rig.assert_unharmed(job)

@@ -1,0 +1,145 @@
+"""What only a real GPU can show. Run with tools/test-gpu.sh."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+from harness import GIB, Job, memory_in_use, torch_job, wait_until, watching_memory
+from stock import Stock
+
+pytestmark = pytest.mark.gpu
+
+# Takes all the GPU's free memory except for a given amount.
+HOG = """
+import ctypes, os, sys, time
+cuda = ctypes.CDLL("libcuda.so.1")
+context, pointer, free, total = (ctypes.c_uint64() for _ in range(4))
+cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0); cuda.cuCtxSetCurrent(context)
+cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(free.value - int(sys.argv[1]))) == 0
+print(os.getpid(), "ready", flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory, state_directory):
+    job = Job(torch_job("llama"), tmp_path_factory.mktemp("reference") / "log")
+    try:
+        job.wait_ready().check()
+        yield job
+    finally:
+        job.end()
+
+
+def gpu_users():
+    query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+    return [int(pid) for pid in subprocess.check_output(query).split()]
+
+
+@pytest.mark.parametrize("engine", ["auto", "driver"])
+def test_reference_job_survives_stop_and_restore(rig, reference, engine):
+    saved = rig.stop(reference, "--engine", engine)
+    assert saved["engine"] == ("stream" if engine == "auto" else engine)
+    assert reference.pid not in gpu_users()
+    rig.restore()
+    rig.assert_unharmed(reference)
+
+
+@pytest.mark.parametrize("engine", ["stream", "driver"])
+def test_reference_job_survives_plain_save(rig, reference, engine):
+    rig.save(reference, "--engine", engine)
+    rig.assert_unharmed(reference)
+    reference.end()
+    rig.restore()
+    reference.check()
+
+
+@pytest.mark.parametrize("place", ["ram", "disk"])
+def test_reference_job_survives_suspend(rig, reference, place):
+    rig.ckpt("suspend", "--pid", reference.pid, *["--to", rig.path()] * (place == "disk"))
+    assert reference.pid not in gpu_users()
+    rig.ckpt("resume", "--pid", reference.pid)
+    rig.assert_unharmed(reference)
+
+
+@pytest.mark.parametrize(
+    ("victim", "at"), [("worker", "pwrite:1500"), ("both", "pwrite:1500"), ("both", "pread:1500")]
+)
+def test_kill_in_mid_transfer(rig, reference, victim, at):
+    killed = rig.save(reference, fault={"FAULT": victim, "FAULT_AT": at}, code=None)
+    assert killed.code == (1 if victim == "worker" else -9), killed.stderr
+    rig.ckpt("recover", "--pid", reference.pid)
+    assert not rig.path().exists()
+    rig.assert_unharmed(reference)
+
+
+def test_full_disk(rig, reference, mount):
+    rig.save(reference, "--stop", to=mount("2G") / "snap", code=1).says("No space left")
+    rig.assert_unharmed(reference)
+
+
+def test_full_gpu(rig, reference, record_property):
+    needed = rig.ckpt("status", "--pid", reference.pid)["processes"][0]["gpu_bytes"]
+    rig.ckpt("suspend", "--pid", reference.pid)
+    # From too little room to enough. The first try that ckpt lets through must work.
+    for extra in (-1024, -16, 0, 4, 16, 64, 256, 1024):
+        hog = rig.start([sys.executable, "-c", HOG, needed + (extra << 20)])
+        outcome = rig.ckpt("resume", "--pid", reference.pid, code=None)
+        hog.end()
+        if outcome.code != 3:
+            break
+    assert outcome.code == 0, outcome.stderr
+    assert extra > -1024
+    record_property("resumed with MiB to spare:", extra)
+    rig.assert_unharmed(reference)
+
+
+def test_managed_memory(rig):
+    job = rig.job(managed=1)
+    rig.save(job, "--stop", code=1).says("managed")
+    rig.assert_unharmed(job)
+
+
+def test_two_cuda_processes(rig):
+    job = rig.job(gpu="512M", children=2)
+    rig.stop(job)
+    rig.restore()
+    rig.assert_unharmed(job)
+
+
+def test_the_drivers_own_restore_works_or_waits(rig):
+    job = rig.job(gpu="512M")
+    script = "import sys, stock; stock.Stock(None).resume(int(sys.argv[1]))"
+    command = [sys.executable, "-c", script, str(job.pid)]
+    options = {"cwd": os.path.dirname(sys.modules[Stock.__module__].__file__)}
+    rig.ckpt("suspend", "--pid", job.pid)
+    subprocess.run(command, check=True, timeout=60, **options)
+    job.check()
+    rig.ckpt("resume", "--pid", job.pid)
+
+    rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path())
+    with subprocess.Popen(command, **options) as other:
+        time.sleep(2)
+        waited = other.poll() is None
+        rig.ckpt("recover", "--pid", job.pid)
+    assert waited
+    rig.assert_unharmed(job)
+
+
+def test_32_gib_job_needs_at_most_1_gib_of_host_memory(rig, record_property):
+    if shutil.disk_usage(rig.root).free < 36 * GIB:
+        pytest.skip("needs 36 GiB of disk")
+    job = rig.start(torch_job("random", "32"))
+    with watching_memory() as saving:
+        rig.stop(job)
+    with watching_memory() as restoring:
+        rig.restore()
+    wait_until(lambda: not rig.strays(), "ckpt to end")
+    extra = [max(saving) - saving[0], max(restoring) - memory_in_use()]
+    record_property("extra MiB to save, to restore:", [bytes >> 20 for bytes in extra])
+    job.check()
+    assert max(extra) <= GIB

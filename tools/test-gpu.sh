@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
+# It needs a python3 with PyTorch, Transformers and pytest, and a GPU that nothing else uses.
+# With CKPT_BUILD set, it tests that tree instead of building one.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if ! nvidia-smi --list-gpus; then
+  echo "test-gpu: this machine has no usable NVIDIA GPU" >&2
+  exit 1
+fi
+[[ -n ${CKPT_BUILD:-} ]] || tools/build.sh
+CKPT_GPU=real exec python3 -m pytest --quiet --tb=short tests/e2e/test_gpu.py "$@"
