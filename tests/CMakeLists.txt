@@ -9,3 +9,24 @@ target_link_options(cuda PRIVATE "LINKER:-z,now,-z,relro")
 add_library(faults MODULE support/faults.cpp)
 set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 target_compile_options(faults PRIVATE -U_FORTIFY_SOURCE)
+
+find_package(GTest REQUIRED)
+find_library(rapidcheck_library rapidcheck REQUIRED)
+add_executable(unit_tests
+  core/agent/agent_test.cpp core/base/base_test.cpp core/codec/codec_test.cpp
+  core/format/format_test.cpp core/pipeline/pipeline_test.cpp core/process/process_test.cpp
+  io/storage_test.cpp)
+target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_io ckpt_process ckpt_ring
+  GTest::gmock GTest::gtest_main PkgConfig::zstd ${rapidcheck_library})
+target_compile_definitions(unit_tests PRIVATE
+  CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1")
+target_compile_options(unit_tests PRIVATE -Og)  # these are the slowest files to compile
+add_test(NAME unit COMMAND unit_tests)
+
+# Compiled in every build, so that it cannot rot; tools/fuzz.sh links and runs it.
+add_library(fuzz_targets OBJECT fuzz/fuzz.cpp)
+target_link_libraries(fuzz_targets PUBLIC ckpt_io ckpt_job)
+if(CKPT_SANITIZE MATCHES fuzzer)
+  add_executable(fuzz)
+  target_link_libraries(fuzz PRIVATE fuzz_targets -fsanitize=fuzzer)
+endif()

@@ -145,8 +145,8 @@ std::list<RingDrain> GpuJob::start_draining(ChunkStore& store) const {
   for (const CudaProcess* process : armed()) {
     const UniqueFd fd = agent_of(*process).ring_memory();
     if (!fd) continue;
-    Mapping memory = map_ring(fd.get());
-    if (ring_in(memory).capturing != 0)
+    RingMemory memory = map_ring(fd.get());
+    if (ring_in(*memory).capturing != 0)
       drains.emplace_back(std::move(memory), store, process->stream);
   }
   return drains;

@@ -66,7 +66,7 @@ Gpu describe(const DriverLibrary& nvml, Device device) {
 
 std::map<std::string, std::uint64_t> totals_of(const std::vector<GpuUse>& needs) {
   std::map<std::string, std::uint64_t> totals;
-  for (const GpuUse& need : needs) totals[need.uuid] += need.bytes;
+  for (const GpuUse& need : needs) totals[need.uuid] += need.bytes + kRestoreMarginBytes;
   return totals;
 }
 

@@ -13,6 +13,10 @@
 
 namespace ckpt {
 
+/// A process takes up to 8 MiB more of a GPU than NVML puts down to it (driver 580, whatever its
+/// size), and a Restore that lacks them fails for good.
+inline constexpr std::uint64_t kRestoreMarginBytes = 16 * kMiB;
+
 struct Gpu {
   GpuInfo info;
   std::string bus_id;  ///< As sysfs spells it.
@@ -28,7 +32,7 @@ struct Inventory {
   /// The memory that `pid` holds. Where NVML's PIDs are not ours, as in some containers, an upper
   /// bound.
   std::vector<GpuUse> use_of(pid_t pid) const;
-  /// A blocker per GPU that has less free than the sum of `needs` on it.
+  /// A blocker per GPU that has less free than the sum of `needs` on it, and their margins.
   std::vector<Blocker> shortages(const std::vector<GpuUse>& needs) const;
 
   std::string driver_version;

@@ -18,17 +18,17 @@ void rethrow_if_ended(const std::shared_future<void>& thread) {
 
 }  // namespace
 
-Mapping map_ring(int fd) {
+RingMemory map_ring(int fd) {
   const int seals = ::fcntl(fd, F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || file_size(fd, "the ring") != Ring::kBytes) {
     throw broken_ring();
   }
-  return Mapping::shared(fd, Ring::kBytes);
+  return std::make_shared<Mapping>(Mapping::shared(fd, Ring::kBytes));
 }
 
-RingDrain::RingDrain(Mapping memory, ChunkStore& store, std::uint32_t stream)
+RingDrain::RingDrain(RingMemory memory, ChunkStore& store, std::uint32_t stream)
     : memory_(std::move(memory)),
-      ring_(ring_in(memory_)),
+      ring_(ring_in(*memory_)),
       store_(store),
       stream_(stream),
       released_(ring_.released),
@@ -110,9 +110,9 @@ void RingFeed::load_from(std::uint64_t offset) {
                   window_bytes_);
 }
 
-void RingFeed::start(Mapping memory) {
+void RingFeed::start(RingMemory memory) {
   memory_ = std::move(memory);
-  ring_ = &ring_in(memory_);
+  ring_ = &ring_in(*memory_);
   take_over();
   thread_ = std::async(std::launch::async, [this] { run(); });
 }

@@ -11,8 +11,10 @@
 // Both classes pick up wherever a predecessor stopped, even one that was killed.
 namespace ckpt {
 
+using RingMemory = std::shared_ptr<Mapping>;
+
 /// Maps the memory of a ring, once it is sure that the job cannot shrink it.
-Mapping map_ring(int fd);
+RingMemory map_ring(int fd);
 inline agent::Ring& ring_in(const Mapping& memory) {
   return *reinterpret_cast<agent::Ring*>(memory.bytes().data());
 }
@@ -21,7 +23,7 @@ inline agent::Ring& ring_in(const Mapping& memory) {
 /// chunk and all earlier ones are written.
 class RingDrain {
  public:
-  RingDrain(Mapping memory, ChunkStore& store, std::uint32_t stream);
+  RingDrain(RingMemory memory, ChunkStore& store, std::uint32_t stream);
   /// Leaves what is not yet written in the ring.
   ~RingDrain();
 
@@ -34,7 +36,7 @@ class RingDrain {
   void run();
   void on_written(std::uint64_t number);
 
-  Mapping memory_;
+  RingMemory memory_;
   agent::Ring& ring_;
   ChunkStore& store_;
   const std::uint32_t stream_;
@@ -55,7 +57,7 @@ class RingFeed final : private ChunkOutlet {
            std::uint64_t image_bytes, std::size_t window_bytes);
   ~RingFeed() override;
 
-  void start(Mapping memory);
+  void start(RingMemory memory);
 
   void throw_if_failed();
   /// Every chunk has passed its check.
@@ -75,7 +77,7 @@ class RingFeed final : private ChunkOutlet {
   const std::uint64_t image_bytes_;
   const std::size_t window_bytes_;
   std::optional<StreamLoader> loader_;
-  Mapping memory_;
+  RingMemory memory_;
   agent::Ring* ring_ = nullptr;
   std::uint64_t next_ = 0;
   std::uint64_t rewinds_seen_ = 0;

@@ -9,14 +9,16 @@
 namespace ckpt {
 
 std::uint64_t Context::memory_budget() const {
-  return std::min(settings.host_memory.value_or(kStreamBytesMax), spare_memory(::getpid()));
+  // The ring and the pipeline's buffers take memory only as they are first used.
+  constexpr std::uint64_t kOwnBuffers = 256 * kMiB;
+  return std::min(settings.host_memory.value_or(kStreamBytesMax),
+                  minus_or_zero(spare_memory(::getpid()), kOwnBuffers));
 }
 
 std::size_t Context::read_ahead_bytes() const {
   // Together with the ring and the other buffers, the default stays below 1 GiB.
-  constexpr std::uint64_t kUsual = 640 * kMiB;
-  constexpr std::uint64_t kOtherBuffers = 320 * kMiB;
-  const std::uint64_t room = minus_or_zero(memory_budget(), kOtherBuffers);
+  constexpr std::uint64_t kUsual = 704 * kMiB;
+  const std::uint64_t room = memory_budget();
   return std::max(16 * kMiB, settings.host_memory ? room : std::min(kUsual, room / 2));
 }
 

@@ -38,7 +38,7 @@ struct Context {
   Report& report;
 
   Monitor& monitor() const { return pipeline.monitor(); }
-  /// The host memory that this command may take.
+  /// The host memory that this command may take, besides its fixed buffers.
   std::uint64_t memory_budget() const;
   /// How much of a GPU image to read ahead.
   std::size_t read_ahead_bytes() const;

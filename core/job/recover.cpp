@@ -193,7 +193,7 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
     next.write();
     journal = next;
   };
-  std::exception_ptr loss;
+  std::optional<Error> loss;
   try {
     gpu.restore(context.settings.wait_for_gpu, commit_to_resuming, nullptr);
   } catch (const Error& error) {
@@ -202,13 +202,13 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
         !std::all_of(journal.cuda.begin(), journal.cuda.end(),
                      [](const CudaProcess& process) { return is_viable(process.id); });
     if (error.outcome() != Outcome::kDied && !(died && error.outcome() == Outcome::kUndone)) throw;
-    loss = std::current_exception();
+    if (!died) loss = error;
   }
   context.monitor().begin_phase("unlock", "gpu");
   gpu.unlock();
   gpu.disarm();
+  if (loss) throw Error(*loss);
   gpu.expect_state(GpuState::kRunning);
-  if (loss) std::rethrow_exception(loss);
 }
 
 }  // namespace

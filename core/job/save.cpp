@@ -132,7 +132,9 @@ class Save {
     context_.report.stored_bytes = manifest_.stored_bytes();
   }
 
-  Compression compression() const { return compression_for(context_, destination_, expected_bytes_); }
+  Compression compression() const {
+    return compression_for(context_, destination_, expected_bytes_);
+  }
 
   std::unique_ptr<SnapshotWriter> create_destination() const {
     return context_.storage.create(request_.destination, journal_.id, request_.replace);
@@ -167,8 +169,7 @@ class Save {
     StoredChunks captured;
     std::optional<Error> not_running;
     {
-      ChunkStore store(context_.pipeline, first,
-                       spooled ? Compression::kNever : compression());
+      ChunkStore store(context_.pipeline, first, spooled ? Compression::kNever : compression());
       GpuJob gpu(context_.pipeline, survey_.cuda);
       std::optional<CriuDump> dump;
       captured.extents = capture(gpu, store, dump);

@@ -30,6 +30,17 @@ void check_not_in_hand(const Survey& survey, Blockers& blockers) {
   }
 }
 
+void check_way_back(const Survey& survey, Blockers& blockers) {
+  std::vector<GpuUse> margins;
+  for (const CudaProcess& process : survey.cuda) {
+    for (const GpuUse& use : process.memory) margins.push_back({use.uuid, 0});
+  }
+  if (survey.inventory.shortages(margins).empty()) return;
+  blockers.add({0, "the GPU is so full that the driver might not be able to put the job back",
+                fmt::format("Free {} of GPU memory for each of the job's processes.",
+                            format_size(kRestoreMarginBytes))});
+}
+
 // Why CRIU cannot dump a descriptor with this target, and the remedy.
 std::optional<std::pair<std::string, std::string>> undumpable(const std::string& target) {
   if (target == "anon_inode:[io_uring]") {
@@ -164,6 +175,7 @@ void survey_gpu_use(Survey& survey, Blockers& blockers) {
                              survey.inventory.use_of(id.pid),
                              static_cast<std::uint32_t>(survey.cuda.size())});
     }
+    check_way_back(survey, blockers);
   });
 }
 
@@ -239,7 +251,8 @@ DestinationFacts check_destination(const Context& context, const Path& location,
   return facts;
 }
 
-Compression compression_for(const Context& context, const DestinationFacts& destination, std::uint64_t bytes) {
+Compression compression_for(const Context& context, const DestinationFacts& destination,
+                            std::uint64_t bytes) {
   const Compression chosen = context.settings.compression;
   const bool tight = destination.free_bytes < bytes + bytes / 16;
   return chosen == Compression::kAuto && tight ? Compression::kAlways : chosen;

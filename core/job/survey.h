@@ -60,7 +60,8 @@ DestinationFacts check_destination(const Context& context, const Path& location,
                                    std::uint64_t bytes, Blockers& blockers);
 
 /// The user's choice, except that `auto` compresses all where the job would not fit otherwise.
-Compression compression_for(const Context& context, const DestinationFacts& destination, std::uint64_t bytes);
+Compression compression_for(const Context& context, const DestinationFacts& destination,
+                            std::uint64_t bytes);
 
 /// The manifest of a snapshot of the job as it is now, except for its streams and files.
 Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string& engine);

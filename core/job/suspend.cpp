@@ -55,7 +55,8 @@ void suspend(const Context& context, const SuspendRequest& request) {
   }
   DestinationFacts destination;
   if (request.destination) {
-    destination = check_destination(context, *request.destination, false, survey.gpu_bytes(), blockers);
+    destination =
+        check_destination(context, *request.destination, false, survey.gpu_bytes(), blockers);
   } else {
     check_room_in_ram(survey, "Suspend to disk with --to DIR, or raise the memory limit.",
                       blockers);
@@ -78,7 +79,8 @@ void suspend(const Context& context, const SuspendRequest& request) {
     GpuJob gpu(context.pipeline, survey.cuda);
     gpu.place_near(survey.inventory);
     if (request.destination) {
-      suspend_to_directory(context, survey, gpu, journal, compression_for(context, destination, survey.gpu_bytes()));
+      suspend_to_directory(context, survey, gpu, journal,
+                           compression_for(context, destination, survey.gpu_bytes()));
     } else {
       suspend_to_ram(context, survey, gpu, with_agent, request.keep_buffer);
     }

@@ -36,7 +36,8 @@ void ChunkStore::store(const Chunk& chunk, const Done& done) {
     const bool compress = should_compress();
     record = ChunkCodec::local().encode_record(chunk.bytes, compress, header,
                                                {buffer.get(), kRecordBytesMax});
-    if (compress && header.payload_bytes > 0) governor_.on_compressed(record.size(), Clock::now() - start);
+    if (compress && header.payload_bytes > 0)
+      governor_.on_compressed(record.size(), Clock::now() - start);
     monitor.trace().span(Stage::kCodec, compress ? "compress" : "hash", start);
   } catch (...) {
     tasks_.fail(std::current_exception());

@@ -23,7 +23,8 @@ class OrderedOutlet final : public ChunkOutlet {
   void commit(const Slot& slot, const Piece& piece) override {
     const Bytes chunk = piece.extent != nullptr ? slot.bytes : zero_chunk();
     const std::lock_guard lock(mutex_);
-    filled_[slot.ticket % filled_.size()] = {piece.offset, chunk.subspan(piece.skip(), piece.length)};
+    filled_[slot.ticket % filled_.size()] = {piece.offset,
+                                             chunk.subspan(piece.skip(), piece.length)};
     committed_.notify_one();
   }
 
@@ -35,7 +36,8 @@ class OrderedOutlet final : public ChunkOutlet {
   bool consume_oldest() {
     std::unique_lock lock(mutex_);
     auto& oldest = filled_[consumed_ % filled_.size()];
-    if (!committed_.wait_for(lock, kPollInterval, [&] { return !oldest.second.empty(); })) return false;
+    if (!committed_.wait_for(lock, kPollInterval, [&] { return !oldest.second.empty(); }))
+      return false;
     const auto [offset, bytes] = std::exchange(oldest, {});
     lock.unlock();
     consume_(offset, bytes);
@@ -59,7 +61,8 @@ StreamLoader::StreamLoader(Pipeline& pipeline, RecordSource& source, std::vector
     : pipeline_(pipeline), source_(source), pieces_(std::move(pieces)) {
   if (source_.is_immediate()) return;
   std::size_t total = 0;
-  for (const Piece& piece : pieces_) total += piece.extent != nullptr ? piece.extent->record.bytes : 0;
+  for (const Piece& piece : pieces_)
+    total += piece.extent != nullptr ? piece.extent->record.bytes : 0;
   if (total == 0) return;
   window_bytes = round_up(std::max(window_bytes, kRecordBytesMax), kRecordAlignment);
   window_ = Mapping::anonymous(std::min(window_bytes, total));
@@ -191,8 +194,7 @@ void StreamLoader::deliver(ChunkOutlet& outlet) {
   tasks_.throw_if_failed();
 }
 
-void load_in_order(StreamLoader& loader, unsigned slots,
-                   const Consumer& consume) {
+void load_in_order(StreamLoader& loader, unsigned slots, const Consumer& consume) {
   OrderedOutlet outlet(slots, consume);
   loader.deliver(outlet);
   outlet.flush();

@@ -188,7 +188,8 @@ std::vector<std::byte> without_controlling_terminals(Bytes tty_info) {
   try {
     for (const Bytes entry : criu_image::entries_of(tty_info)) {
       if (image.empty()) append(tty_info.first(criu_image::kMagicBytes));
-      const bool external = criu_image::numbers_in<2>(criu_image::message_in(entry))[2] == kExternalType;
+      const bool external =
+          criu_image::numbers_in<2>(criu_image::message_in(entry))[2] == kExternalType;
       const Bytes extra = external ? bytes_of(kNoSession) : Bytes();
       append(bytes_of(static_cast<std::uint32_t>(entry.size() - 4 + extra.size())));
       append(entry.subspan(4));

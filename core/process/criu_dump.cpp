@@ -96,7 +96,8 @@ std::size_t CriuDump::move_chunk(int from, int to) const {
   std::size_t moved = 0;
   while (moved < kChunkBytesMax) {
     if (cancelled_) throw os_error("read from CRIU", ECANCELED);
-    const ssize_t count = ::splice(from, nullptr, to, nullptr, kChunkBytesMax - moved, SPLICE_F_NONBLOCK);
+    const ssize_t count =
+        ::splice(from, nullptr, to, nullptr, kChunkBytesMax - moved, SPLICE_F_NONBLOCK);
     if (count == 0) break;
     if (count > 0) {
       moved += static_cast<std::size_t>(count);
@@ -111,7 +112,8 @@ std::size_t CriuDump::move_chunk(int from, int to) const {
 }
 
 // Copying out of one pipe is serial, so each chunk moves to a pipe of its own for a worker to read.
-void CriuDump::copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size) {
+void CriuDump::copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store,
+                         std::uint64_t& size) {
   widen(pipe.get());
   for (std::uint64_t sequence = 0;; ++sequence) {
     const auto part = std::make_shared<Pipe>(make_pipe());

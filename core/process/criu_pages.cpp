@@ -13,7 +13,7 @@
 namespace ckpt {
 namespace {
 
-using namespace criu_image;  // NOLINT(google-build-using-namespace)
+using namespace criu_image;
 
 constexpr std::uint64_t kPage = 4 * kKiB;
 
@@ -79,6 +79,10 @@ class Planner {
 
   MemoryPlan plan(CriuFiles& slimmer) {
     MemoryPlan memory;
+    // CRIU checks the build id in each mapped file's header.
+    for (const auto& [name, areas] : file_areas_) {
+      for (const FileArea& area : areas) memory.file_pages[paths_[area.file]] = {{0, 2 * kPage}};
+    }
     for (const auto& [name, map] : pagemaps_) {
       PagesPlan division;
       std::vector<std::byte> image(map.head.begin(), map.head.end());
@@ -121,7 +125,9 @@ class Planner {
   static std::string shared_pagemap(std::uint64_t id) {
     return fmt::format("pagemap-shmem-{}.img", id);
   }
-  static bool is_shared(const std::string& pagemap) { return pagemap.starts_with("pagemap-shmem-"); }
+  static bool is_shared(const std::string& pagemap) {
+    return pagemap.starts_with("pagemap-shmem-");
+  }
 
   void read_file_table(const CriuFiles& files) {
     std::map<std::uint64_t, std::uint64_t> memory_of_inode;
@@ -166,7 +172,8 @@ class Planner {
         windows_[shared_pagemap(memory_of_memfd_[id])].push_back(shared);
       } else if ((status & ~(kHeap | kFilePrivate | kAnonymousPrivate)) == kRegular) {
         std::vector<Window>& windows = windows_[own];
-        if (windows.empty() || windows.back().end != begin) windows.push_back({begin, end, pid, begin});
+        if (windows.empty() || windows.back().end != begin)
+          windows.push_back({begin, end, pid, begin});
         windows.back().end = end;
       }
     }
@@ -192,7 +199,8 @@ class Planner {
     // CRIU lets forked processes share their equal pages again, which we would not.
     if (!is_shared(pagemap) && processes_with_window_at_[window.begin] > 1) return nullptr;
     const auto rseq = rseq_areas_.lower_bound(window.locate(pages));
-    return rseq != rseq_areas_.end() && *rseq < window.locate(pages) + pages.bytes ? nullptr : &window;
+    return rseq != rseq_areas_.end() && *rseq < window.locate(pages) + pages.bytes ? nullptr
+                                                                                   : &window;
   }
 
   std::map<std::uint64_t, std::string> paths_;  // by file id

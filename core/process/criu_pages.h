@@ -32,8 +32,8 @@ struct PagesPlan {
 struct MemoryPlan {
   /// The pages files that ckpt takes part in.
   std::map<std::string, PagesPlan> pages_files;
-  /// By path, the parts of mapped files that the job had changed in its memory. Writing such a
-  /// page makes the kernel read it first, and wait for it.
+  /// By path, the parts of mapped files that restoring will read: their headers, and the pages
+  /// that the job had changed in its memory, which the kernel reads before it lets them be written.
   std::map<std::string, std::vector<PageRun>> file_pages;
 };
 

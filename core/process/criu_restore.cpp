@@ -84,7 +84,8 @@ void kill_descendants() {
 }  // namespace
 
 CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
-                         Snapshot& snapshot, const Reattachment& attachments, std::size_t read_ahead_bytes)
+                         Snapshot& snapshot, const Reattachment& attachments,
+                         std::size_t read_ahead_bytes)
     : pipeline_(pipeline),
       snapshot_(snapshot),
       criu_(program, restore_options(directory, snapshot.manifest, attachments)) {
@@ -113,9 +114,8 @@ std::vector<Piece> CriuRestore::pieces_of(std::uint32_t stream) const {
 std::unique_ptr<StreamLoader> CriuRestore::start_loading(std::uint32_t stream,
                                                          const std::vector<PageRun>& runs,
                                                          std::size_t window_bytes) const {
-  return std::make_unique<StreamLoader>(
-      pipeline_, *snapshot_.chunks.records,
-      pieces_touching(pieces_of(stream), runs), window_bytes);
+  return std::make_unique<StreamLoader>(pipeline_, *snapshot_.chunks.records,
+                                        pieces_touching(pieces_of(stream), runs), window_bytes);
 }
 
 void CriuRestore::load_small_files() {
@@ -168,12 +168,13 @@ void CriuRestore::send_big_file(int pipe, const std::string& name) const {
   const std::vector<PageRun> whole = {{0, kStreamBytesMax}};
   const std::vector<PageRun>& runs = plan != plan_.pages_files.end() ? plan->second.by_criu : whole;
   bool open = true;
-  load_in_order(*start_loading(streams_.at(name), runs, kWindowBytes),
-                std::min(pipeline_.threads() + 1, kSlotsMax), [&](std::uint64_t offset, Bytes bytes) {
-                  for_each_overlap(runs, offset, bytes.size(), [&](const PageRun& run) {
-                    open = open && write_to_pipe(pipe, bytes.subspan(run.offset - offset, run.bytes), lend);
-                  });
-                });
+  load_in_order(
+      *start_loading(streams_.at(name), runs, kWindowBytes),
+      std::min(pipeline_.threads() + 1, kSlotsMax), [&](std::uint64_t offset, Bytes bytes) {
+        for_each_overlap(runs, offset, bytes.size(), [&](const PageRun& run) {
+          open = open && write_to_pipe(pipe, bytes.subspan(run.offset - offset, run.bytes), lend);
+        });
+      });
 }
 
 void CriuRestore::serve(const std::string& name) {
@@ -197,7 +198,8 @@ void CriuRestore::serve(const std::string& name) {
 void CriuRestore::fill_pages() {
   const Clock::time_point start = Clock::now();
   for (Filling& filling : fillings_) {
-    if (!filling.loader) filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
+    if (!filling.loader)
+      filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
     fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, pipeline_.threads());
   }
   pipeline_.monitor().trace().span(Stage::kCriu, "fill memory", start);

@@ -23,8 +23,8 @@ class CriuRestore {
 
   pid_t criu_pid() { return criu_.process().pid(); }
 
-  /// Calls `on_built` when the processes exist and have their memory; if it throws, or we die before then, CRIU takes
-  /// them down again.
+  /// Calls `on_built` when the processes exist and have their memory; if it throws, or we die
+  /// before then, CRIU takes them down again.
   void run(const std::function<void()>& on_built);
 
  private:
@@ -35,7 +35,8 @@ class CriuRestore {
   };
 
   std::vector<Piece> pieces_of(std::uint32_t stream) const;
-  std::unique_ptr<StreamLoader> start_loading(std::uint32_t stream, const std::vector<PageRun>& runs,
+  std::unique_ptr<StreamLoader> start_loading(std::uint32_t stream,
+                                              const std::vector<PageRun>& runs,
                                               std::size_t window_bytes) const;
   void load_small_files();
   void plan_filling(std::size_t read_ahead_bytes);

@@ -86,7 +86,7 @@ def test_full_gpu(rig, reference, record_property):
     needed = rig.ckpt("status", "--pid", reference.pid)["processes"][0]["gpu_bytes"]
     rig.ckpt("suspend", "--pid", reference.pid)
     # From too little room to enough. The first try that ckpt lets through must work.
-    for extra in (-1024, -16, 0, 4, 16, 64, 256, 1024):
+    for extra in (-1024, 0, 8, 16, 24, 64, 1024):
         hog = rig.start([sys.executable, "-c", HOG, needed + (extra << 20)])
         outcome = rig.ckpt("resume", "--pid", reference.pid, code=None)
         hog.end()

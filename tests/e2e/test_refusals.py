@@ -177,12 +177,19 @@ def test_a_full_gpu_is_refused_before_the_driver_is_asked(rig, command):
     else:
         rig.ckpt("suspend", "--pid", job.pid, "--engine", "stream")
     again = [command, *(["--from", rig.path()] if command == "restore" else ["--pid", job.pid])]
-    rig.set("occupied", FULL - (30 << 20))
-    rig.ckpt(*again, code=3).says("30.0 MiB of GPU memory free", "--wait-gpu")
+    rig.set("occupied", FULL - (47 << 20))  # enough for what NVML says that the job holds
+    rig.ckpt(*again, code=3).says("47.0 MiB of GPU memory free", "--wait-gpu")
     assert "Restore" not in rig.driver_calls()
     threading.Timer(0.5, rig.set, ["occupied", 0]).start()
     rig.ckpt(*again, "--wait-gpu", "20s")
     rig.assert_unharmed(job)
+
+
+def test_a_gpu_too_full_to_return_to_is_not_left(rig):
+    job = rig.job()
+    rig.set("occupied", FULL - (54 << 20))
+    rig.ckpt("suspend", "--pid", job.pid, code=3).says("so full")
+    assert_untouched(rig, job)
 
 
 @pytest.mark.parametrize("host_mem", ["1G", "0"])

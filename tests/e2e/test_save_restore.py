@@ -178,7 +178,7 @@ def test_auto_uses_the_driver_engine_if_the_self_test_fails_and_remembers(rig):
 def test_a_self_test_that_cannot_run_is_not_held_against_the_driver(rig):
     rig.set("driver", "590.crowded")
     job = rig.job()
-    rig.set("total", 48 << 20)
+    rig.set("total", 72 << 20)
     assert "could not run" in rig.save(job).stderr
     rig.set("total", 1 << 30)
     assert rig.save(job, "--force")["engine"] == "stream"

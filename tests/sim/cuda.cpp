@@ -205,7 +205,7 @@ class Context {
   int restore() {
     const std::uint64_t size = used_ + kContextBytes;
     if (lost_) return kOperatingSystem;
-    lost_ = size > free_bytes();
+    lost_ = size + kHiddenBytes > free_bytes();
     if (lost_) return kOutOfMemory;
     open_device();
     std::vector<Range> copies = copies_for(size);
@@ -261,7 +261,6 @@ int ask(pid_t pid, Call call, int argument, int* answer = nullptr) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming): NVIDIA's names
 extern "C" {
 
 int cuInit(unsigned /*flags*/) {
@@ -309,6 +308,5 @@ int cuCheckpointProcessGetRestoreThreadId(int pid, int* thread) {
   return ask(pid, kGetThread, 0, thread);
 }
 }
-// NOLINTEND(readability-identifier-naming)
 
 }  // namespace sim

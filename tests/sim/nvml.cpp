@@ -21,7 +21,6 @@ int answer(const std::string& text, char* into, unsigned size) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming): NVIDIA's names
 extern "C" {
 
 int nvmlInit_v2() { return sim::has("") ? 0 : 9; }
@@ -67,4 +66,3 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void* /*device*/, unsigned* count,
   return 0;
 }
 }
-// NOLINTEND(readability-identifier-naming)

@@ -28,6 +28,9 @@ namespace sim {
 /// What a context costs besides the job's allocations.
 inline constexpr std::uint64_t kContextBytes = 5 * 1024 * 1024 + 12345;
 
+/// What each process takes of the GPU beyond what NVML puts down to it.
+inline constexpr std::uint64_t kHiddenBytes = std::uint64_t{7} << 20U;
+
 inline std::filesystem::path directory() {
   const char* path = std::getenv("SIM_GPU_DIR");
   return path != nullptr ? path : "/nonexistent";
@@ -65,7 +68,7 @@ inline std::map<unsigned, std::uint64_t> users() {
 
 inline std::uint64_t free_bytes() {
   std::uint64_t used = number("occupied");
-  for (const auto& [pid, bytes] : users()) used += bytes;
+  for (const auto& [pid, bytes] : users()) used += bytes + kHiddenBytes;
   return used < total_bytes() ? total_bytes() - used : 0;
 }
 

@@ -92,7 +92,8 @@ bool fails(const std::string& function, const std::string& path, const std::stri
   static std::atomic<long> count = 0;
   const std::string fault = setting("FAULT");
   const int error_number = fault == "ENOSPC" ? ENOSPC : fault == "EIO" ? EIO : 0;
-  if (foreground == 0 || !path.starts_with(setting("FAULT_PATH")) || (error_number != 0 && !path.starts_with('/'))) {
+  if (foreground == 0 || !path.starts_with(setting("FAULT_PATH")) ||
+      (error_number != 0 && !path.starts_with('/'))) {
     return false;
   }
   record(function + " " + path + (second.empty() ? "" : " " + second) + "\n");

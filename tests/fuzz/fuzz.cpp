@@ -1,0 +1,156 @@
+// libFuzzer targets for everything that parses what ckpt did not just write itself. CKPT_FUZZ names
+// the target. Where a checksum guards a parser, the target supplies the right one.
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <map>
+
+#include "core/base/log.h"
+#include "core/codec/chunk_codec.h"
+#include "core/format/index.h"
+#include "core/gpu/ring_transfer.h"
+#include "core/job/journal.h"
+#include "core/pipeline/memory_pack.h"
+#include "core/process/attachments.h"
+#include "core/process/criu.h"
+#include "core/process/criu_pages.h"
+#include "io/salvage.h"
+
+namespace ckpt {
+namespace {
+
+using Data = std::vector<std::byte>;
+
+void require(bool condition) {
+  if (!condition) std::abort();
+}
+
+std::string as_text(Bytes input) {
+  return {reinterpret_cast<const char*>(input.data()), input.size()};
+}
+
+Pipeline& pipeline() {
+  static auto* const kPipeline = new Pipeline(*new Monitor(), 1);
+  return *kPipeline;
+}
+
+void fuzz_manifest(Bytes input) {
+  std::string text = as_text(input);
+  const std::string key = R"("checksum": ")";
+  const std::size_t at = text.find(key);
+  if (at != std::string::npos && at + key.size() + 32 <= text.size()) {
+    text.replace(at + key.size(), 32, 32, '0');
+    text.replace(at + key.size(), 32, to_hex(hash_of(text_bytes(text))));
+  }
+  const Manifest manifest = parse_manifest(text, "manifest");
+  require(parse_manifest(serialize_manifest(manifest), "manifest") == manifest);
+}
+
+void fuzz_index(Bytes input) {
+  constexpr std::uint64_t kSize = 64 * kMiB;
+  const Manifest manifest{.streams = std::vector<StreamInfo>(64, {.bytes = kSize}),
+                          .packs = {{"", kSize}},
+                          .index_hash = hash_of(input)};
+  const std::vector<Extent> extents = parse_index(input, manifest, "index");
+  std::uint64_t end = 0;
+  for (const Piece& piece : resolve_pieces(extents_of_stream(extents, 0), kSize)) {
+    require(piece.offset == std::exchange(end, end + piece.length));
+    require(piece.extent == nullptr || piece.skip() + piece.length <= piece.extent->length);
+  }
+  require(end == kSize);
+}
+
+void fuzz_codec(Bytes input) {
+  if (input.size() < 4) return;
+  Data plain(load<std::uint32_t>(input) % (kChunkBytesMax + 1));
+  static_cast<void>(ChunkCodec::local().decompress(input, plain));
+
+  Data payload(input.size());
+  Data decoded(input.size());
+  if (const auto size = ChunkCodec::local().compress(input, payload)) {
+    require(ChunkCodec::local().decompress(Bytes(payload).first(*size), decoded));
+    require(std::equal(decoded.begin(), decoded.end(), input.begin()));
+  }
+}
+
+void fuzz_pack(Bytes input) {
+  Data pack(input.begin(), input.end());
+  for (std::size_t at = 0; at + sizeof(RecordHeader) <= pack.size(); at += kRecordAlignment) {
+    const MutableBytes header = MutableBytes(pack).subspan(at);
+    constexpr std::size_t kChecked = offsetof(RecordHeader, header_check);
+    store(header.subspan(kChecked), hash_of(header.first(kChecked)).low);
+  }
+  const UniqueFd file(::memfd_create("pack", MFD_CLOEXEC));
+  write_all(file.get(), pack, "pack");
+  PackIo io(IoMode::kSync, pipeline().monitor(), {});
+  const StoredChunks chunks = scan_packs(io, {"/proc/self/fd/" + std::to_string(file.get())});
+  for (const Extent& extent : chunks.extents) pipeline().read_chunk(*chunks.records, extent);
+}
+
+// The input is the ring's header as a hostile job left it.
+void fuzz_ring(Bytes input) {
+  static const auto kMemory = std::make_shared<Mapping>(Mapping::anonymous(agent::Ring::kBytes));
+  const MutableBytes header = kMemory->bytes().first(sizeof(agent::Ring));
+  const auto reset = [&] {
+    std::fill(header.begin(), header.end(), std::byte{0});
+    std::copy_n(input.begin(), std::min(input.size(), header.size()), header.begin());
+  };
+  MemoryPack pack;
+  ChunkStore store(pipeline(), pack, Compression::kNever);
+  store.store({0, 100, 0, text_bytes("state")});
+  const std::vector<Extent> extents = store.drain();
+  {
+    reset();
+    RingFeed feed(pipeline(), pack, extents, 200, 0);
+    feed.start(kMemory);
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  reset();
+  const RingDrain drain(kMemory, store, 0);
+  std::this_thread::sleep_for(std::chrono::microseconds(200));
+}
+
+void fuzz_criu(Bytes input) {
+  parse_file_request(input);
+  telling_log_line(as_text(input));
+  without_controlling_terminals(input);
+
+  const std::string text = as_text(input);
+  CriuFiles files;
+  std::size_t start = 0;
+  for (const char* name : {"pagemap-1.img", "mm-1.img", "core-1.img", "files.img", "memfd.img",
+                           "pagemap-shmem-1.img"}) {
+    if (start > text.size()) break;
+    const std::size_t end = std::min(text.find("NEXT", start), text.size());
+    files[name] = Data(input.data() + start, input.data() + end);
+    start = end + 4;
+  }
+  plan_memory(files);
+}
+
+void fuzz_text(Bytes input) {
+  const std::string text = as_text(input);
+  parse_size(text);
+  parse_duration(text);
+  require(printable(printable(text)) == printable(text));
+  if (const auto journal = parse_journal(text)) {
+    require(parse_journal(serialize_journal(*journal)).has_value());
+  }
+}
+
+}  // namespace
+}  // namespace ckpt
+
+extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
+  static const auto kTarget = std::map<std::string, void (*)(ckpt::Bytes)>{
+      {"manifest", ckpt::fuzz_manifest}, {"index", ckpt::fuzz_index}, {"codec", ckpt::fuzz_codec},
+      {"pack", ckpt::fuzz_pack},         {"ring", ckpt::fuzz_ring},   {"criu", ckpt::fuzz_criu},
+      {"text", ckpt::fuzz_text}}.at(std::getenv("CKPT_FUZZ"));
+  try {
+    kTarget({data, size});
+  } catch (const ckpt::Error&) {
+    // refusing bad input is right
+  }
+  return 0;
+}

@@ -1,0 +1,129 @@
+#include <fcntl.h>
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include "core/codec/chunk_codec.h"
+#include "core/pipeline/verify.h"
+#include "io/directory_writer.h"
+#include "io/layout.h"
+#include "io/local_storage.h"
+#include "tests/support/streams.h"
+
+namespace ckpt {
+namespace {
+
+using testing::HasSubstr;
+
+const char* const kId = "00000000000000aa";
+
+Manifest manifest_for(const Data& stream) {
+  return {.processes = {{.pid = 1}}, .streams = {{.bytes = stream.size()}}};
+}
+
+void overwrite(const Path& file, std::uint64_t offset, Bytes bytes) {
+  ASSERT_EQ(::pwrite(open_file(file, O_WRONLY).get(), bytes.data(), bytes.size(),
+                     static_cast<off_t>(offset)),
+            static_cast<ssize_t>(bytes.size()));
+}
+
+class StorageTest : public PipelineTest {
+ protected:
+  Scratch scratch_;
+  Path location_ = scratch_ / "snap";
+  LocalStorage storage_{IoMode::kAuto, monitor_, pipeline_.records().memory()};
+  const Data& stream_ = mixed_stream();
+};
+
+TEST_F(StorageTest, RoundTripsAcrossManyPacksInEveryMode) {
+  for (const IoMode mode : {IoMode::kAuto, IoMode::kSync}) {
+    for (const Path& parent : {scratch_.path(), Path("/dev/shm")}) {
+      const Scratch place(parent);
+      PackIo io(mode, monitor_, pipeline_.records().memory());
+      DirectoryWriter writer(io, place / "snap", kId, false, 512 * kKiB);
+      const std::vector<Extent> extents = store_all(writer, stream_);
+      EXPECT_FALSE(std::filesystem::exists(place / "snap"));
+      Manifest manifest = manifest_for(stream_);
+      writer.commit(manifest, extents);
+      EXPECT_GE(manifest.packs.size(), 3U);
+
+      LocalStorage storage(mode, monitor_, {});
+      Snapshot snapshot = storage.open(place / "snap", Storage::Trust::kMustBeOurs);
+      EXPECT_EQ(snapshot.manifest, manifest);
+      verify_snapshot(pipeline_, snapshot);
+      EXPECT_TRUE(load_all(*snapshot.chunks.records, snapshot.chunks.extents, stream_.size()) ==
+                  stream_);
+    }
+  }
+}
+
+TEST_F(StorageTest, VerifyReadsEvenTheRecordsOfZeros) {
+  const Data zeros(300'000);
+  const auto writer = storage_.create(location_, kId, false);
+  Manifest manifest = manifest_for(zeros);
+  writer->commit(manifest, store_all(*writer, zeros));
+  overwrite(location_ / manifest.packs[0].name, 5000, text_bytes("x"));
+  Snapshot snapshot = storage_.open(location_, Storage::Trust::kAnyOwner);
+  EXPECT_THAT(failure_of([&] { verify_snapshot(pipeline_, snapshot); }), HasSubstr("byte 4096"));
+}
+
+TEST_F(StorageTest, ASnapshotThatAppearsMeanwhileIsNotReplaced) {
+  const auto writer = storage_.create(location_, kId, false);
+  scratch_.put("snap/manifest.json", "theirs");
+  Manifest manifest = manifest_for({});
+  EXPECT_THAT(failure_of([&] { writer->commit(manifest, {}); }), HasSubstr("publish"));
+  storage_.clean_up(location_, kId);
+  EXPECT_EQ(read_text(location_ / kManifestName), "theirs");
+  EXPECT_THAT(list_directory(scratch_.path()), testing::ElementsAre("snap"));
+}
+
+TEST_F(StorageTest, SalvageReadsPastHolesAndPrefersTheIntactCopy) {
+  const std::vector<Extent> extents = store_all(*storage_.create(location_, kId, false), stream_);
+  const Path pack = staging_path(location_, kId) / pack_file_name(kId, "00000");
+  overwrite(pack, extents[2].record.offset, Data(extents[2].record.bytes));  // never written
+  overwrite(pack, extents[4].record.offset + 8192, Data(kRecordAlignment));  // torn
+
+  // The first file has no room, and the second ends within a record.
+  const Path rescue = storage_.rescue_path(location_, kId);
+  std::ofstream(rescue) << read_text(pack)->substr(extents[5].record.offset, 5000);
+  const auto sink = storage_.open_rescue({{scratch_ / "none", 0}, {rescue, kGiB}});
+  ChunkStore store(pipeline_, *sink, Compression::kNever);
+  for (const Extent& lost : {extents[2], extents[4]}) {
+    store.store({0, lost.offset, lost.sequence, Bytes(stream_).subspan(lost.offset, lost.length)});
+  }
+  store.drain();
+
+  const StoredChunks found = storage_.salvage({location_}, kId, {});
+  EXPECT_EQ(found.extents.size(), extents.size());
+  EXPECT_TRUE(load_all(*found.records, found.extents, stream_.size()) == stream_);
+}
+
+TEST_F(StorageTest, ADuplicateRecordStandsForItsOriginal) {
+  const Data chunk = synthetic(Content::kBf16, 50'000);
+  const auto sink = storage_.open_rescue({{scratch_ / "pack", kGiB}});
+  RecordHeader duplicate{.encoding = Encoding::kDuplicate,
+                         .length = 50'000,
+                         .offset = 50'000,
+                         .sequence = 1,
+                         .hash = hash_of(chunk)};
+  Data buffer(kRecordAlignment);
+  sink->write(seal_record(duplicate, buffer), [](auto, auto) {});
+  store_all(*sink, chunk);
+
+  const StoredChunks found = storage_.salvage({}, kId, {scratch_ / "pack"});
+  const Data& twice = load_all(*found.records, found.extents, 100'000);
+  EXPECT_TRUE(std::equal(chunk.begin(), chunk.end(), &twice[50'000]));
+}
+
+// If this fails, snapshots that users have stored no longer open.
+TEST_F(StorageTest, TheGoldenSnapshotOfFormat1StillOpens) {
+  Snapshot snapshot = storage_.open(CKPT_GOLDEN_SNAPSHOT, Storage::Trust::kAnyOwner);
+  verify_snapshot(pipeline_, snapshot);
+  const StreamInfo& image = snapshot.manifest.streams.at(0);
+  EXPECT_EQ(image.kind, StreamKind::kGpuImage);
+  const Data& bytes = load_all(*snapshot.chunks.records,
+                               extents_of_stream(snapshot.chunks.extents, 0), image.bytes);
+  EXPECT_EQ(to_hex(hash_of(bytes)), "840d013a02c4927aa1d3daa5943e4fb2");
+}
+
+}  // namespace
+}  // namespace ckpt

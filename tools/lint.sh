@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Checks the formatting and runs the linters. Any warning is an error.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tools/setup/install-deps.sh --lint
+files() { git ls-files --cached --others --exclude-standard "$@"; }
+
+files '*.cpp' '*.h' | xargs clang-format --dry-run --Werror
+files '*.sh' .ci/run | xargs shellcheck
+files '*.py' | xargs .deps/lint/bin/ruff check --quiet
+files '*.py' | xargs .deps/lint/bin/ruff format --check --quiet
+files '*.py' ':!tests' | xargs .deps/lint/bin/mypy --strict --ignore-missing-imports --no-error-summary
+
+cmake --preset release --log-level=WARNING >/dev/null
+files '*.cpp' | xargs -P "$(nproc)" -n 1 clang-tidy -p build/release --quiet 2> >(grep -v ' generated\.$' >&2)
+echo "Lint passed"

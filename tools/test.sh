@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Sets up, builds, and runs every test that needs no GPU. The end-to-end tests skip without root.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tools/build.sh
+ctest --test-dir build/release --output-on-failure
+/usr/bin/python3 -m pytest --quiet tests/e2e
