@@ -12,7 +12,7 @@ constexpr std::size_t kRunBytes = 256;
 constexpr std::size_t kSampleBytes = kRuns * kRunBytes;
 constexpr float kWorthwhileBits = 7.8F;
 // A layout with more planes or a rotation must be better by more than the sample's noise.
-constexpr float kMarginBits = 0.03F;
+constexpr float kMarginBits = 0.1F;
 
 using Histogram = std::array<std::uint16_t, 256>;
 using Sample = std::array<std::byte, kSampleBytes>;
@@ -83,8 +83,8 @@ float rate(Guess& guess, const PositionCounts& positions) {
     }
     const float plane_bits = entropy(counts, kSampleBytes / width);
     guess.gains[plane] = plane_bits < kWorthwhileBits;
-    // Huffman codes spend at least a bit per byte. Each coded plane also costs time.
-    bits += guess.gains[plane] ? std::max(plane_bits, 1.0F) + kMarginBits : 8;
+    // Huffman codes spend at least a bit per byte.
+    bits += guess.gains[plane] ? std::max(plane_bits, 1.0F) : 8;
   }
   return bits / static_cast<float>(width);
 }

@@ -78,8 +78,9 @@ std::vector<Journal> Journal::all() {
 
 std::optional<Journal> Journal::find(pid_t pid) {
   for (const Journal& journal : all()) {
-    const bool member = std::any_of(journal.processes.begin(), journal.processes.end(),
-                                    [&](ProcessId id) { return id.pid == pid && is_alive(id); });
+    const bool member =
+        std::any_of(journal.processes.begin(), journal.processes.end(),
+                    [&](ProcessId other) { return other.pid == pid && is_alive(other); });
     if (member || (journal.root == pid && !journal.is_obsolete())) return journal;
   }
   return std::nullopt;

@@ -69,7 +69,9 @@ class Rig(contextlib.ExitStack):
 
     def job(self, **options):
         job = self.start(self.sample_command(**options), ready=1 + options.get("children", 0))
-        assert options.get("gpu") == 0 or ["on", "the", "GPU"] in [r[2:] for r in job.lines("ready")]
+        assert options.get("gpu") == 0 or ["on", "the", "GPU"] in [
+            r[2:] for r in job.lines("ready")
+        ]
         return job
 
     def spawn(self, *arguments, env=None, fault=None, prefix=(), **popen):

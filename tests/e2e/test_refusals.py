@@ -109,8 +109,12 @@ def test_check_lists_every_blocker_with_its_pid_and_remedy(rig):
     job = rig.start([sys.executable, "-c", UNDUMPABLE_JOB, "io_uring"])
     os.kill(job.pid, signal.SIGSTOP)
     wait_until(lambda: process_state(job.pid) == "T", "the job to stop")
-    blockers = rig.ckpt("check", "--pid", job.pid, "--to", job.log, "--criu", "/none", code=3)["blockers"]
-    for word, blocker in zip(["CRIU", "SIGSTOP", "io_uring", "not a directory"], blockers, strict=True):
+    blockers = rig.ckpt("check", "--pid", job.pid, "--to", job.log, "--criu", "/none", code=3)[
+        "blockers"
+    ]
+    for word, blocker in zip(
+        ["CRIU", "SIGSTOP", "io_uring", "not a directory"], blockers, strict=True
+    ):
         assert word in blocker["message"]
         assert blocker["remedy"]
     assert [blocker.get("pid") for blocker in blockers] == [None, job.pid, job.pid, None]

@@ -151,7 +151,9 @@ def test_shared_memory_and_zeroed_file_pages_come_back(rig):
 @pytest.mark.parametrize(("denied", "notice"), [("uring", "io_uring"), ("direct", "O_DIRECT")])
 def test_a_denied_fast_path_falls_back_and_says_so_once(rig, denied, notice):
     job = rig.job()
-    assert rig.stop(job, fault={"FAULT_DENY": denied}).stderr.count(notice) == 1 + (denied == "uring")
+    assert rig.stop(job, fault={"FAULT_DENY": denied}).stderr.count(notice) == 1 + (
+        denied == "uring"
+    )
     assert rig.ckpt("verify", rig.path(), fault={"FAULT_DENY": denied}).stderr.count("ckpt:") == 1
     rig.restore()
     job.check()
@@ -319,6 +321,8 @@ def test_the_installed_tree_works_after_a_move(rig):
     moved = Path(shutil.move(rig.path("a"), rig.path("b c")))
     job = rig.job()
     ckpt = moved / "bin/ckpt"
-    subprocess.run([ckpt, "save", "--pid", str(job.pid), "--to", rig.path()], env=rig.env, check=True)
+    subprocess.run(
+        [ckpt, "save", "--pid", str(job.pid), "--to", rig.path()], env=rig.env, check=True
+    )
     libraries = subprocess.run(["ldd", ckpt], capture_output=True, text=True, check=True).stdout
     assert f"{moved}/bin/../lib/ckpt/liburing" in libraries

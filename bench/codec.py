@@ -1,0 +1,91 @@
+"""The codec on real weights, on one core, beside zstd level 1 and ZipNN.
+
+Needs `pip install zipnn huggingface_hub safetensors`, and a build in build/release.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+
+KERNEL_BENCH = Path(__file__).parents[1] / "build/release/bin/kernel_bench"
+RUNS = 5
+
+
+def weights(model: str) -> list[torch.Tensor]:
+    return list(load_file(hf_hub_download(model, "model.safetensors")).values())
+
+
+def as_bytes(tensors: list[torch.Tensor]) -> bytes:
+    return b"".join(t.flatten().view(torch.uint8).numpy().tobytes() for t in tensors)
+
+
+def inputs() -> dict[str, bytes]:
+    smol = weights("HuggingFaceTB/SmolLM2-135M-Instruct")
+    gpt2 = weights("openai-community/gpt2")
+    fp8 = [(t.float() * (448 / t.float().abs().max())).to(torch.float8_e4m3fn) for t in smol]
+    return {
+        "bf16": as_bytes(smol),
+        "fp32": as_bytes(gpt2),
+        "fp16": as_bytes([t.half() for t in gpt2]),
+        "fp8": as_bytes(fp8),
+        "random": os.urandom(256 << 20),
+    }
+
+
+def ours(name: str, data: bytes) -> dict[str, tuple[float, float]]:
+    """Ratio and median GB/s, for encode, decode and zstd."""
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, name)
+        path.write_bytes(data)
+        flags = ["--benchmark_format=json", f"--benchmark_repetitions={RUNS}"]
+        report = json.loads(subprocess.check_output([str(KERNEL_BENCH), *flags, str(path)]))
+    return {
+        row["name"].partition("/")[0]: (row["ratio"], row["bytes_per_second"] / 1e9)
+        for row in report["benchmarks"]
+        if row.get("aggregate_name") == "median"
+    }
+
+
+def zipnn(data: bytes) -> tuple[float, float, float]:
+    """Ratio, and median GB/s each way. Like Google Benchmark, it counts CPU time."""
+    if not hasattr(torch.jit, "script"):  # ZipNN decorates a function that it does not use here
+        torch.jit.script = lambda function: function
+    from zipnn import ZipNN
+
+    codec = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=1)
+    encode, decode = [], []
+    for _ in range(RUNS):
+        scratch = bytearray(data)  # ZipNN reorders its input in place
+        start = time.process_time()
+        packed = codec.compress(scratch)
+        middle = time.process_time()
+        unpacked = codec.decompress(packed)
+        decode.append(len(data) / (time.process_time() - middle) / 1e9)
+        encode.append(len(data) / (middle - start) / 1e9)
+        if bytes(unpacked) != data:
+            raise RuntimeError("ZipNN did not return its input")
+    return len(data) / len(packed), statistics.median(encode), statistics.median(decode)
+
+
+def main() -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    print("| Data | Codec | Ratio | Encode GB/s | Decode GB/s |\n|---|---|---|---|---|")
+    for name, data in inputs().items():
+        found = ours(name, data)
+        ratio, rate = found["encode"]
+        print(f"| {name} | ckpt | {ratio:.3f} | {rate:.2f} | {found['decode'][1]:.2f} |")
+        print("| | zstd level 1 | {:.3f} | {:.2f} | |".format(*found["zstd"]))
+        if name == "bf16":
+            print("| | ZipNN | {:.3f} | {:.2f} | {:.2f} |".format(*zipnn(data)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
