@@ -52,7 +52,7 @@ class Job:
     def __init__(self, command: Sequence[object], log: Path, **popen: Any) -> None:
         self.log = log
         with log.open("ab") as output:
-            defaults = {
+            defaults: dict[str, Any] = {
                 "stdin": subprocess.DEVNULL,
                 "stdout": output,
                 "stderr": output,

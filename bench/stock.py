@@ -1,4 +1,4 @@
-"""The baseline: the driver's own checkpoint calls, as cuda-checkpoint makes them, and plain CRIU."""
+"""The baseline: the driver's checkpoint calls, as cuda-checkpoint makes them, and plain CRIU."""
 
 import ctypes
 import os
@@ -23,7 +23,8 @@ class Stock:
             self._call(f"cuCheckpointProcess{step}", pid, ctypes.create_string_buffer(64))
 
     def _run_criu(self, directory: Path, *arguments: str) -> None:
-        command = [self._criu, *arguments, "--images-dir", directory, "--libdir", directory]
+        places = ["--images-dir", str(directory), "--libdir", str(directory)]
+        command = [str(self._criu), *arguments, *places]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             raise RuntimeError(f"CRIU failed:\n{result.stderr}")

@@ -27,8 +27,9 @@ class SnapshotDirectory {
 
   Manifest read_manifest() const {
     const std::vector<std::string> names = list_directory(location_);
-    if (std::none_of(names.begin(), names.end(), [](const std::string& name) {
-          return name == kManifestName || is_data_file_name(name);
+    if (std::none_of(names.begin(), names.end(), [&](const std::string& name) {
+          return name == kManifestName ||
+                 (is_data_file_name(name) && !is_leftover(location_, name));
         })) {
       throw no_snapshot();
     }
@@ -71,8 +72,7 @@ class SnapshotDirectory {
   struct stat checked_status(const UniqueFd& fd, const Path& path) const {
     struct stat status {};
     if (::fstat(fd.get(), &status) != 0) throw os_error("examine " + path.string(), errno);
-    const bool foreign = status.st_uid != 0 && status.st_uid != ::geteuid();
-    if (trust_ == Storage::Trust::kMustBeOurs && (foreign || (status.st_mode & 022U) != 0)) {
+    if (trust_ == Storage::Trust::kMustBeOurs && !is_ours(status)) {
       throw Error(
           Outcome::kRefused,
           fmt::format("another user could have written {} (owner {}, mode {:o}), and restoring a "

@@ -1,12 +1,13 @@
 #include "io/layout.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
+#include <unistd.h>
 
 namespace ckpt {
 namespace {
 
 constexpr const char* kStagingPrefix = ".ckpt-partial-";
+constexpr std::size_t kIdDigits = 16;
 
 }  // namespace
 
@@ -17,13 +18,24 @@ std::string pack_file_name(const std::string& id, const std::string& label) {
 std::string index_file_name(const std::string& id) { return id + ".index"; }
 
 bool is_data_file_name(const std::string& name, const std::string& id) {
-  constexpr std::size_t kIdDigits = 16;
   return name.find_first_not_of("0123456789abcdef") == kIdDigits && name.starts_with(id) &&
          (name.ends_with(".pack") || name.ends_with(".index"));
 }
 
 bool is_ignorable_name(const std::string& name) {
   return name == "lost+found" || name.starts_with(kStagingPrefix);
+}
+
+bool is_leftover(const Path& location, const std::string& name) {
+  // Publishing ends by moving the manifest out of the staging directory.
+  return is_data_file_name(name) &&
+         ::access((staging_path(location, name.substr(0, kIdDigits)) / kManifestName).c_str(),
+                  F_OK) == 0 &&
+         ::access((location / kManifestName).c_str(), F_OK) != 0;
+}
+
+bool is_ours(const struct stat& status) {
+  return (status.st_uid == 0 || status.st_uid == ::geteuid()) && (status.st_mode & 022U) == 0;
 }
 
 bool is_mount_point(const Path& location) {

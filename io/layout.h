@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <string>
 
 #include "core/base/file.h"
@@ -16,6 +18,11 @@ std::string index_file_name(const std::string& id);
 bool is_data_file_name(const std::string& name, const std::string& id = "");
 /// Entries that make a directory no less empty: lost+found, and our own staging directories.
 bool is_ignorable_name(const std::string& name);
+
+/// Whether `name` in `location` is what a save that was cut short by a crash had moved there.
+bool is_leftover(const Path& location, const std::string& name);
+/// Whether nobody but root and we can have written the file.
+bool is_ours(const struct stat& status);
 
 /// Whether `location` is a directory that rename(2) cannot replace.
 bool is_mount_point(const Path& location);

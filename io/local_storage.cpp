@@ -31,7 +31,8 @@ std::optional<Blocker> occupant_of(const Path& location, bool replace) {
   }
   bool has_snapshot = false;
   for (const std::string& entry : list_directory(location)) {
-    if (is_ignorable_name(entry) && is_mount_point(location)) continue;
+    if ((is_ignorable_name(entry) || is_leftover(location, entry)) && is_mount_point(location))
+      continue;
     const bool ours = entry == kManifestName
                           ? read_text(location / entry).value_or("").find("\"ckpt\"") <= 32
                           : is_data_file_name(entry);
@@ -97,7 +98,8 @@ void LocalStorage::clean_up(const Path& location, const std::string& id) noexcep
     for (const FileInfo& pack : manifest->packs) used.insert(pack.name);
     remove_data_files(location, [&](const std::string& name) { return !used.contains(name); });
   } else if (manifest ||
-             read_text(location / kManifestName).value_or("").find(id) == std::string::npos) {
+             (::access((location / kManifestName).c_str(), F_OK) != 0 && errno == ENOENT)) {
+    // Not if the manifest is merely unreadable: it may be ours.
     remove_data_files(location, [&](const std::string& name) { return name.starts_with(id); });
   }
   remove_tree(staging);
@@ -119,9 +121,7 @@ Snapshot LocalStorage::open(const Path& location, Trust trust) {
 }
 
 Path LocalStorage::rescue_path(const Path& location, const std::string& id) {
-  const Path staging = staging_path(location, id);
-  ::mkdir(staging.c_str(), 0700);
-  return staging / pack_file_name(id, "rescue");
+  return staging_path(location, id) / pack_file_name(id, "rescue-" + random_id());
 }
 
 std::unique_ptr<RecordSink> LocalStorage::open_rescue(std::vector<RescueFile> files) {
@@ -130,18 +130,22 @@ std::unique_ptr<RecordSink> LocalStorage::open_rescue(std::vector<RescueFile> fi
 
 StoredChunks LocalStorage::salvage(const std::vector<Path>& locations, const std::string& id,
                                    const std::vector<Path>& files) {
-  std::vector<Path> packs;
+  std::vector<PackFile> packs;
   for (const Path& location : locations) {
     for (const Path& directory : {staging_path(location, id), location}) {
       for (const std::string& name : list_directory(directory)) {
-        if (is_data_file_name(name, id) && name.ends_with(".pack")) {
-          packs.push_back(directory / name);
-        }
+        if (!is_data_file_name(name, id) || !name.ends_with(".pack")) continue;
+        // Others may be able to put files beside a snapshot.
+        UniqueFd fd = open_file(directory / name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+        struct stat status {};
+        if (::fstat(fd.get(), &status) != 0 || !S_ISREG(status.st_mode) || !is_ours(status))
+          continue;
+        packs.push_back(PackIo::adopt(directory / name, std::move(fd)));
       }
     }
   }
-  packs.insert(packs.end(), files.begin(), files.end());
-  return scan_packs(io_, packs);
+  for (const Path& file : files) packs.push_back(PackIo::adopt(file, open_file(file, O_RDONLY)));
+  return scan_packs(io_, std::move(packs));
 }
 
 }  // namespace ckpt

@@ -37,7 +37,8 @@ class RescueSink final : public RecordSink {
     if (file.budget < record.size()) return false;
     try {
       if (!fd_) {
-        fd_ = open_file(file.path, O_WRONLY | O_CREAT);
+        if (file.is_new) make_private_directory(file.path.parent_path());
+        fd_ = open_file(file.path, file.is_new ? O_WRONLY | O_CREAT | O_EXCL : O_WRONLY);
         // An earlier try may have ended within a record, whose header still claims its whole size.
         const std::uint64_t size = file_size(fd_.get(), file.path);
         const std::uint64_t start =
@@ -149,11 +150,9 @@ std::unique_ptr<RecordSink> make_rescue_sink(std::vector<RescueFile> files) {
   return std::make_unique<RescueSink>(std::move(files));
 }
 
-StoredChunks scan_packs(PackIo& io, const std::vector<Path>& packs) {
+StoredChunks scan_packs(PackIo& io, std::vector<PackFile> packs) {
   PackScanner scanner(io);
-  for (const Path& path : packs) {
-    scanner.scan(PackIo::adopt(path, open_file(path, O_RDONLY)));
-  }
+  for (PackFile& pack : packs) scanner.scan(std::move(pack));
   return scanner.finish();
 }
 

@@ -24,7 +24,17 @@ struct alignas(8) Arguments {
   std::array<std::uint32_t, 15> reserved{};
 };
 
+bool has_died(pid_t pid) {
+  const std::optional<ProcessStatus> process = process_status(pid);
+  return !process || !is_viable(process->id);
+}
+
 }  // namespace
+
+Error death_of(pid_t pid) {
+  return {Outcome::kDied, fmt::format("process {} of the job has died", pid),
+          "Look for the reason in the job's log and in dmesg, and restore it from a snapshot."};
+}
 
 std::string_view to_string(GpuState state) {
   constexpr std::array kNames = {"running", "locked", "checkpointed", "failed"};
@@ -60,10 +70,7 @@ std::shared_future<std::optional<GpuState>> Driver::state(pid_t pid) {
   return after_earlier_calls(pid, [this, pid]() -> std::optional<GpuState> {
     int state = 0;
     const int status = library_.call("cuCheckpointProcessGetState", pid, &state);
-    const auto process = process_status(pid);
-    if (status == kNotInitialized || (status != 0 && !(process && is_viable(process->id)))) {
-      return std::nullopt;
-    }
+    if (status == kNotInitialized || (status != 0 && has_died(pid))) return std::nullopt;
     check(status, "GetState", pid);
     return state >= 0 && state <= 3 ? static_cast<GpuState>(state) : GpuState::kFailed;
   });
@@ -98,6 +105,7 @@ std::shared_future<void> Driver::unlock(pid_t pid) { return change_state("Unlock
 
 void Driver::check(int status, std::string_view function, pid_t pid) const {
   if (status == 0) return;
+  if (has_died(pid)) throw death_of(pid);
   if (function == "Lock" && status == kNotReady) {
     throw Error(Outcome::kUndone,
                 fmt::format("GPU work of process {} did not finish within the lock timeout", pid),

@@ -61,6 +61,8 @@ Result await_answer(const std::shared_future<Result>& answer) {
   return answer.get();
 }
 
+Error death_of(pid_t pid);
+
 /// Whether the process has the CUDA driver library loaded, and from which file.
 std::optional<std::string> cuda_library_of(pid_t pid);
 

@@ -51,6 +51,10 @@ std::vector<AgentStatus> GpuJob::agent_statuses() const {
   return statuses;
 }
 
+void GpuJob::measure(const Inventory& inventory) {
+  for (CudaProcess& process : processes_) process.memory = inventory.use_of(process.id.pid);
+}
+
 void GpuJob::place_near(const Inventory& inventory) {
   cpu_set_t near{};
   for (const CudaProcess& process : processes_) {
@@ -269,13 +273,10 @@ void GpuJob::expect_state(GpuState state) {
   const std::vector<const CudaProcess*> found = in_state(state, nullptr);
   for (const CudaProcess& process : processes_) {
     if (std::find(found.begin(), found.end(), &process) != found.end()) continue;
-    throw Error(
-        Outcome::kDied,
-        fmt::format(
-            fmt::runtime(is_viable(process.id) ? "the driver has lost the GPU state of process {}"
-                                               : "process {} of the job has died"),
-            process.id.pid),
-        "Look for the reason in the job's log and in dmesg, and restore it from a snapshot.");
+    if (!is_viable(process.id)) throw death_of(process.id.pid);
+    throw Error(Outcome::kDied,
+                fmt::format("the driver has lost the GPU state of process {}", process.id.pid),
+                "Look for the driver's reason in dmesg, and restore the job from a snapshot.");
   }
 }
 

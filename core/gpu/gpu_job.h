@@ -37,6 +37,9 @@ class GpuJob {
   /// Of each process, in order; all zero where there is no agent.
   std::vector<AgentStatus> agent_statuses() const;
 
+  /// Notes what each process holds now. Until they are locked, that can change.
+  void measure(const Inventory& inventory);
+
   /// Runs the pipeline and the copy helpers near the job's GPUs.
   void place_near(const Inventory& inventory);
 

@@ -13,7 +13,8 @@ namespace {
 
 // NVML's own structs
 struct Memory {
-  std::uint64_t total, free, used;
+  unsigned version = 40U | 2U << 24U;  // its size, and 2
+  std::uint64_t total = 0, reserved = 0, free = 0, used = 0;
 };
 struct PciInfo {
   std::array<char, 16> legacy_id;
@@ -47,7 +48,7 @@ Gpu describe(const DriverLibrary& nvml, Device device) {
   PciInfo pci{};
   std::vector<ComputeProcess> processes(1024);
   auto count = static_cast<unsigned>(processes.size());
-  ask(nvml, "nvmlDeviceGetMemoryInfo", device, &memory);
+  ask(nvml, "nvmlDeviceGetMemoryInfo_v2", device, &memory);
   ask(nvml, "nvmlDeviceGetPciInfo_v3", device, &pci);
   ask(nvml, "nvmlDeviceGetComputeRunningProcesses_v3", device, &count, processes.data());
   processes.resize(count);
@@ -61,6 +62,8 @@ Gpu describe(const DriverLibrary& nvml, Device device) {
     // NVML says "not available" with the largest number.
     gpu.users[static_cast<pid_t>(process.pid)] += std::min(process.bytes, memory.used);
   }
+  // In some containers NVML lists no process at all.
+  if (processes.empty() && memory.used > 64 * kMiB) gpu.users[0] = memory.used;
   return gpu;
 }
 

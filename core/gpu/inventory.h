@@ -21,7 +21,7 @@ struct Gpu {
   GpuInfo info;
   std::string bus_id;  ///< As sysfs spells it.
   std::uint64_t free_bytes = 0;
-  std::map<pid_t, std::uint64_t> users;  ///< Bytes by process.
+  std::map<pid_t, std::uint64_t> users;  ///< Bytes by process; 0 if NVML does not say which.
 };
 
 /// This host's GPUs at one moment, from NVML, which unlike CUDA takes no GPU memory to ask.

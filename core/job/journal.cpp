@@ -38,6 +38,7 @@ void fields(Journal& journal, Visit visit) {
   visit("id", journal.id);
   visit("destination", journal.destination);
   visit("spool", journal.spool);
+  visit("refuges", journal.refuges);
   visit("source", journal.source);
   visit("disposable", journal.disposable);
 }
@@ -86,6 +87,14 @@ std::optional<Journal> Journal::find(pid_t pid) {
   return std::nullopt;
 }
 
+std::vector<Path> Journal::locations() const {
+  std::vector<Path> all(refuges.rbegin(), refuges.rend());
+  for (const Path& location : {destination, spool}) {
+    if (!location.empty()) all.push_back(location);
+  }
+  return all;
+}
+
 void Journal::write() const {
   make_private_directory(state_directory());
   replace_text(path_for(root, kSuffix), serialize_journal(*this));
@@ -99,8 +108,7 @@ Path Journal::make_work_directory() const {
 }
 
 void Journal::close(Storage& storage) const noexcept {
-  if (!spool.empty()) storage.clean_up(spool, id);
-  if (!destination.empty()) storage.clean_up(destination, id);
+  for (const Path& location : locations()) storage.clean_up(location, id);
   if (disposable) storage.remove(destination, id);
   for (const char* suffix : {".work", ".journal.new", ".journal"})
     remove_tree(path_for(root, suffix));

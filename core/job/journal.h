@@ -29,6 +29,8 @@ struct Journal {
   /// Where this command creates that snapshot, and a spool for it.
   Path destination;
   Path spool;
+  /// More places for its chunks, which `recover` was given.
+  std::vector<Path> refuges;
   /// A finished snapshot that has the GPU's state.
   Path source;
   bool disposable = false;  ///< The snapshot is of no use once the job runs.
@@ -36,6 +38,9 @@ struct Journal {
   /// The journal that `pid` is part of, or of which it is to be the root.
   static std::optional<Journal> find(pid_t pid);
   static std::vector<Journal> all();
+
+  /// Every location at which chunks may have been written.
+  std::vector<Path> locations() const;
 
   void write() const;
   /// For CRIU's sockets and log.

@@ -44,11 +44,21 @@ bool try_to_arm(const Context& context, GpuJob& gpu, const std::function<void()>
   }
 }
 
-std::vector<StreamInfo> vacate_gpu(const Context& context, GpuJob& gpu, ChunkStore* store) {
+std::vector<StreamInfo> vacate_gpu(const Context& context, Survey& survey, Journal& journal,
+                                   GpuJob& gpu, ChunkStore* store) {
   if (gpu.processes().empty()) return {};
   throw_if_interrupted();
   context.monitor().begin_phase("lock", "gpu");
   gpu.lock(context.settings.lock_timeout);
+  survey.inventory = Inventory::take();
+  gpu.measure(survey.inventory);
+  journal.cuda = survey.cuda = gpu.processes();
+  Blockers blockers;
+  check_way_back(survey, blockers);
+  if (store == nullptr) check_room_in_ram(survey, "Raise the memory limit.", blockers);
+  blockers.throw_if_any();
+  journal.write();
+
   throw_if_interrupted();
   context.monitor().begin_phase("gpu_checkpoint", "gpu");
   gpu.checkpoint(store, throw_if_interrupted);

@@ -14,9 +14,11 @@ bool may_use_agent(const Context& context, const Survey& survey);
 /// false, for the caller to go on with the driver engine.
 bool try_to_arm(const Context& context, GpuJob& gpu, const std::function<void()>& arm);
 
-/// Locks the job and takes its state off the GPU, through `store` if rings are armed. Leaves the
-/// agents disarmed, and returns a stream per CUDA process, empty if its image stayed in the job.
-std::vector<StreamInfo> vacate_gpu(const Context& context, GpuJob& gpu, ChunkStore* store);
+/// Locks the job, brings `survey` and `journal` up to date, and takes the state off the GPU:
+/// through `store` if rings are armed, and otherwise into the job's RAM. Leaves the agents
+/// disarmed, and returns a stream per CUDA process, empty if its image stayed in the job.
+std::vector<StreamInfo> vacate_gpu(const Context& context, Survey& survey, Journal& journal,
+                                   GpuJob& gpu, ChunkStore* store);
 
 /// Runs `steps` with `journal` written. If they throw, brings the job back, closes the journal and
 /// rethrows, with the outcome that the job really had.

@@ -34,9 +34,9 @@ void rescue_checkpoint(const Context& context, GpuJob& gpu, const Journal& journ
   const std::vector<UniqueFd> memory = gpu.rescue_memory();
   if (memory.empty()) return;
   std::vector<RescueFile> files = {{path_of(memory[0]), context.memory_budget()}};
-  for (const Path& location : {journal.destination, journal.spool}) {
-    if (location.empty() || context.storage.examine(location, true).in_memory) continue;
-    files.push_back({context.storage.rescue_path(location, journal.id), kStreamBytesMax});
+  for (const Path& location : journal.locations()) {
+    if (context.storage.examine(location, true).in_memory) continue;
+    files.push_back({context.storage.rescue_path(location, journal.id), kStreamBytesMax, true});
   }
   const std::unique_ptr<RecordSink> sink = context.storage.open_rescue(std::move(files));
   ChunkStore store(context.pipeline, *sink, Compression::kAlways);
@@ -74,14 +74,10 @@ StoredChunks find_chunks(const Context& context, const GpuJob& gpu, const Journa
                          const std::optional<Path>& from, const std::string& cycle) {
   if (from || !journal.source.empty())
     return open_checked(context, from.value_or(journal.source), cycle);
-  std::vector<Path> locations;
-  for (const Path& location : {journal.destination, journal.spool}) {
-    if (!location.empty()) locations.push_back(location);
-  }
   const std::vector<UniqueFd> memory = gpu.rescue_memory();
   std::vector<Path> files;
   std::transform(memory.begin(), memory.end(), std::back_inserter(files), path_of);
-  StoredChunks chunks = context.storage.salvage(locations, cycle, files);
+  StoredChunks chunks = context.storage.salvage(journal.locations(), journal.id, files);
 
   const std::vector<AgentStatus> agents = gpu.agent_statuses();
   for (std::size_t i = 0; i < agents.size(); ++i) {
@@ -156,6 +152,13 @@ std::pair<JobLock, Journal> take_in_hand(const Context& context, pid_t pid) {
   return {std::move(lock), journal ? std::move(*journal) : improvise_journal(pid)};
 }
 
+// Whether some living process still depends on chunks that are outside it.
+bool holds_state_for(const GpuJob& gpu) {
+  const std::vector<AgentStatus> agents = gpu.agent_statuses();
+  return std::any_of(agents.begin(), agents.end(),
+                     [](const AgentStatus& agent) { return agent.diverted; });
+}
+
 void revive(const Context& context, Journal& journal, const std::optional<Path>& from) {
   context.monitor().begin_phase("prepare", "ckpt");
   // With its pipes closed CRIU lets go by itself, and killing it could kill the job.
@@ -198,15 +201,12 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
     gpu.restore(context.settings.wait_for_gpu, commit_to_resuming, nullptr);
   } catch (const Error& error) {
     // One process's death must not keep the others paused.
-    const bool died =
-        !std::all_of(journal.cuda.begin(), journal.cuda.end(),
-                     [](const CudaProcess& process) { return is_viable(process.id); });
-    if (error.outcome() != Outcome::kDied && !(died && error.outcome() == Outcome::kUndone)) throw;
-    if (!died) loss = error;
+    if (error.outcome() != Outcome::kDied) throw;
+    loss = error;
   }
   context.monitor().begin_phase("unlock", "gpu");
   gpu.unlock();
-  gpu.disarm();
+  if (!holds_state_for(gpu)) gpu.disarm();
   if (loss) throw Error(*loss);
   gpu.expect_state(GpuState::kRunning);
 }
@@ -217,20 +217,15 @@ void bring_back(const Context& context, Journal& journal, const std::optional<Pa
   try {
     revive(context, journal, from);
   } catch (const Error& error) {
-    // What is left may still be some process's only state.
     const bool none_left =
         std::none_of(journal.cuda.begin(), journal.cuda.end(),
                      [](const CudaProcess& process) { return is_viable(process.id); });
     if (error.outcome() != Outcome::kDied && !none_left) throw;
-    journal.close(context.storage);
+    if (!holds_state_for(GpuJob(context.pipeline, journal.cuda))) journal.close(context.storage);
     throw error.as(Outcome::kDied);
   }
   journal.close(context.storage);
-  if (!journal.processes.empty() && !is_viable(journal.processes[0])) {
-    throw Error(
-        Outcome::kDied, fmt::format("process {} has died", journal.root),
-        "Look for the reason in the job's log and in dmesg, and restore it from a snapshot.");
-  }
+  if (!journal.processes.empty() && !is_viable(journal.processes[0])) throw death_of(journal.root);
 }
 
 void end_job(const Context& context, const Journal& journal) {
@@ -264,8 +259,10 @@ void recover(const Context& context, pid_t pid, const std::optional<Path>& from)
                 fmt::format("Run `ckpt restore --from '{}'`.", snapshot.string()));
   }
   try {
-    if (context.settings.spool && journal.spool.empty() && journal.source.empty()) {
-      journal.spool = *context.settings.spool / journal.id;
+    if (context.settings.spool && !journal.destination.empty()) {
+      const Path refuge = *context.settings.spool / journal.id;
+      std::erase(journal.refuges, refuge);
+      if (refuge != journal.spool) journal.refuges.push_back(refuge);
       journal.write();
     }
     bring_back(context, journal, from);

@@ -4,6 +4,7 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -86,6 +87,10 @@ class Restore {
       });
     }
     blockers.attempt([&] { criu.get(); });
+    if (request_.pid_file && ::access(request_.pid_file->parent_path().c_str(), W_OK) != 0) {
+      const Error error = os_error("write " + request_.pid_file->string(), errno);
+      blockers.add({0, error.what(), error.remedy()});
+    }
     blockers.throw_if_any();
     return lock;
   }

@@ -108,7 +108,8 @@ class Save {
 
     paused_at_ = Clock::now();
     monitor_.expect(expected_bytes_);
-    std::vector<StreamInfo> streams = vacate_gpu(context_, gpu, &store);
+    std::vector<StreamInfo> streams =
+        vacate_gpu(context_, survey_, journal_, gpu, streaming_ ? &store : nullptr);
     monitor_.begin_phase("criu_dump", "criu");
     dump->capture(store, streams);
 
@@ -189,6 +190,7 @@ class Save {
     if (not_running) throw_with_snapshot_kept(*not_running);
   }
 
+  // Returns why the job does not run, if that is no fault of the snapshot.
   std::optional<Error> go_on(GpuJob& gpu, StoredChunks& captured) {
     try {
       std::vector<std::uint64_t> image_bytes;
@@ -208,12 +210,13 @@ class Save {
       gpu.expect_state(GpuState::kRunning);
       return std::nullopt;
     } catch (const Error& error) {
+      // Anything else may mean that the snapshot cannot be read back.
+      if (error.outcome() != Outcome::kRefused && error.outcome() != Outcome::kDied) throw;
       return error;
     }
   }
 
-  // Lack of room is waited out only on request. Anything else gets a second try in the rollback,
-  // which also releases the survivors of a process that died.
+  // After a death the rollback follows, to release the survivors.
   [[noreturn]] void throw_with_snapshot_kept(const Error& error) const {
     const Error kept(
         error.outcome(),

@@ -30,17 +30,6 @@ void check_not_in_hand(const Survey& survey, Blockers& blockers) {
   }
 }
 
-void check_way_back(const Survey& survey, Blockers& blockers) {
-  std::vector<GpuUse> margins;
-  for (const CudaProcess& process : survey.cuda) {
-    for (const GpuUse& use : process.memory) margins.push_back({use.uuid, 0});
-  }
-  if (survey.inventory.shortages(margins).empty()) return;
-  blockers.add({0, "the GPU is so full that the driver might not be able to put the job back",
-                fmt::format("Free {} of GPU memory for each of the job's processes.",
-                            format_size(kRestoreMarginBytes))});
-}
-
 // Why CRIU cannot dump a descriptor with this target, and the remedy.
 std::optional<std::pair<std::string, std::string>> undumpable(const std::string& target) {
   if (target == "anon_inode:[io_uring]") {
@@ -149,17 +138,32 @@ bool check_reachable(ProcessId id, Blockers& blockers) {
   return false;
 }
 
+void check_way_back(const Survey& survey, Blockers& blockers) {
+  std::vector<GpuUse> margins;
+  for (const CudaProcess& process : survey.cuda) {
+    for (const GpuUse& use : process.memory) margins.push_back({use.uuid, 0});
+  }
+  if (survey.inventory.shortages(margins).empty()) return;
+  blockers.add({0, "the GPU is so full that the driver might not be able to put the job back",
+                fmt::format("Free {} of GPU memory for each of the job's processes.",
+                            format_size(kRestoreMarginBytes))});
+}
+
 void survey_gpu_use(Survey& survey, Blockers& blockers) {
   Blockers in_hand;
   check_not_in_hand(survey, in_hand);
   if (!blockers.attempt([&] { in_hand.throw_if_any(); })) return;
 
+  survey.cuda_is_known = true;
   std::vector<ProcessId> candidates;
   for (const ProcessId& id : survey.processes) {
-    if (check_reachable(id, blockers) && cuda_library_of(id.pid)) candidates.push_back(id);
+    const bool reachable = check_reachable(id, blockers);
+    if (!cuda_library_of(id.pid)) continue;
+    if (reachable) candidates.push_back(id);
+    survey.cuda_is_known = survey.cuda_is_known && reachable;
   }
   if (candidates.empty()) return;
-  blockers.attempt([&] {
+  survey.cuda_is_known &= blockers.attempt([&] {
     Driver& driver = Driver::instance();
     const auto inventory = run_detached(Inventory::take);
     for (const ProcessId& id : candidates) {
@@ -188,9 +192,9 @@ void check_dumpable(const Survey& survey, Blockers& blockers) {
                     fmt::format("Run ckpt in there, as with `nsenter --all --target {}`.", pid)});
     }
     // Checkpoint closes the GPU's devices, but only in a process that runs CUDA itself.
-    bool closes_devices =
-        !blockers.empty() || std::any_of(survey.cuda.begin(), survey.cuda.end(),
-                                         [&](const CudaProcess& cuda) { return cuda.id == id; });
+    bool closes_devices = !survey.cuda_is_known ||
+                          std::any_of(survey.cuda.begin(), survey.cuda.end(),
+                                      [&](const CudaProcess& cuda) { return cuda.id == id; });
     for (const OpenFile& file : open_files_of(pid)) {
       if (const auto problem = undumpable(file.target)) {
         blockers.add({pid,

@@ -28,7 +28,8 @@ class Blockers {
 struct Survey {
   std::vector<ProcessId> processes;  ///< The root first.
   std::vector<CudaProcess> cuda;
-  Inventory inventory;  ///< Empty for a job without CUDA.
+  bool cuda_is_known = false;  ///< No blocker kept the driver from being asked.
+  Inventory inventory;         ///< Empty for a job without CUDA.
 
   std::vector<pid_t> pids() const;
   std::uint64_t gpu_bytes() const;
@@ -46,6 +47,9 @@ bool check_reachable(ProcessId id, Blockers& blockers);
 
 /// Adds what keeps the job from being paused at all, and finds its CUDA processes.
 void survey_gpu_use(Survey& survey, Blockers& blockers);
+
+/// Adds a blocker if a GPU is so full that the job would not be let back onto it.
+void check_way_back(const Survey& survey, Blockers& blockers);
 
 /// Adds what CRIU could not dump.
 void check_dumpable(const Survey& survey, Blockers& blockers);

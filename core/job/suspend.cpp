@@ -7,25 +7,26 @@
 namespace ckpt {
 namespace {
 
-void suspend_to_ram(const Context& context, const Survey& survey, GpuJob& gpu, bool with_agent,
-                    bool keep_buffer) {
+void suspend_to_ram(const Context& context, Survey& survey, GpuJob& gpu, Journal& journal,
+                    bool with_agent, bool keep_buffer) {
   with_agent = with_agent && try_to_arm(context, gpu, [&] { gpu.arm_for_ram(keep_buffer); });
   if (!with_agent) gpu.free_kept_memory();
   context.report.engine = with_agent ? "stream" : "driver";
   context.report.raw_bytes = survey.gpu_bytes();
-  vacate_gpu(context, gpu, nullptr);
+  vacate_gpu(context, survey, journal, gpu, nullptr);
 }
 
-void suspend_to_directory(const Context& context, const Survey& survey, GpuJob& gpu,
-                          Journal& journal, Compression compression) {
+void suspend_to_directory(const Context& context, Survey& survey, GpuJob& gpu, Journal& journal,
+                          Compression compression) {
   context.report.engine = "stream";
   const auto writer = context.storage.create(journal.destination, journal.id, false);
   ChunkStore store(context.pipeline, *writer, compression);
   gpu.free_kept_memory();
   gpu.arm_for_streaming(journal.id);
   context.monitor().expect(survey.gpu_bytes());
+  std::vector<StreamInfo> streams = vacate_gpu(context, survey, journal, gpu, &store);
   Manifest manifest = describe_job(survey, SnapshotKind::kGpuState, "stream");
-  manifest.streams = vacate_gpu(context, gpu, &store);
+  manifest.streams = std::move(streams);
 
   context.monitor().begin_phase("commit", "storage");
   throw_if_interrupted();
@@ -82,7 +83,7 @@ void suspend(const Context& context, const SuspendRequest& request) {
       suspend_to_directory(context, survey, gpu, journal,
                            compression_for(context, destination, survey.gpu_bytes()));
     } else {
-      suspend_to_ram(context, survey, gpu, with_agent, request.keep_buffer);
+      suspend_to_ram(context, survey, gpu, journal, with_agent, request.keep_buffer);
     }
     gpu.expect_state(GpuState::kCheckpointed);
     Journal done = journal;

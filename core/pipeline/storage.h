@@ -74,6 +74,7 @@ struct DestinationFacts {
 struct RescueFile {
   Path path;
   std::uint64_t budget = 0;
+  bool is_new = false;  ///< It is created when first needed, and must not exist before.
 };
 
 /// Opens snapshots by location. Locations are absolute, with symbolic links resolved.
@@ -95,7 +96,7 @@ class Storage {
   /// Checks the manifest, the index and the packs' sizes.
   virtual Snapshot open(const Path& location, Trust trust) = 0;
 
-  /// A name for a rescue file that salvage() finds and clean_up() removes.
+  /// A new name for a rescue file that salvage() finds and clean_up() removes.
   virtual Path rescue_path(const Path& location, const std::string& id) = 0;
   /// Appends each record to the first of `files` that takes it.
   virtual std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) = 0;

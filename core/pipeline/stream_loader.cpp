@@ -97,6 +97,10 @@ MutableBytes StreamLoader::record_of(const Read& read) const {
 }
 
 void StreamLoader::read_ahead() {
+  // A read may complete within its call. The loop below then goes on, rather than a nested one.
+  thread_local const StreamLoader* issuing = nullptr;
+  if (issuing == this) return;
+  const ScopeExit done([outer = std::exchange(issuing, this)] { issuing = outer; });
   while (Read* read = claim_next_read()) {
     source_.read(pieces_[read->piece].extent->record, record_of(*read),
                  [this, read](const std::exception_ptr& failure) {

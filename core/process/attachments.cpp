@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <linux/openat2.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -14,6 +15,7 @@
 #include <cstdlib>
 
 #include "core/base/error.h"
+#include "core/base/log.h"
 #include "core/process/criu_image.h"
 #include "core/process/remote_call.h"
 #include "core/process/unix_socket.h"
@@ -37,6 +39,12 @@ pid_t unix_peer_of(pid_t pid, int fd) {
   socklen_t size = sizeof peer;
   ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
   return peer.pid;
+}
+
+bool has_other_end(pid_t pid, int pipe) {
+  const UniqueFd copy = copy_descriptor(pid, pipe);
+  pollfd state{copy.get(), 0, 0};
+  return ::poll(&state, 1, 0) == 0;
 }
 
 // What the job's processes have open between them.
@@ -84,8 +92,8 @@ class FileCensus {
       return Attachment{kind, pid, file.fd, file.flags, id};
     };
     if (target.starts_with("pipe:") && !(read_.contains(target) && written_.contains(target))) {
-      // Beyond the standard streams, a lone end usually has no other end anywhere.
-      if (file.fd <= STDERR_FILENO || can_write(file.flags)) return as(Kind::kPipe, target);
+      // CRIU restores a pipe that ends within the job, with what is still unread in it.
+      if (has_other_end(pid, file.fd)) return as(Kind::kPipe, target);
     }
     if (outer_sockets_.contains(target)) return as(Kind::kSocket, target);
 
@@ -205,7 +213,16 @@ Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirec
     : attachments_(manifest.attachments),
       output_(open_redirection(redirections.standard_output)),
       error_(open_redirection(redirections.standard_error)),
-      null_(open_file("/dev/null", O_RDWR)) {
+      null_(open_file("/dev/null", O_RDWR)),
+      share_input_(redirections.share_input) {
+  // A redirection also applies to a stream that CRIU restores, such as /dev/null.
+  const int root = manifest.processes[0].pid;
+  for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) {
+    const auto is_it = [&](const Attachment& other) { return other.pid == root && other.fd == fd; };
+    if (redirection_of(fd) && std::none_of(attachments_.begin(), attachments_.end(), is_it)) {
+      attachments_.push_back({Kind::kPipe, root, fd, O_WRONLY, ""});
+    }
+  }
   for (const Attachment& attachment : attachments_) {
     if (attachment.kind == Kind::kPipe || inherited_.contains(attachment.id)) continue;
     inherited_[attachment.id] = stand_in_for(attachment, manifest.processes[0].uid);
@@ -247,6 +264,7 @@ const UniqueFd& Reattachment::redirection_of(int fd) const {
 int Reattachment::target_of(const Attachment& attachment) const {
   if (const UniqueFd& redirection = redirection_of(attachment.fd)) return redirection.get();
   if (attachment.kind == Kind::kLog) return -1;
+  if (attachment.fd == STDIN_FILENO && !share_input_) return null_.get();
   if (attachment.fd <= STDERR_FILENO) return attachment.fd;
   // A further descriptor is usually a copy of a standard stream, and then follows it.
   for (const Attachment& other : attachments_) {
@@ -261,6 +279,9 @@ void Reattachment::finish() const {
   for (const Attachment& attachment : attachments_) {
     const int target = target_of(attachment);
     if (target < 0) continue;
+    if (target == STDOUT_FILENO && !share_input_ && std::filesystem::is_fifo("/proc/self/fd/1")) {
+      log::note("the job's output goes to this command's, which stays open; --stdout changes that");
+    }
     Tracee thread(attachment.pid);
     RemoteCaller caller(attachment.pid, thread);
     replace_descriptor(attachment.pid, caller, attachment.fd, target,

@@ -24,6 +24,8 @@ std::vector<std::byte> without_controlling_terminals(Bytes tty_info);
 struct Redirections {
   std::optional<Path> standard_output;
   std::optional<Path> standard_error;
+  /// The caller stays in the foreground. Otherwise the job would take input from its shell.
+  bool share_input = false;
 };
 
 /// Connects a restored job's attachments. Logs continue at their end; the rest go to this
@@ -47,6 +49,7 @@ class Reattachment {
   UniqueFd output_;
   UniqueFd error_;
   UniqueFd null_;
+  bool share_input_;
   std::vector<UniqueFd> terminal_masters_;
   std::map<std::string, UniqueFd> inherited_;
 };

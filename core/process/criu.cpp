@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -114,7 +115,9 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options)
                   "--manage-cgroups=ignore", "--file-locks", "--tcp-close"},
       .environment = {fmt::format("{}={}", kHookVariable, options.hooks)},
       .descriptors = options.descriptors,
-      .directory = directory_};
+      .directory = directory_,
+      // A restored job joins this session, and must not get hold of the caller's terminal.
+      .own_session = true};
   if (log::is_verbose()) start.command.emplace_back("-v3");
   start.command.insert(start.command.end(), options.arguments.begin(), options.arguments.end());
   start.descriptors[1] = start.descriptors[2] = log.get();
@@ -170,7 +173,7 @@ UniqueFd CriuRun::take_pipe() { return receive_descriptor(stream_.get()); }
 
 void CriuRun::proceed() {
   // If CRIU has gone, its exit is the next event.
-  static_cast<void>(!::write(hook_.get(), "y", 1));
+  ::send(hook_.get(), "y", 1, MSG_NOSIGNAL);
   hook_.reset();
 }
 

@@ -62,7 +62,8 @@ Subprocess::Subprocess(const Options& options) {
   sigset_t signals;
   sigemptyset(&signals);
   posix_spawnattr_setsigmask(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETSIGMASK | (options.own_session ? POSIX_SPAWN_SETSID : 0));
 
   std::vector<char*> arguments = c_strings(options.command);
   std::vector<char*> environment = c_strings(options.environment);

@@ -20,6 +20,7 @@ class Subprocess {
     std::vector<std::string> environment;  ///< NAME=value, in addition to ours.
     std::map<int, int> descriptors;        ///< Its number to ours. 0 to 2 default to /dev/null.
     Path directory;
+    bool own_session = false;
   };
 
   explicit Subprocess(const Options& options);

@@ -8,6 +8,7 @@ import os
 import subprocess
 
 import pytest
+
 from harness import adopt_orphans
 from rig import REAL_GPU, Rig
 

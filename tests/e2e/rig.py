@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
 from harness import Job, process_state, wait_until
 
 SOURCE = Path(__file__).parents[2]
@@ -134,7 +135,7 @@ class Rig(contextlib.ExitStack):
         return found
 
     def assert_tidy(self, job=None):
-        """No process, journal, lock, spool or half-made snapshot is left, and no ring in the job."""
+        """No process, journal, lock, spool, ring or half-made snapshot is left."""
         wait_until(lambda: not self.strays(), f"{self.strays()} to end", 10)
         assert [p.name for p in self.state.iterdir() if not p.name.startswith("self-test")] == []
         assert list(self.spool.iterdir()) == []

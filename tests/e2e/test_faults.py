@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from harness import number_in, process_state, wait_until
 
 pytestmark = pytest.mark.simulated

@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+
 from harness import GIB, Job, memory_in_use, torch_job, wait_until, watching_memory
 from stock import Stock
 
@@ -17,9 +18,12 @@ HOG = """
 import ctypes, os, sys, time
 cuda = ctypes.CDLL("libcuda.so.1")
 context, pointer, free, total = (ctypes.c_uint64() for _ in range(4))
-cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0); cuda.cuCtxSetCurrent(context)
+cuda.cuInit(0)
+cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+cuda.cuCtxSetCurrent(context)
 cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(free.value - int(sys.argv[1]))) == 0
+size = ctypes.c_size_t(free.value - int(sys.argv[1]))
+assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), size) == 0
 print(os.getpid(), "ready", flush=True)
 time.sleep(600)
 """

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
+
 from harness import process_state, wait_until
 from rig import BUILD, CKPT, biggest_pack, flip
 
@@ -343,3 +344,72 @@ def test_control_characters_stay_text(rig):
     rig.restore(source=snapshot)
     job.check()
     assert os.readlink(f"/proc/{job.pid}/fd/2") == f"{rig.path(odd)}.log"
+
+
+GROWING_JOB = """
+import ctypes, os, signal, time
+cuda = ctypes.CDLL("libcuda.so.1")
+handle = ctypes.byref(ctypes.c_uint64())
+cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(handle, 0)
+def grow(*_):
+    cuda.cuMemAlloc_v2(handle, ctypes.c_size_t(100 << 20))
+    print(os.getpid(), "check passed", flush=True)
+signal.signal(signal.SIGUSR1, grow)
+print(os.getpid(), "ready", flush=True)
+while True: time.sleep(1)
+"""
+
+
+def test_room_is_judged_by_what_the_job_held_when_it_was_locked(rig):
+    job = rig.start([sys.executable, "-c", GROWING_JOB])
+    rig.set("busy")
+    suspending = rig.spawn("suspend", "--pid", job.pid, "--engine", "stream")
+    wait_until(lambda: "Lock" in rig.driver_calls(), "the lock to be asked for")
+    job.check()
+    (rig.gpu / "busy").unlink()
+    assert suspending.wait(30) == 0
+    rig.set("occupied", FULL - (60 << 20))
+    rig.ckpt("resume", "--pid", job.pid, code=3).says("needs 121")
+
+
+def test_room_is_checked_even_if_nvml_lists_no_process(rig):
+    job = rig.job(gpu="100M")
+    rig.set("hide-processes")
+    rig.ckpt("suspend", "--pid", job.pid, "--engine", "stream")
+    rig.set("occupied", FULL - (60 << 20))
+    rig.ckpt("resume", "--pid", job.pid, code=3).says("GPU memory free")
+
+
+def test_an_earlier_death_and_a_failed_resume_do_not_cost_the_survivor(rig):
+    job = rig.job(children=2)
+    rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path())
+    victim = job.pids.pop()
+    os.kill(victim, signal.SIGKILL)
+    no_journal = {"FAULT": "ENOSPC", "FAULT_PATH": rig.state, "FAULT_AT": "rename:1"}
+    rig.ckpt("resume", "--pid", job.pid, fault=no_journal, code=1)
+    rig.ckpt("resume", "--pid", job.pid, code=6).says(str(victim))
+    rig.assert_unharmed(job)
+    job.pids.append(victim)
+
+
+def test_a_snapshot_that_cannot_be_read_back_replaces_nothing(rig):
+    job = rig.job()
+    rig.save(job)
+    before = rig.ckpt("inspect", rig.path())["id"]
+    unreadable = {"FAULT": "EIO", "FAULT_PATH": rig.root, "FAULT_AT": "pread:3"}
+    rig.save(job, "--force", "--host-mem", "0", "--io", "sync", fault=unreadable, code=1)
+    assert rig.ckpt("inspect", rig.path())["id"] == before
+    rig.assert_unharmed(job)
+
+
+def test_a_place_that_restore_would_not_trust_is_refused(rig, mount):
+    job = rig.job()
+    shared = mount("256M")
+    shared.chmod(0o1777)
+    rig.save(job, "--stop", to=shared, code=3).says("another user")
+    rig.assert_unharmed(job)
+
+
+def test_a_bad_pidfile_is_refused_before_the_job_runs(rig):
+    rig.stop(rig.job(gpu=0))
+    rig.restore("--pidfile", rig.path("no/such/dir"), code=3).says("no/such/dir")

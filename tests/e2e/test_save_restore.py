@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import number_in, process_state, wait_until
 from rig import BUILD, CKPT
 
@@ -75,7 +76,8 @@ def test_a_slow_sink_never_tears_pages_that_the_job_restamps(rig, flags):
     rig.save(job, *flags, "--io", "sync", fault={"FAULT_SLOW_US": 150_000})
     job.end()
     rig.restore()
-    wait_until(lambda seen=len(beats(job)): len(beats(job)) > seen + 2, "a round of stamps")
+    seen = len(beats(job))
+    wait_until(lambda: len(beats(job)) > seen + 2, "a round of stamps")
     job.check()
 
 
@@ -326,3 +328,41 @@ def test_the_installed_tree_works_after_a_move(rig):
     )
     libraries = subprocess.run(["ldd", ckpt], capture_output=True, text=True, check=True).stdout
     assert f"{moved}/bin/../lib/ckpt/liburing" in libraries
+
+
+READING_JOB = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+print(os.getpid(), "ready", file=sys.stderr, flush=True)
+while signal.sigwait([signal.SIGUSR1]):
+    print(os.getpid(), "check", sys.stdin.read(), flush=True)
+"""
+
+
+def test_unread_input_survives_and_a_null_output_can_be_redirected(rig):
+    theirs, ours = os.pipe()
+    os.write(ours, b"passed")
+    os.close(ours)
+    job = rig.start([sys.executable, "-c", READING_JOB], stdin=theirs, stdout=subprocess.DEVNULL)
+    os.close(theirs)
+    rig.stop(job)
+    rig.restore("--stdout", job.log)
+    job.check()
+
+
+def test_a_save_under_nohup_outlives_the_hangup(rig):
+    job = rig.job()
+    rig.set("busy")
+    arguments = ["save", "--pid", job.pid, "--to", rig.path(), "--engine", "stream"]
+    saving = rig.spawn(*arguments, prefix=["nohup"])
+    wait_until(lambda: "Lock" in rig.driver_calls(), "the lock to be asked for")
+    saving.send_signal(signal.SIGHUP)
+    (rig.gpu / "busy").unlink()
+    assert saving.wait(30) == 0
+
+
+def test_a_job_keeps_its_user(rig):
+    job = rig.start(["sleep", "600"], ready=0, user=12345, group=12345, cwd="/")
+    rig.stop(job)
+    rig.restore()
+    assert number_in(f"/proc/{job.pid}/status", "Uid") == 12345

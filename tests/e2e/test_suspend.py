@@ -2,9 +2,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+
 from harness import number_in, wait_until
 from rig import biggest_pack, flip
 
@@ -155,6 +157,10 @@ def test_a_job_with_less_ram_than_gpu_memory_streams_but_cannot_go_to_ram(rig):
     broken = {"FAULT": "EIO", "FAULT_AT": "pwrite:5", "FAULT_STICKY": 1, "FAULT_PATH": rig.root}
     rig.save(job, "--force", "--io", "sync", prefix=limited, fault=broken, code=5).says("recover")
     assert rig.ckpt("status", "--pid", job.pid)["state"] == "interrupted"
-    rig.ckpt("recover", "--pid", job.pid, prefix=limited)
+    # The disk is still failing, so the rest has to go to another.
+    elsewhere = tempfile.mkdtemp(dir="/var/tmp")
+    rig.callback(os.rmdir, elsewhere)
+    broken["FAULT_AT"] = "write:1"
+    rig.ckpt("recover", "--pid", job.pid, "--spool", elsewhere, prefix=limited, fault=broken)
     rig.assert_unharmed(job)
     assert "ckpt-test" in Path(f"/proc/{job.pid}/cgroup").read_text()

@@ -81,10 +81,10 @@ void fuzz_pack(Bytes input) {
     constexpr std::size_t kChecked = offsetof(RecordHeader, header_check);
     store(header.subspan(kChecked), hash_of(header.first(kChecked)).low);
   }
-  const UniqueFd file(::memfd_create("pack", MFD_CLOEXEC));
+  UniqueFd file(::memfd_create("pack", MFD_CLOEXEC));
   write_all(file.get(), pack, "pack");
   PackIo io(IoMode::kSync, pipeline().monitor(), {});
-  const StoredChunks chunks = scan_packs(io, {"/proc/self/fd/" + std::to_string(file.get())});
+  const StoredChunks chunks = scan_packs(io, {PackIo::adopt("pack", std::move(file))});
   for (const Extent& extent : chunks.extents) pipeline().read_chunk(*chunks.records, extent);
 }
 
@@ -143,10 +143,11 @@ void fuzz_text(Bytes input) {
 }  // namespace ckpt
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
+  const char* name = std::getenv("CKPT_FUZZ");
   static const auto kTarget = std::map<std::string, void (*)(ckpt::Bytes)>{
       {"manifest", ckpt::fuzz_manifest}, {"index", ckpt::fuzz_index}, {"codec", ckpt::fuzz_codec},
       {"pack", ckpt::fuzz_pack},         {"ring", ckpt::fuzz_ring},   {"criu", ckpt::fuzz_criu},
-      {"text", ckpt::fuzz_text}}.at(std::getenv("CKPT_FUZZ"));
+      {"text", ckpt::fuzz_text}}.at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});
   } catch (const ckpt::Error&) {

@@ -99,7 +99,7 @@ TEST_F(StorageTest, SalvageReadsPastHolesAndPrefersTheIntactCopy) {
 
 TEST_F(StorageTest, ADuplicateRecordStandsForItsOriginal) {
   const Data chunk = synthetic(Content::kBf16, 50'000);
-  const auto sink = storage_.open_rescue({{scratch_ / "pack", kGiB}});
+  const auto sink = storage_.open_rescue({{scratch_ / "pack", kGiB, true}});
   RecordHeader duplicate{.encoding = Encoding::kDuplicate,
                          .length = 50'000,
                          .offset = 50'000,
@@ -112,6 +112,26 @@ TEST_F(StorageTest, ADuplicateRecordStandsForItsOriginal) {
   const StoredChunks found = storage_.salvage({}, kId, {scratch_ / "pack"});
   const Data& twice = load_all(*found.records, found.extents, 100'000);
   EXPECT_TRUE(std::equal(chunk.begin(), chunk.end(), &twice[50'000]));
+}
+
+TEST_F(StorageTest, CleaningUpSparesPacksWhoseManifestCannotBeRead) {
+  const auto writer = storage_.create(location_, kId, false);
+  Manifest manifest = manifest_for(stream_);
+  writer->commit(manifest, store_all(*writer, stream_));
+  make_private_directory(staging_path(location_, kId));
+  scratch_.put("snap/manifest.json", "");
+  storage_.clean_up(location_, kId);
+  EXPECT_EQ(list_directory(location_).size(), 3U);
+}
+
+TEST_F(StorageTest, ARescueNeverWritesThroughALink) {
+  const Path rescue = storage_.rescue_path(location_, kId);
+  scratch_.put("precious", "mine");
+  make_private_directory(rescue.parent_path());
+  std::filesystem::create_symlink(scratch_ / "precious", rescue);
+  const auto sink = storage_.open_rescue({{rescue, kGiB, true}});
+  EXPECT_THAT(failure_of([&] { store_all(*sink, stream_); }), HasSubstr("File exists"));
+  EXPECT_EQ(read_text(scratch_ / "precious"), "mine");
 }
 
 // If this fails, snapshots that users have stored no longer open.

@@ -21,7 +21,7 @@
 namespace sim {
 namespace {
 
-constexpr std::uint64_t kMiB = 1024 * 1024;
+constexpr std::uint64_t kMiB = 1U << 20U;
 constexpr std::uint64_t kDeviceBase = std::uint64_t{1} << 48U;
 constexpr std::uint64_t kAddressSpace = std::uint64_t{64} << 30U;
 

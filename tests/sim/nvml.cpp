@@ -47,9 +47,9 @@ int nvmlDeviceGetUUID(void* /*device*/, char* into, unsigned size) {
   return answer(sim::text("uuid", "GPU-00000000-0000-0000-0000-000000000001"), into, size);
 }
 
-int nvmlDeviceGetMemoryInfo(void* /*device*/, std::array<std::uint64_t, 3>* memory) {
+int nvmlDeviceGetMemoryInfo_v2(void* /*device*/, std::array<std::uint64_t, 5>* memory) {
   const std::uint64_t free = sim::free_bytes();
-  *memory = {sim::total_bytes(), free, sim::total_bytes() - free};
+  *memory = {0, sim::total_bytes(), 0, free, sim::total_bytes() - free};
   return 0;
 }
 
@@ -60,7 +60,8 @@ int nvmlDeviceGetPciInfo_v3(void* /*device*/, void* info) {
 
 int nvmlDeviceGetComputeRunningProcesses_v3(void* /*device*/, unsigned* count,
                                             ComputeProcess* processes) {
-  const auto users = sim::users();
+  auto users = sim::users();
+  if (sim::has("hide-processes")) users.clear();
   if (users.size() > std::exchange(*count, users.size())) return 7;
   for (const auto& [pid, bytes] : users) *processes++ = {pid, bytes, 0, 0};
   return 0;

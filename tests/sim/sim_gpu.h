@@ -16,6 +16,7 @@
 //   name, uuid, driver, total   what the GPU is
 //   occupied                    bytes that other programs hold
 //   occupy-after-checkpoint     becomes `occupied` when a Checkpoint ends
+//   hide-processes              NVML lists no process
 //   busy                        a kernel is running, so Lock times out
 //   fail-<Call>                 the next such call answers this error code
 //   copy-delay-us               slows each copy

@@ -69,7 +69,7 @@ std::string path_of(int fd) {
 void record(const std::string& line) {
   if (setting("FAULT_LOG").empty()) return;
   const int fd = ::open(setting("FAULT_LOG").c_str(), O_WRONLY | O_APPEND | O_CREAT, 0600);
-  static_cast<void>(!next(::write, "write")(fd, line.data(), line.size()));
+  next(::write, "write")(fd, line.data(), line.size());
   ::close(fd);
 }
 

@@ -19,7 +19,6 @@ namespace ckpt {
 namespace {
 
 constexpr int kOwnFailureUnderWait = 125;
-constexpr std::array kForwardedSignals = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
 
 // What a worker sends once its result is printed.
 struct Verdict {
@@ -27,11 +26,19 @@ struct Verdict {
   pid_t job = 0;
 };
 
+std::vector<int> forwarded_signals() {
+  std::vector<int> signals = {SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2};
+  struct sigaction hangup {};
+  ::sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) signals.push_back(SIGHUP);  // not under nohup
+  return signals;
+}
+
 sigset_t awaited_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGCHLD);
-  for (const int signal : kForwardedSignals) sigaddset(&signals, signal);
+  for (const int signal : forwarded_signals()) sigaddset(&signals, signal);
   return signals;
 }
 
@@ -41,7 +48,7 @@ void detach_from(pid_t foreground) {
   struct sigaction action {};
   action.sa_flags = SA_RESTART;
   action.sa_handler = [](int /*signal*/) { request_interrupt(); };
-  for (const int signal : kForwardedSignals) ::sigaction(signal, &action, nullptr);
+  for (const int signal : forwarded_signals()) ::sigaction(signal, &action, nullptr);
   action.sa_handler = SIG_IGN;
   for (const int signal : {SIGPIPE, SIGTTOU, SIGTTIN, SIGTSTP, SIGXFSZ}) {
     ::sigaction(signal, &action, nullptr);
@@ -79,9 +86,9 @@ std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
     const Result result = work();
     print(result, invocation.json, invocation.quiet);
     const Verdict verdict{result.exit_code(), result.report.pid.value_or(0)};
-    static_cast<void>(!::write(pipe.write_end.get(), &verdict, sizeof verdict));
+    const bool sent = ::write(pipe.write_end.get(), &verdict, sizeof verdict) == sizeof verdict;
     // No exit handlers: a thread may still be blocked in the driver.
-    std::_Exit(0);
+    std::_Exit(sent ? 0 : 1);
   }
   pipe.write_end.reset();
   wait_for(worker);

@@ -67,6 +67,22 @@ TEST_F(PipelineTest, AStalledSinkHoldsTheWorkersBack) {
   EXPECT_EQ(stored.get().size(), 141U);
 }
 
+TEST_F(PipelineTest, ReadsThatCompleteAtOnceDoNotNest) {
+  struct MixedPack : MemoryPack {
+    void read(RecordLocation location, MutableBytes into, RecordSource::Done done) override {
+      thread_local int depth = 0;
+      nested = nested || ++depth > 1;
+      MemoryPack::read(location, into, done);
+      --depth;
+    }
+    bool is_immediate() const override { return false; }
+    std::atomic<bool> nested = false;
+  } pack;
+  const Data& stream = mixed_stream();
+  EXPECT_TRUE(load_all(pack, store_all(pack, stream), stream.size()) == stream);
+  EXPECT_FALSE(pack.nested);
+}
+
 // Whether it would compress the next chunk, with the sink idle and more chunks waiting.
 bool compresses_after(microseconds per_encode, microseconds per_write) {
   CompressionGovernor governor(4);

@@ -9,9 +9,9 @@ namespace ckpt {
 namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  restore(
-      context,
-      {*arguments.from, {arguments.standard_output, arguments.standard_error}, arguments.pid_file});
+  restore(context, {*arguments.from,
+                    {arguments.standard_output, arguments.standard_error, arguments.wait},
+                    arguments.pid_file});
   log::note("restored " + summarize(context));
   result.text = fmt::format("{}\n", *context.report.pid);
   result.text_is_commentary = false;
