@@ -1,6 +1,7 @@
 #include "core/job/recover.h"
 
 #include <fmt/core.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,6 +22,10 @@ constexpr const char* kUseGoodCopy =
 void wait_until_gone(const std::vector<ProcessId>& processes, const std::string& what) {
   WaitNotice notice(what);
   while (std::any_of(processes.begin(), processes.end(), is_alive)) {
+    // A thread that we were tracing stays until we reap it, and so does its process.
+    for (const ProcessId& id : processes) {
+      for (const pid_t thread : threads_of(id.pid)) ::waitpid(thread, nullptr, WNOHANG | __WALL);
+    }
     notice.tick();
     std::this_thread::sleep_for(Duration(1));
   }

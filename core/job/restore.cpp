@@ -13,6 +13,7 @@
 #include "core/base/scope_exit.h"
 #include "core/job/compatibility.h"
 #include "core/job/recover.h"
+#include "core/pipeline/verify.h"
 #include "core/process/criu_restore.h"
 #include "core/process/host.h"
 #include "core/process/tracee.h"
@@ -32,7 +33,10 @@ class Restore {
     monitor_.begin_phase("preflight", "ckpt");
     const auto criu = run_detached([chosen = context_.settings.criu] { return find_criu(chosen); });
     snapshot_ = context_.storage.open(request_.source, Storage::Trust::kMustBeOurs);
+    auto unindexed = std::async(std::launch::async, verify_unindexed_records,
+                                std::ref(context_.pipeline), std::ref(snapshot_));
     const JobLock lock = look_before_building(criu);
+    unindexed.get();
     const Reattachment attachments(manifest(), request_.redirections);
     journal_.write();
     try {
@@ -151,10 +155,9 @@ class Restore {
   void fill_gpu(GpuJob& gpu) {
     std::list<Tracee> held = continue_driver_threads_only();
     if (journal_.cuda.empty()) return;
-    // Killed while they are still held, and reaped by their Tracees.
+    // Killed while they are still held.
     ScopeExit kill_on_failure([&] {
       for (const ProcessId& id : journal_.processes) send_signal(id, SIGKILL);
-      held.reverse();
     });
     monitor_.begin_phase("gpu_restore", "gpu");
     WaitNotice progress("the driver");

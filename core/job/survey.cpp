@@ -191,6 +191,14 @@ void check_dumpable(const Survey& survey, Blockers& blockers) {
       blockers.add({pid, fmt::format("process {} is in a container or namespace of its own", pid),
                     fmt::format("Run ckpt in there, as with `nsenter --all --target {}`.", pid)});
     }
+    if (keyed_number(proc_path(pid, "status"), "Uid").value_or(::getuid()) != ::getuid() &&
+        !has_capability(CAP_SYS_RESOURCE)) {
+      blockers.add({pid,
+                    fmt::format("process {} belongs to another user, and CRIU needs "
+                                "CAP_SYS_RESOURCE to read its limits",
+                                pid),
+                    "Give ckpt that capability; in a container, add --privileged."});
+    }
     // Checkpoint closes the GPU's devices, but only in a process that runs CUDA itself.
     bool closes_devices = !survey.cuda_is_known ||
                           std::any_of(survey.cuda.begin(), survey.cuda.end(),

@@ -46,14 +46,21 @@ std::vector<Gap> gaps_between(const std::vector<Extent>& records, const Manifest
 }
 
 void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
+  Bytes ahead;  // records without a payload come in runs, which are read at one go
   while (gap.begin < gap.end) {
-    const Bytes first_block = pipeline.read_record(source, {gap.pack, kRecordAlignment, gap.begin});
-    const std::optional<RecordHeader> header = parse_record_header(first_block);
+    if (ahead.empty()) {
+      const auto bytes = static_cast<std::uint32_t>(std::min(gap.end - gap.begin, kChunkBytesMax));
+      ahead = pipeline.read_record(source, {gap.pack, bytes, gap.begin});
+    }
+    const std::optional<RecordHeader> header = parse_record_header(ahead);
     const bool fits = header && header->record_bytes() <= gap.end - gap.begin;
     if (fits && header->payload_bytes > 0) {
       pipeline.read_chunk(source,
                           extent_of(*header, {gap.pack, header->record_bytes(), gap.begin}));
-    } else if (!fits || !record_payload(*header, first_block)) {
+      ahead = {};
+    } else if (fits && record_payload(*header, ahead.first(kRecordAlignment))) {
+      ahead = ahead.subspan(kRecordAlignment);
+    } else {
       throw damage(source.pack_name(gap.pack),
                    fmt::format("the record at byte {} fails its check", gap.begin));
     }
@@ -63,18 +70,23 @@ void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
 
 }  // namespace
 
+void verify_unindexed_records(Pipeline& pipeline, Snapshot& snapshot) {
+  const std::vector<Gap> gaps =
+      gaps_between(indexed_records(snapshot.chunks.extents), snapshot.manifest);
+  pipeline.for_each(
+      gaps.size(), [&](std::size_t i) { verify_gap(pipeline, *snapshot.chunks.records, gaps[i]); });
+}
+
 void verify_snapshot(Pipeline& pipeline, Snapshot& snapshot) {
   RecordSource& source = *snapshot.chunks.records;
   const std::vector<Extent> records = indexed_records(snapshot.chunks.extents);
-  const std::vector<Gap> gaps = gaps_between(records, snapshot.manifest);
-
   std::uint64_t total = 0;
   for (const Extent& record : records) total += record.length;
   pipeline.monitor().expect(total);
   pipeline.for_each(records.size(), [&](std::size_t i) {
     pipeline.monitor().gauges().plain_bytes += pipeline.read_chunk(source, records[i]).size();
   });
-  pipeline.for_each(gaps.size(), [&](std::size_t i) { verify_gap(pipeline, source, gaps[i]); });
+  verify_unindexed_records(pipeline, snapshot);
 }
 
 }  // namespace ckpt

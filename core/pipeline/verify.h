@@ -4,7 +4,10 @@
 
 namespace ckpt {
 
-/// Checks every byte of every pack, including records that the index does not use. Throws a
+/// Checks what loading every stream would not read, such as the records of zeros.
+void verify_unindexed_records(Pipeline& pipeline, Snapshot& snapshot);
+
+/// Checks every byte of every pack. Throws a
 /// kDamaged error that names the first bad file.
 void verify_snapshot(Pipeline& pipeline, Snapshot& snapshot);
 

@@ -363,6 +363,9 @@ def test_a_save_under_nohup_outlives_the_hangup(rig):
 
 def test_a_job_keeps_its_user(rig):
     job = rig.start(["sleep", "600"], ready=0, user=12345, group=12345, cwd="/")
+    rig.save(job, prefix=["setpriv", "--bounding-set=-sys_resource"], code=3).says("SYS_RESOURCE")
+    if not int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16) >> 24 & 1:
+        pytest.skip("needs CAP_SYS_RESOURCE")
     rig.stop(job)
     rig.restore()
     assert number_in(f"/proc/{job.pid}/status", "Uid") == 12345

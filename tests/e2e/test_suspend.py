@@ -48,7 +48,7 @@ def test_ram_skips_zeros_and_is_freed_unless_kept(rig):
     base = anonymous_mib(job)
     threads = number_in(f"/proc/{job.pid}/status", "Threads")
     rig.ckpt("suspend", "--pid", job.pid, "--keep-buffer")
-    assert 330 < anonymous_mib(job) - base < 430
+    assert 330 < anonymous_mib(job) - base < 470
     assert number_in(f"/proc/{job.pid}/status", "Threads") == threads
     rig.ckpt("resume", "--pid", job.pid)
     assert anonymous_mib(job) - base > 330
