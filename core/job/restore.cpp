@@ -33,10 +33,10 @@ class Restore {
     monitor_.begin_phase("preflight", "ckpt");
     const auto criu = run_detached([chosen = context_.settings.criu] { return find_criu(chosen); });
     snapshot_ = context_.storage.open(request_.source, Storage::Trust::kMustBeOurs);
-    auto unindexed = std::async(std::launch::async, verify_unindexed_records,
-                                std::ref(context_.pipeline), std::ref(snapshot_));
+    auto unneeded = std::async(std::launch::async, verify_unneeded_records,
+                               std::ref(context_.pipeline), std::ref(snapshot_));
     const JobLock lock = look_before_building(criu);
-    unindexed.get();
+    unneeded.get();
     const Reattachment attachments(manifest(), request_.redirections);
     journal_.write();
     try {

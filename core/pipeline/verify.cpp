@@ -8,17 +8,22 @@
 namespace ckpt {
 namespace {
 
-// The part of a pack between two indexed records.
+// The part of a pack between two needed records.
 struct Gap {
   std::uint32_t pack = 0;
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
 };
 
-std::vector<Extent> indexed_records(const std::vector<Extent>& extents) {
+// The records that hold some of a stream's final content, each once, in the order of the packs.
+std::vector<Extent> needed_records(const Snapshot& snapshot) {
   std::vector<Extent> records;
-  std::copy_if(extents.begin(), extents.end(), std::back_inserter(records),
-               [](const Extent& extent) { return !extent.is_zero(); });
+  for (std::uint32_t stream = 0; stream < snapshot.manifest.streams.size(); ++stream) {
+    for (const Piece& piece : resolve_pieces(extents_of_stream(snapshot.chunks.extents, stream),
+                                             snapshot.manifest.streams[stream].bytes)) {
+      if (piece.extent != nullptr) records.push_back(*piece.extent);
+    }
+  }
   const auto key = [](const Extent& e) {
     return std::tie(e.record.pack, e.record.offset, e.record.bytes, e.length, e.hash);
   };
@@ -70,23 +75,22 @@ void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
 
 }  // namespace
 
-void verify_unindexed_records(Pipeline& pipeline, Snapshot& snapshot) {
-  const std::vector<Gap> gaps =
-      gaps_between(indexed_records(snapshot.chunks.extents), snapshot.manifest);
+void verify_unneeded_records(Pipeline& pipeline, Snapshot& snapshot) {
+  const std::vector<Gap> gaps = gaps_between(needed_records(snapshot), snapshot.manifest);
   pipeline.for_each(
       gaps.size(), [&](std::size_t i) { verify_gap(pipeline, *snapshot.chunks.records, gaps[i]); });
 }
 
 void verify_snapshot(Pipeline& pipeline, Snapshot& snapshot) {
   RecordSource& source = *snapshot.chunks.records;
-  const std::vector<Extent> records = indexed_records(snapshot.chunks.extents);
+  const std::vector<Extent> records = needed_records(snapshot);
   std::uint64_t total = 0;
   for (const Extent& record : records) total += record.length;
   pipeline.monitor().expect(total);
   pipeline.for_each(records.size(), [&](std::size_t i) {
     pipeline.monitor().gauges().plain_bytes += pipeline.read_chunk(source, records[i]).size();
   });
-  verify_unindexed_records(pipeline, snapshot);
+  verify_unneeded_records(pipeline, snapshot);
 }
 
 }  // namespace ckpt

@@ -4,8 +4,8 @@
 
 namespace ckpt {
 
-/// Checks what loading every stream would not read, such as the records of zeros.
-void verify_unindexed_records(Pipeline& pipeline, Snapshot& snapshot);
+/// Checks what loading every stream would not read, such as zeros and overwritten chunks.
+void verify_unneeded_records(Pipeline& pipeline, Snapshot& snapshot);
 
 /// Checks every byte of every pack. Throws a
 /// kDamaged error that names the first bad file.

@@ -100,9 +100,9 @@ CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipe
   plan_filling(read_ahead_bytes);
 }
 
-CriuRestore::~CriuRestore() {
-  if (succeeded_) return;
-  criu_.process().kill();
+CriuRestore::Teardown::~Teardown() {
+  if (dismissed) return;
+  criu.process().kill();
   kill_descendants();
 }
 
@@ -229,7 +229,7 @@ void CriuRestore::run(const std::function<void()>& on_built) {
   // A damaged file is a better explanation than what CRIU made of it.
   finish_files();
   if (!built) throw criu_.failure();
-  succeeded_ = true;
+  teardown_.dismissed = true;
 }
 
 }  // namespace ckpt

@@ -19,7 +19,6 @@ class CriuRestore {
   /// Starts CRIU, and starts to read its files.
   CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
               Snapshot& snapshot, const Reattachment& attachments, std::size_t read_ahead_bytes);
-  ~CriuRestore();
 
   pid_t criu_pid() { return criu_.process().pid(); }
 
@@ -28,6 +27,14 @@ class CriuRestore {
   void run(const std::function<void()>& on_built);
 
  private:
+  // A member, so that it also runs if the constructor throws.
+  struct Teardown {
+    ~Teardown();
+
+    CriuRun& criu;
+    bool dismissed = false;
+  };
+
   struct Filling {
     const std::vector<PageRun>* runs = nullptr;
     std::uint32_t stream = 0;
@@ -51,9 +58,9 @@ class CriuRestore {
   MemoryPlan plan_;
   std::vector<Filling> fillings_;
   CriuRun criu_;
-  bool succeeded_ = false;
   TaskGroup warming_;
   ThreadGroup writers_;
+  Teardown teardown_{criu_};  // last, since the writers end only when their readers have
 };
 
 }  // namespace ckpt
