@@ -1,9 +1,13 @@
 #include "core/job/compatibility.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <set>
+
+#include "core/base/log.h"
 
 namespace ckpt {
 
@@ -62,6 +66,9 @@ void check_pids_free(const Manifest& manifest, Blockers& blockers) {
       if (holder->has_ended()) {
         blockers.add({thread, fmt::format("the job's PID {} is held by a zombie", thread),
                       fmt::format("Have its parent, process {}, wait for it.", holder->parent)});
+      } else if (thread == ::getppid() || thread == ::getpid()) {
+        blockers.add({thread, fmt::format("ckpt itself happened to get the job's PID {}", thread),
+                      "Run the command again."});
       } else {
         const std::vector<std::string> command = command_of(thread);
         blockers.add({thread,
@@ -72,6 +79,26 @@ void check_pids_free(const Manifest& manifest, Blockers& blockers) {
       }
       break;
     }
+  }
+}
+
+void keep_pids_free(const Manifest& manifest) {
+  constexpr std::uint64_t kPidsWeMayUse = 1000;
+  const Path counter = "/proc/sys/kernel/ns_last_pid";
+  const std::uint64_t last = leading_number(read_text(counter).value_or("")).value_or(0);
+  std::set<std::uint64_t> wanted;
+  for (const ProcessInfo& process : manifest.processes) {
+    wanted.insert(process.threads.begin(), process.threads.end());
+  }
+  std::uint64_t safe = last;
+  for (const std::uint64_t pid : wanted) {
+    if (pid > safe && pid <= safe + kPidsWeMayUse) safe = pid;
+  }
+  if (safe == last) return;
+  try {
+    write_all(open_file(counter, O_WRONLY).get(), text_bytes(std::to_string(safe)), counter);
+  } catch (const Error& error) {
+    log::detail(error.what());  // a collision is reported by check_pids_free
   }
 }
 

@@ -14,6 +14,10 @@ void check_gpus(const Manifest& manifest, const Inventory& here, Blockers& block
 /// Adds a blocker for each of the job's PIDs that is in use. Waits a moment for a zombie to go.
 void check_pids_free(const Manifest& manifest, Blockers& blockers);
 
+/// If the kernel is about to hand out the job's PIDs, makes it skip them, or they would go to our
+/// own threads and to CRIU. Call it before starting any.
+void keep_pids_free(const Manifest& manifest);
+
 /// The GPU memory that the job needs.
 std::vector<GpuUse> gpu_needs(const Manifest& manifest);
 

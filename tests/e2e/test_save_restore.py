@@ -369,3 +369,15 @@ def test_a_job_keeps_its_user(rig):
     rig.stop(job)
     rig.restore()
     assert number_in(f"/proc/{job.pid}/status", "Uid") == 12345
+
+
+def test_ckpts_own_threads_do_not_take_the_jobs_pids(rig):
+    job = rig.job()
+    rig.stop(job)
+    Path("/proc/sys/kernel/ns_last_pid").write_text(str(job.pid - 4))
+    outcome = rig.restore(code=None)
+    # Only the command itself can, if the PIDs before the job's are in use.
+    if outcome.code != 0:
+        outcome.says("ckpt itself happened")
+        rig.restore()
+    job.check()

@@ -47,6 +47,8 @@ struct Command {
   std::vector<Parameter> parameters;
   /// Throws on failure.
   void (*run)(const Context& context, const Arguments& arguments, Result& result);
+  /// If set, runs first, before this process has started any thread or worker.
+  void (*prepare)(const Arguments& arguments) = nullptr;
 };
 
 Command save_command();

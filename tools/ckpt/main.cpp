@@ -28,6 +28,7 @@ int run(std::span<char*> words) {
   // It selects GPUs for jobs. ckpt must see all that any job uses.
   ::unsetenv("CUDA_VISIBLE_DEVICES");
 
+  if (invocation->command.prepare != nullptr) invocation->command.prepare(invocation->arguments);
   if (invocation->command.kind == Command::Kind::kTouches) return run_in_worker(*invocation);
   const Result result = execute(*invocation);
   print(result, invocation->json, invocation->quiet);

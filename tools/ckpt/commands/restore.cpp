@@ -3,10 +3,16 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
+#include "core/job/compatibility.h"
+#include "io/directory_reader.h"
 #include "tools/ckpt/command.h"
 
 namespace ckpt {
 namespace {
+
+void prepare(const Arguments& arguments) {
+  if (const auto manifest = try_read_manifest(*arguments.from)) keep_pids_free(*manifest);
+}
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
   restore(context, {*arguments.from,
@@ -30,7 +36,8 @@ Command restore_command() {
            {"--pidfile", &Arguments::pid_file, "Write the job's PID here once it runs"},
            {"--stdout", &Arguments::standard_output, "Append the job's standard output here"},
            {"--stderr", &Arguments::standard_error, "Append the job's standard error here"}},
-          run};
+          run,
+          prepare};
 }
 
 }  // namespace ckpt
