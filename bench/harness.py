@@ -37,6 +37,16 @@ def process_state(pid: int) -> str:
         return ""
 
 
+def descendants(pid: int) -> list[int]:
+    """The process, and then its descendants."""
+    tree = [pid]
+    for member in tree:
+        with contextlib.suppress(OSError):
+            for thread in Path(f"/proc/{member}/task").iterdir():
+                tree += map(int, (thread / "children").read_text().split())
+    return tree
+
+
 def number_in(path: str, key: str) -> int:
     lines = Path(path).read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))
@@ -49,17 +59,22 @@ def torch_job(*arguments: str) -> list[str]:
 class Job:
     """A job that logs "PID ready ..." and answers SIGUSR1 with "PID check passed"."""
 
-    def __init__(self, command: Sequence[object], log: Path, **popen: Any) -> None:
+    def __init__(self, command: Sequence[object] | int, log: Path, **popen: Any) -> None:
+        """Starts `command`, or stands for the restored process with that PID."""
         self.log = log
-        with log.open("ab") as output:
-            defaults: dict[str, Any] = {
-                "stdin": subprocess.DEVNULL,
-                "stdout": output,
-                "stderr": output,
-                "start_new_session": True,
-            }
-            self._process = subprocess.Popen([str(word) for word in command], **defaults | popen)
-        self.pid: int = self._process.pid
+        self._process = None
+        self._others: list[int] = []
+        if not isinstance(command, int):
+            with log.open("ab") as output:
+                defaults: dict[str, Any] = {
+                    "stdin": subprocess.DEVNULL,
+                    "stdout": output,
+                    "stderr": output,
+                    "start_new_session": True,
+                }
+                self._process = subprocess.Popen(list(map(str, command)), **defaults | popen)
+            command = self._process.pid
+        self.pid: int = command
         self.pids = [self.pid]
 
     def lines(self, word: str) -> list[list[str]]:
@@ -70,7 +85,7 @@ class Job:
         wait_until(lambda: len(self.lines("ready")) >= processes or not self.alive(), "a job", 240)
         if not self.alive():
             raise RuntimeError(f"the job did not start:\n{self.log.read_text()}")
-        self.pids += [int(row[0]) for row in self.lines("ready") if int(row[0]) != self.pid]
+        self.pids = list(dict.fromkeys([self.pid, *(int(row[0]) for row in self.lines("ready"))]))
         return self
 
     def alive(self) -> bool:
@@ -89,15 +104,23 @@ class Job:
 
     def reap(self) -> None:
         """Frees the PIDs of a job that has ended."""
-        for pid in self.pids:
+        for pid in self.pids + self._others:
             wait_until(lambda: process_state(pid) in ("", "Z"), "the job to end")  # noqa: B023
-        for pid in self.pids:
+        for pid in self.pids + self._others:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
-        self._process.returncode = 0
+        if self._process:
+            self._process.returncode = 0
+        self._others = []
+
+    def note_tree(self) -> None:
+        """Remembers the processes that print nothing, to end and reap them too."""
+        if self.alive():
+            self._others = [pid for pid in descendants(self.pid) if pid not in self.pids]
 
     def end(self) -> None:
-        for pid in self.pids:
+        self.note_tree()
+        for pid in self.pids + self._others:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self.reap()

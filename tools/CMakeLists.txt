@@ -1,6 +1,6 @@
 add_executable(ckpt
   ckpt/command_line.cpp ckpt/execute.cpp ckpt/main.cpp ckpt/progress_bar.cpp ckpt/result.cpp
-  ckpt/worker.cpp
+  ckpt/hooks.cpp ckpt/worker.cpp ckpt/commands/run.cpp
   ckpt/commands/check.cpp ckpt/commands/inspect.cpp ckpt/commands/recover.cpp
   ckpt/commands/restore.cpp ckpt/commands/resume.cpp ckpt/commands/save.cpp
   ckpt/commands/status.cpp ckpt/commands/suspend.cpp ckpt/commands/verify.cpp)

@@ -1,7 +1,9 @@
 #include "core/base/file.h"
 
 #include <fcntl.h>
+#include <linux/openat2.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -29,6 +31,14 @@ UniqueFd open_file(const Path& path, int flags) {
   UniqueFd fd = try_open(path, flags);
   if (!fd) throw os_error("open " + path.string(), errno);
   return fd;
+}
+
+UniqueFd try_open_without_links(const Path& path, int flags) {
+  open_how how{.flags = static_cast<std::uint64_t>(flags | O_CLOEXEC),
+               .mode = (flags & O_CREAT) != 0 ? 0600U : 0U,
+               .resolve = RESOLVE_NO_SYMLINKS};
+  return UniqueFd(
+      static_cast<int>(::syscall(SYS_openat2, AT_FDCWD, path.c_str(), &how, sizeof how)));
 }
 
 Pipe make_pipe() {
@@ -62,6 +72,18 @@ std::size_t read_up_to(int fd, MutableBytes into, const std::string& what) {
     filled += static_cast<std::size_t>(count);
   }
   return filled;
+}
+
+std::size_t read_at(int fd, std::uint64_t offset, MutableBytes into, const std::string& what) {
+  std::size_t done = 0;
+  while (done < into.size()) {
+    const ssize_t count =
+        ::pread(fd, into.data() + done, into.size() - done, static_cast<off_t>(offset + done));
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) throw os_error("read " + what, errno);
+    if (count > 0) done += static_cast<std::size_t>(count);
+  }
+  return done;
 }
 
 void sync_file(int fd, const std::string& what) {

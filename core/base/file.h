@@ -40,6 +40,10 @@ UniqueFd try_open(const Path& path, int flags);
 /// As try_open, but throws.
 UniqueFd open_file(const Path& path, int flags);
 
+/// As try_open, but no part of `path` may be a symbolic link. Root opens with this whatever lies
+/// where another user can write.
+UniqueFd try_open_without_links(const Path& path, int flags);
+
 struct Pipe {
   UniqueFd read_end;
   UniqueFd write_end;
@@ -51,6 +55,8 @@ std::uint64_t file_size(int fd, const std::string& what);
 void write_all(int fd, Bytes bytes, const std::string& what);
 /// Fills `into`, and returns less than its size only at the end of the file.
 std::size_t read_up_to(int fd, MutableBytes into, const std::string& what);
+/// Like read_up_to, from `offset`.
+std::size_t read_at(int fd, std::uint64_t offset, MutableBytes into, const std::string& what);
 void sync_file(int fd, const std::string& what);
 
 /// A whole small file, or nothing if it cannot be read.

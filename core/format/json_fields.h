@@ -17,6 +17,18 @@ namespace ckpt {
 
 using Json = nlohmann::ordered_json;
 
+/// Marks a member that keeps its default where the JSON lacks it, as any that is added must.
+template <typename T>
+struct Optional {
+  explicit Optional(T& wrapped) : member(wrapped) {}
+  T& member;
+};
+
+template <typename T>
+inline constexpr bool kIsOptional = false;
+template <typename T>
+inline constexpr bool kIsOptional<Optional<T>> = true;
+
 template <typename Visit>
 void fields(GpuUse& use, Visit visit) {
   visit("uuid", use.uuid);
@@ -49,7 +61,9 @@ inline constexpr bool kIsVector<std::vector<T>> = true;
 
 template <typename T>
 Json to_json_value(const T& value) {
-  if constexpr (std::is_arithmetic_v<T>) {
+  if constexpr (kIsOptional<T>) {
+    return to_json_value(value.member);
+  } else if constexpr (std::is_arithmetic_v<T>) {
     return value;
   } else if constexpr (std::is_enum_v<T>) {
     return names(value).at(static_cast<std::size_t>(value));
@@ -95,7 +109,13 @@ void from_json_value(const Json& json, T& value) {
       from_json_value(element, value.emplace_back());
     }
   } else {
-    fields(value, [&](const char* name, auto& member) { from_json_value(json.at(name), member); });
+    fields(value, [&]<typename Member>(const char* name, Member&& member) {
+      if constexpr (!kIsOptional<Member>) {
+        from_json_value(json.at(name), member);
+      } else if (json.contains(name)) {
+        from_json_value(json.at(name), member.member);
+      }
+    });
   }
 }
 

@@ -12,7 +12,9 @@
 namespace ckpt {
 
 static auto names(SnapshotKind /*kind*/) { return std::array{"job", "gpu-state"}; }
-static auto names(StreamKind /*kind*/) { return std::array{"gpu-image", "criu-file"}; }
+static auto names(StreamKind /*kind*/) {
+  return std::array{"gpu-image", "criu-file", "shared-file"};
+}
 static auto names(Attachment::Kind /*kind*/) {
   return std::array{"pipe", "terminal", "socket", "log"};
 }
@@ -59,6 +61,32 @@ void fields(Attachment& attachment, Visit visit) {
 }
 
 template <typename Visit>
+void fields(NeededFile& file, Visit visit) {
+  visit("path", file.path);
+  visit("directory", file.is_directory);
+  visit("bytes", file.bytes);
+  visit("inode", file.inode);
+  visit("modified", file.modified);
+  visit("sample", file.sample);
+}
+
+template <typename Visit>
+void fields(SharedFile& file, Visit visit) {
+  visit("names", file.names);
+  visit("stream", file.stream);
+  visit("mode", file.mode);
+  visit("uid", file.uid);
+  visit("gid", file.gid);
+}
+
+template <typename Visit>
+void fields(Listener& listener, Visit visit) {
+  visit("address", listener.address);
+  visit("port", listener.port);
+  visit("type", listener.type);
+}
+
+template <typename Visit>
 void fields(HostInfo& host, Visit visit) {
   visit("name", host.name);
   visit("kernel", host.kernel);
@@ -80,6 +108,9 @@ void fields(Manifest& manifest, Visit visit) {
   visit("processes", manifest.processes);
   visit("shell_job", manifest.shell_job);
   visit("attachments", manifest.attachments);
+  visit("needed_files", Optional(manifest.needed_files));
+  visit("shared_files", Optional(manifest.shared_files));
+  visit("listeners", Optional(manifest.listeners));
   visit("streams", manifest.streams);
   visit("packs", manifest.packs);
   visit("index", manifest.index);
@@ -127,6 +158,9 @@ const char* broken_limit(const Manifest& manifest) {
   }
   for (const ProcessInfo& process : manifest.processes) {
     if (process.pid == 0) return "a process has no PID";
+  }
+  for (const SharedFile& file : manifest.shared_files) {
+    if (file.names.empty() || file.stream >= manifest.streams.size()) return "a shared file is bad";
   }
   return nullptr;
 }

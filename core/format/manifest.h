@@ -11,7 +11,7 @@
 namespace ckpt {
 
 enum class SnapshotKind { kJob, kGpuState };
-enum class StreamKind { kGpuImage, kCriuFile };
+enum class StreamKind { kGpuImage, kCriuFile, kSharedFile };
 
 struct StreamInfo {
   StreamKind kind = StreamKind::kCriuFile;
@@ -70,6 +70,38 @@ struct Attachment {
   bool operator==(const Attachment&) const = default;
 };
 
+/// A file or directory that the job has open or mapped, and that the snapshot does not hold.
+struct NeededFile {
+  std::string path;
+  bool is_directory = false;
+  std::uint64_t bytes = 0;
+  std::uint64_t inode = 0;
+  std::uint64_t modified = 0;  ///< Nanoseconds since 1970.
+  Hash sample;                 ///< Of its first and last bytes.
+
+  bool operator==(const NeededFile&) const = default;
+};
+
+/// A file in /dev/shm, which the snapshot holds.
+struct SharedFile {
+  std::vector<std::string> names;  ///< Paths, all of one inode.
+  std::uint32_t stream = 0;
+  std::uint32_t mode = 0;
+  std::uint32_t uid = 0;
+  std::uint32_t gid = 0;
+
+  bool operator==(const SharedFile&) const = default;
+};
+
+/// A socket address that the job is bound to, and needs again.
+struct Listener {
+  std::string address;  ///< An IP address, a path, or "@" and an abstract name.
+  std::uint16_t port = 0;
+  int type = 0;  ///< As given to socket(2).
+
+  auto operator<=>(const Listener&) const = default;
+};
+
 struct HostInfo {
   std::string name;
   std::string kernel;
@@ -92,6 +124,9 @@ struct Manifest {
   std::vector<ProcessInfo> processes;  ///< The root first.
   bool shell_job = false;              ///< The root's session leader is outside the job.
   std::vector<Attachment> attachments;
+  std::vector<NeededFile> needed_files;
+  std::vector<SharedFile> shared_files;
+  std::vector<Listener> listeners;
   std::vector<StreamInfo> streams;  ///< A stream's number is its position here.
   std::vector<FileInfo> packs;
   FileInfo index;

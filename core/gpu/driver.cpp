@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
 #include "core/base/wait.h"
@@ -18,11 +19,34 @@ constexpr int kOperatingSystem = 304;
 constexpr int kNotReady = 600;
 constexpr int kNotSupported = 801;
 
-// All four calls take 64 bytes of arguments, zero except for Lock's timeout.
-struct alignas(8) Arguments {
+// All four calls take 64 bytes of arguments, zero except for Lock's timeout and Restore's map.
+struct alignas(8) LockArguments {
   std::uint32_t timeout_ms = 0;
   std::array<std::uint32_t, 15> reserved{};
 };
+
+using Uuid = std::array<std::uint8_t, 16>;
+
+struct RestoreArguments {
+  const std::array<Uuid, 2>* pairs = nullptr;
+  std::uint32_t pair_count = 0;
+  std::array<std::uint32_t, 13> reserved{};
+};
+static_assert(sizeof(LockArguments) == 64 && sizeof(RestoreArguments) == 64);
+
+Uuid parse_uuid(const std::string& text) {
+  std::string digits = text.substr(text.starts_with("GPU-") ? 4 : 0);
+  std::erase(digits, '-');
+  Uuid uuid{};
+  if (digits.size() != 2 * uuid.size() ||
+      digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
+    throw Error(Outcome::kUsage, text + " is not a GPU's UUID", "See `nvidia-smi -L`.");
+  }
+  for (std::size_t i = 0; i < uuid.size(); ++i) {
+    uuid[i] = static_cast<std::uint8_t>(leading_number(digits.substr(2 * i, 2), 16).value_or(0));
+  }
+  return uuid;
+}
 
 bool has_died(pid_t pid) {
   const std::optional<ProcessStatus> process = process_status(pid);
@@ -81,17 +105,23 @@ std::shared_future<pid_t> Driver::driver_thread(pid_t pid) {
     pid_t thread = 0;
     check(library_.call("cuCheckpointProcessGetRestoreThreadId", pid, &thread),
           "GetRestoreThreadId", pid);
-    return thread;
+    // In another PID namespace the process knows its threads by other numbers.
+    const std::vector<pid_t> threads = threads_of(pid);
+    const bool as_we_do = std::find(threads.begin(), threads.end(), thread) != threads.end();
+    return as_we_do ? thread : thread_by_inner_id(pid, thread);
   });
+}
+
+template <typename Arguments>
+void Driver::call(const char* function, pid_t pid, Arguments arguments) const {
+  const std::string symbol = fmt::format("cuCheckpointProcess{}", function);
+  check(library_.call(symbol.c_str(), pid, &arguments), function, pid);
 }
 
 std::shared_future<void> Driver::change_state(const char* function, pid_t pid,
                                               std::uint32_t timeout_ms) {
-  return after_earlier_calls(pid, [this, function, pid, timeout_ms] {
-    Arguments arguments{timeout_ms};
-    const std::string symbol = fmt::format("cuCheckpointProcess{}", function);
-    check(library_.call(symbol.c_str(), pid, &arguments), function, pid);
-  });
+  return after_earlier_calls(
+      pid, [this, function, pid, timeout_ms] { call(function, pid, LockArguments{timeout_ms}); });
 }
 
 std::shared_future<void> Driver::lock(pid_t pid, Duration timeout) {
@@ -100,7 +130,15 @@ std::shared_future<void> Driver::lock(pid_t pid, Duration timeout) {
 std::shared_future<void> Driver::checkpoint(pid_t pid) {
   return change_state("Checkpoint", pid, 0);
 }
-std::shared_future<void> Driver::restore(pid_t pid) { return change_state("Restore", pid, 0); }
+std::shared_future<void> Driver::restore(pid_t pid, const GpuMap& map) {
+  std::vector<std::array<Uuid, 2>> pairs;
+  for (const GpuMove& move : map) pairs.push_back({parse_uuid(move.from), parse_uuid(move.to)});
+  return after_earlier_calls(pid, [this, pid, pairs] {
+    call("Restore", pid,
+         RestoreArguments{pairs.empty() ? nullptr : pairs.data(),
+                          static_cast<std::uint32_t>(pairs.size())});
+  });
+}
 std::shared_future<void> Driver::unlock(pid_t pid) { return change_state("Unlock", pid, 0); }
 
 void Driver::check(int status, std::string_view function, pid_t pid) const {

@@ -10,6 +10,7 @@
 
 #include "core/base/wait.h"
 #include "core/gpu/driver_library.h"
+#include "core/gpu/gpu_map.h"
 
 namespace ckpt {
 
@@ -26,13 +27,13 @@ class Driver {
 
   /// Nothing for a process that does not use CUDA, or is gone.
   std::shared_future<std::optional<GpuState>> state(pid_t pid);
-  /// The thread of the process that carries out the calls, as the driver names it.
+  /// The thread that carries out the calls, as we name it; 0 if that is not one of the process's.
   std::shared_future<pid_t> driver_thread(pid_t pid);
 
   std::shared_future<void> lock(pid_t pid, Duration timeout);
   std::shared_future<void> checkpoint(pid_t pid);
   /// Without enough free GPU memory this loses the process for good: see reserve_gpu_room.
-  std::shared_future<void> restore(pid_t pid);
+  std::shared_future<void> restore(pid_t pid, const GpuMap& map = {});
   std::shared_future<void> unlock(pid_t pid);
 
   /// The file that libcuda.so.1 resolved to.
@@ -42,6 +43,8 @@ class Driver {
   Driver();
   template <typename Call>
   auto after_earlier_calls(pid_t pid, Call call);
+  template <typename Arguments>
+  void call(const char* function, pid_t pid, Arguments arguments) const;
   std::shared_future<void> change_state(const char* function, pid_t pid, std::uint32_t timeout_ms);
   void check(int status, std::string_view function, pid_t pid) const;
 

@@ -22,8 +22,8 @@ std::uint64_t CudaProcess::image_bytes_estimate() const {
   return total + total / 128;
 }
 
-GpuJob::GpuJob(Pipeline& pipeline, std::vector<CudaProcess> processes)
-    : pipeline_(pipeline), processes_(std::move(processes)) {}
+GpuJob::GpuJob(Pipeline& pipeline, std::vector<CudaProcess> processes, GpuMap map)
+    : pipeline_(pipeline), processes_(std::move(processes)), map_(std::move(map)) {}
 
 std::vector<const CudaProcess*> GpuJob::living() const {
   std::vector<const CudaProcess*> alive;
@@ -58,7 +58,7 @@ void GpuJob::measure(const Inventory& inventory) {
 void GpuJob::place_near(const Inventory& inventory) {
   cpu_set_t near{};
   for (const CudaProcess& process : processes_) {
-    for (const GpuUse& use : process.memory) {
+    for (const GpuUse& use : moved(process.memory, map_)) {
       const Gpu* gpu = inventory.find(use.uuid);
       const auto cpus = gpu != nullptr ? cpus_near_device(gpu->bus_id) : std::nullopt;
       if (cpus) CPU_OR(&near, &near, &*cpus);
@@ -213,11 +213,10 @@ void GpuJob::prefetch(std::span<const Extent> extents, RecordSource& source,
   }
 }
 
-void GpuJob::identify(const std::vector<ProcessId>& ids) {
+void GpuJob::identify(const PidMap& pids) {
   for (CudaProcess& process : processes_) {
-    const auto id = std::find_if(ids.begin(), ids.end(),
-                                 [&](ProcessId other) { return other.pid == process.id.pid; });
-    if (id != ids.end()) process.id = *id;
+    process.id = process_status(pids.at(process.id.pid)).value_or(ProcessStatus()).id;
+    process.driver_thread = thread_by_inner_id(process.id.pid, process.driver_thread);
   }
 }
 
@@ -245,13 +244,13 @@ void GpuJob::restore(Duration wait_for_room, const Tick& before_driver, const Ti
   for (const CudaProcess* process : absent) {
     needs.insert(needs.end(), process->memory.begin(), process->memory.end());
   }
-  const std::vector<HostLock> room = reserve_gpu_room(needs, wait_for_room);
+  const std::vector<HostLock> room = reserve_gpu_room(moved(needs, map_), wait_for_room);
   watch();
   if (before_driver) before_driver();
   std::vector<std::shared_future<void>> calls;
   calls.reserve(absent.size());
   for (const CudaProcess* process : absent) {
-    calls.push_back(Driver::instance().restore(process->id.pid));
+    calls.push_back(Driver::instance().restore(process->id.pid, map_));
   }
   await(calls, "copy to the GPU", watch);
 }

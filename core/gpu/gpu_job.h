@@ -31,7 +31,8 @@ class GpuJob {
   /// Called every poll interval during a long step. It may throw to give the step up.
   using Tick = std::function<void()>;
 
-  GpuJob(Pipeline& pipeline, std::vector<CudaProcess> processes);
+  /// `map` says where restore() is to put them.
+  GpuJob(Pipeline& pipeline, std::vector<CudaProcess> processes, GpuMap map = {});
 
   const std::vector<CudaProcess>& processes() const { return processes_; }
   /// Of each process, in order; all zero where there is no agent.
@@ -64,8 +65,8 @@ class GpuJob {
   /// exist yet. `extents` and `source` must outlive this object.
   void prefetch(std::span<const Extent> extents, RecordSource& source,
                 const std::vector<std::uint64_t>& image_bytes, std::size_t window_bytes);
-  /// Gives the processes' identities, once they exist.
-  void identify(const std::vector<ProcessId>& ids);
+  /// Once the processes exist, turns the PIDs of their snapshot into ours.
+  void identify(const PidMap& pids);
   /// Puts the state back on the GPU, once there is room. Streamed images need prefetch() first.
   /// `before_driver` runs just before the driver is asked, the point of no return.
   void restore(Duration wait_for_room, const Tick& before_driver, const Tick& tick);
@@ -93,6 +94,7 @@ class GpuJob {
 
   Pipeline& pipeline_;
   std::vector<CudaProcess> processes_;
+  GpuMap map_;
   cpu_set_t cpus_{};
   std::map<std::uint32_t, RingFeed> feeds_;  // by stream
 };

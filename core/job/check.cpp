@@ -1,24 +1,12 @@
 #include "core/job/check.h"
 
-#include "core/job/compatibility.h"
+#include "core/job/dumpable.h"
 #include "core/job/journal.h"
 #include "core/process/criu.h"
 #include "core/process/host.h"
 
 namespace ckpt {
 namespace {
-
-void check_snapshot(const Context& context, const Path& source, Blockers& blockers) {
-  const Manifest manifest = context.storage.open(source, Storage::Trust::kMustBeOurs).manifest;
-  check_kind_and_cpu(manifest, describe_host(), blockers);
-  check_pids_free(manifest, blockers);
-  if (manifest.host.driver.empty()) return;
-  const Inventory inventory = Inventory::take();
-  Blockers other_gpu;
-  check_gpus(manifest, inventory, other_gpu);
-  other_gpu.throw_if_any();
-  blockers.add(inventory.shortages(gpu_needs(manifest)));
-}
 
 std::string state_of(pid_t pid) {
   const char run_state = process_status(pid).value_or(ProcessStatus()).state;
@@ -31,10 +19,24 @@ std::string state_of(pid_t pid) {
 
 }  // namespace
 
+void check_restorable(const Context& context, const Snapshot& snapshot,
+                      const PlacementRequest& request, const std::vector<GpuUse>& coming_free,
+                      Blockers& blockers) {
+  Blockers own;
+  Placement placement = plan_placement(snapshot, request, context.settings.gpus, own);
+  if (!blockers.attempt([&] { own.throw_if_any(); })) return;
+  for (Gpu& gpu : placement.inventory.gpus) {
+    for (const GpuUse& use : coming_free)
+      gpu.free_bytes += use.uuid == gpu.info.uuid ? use.bytes : 0;
+  }
+  blockers.add(placement.inventory.shortages(moved(gpu_needs(snapshot.manifest), placement.gpus)));
+}
+
 void check(const Context& context, const CheckRequest& request) {
   Blockers blockers;
   check_privileges(true, blockers);
-  blockers.attempt([&] { check_criu_works(find_criu(context.settings.criu)); });
+  std::optional<CriuProgram> criu;
+  blockers.attempt([&] { check_criu_works(criu.emplace(find_criu(context.settings.criu))); });
   std::uint64_t bytes = 0;
   if (request.pid) {
     context.report.pid = request.pid;
@@ -46,10 +48,16 @@ void check(const Context& context, const CheckRequest& request) {
         check_room_in_ram(survey, kUseStreamEngine, blockers);
       }
       bytes = survey.gpu_bytes() + survey.host_bytes();
+      if (criu) check_criu_suits(*criu, survey);
     });
   }
   if (request.destination) check_destination(context, *request.destination, false, bytes, blockers);
-  if (request.source) blockers.attempt([&] { check_snapshot(context, *request.source, blockers); });
+  if (request.source) {
+    blockers.attempt([&] {
+      const Snapshot snapshot = context.storage.open(*request.source, Storage::Trust::kMustBeOurs);
+      check_restorable(context, snapshot, request.placement, {}, blockers);
+    });
+  }
   blockers.throw_if_any();
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/job/context.h"
+#include "core/job/placement.h"
 
 // The commands that only look.
 namespace ckpt {
@@ -9,7 +9,13 @@ struct CheckRequest {
   std::optional<pid_t> pid;
   std::optional<Path> destination;
   std::optional<Path> source;
+  PlacementRequest placement;
 };
+
+/// Adds what would keep `snapshot` from being restored, once GPU memory `coming_free` is.
+void check_restorable(const Context& context, const Snapshot& snapshot,
+                      const PlacementRequest& request, const std::vector<GpuUse>& coming_free,
+                      Blockers& blockers);
 
 /// `ckpt check`: throws a refusal that lists every blocker, if there is any.
 void check(const Context& context, const CheckRequest& request);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "core/gpu/gpu_map.h"
 #include "core/pipeline/chunk_store.h"
 
 namespace ckpt {
@@ -19,6 +20,7 @@ struct Settings {
   std::optional<Path> criu;
   Duration lock_timeout = std::chrono::seconds(30);
   Duration wait_for_gpu{0};
+  GpuChoice gpus;
 };
 
 /// What a command did. It is filled in along the way, so it is of use after a failure too.

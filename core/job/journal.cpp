@@ -27,13 +27,21 @@ void fields(CudaProcess& process, Visit visit) {
   visit("stream", process.stream);
 }
 
-// A job may be suspended by one release and resumed by the next: fields may only be added.
+template <typename Visit>
+void fields(GpuMove& move, Visit visit) {
+  visit("from", move.from);
+  visit("to", move.to);
+}
+
+// A job may be suspended by one release and resumed by the next: fields may only be added, as
+// Optional.
 template <typename Visit>
 void fields(Journal& journal, Visit visit) {
   visit("step", journal.step);
   visit("root", journal.root);
   visit("processes", journal.processes);
   visit("cuda", journal.cuda);
+  visit("gpus", journal.gpus);
   visit("criu", journal.criu);
   visit("id", journal.id);
   visit("destination", journal.destination);

@@ -21,9 +21,11 @@ struct Journal {
   };
 
   Step step = Step::kPausing;
+  /// Names the journal: the job's top process, or the first process of its new PID namespace.
   pid_t root = 0;
-  std::vector<ProcessId> processes;
+  std::vector<ProcessId> processes;  ///< The top one first.
   std::vector<CudaProcess> cuda;
+  GpuMap gpus;
   ProcessId criu;
   std::string id;  ///< Of the snapshot that has, or is getting, the GPU's state.
   /// Where this command creates that snapshot, and a spool for it.
@@ -39,6 +41,7 @@ struct Journal {
   static std::optional<Journal> find(pid_t pid);
   static std::vector<Journal> all();
 
+  pid_t top_process() const { return processes.empty() ? root : processes[0].pid; }
   /// Every location at which chunks may have been written.
   std::vector<Path> locations() const;
 

@@ -51,6 +51,7 @@ std::vector<StreamInfo> vacate_gpu(const Context& context, Survey& survey, Journ
   context.monitor().begin_phase("lock", "gpu");
   gpu.lock(context.settings.lock_timeout);
   survey.inventory = Inventory::take();
+  look_again(survey);
   gpu.measure(survey.inventory);
   journal.cuda = survey.cuda = gpu.processes();
   Blockers blockers;
@@ -66,7 +67,7 @@ std::vector<StreamInfo> vacate_gpu(const Context& context, Survey& survey, Journ
   std::vector<StreamInfo> streams;
   const std::vector<AgentStatus> agents = gpu.agent_statuses();
   for (std::size_t i = 0; i < agents.size(); ++i) {
-    const pid_t pid = gpu.processes()[i].id.pid;
+    const pid_t pid = inner_id(gpu.processes()[i].id.pid);
     streams.push_back({StreamKind::kGpuImage, fmt::format("gpu-{}", pid), pid,
                        agents[i].diverted ? agents[i].image_bytes : 0});
   }

@@ -119,6 +119,7 @@ Journal improvise_journal(pid_t pid) {
     if (!agent.diverted && !await_answer(Driver::instance().state(id.pid))) continue;
     const pid_t thread = agent.diverted ? agent.driver_thread
                                         : await_answer(Driver::instance().driver_thread(id.pid));
+    if (thread == 0) continue;
     // Nobody noted what it held, or where, but an image is never smaller than that.
     const Inventory inventory = Inventory::take();
     std::vector<GpuUse> memory;
@@ -134,9 +135,7 @@ Journal improvise_journal(pid_t pid) {
 
 // Locks the job that `pid` is part of, and returns its journal as it is under that lock.
 std::pair<JobLock, Journal> take_in_hand(const Context& context, pid_t pid) {
-  Blockers blockers;
-  check_privileges(false, blockers);
-  blockers.throw_if_any();
+  require_privileges(false);
   // The worker of a command that was just killed may still be rolling back.
   WaitNotice notice(fmt::format("another ckpt command to finish with process {}", pid));
   while (JobLock::is_held(pid)) {
@@ -153,8 +152,19 @@ std::pair<JobLock, Journal> take_in_hand(const Context& context, pid_t pid) {
   }
   JobLock lock(pids);
   std::optional<Journal> journal = Journal::find(pid);
-  context.report.pid = journal ? journal->root : pid;
+  context.report.pid = journal ? journal->top_process() : pid;
   return {std::move(lock), journal ? std::move(*journal) : improvise_journal(pid)};
+}
+
+GpuMap plan_move(const Journal& journal, const GpuChoice& choice) {
+  const Inventory here = Inventory::take();
+  std::vector<GpuInfo> gpus;
+  for (const Gpu& gpu : here.gpus) gpus.push_back(gpu.info);
+  std::vector<GpuUse> needs;
+  for (const CudaProcess& process : journal.cuda) {
+    needs.insert(needs.end(), process.memory.begin(), process.memory.end());
+  }
+  return plan_gpu_map(gpus, needs, here, choice);
 }
 
 // Whether some living process still depends on chunks that are outside it.
@@ -175,7 +185,7 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
   for (const CudaProcess& process : journal.cuda) refuse_if_unreachable(process.id);
 
   StoredChunks chunks;
-  GpuJob gpu(context.pipeline, journal.cuda);
+  GpuJob gpu(context.pipeline, journal.cuda, journal.gpus);
   gpu.place_near(Inventory::take());
   rescue_checkpoint(context, gpu, journal);
 
@@ -230,7 +240,8 @@ void bring_back(const Context& context, Journal& journal, const std::optional<Pa
     throw error.as(Outcome::kDied);
   }
   journal.close(context.storage);
-  if (!journal.processes.empty() && !is_viable(journal.processes[0])) throw death_of(journal.root);
+  if (!journal.processes.empty() && !is_viable(journal.processes[0]))
+    throw death_of(journal.top_process());
 }
 
 void end_job(const Context& context, const Journal& journal) {
@@ -286,6 +297,8 @@ void resume(const Context& context, pid_t pid, const std::optional<Path>& from) 
     throw Error({{pid, fmt::format("process {} and its children do not use CUDA", pid),
                   "Give the PID that was suspended."}});
   }
+  if (!context.settings.gpus.chosen.empty())
+    journal.gpus = plan_move(journal, context.settings.gpus);
   try {
     bring_back(context, journal, from);
   } catch (...) {

@@ -10,12 +10,14 @@
 #include <csignal>
 #include <list>
 
+#include "core/base/log.h"
 #include "core/base/scope_exit.h"
-#include "core/job/compatibility.h"
 #include "core/job/recover.h"
 #include "core/pipeline/verify.h"
 #include "core/process/criu_restore.h"
 #include "core/process/host.h"
+#include "core/process/shared_files.h"
+#include "core/process/sockets.h"
 #include "core/process/tracee.h"
 
 namespace ckpt {
@@ -35,15 +37,22 @@ class Restore {
     snapshot_ = context_.storage.open(request_.source, Storage::Trust::kMustBeOurs);
     auto unneeded = std::async(std::launch::async, verify_unneeded_records,
                                std::ref(context_.pipeline), std::ref(snapshot_));
-    const JobLock lock = look_before_building(criu);
+    look_before_building(criu);
     unneeded.get();
-    const Reattachment attachments(manifest(), request_.redirections);
+
+    ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+    const Namespaces namespaces = Namespaces::create(placement_.namespaces);
+    take_in_hand(namespaces);
+    const Reattachment attachments(manifest(), request_.redirections, namespaces);
+    PlacedSharedFiles shared_files(context_.pipeline, namespaces);
+    shared_files.place(snapshot_);
     journal_.write();
     try {
-      GpuJob gpu(context_.pipeline, journal_.cuda);
-      build_processes(criu.get(), attachments, gpu);
+      GpuJob gpu(context_.pipeline, journal_.cuda, journal_.gpus);
+      build_processes(criu.get(), namespaces, attachments, gpu);
       fill_gpu(gpu);
       write_pid_file();
+
     } catch (...) {
       const Error error = current_error();
       journal_.step = Journal::Step::kBuilding;
@@ -53,50 +62,57 @@ class Restore {
       if (error.outcome() != Outcome::kDied && error.outcome() != Outcome::kPaused) throw;
       throw Error(Outcome::kUndone, error.what(), "The snapshot is unharmed: restore it again.");
     }
+    shared_files.keep();
     journal_.close(context_.storage);
-    context_.report.pid = journal_.root;
+    context_.report.pid = journal_.top_process();
   }
 
  private:
   const Manifest& manifest() const { return snapshot_.manifest; }
 
-  JobLock look_before_building(const std::shared_future<CriuProgram>& criu) {
+  void look_before_building(const std::shared_future<CriuProgram>& criu) {
     context_.report.engine = manifest().engine;
     context_.report.raw_bytes = manifest().raw_bytes();
     context_.report.stored_bytes = manifest().stored_bytes();
-    journal_ = {.step = Journal::Step::kBuilding,
-                .root = manifest().processes[0].pid,
-                .id = manifest().id,
-                .source = request_.source};
-    std::vector<pid_t> pids;
-    for (const ProcessInfo& process : manifest().processes) {
-      pids.push_back(process.pid);
-      if (process.driver_thread != 0) add_cuda_process(process);
-    }
-
-    Blockers blockers;
-    check_privileges(true, blockers);
-    blockers.throw_if_any();
+    require_privileges(true);
     sweep_journals(context_.storage);
-    JobLock lock(pids);
-    check_kind_and_cpu(manifest(), describe_host(), blockers);
-    check_pids_free(manifest(), blockers);
-    if (!journal_.cuda.empty()) {
+    keep_pids_free(pids_of(manifest()));
+    Blockers blockers;
+    // So that cuInit runs beside CRIU.
+    if (!manifest().host.driver.empty()) blockers.attempt([] { Driver::instance(); });
+    placement_ = plan_placement(snapshot_, request_.placement, context_.settings.gpus, blockers);
+    if (blockers.empty() && !manifest().host.driver.empty()) {
       blockers.attempt([&] {
-        Driver::instance();  // so that cuInit runs beside CRIU
-        inventory_ = Inventory::take();
-        check_gpus(manifest(), inventory_, blockers);
-        if (blockers.empty())
-          reserve_gpu_room(gpu_needs(manifest()), context_.settings.wait_for_gpu);
+        reserve_gpu_room(moved(gpu_needs(manifest()), placement_.gpus),
+                         context_.settings.wait_for_gpu);
       });
     }
+
     blockers.attempt([&] { criu.get(); });
     if (request_.pid_file && ::access(request_.pid_file->parent_path().c_str(), W_OK) != 0) {
       const Error error = os_error("write " + request_.pid_file->string(), errno);
       blockers.add({0, error.what(), error.remedy()});
     }
     blockers.throw_if_any();
-    return lock;
+  }
+
+  void take_in_hand(const Namespaces& namespaces) {
+    const bool own_pids = namespaces.init() != 0;
+    journal_ = {.step = Journal::Step::kBuilding,
+                .root = own_pids ? namespaces.init() : manifest().processes[0].pid,
+                .gpus = placement_.gpus,
+                .id = manifest().id,
+                .source = request_.source};
+    std::vector<pid_t> pids = {journal_.root};
+    for (const ProcessInfo& process : manifest().processes) {
+      if (!own_pids) pids.push_back(process.pid);
+      if (process.driver_thread != 0) add_cuda_process(process);
+    }
+    locks_.emplace_back(pids);
+    if (own_pids && !request_.placement.clone) {
+      log::note("the job's PIDs are taken, so it gets a PID namespace of its own");
+    }
+    for (const GpuMove& move : placement_.gpus) log::detail(move.from + " becomes " + move.to);
   }
 
   void add_cuda_process(const ProcessInfo& process) {
@@ -112,27 +128,35 @@ class Restore {
                              static_cast<std::uint32_t>(image - streams.begin())});
   }
 
-  void build_processes(const CriuProgram& program, const Reattachment& attachments, GpuJob& gpu) {
+  void build_processes(const CriuProgram& program, const Namespaces& namespaces,
+                       const Reattachment& attachments, GpuJob& gpu) {
     monitor_.begin_phase("criu_restore", "criu");
     monitor_.expect(manifest().raw_bytes());
-    ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-    gpu.place_near(inventory_);
+    gpu.place_near(placement_.inventory);
+    const std::size_t read_ahead = context_.read_ahead_bytes();
+    const KeptSocketFiles originals_sockets(manifest().listeners);
     CriuRestore criu(program, journal_.make_work_directory(), context_.pipeline, snapshot_,
-                     attachments, context_.read_ahead_bytes() / 3);
+                     namespaces, attachments, read_ahead / 3);
     journal_.criu = process_status(criu.criu_pid()).value_or(ProcessStatus()).id;
     journal_.write();
     gpu.prefetch(snapshot_.chunks.extents, *snapshot_.chunks.records, image_bytes_,
-                 context_.read_ahead_bytes() / 3 * 2);
-    criu.run([&] {
+                 read_ahead / 3 * 2);
+    PidMap pids;
+    criu.run([&](const PidMap& built) {
+      pids = built;
       for (const ProcessInfo& process : manifest().processes) {
-        if (const auto status = process_status(process.pid))
-          journal_.processes.push_back(status->id);
+        const auto status =
+            pids.contains(process.pid) ? process_status(pids[process.pid]) : std::nullopt;
+        if (!status) continue;
+        journal_.processes.push_back(status->id);
+        if (namespaces.init() != 0) locks_.emplace_back(std::vector{status->id.pid});
       }
-      gpu.identify(journal_.processes);
+      gpu.identify(pids);
       journal_.cuda = gpu.processes();
       journal_.write();
     });
-    attachments.finish();
+    attachments.finish(pids);
+
     journal_.step = Journal::Step::kBuilt;
     journal_.write();
   }
@@ -141,13 +165,15 @@ class Restore {
   // turns out to be damaged has done nothing.
   std::list<Tracee> continue_driver_threads_only() const {
     std::list<Tracee> held;
-    for (const ProcessInfo& process : manifest().processes) {
-      const bool ended = process_status(process.pid).value_or(ProcessStatus()).has_ended();
-      for (const pid_t thread : process.threads) {
-        if (!journal_.cuda.empty() && !ended && thread != process.driver_thread)
-          held.emplace_back(thread);
+    std::set<pid_t> driver_threads;
+    for (const CudaProcess& process : journal_.cuda) driver_threads.insert(process.driver_thread);
+    for (const ProcessId& id : journal_.processes) {
+      if (driver_threads.empty() || !is_alive(id)) continue;
+      for (const pid_t thread : threads_of(id.pid)) {
+        if (!driver_threads.contains(thread)) held.emplace_back(thread);
       }
     }
+
     for (const ProcessId& id : journal_.processes) send_signal(id, SIGCONT);
     return held;
   }
@@ -178,7 +204,7 @@ class Restore {
 
   void write_pid_file() const {
     if (!request_.pid_file) return;
-    replace_text(*request_.pid_file, fmt::format("{}\n", journal_.root));
+    replace_text(*request_.pid_file, fmt::format("{}\n", journal_.top_process()));
     ::chmod(request_.pid_file->c_str(), 0644);
   }
 
@@ -186,7 +212,8 @@ class Restore {
   const RestoreRequest& request_;
   Monitor& monitor_;
   Snapshot snapshot_;
-  Inventory inventory_;
+  Placement placement_;
+  std::vector<JobLock> locks_;
   Journal journal_;
   std::vector<std::uint64_t> image_bytes_;  // of each CUDA process
 };

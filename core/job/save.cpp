@@ -6,10 +6,13 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "core/job/dumpable.h"
 #include "core/job/pause.h"
 #include "core/job/recover.h"
 #include "core/process/attachments.h"
 #include "core/process/criu_dump.h"
+#include "core/process/shared_files.h"
+#include "core/process/sockets.h"
 
 namespace ckpt {
 namespace {
@@ -44,9 +47,8 @@ class Save {
 
  private:
   JobLock look_before_touching() {
+    require_privileges(true);
     Blockers blockers;
-    check_privileges(true, blockers);
-    blockers.throw_if_any();
     sweep_journals(context_.storage);
     JobLock lock(survey_.pids());
 
@@ -56,7 +58,7 @@ class Save {
     expected_bytes_ = survey_.gpu_bytes() + survey_.host_bytes();
     destination_ = check_destination(context_, request_.destination, request_.replace,
                                      expected_bytes_, blockers);
-    blockers.attempt([&] { criu_ = criu.get(); });
+    blockers.attempt([&] { check_criu_suits(criu_ = criu.get(), survey_); });
     blockers.throw_if_any();
     streaming_ = may_use_agent(context_, survey_);
     return lock;
@@ -86,10 +88,13 @@ class Save {
   // Stores the whole job through `store`, and leaves it frozen until `dump` lets go.
   std::vector<Extent> capture(GpuJob& gpu, ChunkStore& store, std::optional<CriuDump>& dump) {
     monitor_.begin_phase("prepare", "ckpt");
-    const bool shell_job =
-        process_status(request_.pid).value_or(ProcessStatus()).session != request_.pid;
-    dump.emplace(criu_, journal_.make_work_directory(), request_.pid, shell_job,
-                 find_attachments(survey_.pids()), context_.pipeline);
+    make_dumpable(survey_);
+    const CriuDump::Subject subject{
+        request_.pid,
+        process_status(request_.pid).value_or(ProcessStatus()).session != request_.pid,
+        find_sockets(survey_.pids()).talks_to_itself, find_attachments(survey_.pids())};
+    dump.emplace(criu_, journal_.make_work_directory(), subject, context_.pipeline);
+
     journal_.criu = process_status(dump->criu_pid()).value_or(ProcessStatus()).id;
     journal_.write();
 
@@ -111,18 +116,30 @@ class Save {
     std::vector<StreamInfo> streams =
         vacate_gpu(context_, survey_, journal_, gpu, streaming_ ? &store : nullptr);
     monitor_.begin_phase("criu_dump", "criu");
+    // Workers may have been forked meanwhile. Any from now on inherit no devices.
+    look_again(survey_);
+    make_dumpable(survey_);
     dump->capture(store, streams);
-
-    // Frozen, the job is exactly what CRIU saw.
-    const Survey frozen = survey_tree(request_.pid);
-    journal_.processes = frozen.processes;
     manifest_ = describe_job(survey_, SnapshotKind::kJob, engine);
-    manifest_.host.criu = criu_.version;
-    manifest_.shell_job = shell_job;
-    manifest_.attachments = find_attachments(frozen.pids());
+    manifest_.shell_job = subject.shell_job;
     manifest_.streams = std::move(streams);
+    describe_frozen_job(store);
+
     if (!request_.stop) dump->release();
     return store.drain();
+  }
+
+  // Frozen, the job is exactly what CRIU saw.
+  void describe_frozen_job(ChunkStore& store) {
+    const Survey frozen = survey_tree(request_.pid);
+    journal_.processes = frozen.processes;
+    manifest_.host.criu = criu_.version;
+    manifest_.attachments = find_attachments(frozen.pids());
+    manifest_.listeners = find_sockets(frozen.pids()).listeners;
+    const std::vector<HeldFile> files = find_held_files(frozen.pids(), manifest_.attachments);
+    if (auto lost = unreachable_files(files); !lost.empty()) throw Error(std::move(lost));
+    manifest_.needed_files = describe_needed_files(context_.pipeline, files);
+    manifest_.shared_files = store_shared_files(context_.pipeline, files, store, manifest_.streams);
   }
 
   void commit(SnapshotWriter& writer, const std::vector<Extent>& extents) {

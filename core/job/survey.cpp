@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/gpu/device_users.h"
 #include "core/job/journal.h"
 #include "core/process/host.h"
 
@@ -28,26 +29,6 @@ void check_not_in_hand(const Survey& survey, Blockers& blockers) {
          fmt::format("Run `ckpt {} --pid {}` first.", suspended ? "resume" : "recover",
                      journal.root)});
   }
-}
-
-// Why CRIU cannot dump a descriptor with this target, and the remedy.
-std::optional<std::pair<std::string, std::string>> undumpable(const std::string& target) {
-  if (target == "anon_inode:[io_uring]") {
-    return {{"an io_uring", "Start the job with io_uring off (UV_USE_IO_URING=0 for libuv)."}};
-  }
-  if (target == "anon_inode:[perf_event]" || target == "anon_inode:[userfaultfd]") {
-    return {{"a " + target.substr(target.find('[')) + " descriptor", "Close it in the job."}};
-  }
-  if (target.starts_with("/dev/infiniband/")) {
-    return {{"the RDMA device " + target, "Run the job without RDMA (NCCL_IB_DISABLE=1)."}};
-  }
-  return std::nullopt;
-}
-
-bool shares_namespace(pid_t pid, const std::string& kind) {
-  std::error_code unreadable;
-  const Path theirs = std::filesystem::read_symlink(proc_path(pid, "ns/" + kind), unreadable);
-  return unreadable || theirs == std::filesystem::read_symlink("/proc/self/ns/" + kind, unreadable);
 }
 
 }  // namespace
@@ -77,6 +58,11 @@ std::vector<pid_t> Survey::pids() const {
   all.reserve(processes.size());
   for (const ProcessId& id : processes) all.push_back(id.pid);
   return all;
+}
+
+bool Survey::is_cuda(ProcessId id) const {
+  return std::any_of(cuda.begin(), cuda.end(),
+                     [&](const CudaProcess& one) { return one.id == id; });
 }
 
 std::uint64_t Survey::gpu_bytes() const {
@@ -118,6 +104,12 @@ void check_privileges(bool with_criu, Blockers& blockers) {
                 fmt::format("ckpt lacks privileges: it needs root, with CAP_SYS_PTRACE{}",
                             with_criu ? " and CAP_SYS_ADMIN" : ""),
                 "Run it with sudo; in a container, add --privileged."});
+}
+
+void require_privileges(bool with_criu) {
+  Blockers blockers;
+  check_privileges(with_criu, blockers);
+  blockers.throw_if_any();
 }
 
 bool check_reachable(ProcessId id, Blockers& blockers) {
@@ -164,58 +156,41 @@ void survey_gpu_use(Survey& survey, Blockers& blockers) {
   }
   if (candidates.empty()) return;
   survey.cuda_is_known &= blockers.attempt([&] {
-    Driver& driver = Driver::instance();
+    Driver::instance();
     const auto inventory = run_detached(Inventory::take);
     for (const ProcessId& id : candidates) {
-      const std::optional<GpuState> state = await_answer(driver.state(id.pid));
-      if (!state) continue;
+      const auto found = as_cuda_process(id, survey.cuda, inventory);
+      if (!found) continue;
+      const auto& [process, state] = *found;
       if (state != GpuState::kRunning) {
         blockers.add({id.pid,
-                      fmt::format("another tool has left process {} {}", id.pid, to_string(*state)),
+                      fmt::format("another tool has left process {} {}", id.pid, to_string(state)),
                       fmt::format("Run `ckpt recover --pid {}` first.", id.pid)});
       }
       survey.inventory = await_answer(inventory);
-      survey.cuda.push_back({id, await_answer(driver.driver_thread(id.pid)),
-                             survey.inventory.use_of(id.pid),
-                             static_cast<std::uint32_t>(survey.cuda.size())});
+      survey.cuda.push_back(process);
     }
+    blockers.add(shared_gpu_memory(survey.cuda, survey.inventory));
+
     check_way_back(survey, blockers);
   });
 }
 
-void check_dumpable(const Survey& survey, Blockers& blockers) {
+void look_again(Survey& survey) {
+  survey.processes = survey_tree(survey.processes[0].pid).processes;
+  std::promise<Inventory> known;
+  known.set_value(survey.inventory);
+  const std::shared_future<Inventory> inventory = known.get_future();
   for (const ProcessId& id : survey.processes) {
-    const pid_t pid = id.pid;
-    if (!shares_namespace(pid, "pid") || !shares_namespace(pid, "mnt") ||
-        !shares_namespace(pid, "net")) {
-      blockers.add({pid, fmt::format("process {} is in a container or namespace of its own", pid),
-                    fmt::format("Run ckpt in there, as with `nsenter --all --target {}`.", pid)});
-    }
-    if (keyed_number(proc_path(pid, "status"), "Uid").value_or(::getuid()) != ::getuid() &&
-        !has_capability(CAP_SYS_RESOURCE)) {
-      blockers.add({pid,
-                    fmt::format("process {} belongs to another user, and CRIU needs "
-                                "CAP_SYS_RESOURCE to read its limits",
-                                pid),
-                    "Give ckpt that capability; in a container, add --privileged."});
-    }
-    // Checkpoint closes the GPU's devices, but only in a process that runs CUDA itself.
-    bool closes_devices = !survey.cuda_is_known ||
-                          std::any_of(survey.cuda.begin(), survey.cuda.end(),
-                                      [&](const CudaProcess& cuda) { return cuda.id == id; });
-    for (const OpenFile& file : open_files_of(pid)) {
-      if (const auto problem = undumpable(file.target)) {
-        blockers.add({pid,
-                      fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", pid,
-                                  problem->first, file.fd),
-                      problem->second});
-      } else if (file.target.starts_with("/dev/nvidia") && !std::exchange(closes_devices, true)) {
-        blockers.add({pid,
-                      fmt::format("process {} has {} open without using CUDA", pid, file.target),
-                      "Start helpers before CUDA or with exec (multiprocessing's \"spawn\"), and "
-                      "have them call nvmlShutdown."});
-      }
-    }
+    if (survey.is_cuda(id) || !cuda_library_of(id.pid)) continue;
+    Blockers blockers;
+    if (is_viable(id)) check_reachable(id, blockers);
+    blockers.throw_if_any();
+    if (!as_cuda_process(id, survey.cuda, inventory)) continue;
+    throw Error(
+        Outcome::kUndone,
+        fmt::format("process {} started to use CUDA while the job was being paused", id.pid),
+        "Run the command again once the job has started all its processes.");
   }
 }
 
@@ -278,14 +253,19 @@ Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string
                     .host = describe_host()};
   manifest.host.driver = survey.inventory.driver_version;
   for (const Gpu& gpu : survey.inventory.gpus) manifest.host.gpus.push_back(gpu.info);
+  // CRIU runs in the job's PID namespace, and a snapshot names processes as its images do.
+  const auto name_of = [&](pid_t pid) { return kind == SnapshotKind::kJob ? inner_id(pid) : pid; };
   for (const pid_t pid : process_tree(survey.processes[0].pid)) {
     ProcessInfo& process = manifest.processes.emplace_back(ProcessInfo{
-        pid, process_status(pid).value_or(ProcessStatus()).parent,
+        name_of(pid), name_of(process_status(pid).value_or(ProcessStatus()).parent),
         static_cast<std::uint32_t>(keyed_number(proc_path(pid, "status"), "Uid").value_or(0)),
         command_of(pid), threads_of(pid)});
+    std::transform(process.threads.begin(), process.threads.end(), process.threads.begin(),
+                   name_of);
+
     for (const CudaProcess& cuda : survey.cuda) {
       if (cuda.id.pid != pid) continue;
-      process.driver_thread = cuda.driver_thread;
+      process.driver_thread = name_of(cuda.driver_thread);
       process.gpu_memory = cuda.memory;
     }
   }

@@ -32,6 +32,7 @@ struct Survey {
   Inventory inventory;         ///< Empty for a job without CUDA.
 
   std::vector<pid_t> pids() const;
+  bool is_cuda(ProcessId id) const;
   std::uint64_t gpu_bytes() const;
   std::uint64_t host_bytes() const;
 };
@@ -41,6 +42,7 @@ Survey survey_tree(pid_t pid);
 
 /// Adds what keeps this process from working on others; `with_criu` needs more than the rest.
 void check_privileges(bool with_criu, Blockers& blockers);
+void require_privileges(bool with_criu);
 
 /// Adds what would make a driver call hang or a ptrace call fail. False if there is any.
 bool check_reachable(ProcessId id, Blockers& blockers);
@@ -51,8 +53,8 @@ void survey_gpu_use(Survey& survey, Blockers& blockers);
 /// Adds a blocker if a GPU is so full that the job would not be let back onto it.
 void check_way_back(const Survey& survey, Blockers& blockers);
 
-/// Adds what CRIU could not dump.
-void check_dumpable(const Survey& survey, Blockers& blockers);
+/// Brings the list of processes up to date. Throws if another has started to use CUDA.
+void look_again(Survey& survey);
 
 inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise the memory limit.";
 

@@ -42,9 +42,8 @@ void suspend(const Context& context, const SuspendRequest& request) {
   context.report.pid = request.pid;
   context.monitor().begin_phase("preflight", "ckpt");
   Survey survey = survey_tree(request.pid);
+  require_privileges(false);
   Blockers blockers;
-  check_privileges(false, blockers);
-  blockers.throw_if_any();
   sweep_journals(context.storage);
   const JobLock lock(survey.pids());
 

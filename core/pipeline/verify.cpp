@@ -73,12 +73,16 @@ void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
   }
 }
 
+void verify_around(Pipeline& pipeline, Snapshot& snapshot, const std::vector<Extent>& needed) {
+  const std::vector<Gap> gaps = gaps_between(needed, snapshot.manifest);
+  pipeline.for_each(
+      gaps.size(), [&](std::size_t i) { verify_gap(pipeline, *snapshot.chunks.records, gaps[i]); });
+}
+
 }  // namespace
 
 void verify_unneeded_records(Pipeline& pipeline, Snapshot& snapshot) {
-  const std::vector<Gap> gaps = gaps_between(needed_records(snapshot), snapshot.manifest);
-  pipeline.for_each(
-      gaps.size(), [&](std::size_t i) { verify_gap(pipeline, *snapshot.chunks.records, gaps[i]); });
+  verify_around(pipeline, snapshot, needed_records(snapshot));
 }
 
 void verify_snapshot(Pipeline& pipeline, Snapshot& snapshot) {
@@ -90,7 +94,7 @@ void verify_snapshot(Pipeline& pipeline, Snapshot& snapshot) {
   pipeline.for_each(records.size(), [&](std::size_t i) {
     pipeline.monitor().gauges().plain_bytes += pipeline.read_chunk(source, records[i]).size();
   });
-  verify_unneeded_records(pipeline, snapshot);
+  verify_around(pipeline, snapshot, records);
 }
 
 }  // namespace ckpt

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <linux/openat2.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -89,7 +88,7 @@ class FileCensus {
   std::optional<Attachment> classify(pid_t pid, const OpenFile& file) const {
     const std::string& target = file.target;
     const auto as = [&](Kind kind, const std::string& id) {
-      return Attachment{kind, pid, file.fd, file.flags, id};
+      return Attachment{kind, inner_id(pid), file.fd, file.flags, id};
     };
     if (target.starts_with("pipe:") && !(read_.contains(target) && written_.contains(target))) {
       // CRIU restores a pipe that ends within the job, with what is still unread in it.
@@ -118,18 +117,11 @@ class FileCensus {
 UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
   // The path had no symbolic link when it was saved. One there now would let the job's user point
   // root's descriptor at any file.
-  open_how how{.flags = static_cast<std::uint64_t>((log.flags & O_ACCMODE) | O_APPEND | O_CLOEXEC |
-                                                   O_NONBLOCK | O_NOCTTY),
-               .resolve = RESOLVE_NO_SYMLINKS};
-  const auto open = [&] {
-    return UniqueFd(
-        static_cast<int>(::syscall(SYS_openat2, AT_FDCWD, log.id.c_str(), &how, sizeof how)));
-  };
-  UniqueFd fd = open();
+  const int flags = (log.flags & O_ACCMODE) | O_APPEND | O_NONBLOCK | O_NOCTTY;
+  UniqueFd fd = try_open_without_links(log.id, flags);
   if (!fd && errno == ENOENT) {
-    how.flags |= O_CREAT | O_EXCL;
-    how.mode = 0600;
-    fd = open();
+    fd = try_open_without_links(log.id, flags | O_CREAT | O_EXCL);
+
     if (fd && ::fchown(fd.get(), owner, static_cast<gid_t>(-1)) != 0) fd.reset();
   }
   if (!fd || ::fcntl(fd.get(), F_SETFL, O_APPEND) != 0) {
@@ -144,6 +136,24 @@ UniqueFd open_redirection(const std::optional<Path>& path) {
   UniqueFd fd(::open(path->c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0666));
   if (!fd) throw os_error("open " + path->string(), errno).as(Outcome::kRefused);
   return fd;
+}
+
+// CRIU cannot dump a file that was opened through another namespace's mounts, so for a job to be
+// saved again, it gets this command's stream opened anew.
+UniqueFd standard_stream(int fd, const Namespaces& namespaces) {
+  const Path link = fmt::format("/proc/self/fd/{}", fd);
+  std::error_code unknown;
+  const Path path = std::filesystem::read_symlink(link, unknown);
+  UniqueFd stream;
+  if (namespaces.has_own_mounts() &&
+      (path == "/dev/null" || std::filesystem::is_regular_file(link, unknown))) {
+    const int flags = ::fcntl(fd, F_GETFL);
+    namespaces.run([&] { stream = try_open_without_links(path, (flags & O_ACCMODE) | O_APPEND); });
+    // The two no longer share a position, and must not write over each other.
+    ::fcntl(fd, F_SETFL, flags | O_APPEND);
+    if (!can_write(flags)) ::lseek(stream.get(), ::lseek(fd, 0, SEEK_CUR), SEEK_SET);
+  }
+  return stream ? std::move(stream) : UniqueFd(::fcntl(fd, F_DUPFD_CLOEXEC, 0));
 }
 
 // Makes the process's descriptor `theirs` a copy of `ours`, by way of a socket pair in it.
@@ -192,29 +202,34 @@ std::vector<std::byte> without_controlling_terminals(Bytes tty_info) {
   // {6: session, 7: process group}, both 0. Of a repeated protobuf field the last one counts.
   constexpr std::array<std::uint8_t, 4> kNoSession = {0x30, 0, 0x38, 0};
   std::vector<std::byte> image;
-  const auto append = [&](Bytes bytes) { image.insert(image.end(), bytes.begin(), bytes.end()); };
   try {
     for (const Bytes entry : criu_image::entries_of(tty_info)) {
-      if (image.empty()) append(tty_info.first(criu_image::kMagicBytes));
+      if (image.empty()) image.assign(tty_info.begin(), tty_info.begin() + criu_image::kMagicBytes);
       const bool external =
           criu_image::numbers_in<2>(criu_image::message_in(entry))[2] == kExternalType;
-      const Bytes extra = external ? bytes_of(kNoSession) : Bytes();
-      append(bytes_of(static_cast<std::uint32_t>(entry.size() - 4 + extra.size())));
-      append(entry.subspan(4));
-      append(extra);
+      criu_image::append_entry(image, entry.subspan(4), external ? bytes_of(kNoSession) : Bytes());
     }
+
   } catch (const protozero::exception&) {
     return {tty_info.begin(), tty_info.end()};
   }
   return image;
 }
 
-Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirections)
-    : attachments_(manifest.attachments),
-      output_(open_redirection(redirections.standard_output)),
-      error_(open_redirection(redirections.standard_error)),
-      null_(open_file("/dev/null", O_RDWR)),
-      share_input_(redirections.share_input) {
+Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirections,
+                           const Namespaces& namespaces)
+    : attachments_(manifest.attachments), share_input_(redirections.share_input) {
+  for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
+    if (!redirections.detached) standard_streams_.push_back(standard_stream(fd, namespaces));
+  }
+  namespaces.run([&] { open_files(manifest, redirections); });
+}
+
+void Reattachment::open_files(const Manifest& manifest, const Redirections& redirections) {
+  output_ = open_redirection(redirections.standard_output);
+  error_ = open_redirection(redirections.standard_error);
+  null_ = open_file("/dev/null", O_RDWR);
+
   // A redirection also applies to a stream that CRIU restores, such as /dev/null.
   const int root = manifest.processes[0].pid;
   for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) {
@@ -264,8 +279,9 @@ const UniqueFd& Reattachment::redirection_of(int fd) const {
 int Reattachment::target_of(const Attachment& attachment) const {
   if (const UniqueFd& redirection = redirection_of(attachment.fd)) return redirection.get();
   if (attachment.kind == Kind::kLog) return -1;
+  if (standard_streams_.empty() && attachment.fd <= STDERR_FILENO) return null_.get();
   if (attachment.fd == STDIN_FILENO && !share_input_) return null_.get();
-  if (attachment.fd <= STDERR_FILENO) return attachment.fd;
+  if (attachment.fd <= STDERR_FILENO) return standard_streams_[attachment.fd].get();
   // A further descriptor is usually a copy of a standard stream, and then follows it.
   for (const Attachment& other : attachments_) {
     if (other.id == attachment.id && is_output(other.fd) && can_write(attachment.flags)) {
@@ -275,17 +291,18 @@ int Reattachment::target_of(const Attachment& attachment) const {
   return null_.get();
 }
 
-void Reattachment::finish() const {
+void Reattachment::finish(const PidMap& pids) const {
   for (const Attachment& attachment : attachments_) {
     const int target = target_of(attachment);
     if (target < 0) continue;
-    if (target == STDOUT_FILENO && !share_input_ && std::filesystem::is_fifo("/proc/self/fd/1")) {
+    if (!standard_streams_.empty() && target == standard_streams_[STDOUT_FILENO].get() &&
+        !share_input_ && std::filesystem::is_fifo("/proc/self/fd/1")) {
       log::note("the job's output goes to this command's, which stays open; --stdout changes that");
     }
-    Tracee thread(attachment.pid);
-    RemoteCaller caller(attachment.pid, thread);
-    replace_descriptor(attachment.pid, caller, attachment.fd, target,
-                       (attachment.flags & O_CLOEXEC) != 0);
+    const pid_t pid = pids.at(attachment.pid);
+    Tracee thread(pid);
+    RemoteCaller caller(pid, thread);
+    replace_descriptor(pid, caller, attachment.fd, target, (attachment.flags & O_CLOEXEC) != 0);
   }
 }
 

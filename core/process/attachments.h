@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/format/manifest.h"
+#include "core/process/namespaces.h"
 #include "core/process/procfs.h"
 
 // The descriptors through which a job talks to the world: terminals, pipes, sockets and logs.
@@ -26,6 +27,8 @@ struct Redirections {
   std::optional<Path> standard_error;
   /// The caller stays in the foreground. Otherwise the job would take input from its shell.
   bool share_input = false;
+  /// This command's standard streams are no concern of the job's, which gets /dev/null instead.
+  bool detached = false;
 };
 
 /// Connects a restored job's attachments. Logs continue at their end; the rest go to this
@@ -33,19 +36,22 @@ struct Redirections {
 class Reattachment {
  public:
   /// Opens the files, so that a bad path is known before anything is restored.
-  Reattachment(const Manifest& manifest, const Redirections& redirections);
+  Reattachment(const Manifest& manifest, const Redirections& redirections,
+               const Namespaces& namespaces);
 
   /// What CRIU is to inherit, by its name for each: the logs, and stand-ins for the rest.
   std::map<std::string, int> inherited() const;
   /// Replaces the stand-ins in the restored processes, which must be stopped.
-  void finish() const;
+  void finish(const PidMap& pids) const;
 
  private:
+  void open_files(const Manifest& manifest, const Redirections& redirections);
   int target_of(const Attachment& attachment) const;
   const UniqueFd& redirection_of(int fd) const;
   UniqueFd stand_in_for(const Attachment& attachment, std::uint32_t owner);
 
   std::vector<Attachment> attachments_;
+  std::vector<UniqueFd> standard_streams_;
   UniqueFd output_;
   UniqueFd error_;
   UniqueFd null_;

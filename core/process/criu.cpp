@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,6 +15,7 @@
 
 #include "core/base/log.h"
 #include "core/base/wait.h"
+#include "core/process/sockets.h"
 #include "core/process/unix_socket.h"
 
 namespace ckpt {
@@ -23,13 +25,13 @@ constexpr const char* kHookVariable = "CKPT_CRIU_HOOKS";
 constexpr const char* kHookSocket = "hook.sock";
 constexpr const char* kLogName = "criu.log";
 constexpr const char* kGetCriu =
-    "Install CRIU 4.0 or newer (tools/setup/fetch-criu.sh in ckpt's source fetches one), and name "
+    "Install CRIU 4.2 or newer (tools/setup/fetch-criu.sh in ckpt's source fetches one), and name "
     "it with --criu or CKPT_CRIU if it is not on PATH.";
 
 Path usual_criu() {
   std::error_code ignored;
   const Path prefix =
-      std::filesystem::read_symlink(own_program(), ignored).parent_path().parent_path();
+      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
   std::vector<Path> candidates = {prefix / "libexec/ckpt/criu/criu"};
   const char* path = std::getenv("PATH");
   for (const std::string_view directory : split(path != nullptr ? path : "", ":")) {
@@ -80,6 +82,20 @@ CriuProgram find_criu(const std::optional<Path>& chosen) {
   return criu;
 }
 
+void check_criu_dumps_sockets(const CriuProgram& program) {
+  const auto release = [](std::string_view text) {
+    return std::pair(leading_number(text), leading_number(text.substr(text.find('.') + 1)));
+  };
+  utsname host{};
+  ::uname(&host);
+  // It asks every socket for an option that these kernels allow only for Unix sockets.
+  if (release(program.version) >= release("4.2") || release(host.release) < release("6.16")) return;
+  throw Error(Outcome::kRefused,
+              fmt::format("the job has TCP or UDP sockets, which CRIU {} cannot dump on Linux {}",
+                          program.version, host.release),
+              kGetCriu);
+}
+
 void check_criu_works(const CriuProgram& program) {
   const auto [succeeded, text] = ask(program.path, "check");
   if (succeeded) return;
@@ -101,7 +117,7 @@ std::optional<int> run_as_criu_hook() {
   return proceed ? 0 : 1;
 }
 
-CriuRun::CriuRun(const CriuProgram& program, const Options& options)
+CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Namespaces& namespaces)
     : direction_(options.direction), directory_(options.directory) {
   const bool dump = direction_ == Direction::kDump;
   stream_listener_ = listen_in(directory_, dump ? "streamer-capture.sock" : "streamer-serve.sock");
@@ -112,7 +128,8 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options)
   Subprocess::Options start{
       .command = {program.path, dump ? "dump" : "restore", "--no-default-config", "--stream",
                   "--images-dir", ".", "--libdir", directory_, "--action-script", own_program(),
-                  "--manage-cgroups=ignore", "--file-locks", "--tcp-close"},
+                  "--manage-cgroups=ignore", "--file-locks", "--network-lock=skip",
+                  options.keeps_connections ? "--tcp-established" : "--tcp-close"},
       .environment = {fmt::format("{}={}", kHookVariable, options.hooks)},
       .descriptors = options.descriptors,
       .directory = directory_,
@@ -121,7 +138,13 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options)
   if (log::is_verbose()) start.command.emplace_back("-v3");
   start.command.insert(start.command.end(), options.arguments.begin(), options.arguments.end());
   start.descriptors[1] = start.descriptors[2] = log.get();
-  process_.emplace(start);
+  namespaces.run([&] {
+    if (!has_loopback()) {
+      throw Error(Outcome::kRefused, "the job's loopback interface is down, and CRIU needs it",
+                  "Run `ip link set lo up` in that network namespace.");
+    }
+    process_.emplace(start);
+  });
 }
 
 CriuRun::Event CriuRun::next_event() {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/base/error.h"
+#include "core/process/namespaces.h"
 #include "core/process/subprocess.h"
 
 namespace ckpt {
@@ -19,6 +20,8 @@ struct CriuProgram {
 /// that is missing or older than 4.0.
 CriuProgram find_criu(const std::optional<Path>& chosen);
 
+/// Refuses a CRIU that cannot dump TCP and UDP sockets on this kernel.
+void check_criu_dumps_sockets(const CriuProgram& program);
 /// Refuses unless CRIU finds that this kernel has what it needs.
 void check_criu_works(const CriuProgram& program);
 
@@ -38,6 +41,7 @@ class CriuRun {
     std::vector<std::string> arguments;
     std::string hooks;  ///< The actions to wait at, separated by commas.
     std::map<int, int> descriptors;
+    bool keeps_connections = false;
   };
 
   struct Event {
@@ -46,7 +50,7 @@ class CriuRun {
     std::string name;
   };
 
-  CriuRun(const CriuProgram& program, const Options& options);
+  CriuRun(const CriuProgram& program, const Options& options, const Namespaces& namespaces);
 
   /// Waits for one poll interval at most.
   Event next_event();

@@ -8,6 +8,7 @@
 
 #include "core/base/scope_exit.h"
 #include "core/process/attachments.h"
+#include "core/process/criu_tcp.h"
 
 namespace ckpt {
 namespace {
@@ -17,22 +18,34 @@ void widen(int pipe) {
   if (::fcntl(pipe, F_SETPIPE_SZ, kChunkBytesMax) < 0) ::fcntl(pipe, F_SETPIPE_SZ, kMiB);
 }
 
-CriuRun::Options dump_options(const Path& directory, pid_t root, bool shell_job,
-                              const std::vector<Attachment>& attachments) {
-  std::vector<std::string> arguments = {"--tree",           std::to_string(root), "--leave-running",
-                                        "--skip-in-flight", "--ghost-limit",      "1G"};
-  if (shell_job) arguments.emplace_back("--shell-job");
-  for (const std::string& name : external_resources(attachments)) {
+CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& subject) {
+  std::vector<std::string> arguments = {"--tree",
+                                        std::to_string(inner_id(subject.root)),
+                                        "--leave-running",
+                                        "--skip-in-flight",
+                                        "--link-remap",
+                                        "--ghost-limit",
+                                        "1G"};
+  if (subject.shell_job) arguments.emplace_back("--shell-job");
+  for (const std::string& name : external_resources(subject.attachments)) {
     arguments.insert(arguments.end(), {"--external", name});
   }
-  return {CriuRun::Direction::kDump, directory, arguments, "pre-dump,post-dump", {}};
+  return {CriuRun::Direction::kDump, directory, arguments,
+          "pre-dump,post-dump",      {},        subject.keeps_connections};
+}
+
+// How much of a file's start ckpt reads itself.
+std::size_t bytes_to_keep_of(const std::string& name) {
+  if (is_tcp_stream_file(name)) return 4 * kKiB;
+  return name == "files.img" ? kStreamBytesMax : 0;
 }
 
 }  // namespace
 
-CriuDump::CriuDump(const CriuProgram& program, const Path& directory, pid_t root, bool shell_job,
-                   const std::vector<Attachment>& attachments, Pipeline& pipeline)
-    : pipeline_(pipeline), criu_(program, dump_options(directory, root, shell_job, attachments)) {}
+CriuDump::CriuDump(const CriuProgram& program, const Path& directory, const Subject& subject,
+                   Pipeline& pipeline)
+    : pipeline_(pipeline),
+      criu_(program, dump_options(directory, subject), Namespaces::of(subject.root)) {}
 
 // Killing CRIU while it is inside the job can kill the job. Closed pipes make it leave properly.
 CriuDump::~CriuDump() {
@@ -77,9 +90,16 @@ void CriuDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
     if (event.kind != CriuRun::Event::Kind::kFile) continue;
     const auto stream = static_cast<std::uint32_t>(streams.size());
     streams.push_back({StreamKind::kCriuFile, event.name});
-    readers_.start([this, &store, &monitor, stream, &size = sizes_.emplace_back(),
-                    pipe = criu_.take_pipe(), start = Clock::now()]() mutable {
-      copy_file(std::move(pipe), stream, store, size);
+    const std::size_t keep = bytes_to_keep_of(event.name);
+    readers_.start([this, &store, &monitor, stream, &size = sizes_.emplace_back(), keep,
+                    kept = keep > 0 ? &kept_[event.name] : nullptr, pipe = criu_.take_pipe(),
+                    start = Clock::now()]() mutable {
+      if (kept != nullptr) {
+        copy_and_keep(std::move(pipe), stream, store, size, *kept, keep);
+      } else {
+        copy_file(std::move(pipe), stream, store, size);
+      }
+
       monitor.trace().request(Stage::kCriu, "file", start, size);
     });
   }
@@ -89,6 +109,7 @@ void CriuDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
   // Had CRIU died, the job would have run while its pages were being read.
   if (criu_.process().wait(Duration(0))) throw criu_.failure();
   for (std::size_t i = 0; i < sizes_.size(); ++i) streams[first + i].bytes = sizes_[i];
+  check_inner_connections(kept_);
 }
 
 // Moves up to a chunk between pipes, by reference. Returns 0 at the end of the file.
@@ -129,6 +150,21 @@ void CriuDump::copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store,
       store.store({stream, offset, sequence, bytes});
     });
     size += length;
+  }
+}
+
+void CriuDump::copy_and_keep(UniqueFd pipe, std::uint32_t stream, ChunkStore& store,
+                             std::uint64_t& size, std::vector<std::byte>& kept,
+                             std::size_t kept_bytes_max) const {
+  const Pipe part = make_pipe();
+  std::vector<std::byte> bytes;
+  for (std::uint64_t sequence = 0;; ++sequence) {
+    bytes.resize(move_chunk(pipe.get(), part.write_end.get()));
+    if (bytes.empty()) return;
+    read_up_to(part.read_end.get(), bytes, "from CRIU");
+    store.store({stream, size, sequence, bytes});
+    size += bytes.size();
+    if (kept.size() < kept_bytes_max) kept.insert(kept.end(), bytes.begin(), bytes.end());
   }
 }
 

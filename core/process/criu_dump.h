@@ -5,6 +5,7 @@
 
 #include "core/pipeline/chunk_store.h"
 #include "core/process/criu.h"
+#include "core/process/criu_pages.h"
 #include "core/process/thread_group.h"
 
 namespace ckpt {
@@ -13,9 +14,17 @@ namespace ckpt {
 /// goes away, the job is let go and runs on.
 class CriuDump {
  public:
+  struct Subject {
+    pid_t root = 0;
+    bool shell_job = false;
+    bool keeps_connections = false;
+    std::vector<Attachment> attachments;
+  };
+
   /// Starts CRIU, which gets ready in the background and does not touch the job before capture().
-  CriuDump(const CriuProgram& program, const Path& directory, pid_t root, bool shell_job,
-           const std::vector<Attachment>& attachments, Pipeline& pipeline);
+  CriuDump(const CriuProgram& program, const Path& directory, const Subject& subject,
+           Pipeline& pipeline);
+
   ~CriuDump();
 
   pid_t criu_pid() { return criu_.process().pid(); }
@@ -30,6 +39,9 @@ class CriuDump {
 
  private:
   void copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size);
+  /// Also keeps the file's start in `kept`.
+  void copy_and_keep(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size,
+                     std::vector<std::byte>& kept, std::size_t kept_bytes_max) const;
   std::size_t move_chunk(int from, int to) const;
 
   Pipeline& pipeline_;
@@ -37,6 +49,7 @@ class CriuDump {
   bool ready_ = false;
   std::atomic<bool> cancelled_ = false;
   std::deque<std::uint64_t> sizes_;
+  CriuFiles kept_;
   TaskGroup chunks_;
   ThreadGroup readers_;
 };

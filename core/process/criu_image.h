@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <protozero/pbf_reader.hpp>
 #include <vector>
@@ -15,16 +16,31 @@ inline constexpr std::size_t kMagicBytes = 8;
 
 struct NotUnderstood : protozero::exception {};
 
-/// The messages of an image, at least one, each with its length in front.
+/// The message that `bytes` start with, and its length in front.
+inline Bytes entry_at(Bytes bytes) {
+  if (bytes.size() < 4 || load<std::uint32_t>(bytes) > bytes.size() - 4) throw NotUnderstood();
+  return bytes.first(4 + load<std::uint32_t>(bytes));
+}
+
+inline Bytes first_entry_of(Bytes image) {
+  return entry_at(image.subspan(std::min(kMagicBytes, image.size())));
+}
+
+/// The messages of an image, at least one.
 inline std::vector<Bytes> entries_of(Bytes image) {
-  if (image.size() <= kMagicBytes) throw NotUnderstood();
-  std::vector<Bytes> entries;
-  for (image = image.subspan(kMagicBytes); !image.empty();) {
-    if (image.size() < 4 || load<std::uint32_t>(image) > image.size() - 4) throw NotUnderstood();
-    entries.push_back(image.first(4 + load<std::uint32_t>(image)));
-    image = image.subspan(entries.back().size());
-  }
+  std::vector<Bytes> entries = {first_entry_of(image)};
+  image = image.subspan(kMagicBytes);
+  while (!(image = image.subspan(entries.back().size())).empty())
+    entries.push_back(entry_at(image));
   return entries;
+}
+
+/// Appends one message, which is `message` and then `more`.
+inline void append_entry(std::vector<std::byte>& image, Bytes message, Bytes more = {}) {
+  const auto length = static_cast<std::uint32_t>(message.size() + more.size());
+  for (const Bytes part : {bytes_of(length), message, more}) {
+    image.insert(image.end(), part.begin(), part.end());
+  }
 }
 
 inline Message message_in(Bytes entry) {

@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "core/base/scope_exit.h"
+#include "core/process/criu_tcp.h"
 #include "core/process/memory_filler.h"
 #include "core/process/procfs.h"
 
@@ -22,6 +23,11 @@ constexpr std::uint64_t kReadAheadStep = 128 * kKiB;
 constexpr unsigned kSlotsMax = 8;
 constexpr std::size_t kPipeBytes = 256 * kKiB;
 
+bool has_connections(const Manifest& manifest) {
+  return std::any_of(manifest.streams.begin(), manifest.streams.end(),
+                     [](const StreamInfo& stream) { return is_tcp_stream_file(stream.name); });
+}
+
 CriuRun::Options restore_options(const Path& directory, const Manifest& manifest,
                                  const Reattachment& attachments) {
   CriuRun::Options options{CriuRun::Direction::kRestore,
@@ -30,6 +36,7 @@ CriuRun::Options restore_options(const Path& directory, const Manifest& manifest
                            "post-restore",
                            {}};
   if (manifest.shell_job) options.arguments.emplace_back("--shell-job");
+  options.keeps_connections = has_connections(manifest);
   int number = 3;
   for (const auto& [name, fd] : attachments.inherited()) {
     options.arguments.insert(options.arguments.end(),
@@ -70,6 +77,14 @@ void start_reading(const Path& path, const std::vector<PageRun>& parts) {
   }
 }
 
+PidMap descendants_by_inner_id() {
+  PidMap pids;
+  for (const pid_t pid : process_tree(::getpid())) {
+    if (pid != ::getpid()) pids[inner_id(pid)] = pid;
+  }
+  return pids;
+}
+
 void kill_descendants() {
   for (;;) {
     const std::vector<pid_t> tree = process_tree(::getpid());
@@ -84,11 +99,11 @@ void kill_descendants() {
 }  // namespace
 
 CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
-                         Snapshot& snapshot, const Reattachment& attachments,
-                         std::size_t read_ahead_bytes)
+                         Snapshot& snapshot, const Namespaces& namespaces,
+                         const Reattachment& attachments, std::size_t read_ahead_bytes)
     : pipeline_(pipeline),
       snapshot_(snapshot),
-      criu_(program, restore_options(directory, snapshot.manifest, attachments)) {
+      criu_(program, restore_options(directory, snapshot.manifest, attachments), namespaces) {
   const std::vector<StreamInfo>& streams = snapshot.manifest.streams;
   for (std::uint32_t i = 0; i < streams.size(); ++i) {
     if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
@@ -96,6 +111,10 @@ CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipe
   load_small_files();
   if (const auto terminals = small_files_.find("tty-info.img"); terminals != small_files_.end()) {
     terminals->second = without_controlling_terminals(terminals->second);
+  }
+  if (has_connections(snapshot.manifest)) {
+    std::vector<std::byte>& table = small_files_.at("files.img");
+    table = without_outer_connections(table);
   }
   plan_filling(read_ahead_bytes);
 }
@@ -146,7 +165,7 @@ void CriuRestore::plan_filling(std::size_t read_ahead_bytes) {
   for (const auto& file : plan_.file_pages) {
     pipeline_.run(warming_, [&file] { start_reading(file.first, file.second); });
   }
-  for (const auto& [name, plan] : plan_.pages_files) {
+  for (auto& [name, plan] : plan_.pages_files) {
     const auto stream = streams_.find(name);
     const PageRun& last = plan.by_ckpt.back();
     if (stream == streams_.end() ||
@@ -195,17 +214,18 @@ void CriuRestore::serve(const std::string& name) {
   });
 }
 
-void CriuRestore::fill_pages() {
+void CriuRestore::fill_pages(const PidMap& pids) {
   const Clock::time_point start = Clock::now();
   for (Filling& filling : fillings_) {
     if (!filling.loader)
       filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
+    for (PageRun& run : *filling.runs) run.pid = pids.at(run.pid);
     fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, pipeline_.threads());
   }
   pipeline_.monitor().trace().span(Stage::kCriu, "fill memory", start);
 }
 
-void CriuRestore::run(const std::function<void()>& on_built) {
+void CriuRestore::run(const std::function<void(const PidMap&)>& on_built) {
   WaitNotice notice("CRIU to restore the job");
   const auto finish_files = [&] {
     while (!writers_.reap(kPollInterval)) notice.tick();
@@ -219,8 +239,9 @@ void CriuRestore::run(const std::function<void()>& on_built) {
     if (event.kind == CriuRun::Event::Kind::kExit) break;
     if (event.kind == CriuRun::Event::Kind::kHook) {
       // The processes wait in CRIU's code, with their mappings in place.
-      fill_pages();
-      on_built();
+      const PidMap pids = descendants_by_inner_id();
+      fill_pages(pids);
+      on_built(pids);
       criu_.proceed();
     }
   }

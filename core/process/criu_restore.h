@@ -18,13 +18,14 @@ class CriuRestore {
  public:
   /// Starts CRIU, and starts to read its files.
   CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
-              Snapshot& snapshot, const Reattachment& attachments, std::size_t read_ahead_bytes);
+              Snapshot& snapshot, const Namespaces& namespaces, const Reattachment& attachments,
+              std::size_t read_ahead_bytes);
 
   pid_t criu_pid() { return criu_.process().pid(); }
 
   /// Calls `on_built` when the processes exist and have their memory; if it throws, or we die
   /// before then, CRIU takes them down again.
-  void run(const std::function<void()>& on_built);
+  void run(const std::function<void(const PidMap&)>& on_built);
 
  private:
   // A member, so that it also runs if the constructor throws.
@@ -36,7 +37,7 @@ class CriuRestore {
   };
 
   struct Filling {
-    const std::vector<PageRun>* runs = nullptr;
+    std::vector<PageRun>* runs = nullptr;
     std::uint32_t stream = 0;
     std::unique_ptr<StreamLoader> loader;  // if it is being read ahead
   };
@@ -47,7 +48,7 @@ class CriuRestore {
                                               std::size_t window_bytes) const;
   void load_small_files();
   void plan_filling(std::size_t read_ahead_bytes);
-  void fill_pages();
+  void fill_pages(const PidMap& pids);
   void serve(const std::string& name);
   void send_big_file(int pipe, const std::string& name) const;
 

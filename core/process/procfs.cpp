@@ -30,10 +30,13 @@ Path proc_path(pid_t pid, const std::string& entry) {
 std::optional<ProcessStatus> process_status(pid_t pid) {
   const std::vector<std::string> fields = stat_fields(pid);
   if (fields.size() < 20) return std::nullopt;
+  constexpr std::uint64_t kForkedFlag = 0x40;  // PF_FORKNOEXEC
   return ProcessStatus{{pid, leading_number(fields[19]).value_or(0)},
                        fields[0][0],
                        to_pid(fields[1]),
-                       to_pid(fields[3])};
+                       to_pid(fields[2]),
+                       to_pid(fields[3]),
+                       (leading_number(fields[6]).value_or(0) & kForkedFlag) != 0};
 }
 
 bool is_alive(ProcessId id) {
@@ -104,6 +107,7 @@ std::vector<MemoryRegion> memory_map_of(pid_t pid) {
     regions.push_back({leading_number(fields[0], 16).value_or(0),
                        leading_number(fields[1], 16).value_or(0), std::string(columns[1]),
                        leading_number(columns[2], 16).value_or(0),
+                       leading_number(columns[4]).value_or(0),
                        columns.size() > 5 ? std::string(columns[5].data(), line.end()) : ""});
   }
   return regions;
@@ -124,10 +128,14 @@ pid_t tracer_of(pid_t pid) {
   return static_cast<pid_t>(keyed_number(proc_path(pid, "status"), "TracerPid").value_or(0));
 }
 
+pid_t inner_id(pid_t thread) {
+  const std::string ids = keyed_value(proc_path(thread, "status"), "NSpid").value_or("0");
+  return to_pid(split(ids, " \t").back());
+}
+
 pid_t thread_by_inner_id(pid_t pid, pid_t inner) {
   for (const pid_t thread : threads_of(pid)) {
-    const std::string ids = keyed_value(proc_path(thread, "status"), "NSpid").value_or("0");
-    if (to_pid(split(ids, " \t").back()) == inner) return thread;
+    if (inner_id(thread) == inner) return thread;
   }
   return 0;
 }

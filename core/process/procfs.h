@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,7 +25,9 @@ struct ProcessStatus {
   ProcessId id;
   char state = '?';  ///< As in ps(1): T is stopped, t stopped by a tracer, Z a zombie.
   pid_t parent = 0;
-  pid_t session = 0;
+  pid_t group = 0;
+  pid_t session = 0;  ///< 0 if its leader is outside our PID namespace.
+  bool forked_without_exec = false;
 
   bool has_ended() const { return state == 'Z' || state == 'X'; }
 };
@@ -34,7 +37,8 @@ struct MemoryRegion {
   std::uint64_t end = 0;
   std::string permissions;
   std::uint64_t file_offset = 0;
-  std::string path;
+  std::uint64_t inode = 0;
+  std::string path;  ///< With " (deleted)" after a name that is gone.
 };
 
 struct OpenFile {
@@ -42,6 +46,9 @@ struct OpenFile {
   int flags = 0;
   std::string target;  ///< A path, or a name such as "pipe:[123]".
 };
+
+/// From what a job's PID namespace calls its processes, to what ours does.
+using PidMap = std::map<pid_t, pid_t>;
 
 Path proc_path(pid_t pid, const std::string& entry);
 
@@ -63,6 +70,8 @@ std::vector<MemoryRegion> memory_map_of(pid_t pid);
 std::vector<OpenFile> open_files_of(pid_t pid);
 /// The process that traces `pid`, or 0.
 pid_t tracer_of(pid_t pid);
+/// What a thread's own PID namespace calls it; 0 if it is gone.
+pid_t inner_id(pid_t thread);
 /// The thread of `pid` that the process's own PID namespace knows as `inner`, or 0.
 pid_t thread_by_inner_id(pid_t pid, pid_t inner);
 

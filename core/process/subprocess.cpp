@@ -115,6 +115,11 @@ bool wait_readable(int fd, Duration patience) {
   return ::poll(&watched, 1, static_cast<int>(patience.count())) > 0;
 }
 
-Path own_program() { return proc_path(::getpid(), "exe"); }
+Path own_program() {
+  const Path link = proc_path(::getpid(), "exe");
+  std::error_code error;
+  const Path file = std::filesystem::read_symlink(link, error);
+  return std::filesystem::equivalent(file, link, error) ? file : link;
+}
 
 }  // namespace ckpt

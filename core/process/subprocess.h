@@ -38,6 +38,8 @@ class Subprocess {
   void signal(int number) const;
   /// Kills and reaps it.
   void kill();
+  /// Lets it outlive this object.
+  void disown() { status_ = 0; }
 
  private:
   pid_t pid_ = 0;
@@ -51,7 +53,8 @@ int shell_status(int wait_status);
 /// Waits until `fd` can be read or has hung up, for `patience` at most.
 bool wait_readable(int fd, Duration patience);
 
-/// A path by which other programs can start this one, for as long as this process lives.
+/// A path by which other programs can start this one. If its file was deleted or replaced, the path
+/// is good only in our PID namespace and while this process lives.
 Path own_program();
 
 }  // namespace ckpt

@@ -53,6 +53,15 @@ UniqueFd accept_from(int listener) {
   return connection;
 }
 
+bool send_datagram(const std::string& address, const std::string& message) {
+  sockaddr_un to{.sun_family = AF_UNIX};
+  const std::size_t length = address.copy(to.sun_path, sizeof to.sun_path);
+  if (address.starts_with('@')) to.sun_path[0] = '\0';
+  const UniqueFd socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return ::sendto(socket.get(), message.data(), message.size(), MSG_NOSIGNAL,
+                  reinterpret_cast<sockaddr*>(&to), offsetof(sockaddr_un, sun_path) + length) >= 0;
+}
+
 void send_descriptor(int socket, int fd) {
   DescriptorMessage message;
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);

@@ -12,6 +12,9 @@ UniqueFd listen_in(const Path& directory, const std::string& name);
 UniqueFd connect_here(const std::string& name);
 UniqueFd accept_from(int listener);
 
+/// `address` is a path, or "@" and an abstract name. False, with errno set, on failure.
+bool send_datagram(const std::string& address, const std::string& message);
+
 /// Pass a descriptor along with one byte.
 void send_descriptor(int socket, int fd);
 UniqueFd receive_descriptor(int socket);

@@ -5,12 +5,13 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import Job, process_state, wait_until
+from harness import Job, descendants, process_state, wait_until
 
 SOURCE = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release")).absolute()
@@ -58,9 +59,13 @@ class Rig(contextlib.ExitStack):
         calls = self.gpu / "calls"
         return calls.read_text().split() if calls.exists() else []
 
-    def start(self, command, ready=1, **popen):
+    def new_log(self):
         log = self.path(f"job-{len(list(self.root.glob('job-*')))}.log")
-        job = Job(command, log, **{"env": self.env} | popen)
+        log.touch()
+        return log
+
+    def start(self, command, ready=1, **popen):
+        job = Job(command, self.new_log(), **{"env": self.env} | popen)
         self.callback(job.end)
         return job.wait_ready(ready)
 
@@ -74,6 +79,23 @@ class Rig(contextlib.ExitStack):
             r[2:] for r in job.lines("ready")
         ]
         return job
+
+    def python(self, *arguments, ready=1, prefix=()):
+        """See jobs.py."""
+        program = Path(__file__).with_name("jobs.py")
+        return self.start([*prefix, sys.executable, program, *arguments], ready=ready)
+
+    def adopt(self, pid, log, processes=1):
+        job = Job(pid, log)
+        job.pids = descendants(pid)[:processes]
+        self.callback(job.end)
+        return job
+
+    def restore_copy(self, job, *arguments, processes=None, **options):
+        """Restores under whatever PIDs, with a log of its own."""
+        log = self.new_log()
+        outcome = self.restore("--stdout", log, "--stderr", log, *arguments, **options)
+        return self.adopt(outcome["pid"], log, processes or len(job.pids))
 
     def spawn(self, *arguments, env=None, fault=None, prefix=(), **popen):
         """See tests/support/faults.cpp for `fault`."""
@@ -112,6 +134,7 @@ class Rig(contextlib.ExitStack):
         return self.ckpt("save", "--pid", job.pid, "--to", to or self.path(), *arguments, **options)
 
     def stop(self, job, *arguments, **options):
+        job.note_tree()
         outcome = self.save(job, "--stop", *arguments, **options)
         assert not job.alive()
         job.reap()

@@ -27,7 +27,7 @@ def test_a_stopped_job_carries_on_after_restore(rig, engine):
     saved = rig.stop(job, "--engine", engine)
     assert saved["engine"] == engine
     assert saved["raw_bytes"] > 48 << 20
-    assert list(rig.gpu.glob("vram-*")) == []
+    assert list(rig.gpu.glob("dev/*-vram-*")) == []
 
     assert rig.restore()["pid"] == job.pid
     rig.assert_unharmed(job)
@@ -375,9 +375,4 @@ def test_ckpts_own_threads_do_not_take_the_jobs_pids(rig):
     job = rig.job()
     rig.stop(job)
     Path("/proc/sys/kernel/ns_last_pid").write_text(str(job.pid - 4))
-    outcome = rig.restore(code=None)
-    # Only the command itself can, if the PIDs before the job's are in use.
-    if outcome.code != 0:
-        outcome.says("ckpt itself happened")
-        rig.restore()
-    job.check()
+    rig.restore_copy(job).check()

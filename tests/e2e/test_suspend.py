@@ -33,7 +33,7 @@ def test_suspend_frees_the_gpu_and_resume_undoes_it(rig, flags):
     job = rig.job(children=2)
     for _ in range(3):
         rig.ckpt("suspend", "--pid", job.pid, *flags, *[rig.path()] * (flags == ["--to"]))
-        assert list(rig.gpu.glob("vram-*")) == []
+        assert list(rig.gpu.glob("dev/*-vram-*")) == []
         status = rig.ckpt("status", "--pid", job.pid)
         assert status["state"] == "suspended"
         assert [p["state"] for p in status["processes"]] == ["no-cuda", *["checkpointed"] * 2]
@@ -117,7 +117,7 @@ def test_another_tool_waits_for_state_on_disk_and_never_gets_zeros(rig):
     job = rig.job()
     rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path())
     restorer = other_tool(rig, job, "Restore")
-    wait_until(lambda: list(rig.gpu.glob("vram-*")), "the restore to begin")
+    wait_until(lambda: list(rig.gpu.glob("dev/*-vram-*")), "the restore to begin")
     with pytest.raises(subprocess.TimeoutExpired):
         restorer.wait(0.5)
     rig.ckpt("resume", "--pid", job.pid)

@@ -3,6 +3,7 @@
 // memcpy and memmove, in uneven sizes and not quite in order. See sim_gpu.h for its controls.
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -13,6 +14,8 @@
 #include <csignal>
 #include <cstring>
 #include <mutex>
+#include <set>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -27,6 +30,7 @@ constexpr std::uint64_t kAddressSpace = std::uint64_t{64} << 30U;
 
 enum Status : int {
   kOk = 0,
+  kInvalidValue = 1,
   kOutOfMemory = 2,
   kNotInitialized = 3,
   kNoDevice = 100,
@@ -43,6 +47,12 @@ constexpr std::array kCallNames = {"Lock",   "Checkpoint", "Restore",
 struct Message {
   int code = 0;  // a Call, then a Status
   int value = 0;
+  std::array<std::uint8_t, 256> moves{};  // by the last byte of a UUID: that of its new one
+};
+
+struct RestoreArguments {
+  const std::array<std::uint8_t, 32>* pairs;
+  unsigned pair_count;
 };
 
 struct Range {
@@ -73,7 +83,8 @@ int with_address(Operation operation, int socket, pid_t pid) {
 
 class Context {
  public:
-  Context() : listener_(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  explicit Context(unsigned gpu)
+      : gpu_(gpu), listener_(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
     if (with_address(::bind, listener_, ::getpid()) != 0 || ::listen(listener_, 16) != 0)
       std::abort();
     open_device();
@@ -83,7 +94,7 @@ class Context {
   int allocate(std::uint64_t* pointer, std::uint64_t size, bool managed) {
     const auto running = wait_until_running();
     size = (size + 511) / 512 * 512;
-    if (size > free_bytes()) return kOutOfMemory;
+    if (size > free_bytes(gpu_)) return kOutOfMemory;
     *pointer = kDeviceBase + used_;
     used_ += size;
     managed_ = managed_ || managed;
@@ -99,9 +110,7 @@ class Context {
   }
 
  private:
-  static std::filesystem::path device_file() {
-    return directory() / ("vram-" + std::to_string(::getpid()));
-  }
+  std::filesystem::path device_file() const { return memory_file(gpu_, identity_of("self")); }
 
   std::unique_lock<std::mutex> wait_until_running() {
     std::unique_lock lock(mutex_);
@@ -110,13 +119,12 @@ class Context {
   }
 
   void open_device() {
+    undumpable_ = open_control_device();
     const int fd = ::open(device_file().c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
     if (fd < 0 || ::ftruncate(fd, static_cast<off_t>(used_)) != 0) std::abort();
     device_ = static_cast<char*>(
         ::mmap(nullptr, kAddressSpace, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
     ::close(fd);
-    // Like /dev/nvidia0, a device that CRIU cannot dump.
-    undumpable_ = ::open("/dev/loop-control", O_RDONLY | O_CLOEXEC);
   }
 
   void close_device() {
@@ -132,14 +140,16 @@ class Context {
       const int connection = ::accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
       Message message;
       if (::recv(connection, &message, sizeof message, MSG_WAITALL) == sizeof message) {
-        message.code = carry_out(static_cast<Call>(message.code), message.value);
+        message.code = carry_out(static_cast<Call>(message.code), message);
         ::send(connection, &message, sizeof message, MSG_NOSIGNAL);
       }
+      ::shutdown(connection, SHUT_RDWR);  // a child that was forked meanwhile has it too
       ::close(connection);
     }
   }
 
-  int carry_out(Call call, int& value) {
+  int carry_out(Call call, Message& message) {
+    int& value = message.value;
     const std::string name = kCallNames.at(call);
     std::ofstream(directory() / "calls", std::ios::app) << name << '\n';
     const auto failure = static_cast<int>(number("fail-" + name));
@@ -153,7 +163,7 @@ class Context {
     if (state_ != kNeeds.at(call)) return kIllegalState;
     const int status = call == kLock         ? wait_for_kernels(value)
                        : call == kCheckpoint ? checkpoint()
-                       : call == kRestore    ? restore()
+                       : call == kRestore    ? restore(message)
                                              : kOk;
     if (status != kOk) return status;
     const std::lock_guard lock(mutex_);
@@ -177,6 +187,8 @@ class Context {
 
   int checkpoint() {
     if (managed_) return kNotSupported;
+    seen_.clear();
+    for (unsigned gpu = 0; gpu < gpu_count(); ++gpu) seen_.push_back(uuid_of(gpu));
     const std::uint64_t size = used_ + kContextBytes;
     void* image = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
@@ -202,10 +214,22 @@ class Context {
     return kOk;
   }
 
-  int restore() {
+  // Every GPU that the process could see needs a place of its own.
+  bool follow_map(const Message& message) {
+    std::set<unsigned> places;
+    for (const unsigned uuid : seen_) {
+      places.insert((message.value == 0 ? uuid : message.moves.at(uuid)) - uuid_of(0));
+    }
+    if (places.size() != seen_.size() || *places.rbegin() >= gpu_count()) return false;
+    gpu_ = (message.value == 0 ? seen_[gpu_] : message.moves.at(seen_[gpu_])) - uuid_of(0);
+    return true;
+  }
+
+  int restore(const Message& message) {
+    if (!lost_ && !follow_map(message)) return kInvalidValue;
     const std::uint64_t size = used_ + kContextBytes;
     if (lost_) return kOperatingSystem;
-    lost_ = size + kHiddenBytes > free_bytes();
+    lost_ = size + kHiddenBytes > free_bytes(gpu_);
     if (lost_) return kOutOfMemory;
     open_device();
     std::vector<Range> copies = copies_for(size);
@@ -226,6 +250,8 @@ class Context {
     return kOk;
   }
 
+  unsigned gpu_;
+  std::vector<unsigned> seen_;
   int listener_;
   int undumpable_ = -1;
   std::mutex mutex_;
@@ -241,12 +267,34 @@ class Context {
 bool initialized = false;
 Context* context = nullptr;
 
-int ask(pid_t pid, Call call, int argument, int* answer = nullptr) {
-  if (!initialized && call != kGetState) return kNotInitialized;
+// A socket in the process's network namespace.
+int socket_beside(pid_t pid) {
+  const int ours = ::open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC);
+  const int theirs =
+      ::open(("/proc/" + std::to_string(pid) + "/ns/net").c_str(), O_RDONLY | O_CLOEXEC);
+  ::setns(theirs, CLONE_NEWNET);
   const int socket = ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  Message message{call, argument};
-  int status = ::kill(pid, 0) == 0 ? kNotInitialized : kOperatingSystem;
-  if (with_address(::connect, socket, pid) == 0) {
+  ::setns(ours, CLONE_NEWNET);
+  ::close(ours);
+  ::close(theirs);
+  return socket;
+}
+
+// The name may belong to a process with the same PID in another namespace.
+bool is_served_by(int socket, pid_t pid) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.pid == pid;
+}
+
+int ask(pid_t pid, Message message, int* answer = nullptr) {
+  if (!initialized && message.code != kGetState) return kNotInitialized;
+  const std::string identity = identity_of(std::to_string(pid));
+  if (identity.empty()) return kOperatingSystem;
+  const int socket = socket_beside(pid);
+  int status = kNotInitialized;
+  if (with_address(::connect, socket, std::stoi(identity.substr(identity.find('-') + 1))) == 0 &&
+      is_served_by(socket, pid)) {
     ::send(socket, &message, sizeof message, MSG_NOSIGNAL);
     // One byte more than is sent, so that this returns only once the job has closed its end.
     std::array<Message, 2> reply{};
@@ -274,9 +322,9 @@ int cuGetErrorName(int status, const char** name) {
   return kOk;
 }
 
-int cuDevicePrimaryCtxRetain(void** handle, int /*device*/) {
-  if (context == nullptr && free_bytes() < kContextBytes) return kOutOfMemory;
-  if (context == nullptr) context = new Context();
+int cuDevicePrimaryCtxRetain(void** handle, int gpu) {
+  if (context == nullptr && free_bytes(gpu) < kContextBytes) return kOutOfMemory;
+  if (context == nullptr) context = new Context(gpu);
   *handle = context;
   return kOk;
 }
@@ -299,13 +347,22 @@ int cuMemcpyDtoH_v2(void* to, std::uint64_t from, std::size_t size) {
   return context->access(from, [&](const char* device) { std::memcpy(to, device, size); });
 }
 
-int cuCheckpointProcessLock(int pid, const int* timeout_ms) { return ask(pid, kLock, *timeout_ms); }
-int cuCheckpointProcessCheckpoint(int pid, void* /*arguments*/) { return ask(pid, kCheckpoint, 0); }
-int cuCheckpointProcessRestore(int pid, void* /*arguments*/) { return ask(pid, kRestore, 0); }
-int cuCheckpointProcessUnlock(int pid, void* /*arguments*/) { return ask(pid, kUnlock, 0); }
-int cuCheckpointProcessGetState(int pid, int* state) { return ask(pid, kGetState, 0, state); }
+int cuCheckpointProcessLock(int pid, const int* timeout_ms) {
+  return ask(pid, {kLock, *timeout_ms});
+}
+int cuCheckpointProcessCheckpoint(int pid, void* /*arguments*/) { return ask(pid, {kCheckpoint}); }
+int cuCheckpointProcessUnlock(int pid, void* /*arguments*/) { return ask(pid, {kUnlock}); }
+int cuCheckpointProcessGetState(int pid, int* state) { return ask(pid, {kGetState}, state); }
 int cuCheckpointProcessGetRestoreThreadId(int pid, int* thread) {
-  return ask(pid, kGetThread, 0, thread);
+  return ask(pid, {kGetThread}, thread);
+}
+
+int cuCheckpointProcessRestore(int pid, const RestoreArguments* arguments) {
+  Message message{kRestore, static_cast<int>(arguments->pair_count)};
+  for (const auto& pair : std::span(arguments->pairs, arguments->pair_count)) {
+    message.moves.at(pair[15]) = pair[31];
+  }
+  return ask(pid, message);
 }
 }
 

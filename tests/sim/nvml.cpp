@@ -1,4 +1,4 @@
-// A simulated libnvidia-ml.so.1, with one GPU. See sim_gpu.h.
+// A simulated libnvidia-ml.so.1. See sim_gpu.h.
 
 #include <array>
 #include <cstring>
@@ -7,6 +7,8 @@
 #include "tests/sim/sim_gpu.h"
 
 namespace {
+
+using Device = std::uintptr_t;
 
 struct ComputeProcess {
   unsigned pid;
@@ -23,44 +25,46 @@ int answer(const std::string& text, char* into, unsigned size) {
 
 extern "C" {
 
-int nvmlInit_v2() { return sim::has("") ? 0 : 9; }
+int nvmlInit_v2() { return sim::has("") && sim::open_control_device() >= 0 ? 0 : 9; }
 
 int nvmlSystemGetDriverVersion(char* into, unsigned size) {
   return answer(sim::text("driver", "580.0.sim"), into, size);
 }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = 1;
+  *count = sim::gpu_count();
   return 0;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, void** device) {
-  *device = nullptr;
-  return index == 0 ? 0 : 2;
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device* device) {
+  *device = index;
+  return index < sim::gpu_count() ? 0 : 2;
 }
 
-int nvmlDeviceGetName(void* /*device*/, char* into, unsigned size) {
+int nvmlDeviceGetName(Device /*device*/, char* into, unsigned size) {
   return answer(sim::text("name", "Simulated GPU"), into, size);
 }
 
-int nvmlDeviceGetUUID(void* /*device*/, char* into, unsigned size) {
-  return answer(sim::text("uuid", "GPU-00000000-0000-0000-0000-000000000001"), into, size);
+int nvmlDeviceGetUUID(Device device, char* into, unsigned size) {
+  return std::snprintf(into, size, "GPU-00000000-0000-0000-0000-%012x", sim::uuid_of(device)) > 0
+             ? 0
+             : 1;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(void* /*device*/, std::array<std::uint64_t, 5>* memory) {
-  const std::uint64_t free = sim::free_bytes();
+int nvmlDeviceGetMemoryInfo_v2(Device device, std::array<std::uint64_t, 5>* memory) {
+  const std::uint64_t free = sim::free_bytes(device);
   *memory = {0, sim::total_bytes(), 0, free, sim::total_bytes() - free};
   return 0;
 }
 
-int nvmlDeviceGetPciInfo_v3(void* /*device*/, void* info) {
+int nvmlDeviceGetPciInfo_v3(Device /*device*/, void* info) {
   std::memset(info, 0, 68);
   return 0;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(void* /*device*/, unsigned* count,
+int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned* count,
                                             ComputeProcess* processes) {
-  auto users = sim::users();
+  auto users = sim::users(device);
   if (sim::has("hide-processes")) users.clear();
   if (users.size() > std::exchange(*count, users.size())) return 7;
   for (const auto& [pid, bytes] : users) *processes++ = {pid, bytes, 0, 0};

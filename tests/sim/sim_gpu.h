@@ -1,6 +1,8 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include <cstdint>
@@ -10,11 +12,12 @@
 #include <map>
 #include <string>
 
-// The simulated GPU is a directory, $SIM_GPU_DIR. Each process's device memory is a file in it, and
-// tests steer it with more files:
+// The simulated GPUs are a directory, $SIM_GPU_DIR. Each process's device memory is a file in its
+// dev/, and tests steer them with more files:
 //
-//   name, uuid, driver, total   what the GPU is
-//   occupied                    bytes that other programs hold
+//   name, driver, total         what each GPU is
+//   count, first-uuid           how many there are; the number that GPU 0's UUID ends in
+//   occupied, occupied-N        bytes that other programs hold of GPU 0, and of GPU N
 //   occupy-after-checkpoint     becomes `occupied` when a Checkpoint ends
 //   hide-processes              NVML lists no process
 //   busy                        a kernel is running, so Lock times out
@@ -52,25 +55,54 @@ inline std::uint64_t number(const std::string& name, std::uint64_t otherwise = 0
 
 inline std::uint64_t total_bytes() { return number("total", std::uint64_t{16} << 30U); }
 
+inline unsigned gpu_count() { return static_cast<unsigned>(number("count", 1)); }
+
+/// UUIDs differ in their last byte only.
+inline unsigned uuid_of(unsigned gpu) {
+  return static_cast<unsigned>(number("first-uuid", 1)) + gpu;
+}
+
+/// What a process calls itself, in whichever PID namespace it is: "<namespace>-<PID there>".
+inline std::string identity_of(const std::string& process) {
+  struct stat space {};
+  if (::stat(("/proc/" + process + "/ns/pid").c_str(), &space) != 0) return "";
+  std::ifstream status("/proc/" + process + "/status");
+  std::string line;
+  while (std::getline(status, line) && !line.starts_with("NSpid:")) {
+  }
+  return std::to_string(space.st_ino) + "-" + line.substr(line.rfind('\t') + 1);
+}
+
+inline std::filesystem::path memory_file(unsigned gpu, const std::string& identity) {
+  return directory() / "dev" / ("nvidia-vram-" + std::to_string(gpu) + "-" + identity);
+}
+
 /// Device memory in use, by process. That of a process that has ended is free.
-inline std::map<unsigned, std::uint64_t> users() {
+inline std::map<unsigned, std::uint64_t> users(unsigned gpu) {
   std::map<unsigned, std::uint64_t> found;
   std::error_code gone;
-  for (const auto& entry : std::filesystem::directory_iterator(directory(), gone)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with("vram-")) continue;
-    const std::uintmax_t size = entry.file_size(gone);
-    if (!gone && ::access(("/proc/" + name.substr(5) + "/exe").c_str(), F_OK) == 0) {
-      found[std::stoul(name.substr(5))] = size + kContextBytes;
-    }
+  for (const auto& entry : std::filesystem::directory_iterator("/proc", gone)) {
+    const std::string pid = entry.path().filename();
+    if (std::isdigit(pid[0]) == 0 || !std::filesystem::exists(entry.path() / "exe", gone)) continue;
+    const std::uintmax_t size =
+        std::filesystem::file_size(memory_file(gpu, identity_of(pid)), gone);
+    if (!gone) found[std::stoul(pid)] = size + kContextBytes;
   }
   return found;
 }
 
-inline std::uint64_t free_bytes() {
-  std::uint64_t used = number("occupied");
-  for (const auto& [pid, bytes] : users()) used += bytes + kHiddenBytes;
+inline std::uint64_t free_bytes(unsigned gpu) {
+  std::uint64_t used = number(gpu == 0 ? "occupied" : "occupied-" + std::to_string(gpu));
+  for (const auto& [pid, bytes] : users(gpu)) used += bytes + kHiddenBytes;
   return used < total_bytes() ? total_bytes() - used : 0;
+}
+
+/// Like /dev/nvidiactl, a device that CRIU cannot dump.
+inline int open_control_device() {
+  const std::filesystem::path path = directory() / "dev/nvidiactl";
+  ::mkdir(path.parent_path().c_str(), 0777);
+  ::mknod(path.c_str(), S_IFCHR | 0666, makedev(10, 237));  // the loop devices' control
+  return ::open(path.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0666);
 }
 
 }  // namespace sim

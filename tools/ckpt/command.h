@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/job/context.h"
+#include "core/job/restore.h"
 #include "tools/ckpt/result.h"
 
 namespace ckpt {
@@ -19,6 +19,9 @@ struct Arguments {
   std::optional<Path> pid_file;
   std::optional<Path> standard_output;
   std::optional<Path> standard_error;
+  std::optional<Path> network;
+  std::vector<std::string> gpus;
+  bool clone = false;
   bool stop = false;
   bool force = false;
   bool wait = false;
@@ -30,11 +33,17 @@ struct Parameter {
 
   const char* name;  ///< "--flag", or a positional's name.
   std::variant<bool Arguments::*, std::optional<pid_t> Arguments::*,
-               std::optional<Path> Arguments::*>
+               std::optional<Path> Arguments::*, std::vector<std::string> Arguments::*>
       target;
   const char* help;
   Need need = Need::kOptional;
 };
+
+inline std::vector<Parameter> operator+(std::vector<Parameter> first,
+                                        const std::vector<Parameter>& more) {
+  first.insert(first.end(), more.begin(), more.end());
+  return first;
+}
 
 struct Command {
   /// Whether a command may touch a job, and so runs in a detached worker.
@@ -47,8 +56,6 @@ struct Command {
   std::vector<Parameter> parameters;
   /// Throws on failure.
   void (*run)(const Context& context, const Arguments& arguments, Result& result);
-  /// If set, runs first, before this process has started any thread or worker.
-  void (*prepare)(const Arguments& arguments) = nullptr;
 };
 
 Command save_command();
@@ -60,5 +67,13 @@ Command status_command();
 Command check_command();
 Command inspect_command();
 Command verify_command();
+
+/// `ckpt run`, which takes no options: `words` are what follows it. Returns only after its help.
+void run_job(std::span<char*> words);
+
+/// The options that say where and how a job is to come back.
+std::vector<Parameter> placement_parameters();
+std::vector<Parameter> restore_parameters();
+RestoreRequest restore_request(const Arguments& arguments);
 
 }  // namespace ckpt

@@ -34,11 +34,20 @@ std::optional<Number> parse_between(const std::string& text, Number low, Number 
   return static_cast<Number>(value);
 }
 
+std::optional<std::vector<std::string>> parse_list(const std::string& text) {
+  const std::vector<std::string_view> words = split(text, ", ");
+  if (words.empty()) return std::nullopt;
+  return std::vector<std::string>(words.begin(), words.end());
+}
+
 // Absolute and without links, so that it means the same to a later command, from anywhere.
 std::optional<Path> parse_path(const std::string& text) {
   if (text.empty() || text == "-" || text.find("://") != std::string::npos) return std::nullopt;
   std::error_code error;
   const Path given = std::filesystem::absolute(text, error);
+  // What /proc links to, such as a namespace or a pipe, often has no other name.
+  if (given.string().starts_with("/proc/") && std::filesystem::is_symlink(given, error))
+    return given;
   Path path = std::filesystem::weakly_canonical(given, error);
   if (error) path = given.lexically_normal();
   return path.has_filename() ? path : path.parent_path();
@@ -90,6 +99,12 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add_parsed(app, "--wait-gpu", settings.wait_for_gpu, parse_duration, duration,
              "How long to wait for free GPU memory (default: 0)")
       ->type_name("DURATION");
+  app.add_option("--before", invocation.hooks.before,
+                 "A shell command to run first; if it fails, so does ckpt")
+      ->type_name("COMMAND");
+  app.add_option("--after", invocation.hooks.after,
+                 "A shell command to run last, after a failure too")
+      ->type_name("COMMAND");
   const auto as_given = [](const std::string& text) { return std::optional<Path>(text); };
   add_parsed(app, "--criu", settings.criu, as_given, "", "The CRIU program, 4.0 or newer")
       ->type_name("PATH")
@@ -106,6 +121,10 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
     };
     return add_parsed(app, parameter.name, arguments.**pid, parse, "a PID", parameter.help)
         ->type_name("PID");
+  }
+  if (const auto* list = std::get_if<3>(&parameter.target)) {
+    return add_parsed(app, parameter.name, arguments.**list, parse_list, "a list", parameter.help)
+        ->type_name("ID,...");
   }
   return add_path(app, parameter.name, arguments.*std::get<2>(parameter.target), parameter.help);
 }
@@ -133,6 +152,8 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
     parser.callback([&] { invocation.command = command; });
   }
 
+  app.add_subcommand("run", "Run a command with io_uring off, so that it can be saved");
+
   try {
     app.parse(static_cast<int>(words.size()), words.data());
   } catch (const CLI::ParseError& error) {
@@ -149,6 +170,10 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
     throw Error(Outcome::kUsage, error.what(),
                 fmt::format("See `ckpt {} --help`.", app.get_subcommands()[0]->get_name()));
   }
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  invocation.settings.gpus = {
+      invocation.arguments.gpus,
+      parse_list(visible != nullptr ? visible : "").value_or(std::vector<std::string>())};
   return invocation;
 }
 

@@ -4,6 +4,7 @@
 
 #include "io/pack_io.h"
 #include "tools/ckpt/command.h"
+#include "tools/ckpt/hooks.h"
 
 namespace ckpt {
 
@@ -12,6 +13,7 @@ struct Invocation {
   Command command{};
   Arguments arguments;
   Settings settings;
+  Hooks hooks;
   bool json = false;
   bool quiet = false;
   bool verbose = false;

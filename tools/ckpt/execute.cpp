@@ -51,8 +51,11 @@ Result execute(const Invocation& invocation) {
   Result result;
   Monitor monitor(invocation.trace.has_value());
   UniqueFd trace;
+  bool has_begun = false;
   try {
     if (invocation.trace) trace = open_trace(*invocation.trace);
+    invocation.hooks.run_before(invocation.command.name, invocation.arguments.pid);
+    has_begun = true;
     run_command(invocation, monitor, result);
   } catch (...) {
     result.error = current_error();
@@ -65,6 +68,11 @@ Result execute(const Invocation& invocation) {
     if (trace) write_all(trace.get(), text_bytes(monitor.trace().to_json()), *invocation.trace);
   } catch (const Error& error) {
     log::note(error.what());  // the job's outcome stands
+  }
+  if (has_begun) {
+    result.after_status = invocation.hooks.run_after(
+        invocation.command.name, result.report.pid ? result.report.pid : invocation.arguments.pid,
+        result.exit_code());
   }
   return result;
 }

@@ -21,6 +21,10 @@ void ensure_standard_streams() {
 }
 
 int run(std::span<char*> words) {
+  if (words.size() > 1 && words[1] == std::string_view("run")) {
+    run_job(words.subspan(2));
+    return 0;
+  }
   const std::optional<Invocation> invocation = parse_command_line(words);
   if (!invocation) return 0;
   if (invocation->verbose) log::set_level(log::Level::kVerbose);
@@ -28,7 +32,6 @@ int run(std::span<char*> words) {
   // It selects GPUs for jobs. ckpt must see all that any job uses.
   ::unsetenv("CUDA_VISIBLE_DEVICES");
 
-  if (invocation->command.prepare != nullptr) invocation->command.prepare(invocation->arguments);
   if (invocation->command.kind == Command::Kind::kTouches) return run_in_worker(*invocation);
   const Result result = execute(*invocation);
   print(result, invocation->json, invocation->quiet);
@@ -43,6 +46,7 @@ int main(int argc, char** argv) {
   const std::span<char*> words(argv, static_cast<std::size_t>(argc));
   try {
     ckpt::ensure_standard_streams();
+    if (const auto status = ckpt::run_as_init()) return *status;
     if (const auto status = ckpt::run_as_criu_hook()) return *status;
     if (const auto status = ckpt::run_as_self_test_subject()) return *status;
     return ckpt::run(words);

@@ -53,6 +53,7 @@ Json to_json(const Result& result) {
   if (!result.limited_by.empty()) json["limited_by"] = result.limited_by;
   add("raw_bytes", report.raw_bytes);
   add("stored_bytes", report.stored_bytes);
+  add("after_status", result.after_status);
   json["blockers"] = Json::array();
   if (result.error) {
     for (const Blocker& blocker : result.error->blockers()) {

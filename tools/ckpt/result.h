@@ -17,6 +17,7 @@ struct Result {
   double seconds = 0;
   Monitor::PhaseTimes phases;
   std::string limited_by;
+  std::optional<int> after_status;
   std::optional<Path> location;
   std::optional<Manifest> manifest;
   std::optional<JobReport> job;

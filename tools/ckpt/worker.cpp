@@ -13,6 +13,7 @@
 #include "core/base/wait.h"
 #include "core/job/journal.h"
 #include "core/process/subprocess.h"
+#include "core/process/unix_socket.h"
 #include "tools/ckpt/execute.h"
 
 namespace ckpt {
@@ -114,7 +115,9 @@ Result recover_from_dead_worker(const Invocation& interrupted) {
                      "See dmesg for an out-of-memory kill, and run the command again.");
   Invocation invocation = interrupted;
   invocation.command = recover_command();
+
   invocation.trace.reset();
+  invocation.hooks = {};
   invocation.arguments.pid = job_of(interrupted);
   const std::string_view command = interrupted.command.name;
   if (!invocation.arguments.pid) return {.error = undone};
@@ -122,7 +125,7 @@ Result recover_from_dead_worker(const Invocation& interrupted) {
   log::note(cause + "; recovering the job");
   Result result = execute(invocation);
   if (command == "restore") {
-    result.text = fmt::format("{}\n", *invocation.arguments.pid);
+    result.text = fmt::format("{}\n", result.report.pid.value_or(0));
     result.text_is_commentary = false;
     if (result.error && result.error->outcome() != Outcome::kPaused) result.error = undone;
   } else if (!result.error && (command == "save" || command == "suspend")) {
@@ -132,7 +135,25 @@ Result recover_from_dead_worker(const Invocation& interrupted) {
     result.error = Error(Outcome::kDied, cause + ", and the job is gone",
                          "If `ckpt verify` finds the snapshot intact, restore it.");
   }
+  result.after_status =
+      interrupted.hooks.run_after(interrupted.command.name, result.report.pid, result.exit_code());
   return result;
+}
+
+// The job itself, or the first process of its PID namespace.
+pid_t our_child_above(pid_t job) {
+  const pid_t parent = process_status(job).value_or(ProcessStatus()).parent;
+  if (parent != 0) return parent == ::getpid() ? job : parent;
+  const std::vector<pid_t> tree = process_tree(::getpid());
+  return tree.size() > 1 ? tree[1] : job;
+}
+
+// systemd's sd_notify protocol.
+void tell_supervisor(const std::string& message) {
+  const char* address = std::getenv("NOTIFY_SOCKET");
+  if (address != nullptr && !send_datagram(address, message)) {
+    log::note(os_error(fmt::format("notify the supervisor at {}", address), errno).what());
+  }
 }
 
 }  // namespace
@@ -153,8 +174,12 @@ int run_in_worker(const Invocation& invocation) {
     print(result, invocation.json, invocation.quiet);
     verdict = {result.exit_code()};
   }
+  if (verdict->exit_code == 0 && invocation.command.name == std::string_view("restore")) {
+    tell_supervisor(wait ? "READY=1\n" : fmt::format("MAINPID={}\nREADY=1\n", verdict->job));
+  }
   if (!wait) return verdict->exit_code;
-  return verdict->exit_code == 0 ? shell_status(wait_for(verdict->job)) : kOwnFailureUnderWait;
+  return verdict->exit_code == 0 ? shell_status(wait_for(our_child_above(verdict->job)))
+                                 : kOwnFailureUnderWait;
 }
 
 }  // namespace ckpt

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Unpacks Debian 13's CRIU and its libraries into DIR, as a relocatable DIR/criu.
-# Debian 12's own CRIU 3.17 cannot run on current kernels. The system's apt state is not touched.
+# Unpacks Debian 14's CRIU and its libraries into DIR, as a relocatable DIR/criu, without touching
+# the system's apt state. Debian 12's CRIU 3.17 cannot run on current kernels, and Debian 13's 4.1
+# cannot dump a TCP or UDP socket from Linux 6.16 on.
 set -euo pipefail
 
 dest=${1:?usage: fetch-criu.sh DIR}
@@ -8,7 +9,7 @@ keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 # shellcheck disable=SC2016  # apt expands $(REPO_URI), not the shell
 mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
 if [[ -z $mirror ]]; then
-  echo "fetch-criu: apt knows no Debian mirror here. Install CRIU 4.0 or newer yourself," \
+  echo "fetch-criu: apt knows no Debian mirror here. Install CRIU 4.2 or newer yourself," \
     "or set DEBIAN_MIRROR to a Debian mirror's URL." >&2
   exit 1
 fi
@@ -17,7 +18,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$work"/{lists/partial,cache/archives/partial,empty,root,out/lib}
 touch "$work/status"
-echo "deb [signed-by=$keyring] $mirror trixie main" >"$work/sources.list"
+echo "deb [signed-by=$keyring] $mirror ${DEBIAN_SUITE:-forky} main" >"$work/sources.list"
 apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::State::Status=$work/status"
   -o "Dir::Cache=$work/cache" -o "Dir::Etc::SourceList=$work/sources.list"
   -o "Dir::Etc::SourceParts=$work/empty" -o "APT::Sandbox::User=$(id -un)"

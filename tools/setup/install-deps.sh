@@ -4,8 +4,9 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 packages=(g++ cmake ninja-build pkg-config liburing-dev libzstd-dev libxxhash-dev libhwy-dev
-  libprotozero-dev libcli11-dev libfmt-dev nlohmann-json3-dev libgtest-dev libgmock-dev librapidcheck-dev
-  libbenchmark-dev python3 python3-pytest util-linux mount e2fsprogs debian-archive-keyring)
+  libasio-dev libssl-dev libprotozero-dev libcli11-dev libfmt-dev nlohmann-json3-dev
+  libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3 python3-pytest
+  util-linux mount e2fsprogs iproute2 dpkg-dev file debian-archive-keyring)
 if [[ ${1:-} == --lint ]]; then
   packages+=(git clang clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
 fi
@@ -28,8 +29,12 @@ if ((${#missing[@]} > 0)); then
     apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
 fi
 
-criu_major=$(PATH=$PATH:/usr/sbin criu --version 2>/dev/null | sed -n 's/^Version: \([0-9]*\).*/\1/p' || true)
-if ((${criu_major:-0} < 4)) && [[ ! -x .deps/criu/criu ]]; then
+is_recent() {
+  local version
+  version=$(PATH=$PATH:/usr/sbin "$1" --version 2>/dev/null | sed -n 's/^Version: //p' || true)
+  dpkg --compare-versions "${version:-0}" ge 4.2
+}
+if ! is_recent criu && ! is_recent .deps/criu/criu; then
   echo "Fetching CRIU"
   tools/setup/fetch-criu.sh .deps/criu
 fi

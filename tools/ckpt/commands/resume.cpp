@@ -20,7 +20,9 @@ Command resume_command() {
       "ckpt resume --pid 4242 --wait-gpu 30s",
       Command::Kind::kTouches,
       {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
-       {"--from", &Arguments::from, "Where the directory of `suspend --to` is, if it has moved"}},
+       {"--from", &Arguments::from, "Where the directory of `suspend --to` is, if it has moved"},
+       {"--gpu", &Arguments::gpus,
+        "Other GPUs to use, by number or UUID; one for each that it had"}},
       run};
 }
 

@@ -1,0 +1,176 @@
+#include "core/gpu/device_users.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <linux/kcmp.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/process/remote_call.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr std::uint64_t kFirstDriverWithIpc = 610;
+
+bool is_gpu_device(const std::string& path) {
+  return path.find("/dev/nvidia") != std::string::npos;
+}
+
+std::vector<OpenFile> open_devices_of(pid_t pid) {
+  std::vector<OpenFile> files = open_files_of(pid);
+  std::erase_if(files, [](const OpenFile& file) { return !is_gpu_device(file.target); });
+  return files;
+}
+
+std::vector<MemoryRegion> mapped_devices_of(pid_t pid) {
+  std::vector<MemoryRegion> regions = memory_map_of(pid);
+  std::erase_if(regions, [](const MemoryRegion& region) { return !is_gpu_device(region.path); });
+  return regions;
+}
+
+std::uint64_t protection_of(const MemoryRegion& region) {
+  return (region.permissions[0] == 'r' ? PROT_READ : 0U) |
+         (region.permissions[1] == 'w' ? PROT_WRITE : 0U);
+}
+
+void replace_devices(pid_t pid) {
+  const char* purpose = "close the GPU's devices";
+  Tracee thread(pid);
+  RemoteCaller caller(pid, thread);
+  for (const MemoryRegion& region : mapped_devices_of(pid)) {
+    caller.system_call(purpose, SYS_mmap,
+                       {region.begin, region.end - region.begin, protection_of(region),
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, ~0ULL, 0});
+  }
+  // The numbers stay taken, since the driver's library still believes that they are its own.
+  const std::uint64_t null = caller.system_call(
+      purpose, SYS_open, {caller.push(bytes_of("/dev/null")), O_RDWR | O_CLOEXEC});
+  for (const OpenFile& file : open_devices_of(pid)) {
+    caller.system_call(purpose, SYS_dup3,
+                       {null, static_cast<std::uint64_t>(file.fd),
+                        static_cast<std::uint64_t>(file.flags & O_CLOEXEC)});
+  }
+  caller.system_call(purpose, SYS_close, {null});
+}
+
+// What a process has that CUDA IPC or NCCL would also give to its partners.
+struct Links {
+  pid_t pid = 0;
+  std::set<std::string> files;
+  std::vector<OpenFile> devices;
+
+  explicit Links(pid_t process) : pid(process), devices(open_devices_of(process)) {
+    for (const MemoryRegion& region : memory_map_of(pid)) {
+      if (region.path.starts_with("/dev/shm/cuda.shm.") ||
+          region.path.starts_with("/dev/shm/nccl-")) {
+        files.insert(fmt::format("{} (inode {})", region.path, region.inode));
+      }
+    }
+  }
+
+  std::optional<std::string> shared_with(const Links& other) const {
+    for (const std::string& file : files) {
+      if (other.files.contains(file)) return file;
+    }
+    // An exported allocation is a descriptor that one process has passed to the other.
+    for (const OpenFile& ours : devices) {
+      for (const OpenFile& theirs : other.devices) {
+        if (ours.target == theirs.target &&
+            ::syscall(SYS_kcmp, pid, other.pid, KCMP_FILE, ours.fd, theirs.fd) == 0) {
+          return "a descriptor of " + ours.target;
+        }
+      }
+    }
+    return std::nullopt;
+  }
+};
+
+bool uses_gpu(pid_t pid, const Inventory& inventory) {
+  return std::any_of(inventory.gpus.begin(), inventory.gpus.end(),
+                     [&](const Gpu& gpu) { return gpu.users.contains(pid); });
+}
+
+}  // namespace
+
+std::optional<std::pair<CudaProcess, GpuState>> as_cuda_process(
+    ProcessId id, const std::vector<CudaProcess>& known,
+    const std::shared_future<Inventory>& inventory) {
+  Driver& driver = Driver::instance();
+  try {
+    const std::optional<GpuState> state = await_answer(driver.state(id.pid));
+    const pid_t thread = state ? await_answer(driver.driver_thread(id.pid)) : 0;
+    if (thread == 0) return std::nullopt;
+    return {{{id, thread, await_answer(inventory).use_of(id.pid),
+              static_cast<std::uint32_t>(known.size())},
+             *state}};
+  } catch (const Error&) {
+    // Whatever the driver makes of a copy of a CUDA process, it is none itself.
+    if (was_interrupted() || !is_forked_worker(id.pid, known, await_answer(inventory))) throw;
+    return std::nullopt;
+  }
+}
+
+std::optional<std::string> gpu_device_held_by(pid_t pid) {
+  if (const auto files = open_devices_of(pid); !files.empty()) return files[0].target;
+  if (const auto regions = mapped_devices_of(pid); !regions.empty()) return regions[0].path;
+  return std::nullopt;
+}
+
+bool is_forked_worker(pid_t pid, const std::vector<CudaProcess>& cuda, const Inventory& inventory) {
+  if (uses_gpu(pid, inventory)) return false;
+  for (auto copy = process_status(pid); copy && copy->forked_without_exec;
+       copy = process_status(copy->parent)) {
+    const auto origin = std::find_if(cuda.begin(), cuda.end(), [&](const CudaProcess& process) {
+      return process.id.pid == copy->parent;
+    });
+    if (origin == cuda.end()) continue;
+    const std::optional<ProcessStatus> thread = process_status(origin->driver_thread);
+    return thread && thread->id.start_time <= copy->id.start_time;
+  }
+  return false;
+}
+
+void drop_gpu_devices(ProcessId id) {
+  try {
+    if (gpu_device_held_by(id.pid)) replace_devices(id.pid);
+  } catch (const Error&) {
+    if (is_viable(id)) throw;
+  }
+}
+
+std::vector<Blocker> shared_gpu_memory(const std::vector<CudaProcess>& cuda,
+                                       const Inventory& inventory) {
+  if (leading_number(inventory.driver_version).value_or(0) >= kFirstDriverWithIpc) return {};
+  std::set<pid_t> others;
+  for (const Gpu& gpu : inventory.gpus) {
+    for (const auto& [pid, bytes] : gpu.users) others.insert(pid);
+  }
+  for (const CudaProcess& process : cuda) others.erase(process.id.pid);
+  if (cuda.size() + others.size() < 2) return {};
+  std::vector<Links> earlier(others.begin(), others.end());
+  std::vector<Blocker> blockers;
+  for (const CudaProcess& process : cuda) {
+    Links links(process.id.pid);
+    for (const Links& other : earlier) {
+      const std::optional<std::string> link = links.shared_with(other);
+      if (!link) continue;
+      blockers.push_back(
+          {links.pid,
+           fmt::format("processes {} and {} share GPU memory through {}, which driver {} cannot "
+                       "checkpoint",
+                       links.pid, other.pid, *link, inventory.driver_version),
+           "Have --before destroy the job's NCCL communicators and close its IPC handles."});
+      break;
+    }
+    earlier.push_back(std::move(links));
+  }
+  return blockers;
+}
+
+}  // namespace ckpt

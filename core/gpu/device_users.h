@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/gpu/gpu_job.h"
+
+// Which of a job's processes use the GPU, and which only hold its device files.
+namespace ckpt {
+
+/// The process and its state, if it runs CUDA itself. `known` are the job's CUDA processes so far,
+/// which include its ancestors. `inventory` is taken only if needed.
+std::optional<std::pair<CudaProcess, GpuState>> as_cuda_process(
+    ProcessId id, const std::vector<CudaProcess>& known,
+    const std::shared_future<Inventory>& inventory);
+
+/// One of the GPU's device files that the process has open or mapped.
+std::optional<std::string> gpu_device_held_by(pid_t pid);
+
+/// Whether a process that is not among `cuda` was forked from one that is, after CUDA had started
+/// there. Such a copy can never use the GPU.
+bool is_forked_worker(pid_t pid, const std::vector<CudaProcess>& cuda, const Inventory& inventory);
+
+/// Puts /dev/null and empty memory in place of the GPU's devices in a forked worker, since CRIU
+/// cannot dump them. Does nothing if the process has ended.
+void drop_gpu_devices(ProcessId id);
+
+/// A blocker for each sign that a process shares GPU memory with another, in the job or not, on a
+/// driver that cannot checkpoint that.
+std::vector<Blocker> shared_gpu_memory(const std::vector<CudaProcess>& cuda,
+                                       const Inventory& inventory);
+
+}  // namespace ckpt

@@ -1,0 +1,177 @@
+#include "core/gpu/gpu_map.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace ckpt {
+
+namespace {
+
+constexpr std::uint64_t kFirstDriverThatMoves = 580;
+
+std::string list_of(const Inventory& here) {
+  std::string list;
+  for (const Gpu& gpu : here.gpus) {
+    list += fmt::format("{}{} ({})", list.empty() ? "" : ", ", gpu.info.name, gpu.info.uuid);
+  }
+  return list.empty() ? "no GPU" : list;
+}
+
+const Gpu* named(const std::string& name, const Inventory& here) {
+  if (name.find_first_not_of("0123456789") == std::string::npos) {
+    const std::uint64_t number = leading_number(name).value_or(here.gpus.size());
+    return number < here.gpus.size() ? &here.gpus[number] : nullptr;
+  }
+  const auto matches = [&](const Gpu& gpu) { return gpu.info.uuid.starts_with(name); };
+  if (std::count_if(here.gpus.begin(), here.gpus.end(), matches) != 1) return nullptr;
+  return &*std::find_if(here.gpus.begin(), here.gpus.end(), matches);
+}
+
+class Planner {
+ public:
+  Planner(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>& needs,
+          const Inventory& here)
+      : saved_(saved), here_(here) {
+    for (const GpuUse& need : needs) needed_[need.uuid] += need.bytes + kRestoreMarginBytes;
+    for (const GpuInfo& gpu : saved) {
+      (needed_.contains(gpu.uuid) ? used_ : unused_).push_back(&gpu);
+    }
+  }
+
+  void place_as_chosen(const std::vector<std::string>& chosen) {
+    if (chosen.size() != used_.size()) {
+      throw Error(
+          Outcome::kRefused,
+          fmt::format("--gpu names {} GPUs, and the job uses {}", chosen.size(), used_.size()),
+          "Name one for each.");
+    }
+    for (std::size_t i = 0; i < used_.size(); ++i) {
+      const Gpu* gpu = named(chosen[i], here_);
+      if (gpu == nullptr || taken_.contains(gpu)) {
+        throw Error(
+            Outcome::kRefused,
+            fmt::format("--gpu {} is named twice, or is not one of {}", chosen[i], list_of(here_)),
+            "Give numbers or UUIDs as `nvidia-smi -L` lists them.");
+      }
+      if (gpu->info.name != used_[i]->name)
+        throw none_like(*used_[i], "--gpu names " + gpu->info.name);
+      assign(*used_[i], *gpu);
+    }
+  }
+
+  void place_among(const std::vector<std::string>& allowed) {
+    std::vector<const Gpu*> candidates;
+    for (const std::string& name : allowed) {
+      if (const Gpu* gpu = named(name, here_)) candidates.push_back(gpu);
+    }
+    if (allowed.empty()) candidates = all();
+    // The neediest choose first.
+    std::stable_sort(used_.begin(), used_.end(), [&](const GpuInfo* a, const GpuInfo* b) {
+      return needed_[a->uuid] > needed_[b->uuid];
+    });
+    place(used_, candidates);
+    for (const GpuInfo* gpu : used_) {
+      if (places_.contains(gpu->uuid)) continue;
+      throw none_like(*gpu,
+                      fmt::format("this host has {}{}", list_of(here_),
+                                  allowed.empty() ? "" : ", less what CUDA_VISIBLE_DEVICES hides"));
+    }
+  }
+
+  GpuMap finish() {
+    const auto stays = [](const auto& place) { return place.first == place.second; };
+    const bool all_here = std::all_of(saved_.begin(), saved_.end(), [&](const GpuInfo& gpu) {
+      return here_.find(gpu.uuid) != nullptr;
+    });
+    if (all_here && std::all_of(places_.begin(), places_.end(), stays)) return {};
+    if (leading_number(here_.driver_version).value_or(0) < kFirstDriverThatMoves) {
+      throw Error(Outcome::kRefused,
+                  fmt::format("driver {} cannot move a job to other GPUs", here_.driver_version),
+                  "Bring the job back on the GPUs that it had; moving needs driver 580.");
+    }
+    place(unused_, all());
+    GpuMap map;
+    for (const GpuInfo& gpu : saved_) {
+      if (!places_.contains(gpu.uuid)) {
+        throw Error(
+            Outcome::kRefused,
+            fmt::format("the driver needs a place for each of the {} GPUs that the job "
+                        "could see, and this host has {}",
+                        saved_.size(), list_of(here_)),
+            "Restore where as many are visible, or run jobs in a container that sees only theirs.");
+      }
+      map.push_back({gpu.uuid, places_[gpu.uuid]});
+    }
+    return map;
+  }
+
+ private:
+  static Error none_like(const GpuInfo& gpu, const std::string& instead) {
+    return {Outcome::kRefused,
+            fmt::format("the job was saved on {} ({}), and {}", gpu.name, gpu.uuid, instead),
+            "Restore on as many GPUs of the same model."};
+  }
+
+  std::vector<const Gpu*> all() const {
+    std::vector<const Gpu*> gpus;
+    for (const Gpu& gpu : here_.gpus) gpus.push_back(&gpu);
+    return gpus;
+  }
+
+  void assign(const GpuInfo& from, const Gpu& to) {
+    places_[from.uuid] = to.info.uuid;
+    taken_.insert(&to);
+  }
+
+  // In order of preference: the same GPU with room, another with room, the same, any.
+  void place(const std::vector<const GpuInfo*>& gpus, const std::vector<const Gpu*>& candidates) {
+    for (const bool with_room : {true, false}) {
+      for (const bool same : {true, false}) {
+        for (const GpuInfo* gpu : gpus) {
+          const auto fits = [&](const Gpu* other) {
+            return !taken_.contains(other) && other->info.name == gpu->name &&
+                   (!same || other->info.uuid == gpu->uuid) &&
+                   (!with_room || other->free_bytes >= needed_[gpu->uuid]);
+          };
+          const auto found = std::find_if(candidates.begin(), candidates.end(), fits);
+          if (!places_.contains(gpu->uuid) && found != candidates.end()) assign(*gpu, **found);
+        }
+      }
+    }
+  }
+
+  const std::vector<GpuInfo>& saved_;
+  const Inventory& here_;
+  std::map<std::string, std::uint64_t> needed_;
+  std::vector<const GpuInfo*> used_;
+  std::vector<const GpuInfo*> unused_;
+  std::map<std::string, std::string> places_;
+  std::set<const Gpu*> taken_;
+};
+
+}  // namespace
+
+GpuMap plan_gpu_map(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>& needs,
+                    const Inventory& here, const GpuChoice& choice) {
+  Planner planner(saved, needs, here);
+  if (choice.chosen.empty()) {
+    planner.place_among(choice.allowed);
+  } else {
+    planner.place_as_chosen(choice.chosen);
+  }
+  return planner.finish();
+}
+
+std::vector<GpuUse> moved(std::vector<GpuUse> needs, const GpuMap& map) {
+  for (GpuUse& need : needs) {
+    const auto move = std::find_if(map.begin(), map.end(),
+                                   [&](const GpuMove& other) { return other.from == need.uuid; });
+    if (move != map.end()) need.uuid = move->to;
+  }
+  return needs;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/gpu/inventory.h"
+
+// Which of this host's GPUs takes the place of which that a job had.
+namespace ckpt {
+
+struct GpuMove {
+  std::string from;
+  std::string to;
+};
+
+/// Every GPU that the job could see, used or not, as the driver demands. Empty if none moves.
+using GpuMap = std::vector<GpuMove>;
+
+/// GPUs as users name them: by nvidia-smi's number, or by the start of their UUID.
+struct GpuChoice {
+  std::vector<std::string> chosen;   ///< One for each GPU that the job uses, in their order.
+  std::vector<std::string> allowed;  ///< Otherwise, those to choose from; none means all.
+};
+
+/// Leaves the job on its GPUs where they are here and have room, and otherwise takes others of the
+/// same model. Refuses if there is no such map.
+GpuMap plan_gpu_map(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>& needs,
+                    const Inventory& here, const GpuChoice& choice);
+
+/// `needs`, on the GPUs that they move to.
+std::vector<GpuUse> moved(std::vector<GpuUse> needs, const GpuMap& map);
+
+}  // namespace ckpt

@@ -1,0 +1,122 @@
+#include "core/job/placement.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/job/journal.h"
+#include "core/process/host.h"
+#include "core/process/shared_files.h"
+#include "core/process/sockets.h"
+
+namespace ckpt {
+
+namespace {
+
+void check_kind_and_cpu(const Manifest& manifest, const HostInfo& here, Blockers& blockers) {
+  if (manifest.kind != SnapshotKind::kJob) {
+    blockers.add({0, "this is the GPU state of a suspended job, not a whole job",
+                  fmt::format("Use `ckpt resume --pid {}`.", manifest.processes[0].pid)});
+  }
+  const std::set<std::string> present(here.cpu_features.begin(), here.cpu_features.end());
+  std::string missing;
+  for (const std::string& feature : manifest.host.cpu_features) {
+    if (!present.contains(feature)) missing += " " + feature;
+  }
+  if (missing.empty()) return;
+  blockers.add({0,
+                fmt::format("the job was saved on the CPU \"{}\", and this host's \"{}\" lacks{}",
+                            manifest.host.cpu, here.cpu, missing),
+                "Restore on a host with the same CPU, or a newer one."});
+}
+
+void place_on_gpus(const Manifest& manifest, const GpuChoice& choice, Placement& placement,
+                   Blockers& blockers) {
+  placement.inventory = Inventory::take();
+  const Inventory& here = placement.inventory;
+  if (here.driver_version != manifest.host.driver) {
+    blockers.add({0,
+                  fmt::format("the job was saved with NVIDIA driver {}, and this host has {}",
+                              manifest.host.driver, here.driver_version),
+                  "Restore on a host with the same driver."});
+  }
+  placement.gpus = plan_gpu_map(manifest.host.gpus, gpu_needs(manifest), here, choice);
+}
+
+bool are_free(const std::set<pid_t>& pids) {
+  // A job that has just ended holds them until its parent has noticed.
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
+  const std::uint64_t limit =
+      leading_number(read_text("/proc/sys/kernel/pid_max").value_or("")).value_or(~0ULL);
+  return std::all_of(pids.begin(), pids.end(), [&](pid_t pid) {
+    std::optional<ProcessStatus> holder;
+    while ((holder = process_status(pid)) && holder->has_ended() && Clock::now() < deadline) {
+      std::this_thread::sleep_for(kPollInterval);
+    }
+    return !holder && static_cast<std::uint64_t>(pid) < limit && !JobLock::is_held(pid);
+  });
+}
+
+void check_original_is_gone(const ProcessInfo& root, Blockers& blockers) {
+  if (command_of(root.pid) != root.command || root.command.empty()) return;
+  blockers.add({root.pid,
+                fmt::format("the job is still running: its PID {} is taken by {}", root.pid,
+                            root.command[0]),
+                "End it first, or add --clone to run a copy beside it."});
+}
+
+void check_addresses(const Manifest& manifest, const PlacementRequest& request,
+                     Blockers& blockers) {
+  std::vector<Listener> listeners = manifest.listeners;
+  if (request.clone) std::erase_if(listeners, is_socket_file);
+  if (request.clone && !request.network) return;
+  Namespaces::create({.network = request.network}).run([&] {
+    blockers.add(taken_addresses(listeners));
+  });
+}
+
+}  // namespace
+
+Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& request,
+                         const GpuChoice& gpus, Blockers& blockers) {
+  const Manifest& manifest = snapshot.manifest;
+  Placement placement{
+      {.root = manifest.processes[0].pid, .isolated = request.clone, .network = request.network}};
+  check_kind_and_cpu(manifest, describe_host(), blockers);
+  if (manifest.kind != SnapshotKind::kJob) return placement;
+
+  if (!request.clone && !request.network && !request.replaces_original) {
+    check_original_is_gone(manifest.processes[0], blockers);
+  }
+  blockers.attempt([&] { check_addresses(manifest, request, blockers); });
+  blockers.add(changed_files(manifest.needed_files));
+  if (!request.clone) blockers.add(contested_shared_files(snapshot));
+  if (request.clone || !are_free(pids_of(manifest))) {
+    placement.namespaces.free_pids = pids_of(manifest);
+  }
+  if (!manifest.host.driver.empty()) {
+    blockers.attempt([&] { place_on_gpus(manifest, gpus, placement, blockers); });
+  } else if (!gpus.chosen.empty()) {
+    blockers.add({0, "--gpu was given, and the job does not use CUDA", "Leave it out."});
+  }
+  return placement;
+}
+
+std::vector<GpuUse> gpu_needs(const Manifest& manifest) {
+  std::vector<GpuUse> needs;
+  for (const ProcessInfo& process : manifest.processes) {
+    needs.insert(needs.end(), process.gpu_memory.begin(), process.gpu_memory.end());
+  }
+  return needs;
+}
+
+std::set<pid_t> pids_of(const Manifest& manifest) {
+  std::set<pid_t> pids;
+  for (const ProcessInfo& process : manifest.processes) {
+    pids.insert(process.pid);
+    pids.insert(process.threads.begin(), process.threads.end());
+  }
+  return pids;
+}
+
+}  // namespace ckpt

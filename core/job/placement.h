@@ -1,0 +1,33 @@
+#pragma once
+
+#include <set>
+
+#include "core/job/survey.h"
+#include "core/process/namespaces.h"
+
+// Whether a snapshot's job can run on this host, now, and where.
+namespace ckpt {
+
+struct PlacementRequest {
+  bool clone = false;  ///< Beside a running original.
+  std::optional<Path> network;
+  /// The original is frozen, and will end if this copy runs.
+  bool replaces_original = false;
+};
+
+struct Placement {
+  Namespaces::Wishes namespaces;
+  Inventory inventory;  ///< Empty for a job without CUDA.
+  GpuMap gpus;
+};
+
+/// Adds all that is in the way, except a lack of GPU memory.
+Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& request,
+                         const GpuChoice& gpus, Blockers& blockers);
+
+/// The GPU memory that the job needs, on the GPUs that it had.
+std::vector<GpuUse> gpu_needs(const Manifest& manifest);
+/// The IDs of all its threads.
+std::set<pid_t> pids_of(const Manifest& manifest);
+
+}  // namespace ckpt

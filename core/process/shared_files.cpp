@@ -1,0 +1,188 @@
+#include "core/process/shared_files.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <set>
+
+#include "core/pipeline/stream_loader.h"
+#include "core/process/procfs.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr std::size_t kWindowBytes = 32 * kMiB;
+constexpr unsigned kSlots = 4;
+
+bool is_same_file(const struct stat& a, const struct stat& b) {
+  return a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
+// A semaphore is mapped under a temporary name and then linked to its own, in the same directory.
+std::vector<std::string> names_of(const HeldFile& file, const std::vector<HeldFile>& all) {
+  std::set<Path> directories;
+  for (const HeldFile& other : all) {
+    if (other.is_shared_memory() && is_same_file(other.status, file.status)) {
+      directories.insert(Path(other.path).parent_path());
+    }
+  }
+  std::vector<std::string> names;
+  for (const Path& directory : directories) {
+    const Path from_here = proc_path(file.pid, "root") / directory.relative_path();
+    for (const std::string& name : list_directory(from_here)) {
+      struct stat status {};
+      if (::lstat((from_here / name).c_str(), &status) == 0 && is_same_file(status, file.status)) {
+        names.push_back(directory / name);
+      }
+    }
+  }
+  return names;
+}
+
+UniqueFd open_existing(const SharedFile& file) {
+  for (const std::string& name : file.names) {
+    if (UniqueFd fd = try_open_without_links(name, O_RDONLY | O_NONBLOCK | O_NOCTTY)) return fd;
+  }
+  return {};
+}
+
+bool is_as_saved(int fd, const Snapshot& snapshot, const SharedFile& file) {
+  struct stat status {};
+  if (::fstat(fd, &status) != 0 || status.st_mode != (S_IFREG | file.mode) ||
+      status.st_uid != file.uid ||
+      static_cast<std::uint64_t>(status.st_size) != snapshot.manifest.streams[file.stream].bytes) {
+    return false;
+  }
+  const auto extents = extents_of_stream(snapshot.chunks.extents, file.stream);
+  return std::all_of(extents.begin(), extents.end(), [&](const Extent& extent) {
+    const MutableBytes bytes = scratch_chunk().first(extent.length);
+    read_at(fd, extent.offset, bytes, file.names[0]);
+    return extent.is_zero() ? is_zero(bytes) : hash_of(bytes) == extent.hash;
+  });
+}
+
+// The kernel grants a write lease only on a file that nobody else has open or mapped.
+bool is_in_use(int fd) {
+  ::fcntl(fd, F_SETSIG, SIGURG);  // in place of SIGIO, which would end us
+  const bool refused = ::fcntl(fd, F_SETLEASE, F_WRLCK) != 0 && errno == EAGAIN;
+  ::fcntl(fd, F_SETLEASE, F_UNLCK);
+  return refused;
+}
+
+}  // namespace
+
+std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
+                                           ChunkStore& store, std::vector<StreamInfo>& streams) {
+  std::vector<SharedFile> stored;
+  std::set<std::pair<dev_t, ino_t>> seen;
+  for (const HeldFile& file : files) {
+    if (!file.is_shared_memory() || !seen.emplace(file.status.st_dev, file.status.st_ino).second) {
+      continue;
+    }
+    const auto stream = static_cast<std::uint32_t>(streams.size());
+    const auto size = static_cast<std::uint64_t>(file.status.st_size);
+    streams.push_back({StreamKind::kSharedFile, file.path, 0, size});
+    stored.push_back({names_of(file, files), stream, file.status.st_mode & 07777U,
+                      file.status.st_uid, file.status.st_gid});
+    if (stored.back().names.empty()) throw os_error("find " + file.path, ENOENT);
+
+    const UniqueFd fd = open_file(file.handle, O_RDONLY);
+    pipeline.for_each(round_up(size, kChunkBytesMax) / kChunkBytesMax, [&](std::size_t i) {
+      const std::uint64_t offset = i * kChunkBytesMax;
+      const MutableBytes bytes = scratch_chunk().first(std::min(size - offset, kChunkBytesMax));
+      if (read_at(fd.get(), offset, bytes, file.path) < bytes.size()) {
+        throw Error(Outcome::kUndone, file.path + " shrank while it was being saved",
+                    "Stop the program outside the job that writes to it.");
+      }
+      store.store({stream, offset, i, bytes});
+    });
+  }
+  return stored;
+}
+
+std::vector<Blocker> contested_shared_files(const Snapshot& snapshot) {
+  std::vector<Blocker> blockers;
+  for (const SharedFile& file : snapshot.manifest.shared_files) {
+    const UniqueFd fd = open_existing(file);
+    if (!fd || !is_in_use(fd.get()) || is_as_saved(fd.get(), snapshot, file)) continue;
+    blockers.push_back({0,
+                        fmt::format("the job's {} is in use by another process, and has changed",
+                                    file.names.back()),
+                        "End that process, or add --clone to give the job a /dev/shm of its own."});
+  }
+  return blockers;
+}
+
+PlacedSharedFiles::~PlacedSharedFiles() {
+  for (const auto& [directory, name] : made_) ::unlinkat(directory.get(), name.c_str(), 0);
+}
+
+UniqueFd PlacedSharedFiles::open_parent(const Path& path, const SharedFile& file) const {
+  const Path directory = path.parent_path();
+  const auto open = [&] {
+    UniqueFd fd;
+    namespaces_.run([&] { fd = try_open_without_links(directory, O_RDONLY | O_DIRECTORY); });
+    return fd;
+  };
+  UniqueFd fd = open();
+  if (!fd && directory.string().starts_with(kSharedMemoryDirectory) &&
+      ::mkdirat(open_parent(directory, file).get(), directory.filename().c_str(), 0700) == 0) {
+    fd = open();
+    if (::fchown(fd.get(), file.uid, file.gid) != 0) fd.reset();
+  }
+  if (fd) return fd;
+  throw Error(Outcome::kRefused, directory.string() + " cannot be opened as a directory",
+              "Remove the file or link that is in its way, or add --clone.");
+}
+
+// Without a name, so that nobody sees it half written.
+UniqueFd PlacedSharedFiles::create(Snapshot& snapshot, const SharedFile& file) const {
+  const std::string& name = file.names[0];
+  const std::uint64_t size = snapshot.manifest.streams[file.stream].bytes;
+  UniqueFd fd(::openat(open_parent(name, file).get(), ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
+      ::fchown(fd.get(), file.uid, file.gid) != 0 || ::fchmod(fd.get(), file.mode) != 0) {
+    throw os_error("create " + name, errno);
+  }
+  std::vector<Piece> pieces =
+      resolve_pieces(extents_of_stream(snapshot.chunks.extents, file.stream), size);
+  std::erase_if(pieces, [](const Piece& piece) { return piece.extent == nullptr; });
+  StreamLoader loader(pipeline_, *snapshot.chunks.records, std::move(pieces), kWindowBytes);
+  load_in_order(loader, kSlots, [&](std::uint64_t offset, Bytes bytes) {
+    ::lseek(fd.get(), static_cast<off_t>(offset), SEEK_SET);
+    write_all(fd.get(), bytes, name);
+  });
+  return fd;
+}
+
+void PlacedSharedFiles::place(Snapshot& snapshot) {
+  for (const SharedFile& file : snapshot.manifest.shared_files) {
+    UniqueFd fd;
+    namespaces_.run([&] { fd = open_existing(file); });
+    if (!fd || !is_as_saved(fd.get(), snapshot, file)) fd = create(snapshot, file);
+    const Path source = fmt::format("/proc/self/fd/{}", fd.get());
+    struct stat wanted {};
+    ::fstat(fd.get(), &wanted);
+    for (const Path path : file.names) {
+      UniqueFd directory = open_parent(path, file);
+      const Path name = path.filename();
+      struct stat found {};
+      if (::fstatat(directory.get(), name.c_str(), &found, AT_SYMLINK_NOFOLLOW) == 0) {
+        if (is_same_file(found, wanted)) continue;
+        ::unlinkat(directory.get(), name.c_str(), 0);
+      }
+      if (::linkat(AT_FDCWD, source.c_str(), directory.get(), name.c_str(), AT_SYMLINK_FOLLOW) !=
+          0) {
+        throw os_error("create " + path.string(), errno);
+      }
+      made_.emplace_back(std::move(directory), name);
+    }
+  }
+}
+
+}  // namespace ckpt

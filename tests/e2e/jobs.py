@@ -1,0 +1,181 @@
+"""Jobs with the habits of real ones, on the driver's API alone: `jobs.py KIND [ARGUMENT...]`.
+
+Every process prints "PID ready", and answers SIGUSR1 with "PID check passed" if it is intact.
+"""
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+
+def say(*words):
+    os.write(1, f"{os.getpid()} {' '.join(map(str, words))}\n".encode())
+
+
+def answer(*checks):
+    say("ready")
+    while signal.sigwait([signal.SIGUSR1]):
+        say("check", "passed" if all(check() for check in checks) else "FAILED")
+
+
+def fork(work):
+    if os.fork() == 0:
+        work()
+
+
+def use_gpu(number=0):
+    """Returns the check of some memory on it."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    context, pointer = ctypes.c_void_p(), ctypes.c_uint64()
+    data = os.urandom(3 << 20)
+    size = ctypes.c_size_t(len(data))
+    assert cuda.cuInit(0) == 0
+    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), int(number)) == 0
+    assert cuda.cuCtxSetCurrent(context) == 0
+    assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), size) == 0
+    assert cuda.cuMemcpyHtoD_v2(pointer, data, size) == 0
+
+    def is_intact():
+        found = ctypes.create_string_buffer(len(data))
+        return cuda.cuMemcpyDtoH_v2(found, pointer, size) == 0 and found.raw == data
+
+    return is_intact
+
+
+def on_gpus(*numbers):
+    for number in numbers[1:]:
+        fork(lambda: answer(use_gpu(number)))  # noqa: B023
+    answer(use_gpu(numbers[0]))
+
+
+def forked_workers():
+    """One child starts CUDA of its own. Two are forked after the parent's has started."""
+    fork(lambda: answer(use_gpu()))
+    on_gpu = use_gpu()
+    pool = multiprocessing.get_context("fork").Pool(2)
+    answer(on_gpu, lambda: pool.map(abs, range(-50, 0)) == list(range(50, 0, -1)))
+
+
+def late(trigger, how):
+    """Forks a worker, or starts another CUDA program, once the file `trigger` exists."""
+
+    def wait_and_start():
+        while not os.path.exists(trigger):
+            time.sleep(0.005)
+        if how == "fork":
+            fork(answer)
+        else:
+            subprocess.Popen([sys.executable, __file__, "on_gpus", "0"])
+        time.sleep(600)
+
+    on_gpu = use_gpu()
+    threading.Thread(target=wait_and_start).start()
+    answer(on_gpu)
+
+
+def helper(library):
+    """A child that only looks at the GPU."""
+
+    def look():
+        if library == "nvml":
+            assert ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
+        else:
+            assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+        answer()
+
+    fork(look)
+    answer(use_gpu())
+
+
+def ranks(path):
+    """Two CUDA processes with the trace that NCCL leaves between ranks."""
+    with open(path, "wb+") as file:
+        file.truncate(4096)
+        segment = mmap.mmap(file.fileno(), 0)
+    os.unlink(path)
+    fork(lambda: answer(use_gpu()))
+    answer(use_gpu(), lambda: not segment.closed)
+
+
+def io_uring():
+    """Uses one if it can, as libuv does."""
+    ctypes.CDLL(None).syscall(425, 4, ctypes.create_string_buffer(120))
+    answer(use_gpu(), lambda: os.environ["UV_USE_IO_URING"] == "0")
+
+
+def shared_memory(directory):
+    """Each check changes the files, and expects to find what the one before it left."""
+    libc = ctypes.CDLL(None)
+    libc.sem_open.restype = ctypes.c_void_p
+    name = f"/{Path(directory).name}".encode()
+    named = ctypes.c_void_p(libc.sem_open(name, os.O_CREAT, 0o600, 0))
+    unlinked = multiprocessing.get_context("fork").Semaphore(0)
+    path = Path(directory, "deep/tensor")
+    path.parent.mkdir(parents=True)
+    content = os.urandom(1 << 20) + bytes(4 << 20) + os.urandom(1000)
+    path.write_bytes(b"\0" + content)
+    with path.open("rb+") as file:
+        memory = mmap.mmap(file.fileno(), 0)
+    count = 0
+
+    def is_intact():
+        nonlocal count
+        count += 1
+        memory[0] += 1
+        unlinked.release()
+        libc.sem_post(named)
+        value = ctypes.c_int()
+        libc.sem_getvalue(ctypes.c_void_p(libc.sem_open(name, 0)), ctypes.byref(value))
+        counts = {count, value.value, unlinked.get_value()}
+        return len(counts) == 1 and path.read_bytes() == bytes([count]) + content
+
+    answer(is_intact)
+
+
+def holding(*paths):
+    files = [open(path, "rb") for path in paths]  # noqa: SIM115
+    answer(lambda: all(file.read(1) for file in files))
+
+
+def server(socket_file):
+    """A front end that passes each line to an engine over TCP, with some bytes always unread."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    local = socket.create_server(socket_file, family=socket.AF_UNIX)
+    to_engine = socket.create_connection(listener.getsockname())
+    to_front = listener.accept()[0]
+    to_front.sendall(b"unread\n")
+
+    def engine():
+        for line in to_front.makefile("rb"):
+            to_front.sendall(line.upper())
+
+    fork(lambda: (threading.Thread(target=engine).start(), answer(use_gpu())))
+    answers = to_engine.makefile("rb", buffering=0)
+
+    def converse(client):
+        for line in client.makefile("rb"):
+            to_engine.sendall(line)
+            client.sendall(answers.readline())
+        say("closed")
+
+    def accept(source):
+        while True:
+            threading.Thread(target=converse, args=source.accept()[:1]).start()
+
+    for source in (listener, local):
+        threading.Thread(target=accept, args=[source]).start()
+    say("port", listener.getsockname()[1])
+    answer()
+
+
+if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,401 @@
+"""Jobs are trees of processes with files and sockets, and come back anywhere, again and again."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import descendants, process_state, wait_until
+from rig import CKPT
+
+
+def devices_of(pid):
+    files = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]
+    return [f for f in files + Path(f"/proc/{pid}/maps").read_text().split() if "/dev/nvidia" in f]
+
+
+def namespace_of(pid, kind):
+    return os.readlink(f"/proc/{pid}/ns/{kind}")
+
+
+def test_workers_forked_after_cuda_lose_their_devices_and_no_others_do(rig):
+    job = rig.python("forked_workers", ready=2)
+    workers = set(descendants(job.pid)) - set(job.pids)
+    assert [bool(devices_of(pid)) for pid in workers] == [True, True]
+    rig.save(job)
+    assert [pid for pid in descendants(job.pid) if devices_of(pid)] == job.pids
+    job.check()
+    rig.stop(job, "--force")
+    rig.restore()
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("how", "command"), [("fork", "save"), ("exec", "save"), ("exec", "suspend")])
+def test_a_process_that_starts_during_the_pause_is_seen(rig, how, command):
+    job = rig.python("late", rig.path("trigger"), how)
+    rig.set("busy")
+    to = ["--to", rig.path()]
+    pausing = rig.spawn(command, "--pid", job.pid, *to, "--engine", "stream")
+    wait_until(lambda: "Lock" in rig.driver_calls(), "the lock to be asked for")
+    rig.path("trigger").touch()
+    job.wait_ready(2)
+    (rig.gpu / "busy").unlink()
+    errors = pausing.communicate(timeout=30)[1]
+    if how == "fork":
+        assert pausing.returncode == 0, errors
+        job.end()
+        rig.restore()
+    else:
+        assert pausing.returncode == 1
+        assert f"process {job.pids[-1]} started to use CUDA" in errors
+        assert "Checkpoint" not in rig.driver_calls()
+    rig.assert_unharmed(job)
+
+
+def test_a_helper_that_only_started_the_driver_is_saved(rig):
+    job = rig.python("helper", "cuda", ready=2)
+    rig.stop(job)
+    rig.restore()
+    job.check()
+
+
+def test_a_helper_with_nvml_open_is_named_and_keeps_it(rig):
+    job = rig.python("helper", "nvml", ready=2)
+    rig.save(job, code=3).says(f"process {job.pids[1]} has", "nvmlShutdown")
+    assert "Lock" not in rig.driver_calls()
+    assert devices_of(job.pids[1])
+
+
+@pytest.mark.parametrize("command", ["save", "suspend"])
+def test_shared_gpu_memory_is_refused_before_the_lock(rig, command):
+    job = rig.python("ranks", f"/dev/shm/nccl-{rig.spool.name}", ready=2)
+    rig.ckpt(command, "--pid", job.pid, "--to", rig.path(), code=3).says("share GPU memory", "nccl-")
+    rig.ckpt(command, "--pid", job.pids[1], "--to", rig.path(), code=3).says(str(job.pid))
+    assert "Lock" not in rig.driver_calls()
+
+
+def test_io_uring_needs_ckpt_run(rig):
+    rig.save(rig.python("io_uring"), code=3).says("io_uring", "ckpt run")
+    job = rig.python("io_uring", prefix=[CKPT, "run", "--"])
+    rig.stop(job)
+    rig.restore()
+    job.check()
+
+
+@pytest.mark.unprivileged
+def test_run_passes_its_words_on_and_names_a_missing_command():
+    def run(*words):
+        return subprocess.run([CKPT, "run", *words], capture_output=True, text=True, check=False)
+
+    assert run("sh", "-c", 'echo "$0" "$1"', "--json", "--").stdout == "--json --\n"
+    assert run("--", "no-such-program").returncode == 127
+    assert run().returncode == run("--json", "true").returncode == 2
+
+
+@pytest.fixture
+def sharing(rig):
+    directory = rig.spool.with_name(rig.spool.name + "-job")
+    semaphore = directory.with_name("sem." + directory.name)
+    rig.callback(shutil.rmtree, directory, ignore_errors=True)
+    rig.callback(semaphore.unlink, missing_ok=True)
+    job = rig.python("shared_memory", directory)
+    job.check()
+    return job, directory, semaphore
+
+
+def test_dev_shm_is_carried_twice_and_to_an_empty_host(rig, sharing):
+    job, directory, semaphore = sharing
+    before = set(os.listdir("/dev/shm"))
+    rig.stop(job)
+    for wipe in (False, False, True):
+        if wipe:
+            shutil.rmtree(directory)
+            semaphore.unlink()
+        rig.restore()
+        job.check()
+        assert set(os.listdir("/dev/shm")) == before
+        job.end()
+
+
+def test_dev_shm_in_use_is_left_alone_and_a_clone_gets_its_own(rig, sharing):
+    job, directory, _ = sharing
+    rig.save(job)
+    job.check()
+    rig.restore(code=3).says(f"{directory}/deep/tensor is in use", "--clone")
+    clone = rig.restore_copy(job, "--clone")
+    for copy in (clone, job, clone):
+        copy.check()
+    rig.stop(clone, "--force")
+    rig.restore_copy(job, "--clone").check()
+    job.check()
+
+
+@pytest.mark.parametrize("change", ["missing", "longer", "edited", "edited in the middle"])
+def test_a_changed_or_missing_file_is_refused_by_name(rig, change):
+    path = rig.path("data set")
+    content = os.urandom(1 << 20)
+    path.write_bytes(content)
+    rig.path("copy").write_bytes(content)
+    os.utime(rig.path("copy"), (1, 1))
+    job = rig.python("holding", path)
+    rig.stop(job)
+    if change == "missing":
+        path.unlink()
+    else:
+        with path.open("r+b") as file:
+            file.seek({"longer": 1 << 20, "edited": 10}.get(change, 1 << 19))
+            file.write(b"something else")
+    rig.restore(code=3).says(f"needs {path}, which")
+    rig.ckpt("check", "--from", rig.path(), code=3).says(str(path))
+    # As on another host: the same content, in another file of another age.
+    rig.path("copy").replace(path)
+    rig.restore()
+    job.check()
+
+
+def test_a_file_that_lives_on_under_another_name_is_refused(rig):
+    rig.path("a").write_text("data")
+    os.link(rig.path("a"), rig.path("b"))
+    job = rig.python("holding", rig.path("a"))
+    rig.path("a").unlink()
+    rig.save(job, "--stop", code=3).says(str(rig.path("a")), "another link")
+
+
+def ask(client, line):
+    client.settimeout(10)
+    client.sendall(line + b"\n")
+    return client.makefile("rb").readline().strip()
+
+
+def test_a_server_accepts_again_keeps_inner_connections_and_loses_outer_ones(rig):
+    job = rig.python("server", rig.path("socket"), ready=2)
+    address = ("127.0.0.1", int(job.lines("port")[0][2]))
+    with socket.create_connection(address) as client:
+        assert ask(client, b"one") == b"unread"
+        rig.save(job)
+        assert ask(client, b"two") == b"ONE"
+        rig.stop(job, "--force")
+        with contextlib.suppress(ConnectionResetError):
+            assert client.recv(1) == b""
+    for _ in range(2):
+        closed = len(job.lines("closed"))
+        rig.restore()
+        wait_until(lambda: len(job.lines("closed")) > closed, "the outer connection's end")  # noqa: B023
+        with socket.create_connection(address) as client:
+            assert ask(client, b"three") == b"TWO"
+            assert ask(client, b"four") == b"THREE"
+        wait_until(lambda: len(job.lines("closed")) > closed + 1, "the client's end")  # noqa: B023
+        job.check()
+        job.end()
+    with socket.create_server(address):
+        rig.restore(code=3).says(f"port {address[1]}", "in use")
+
+
+def test_a_clone_leaves_the_originals_addresses_alone(rig):
+    job = rig.python("server", rig.path("socket"), ready=2)
+    rig.save(job)
+    rig.restore(code=3).says("still running", "--clone", str(rig.path("socket")))
+    clone = rig.restore_copy(job, "--clone")
+    clone.check()
+    clone.end()
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(rig.path("socket")))
+        assert ask(client, b"one") == b"unread"
+
+
+def test_a_criu_that_cannot_dump_sockets_here_is_refused(rig):
+    if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 16):
+        pytest.skip("any CRIU can, on this kernel")
+    rig.path("criu").write_text("#!/bin/sh\necho Version: 4.1.1\n")
+    rig.path("criu").chmod(0o755)
+    job = rig.python("server", rig.path("socket"), ready=2)
+    rig.save(job, "--criu", rig.path("criu"), code=3).says("TCP or UDP", "CRIU 4.2")
+
+
+def take_pid(rig, pid):
+    for _ in range(20):
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
+        squatter = subprocess.Popen(["sleep", "600"])
+        rig.callback(squatter.wait)
+        rig.callback(squatter.kill)
+        if squatter.pid == pid:
+            return squatter
+    return pytest.skip("cannot choose a PID")
+
+
+def test_taken_pids_give_a_namespace_from_which_the_job_can_be_saved_again(rig):
+    job = rig.job(children=2)
+    rig.stop(job)
+    job.pids, taken = [], job.pids
+    squatter = take_pid(rig, taken[1])
+    for _ in range(2):
+        copy = rig.restore_copy(job, processes=3)
+        assert namespace_of(copy.pid, "pid") != namespace_of("self", "pid")
+        assert namespace_of(copy.pid, "net") == namespace_of("self", "net")
+        rig.ckpt("suspend", "--pid", copy.pid, "--to", rig.path("state"))
+        rig.ckpt("resume", "--pid", copy.pid)
+        copy.check()
+        assert {int(row[0]) for row in copy.lines("check")} == set(taken)
+        rig.stop(copy, "--force")
+    assert squatter.poll() is None
+    squatter.kill()
+    squatter.wait()
+    rig.assert_tidy()
+    assert rig.restore_copy(job, processes=3).pids == taken
+
+
+def test_two_clones_run_beside_the_original(rig):
+    job = rig.job()
+    rig.save(job)
+    copies = [job, rig.restore_copy(job, "--clone"), rig.restore_copy(job, "--clone")]
+    assert len({namespace_of(copy.pid, "net") for copy in copies}) == 3
+    for copy in copies:
+        copy.check()
+    for copy in copies[1:]:
+        copy.end()
+    rig.assert_unharmed(job)
+
+
+def test_netns_joins_a_network_and_the_job_is_saved_from_there(rig):
+    job = rig.job()
+    rig.save(job)
+    rig.restore("--netns", job.log, code=3).says("not a network namespace")
+    holder = rig.start(["unshare", "--net", *rig.sample_command(gpu=0)])
+    network = f"/proc/{holder.pid}/ns/net"
+    rig.restore("--netns", network, code=3).says("loopback")
+    subprocess.run(["nsenter", f"--net={network}", "ip", "link", "set", "lo", "up"], check=True)
+    copy = rig.restore_copy(job, "--netns", network)
+    assert namespace_of(copy.pid, "net") == namespace_of(holder.pid, "net")
+    rig.save(copy, "--force")
+    copy.check()
+
+
+@pytest.mark.parametrize("clone", [False, True])
+def test_a_supervisor_hears_ready_after_the_canary_and_gets_the_jobs_status(rig, clone):
+    job = rig.job()
+    rig.stop(job)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as supervisor:
+        supervisor.bind(str(rig.spool / "notify"))
+        supervisor.settimeout(30)
+        waiting = rig.spawn(
+            *("restore", "--from", rig.path(), "--wait", "--pidfile", rig.path("pid")),
+            *("--after", f"{CKPT} status --pid $CKPT_PID >{rig.path('canary')}"),
+            *["--clone"] * clone,
+            env={"NOTIFY_SOCKET": rig.spool / "notify"},
+        )
+        rig.callback(waiting.terminate)
+        assert supervisor.recv(100) == b"READY=1\n"
+    pid = int(rig.path("pid").read_text())
+    assert f"Job {pid} is running" in rig.path("canary").read_text()
+    waiting.send_signal(signal.SIGTERM)
+    assert waiting.wait(20) == 128 + signal.SIGTERM
+    assert process_state(pid) == ""
+
+
+def test_a_restored_job_joins_the_callers_cgroup(rig):
+    caller = rig.limit_memory(1 << 30)
+    job = rig.job()
+    rig.stop(job)
+    rig.restore(prefix=caller)
+    assert "ckpt-test-" in Path(f"/proc/{job.pid}/cgroup").read_text()
+
+
+def test_hooks_get_the_pid_and_phase_and_a_failing_before_touches_nothing(rig):
+    job = rig.job()
+    hook = f"echo $CKPT_COMMAND $CKPT_PHASE $CKPT_PID $CKPT_EXIT_CODE >>{rig.path('hooks')}; echo hi"
+    rig.save(job, "--before", "exit 9", "--after", hook, code=3).says("--before", "status 9")
+    assert "Lock" not in rig.driver_calls()
+    rig.save(job, "--before", hook, "--after", hook, to=job.log, code=3)
+    rig.stop(job, "--before", hook)
+    assert rig.restore("--after", f"{hook}; exit 4")["after_status"] == 4
+    assert rig.path("hooks").read_text().splitlines() == [
+        f"save before {job.pid}",
+        f"save after {job.pid} 3",
+        f"save before {job.pid}",
+        f"restore after {job.pid} 0",
+    ]
+    job.check()
+
+
+CONTAINER = ["unshare", "--pid", "--mount", "--net", "--fork", "--mount-proc", "--kill-child"]
+
+
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_a_job_in_a_container_is_suspended_from_the_host_but_not_saved(rig, to_disk):
+    outer = rig.start([*CONTAINER, *rig.sample_command()], ready=0)
+    wait_until(lambda: outer.lines("ready"), "the job")
+    job = rig.adopt(descendants(outer.pid)[1], outer.log)
+    rig.save(job, code=3).says("container", "nsenter")
+    suspended = rig.ckpt("suspend", "--pid", job.pid, *["--to", rig.path()] * to_disk)
+    assert suspended["engine"] == "stream"
+    rig.ckpt("resume", "--pid", job.pid)
+    job.check()
+
+
+def test_inside_a_container_a_job_whose_session_began_outside_is_saved(rig):
+    script = f"""
+        ip link set lo up
+        "$@" >{rig.path("log")} 2>&1 </dev/null & job=$!
+        until grep -q beat {rig.path("log")}; do sleep 0.05; done
+        {CKPT} check --pid 1 2>&1 | grep -q "first process" || exit 10
+        {CKPT} save --pid $job --to {rig.path()} --stop || exit 11
+        wait; {CKPT} restore --from {rig.path()} && kill -USR1 $job || exit 12
+        until grep -q check {rig.path("log")}; do sleep 0.05; done
+    """
+    command = [*CONTAINER, "sh", "-c", script, "-", *map(str, rig.sample_command(children=1))]
+    env = rig.env | {"CKPT_STATE_DIR": str(rig.path("state"))}
+    subprocess.run(command, env=env, check=True, timeout=60)
+    assert "check passed" in rig.path("log").read_text()
+
+
+def gpus_in_use(rig):
+    return sorted(int(file.name.split("-")[2]) for file in rig.gpu.glob("dev/*-vram-*"))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("controls", "flags", "env", "expected"),
+    [
+        ({}, [], {}, [0, 2]),
+        ({"first-uuid": 50}, [], {}, [0, 1]),
+        ({"first-uuid": 50, "count": 6, "occupied": 1 << 40}, [], {}, [1, 2]),
+        ({"occupied-2": 1 << 40}, [], {}, [0, 1]),
+        ({}, ["--gpu", "3,GPU-00000000-0000-0000-0000-000000000002"], {}, [1, 3]),
+        ({}, [], {"CUDA_VISIBLE_DEVICES": "2,3"}, [2, 3]),
+    ],
+)
+def test_a_job_moves_to_other_gpus_with_a_complete_map(rig, controls, flags, env, expected):
+    rig.set("count", 4)
+    job = rig.python("on_gpus", 0, 2, ready=2)
+    rig.stop(job)
+    for control, value in controls.items():
+        rig.set(control, value)
+    rig.restore(*flags, env=env)
+    assert gpus_in_use(rig) == expected
+    rig.save(job, "--force")
+    assert gpus_in_use(rig) == expected
+    job.check()
+
+
+@pytest.mark.simulated
+def test_an_impossible_map_is_refused_and_resume_moves_only_when_told(rig):
+    rig.set("count", 3)
+    job = rig.python("on_gpus", 1)
+    rig.save(job)
+    rig.ckpt("suspend", "--pid", job.pid)
+    rig.set("occupied-1", 1 << 40)
+    rig.ckpt("resume", "--pid", job.pid, code=3).says("GPU memory free")
+    rig.ckpt("resume", "--pid", job.pid, "--gpu", "7", code=3).says("--gpu 7")
+    rig.ckpt("resume", "--pid", job.pid, "--gpu", "0,2", code=3).says("uses 1")
+    rig.ckpt("resume", "--pid", job.pid, "--gpu", "2")
+    assert gpus_in_use(rig) == [2]
+    job.check()
+    job.end()
+    rig.set("count", 1)
+    rig.restore(code=3).says("each of the 3 GPUs")

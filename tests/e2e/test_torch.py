@@ -1,0 +1,80 @@
+"""PyTorch jobs go on as if nothing had happened. Without a GPU they run on the CPU."""
+
+import importlib.util
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from harness import descendants, wait_until
+from rig import CKPT
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+
+def start(rig, kind, prefix=()):
+    command = [*prefix, sys.executable, Path(__file__).with_name("torch_jobs.py"), kind]
+    return rig.start(command)
+
+
+def results(job):
+    return {int(row[2]): row[3] for row in job.lines("step")}
+
+
+def go_on(job, steps=50):
+    wanted = len(job.lines("step")) + steps
+    wait_until(lambda: len(job.lines("step")) >= wanted or not job.alive(), "more steps", 60)
+    assert job.alive(), job.log.read_text()[-3000:]
+
+
+def assert_same_as_uninterrupted(rig, kind, *jobs):
+    for job in jobs:
+        job.end()
+    last = max(max(results(job)) for job in jobs)
+    plain = start(rig, kind)
+    wait_until(lambda: last in results(plain), "the uninterrupted run", 120)
+    expected = results(plain)
+    for job in jobs:
+        assert all(expected[int(row[2])] == row[3] for row in job.lines("step"))
+
+
+@pytest.mark.parametrize("kind", ["train", "distributed"])
+def test_training_goes_on_with_the_same_losses(rig, kind):
+    job = start(rig, kind, [CKPT, "run", "--"] * (kind == "distributed"))
+    go_on(job)
+    rig.save(job)
+    for _ in range(3):
+        go_on(job)
+        rig.stop(job, "--force")
+        job = rig.adopt(rig.restore()["pid"], job.log)
+    go_on(job)
+    assert [int(row[2]) for row in job.lines("step")][:200] == list(range(1, 201))
+    assert_same_as_uninterrupted(rig, kind, job)
+
+
+def test_two_clones_of_a_training_job_compute_the_same(rig):
+    job = start(rig, "train")
+    go_on(job)
+    rig.save(job)
+    clones = [rig.restore_copy(job, "--clone", processes=1) for _ in range(2)]
+    for clone in clones:
+        go_on(clone)
+    assert_same_as_uninterrupted(rig, "train", job, *clones)
+
+
+def test_a_server_with_an_engine_process_gives_the_same_answers(rig):
+    job = start(rig, "serve")
+    port = job.lines("ready")[0][2]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def answers():
+        return [direct.open(f"http://127.0.0.1:{port}/{n}", timeout=30).read() for n in range(5)]
+
+    expected = answers()
+    processes = len(descendants(job.pid))
+    rig.stop(job)
+    for _ in range(2):
+        job = rig.adopt(rig.restore()["pid"], job.log, processes)
+        assert answers() == expected
+        job.end()

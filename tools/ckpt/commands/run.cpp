@@ -1,0 +1,75 @@
+#include <fmt/core.h>
+#include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+
+#include "core/base/log.h"
+#include "tools/ckpt/command.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr const char* kHelp = R"(Run a command with io_uring off, so that it can be saved
+Usage: ckpt run -- COMMAND...
+
+Only jobs that would use io_uring need this: torch.distributed, uvloop, and others on libuv.
+COMMAND takes this process's place and PID.
+
+Example:
+  ckpt run -- torchrun --nproc-per-node 1 train.py
+)";
+
+// As on a kernel without it, which every user of io_uring knows how to do without.
+void deny_io_uring() {
+  std::array<sock_filter, 6> filter = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, arch)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 0, 3),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{filter.size(), filter.data()};
+  // Without the flag, some kernels slow a filtered process down with mitigations.
+  const auto install = [&] {
+    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+                     &program) == 0;
+  };
+  // An ordinary user may install a filter only after giving up setuid programs.
+  if (!install() && (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || !install())) {
+    throw os_error("turn io_uring off with seccomp", errno);
+  }
+}
+
+}  // namespace
+
+void run_job(std::span<char*> words) {
+  const std::string_view first = words.empty() ? "" : words[0];
+  if (first == "--help" || first == "-h") return fmt::print("{}", kHelp);
+  if (first == "--") words = words.subspan(1);
+  if (words.empty() || (first != "--" && first.starts_with('-'))) {
+    throw Error(Outcome::kUsage, "run takes a command, and no options", "See `ckpt run --help`.");
+  }
+  deny_io_uring();
+  ::setenv("UV_USE_IO_URING", "0", 0);
+  // Addresses on the loopback interface are the same wherever the job is restored.
+  ::setenv("GLOO_SOCKET_IFNAME", "lo", 0);
+  ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  // Its watchdog would take the pause for a hang, and abort the job.
+  ::setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);
+  ::execvp(words[0], words.data());
+  const int error_number = errno;
+  log::error(os_error(fmt::format("run {}", words[0]), error_number).what(),
+             "Check the command and PATH.");
+  std::_Exit(error_number == ENOENT ? 127 : 126);  // as a shell would
+}
+
+}  // namespace ckpt

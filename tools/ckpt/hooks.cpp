@@ -1,0 +1,63 @@
+#include "tools/ckpt/hooks.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/wait.h"
+#include "core/process/subprocess.h"
+
+namespace ckpt {
+
+namespace {
+
+int run_hook(const std::string& script, const char* phase, const std::string& command,
+             std::optional<pid_t> pid, std::vector<std::string> environment) {
+  environment.insert(environment.end(),
+                     {fmt::format("CKPT_PHASE={}", phase), "CKPT_COMMAND=" + command,
+                      "CKPT_PID=" + (pid ? std::to_string(*pid) : "")});
+  Subprocess hook({.command = {"/bin/sh", "-c", script},
+                   .environment = environment,
+                   .descriptors = {{1, STDERR_FILENO}, {2, STDERR_FILENO}},
+                   .own_session = true});
+  // A hook that follows an interruption has a job to put back in service.
+  const bool interruptible = !was_interrupted();
+  WaitNotice notice(fmt::format("the --{} command", phase));
+  for (;;) {
+    if (const std::optional<int> status = hook.wait(kPollInterval)) return *status;
+    if (interruptible && was_interrupted()) ::kill(-hook.pid(), SIGKILL);
+    notice.tick();
+  }
+}
+
+}  // namespace
+
+void Hooks::run_before(const std::string& command, std::optional<pid_t> pid) const {
+  if (before.empty()) return;
+  if (const int status = run_hook(before, "before", command, pid, {})) {
+    throw Error(Outcome::kRefused,
+                fmt::format("the --before command failed with status {}", status),
+                "See its output above. ckpt has not touched the job.");
+  }
+}
+
+std::optional<int> Hooks::run_after(const std::string& command, std::optional<pid_t> pid,
+                                    int exit_code) const noexcept {
+  if (after.empty()) return std::nullopt;
+  int status = 127;
+  try {
+    status = run_hook(after, "after", command, pid, {fmt::format("CKPT_EXIT_CODE={}", exit_code)});
+  } catch (const Error& error) {
+    log::error(error.what(), error.remedy());
+  }
+  if (status != 0) {
+    log::error(fmt::format("the --after command failed with status {}", status),
+               "See its output above. ckpt's exit code speaks only of its own work.");
+  }
+  return status;
+}
+
+}  // namespace ckpt
