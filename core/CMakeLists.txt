@@ -28,7 +28,7 @@ target_link_options(ckpt_agent PRIVATE -s -static-libgcc
 
 add_library(ckpt_process STATIC
   process/attachments.cpp process/criu.cpp process/criu_dump.cpp process/criu_pages.cpp
-  process/criu_restore.cpp process/criu_tcp.cpp process/job_files.cpp process/memory_filler.cpp
+  process/criu_restore.cpp process/criu_session.cpp process/criu_tcp.cpp process/job_files.cpp process/memory_filler.cpp
   process/namespaces.cpp process/shared_files.cpp process/sockets.cpp
   process/host.cpp process/procfs.cpp process/remote_call.cpp process/remote_memory.cpp
   process/state_directory.cpp process/subprocess.cpp process/tracee.cpp process/unix_socket.cpp)

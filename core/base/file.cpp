@@ -131,6 +131,18 @@ void make_private_directory(const Path& path) {
   }
 }
 
+UniqueFd open_or_make_directory(const Path& path, uid_t owner) {
+  UniqueFd fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
+  if (!fd && errno == ENOENT) {
+    const UniqueFd parent = open_or_make_directory(path.parent_path(), owner);
+    const bool made = ::mkdirat(parent.get(), path.filename().c_str(), 0700) == 0;
+    if (made || errno == EEXIST) fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
+    if (made && ::fchown(fd.get(), owner, static_cast<gid_t>(-1)) != 0) fd.reset();
+  }
+  if (!fd) throw os_error("open the directory " + path.string(), errno);
+  return fd;
+}
+
 void remove_tree(const Path& path) noexcept {
   std::error_code ignored;
   std::filesystem::remove_all(path, ignored);

@@ -68,6 +68,9 @@ void replace_text(const Path& path, std::string_view text);
 std::vector<std::string> list_directory(const Path& path);
 /// Creates an owner-only directory if there is none. Missing parents get the usual mode.
 void make_private_directory(const Path& path);
+/// Opens a directory as try_open_without_links does. It and its parents are first made if missing,
+/// for `owner` alone.
+UniqueFd open_or_make_directory(const Path& path, uid_t owner);
 /// Removes a file or a tree, as far as it can.
 void remove_tree(const Path& path) noexcept;
 

@@ -106,7 +106,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("engine", manifest.engine);
   visit("host", manifest.host);
   visit("processes", manifest.processes);
-  visit("shell_job", manifest.shell_job);
+
   visit("attachments", manifest.attachments);
   visit("needed_files", Optional(manifest.needed_files));
   visit("shared_files", Optional(manifest.shared_files));

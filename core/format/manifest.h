@@ -122,7 +122,7 @@ struct Manifest {
   std::string engine;
   HostInfo host;
   std::vector<ProcessInfo> processes;  ///< The root first.
-  bool shell_job = false;              ///< The root's session leader is outside the job.
+
   std::vector<Attachment> attachments;
   std::vector<NeededFile> needed_files;
   std::vector<SharedFile> shared_files;

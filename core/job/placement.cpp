@@ -65,13 +65,17 @@ void check_original_is_gone(const ProcessInfo& root, Blockers& blockers) {
                 "End it first, or add --clone to run a copy beside it."});
 }
 
-void check_addresses(const Manifest& manifest, const PlacementRequest& request,
-                     Blockers& blockers) {
-  std::vector<Listener> listeners = manifest.listeners;
-  if (request.clone) std::erase_if(listeners, is_socket_file);
-  if (request.clone && !request.network) return;
-  Namespaces::create({.network = request.network}).run([&] {
-    blockers.add(taken_addresses(listeners));
+void place_listeners(const Manifest& manifest, Namespaces::Wishes& wishes, Blockers& blockers) {
+  std::vector<Listener> exposed;
+  for (const Listener& listener : manifest.listeners) {
+    if (const auto entry = wishes.isolated ? temporary_entry_of(listener) : std::nullopt) {
+      wishes.hidden.insert(*entry);
+    } else if (!wishes.isolated || wishes.network || is_socket_file(listener)) {
+      exposed.push_back(listener);
+    }
+  }
+  Namespaces::create({.network = wishes.network}).run([&] {
+    blockers.add(taken_addresses(exposed));
   });
 }
 
@@ -88,7 +92,7 @@ Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& reque
   if (!request.clone && !request.network && !request.replaces_original) {
     check_original_is_gone(manifest.processes[0], blockers);
   }
-  blockers.attempt([&] { check_addresses(manifest, request, blockers); });
+  blockers.attempt([&] { place_listeners(manifest, placement.namespaces, blockers); });
   blockers.add(changed_files(manifest.needed_files));
   if (!request.clone) blockers.add(contested_shared_files(snapshot));
   if (request.clone || !are_free(pids_of(manifest))) {

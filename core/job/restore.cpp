@@ -41,6 +41,7 @@ class Restore {
     unneeded.get();
 
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+    create_files(request_.redirections);
     const Namespaces namespaces = Namespaces::create(placement_.namespaces);
     take_in_hand(namespaces);
     const Reattachment attachments(manifest(), request_.redirections, namespaces);
@@ -134,7 +135,8 @@ class Restore {
     monitor_.expect(manifest().raw_bytes());
     gpu.place_near(placement_.inventory);
     const std::size_t read_ahead = context_.read_ahead_bytes();
-    const KeptSocketFiles originals_sockets(manifest().listeners);
+    namespaces.run(
+        [&] { make_socket_directories(manifest().listeners, manifest().processes[0].uid); });
     CriuRestore criu(program, journal_.make_work_directory(), context_.pipeline, snapshot_,
                      namespaces, attachments, read_ahead / 3);
     journal_.criu = process_status(criu.criu_pid()).value_or(ProcessStatus()).id;

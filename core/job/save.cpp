@@ -19,6 +19,8 @@ namespace {
 
 constexpr const char* kUsualSpool = "/dev/shm";
 
+constexpr int kFreezeTriesMax = 5;
+
 class Save {
  public:
   Save(const Context& context, const SaveRequest& request)
@@ -89,14 +91,7 @@ class Save {
   std::vector<Extent> capture(GpuJob& gpu, ChunkStore& store, std::optional<CriuDump>& dump) {
     monitor_.begin_phase("prepare", "ckpt");
     make_dumpable(survey_);
-    const CriuDump::Subject subject{
-        request_.pid,
-        process_status(request_.pid).value_or(ProcessStatus()).session != request_.pid,
-        find_sockets(survey_.pids()).talks_to_itself, find_attachments(survey_.pids())};
-    dump.emplace(criu_, journal_.make_work_directory(), subject, context_.pipeline);
-
-    journal_.criu = process_status(dump->criu_pid()).value_or(ProcessStatus()).id;
-    journal_.write();
+    start_criu(dump);
 
     gpu.place_near(survey_.inventory);
     gpu.free_kept_memory();
@@ -116,17 +111,44 @@ class Save {
     std::vector<StreamInfo> streams =
         vacate_gpu(context_, survey_, journal_, gpu, streaming_ ? &store : nullptr);
     monitor_.begin_phase("criu_dump", "criu");
-    // Workers may have been forked meanwhile. Any from now on inherit no devices.
-    look_again(survey_);
-    make_dumpable(survey_);
-    dump->capture(store, streams);
+    dump_processes(dump, store, streams);
+
     manifest_ = describe_job(survey_, SnapshotKind::kJob, engine);
-    manifest_.shell_job = subject.shell_job;
+
     manifest_.streams = std::move(streams);
     describe_frozen_job(store);
 
     if (!request_.stop) dump->release();
     return store.drain();
+  }
+
+  void start_criu(std::optional<CriuDump>& dump) {
+    dump.reset();
+    dump.emplace(criu_, journal_.make_work_directory(),
+                 CriuDump::Subject{request_.pid, find_sockets(survey_.pids()).talks_to_itself,
+                                   find_attachments(survey_.pids())},
+                 context_.pipeline);
+    journal_.criu = process_status(dump->criu_pid()).value_or(ProcessStatus()).id;
+    journal_.write();
+  }
+
+  // CRIU cannot freeze a tree in which a process is just ending, as data loaders' workers keep
+  // doing.
+  void dump_processes(std::optional<CriuDump>& dump, ChunkStore& store,
+                      std::vector<StreamInfo>& streams) {
+    for (int tries = 1;; ++tries) {
+      // Workers may have been forked meanwhile. Any from now on inherit no devices.
+      look_again(survey_);
+      make_dumpable(survey_);
+      const std::size_t before = streams.size();
+      try {
+        return dump->capture(store, streams);
+      } catch (const Error& error) {
+        if (streams.size() > before || tries == kFreezeTriesMax || was_interrupted()) throw;
+        log::detail(error.what());
+      }
+      start_criu(dump);
+    }
   }
 
   // Frozen, the job is exactly what CRIU saw.
@@ -250,6 +272,7 @@ class Save {
   DestinationFacts destination_;
   std::uint64_t expected_bytes_ = 0;
   bool streaming_ = false;
+
   Journal journal_;
   Manifest manifest_;
   Clock::time_point paused_at_;

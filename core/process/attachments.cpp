@@ -15,7 +15,6 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
-#include "core/process/criu_image.h"
 #include "core/process/remote_call.h"
 #include "core/process/unix_socket.h"
 
@@ -197,23 +196,10 @@ std::set<std::string> external_resources(const std::vector<Attachment>& attachme
   return names;
 }
 
-std::vector<std::byte> without_controlling_terminals(Bytes tty_info) {
-  constexpr std::uint64_t kExternalType = 5;
-  // {6: session, 7: process group}, both 0. Of a repeated protobuf field the last one counts.
-  constexpr std::array<std::uint8_t, 4> kNoSession = {0x30, 0, 0x38, 0};
-  std::vector<std::byte> image;
-  try {
-    for (const Bytes entry : criu_image::entries_of(tty_info)) {
-      if (image.empty()) image.assign(tty_info.begin(), tty_info.begin() + criu_image::kMagicBytes);
-      const bool external =
-          criu_image::numbers_in<2>(criu_image::message_in(entry))[2] == kExternalType;
-      criu_image::append_entry(image, entry.subspan(4), external ? bytes_of(kNoSession) : Bytes());
-    }
-
-  } catch (const protozero::exception&) {
-    return {tty_info.begin(), tty_info.end()};
+void create_files(const Redirections& redirections) {
+  for (const auto& path : {redirections.standard_output, redirections.standard_error}) {
+    if (path && ::access(path->c_str(), F_OK) != 0) open_redirection(path);
   }
-  return image;
 }
 
 Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirections,

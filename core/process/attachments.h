@@ -18,10 +18,6 @@ std::vector<Attachment> find_attachments(const std::vector<pid_t>& tree);
 /// What CRIU must be told to leave alone when it dumps.
 std::set<std::string> external_resources(const std::vector<Attachment>& attachments);
 
-/// CRIU's tty-info.img, without the claim that an outside terminal controls the job's session. A
-/// stand-in could not play that part.
-std::vector<std::byte> without_controlling_terminals(Bytes tty_info);
-
 struct Redirections {
   std::optional<Path> standard_output;
   std::optional<Path> standard_error;
@@ -30,6 +26,9 @@ struct Redirections {
   /// This command's standard streams are no concern of the job's, which gets /dev/null instead.
   bool detached = false;
 };
+
+/// So that they are there for us to read, whatever mounts the job gets.
+void create_files(const Redirections& redirections);
 
 /// Connects a restored job's attachments. Logs continue at their end; the rest go to this
 /// command's own standard streams. `redirections` override both.

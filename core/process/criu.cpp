@@ -133,7 +133,7 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
       .environment = {fmt::format("{}={}", kHookVariable, options.hooks)},
       .descriptors = options.descriptors,
       .directory = directory_,
-      // A restored job joins this session, and must not get hold of the caller's terminal.
+      // Out of reach of the terminal's signals.
       .own_session = true};
   if (log::is_verbose()) start.command.emplace_back("-v3");
   start.command.insert(start.command.end(), options.arguments.begin(), options.arguments.end());

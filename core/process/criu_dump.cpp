@@ -26,7 +26,9 @@ CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& su
                                         "--link-remap",
                                         "--ghost-limit",
                                         "1G"};
-  if (subject.shell_job) arguments.emplace_back("--shell-job");
+  if (process_status(subject.root).value_or(ProcessStatus()).session != subject.root) {
+    arguments.emplace_back("--shell-job");
+  }
   for (const std::string& name : external_resources(subject.attachments)) {
     arguments.insert(arguments.end(), {"--external", name});
   }

@@ -16,7 +16,7 @@ class CriuDump {
  public:
   struct Subject {
     pid_t root = 0;
-    bool shell_job = false;
+
     bool keeps_connections = false;
     std::vector<Attachment> attachments;
   };

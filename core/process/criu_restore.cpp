@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "core/base/scope_exit.h"
+#include "core/process/criu_session.h"
 #include "core/process/criu_tcp.h"
 #include "core/process/memory_filler.h"
 #include "core/process/procfs.h"
@@ -18,6 +19,7 @@ namespace {
 
 constexpr std::uint64_t kSmallFileBytes = 256 * kKiB;
 constexpr std::uint64_t kSmallFilesBytesMax = 256 * kMiB;
+constexpr std::uint64_t kDescriptionBytesMax = kGiB;
 constexpr std::size_t kWindowBytes = 32 * kMiB;
 constexpr std::uint64_t kReadAheadStep = 128 * kKiB;
 constexpr unsigned kSlotsMax = 8;
@@ -35,7 +37,7 @@ CriuRun::Options restore_options(const Path& directory, const Manifest& manifest
                            {"--restore-detached", "--leave-stopped"},
                            "post-restore",
                            {}};
-  if (manifest.shell_job) options.arguments.emplace_back("--shell-job");
+
   options.keeps_connections = has_connections(manifest);
   int number = 3;
   for (const auto& [name, fd] : attachments.inherited()) {
@@ -109,9 +111,8 @@ CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipe
     if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
   }
   load_small_files();
-  if (const auto terminals = small_files_.find("tty-info.img"); terminals != small_files_.end()) {
-    terminals->second = without_controlling_terminals(terminals->second);
-  }
+  detach_session(small_files_);
+
   if (has_connections(snapshot.manifest)) {
     std::vector<std::byte>& table = small_files_.at("files.img");
     table = without_outer_connections(table);
@@ -142,12 +143,13 @@ void CriuRestore::load_small_files() {
   std::uint64_t room = kSmallFilesBytesMax;
   for (const auto& [name, stream] : streams_) {
     const std::uint64_t size = snapshot_.manifest.streams[stream].bytes;
-    if (name.starts_with("pages-") || (size > kSmallFileBytes && !describes_pages(name))) continue;
-    if (size > room) {
-      small_files_.clear();
-      return;
-    }
-    room -= size;
+    const bool is_read_here =
+        describes_pages(name) || name == "pstree.img" || name == "tty-info.img";
+    if (!is_read_here && (name.starts_with("pages-") || size > std::min(room, kSmallFileBytes)))
+      continue;
+    if (size > kDescriptionBytesMax) throw damage(name + " in the snapshot", "it is too big");
+    room = minus_or_zero(room, size);
+
     std::byte* content = (small_files_[name] = std::vector<std::byte>(size)).data();
     for (const Piece& piece : pieces_of(stream)) {
       if (piece.extent != nullptr) pieces.emplace_back(content, piece);

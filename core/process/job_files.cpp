@@ -84,7 +84,12 @@ std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
     add(std::filesystem::read_symlink(proc_path(pid, "cwd"), gone), "cwd");
     for (const OpenFile& file : open_files_of(pid)) add(file.target, fmt::format("fd/{}", file.fd));
     for (const MemoryRegion& region : memory_map_of(pid)) {
-      add(region.path, fmt::format("map_files/{:x}-{:x}", region.begin, region.end));
+      const std::string entry = fmt::format("map_files/{:x}-{:x}", region.begin, region.end);
+      // The map spells a newline as \012.
+      const bool escaped = region.path.find('\\') != std::string::npos;
+      add(escaped ? std::filesystem::read_symlink(proc_path(pid, entry), gone).string()
+                  : region.path,
+          entry);
     }
   }
   return files;

@@ -76,14 +76,43 @@ UniqueFd open_network(const Path& path) {
   return handle;
 }
 
-void leave_our_namespaces(bool isolated, bool new_network) {
+void mount_empty(const Path& directory) {
+  must(::mount("tmpfs", directory.c_str(), "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"),
+       "mount a temporary directory for the job");
+}
+
+void hide_entries(const Path& directory, const std::set<Path>& hidden) {
+  const UniqueFd handle = open_file(directory, O_PATH | O_DIRECTORY);
+  const Path original = fmt::format("/proc/self/fd/{}", handle.get());
+  mount_empty(directory);
+  for (const std::string& name : list_directory(original)) {
+    const Path from = original / name;
+    const Path to = directory / name;
+    if (hidden.contains(to)) continue;
+    std::error_code gone;
+    if (std::filesystem::is_symlink(from, gone)) {
+      std::filesystem::copy_symlink(from, to, gone);
+      continue;
+    }
+    if (std::filesystem::is_directory(from, gone)) {
+      make_private_directory(to);
+    } else {
+      open_file(to, O_WRONLY | O_CREAT);
+    }
+    if (::mount(from.c_str(), to.c_str(), nullptr, MS_BIND | MS_REC, nullptr) != 0) remove_tree(to);
+  }
+}
+
+void leave_our_namespaces(const Namespaces::Wishes& wishes) {
+  const bool new_network = wishes.isolated && !wishes.network;
   must(::unshare(CLONE_NEWPID | CLONE_NEWNS | (new_network ? CLONE_NEWNET : 0)),
        "create namespaces for the job");
   must(::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr), "detach the job's mounts");
-  if (isolated) {
-    must(::mount("tmpfs", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"),
-         "mount the job's /dev/shm");
-  }
+  std::set<Path> directories;
+  for (const Path& entry : wishes.hidden) directories.insert(entry.parent_path());
+  for (const Path& directory : directories) hide_entries(directory, wishes.hidden);
+  if (wishes.isolated) mount_empty("/dev/shm");
+
   if (new_network) raise_loopback();
 }
 
@@ -158,7 +187,7 @@ Namespaces Namespaces::create(const Wishes& wishes) {
         .own_session = true};
     std::optional<Subprocess> init;
     on_new_thread([&] {
-      leave_our_namespaces(wishes.isolated, wishes.isolated && !network);
+      leave_our_namespaces(wishes);
       init.emplace(start);
     });
     theirs.reset();

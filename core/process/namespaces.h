@@ -21,6 +21,8 @@ class Namespaces {
     /// Also an empty /dev/shm, and a network of its own unless one is named.
     bool isolated = false;
     std::optional<Path> network;
+    /// Entries of directories like /tmp to leave out. The job shares the others, but not new ones.
+    std::set<Path> hidden;
   };
 
   /// Our own.

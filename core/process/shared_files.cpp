@@ -123,21 +123,9 @@ PlacedSharedFiles::~PlacedSharedFiles() {
 }
 
 UniqueFd PlacedSharedFiles::open_parent(const Path& path, const SharedFile& file) const {
-  const Path directory = path.parent_path();
-  const auto open = [&] {
-    UniqueFd fd;
-    namespaces_.run([&] { fd = try_open_without_links(directory, O_RDONLY | O_DIRECTORY); });
-    return fd;
-  };
-  UniqueFd fd = open();
-  if (!fd && directory.string().starts_with(kSharedMemoryDirectory) &&
-      ::mkdirat(open_parent(directory, file).get(), directory.filename().c_str(), 0700) == 0) {
-    fd = open();
-    if (::fchown(fd.get(), file.uid, file.gid) != 0) fd.reset();
-  }
-  if (fd) return fd;
-  throw Error(Outcome::kRefused, directory.string() + " cannot be opened as a directory",
-              "Remove the file or link that is in its way, or add --clone.");
+  UniqueFd fd;
+  namespaces_.run([&] { fd = open_or_make_directory(path.parent_path(), file.uid); });
+  return fd;
 }
 
 // Without a name, so that nobody sees it half written.

@@ -11,10 +11,8 @@
 
 #include <array>
 #include <cerrno>
-#include <cstdio>
 #include <set>
 
-#include "core/base/log.h"
 #include "core/process/procfs.h"
 
 namespace ckpt {
@@ -134,27 +132,38 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
                                  ? "the socket " + listener.address
                                  : fmt::format("port {} of {}", listener.port, listener.address);
     blockers.push_back({0, fmt::format("the job listens at {}, which is in use", name),
-                        "If the job is still running, add --clone to run a copy beside it. "
-                        "Otherwise end the program that has the address."});
+                        is_socket_file(listener) && !temporary_entry_of(listener)
+                            ? "End the program that has it. --clone works only with socket files "
+                              "in a directory like /tmp."
+                            : "If the job is still running, add --clone to run a copy beside it. "
+                              "Otherwise end the program that has the address."});
   }
   return blockers;
 }
 
-KeptSocketFiles::KeptSocketFiles(const std::vector<Listener>& listeners) {
-  for (const Listener& listener : listeners) {
-    if (!is_socket_file(listener) || !is_taken(listener)) continue;
-    const Path link = listener.address + ".ckpt-" + random_id();
-    if (::link(listener.address.c_str(), link.c_str()) != 0) continue;
-    kept_.emplace_back(link, listener.address);
-    log::note(listener.address + " stays with the copy of the job that is already running");
+std::optional<Path> temporary_entry_of(const Listener& listener) {
+  namespace fs = std::filesystem;
+  if (!is_socket_file(listener)) return std::nullopt;
+  std::error_code missing;
+  Path entry = listener.address;
+  while ((fs::status(entry.parent_path(), missing).permissions() & fs::perms::mask) !=
+         (fs::perms::sticky_bit | fs::perms::all)) {
+    if (entry == entry.root_path()) return std::nullopt;
+    entry = entry.parent_path();
   }
+  for (fs::recursive_directory_iterator file(entry, missing), last; file != last;
+       file.increment(missing)) {
+    if (file->is_regular_file(missing)) return std::nullopt;
+  }
+  return entry;
 }
 
-KeptSocketFiles::~KeptSocketFiles() {
-  for (const auto& [link, path] : kept_) {
-    // Renaming does nothing if both are still the same file.
-    static_cast<void>(::rename(link.c_str(), path.c_str()));
-    ::unlink(link.c_str());
+void make_socket_directories(const std::vector<Listener>& listeners, uid_t owner) {
+  for (const Listener& listener : listeners) {
+    const Path directory = Path(listener.address).parent_path();
+    if (is_socket_file(listener) && ::access(directory.c_str(), F_OK) != 0) {
+      open_or_make_directory(directory, owner);
+    }
   }
 }
 

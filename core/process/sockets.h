@@ -27,17 +27,11 @@ bool has_loopback();
 
 bool is_socket_file(const Listener& listener);
 
-/// CRIU binds a restored socket's path anew. If a running job is listening there, this gives the
-/// path back to that one when it is destroyed.
-class KeptSocketFiles {
- public:
-  explicit KeptSocketFiles(const std::vector<Listener>& listeners);
-  KeptSocketFiles(const KeptSocketFiles&) = delete;
-  KeptSocketFiles& operator=(const KeptSocketFiles&) = delete;
-  ~KeptSocketFiles();
+/// The entry of a directory like /tmp that is this socket's file, or holds it and only other
+/// sockets. A clone can do without the original's.
+std::optional<Path> temporary_entry_of(const Listener& listener);
 
- private:
-  std::vector<std::pair<Path, Path>> kept_;  // a second link, and the path
-};
+/// Makes the directories that socket files were in, which programs remove as they end.
+void make_socket_directories(const std::vector<Listener>& listeners, uid_t owner);
 
 }  // namespace ckpt

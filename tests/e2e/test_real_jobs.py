@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -197,17 +198,24 @@ def test_a_server_accepts_again_keeps_inner_connections_and_loses_outer_ones(rig
         rig.restore(code=3).says(f"port {address[1]}", "in use")
 
 
-def test_a_clone_leaves_the_originals_addresses_alone(rig):
-    job = rig.python("server", rig.path("socket"), ready=2)
+def test_a_clone_has_socket_files_of_its_own_where_they_are_temporary(rig):
+    directory = Path(tempfile.mkdtemp(dir="/tmp"))
+    rig.callback(shutil.rmtree, directory, ignore_errors=True)
+    job = rig.python("server", directory / "socket", ready=2)
     rig.save(job)
-    rig.restore(code=3).says("still running", "--clone", str(rig.path("socket")))
+    rig.restore(code=3).says("still running", "--clone", str(directory / "socket"))
     clone = rig.restore_copy(job, "--clone")
-    clone.check()
-    clone.end()
-    with socket.socket(socket.AF_UNIX) as client:
-        client.connect(str(rig.path("socket")))
-        assert ask(client, b"one") == b"unread"
-
+    for root in (f"/proc/{clone.pid}/root", ""):
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(f"{root}{directory}/socket")
+            assert ask(client, b"one") == b"unread"
+    rig.save(clone, to=rig.path("of the clone"))
+    (directory / "data").touch()
+    rig.restore("--clone", code=3).says(str(directory / "socket"))
+    job.end()
+    shutil.rmtree(directory)
+    rig.restore()
+    job.check()
 
 def test_a_criu_that_cannot_dump_sockets_here_is_refused(rig):
     if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 16):
@@ -399,3 +407,11 @@ def test_an_impossible_map_is_refused_and_resume_moves_only_when_told(rig):
     job.end()
     rig.set("count", 1)
     rig.restore(code=3).says("each of the 3 GPUs")
+
+
+def test_a_job_that_leads_a_group_in_its_shells_session_survives(rig):
+    job = rig.start(rig.sample_command(), start_new_session=False, preexec_fn=os.setpgrp)
+    for _ in range(3):
+        rig.stop(job, "--force")
+        rig.restore()
+        job.check()

@@ -84,7 +84,7 @@ def test_a_missing_or_old_criu_is_named(rig, state):
         criu.write_text("#!/bin/sh\necho Version: 3.17.1\n")
         criu.chmod(0o755)
     refusal = rig.save(job, env={"CKPT_CRIU": criu}, code=3)
-    refusal.says("3.17.1" if state == "old" else "missing", "4.0 or newer")
+    refusal.says("3.17.1" if state == "old" else "missing", "4.2 or newer")
     assert len(refusal["blockers"]) == 1
     assert_untouched(rig, job)
 
