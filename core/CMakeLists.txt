@@ -5,7 +5,7 @@ add_library(ckpt_pipeline STATIC
   format/record.cpp
   codec/chunk_codec.cpp codec/layout_guess.cpp codec/planes.cpp
   pipeline/buffer_pool.cpp pipeline/chunk_store.cpp pipeline/compression_governor.cpp
-  pipeline/monitor.cpp pipeline/pipeline.cpp
+  pipeline/monitor.cpp pipeline/pipeline.cpp pipeline/place.cpp
   pipeline/stream_loader.cpp pipeline/trace.cpp pipeline/verify.cpp pipeline/worker_pool.cpp)
 target_link_libraries(ckpt_pipeline
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
@@ -27,7 +27,8 @@ target_link_options(ckpt_agent PRIVATE -s -static-libgcc
   "LINKER:--as-needed,--hash-style=gnu,-z,now,-z,nodelete,-z,noexecstack")
 
 add_library(ckpt_process STATIC
-  process/attachments.cpp process/criu.cpp process/criu_dump.cpp process/criu_pages.cpp
+  process/attachments.cpp process/criu.cpp process/criu_dump.cpp process/criu_files.cpp
+  process/criu_pages.cpp
   process/criu_restore.cpp process/criu_session.cpp process/criu_tcp.cpp process/job_files.cpp process/memory_filler.cpp
   process/namespaces.cpp process/shared_files.cpp process/sockets.cpp
   process/host.cpp process/procfs.cpp process/remote_call.cpp process/remote_memory.cpp
@@ -40,7 +41,7 @@ target_link_libraries(ckpt_ring PUBLIC ckpt_pipeline)
 add_library(ckpt_job STATIC
   gpu/agent_library.cpp gpu/agent_link.cpp gpu/driver.cpp gpu/gpu_job.cpp gpu/inventory.cpp
   gpu/device_users.cpp gpu/gpu_map.cpp gpu/self_test.cpp
-  job/check.cpp job/context.cpp job/dumpable.cpp job/journal.cpp job/pause.cpp job/placement.cpp
+  job/arrival.cpp job/capture.cpp job/migrate.cpp job/check.cpp job/context.cpp job/dumpable.cpp job/journal.cpp job/pause.cpp job/placement.cpp
   job/recover.cpp job/restore.cpp job/save.cpp job/survey.cpp job/suspend.cpp)
 target_link_libraries(ckpt_job PUBLIC ckpt_process ckpt_ring ${CMAKE_DL_LIBS})
 set(agent_file "${CMAKE_CURRENT_BINARY_DIR}/libckpt_agent.so")

@@ -103,8 +103,9 @@ Snapshot open_directory(PackIo& io, const Path& location, Storage::Trust trust) 
   snapshot.chunks.extents = parse_index(index, manifest, index_path);
 
   std::vector<PackFile> packs;
-  for (const FileInfo& pack : manifest.packs) {
-    packs.push_back(PackIo::adopt(location / pack.name, directory.open_sized(pack)));
+  for (const PackInfo& pack : manifest.packs) {
+    packs.push_back(
+        PackIo::adopt(location / pack.name, directory.open_sized({pack.name, pack.bytes})));
   }
   snapshot.chunks.records = std::make_unique<PackReader>(io, std::move(packs));
   return snapshot;

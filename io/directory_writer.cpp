@@ -7,16 +7,16 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "core/base/log.h"
 #include "core/base/scope_exit.h"
+#include "core/codec/chunk_codec.h"
 #include "core/format/index.h"
+#include "core/pipeline/buffer_pool.h"
+#include "core/pipeline/task_group.h"
 #include "io/layout.h"
 
 namespace ckpt {
 namespace {
-
-void sync_directory(const Path& path) {
-  sync_file(open_file(path, O_RDONLY | O_DIRECTORY).get(), path);
-}
 
 // A new directory's name is durable only once its parent is synced.
 void make_directories_durably(const Path& path) {
@@ -122,11 +122,153 @@ std::uint64_t DirectoryWriter::preallocate(const PackFile& file, std::uint64_t a
   }
 }
 
+class DirectoryWriter::Reader final : public RecordSource {
+ public:
+  explicit Reader(DirectoryWriter& writer) : writer_(writer) {}
+  void read(RecordLocation location, MutableBytes into, Done done) override {
+    writer_.io_.read(writer_.file_of(location.pack), location.offset, into, std::move(done));
+  }
+  bool is_immediate() const override { return writer_.immediate_; }
+  std::string pack_name(std::uint32_t pack) const override { return writer_.file_of(pack).path; }
+
+ private:
+  DirectoryWriter& writer_;
+};
+
 std::unique_ptr<RecordSource> DirectoryWriter::read_back() {
+  return std::make_unique<Reader>(*this);
+}
+
+PackFile DirectoryWriter::file_of(std::uint32_t pack) {
   const std::lock_guard lock(mutex_);
-  std::vector<PackFile> files;
-  for (const Pack& pack : packs_) files.push_back(pack.file);
-  return std::make_unique<PackReader>(io_, std::move(files));
+  return packs_.at(pack).file;
+}
+
+std::vector<PackInfo> DirectoryWriter::packs() {
+  const std::lock_guard lock(mutex_);
+  std::vector<PackInfo> all;
+  for (const Pack& pack : packs_)
+    all.push_back({pack.file.path.filename(), pack.used, pack.shared});
+  return all;
+}
+
+std::vector<Hash> DirectoryWriter::share_with(const std::vector<Path>& parents, bool check) {
+  parents_ = ParentChunks(io_, parents);
+  checks_parents_ = check;
+  return parents_.hashes();
+}
+
+// With a name of its own in the staging directory, a pack no longer depends on its parent.
+std::optional<std::uint32_t> DirectoryWriter::take_over(std::uint32_t parent_pack) {
+  const std::lock_guard sharing(sharing_mutex_);
+  const auto [entry, is_new] = taken_over_.try_emplace(parent_pack);
+  if (!is_new) return entry->second;
+  const Path path =
+      staging_ / pack_file_name(id_, fmt::format("{}{:05}", kSharedLabel, parent_pack));
+  PackFile file = share_pack(parents_.path_of(parent_pack), path);
+  const std::uint64_t size = file_size(file.fd->get(), path);
+  const std::lock_guard lock(mutex_);
+  packs_.push_back({std::move(file), size, size, true});
+  return entry->second = static_cast<std::uint32_t>(packs_.size() - 1);
+}
+
+std::optional<RecordLocation> DirectoryWriter::reuse(Hash hash, std::uint32_t length) {
+  std::optional<RecordLocation> location = parents_.find(hash, length);
+  if (!location) return std::nullopt;
+  const Path& origin = parents_.path_of(location->pack);
+  try {
+    const std::optional<std::uint32_t> pack = take_over(location->pack);
+    if (!pack) return std::nullopt;
+    location->pack = *pack;
+    if (!checks_parents_) return location;
+    thread_local const Mapping kRecord = Mapping::anonymous(kRecordBytesMax);
+    thread_local const Mapping kPlain = Mapping::anonymous(kChunkBytesMax);
+    const MutableBytes record = kRecord.bytes().first(location->bytes);
+    io_.read_now(file_of(*pack), location->offset, record);
+    if (ChunkCodec::local().decode_record(record, hash, kPlain.bytes().first(length)))
+      return location;
+    log::note(origin.string() + " is damaged; what cannot be reused from it is stored anew");
+  } catch (const Error& error) {
+    log::note(fmt::format("what cannot be reused from {} is stored anew: {}", origin.string(),
+                          error.what()));
+  }
+  return std::nullopt;
+}
+
+std::set<std::uint32_t> DirectoryWriter::mostly_dead_packs(std::span<const Extent> extents) {
+  std::set<RecordLocation> live;
+  for (const Extent& extent : extents) {
+    if (!extent.is_zero() && packs_[extent.record.pack].shared) live.insert(extent.record);
+  }
+  std::vector<std::uint64_t> live_bytes(packs_.size());
+  for (const RecordLocation& record : live) live_bytes[record.pack] += record.bytes;
+  std::set<std::uint32_t> dead;
+  for (std::uint32_t i = 0; i < packs_.size(); ++i) {
+    if (packs_[i].shared && 2 * live_bytes[i] <= packs_[i].used) dead.insert(i);
+  }
+  return dead;
+}
+
+void DirectoryWriter::move_records_out_of(const std::set<std::uint32_t>& packs,
+                                          std::vector<Extent>& extents) {
+  constexpr std::size_t kBuffers = 8;
+  std::map<RecordLocation, RecordLocation> moves;
+  BufferPool buffers(kBuffers, kRecordBytesMax);
+  TaskGroup writes;
+  for (const Extent& extent : extents) {
+    if (extent.is_zero() || !packs.contains(extent.record.pack)) continue;
+    const auto [move, is_new] = moves.try_emplace(extent.record);
+    if (!is_new) continue;
+    writes.throw_if_failed();
+    BufferPool::Buffer buffer = buffers.acquire();
+    const MutableBytes record(buffer.get(), extent.record.bytes);
+    const PackFile from = file_of(extent.record.pack);
+    io_.read_now(from, extent.record.offset, record);
+    if (!holds_content(record, extent.hash, extent.length))
+      throw damage(from.path, "it has changed");
+    writes.start();
+    write(restamp_record(record, header_of(extent)),
+          [&writes, &to = move->second, buffer = std::move(buffer)](
+              RecordLocation location, const std::exception_ptr& failure) mutable {
+            to = location;
+            buffer.reset();
+            writes.finish(failure);
+          });
+  }
+  writes.wait();
+  writes.throw_if_failed();
+  for (Extent& extent : extents) {
+    if (const auto move = moves.find(extent.record); move != moves.end())
+      extent.record = move->second;
+  }
+}
+
+// Drops the packs that are not worth sharing, makes the rest durable, and numbers them anew.
+std::vector<PackInfo> DirectoryWriter::finish_packs(std::vector<Extent>& extents) {
+  const std::set<std::uint32_t> dead = mostly_dead_packs(extents);
+  if (!dead.empty()) move_records_out_of(dead, extents);
+  for (const Pack& pack : packs_) {
+    if (!pack.shared && ::ftruncate(pack.file.fd->get(), static_cast<off_t>(pack.used)) != 0) {
+      throw os_error("trim " + pack.file.path.string(), errno);
+    }
+  }
+  const std::vector<PackInfo> all = packs();
+  std::vector<PackInfo> kept;
+  std::vector<std::uint32_t> numbers;
+  for (std::uint32_t i = 0; i < all.size(); ++i) {
+    numbers.push_back(static_cast<std::uint32_t>(kept.size()));
+    if (dead.contains(i)) {
+      ::unlink(packs_[i].file.path.c_str());
+      continue;
+    }
+    // After all the trimming, so that one journal commit serves every pack.
+    sync_file(packs_[i].file.fd->get(), packs_[i].file.path);
+    kept.push_back(all[i]);
+  }
+  for (Extent& extent : extents) {
+    if (!extent.is_zero()) extent.record.pack = numbers[extent.record.pack];
+  }
+  return kept;
 }
 
 void DirectoryWriter::write_synced(const std::string& name, Bytes bytes) const {
@@ -137,20 +279,11 @@ void DirectoryWriter::write_synced(const std::string& name, Bytes bytes) const {
 }
 
 void DirectoryWriter::commit(Manifest& manifest, std::span<const Extent> extents) {
-  manifest.packs.clear();
-  for (const Pack& pack : packs_) {
-    if (::ftruncate(pack.file.fd->get(), static_cast<off_t>(pack.used)) != 0) {
-      throw os_error("trim " + pack.file.path.string(), errno);
-    }
-    manifest.packs.push_back({pack.file.path.filename(), pack.used});
-  }
-  // After all the trimming, so that one journal commit serves every pack.
-  for (const Pack& pack : packs_) sync_file(pack.file.fd->get(), pack.file.path);
+  std::vector<Extent> final_extents(extents.begin(), extents.end());
+  manifest.packs = finish_packs(final_extents);
+  const std::vector<std::byte> index = serialize_index(final_extents);
+  describe_index(manifest, id_, index);
 
-  const std::vector<std::byte> index = serialize_index(extents);
-  manifest.id = id_;
-  manifest.index = {index_file_name(id_), index.size()};
-  manifest.index_hash = hash_of(index);
   write_synced(manifest.index.name, index);
   write_synced(kManifestName, text_bytes(serialize_manifest(manifest)));
   sync_directory(staging_);
@@ -185,7 +318,7 @@ void DirectoryWriter::publish_in_place(const Manifest& manifest) const {
   const char* previous_name = "previous.json";
   if (previous) write_synced(previous_name, text_bytes(*previous));
 
-  for (const FileInfo& pack : manifest.packs) move(staging_ / pack.name, location_ / pack.name);
+  for (const PackInfo& pack : manifest.packs) move(staging_ / pack.name, location_ / pack.name);
   move(staging_ / manifest.index.name, location_ / manifest.index.name);
   sync_directory(location_);
   move(staging_ / kManifestName, current);

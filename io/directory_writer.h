@@ -1,9 +1,11 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
+#include <set>
 
-#include "io/pack_io.h"
+#include "io/parent_chunks.h"
 
 namespace ckpt {
 
@@ -17,7 +19,10 @@ class DirectoryWriter final : public SnapshotWriter {
 
   void write(Bytes record, Done done) override;
   bool is_immediate() const override { return immediate_; }
+  std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override;
   std::unique_ptr<RecordSource> read_back() override;
+  std::vector<PackInfo> packs() override;
+  std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override;
   void commit(Manifest& manifest, std::span<const Extent> extents) override;
 
  private:
@@ -25,7 +30,15 @@ class DirectoryWriter final : public SnapshotWriter {
     PackFile file;
     std::uint64_t used = 0;
     std::uint64_t capacity = 0;
+    bool shared = false;
   };
+  class Reader;
+
+  PackFile file_of(std::uint32_t pack);
+  std::optional<std::uint32_t> take_over(std::uint32_t parent_pack);
+  std::set<std::uint32_t> mostly_dead_packs(std::span<const Extent> extents);
+  void move_records_out_of(const std::set<std::uint32_t>& packs, std::vector<Extent>& extents);
+  std::vector<PackInfo> finish_packs(std::vector<Extent>& extents);
 
   std::uint32_t take_pack_with_room(std::uint64_t bytes);
   std::uint32_t create_pack(std::uint64_t bytes);
@@ -42,6 +55,10 @@ class DirectoryWriter final : public SnapshotWriter {
   const Path staging_;
   bool immediate_ = false;
 
+  ParentChunks parents_;
+  bool checks_parents_ = true;
+  std::mutex sharing_mutex_;
+  std::map<std::uint32_t, std::optional<std::uint32_t>> taken_over_;  // by the parents' numbers
   std::mutex mutex_;
   std::deque<Pack> packs_;
   std::vector<std::uint32_t> available_;  // packs that are neither full nor being copied into

@@ -15,7 +15,9 @@ std::string pack_file_name(const std::string& id, const std::string& label) {
   return id + "-" + label + ".pack";
 }
 
-std::string index_file_name(const std::string& id) { return id + ".index"; }
+bool is_shared_pack_name(const std::string& name) {
+  return name.find(kSharedLabel) == kIdDigits + 1;
+}
 
 bool is_data_file_name(const std::string& name, const std::string& id) {
   return name.find_first_not_of("0123456789abcdef") == kIdDigits && name.starts_with(id) &&

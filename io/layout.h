@@ -12,7 +12,8 @@ namespace ckpt {
 inline constexpr const char* kManifestName = "manifest.json";
 
 std::string pack_file_name(const std::string& id, const std::string& label);
-std::string index_file_name(const std::string& id);
+bool is_shared_pack_name(const std::string& name);
+inline constexpr const char* kSharedLabel = "shared-";
 
 /// Whether `name` is a pack or an index, of snapshot `id` if one is given.
 bool is_data_file_name(const std::string& name, const std::string& id = "");

@@ -93,9 +93,9 @@ void LocalStorage::clean_up(const Path& location, const std::string& id) noexcep
   if (!is_present(staging)) return;
   // Publishing in place leaves the files of the snapshot that lost, old or new, beside the winner.
   const std::optional<Manifest> manifest = try_read_manifest(location);
-  if (manifest && manifest->id == id) {
+  if (manifest && manifest->index.name.starts_with(id)) {
     std::set<std::string> used = {manifest->index.name};
-    for (const FileInfo& pack : manifest->packs) used.insert(pack.name);
+    for (const PackInfo& pack : manifest->packs) used.insert(pack.name);
     remove_data_files(location, [&](const std::string& name) { return !used.contains(name); });
   } else if (manifest ||
              (::access((location / kManifestName).c_str(), F_OK) != 0 && errno == ENOENT)) {
@@ -107,7 +107,8 @@ void LocalStorage::clean_up(const Path& location, const std::string& id) noexcep
 
 void LocalStorage::remove(const Path& location, const std::string& id) noexcept {
   const std::optional<Manifest> manifest = try_read_manifest(location);
-  if (manifest && manifest->id == id) ::unlink((location / kManifestName).c_str());
+  if (manifest && manifest->index.name.starts_with(id))
+    ::unlink((location / kManifestName).c_str());
   bool was_here = false;
   remove_data_files(location, [&](const std::string& name) {
     was_here = was_here || name.starts_with(id);

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "core/base/log.h"
+#include "core/pipeline/task_group.h"
 
 namespace ckpt {
 namespace {
@@ -67,6 +68,15 @@ IoQueue& PackIo::disk_queue(bool is_write) {
 void PackIo::read(const PackFile& pack, std::uint64_t offset, MutableBytes into,
                   RecordSource::Done done) {
   transfer(pack, {.is_write = false, .offset = offset, .bytes = into}, std::move(done));
+}
+
+void PackIo::read_now(const PackFile& pack, std::uint64_t offset, MutableBytes into) {
+  const Counted waiting(monitor_.gauges().waiting_for_storage);
+  TaskGroup request;
+  request.start();
+  read(pack, offset, into, [&](const std::exception_ptr& failure) { request.finish(failure); });
+  request.wait();
+  request.throw_if_failed();
 }
 
 void PackIo::write(const PackFile& pack, std::uint64_t offset, Bytes bytes,

@@ -41,6 +41,9 @@ class PackIo {
   void read(const PackFile& pack, std::uint64_t offset, MutableBytes into, RecordSource::Done done);
   void write(const PackFile& pack, std::uint64_t offset, Bytes bytes, RecordSource::Done done);
 
+  /// As read(), but waits, and throws.
+  void read_now(const PackFile& pack, std::uint64_t offset, MutableBytes into);
+
  private:
   void transfer(const PackFile& pack, IoRequest request, RecordSource::Done done);
   IoQueue& disk_queue(bool is_write);

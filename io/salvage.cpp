@@ -9,7 +9,7 @@
 
 #include "core/base/log.h"
 #include "core/codec/chunk_codec.h"
-#include "core/pipeline/task_group.h"
+#include "io/layout.h"
 
 namespace ckpt {
 namespace {
@@ -86,15 +86,14 @@ class PackScanner {
 
   StoredChunks finish() {
     StoredChunks chunks;
-    for (const auto& [key, extent] : writes_) chunks.extents.push_back(extent);
     for (Extent duplicate : duplicates_) {
-      const auto original = by_hash_.find(duplicate.hash);
-      if (original == by_hash_.end() || writes_.contains({duplicate.stream, duplicate.sequence})) {
-        continue;
-      }
-      duplicate.record = original->second;
-      chunks.extents.push_back(duplicate);
+      const std::optional<RecordLocation> original = original_of(duplicate);
+      if (!original) continue;
+      duplicate.record = *original;
+      writes_.try_emplace({duplicate.stream, duplicate.sequence}, duplicate);
     }
+    for (const auto& [key, extent] : writes_) chunks.extents.push_back(extent);
+
     sort_extents(chunks.extents);
     chunks.records = std::make_unique<PackReader>(io_, std::move(packs_));
     return chunks;
@@ -104,13 +103,9 @@ class PackScanner {
   // Empty if the device cannot read it, which only makes the scan look for another copy.
   Bytes read(RecordLocation location) {
     const MutableBytes into = record_.bytes().first(location.bytes);
-    TaskGroup request;
-    request.start();
-    io_.read(packs_[location.pack], location.offset, into,
-             [&](const std::exception_ptr& failure) { request.finish(failure); });
-    request.wait();
     try {
-      request.throw_if_failed();
+      io_.read_now(packs_[location.pack], location.offset, into);
+
     } catch (const Error& error) {
       log::note(error.what());
       return {};
@@ -120,13 +115,25 @@ class PackScanner {
 
   void add(const RecordHeader& header, RecordLocation location) {
     const Extent extent = extent_of(header, location);
+    if (header.payload_bytes > 0) by_hash_[extent.hash].push_back(location);
+    // Its records name the streams of the snapshot that wrote it.
+    if (is_shared_pack_name(packs_[location.pack].path.filename())) return;
     if (header.encoding == Encoding::kDuplicate) {
       duplicates_.push_back(extent);
       return;
     }
     const auto [entry, is_new] = writes_.try_emplace({extent.stream, extent.sequence}, extent);
     if (!is_new && !is_intact(entry->second)) entry->second = extent;
-    if (!extent.is_zero()) by_hash_[extent.hash] = entry->second.record;
+  }
+
+  std::optional<RecordLocation> original_of(Extent duplicate) {
+    std::vector<RecordLocation>& candidates = by_hash_[duplicate.hash];
+    while (candidates.size() > 1) {
+      duplicate.record = candidates.back();
+      if (is_intact(duplicate)) candidates.front() = candidates.back();
+      candidates.resize(candidates.front() == duplicate.record ? 1 : candidates.size() - 1);
+    }
+    return candidates.empty() ? std::nullopt : std::optional(candidates[0]);
   }
 
   bool is_intact(const Extent& extent) {
@@ -138,7 +145,7 @@ class PackScanner {
   PackIo& io_;
   std::vector<PackFile> packs_;
   std::map<std::pair<std::uint32_t, std::uint64_t>, Extent> writes_;
-  std::map<Hash, RecordLocation> by_hash_;
+  std::map<Hash, std::vector<RecordLocation>> by_hash_;
   std::vector<Extent> duplicates_;
   Mapping record_ = Mapping::anonymous(kRecordBytesMax);
   Mapping plain_ = Mapping::anonymous(kChunkBytesMax);

@@ -1,10 +1,12 @@
 add_executable(ckpt
   ckpt/command_line.cpp ckpt/execute.cpp ckpt/main.cpp ckpt/progress_bar.cpp ckpt/result.cpp
-  ckpt/hooks.cpp ckpt/worker.cpp ckpt/commands/run.cpp
+  ckpt/hooks.cpp ckpt/location.cpp ckpt/migration_host.cpp ckpt/worker.cpp
+  ckpt/commands/copy.cpp ckpt/commands/keygen.cpp ckpt/commands/migrate.cpp
+  ckpt/commands/run.cpp ckpt/commands/serve.cpp
   ckpt/commands/check.cpp ckpt/commands/inspect.cpp ckpt/commands/recover.cpp
   ckpt/commands/restore.cpp ckpt/commands/resume.cpp ckpt/commands/save.cpp
   ckpt/commands/status.cpp ckpt/commands/suspend.cpp ckpt/commands/verify.cpp)
-target_link_libraries(ckpt PRIVATE ckpt_job ckpt_io CLI11::CLI11)
+target_link_libraries(ckpt PRIVATE ckpt_job ckpt_io ckpt_transport CLI11::CLI11)
 
 add_executable(sample_job demo/sample_job.cpp)
 target_link_libraries(sample_job PRIVATE ckpt_pipeline ${CMAKE_DL_LIBS})

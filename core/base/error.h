@@ -15,6 +15,7 @@ enum class Outcome {
   kDamaged = 4,
   kPaused = 5,
   kDied = 6,
+  kUnknown = 7,  ///< Whether a migration took place.
 };
 
 /// Something that stands in a command's way and can be seen without touching the job.

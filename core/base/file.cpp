@@ -103,13 +103,19 @@ std::optional<std::string> read_text(const Path& path) {
   }
 }
 
-void replace_text(const Path& path, std::string_view text) {
+void replace_text(const Path& path, std::string_view text, bool durably) {
   const Path fresh = path.string() + ".new";
   ScopeExit discard([&] { ::unlink(fresh.c_str()); });
-  write_all(open_file(fresh, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW).get(), text_bytes(text),
-            fresh);
+  const UniqueFd fd = open_file(fresh, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
+  write_all(fd.get(), text_bytes(text), fresh);
+  if (durably) sync_file(fd.get(), fresh);
   if (::rename(fresh.c_str(), path.c_str()) != 0) throw os_error("replace " + path.string(), errno);
   discard.dismiss();
+  if (durably) sync_directory(path.parent_path());
+}
+
+void sync_directory(const Path& path) {
+  sync_file(open_file(path, O_RDONLY | O_DIRECTORY).get(), path);
 }
 
 std::vector<std::string> list_directory(const Path& path) {

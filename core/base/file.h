@@ -29,6 +29,8 @@ class UniqueFd {
 
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
+  /// For another owner that has taken it over.
+  void release() { fd_ = -1; }
   void reset() { *this = UniqueFd(); }
 
  private:
@@ -61,8 +63,9 @@ void sync_file(int fd, const std::string& what);
 
 /// A whole small file, or nothing if it cannot be read.
 std::optional<std::string> read_text(const Path& path);
-/// Replaces `path` so that readers see the old text or the new. Does not sync.
-void replace_text(const Path& path, std::string_view text);
+/// Replaces `path` so that readers see the old text or the new.
+void replace_text(const Path& path, std::string_view text, bool durably = false);
+void sync_directory(const Path& path);
 
 /// The names in a directory, sorted; none if it cannot be read.
 std::vector<std::string> list_directory(const Path& path);

@@ -41,6 +41,12 @@ void note(std::string_view message) {
   if (noted.emplace(message).second) put(fmt::format("ckpt: {}\n", printable(message)));
 }
 
+void event(std::string_view message) {
+  if (current_level == Level::kQuiet) return;
+  const std::lock_guard lock(output_mutex);
+  put(fmt::format("ckpt: {}\n", printable(message)));
+}
+
 void detail(std::string_view message) {
   if (!is_verbose()) return;
   const std::lock_guard lock(output_mutex);

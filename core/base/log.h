@@ -14,6 +14,8 @@ bool is_verbose();
 void error(std::string_view message, std::string_view remedy);
 /// Something the user should know; a repeated message is printed once.
 void note(std::string_view message);
+/// As note, but printed each time.
+void event(std::string_view message);
 /// Printed under --verbose, with the time since the start.
 void detail(std::string_view message);
 

@@ -54,6 +54,11 @@ Bytes ChunkCodec::encode_record(Bytes plain, bool compress, RecordHeader& header
     return seal_record(header, buffer);
   }
   header.hash = hash_of(plain);
+  return encode_hashed(plain, compress, header, buffer);
+}
+
+Bytes ChunkCodec::encode_hashed(Bytes plain, bool compress, RecordHeader& header,
+                                MutableBytes buffer) {
   const MutableBytes payload = buffer.subspan(sizeof header, plain.size());
   const auto compressed =
       compress ? this->compress(plain, payload.first(plain.size() - 1)) : std::nullopt;

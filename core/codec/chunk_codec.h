@@ -24,6 +24,9 @@ class ChunkCodec {
   /// is stored raw. It is safe, though useless, for another process to change `plain` meanwhile.
   Bytes encode_record(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer);
 
+  /// The same for a chunk that is not zeros, whose length and hash `header` already has.
+  Bytes encode_hashed(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer);
+
   /// Decodes `record` into `plain`. False unless it is intact, of that length and has that hash.
   [[nodiscard]] bool decode_record(Bytes record, Hash expected, MutableBytes plain);
 

@@ -11,6 +11,14 @@ Extent extent_of(const RecordHeader& header, RecordLocation location) {
   return {header.stream, header.length, header.offset, header.sequence, header.hash, location};
 }
 
+RecordHeader header_of(const Extent& extent) {
+  return {.stream = extent.stream,
+          .length = extent.length,
+          .offset = extent.offset,
+          .sequence = extent.sequence,
+          .hash = extent.hash};
+}
+
 void sort_extents(std::vector<Extent>& extents) {
   std::sort(extents.begin(), extents.end(), [](const Extent& a, const Extent& b) {
     return std::tie(a.stream, a.sequence) < std::tie(b.stream, b.sequence);

@@ -31,6 +31,9 @@ static_assert(sizeof(Extent) == 56 && std::has_unique_object_representations_v<E
 /// The extent that the record at `location` describes.
 Extent extent_of(const RecordHeader& header, RecordLocation location);
 
+/// A header for the same write, as yet without a payload.
+RecordHeader header_of(const Extent& extent);
+
 /// Puts extents in index order: by stream, then by sequence.
 void sort_extents(std::vector<Extent>& extents);
 /// The extents of one stream, out of a list in index order.

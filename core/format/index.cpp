@@ -25,14 +25,6 @@ bool lies_in_stream(const Extent& extent, const Manifest& manifest) {
          extent.length <= size - extent.offset;
 }
 
-bool lies_in_pack(const RecordLocation& record, const Manifest& manifest) {
-  if (record.pack >= manifest.packs.size()) return false;
-  const std::uint64_t size = manifest.packs[record.pack].bytes;
-  return record.bytes <= kRecordBytesMax && record.bytes % kRecordAlignment == 0 &&
-         record.offset % kRecordAlignment == 0 && record.offset < size &&
-         record.bytes <= size - record.offset;
-}
-
 bool follows(const Extent& extent, const Extent* previous) {
   if (previous != nullptr && previous->stream == extent.stream) {
     return extent.sequence == previous->sequence + 1;
@@ -41,6 +33,20 @@ bool follows(const Extent& extent, const Extent* previous) {
 }
 
 }  // namespace
+
+bool lies_in_pack(const RecordLocation& record, const Manifest& manifest) {
+  if (record.pack >= manifest.packs.size()) return false;
+  const std::uint64_t size = manifest.packs[record.pack].bytes;
+  return record.bytes <= kRecordBytesMax && record.bytes % kRecordAlignment == 0 &&
+         record.offset % kRecordAlignment == 0 && record.offset < size &&
+         record.bytes <= size - record.offset;
+}
+
+void describe_index(Manifest& manifest, const std::string& id, Bytes index) {
+  if (manifest.id.empty()) manifest.id = id;
+  manifest.index = {id + ".index", index.size()};
+  manifest.index_hash = hash_of(index);
+}
 
 std::vector<std::byte> serialize_index(std::span<const Extent> extents) {
   std::vector<std::byte> file(kIndexHeaderBytes + extents.size_bytes());

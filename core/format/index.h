@@ -11,6 +11,12 @@ namespace ckpt {
 inline constexpr std::size_t kIndexHeaderBytes = 16;
 inline constexpr std::uint64_t kIndexBytesMax = kIndexHeaderBytes + kExtentsMax * sizeof(Extent);
 
+/// Whether a record, or a run of them that is no bigger than one may be, could be there.
+bool lies_in_pack(const RecordLocation& record, const Manifest& manifest);
+
+/// Names the index file after `id`, and notes its size and hash in `manifest`.
+void describe_index(Manifest& manifest, const std::string& id, Bytes index);
+
 /// The index file for `extents`, which must be in index order.
 std::vector<std::byte> serialize_index(std::span<const Extent> extents);
 

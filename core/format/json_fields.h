@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
@@ -33,6 +34,28 @@ template <typename Visit>
 void fields(GpuUse& use, Visit visit) {
   visit("uuid", use.uuid);
   visit("bytes", use.bytes);
+}
+
+/// Bounds what would make the JSON library recurse deeply or take quadratic time.
+inline bool has_modest_shape(std::string_view text) {
+  constexpr std::size_t kNestingMax = 8;
+  constexpr std::size_t kObjectKeysMax = 64;
+  std::array<std::size_t, kNestingMax + 1> keys{};
+  std::size_t depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (in_string && c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (c == '{' || c == '[') {
+      if (++depth > kNestingMax) return false;
+      keys[depth] = 0;
+    }
+    if ((c == '}' || c == ']') && depth > 0) --depth;
+    if (c == ':' && ++keys[depth] > kObjectKeysMax) return false;
+  }
+  return true;
 }
 
 /// Any bytes as valid JSON text, reversibly: backslashes and unprintable bytes become \xNN.

@@ -34,6 +34,13 @@ void fields(FileInfo& file, Visit visit) {
 }
 
 template <typename Visit>
+void fields(PackInfo& pack, Visit visit) {
+  visit("name", pack.name);
+  visit("bytes", pack.bytes);
+  visit("shared", Optional(pack.shared));
+}
+
+template <typename Visit>
 void fields(GpuInfo& gpu, Visit visit) {
   visit("uuid", gpu.uuid);
   visit("name", gpu.name);
@@ -123,8 +130,6 @@ constexpr std::string_view kOpening = "{\n  \"format\": \"ckpt\",\n  \"version\"
 constexpr std::string_view kChecksumKey = ",\n  \"checksum\": \"";
 constexpr std::string_view kHashAlgorithm = "xxh3-128";
 constexpr std::size_t kChecksumDigits = 32;
-constexpr int kNestingMax = 8;
-constexpr std::size_t kObjectKeysMax = 64;
 
 std::string opening() { return fmt::format("{}{}{}", kOpening, kFormatVersion, kChecksumKey); }
 
@@ -149,7 +154,7 @@ const char* broken_limit(const Manifest& manifest) {
   if (manifest.packs.size() > kPacksMax) return "it has too many packs";
   if (manifest.index.bytes > kIndexBytesMax) return "it has too many extents";
   if (!is_plain_name(manifest.id) || !is_plain_name(manifest.index.name)) return "a name is bad";
-  for (const FileInfo& pack : manifest.packs) {
+  for (const PackInfo& pack : manifest.packs) {
     if (!is_plain_name(pack.name)) return "a pack's name is bad";
     if (pack.bytes > kPackBytesMax) return "a pack is too big";
   }
@@ -165,26 +170,6 @@ const char* broken_limit(const Manifest& manifest) {
   return nullptr;
 }
 
-// Bounds what would make the JSON library recurse deeply or take quadratic time.
-bool has_modest_shape(std::string_view text) {
-  std::array<std::size_t, kNestingMax + 1> keys{};
-  std::size_t depth = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (in_string && c == '\\') ++i;
-    if (c == '"') in_string = !in_string;
-    if (in_string) continue;
-    if (c == '{' || c == '[') {
-      if (++depth > kNestingMax) return false;
-      keys[depth] = 0;
-    }
-    if ((c == '}' || c == ']') && depth > 0) --depth;
-    if (c == ':' && ++keys[depth] > kObjectKeysMax) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 std::uint64_t Manifest::raw_bytes() const {
@@ -195,7 +180,13 @@ std::uint64_t Manifest::raw_bytes() const {
 
 std::uint64_t Manifest::stored_bytes() const {
   std::uint64_t total = index.bytes;
-  for (const FileInfo& pack : packs) total += pack.bytes;
+  for (const PackInfo& pack : packs) total += pack.bytes;
+  return total;
+}
+
+std::uint64_t Manifest::shared_bytes() const {
+  std::uint64_t total = 0;
+  for (const PackInfo& pack : packs) total += pack.shared ? pack.bytes : 0;
   return total;
 }
 

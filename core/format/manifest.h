@@ -29,6 +29,14 @@ struct FileInfo {
   bool operator==(const FileInfo&) const = default;
 };
 
+struct PackInfo {
+  std::string name;
+  std::uint64_t bytes = 0;
+  bool shared = false;  ///< Taken over from another snapshot, so some of it may be unused.
+
+  bool operator==(const PackInfo&) const = default;
+};
+
 struct GpuInfo {
   std::string uuid;
   std::string name;
@@ -128,12 +136,14 @@ struct Manifest {
   std::vector<SharedFile> shared_files;
   std::vector<Listener> listeners;
   std::vector<StreamInfo> streams;  ///< A stream's number is its position here.
-  std::vector<FileInfo> packs;
+  std::vector<PackInfo> packs;
   FileInfo index;
   Hash index_hash;
 
   std::uint64_t raw_bytes() const;
   std::uint64_t stored_bytes() const;
+  /// The part of those that is in shared packs.
+  std::uint64_t shared_bytes() const;
   bool operator==(const Manifest&) const = default;
 };
 

@@ -41,6 +41,24 @@ Bytes seal_record(RecordHeader& header, MutableBytes buffer) {
   return record;
 }
 
+Bytes restamp_record(MutableBytes record, const RecordHeader& write) {
+  auto header = load<RecordHeader>(record);
+  header.stream = write.stream;
+  header.offset = write.offset;
+  header.sequence = write.sequence;
+  header.header_check = header_check(header);
+  store(record, header);
+  return record;
+}
+
+bool holds_content(Bytes record, Hash hash, std::uint32_t length) {
+  const std::optional<RecordHeader> header = parse_record_header(record);
+  if (!header || header->hash != hash || header->length != length) return false;
+  const std::optional<Bytes> payload = record_payload(*header, record);
+  return payload && (header->encoding == Encoding::kPlanes ||
+                     (header->encoding == Encoding::kRaw && hash_of(*payload) == hash));
+}
+
 std::optional<RecordHeader> parse_record_header(Bytes bytes) {
   if (bytes.size() < sizeof(RecordHeader)) return std::nullopt;
   const auto header = load<RecordHeader>(bytes);

@@ -38,6 +38,12 @@ static_assert(sizeof(RecordHeader) == 64 && std::has_unique_object_representatio
 /// the checks of `header`, stores it and pads. Returns the whole record.
 Bytes seal_record(RecordHeader& header, MutableBytes buffer);
 
+/// Gives an intact record, in place, the stream, offset and sequence of `write`.
+Bytes restamp_record(MutableBytes record, const RecordHeader& write);
+
+/// Whether `record` is whole and has that content, as far as can be told without decoding it.
+bool holds_content(Bytes record, Hash hash, std::uint32_t length);
+
 /// The header that starts `bytes`, if it is intact and within the limits.
 std::optional<RecordHeader> parse_record_header(Bytes bytes);
 

@@ -1,5 +1,6 @@
 #include "core/job/check.h"
 
+#include "core/job/capture.h"
 #include "core/job/dumpable.h"
 #include "core/job/journal.h"
 #include "core/process/criu.h"
@@ -19,19 +20,6 @@ std::string state_of(pid_t pid) {
 
 }  // namespace
 
-void check_restorable(const Context& context, const Snapshot& snapshot,
-                      const PlacementRequest& request, const std::vector<GpuUse>& coming_free,
-                      Blockers& blockers) {
-  Blockers own;
-  Placement placement = plan_placement(snapshot, request, context.settings.gpus, own);
-  if (!blockers.attempt([&] { own.throw_if_any(); })) return;
-  for (Gpu& gpu : placement.inventory.gpus) {
-    for (const GpuUse& use : coming_free)
-      gpu.free_bytes += use.uuid == gpu.info.uuid ? use.bytes : 0;
-  }
-  blockers.add(placement.inventory.shortages(moved(gpu_needs(snapshot.manifest), placement.gpus)));
-}
-
 void check(const Context& context, const CheckRequest& request) {
   Blockers blockers;
   check_privileges(true, blockers);
@@ -49,13 +37,24 @@ void check(const Context& context, const CheckRequest& request) {
       }
       bytes = survey.gpu_bytes() + survey.host_bytes();
       if (criu) check_criu_suits(*criu, survey);
+      if (request.target != nullptr && survey.cuda_is_known) {
+        blockers.add(request.target->check(describe_running_job(context, survey), request.arrival));
+      }
     });
   }
-  if (request.destination) check_destination(context, *request.destination, false, bytes, blockers);
-  if (request.source) {
+  if (request.target != nullptr) {
+    check_destination(context, *request.target->place(arriving_snapshot(random_id()), false), false,
+                      bytes, blockers);
+  }
+  if (request.destination != nullptr)
+    check_destination(context, *request.destination, false, bytes, blockers);
+  if (request.source != nullptr) {
     blockers.attempt([&] {
-      const Snapshot snapshot = context.storage.open(*request.source, Storage::Trust::kMustBeOurs);
-      check_restorable(context, snapshot, request.placement, {}, blockers);
+      const Snapshot snapshot = request.source->open(Storage::Trust::kMustBeOurs);
+      Blockers own;
+      const Placement placement =
+          plan_placement(snapshot, request.placement, context.settings.gpus, own);
+      blockers.add(own.empty() ? placement.shortages(snapshot.manifest, {}) : own.list());
     });
   }
   blockers.throw_if_any();
@@ -72,6 +71,8 @@ JobReport status(pid_t pid) {
   const std::optional<Journal> journal = Journal::find(pid);
   if (journal) {
     report.state = journal->step == Journal::Step::kSuspended ? "suspended" : "interrupted";
+    if (journal->step == Journal::Step::kArrived) report.state = "arriving";
+    if (journal->step == Journal::Step::kCommitted) report.state = "leaving";
     if (journal->disposable) report.location = journal->source;
   }
   if (JobLock::is_held(pid)) report.state = "busy";

@@ -7,15 +7,12 @@ namespace ckpt {
 
 struct CheckRequest {
   std::optional<pid_t> pid;
-  std::optional<Path> destination;
-  std::optional<Path> source;
+  Place* destination = nullptr;
+  Place* source = nullptr;
   PlacementRequest placement;
+  Peer* target = nullptr;  ///< Where the job is to migrate to.
+  Arrival arrival;
 };
-
-/// Adds what would keep `snapshot` from being restored, once GPU memory `coming_free` is.
-void check_restorable(const Context& context, const Snapshot& snapshot,
-                      const PlacementRequest& request, const std::vector<GpuUse>& coming_free,
-                      Blockers& blockers);
 
 /// `ckpt check`: throws a refusal that lists every blocker, if there is any.
 void check(const Context& context, const CheckRequest& request);
@@ -30,7 +27,8 @@ struct ProcessReport {
 };
 
 struct JobReport {
-  /// "running", "suspended", "busy" (a command is at work) or "interrupted" (run `recover`).
+  /// "running", "suspended", "busy" (a command is at work), "interrupted" (run `recover`), or
+  /// frozen for a migration: "leaving" or "arriving".
   std::string state;
   Path location;  ///< Of the GPU's state, if it is suspended to a directory.
   std::vector<ProcessReport> processes;

@@ -4,11 +4,14 @@
 #include <string>
 
 #include "core/gpu/gpu_map.h"
-#include "core/pipeline/chunk_store.h"
+#include "core/job/peer.h"
 
 namespace ckpt {
 
 enum class Engine { kAuto, kStream, kDriver };
+
+/// Where a snapshot waits that is on its way elsewhere and does not fit in memory.
+inline constexpr const char* kUsualDiskSpool = "/var/tmp";
 
 /// The options that every command shares.
 struct Settings {
@@ -28,8 +31,18 @@ struct Report {
   std::optional<pid_t> pid;
   std::optional<std::string> engine;
   std::optional<double> paused_seconds;
+  std::optional<double> precopy_paused_seconds;
   std::optional<std::uint64_t> raw_bytes;
   std::optional<std::uint64_t> stored_bytes;
+  std::optional<std::uint64_t> shared_bytes;
+  std::optional<std::uint64_t> reused_bytes;
+  std::optional<std::string> peer;  ///< Where the job has moved to; `pid` is then its PID there.
+
+  void note_sizes(const Manifest& manifest) {
+    raw_bytes = manifest.raw_bytes();
+    stored_bytes = manifest.stored_bytes();
+    shared_bytes = manifest.shared_bytes();
+  }
 };
 
 /// What an operation on a job works with.
@@ -38,6 +51,7 @@ struct Context {
   Pipeline& pipeline;
   Storage& storage;
   Report& report;
+  ReachPeer reach_peer;
 
   Monitor& monitor() const { return pipeline.monitor(); }
   /// The host memory that this command may take, besides its fixed buffers.

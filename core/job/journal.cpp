@@ -10,7 +10,7 @@
 namespace ckpt {
 
 static auto names(Journal::Step /*step*/) {
-  return std::array{"pausing", "suspended", "ending", "building", "built"};
+  return std::array{"pausing", "suspended", "ending", "building", "built", "committed", "arrived"};
 }
 
 template <typename Visit>
@@ -33,6 +33,13 @@ void fields(GpuMove& move, Visit visit) {
   visit("to", move.to);
 }
 
+template <typename Visit>
+void fields(PeerAddress& peer, Visit visit) {
+  visit("host", peer.host);
+  visit("port", peer.port);
+  visit("key_file", peer.key_file);
+}
+
 // A job may be suspended by one release and resumed by the next: fields may only be added, as
 // Optional.
 template <typename Visit>
@@ -48,6 +55,9 @@ void fields(Journal& journal, Visit visit) {
   visit("spool", journal.spool);
   visit("refuges", journal.refuges);
   visit("source", journal.source);
+  visit("remote", journal.remote);
+  visit("peer", journal.peer);
+  visit("arrival", journal.arrival);
   visit("disposable", journal.disposable);
 }
 
@@ -105,7 +115,7 @@ std::vector<Path> Journal::locations() const {
 
 void Journal::write() const {
   make_private_directory(state_directory());
-  replace_text(path_for(root, kSuffix), serialize_journal(*this));
+  replace_text(path_for(root, kSuffix), serialize_journal(*this), step == Step::kCommitted);
 }
 
 Path Journal::make_work_directory() const {

@@ -4,20 +4,23 @@
 #include <vector>
 
 #include "core/gpu/gpu_job.h"
+#include "core/job/peer.h"
 #include "core/pipeline/storage.h"
 
 namespace ckpt {
 
 /// What `recover` needs to know should a command die, written before the step that makes it
-/// matter. There is a journal exactly while a job is in ckpt's hands, or suspended. It is not
-/// synced, since the job does not outlive the host either.
+/// matter. There is a journal exactly while a job is in ckpt's hands, or suspended. Only a
+/// COMMIT is synced, since the job does not outlive the host either.
 struct Journal {
   enum class Step {
     kPausing,    ///< The job is to run on.
     kSuspended,  ///< The job is to run on, when asked to.
     kEnding,     ///< The snapshot is durable, and the job is to end.
     kBuilding,   ///< CRIU is restoring: whatever exists is to end.
-    kBuilt,      ///< The restored job, perhaps still stopped, is to run.
+    kBuilt,      ///< The job, perhaps stopped by ckpt, is to run.
+    kCommitted,  ///< The job has left, and is to stay frozen here until the peer says if it runs.
+    kArrived,    ///< The job has come, and is to stay frozen until the peer says GO.
   };
 
   Step step = Step::kPausing;
@@ -35,6 +38,12 @@ struct Journal {
   std::vector<Path> refuges;
   /// A finished snapshot that has the GPU's state.
   Path source;
+  /// The snapshot's place, if that is not on this host.
+  std::string remote;
+  /// Where the job is migrating to, if it has a host; the migration is called `id`.
+  PeerAddress peer;
+  /// The record of the migration that is bringing the job here.
+  Path arrival;
   bool disposable = false;  ///< The snapshot is of no use once the job runs.
 
   /// The journal that `pid` is part of, or of which it is to be the root.

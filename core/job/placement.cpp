@@ -1,6 +1,7 @@
 #include "core/job/placement.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -104,6 +105,24 @@ Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& reque
     blockers.add({0, "--gpu was given, and the job does not use CUDA", "Leave it out."});
   }
   return placement;
+}
+
+std::vector<Blocker> Placement::shortages(const Manifest& manifest,
+                                          const std::vector<GpuUse>& coming_free) const {
+  Inventory then = inventory;
+  for (Gpu& gpu : then.gpus) {
+    for (const GpuUse& use : coming_free)
+      gpu.free_bytes += use.uuid == gpu.info.uuid ? use.bytes : 0;
+  }
+  return then.shortages(moved(gpu_needs(manifest), gpus));
+}
+
+void check_writable(const std::optional<Path>& file, Blockers& blockers) {
+  if (!file || ::access(file->c_str(), W_OK) == 0 ||
+      ::access(file->parent_path().c_str(), W_OK) == 0)
+    return;
+  const Error error = os_error("write " + file->string(), errno);
+  blockers.add({0, error.what(), error.remedy()});
 }
 
 std::vector<GpuUse> gpu_needs(const Manifest& manifest) {

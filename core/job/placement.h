@@ -19,11 +19,18 @@ struct Placement {
   Namespaces::Wishes namespaces;
   Inventory inventory;  ///< Empty for a job without CUDA.
   GpuMap gpus;
+
+  /// A blocker for each GPU that is too full for the job, even once `coming_free` is.
+  std::vector<Blocker> shortages(const Manifest& manifest,
+                                 const std::vector<GpuUse>& coming_free) const;
 };
 
 /// Adds all that is in the way, except a lack of GPU memory.
 Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& request,
                          const GpuChoice& gpus, Blockers& blockers);
+
+/// Adds a blocker if `file` is given and could not be written.
+void check_writable(const std::optional<Path>& file, Blockers& blockers);
 
 /// The GPU memory that the job needs, on the GPUs that it had.
 std::vector<GpuUse> gpu_needs(const Manifest& manifest);

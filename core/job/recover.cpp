@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "core/base/log.h"
+#include "core/job/arrival.h"
 #include "core/job/survey.h"
 #include "core/pipeline/verify.h"
 #include "core/process/host.h"
@@ -178,6 +179,8 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
   context.monitor().begin_phase("prepare", "ckpt");
   // With its pipes closed CRIU lets go by itself, and killing it could kill the job.
   wait_until_gone({journal.criu}, "CRIU to let go of the job");
+  // First, since the other copy may hold the very GPU that this one needs.
+  if (!journal.peer.host.empty()) call_off_migration(*context.reach_peer(journal.peer), journal.id);
   if (journal.step == Journal::Step::kBuilt) {
     for (const ProcessId& id : journal.processes) send_signal(id, SIGCONT);
   }
@@ -226,6 +229,28 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
   gpu.expect_state(GpuState::kRunning);
 }
 
+// Withdraws a COMMIT.
+void take_back(const Context& context, Journal& journal) {
+  try {
+    journal.step = Journal::Step::kBuilt;
+    journal.write();
+    bring_back(context, journal, std::nullopt);
+  } catch (...) {
+    throw as_paused(current_error(), journal);
+  }
+}
+
+void start_arrived_job(const Context& context, const Journal& journal, bool force) {
+  if (!force) {
+    throw Error(
+        Outcome::kUnknown, "the job has migrated here, and awaits the word of its source",
+        "Run `ckpt recover` there. If you know that it does not run there, add --force here.");
+  }
+  if (decide_arrival(context.storage, journal.arrival, true).state != Decision::State::kRunning) {
+    throw death_of(journal.top_process());
+  }
+}
+
 }  // namespace
 
 void bring_back(const Context& context, Journal& journal, const std::optional<Path>& from) {
@@ -244,7 +269,7 @@ void bring_back(const Context& context, Journal& journal, const std::optional<Pa
     throw death_of(journal.top_process());
 }
 
-void end_job(const Context& context, const Journal& journal) {
+void end_job(Storage& storage, const Journal& journal) {
   std::vector<ProcessId> doomed = journal.processes;
   if (journal.step == Journal::Step::kBuilding && is_alive(journal.criu)) {
     for (const pid_t pid : process_tree(journal.criu.pid)) {
@@ -253,7 +278,63 @@ void end_job(const Context& context, const Journal& journal) {
   }
   for (const ProcessId& id : doomed) send_signal(id, SIGKILL);
   wait_until_gone(doomed, "the job's processes to end");
-  journal.close(context.storage);
+  journal.close(storage);
+}
+
+void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go) {
+  for (const ProcessId& id : processes) send_signal(id, SIGSTOP);
+  let_go();
+  const auto is_still = [](pid_t thread) {
+    const std::optional<ProcessStatus> status = process_status(thread);
+    return !status || status->state == 'T' || status->has_ended();
+  };
+  WaitNotice notice("the job to stop");
+  for (const ProcessId& id : processes) {
+    for (const pid_t thread : threads_of(id.pid)) {
+      for (; !is_still(thread); notice.tick()) {
+        throw_if_interrupted();
+        std::this_thread::sleep_for(Duration(1));
+      }
+    }
+  }
+}
+
+void call_off_migration(Peer& peer, const std::string& id) noexcept {
+  try {
+    if (peer.decide(id, false).state == Decision::State::kRunning) {
+      log::error("the job also runs at the peer", "End one of the two.");
+    }
+  } catch (const std::exception& error) {
+    log::note(fmt::format("the peer was not told that the migration is off: {}", error.what()));
+  }
+}
+
+bool conclude_migration(const Context& context, Journal& journal, Peer& peer) {
+  const Clock::time_point start = Clock::now();
+  Decision decision;
+  std::string doubt = "it has no record of the outcome";
+  try {
+    decision = peer.decide(journal.id, true);
+  } catch (const Error& error) {
+    doubt = error.what();
+  }
+  if (decision.state == Decision::State::kUnknown) {
+    throw Error(Outcome::kUnknown,
+                fmt::format("it is unknown whether the job runs at {}, so it stays frozen here: {}",
+                            journal.peer.name(), doubt),
+                fmt::format("`ckpt recover --pid {}` asks again. If you know that it does not run "
+                            "there, add --force.",
+                            journal.root));
+  }
+  if (decision.state == Decision::State::kAborted) {
+    take_back(context, journal);
+    return false;
+  }
+  if (context.report.paused_seconds) *context.report.paused_seconds += seconds_since(start);
+  context.report.peer = journal.peer.name();
+  context.report.pid = decision.pid;
+  end_job(context.storage, journal);
+  return true;
 }
 
 Error as_paused(const Error& error, const Journal& journal) {
@@ -262,20 +343,28 @@ Error as_paused(const Error& error, const Journal& journal) {
           fmt::format("{} Then run `ckpt recover --pid {}`.", error.remedy(), journal.root)};
 }
 
-void recover(const Context& context, pid_t pid, const std::optional<Path>& from) {
+void recover(const Context& context, pid_t pid, const std::optional<Path>& from, bool force) {
   auto [lock, journal] = take_in_hand(context, pid);
+  if (journal.step == Journal::Step::kArrived) return start_arrived_job(context, journal, force);
+  if (journal.step == Journal::Step::kCommitted) {
+    if (force) return take_back(context, journal);
+    conclude_migration(context, journal, *context.reach_peer(journal.peer));
+    return;
+  }
   // A job that was about to be ended, but is still whole, runs on like any other.
   const bool whole = std::all_of(journal.processes.begin(), journal.processes.end(), is_viable);
   if (journal.step == Journal::Step::kBuilding ||
       (journal.step == Journal::Step::kEnding && !whole)) {
-    end_job(context, journal);
-    const Path& snapshot = journal.destination.empty() ? journal.source : journal.destination;
+    end_job(context.storage, journal);
+    const Path snapshot = !journal.remote.empty()        ? Path(journal.remote)
+                          : !journal.destination.empty() ? journal.destination
+                                                         : journal.source;
     throw Error(Outcome::kDied,
                 fmt::format("the job is not running: it is in the snapshot {}", snapshot.string()),
                 fmt::format("Run `ckpt restore --from '{}'`.", snapshot.string()));
   }
   try {
-    if (context.settings.spool && !journal.destination.empty()) {
+    if (context.settings.spool && !journal.locations().empty()) {
       const Path refuge = *context.settings.spool / journal.id;
       std::erase(journal.refuges, refuge);
       if (refuge != journal.spool) journal.refuges.push_back(refuge);

@@ -12,6 +12,7 @@
 
 #include "core/base/log.h"
 #include "core/base/scope_exit.h"
+#include "core/job/arrival.h"
 #include "core/job/recover.h"
 #include "core/pipeline/verify.h"
 #include "core/process/criu_restore.h"
@@ -28,13 +29,13 @@ constexpr std::chrono::seconds kHoldStallLimit(10);
 
 class Restore {
  public:
-  Restore(const Context& context, const RestoreRequest& request)
-      : context_(context), request_(request), monitor_(context.monitor()) {}
+  Restore(const Context& context, Place& source, const RestoreRequest& request)
+      : context_(context), source_(source), request_(request), monitor_(context.monitor()) {}
 
   void run() {
     monitor_.begin_phase("preflight", "ckpt");
     const auto criu = run_detached([chosen = context_.settings.criu] { return find_criu(chosen); });
-    snapshot_ = context_.storage.open(request_.source, Storage::Trust::kMustBeOurs);
+    snapshot_ = source_.open(Storage::Trust::kMustBeOurs);
     auto unneeded = std::async(std::launch::async, verify_unneeded_records,
                                std::ref(context_.pipeline), std::ref(snapshot_));
     look_before_building(criu);
@@ -53,28 +54,29 @@ class Restore {
       build_processes(criu.get(), namespaces, attachments, gpu);
       fill_gpu(gpu);
       write_pid_file();
-
+      if (is_arriving()) complete_arrival(journal_);
     } catch (...) {
       const Error error = current_error();
       journal_.step = Journal::Step::kBuilding;
-      end_job(context_, journal_);
+      end_job(context_.storage, journal_);
       while (::waitpid(-1, nullptr, WNOHANG | __WALL) > 0) {
       }
       if (error.outcome() != Outcome::kDied && error.outcome() != Outcome::kPaused) throw;
       throw Error(Outcome::kUndone, error.what(), "The snapshot is unharmed: restore it again.");
     }
     shared_files.keep();
-    journal_.close(context_.storage);
+    if (!is_arriving()) journal_.close(context_.storage);
     context_.report.pid = journal_.top_process();
   }
 
  private:
   const Manifest& manifest() const { return snapshot_.manifest; }
 
+  bool is_arriving() const { return !request_.arrival.empty(); }
+
   void look_before_building(const std::shared_future<CriuProgram>& criu) {
     context_.report.engine = manifest().engine;
-    context_.report.raw_bytes = manifest().raw_bytes();
-    context_.report.stored_bytes = manifest().stored_bytes();
+    context_.report.note_sizes(manifest());
     require_privileges(true);
     sweep_journals(context_.storage);
     keep_pids_free(pids_of(manifest()));
@@ -90,10 +92,8 @@ class Restore {
     }
 
     blockers.attempt([&] { criu.get(); });
-    if (request_.pid_file && ::access(request_.pid_file->parent_path().c_str(), W_OK) != 0) {
-      const Error error = os_error("write " + request_.pid_file->string(), errno);
-      blockers.add({0, error.what(), error.remedy()});
-    }
+    check_writable(request_.pid_file, blockers);
+
     blockers.throw_if_any();
   }
 
@@ -103,7 +103,9 @@ class Restore {
                 .root = own_pids ? namespaces.init() : manifest().processes[0].pid,
                 .gpus = placement_.gpus,
                 .id = manifest().id,
-                .source = request_.source};
+                .source = source_.directory().value_or(""),
+                .remote = source_.directory() ? "" : source_.name(),
+                .arrival = request_.arrival};
     std::vector<pid_t> pids = {journal_.root};
     for (const ProcessInfo& process : manifest().processes) {
       if (!own_pids) pids.push_back(process.pid);
@@ -121,7 +123,7 @@ class Restore {
     const auto image = std::find_if(streams.begin(), streams.end(), [&](const StreamInfo& stream) {
       return stream.kind == StreamKind::kGpuImage && stream.pid == process.pid;
     });
-    if (image == streams.end()) throw damage(request_.source, "a process's GPU image is missing");
+    if (image == streams.end()) throw damage(source_.name(), "a process's GPU image is missing");
     image_bytes_.push_back(image->bytes);
     journal_.cuda.push_back({{process.pid},
                              process.driver_thread,
@@ -159,6 +161,8 @@ class Restore {
     });
     attachments.finish(pids);
 
+    // Otherwise `recover` could not go on from here, and is to end the job.
+    if (!source_.directory() || is_arriving()) return;
     journal_.step = Journal::Step::kBuilt;
     journal_.write();
   }
@@ -172,7 +176,9 @@ class Restore {
     for (const ProcessId& id : journal_.processes) {
       if (driver_threads.empty() || !is_alive(id)) continue;
       for (const pid_t thread : threads_of(id.pid)) {
-        if (!driver_threads.contains(thread)) held.emplace_back(thread);
+        if (!driver_threads.contains(thread))
+          held.emplace_back(thread,
+                            is_arriving() ? Tracee::Fate::kDiesWithUs : Tracee::Fate::kGoesFree);
       }
     }
 
@@ -181,6 +187,7 @@ class Restore {
   }
 
   void fill_gpu(GpuJob& gpu) {
+    if (journal_.cuda.empty() && is_arriving()) return;
     std::list<Tracee> held = continue_driver_threads_only();
     if (journal_.cuda.empty()) return;
     // Killed while they are still held.
@@ -194,13 +201,19 @@ class Restore {
       progress.tick(monitor_.gauges().plain_bytes + monitor_.gauges().stored_bytes);
       const bool stuck =
           progress.stalled_for() > kHoldStallLimit && monitor_.gauges().storage_requests == 0;
-      if (stuck || gpu.has_checked_all()) held.clear();
+      if (stuck && is_arriving()) {
+        throw Error(Outcome::kUndone,
+                    "the driver cannot restore the job while its threads are held",
+                    "Migrate it again.");
+      }
+      if (!is_arriving() && (stuck || gpu.has_checked_all())) held.clear();
     });
     monitor_.begin_phase("unlock", "gpu");
-    held.clear();
+    if (!is_arriving()) held.clear();
     gpu.unlock();
     gpu.disarm();
     gpu.expect_state(GpuState::kRunning);
+    if (is_arriving()) stop_processes(journal_.processes, [&] { held.clear(); });
     kill_on_failure.dismiss();
   }
 
@@ -211,6 +224,7 @@ class Restore {
   }
 
   const Context& context_;
+  Place& source_;
   const RestoreRequest& request_;
   Monitor& monitor_;
   Snapshot snapshot_;
@@ -222,8 +236,8 @@ class Restore {
 
 }  // namespace
 
-void restore(const Context& context, const RestoreRequest& request) {
-  Restore(context, request).run();
+void restore(const Context& context, Place& source, const RestoreRequest& request) {
+  Restore(context, source, request).run();
 }
 
 }  // namespace ckpt

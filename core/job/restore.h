@@ -6,14 +6,15 @@
 namespace ckpt {
 
 struct RestoreRequest {
-  Path source;
   PlacementRequest placement;
   Redirections redirections;
   std::optional<Path> pid_file;
+  /// The record of a migration. The job then stays frozen, and none of its code has run.
+  Path arrival;
 };
 
 /// `ckpt restore`. The job becomes a descendant of this process, which must have no others. If it
 /// throws, nothing of the job is left, and the snapshot is as it was.
-void restore(const Context& context, const RestoreRequest& request);
+void restore(const Context& context, Place& source, const RestoreRequest& request);
 
 }  // namespace ckpt

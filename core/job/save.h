@@ -6,7 +6,8 @@ namespace ckpt {
 
 struct SaveRequest {
   pid_t pid = 0;
-  Path destination;
+  Place& destination;
+  std::optional<Path> parent;  ///< Only for a destination on this host.
   bool stop = false;
   bool replace = false;
 };

@@ -15,6 +15,9 @@
 namespace ckpt {
 namespace {
 
+// Compression seldom does better, even on a job with many zeros.
+constexpr std::uint64_t kBestRatio = 4;
+
 void check_not_in_hand(const Survey& survey, Blockers& blockers) {
   for (const Journal& journal : Journal::all()) {
     const auto member = std::find_first_of(survey.processes.begin(), survey.processes.end(),
@@ -50,7 +53,12 @@ bool Blockers::attempt(const std::function<void()>& step) {
 }
 
 void Blockers::throw_if_any() const {
-  if (!found_.empty()) throw Error(found_);
+  std::vector<Blocker> distinct;
+  for (const Blocker& blocker : found_) {
+    const auto is_same = [&](const Blocker& other) { return other.message == blocker.message; };
+    if (std::none_of(distinct.begin(), distinct.end(), is_same)) distinct.push_back(blocker);
+  }
+  if (!distinct.empty()) throw Error(std::move(distinct));
 }
 
 std::vector<pid_t> Survey::pids() const {
@@ -144,7 +152,8 @@ void check_way_back(const Survey& survey, Blockers& blockers) {
 void survey_gpu_use(Survey& survey, Blockers& blockers) {
   Blockers in_hand;
   check_not_in_hand(survey, in_hand);
-  if (!blockers.attempt([&] { in_hand.throw_if_any(); })) return;
+  blockers.add(in_hand.list());
+  if (!in_hand.empty()) return;
 
   survey.cuda_is_known = true;
   std::vector<ProcessId> candidates;
@@ -209,9 +218,11 @@ void check_room_in_ram(const Survey& survey, const std::string& remedy, Blockers
   }
 }
 
-DestinationFacts check_destination(const Context& context, const Path& location, bool replace,
+DestinationFacts check_destination(const Context& context, Place& place, bool replace,
                                    std::uint64_t bytes, Blockers& blockers) {
-  DestinationFacts facts = context.storage.examine(location, replace);
+  DestinationFacts facts;
+  if (!blockers.attempt([&] { facts = place.examine(replace); })) return facts;
+  const Path location = place.name();
   for (const Journal& journal : Journal::all()) {
     if ((journal.source == location || journal.destination == location) && !journal.is_obsolete()) {
       facts.blockers = {
@@ -221,7 +232,8 @@ DestinationFacts check_destination(const Context& context, const Path& location,
     }
   }
   blockers.add(facts.blockers);
-  if (facts.in_memory) facts.free_bytes = std::min(facts.free_bytes, spare_memory(::getpid()));
+  if (facts.in_memory && place.directory())
+    facts.free_bytes = std::min(facts.free_bytes, spare_memory(::getpid()));
   if (!facts.blockers.empty() || facts.free_bytes >= bytes) return facts;
 
   // How well the job compresses is not known yet. It is worth a try if a failure can be undone,
@@ -230,7 +242,9 @@ DestinationFacts check_destination(const Context& context, const Path& location,
       fmt::format("{} has {} free, and the job holds {}", location.string(),
                   format_size(facts.free_bytes), format_size(bytes));
   const std::uint64_t rescue = facts.in_memory ? 0 : facts.free_bytes;
-  if (facts.free_bytes >= kMiB && rescue + context.memory_budget() >= bytes) {
+  const bool worth_a_try = place.directory() ? rescue + context.memory_budget() >= bytes
+                                             : facts.free_bytes >= bytes / kBestRatio;
+  if (facts.free_bytes >= kMiB && worth_a_try) {
     log::note(shortage + "; it fits only if it compresses");
   } else {
     blockers.add({0, shortage, "Free some space there, or choose another destination."});

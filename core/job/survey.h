@@ -19,6 +19,7 @@ class Blockers {
   bool attempt(const std::function<void()>& step);
 
   bool empty() const { return found_.empty(); }
+  const std::vector<Blocker>& list() const { return found_; }
   void throw_if_any() const;
 
  private:
@@ -61,8 +62,8 @@ inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise
 /// Adds a blocker for each process that may not take as much RAM as it holds GPU memory.
 void check_room_in_ram(const Survey& survey, const std::string& remedy, Blockers& blockers);
 
-/// Adds what is wrong with `location` as a place for `bytes`, and returns what else is known of it.
-DestinationFacts check_destination(const Context& context, const Path& location, bool replace,
+/// Adds what is wrong with `place` for `bytes`, and returns what else is known of it.
+DestinationFacts check_destination(const Context& context, Place& place, bool replace,
                                    std::uint64_t bytes, Blockers& blockers);
 
 /// The user's choice, except that `auto` compresses all where the job would not fit otherwise.

@@ -31,8 +31,7 @@ void suspend_to_directory(const Context& context, Survey& survey, GpuJob& gpu, J
   context.monitor().begin_phase("commit", "storage");
   throw_if_interrupted();
   writer->commit(manifest, store.drain());
-  context.report.raw_bytes = manifest.raw_bytes();
-  context.report.stored_bytes = manifest.stored_bytes();
+  context.report.note_sizes(manifest);
   journal.source = journal.destination;
 }
 
@@ -56,7 +55,8 @@ void suspend(const Context& context, const SuspendRequest& request) {
   DestinationFacts destination;
   if (request.destination) {
     destination =
-        check_destination(context, *request.destination, false, survey.gpu_bytes(), blockers);
+        check_destination(context, *directory_place(context.storage, *request.destination), false,
+                          survey.gpu_bytes(), blockers);
   } else {
     check_room_in_ram(survey, "Suspend to disk with --to DIR, or raise the memory limit.",
                       blockers);

@@ -1,14 +1,116 @@
 #include "core/pipeline/chunk_store.h"
 
+#include <cerrno>
+
 #include "core/codec/chunk_codec.h"
 
 namespace ckpt {
 
-ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression)
-    : pipeline_(pipeline), sink_(sink), compression_(compression), governor_(pipeline.threads()) {}
+ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression,
+                       Follower follower)
+    : pipeline_(pipeline),
+      sink_(sink),
+      compression_(compression),
+      follower_(std::move(follower)),
+      governor_(pipeline.threads()) {}
 
 void ChunkStore::submit(const Chunk& chunk, Done done) {
   pipeline_.run(tasks_, [this, chunk, done = std::move(done)] { store(chunk, done); });
+}
+
+void ChunkStore::store(const Chunk& chunk, const Done& done) {
+  const Clock::time_point start = Clock::now();
+  RecordHeader header{.encoding = is_zero(chunk.bytes) ? Encoding::kZero : Encoding::kRaw,
+                      .stream = chunk.stream,
+                      .length = static_cast<std::uint32_t>(chunk.bytes.size()),
+                      .offset = chunk.offset,
+                      .sequence = chunk.sequence};
+  if (header.encoding != Encoding::kZero) header.hash = hash_of(chunk.bytes);
+  pipeline_.monitor().trace().span(Stage::kCodec, "hash", start);
+  put(header, done,
+      [&](const Then& then) { encode(header, chunk.bytes, should_compress(), then); });
+}
+
+void ChunkStore::submit_copy(RecordSource& source, const Extent& extent) {
+  pipeline_.run(tasks_, [this, &source, extent] { copy(source, extent); });
+}
+
+void ChunkStore::copy_from(StoredChunks& chunks) {
+  pipeline_.for_each(chunks.extents.size(), [&](std::size_t i) {
+    copy(*chunks.records, chunks.extents[i]);
+    throw_if_failed();
+  });
+}
+
+void ChunkStore::copy(RecordSource& source, const Extent& extent) {
+  RecordHeader header = header_of(extent);
+  if (extent.is_zero()) header.encoding = Encoding::kZero;
+  put(header, nullptr, [&](const Then& then) {
+    if (extent.record.bytes > extent.length && should_compress()) {
+      encode(header, pipeline_.read_chunk(source, extent), true, then);
+    } else {
+      copy_record(source, extent, then);
+    }
+  });
+}
+
+// `write_payload` runs for the first chunk of a content that the sink lacks. It either throws, or
+// sees to it that its argument runs.
+void ChunkStore::put(RecordHeader header, const Done& done,
+                     const std::function<void(const Then&)>& write_payload) {
+  tasks_.start();
+  const Then finish = [this, header, done](std::optional<RecordLocation> location) {
+    if (location) {
+      const Extent extent = extent_of(header, *location);
+      pipeline_.monitor().gauges().plain_bytes += header.length;
+      if (follower_) follower_(extent);
+      const std::lock_guard lock(mutex_);
+      extents_.push_back(extent);
+    }
+    if (done) done(location.has_value());
+    tasks_.finish();
+  };
+  if (header.encoding == Encoding::kZero) return write_marker(header, finish);
+
+  const Key key{header.hash, header.length};
+  std::unique_lock lock(mutex_);
+  const bool is_first = contents_.try_emplace(key).second;
+  lock.unlock();
+  if (is_first) {
+    const Then settle_and_finish = [this, key, finish](std::optional<RecordLocation> location) {
+      settle(key, location);
+      finish(location);
+    };
+    try {
+      throw_if_failed();
+      const std::optional<RecordLocation> existing = sink_.reuse(header.hash, header.length);
+      if (!existing) return write_payload(settle_and_finish);
+      settle(key, existing);
+    } catch (...) {
+      tasks_.fail(std::current_exception());
+      return settle_and_finish(std::nullopt);
+    }
+  }
+  reused_bytes_ += header.length;
+  header.encoding = Encoding::kDuplicate;
+  write_marker(header, [this, key, finish](std::optional<RecordLocation> marker) {
+    marker ? when_settled(key, finish) : finish(std::nullopt);
+  });
+}
+
+void ChunkStore::settle(const Key& key, std::optional<RecordLocation> location) {
+  std::unique_lock lock(mutex_);
+  const std::vector<Then> waiting = std::exchange(contents_.at(key), {true, location}).waiting;
+  lock.unlock();
+  for (const Then& then : waiting) then(location);
+}
+
+void ChunkStore::when_settled(const Key& key, const Then& then) {
+  std::unique_lock lock(mutex_);
+  Content& content = contents_.at(key);
+  if (!content.settled) return content.waiting.push_back(then);
+  lock.unlock();
+  then(content.location);
 }
 
 bool ChunkStore::should_compress() const {
@@ -24,53 +126,55 @@ BufferPool::Buffer ChunkStore::acquire_buffer() {
   return pipeline_.records().acquire();
 }
 
-void ChunkStore::store(const Chunk& chunk, const Done& done) {
-  Monitor& monitor = pipeline_.monitor();
-  RecordHeader header{.stream = chunk.stream, .offset = chunk.offset, .sequence = chunk.sequence};
-  BufferPool::Buffer buffer;
-  Bytes record;
-  try {
-    tasks_.throw_if_failed();
-    buffer = acquire_buffer();
-    const Clock::time_point start = Clock::now();
-    const bool compress = should_compress();
-    record = ChunkCodec::local().encode_record(chunk.bytes, compress, header,
-                                               {buffer.get(), kRecordBytesMax});
-    if (compress && header.payload_bytes > 0)
-      governor_.on_compressed(record.size(), Clock::now() - start);
-    monitor.trace().span(Stage::kCodec, compress ? "compress" : "hash", start);
-  } catch (...) {
-    tasks_.fail(std::current_exception());
-    if (done) done(false);
-    return;
-  }
+void ChunkStore::encode(RecordHeader header, Bytes plain, bool compress, const Then& then) {
+  BufferPool::Buffer buffer = acquire_buffer();
+  const Clock::time_point start = Clock::now();
+  const Bytes record =
+      ChunkCodec::local().encode_hashed(plain, compress, header, {buffer.get(), kRecordBytesMax});
+  if (compress) governor_.on_compressed(record.size(), Clock::now() - start);
+  pipeline_.monitor().trace().span(Stage::kCodec, compress ? "compress" : "copy", start);
+  write(record, std::move(buffer), then);
+}
 
-  tasks_.start();
+void ChunkStore::copy_record(RecordSource& source, const Extent& extent, const Then& then) {
+  BufferPool::Buffer buffer = acquire_buffer();
+  const MutableBytes record(buffer.get(), extent.record.bytes);
+  source.read(extent.record, record,
+              [this, &source, extent, record, then,
+               buffer = std::move(buffer)](std::exception_ptr failure) mutable {
+                if (!failure && holds_content(record, extent.hash, extent.length)) {
+                  return write(restamp_record(record, header_of(extent)), std::move(buffer), then);
+                }
+                buffer.reset();
+                if (!failure)
+                  failure = std::make_exception_ptr(damaged_record(source, extent.record));
+                tasks_.fail(failure);
+                then(std::nullopt);
+              });
+}
+
+void ChunkStore::write_marker(RecordHeader header, const Then& then) {
+  if (tasks_.failed()) return then(std::nullopt);
+  if (!sink_.wants_markers()) return then(RecordLocation());
+  BufferPool::Buffer buffer = acquire_buffer();
+  const Bytes record = seal_record(header, {buffer.get(), kRecordBytesMax});
+  write(record, std::move(buffer), then);
+}
+
+void ChunkStore::write(Bytes record, BufferPool::Buffer buffer, const Then& then) {
   governor_.on_sent(record.size(), Clock::now());
-  const Counted waiting(monitor.gauges().waiting_for_storage);
-  sink_.write(record, [this, header, done, buffer = std::move(buffer)](
+  const Counted waiting(pipeline_.monitor().gauges().waiting_for_storage);
+  sink_.write(record, [this, then, size = record.size(), buffer = std::move(buffer)](
                           RecordLocation location, const std::exception_ptr& failure) mutable {
     buffer.reset();
-    governor_.on_written(header.record_bytes(), Clock::now());
-    if (failure) {
-      tasks_.fail(failure);
-    } else {
-      pipeline_.monitor().gauges().plain_bytes += header.length;
-      const std::lock_guard lock(mutex_);
-      extents_.push_back(extent_of(header, location));
-    }
-    if (done) done(failure == nullptr);
-    tasks_.finish();
+    governor_.on_written(size, Clock::now());
+    if (failure) tasks_.fail(failure);
+    then(failure ? std::nullopt : std::optional(location));
   });
 }
 
-void ChunkStore::copy_from(StoredChunks& chunks) {
-  pipeline_.for_each(chunks.extents.size(), [&](std::size_t i) {
-    const Extent& extent = chunks.extents[i];
-    store({extent.stream, extent.offset, extent.sequence,
-           pipeline_.read_chunk(*chunks.records, extent)});
-    throw_if_failed();
-  });
+void ChunkStore::cancel() {
+  tasks_.fail(std::make_exception_ptr(os_error("store a chunk", ECANCELED)));
 }
 
 std::vector<Extent> ChunkStore::drain() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "core/pipeline/compression_governor.h"
 #include "core/pipeline/pipeline.h"
 
@@ -15,35 +17,67 @@ struct Chunk {
   Bytes bytes;
 };
 
-/// The saving half of the pipeline: zero test, hash, encode, write. Chunks may come from any
-/// thread. After the first failure, it drops every chunk.
+/// The saving half of the pipeline: zero test, hash, seen before?, encode, write. Chunks may come
+/// from any thread. After the first failure, it drops every chunk.
 class ChunkStore {
  public:
-  /// Learns whether the chunk's record was written. Runs once, on any thread, and must not throw.
+  /// Learns whether the chunk is in the sink. Runs once, on any thread, and must not throw.
   using Done = std::function<void(bool written)>;
+  /// Hears of each chunk that is in the sink, on any thread, and must not throw.
+  using Follower = std::function<void(const Extent&)>;
 
-  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression);
+  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression,
+             Follower follower = nullptr);
 
   /// Queues `chunk`, whose bytes must stay valid until `done` runs.
   void submit(const Chunk& chunk, Done done);
   /// Encodes `chunk` on this thread, which may wait for a buffer, and queues its record.
   void store(const Chunk& chunk, const Done& done = nullptr);
-  /// Stores all of `chunks` again, in the same streams.
+  /// Queues the same write as `extent` of `source`. A raw record may get compressed on the way; no
+  /// other is decoded.
+  void submit_copy(RecordSource& source, const Extent& extent);
+  /// The same for all of `chunks`.
   void copy_from(StoredChunks& chunks);
 
+  /// Drops what has not yet begun.
+  void cancel();
   void throw_if_failed() const { tasks_.throw_if_failed(); }
   /// Waits for all that was submitted, and returns every extent so far in index order.
   std::vector<Extent> drain();
+  /// The plain bytes, other than zeros, that needed no new payload.
+  std::uint64_t reused_bytes() const { return reused_bytes_; }
 
  private:
+  /// Gets the place of a content's record, or nothing if it was not written.
+  using Then = std::function<void(std::optional<RecordLocation>)>;
+  using Key = std::pair<Hash, std::uint32_t>;
+
+  struct Content {
+    bool settled = false;
+    std::optional<RecordLocation> location;
+    std::vector<Then> waiting;
+  };
+
+  void put(RecordHeader header, const Done& done,
+           const std::function<void(const Then&)>& write_payload);
+  void copy(RecordSource& source, const Extent& extent);
+  void copy_record(RecordSource& source, const Extent& extent, const Then& then);
+  void encode(RecordHeader header, Bytes plain, bool compress, const Then& then);
+  void write_marker(RecordHeader header, const Then& then);
+  void write(Bytes record, BufferPool::Buffer buffer, const Then& then);
+  void settle(const Key& key, std::optional<RecordLocation> location);
+  void when_settled(const Key& key, const Then& then);
   bool should_compress() const;
   BufferPool::Buffer acquire_buffer();
 
   Pipeline& pipeline_;
   RecordSink& sink_;
   const Compression compression_;
+  const Follower follower_;
   CompressionGovernor governor_;
+  std::atomic<std::uint64_t> reused_bytes_ = 0;
   std::mutex mutex_;
+  std::map<Key, Content> contents_;
   std::vector<Extent> extents_;
   TaskGroup tasks_;
 };

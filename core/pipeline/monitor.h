@@ -33,6 +33,7 @@ class Monitor {
   struct Gauges {
     std::atomic<std::uint64_t> plain_bytes = 0;   ///< Through the codec, either way.
     std::atomic<std::uint64_t> stored_bytes = 0;  ///< Through storage, either way.
+    std::atomic<std::uint64_t> sent_bytes = 0;    ///< To a peer or a pipe.
     std::atomic<int> storage_requests = 0;
     std::atomic<int> waiting_for_storage = 0;  ///< Threads.
     std::atomic<int> tasks_queued = 0;

@@ -22,6 +22,19 @@ MutableBytes scratch_chunk() {
   return kScratch.bytes();
 }
 
+void read_now(RecordSource& source, RecordLocation location, MutableBytes into) {
+  TaskGroup read;
+  read.start();
+  source.read(location, into, [&](const std::exception_ptr& failure) { read.finish(failure); });
+  read.wait();
+  read.throw_if_failed();
+}
+
+Error damaged_record(const RecordSource& source, RecordLocation location) {
+  return damage(source.pack_name(location.pack),
+                fmt::format("the record at byte {} fails its check", location.offset));
+}
+
 Pipeline::Pipeline(Monitor& monitor, unsigned threads)
     : monitor_(monitor), records_(threads + kQueuedRecords, kRecordBytesMax), workers_(threads) {}
 
@@ -59,11 +72,8 @@ Bytes Pipeline::read_record(RecordSource& source, RecordLocation location) {
   thread_local const Mapping kScratch = Mapping::anonymous(kRecordBytesMax);
   const MutableBytes record = kScratch.bytes().first(location.bytes);
   const Counted waiting(monitor_.gauges().waiting_for_storage);
-  TaskGroup read;
-  read.start();
-  source.read(location, record, [&](const std::exception_ptr& failure) { read.finish(failure); });
-  read.wait();
-  read.throw_if_failed();
+  read_now(source, location, record);
+
   return record;
 }
 
@@ -71,8 +81,7 @@ void Pipeline::decode(const RecordSource& source, const Extent& extent, Bytes re
                       MutableBytes plain) {
   const Clock::time_point start = Clock::now();
   if (!ChunkCodec::local().decode_record(record, extent.hash, plain)) {
-    throw damage(source.pack_name(extent.record.pack),
-                 fmt::format("the record at byte {} fails its check", extent.record.offset));
+    throw damaged_record(source, extent.record);
   }
   monitor_.trace().span(Stage::kCodec, "decode", start);
 }

@@ -15,6 +15,12 @@ Bytes zero_chunk();
 /// kChunkBytesMax of memory that belongs to the calling thread. Pipeline::read_chunk uses it too.
 MutableBytes scratch_chunk();
 
+/// As RecordSource::read, but waits, and throws.
+void read_now(RecordSource& source, RecordLocation location, MutableBytes into);
+
+/// The record at `location` is not what was written.
+Error damaged_record(const RecordSource& source, RecordLocation location);
+
 /// What all the streams of one command share: the codec's threads and the record buffers.
 /// ChunkStore moves chunks into a sink with them, and StreamLoader out of a source.
 class Pipeline {

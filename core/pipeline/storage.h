@@ -3,6 +3,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,13 @@ class RecordSink {
   virtual void write(Bytes record, Done done) = 0;
   /// Writes are plain memory copies that finish within write().
   virtual bool is_immediate() const = 0;
+  /// Whether it also wants the records without a payload, which let packs be read without an index.
+  virtual bool wants_markers() const { return true; }
+  /// A record with this content that the sink had before, has checked, and from now on holds as
+  /// safely as a written one. Any thread may call this; it may wait for I/O.
+  virtual std::optional<RecordLocation> reuse(Hash /*hash*/, std::uint32_t /*length*/) {
+    return {};
+  }
 };
 
 class RecordSource {
@@ -42,15 +50,26 @@ class RecordSource {
   virtual std::string pack_name(std::uint32_t pack) const = 0;
 };
 
-/// A snapshot under construction. It deletes nothing by itself, since its records may be a job's
-/// only state: see Storage::clean_up.
-class SnapshotWriter : public RecordSink {
+/// A snapshot under construction, anywhere.
+class SnapshotSink : public RecordSink {
  public:
-  /// Reads the records whose writes have completed. It stays valid after commit().
-  virtual std::unique_ptr<RecordSource> read_back() = 0;
-  /// Makes the snapshot durable, then gives it its name. Fills in the manifest's packs and index.
-  /// No write may be under way. If this throws, the name is as it was.
+  /// Makes the snapshot durable, then gives it its name. Fills in the manifest's packs and index,
+  /// and its ID if it has none. No write may be under way. If this throws, the name is as it was.
   virtual void commit(Manifest& manifest, std::span<const Extent> extents) = 0;
+};
+
+/// One in a directory. It deletes nothing by itself, since its records may be a job's only state:
+/// see Storage::clean_up.
+class SnapshotWriter : public SnapshotSink {
+ public:
+  /// Reads the records whose writes have completed, for as long as this writer lives.
+  virtual std::unique_ptr<RecordSource> read_back() = 0;
+  /// The packs so far, as the locations of records number them.
+  virtual std::vector<PackInfo> packs() = 0;
+  /// Lets reuse() draw on the snapshots at `parents`, the likeliest first, and returns the hashes
+  /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
+  /// on trust, which suits a snapshot that is checked before anything depends on it. Call it first.
+  virtual std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) = 0;
 };
 
 /// Extents in index order, and the records they point to.
@@ -77,7 +96,8 @@ struct RescueFile {
   bool is_new = false;  ///< It is created when first needed, and must not exist before.
 };
 
-/// Opens snapshots by location. Locations are absolute, with symbolic links resolved.
+/// Opens snapshot directories. Locations are absolute, with symbolic links resolved. An `id` names
+/// the files of one writing of a snapshot; a copy has another.
 class Storage {
  public:
   enum class Trust { kAnyOwner, kMustBeOurs };

@@ -1,7 +1,5 @@
 #include "core/pipeline/verify.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <tuple>
 
@@ -47,6 +45,8 @@ std::vector<Gap> gaps_between(const std::vector<Extent>& records, const Manifest
     const std::uint64_t size = manifest.packs[pack].bytes;
     if (position < size) gaps.push_back({pack, position, size});
   }
+  // What else is in a shared pack is another snapshot's concern.
+  std::erase_if(gaps, [&](const Gap& gap) { return manifest.packs[gap.pack].shared; });
   return gaps;
 }
 
@@ -66,8 +66,7 @@ void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
     } else if (fits && record_payload(*header, ahead.first(kRecordAlignment))) {
       ahead = ahead.subspan(kRecordAlignment);
     } else {
-      throw damage(source.pack_name(gap.pack),
-                   fmt::format("the record at byte {} fails its check", gap.begin));
+      throw damaged_record(source, {gap.pack, 0, gap.begin});
     }
     gap.begin += header->record_bytes();
   }

@@ -1,12 +1,7 @@
 #pragma once
 
-#include <atomic>
-#include <deque>
-
 #include "core/pipeline/chunk_store.h"
 #include "core/process/criu.h"
-#include "core/process/criu_pages.h"
-#include "core/process/thread_group.h"
 
 namespace ckpt {
 
@@ -38,20 +33,9 @@ class CriuDump {
   void release();
 
  private:
-  void copy_file(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size);
-  /// Also keeps the file's start in `kept`.
-  void copy_and_keep(UniqueFd pipe, std::uint32_t stream, ChunkStore& store, std::uint64_t& size,
-                     std::vector<std::byte>& kept, std::size_t kept_bytes_max) const;
-  std::size_t move_chunk(int from, int to) const;
-
   Pipeline& pipeline_;
   CriuRun criu_;
   bool ready_ = false;
-  std::atomic<bool> cancelled_ = false;
-  std::deque<std::uint64_t> sizes_;
-  CriuFiles kept_;
-  TaskGroup chunks_;
-  ThreadGroup readers_;
 };
 
 }  // namespace ckpt

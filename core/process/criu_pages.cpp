@@ -220,6 +220,28 @@ bool describes_pages(const std::string& name) {
          name == "files.img" || name == "memfd.img";
 }
 
+std::optional<PageCuts> cuts_by_address(Bytes pagemap) {
+  Pagemap map;
+  try {
+    map = parse_pagemap(pagemap);
+  } catch (const protozero::exception&) {
+    return std::nullopt;
+  }
+  PageCuts cuts{map.pages_file, {}};
+  std::uint64_t offset = 0;
+  std::uint64_t window = 0;
+  for (const Pages& pages : map.entries) {
+    for (std::uint64_t at = pages.address; at < pages.address + pages.bytes;
+         at = round_down(at, kMiB) + kMiB) {
+      if (std::exchange(window, at / kMiB) != at / kMiB)
+        cuts.offsets.push_back(offset + (at - pages.address));
+      if (cuts.offsets.size() > kExtentsMax) return std::nullopt;
+    }
+    offset += pages.bytes;
+  }
+  return cuts;
+}
+
 MemoryPlan plan_memory(CriuFiles& files) {
   CriuFiles slimmer;
   MemoryPlan plan;

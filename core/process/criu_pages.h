@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,16 @@ bool describes_pages(const std::string& name);
 /// Drops from the pagemaps in `files` what ckpt is to restore. Whatever it does not fully
 /// understand, it leaves to CRIU.
 MemoryPlan plan_memory(CriuFiles& files);
+
+/// Where to cut a pages file so that each chunk has the pages of one aligned MiB of addresses. Its
+/// chunks then stay the same when pages come and go elsewhere.
+struct PageCuts {
+  std::string pages_file;
+  std::vector<std::uint64_t> offsets;  ///< Ascending.
+};
+
+/// Nothing for a pagemap that is not understood.
+std::optional<PageCuts> cuts_by_address(Bytes pagemap);
 
 /// Calls `visit` with the part of each run that lies within [offset, offset + bytes).
 template <typename Visit>

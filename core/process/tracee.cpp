@@ -35,9 +35,10 @@ Error timed_out(pid_t thread) {
 
 }  // namespace
 
-Tracee::Tracee(pid_t thread) : thread_(thread) {
+Tracee::Tracee(pid_t thread, Fate fate) : thread_(thread) {
   // TRACESYSGOOD also keeps a stop that is pending at our death from becoming a fatal SIGTRAP.
-  if (ptrace_with(PTRACE_SEIZE, thread, PTRACE_O_TRACESYSGOOD) != 0) {
+  const long options = PTRACE_O_TRACESYSGOOD | (fate == Fate::kDiesWithUs ? PTRACE_O_EXITKILL : 0);
+  if (ptrace_with(PTRACE_SEIZE, thread, options) != 0) {
     const Error error = os_error(fmt::format("attach to thread {}", thread), errno);
     const pid_t tracer = tracer_of(thread);
     if (tracer == 0) throw Error(error);

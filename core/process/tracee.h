@@ -8,11 +8,14 @@
 
 namespace ckpt {
 
-/// One thread of another process, stopped with ptrace for as long as this lives. Should ckpt die,
-/// the kernel lets it go. Use it only on the thread that made it.
+/// One thread of another process, stopped with ptrace for as long as this lives. Use it only on the
+/// thread that made it.
 class Tracee {
  public:
-  explicit Tracee(pid_t thread);
+  /// What the kernel does with its process should ckpt die.
+  enum class Fate { kGoesFree, kDiesWithUs };
+
+  explicit Tracee(pid_t thread, Fate fate = Fate::kGoesFree);
   Tracee(const Tracee&) = delete;
   Tracee& operator=(const Tracee&) = delete;
   ~Tracee();

@@ -6,34 +6,45 @@
 #include <vector>
 
 #include "core/job/restore.h"
+#include "tools/ckpt/location.h"
 #include "tools/ckpt/result.h"
 
 namespace ckpt {
 
-/// The options that only some commands have. Each command names the ones it takes.
+/// A command's own options. Each command names the ones it takes.
 struct Arguments {
   std::optional<pid_t> pid;
-  std::optional<Path> to;
-  std::optional<Path> from;
-  std::optional<Path> snapshot;
+  std::optional<Location> to;
+  std::optional<Location> from;
+  std::optional<Path> path;  ///< Where nothing but a path on this host will do.
+  std::optional<Path> parent;
+  std::optional<PeerAddress> listen;
   std::optional<Path> pid_file;
   std::optional<Path> standard_output;
   std::optional<Path> standard_error;
   std::optional<Path> network;
+  std::optional<Path> arrival;
   std::vector<std::string> gpus;
   bool clone = false;
   bool stop = false;
   bool force = false;
   bool wait = false;
   bool keep_buffer = false;
+  bool precopy = false;
+  bool allow_restore = false;
+  Credentials credentials;
+
+  /// Then standard output is no place for results.
+  bool writes_to_pipe() const { return to && to->kind == Location::Kind::kPipe; }
 };
 
 struct Parameter {
-  enum class Need { kOptional, kRequired };
+  enum class Need { kOptional, kRequired, kInternal };
 
   const char* name;  ///< "--flag", or a positional's name.
   std::variant<bool Arguments::*, std::optional<pid_t> Arguments::*,
-               std::optional<Path> Arguments::*, std::vector<std::string> Arguments::*>
+               std::optional<Path> Arguments::*, std::vector<std::string> Arguments::*,
+               std::optional<Location> Arguments::*, std::optional<PeerAddress> Arguments::*>
       target;
   const char* help;
   Need need = Need::kOptional;
@@ -46,7 +57,7 @@ inline std::vector<Parameter> operator+(std::vector<Parameter> first,
 }
 
 struct Command {
-  /// Whether a command may touch a job, and so runs in a detached worker.
+  /// Whether a command may have something to undo, and so runs in a detached worker.
   enum class Kind { kLooks, kTouches };
 
   const char* name;
@@ -67,6 +78,10 @@ Command status_command();
 Command check_command();
 Command inspect_command();
 Command verify_command();
+Command copy_command();
+Command migrate_command();
+Command serve_command();
+Command keygen_command();
 
 /// `ckpt run`, which takes no options: `words` are what follows it. Returns only after its help.
 void run_job(std::span<char*> words);
@@ -74,6 +89,6 @@ void run_job(std::span<char*> words);
 /// The options that say where and how a job is to come back.
 std::vector<Parameter> placement_parameters();
 std::vector<Parameter> restore_parameters();
-RestoreRequest restore_request(const Arguments& arguments);
+Arrival arrival_of(const Context& context, const Arguments& arguments);
 
 }  // namespace ckpt

@@ -5,6 +5,8 @@
 #include <CLI/CLI.hpp>
 #include <limits>
 
+#include "transport/protocol.h"
+
 namespace ckpt {
 namespace {
 
@@ -40,19 +42,6 @@ std::optional<std::vector<std::string>> parse_list(const std::string& text) {
   return std::vector<std::string>(words.begin(), words.end());
 }
 
-// Absolute and without links, so that it means the same to a later command, from anywhere.
-std::optional<Path> parse_path(const std::string& text) {
-  if (text.empty() || text == "-" || text.find("://") != std::string::npos) return std::nullopt;
-  std::error_code error;
-  const Path given = std::filesystem::absolute(text, error);
-  // What /proc links to, such as a namespace or a pipe, often has no other name.
-  if (given.string().starts_with("/proc/") && std::filesystem::is_symlink(given, error))
-    return given;
-  Path path = std::filesystem::weakly_canonical(given, error);
-  if (error) path = given.lexically_normal();
-  return path.has_filename() ? path : path.parent_path();
-}
-
 template <typename Target>
 CLI::Option* add_path(CLI::App& app, const std::string& name, Target& target, const char* help) {
   return add_parsed(app, name, target, parse_path, "a path on this host", help)->type_name("PATH");
@@ -73,8 +62,8 @@ void add_choice(CLI::App& app, const char* name, Enum& target, const std::string
 void add_common_options(CLI::App& app, Invocation& invocation) {
   Settings& settings = invocation.settings;
   app.option_defaults()->group(kCommon);
-  app.add_flag("--json", invocation.json, "Print one JSON object, on failure too");
-  app.add_flag("-q,--quiet", invocation.quiet, "Print only answers and errors");
+  app.add_flag("--json", invocation.output.json, "Print one JSON object, on failure too");
+  app.add_flag("-q,--quiet", invocation.output.quiet, "Print only answers and errors");
   app.add_flag("-v,--verbose", invocation.verbose, "Print each step, and CRIU's log if it fails");
   add_path(app, "--trace", invocation.trace, "Write a trace that opens in Perfetto");
   add_parsed(
@@ -85,7 +74,8 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add_parsed(app, "--host-mem", settings.host_memory, parse_size, "a size, such as 512M or 1.5GiB",
              "Memory for a spool and for reading ahead (default: what can be spared)")
       ->type_name("SIZE");
-  add_path(app, "--spool", settings.spool, "Where a plain save captures to (default: /dev/shm)");
+  add_path(app, "--spool", settings.spool,
+           "Where a snapshot waits on its way (default: /dev/shm, or /var/tmp)");
   // The choices are in the order of their enums.
   add_choice(app, "--compress", settings.compression, "auto|always|never",
              "auto compresses as much as makes the command faster");
@@ -98,6 +88,20 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
       ->type_name("DURATION");
   add_parsed(app, "--wait-gpu", settings.wait_for_gpu, parse_duration, duration,
              "How long to wait for free GPU memory (default: 0)")
+      ->type_name("DURATION");
+  Credentials& credentials = invocation.arguments.credentials;
+  // Not resolved: it may be a pipe of the shell's, or a link that follows a rotating secret.
+  const auto absolute = [](const std::string& text) {
+    return text.empty() ? std::nullopt : std::optional(std::filesystem::absolute(text));
+  };
+  add_parsed(app, "--key-file", credentials.key_file, absolute, "a path",
+             "The key that both nodes have")
+      ->type_name("PATH")
+      ->envname("CKPT_KEY_FILE");
+  app.add_flag("--insecure", credentials.insecure,
+               "Talk to other nodes in plain text, with no key");
+  add_parsed(app, "--peer-timeout", invocation.peer_timeout, parse_duration, duration,
+             "How long to go on trying a broken link (default: 60s)")
       ->type_name("DURATION");
   app.add_option("--before", invocation.hooks.before,
                  "A shell command to run first; if it fails, so does ckpt")
@@ -126,6 +130,16 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
     return add_parsed(app, parameter.name, arguments.**list, parse_list, "a list", parameter.help)
         ->type_name("ID,...");
   }
+  if (const auto* location = std::get_if<4>(&parameter.target)) {
+    return add_parsed(app, parameter.name, arguments.**location, parse_location,
+                      "a directory, tcp://HOST:PORT/NAME or -", parameter.help)
+        ->type_name("LOCATION");
+  }
+  if (const auto* address = std::get_if<5>(&parameter.target)) {
+    return add_parsed(app, parameter.name, arguments.**address, parse_host_and_port, "ADDRESS:PORT",
+                      parameter.help)
+        ->type_name("ADDRESS:PORT");
+  }
   return add_path(app, parameter.name, arguments.*std::get<2>(parameter.target), parameter.help);
 }
 
@@ -133,20 +147,22 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
 
 std::optional<Invocation> parse_command_line(std::span<char*> words) {
   CLI::App app("Snapshots a running CUDA job, and brings it back.", "ckpt");
-  app.set_version_flag("--version",
-                       fmt::format("ckpt {} (format {})", CKPT_VERSION, kFormatVersion));
+  app.set_version_flag("--version", fmt::format("ckpt {} (format {}, protocol {})", CKPT_VERSION,
+                                                kFormatVersion, kProtocolVersion));
   app.require_subcommand(1);
 
   Invocation invocation;
-  const std::vector<Command> commands = {save_command(),   restore_command(), suspend_command(),
-                                         resume_command(), status_command(),  recover_command(),
-                                         check_command(),  inspect_command(), verify_command()};
+  const std::vector<Command> commands = {
+      save_command(),    restore_command(), suspend_command(), resume_command(), status_command(),
+      recover_command(), check_command(),   inspect_command(), verify_command(), copy_command(),
+      migrate_command(), serve_command(),   keygen_command()};
   for (const Command& command : commands) {
     CLI::App& parser = *app.add_subcommand(command.name, command.help);
     parser.footer(fmt::format("Example:\n  {}", command.example));
     for (const Parameter& parameter : command.parameters) {
-      add_parameter(parser, parameter, invocation.arguments)
-          ->required(parameter.need == Parameter::Need::kRequired);
+      CLI::Option* option = add_parameter(parser, parameter, invocation.arguments);
+      option->required(parameter.need == Parameter::Need::kRequired);
+      if (parameter.need == Parameter::Need::kInternal) option->group("");
     }
     add_common_options(parser, invocation);
     parser.callback([&] { invocation.command = command; });
@@ -170,6 +186,8 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
     throw Error(Outcome::kUsage, error.what(),
                 fmt::format("See `ckpt {} --help`.", app.get_subcommands()[0]->get_name()));
   }
+  invocation.output.to_standard_error =
+      invocation.command.kind == Command::Kind::kTouches && invocation.arguments.writes_to_pipe();
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   invocation.settings.gpus = {
       invocation.arguments.gpus,

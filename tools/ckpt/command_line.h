@@ -14,12 +14,12 @@ struct Invocation {
   Arguments arguments;
   Settings settings;
   Hooks hooks;
-  bool json = false;
-  bool quiet = false;
+  Output output;
   bool verbose = false;
   std::optional<Path> trace;
   unsigned threads = 0;  ///< 0: as many as there are usable cores.
   IoMode io = IoMode::kAuto;
+  Duration peer_timeout = std::chrono::seconds(60);
 };
 
 /// Nothing if it only printed the help or the version. Throws a kUsage error.

@@ -11,6 +11,7 @@
 #include "core/process/host.h"
 #include "io/local_storage.h"
 #include "tools/ckpt/progress_bar.h"
+#include "transport/remote_peer.h"
 
 namespace ckpt {
 namespace {
@@ -38,8 +39,14 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
                                  : std::min(usable_cores(::getpid()), kUsualThreadsMax));
   LocalStorage storage(invocation.io, monitor, pipeline.records().memory());
   std::optional<ProgressBar> bar;
-  if (!invocation.quiet && ::isatty(STDERR_FILENO) != 0) bar.emplace(monitor);
-  invocation.command.run({invocation.settings, pipeline, storage, result.report},
+  if (!invocation.output.quiet && ::isatty(STDERR_FILENO) != 0) bar.emplace(monitor);
+  const ReachPeer reach_peer = [&](const PeerAddress& address) {
+    // A journal names a key too, which may have moved since.
+    const Credentials& given = invocation.arguments.credentials;
+    return make_remote_peer(given.key_file || given.insecure ? given.applied_to(address) : address,
+                            pipeline, invocation.peer_timeout);
+  };
+  invocation.command.run({invocation.settings, pipeline, storage, result.report, reach_peer},
                          invocation.arguments, result);
 }
 
@@ -62,6 +69,7 @@ Result execute(const Invocation& invocation) {
   }
   monitor.begin_phase("", "");
   result.seconds = seconds_since(start);
+  if (monitor.gauges().sent_bytes > 0) result.sent_bytes = monitor.gauges().sent_bytes;
   result.phases = monitor.phases();
   result.limited_by = monitor.limiting_stage();
   try {

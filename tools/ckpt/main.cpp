@@ -28,13 +28,13 @@ int run(std::span<char*> words) {
   const std::optional<Invocation> invocation = parse_command_line(words);
   if (!invocation) return 0;
   if (invocation->verbose) log::set_level(log::Level::kVerbose);
-  if (invocation->quiet) log::set_level(log::Level::kQuiet);
+  if (invocation->output.quiet) log::set_level(log::Level::kQuiet);
   // It selects GPUs for jobs. ckpt must see all that any job uses.
   ::unsetenv("CUDA_VISIBLE_DEVICES");
 
   if (invocation->command.kind == Command::Kind::kTouches) return run_in_worker(*invocation);
   const Result result = execute(*invocation);
-  print(result, invocation->json, invocation->quiet);
+  print(result, invocation->output);
   // No exit handlers: a thread may still be blocked in the driver.
   std::_Exit(result.exit_code());
 }
@@ -54,7 +54,7 @@ int main(int argc, char** argv) {
     const ckpt::Result result{.error = ckpt::current_error()};
     const bool json =
         std::find(words.begin(), words.end(), std::string_view("--json")) != words.end();
-    ckpt::print(result, json, false);
+    ckpt::print(result, {json});
     return result.exit_code();
   }
 }

@@ -20,8 +20,9 @@ Json describe(const Blocker& blocker) {
 
 void add_manifest(Json& json, const Manifest& manifest) {
   Json stored = Json::parse(serialize_manifest(manifest));
-  for (const char* key : {"version", "id", "kind", "created", "writer", "hash", "host", "processes",
-                          "attachments", "streams", "packs"}) {
+  for (const char* key :
+       {"version", "id", "kind", "created", "writer", "hash", "host", "processes", "attachments",
+        "needed_files", "shared_files", "listeners", "streams", "packs"}) {
     json[key] = std::move(stored[key]);
   }
 }
@@ -53,6 +54,14 @@ Json to_json(const Result& result) {
   if (!result.limited_by.empty()) json["limited_by"] = result.limited_by;
   add("raw_bytes", report.raw_bytes);
   add("stored_bytes", report.stored_bytes);
+  if (report.stored_bytes && report.shared_bytes)
+    json["own_bytes"] = *report.stored_bytes - *report.shared_bytes;
+  add("shared_bytes", report.shared_bytes);
+  add("reused_bytes", report.reused_bytes);
+  add("sent_bytes", result.sent_bytes);
+  add("peer", report.peer);
+  if (report.precopy_paused_seconds)
+    json["precopy_paused_seconds"] = to_milliseconds(*report.precopy_paused_seconds);
   add("after_status", result.after_status);
   json["blockers"] = Json::array();
   if (result.error) {
@@ -73,17 +82,18 @@ void print_error(const Error& error) {
 
 }  // namespace
 
-void print(const Result& result, bool as_json, bool quiet) {
+void print(const Result& result, const Output& output) {
   if (result.error) print_error(*result.error);
-  std::string output;
-  if (as_json) {
-    output = to_json(result).dump() + "\n";
-  } else if (!result.error && !(quiet && result.text_is_commentary)) {
-    output = result.text;
+  std::string text;
+  if (output.json) {
+    text = to_json(result).dump() + "\n";
+  } else if (!result.error && !(output.quiet && result.text_is_commentary)) {
+    text = result.text;
   }
   // The work is done whether or not anyone still reads this.
-  static_cast<void>(std::fputs(output.c_str(), stdout));
-  static_cast<void>(std::fflush(stdout));
+  std::FILE* stream = output.to_standard_error ? stderr : stdout;
+  static_cast<void>(std::fputs(text.c_str(), stream));
+  static_cast<void>(std::fflush(stream));
 }
 
 std::string summarize(const Context& context) {
@@ -92,7 +102,11 @@ std::string summarize(const Context& context) {
   double seconds = 0;
   for (const auto& phase : context.monitor().phases()) seconds += phase.second;
   std::string text = report.raw_bytes ? format_size(*report.raw_bytes) + " " : "";
-  if (report.stored_bytes) text += fmt::format("({} stored) ", format_size(*report.stored_bytes));
+  if (report.stored_bytes) {
+    const std::uint64_t shared = report.shared_bytes.value_or(0);
+    text += fmt::format("({} stored{}) ", format_size(*report.stored_bytes),
+                        shared > 0 ? fmt::format(", {} of it shared", format_size(shared)) : "");
+  }
   text += fmt::format("in {:.2f} s", seconds);
   if (report.paused_seconds) text += fmt::format(", paused for {:.2f} s", *report.paused_seconds);
   if (report.engine && report.engine != "none") text += fmt::format(", {} engine", *report.engine);

@@ -18,15 +18,21 @@ struct Result {
   Monitor::PhaseTimes phases;
   std::string limited_by;
   std::optional<int> after_status;
-  std::optional<Path> location;
+  std::optional<std::uint64_t> sent_bytes;
+  std::optional<std::string> location;
   std::optional<Manifest> manifest;
   std::optional<JobReport> job;
 
   int exit_code() const { return error ? static_cast<int>(error->outcome()) : 0; }
 };
 
-/// Results on standard output, errors on standard error.
-void print(const Result& result, bool as_json, bool quiet);
+struct Output {
+  bool json = false;
+  bool quiet = false;
+  bool to_standard_error = false;  ///< Results too, and not only errors.
+};
+
+void print(const Result& result, const Output& output);
 
 /// Such as "9.70 GiB (5.60 GiB stored) in 4.1 s, limited by storage", for a command still running.
 std::string summarize(const Context& context);

@@ -13,8 +13,8 @@
 #include "core/base/wait.h"
 #include "core/job/journal.h"
 #include "core/process/subprocess.h"
-#include "core/process/unix_socket.h"
 #include "tools/ckpt/execute.h"
+#include "tools/ckpt/supervisor.h"
 
 namespace ckpt {
 namespace {
@@ -85,7 +85,7 @@ std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
   if (worker == 0) {
     detach_from(foreground);
     const Result result = work();
-    print(result, invocation.json, invocation.quiet);
+    print(result, invocation.output);
     const Verdict verdict{result.exit_code(), result.report.pid.value_or(0)};
     const bool sent = ::write(pipe.write_end.get(), &verdict, sizeof verdict) == sizeof verdict;
     // No exit handlers: a thread may still be blocked in the driver.
@@ -101,11 +101,17 @@ std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
 // The job that the dead worker had in hand, if it got that far.
 std::optional<pid_t> job_of(const Invocation& invocation) {
   if (invocation.arguments.pid) return invocation.arguments.pid;
+  if (invocation.command.name != std::string_view("restore")) return std::nullopt;
+  // A directory's journal names it, and that of any other source names none.
   for (const Journal& journal : Journal::all()) {
-    if (journal.source == invocation.arguments.from && !JobLock::is_held(journal.root)) {
+    const bool is_restore =
+        journal.step == Journal::Step::kBuilding || journal.step == Journal::Step::kBuilt;
+    if (is_restore && journal.peer.host.empty() &&
+        journal.source == invocation.arguments.from->directory && !JobLock::is_held(journal.root)) {
       return journal.root;
     }
   }
+
   return std::nullopt;
 }
 
@@ -119,6 +125,7 @@ Result recover_from_dead_worker(const Invocation& interrupted) {
   invocation.trace.reset();
   invocation.hooks = {};
   invocation.arguments.pid = job_of(interrupted);
+  invocation.arguments.force = false;
   const std::string_view command = interrupted.command.name;
   if (!invocation.arguments.pid) return {.error = undone};
 
@@ -128,8 +135,11 @@ Result recover_from_dead_worker(const Invocation& interrupted) {
     result.text = fmt::format("{}\n", result.report.pid.value_or(0));
     result.text_is_commentary = false;
     if (result.error && result.error->outcome() != Outcome::kPaused) result.error = undone;
-  } else if (!result.error && (command == "save" || command == "suspend")) {
+  } else if (!result.error && !result.report.peer && command != "resume" && command != "recover") {
     result.error = undone;
+  } else if (result.error && result.error->outcome() == Outcome::kRefused && command == "migrate") {
+    result.error = Error(Outcome::kUnknown, cause + ", and the job is no longer here",
+                         "The log of the peer's server says whether it runs there.");
   } else if (result.error && result.error->outcome() == Outcome::kRefused &&
              interrupted.arguments.stop) {
     result.error = Error(Outcome::kDied, cause + ", and the job is gone",
@@ -148,14 +158,6 @@ pid_t our_child_above(pid_t job) {
   return tree.size() > 1 ? tree[1] : job;
 }
 
-// systemd's sd_notify protocol.
-void tell_supervisor(const std::string& message) {
-  const char* address = std::getenv("NOTIFY_SOCKET");
-  if (address != nullptr && !send_datagram(address, message)) {
-    log::note(os_error(fmt::format("notify the supervisor at {}", address), errno).what());
-  }
-}
-
 }  // namespace
 
 int run_in_worker(const Invocation& invocation) {
@@ -171,10 +173,11 @@ int run_in_worker(const Invocation& invocation) {
   if (!verdict) {
     const Result result{.error = Error(Outcome::kPaused, "ckpt's worker was killed twice",
                                        "Run `ckpt recover --pid PID`.")};
-    print(result, invocation.json, invocation.quiet);
+    print(result, invocation.output);
     verdict = {result.exit_code()};
   }
-  if (verdict->exit_code == 0 && invocation.command.name == std::string_view("restore")) {
+  if (verdict->exit_code == 0 && invocation.command.name == std::string_view("restore") &&
+      !invocation.arguments.arrival) {
     tell_supervisor(wait ? "READY=1\n" : fmt::format("MAINPID={}\nREADY=1\n", verdict->job));
   }
   if (!wait) return verdict->exit_code;

@@ -25,10 +25,13 @@ std::string describe(const Manifest& manifest) {
   for (const StreamInfo& stream : manifest.streams) {
     if (stream.kind == StreamKind::kGpuImage) gpu_bytes += stream.bytes;
   }
-  row("Holds", fmt::format("{} of GPU images, {} of CRIU images", format_size(gpu_bytes),
+  row("Holds", fmt::format("{} of GPU images, {} of host state", format_size(gpu_bytes),
                            format_size(manifest.raw_bytes() - gpu_bytes)));
-  row("Stored", fmt::format("{} in {} pack{}", format_size(manifest.stored_bytes()),
-                            manifest.packs.size(), manifest.packs.size() == 1 ? "" : "s"));
+  row("Stored", fmt::format("{} in {} pack{}: {} its own, {} shared with a parent",
+                            format_size(manifest.stored_bytes()), manifest.packs.size(),
+                            manifest.packs.size() == 1 ? "" : "s",
+                            format_size(manifest.stored_bytes() - manifest.shared_bytes()),
+                            format_size(manifest.shared_bytes())));
   for (const ProcessInfo& process : manifest.processes) {
     row("Process",
         fmt::format("{} (user {}{}): {}", process.pid, process.uid,
@@ -38,10 +41,13 @@ std::string describe(const Manifest& manifest) {
 }
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  const Manifest& manifest = result.manifest.emplace(
-      context.storage.open(*arguments.snapshot, Storage::Trust::kAnyOwner).manifest);
-  context.report = {manifest.processes[0].pid, manifest.engine, std::nullopt, manifest.raw_bytes(),
-                    manifest.stored_bytes()};
+  const Manifest& manifest =
+      result.manifest.emplace(OpenLocation(context, *arguments.from, arguments.credentials)
+                                  ->open(Storage::Trust::kAnyOwner)
+                                  .manifest);
+  context.report = {manifest.processes[0].pid, manifest.engine};
+  context.report.note_sizes(manifest);
+
   result.text = describe(manifest);
   result.text_is_commentary = false;
 }
@@ -53,7 +59,7 @@ Command inspect_command() {
           "Show what a snapshot holds",
           "ckpt inspect /nvme/snap --json",
           Command::Kind::kLooks,
-          {{"SNAPSHOT", &Arguments::snapshot, "The snapshot", Parameter::Need::kRequired}},
+          {{"SNAPSHOT", &Arguments::from, "The snapshot", Parameter::Need::kRequired}},
           run};
 }
 

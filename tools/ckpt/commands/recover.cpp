@@ -8,8 +8,11 @@ namespace ckpt {
 namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  recover(context, *arguments.pid, arguments.from);
-  result.text = fmt::format("Process {} is running\n", *arguments.pid);
+  recover(context, *arguments.pid, arguments.path, arguments.force);
+  const Report& report = context.report;
+  result.text = report.peer
+                    ? fmt::format("The job runs at {} as process {}\n", *report.peer, *report.pid)
+                    : fmt::format("Process {} is running\n", *arguments.pid);
 }
 
 }  // namespace
@@ -20,7 +23,9 @@ Command recover_command() {
           "ckpt recover --pid 4242",
           Command::Kind::kTouches,
           {{"--pid", &Arguments::pid, "Any process of the job", Parameter::Need::kRequired},
-           {"--from", &Arguments::from, "A good copy of the snapshot that has the GPU's state"}},
+           {"--from", &Arguments::path, "A good copy of the snapshot that has the GPU's state"},
+           {"--force", &Arguments::force,
+            "Run a job that is frozen for a migration, whatever its peer does"}},
           run};
 }
 

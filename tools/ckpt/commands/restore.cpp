@@ -8,9 +8,13 @@ namespace ckpt {
 namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  RestoreRequest request = restore_request(arguments);
-  request.source = *arguments.from;
-  restore(context, request);
+  const bool is_arriving = arguments.arrival.has_value();
+  restore(context, *OpenLocation(context, *arguments.from, arguments.credentials),
+          {{arguments.clone, arguments.network, is_arriving},
+           {arguments.standard_output, arguments.standard_error, arguments.wait, is_arriving},
+           arguments.pid_file,
+           arguments.arrival.value_or("")});
+
   log::note("restored " + summarize(context));
   result.text = fmt::format("{}\n", *context.report.pid);
   result.text_is_commentary = false;
@@ -34,10 +38,15 @@ std::vector<Parameter> restore_parameters() {
              {"--stderr", &Arguments::standard_error, "Append the job's standard error here"}};
 }
 
-RestoreRequest restore_request(const Arguments& arguments) {
-  return {.placement = {arguments.clone, arguments.network},
-          .redirections = {arguments.standard_output, arguments.standard_error, arguments.wait},
-          .pid_file = arguments.pid_file};
+Arrival arrival_of(const Context& context, const Arguments& arguments) {
+  return {"",
+          arguments.clone,
+          arguments.network.value_or(""),
+          arguments.pid_file.value_or(""),
+          arguments.standard_output.value_or(""),
+          arguments.standard_error.value_or(""),
+          arguments.gpus,
+          static_cast<std::uint64_t>(context.settings.wait_for_gpu.count())};
 }
 
 Command restore_command() {
@@ -48,7 +57,8 @@ Command restore_command() {
           std::vector<Parameter>{
               {"--from", &Arguments::from, "The snapshot", Parameter::Need::kRequired},
               {"--wait", &Arguments::wait,
-               "Stay in the foreground, forward signals, and exit with the job's status"}} +
+               "Stay in the foreground, forward signals, and exit with the job's status"},
+              {"--arrival", &Arguments::arrival, "", Parameter::Need::kInternal}} +
               restore_parameters(),
           run};
 }

@@ -7,7 +7,7 @@ namespace ckpt {
 namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  resume(context, *arguments.pid, arguments.from);
+  resume(context, *arguments.pid, arguments.path);
   result.text = fmt::format("Resumed process {} {}\n", *arguments.pid, summarize(context));
 }
 
@@ -20,7 +20,7 @@ Command resume_command() {
       "ckpt resume --pid 4242 --wait-gpu 30s",
       Command::Kind::kTouches,
       {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
-       {"--from", &Arguments::from, "Where the directory of `suspend --to` is, if it has moved"},
+       {"--from", &Arguments::path, "Where the directory of `suspend --to` is, if it has moved"},
        {"--gpu", &Arguments::gpus,
         "Other GPUs to use, by number or UUID; one for each that it had"}},
       run};

@@ -9,10 +9,20 @@ namespace ckpt {
 namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  save(context, {*arguments.pid, *arguments.to, arguments.stop, arguments.force});
-  result.location = arguments.to;
+  if (arguments.stop && arguments.writes_to_pipe()) {
+    throw Error(Outcome::kUsage, "--stop needs a durable snapshot, and a pipe cannot confirm one",
+                "Save without --stop, and end the job once you have stored the stream.");
+  }
+  if (arguments.parent && arguments.to->kind != Location::Kind::kDirectory) {
+    log::note(
+        "--parent counts only for a directory: a server finds parents by itself, and a stream has "
+        "none");
+  }
+  const OpenLocation destination(context, *arguments.to, arguments.credentials);
+  save(context, {*arguments.pid, *destination, arguments.parent, arguments.stop, arguments.force});
+  result.location = destination->name();
   result.text = fmt::format("Saved {}process {} to {}: {}\n", arguments.stop ? "and stopped " : "",
-                            *arguments.pid, printable(arguments.to->string()), summarize(context));
+                            *arguments.pid, printable(destination->name()), summarize(context));
 }
 
 }  // namespace
@@ -23,7 +33,10 @@ Command save_command() {
           "ckpt save --pid 4242 --to /nvme/snap --stop",
           Command::Kind::kTouches,
           {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
-           {"--to", &Arguments::to, "A new or empty directory", Parameter::Need::kRequired},
+           {"--to", &Arguments::to, "A new or empty directory, tcp://HOST:PORT/NAME, or -",
+            Parameter::Need::kRequired},
+           {"--parent", &Arguments::parent,
+            "An earlier snapshot, whose chunks need not be written again"},
            {"--stop", &Arguments::stop, "End the job once the snapshot is durable"},
            {"--force", &Arguments::force, "Replace a snapshot that is there, atomically"}},
           run};

@@ -9,27 +9,28 @@ namespace ckpt {
 namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  if (arguments.to && arguments.keep_buffer) {
+  if (arguments.path && arguments.keep_buffer) {
     throw Error(Outcome::kUsage, "--keep-buffer keeps RAM, and --to uses none",
                 "Give only one of them.");
   }
-  suspend(context, {*arguments.pid, arguments.to, arguments.keep_buffer});
-  result.location = arguments.to;
+  suspend(context, {*arguments.pid, arguments.path, arguments.keep_buffer});
+  result.location = arguments.path;
   result.text = fmt::format("Suspended process {} to {}: {}\n", *arguments.pid,
-                            printable(arguments.to.value_or("RAM").string()), summarize(context));
+                            printable(arguments.path.value_or("RAM").string()), summarize(context));
 }
 
 }  // namespace
 
 Command suspend_command() {
-  return {"suspend",
-          "Free a job's GPU; the process lives on",
-          "ckpt suspend --pid 4242 --keep-buffer",
-          Command::Kind::kTouches,
-          {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
-           {"--to", &Arguments::to, "Keep the GPU's state in this directory, not in the job's RAM"},
-           {"--keep-buffer", &Arguments::keep_buffer, "Keep the RAM for the next cycle"}},
-          run};
+  return {
+      "suspend",
+      "Free a job's GPU; the process lives on",
+      "ckpt suspend --pid 4242 --keep-buffer",
+      Command::Kind::kTouches,
+      {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
+       {"--to", &Arguments::path, "Keep the GPU's state in this directory, not in the job's RAM"},
+       {"--keep-buffer", &Arguments::keep_buffer, "Keep the RAM for the next cycle"}},
+      run};
 }
 
 }  // namespace ckpt

@@ -10,12 +10,12 @@ namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
   context.monitor().begin_phase("verify", "storage");
-  Snapshot snapshot = context.storage.open(*arguments.snapshot, Storage::Trust::kAnyOwner);
-  context.report.raw_bytes = snapshot.manifest.raw_bytes();
-  context.report.stored_bytes = snapshot.manifest.stored_bytes();
+  const OpenLocation source(context, *arguments.from, arguments.credentials);
+  Snapshot snapshot = source->open(Storage::Trust::kAnyOwner);
+  context.report.note_sizes(snapshot.manifest);
+
   verify_snapshot(context.pipeline, snapshot);
-  result.text = fmt::format("{} is intact: {}\n", printable(arguments.snapshot->string()),
-                            summarize(context));
+  result.text = fmt::format("{} is intact: {}\n", printable(source->name()), summarize(context));
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ Command verify_command() {
           "Check every byte of a snapshot",
           "ckpt verify /nvme/snap",
           Command::Kind::kLooks,
-          {{"SNAPSHOT", &Arguments::snapshot, "The snapshot", Parameter::Need::kRequired}},
+          {{"SNAPSHOT", &Arguments::from, "The snapshot", Parameter::Need::kRequired}},
           run};
 }
 

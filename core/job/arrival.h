@@ -1,0 +1,22 @@
+#pragma once
+
+#include "core/job/context.h"
+#include "core/job/journal.h"
+
+// The target's side of a migration. Its outcome is kept in a small file, the record, so that every
+// later server gives the same answer.
+namespace ckpt {
+
+/// Starts the record of a migration that has not been heard of. False if there is one already.
+bool expect_arrival(const Path& record);
+
+/// Leaves the frozen job of `journal` to await its decision. Throws if it was called off meanwhile.
+void complete_arrival(Journal& journal);
+
+/// The journal of the job that awaits this decision.
+std::optional<Journal> find_arrival(const Path& record);
+
+/// As MigrationTarget::decide.
+Decision decide_arrival(Storage& storage, const Path& record, bool go);
+
+}  // namespace ckpt

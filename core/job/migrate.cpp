@@ -1,0 +1,107 @@
+#include "core/job/migrate.h"
+
+#include <fmt/core.h>
+
+#include "core/base/scope_exit.h"
+#include "core/job/capture.h"
+#include "core/job/pause.h"
+#include "core/job/recover.h"
+#include "core/job/save.h"
+#include "core/pipeline/forwarder.h"
+
+namespace ckpt {
+
+namespace {
+
+class Migration {
+ public:
+  Migration(const Context& context, const MigrateRequest& request)
+      : context_(context),
+        request_(request),
+        arrival_(request.arrival),
+        peer_(context.reach_peer(request.target)) {
+    arrival_.id = random_id();
+    place_ = peer_->place(arriving_snapshot(arrival_.id), request.precopy);
+  }
+
+  void run() {
+    look_at_both_ends();
+    if (request_.precopy) precopy();
+
+    Journal& journal = capture_->begin(arrival_.id);
+    journal.peer = request_.target;
+    journal.remote = place_->name();
+    journal.spool = capture_->require_spool();
+    run_or_roll_back(context_, journal, [&] { move_frozen_copy(journal); });
+
+    context_.monitor().begin_phase("hand_over", "ckpt");
+    if (!conclude_migration(context_, journal, *peer_)) {
+      throw Error(Outcome::kUndone, "the job did not start at " + request_.target.name(),
+                  "See that server's log. The job runs on here.");
+    }
+  }
+
+ private:
+  void look_at_both_ends() {
+    Blockers blockers;
+    capture_.emplace(context_, request_.pid, blockers);
+    blockers.attempt([&] {
+      blockers.add(peer_->check(describe_running_job(context_, capture_->survey()), arrival_));
+      facts_ = check_destination(context_, *place_, false, capture_->expected_bytes(), blockers);
+    });
+    blockers.throw_if_any();
+  }
+
+  // The peer then has most chunks, and the migration sends only the others.
+  void precopy() {
+    ScopeExit discard([&] { call_off_migration(*peer_, arrival_.id); });
+    capture_.reset();
+    save(context_, {request_.pid, *peer_->place(precopy_snapshot(arrival_.id), false)});
+    context_.report.precopy_paused_seconds = std::exchange(context_.report.paused_seconds, {});
+    look_at_both_ends();
+    discard.dismiss();
+  }
+
+  // Ends with COMMIT. Until then the target's copy can never start, so any failure is undone.
+  void move_frozen_copy(Journal& journal) {
+    const std::unique_ptr<SnapshotSink> sink = place_->create(false);
+    const auto spool = context_.storage.create(journal.spool, journal.id, false);
+    Forwarder forwarder(context_.pipeline, *spool, *sink,
+                        compression_for(context_, facts_, capture_->expected_bytes()));
+    ChunkStore spooling(context_.pipeline, *spool, spool_compression(context_, *spool),
+                        forwarder.follower());
+    FrozenJob job(*capture_, *spool, spooling);
+
+    context_.monitor().begin_phase("send", "storage");
+    job.chunks();
+    sink->commit(job.manifest(), forwarder.store().drain());
+    context_.report.note_sizes(job.manifest());
+    context_.report.reused_bytes = forwarder.store().reused_bytes();
+
+    context_.monitor().begin_phase("remote_restore", "peer");
+    peer_->prepare(arrival_);
+    job.stop();
+    throw_if_interrupted();
+    job.report_pause();
+    Journal committed = journal;
+    committed.step = Journal::Step::kCommitted;
+    committed.write();
+    journal = committed;
+  }
+
+  const Context& context_;
+  const MigrateRequest& request_;
+  Arrival arrival_;
+  std::unique_ptr<Peer> peer_;
+  std::unique_ptr<Place> place_;
+  std::optional<Capture> capture_;
+  DestinationFacts facts_;
+};
+
+}  // namespace
+
+void migrate(const Context& context, const MigrateRequest& request) {
+  Migration(context, request).run();
+}
+
+}  // namespace ckpt

@@ -1,0 +1,92 @@
+#include "io/parent_chunks.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
+#include <sys/sendfile.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "core/base/log.h"
+#include "core/base/scope_exit.h"
+#include "io/directory_reader.h"
+#include "io/layout.h"
+
+namespace ckpt {
+
+namespace {
+
+// Past this many chunks, about 2 TB, further parents are left out.
+constexpr std::size_t kEntriesWanted = std::size_t{1} << 20U;
+
+void copy_content(int from, const Path& to) {
+  const UniqueFd copy = open_file(to, O_WRONLY | O_CREAT | O_EXCL);
+  if (::ioctl(copy.get(), FICLONE, from) == 0) return;
+  log::note("the parent's packs can be neither linked nor cloned there, so they are copied");
+  for (ssize_t count = 1; count != 0;) {
+    count = ::sendfile(copy.get(), from, nullptr, kPackBytesMax);
+    if (count < 0 && errno != EINTR) throw os_error("write " + to.string(), errno);
+  }
+}
+
+}  // namespace
+
+ParentChunks::ParentChunks(PackIo& io, const std::vector<Path>& parents) {
+  for (const Path& parent : parents) {
+    if (entries_.size() >= kEntriesWanted) break;
+    try {
+      const Snapshot snapshot = open_directory(io, parent, Storage::Trust::kMustBeOurs);
+      for (const Extent& extent : snapshot.chunks.extents) {
+        if (extent.is_zero()) continue;
+        entries_.push_back({extent.hash, extent.length, extent.record});
+        entries_.back().record.pack += static_cast<std::uint32_t>(packs_.size());
+      }
+      for (const PackInfo& pack : snapshot.manifest.packs) packs_.push_back(parent / pack.name);
+    } catch (const Error& error) {
+      log::note(fmt::format("nothing is reused from {}: {}", parent.string(), error.what()));
+    }
+  }
+  std::stable_sort(entries_.begin(), entries_.end(),
+                   [](const Entry& a, const Entry& b) { return a.hash < b.hash; });
+  entries_.erase(std::unique(entries_.begin(), entries_.end(),
+                             [](const Entry& a, const Entry& b) { return a.hash == b.hash; }),
+                 entries_.end());
+}
+
+std::optional<RecordLocation> ParentChunks::find(Hash hash, std::uint32_t length) const {
+  const auto entry = std::partition_point(entries_.begin(), entries_.end(),
+                                          [&](const Entry& other) { return other.hash < hash; });
+  if (entry == entries_.end() || entry->hash != hash || entry->length != length)
+    return std::nullopt;
+  return entry->record;
+}
+
+std::vector<Hash> ParentChunks::hashes() const {
+  std::vector<Hash> all;
+  all.reserve(entries_.size());
+  for (const Entry& entry : entries_) all.push_back(entry.hash);
+  return all;
+}
+
+PackFile share_pack(const Path& from, const Path& to) {
+  const auto open_ours = [](const Path& path) {
+    UniqueFd fd = open_file(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+    struct stat status {};
+    if (::fstat(fd.get(), &status) != 0 || !S_ISREG(status.st_mode) || !is_ours(status) ||
+        static_cast<std::uint64_t>(status.st_size) > kPackBytesMax) {
+      throw damage(path, "it was replaced");
+    }
+    ::fcntl(fd.get(), F_SETFL, 0);
+    return fd;
+  };
+  ScopeExit discard([&] { ::unlink(to.c_str()); });
+  if (::link(from.c_str(), to.c_str()) != 0) copy_content(open_ours(from).get(), to);
+  PackFile pack = PackIo::adopt(to, open_ours(to));
+  discard.dismiss();
+  return pack;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,38 @@
+#include "core/job/migrate.h"
+
+#include <fmt/core.h>
+
+#include "tools/ckpt/command.h"
+
+namespace ckpt {
+
+namespace {
+
+void run(const Context& context, const Arguments& arguments, Result& result) {
+  if (arguments.to->kind != Location::Kind::kPeer || !arguments.to->name.empty()) {
+    throw Error(Outcome::kUsage, "a job migrates to a node, and not to a snapshot",
+                "Give --to tcp://HOST:PORT.");
+  }
+  migrate(context, {*arguments.pid, arguments.credentials.applied_to(arguments.to->peer),
+                    arrival_of(context, arguments), arguments.precopy});
+  result.text = fmt::format("Moved process {} to {}, where it is process {}: {}\n", *arguments.pid,
+                            *context.report.peer, *context.report.pid, summarize(context));
+}
+
+}  // namespace
+
+Command migrate_command() {
+  return {"migrate",
+          "Move a running job to a node that runs `ckpt serve --allow-restore`",
+          "ckpt migrate --pid 4242 --to tcp://node2:7070 --key-file /etc/ckpt/key",
+          Command::Kind::kTouches,
+          std::vector<Parameter>{
+              {"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
+              {"--to", &Arguments::to, "tcp://HOST:PORT", Parameter::Need::kRequired},
+              {"--precopy", &Arguments::precopy,
+               "Send a first snapshot while the job runs, and pause for what has changed"}} +
+              restore_parameters(),
+          run};
+}
+
+}  // namespace ckpt

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "transport/key.h"
+#include "transport/protocol.h"
+
+namespace ckpt {
+
+/// The connection is of no more use, though a new one might be.
+class LinkError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// How both ends prove who they are: with TLS 1.3 and a shared key, or without one not at all.
+class Security {
+ public:
+  explicit Security(const std::optional<Key>& key);
+  ~Security();
+
+ private:
+  friend class Channel;
+  struct Tls;
+  std::unique_ptr<Tls> tls_;
+};
+
+struct Frame {
+  std::string head;
+  MutableBytes body;  ///< Valid until the channel's next receive().
+};
+
+/// One TCP connection that carries frames. Its calls wait, and throw a LinkError if the other end
+/// has been silent for `patience`. Use it from one thread at a time.
+class Channel {
+ public:
+  /// Called every poll interval during a wait. It may throw to give the channel up.
+  using Tick = std::function<void()>;
+
+  Channel(const Security& security, Duration patience, Tick tick);
+  ~Channel();
+
+  /// These throw an Error if the other end is no ckpt that this one may talk to.
+  void connect(const PeerAddress& address);
+  void accept(UniqueFd socket);
+
+  void set_patience(Duration patience);
+  void send(const std::string& head, Bytes body);
+  /// The body goes to `buffer` if it fits.
+  Frame receive(MutableBytes buffer);
+
+ private:
+  struct Link;
+  std::unique_ptr<Link> link_;
+};
+
+/// A listening socket.
+class Acceptor {
+ public:
+  struct Caller {
+    UniqueFd socket;
+    std::string host;
+  };
+
+  /// An empty host is every address. Refuses one that cannot be had.
+  explicit Acceptor(const PeerAddress& address);
+  ~Acceptor();
+
+  PeerAddress address() const;
+  /// Nothing if nobody calls within `patience`.
+  std::optional<Caller> accept(Duration patience);
+
+ private:
+  struct Socket;
+  std::unique_ptr<Socket> socket_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,160 @@
+#include "transport/client.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/base/log.h"
+
+namespace ckpt {
+
+namespace {
+
+// A working server says so several times a second.
+constexpr Duration kSilenceMax = std::chrono::seconds(10);
+constexpr Duration kSilenceMaxOnce = std::chrono::seconds(3);
+constexpr Duration kPauseMax(500);
+
+}  // namespace
+
+Client::Client(Options options, Monitor& monitor)
+    : options_(std::move(options)),
+      monitor_(monitor),
+      security_(key_in(options_.address.key_file)) {}
+
+Client::~Client() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  lock.unlock();
+  wake_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Client::submit(Call call, Done done) {
+  const std::lock_guard lock(mutex_);
+  ++monitor_.gauges().storage_requests;
+  // A worker waits for the answer to a small question, which should not sit behind the records.
+  const bool is_bulk = call.request.verb == Verb::kPut || call.request.verb == Verb::kGet;
+  queue_.emplace(is_bulk ? queue_.end() : queue_.begin(), std::move(call), std::move(done));
+  if (queue_.size() > idle_ && threads_.size() < options_.connections) {
+    threads_.emplace_back([this] { serve_queue(); });
+  }
+  wake_.notify_one();
+}
+
+Client::Answer Client::call(Call call) {
+  const auto promise = std::make_shared<std::promise<Answer>>();
+  std::future<Answer> future = promise->get_future();
+  WaitNotice notice(
+      fmt::format("{} to answer \"{}\"", options_.address.name(), to_string(call.request.verb)));
+  submit(std::move(call), [promise](Answer answer, const std::exception_ptr& failure) {
+    failure ? promise->set_exception(failure) : promise->set_value(std::move(answer));
+  });
+  while (!is_ready(future, kPollInterval)) notice.tick();
+  return future.get();
+}
+
+void Client::serve_queue() {
+  std::optional<Channel> channel;
+  Resolve current = Resolve::kUsual;
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    ++idle_;
+    wake_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    --idle_;
+    if (queue_.empty()) return;
+    const auto [call, done] = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+
+    Answer answer;
+    std::exception_ptr failure;
+    try {
+      answer = carry(channel, call, current);
+    } catch (...) {
+      channel.reset();
+      failure = std::current_exception();
+    }
+    --monitor_.gauges().storage_requests;
+    done(std::move(answer), failure);
+  }
+}
+
+Client::Answer Client::carry(std::optional<Channel>& channel, const Call& call, Resolve& current) {
+  current = call.resolve;
+  const Channel::Tick tick = [this, &current] {
+    if (current != Resolve::kUsual) return;
+    throw_if_interrupted();
+    const std::lock_guard lock(mutex_);
+    if (lost_) throw Error(*lost_);
+  };
+  const Duration silence = std::clamp(options_.deadline, Duration(1000),
+                                      current == Resolve::kOnce ? kSilenceMaxOnce : kSilenceMax);
+  std::optional<Clock::time_point> broke_at;
+  for (Duration pause(10);; pause = std::min(2 * pause, kPauseMax)) {
+    tick();
+    const bool is_fresh = !channel;
+    try {
+      if (is_fresh) channel.emplace(security_, silence, tick).connect(options_.address);
+      channel->set_patience(silence);
+      has_answered_ = true;
+      return exchange(*channel, call);
+    } catch (const Error& error) {
+      throw_if_interrupted();
+      tick();
+      throw at_peer(error);
+    } catch (const LinkError& error) {
+      channel.reset();
+      // The server closes connections that have been idle.
+      if (!is_fresh) continue;
+      const bool never_reached = current == Resolve::kUsual && !has_answered_;
+      if (!broke_at) broke_at = Clock::now();
+      if (never_reached || current == Resolve::kOnce || was_interrupted() ||
+          Clock::now() - *broke_at >= options_.deadline) {
+        const std::lock_guard lock(mutex_);
+        throw Error(lost_.emplace(
+            never_reached ? Outcome::kRefused : Outcome::kUndone,
+            fmt::format("cannot reach {}: {}", options_.address.name(), error.what()),
+            "Check the network, and that `ckpt serve` runs there. --peer-timeout sets how long a "
+            "broken link is tried again."));
+      }
+      log::note(fmt::format("the link to {} broke; trying again", options_.address.name()));
+      log::detail(error.what());
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+Client::Answer Client::exchange(Channel& channel, const Call& call) {
+  const Clock::time_point start = Clock::now();
+  const std::string head = to_head(call.request);
+  channel.send(head, call.body);
+  monitor_.gauges().sent_bytes += sizeof(FrameHeader) + head.size() + call.body.size();
+  Frame frame;
+  while ((frame = channel.receive(call.into)).head.empty()) {
+  }
+  std::optional<Reply> reply = parse_reply(frame.head);
+  if (!reply) throw LinkError("the server's answer is malformed");
+  if (reply->outcome != 0) {
+    // Whatever it means for a job there, the job here is as it was.
+    const auto outcome = static_cast<Outcome>(reply->outcome);
+    const bool stands = outcome == Outcome::kRefused || outcome == Outcome::kDamaged;
+    throw Error(stands ? outcome : Outcome::kUndone, reply->message, reply->remedy);
+  }
+  for (Blocker& blocker : reply->blockers)
+    blocker.message = options_.address.name() + ": " + blocker.message;
+  const std::size_t moved = call.body.size() + frame.body.size();
+  monitor_.gauges().stored_bytes += moved;
+  monitor_.trace().request(Stage::kStorage, to_string(call.request.verb), start, moved);
+  if (call.into.empty()) return {std::move(*reply), {frame.body.begin(), frame.body.end()}};
+  if (frame.body.size() != call.into.size())
+    throw LinkError("the server's answer has the wrong size");
+  return {std::move(*reply), {}};
+}
+
+Error Client::at_peer(const Error& error) const {
+  return {error.outcome(), fmt::format("{}: {}", options_.address.name(), error.what()),
+          error.remedy()};
+}
+
+}  // namespace ckpt

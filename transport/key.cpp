@@ -1,0 +1,58 @@
+#include "transport/key.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <openssl/rand.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/scope_exit.h"
+
+namespace ckpt {
+
+void generate_key(const Path& path) {
+  Key key{};
+  if (RAND_bytes(key.data(), key.size()) != 1) throw os_error("get random bytes", EIO);
+  const UniqueFd fd = try_open(path, O_WRONLY | O_CREAT | O_EXCL);
+  if (!fd && errno == EEXIST) {
+    throw Error(Outcome::kRefused, path.string() + " exists",
+                "Choose another name, or delete it first.");
+  }
+  if (!fd) throw os_error("create " + path.string(), errno);
+  ScopeExit discard([&] { ::unlink(path.c_str()); });
+  write_all(fd.get(), text_bytes(fmt::format("{:02x}\n", fmt::join(key, ""))), path);
+  sync_file(fd.get(), path);
+  discard.dismiss();
+}
+
+std::optional<Key> key_in(const Path& path) {
+  if (path.empty()) return std::nullopt;
+  const UniqueFd fd = try_open(path, O_RDONLY);
+  if (!fd) throw os_error("read the key " + path.string(), errno).as(Outcome::kRefused);
+  std::string text(4 * kKiB, '\0');
+  text.resize(read_up_to(fd.get(), std::as_writable_bytes(std::span(text)), path));
+  // Editors and shells add white space, a byte order mark, or the zeros of UTF-16.
+  std::erase_if(text, [](char c) {
+    return std::string_view(" \t\r\n\xef\xbb\xbf\xff\xfe\0", 10).find(c) != std::string_view::npos;
+  });
+  Key key{};
+  if (text.size() != 2 * key.size() ||
+      text.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
+    throw Error(Outcome::kRefused, path.string() + " is not a key",
+                "Make one with `ckpt keygen FILE`, and copy it to both nodes.");
+  }
+  for (std::size_t i = 0; i < key.size(); ++i) {
+    key[i] = static_cast<unsigned char>(leading_number(text.substr(2 * i, 2), 16).value_or(0));
+  }
+  struct stat status {};
+  if (::fstat(fd.get(), &status) == 0 && S_ISREG(status.st_mode) && (status.st_mode & 077U) != 0) {
+    log::note(fmt::format("other users can get at the key; run `chmod 600 '{}'`", path.string()));
+  }
+  return key;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,153 @@
+#include "transport/protocol.h"
+
+#include <algorithm>
+
+#include "core/format/json_fields.h"
+
+namespace ckpt {
+
+static auto names(Verb /*verb*/) {
+  return std::array{"examine", "begin", "known",     "reuse", "put",   "put-index", "commit",
+                    "discard", "open",  "get-index", "get",   "check", "prepare",   "decide"};
+}
+static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
+
+template <typename Visit>
+void fields(RecordLocation& location, Visit visit) {
+  visit("pack", location.pack);
+  visit("bytes", location.bytes);
+  visit("offset", location.offset);
+}
+
+template <typename Visit>
+void fields(Blocker& blocker, Visit visit) {
+  visit("message", blocker.message);
+  visit("remedy", blocker.remedy);
+}
+
+template <typename Visit>
+void fields(Decision& decision, Visit visit) {
+  visit("state", decision.state);
+  visit("pid", decision.pid);
+}
+
+template <typename Visit>
+void fields(Arrival& arrival, Visit visit) {
+  visit("id", arrival.id);
+  visit("clone", Optional(arrival.clone));
+  visit("netns", Optional(arrival.network));
+  visit("pidfile", Optional(arrival.pid_file));
+  visit("stdout", Optional(arrival.standard_output));
+  visit("stderr", Optional(arrival.standard_error));
+  visit("gpus", Optional(arrival.gpus));
+  visit("wait_gpu_ms", Optional(arrival.wait_for_gpu_ms));
+}
+
+template <typename Visit>
+void fields(Request& request, Visit visit) {
+  visit("verb", request.verb);
+  visit("name", Optional(request.name));
+  visit("id", Optional(request.id));
+  visit("replace", Optional(request.replace));
+  visit("unchecked", Optional(request.unchecked));
+  visit("go", Optional(request.go));
+  visit("offset", Optional(request.offset));
+  visit("hash", Optional(request.hash));
+  visit("length", Optional(request.length));
+  visit("location", Optional(request.location));
+  visit("arrival", Optional(request.arrival));
+}
+
+template <typename Visit>
+void fields(Reply& reply, Visit visit) {
+  visit("outcome", reply.outcome);
+  visit("message", Optional(reply.message));
+  visit("remedy", Optional(reply.remedy));
+  visit("blockers", Optional(reply.blockers));
+  visit("bytes", Optional(reply.bytes));
+  visit("in_memory", Optional(reply.in_memory));
+  visit("location", Optional(reply.location));
+  visit("decision", Optional(reply.decision));
+}
+
+namespace {
+
+std::uint64_t header_check(const FrameHeader& header) {
+  return hash_of(bytes_of(header).first(offsetof(FrameHeader, header_check))).low;
+}
+
+// Without the fields that have their default.
+template <typename Message>
+std::string head_of(const Message& message, const char* required) {
+  static const Json kDefaults = to_json_value(Message());
+  Json json = to_json_value(message);
+  for (const auto& [name, value] : kDefaults.items()) {
+    if (name != required && json[name] == value) json.erase(name);
+  }
+  return json.dump();
+}
+
+template <typename Message>
+std::optional<Message> parse_head(std::string_view head) {
+  if (!has_modest_shape(head)) return std::nullopt;
+  try {
+    Message message;
+    from_json_value(Json::parse(head), message);
+    return message;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+std::uint64_t content_check(Bytes head, Bytes body) {
+  return hash_of(head).low ^ hash_of(body).high;
+}
+
+FrameHeader make_frame_header(Bytes head, Bytes body, bool encrypted) {
+  FrameHeader header{.head_bytes = static_cast<std::uint32_t>(head.size()),
+                     .body_bytes = body.size(),
+                     .content_check = encrypted ? 0 : content_check(head, body)};
+  header.header_check = header_check(header);
+  return header;
+}
+
+bool is_valid(const FrameHeader& header) {
+  return header.magic == FrameHeader::kMagic && header.header_check == header_check(header) &&
+         header.head_bytes <= kHeadBytesMax && header.body_bytes <= kBodyBytesMax;
+}
+
+std::string_view to_string(Verb verb) { return names(verb).at(static_cast<std::size_t>(verb)); }
+
+std::string to_head(const Request& request) { return head_of(request, "verb"); }
+std::string to_head(const Reply& reply) { return head_of(reply, "outcome"); }
+std::optional<Request> parse_request(std::string_view head) { return parse_head<Request>(head); }
+std::optional<Reply> parse_reply(std::string_view head) { return parse_head<Reply>(head); }
+
+bool is_snapshot_name(std::string_view name) {
+  return !name.empty() && name.size() <= 255 && name[0] != '.' &&
+         name.find('/') == std::string_view::npos && printable(name) == name;
+}
+
+bool is_id(std::string_view id) {
+  return id.size() == 16 && id.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+std::optional<PeerAddress> parse_host_and_port(std::string_view text) {
+  const std::size_t colon = text.rfind(':');
+  if (colon == std::string_view::npos) return std::nullopt;
+  std::string_view host = text.substr(0, colon);
+  const std::string_view digits = text.substr(colon + 1);
+  const std::uint64_t port = leading_number(digits).value_or(~0ULL);
+  if (host.starts_with('[') && host.ends_with(']')) {
+    host = host.substr(1, host.size() - 2);
+  } else if (host.find(':') != std::string_view::npos) {
+    return std::nullopt;
+  }
+  if (digits.find_first_not_of("0123456789") != std::string_view::npos || port > 65535)
+    return std::nullopt;
+  return PeerAddress{std::string(host), static_cast<std::uint16_t>(port)};
+}
+
+}  // namespace ckpt

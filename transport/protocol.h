@@ -1,0 +1,98 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/job/peer.h"
+
+// What two peers say to each other. See docs/protocol.md.
+namespace ckpt {
+
+inline constexpr std::uint16_t kProtocolVersion = 1;
+inline constexpr std::size_t kHeadBytesMax = kMiB;
+inline constexpr std::size_t kBodyBytesMax = kManifestBytesMax;
+/// Lists and indexes travel in parts of this size.
+inline constexpr std::size_t kPartBytes = 2 * kMiB;
+
+/// The first bytes in each direction, before any TLS.
+struct Greeting {
+  std::array<char, 4> magic = {'c', 'k', 'p', 't'};
+  std::uint16_t version = kProtocolVersion;
+  std::uint16_t encrypted = 1;
+};
+
+/// A frame is this, a head of JSON, and a body.
+struct FrameHeader {
+  static constexpr std::uint32_t kMagic = 0x31464b43;  // "CKF1"
+
+  std::uint32_t magic = kMagic;
+  std::uint32_t head_bytes = 0;  ///< 0 in a frame that only says that the server is still at work.
+  std::uint64_t body_bytes = 0;
+  std::uint64_t content_check = 0;  ///< 0 under TLS, which has its own.
+  std::uint64_t header_check = 0;
+};
+static_assert(sizeof(Greeting) == 8 && sizeof(FrameHeader) == 32);
+
+FrameHeader make_frame_header(Bytes head, Bytes body, bool encrypted);
+/// Whether it is intact and within the limits.
+bool is_valid(const FrameHeader& header);
+std::uint64_t content_check(Bytes head, Bytes body);
+
+enum class Verb {
+  kExamine,
+  kBegin,
+  kKnown,
+  kReuse,
+  kPut,
+  kPutIndex,
+  kCommit,
+  kDiscard,
+  kOpen,
+  kGetIndex,
+  kGet,
+  kCheck,
+  kPrepare,
+  kDecide
+};
+std::string_view to_string(Verb verb);
+
+/// Each verb uses only some of the fields, and so does its reply.
+struct Request {
+  Verb verb = Verb::kExamine;
+  std::string name;
+  std::string id;
+  bool replace = false;
+  bool unchecked = false;
+  bool go = false;
+  std::uint64_t offset = 0;
+  Hash hash;
+  std::uint32_t length = 0;
+  RecordLocation location;
+  Arrival arrival;
+};
+
+struct Reply {
+  std::uint32_t outcome = 0;  ///< 0, or an Outcome with its message and remedy.
+  std::string message;
+  std::string remedy;
+  std::vector<Blocker> blockers;
+  std::uint64_t bytes = 0;
+  bool in_memory = false;
+  RecordLocation location;
+  Decision decision;
+};
+
+std::string to_head(const Request& request);
+std::string to_head(const Reply& reply);
+/// Nothing for a head that is malformed, or has a verb that this release lacks.
+std::optional<Request> parse_request(std::string_view head);
+std::optional<Reply> parse_reply(std::string_view head);
+
+/// Whether `name` can be a snapshot's in a server's directory, and so cannot lead out of it.
+bool is_snapshot_name(std::string_view name);
+bool is_id(std::string_view id);
+
+/// "HOST:PORT", with an IPv6 address in brackets.
+std::optional<PeerAddress> parse_host_and_port(std::string_view text);
+
+}  // namespace ckpt

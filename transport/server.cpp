@@ -1,0 +1,125 @@
+#include "transport/server.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/base/log.h"
+#include "core/base/scope_exit.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr unsigned kTrustedMax = 256;
+constexpr unsigned kStrangersMax = 256;
+constexpr Duration kHandshakeTime = std::chrono::seconds(5);
+constexpr Duration kIdleTime = std::chrono::seconds(60);
+// Longer than a client's pause before it sends, or its usual deadline.
+constexpr Duration kUploadIdleTime = std::chrono::minutes(10);
+constexpr Duration kSignOfLifeInterval(250);
+
+}  // namespace
+
+Server::Server(const PeerAddress& address, Service& service)
+    : security_(key_in(address.key_file)), acceptor_(address), service_(service) {}
+
+Server::~Server() {
+  for (Connection& connection : connections_) connection.is_unwanted = true;
+}
+
+void Server::run(const std::function<void()>& chores) {
+  Clock::time_point next_chores = Clock::now();
+  while (!was_interrupted()) {
+    std::optional<Acceptor::Caller> caller = acceptor_.accept(10 * kPollInterval);
+    connections_.remove_if(
+        [](const Connection& connection) { return is_ready(connection.thread); });
+    if (Clock::now() >= next_chores) {
+      service_.expire_uploads(kUploadIdleTime);
+      chores();
+      next_chores = Clock::now() + std::chrono::seconds(1);
+    }
+    if (!caller) continue;
+    make_room();
+    Connection& connection = connections_.emplace_back();
+    connection.host = caller->host;
+    try {
+      connection.thread = std::async(std::launch::async, &Server::serve, this, std::ref(connection),
+                                     std::move(caller->socket));
+    } catch (const std::system_error& error) {
+      connections_.pop_back();
+      log::event(fmt::format("{} turned away: {}", caller->host, error.what()));
+    }
+  }
+}
+
+// Strangers have a share of their own, and the host with the most of them pays for the next.
+void Server::make_room() {
+  const auto is_stranger = [](const Connection& connection) {
+    return !connection.is_trusted && !connection.is_unwanted;
+  };
+  std::map<std::string, unsigned> strangers;
+  unsigned total = 0;
+  for (const Connection& connection : connections_) {
+    strangers[connection.host] += is_stranger(connection) ? 1 : 0;
+    total += is_stranger(connection) ? 1 : 0;
+  }
+  if (total < kStrangersMax) return;
+  const auto busiest =
+      std::max_element(strangers.begin(), strangers.end(),
+                       [](const auto& a, const auto& b) { return a.second < b.second; });
+  for (Connection& connection : connections_) {
+    if (connection.host != busiest->first || !is_stranger(connection)) continue;
+    connection.is_unwanted = true;
+    return;
+  }
+}
+
+void Server::serve(Connection& connection, UniqueFd socket) {
+  try {
+    Channel channel(security_, kHandshakeTime, [&] {
+      // A limit on the whole handshake, or a byte now and then would keep it open.
+      const bool is_late =
+          !connection.is_trusted && Clock::now() - connection.start > kHandshakeTime;
+      if (is_late || connection.is_unwanted) throw LinkError("it took too long to say who it is");
+    });
+    channel.accept(std::move(socket));
+    connection.is_trusted = true;
+    const ScopeExit leave([&] { --trusted_; });
+    if (++trusted_ > kTrustedMax)
+      return log::event(connection.host + " turned away: too many connections");
+    channel.set_patience(kIdleTime);
+    converse(channel, connection.host);
+  } catch (const std::exception& error) {
+    if (connection.is_trusted)
+      return log::detail(fmt::format("{} left: {}", connection.host, error.what()));
+    log::event(fmt::format("{} turned away: {}", connection.host, error.what()));
+  }
+}
+
+void Server::converse(Channel& channel, const std::string& host) {
+  const Mapping buffer = Mapping::anonymous(kRecordBytesMax);
+  Service::Session session{host, buffer.bytes()};
+  // Requests run beside this thread, which meanwhile tells the client that they do.
+  WorkerPool worker(1);
+  while (!was_interrupted()) {
+    const Frame frame = channel.receive(session.buffer);
+    const std::optional<Request> request = parse_request(frame.head);
+    if (!request) {
+      channel.send(
+          to_head(Reply{static_cast<std::uint32_t>(Outcome::kRefused),
+                        "the server does not understand the request", "Upgrade ckpt there."}),
+          {});
+      continue;
+    }
+    const auto task = std::make_shared<std::packaged_task<Service::Response()>>(
+        [&] { return service_.handle(session, *request, frame.body); });
+    const std::shared_future<Service::Response> response = task->get_future();
+    worker.post([task] { (*task)(); });
+    const ScopeExit settle([&] { response.wait(); });
+    while (!is_ready(response, kSignOfLifeInterval)) channel.send("", {});
+    channel.send(to_head(response.get().reply), response.get().body);
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <list>
+
+#include "transport/channel.h"
+#include "transport/service.h"
+
+namespace ckpt {
+
+/// Takes connections, and serves each on a thread of its own.
+class Server {
+ public:
+  /// Starts to listen. `service` must outlive it.
+  Server(const PeerAddress& address, Service& service);
+  /// Closes every connection, once the request that it is in has been carried out.
+  ~Server();
+
+  PeerAddress address() const { return acceptor_.address(); }
+  /// Serves until an interruption, and calls `chores` about once a second.
+  void run(const std::function<void()>& chores);
+
+ private:
+  struct Connection {
+    std::string host;
+    Clock::time_point start = Clock::now();
+    std::atomic<bool> is_trusted = false;
+    std::atomic<bool> is_unwanted = false;
+    std::future<void> thread;
+  };
+
+  void make_room();
+  void serve(Connection& connection, UniqueFd socket);
+  void converse(Channel& channel, const std::string& host);
+
+  const Security security_;
+  Acceptor acceptor_;
+  Service& service_;
+  std::atomic<unsigned> trusted_ = 0;
+  std::list<Connection> connections_;
+};
+
+}  // namespace ckpt

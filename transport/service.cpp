@@ -1,0 +1,362 @@
+#include "transport/service.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/file.h>
+
+#include <algorithm>
+
+#include "core/base/log.h"
+#include "core/base/scope_exit.h"
+#include "core/format/index.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr std::size_t kUploadsMax = 64;
+constexpr std::size_t kBlockersMax = 100;
+
+Error bad_request(const std::string& problem) {
+  return {Outcome::kRefused, "the request is malformed: " + problem,
+          "Use the same release of ckpt at both ends."};
+}
+
+Error lost_upload() {
+  return {Outcome::kUndone,
+          "the server no longer has this upload: it was restarted, or waited too long",
+          "Run the command again."};
+}
+
+const std::string& checked_id(const std::string& id) {
+  if (!is_id(id)) throw bad_request("an ID is not 16 hex digits");
+  return id;
+}
+
+Bytes part_of(Bytes whole, std::uint64_t offset) {
+  if (offset > whole.size()) throw bad_request("a part is out of range");
+  return whole.subspan(offset, std::min(kPartBytes, whole.size() - offset));
+}
+
+Bytes keep(Service::Session& session, const std::string& text) {
+  const Bytes bytes = text_bytes(text);
+  session.body.assign(bytes.begin(), bytes.end());
+  return session.body;
+}
+
+Manifest manifest_in(Bytes body) {
+  return parse_manifest({reinterpret_cast<const char*>(body.data()), body.size()},
+                        "the manifest that was sent");
+}
+
+bool is_for_a_part(Verb verb) {
+  return verb == Verb::kKnown || verb == Verb::kReuse || verb == Verb::kPut ||
+         verb == Verb::kPutIndex || verb == Verb::kGetIndex || verb == Verb::kGet;
+}
+
+RecordLocation write_now(RecordSink& sink, Bytes record) {
+  RecordLocation location;
+  TaskGroup request;
+  request.start();
+  sink.write(record, [&](RecordLocation written, const std::exception_ptr& failure) {
+    location = written;
+    request.finish(failure);
+  });
+  request.wait();
+  request.throw_if_failed();
+  return location;
+}
+
+}  // namespace
+
+struct Service::Upload {
+  std::atomic<Clock::time_point> last_used = Clock::now();
+  std::shared_mutex mutex;  // shared by what may happen in parallel
+  std::unique_ptr<SnapshotWriter> writer;
+  std::vector<std::uint64_t> known;
+  std::vector<std::byte> index;
+};
+
+Service::Service(Storage& storage, Path directory, MigrationTarget* target)
+    : storage_(storage),
+      directory_(std::move(directory)),
+      notes_(server_state_in(directory_) / "uploads"),
+      target_(target) {
+  make_private_directory(directory_);
+  make_private_directory(notes_.parent_path());
+  make_private_directory(notes_);
+  lock_ = open_file(notes_.parent_path() / "lock", O_RDWR | O_CREAT | O_NOFOLLOW);
+  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw Error(Outcome::kRefused, "another server is using " + directory_.string(),
+                "Give each its own --dir.");
+  }
+  for (const std::string& id : list_directory(notes_)) discard(id);
+}
+
+Service::~Service() { expire_uploads(Duration(0)); }
+
+Service::Response Service::handle(Session& session, const Request& request, Bytes body) noexcept {
+  const Clock::time_point start = Clock::now();
+  Response response;
+  try {
+    response = dispatch(session, request, body);
+  } catch (...) {
+    const Error error = current_error();
+    response = {{static_cast<std::uint32_t>(error.outcome()), error.what(), error.remedy()}, {}};
+  }
+  Reply& reply = response.reply;
+  reply.blockers.resize(std::min(reply.blockers.size(), kBlockersMax));
+  if (is_for_a_part(request.verb) && reply.outcome == 0) return response;
+
+  std::string result = reply.outcome != 0       ? reply.message
+                       : reply.blockers.empty() ? "ok"
+                                                : reply.blockers[0].message;
+  if (request.verb == Verb::kDecide && reply.outcome == 0) {
+    result = reply.decision.state == Decision::State::kRunning
+                 ? fmt::format("runs as process {}", reply.decision.pid)
+             : reply.decision.state == Decision::State::kAborted ? "aborted"
+                                                                 : "unknown";
+  }
+  const std::string& subject = !request.name.empty() ? request.name
+                               : !request.id.empty() ? request.id
+                                                     : request.arrival.id;
+  log::event(fmt::format("{} {} {}: {} ({:.3f} s)", session.client, to_string(request.verb),
+                         subject, result, seconds_since(start)));
+  return response;
+}
+
+Service::Response Service::dispatch(Session& session, const Request& request, Bytes body) {
+  switch (request.verb) {
+    case Verb::kExamine: {
+      const DestinationFacts facts = storage_.examine(location_of(request.name), request.replace);
+      return {
+          {.blockers = facts.blockers, .bytes = facts.free_bytes, .in_memory = facts.in_memory}};
+    }
+    case Verb::kBegin:
+      return {begin(request)};
+    case Verb::kKnown:
+    case Verb::kReuse:
+    case Verb::kPut:
+    case Verb::kPutIndex:
+      return add_to_upload(session, request, body);
+    case Verb::kCommit:
+      return {{}, keep(session, commit(request, body))};
+    case Verb::kDiscard:
+      discard(checked_id(request.id));
+      return {};
+    case Verb::kOpen:
+      return {{}, keep(session, serialize_manifest(open(session, request).manifest))};
+    case Verb::kGetIndex:
+      if (hash_of(session.body) != request.hash) {
+        session.body = serialize_index(open(session, request).chunks.extents);
+      }
+      return {{}, part_of(session.body, request.offset)};
+    case Verb::kGet:
+      return {{}, read(session, request)};
+    case Verb::kCheck:
+      return {{.blockers = target().check(manifest_in(body), request.arrival)}};
+    case Verb::kPrepare:
+      checked_id(request.arrival.id);
+      target().prepare(request.arrival);
+      return {};
+    case Verb::kDecide:
+      return {{.decision = target().decide(checked_id(request.id), request.go)}};
+  }
+  throw bad_request("its verb is unknown");
+}
+
+Path Service::location_of(const std::string& name) const {
+  std::error_code missing;
+  if (!is_snapshot_name(name) || std::filesystem::is_symlink(directory_ / name, missing)) {
+    throw Error(Outcome::kRefused, fmt::format("\"{}\" cannot be a snapshot's name", name),
+                "Use one that has no slash, does not start with a dot, and is no link.");
+  }
+  return directory_ / name;
+}
+
+MigrationTarget& Service::target() const {
+  if (target_ != nullptr) return *target_;
+  throw Error(Outcome::kRefused, "this server takes no migrations",
+              "Start it with --allow-restore.");
+}
+
+// The snapshot that is being replaced first, and then the newest.
+std::vector<Path> Service::possible_parents(const Path& location) const {
+  std::vector<std::pair<std::filesystem::file_time_type, Path>> found;
+  for (const std::string& name : list_directory(directory_)) {
+    const Path path = directory_ / name;
+    std::error_code error;
+    if (!is_snapshot_name(name) ||
+        !std::filesystem::is_directory(std::filesystem::symlink_status(path, error)))
+      continue;
+    const auto time = std::filesystem::last_write_time(path, error);
+    found.emplace_back(path == location ? decltype(time)::max() : time, path);
+  }
+  std::sort(found.rbegin(), found.rend());
+  std::vector<Path> parents;
+  parents.reserve(found.size());
+  for (auto& [time, path] : found) parents.push_back(std::move(path));
+  return parents;
+}
+
+Reply Service::begin(const Request& request) {
+  const Path location = location_of(request.name);
+  std::unique_lock lock(mutex_);
+  if (uploads_.size() >= kUploadsMax && !uploads_.contains(request.id)) {
+    throw Error(Outcome::kRefused, "the server is busy with too many uploads", "Try again later.");
+  }
+  std::shared_ptr<Upload>& entry = uploads_[checked_id(request.id)];
+  if (!entry) entry = std::make_shared<Upload>();
+  const std::shared_ptr<Upload> upload = entry;
+  lock.unlock();
+
+  try {
+    const std::unique_lock exclusive(upload->mutex);
+    if (!upload->writer) {
+      if (auto facts = storage_.examine(location, request.replace); !facts.blockers.empty()) {
+        throw Error(std::move(facts.blockers));
+      }
+      replace_text(notes_ / request.id, request.name);
+
+      upload->writer = storage_.create(location, request.id, request.replace);
+      for (const Hash hash :
+           upload->writer->share_with(possible_parents(location), !request.unchecked)) {
+        upload->known.push_back(hash.low);
+      }
+    }
+    return {.bytes = std::span(upload->known).size_bytes()};
+  } catch (...) {
+    discard(request.id);
+    throw;
+  }
+}
+
+std::shared_ptr<Service::Upload> Service::find_upload(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = uploads_.find(id);
+  if (entry == uploads_.end()) return std::make_shared<Upload>();
+  entry->second->last_used = Clock::now();
+  return entry->second;
+}
+
+Service::Response Service::add_to_upload(Session& session, const Request& request, Bytes body) {
+  const std::shared_ptr<Upload> upload = find_upload(request.id);
+  if (request.verb == Verb::kPutIndex) {
+    const std::unique_lock exclusive(upload->mutex);
+    if (request.offset > upload->index.size() || request.offset + body.size() > kIndexBytesMax) {
+      throw upload->writer ? bad_request("the index is out of order or too big") : lost_upload();
+    }
+    upload->index.resize(std::max(upload->index.size(), request.offset + body.size()));
+    std::copy(body.begin(), body.end(),
+              upload->index.begin() + static_cast<std::ptrdiff_t>(request.offset));
+    return {};
+  }
+  const std::shared_lock shared(upload->mutex);
+  if (!upload->writer) throw lost_upload();
+  if (request.verb == Verb::kKnown) {
+    const Bytes part = part_of(std::as_bytes(std::span(upload->known)), request.offset);
+    session.body.assign(part.begin(), part.end());
+    return {{}, session.body};
+  }
+  if (request.verb == Verb::kReuse) {
+    return {{.location =
+                 upload->writer->reuse(request.hash, request.length).value_or(RecordLocation())}};
+  }
+  const std::optional<RecordHeader> header = parse_record_header(body);
+  if (!header || !holds_content(body, header->hash, header->length))
+    throw bad_request("a record fails its check");
+  return {{.location = write_now(*upload->writer, body)}};
+}
+
+std::string Service::commit(const Request& request, Bytes body) {
+  Manifest manifest = manifest_in(body);
+  const std::shared_ptr<Upload> upload = find_upload(checked_id(request.id));
+  std::unique_lock exclusive(upload->mutex);
+  if (upload->writer) {
+    const ScopeExit tidy([&] {
+      upload->writer.reset();
+      exclusive.unlock();
+      discard(request.id);
+    });
+    manifest.packs = upload->writer->packs();
+    upload->writer->commit(manifest,
+                           parse_index(upload->index, manifest, "the index that was sent"));
+    return serialize_manifest(manifest);
+  }
+  // The answer to an earlier try may have been lost.
+  try {
+    manifest = storage_.open(location_of(request.name), Storage::Trust::kMustBeOurs).manifest;
+  } catch (const Error&) {
+    throw lost_upload();
+  }
+  if (!manifest.index.name.starts_with(request.id)) throw lost_upload();
+  sync_directory(directory_ / request.name);
+  sync_directory(directory_);
+  return serialize_manifest(manifest);
+}
+
+void Service::discard(const std::string& id) {
+  const std::shared_ptr<Upload> upload = find_upload(id);
+  const std::unique_lock exclusive(upload->mutex);
+  upload->writer.reset();
+  const std::string name = read_text(notes_ / id).value_or("");
+  if (is_snapshot_name(name)) storage_.clean_up(directory_ / name, id);
+  remove_tree(notes_ / id);
+  const std::lock_guard lock(mutex_);
+  uploads_.erase(id);
+}
+
+void Service::expire_uploads(Duration idle) {
+  std::vector<std::string> expired;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [id, upload] : uploads_) {
+      // One that a request has in hand is not idle, however long that takes.
+      if (upload.use_count() > 1) upload->last_used = Clock::now();
+      if (upload.use_count() == 1 && Clock::now() - upload->last_used.load() >= idle)
+        expired.push_back(id);
+    }
+    std::erase_if(open_snapshots_, [](const auto& entry) { return entry.second.expired(); });
+  }
+  for (const std::string& id : expired) {
+    discard(id);
+    log::event("discarded the unfinished upload " + id);
+  }
+}
+
+// Held open, a snapshot stays readable even if it is replaced or deleted.
+Snapshot& Service::open(Session& session, const Request& request) {
+  const bool any = request.verb == Verb::kOpen;
+  if (!any) {
+    const std::lock_guard lock(mutex_);
+    const auto entry = open_snapshots_.find({request.name, request.hash});
+    session.snapshot = entry != open_snapshots_.end() ? entry->second.lock() : nullptr;
+    if (session.snapshot) return *session.snapshot;
+  }
+  session.snapshot = std::make_shared<Snapshot>(
+      storage_.open(location_of(request.name), Storage::Trust::kMustBeOurs));
+  const Hash hash = session.snapshot->manifest.index_hash;
+  if (!any && hash != request.hash) {
+    throw Error(Outcome::kUndone, request.name + " was replaced while it was being read",
+                "Run the command again.");
+  }
+  const std::lock_guard lock(mutex_);
+  std::weak_ptr<Snapshot>& entry = open_snapshots_[{request.name, hash}];
+  if (const std::shared_ptr<Snapshot> same = entry.lock();
+      same && same->manifest == session.snapshot->manifest) {
+    session.snapshot = same;
+  }
+  entry = session.snapshot;
+  return *session.snapshot;
+}
+
+Bytes Service::read(Session& session, const Request& request) {
+  Snapshot& snapshot = open(session, request);
+  if (!lies_in_pack(request.location, snapshot.manifest))
+    throw bad_request("a range is outside its pack");
+  const MutableBytes into = session.buffer.first(request.location.bytes);
+  read_now(*snapshot.chunks.records, request.location, into);
+  return into;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <shared_mutex>
+
+#include "transport/protocol.h"
+
+namespace ckpt {
+
+/// Carries out requests on the snapshots in one directory, whatever connection they come by. Any
+/// thread may use it.
+class Service {
+ public:
+  /// What one connection keeps between its requests.
+  struct Session {
+    std::string client;
+    /// kRecordBytesMax and page-aligned. A request's body may be in it, and so may the response's.
+    MutableBytes buffer;
+    std::shared_ptr<Snapshot> snapshot;
+    std::vector<std::byte> body;
+  };
+
+  struct Response {
+    Reply reply;
+    Bytes body;  ///< Valid until the session's next request.
+  };
+
+  /// Clears away the uploads that an earlier server left. Without `target` it refuses migrations.
+  Service(Storage& storage, Path directory, MigrationTarget* target);
+  /// Discards the uploads under way.
+  ~Service();
+
+  /// A failure is a response too. Logs each request other than those for a snapshot's parts.
+  Response handle(Session& session, const Request& request, Bytes body) noexcept;
+  /// Discards the uploads that nobody has touched for that long.
+  void expire_uploads(Duration idle);
+
+ private:
+  struct Upload;
+
+  Response dispatch(Session& session, const Request& request, Bytes body);
+  Path location_of(const std::string& name) const;
+  MigrationTarget& target() const;
+
+  Reply begin(const Request& request);
+  std::vector<Path> possible_parents(const Path& location) const;
+  /// One without a writer if there is none.
+  std::shared_ptr<Upload> find_upload(const std::string& id);
+  Response add_to_upload(Session& session, const Request& request, Bytes body);
+  std::string commit(const Request& request, Bytes body);
+  void discard(const std::string& id);
+
+  Snapshot& open(Session& session, const Request& request);
+  Bytes read(Session& session, const Request& request);
+
+  Storage& storage_;
+  const Path directory_;
+  const Path notes_;  // a file per upload, which names its snapshot
+  UniqueFd lock_;
+  MigrationTarget* const target_;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<Upload>> uploads_;
+  std::map<std::pair<std::string, Hash>, std::weak_ptr<Snapshot>> open_snapshots_;
+};
+
+/// Where in its directory a server keeps what is not a snapshot.
+inline Path server_state_in(const Path& directory) { return directory / ".ckpt-serve"; }
+
+}  // namespace ckpt
