@@ -15,6 +15,7 @@
 #include <asio/ssl/stream.hpp>
 #include <asio/write.hpp>
 
+#include "core/base/log.h"
 #include "core/base/scope_exit.h"
 
 namespace ckpt {
@@ -89,8 +90,6 @@ Security::Security(const std::optional<Key>& key) {
   SSL_CTX_set_psk_client_callback(context, offer_key);
   SSL_CTX_set_psk_server_callback(context, find_key);
   SSL_CTX_set_num_tickets(context, 0);
-  // No certificate is trusted, so only the key can complete a handshake.
-  SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
 }
 
 Security::~Security() = default;
@@ -171,12 +170,16 @@ struct Channel::Link {
     check_greeting(theirs, ours);
     if (tls == nullptr) return;
 
-    stream.emplace(socket, *tls).async_handshake(role, Completion{this});
+    stream.emplace(socket, *tls);
+    // No certificate is trusted and none is offered, so only the key can complete a handshake.
+    if (role == asio::ssl::stream_base::client) stream->set_verify_mode(asio::ssl::verify_peer);
+    stream->async_handshake(role, Completion{this});
     const std::error_code error = finish();
     if (error && error.category() != asio::error::get_ssl_category())
       throw LinkError(error.message());
     // OpenSSL counts a handshake on a shared key as a resumed session.
     if (error || SSL_session_reused(stream->native_handle()) != 1) {
+      log::detail("TLS: " + error.message());
       throw mismatch("the other end has another key", "Give both ends copies of one --key-file.");
     }
   }

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import Job, descendants, process_state, wait_until
+from network import Server
 
 SOURCE = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release")).absolute()
@@ -97,7 +99,7 @@ class Rig(contextlib.ExitStack):
         outcome = self.restore("--stdout", log, "--stderr", log, *arguments, **options)
         return self.adopt(outcome["pid"], log, processes or len(job.pids))
 
-    def spawn(self, *arguments, env=None, fault=None, prefix=(), **popen):
+    def environment(self, env, fault):
         """See tests/support/faults.cpp for `fault`."""
         environment = self.env | (env or {})
         if fault is not None:
@@ -105,11 +107,27 @@ class Rig(contextlib.ExitStack):
             for stale in self.root.glob("faults.log*"):
                 stale.unlink()
             environment |= {"LD_PRELOAD": BUILD / "lib/libfaults.so", "FAULT_LOG": log} | fault
+        return {name: str(value) for name, value in environment.items()}
+
+    def serve(self, *arguments, host="127.0.0.1", directory=None, prefix=(), env=None, fault=None):
+        """A server as on another node, with its own journals. From now on commands have its key."""
+        if "CKPT_KEY_FILE" not in self.env:
+            self.ckpt("keygen", self.path("key"))
+            self.env["CKPT_KEY_FILE"] = self.path("key")
+        node = Path(tempfile.mkdtemp(dir=self.root, prefix="node-"))
+        env = self.environment({"CKPT_STATE_DIR": node / "state"} | (env or {}), fault)
+        command = [*prefix, CKPT, "serve", *arguments]
+        server = Server(command, directory or node / "store", node / "log", host, env=env)
+        server.env = env
+        self.callback(server.stop, signal.SIGKILL)
+        return server
+
+    def spawn(self, *arguments, env=None, fault=None, prefix=(), **popen):
         spool = [] if "--spool" in arguments else ["--spool", self.spool]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             [str(word) for word in (*prefix, CKPT, *arguments, *spool)],
-            env={name: str(value) for name, value in environment.items()},
+            env=self.environment(env, fault),
             text=True,
             errors="replace",
             **pipes | popen,

@@ -95,9 +95,8 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
     return text.empty() ? std::nullopt : std::optional(std::filesystem::absolute(text));
   };
   add_parsed(app, "--key-file", credentials.key_file, absolute, "a path",
-             "The key that both nodes have")
-      ->type_name("PATH")
-      ->envname("CKPT_KEY_FILE");
+             "The key that both nodes have (default: $CKPT_KEY_FILE)")
+      ->type_name("PATH");
   app.add_flag("--insecure", credentials.insecure,
                "Talk to other nodes in plain text, with no key");
   add_parsed(app, "--peer-timeout", invocation.peer_timeout, parse_duration, duration,
@@ -110,9 +109,9 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
                  "A shell command to run last, after a failure too")
       ->type_name("COMMAND");
   const auto as_given = [](const std::string& text) { return std::optional<Path>(text); };
-  add_parsed(app, "--criu", settings.criu, as_given, "", "The CRIU program, 4.0 or newer")
-      ->type_name("PATH")
-      ->envname("CKPT_CRIU");
+  add_parsed(app, "--criu", settings.criu, as_given, "",
+             "The CRIU program (default: $CKPT_CRIU, or the one installed with ckpt)")
+      ->type_name("PATH");
 }
 
 CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments& arguments) {
@@ -141,6 +140,22 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
         ->type_name("ADDRESS:PORT");
   }
   return add_path(app, parameter.name, arguments.*std::get<2>(parameter.target), parameter.help);
+}
+
+// Not by CLI11, which would let a variable override the option through another command's.
+void apply_environment(Invocation& invocation) {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return std::string(value != nullptr ? value : "");
+  };
+  std::optional<Path>& key_file = invocation.arguments.credentials.key_file;
+  if (const Path path = variable("CKPT_KEY_FILE"); !key_file && !path.empty())
+    key_file = std::filesystem::absolute(path);
+  std::optional<Path>& criu = invocation.settings.criu;
+  if (const Path path = variable("CKPT_CRIU"); !criu && !path.empty()) criu = path;
+  invocation.settings.gpus = {
+      invocation.arguments.gpus,
+      parse_list(variable("CUDA_VISIBLE_DEVICES")).value_or(std::vector<std::string>())};
 }
 
 }  // namespace
@@ -188,10 +203,8 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
   }
   invocation.output.to_standard_error =
       invocation.command.kind == Command::Kind::kTouches && invocation.arguments.writes_to_pipe();
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  invocation.settings.gpus = {
-      invocation.arguments.gpus,
-      parse_list(visible != nullptr ? visible : "").value_or(std::vector<std::string>())};
+  apply_environment(invocation);
+
   return invocation;
 }
 

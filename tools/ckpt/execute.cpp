@@ -40,12 +40,13 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
   LocalStorage storage(invocation.io, monitor, pipeline.records().memory());
   std::optional<ProgressBar> bar;
   if (!invocation.output.quiet && ::isatty(STDERR_FILENO) != 0) bar.emplace(monitor);
-  const ReachPeer reach_peer = [&](const PeerAddress& address) {
-    // A journal names a key too, which may have moved since.
-    const Credentials& given = invocation.arguments.credentials;
-    return make_remote_peer(given.key_file || given.insecure ? given.applied_to(address) : address,
-                            pipeline, invocation.peer_timeout);
+  const ReachPeer reach_peer = [&](PeerAddress address) {
+    // The key that a journal names may have moved since.
+    const std::optional<Path>& given = invocation.arguments.credentials.key_file;
+    if (given && !address.key_file.empty()) address.key_file = *given;
+    return make_remote_peer(address, pipeline, invocation.peer_timeout);
   };
+
   invocation.command.run({invocation.settings, pipeline, storage, result.report, reach_peer},
                          invocation.arguments, result);
 }

@@ -1,0 +1,222 @@
+"""Promise: whatever befalls a migration, exactly one copy runs afterwards, and never two at once.
+
+CKPT_EVERY_MESSAGE=1 tries every fault at every message, and not a sample of them.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import descendants, process_state, wait_until
+from network import two_nodes
+from wire import Wire
+
+EVERY = bool(os.environ.get("CKPT_EVERY_MESSAGE"))
+FAULTS = ["blip", "cut", "server", "worker", "client"]
+
+
+def copies():
+    """The top process of each copy of the sample job that we have started."""
+    found = []
+    for pid in descendants(os.getpid()):
+        with contextlib.suppress(OSError):
+            is_job = Path(f"/proc/{pid}/comm").read_text() == "sample_job\n"
+            if is_job and process_state(pid) != "Z" and len(descendants(pid)) > 1:
+                found.append(pid)
+    return found
+
+
+def assert_one_survivor(rig, job):
+    """Both copies write to one log, so any overlap shows as a beat that comes twice."""
+    running = [pid for pid in copies() if process_state(pid) != "T"]
+    assert len(running) == 1
+    survivor = rig.adopt(running[0], job.log, 2)
+    survivor.check()
+    for pid in job.pids:
+        beats = [int(row[2]) for row in job.lines("beat") if int(row[0]) == pid]
+        assert beats == list(range(1, len(beats) + 1))
+    return survivor
+
+
+def migrate(rig, job, url, *arguments, **options):
+    return rig.ckpt("migrate", "--pid", job.pid, "--to", url, *arguments, **options)
+
+
+@pytest.mark.parametrize("flags", [[], ["--precopy"]])
+def test_a_job_moves_between_two_nodes_and_outlives_the_server(rig, flags):
+    here, there = rig.enter_context(two_nodes("10gbit"))
+    server = rig.serve("--allow-restore", host=there.address, prefix=there.prefix)
+    job = rig.start([*here.prefix, *rig.sample_command(children=1)], ready=2)
+    rig.ckpt("check", "--pid", job.pid, "--to", server.url(), prefix=here.prefix)
+    moved = migrate(rig, job, server.url(), "--pidfile", rig.path("pid"), *flags, prefix=here.prefix)
+    assert not job.alive()
+    assert os.listdir(server.directory) == [".ckpt-serve"]
+    assert server.stop() == 0
+    survivor = assert_one_survivor(rig, job)
+    assert moved["pid"] == survivor.pid == int(rig.path("pid").read_text())
+    assert Path(f"/proc/{survivor.pid}/ns/net").samefile(f"/run/netns/{there.name}")
+    assert 0 < moved["paused_seconds"] < moved["seconds"]
+    assert (moved["reused_bytes"] > 30 << 20) == bool(flags)
+    survivor.end()
+    rig.assert_tidy()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("obstacle", "phrase"),
+    [
+        ("driver", "Newfangled"),
+        ("name", "Newfangled"),
+        ("occupied", "GPU memory free"),
+        ("space", "free, and the job holds"),
+        ("file", "which is missing"),
+        ("permission", "--allow-restore"),
+        ("address", "--clone"),
+    ],
+)
+def test_the_destination_is_checked_before_the_pause(rig, mount, obstacle, phrase):
+    gpu = rig.path("other gpu")
+    gpu.mkdir()
+    (gpu / "first-uuid").write_text("9")
+    (gpu / obstacle).write_text(str(1 << 40) if obstacle == "occupied" else "Newfangled")
+    program = rig.path("programs") / "sample_job"
+    program.parent.mkdir()
+    shutil.copy(rig.sample_command()[0], program)
+    hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {program.parent}; exec "$@"', "-"]
+    server = rig.serve(
+        *["--allow-restore"] * (obstacle != "permission"),
+        env={"SIM_GPU_DIR": gpu},
+        prefix=hide * (obstacle == "file"),
+        directory=mount("4M") / "store" if obstacle == "space" else None,
+    )
+    job = rig.start([program, *rig.sample_command()[1:]])
+    flags = ["--clone"] * (obstacle != "address")
+    migrate(rig, job, server.url(), *flags, code=3).says(phrase, server.url()[:-1])
+    rig.ckpt("check", "--pid", job.pid, "--to", server.url(), *flags, code=3).says(phrase)
+    assert "Lock" not in rig.driver_calls()
+
+
+@pytest.mark.simulated
+def test_a_restore_that_fails_at_the_target_is_undone(rig):
+    server = rig.serve("--allow-restore")
+    job = rig.job(children=1)
+    rig.set("fail-Restore", 999)
+    migrate(rig, job, server.url(), "--clone", "--engine", "stream", code=1).says("Restore")
+    assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
+    assert os.listdir(server.directory) == [".ckpt-serve"]
+
+
+class Trial:
+    """One migration, with a fault at one of its messages."""
+
+    def __init__(self, rig, server, fault=None, at=None):
+        self.rig, self.server, self.fault, self.at = rig, server, fault, at
+        self.messages = []
+        self.job = rig.job(gpu="6M", host="1M", children=1)
+        self.wire = Wire(server.port, self.meddle)
+        rig.callback(self.wire.close)
+        rig.callback(self.end)
+        self.client = rig.spawn(
+            *("migrate", "--pid", self.job.pid, "--to", self.wire.url, "--clone", "--insecure"),
+            *("--peer-timeout", "10s" if fault == "blip" else "100ms"),
+        )
+        self.errors = self.client.communicate(timeout=60)[1]
+
+    def meddle(self, verb, is_reply, _frame):
+        count = sum(message[:2] == (verb, is_reply) for message in self.messages)
+        self.messages.append((verb, is_reply, count))
+        if self.messages[-1] != self.at:
+            return
+        if self.fault == "server":
+            self.server.stop(signal.SIGKILL)
+        if self.fault in ("worker", "client"):
+            foreground, worker = descendants(self.client.pid)[:2]
+            for pid in [foreground, worker] if self.fault == "client" else [worker]:
+                os.kill(pid, signal.SIGKILL)
+        self.wire.is_up = self.fault != "cut"
+        self.wire.cut()
+
+    def mend(self):
+        self.wire.is_up = True
+        if self.server.process.poll() is not None:
+            self.server.start()
+
+    def judge(self):
+        code = self.client.returncode
+        assert code in ((0,) if self.fault in (None, "blip") else (0, 1, 3, 7, -9)), self.errors
+        if code == 7:
+            assert [process_state(pid) for pid in self.job.pids] == ["T", "T"]
+        if code in (0, 1, 3):
+            assert (assert_one_survivor(self.rig, self.job).pid != self.job.pid) == (code == 0)
+        self.mend()
+        if self.job.alive():
+            self.rig.ckpt("recover", "--pid", self.job.pid)
+        assert_one_survivor(self.rig, self.job)
+        self.end()
+
+    def end(self):
+        for pid in copies():
+            self.rig.adopt(pid, self.job.log, 2).end()
+        self.job.end()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("fault", FAULTS)
+def test_one_copy_survives_a_fault_at_any_message(rig, fault):
+    server = rig.serve("--allow-restore", "--insecure")
+    plain = Trial(rig, server)
+    plain.judge()
+    points = plain.messages
+    if not EVERY:
+        early = [point for point in points if point[2] == 0 and point[0] not in ("prepare", "decide")]
+        points = early[FAULTS.index(fault) :: 4] + points[-4:]
+    for point in points:
+        try:
+            Trial(rig, server, fault, point).judge()
+        except Exception as failure:
+            pytest.fail(f"{fault} at {point}: {failure!r}")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("operator_at", ["source", "target"])
+def test_in_doubt_both_stay_frozen_until_an_operator_chooses(rig, operator_at):
+    server = rig.serve("--allow-restore", "--insecure")
+    trial = Trial(rig, server, "cut", ("decide", False, 0))
+    source = trial.job.pid
+    (target,) = set(copies()) - {source}
+    at_target = {"env": server.env}
+    assert trial.client.returncode == 7
+    assert rig.ckpt("status", "--pid", source)["state"] == "leaving"
+    assert rig.ckpt("status", "--pid", target, **at_target)["state"] == "arriving"
+    rig.ckpt("recover", "--pid", source, "--peer-timeout", "0", code=7).says("--force")
+    rig.ckpt("recover", "--pid", target, **at_target, code=7).says("--force")
+    assert [process_state(pid) for pid in copies()] == ["T", "T"]
+    if operator_at == "source":
+        rig.ckpt("recover", "--pid", source, "--force")
+        assert assert_one_survivor(rig, trial.job).pid == source
+        # The server gives up on its copy after a while.
+        os.utime(next(server.directory.glob(".ckpt-serve/migrations/*")), (0, 0))
+        wait_until(lambda: copies() == [source], "the frozen copy to end")
+    else:
+        rig.ckpt("recover", "--pid", target, "--force", **at_target)
+        trial.mend()
+        assert rig.ckpt("recover", "--pid", source)["pid"] == target
+        assert copies() == [assert_one_survivor(rig, trial.job).pid] == [target]
+
+
+@pytest.mark.simulated
+def test_the_targets_copy_never_runs_if_its_restorer_is_killed(rig):
+    server = rig.serve("--allow-restore")
+    job = rig.job(children=1)
+    rig.set("copy-delay-us", 20_000)
+    arguments = ["--to", server.url(), "--clone", "--engine", "stream"]
+    migrating = rig.spawn("migrate", "--pid", job.pid, *arguments)
+    wait_until(lambda: "Restore" in rig.driver_calls(), "the target to fill the GPU")
+    for pid in descendants(server.process.pid)[1:3]:
+        os.kill(pid, signal.SIGKILL)
+    assert migrating.wait(60) == 1
+    assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
