@@ -1,13 +1,15 @@
 """What a disk can do, and what it does while a command runs."""
 
 import contextlib
+import itertools
 import mmap
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from harness import sampling
 
 BLOCK = 2 << 20
 DEPTH = 32
@@ -49,30 +51,18 @@ def ceiling(directory: Path, size: int) -> tuple[float, float]:
 
 @contextlib.contextmanager
 def watching(directory: Path) -> Iterator[list[float]]:
-    """Yields a list that gains the device's bytes per second, ten times a second."""
+    """Yields a list that ends up with the device's bytes per second, in tenths of a second."""
     device = directory.stat().st_dev
     counters = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
-    rates: list[float] = []
-    done = threading.Event()
 
     def reading() -> tuple[float, int]:
         fields = counters.read_text().split()
         return time.monotonic(), 512 * (int(fields[2]) + int(fields[6]))
 
-    def watch() -> None:
-        last = reading()
-        while not done.wait(SAMPLE_SECONDS):
-            now = reading()
-            rates.append((now[1] - last[1]) / (now[0] - last[0]))
-            last = now
-
-    thread = threading.Thread(target=watch)
-    thread.start()
-    try:
+    rates: list[float] = []
+    with sampling(reading, SAMPLE_SECONDS) as readings:
         yield rates
-    finally:
-        done.set()
-        thread.join()
+    rates += [(now[1] - last[1]) / (now[0] - last[0]) for last, now in itertools.pairwise(readings)]
 
 
 def rate_while_flowing(rates: list[float], limit: float) -> float:

@@ -4,46 +4,24 @@ Whole commands are timed. A save ends when the data is durable and the job gone;
 disk starts with a cold page cache. The job's output is checked after every cycle.
 """
 
-import argparse
 import contextlib
 import json
 import shutil
-import statistics
 import subprocess
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import disk
-from harness import GIB, Job, adopt_orphans, number_in, torch_job, wait_until
+from harness import GIB, Job, number_in, torch_job, wait_until
+from report import Report, heading, make_parser, row
 from stock import Stock
 
-Samples = dict[str, list[float]]
 
-
-class Bench:
+class Bench(Report):
     def __init__(self, tree: Path) -> None:
-        self._ckpt = tree / "bin/ckpt"
-        bundled = tree / "libexec/ckpt/criu/criu"
-        self._stock = Stock(bundled if bundled.exists() else Path(shutil.which("criu") or "criu"))
-        self.samples: Samples = defaultdict(list)
-        self.limits: dict[str, str] = {}
-
-    def ckpt(self, name: str, *arguments: object) -> dict[str, Any]:
-        command = [str(word) for word in (self._ckpt, *arguments, "--json", "--quiet")]
-        with self.timed(name):
-            result: dict[str, Any] = json.loads(subprocess.check_output(command))
-        self.limits[name] = result["limited_by"]
-        return result
-
-    @contextlib.contextmanager
-    def timed(self, name: str) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self.samples[name].append(time.monotonic() - start)
+        super().__init__(tree)
+        self._stock = Stock.installed_with(tree)
 
     def cycle(self, job: Job, place: str, directory: Path, way: str) -> None:
         """`way` is "stock", or a setting of --compress."""
@@ -106,27 +84,30 @@ class Bench:
                 self.ckpt(f"{name} suspend", "suspend", "--pid", job.pid, *flags)
                 self.ckpt(f"{name} resume", "resume", "--pid", job.pid)
             job.check()
-        status = f"/proc/{job.pid}/status"
-        wait_until(lambda: number_in(status, "RssAnon") * 1024 < 4 * GIB, "RAM to be freed")
+        wait_until_freed(job)
+        alias = [str(self.tree / "libexec/ckpt/bin/cuda-checkpoint"), "--toggle", "--pid", str(job.pid)]
+        with self.timed("ram alias"):
+            for _ in range(2):
+                subprocess.run(alias, check=True)
+        job.check()
+        wait_until_freed(job)
 
 
-def print_table(samples: Samples, limits: dict[str, str]) -> None:
-    median = {name: statistics.median(values) for name, values in samples.items()}
+def wait_until_freed(job: Job) -> None:
+    status = f"/proc/{job.pid}/status"
+    wait_until(lambda: number_in(status, "RssAnon") * 1024 < 4 * GIB, "RAM to be freed")
 
-    def cell(name: str, unit: str = "s", scale: float = 1) -> str:
-        low, high = min(samples[name]) / scale, max(samples[name]) / scale
-        return f"{median[name] / scale:.2f} {unit} ({low:.2f} to {high:.2f})"
 
-    def row(*cells: str) -> None:
-        print("| " + " | ".join(cells) + " |")
+def print_table(bench: Report) -> None:
+    median = {name: bench.median(name) for name in bench.samples}
+    cell, limits = bench.cell, bench.limits
 
     def speed(label: str, baseline: str, name: str, target: float) -> None:
         gain = median[baseline] / median[name]
-        stage = limits.get(name) or limits[f"{name} suspend"]
+        stage = limits.get(name) or limits.get(f"{name} suspend", "")
         row(label, cell(baseline), cell(name), f"{gain:.1f}x", f"{target}x", stage)
 
-    row("", "Baseline", "ckpt", "Result", "Target", "Limited by")
-    print("|---" * 6 + "|")
+    heading("", "Baseline", "ckpt", "Result", "Target", "Limited by")
     for place, targets in (("disk", (3.5, 2.5)), ("tmpfs", (6, 6))):
         for step, target in zip(("save", "restore"), targets, strict=True):
             speed(f"{place}: {step}", f"{place} stock {step}", f"{place} auto {step}", target)
@@ -140,10 +121,10 @@ def print_table(samples: Samples, limits: dict[str, str]) -> None:
     row("pause of a plain save", "", cell("pause"), "", "2.5 s", "")
     speed("32 GiB in RAM, first use", "ram stock", "ram first", 6)
     speed("32 GiB in RAM, buffer kept", "ram stock", "ram kept", 10)
+    speed("32 GiB in RAM, through `cuda-checkpoint`", "ram stock", "ram alias", 5)
 
     print()
-    row("`--compress`", "`auto`", "`always`", "`never`", "`auto` against the better")
-    print("|---" * 5 + "|")
+    heading("`--compress`", "`auto`", "`always`", "`never`", "`auto` against the better")
     for place in ("disk", "tmpfs"):
         for step in ("save", "restore"):
             names3 = [f"{place} {way} {step}" for way in ("auto", "always", "never")]
@@ -152,16 +133,11 @@ def print_table(samples: Samples, limits: dict[str, str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tree", type=Path, default=Path(__file__).parents[1] / "build/release")
-    parser.add_argument("--disk", type=Path, default=Path("/var/tmp"))
-    parser.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"))
-    parser.add_argument("--runs", type=int, default=3)
+    parser = make_parser(__doc__)
     parser.add_argument("--json", type=Path, help="also write every sample here")
     options = parser.parse_args()
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
-    adopt_orphans()
-    bench = Bench(options.tree.absolute())
+    bench = Bench(options.tree)
 
     with contextlib.ExitStack() as stack:
         places = {
@@ -182,7 +158,7 @@ def main() -> None:
             bench.ram_round(big)
             if options.json:
                 options.json.write_text(json.dumps(bench.samples, indent=1))
-    print_table(bench.samples, bench.limits)
+    print_table(bench)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 GIB = 1 << 30
+Reading = TypeVar("Reading")
 
 
 def adopt_orphans() -> None:
@@ -54,6 +55,10 @@ def number_in(path: str, key: str) -> int:
 
 def torch_job(*arguments: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("torch_job.py")), *arguments]
+
+
+def memory_job(mebibytes: int) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("memory_job.py")), str(mebibytes)]
 
 
 class Job:
@@ -102,6 +107,12 @@ class Job:
         if verdicts != ["passed"] * wanted:
             raise AssertionError(f"the job is not intact:\n{self.log.read_text()[-2000:]}")
 
+    def change(self) -> None:
+        """Has a memory_job rewrite some of its memory."""
+        before = len(self.lines("changed"))
+        os.kill(self.pid, signal.SIGUSR2)
+        wait_until(lambda: len(self.lines("changed")) > before, "a change", 60)
+
     def reap(self) -> None:
         """Frees the PIDs of a job that has ended."""
         for pid in self.pids + self._others:
@@ -132,14 +143,14 @@ def memory_in_use() -> int:
 
 
 @contextlib.contextmanager
-def watching_memory() -> Iterator[list[int]]:
-    """Yields a list that gains a reading of memory_in_use() every few milliseconds."""
-    readings = [memory_in_use()]
+def sampling(read: Callable[[], Reading], seconds: float) -> Iterator[list[Reading]]:
+    """Yields a list that gains a reading at once, and then at that interval."""
+    readings = [read()]
     done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.005):
-            readings.append(memory_in_use())
+        while not done.wait(seconds):
+            readings.append(read())
 
     thread = threading.Thread(target=watch)
     thread.start()
@@ -148,3 +159,7 @@ def watching_memory() -> Iterator[list[int]]:
     finally:
         done.set()
         thread.join()
+
+
+def watching_memory() -> contextlib.AbstractContextManager[list[int]]:
+    return sampling(memory_in_use, 0.005)

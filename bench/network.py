@@ -64,6 +64,10 @@ class Node:
     def run(self, command: str) -> None:
         subprocess.run([*self.prefix, *command.split()], check=True)
 
+    def bytes_received(self) -> int:
+        table = subprocess.check_output([*self.prefix, "cat", "/proc/net/dev"], text=True)
+        return int(table.partition("link0:")[2].split()[0])
+
 
 @contextlib.contextmanager
 def two_nodes(rate: str) -> Iterator[tuple[Node, Node]]:

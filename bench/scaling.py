@@ -1,12 +1,12 @@
 """Time and host memory of `save --stop` and `restore`, for a job and one ten times its size."""
 
-import argparse
 import json
 import subprocess
 import tempfile
 from pathlib import Path
 
 from harness import Job, adopt_orphans, memory_in_use, torch_job, watching_memory
+from report import make_parser
 
 
 def run(*command: object) -> tuple[float, list[int]]:
@@ -33,10 +33,7 @@ def measure(ckpt: Path, directory: Path, gibibytes: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tree", type=Path, default=Path(__file__).parents[1] / "build/release")
-    parser.add_argument("--disk", type=Path, default=Path("/var/tmp"))
-    options = parser.parse_args()
+    options = make_parser(__doc__).parse_args()
     adopt_orphans()
     print("| Random data | Save | Restore | Extra memory to save | To restore |")
     print("|---" * 5 + "|")

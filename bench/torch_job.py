@@ -1,7 +1,8 @@
 """PyTorch jobs to measure and test ckpt on. They know nothing of ckpt.
 
 Each prints "PID ready on the GPU", and answers SIGUSR1 with "PID check passed" if all that it
-computes is bit for bit what it computed at the start.
+computes is bit for bit what it computed at the start. On SIGUSR2 it frees a tensor that
+is older than all the others, allocates a new one, and prints "PID changed".
 
   llama     The reference job: a 3.5 B parameter bf16 Llama with random weights, a CUDA graph and
             256 MiB of pinned memory.
@@ -73,7 +74,9 @@ def random_bytes(gibibytes: int) -> Fingerprint:
 
 def main() -> None:
     asked: list[int] = []
-    signal.signal(signal.SIGUSR1, lambda number, _frame: asked.append(number))
+    for wanted in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(wanted, lambda number, _frame: asked.append(number))
+    spare = [torch.ones(30 << 20, dtype=torch.uint8, device="cuda")]
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     fingerprint = llama() if sys.argv[1] == "llama" else random_bytes(int(sys.argv[2]))
@@ -81,8 +84,12 @@ def main() -> None:
     print(os.getpid(), "ready on the GPU", flush=True)
     while True:
         time.sleep(0.02)
-        if asked:
-            asked.pop()
+        question = asked.pop() if asked else None
+        if question == signal.SIGUSR2:
+            spare[0] = torch.ones(len(spare[0]) + (14 << 20), dtype=torch.uint8, device="cuda")
+            torch.cuda.empty_cache()
+            print(os.getpid(), "changed", flush=True)
+        elif question:
             changed = [name for name, value in fingerprint().items() if value != expected[name]]
             print(os.getpid(), f"check FAILED {changed}" if changed else "check passed", flush=True)
 

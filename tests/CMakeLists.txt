@@ -15,8 +15,8 @@ find_library(rapidcheck_library rapidcheck REQUIRED)
 add_executable(unit_tests
   core/agent/agent_test.cpp core/base/base_test.cpp core/codec/codec_test.cpp
   core/format/format_test.cpp core/pipeline/pipeline_test.cpp core/process/process_test.cpp
-  io/storage_test.cpp)
-target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_io ckpt_process ckpt_ring
+  io/storage_test.cpp transport/transport_test.cpp)
+target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_io ckpt_process ckpt_ring ckpt_transport
   GTest::gmock GTest::gtest_main PkgConfig::zstd ${rapidcheck_library})
 target_compile_definitions(unit_tests PRIVATE
   CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1")
@@ -25,7 +25,7 @@ add_test(NAME unit COMMAND unit_tests)
 
 # Compiled in every build, so that it cannot rot; tools/fuzz.sh links and runs it.
 add_library(fuzz_targets OBJECT fuzz/fuzz.cpp)
-target_link_libraries(fuzz_targets PUBLIC ckpt_io ckpt_job)
+target_link_libraries(fuzz_targets PUBLIC ckpt_io ckpt_job ckpt_transport)
 if(CKPT_SANITIZE MATCHES fuzzer)
   add_executable(fuzz)
   target_link_libraries(fuzz PRIVATE fuzz_targets -fsanitize=fuzzer)

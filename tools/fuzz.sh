@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-600}
 targets=("${@:2}")
-((${#targets[@]} > 0)) || targets=(manifest index codec pack ring criu text)
+((${#targets[@]} > 0)) || targets=(manifest index codec pack ring criu text frame)
 
 tools/setup/install-deps.sh --lint
 cmake --preset fuzz --log-level=WARNING >/dev/null
@@ -19,6 +19,8 @@ seed manifest "$golden/manifest.json"
 seed index "$golden"/*.index
 seed pack "$golden"/*.pack
 seed codec "$golden"/*.pack
+seed frame <(echo '{"verb":"get","name":"a","offset":1,"location":{"pack":0,"bytes":0,"offset":0},
+  "arrival":{"id":"","gpus":[""]},"outcome":0,"blockers":[{"message":"","remedy":""}]}')
 
 # shellcheck disable=SC2016  # the inner shell expands these
 printf '%s\n' "${targets[@]}" | xargs -P "$(nproc)" -n 1 sh -c '

@@ -7,7 +7,7 @@ tools/setup/install-deps.sh --lint
 files() { git ls-files --cached --others --exclude-standard "$@"; }
 
 files '*.cpp' '*.h' | xargs clang-format --dry-run --Werror
-files '*.sh' .ci/run | xargs shellcheck
+files '*.sh' '*.bash' .ci/run | xargs shellcheck
 files '*.py' | xargs .deps/lint/bin/ruff check --quiet
 files '*.py' | xargs .deps/lint/bin/ruff format --check --quiet
 files '*.py' ':!tests' | xargs .deps/lint/bin/mypy --strict --ignore-missing-imports --no-error-summary

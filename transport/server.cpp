@@ -28,7 +28,7 @@ Server::~Server() {
   for (Connection& connection : connections_) connection.is_unwanted = true;
 }
 
-void Server::run(const std::function<void()>& chores) {
+void Server::run(const std::function<bool()>& chores) {
   Clock::time_point next_chores = Clock::now();
   while (!was_interrupted()) {
     std::optional<Acceptor::Caller> caller = acceptor_.accept(10 * kPollInterval);
@@ -36,7 +36,7 @@ void Server::run(const std::function<void()>& chores) {
         [](const Connection& connection) { return is_ready(connection.thread); });
     if (Clock::now() >= next_chores) {
       service_.expire_uploads(kUploadIdleTime);
-      chores();
+      if (!chores()) return;
       next_chores = Clock::now() + std::chrono::seconds(1);
     }
     if (!caller) continue;

@@ -16,8 +16,8 @@ class Server {
   ~Server();
 
   PeerAddress address() const { return acceptor_.address(); }
-  /// Serves until an interruption, and calls `chores` about once a second.
-  void run(const std::function<void()>& chores);
+  /// Serves until an interruption, or until `chores`, which it calls about once a second, is false.
+  void run(const std::function<bool()>& chores);
 
  private:
   struct Connection {

@@ -147,3 +147,14 @@ def test_32_gib_job_needs_at_most_1_gib_of_host_memory(rig, record_property):
     record_property("extra MiB to save, to restore:", [bytes >> 20 for bytes in extra])
     job.check()
     assert max(extra) <= GIB
+
+
+def test_allocating_and_freeing_tensors_does_not_spoil_a_parent(rig, reference, record_property):
+    rig.save(reference, to=rig.path("parent"))
+    reference.change()
+    saved = rig.stop(reference, "--parent", rig.path("parent"))
+    shutil.rmtree(rig.path("parent"))
+    rig.restore()
+    reference.check()
+    record_property("share of new bytes:", round(saved["own_bytes"] / saved["stored_bytes"], 3))
+    assert saved["own_bytes"] < 0.1 * saved["stored_bytes"]

@@ -258,20 +258,14 @@ def test_a_link_that_goes_down_resumes_from_what_was_acknowledged(rig):
     job = rig.start([*here.prefix, *rig.sample_command(gpu="100M")])
     arguments = ["--to", server.url("snap"), "--stop", "--json", "--peer-timeout", "20s"]
     saving = rig.spawn("save", "--pid", job.pid, *arguments, prefix=here.prefix)
-    counter = f"/proc/{server.process.pid}/net/dev"
-    wait_until(lambda: bytes_received(counter) > 40 << 20, "half of the snapshot")
+    wait_until(lambda: there.bytes_received() > 40 << 20, "half of the snapshot")
     here.run("ip link set link0 down")
     there.run("ss --kill --tcp --no-header state established")
     time.sleep(1)
     here.run("ip link set link0 up")
     output, errors = saving.communicate(timeout=60)
     assert saving.returncode == 0, errors
-    assert bytes_received(counter) < json.loads(output)["stored_bytes"] + (20 << 20)
+    assert there.bytes_received() < json.loads(output)["stored_bytes"] + (20 << 20)
     job.reap()
     rig.restore(source=server.url("snap"), prefix=here.prefix)
     job.check()
-
-
-def bytes_received(counter):
-    with open(counter) as file:
-        return next(int(line.split()[1]) for line in file if "link0" in line)

@@ -318,18 +318,6 @@ def test_the_trace_has_a_track_per_stage_and_counters(rig):
     assert {e["name"] for e in events if e["ph"] == "C"} == {"queue depth", "throughput (GB/s)"}
 
 
-def test_the_installed_tree_works_after_a_move(rig):
-    subprocess.run(["cmake", "--install", BUILD, "--prefix", rig.path("a")], check=True)
-    moved = Path(shutil.move(rig.path("a"), rig.path("b c")))
-    job = rig.job()
-    ckpt = moved / "bin/ckpt"
-    subprocess.run(
-        [ckpt, "save", "--pid", str(job.pid), "--to", rig.path()], env=rig.env, check=True
-    )
-    libraries = subprocess.run(["ldd", ckpt], capture_output=True, text=True, check=True).stdout
-    assert f"{moved}/bin/../lib/ckpt/liburing" in libraries
-
-
 READING_JOB = """
 import os, signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])

@@ -2,6 +2,7 @@
 // the target. Where a checksum guards a parser, the target supplies the right one.
 
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <cstdlib>
 #include <map>
@@ -12,10 +13,13 @@
 #include "core/gpu/ring_transfer.h"
 #include "core/job/journal.h"
 #include "core/pipeline/memory_pack.h"
-#include "core/process/attachments.h"
 #include "core/process/criu.h"
+#include "core/process/criu_image.h"
 #include "core/process/criu_pages.h"
+#include "core/process/criu_session.h"
+#include "core/process/criu_tcp.h"
 #include "io/salvage.h"
+#include "transport/channel.h"
 
 namespace ckpt {
 namespace {
@@ -114,19 +118,56 @@ void fuzz_ring(Bytes input) {
 void fuzz_criu(Bytes input) {
   parse_file_request(input);
   telling_log_line(as_text(input));
-  without_controlling_terminals(input);
+  cuts_by_address(input);
 
   const std::string text = as_text(input);
   CriuFiles files;
   std::size_t start = 0;
-  for (const char* name : {"pagemap-1.img", "mm-1.img", "core-1.img", "files.img", "memfd.img",
-                           "pagemap-shmem-1.img"}) {
+  for (const char* name :
+       {"pagemap-1.img", "mm-1.img", "core-1.img", "files.img", "memfd.img", "pagemap-shmem-1.img",
+        "pstree.img", "tty-info.img", "tcp-stream-1.img"}) {
     if (start > text.size()) break;
     const std::size_t end = std::min(text.find("NEXT", start), text.size());
     files[name] = Data(input.data() + start, input.data() + end);
     start = end + 4;
   }
   plan_memory(files);
+  try {
+    if (files.contains("files.img")) without_outer_connections(files["files.img"]);
+    if (files.contains("pstree.img")) detach_session(files);
+    check_inner_connections(files);
+  } catch (const protozero::exception&) {
+    // as is refusing it this way
+  }
+}
+
+// What a peer may send: the input as it is, and as the head of an intact frame.
+void fuzz_frame(Bytes input) {
+  std::array<int, 2> ends{};
+  require(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  UniqueFd theirs(ends[0]);
+  const FrameHeader header = make_frame_header(input, {}, false);
+  const Greeting greeting{.encrypted = 0};
+  for (const Bytes part : {bytes_of(greeting), bytes_of(header), input, input}) {
+    write_all(theirs.get(), part, "frames");
+  }
+  ::shutdown(theirs.get(), SHUT_WR);
+  const Security none(std::nullopt);
+  Channel channel(none, Duration(1000), [] {});
+  try {
+    channel.accept(UniqueFd(ends[1]));
+    for (std::array<std::byte, 64> buffer{};;) {
+      const std::string head = channel.receive(buffer).head;
+      if (const auto request = parse_request(head)) {
+        require(to_head(parse_request(to_head(*request)).value()) == to_head(*request));
+        is_snapshot_name(request->name);
+      }
+      parse_reply(head);
+      parse_host_and_port(head);
+    }
+  } catch (const LinkError&) {
+    // at the end of the input, if not before
+  }
 }
 
 void fuzz_text(Bytes input) {
@@ -144,10 +185,13 @@ void fuzz_text(Bytes input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
   const char* name = std::getenv("CKPT_FUZZ");
-  static const auto kTarget = std::map<std::string, void (*)(ckpt::Bytes)>{
-      {"manifest", ckpt::fuzz_manifest}, {"index", ckpt::fuzz_index}, {"codec", ckpt::fuzz_codec},
-      {"pack", ckpt::fuzz_pack},         {"ring", ckpt::fuzz_ring},   {"criu", ckpt::fuzz_criu},
-      {"text", ckpt::fuzz_text}}.at(name != nullptr ? name : "manifest");
+  static const auto kTarget =
+      std::map<std::string, void (*)(ckpt::Bytes)>{
+          {"manifest", ckpt::fuzz_manifest}, {"index", ckpt::fuzz_index},
+          {"codec", ckpt::fuzz_codec},       {"pack", ckpt::fuzz_pack},
+          {"ring", ckpt::fuzz_ring},         {"criu", ckpt::fuzz_criu},
+          {"text", ckpt::fuzz_text},         {"frame", ckpt::fuzz_frame}}
+          .at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});
   } catch (const ckpt::Error&) {

@@ -146,4 +146,26 @@ TEST_F(StorageTest, TheGoldenSnapshotOfFormat1StillOpens) {
 }
 
 }  // namespace
+TEST_F(StorageTest, ChunksAreMatchedByContentWhereverTheyLieAndStoredOnce) {
+  constexpr std::size_t kChunk = 100'000;
+  const Data noise = synthetic(Content::kNoise, 10 * kChunk);
+  Manifest parent = manifest_for(noise);
+  const auto first = storage_.create(location_, kId, false);
+  first->commit(parent, store_all(*first, noise, kChunk));
+
+  // Without its first chunk, and with a new one three times at the end.
+  Data shifted(noise.begin() + kChunk, noise.end());
+  for (int i = 0; i < 3; ++i) shifted.insert(shifted.end(), &noise[1], &noise[1] + kChunk);
+  Manifest manifest = manifest_for(shifted);
+  const auto second = storage_.create(scratch_ / "child", "00000000000000bb", false);
+  EXPECT_EQ(second->share_with({location_}, true).size(), 10U);
+  second->commit(manifest, store_all(*second, shifted, kChunk));
+  EXPECT_LT(manifest.stored_bytes() - manifest.shared_bytes(), 2 * kChunk);
+
+  remove_tree(location_);
+  Snapshot child = storage_.open(scratch_ / "child", Storage::Trust::kMustBeOurs);
+  verify_snapshot(pipeline_, child);
+  EXPECT_TRUE(load_all(*child.chunks.records, child.chunks.extents, shifted.size()) == shifted);
+}
+
 }  // namespace ckpt

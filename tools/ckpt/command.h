@@ -66,7 +66,7 @@ struct Command {
   Kind kind;
   std::vector<Parameter> parameters;
   /// Throws on failure.
-  void (*run)(const Context& context, const Arguments& arguments, Result& result);
+  std::function<void(const Context& context, const Arguments& arguments, Result& result)> run;
 };
 
 Command save_command();

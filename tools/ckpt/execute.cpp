@@ -33,13 +33,19 @@ UniqueFd open_trace(const Path& path) {
   return fd;
 }
 
+bool can_redraw_lines() {
+  const char* terminal = std::getenv("TERM");
+  return ::isatty(STDERR_FILENO) != 0 &&
+         (terminal == nullptr || terminal != std::string_view("dumb"));
+}
+
 void run_command(const Invocation& invocation, Monitor& monitor, Result& result) {
   Pipeline pipeline(monitor, invocation.threads != 0
                                  ? invocation.threads
                                  : std::min(usable_cores(::getpid()), kUsualThreadsMax));
   LocalStorage storage(invocation.io, monitor, pipeline.records().memory());
   std::optional<ProgressBar> bar;
-  if (!invocation.output.quiet && ::isatty(STDERR_FILENO) != 0) bar.emplace(monitor);
+  if (!invocation.output.quiet && can_redraw_lines()) bar.emplace(monitor);
   const ReachPeer reach_peer = [&](PeerAddress address) {
     // The key that a journal names may have moved since.
     const std::optional<Path>& given = invocation.arguments.credentials.key_file;

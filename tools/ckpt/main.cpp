@@ -7,6 +7,7 @@
 #include "core/base/log.h"
 #include "core/gpu/self_test.h"
 #include "core/process/criu.h"
+#include "tools/ckpt/cuda_checkpoint.h"
 #include "tools/ckpt/execute.h"
 #include "tools/ckpt/worker.h"
 
@@ -49,6 +50,8 @@ int main(int argc, char** argv) {
     if (const auto status = ckpt::run_as_init()) return *status;
     if (const auto status = ckpt::run_as_criu_hook()) return *status;
     if (const auto status = ckpt::run_as_self_test_subject()) return *status;
+    if (argc > 0 && ckpt::Path(words[0]).filename() == "cuda-checkpoint")
+      return ckpt::run_as_cuda_checkpoint(words);
     return ckpt::run(words);
   } catch (...) {
     const ckpt::Result result{.error = ckpt::current_error()};

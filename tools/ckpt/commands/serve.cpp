@@ -36,6 +36,7 @@ void run(const Context& context, const Arguments& arguments, Result& result) {
   tell_supervisor("READY=1\n");
   server.run([&] {
     if (host) host->give_up_on_old_arrivals();
+    return true;
   });
   result.text = "Stopped serving\n";
 }

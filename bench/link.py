@@ -1,0 +1,131 @@
+"""Saves and migrations over a link shaped to 1 Gbit/s, beside iperf3. Run it as root.
+
+The two nodes are network namespaces on this host. The job is memory_job.py, the link has TLS, and
+the server's directory is on tmpfs. The job is checked wherever it ends up.
+"""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import Job, memory_job, wait_until
+from network import Node, Server, two_nodes
+from report import Report, heading, make_parser, row
+
+
+class Bench(Report):
+    def __init__(self, tree: Path, here: Node, there: Node, directory: Path) -> None:
+        super().__init__(tree)
+        self._here, self._there, self._directory = here, there, directory
+        self._key = ["--key-file", directory / "key"]
+        self.ckpt("keygen", "keygen", directory / "key")
+        command = [*there.prefix, self.program, "serve", "--allow-restore", *self._key]
+        self.server = Server(command, directory / "store", directory / "server.log", there.address)
+
+    @contextlib.contextmanager
+    def wire(self, name: str) -> Iterator[None]:
+        """Notes the link's bytes per second, with all headers, over the whole command."""
+        before = self._there.bytes_received()
+        with self.timed(name):
+            yield
+        moved = self._there.bytes_received() - before
+        self.samples[f"{name} wire"].append(moved / self.samples[name][-1])
+
+    def iperf(self) -> None:
+        serve = [*self._there.prefix, "iperf3", "--server", "--one-off", "--forceflush"]
+        with subprocess.Popen(serve, stdout=subprocess.PIPE) as server:
+            assert server.stdout
+            server.stdout.readline()
+            send = ["iperf3", "--client", self._there.address, "--time", "8", "--json"]
+            with self.wire("iperf"):
+                result = json.loads(subprocess.check_output([*self._here.prefix, *send]))
+        self.samples["iperf rate"].append(result["end"]["sum_received"]["bits_per_second"] / 8)
+
+    def start(self, mebibytes: int) -> Job:
+        log = self._directory / "job.log"
+        log.unlink(missing_ok=True)
+        return Job([*self._here.prefix, *memory_job(mebibytes)], log).wait_ready()
+
+    def save(self, job: Job) -> None:
+        url, prefix = self.server.url("snapshot"), self._here.prefix
+        with self.wire("save"):
+            flags = ["--pid", job.pid, "--to", url, "--stop", *self._key]
+            saved = self.ckpt("saving", "save", *flags, prefix=prefix)
+        job.reap()
+        self.ckpt("restore", "restore", "--from", url, *self._key, prefix=prefix)
+        job.check()
+        for name in ("save", "restore"):
+            self.samples[f"{name} rate"].append(saved["raw_bytes"] / self.samples[name][-1])
+        shutil.rmtree(self.server.directory / "snapshot")
+
+    def migrate(self, job: Job, precopy: bool) -> None:
+        before = self._there.bytes_received()
+
+        def change_during_the_first_copy() -> None:
+            wait_until(lambda: self._there.bytes_received() > before + 300e6, "the first copy")
+            job.change()
+
+        changer = threading.Thread(target=change_during_the_first_copy)
+        flags = ["--pid", job.pid, "--to", self.server.url(), *self._key]
+        if precopy:
+            changer.start()
+            flags.append("--precopy")
+        moved = self.ckpt("migrate", "migrate", *flags, prefix=self._here.prefix)
+        if precopy:
+            changer.join()
+            if not job.lines("changed"):
+                raise RuntimeError("the job did not change in time")
+        pause = moved["paused_seconds"] + moved.get("precopy_paused_seconds", 0)
+        self.samples["precopy pauses" if precopy else "plain pause"].append(pause)
+        if precopy:
+            self.samples["precopy pause"].append(moved["paused_seconds"])
+        job.reap()
+        arrived = Job(moved["pid"], job.log)
+        arrived.check()
+        arrived.end()
+        time.sleep(1)  # for its memory to be freed
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--mebibytes", type=int, default=2000)
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.tmpfs)))
+        bench = Bench(options.tree, *stack.enter_context(two_nodes("1gbit")), directory)
+        stack.callback(bench.server.stop)
+        for _ in range(options.runs):
+            bench.iperf()
+            for precopy in (False, True):
+                job = bench.start(options.mebibytes)
+                try:
+                    if not precopy:
+                        bench.save(job)
+                    bench.migrate(job, precopy)
+                finally:
+                    job.end()
+
+    def rate(label: str, baseline: str, name: str, target: str) -> None:
+        cells = [bench.cell(n, "MB/s", 1e6) for n in (baseline, name)]
+        row(label, *cells, f"{bench.ratio(name, baseline):.2f}", target)
+
+    heading("", "Baseline", "ckpt", "Ratio", "Target")
+    rate("`save --stop`: on the wire, against iperf3", "iperf wire", "save wire", "0.90")
+    rate("`save --stop`: bf16 data, against iperf3", "iperf rate", "save rate", "1.35")
+    rate("`restore`: bf16 data, against iperf3", "iperf rate", "restore rate", "")
+    for label, name, target in (
+        ("`--precopy`: final pause, against plain `migrate`", "precopy pause", "0.20"),
+        ("`--precopy`: both pauses together", "precopy pauses", ""),
+    ):
+        cells = bench.cell("plain pause"), bench.cell(name)
+        row(label, *cells, f"{bench.ratio(name, 'plain pause'):.2f}", target)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""A copy and a migration of the reference job over loopback, with TLS and tmpfs at both ends.
+
+It needs root and a real GPU. The baseline is a stock save and restore through tmpfs.
+"""
+
+import contextlib
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from harness import Job, torch_job
+from network import Server
+from report import Report, heading, make_parser, row
+from stock import Stock
+
+
+def measure(bench: Report, directory: Path) -> None:
+    key = ["--key-file", directory / "key"]
+    bench.ckpt("keygen", "keygen", key[1])
+    snapshot = directory / "snapshot"
+    with contextlib.ExitStack() as stack:
+        command = [bench.program, "serve", "--allow-restore", *key]
+        server = Server(command, directory / "store", directory / "server.log")
+        stack.callback(server.stop)
+        job = Job(torch_job("llama"), directory / "job.log")
+        stack.callback(job.end)
+        job.wait_ready()
+
+        stock = Stock.installed_with(bench.tree)
+        with bench.timed("stock"):
+            stock.save(job.pid, snapshot)
+            job.reap()
+            stock.restore(job.pid, snapshot)
+        shutil.rmtree(snapshot)
+
+        bench.ckpt("save", "save", "--pid", job.pid, "--to", snapshot)
+        copied = bench.ckpt("copy", "copy", snapshot, server.url("copy"), *key)
+        bench.samples["copy rate"].append(copied["sent_bytes"] / bench.samples["copy"][-1])
+        bench.ckpt("verify", "verify", server.directory / "copy")
+        for path in (snapshot, server.directory / "copy"):
+            shutil.rmtree(path)
+
+        # Both copies are on one host for a moment, so the new one needs addresses of its own.
+        flags = ["--pid", job.pid, "--to", server.url(), "--clone", *key]
+        arrived = Job(bench.ckpt("migrate", "migrate", *flags)["pid"], job.log)
+        stack.callback(arrived.end)
+        arrived.check()
+
+
+def main() -> None:
+    options = make_parser(__doc__).parse_args()
+    subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
+    bench = Report(options.tree)
+    for _ in range(options.runs):
+        with tempfile.TemporaryDirectory(dir=options.tmpfs) as directory:
+            measure(bench, Path(directory))
+    heading("", "Baseline", "ckpt", "Result", "Target")
+    row("`copy`", "", bench.cell("copy rate", "GB/s", 1e9), "", "5 GB/s")
+    gain = f"{bench.ratio('stock', 'migrate'):.1f}x"
+    row("`migrate`", bench.cell("stock"), bench.cell("migrate"), gain, "4x")
+
+
+if __name__ == "__main__":
+    main()

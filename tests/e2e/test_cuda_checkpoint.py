@@ -1,0 +1,103 @@
+"""ckpt under the name of NVIDIA's utility."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import process_state
+from rig import BUILD
+
+ALIAS = BUILD / "libexec/ckpt/bin/cuda-checkpoint"
+
+
+def alias(rig, job, *words, code=0, prefix=()):
+    command = [str(word) for word in (*prefix, ALIAS, *words, "--pid", job.pid)]
+    result = subprocess.run(command, env=rig.env, capture_output=True, text=True, timeout=60, check=False)
+    assert result.returncode == code, result.stderr
+    assert bool(result.stderr) == (code != 0)
+    return result.stdout or result.stderr
+
+
+def has_agent(job):
+    return "ckpt-agent-" in Path(f"/proc/{job.pid}/maps").read_text()
+
+
+def test_each_action_leads_to_nvidias_state_word(rig):
+    job = rig.job()
+    assert Path(f"/proc/{job.pid}/task", alias(rig, job, "--get-restore-tid").strip()).exists()
+    steps = {"lock": "locked", "checkpoint": "checkpointed", "restore": "locked", "unlock": "running"}
+    for action, state in steps.items():
+        assert alias(rig, job, "--action", action, *["-t", 5000] * (action == "lock")) == ""
+        assert alias(rig, job, "--get-state") == f"{state}\n"
+        assert state in alias(rig, job, "--action", action, code=1)
+    for state in ("checkpointed", "running"):
+        alias(rig, job, "--toggle")
+        assert alias(rig, job, "--get-state") == f"{state}\n"
+    assert has_agent(job)
+    rig.assert_unharmed(job)
+
+
+def test_wrong_use_and_a_process_without_cuda_exit_1(rig):
+    job = rig.job(gpu=0)
+    for words in (["--get-state"], ["--get-restore-tid"], [], ["--toggle", "--get-state"], ["--action", "nap"]):
+        alias(rig, job, *words, code=1)
+    # How CRIU's plugin tells a usable release.
+    assert "--action" in alias(rig, job, "-h")
+
+
+def test_plain_criu_can_dump_and_restore_in_between(rig):
+    job = rig.start(rig.sample_command())
+    alias(rig, job, "--toggle")
+    rig.path("images").mkdir()
+    bundled = BUILD / "libexec/ckpt/criu/criu"
+    criu = [bundled if bundled.exists() else "criu", "-D", rig.path("images"), "--libdir", rig.gpu]
+    subprocess.run([*criu, "dump", "--tree", str(job.pid), "--ghost-limit", "1G"], check=True)
+    job.reap()
+    assert process_state(job.pid) == ""
+    subprocess.run([*criu, "restore", "--restore-detached"], check=True)
+    alias(rig, job, "--toggle")
+    rig.assert_unharmed(job)
+
+
+TRACER = """
+import ctypes, os, sys, time
+seize = 0x4206
+for thread in os.listdir(f"/proc/{sys.argv[1]}/task"):
+    assert ctypes.CDLL(None).ptrace(seize, int(thread), 0, 0) == 0
+print(os.getpid(), "ready", flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("traced_for", [{"checkpoint", "restore"}, {"restore"}])
+def test_a_traced_process_takes_the_drivers_own_path(rig, traced_for):
+    job = rig.job()
+    alias(rig, job, "--action", "lock")
+    for action in ("checkpoint", "restore"):
+        tracer = action in traced_for and rig.start(["python3", "-c", TRACER, job.pid])
+        alias(rig, job, "--action", action)
+        if tracer:
+            tracer.end()
+    alias(rig, job, "--action", "unlock")
+    assert has_agent(job) == ("checkpoint" not in traced_for)
+    job.check()
+
+
+@pytest.mark.simulated
+def test_the_timeout_a_full_gpu_and_the_device_map(rig):
+    rig.set("count", 2)
+    job = rig.job()
+    rig.set("busy")
+    alias(rig, job, "--action", "lock", "--timeout", 50, code=1)
+    (rig.gpu / "busy").unlink()
+    alias(rig, job, "--toggle")
+    for gpu in ("occupied", "occupied-1"):
+        rig.set(gpu, 1 << 40)
+    assert "is free" in alias(rig, job, "--toggle", code=1)
+    rig.set("occupied-1", 0)
+    one, two = (f"GPU-00000000-0000-0000-0000-00000000000{n}" for n in (1, 2))
+    alias(rig, job, "--action", "restore", "-d", f"{one}={two}", code=1)
+    alias(rig, job, "--action", "restore", "--device-map", f"{one}={two},{two}={one}")
+    alias(rig, job, "--action", "unlock")
+    rig.assert_unharmed(job)

@@ -1,0 +1,84 @@
+"""What a new user gets: the packages, the help, and the manual."""
+
+import os
+import pty
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rig import BUILD, CKPT, SOURCE
+
+
+def output_of(*command, **options):
+    return subprocess.check_output([str(word) for word in command], text=True, **options)
+
+
+def commands():
+    return re.findall(r"^  ([a-z]+) ", output_of(CKPT, "--help").partition("Subcommands:")[2], re.M)
+
+
+@pytest.mark.parametrize("generator", ["DEB", "TGZ"])
+def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generator):
+    output_of("cpack", "-G", generator, "-B", rig.path("packages"), cwd=BUILD)
+    (package,) = rig.path("packages").glob("ckpt*")
+    rig.path("unpacked").mkdir()
+    unpack = ["dpkg", "-x", package, "."] if generator == "DEB" else ["tar", "xf", package]
+    output_of(*unpack, cwd=rig.path("unpacked"))
+    tree = Path(shutil.move(next(rig.path("unpacked").iterdir()), rig.path("b ç")))
+    ckpt = tree / "bin/ckpt"
+    assert re.fullmatch(r"ckpt [\d.]+ \(format 1, protocol 1\)\n", output_of(ckpt, "--version"))
+    assert f"{tree}/bin/../lib/ckpt/liburing" in output_of("ldd", ckpt)
+    assert os.listdir(tree / "bin") == ["ckpt"]
+    for file in ("man/man1/ckpt.1", "bash-completion/completions/ckpt", "zsh/vendor-completions/_ckpt"):
+        assert (tree / "share" / file).exists()
+    assert (tree / "lib/systemd/system/ckpt-serve.service").exists()
+
+    job = rig.job()
+    options = {"env": rig.env, "cwd": rig.root}
+    output_of(ckpt, "save", "--pid", job.pid, "--to", "my snap/", "--stop", **options)
+    job.reap()
+    output_of(ckpt, "restore", "--from", "./my snap", **options)
+    job.check()
+    alias = tree / "libexec/ckpt/bin/cuda-checkpoint"
+    assert output_of(alias, "--get-state", "-p", job.pid, **options) == "running\n"
+
+
+@pytest.mark.unprivileged
+def test_every_command_has_an_example_and_is_in_the_manual_with_all_its_options():
+    pages = [(SOURCE / "tools/package/ckpt.1").read_text().replace("\\-", "-")]
+    pages.append((SOURCE / "docs/commands.md").read_text())
+    assert len(commands()) == 14
+    for command in commands():
+        text = output_of(CKPT, command, "--help")
+        assert f"Example:\n  ckpt {command} " in text
+        options = set(re.findall(r"^  (?:-.,)?(--[a-z-]+)", text, re.M)) - {"--help"}
+        for page in pages:
+            assert [word for word in (command, *options) if word not in page] == []
+
+
+@pytest.mark.unprivileged
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("re", "restore resume recover"), ("save --st", "--stop"), ("save --compress a", "auto always")],
+)
+def test_bash_completes(line, expected):
+    script = f"""source {SOURCE}/tools/package/ckpt.bash
+        COMP_WORDS=(ckpt {line}); COMP_CWORD={len(line.split())}
+        _ckpt {CKPT} "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"; echo "${{COMPREPLY[*]}}" """
+    assert output_of("bash", "-c", script).strip() == expected
+
+
+@pytest.mark.parametrize(("variable", "redraws"), [({"NO_COLOR": "1"}, True), ({"TERM": "dumb"}, False)])
+def test_a_terminal_gets_no_colour_and_a_dumb_one_no_escapes(rig, variable, redraws):
+    job = rig.job(gpu="100M")
+    rig.set("copy-delay-us", 5_000)
+    ours, theirs = pty.openpty()
+    rig.callback(os.close, ours)
+    rig.callback(os.close, theirs)
+    arguments = ["save", "--pid", job.pid, "--to", rig.path(), "--verbose"]
+    env = {"TERM": "xterm"} | variable
+    assert rig.spawn(*arguments, stdout=theirs, stderr=theirs, env=env).wait(30) == 0
+    assert set(re.findall(rb"\x1b\[[\d;]*.", os.read(ours, 1 << 16))) == ({b"\x1b[K"} if redraws else set())

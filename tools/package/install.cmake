@@ -1,0 +1,45 @@
+# The installed tree, and its packages. The tree carries the libraries that differ between
+# distributions, and finds them and its CRIU relative to itself. The build tree has the same shape.
+set(package_files "${CMAKE_CURRENT_LIST_DIR}")
+set(helpers "${PROJECT_BINARY_DIR}/libexec/ckpt")
+
+set_target_properties(ckpt PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/ckpt")
+install(TARGETS ckpt RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTINATION bin)
+install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/ckpt
+        PRE_INCLUDE_REGEXES "^lib(fmt|hwy|uring|xxhash|zstd)" PRE_EXCLUDE_REGEXES ".*")
+
+file(MAKE_DIRECTORY "${helpers}/bin")
+file(CREATE_LINK ../../../bin/ckpt "${helpers}/bin/cuda-checkpoint" SYMBOLIC)
+install(DIRECTORY "${helpers}/bin" DESTINATION libexec/ckpt)
+if(EXISTS "${CKPT_BUNDLED_CRIU}/criu")
+  install(DIRECTORY "${CKPT_BUNDLED_CRIU}/" DESTINATION libexec/ckpt/criu USE_SOURCE_PERMISSIONS)
+  file(CREATE_LINK "${CKPT_BUNDLED_CRIU}" "${helpers}/criu" SYMBOLIC)
+endif()
+
+install(FILES "${package_files}/ckpt.1" DESTINATION share/man/man1)
+install(FILES "${package_files}/ckpt.bash" DESTINATION share/bash-completion/completions RENAME ckpt)
+install(FILES "${package_files}/ckpt.zsh" DESTINATION share/zsh/vendor-completions RENAME _ckpt)
+install(FILES "${package_files}/ckpt-serve.service" DESTINATION lib/systemd/system)
+install(FILES "${PROJECT_SOURCE_DIR}/README.md" DESTINATION share/doc/ckpt)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt)
+foreach(library libasio-dev libcli11-dev libfmt-dev libhwy-dev libprotozero-dev liburing-dev
+                libxxhash-dev libzstd-dev nlohmann-json3-dev)
+  install(FILES "/usr/share/doc/${library}/copyright" DESTINATION share/doc/ckpt/licenses
+          RENAME ${library} OPTIONAL)
+endforeach()
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_DIRECTORY "${PROJECT_BINARY_DIR}/packages")
+set(CPACK_PACKAGE_FILE_NAME "ckpt-${PROJECT_VERSION}-linux-x86_64")
+set(CPACK_PACKAGE_CONTACT "The ckpt developers")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Snapshots a running CUDA job, and brings it back")
+set(CPACK_PACKAGE_DESCRIPTION "ckpt saves a job to disk or to another node, restores it, and migrates it.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION admin)
+# It needs at least the C and C++ libraries that it was built with.
+execute_process(COMMAND getconf GNU_LIBC_VERSION OUTPUT_VARIABLE libc)
+string(REGEX MATCH "[0-9.]+" libc "${libc}")
+string(REGEX MATCH "^[0-9]+" gcc "${CMAKE_CXX_COMPILER_VERSION}")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= ${libc}), libstdc++6 (>= ${gcc}), libssl3")
+include(CPack)
