@@ -103,10 +103,12 @@ std::optional<std::string> read_text(const Path& path) {
   }
 }
 
-void replace_text(const Path& path, std::string_view text, bool durably) {
+void replace_text(const Path& path, std::string_view text, bool durably, mode_t mode) {
   const Path fresh = path.string() + ".new";
   ScopeExit discard([&] { ::unlink(fresh.c_str()); });
-  const UniqueFd fd = open_file(fresh, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
+  ::unlink(fresh.c_str());
+  const UniqueFd fd = open_file(fresh, O_WRONLY | O_CREAT | O_EXCL);
+  ::fchmod(fd.get(), mode);
   write_all(fd.get(), text_bytes(text), fresh);
   if (durably) sync_file(fd.get(), fresh);
   if (::rename(fresh.c_str(), path.c_str()) != 0) throw os_error("replace " + path.string(), errno);

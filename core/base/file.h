@@ -64,7 +64,8 @@ void sync_file(int fd, const std::string& what);
 /// A whole small file, or nothing if it cannot be read.
 std::optional<std::string> read_text(const Path& path);
 /// Replaces `path` so that readers see the old text or the new.
-void replace_text(const Path& path, std::string_view text, bool durably = false);
+void replace_text(const Path& path, std::string_view text, bool durably = false,
+                  mode_t mode = 0600);
 void sync_directory(const Path& path);
 
 /// The names in a directory, sorted; none if it cannot be read.

@@ -71,10 +71,13 @@ template <typename Visit>
 void fields(NeededFile& file, Visit visit) {
   visit("path", file.path);
   visit("directory", file.is_directory);
+  visit("mode", file.mode);
   visit("bytes", file.bytes);
   visit("inode", file.inode);
   visit("modified", file.modified);
   visit("sample", file.sample);
+  visit("written", file.is_written);
+  visit("locked", file.is_locked);
 }
 
 template <typename Visit>
@@ -84,6 +87,7 @@ void fields(SharedFile& file, Visit visit) {
   visit("mode", file.mode);
   visit("uid", file.uid);
   visit("gid", file.gid);
+  visit("written", file.is_written);
 }
 
 template <typename Visit>

@@ -82,10 +82,13 @@ struct Attachment {
 struct NeededFile {
   std::string path;
   bool is_directory = false;
+  std::uint32_t mode = 0;
   std::uint64_t bytes = 0;
   std::uint64_t inode = 0;
   std::uint64_t modified = 0;  ///< Nanoseconds since 1970.
   Hash sample;                 ///< Of its first and last bytes.
+  bool is_written = false;     ///< The job has it open or mapped for writing.
+  bool is_locked = false;      ///< The job has an exclusive lock on it.
 
   bool operator==(const NeededFile&) const = default;
 };
@@ -97,6 +100,7 @@ struct SharedFile {
   std::uint32_t mode = 0;
   std::uint32_t uid = 0;
   std::uint32_t gid = 0;
+  bool is_written = false;
 
   bool operator==(const SharedFile&) const = default;
 };

@@ -42,6 +42,10 @@ std::uint64_t protection_of(const MemoryRegion& region) {
 void replace_devices(pid_t pid) {
   const char* purpose = "close the GPU's devices";
   Tracee thread(pid);
+  // A child of vfork has its parent's very memory, until it runs another program.
+  const ProcessStatus status = process_status(pid).value_or(ProcessStatus());
+  if (!status.forked_without_exec || ::syscall(SYS_kcmp, pid, status.parent, KCMP_VM, 0, 0) == 0)
+    return;
   RemoteCaller caller(pid, thread);
   for (const MemoryRegion& region : mapped_devices_of(pid)) {
     caller.system_call(purpose, SYS_mmap,

@@ -49,13 +49,19 @@ bool are_free(const std::set<pid_t>& pids) {
   const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
   const std::uint64_t limit =
       leading_number(read_text("/proc/sys/kernel/pid_max").value_or("")).value_or(~0ULL);
-  return std::all_of(pids.begin(), pids.end(), [&](pid_t pid) {
+  const bool unheld = std::all_of(pids.begin(), pids.end(), [&](pid_t pid) {
     std::optional<ProcessStatus> holder;
     while ((holder = process_status(pid)) && holder->has_ended() && Clock::now() < deadline) {
       std::this_thread::sleep_for(kPollInterval);
     }
     return !holder && static_cast<std::uint64_t>(pid) < limit && !JobLock::is_held(pid);
   });
+  // A number also stays taken for as long as it names a process group or a session.
+  const std::vector<std::string> others = list_directory("/proc");
+  return unheld && std::none_of(others.begin(), others.end(), [&](const std::string& name) {
+           const auto other = process_status(static_cast<pid_t>(leading_number(name).value_or(0)));
+           return other && (pids.contains(other->group) || pids.contains(other->session));
+         });
 }
 
 void check_original_is_gone(const ProcessInfo& root, Blockers& blockers) {
@@ -69,7 +75,13 @@ void check_original_is_gone(const ProcessInfo& root, Blockers& blockers) {
 void place_listeners(const Manifest& manifest, Namespaces::Wishes& wishes, Blockers& blockers) {
   std::vector<Listener> exposed;
   for (const Listener& listener : manifest.listeners) {
-    if (const auto entry = wishes.isolated ? temporary_entry_of(listener) : std::nullopt) {
+    const auto entry = wishes.isolated ? temporary_entry_of(listener) : std::nullopt;
+    const auto is_within = [&](const NeededFile& file) {
+      return (file.path + "/").starts_with((*entry / "").native());
+    };
+    if (listener.port != 0) wishes.addresses.insert(listener.address);
+    if (entry &&
+        std::none_of(manifest.needed_files.begin(), manifest.needed_files.end(), is_within)) {
       wishes.hidden.insert(*entry);
     } else if (!wishes.isolated || wishes.network || is_socket_file(listener)) {
       exposed.push_back(listener);
@@ -94,7 +106,8 @@ Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& reque
     check_original_is_gone(manifest.processes[0], blockers);
   }
   blockers.attempt([&] { place_listeners(manifest, placement.namespaces, blockers); });
-  blockers.add(changed_files(manifest.needed_files));
+  blockers.add(
+      unusable_files(manifest, (request.clone || request.network) && !request.replaces_original));
   if (!request.clone) blockers.add(contested_shared_files(snapshot));
   if (request.clone || !are_free(pids_of(manifest))) {
     placement.namespaces.free_pids = pids_of(manifest);

@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -139,8 +138,9 @@ class Restore {
     const std::size_t read_ahead = context_.read_ahead_bytes();
     namespaces.run(
         [&] { make_socket_directories(manifest().listeners, manifest().processes[0].uid); });
-    CriuRestore criu(program, journal_.make_work_directory(), context_.pipeline, snapshot_,
-                     namespaces, attachments, read_ahead / 3);
+    const Path directory = journal_.make_work_directory();
+    CriuRestore criu(program, directory, context_.pipeline, snapshot_, namespaces, attachments,
+                     read_ahead / 3);
     journal_.criu = process_status(criu.criu_pid()).value_or(ProcessStatus()).id;
     journal_.write();
     gpu.prefetch(snapshot_.chunks.extents, *snapshot_.chunks.records, image_bytes_,
@@ -155,6 +155,8 @@ class Restore {
         journal_.processes.push_back(status->id);
         if (namespaces.init() != 0) locks_.emplace_back(std::vector{status->id.pid});
       }
+      check_restored_files(manifest(), Survey{journal_.processes}.pids(),
+                           std::filesystem::canonical(directory));
       gpu.identify(pids);
       journal_.cuda = gpu.processes();
       journal_.write();
@@ -219,8 +221,7 @@ class Restore {
 
   void write_pid_file() const {
     if (!request_.pid_file) return;
-    replace_text(*request_.pid_file, fmt::format("{}\n", journal_.top_process()));
-    ::chmod(request_.pid_file->c_str(), 0644);
+    replace_text(*request_.pid_file, fmt::format("{}\n", journal_.top_process()), false, 0644);
   }
 
   const Context& context_;

@@ -16,6 +16,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/process/remote_call.h"
+#include "core/process/sockets.h"
 #include "core/process/unix_socket.h"
 
 namespace ckpt {
@@ -30,15 +31,6 @@ bool is_terminal(const std::string& path) {
   return path.starts_with("/dev/pts/") || path.starts_with("/dev/tty") || path == "/dev/console";
 }
 
-// The process at the other end of a Unix socket, or 0 if `fd` is none.
-pid_t unix_peer_of(pid_t pid, int fd) {
-  const UniqueFd socket = copy_descriptor(pid, fd);
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
-  return peer.pid;
-}
-
 bool has_other_end(pid_t pid, int pipe) {
   const UniqueFd copy = copy_descriptor(pid, pipe);
   pollfd state{copy.get(), 0, 0};
@@ -48,7 +40,7 @@ bool has_other_end(pid_t pid, int pipe) {
 // What the job's processes have open between them.
 class FileCensus {
  public:
-  explicit FileCensus(const std::vector<pid_t>& tree) : members_(tree.begin(), tree.end()) {
+  explicit FileCensus(const std::vector<pid_t>& tree) : outer_sockets_(outer_unix_sockets(tree)) {
     for (const pid_t pid : tree) {
       for (const OpenFile& file : files_[pid] = open_files_of(pid)) count(pid, file);
     }
@@ -78,10 +70,6 @@ class FileCensus {
       const Path info = proc_path(pid, fmt::format("fdinfo/{}", file.fd));
       own_terminals_.insert("/dev/pts/" + keyed_value(info, "tty-index").value_or(""));
     }
-    if (file.fd <= STDERR_FILENO && file.target.starts_with("socket:")) {
-      const pid_t peer = unix_peer_of(pid, file.fd);
-      if (peer != 0 && !members_.contains(peer)) outer_sockets_.insert(file.target);
-    }
   }
 
   std::optional<Attachment> classify(pid_t pid, const OpenFile& file) const {
@@ -108,7 +96,6 @@ class FileCensus {
     return std::nullopt;
   }
 
-  std::set<pid_t> members_;
   std::map<pid_t, std::vector<OpenFile>> files_;
   std::set<std::string> read_, written_, logs_, not_logs_, own_terminals_, outer_sockets_;
 };
@@ -204,7 +191,9 @@ void create_files(const Redirections& redirections) {
 
 Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirections,
                            const Namespaces& namespaces)
-    : attachments_(manifest.attachments), share_input_(redirections.share_input) {
+    : root_(manifest.processes[0].pid),
+      attachments_(manifest.attachments),
+      share_input_(redirections.share_input) {
   for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
     if (!redirections.detached) standard_streams_.push_back(standard_stream(fd, namespaces));
   }
@@ -217,11 +206,14 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
   null_ = open_file("/dev/null", O_RDWR);
 
   // A redirection also applies to a stream that CRIU restores, such as /dev/null.
-  const int root = manifest.processes[0].pid;
+
   for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) {
-    const auto is_it = [&](const Attachment& other) { return other.pid == root && other.fd == fd; };
-    if (redirection_of(fd) && std::none_of(attachments_.begin(), attachments_.end(), is_it)) {
-      attachments_.push_back({Kind::kPipe, root, fd, O_WRONLY, ""});
+    const auto is_it = [&](const Attachment& other) {
+      return other.pid == root_ && other.fd == fd;
+    };
+    if ((fd == STDOUT_FILENO ? output_ : error_) &&
+        std::none_of(attachments_.begin(), attachments_.end(), is_it)) {
+      attachments_.push_back({Kind::kPipe, root_, fd, O_WRONLY, ""});
     }
   }
   for (const Attachment& attachment : attachments_) {
@@ -233,12 +225,18 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
 UniqueFd Reattachment::stand_in_for(const Attachment& attachment, std::uint32_t owner) {
   if (attachment.kind == Kind::kLog) {
     const bool needed = std::any_of(attachments_.begin(), attachments_.end(), [&](const auto& use) {
-      return use.id == attachment.id && !redirection_of(use.fd);
+      return use.id == attachment.id && !redirection_of(use);
     });
     return needed ? open_log(attachment, owner) : open_file("/dev/null", O_WRONLY);
   }
   if (attachment.kind == Kind::kSocket) {
-    return UniqueFd(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    // One whose other end has hung up.
+    std::array<int, 2> ends{};
+    const int type =
+        SOCK_STREAM | SOCK_CLOEXEC | ((attachment.flags & O_NONBLOCK) != 0 ? SOCK_NONBLOCK : 0);
+    if (::socketpair(AF_UNIX, type, 0, ends.data()) != 0) throw os_error("create a socket", errno);
+    ::close(ends[1]);
+    return UniqueFd(ends[0]);
   }
   // CRIU accepts only a terminal in a terminal's place.
   const int master = terminal_masters_.emplace_back(open_file("/dev/ptmx", O_RDWR)).get();
@@ -256,14 +254,21 @@ std::map<std::string, int> Reattachment::inherited() const {
   return names;
 }
 
-const UniqueFd& Reattachment::redirection_of(int fd) const {
+const UniqueFd& Reattachment::redirection_of(const Attachment& attachment) const {
   static const UniqueFd kNone;
-  return fd == STDOUT_FILENO ? output_ : fd == STDERR_FILENO ? error_ : kNone;
+  const auto is_jobs_output = [&](const Attachment& other) {
+    return other.pid == root_ && is_output(other.fd) && other.id == attachment.id;
+  };
+  // A child may have been given a file of its own to write to.
+  if (attachment.kind == Kind::kLog &&
+      std::none_of(attachments_.begin(), attachments_.end(), is_jobs_output))
+    return kNone;
+  return attachment.fd == STDOUT_FILENO ? output_ : attachment.fd == STDERR_FILENO ? error_ : kNone;
 }
 
 // Our descriptor that is to take the attachment's place, or -1 if CRIU's choice stands.
 int Reattachment::target_of(const Attachment& attachment) const {
-  if (const UniqueFd& redirection = redirection_of(attachment.fd)) return redirection.get();
+  if (const UniqueFd& redirection = redirection_of(attachment)) return redirection.get();
   if (attachment.kind == Kind::kLog) return -1;
   if (standard_streams_.empty() && attachment.fd <= STDERR_FILENO) return null_.get();
   if (attachment.fd == STDIN_FILENO && !share_input_) return null_.get();
@@ -274,7 +279,7 @@ int Reattachment::target_of(const Attachment& attachment) const {
       return target_of(other);
     }
   }
-  return null_.get();
+  return attachment.kind == Kind::kSocket ? -1 : null_.get();
 }
 
 void Reattachment::finish(const PidMap& pids) const {

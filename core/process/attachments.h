@@ -46,9 +46,10 @@ class Reattachment {
  private:
   void open_files(const Manifest& manifest, const Redirections& redirections);
   int target_of(const Attachment& attachment) const;
-  const UniqueFd& redirection_of(int fd) const;
+  const UniqueFd& redirection_of(const Attachment& attachment) const;
   UniqueFd stand_in_for(const Attachment& attachment, std::uint32_t owner);
 
+  pid_t root_;
   std::vector<Attachment> attachments_;
   std::vector<UniqueFd> standard_streams_;
   UniqueFd output_;

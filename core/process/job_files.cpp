@@ -2,9 +2,13 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/file.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
+#include <csignal>
+#include <map>
 #include <set>
 
 #include "core/process/procfs.h"
@@ -25,6 +29,19 @@ bool is_made_up(const std::string& path) {
          (is_under("/dev/") && !path.starts_with(kSharedMemoryDirectory));
 }
 
+std::optional<HeldFile> held_file(pid_t pid, const std::string& path, const std::string& entry) {
+  HeldFile file{pid, path, proc_path(pid, entry)};
+  // CRIU saves the content of a file that has no name left.
+  if (::stat(file.handle.c_str(), &file.status) != 0 || file.status.st_nlink == 0 ||
+      !(S_ISREG(file.status.st_mode) || S_ISDIR(file.status.st_mode))) {
+    return std::nullopt;
+  }
+  if (path.ends_with(kDeleted)) file.path.resize(path.size() - kDeleted.size());
+  // NFS renames a deleted file for as long as it is open.
+  file.has_lost_its_name = path.ends_with(kDeleted) || path.find("/.nfs") != std::string::npos;
+  return file;
+}
+
 std::uint64_t modified_time(const struct stat& status) {
   return static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
          static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
@@ -41,11 +58,32 @@ Hash sample_of(const Path& path, std::uint64_t size) {
   return hash_of(sample);
 }
 
-std::optional<std::string> change_of(const NeededFile& file) {
+bool is_all_root(const Manifest& manifest) {
+  return std::all_of(manifest.processes.begin(), manifest.processes.end(),
+                     [](const ProcessInfo& process) { return process.uid == 0; });
+}
+
+bool is_locked(int fd) {
+  struct flock whole {
+    .l_type = F_RDLCK
+  };
+  return (::flock(fd, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK) ||
+         (::fcntl(fd, F_OFD_GETLK, &whole) == 0 && whole.l_type != F_UNLCK);
+}
+
+std::optional<std::string> change_of(const NeededFile& file, bool follows_links) {
+  // A directory in /dev/shm is made along with the shared files.
+  if (file.path.starts_with(kSharedMemoryDirectory)) return std::nullopt;
+  if (!follows_links && !try_open_without_links(file.path, O_PATH) && errno == ELOOP) {
+    return "now lies behind a symbolic link";
+  }
   struct stat status {};
   if (::stat(file.path.c_str(), &status) != 0) return "is missing";
   if (file.is_directory ? !S_ISDIR(status.st_mode) : !S_ISREG(status.st_mode)) {
     return "is now another kind of file";
+  }
+  if ((status.st_mode & 07777U) != file.mode) {
+    return fmt::format("has mode {:o} and had {:o}", status.st_mode & 07777U, file.mode);
   }
   if (file.is_directory) return std::nullopt;
   if (static_cast<std::uint64_t>(status.st_size) != file.bytes) {
@@ -62,36 +100,43 @@ std::optional<std::string> change_of(const NeededFile& file) {
 
 std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
                                       const std::vector<Attachment>& attachments) {
-  std::set<std::string> seen;
-  for (const Attachment& attachment : attachments) seen.insert(attachment.id);
+  std::set<std::string> ignored;
+  for (const Attachment& attachment : attachments) ignored.insert(attachment.id);
   std::vector<HeldFile> files;
+  std::map<std::string, std::size_t> positions;
   for (const pid_t pid : tree) {
-    const auto add = [&](const std::string& path, const std::string& entry) {
-      if (is_made_up(path) || seen.contains(path)) return;
-      HeldFile file{pid, path, proc_path(pid, entry)};
-      // CRIU saves the content of a file that has no name left.
-      if (::stat(file.handle.c_str(), &file.status) != 0 || file.status.st_nlink == 0 ||
-          !(S_ISREG(file.status.st_mode) || S_ISDIR(file.status.st_mode))) {
-        return;
+    const auto add = [&](const std::string& path, const std::string& entry,
+                         bool is_written) -> HeldFile* {
+      if (is_made_up(path) || ignored.contains(path)) return nullptr;
+      if (!positions.contains(path)) {
+        std::optional<HeldFile> file = held_file(pid, path, entry);
+        if (!file) return nullptr;
+        positions[path] = files.size();
+        files.push_back(std::move(*file));
       }
-      seen.insert(path);
-      if (path.ends_with(kDeleted)) file.path.resize(path.size() - kDeleted.size());
-      // NFS renames a deleted file for as long as it is open.
-      file.has_lost_its_name = path.ends_with(kDeleted) || path.find("/.nfs") != std::string::npos;
-      files.push_back(std::move(file));
+      HeldFile& file = files[positions[path]];
+      file.is_written = file.is_written || is_written;
+      return &file;
     };
     std::error_code gone;
-    add(std::filesystem::read_symlink(proc_path(pid, "cwd"), gone), "cwd");
-    for (const OpenFile& file : open_files_of(pid)) add(file.target, fmt::format("fd/{}", file.fd));
+    add(std::filesystem::read_symlink(proc_path(pid, "cwd"), gone), "cwd", false);
+    for (const OpenFile& open : open_files_of(pid)) {
+      HeldFile* file =
+          add(open.target, fmt::format("fd/{}", open.fd), (open.flags & O_ACCMODE) != O_RDONLY);
+      const Path info = proc_path(pid, fmt::format("fdinfo/{}", open.fd));
+      if (file != nullptr && read_text(info).value_or("").find(" WRITE ") != std::string::npos)
+        file->is_locked = true;
+    }
     for (const MemoryRegion& region : memory_map_of(pid)) {
       const std::string entry = fmt::format("map_files/{:x}-{:x}", region.begin, region.end);
       // The map spells a newline as \012.
       const bool escaped = region.path.find('\\') != std::string::npos;
       add(escaped ? std::filesystem::read_symlink(proc_path(pid, entry), gone).string()
                   : region.path,
-          entry);
+          entry, region.permissions[1] == 'w' && region.permissions[3] == 's');
     }
   }
+
   return files;
 }
 
@@ -118,26 +163,68 @@ std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
   pipeline.for_each(outside.size(), [&](std::size_t i) {
     const HeldFile& file = *outside[i];
     const auto size = static_cast<std::uint64_t>(file.status.st_size);
-    needed[i] = S_ISDIR(file.status.st_mode) ? NeededFile{file.path, true}
+    const std::uint32_t mode = file.status.st_mode & 07777U;
+    needed[i] = S_ISDIR(file.status.st_mode) ? NeededFile{file.path, true, mode}
                                              : NeededFile{file.path,
                                                           false,
+                                                          mode,
                                                           size,
                                                           file.status.st_ino,
                                                           modified_time(file.status),
-                                                          sample_of(file.handle, size)};
+                                                          sample_of(file.handle, size),
+                                                          file.is_written,
+                                                          file.is_locked};
   });
   return needed;
 }
 
-std::vector<Blocker> changed_files(const std::vector<NeededFile>& files) {
+std::vector<Blocker> unusable_files(const Manifest& manifest, bool beside_original) {
   std::vector<Blocker> blockers;
-  for (const NeededFile& file : files) {
-    if (const std::optional<std::string> change = change_of(file)) {
+  for (const NeededFile& file : manifest.needed_files) {
+    if (const std::optional<std::string> change = change_of(file, is_all_root(manifest))) {
       blockers.push_back({0, fmt::format("the job needs {}, which {}", file.path, *change),
                           "Put back what was there when the job was saved."});
+    } else if (file.is_locked || (file.is_written && beside_original)) {
+      const UniqueFd fd = try_open(file.path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+      if (!(file.is_written && beside_original && is_in_use(fd.get())) &&
+          !(file.is_locked && is_locked(fd.get())))
+        continue;
+      blockers.push_back(
+          {0,
+           fmt::format("the job {} {}, and another process has it",
+                       file.is_locked ? "locks" : "writes to", file.path),
+           "End that process. A job that is to be cloned should not hold such a file."});
     }
   }
   return blockers;
+}
+
+void check_restored_files(const Manifest& manifest, const std::vector<pid_t>& tree,
+                          const Path& criu_directory) {
+  if (is_all_root(manifest)) return;
+  std::set<Path> expected = {"/"};
+  for (const NeededFile& file : manifest.needed_files) expected.insert(file.path);
+  for (const SharedFile& file : manifest.shared_files)
+    expected.insert(file.names.begin(), file.names.end());
+
+  for (const HeldFile& file : find_held_files(tree, manifest.attachments)) {
+    // CRIU makes a deleted file anew, and deletes it again.
+    if (expected.contains(file.path) || file.has_lost_its_name ||
+        file.path.starts_with(criu_directory.native())) {
+      continue;
+    }
+    throw Error(Outcome::kUndone,
+                fmt::format("the job was given {}, which it did not have", file.path),
+                "Remove the symbolic link that leads there.");
+  }
+}
+
+// The kernel grants a write lease only on a file that nobody else has open or mapped.
+bool is_in_use(int fd) {
+  ::fcntl(fd, F_SETSIG, SIGURG);  // in place of SIGIO, which would end us
+  const bool refused = ::fcntl(fd, F_SETLEASE, F_WRLCK) != 0 && errno == EAGAIN;
+  ::fcntl(fd, F_SETLEASE, F_UNLCK);
+  return refused;
 }
 
 }  // namespace ckpt

@@ -18,6 +18,8 @@ struct HeldFile {
   Path handle;       ///< Opens it from here, for as long as the job holds it.
   struct stat status {};
   bool has_lost_its_name = false;
+  bool is_written = false;
+  bool is_locked = false;
 
   bool is_shared_memory() const {
     return S_ISREG(status.st_mode) && path.starts_with(kSharedMemoryDirectory);
@@ -35,7 +37,16 @@ std::vector<Blocker> unreachable_files(const std::vector<HeldFile>& files);
 std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
                                               const std::vector<HeldFile>& files);
 
-/// A blocker for each that is missing or has changed.
-std::vector<Blocker> changed_files(const std::vector<NeededFile>& files);
+/// A blocker for each of the job's that is missing, has changed, or is locked by another process.
+/// `beside_original`, also for each that the job writes to and another process has open.
+std::vector<Blocker> unusable_files(const Manifest& manifest, bool beside_original);
+
+/// CRIU opens files as root, and follows links that the job's user may just have put in their way.
+/// Throws if the restored `tree` holds any that the job did not, outside `criu_directory`.
+void check_restored_files(const Manifest& manifest, const std::vector<pid_t>& tree,
+                          const Path& criu_directory);
+
+/// Whether some other process has the file of `fd` open or mapped.
+bool is_in_use(int fd);
 
 }  // namespace ckpt

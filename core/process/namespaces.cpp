@@ -1,5 +1,6 @@
 #include "core/process/namespaces.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <linux/capability.h>
@@ -57,12 +58,24 @@ void set_last_pid(const std::string& last) {
   write_all(open_file(kLastPidFile, O_WRONLY).get(), text_bytes(last), kLastPidFile);
 }
 
-void raise_loopback() {
+void raise_loopback(const std::set<std::string>& addresses) {
   const UniqueFd socket(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   ifreq request{};
   std::string_view("lo").copy(request.ifr_name, IFNAMSIZ - 1);
   request.ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING;
   must(::ioctl(socket.get(), SIOCSIFFLAGS, &request), "bring up the job's loopback interface");
+  int aliases = 0;
+  for (const std::string& text : addresses) {
+    // CRIU can bind an IPv6 address that the host lacks.
+    sockaddr_in address{.sin_family = AF_INET};
+    if (::inet_pton(AF_INET, text.c_str(), &address.sin_addr) != 1 || text == "0.0.0.0" ||
+        text.starts_with("127."))
+      continue;
+    ifreq alias{};
+    fmt::format("lo:{}", ++aliases).copy(alias.ifr_name, IFNAMSIZ - 1);
+    std::memcpy(&alias.ifr_addr, &address, sizeof address);
+    must(::ioctl(socket.get(), SIOCSIFADDR, &alias), "give the job its address");
+  }
 }
 
 UniqueFd open_network(const Path& path) {
@@ -110,10 +123,16 @@ void leave_our_namespaces(const Namespaces::Wishes& wishes) {
   must(::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr), "detach the job's mounts");
   std::set<Path> directories;
   for (const Path& entry : wishes.hidden) directories.insert(entry.parent_path());
-  for (const Path& directory : directories) hide_entries(directory, wishes.hidden);
+  for (const Path& directory : directories) {
+    hide_entries(directory, wishes.hidden);
+    log::note(
+        fmt::format("the job has socket files in {0}, so what the clone adds to {0} itself is "
+                    "private, and goes when it ends",
+                    directory.string()));
+  }
   if (wishes.isolated) mount_empty("/dev/shm");
 
-  if (new_network) raise_loopback();
+  if (new_network) raise_loopback(wishes.addresses);
 }
 
 // A container could give its first process our name, but not our privileges too.

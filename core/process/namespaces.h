@@ -23,6 +23,8 @@ class Namespaces {
     std::optional<Path> network;
     /// Entries of directories like /tmp to leave out. The job shares the others, but not new ones.
     std::set<Path> hidden;
+    /// A new network has these IP addresses, on its loopback interface.
+    std::set<std::string> addresses;
   };
 
   /// Our own.

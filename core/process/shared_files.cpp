@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <csignal>
 #include <set>
 
 #include "core/pipeline/stream_loader.h"
@@ -18,6 +17,10 @@ namespace {
 
 constexpr std::size_t kWindowBytes = 32 * kMiB;
 constexpr unsigned kSlots = 4;
+
+Path aside_name(const Path& name) {
+  return fmt::format(".ckpt-replaced-{}", to_hex(hash_of(text_bytes(name.native()))));
+}
 
 bool is_same_file(const struct stat& a, const struct stat& b) {
   return a.st_dev == b.st_dev && a.st_ino == b.st_ino;
@@ -66,14 +69,6 @@ bool is_as_saved(int fd, const Snapshot& snapshot, const SharedFile& file) {
   });
 }
 
-// The kernel grants a write lease only on a file that nobody else has open or mapped.
-bool is_in_use(int fd) {
-  ::fcntl(fd, F_SETSIG, SIGURG);  // in place of SIGIO, which would end us
-  const bool refused = ::fcntl(fd, F_SETLEASE, F_WRLCK) != 0 && errno == EAGAIN;
-  ::fcntl(fd, F_SETLEASE, F_UNLCK);
-  return refused;
-}
-
 }  // namespace
 
 std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
@@ -88,7 +83,10 @@ std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector
     const auto size = static_cast<std::uint64_t>(file.status.st_size);
     streams.push_back({StreamKind::kSharedFile, file.path, 0, size});
     stored.push_back({names_of(file, files), stream, file.status.st_mode & 07777U,
-                      file.status.st_uid, file.status.st_gid});
+                      file.status.st_uid, file.status.st_gid,
+                      std::any_of(files.begin(), files.end(), [&](const HeldFile& other) {
+                        return other.is_written && is_same_file(other.status, file.status);
+                      })});
     if (stored.back().names.empty()) throw os_error("find " + file.path, ENOENT);
 
     const UniqueFd fd = open_file(file.handle, O_RDONLY);
@@ -109,17 +107,28 @@ std::vector<Blocker> contested_shared_files(const Snapshot& snapshot) {
   std::vector<Blocker> blockers;
   for (const SharedFile& file : snapshot.manifest.shared_files) {
     const UniqueFd fd = open_existing(file);
-    if (!fd || !is_in_use(fd.get()) || is_as_saved(fd.get(), snapshot, file)) continue;
-    blockers.push_back({0,
-                        fmt::format("the job's {} is in use by another process, and has changed",
-                                    file.names.back()),
-                        "End that process, or add --clone to give the job a /dev/shm of its own."});
+    if (!fd || (file.is_written && !is_in_use(fd.get())) || is_as_saved(fd.get(), snapshot, file))
+      continue;
+    // What the job only read belongs to whoever has changed it.
+    blockers.push_back(
+        {0,
+         fmt::format("the job's {} {}", file.names.back(),
+                     file.is_written ? "is in use by another process, and has changed"
+                                     : "has been changed by someone else"),
+         "Move it away, or add --clone to give the job a /dev/shm of its own."});
   }
+
   return blockers;
 }
 
 PlacedSharedFiles::~PlacedSharedFiles() {
-  for (const auto& [directory, name] : made_) ::unlinkat(directory.get(), name.c_str(), 0);
+  for (const Entry& entry : made_) {
+    const int directory = entry.directory.get();
+    const Path aside = aside_name(entry.name);
+    if (kept_ || ::renameat(directory, aside.c_str(), directory, entry.name.c_str()) != 0) {
+      ::unlinkat(directory, (kept_ ? aside : entry.name).c_str(), 0);
+    }
+  }
 }
 
 UniqueFd PlacedSharedFiles::open_parent(const Path& path, const SharedFile& file) const {
@@ -149,6 +158,15 @@ UniqueFd PlacedSharedFiles::create(Snapshot& snapshot, const SharedFile& file) c
 }
 
 void PlacedSharedFiles::place(Snapshot& snapshot) {
+  // Parents first, so that each is made with its own mode.
+  std::vector<NeededFile> needed = snapshot.manifest.needed_files;
+  std::sort(needed.begin(), needed.end(),
+            [](const NeededFile& a, const NeededFile& b) { return a.path < b.path; });
+  for (const NeededFile& directory : needed) {
+    if (!directory.path.starts_with(kSharedMemoryDirectory)) continue;
+    namespaces_.run(
+        [&] { open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid); });
+  }
   for (const SharedFile& file : snapshot.manifest.shared_files) {
     UniqueFd fd;
     namespaces_.run([&] { fd = open_existing(file); });
@@ -162,13 +180,12 @@ void PlacedSharedFiles::place(Snapshot& snapshot) {
       struct stat found {};
       if (::fstatat(directory.get(), name.c_str(), &found, AT_SYMLINK_NOFOLLOW) == 0) {
         if (is_same_file(found, wanted)) continue;
-        ::unlinkat(directory.get(), name.c_str(), 0);
+        ::renameat(directory.get(), name.c_str(), directory.get(), aside_name(name).c_str());
       }
-      if (::linkat(AT_FDCWD, source.c_str(), directory.get(), name.c_str(), AT_SYMLINK_FOLLOW) !=
-          0) {
+      const int parent = made_.emplace_back(Entry{std::move(directory), name}).directory.get();
+      if (::linkat(AT_FDCWD, source.c_str(), parent, name.c_str(), AT_SYMLINK_FOLLOW) != 0) {
         throw os_error("create " + path.string(), errno);
       }
-      made_.emplace_back(std::move(directory), name);
     }
   }
 }

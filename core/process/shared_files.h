@@ -15,11 +15,11 @@ namespace ckpt {
 std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
                                            ChunkStore& store, std::vector<StreamInfo>& streams);
 
-/// A blocker for each whose name now belongs to other content that some process is using.
+/// A blocker for each whose name now belongs to other content, which is in use or not the job's.
 std::vector<Blocker> contested_shared_files(const Snapshot& snapshot);
 
 /// Puts a snapshot's shared files in place, over unused ones that differ. Until keep(), destroying
-/// it removes the names that it made.
+/// it puts everything back.
 class PlacedSharedFiles {
  public:
   PlacedSharedFiles(Pipeline& pipeline, const Namespaces& namespaces)
@@ -29,15 +29,21 @@ class PlacedSharedFiles {
   ~PlacedSharedFiles();
 
   void place(Snapshot& snapshot);
-  void keep() { made_.clear(); }
+  void keep() { kept_ = true; }
 
  private:
+  struct Entry {
+    UniqueFd directory;
+    Path name;
+  };
+
   UniqueFd create(Snapshot& snapshot, const SharedFile& file) const;
   UniqueFd open_parent(const Path& path, const SharedFile& file) const;
 
   Pipeline& pipeline_;
   const Namespaces& namespaces_;
-  std::vector<std::pair<UniqueFd, Path>> made_;  // a directory, and a name in it
+  std::vector<Entry> made_;
+  bool kept_ = false;
 };
 
 }  // namespace ckpt

@@ -2,6 +2,10 @@
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
+#include <linux/netlink.h>
+#include <linux/rtnetlink.h>
+#include <linux/sock_diag.h>
+#include <linux/unix_diag.h>
 #include <net/if.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
@@ -13,6 +17,7 @@
 #include <cerrno>
 #include <set>
 
+#include "core/process/namespaces.h"
 #include "core/process/procfs.h"
 
 namespace ckpt {
@@ -75,23 +80,77 @@ socklen_t fill(Address& address, const Listener& listener) {
   return sizeof address.v6;
 }
 
-bool is_taken(const Listener& listener) {
+// Why it could not be bound: EADDRINUSE, EADDRNOTAVAIL, or 0.
+int obstacle_to(const Listener& listener) {
   Address address{.local = {}};
   const socklen_t size = fill(address, listener);
   if (is_socket_file(listener)) {
     // A live socket of another type says so, without its owner noticing.
     const int other_type = listener.type == SOCK_DGRAM ? SOCK_STREAM : SOCK_DGRAM;
     const UniqueFd probe(::socket(AF_UNIX, other_type | SOCK_CLOEXEC, 0));
-    return ::connect(probe.get(), &address.any, size) != 0 && errno == EPROTOTYPE;
+    return ::connect(probe.get(), &address.any, size) != 0 && errno == EPROTOTYPE ? EADDRINUSE : 0;
   }
   const UniqueFd probe(::socket(address.any.sa_family, listener.type | SOCK_CLOEXEC, 0));
   const int yes = 1;
   ::setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
   ::setsockopt(probe.get(), IPPROTO_IPV6, IPV6_V6ONLY, &yes, sizeof yes);
-  return ::bind(probe.get(), &address.any, size) != 0 && errno == EADDRINUSE;
+  if (::bind(probe.get(), &address.any, size) == 0) return 0;
+  // CRIU can bind an IPv6 address that the host lacks.
+  return errno == EADDRINUSE || (errno == EADDRNOTAVAIL && address.any.sa_family == AF_INET) ? errno
+                                                                                             : 0;
+}
+
+// The inode of a Unix socket's other end; 0 if it has none, or is another kind of socket.
+std::uint32_t peer_of(int diagnosis, std::uint32_t inode) {
+  const struct {
+    nlmsghdr header;
+    unix_diag_req body;
+  } request{{sizeof request, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST},
+            {AF_UNIX, 0, 0, ~0U, inode, UDIAG_SHOW_PEER, {~0U, ~0U}}};
+  struct {
+    nlmsghdr header;
+    unix_diag_msg body;
+    rtattr attribute;
+    std::uint32_t peer;
+  } reply{};
+  if (::send(diagnosis, &request, sizeof request, 0) < 0 ||
+      ::recv(diagnosis, &reply, sizeof reply, 0) < 0)
+    return 0;
+  return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY &&
+                 reply.attribute.rta_type == UNIX_DIAG_PEER
+             ? reply.peer
+             : 0;
 }
 
 }  // namespace
+
+std::set<std::string> outer_unix_sockets(const std::vector<pid_t>& tree) {
+  constexpr std::string_view kPrefix = "socket:[";
+  std::set<std::uint32_t> inodes;
+  for (const pid_t pid : tree) {
+    for (const OpenFile& file : open_files_of(pid)) {
+      if (!file.target.starts_with(kPrefix)) continue;
+      inodes.insert(static_cast<std::uint32_t>(
+          leading_number(file.target.substr(kPrefix.size())).value_or(0)));
+    }
+  }
+  if (inodes.empty()) return {};
+  // A socket is known only in the network namespace that it was made in: the job's, or ours.
+  std::vector<UniqueFd> diagnoses;
+  const auto open = [&] {
+    diagnoses.emplace_back(::socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
+  };
+  open();
+  if (!share_namespace(tree[0], ::getpid(), "net")) Namespaces::of(tree[0]).run(open);
+  std::set<std::string> outer;
+  for (const UniqueFd& diagnosis : diagnoses) {
+    for (const std::uint32_t inode : inodes) {
+      const std::uint32_t peer = peer_of(diagnosis.get(), inode);
+      if (peer != 0 && !inodes.contains(peer)) outer.insert(fmt::format("{}{}]", kPrefix, inode));
+    }
+  }
+  return outer;
+}
 
 bool is_socket_file(const Listener& listener) { return listener.address.starts_with('/'); }
 
@@ -127,7 +186,15 @@ JobSockets find_sockets(const std::vector<pid_t>& tree) {
 std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
   std::vector<Blocker> blockers;
   for (const Listener& listener : listeners) {
-    if (!is_taken(listener)) continue;
+    const int obstacle = obstacle_to(listener);
+    if (obstacle == EADDRNOTAVAIL) {
+      blockers.push_back(
+          {0,
+           fmt::format("the job listens at {}, which is not an address of this host",
+                       listener.address),
+           "Add that address, or add --clone. A job that listens at 0.0.0.0 runs anywhere."});
+    }
+    if (obstacle != EADDRINUSE) continue;
     const std::string name = listener.port == 0
                                  ? "the socket " + listener.address
                                  : fmt::format("port {} of {}", listener.port, listener.address);

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <set>
 #include <vector>
 
 #include "core/base/error.h"
@@ -19,7 +20,10 @@ struct JobSockets {
 
 JobSockets find_sockets(const std::vector<pid_t>& tree);
 
-/// A blocker for each address that is in use in the calling thread's network namespace.
+/// The Unix sockets in `tree` whose other end is outside it, as /proc names them: "socket:[N]".
+std::set<std::string> outer_unix_sockets(const std::vector<pid_t>& tree);
+
+/// A blocker for each address that is in use, or absent, in the calling thread's network namespace.
 std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners);
 
 /// Whether that namespace has its loopback interface up.

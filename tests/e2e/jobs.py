@@ -4,6 +4,7 @@ Every process prints "PID ready", and answers SIGUSR1 with "PID check passed" if
 """
 
 import ctypes
+import fcntl
 import mmap
 import multiprocessing
 import os
@@ -145,9 +146,16 @@ def holding(*paths):
     answer(lambda: all(file.read(1) for file in files))
 
 
-def server(socket_file):
+def writing(path, lock):
+    file = open(path, "rb+")  # noqa: SIM115
+    if lock != "none":
+        getattr(fcntl, lock)(file, fcntl.LOCK_EX)
+    answer()
+
+
+def server(socket_file, address="127.0.0.1"):
     """A front end that passes each line to an engine over TCP, with some bytes always unread."""
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server((address, 0))
     local = socket.create_server(socket_file, family=socket.AF_UNIX)
     to_engine = socket.create_connection(listener.getsockname())
     to_front = listener.accept()[0]

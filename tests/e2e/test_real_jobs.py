@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, process_state, wait_until
+from network import two_nodes
 from rig import CKPT
 
 
@@ -137,7 +138,7 @@ def test_dev_shm_in_use_is_left_alone_and_a_clone_gets_its_own(rig, sharing):
     job.check()
 
 
-@pytest.mark.parametrize("change", ["missing", "longer", "edited", "edited in the middle"])
+@pytest.mark.parametrize("change", ["missing", "mode", "longer", "edited", "edited in the middle"])
 def test_a_changed_or_missing_file_is_refused_by_name(rig, change):
     path = rig.path("data set")
     content = os.urandom(1 << 20)
@@ -148,6 +149,8 @@ def test_a_changed_or_missing_file_is_refused_by_name(rig, change):
     rig.stop(job)
     if change == "missing":
         path.unlink()
+    elif change == "mode":
+        path.chmod(0o751)
     else:
         with path.open("r+b") as file:
             file.seek({"longer": 1 << 20, "edited": 10}.get(change, 1 << 19))
@@ -415,3 +418,89 @@ def test_a_job_that_leads_a_group_in_its_shells_session_survives(rig):
         rig.stop(job, "--force")
         rig.restore()
         job.check()
+
+
+def test_an_outer_unix_connection_is_hung_up(rig):
+    job = rig.python("server", rig.path("socket"), ready=2)
+    for stop in (True, False):
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(str(rig.path("socket")))
+            assert ask(client, b"one") == (b"unread" if stop else b"ONE")
+            if stop:
+                rig.stop(job)
+                rig.restore()
+                wait_until(lambda: job.lines("closed"), "the connection's end")
+
+
+def test_an_address_that_the_host_lacks_is_named_and_a_clone_gets_it(rig):
+    here, there = rig.enter_context(two_nodes("1gbit"))
+    job = rig.python("server", rig.path("socket"), here.address, ready=2, prefix=here.prefix)
+    rig.stop(job)
+    rig.restore(prefix=there.prefix, code=3).says(here.address, "not an address of this host")
+    rig.restore_copy(job, "--clone", prefix=there.prefix).check()
+
+
+@pytest.mark.parametrize("lock", ["none", "flock", "lockf"])
+def test_a_clone_is_refused_a_file_that_its_original_writes_or_locks(rig, lock):
+    rig.path("database").write_text("rows")
+    job = rig.python("writing", rig.path("database"), lock)
+    rig.save(job)
+    rig.restore("--clone", code=3).says("writes to" if lock == "none" else "locks", "database")
+    job.end()
+    rig.restore_copy(job, "--clone").check()
+
+
+def test_dev_shm_that_the_job_only_read_is_not_overwritten_and_its_directory_is_made(rig):
+    directory = rig.spool / "work"
+    directory.mkdir()
+    (directory / "data").write_text("old")
+    job = rig.python("holding", directory / "data", prefix=["env", f"--chdir={directory}"])
+    rig.stop(job)
+    (directory / "data").write_text("new")
+    rig.restore(code=3).says("data has been changed by someone else")
+    assert (directory / "data").read_text() == "new"
+    shutil.rmtree(directory)
+    rig.restore()
+    job.check()
+
+
+@pytest.mark.simulated
+def test_a_failed_restore_puts_dev_shm_back(rig):
+    path = rig.spool / "state"
+    path.write_text("old")
+    script = f'exec 3<>{path}; exec "$@"'
+    job = rig.start(["sh", "-c", script, "-", *rig.sample_command()])
+    rig.stop(job)
+    path.write_text("new")
+    rig.set("fail-Restore", 999)
+    rig.restore(code=1)
+    assert (os.listdir(rig.spool), path.read_text()) == (["state"], "new")
+    rig.restore()
+    assert (os.listdir(rig.spool), path.read_text()) == (["state"], "old")
+
+
+def test_a_childs_own_output_file_is_not_redirected(rig):
+    script = f'"$@" >{rig.path("results")} & exec "$@"'
+    job = rig.start(["sh", "-c", script, "-", *rig.sample_command(gpu=0)])
+    wait_until(lambda: "beat" in rig.path("results").read_text(), "the child")
+    rig.stop(job)
+    size = rig.path("results").stat().st_size
+    rig.restore_copy(job, processes=1).check()
+    wait_until(lambda: rig.path("results").stat().st_size > size, "more results", 5)
+
+
+def test_a_pid_that_still_names_a_session_counts_as_taken(rig):
+    script = f'(sleep 600 & echo $! >{rig.path("helper")}); exec "$@"'
+    job = rig.start(["sh", "-c", script, "-", *rig.sample_command(gpu=0)])
+    rig.adopt(int(rig.path("helper").read_text()), job.log)
+    rig.stop(job)
+    rig.restore_copy(job).check()
+
+
+def test_a_signal_during_the_canary_reaches_the_job(rig):
+    rig.stop(rig.job(gpu=0))
+    canary = f"touch {rig.path('canary')}; sleep 60"
+    waiting = rig.spawn("restore", "--from", rig.path(), "--wait", "--after", canary)
+    wait_until(rig.path("canary").exists, "the canary")
+    waiting.terminate()
+    assert waiting.wait(20) == 128 + signal.SIGTERM

@@ -145,7 +145,6 @@ TEST_F(StorageTest, TheGoldenSnapshotOfFormat1StillOpens) {
   EXPECT_EQ(to_hex(hash_of(bytes)), "840d013a02c4927aa1d3daa5943e4fb2");
 }
 
-}  // namespace
 TEST_F(StorageTest, ChunksAreMatchedByContentWhereverTheyLieAndStoredOnce) {
   constexpr std::size_t kChunk = 100'000;
   const Data noise = synthetic(Content::kNoise, 10 * kChunk);
@@ -168,4 +167,5 @@ TEST_F(StorageTest, ChunksAreMatchedByContentWhereverTheyLieAndStoredOnce) {
   EXPECT_TRUE(load_all(*child.chunks.records, child.chunks.extents, shifted.size()) == shifted);
 }
 
+}  // namespace
 }  // namespace ckpt

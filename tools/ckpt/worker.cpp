@@ -25,6 +25,7 @@ constexpr int kOwnFailureUnderWait = 125;
 struct Verdict {
   int exit_code = 0;
   pid_t job = 0;
+  int signal = 0;  // one that came too late for the worker to act on
 };
 
 std::vector<int> forwarded_signals() {
@@ -61,7 +62,7 @@ void detach_from(pid_t foreground) {
 }
 
 // Passes signals on to `child` until it ends, reaps any orphans, and returns its wait status.
-int wait_for(pid_t child) {
+int wait_for(pid_t child, int* last_signal = nullptr) {
   const sigset_t signals = awaited_signals();
   for (;;) {
     int status = 0;
@@ -71,7 +72,9 @@ int wait_for(pid_t child) {
     }
     if (ended < 0) return W_EXITCODE(kOwnFailureUnderWait, 0);
     const int signal = ::sigwaitinfo(&signals, nullptr);
-    if (signal > 0 && signal != SIGCHLD) ::kill(child, signal);
+    if (signal <= 0 || signal == SIGCHLD) continue;
+    ::kill(child, signal);
+    if (last_signal != nullptr) *last_signal = signal;
   }
 }
 
@@ -92,9 +95,11 @@ std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
     std::_Exit(sent ? 0 : 1);
   }
   pipe.write_end.reset();
-  wait_for(worker);
+  int signal = 0;
+  wait_for(worker, &signal);
   Verdict verdict;
   if (::read(pipe.read_end.get(), &verdict, sizeof verdict) != sizeof verdict) return std::nullopt;
+  verdict.signal = signal;
   return verdict;
 }
 
@@ -181,6 +186,7 @@ int run_in_worker(const Invocation& invocation) {
     tell_supervisor(wait ? "READY=1\n" : fmt::format("MAINPID={}\nREADY=1\n", verdict->job));
   }
   if (!wait) return verdict->exit_code;
+  if (verdict->exit_code == 0 && verdict->signal != 0) ::kill(verdict->job, verdict->signal);
   return verdict->exit_code == 0 ? shell_status(wait_for(our_child_above(verdict->job)))
                                  : kOwnFailureUnderWait;
 }

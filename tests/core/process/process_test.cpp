@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
@@ -5,6 +6,7 @@
 #include "core/process/criu.h"
 #include "core/process/criu_pages.h"
 #include "core/process/host.h"
+#include "core/process/job_files.h"
 #include "io/local_storage.h"
 #include "tests/support/streams.h"
 
@@ -107,6 +109,25 @@ TEST_F(MemoryPlanTest, LeavesAllToCriuIfAPagemapHasAnUnknownField) {
   const CriuFiles before = files_;
   EXPECT_TRUE(plan_memory(files_).pages_files.empty());
   EXPECT_TRUE(files_ == before);
+}
+
+TEST(JobFiles, AnOrdinaryUsersJobGetsNoFileThroughALink) {
+  const Scratch scratch;
+  scratch.put("secret", "");
+  std::filesystem::create_symlink(scratch / "secret", scratch / "mine");
+  const std::vector<HeldFile> held = find_held_files({::getpid()}, {});
+  Monitor monitor;
+  Pipeline pipeline(monitor, 1);
+  Manifest manifest{.processes = {{.pid = 1, .uid = 1000}},
+                    .needed_files = describe_needed_files(pipeline, held)};
+  const auto restored = [&] { check_restored_files(manifest, {::getpid()}, "/none"); };
+  EXPECT_EQ(failure_of(restored), "");
+
+  manifest.needed_files = {{scratch / "mine"}};
+  EXPECT_THAT(unusable_files(manifest, false).at(0).message, testing::HasSubstr("symbolic link"));
+  manifest.needed_files = describe_needed_files(pipeline, held);
+  const UniqueFd slipped_in = open_file(scratch / "mine", O_RDONLY);
+  EXPECT_THAT(failure_of(restored), testing::HasSubstr("secret"));
 }
 
 }  // namespace
