@@ -18,14 +18,6 @@
 namespace ckpt {
 namespace {
 
-// A new directory's name is durable only once its parent is synced.
-void make_directories_durably(const Path& path) {
-  if (::access(path.c_str(), F_OK) == 0) return;
-  make_directories_durably(path.parent_path());
-  make_private_directory(path);
-  sync_directory(path.parent_path());
-}
-
 void move(const Path& from, const Path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) throw os_error("publish " + to.string(), errno);
 }
@@ -312,6 +304,7 @@ bool DirectoryWriter::publish_by_rename() const {
 // Files have names of their own, so they can stand beside an old snapshot's until the manifest is
 // replaced. Storage::clean_up removes whichever set the manifest then does not name.
 void DirectoryWriter::publish_in_place(const Manifest& manifest) const {
+  const UniqueFd lock = lock_directory(location_);
   const Path current = location_ / kManifestName;
   const std::optional<std::string> previous = read_text(current);
   if (previous && !replace_) throw os_error("publish " + location_.string(), EEXIST);

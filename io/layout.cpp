@@ -1,6 +1,7 @@
 #include "io/layout.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 namespace ckpt {
@@ -49,6 +50,14 @@ bool is_mount_point(const Path& location) {
   }
   return (self.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0 ||
          self.stx_dev_major != parent.stx_dev_major || self.stx_dev_minor != parent.stx_dev_minor;
+}
+
+UniqueFd lock_directory(const Path& location) {
+  UniqueFd fd = try_open(location, O_RDONLY | O_DIRECTORY);
+  // Other users could hold the lock for ever on a directory that they can open.
+  struct stat status {};
+  if (::fstat(fd.get(), &status) == 0 && (status.st_mode & 044U) == 0) ::flock(fd.get(), LOCK_EX);
+  return fd;
 }
 
 Path staging_path(const Path& location, const std::string& id) {

@@ -27,6 +27,9 @@ bool is_ours(const struct stat& status);
 
 /// Whether `location` is a directory that rename(2) cannot replace.
 bool is_mount_point(const Path& location);
+/// Opens `location`, and keeps others from publishing or tidying in it. Empty if it is absent.
+UniqueFd lock_directory(const Path& location);
+
 /// The hidden directory in which snapshot `id` is built: beside `location`, or, if that is a mount
 /// point, inside it.
 Path staging_path(const Path& location, const std::string& id);

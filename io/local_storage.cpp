@@ -91,17 +91,21 @@ std::unique_ptr<SnapshotWriter> LocalStorage::create(const Path& location, const
 void LocalStorage::clean_up(const Path& location, const std::string& id) noexcept {
   const Path staging = staging_path(location, id);
   if (!is_present(staging)) return;
+  // Another save may be replacing the snapshot, and its files are not ours to judge.
+  const UniqueFd directory = lock_directory(location);
+  const Path pinned = fmt::format("/proc/self/fd/{}/", directory.get());
   // Publishing in place leaves the files of the snapshot that lost, old or new, beside the winner.
-  const std::optional<Manifest> manifest = try_read_manifest(location);
+  const std::optional<Manifest> manifest = try_read_manifest(pinned);
   if (manifest && manifest->index.name.starts_with(id)) {
     std::set<std::string> used = {manifest->index.name};
     for (const PackInfo& pack : manifest->packs) used.insert(pack.name);
-    remove_data_files(location, [&](const std::string& name) { return !used.contains(name); });
+    remove_data_files(pinned, [&](const std::string& name) { return !used.contains(name); });
   } else if (manifest ||
-             (::access((location / kManifestName).c_str(), F_OK) != 0 && errno == ENOENT)) {
+             (::access((pinned / kManifestName).c_str(), F_OK) != 0 && errno == ENOENT)) {
     // Not if the manifest is merely unreadable: it may be ours.
-    remove_data_files(location, [&](const std::string& name) { return name.starts_with(id); });
+    remove_data_files(pinned, [&](const std::string& name) { return name.starts_with(id); });
   }
+
   remove_tree(staging);
 }
 

@@ -57,16 +57,17 @@ class PipeSink final : public SnapshotSink {
   }
 
   void write(Bytes record, Done done) override {
-    RecordLocation location;
-    std::exception_ptr failure;
-    try {
-      const std::lock_guard lock(mutex_);
-      location = append_to(packs_, record.size());
-      send(record);
-    } catch (const Error&) {
-      failure = std::current_exception();
-    }
-    done(location, failure);
+    // The caller may be the thread that reads the spool, which the job is waiting for.
+    writer_.post([this, record, done = std::move(done)] {
+      const RecordLocation location = append_to(packs_, record.size());
+      std::exception_ptr failure;
+      try {
+        send(record);
+      } catch (const Error&) {
+        failure = std::current_exception();
+      }
+      done(location, failure);
+    });
   }
 
   bool is_immediate() const override { return false; }
@@ -100,8 +101,8 @@ class PipeSink final : public SnapshotSink {
 
   Monitor& monitor_;
   UniqueFd pipe_;
-  std::mutex mutex_;
   std::vector<PackInfo> packs_;
+  WorkerPool writer_{1};
 };
 
 MutableBytes receive(MutableBytes into) {
@@ -120,7 +121,7 @@ class PipeReader {
  public:
   PipeReader(Pipeline& pipeline, SnapshotSink& sink) : pipeline_(pipeline), sink_(sink) {}
 
-  Manifest run() {
+  Place::Copy run() {
     std::array<std::byte, sizeof(RecordHeader)> start{};
     const Bytes opening = receive(MutableBytes(start).first(kOpening.size()));
     if (!std::equal(opening.begin(), opening.end(), text_bytes(kOpening).begin())) {
@@ -144,7 +145,7 @@ class PipeReader {
       extent.record = arrival->second.second;
     }
     sink_.commit(manifest, extents);
-    return manifest;
+    return {manifest, reused_bytes_};
   }
 
  private:
@@ -163,6 +164,7 @@ class PipeReader {
     pipeline_.monitor().gauges().plain_bytes += header->length;
     if (const auto existing = sink_.reuse(header->hash, header->length)) {
       place = *existing;
+      reused_bytes_ += header->length;
       return;
     }
     writes_.start();
@@ -178,6 +180,7 @@ class PipeReader {
   SnapshotSink& sink_;
   std::vector<PackInfo> packs_;
   std::map<RecordLocation, std::pair<Hash, RecordLocation>> arrivals_;  // by place in the stream
+  std::uint64_t reused_bytes_ = 0;
   TaskGroup writes_;
 };
 
@@ -208,7 +211,7 @@ class PipePlace final : public Place {
     return storage_.open(directory, trust);
   }
 
-  Manifest copy_to(Pipeline& pipeline, SnapshotSink& sink) override {
+  Copy copy_to(Pipeline& pipeline, SnapshotSink& sink) override {
     if (::isatty(STDIN_FILENO) != 0) {
       throw Error(Outcome::kRefused, "standard input is a terminal", "Send a snapshot there.");
     }

@@ -90,7 +90,7 @@ class PackScanner {
       const std::optional<RecordLocation> original = original_of(duplicate);
       if (!original) continue;
       duplicate.record = *original;
-      writes_.try_emplace({duplicate.stream, duplicate.sequence}, duplicate);
+      note_write(duplicate);
     }
     for (const auto& [key, extent] : writes_) chunks.extents.push_back(extent);
 
@@ -122,6 +122,10 @@ class PackScanner {
       duplicates_.push_back(extent);
       return;
     }
+    note_write(extent);
+  }
+
+  void note_write(const Extent& extent) {
     const auto [entry, is_new] = writes_.try_emplace({extent.stream, extent.sequence}, extent);
     if (!is_new && !is_intact(entry->second)) entry->second = extent;
   }

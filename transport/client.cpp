@@ -13,6 +13,8 @@ namespace {
 // A working server says so several times a second.
 constexpr Duration kSilenceMax = std::chrono::seconds(10);
 constexpr Duration kSilenceMaxOnce = std::chrono::seconds(3);
+constexpr Duration kShortTry = std::chrono::seconds(5);
+constexpr Duration kFirstPausesMax(80);
 constexpr Duration kPauseMax(500);
 
 }  // namespace
@@ -56,7 +58,7 @@ Client::Answer Client::call(Call call) {
 
 void Client::serve_queue() {
   std::optional<Channel> channel;
-  Resolve current = Resolve::kUsual;
+  Attempt current;
   for (;;) {
     std::unique_lock lock(mutex_);
     ++idle_;
@@ -80,16 +82,30 @@ void Client::serve_queue() {
   }
 }
 
-Client::Answer Client::carry(std::optional<Channel>& channel, const Call& call, Resolve& current) {
-  current = call.resolve;
-  const Channel::Tick tick = [this, &current] {
-    if (current != Resolve::kUsual) return;
+// A server that is stuck on its disk still says that it is at work, and a paused job may be
+// waiting.
+void Client::throw_if_hopeless(const Attempt& attempt) {
+  if (attempt.resolve == Resolve::kUsual) {
     throw_if_interrupted();
     const std::lock_guard lock(mutex_);
     if (lost_) throw Error(*lost_);
-  };
-  const Duration silence = std::clamp(options_.deadline, Duration(1000),
-                                      current == Resolve::kOnce ? kSilenceMaxOnce : kSilenceMax);
+    return;
+  }
+  const bool goes_on = attempt.resolve == Resolve::kDogged && !was_interrupted();
+  if (Clock::now() - attempt.start <= kShortTry + (goes_on ? options_.deadline : Duration(0)))
+    return;
+  throw Error(Outcome::kUndone, options_.address.name() + " does not finish the request",
+              "See that server's log and disk.");
+}
+
+Client::Answer Client::carry(std::optional<Channel>& channel, const Call& call, Attempt& current) {
+  current = {call.resolve, Clock::now()};
+  // A channel outlives this call, and `current` is then the next one's.
+  const Channel::Tick tick = [this, &current] { throw_if_hopeless(current); };
+
+  const Duration silence =
+      std::clamp(options_.deadline, Duration(1000),
+                 call.resolve == Resolve::kOnce ? kSilenceMaxOnce : kSilenceMax);
   std::optional<Clock::time_point> broke_at;
   for (Duration pause(10);; pause = std::min(2 * pause, kPauseMax)) {
     tick();
@@ -100,25 +116,28 @@ Client::Answer Client::carry(std::optional<Channel>& channel, const Call& call, 
       has_answered_ = true;
       return exchange(*channel, call);
     } catch (const Error& error) {
-      throw_if_interrupted();
       tick();
       throw at_peer(error);
     } catch (const LinkError& error) {
       channel.reset();
       // The server closes connections that have been idle.
       if (!is_fresh) continue;
-      const bool never_reached = current == Resolve::kUsual && !has_answered_;
+      // A crowded server may hang up on a handshake.
+      const bool never_reached =
+          call.resolve == Resolve::kUsual && !has_answered_ &&
+          (pause > kFirstPausesMax || Clock::now() - current.start > silence);
       if (!broke_at) broke_at = Clock::now();
-      if (never_reached || current == Resolve::kOnce || was_interrupted() ||
+      if (never_reached || call.resolve == Resolve::kOnce || was_interrupted() ||
           Clock::now() - *broke_at >= options_.deadline) {
         const std::lock_guard lock(mutex_);
         throw Error(lost_.emplace(
-            never_reached ? Outcome::kRefused : Outcome::kUndone,
+            !has_answered_ ? Outcome::kRefused : Outcome::kUndone,
             fmt::format("cannot reach {}: {}", options_.address.name(), error.what()),
             "Check the network, and that `ckpt serve` runs there. --peer-timeout sets how long a "
             "broken link is tried again."));
       }
-      log::note(fmt::format("the link to {} broke; trying again", options_.address.name()));
+      if (has_answered_)
+        log::note(fmt::format("the link to {} broke; trying again", options_.address.name()));
       log::detail(error.what());
     }
     std::this_thread::sleep_for(pause);

@@ -22,9 +22,9 @@ class Client {
   };
 
   enum class Resolve {
-    kUsual,   ///< Gives up at an interruption, and at once if the server has never answered.
+    kUsual,   ///< Gives up at an interruption, and soon if the server has never answered.
     kOnce,    ///< One short try, come what may.
-    kDogged,  ///< At least one try, and more until the deadline or an interruption.
+    kDogged,  ///< At least one short try, and more until the deadline or an interruption.
   };
 
   struct Call {
@@ -51,8 +51,14 @@ class Client {
   Answer call(Call call);
 
  private:
+  struct Attempt {
+    Resolve resolve = Resolve::kUsual;
+    Clock::time_point start;
+  };
+
   void serve_queue();
-  Answer carry(std::optional<Channel>& channel, const Call& call, Resolve& current);
+  Answer carry(std::optional<Channel>& channel, const Call& call, Attempt& current);
+  void throw_if_hopeless(const Attempt& attempt);
   Answer exchange(Channel& channel, const Call& call);
   Error at_peer(const Error& error) const;
 

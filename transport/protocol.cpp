@@ -7,8 +7,9 @@
 namespace ckpt {
 
 static auto names(Verb /*verb*/) {
-  return std::array{"examine", "begin", "known",     "reuse", "put",   "put-index", "commit",
-                    "discard", "open",  "get-index", "get",   "check", "prepare",   "decide"};
+  return std::array{"examine",   "begin",  "known",   "reuse",  "put",
+                    "put-index", "commit", "discard", "open",   "get-index",
+                    "get",       "check",  "prepare", "decide", "forget"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 

@@ -52,7 +52,8 @@ enum class Verb {
   kGet,
   kCheck,
   kPrepare,
-  kDecide
+  kDecide,
+  kForget
 };
 std::string_view to_string(Verb verb);
 

@@ -197,6 +197,10 @@ class RemotePeer final : public Peer {
         .reply.decision;
   }
 
+  void forget(const std::string& id) override {
+    client_.call({.request = {.verb = Verb::kForget, .id = id}, .resolve = Client::Resolve::kOnce});
+  }
+
  private:
   const std::string name_;
   Client client_;

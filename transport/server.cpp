@@ -14,6 +14,7 @@ namespace {
 constexpr unsigned kTrustedMax = 256;
 constexpr unsigned kStrangersMax = 256;
 constexpr Duration kHandshakeTime = std::chrono::seconds(5);
+constexpr Duration kPromptHandshakeTime(500);
 constexpr Duration kIdleTime = std::chrono::seconds(60);
 // Longer than a client's pause before it sends, or its usual deadline.
 constexpr Duration kUploadIdleTime = std::chrono::minutes(10);
@@ -53,26 +54,25 @@ void Server::run(const std::function<bool()>& chores) {
   }
 }
 
-// Strangers have a share of their own, and the host with the most of them pays for the next.
+// Strangers have a share of their own. The one that has dawdled longest pays for the next, or if
+// all are new, the oldest from the host that has the most.
 void Server::make_room() {
-  const auto is_stranger = [](const Connection& connection) {
-    return !connection.is_trusted && !connection.is_unwanted;
-  };
-  std::map<std::string, unsigned> strangers;
-  unsigned total = 0;
-  for (const Connection& connection : connections_) {
-    strangers[connection.host] += is_stranger(connection) ? 1 : 0;
-    total += is_stranger(connection) ? 1 : 0;
-  }
-  if (total < kStrangersMax) return;
-  const auto busiest =
-      std::max_element(strangers.begin(), strangers.end(),
-                       [](const auto& a, const auto& b) { return a.second < b.second; });
+  std::vector<Connection*> strangers;
+  std::map<std::string, unsigned> by_host;
   for (Connection& connection : connections_) {
-    if (connection.host != busiest->first || !is_stranger(connection)) continue;
-    connection.is_unwanted = true;
-    return;
+    if (connection.is_trusted || connection.is_unwanted) continue;
+    strangers.push_back(&connection);
+    ++by_host[connection.host];
   }
+  if (strangers.size() < kStrangersMax) return;
+  Connection* victim = strangers.front();
+  if (Clock::now() - victim->start < kPromptHandshakeTime) {
+    victim = *std::max_element(strangers.begin(), strangers.end(),
+                               [&](const Connection* a, const Connection* b) {
+                                 return by_host[a->host] < by_host[b->host];
+                               });
+  }
+  victim->is_unwanted = true;
 }
 
 void Server::serve(Connection& connection, UniqueFd socket) {

@@ -82,7 +82,7 @@ Service::Service(Storage& storage, Path directory, MigrationTarget* target)
       directory_(std::move(directory)),
       notes_(server_state_in(directory_) / "uploads"),
       target_(target) {
-  make_private_directory(directory_);
+  make_directories_durably(directory_);
   make_private_directory(notes_.parent_path());
   make_private_directory(notes_);
   lock_ = open_file(notes_.parent_path() / "lock", O_RDWR | O_CREAT | O_NOFOLLOW);
@@ -161,6 +161,9 @@ Service::Response Service::dispatch(Session& session, const Request& request, By
       return {};
     case Verb::kDecide:
       return {{.decision = target().decide(checked_id(request.id), request.go)}};
+    case Verb::kForget:
+      target().forget(checked_id(request.id));
+      return {};
   }
   throw bad_request("its verb is unknown");
 }

@@ -139,6 +139,14 @@ void make_private_directory(const Path& path) {
   }
 }
 
+// A new directory's name is durable only once its parent is synced.
+void make_directories_durably(const Path& path) {
+  if (::access(path.c_str(), F_OK) == 0) return;
+  make_directories_durably(path.parent_path());
+  make_private_directory(path);
+  sync_directory(path.parent_path());
+}
+
 UniqueFd open_or_make_directory(const Path& path, uid_t owner) {
   UniqueFd fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
   if (!fd && errno == ENOENT) {

@@ -72,6 +72,8 @@ void sync_directory(const Path& path);
 std::vector<std::string> list_directory(const Path& path);
 /// Creates an owner-only directory if there is none. Missing parents get the usual mode.
 void make_private_directory(const Path& path);
+/// The same for it and each missing parent, so that a crash keeps them.
+void make_directories_durably(const Path& path);
 /// Opens a directory as try_open_without_links does. It and its parents are first made if missing,
 /// for `owner` alone.
 UniqueFd open_or_make_directory(const Path& path, uid_t owner);

@@ -1,5 +1,6 @@
 #include "core/job/arrival.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -16,6 +17,19 @@ constexpr std::string_view kPending = "pending";
 constexpr std::string_view kAborted = "aborted";
 constexpr std::string_view kGo = "go ";
 constexpr std::string_view kRunning = "running ";
+
+std::string state_in(const Path& record) {
+  const std::string text = read_text(record).value_or("");
+  return text.substr(0, text.find_last_not_of(" \n") + 1);
+}
+
+// In place, and all of one size within a sector, so that a full disk cannot keep it from changing.
+void write_state(const Path& record, std::string_view state) {
+  const UniqueFd fd = open_file(record, O_WRONLY | O_CREAT | O_NOFOLLOW);
+  write_all(fd.get(), text_bytes(fmt::format("{:31}\n", state)), record);
+  sync_file(fd.get(), record);
+  sync_directory(record.parent_path());
+}
 
 HostLock lock_record(const Path& record) {
   WaitNotice notice("another ckpt command to finish with the migration");
@@ -35,20 +49,27 @@ bool is_whole(const Journal& journal) {
 
 bool expect_arrival(const Path& record) {
   const HostLock lock = lock_record(record);
-  if (read_text(record)) return false;
-  replace_text(record, kPending, true);
+  if (!state_in(record).empty()) return false;
+  write_state(record, kPending);
   return true;
 }
 
 void complete_arrival(Journal& journal) {
   const HostLock lock = lock_record(journal.arrival);
-  if (read_text(journal.arrival) != kPending) {
+  if (state_in(journal.arrival) != kPending) {
     throw Error(Outcome::kUndone, "the migration was called off", "The job runs on at its source.");
   }
-  std::erase_if(journal.processes, [](ProcessId id) { return !is_alive(id); });  // its own zombies
+  if (!is_whole(journal)) {
+    throw Error(Outcome::kUndone, "a process of the job died while it was being restored",
+                "See dmesg there.");
+  }
+  write_state(journal.arrival, kPending);  // its age is now that of the READY
+
   journal.step = Journal::Step::kArrived;
   journal.write();
 }
+
+bool is_called_off(const Path& record) { return state_in(record) == kAborted; }
 
 std::optional<Journal> find_arrival(const Path& record) {
   for (const Journal& journal : Journal::all()) {
@@ -61,20 +82,26 @@ Decision decide_arrival(Storage& storage, const Path& record, bool go) {
   const HostLock lock = lock_record(record);
   const std::optional<Journal> journal = find_arrival(record);
   const bool can_run = journal && is_whole(*journal);
-  std::string state = read_text(record).value_or("");
+  std::string state = state_in(record);
   const auto become = [&](std::string next) {
-    replace_text(record, next, true);
+    write_state(record, next);
     state = std::move(next);
   };
   if (state == kPending && go && can_run) become(fmt::format("{}{}", kGo, journal->top_process()));
   if (state == kPending || (state.empty() && !go)) become(std::string(kAborted));
-  if (state.starts_with(kGo) && can_run) {
+  // After an earlier GO, some of its processes may have come and gone.
+  if (state.starts_with(kGo) && journal && is_viable(journal->processes.at(0))) {
     for (const ProcessId& id : journal->processes) send_signal(id, SIGCONT);
     become(fmt::format("{}{}", kRunning, journal->top_process()));
   }
 
   if (state == kAborted) {
-    if (journal) end_job(storage, *journal);
+    for (const Journal& left : Journal::all()) {
+      // A restore that is still at work ends its job itself.
+      if (left.arrival == record &&
+          (left.step == Journal::Step::kArrived || !JobLock::is_held(left.root)))
+        end_job(storage, left);
+    }
     return {Decision::State::kAborted};
   }
   // Without a record, or with a GO that nothing is left of, the job may or may not have run.

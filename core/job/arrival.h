@@ -13,6 +13,8 @@ bool expect_arrival(const Path& record);
 /// Leaves the frozen job of `journal` to await its decision. Throws if it was called off meanwhile.
 void complete_arrival(Journal& journal);
 
+bool is_called_off(const Path& record);
+
 /// The journal of the job that awaits this decision.
 std::optional<Journal> find_arrival(const Path& record);
 

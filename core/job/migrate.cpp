@@ -26,12 +26,16 @@ class Migration {
 
   void run() {
     look_at_both_ends();
+    ScopeExit discard_precopy([&] {
+      if (request_.precopy) forget_migration(context_, request_.target, arrival_.id);
+    });
     if (request_.precopy) precopy();
 
     Journal& journal = capture_->begin(arrival_.id);
     journal.peer = request_.target;
     journal.remote = place_->name();
     journal.spool = capture_->require_spool();
+    discard_precopy.dismiss();
     run_or_roll_back(context_, journal, [&] { move_frozen_copy(journal); });
 
     context_.monitor().begin_phase("hand_over", "ckpt");
@@ -54,12 +58,10 @@ class Migration {
 
   // The peer then has most chunks, and the migration sends only the others.
   void precopy() {
-    ScopeExit discard([&] { call_off_migration(*peer_, arrival_.id); });
     capture_.reset();
     save(context_, {request_.pid, *peer_->place(precopy_snapshot(arrival_.id), false)});
     context_.report.precopy_paused_seconds = std::exchange(context_.report.paused_seconds, {});
     look_at_both_ends();
-    discard.dismiss();
   }
 
   // Ends with COMMIT. Until then the target's copy can never start, so any failure is undone.

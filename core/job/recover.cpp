@@ -179,8 +179,6 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
   context.monitor().begin_phase("prepare", "ckpt");
   // With its pipes closed CRIU lets go by itself, and killing it could kill the job.
   wait_until_gone({journal.criu}, "CRIU to let go of the job");
-  // First, since the other copy may hold the very GPU that this one needs.
-  if (!journal.peer.host.empty()) call_off_migration(*context.reach_peer(journal.peer), journal.id);
   if (journal.step == Journal::Step::kBuilt) {
     for (const ProcessId& id : journal.processes) send_signal(id, SIGCONT);
   }
@@ -229,6 +227,20 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
   gpu.expect_state(GpuState::kRunning);
 }
 
+// Says ABORT. False if the peer cannot be reached at once.
+bool call_off_migration(const Context& context, const Journal& journal) noexcept {
+  try {
+    const Decision::State state = context.reach_peer(journal.peer)->decide(journal.id, false).state;
+    if (state == Decision::State::kAborted) return true;
+    log::error(state == Decision::State::kRunning ? "the job also runs at the peer"
+                                                  : "the job may also run at the peer",
+               "Look there, and end one of the two.");
+  } catch (const std::exception& error) {
+    log::note(fmt::format("the peer was not told that the migration is off: {}", error.what()));
+  }
+  return false;
+}
+
 // Withdraws a COMMIT.
 void take_back(const Context& context, Journal& journal) {
   try {
@@ -254,6 +266,8 @@ void start_arrived_job(const Context& context, const Journal& journal, bool forc
 }  // namespace
 
 void bring_back(const Context& context, Journal& journal, const std::optional<Path>& from) {
+  // First, since the other copy may hold the very GPU that this one needs.
+  const bool called_off = !journal.peer.host.empty() && call_off_migration(context, journal);
   try {
     revive(context, journal, from);
   } catch (const Error& error) {
@@ -267,6 +281,8 @@ void bring_back(const Context& context, Journal& journal, const std::optional<Pa
   journal.close(context.storage);
   if (!journal.processes.empty() && !is_viable(journal.processes[0]))
     throw death_of(journal.top_process());
+  // Only now is the snapshot at the peer not the last of the job.
+  if (called_off) forget_migration(context, journal.peer, journal.id);
 }
 
 void end_job(Storage& storage, const Journal& journal) {
@@ -299,13 +315,12 @@ void stop_processes(const std::vector<ProcessId>& processes, const std::function
   }
 }
 
-void call_off_migration(Peer& peer, const std::string& id) noexcept {
+void forget_migration(const Context& context, const PeerAddress& peer,
+                      const std::string& id) noexcept {
   try {
-    if (peer.decide(id, false).state == Decision::State::kRunning) {
-      log::error("the job also runs at the peer", "End one of the two.");
-    }
+    context.reach_peer(peer)->forget(id);
   } catch (const std::exception& error) {
-    log::note(fmt::format("the peer was not told that the migration is off: {}", error.what()));
+    log::detail(error.what());  // the server deletes them after a day
   }
 }
 

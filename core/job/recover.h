@@ -28,8 +28,9 @@ void stop_processes(const std::vector<ProcessId>& processes, const std::function
 /// Says GO for a committed migration. Ends the job here and returns true if it runs at the peer;
 /// brings it back if it never will. In doubt it throws kUnknown, and the job stays frozen.
 bool conclude_migration(const Context& context, Journal& journal, Peer& peer);
-/// Says ABORT, if the peer can be reached at once.
-void call_off_migration(Peer& peer, const std::string& id) noexcept;
+/// Has the peer delete the snapshots of migration `id`, if it can be reached at once.
+void forget_migration(const Context& context, const PeerAddress& peer,
+                      const std::string& id) noexcept;
 
 /// `error`, met while bringing a job back, as the user is to hear it.
 Error as_paused(const Error& error, const Journal& journal);

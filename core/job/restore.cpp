@@ -151,7 +151,7 @@ class Restore {
       for (const ProcessInfo& process : manifest().processes) {
         const auto status =
             pids.contains(process.pid) ? process_status(pids[process.pid]) : std::nullopt;
-        if (!status) continue;
+        if (!status || status->has_ended()) continue;
         journal_.processes.push_back(status->id);
         if (namespaces.init() != 0) locks_.emplace_back(std::vector{status->id.pid});
       }

@@ -51,7 +51,7 @@ class DirectoryPlace final : public Place {
 
 }  // namespace
 
-Manifest Place::copy_to(Pipeline& pipeline, SnapshotSink& sink) {
+Place::Copy Place::copy_to(Pipeline& pipeline, SnapshotSink& sink) {
   // The copy will be ours, so it must not launder what another user wrote.
   Snapshot snapshot = open(Storage::Trust::kMustBeOurs);
   pipeline.monitor().expect(snapshot.manifest.raw_bytes());
@@ -61,7 +61,7 @@ Manifest Place::copy_to(Pipeline& pipeline, SnapshotSink& sink) {
   pipeline.monitor().begin_phase("commit", "storage");
   throw_if_interrupted();
   sink.commit(snapshot.manifest, extents);
-  return snapshot.manifest;
+  return {snapshot.manifest, store.reused_bytes()};
 }
 
 std::unique_ptr<Place> directory_place(Storage& storage, const Path& location) {

@@ -18,8 +18,13 @@ class Place {
   virtual std::unique_ptr<SnapshotSink> create(bool replace) = 0;
   virtual Snapshot open(Storage::Trust trust) = 0;
 
-  /// Commits a copy of the snapshot to `sink`, record for record, and returns its manifest there.
-  virtual Manifest copy_to(Pipeline& pipeline, SnapshotSink& sink);
+  struct Copy {
+    Manifest manifest;
+    std::uint64_t reused_bytes = 0;  ///< As ChunkStore counts them.
+  };
+
+  /// Commits a copy of the snapshot to `sink`, record for record.
+  virtual Copy copy_to(Pipeline& pipeline, SnapshotSink& sink);
 };
 
 /// `storage` must outlive it.

@@ -164,8 +164,11 @@ void PlacedSharedFiles::place(Snapshot& snapshot) {
             [](const NeededFile& a, const NeededFile& b) { return a.path < b.path; });
   for (const NeededFile& directory : needed) {
     if (!directory.path.starts_with(kSharedMemoryDirectory)) continue;
-    namespaces_.run(
-        [&] { open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid); });
+    namespaces_.run([&] {
+      if (::access(directory.path.c_str(), F_OK) == 0) return;
+      ::fchmod(open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid).get(),
+               directory.mode);
+    });
   }
   for (const SharedFile& file : snapshot.manifest.shared_files) {
     UniqueFd fd;

@@ -220,3 +220,45 @@ def test_the_targets_copy_never_runs_if_its_restorer_is_killed(rig):
         os.kill(pid, signal.SIGKILL)
     assert migrating.wait(60) == 1
     assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
+
+
+@pytest.mark.simulated
+def test_a_copy_that_lost_a_process_at_the_target_is_not_ready(rig):
+    server = rig.serve("--allow-restore")
+    job = rig.job(children=1)
+    rig.set("copy-delay-us", 20_000)
+    arguments = ["--to", server.url(), "--clone", "--engine", "stream"]
+    migrating = rig.spawn("migrate", "--pid", job.pid, *arguments)
+    wait_until(lambda: "Restore" in rig.driver_calls(), "the target to fill the GPU")
+    (arriving,) = set(copies()) - {job.pid}
+    os.kill(arriving, signal.SIGKILL)
+    assert migrating.wait(60) == 1
+    assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
+
+
+def test_a_server_stuck_on_its_disk_and_a_lost_key_do_not_keep_the_job_paused(rig):
+    slow = {"FAULT_SLOW_US": 60_000_000, "FAULT_PATH": rig.root}
+    server = rig.serve("--allow-restore", "--io", "sync", fault=slow)
+    job = rig.job(children=1)
+    migrating = rig.spawn("migrate", "--pid", job.pid, "--to", server.url(), "--clone")
+    wait_until(lambda: list(server.directory.glob(".ckpt-partial-*/*.pack")), "the first record")
+    rig.path("key").unlink()
+    migrating.send_signal(signal.SIGINT)
+    assert migrating.wait(30) == 1
+    assert assert_one_survivor(rig, job).pid == job.pid
+
+
+@pytest.mark.simulated
+def test_the_peers_snapshot_stays_if_the_source_does_not_come_back(rig):
+    server = rig.serve("--allow-restore", "--insecure")
+    job = rig.job()
+
+    def spoil(verb, is_reply, _frame):
+        if verb in ("prepare", "decide") and not is_reply:
+            rig.set("fail-Restore", 2)
+
+    with contextlib.closing(Wire(server.port, spoil)) as wire:
+        migrate(rig, job, wire.url, "--clone", "--insecure", code=6)
+    job.end()
+    rig.restore(source=next(server.directory.glob("migration-*")))
+    job.check()

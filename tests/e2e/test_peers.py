@@ -222,7 +222,7 @@ def test_a_full_disk_at_the_peer_is_undone(rig, mount):
 
 def test_a_save_is_acknowledged_only_once_it_is_durable(rig):
     job = rig.job()
-    for number in range(1, 20):
+    for number in range(2, 20):  # the first is for the new --dir
         fault = {"FAULT": "EIO", "FAULT_AT": f"fsync:{number}"}
         server = rig.serve(fault=fault)
         outcome = rig.save(job, "--stop", to=server.url("snap"), code=None)
@@ -232,7 +232,7 @@ def test_a_save_is_acknowledged_only_once_it_is_durable(rig):
         assert (outcome.code, stored(server)) == (1, [])
         job.check()
     # The pack, the index, the manifest, their directory and its parent.
-    assert (number, outcome.code) == (6, 0)
+    assert (number, outcome.code) == (7, 0)
 
 
 @pytest.mark.parametrize("verb", ["put", "commit", "get", "open"])

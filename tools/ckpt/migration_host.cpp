@@ -11,12 +11,19 @@
 #include "core/job/arrival.h"
 #include "core/job/placement.h"
 #include "core/process/criu.h"
+#include "transport/protocol.h"
 
 namespace ckpt {
 
 namespace {
 
 constexpr std::chrono::minutes kFrozenTimeMax(10);
+
+constexpr std::chrono::hours kLeftOverTimeMax(24);
+
+auto age_of(const Path& path) {
+  return std::chrono::file_clock::now() - std::filesystem::last_write_time(path);
+}
 
 std::optional<Path> if_given(const Path& path) {
   return path.empty() ? std::nullopt : std::optional(path);
@@ -99,7 +106,7 @@ void MigrationHost::restore_frozen(const Arrival& arrival) const {
                       .own_session = true});
   std::optional<int> status;
   while (!(status = restore.wait(kPollInterval))) {
-    if (was_interrupted()) restore.signal(SIGTERM);
+    if (was_interrupted() || is_called_off(record)) restore.signal(SIGTERM);
   }
   if (*status != 0)
     throw error_in(read_text(fmt::format("/proc/self/fd/{}", output.get())).value_or(""), *status);
@@ -107,14 +114,22 @@ void MigrationHost::restore_frozen(const Arrival& arrival) const {
 
 Decision MigrationHost::decide(const std::string& id, bool go) {
   make_private_directory(records_);
-  const Decision decision = decide_arrival(context_.storage, records_ / id, go);
-  // In doubt, the snapshot may be all that is left of the job.
-  if (decision.state == Decision::State::kUnknown) return decision;
+  Decision decision = decide_arrival(context_.storage, records_ / id, go);
+  if (decision.state == Decision::State::kRunning) forget(id);
+  std::unique_lock lock(mutex_);
+  const auto preparation = preparations_.extract(id);
+  lock.unlock();
+  if (preparation && decision.state == Decision::State::kAborted) {
+    // The source may need the GPU that a restore under way is filling.
+    preparation.mapped().wait();
+    decision = decide_arrival(context_.storage, records_ / id, false);
+  }
+  return decision;
+}
+
+void MigrationHost::forget(const std::string& id) {
   for (const std::string& name : {arriving_snapshot(id), precopy_snapshot(id)})
     remove_tree(snapshots_ / name);
-  const std::lock_guard lock(mutex_);
-  preparations_.erase(id);
-  return decision;
 }
 
 void MigrationHost::give_up_on_old_arrivals() const noexcept {
@@ -122,15 +137,20 @@ void MigrationHost::give_up_on_old_arrivals() const noexcept {
     for (const Journal& journal : Journal::all()) {
       if (journal.step != Journal::Step::kArrived || journal.arrival.parent_path() != records_)
         continue;
-      const auto age =
-          std::chrono::file_clock::now() - std::filesystem::last_write_time(journal.arrival);
-      if (age < kFrozenTimeMax) continue;
+      if (age_of(journal.arrival) < kFrozenTimeMax) continue;
       if (decide_arrival(context_.storage, journal.arrival, false).state !=
           Decision::State::kAborted)
         continue;
       log::event(fmt::format(
           "gave up on process {}, whose source has gone silent; its snapshot stays in {}",
           journal.top_process(), journal.source.string()));
+    }
+    for (const std::string& name : list_directory(snapshots_)) {
+      const std::string id = name.substr(std::min(name.size(), arriving_snapshot("").size()), 16);
+      const bool is_left_over =
+          is_id(id) && (name == arriving_snapshot(id) || name == precopy_snapshot(id));
+      if (is_left_over && age_of(snapshots_ / name) > kLeftOverTimeMax)
+        remove_tree(snapshots_ / name);
     }
   } catch (const std::exception& error) {
     log::note(error.what());

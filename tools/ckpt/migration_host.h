@@ -19,7 +19,10 @@ class MigrationHost final : public MigrationTarget {
   void prepare(const Arrival& arrival) override;
   Decision decide(const std::string& id, bool go) override;
 
-  /// Ends the frozen jobs whose sources have said nothing for long. Their snapshots stay.
+  void forget(const std::string& id) override;
+
+  /// Ends the frozen jobs whose sources have said nothing for ten minutes. Their snapshots, and any
+  /// that other migrations have left, go after a day.
   void give_up_on_old_arrivals() const noexcept;
 
  private:

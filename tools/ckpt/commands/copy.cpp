@@ -16,8 +16,10 @@ void run(const Context& context, const Arguments& arguments, Result& result) {
   blockers.throw_if_any();
 
   context.monitor().begin_phase("copy", "storage");
-  context.report.note_sizes(
-      source->copy_to(context.pipeline, *destination->create(arguments.force)));
+  const Place::Copy copy = source->copy_to(context.pipeline, *destination->create(arguments.force));
+  context.report.note_sizes(copy.manifest);
+  context.report.reused_bytes = copy.reused_bytes;
+
   result.location = destination->name();
   result.text = fmt::format("Copied {} to {}: {}\n", printable(source->name()),
                             printable(destination->name()), summarize(context));
