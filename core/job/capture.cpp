@@ -62,32 +62,35 @@ Journal& Capture::begin(const std::string& id) {
                      .id = id};
 }
 
-bool Capture::has_room(const Path& spool) const {
+bool Capture::has_room(const Path& spool, std::uint64_t bytes) const {
   const DestinationFacts facts = context_.storage.examine(spool, false);
   const std::uint64_t in_job = streaming_ ? 0 : survey_.gpu_bytes();
   const std::uint64_t room =
       facts.in_memory ? std::min(facts.free_bytes, minus_or_zero(context_.memory_budget(), in_job))
                       : facts.free_bytes;
-  return facts.blockers.empty() && room >= expected_bytes_ + expected_bytes_ / 16;
+  return facts.blockers.empty() && room >= bytes + bytes / 16;
 }
 
-std::optional<Path> Capture::find_fast_spool() const {
+std::optional<Path> Capture::fast_spool_for(std::uint64_t bytes) const {
   const Path spool = context_.settings.spool.value_or(kUsualSpool) / journal_.id;
   const bool fast = context_.settings.spool || context_.storage.examine(spool, false).in_memory;
-  return fast && has_room(spool) ? std::optional(spool) : std::nullopt;
+  return fast && has_room(spool, bytes) ? std::optional(spool) : std::nullopt;
 }
 
-Path Capture::require_spool() const {
-  if (const std::optional<Path> spool = find_fast_spool()) return *spool;
+Path Capture::require_spool(bool for_gpu_only) const {
+  const std::uint64_t bytes = !for_gpu_only ? expected_bytes_
+                              : streaming_  ? survey_.gpu_bytes()
+                                            : 0;
+  if (const std::optional<Path> spool = fast_spool_for(bytes)) return *spool;
   Path spool = Path(kUsualDiskSpool) / journal_.id;
-  if (!context_.settings.spool && has_room(spool)) return spool;
+  if (!context_.settings.spool && has_room(spool, bytes)) return spool;
   throw Error(
       Outcome::kRefused,
       fmt::format("there is no room in {} for a spool of {}, which keeps the job safe until "
                   "it has arrived",
                   context_.settings.spool ? context_.settings.spool->string()
                                           : fmt::format("{} or {}", kUsualSpool, kUsualDiskSpool),
-                  format_size(expected_bytes_)),
+                  format_size(bytes)),
       "Name another directory with --spool, or raise --host-mem.");
 }
 
@@ -95,12 +98,14 @@ Compression spool_compression(const Context& context, const SnapshotWriter& spoo
   return spool.is_immediate() ? Compression::kNever : context.settings.compression;
 }
 
-FrozenJob::FrozenJob(Capture& capture, SnapshotWriter& first, ChunkStore& store)
+FrozenJob::FrozenJob(Capture& capture, SnapshotWriter& first, ChunkStore& store,
+                     ChunkStore* for_host_memory)
     : capture_(capture),
       context_(capture.context_),
       survey_(capture.survey_),
       journal_(capture.journal_),
       store_(store),
+      host_store_(for_host_memory != nullptr ? *for_host_memory : store),
       first_(first),
       gpu_(context_.pipeline, survey_.cuda) {
   context_.monitor().begin_phase("prepare", "ckpt");
@@ -111,7 +116,10 @@ FrozenJob::FrozenJob(Capture& capture, SnapshotWriter& first, ChunkStore& store)
 
   paused_at_ = Clock::now();
   // A spool's follower counts each byte a second time.
-  context_.monitor().expect(capture.expected_bytes_ * (journal_.remote.empty() ? 1 : 2));
+  context_.monitor().expect(capture.expected_bytes_ + (journal_.remote.empty() ? 0
+                                                       : for_host_memory != nullptr
+                                                           ? survey_.gpu_bytes()
+                                                           : capture.expected_bytes_));
   std::vector<StreamInfo> streams =
       vacate_gpu(context_, survey_, journal_, gpu_, capture.streaming_ ? &store : nullptr);
   context_.monitor().begin_phase("criu_dump", "criu");
@@ -150,7 +158,7 @@ void FrozenJob::dump_processes(std::vector<StreamInfo>& streams) {
     make_dumpable(survey_);
     const std::size_t before = streams.size();
     try {
-      return dump_->capture(store_, streams);
+      return dump_->capture(host_store_, streams);
     } catch (const Error& error) {
       if (streams.size() > before || tries == kFreezeTriesMax || was_interrupted()) throw;
       log::detail(error.what());
@@ -169,7 +177,8 @@ void FrozenJob::describe(std::vector<StreamInfo> streams) {
   manifest_.streams = std::move(streams);
   const std::vector<HeldFile> files =
       describe_surroundings(context_.pipeline, frozen.pids(), manifest_);
-  manifest_.shared_files = store_shared_files(context_.pipeline, files, store_, manifest_.streams);
+  manifest_.shared_files =
+      store_shared_files(context_.pipeline, files, host_store_, manifest_.streams);
 }
 
 StoredChunks& FrozenJob::chunks() {

@@ -19,14 +19,15 @@ class Capture {
   /// Chooses the engine, and returns the journal, not yet written, of a snapshot called `id`.
   Journal& begin(const std::string& id);
   /// A directory that takes the whole capture faster than a destination would, if there is one.
-  std::optional<Path> find_fast_spool() const;
+  std::optional<Path> find_fast_spool() const { return fast_spool_for(expected_bytes_); }
   /// The same, or failing that one on disk. Refuses if there is none.
-  Path require_spool() const;
+  Path require_spool(bool for_gpu_only) const;
 
  private:
   friend class FrozenJob;
 
-  bool has_room(const Path& spool) const;
+  std::optional<Path> fast_spool_for(std::uint64_t bytes) const;
+  bool has_room(const Path& spool, std::uint64_t bytes) const;
 
   const Context& context_;
   Survey survey_;
@@ -41,8 +42,11 @@ class Capture {
 /// processes go, and no more: run_or_roll_back does the rest.
 class FrozenJob {
  public:
-  /// `store` writes to `first`, which is on this host. Both must outlive this.
-  FrozenJob(Capture& capture, SnapshotWriter& first, ChunkStore& store);
+  /// The GPU's state goes through `store` to `first`, which is on this host. So does the job's own
+  /// memory, unless it is given another store: until the job runs again, that needs no safe copy.
+  /// All must outlive this.
+  FrozenJob(Capture& capture, SnapshotWriter& first, ChunkStore& store,
+            ChunkStore* for_host_memory = nullptr);
 
   Manifest& manifest() { return manifest_; }
   /// Waits until all of them are written.
@@ -67,6 +71,7 @@ class FrozenJob {
   Survey& survey_;
   Journal& journal_;
   ChunkStore& store_;
+  ChunkStore& host_store_;
   SnapshotWriter& first_;
   Manifest manifest_;
   StoredChunks chunks_;

@@ -34,7 +34,7 @@ class Migration {
     Journal& journal = capture_->begin(arrival_.id);
     journal.peer = request_.target;
     journal.remote = place_->name();
-    journal.spool = capture_->require_spool();
+    journal.spool = capture_->require_spool(true);
     discard_precopy.dismiss();
     run_or_roll_back(context_, journal, [&] { move_frozen_copy(journal); });
 
@@ -72,7 +72,7 @@ class Migration {
                         compression_for(context_, facts_, capture_->expected_bytes()));
     ChunkStore spooling(context_.pipeline, *spool, spool_compression(context_, *spool),
                         forwarder.follower());
-    FrozenJob job(*capture_, *spool, spooling);
+    FrozenJob job(*capture_, *spool, spooling, &forwarder.store());
 
     context_.monitor().begin_phase("send", "storage");
     job.chunks();

@@ -29,7 +29,7 @@ struct Arrival {
   std::uint64_t wait_for_gpu_ms = 0;
 };
 
-/// What the target calls the snapshots of migration `id`. It deletes them once the job runs.
+/// What the target calls the snapshots of migration `id`.
 inline std::string arriving_snapshot(const std::string& id) { return "migration-" + id; }
 inline std::string precopy_snapshot(const std::string& id) {
   return "migration-" + id + "-precopy";
@@ -56,7 +56,7 @@ class MigrationTarget {
   virtual void prepare(const Arrival& arrival) = 0;
   /// Says GO, or ABORT. The first that the target records is final, and is what it answers.
   virtual Decision decide(const std::string& id, bool go) = 0;
-  /// Deletes the snapshots of a migration, once the job runs at its source again.
+  /// Deletes the snapshots of a migration, once the job runs at either end.
   virtual void forget(const std::string& id) = 0;
 };
 

@@ -349,6 +349,7 @@ bool conclude_migration(const Context& context, Journal& journal, Peer& peer) {
   context.report.peer = journal.peer.name();
   context.report.pid = decision.pid;
   end_job(context.storage, journal);
+  forget_migration(context, journal.peer, journal.id);
   return true;
 }
 

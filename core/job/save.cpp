@@ -26,7 +26,7 @@ class Save {
     const std::optional<Path> directory = request_.destination.directory();
     if (!directory) {
       journal.remote = request_.destination.name();
-      journal.spool = capture_.require_spool();
+      journal.spool = capture_.require_spool(request_.stop);
     } else {
       journal.destination = *directory;
       if (!request_.stop && !facts_.in_memory) journal.spool = choose_spool();
@@ -88,7 +88,7 @@ class Save {
     Forwarder forwarder(context_.pipeline, *spool, *sink, compression());
     ChunkStore spooling(context_.pipeline, *spool, spool_compression(context_, *spool),
                         forwarder.follower());
-    FrozenJob job(capture_, *spool, spooling);
+    FrozenJob job(capture_, *spool, spooling, request_.stop ? &forwarder.store() : nullptr);
     go_on_unless_stopping(job);
 
     context_.monitor().begin_phase("send", "storage");

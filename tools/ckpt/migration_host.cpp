@@ -115,7 +115,7 @@ void MigrationHost::restore_frozen(const Arrival& arrival) const {
 Decision MigrationHost::decide(const std::string& id, bool go) {
   make_private_directory(records_);
   Decision decision = decide_arrival(context_.storage, records_ / id, go);
-  if (decision.state == Decision::State::kRunning) forget(id);
+
   std::unique_lock lock(mutex_);
   const auto preparation = preparations_.extract(id);
   lock.unlock();
