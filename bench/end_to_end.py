@@ -85,7 +85,12 @@ class Bench(Report):
                 self.ckpt(f"{name} resume", "resume", "--pid", job.pid)
             job.check()
         wait_until_freed(job)
-        alias = [str(self.tree / "libexec/ckpt/bin/cuda-checkpoint"), "--toggle", "--pid", str(job.pid)]
+        alias = [
+            str(self.tree / "libexec/ckpt/bin/cuda-checkpoint"),
+            "--toggle",
+            "--pid",
+            str(job.pid),
+        ]
         with self.timed("ram alias"):
             for _ in range(2):
                 subprocess.run(alias, check=True)

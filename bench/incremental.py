@@ -16,7 +16,9 @@ from report import Report, heading, make_parser, row
 class Bench(Report):
     def cycle(self, name: str, job: Job, snapshot: Path, parent: Path | None) -> None:
         flags: list[object] = ["--parent", parent] if parent else []
-        saved = self.ckpt(f"{name} save", "save", "--pid", job.pid, "--to", snapshot, "--stop", *flags)
+        saved = self.ckpt(
+            f"{name} save", "save", "--pid", job.pid, "--to", snapshot, "--stop", *flags
+        )
         self.samples[f"{name} size"].append(saved["stored_bytes"])
         self.samples[f"{name} added"].append(saved["own_bytes"])
         job.reap()

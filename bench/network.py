@@ -16,7 +16,12 @@ class Server:
     """A running `ckpt serve`. `command` is all of it but --dir and --listen."""
 
     def __init__(
-        self, command: Sequence[object], directory: Path, log: Path, host: str = "127.0.0.1", **popen: Any
+        self,
+        command: Sequence[object],
+        directory: Path,
+        log: Path,
+        host: str = "127.0.0.1",
+        **popen: Any,
     ) -> None:
         self.directory = directory
         self.log = log

@@ -66,10 +66,14 @@ void replace_devices(pid_t pid) {
 // What a process has that CUDA IPC or NCCL would also give to its partners.
 struct Links {
   pid_t pid = 0;
+  bool is_copy = false;
   std::set<std::string> files;
   std::vector<OpenFile> devices;
 
-  explicit Links(pid_t process) : pid(process), devices(open_devices_of(process)) {
+  explicit Links(pid_t process)
+      : pid(process),
+        is_copy(process_status(pid).value_or(ProcessStatus()).forked_without_exec),
+        devices(open_devices_of(process)) {
     for (const MemoryRegion& region : memory_map_of(pid)) {
       if (region.path.starts_with("/dev/shm/cuda.shm.") ||
           region.path.starts_with("/dev/shm/nccl-")) {
@@ -82,7 +86,9 @@ struct Links {
     for (const std::string& file : files) {
       if (other.files.contains(file)) return file;
     }
-    // An exported allocation is a descriptor that one process has passed to the other.
+    // An exported allocation is a descriptor that one process has passed to the other. Copies of
+    // one process also have descriptors in common, such as NVML's.
+    if (is_copy || other.is_copy) return std::nullopt;
     for (const OpenFile& ours : devices) {
       for (const OpenFile& theirs : other.devices) {
         if (ours.target == theirs.target &&

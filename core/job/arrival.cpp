@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <csignal>
 
-#include "core/job/recover.h"
+#include "core/job/halt.h"
 
 namespace ckpt {
 

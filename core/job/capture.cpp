@@ -7,8 +7,8 @@
 
 #include "core/base/log.h"
 #include "core/job/dumpable.h"
+#include "core/job/halt.h"
 #include "core/job/pause.h"
-#include "core/job/recover.h"
 #include "core/process/attachments.h"
 #include "core/process/shared_files.h"
 #include "core/process/sockets.h"

@@ -1,6 +1,7 @@
 #include "core/job/check.h"
 
 #include "core/job/capture.h"
+#include "core/job/destination.h"
 #include "core/job/dumpable.h"
 #include "core/job/journal.h"
 #include "core/process/criu.h"

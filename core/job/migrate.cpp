@@ -4,8 +4,9 @@
 
 #include "core/base/scope_exit.h"
 #include "core/job/capture.h"
+#include "core/job/destination.h"
+#include "core/job/hand_over.h"
 #include "core/job/pause.h"
-#include "core/job/recover.h"
 #include "core/job/save.h"
 #include "core/pipeline/forwarder.h"
 

@@ -1,7 +1,6 @@
 #include "core/job/recover.h"
 
 #include <fmt/core.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +9,8 @@
 
 #include "core/base/log.h"
 #include "core/job/arrival.h"
+#include "core/job/halt.h"
+#include "core/job/hand_over.h"
 #include "core/job/survey.h"
 #include "core/pipeline/verify.h"
 #include "core/process/host.h"
@@ -19,18 +20,6 @@ namespace {
 
 constexpr const char* kUseGoodCopy =
     "Give an intact copy of the directory that the job was suspended to, with --from.";
-
-void wait_until_gone(const std::vector<ProcessId>& processes, const std::string& what) {
-  WaitNotice notice(what);
-  while (std::any_of(processes.begin(), processes.end(), is_alive)) {
-    // A thread that we were tracing stays until we reap it, and so does its process.
-    for (const ProcessId& id : processes) {
-      for (const pid_t thread : threads_of(id.pid)) ::waitpid(thread, nullptr, WNOHANG | __WALL);
-    }
-    notice.tick();
-    std::this_thread::sleep_for(Duration(1));
-  }
-}
 
 Path path_of(const UniqueFd& fd) { return fmt::format("/proc/self/fd/{}", fd.get()); }
 
@@ -227,31 +216,6 @@ void revive(const Context& context, Journal& journal, const std::optional<Path>&
   gpu.expect_state(GpuState::kRunning);
 }
 
-// Says ABORT. False if the peer cannot be reached at once.
-bool call_off_migration(const Context& context, const Journal& journal) noexcept {
-  try {
-    const Decision::State state = context.reach_peer(journal.peer)->decide(journal.id, false).state;
-    if (state == Decision::State::kAborted) return true;
-    log::error(state == Decision::State::kRunning ? "the job also runs at the peer"
-                                                  : "the job may also run at the peer",
-               "Look there, and end one of the two.");
-  } catch (const std::exception& error) {
-    log::note(fmt::format("the peer was not told that the migration is off: {}", error.what()));
-  }
-  return false;
-}
-
-// Withdraws a COMMIT.
-void take_back(const Context& context, Journal& journal) {
-  try {
-    journal.step = Journal::Step::kBuilt;
-    journal.write();
-    bring_back(context, journal, std::nullopt);
-  } catch (...) {
-    throw as_paused(current_error(), journal);
-  }
-}
-
 void start_arrived_job(const Context& context, const Journal& journal, bool force) {
   if (!force) {
     throw Error(
@@ -283,74 +247,6 @@ void bring_back(const Context& context, Journal& journal, const std::optional<Pa
     throw death_of(journal.top_process());
   // Only now is the snapshot at the peer not the last of the job.
   if (called_off) forget_migration(context, journal.peer, journal.id);
-}
-
-void end_job(Storage& storage, const Journal& journal) {
-  std::vector<ProcessId> doomed = journal.processes;
-  if (journal.step == Journal::Step::kBuilding && is_alive(journal.criu)) {
-    for (const pid_t pid : process_tree(journal.criu.pid)) {
-      if (const auto status = process_status(pid)) doomed.push_back(status->id);
-    }
-  }
-  for (const ProcessId& id : doomed) send_signal(id, SIGKILL);
-  wait_until_gone(doomed, "the job's processes to end");
-  journal.close(storage);
-}
-
-void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go) {
-  for (const ProcessId& id : processes) send_signal(id, SIGSTOP);
-  let_go();
-  const auto is_still = [](pid_t thread) {
-    const std::optional<ProcessStatus> status = process_status(thread);
-    return !status || status->state == 'T' || status->has_ended();
-  };
-  WaitNotice notice("the job to stop");
-  for (const ProcessId& id : processes) {
-    for (const pid_t thread : threads_of(id.pid)) {
-      for (; !is_still(thread); notice.tick()) {
-        throw_if_interrupted();
-        std::this_thread::sleep_for(Duration(1));
-      }
-    }
-  }
-}
-
-void forget_migration(const Context& context, const PeerAddress& peer,
-                      const std::string& id) noexcept {
-  try {
-    context.reach_peer(peer)->forget(id);
-  } catch (const std::exception& error) {
-    log::detail(error.what());  // the server deletes them after a day
-  }
-}
-
-bool conclude_migration(const Context& context, Journal& journal, Peer& peer) {
-  const Clock::time_point start = Clock::now();
-  Decision decision;
-  std::string doubt = "it has no record of the outcome";
-  try {
-    decision = peer.decide(journal.id, true);
-  } catch (const Error& error) {
-    doubt = error.what();
-  }
-  if (decision.state == Decision::State::kUnknown) {
-    throw Error(Outcome::kUnknown,
-                fmt::format("it is unknown whether the job runs at {}, so it stays frozen here: {}",
-                            journal.peer.name(), doubt),
-                fmt::format("`ckpt recover --pid {}` asks again. If you know that it does not run "
-                            "there, add --force.",
-                            journal.root));
-  }
-  if (decision.state == Decision::State::kAborted) {
-    take_back(context, journal);
-    return false;
-  }
-  if (context.report.paused_seconds) *context.report.paused_seconds += seconds_since(start);
-  context.report.peer = journal.peer.name();
-  context.report.pid = decision.pid;
-  end_job(context.storage, journal);
-  forget_migration(context, journal.peer, journal.id);
-  return true;
 }
 
 Error as_paused(const Error& error, const Journal& journal) {

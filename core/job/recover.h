@@ -18,20 +18,6 @@ void resume(const Context& context, pid_t pid, const std::optional<Path>& from);
 /// state is looked for. If it throws kDied, the survivors run; otherwise the journal stays.
 void bring_back(const Context& context, Journal& journal, const std::optional<Path>& from);
 
-/// Kills the journal's processes, waits until they are gone, and closes the journal.
-void end_job(Storage& storage, const Journal& journal);
-
-/// Sends SIGSTOP to `processes`, which something holds still until `let_go`, and waits for it to
-/// act.
-void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go);
-
-/// Says GO for a committed migration. Ends the job here and returns true if it runs at the peer;
-/// brings it back if it never will. In doubt it throws kUnknown, and the job stays frozen.
-bool conclude_migration(const Context& context, Journal& journal, Peer& peer);
-/// Has the peer delete the snapshots of migration `id`, if it can be reached at once.
-void forget_migration(const Context& context, const PeerAddress& peer,
-                      const std::string& id) noexcept;
-
 /// `error`, met while bringing a job back, as the user is to hear it.
 Error as_paused(const Error& error, const Journal& journal);
 

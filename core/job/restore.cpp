@@ -12,7 +12,7 @@
 #include "core/base/log.h"
 #include "core/base/scope_exit.h"
 #include "core/job/arrival.h"
-#include "core/job/recover.h"
+#include "core/job/halt.h"
 #include "core/pipeline/verify.h"
 #include "core/process/criu_restore.h"
 #include "core/process/host.h"

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/job/placement.h"
-#include "core/process/attachments.h"
+#include "core/process/reattachment.h"
 
 namespace ckpt {
 

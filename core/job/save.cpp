@@ -4,6 +4,8 @@
 
 #include "core/base/log.h"
 #include "core/job/capture.h"
+#include "core/job/destination.h"
+#include "core/job/halt.h"
 #include "core/job/pause.h"
 #include "core/job/recover.h"
 #include "core/pipeline/forwarder.h"

@@ -7,16 +7,12 @@
 
 #include <algorithm>
 
-#include "core/base/log.h"
 #include "core/gpu/device_users.h"
 #include "core/job/journal.h"
 #include "core/process/host.h"
 
 namespace ckpt {
 namespace {
-
-// Compression seldom does better, even on a job with many zeros.
-constexpr std::uint64_t kBestRatio = 4;
 
 void check_not_in_hand(const Survey& survey, Blockers& blockers) {
   for (const Journal& journal : Journal::all()) {
@@ -35,31 +31,6 @@ void check_not_in_hand(const Survey& survey, Blockers& blockers) {
 }
 
 }  // namespace
-
-void Blockers::add(const std::vector<Blocker>& blockers) {
-  found_.insert(found_.end(), blockers.begin(), blockers.end());
-}
-
-bool Blockers::attempt(const std::function<void()>& step) {
-  try {
-    step();
-    return true;
-  } catch (const Error& error) {
-    if (error.outcome() == Outcome::kDamaged || was_interrupted()) throw;
-    if (error.blockers().empty()) add({0, error.what(), error.remedy()});
-    add(error.blockers());
-    return false;
-  }
-}
-
-void Blockers::throw_if_any() const {
-  std::vector<Blocker> distinct;
-  for (const Blocker& blocker : found_) {
-    const auto is_same = [&](const Blocker& other) { return other.message == blocker.message; };
-    if (std::none_of(distinct.begin(), distinct.end(), is_same)) distinct.push_back(blocker);
-  }
-  if (!distinct.empty()) throw Error(std::move(distinct));
-}
 
 std::vector<pid_t> Survey::pids() const {
   std::vector<pid_t> all;
@@ -216,47 +187,6 @@ void check_room_in_ram(const Survey& survey, const std::string& remedy, Blockers
                               format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
                   remedy});
   }
-}
-
-DestinationFacts check_destination(const Context& context, Place& place, bool replace,
-                                   std::uint64_t bytes, Blockers& blockers) {
-  DestinationFacts facts;
-  if (!blockers.attempt([&] { facts = place.examine(replace); })) return facts;
-  const Path location = place.name();
-  for (const Journal& journal : Journal::all()) {
-    if ((journal.source == location || journal.destination == location) && !journal.is_obsolete()) {
-      facts.blockers = {
-          {journal.root,
-           fmt::format("{} is in use for process {}", location.string(), journal.root),
-           "Choose another destination."}};
-    }
-  }
-  blockers.add(facts.blockers);
-  if (facts.in_memory && place.directory())
-    facts.free_bytes = std::min(facts.free_bytes, spare_memory(::getpid()));
-  if (!facts.blockers.empty() || facts.free_bytes >= bytes) return facts;
-
-  // How well the job compresses is not known yet. It is worth a try if a failure can be undone,
-  // which needs room in memory for what does not fit.
-  const std::string shortage =
-      fmt::format("{} has {} free, and the job holds {}", location.string(),
-                  format_size(facts.free_bytes), format_size(bytes));
-  const std::uint64_t rescue = facts.in_memory ? 0 : facts.free_bytes;
-  const bool worth_a_try = place.directory() ? rescue + context.memory_budget() >= bytes
-                                             : facts.free_bytes >= bytes / kBestRatio;
-  if (facts.free_bytes >= kMiB && worth_a_try) {
-    log::note(shortage + "; it fits only if it compresses");
-  } else {
-    blockers.add({0, shortage, "Free some space there, or choose another destination."});
-  }
-  return facts;
-}
-
-Compression compression_for(const Context& context, const DestinationFacts& destination,
-                            std::uint64_t bytes) {
-  const Compression chosen = context.settings.compression;
-  const bool tight = destination.free_bytes < bytes + bytes / 16;
-  return chosen == Compression::kAuto && tight ? Compression::kAlways : chosen;
 }
 
 Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string& engine) {

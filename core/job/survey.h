@@ -5,26 +5,11 @@
 #include <vector>
 
 #include "core/gpu/gpu_job.h"
+#include "core/job/blockers.h"
 #include "core/job/context.h"
 
 // Looking at a running job without touching it.
 namespace ckpt {
-
-/// Gathers all that is in a command's way, so that the user hears of it at once.
-class Blockers {
- public:
-  void add(Blocker blocker) { found_.push_back(std::move(blocker)); }
-  void add(const std::vector<Blocker>& blockers);
-  /// Runs `step`; if it refuses or fails, notes why and returns false.
-  bool attempt(const std::function<void()>& step);
-
-  bool empty() const { return found_.empty(); }
-  const std::vector<Blocker>& list() const { return found_; }
-  void throw_if_any() const;
-
- private:
-  std::vector<Blocker> found_;
-};
 
 struct Survey {
   std::vector<ProcessId> processes;  ///< The root first.
@@ -61,14 +46,6 @@ inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise
 
 /// Adds a blocker for each process that may not take as much RAM as it holds GPU memory.
 void check_room_in_ram(const Survey& survey, const std::string& remedy, Blockers& blockers);
-
-/// Adds what is wrong with `place` for `bytes`, and returns what else is known of it.
-DestinationFacts check_destination(const Context& context, Place& place, bool replace,
-                                   std::uint64_t bytes, Blockers& blockers);
-
-/// The user's choice, except that `auto` compresses all where the job would not fit otherwise.
-Compression compression_for(const Context& context, const DestinationFacts& destination,
-                            std::uint64_t bytes);
 
 /// The manifest of a snapshot of the job as it is now, except for its streams and files.
 Manifest describe_job(const Survey& survey, SnapshotKind kind, const std::string& engine);

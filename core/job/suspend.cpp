@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/job/destination.h"
 #include "core/job/pause.h"
 
 namespace ckpt {

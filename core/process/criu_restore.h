@@ -4,9 +4,9 @@
 #include <map>
 
 #include "core/pipeline/stream_loader.h"
-#include "core/process/attachments.h"
 #include "core/process/criu.h"
 #include "core/process/criu_pages.h"
+#include "core/process/reattachment.h"
 #include "core/process/thread_group.h"
 
 namespace ckpt {

@@ -96,6 +96,11 @@ def helper(library):
     answer(use_gpu())
 
 
+def nvml_then_fork():
+    assert ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
+    on_gpus(0, 0)
+
+
 def ranks(path):
     """Two CUDA processes with the trace that NCCL leaves between ranks."""
     with open(path, "wb+") as file:

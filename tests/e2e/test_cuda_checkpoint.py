@@ -13,7 +13,9 @@ ALIAS = BUILD / "libexec/ckpt/bin/cuda-checkpoint"
 
 def alias(rig, job, *words, code=0, prefix=()):
     command = [str(word) for word in (*prefix, ALIAS, *words, "--pid", job.pid)]
-    result = subprocess.run(command, env=rig.env, capture_output=True, text=True, timeout=60, check=False)
+    result = subprocess.run(
+        command, env=rig.env, capture_output=True, text=True, timeout=60, check=False
+    )
     assert result.returncode == code, result.stderr
     assert bool(result.stderr) == (code != 0)
     return result.stdout or result.stderr
@@ -26,7 +28,12 @@ def has_agent(job):
 def test_each_action_leads_to_nvidias_state_word(rig):
     job = rig.job()
     assert Path(f"/proc/{job.pid}/task", alias(rig, job, "--get-restore-tid").strip()).exists()
-    steps = {"lock": "locked", "checkpoint": "checkpointed", "restore": "locked", "unlock": "running"}
+    steps = {
+        "lock": "locked",
+        "checkpoint": "checkpointed",
+        "restore": "locked",
+        "unlock": "running",
+    }
     for action, state in steps.items():
         assert alias(rig, job, "--action", action, *["-t", 5000] * (action == "lock")) == ""
         assert alias(rig, job, "--get-state") == f"{state}\n"
@@ -40,7 +47,13 @@ def test_each_action_leads_to_nvidias_state_word(rig):
 
 def test_wrong_use_and_a_process_without_cuda_exit_1(rig):
     job = rig.job(gpu=0)
-    for words in (["--get-state"], ["--get-restore-tid"], [], ["--toggle", "--get-state"], ["--action", "nap"]):
+    for words in (
+        ["--get-state"],
+        ["--get-restore-tid"],
+        [],
+        ["--toggle", "--get-state"],
+        ["--action", "nap"],
+    ):
         alias(rig, job, *words, code=1)
     # How CRIU's plugin tells a usable release.
     assert "--action" in alias(rig, job, "-h")

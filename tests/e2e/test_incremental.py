@@ -34,7 +34,10 @@ def test_only_changes_are_written_and_either_snapshot_can_be_deleted(rig, job, f
     assert saved["reused_bytes"] > 70 << 20
     assert biggest_pack(rig.path()).stat().st_nlink == 2
     shown = rig.ckpt("inspect", rig.path())
-    assert (shown["own_bytes"], shown["shared_bytes"]) == (saved["own_bytes"], saved["shared_bytes"])
+    assert (shown["own_bytes"], shown["shared_bytes"]) == (
+        saved["own_bytes"],
+        saved["shared_bytes"],
+    )
     rig.path("parent").rename(rig.path("moved"))
     assert_restores(rig, job, rig.path("moved"))
     shutil.rmtree(rig.path("moved"))

@@ -52,7 +52,9 @@ def test_a_job_moves_between_two_nodes_and_outlives_the_server(rig, flags):
     server = rig.serve("--allow-restore", host=there.address, prefix=there.prefix)
     job = rig.start([*here.prefix, *rig.sample_command(children=1)], ready=2)
     rig.ckpt("check", "--pid", job.pid, "--to", server.url(), prefix=here.prefix)
-    moved = migrate(rig, job, server.url(), "--pidfile", rig.path("pid"), *flags, prefix=here.prefix)
+    moved = migrate(
+        rig, job, server.url(), "--pidfile", rig.path("pid"), *flags, prefix=here.prefix
+    )
     assert not job.alive()
     assert os.listdir(server.directory) == [".ckpt-serve"]
     assert server.stop() == 0
@@ -86,7 +88,14 @@ def test_the_destination_is_checked_before_the_pause(rig, mount, obstacle, phras
     program = rig.path("programs") / "sample_job"
     program.parent.mkdir()
     shutil.copy(rig.sample_command()[0], program)
-    hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {program.parent}; exec "$@"', "-"]
+    hide = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -t tmpfs none {program.parent}; exec "$@"',
+        "-",
+    ]
     server = rig.serve(
         *["--allow-restore"] * (obstacle != "permission"),
         env={"SIM_GPU_DIR": gpu},
@@ -172,7 +181,9 @@ def test_one_copy_survives_a_fault_at_any_message(rig, fault):
     plain.judge()
     points = plain.messages
     if not EVERY:
-        early = [point for point in points if point[2] == 0 and point[0] not in ("prepare", "decide")]
+        early = [
+            point for point in points if point[2] == 0 and point[0] not in ("prepare", "decide")
+        ]
         points = early[FAULTS.index(fault) :: 4] + points[-4:]
     for point in points:
         try:

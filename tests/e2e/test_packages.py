@@ -32,7 +32,11 @@ def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generato
     assert re.fullmatch(r"ckpt [\d.]+ \(format 1, protocol 1\)\n", output_of(ckpt, "--version"))
     assert f"{tree}/bin/../lib/ckpt/liburing" in output_of("ldd", ckpt)
     assert os.listdir(tree / "bin") == ["ckpt"]
-    for file in ("man/man1/ckpt.1", "bash-completion/completions/ckpt", "zsh/vendor-completions/_ckpt"):
+    for file in (
+        "man/man1/ckpt.1",
+        "bash-completion/completions/ckpt",
+        "zsh/vendor-completions/_ckpt",
+    ):
         assert (tree / "share" / file).exists()
     assert (tree / "lib/systemd/system/ckpt-serve.service").exists()
 
@@ -62,7 +66,11 @@ def test_every_command_has_an_example_and_is_in_the_manual_with_all_its_options(
 @pytest.mark.unprivileged
 @pytest.mark.parametrize(
     ("line", "expected"),
-    [("re", "restore resume recover"), ("save --st", "--stop"), ("save --compress a", "auto always")],
+    [
+        ("re", "restore resume recover"),
+        ("save --st", "--stop"),
+        ("save --compress a", "auto always"),
+    ],
 )
 def test_bash_completes(line, expected):
     script = f"""source {SOURCE}/tools/package/ckpt.bash
@@ -71,7 +79,9 @@ def test_bash_completes(line, expected):
     assert output_of("bash", "-c", script).strip() == expected
 
 
-@pytest.mark.parametrize(("variable", "redraws"), [({"NO_COLOR": "1"}, True), ({"TERM": "dumb"}, False)])
+@pytest.mark.parametrize(
+    ("variable", "redraws"), [({"NO_COLOR": "1"}, True), ({"TERM": "dumb"}, False)]
+)
 def test_a_terminal_gets_no_colour_and_a_dumb_one_no_escapes(rig, variable, redraws):
     job = rig.job(gpu="100M")
     rig.set("copy-delay-us", 5_000)
@@ -81,4 +91,6 @@ def test_a_terminal_gets_no_colour_and_a_dumb_one_no_escapes(rig, variable, redr
     arguments = ["save", "--pid", job.pid, "--to", rig.path(), "--verbose"]
     env = {"TERM": "xterm"} | variable
     assert rig.spawn(*arguments, stdout=theirs, stderr=theirs, env=env).wait(30) == 0
-    assert set(re.findall(rb"\x1b\[[\d;]*.", os.read(ours, 1 << 16))) == ({b"\x1b[K"} if redraws else set())
+    assert set(re.findall(rb"\x1b\[[\d;]*.", os.read(ours, 1 << 16))) == (
+        {b"\x1b[K"} if redraws else set()
+    )

@@ -49,7 +49,16 @@ def test_a_job_is_saved_to_a_peer_and_restored_from_there(rig, host):
     assert server.stop() == 0
     rig.assert_unharmed(job)
     verbs = [line.split()[2] for line in server.log.read_text().splitlines()[1:-1]]
-    assert verbs == ["examine", "examine", "begin", "commit", *["examine"] * 2, "begin", "commit", *["open"] * 4]
+    assert verbs == [
+        "examine",
+        "examine",
+        "begin",
+        "commit",
+        *["examine"] * 2,
+        "begin",
+        "commit",
+        *["open"] * 4,
+    ]
 
 
 def test_copy_goes_anywhere_and_never_recompresses(rig, snapshot):
@@ -60,7 +69,10 @@ def test_copy_goes_anywhere_and_never_recompresses(rig, snapshot):
         places = [rig.path(name), first.url(name), second.url(name), rig.path(f"{name} again")]
         shutil.rmtree(first.directory / "snap", ignore_errors=True)
         shutil.rmtree(second.directory / "snap", ignore_errors=True)
-        sizes = [rig.ckpt("copy", *pair, "--compress", "always")["stored_bytes"] for pair in zip(places, places[1:], strict=False)]
+        sizes = [
+            rig.ckpt("copy", *pair, "--compress", "always")["stored_bytes"]
+            for pair in zip(places, places[1:], strict=False)
+        ]
         original = rig.ckpt("inspect", places[0])
         assert len(set(sizes)) == 1
         assert 0.98 * original["stored_bytes"] < sizes[0] <= original["stored_bytes"]

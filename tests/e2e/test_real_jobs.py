@@ -38,7 +38,9 @@ def test_workers_forked_after_cuda_lose_their_devices_and_no_others_do(rig):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize(("how", "command"), [("fork", "save"), ("exec", "save"), ("exec", "suspend")])
+@pytest.mark.parametrize(
+    ("how", "command"), [("fork", "save"), ("exec", "save"), ("exec", "suspend")]
+)
 def test_a_process_that_starts_during_the_pause_is_seen(rig, how, command):
     job = rig.python("late", rig.path("trigger"), how)
     rig.set("busy")
@@ -77,9 +79,18 @@ def test_a_helper_with_nvml_open_is_named_and_keeps_it(rig):
 @pytest.mark.parametrize("command", ["save", "suspend"])
 def test_shared_gpu_memory_is_refused_before_the_lock(rig, command):
     job = rig.python("ranks", f"/dev/shm/nccl-{rig.spool.name}", ready=2)
-    rig.ckpt(command, "--pid", job.pid, "--to", rig.path(), code=3).says("share GPU memory", "nccl-")
+    rig.ckpt(command, "--pid", job.pid, "--to", rig.path(), code=3).says(
+        "share GPU memory", "nccl-"
+    )
     rig.ckpt(command, "--pid", job.pids[1], "--to", rig.path(), code=3).says(str(job.pid))
     assert "Lock" not in rig.driver_calls()
+
+
+def test_an_inherited_nvml_descriptor_is_no_sign_of_sharing(rig):
+    job = rig.python("nvml_then_fork", ready=2)
+    for command in ("suspend", "resume"):
+        rig.ckpt(command, "--pid", job.pid)
+    job.check()
 
 
 def test_io_uring_needs_ckpt_run(rig):
@@ -220,6 +231,7 @@ def test_a_clone_has_socket_files_of_its_own_where_they_are_temporary(rig):
     rig.restore()
     job.check()
 
+
 def test_a_criu_that_cannot_dump_sockets_here_is_refused(rig):
     if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 16):
         pytest.skip("any CRIU can, on this kernel")
@@ -319,7 +331,9 @@ def test_a_restored_job_joins_the_callers_cgroup(rig):
 
 def test_hooks_get_the_pid_and_phase_and_a_failing_before_touches_nothing(rig):
     job = rig.job()
-    hook = f"echo $CKPT_COMMAND $CKPT_PHASE $CKPT_PID $CKPT_EXIT_CODE >>{rig.path('hooks')}; echo hi"
+    hook = (
+        f"echo $CKPT_COMMAND $CKPT_PHASE $CKPT_PID $CKPT_EXIT_CODE >>{rig.path('hooks')}; echo hi"
+    )
     rig.save(job, "--before", "exit 9", "--after", hook, code=3).says("--before", "status 9")
     assert "Lock" not in rig.driver_calls()
     rig.save(job, "--before", hook, "--after", hook, to=job.log, code=3)

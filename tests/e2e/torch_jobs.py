@@ -22,7 +22,12 @@ def make_model():
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)
-    layers = [torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Dropout(), torch.nn.Linear(256, 1)]
+    layers = [
+        torch.nn.Linear(64, 256),
+        torch.nn.GELU(),
+        torch.nn.Dropout(),
+        torch.nn.Linear(256, 1),
+    ]
     return torch.nn.Sequential(*layers).to(DEVICE)
 
 
@@ -55,7 +60,9 @@ def train(wrap=lambda model: model, workers=2):
 
 def distributed():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    torch.distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo", rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "nccl" if DEVICE == "cuda" else "gloo", rank=0, world_size=1
+    )
     train(torch.nn.parallel.DistributedDataParallel, workers=0)
 
 
@@ -76,7 +83,7 @@ def serve():
     ours.recv()
 
     class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):  # noqa: N802
+        def do_GET(self):
             with lock:
                 ours.send(int(self.path[1:]))
                 result = ours.recv()

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
+#include "core/job/destination.h"
 #include "tools/ckpt/command.h"
 
 namespace ckpt {

@@ -1,0 +1,34 @@
+#include "core/job/blockers.h"
+
+#include <algorithm>
+
+#include "core/base/wait.h"
+
+namespace ckpt {
+
+void Blockers::add(const std::vector<Blocker>& blockers) {
+  found_.insert(found_.end(), blockers.begin(), blockers.end());
+}
+
+bool Blockers::attempt(const std::function<void()>& step) {
+  try {
+    step();
+    return true;
+  } catch (const Error& error) {
+    if (error.outcome() == Outcome::kDamaged || was_interrupted()) throw;
+    if (error.blockers().empty()) add({0, error.what(), error.remedy()});
+    add(error.blockers());
+    return false;
+  }
+}
+
+void Blockers::throw_if_any() const {
+  std::vector<Blocker> distinct;
+  for (const Blocker& blocker : found_) {
+    const auto is_same = [&](const Blocker& other) { return other.message == blocker.message; };
+    if (std::none_of(distinct.begin(), distinct.end(), is_same)) distinct.push_back(blocker);
+  }
+  if (!distinct.empty()) throw Error(std::move(distinct));
+}
+
+}  // namespace ckpt

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/job/blockers.h"
+#include "core/job/context.h"
+
+// Whether a snapshot fits where it is to go.
+namespace ckpt {
+
+/// Adds what is wrong with `place` for `bytes`, and returns what else is known of it.
+DestinationFacts check_destination(const Context& context, Place& place, bool replace,
+                                   std::uint64_t bytes, Blockers& blockers);
+
+/// The user's choice, except that `auto` compresses all where the job would not fit otherwise.
+Compression compression_for(const Context& context, const DestinationFacts& destination,
+                            std::uint64_t bytes);
+
+}  // namespace ckpt

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "core/process/attachments.h"
+#include "core/process/namespaces.h"
+
+namespace ckpt {
+
+struct Redirections {
+  std::optional<Path> standard_output;
+  std::optional<Path> standard_error;
+  /// The caller stays in the foreground. Otherwise the job would take input from its shell.
+  bool share_input = false;
+  /// This command's standard streams are no concern of the job's, which gets /dev/null instead.
+  bool detached = false;
+};
+
+/// So that they are there for us to read, whatever mounts the job gets.
+void create_files(const Redirections& redirections);
+
+/// Connects a restored job's attachments. Logs continue at their end; the rest go to this
+/// command's own standard streams. `redirections` override both.
+class Reattachment {
+ public:
+  /// Opens the files, so that a bad path is known before anything is restored.
+  Reattachment(const Manifest& manifest, const Redirections& redirections,
+               const Namespaces& namespaces);
+
+  /// What CRIU is to inherit, by its name for each: the logs, and stand-ins for the rest.
+  std::map<std::string, int> inherited() const;
+  /// Replaces the stand-ins in the restored processes, which must be stopped.
+  void finish(const PidMap& pids) const;
+
+ private:
+  void open_files(const Manifest& manifest, const Redirections& redirections);
+  int target_of(const Attachment& attachment) const;
+  const UniqueFd& redirection_of(const Attachment& attachment) const;
+  UniqueFd stand_in_for(const Attachment& attachment, std::uint32_t owner);
+
+  pid_t root_;
+  std::vector<Attachment> attachments_;
+  std::vector<UniqueFd> standard_streams_;
+  UniqueFd output_;
+  UniqueFd error_;
+  UniqueFd null_;
+  bool share_input_;
+  std::vector<UniqueFd> terminal_masters_;
+  std::map<std::string, UniqueFd> inherited_;
+};
+
+}  // namespace ckpt
