@@ -16,7 +16,6 @@
 #include <asio/write.hpp>
 
 #include "core/base/log.h"
-#include "core/base/scope_exit.h"
 
 namespace ckpt {
 
@@ -114,19 +113,21 @@ struct Channel::Link {
 
   // Runs the operation that has just been started.
   std::error_code finish() {
-    const ScopeExit settle([&] {
-      if (std::exchange(result, std::nullopt)) return;
-      // It refers to the caller's buffers.
+    io.restart();
+    try {
+      for (last_heard = Clock::now(); io.run_for(kPollInterval), !result;) {
+        tick();
+        if (Clock::now() - last_heard > patience) throw LinkError("the other end has gone silent");
+      }
+    } catch (...) {
+      // The operation refers to the caller's buffers.
       std::error_code ignored;
       socket.close(ignored);
       io.run();
-    });
-    io.restart();
-    for (last_heard = Clock::now(); io.run_for(kPollInterval), !result;) {
-      tick();
-      if (Clock::now() - last_heard > patience) throw LinkError("the other end has gone silent");
+      result.reset();
+      throw;
     }
-    return *result;
+    return *std::exchange(result, std::nullopt);
   }
 
   void must_finish() {

@@ -7,7 +7,6 @@
 #include <algorithm>
 
 #include "core/base/log.h"
-#include "core/base/scope_exit.h"
 #include "core/format/index.h"
 
 namespace ckpt {
@@ -276,16 +275,21 @@ std::string Service::commit(const Request& request, Bytes body) {
   const std::shared_ptr<Upload> upload = find_upload(checked_id(request.id));
   std::unique_lock exclusive(upload->mutex);
   if (upload->writer) {
-    const ScopeExit tidy([&] {
-      upload->writer.reset();
-      exclusive.unlock();
-      discard(request.id);
-    });
-    manifest.packs = upload->writer->packs();
-    upload->writer->commit(manifest,
-                           parse_index(upload->index, manifest, "the index that was sent"));
+    std::exception_ptr failure;
+    try {
+      manifest.packs = upload->writer->packs();
+      upload->writer->commit(manifest,
+                             parse_index(upload->index, manifest, "the index that was sent"));
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    upload->writer.reset();
+    exclusive.unlock();
+    discard(request.id);
+    if (failure) std::rethrow_exception(failure);
     return serialize_manifest(manifest);
   }
+
   // The answer to an earlier try may have been lost.
   try {
     manifest = storage_.open(location_of(request.name), Storage::Trust::kMustBeOurs).manifest;

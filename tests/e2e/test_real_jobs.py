@@ -427,7 +427,9 @@ def test_an_impossible_map_is_refused_and_resume_moves_only_when_told(rig):
 
 
 def test_a_job_that_leads_a_group_in_its_shells_session_survives(rig):
-    job = rig.start(rig.sample_command(), start_new_session=False, preexec_fn=os.setpgrp)
+    shell = rig.start(["bash", "-c", 'set -m; "$@" & wait', "-", *rig.sample_command()])
+    job = rig.adopt(shell.pids[1], shell.log)
+    assert (os.getpgid(job.pid), os.getsid(job.pid)) == (job.pid, shell.pid)
     for _ in range(3):
         rig.stop(job, "--force")
         rig.restore()
