@@ -1,6 +1,7 @@
 #include "core/job/placement.h"
 
 #include <fmt/core.h>
+#include <linux/capability.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -101,6 +102,10 @@ Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& reque
       {.root = manifest.processes[0].pid, .isolated = request.clone, .network = request.network}};
   check_kind_and_cpu(manifest, describe_host(), blockers);
   if (manifest.kind != SnapshotKind::kJob) return placement;
+  if (!has_capability(CAP_SYS_TIME) && ::access("/proc/self/ns/time", F_OK) == 0) {
+    blockers.add({0, "ckpt lacks CAP_SYS_TIME, which CRIU needs to give the job its clock back",
+                  "Run it with sudo; in a container, add --cap-add SYS_TIME."});
+  }
 
   if (!request.clone && !request.network && !request.replaces_original) {
     check_original_is_gone(manifest.processes[0], blockers);

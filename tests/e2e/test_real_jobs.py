@@ -379,6 +379,21 @@ def test_inside_a_container_a_job_whose_session_began_outside_is_saved(rig):
     assert "check passed" in rig.path("log").read_text()
 
 
+def test_the_documented_capabilities_are_enough_and_a_missing_one_is_named(rig):
+    dockers = "chown dac_override fowner fsetid kill setgid setuid setpcap net_bind_service net_raw"
+    dockers += " sys_chroot mknod audit_write setfcap"
+
+    def with_only(added):
+        return ["setpriv", "--bounding-set=-all,+" + ",+".join(f"{dockers} {added}".split())]
+
+    enough = with_only("sys_admin sys_ptrace net_admin sys_time")
+    job = rig.start([*enough, *rig.sample_command()])
+    rig.stop(job, prefix=enough)
+    rig.restore(prefix=with_only("sys_admin sys_ptrace net_admin"), code=3).says("SYS_TIME")
+    rig.restore(prefix=enough)
+    job.check()
+
+
 def gpus_in_use(rig):
     return sorted(int(file.name.split("-")[2]) for file in rig.gpu.glob("dev/*-vram-*"))
 
