@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import Job, memory_job
+from harness import Job, memory_job, wait_until
 from network import Node, Server, two_nodes
 from report import Report, heading, make_parser, row
 
@@ -62,12 +62,13 @@ class Bench(Report):
         job.check()
         for name in ("save", "restore"):
             self.samples[f"{name} rate"].append(saved["raw_bytes"] / self.samples[name][-1])
-        self.samples["sent"].append(saved["sent_bytes"])
         shutil.rmtree(self.server.directory / "snapshot")
 
     def migrate(self, job: Job, precopy: bool) -> None:
+        before = self._there.bytes_received()
+
         def change_during_the_first_copy() -> None:
-            time.sleep(self.median("save") * 0.6)  # after the first pause, and before the second
+            wait_until(lambda: self._there.bytes_received() > before + 300e6, "the first copy")
             job.change()
 
         changer = threading.Thread(target=change_during_the_first_copy)
@@ -78,8 +79,8 @@ class Bench(Report):
         moved = self.ckpt("migrate", "migrate", *flags, prefix=self._here.prefix)
         if precopy:
             changer.join()
-            if moved["sent_bytes"] < 1.03 * self.samples["sent"][-1]:
-                raise RuntimeError("the job did not change between the two pauses")
+            if not job.lines("changed"):
+                raise RuntimeError("the job did not change in time")
         pause = moved["paused_seconds"] + moved.get("precopy_paused_seconds", 0)
         self.samples["precopy pauses" if precopy else "plain pause"].append(pause)
         if precopy:

@@ -64,8 +64,8 @@ bool conclude_migration(const Context& context, Journal& journal, Peer& peer) {
   if (context.report.paused_seconds) *context.report.paused_seconds += seconds_since(start);
   context.report.peer = journal.peer.name();
   context.report.pid = decision.pid;
-  end_job(context.storage, journal);
   forget_migration(context, journal.peer, journal.id);
+  end_job(context.storage, journal);
   return true;
 }
 

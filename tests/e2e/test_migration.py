@@ -181,10 +181,8 @@ def test_one_copy_survives_a_fault_at_any_message(rig, fault):
     plain.judge()
     points = plain.messages
     if not EVERY:
-        early = [
-            point for point in points if point[2] == 0 and point[0] not in ("prepare", "decide")
-        ]
-        points = early[FAULTS.index(fault) :: 4] + points[-4:]
+        early = [point for point in points[:-6] if point[2] == 0]
+        points = early[FAULTS.index(fault) :: 4] + points[-6:]
     for point in points:
         try:
             Trial(rig, server, fault, point).judge()

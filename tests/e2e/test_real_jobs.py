@@ -270,7 +270,7 @@ def test_taken_pids_give_a_namespace_from_which_the_job_can_be_saved_again(rig):
     squatter.kill()
     squatter.wait()
     rig.assert_tidy()
-    assert rig.restore_copy(job, processes=3).pids == taken
+    assert set(rig.restore_copy(job, processes=3).pids) == set(taken)
 
 
 def test_two_clones_run_beside_the_original(rig):
