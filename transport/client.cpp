@@ -45,15 +45,26 @@ void Client::submit(Call call, Done done) {
 }
 
 Client::Answer Client::call(Call call) {
-  const auto promise = std::make_shared<std::promise<Answer>>();
-  std::future<Answer> future = promise->get_future();
+  Answer answer;
+  std::optional<Error> error;
+  TaskGroup request;
+  request.start();
   WaitNotice notice(
       fmt::format("{} to answer \"{}\"", options_.address.name(), to_string(call.request.verb)));
-  submit(std::move(call), [promise](Answer answer, const std::exception_ptr& failure) {
-    failure ? promise->set_exception(failure) : promise->set_value(std::move(answer));
+  submit(std::move(call), [&](Answer received, const std::exception_ptr& failure) {
+    answer = std::move(received);
+    try {
+      if (failure) std::rethrow_exception(failure);
+    } catch (...) {
+      // Shares nothing with the connection's thread, which ThreadSanitizer could not follow.
+      const Error cause = current_error();
+      error.emplace(cause.outcome(), cause.what(), cause.remedy());
+    }
+    request.finish();
   });
-  while (!is_ready(future, kPollInterval)) notice.tick();
-  return future.get();
+  while (!request.wait_briefly()) notice.tick();
+  if (error) throw Error(*error);
+  return answer;
 }
 
 void Client::serve_queue() {

@@ -24,7 +24,7 @@ TEST_F(PipelineTest, ReportsTheSinksFailureAndWhichChunksAreSafe) {
   std::atomic<int> dropped = 0;
   ChunkStore store(pipeline_, pack, Compression::kNever);
   for (std::uint64_t i = 0; i < 100; ++i) {
-    store.submit({0, i, i, Bytes(mixed_stream()).first(1000)},
+    store.submit({0, i, i, Bytes(mixed_stream()).subspan(i, 1000)},
                  [&](bool safe) { ++(safe ? written : dropped); });
   }
   EXPECT_THAT(failure_of([&] { store.drain(); }), HasSubstr("No space left"));
