@@ -6,6 +6,9 @@ set_target_properties(cuda nvidia-ml PROPERTIES
 target_compile_options(cuda PRIVATE -fno-builtin -U_FORTIFY_SOURCE)
 target_link_options(cuda PRIVATE "LINKER:-z,now,-z,relro")
 
+add_library(kernel_module MODULE sim/kernel_module.cpp)
+set_target_properties(kernel_module PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/sim")
+
 add_library(faults MODULE support/faults.cpp)
 set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 target_compile_options(faults PRIVATE -U_FORTIFY_SOURCE)

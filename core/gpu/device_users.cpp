@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <set>
 
 #include "core/process/remote_call.h"
 
@@ -16,16 +15,8 @@ namespace ckpt {
 
 namespace {
 
-constexpr std::uint64_t kFirstDriverWithIpc = 610;
-
 bool is_gpu_device(const std::string& path) {
   return path.find("/dev/nvidia") != std::string::npos;
-}
-
-std::vector<OpenFile> open_devices_of(pid_t pid) {
-  std::vector<OpenFile> files = open_files_of(pid);
-  std::erase_if(files, [](const OpenFile& file) { return !is_gpu_device(file.target); });
-  return files;
 }
 
 std::vector<MemoryRegion> mapped_devices_of(pid_t pid) {
@@ -63,44 +54,6 @@ void replace_devices(pid_t pid) {
   caller.system_call(purpose, SYS_close, {null});
 }
 
-// What a process has that CUDA IPC or NCCL would also give to its partners.
-struct Links {
-  pid_t pid = 0;
-  bool is_copy = false;
-  std::set<std::string> files;
-  std::vector<OpenFile> devices;
-
-  explicit Links(pid_t process)
-      : pid(process),
-        is_copy(process_status(pid).value_or(ProcessStatus()).forked_without_exec),
-        devices(open_devices_of(process)) {
-    for (const MemoryRegion& region : memory_map_of(pid)) {
-      if (region.path.starts_with("/dev/shm/cuda.shm.") ||
-          region.path.starts_with("/dev/shm/nccl-")) {
-        files.insert(fmt::format("{} (inode {})", region.path, region.inode));
-      }
-    }
-  }
-
-  std::optional<std::string> shared_with(const Links& other) const {
-    for (const std::string& file : files) {
-      if (other.files.contains(file)) return file;
-    }
-    // An exported allocation is a descriptor that one process has passed to the other. Copies of
-    // one process also have descriptors in common, such as NVML's.
-    if (is_copy || other.is_copy) return std::nullopt;
-    for (const OpenFile& ours : devices) {
-      for (const OpenFile& theirs : other.devices) {
-        if (ours.target == theirs.target &&
-            ::syscall(SYS_kcmp, pid, other.pid, KCMP_FILE, ours.fd, theirs.fd) == 0) {
-          return "a descriptor of " + ours.target;
-        }
-      }
-    }
-    return std::nullopt;
-  }
-};
-
 bool uses_gpu(pid_t pid, const Inventory& inventory) {
   return std::any_of(inventory.gpus.begin(), inventory.gpus.end(),
                      [&](const Gpu& gpu) { return gpu.users.contains(pid); });
@@ -124,6 +77,12 @@ std::optional<std::pair<CudaProcess, GpuState>> as_cuda_process(
     if (was_interrupted() || !is_forked_worker(id.pid, known, await_answer(inventory))) throw;
     return std::nullopt;
   }
+}
+
+std::vector<OpenFile> open_devices_of(pid_t pid) {
+  std::vector<OpenFile> files = open_files_of(pid);
+  std::erase_if(files, [](const OpenFile& file) { return !is_gpu_device(file.target); });
+  return files;
 }
 
 std::optional<std::string> gpu_device_held_by(pid_t pid) {
@@ -152,35 +111,6 @@ void drop_gpu_devices(ProcessId id) {
   } catch (const Error&) {
     if (is_viable(id)) throw;
   }
-}
-
-std::vector<Blocker> shared_gpu_memory(const std::vector<CudaProcess>& cuda,
-                                       const Inventory& inventory) {
-  if (leading_number(inventory.driver_version).value_or(0) >= kFirstDriverWithIpc) return {};
-  std::set<pid_t> others;
-  for (const Gpu& gpu : inventory.gpus) {
-    for (const auto& [pid, bytes] : gpu.users) others.insert(pid);
-  }
-  for (const CudaProcess& process : cuda) others.erase(process.id.pid);
-  if (cuda.size() + others.size() < 2) return {};
-  std::vector<Links> earlier(others.begin(), others.end());
-  std::vector<Blocker> blockers;
-  for (const CudaProcess& process : cuda) {
-    Links links(process.id.pid);
-    for (const Links& other : earlier) {
-      const std::optional<std::string> link = links.shared_with(other);
-      if (!link) continue;
-      blockers.push_back(
-          {links.pid,
-           fmt::format("processes {} and {} share GPU memory through {}, which driver {} cannot "
-                       "checkpoint",
-                       links.pid, other.pid, *link, inventory.driver_version),
-           "Have --before destroy the job's NCCL communicators and close its IPC handles."});
-      break;
-    }
-    earlier.push_back(std::move(links));
-  }
-  return blockers;
 }
 
 }  // namespace ckpt

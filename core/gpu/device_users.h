@@ -14,6 +14,9 @@ std::optional<std::pair<CudaProcess, GpuState>> as_cuda_process(
     ProcessId id, const std::vector<CudaProcess>& known,
     const std::shared_future<Inventory>& inventory);
 
+/// The GPU's device files that the process has open.
+std::vector<OpenFile> open_devices_of(pid_t pid);
+
 /// One of the GPU's device files that the process has open or mapped.
 std::optional<std::string> gpu_device_held_by(pid_t pid);
 
@@ -24,10 +27,5 @@ bool is_forked_worker(pid_t pid, const std::vector<CudaProcess>& cuda, const Inv
 /// Puts /dev/null and empty memory in place of the GPU's devices in a forked worker, since CRIU
 /// cannot dump them. Does nothing if the process has ended.
 void drop_gpu_devices(ProcessId id);
-
-/// A blocker for each sign that a process shares GPU memory with another, in the job or not, on a
-/// driver that cannot checkpoint that.
-std::vector<Blocker> shared_gpu_memory(const std::vector<CudaProcess>& cuda,
-                                       const Inventory& inventory);
 
 }  // namespace ckpt

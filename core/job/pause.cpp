@@ -4,6 +4,7 @@
 
 #include "core/base/log.h"
 #include "core/gpu/self_test.h"
+#include "core/gpu/sharing.h"
 #include "core/job/recover.h"
 
 namespace ckpt {
@@ -55,6 +56,7 @@ std::vector<StreamInfo> vacate_gpu(const Context& context, Survey& survey, Journ
   gpu.measure(survey.inventory);
   journal.cuda = survey.cuda = gpu.processes();
   Blockers blockers;
+  blockers.add(imported_gpu_memory(survey.cuda, survey.inventory));
   check_way_back(survey, blockers);
   if (store == nullptr) check_room_in_ram(survey, "Raise the memory limit.", blockers);
   blockers.throw_if_any();

@@ -136,8 +136,10 @@ class Restore {
     monitor_.expect(manifest().raw_bytes());
     gpu.place_near(placement_.inventory);
     const std::size_t read_ahead = context_.read_ahead_bytes();
-    namespaces.run(
-        [&] { make_socket_directories(manifest().listeners, manifest().processes[0].uid); });
+    namespaces.run([&] {
+      make_socket_directories(manifest().listeners, manifest().processes[0].uid);
+      free_ports(manifest().listeners);
+    });
     const Path directory = journal_.make_work_directory();
     CriuRestore criu(program, directory, context_.pipeline, snapshot_, namespaces, attachments,
                      read_ahead / 3);

@@ -4,6 +4,7 @@
 #include <linux/capability.h>
 
 #include "core/gpu/device_users.h"
+#include "core/gpu/sharing.h"
 #include "core/job/pause.h"
 #include "core/process/host.h"
 
@@ -55,6 +56,8 @@ void disarm_after(GpuJob& gpu, const std::function<void()>& step) {
 
 void checkpoint_in_place(const Context& context, pid_t pid) {
   const Survey survey = survey_process(pid);
+  if (auto shared = imported_gpu_memory(survey.cuda, survey.inventory); !shared.empty())
+    throw Error(std::move(shared));
   if (!may_use_agent(context, survey)) return await_answer(Driver::instance().checkpoint(pid));
   GpuJob gpu(context.pipeline, survey.cuda);
   gpu.place_near(survey.inventory);

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "core/gpu/device_users.h"
+#include "core/gpu/sharing.h"
 #include "core/job/journal.h"
 #include "core/process/host.h"
 
@@ -151,7 +152,6 @@ void survey_gpu_use(Survey& survey, Blockers& blockers) {
       survey.cuda.push_back(process);
     }
     blockers.add(shared_gpu_memory(survey.cuda, survey.inventory));
-
     check_way_back(survey, blockers);
   });
 }

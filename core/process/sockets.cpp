@@ -17,12 +17,16 @@
 #include <cerrno>
 #include <set>
 
+#include "core/base/wait.h"
+#include "core/process/lingering.h"
 #include "core/process/namespaces.h"
 #include "core/process/procfs.h"
 
 namespace ckpt {
 
 namespace {
+
+constexpr std::chrono::seconds kLingerTimeMax(70);
 
 union Address {
   sockaddr any;
@@ -98,6 +102,11 @@ int obstacle_to(const Listener& listener) {
   // CRIU can bind an IPv6 address that the host lacks.
   return errno == EADDRINUSE || (errno == EADDRNOTAVAIL && address.any.sa_family == AF_INET) ? errno
                                                                                              : 0;
+}
+
+bool is_held_by_the_past(const Listener& listener) {
+  return listener.port != 0 && obstacle_to(listener) == EADDRINUSE &&
+         has_only_lingering_connections(listener.port);
 }
 
 // The inode of a Unix socket's other end; 0 if it has none, or is another kind of socket.
@@ -186,6 +195,7 @@ JobSockets find_sockets(const std::vector<pid_t>& tree) {
 std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
   std::vector<Blocker> blockers;
   for (const Listener& listener : listeners) {
+    if (is_held_by_the_past(listener)) continue;
     const int obstacle = obstacle_to(listener);
     if (obstacle == EADDRNOTAVAIL) {
       blockers.push_back(
@@ -206,6 +216,21 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
                               "Otherwise end the program that has the address."});
   }
   return blockers;
+}
+
+void free_ports(const std::vector<Listener>& listeners) {
+  for (const Listener& listener : listeners) {
+    const std::string subject = fmt::format("closed connections to leave port {}", listener.port);
+    for (WaitNotice notice(subject); is_held_by_the_past(listener); notice.tick()) {
+      throw_if_interrupted();
+      if (notice.stalled_for() > kLingerTimeMax) {
+        throw Error(Outcome::kUndone, "gave up waiting for " + subject,
+                    "`ss -tan` shows them. Restore again once they are gone, or add --clone.");
+      }
+      end_lingering_connections(listener.port);
+      if (is_held_by_the_past(listener)) std::this_thread::sleep_for(10 * kPollInterval);
+    }
+  }
 }
 
 std::optional<Path> temporary_entry_of(const Listener& listener) {

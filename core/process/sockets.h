@@ -26,6 +26,9 @@ std::set<std::string> outer_unix_sockets(const std::vector<pid_t>& tree);
 /// A blocker for each address that is in use, or absent, in the calling thread's network namespace.
 std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners);
 
+/// Clears their ports of connections that have been closed, which taken_addresses() does not count.
+void free_ports(const std::vector<Listener>& listeners);
+
 /// Whether that namespace has its loopback interface up.
 bool has_loopback();
 

@@ -86,11 +86,14 @@ def helper(library):
     """A child that only looks at the GPU."""
 
     def look():
-        if library == "nvml":
-            assert ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
-        else:
+        if library == "cuda":
             assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-        answer()
+            answer()
+        nvml, device = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+        memory = (ctypes.c_uint64 * 5)(40 | 2 << 24)
+        assert nvml.nvmlInit_v2() == 0
+        assert nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(device)) == 0
+        answer(lambda: nvml.nvmlDeviceGetMemoryInfo_v2(device, memory) == 0)
 
     fork(look)
     answer(use_gpu())
@@ -109,6 +112,27 @@ def ranks(path):
     os.unlink(path)
     fork(lambda: answer(use_gpu()))
     answer(use_gpu(), lambda: not segment.closed)
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = (("opaque", ctypes.c_ubyte * 64),)
+
+
+def ipc(how, handle=None):
+    """Exports GPU memory. A second process opens it, opens and closes it, or leaves it alone."""
+    own_memory = use_gpu()
+    cuda = ctypes.CDLL("libcuda.so.1")
+    pointer = ctypes.c_uint64()
+    if handle is None:
+        exported = IpcHandle()
+        assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(4 << 20)) == 0
+        assert cuda.cuIpcGetMemHandle(ctypes.byref(exported), pointer) == 0
+        subprocess.Popen([sys.executable, __file__, "ipc", how, bytes(exported).hex()])
+    elif how != "unopened":
+        imported = IpcHandle.from_buffer_copy(bytes.fromhex(handle))
+        assert cuda.cuIpcOpenMemHandle_v2(ctypes.byref(pointer), imported, 1) == 0
+        assert how == "open" or cuda.cuIpcCloseMemHandle(pointer) == 0
+    answer(own_memory)
 
 
 def io_uring():
@@ -156,6 +180,18 @@ def writing(path, lock):
     if lock != "none":
         getattr(fcntl, lock)(file, fcntl.LOCK_EX)
     answer()
+
+
+def plain_listener(address):
+    """Like NCCL's: without SO_REUSEADDR, and with a connection closed and another open."""
+    listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    listener.bind((address, 0))
+    listener.listen()
+    clients = [socket.create_connection(listener.getsockname()[:2]) for _ in range(2)]
+    listener.accept()[0].close()
+    clients[0].close()
+    kept = listener.accept()[0]
+    answer(lambda: clients[1].send(b"x") and kept.recv(1) == b"x")
 
 
 def server(socket_file, address="127.0.0.1"):

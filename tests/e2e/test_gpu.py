@@ -115,6 +115,15 @@ def test_two_cuda_processes(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.parametrize("flags", [[], ["--precopy"]])
+def test_a_job_migrates(rig, flags):
+    server = rig.serve("--allow-restore")
+    job = rig.job(gpu="512M", children=1)
+    moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--clone", *flags)
+    assert not job.alive()
+    rig.adopt(moved["pid"], job.log, 2).check()
+
+
 def test_the_drivers_own_restore_works_or_waits(rig):
     job = rig.job(gpu="512M")
     script = "import sys, stock; stock.Stock(None).resume(int(sys.argv[1]))"

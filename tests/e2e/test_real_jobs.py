@@ -13,7 +13,7 @@ import pytest
 
 from harness import descendants, process_state, wait_until
 from network import two_nodes
-from rig import CKPT
+from rig import BUILD, CKPT, REAL_GPU
 
 
 def devices_of(pid):
@@ -69,6 +69,17 @@ def test_a_helper_that_only_started_the_driver_is_saved(rig):
     job.check()
 
 
+@pytest.mark.gpu
+def test_a_helper_with_nvml_open_can_still_use_it(rig):
+    job = rig.python("helper", "nvml", ready=2)
+    rig.save(job)
+    job.check()
+    job.end()
+    rig.restore()
+    job.check()
+
+
+@pytest.mark.simulated
 def test_a_helper_with_nvml_open_is_named_and_keeps_it(rig):
     job = rig.python("helper", "nvml", ready=2)
     rig.save(job, code=3).says(f"process {job.pids[1]} has", "nvmlShutdown")
@@ -84,6 +95,22 @@ def test_shared_gpu_memory_is_refused_before_the_lock(rig, command):
     )
     rig.ckpt(command, "--pid", job.pids[1], "--to", rig.path(), code=3).says(str(job.pid))
     assert "Lock" not in rig.driver_calls()
+
+
+@pytest.mark.parametrize("how", ["open", "closed", "unopened"])
+def test_a_process_that_has_opened_anothers_gpu_memory_is_refused(rig, how):
+    job = rig.python("ipc", how, ready=2)
+    env = {} if REAL_GPU else {"LD_PRELOAD": BUILD / "sim/libkernel_module.so"}
+    if how == "open":
+        for command in ("save", "suspend"):
+            refused = rig.ckpt(command, "--pid", job.pid, "--to", rig.path(), env=env, code=3)
+            refused.says(f"process {job.pids[1]} has opened 4.0", "IPC handles")
+        alias = [BUILD / "libexec/ckpt/bin/cuda-checkpoint", "--toggle", "-p", str(job.pids[1])]
+        assert subprocess.run(alias, env=rig.environment(env, None), check=False).returncode == 1
+    else:
+        rig.stop(job, env=env)
+        rig.restore()
+    rig.assert_unharmed(job)
 
 
 def test_an_inherited_nvml_descriptor_is_no_sign_of_sharing(rig):
@@ -210,6 +237,16 @@ def test_a_server_accepts_again_keeps_inner_connections_and_loses_outer_ones(rig
         job.end()
     with socket.create_server(address):
         rig.restore(code=3).says(f"port {address[1]}", "in use")
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1", "::ffff:127.0.0.1"])
+def test_closed_connections_do_not_keep_a_job_from_its_port(rig, address):
+    job = rig.python("plain_listener", address)
+    for _ in range(2):
+        rig.stop(job, "--force")
+        rig.ckpt("check", "--from", rig.path())
+        assert "waiting" not in rig.restore().stderr
+        job.check()
 
 
 def test_a_clone_has_socket_files_of_its_own_where_they_are_temporary(rig):

@@ -226,7 +226,7 @@ class Context {
   }
 
   int restore(const Message& message) {
-    if (!lost_ && !follow_map(message)) return kInvalidValue;
+    if (has(imports_of("self")) || (!lost_ && !follow_map(message))) return kInvalidValue;
     const std::uint64_t size = used_ + kContextBytes;
     if (lost_) return kOperatingSystem;
     lost_ = size + kHiddenBytes > free_bytes(gpu_);
@@ -337,6 +337,17 @@ int cuMemAlloc_v2(std::uint64_t* pointer, std::size_t size) {
 
 int cuMemAllocManaged(std::uint64_t* pointer, std::size_t size, unsigned /*flags*/) {
   return context->allocate(pointer, size, true);
+}
+
+int cuIpcGetMemHandle(void* /*handle*/, std::uint64_t /*pointer*/) { return kOk; }
+
+int cuIpcOpenMemHandle_v2(std::uint64_t* /*pointer*/) {
+  std::ofstream(directory() / imports_of("self")) << 4 * kMiB << '\n';
+  return kOk;
+}
+
+int cuIpcCloseMemHandle(std::uint64_t /*pointer*/) {
+  return std::filesystem::remove(directory() / imports_of("self")) ? kOk : kInvalidValue;
 }
 
 int cuMemcpyHtoD_v2(std::uint64_t to, const void* from, std::size_t size) {

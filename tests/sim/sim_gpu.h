@@ -77,6 +77,11 @@ inline std::filesystem::path memory_file(unsigned gpu, const std::string& identi
   return directory() / "dev" / ("nvidia-vram-" + std::to_string(gpu) + "-" + identity);
 }
 
+/// The control that holds the bytes which a process has opened through CUDA IPC.
+inline std::string imports_of(const std::string& process) {
+  return "imports-" + identity_of(process);
+}
+
 /// Device memory in use, by process. That of a process that has ended is free.
 inline std::map<unsigned, std::uint64_t> users(unsigned gpu) {
   std::map<unsigned, std::uint64_t> found;

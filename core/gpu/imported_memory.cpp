@@ -1,0 +1,121 @@
+#include "core/gpu/imported_memory.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "core/base/file.h"
+#include "core/base/log.h"
+
+// The numbers and layouts are those of NVIDIA's open kernel modules (nvos.h, ctrl2080gpu.h). The
+// module rejects parameters of another size than it expects.
+namespace ckpt {
+
+namespace {
+
+using Handle = std::uint32_t;
+
+constexpr std::uint32_t kGpusMax = 32;
+enum class Class : std::uint32_t { kClient = 0x41, kDevice = 0x80, kSubdevice = 0x2080 };
+
+struct Allocation {  // NVOS21_PARAMETERS
+  Handle client = 0;
+  Handle parent = 0;
+  Handle object = 0;
+  Class kind = Class::kClient;
+  void* parameters = nullptr;
+  std::uint32_t parameter_bytes = 0;
+  std::uint32_t status = 0;
+};
+
+struct Control {  // NVOS54_PARAMETERS
+  Handle client = 0;
+  Handle object = 0;
+  std::uint32_t command = 0;
+  std::uint32_t flags = 0;
+  void* parameters = nullptr;
+  std::uint32_t parameter_bytes = 0;
+  std::uint32_t status = 0;
+};
+
+struct DeviceChoice {  // NV0080_ALLOC_PARAMETERS
+  std::uint32_t number = 0;
+  std::array<std::uint32_t, 13> defaults{};
+};
+
+struct MemoryUse {  // NV2080_CTRL_GPU_PID_INFO
+  std::uint32_t pid = 0;
+  std::uint32_t topic = 0;  // 0 is video memory
+  std::uint32_t status = 0;
+  std::uint64_t private_bytes = 0;
+  std::uint64_t exported_bytes = 0;
+  std::uint64_t imported_bytes = 0;
+  std::array<std::uint64_t, 4> other{};
+};
+
+struct MemoryUses {  // NV2080_CTRL_GPU_GET_PID_INFO_PARAMS
+  static constexpr std::uint32_t kCommand = 0x2080018e;
+
+  std::uint32_t count = 0;
+  std::array<MemoryUse, 200> of{};
+};
+static_assert(sizeof(DeviceChoice) == 56 && sizeof(MemoryUse) == 72);
+
+// Closing the device frees all that was allocated through it.
+class ModuleClient {
+ public:
+  ModuleClient() : control_(::open("/dev/nvidiactl", O_RDWR | O_CLOEXEC)) {
+    client_ = allocate({}).value_or(0);
+  }
+
+  std::optional<Handle> open_gpu(std::uint32_t number) const {
+    DeviceChoice choice{number};
+    const auto device = allocate({client_, client_, 0, Class::kDevice, &choice, sizeof choice});
+    std::uint32_t first = 0;
+    return device ? allocate({client_, *device, 0, Class::kSubdevice, &first, sizeof first})
+                  : std::nullopt;
+  }
+
+  bool ask(Handle gpu, MemoryUses& uses) const {
+    Control request{client_, gpu, MemoryUses::kCommand, 0, &uses, sizeof uses};
+    return ::ioctl(control_.get(), _IOWR('F', 0x2a, Control), &request) == 0 && request.status == 0;
+  }
+
+ private:
+  std::optional<Handle> allocate(Allocation request) const {
+    const bool done = ::ioctl(control_.get(), _IOWR('F', 0x2b, Allocation), &request) == 0;
+    return done && request.status == 0 ? std::optional(request.object) : std::nullopt;
+  }
+
+  UniqueFd control_;
+  Handle client_ = 0;
+};
+
+}  // namespace
+
+std::map<pid_t, std::uint64_t> imported_gpu_bytes(const std::vector<pid_t>& pids) {
+  const ModuleClient module;
+  std::map<pid_t, std::uint64_t> imported;
+  bool has_answered = false;
+  for (std::uint32_t number = 0; number < kGpusMax; ++number) {
+    const std::optional<Handle> gpu = module.open_gpu(number);
+    for (std::size_t next = 0; gpu && next < pids.size();) {
+      MemoryUses uses;
+      while (uses.count < uses.of.size() && next < pids.size()) {
+        uses.of[uses.count++].pid = static_cast<std::uint32_t>(pids[next++]);
+      }
+      if (!module.ask(*gpu, uses)) break;
+      has_answered = true;
+      for (const MemoryUse& use : uses.of) {
+        if (use.imported_bytes > 0) imported[static_cast<pid_t>(use.pid)] += use.imported_bytes;
+      }
+    }
+  }
+  if (!has_answered) log::detail("the kernel module does not say which GPU memory is shared");
+  return imported;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,47 @@
+// Preloaded into ckpt, this answers what it asks NVIDIA's kernel module about imported memory.
+
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+
+#include <cstdarg>
+#include <cstring>
+
+#include "tests/sim/sim_gpu.h"
+
+namespace {
+
+struct Request {
+  std::uint32_t client, parent, object, kind;
+  std::uint32_t* parameters;
+  std::uint32_t parameter_bytes, status;
+};
+
+constexpr std::uint32_t kDeviceClass = 0x80;
+constexpr std::size_t kWordsPerProcess = 18;
+
+void allocate(Request& request) {
+  request.object = request.parent + 1;
+  request.status = request.kind == kDeviceClass && request.parameters[0] != 0 ? 1 : 0;
+}
+
+void report_memory(Request& request) {
+  request.status = request.parameter_bytes == 14408 ? 0 : 1;
+  for (std::size_t i = 0; i < request.parameters[0]; ++i) {
+    std::uint32_t* process = request.parameters + 2 + i * kWordsPerProcess;
+    const std::uint64_t imported = sim::number(sim::imports_of(std::to_string(process[0])));
+    std::memcpy(process + 8, &imported, sizeof imported);
+  }
+}
+
+}  // namespace
+
+extern "C" int ioctl(int fd, unsigned long request, ...) noexcept {
+  std::va_list rest;
+  va_start(rest, request);
+  void* argument = va_arg(rest, void*);
+  va_end(rest);
+  if (_IOC_TYPE(request) != 'F')
+    return static_cast<int>(::syscall(SYS_ioctl, fd, request, argument));
+  (_IOC_NR(request) == 0x2b ? allocate : report_memory)(*static_cast<Request*>(argument));
+  return 0;
+}
