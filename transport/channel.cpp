@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <openssl/ssl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -10,46 +9,12 @@
 #include <asio/io_context.hpp>
 #include <asio/ip/tcp.hpp>
 #include <asio/ip/v6_only.hpp>
-#include <asio/read.hpp>
-#include <asio/ssl/context.hpp>
-#include <asio/ssl/stream.hpp>
-#include <asio/write.hpp>
-
-#include "core/base/log.h"
 
 namespace ckpt {
 
 namespace {
 
 using Tcp = asio::ip::tcp;
-
-// The greeting is not encrypted, so the handshake repeats its version.
-const std::string& key_identity() {
-  static const std::string kIdentity = fmt::format("ckpt {}", kProtocolVersion);
-  return kIdentity;
-}
-
-int key_slot() {
-  static const int kSlot = SSL_CTX_get_ex_new_index(0, nullptr, nullptr, nullptr, nullptr);
-  return kSlot;
-}
-
-unsigned copy_key(const SSL* ssl, unsigned char* into, unsigned room) {
-  const auto& key = *static_cast<const Key*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), key_slot()));
-  if (room < key.size()) return 0;
-  std::copy(key.begin(), key.end(), into);
-  return key.size();
-}
-
-unsigned offer_key(SSL* ssl, const char* /*hint*/, char* identity, unsigned identity_room,
-                   unsigned char* key, unsigned key_room) {
-  identity[key_identity().copy(identity, identity_room - 1)] = '\0';
-  return copy_key(ssl, key, key_room);
-}
-
-unsigned find_key(SSL* ssl, const char* identity, unsigned char* key, unsigned key_room) {
-  return identity != nullptr && identity == key_identity() ? copy_key(ssl, key, key_room) : 0;
-}
 
 Error mismatch(const std::string& problem, const std::string& remedy) {
   return {Outcome::kRefused, problem, remedy};
@@ -74,134 +39,92 @@ void check_greeting(const Greeting& theirs, const Greeting& ours) {
 
 }  // namespace
 
-struct Security::Tls {
-  Key key;
-  asio::ssl::context context{asio::ssl::context::tlsv13};
-};
+struct Channel::Link final : ByteStream {
+  Link(const Security& security, Duration first_patience, Tick on_tick)
+      : tls(security), patience(first_patience), tick(std::move(on_tick)) {}
 
-Security::Security(const std::optional<Key>& key) {
-  if (!key) return;
-  tls_ = std::make_unique<Tls>();
-  tls_->key = *key;
-  SSL_CTX* context = tls_->context.native_handle();
-  SSL_CTX_set_ex_data(context, key_slot(), &tls_->key);
-  SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
-  SSL_CTX_set_psk_client_callback(context, offer_key);
-  SSL_CTX_set_psk_server_callback(context, find_key);
-  SSL_CTX_set_num_tickets(context, 0);
-}
-
-Security::~Security() = default;
-
-struct Channel::Link {
-  // One type for every operation, so that each is compiled once.
-  struct Completion {
-    Link* link;
-    template <typename... Results>
-    void operator()(const std::error_code& error, const Results&... /*results*/) const {
-      link->result = error;
-    }
-  };
-
-  struct Progress {
-    Link* link;
-    std::size_t operator()(const std::error_code& error, std::size_t /*bytes*/) const {
-      link->last_heard = Clock::now();
-      return error ? 0 : kBodyBytesMax;
-    }
-  };
-
-  // Runs the operation that has just been started.
-  std::error_code finish() {
+  // Starts an operation with a completion handler, and runs it.
+  template <typename Start>
+  void await(Start start) {
+    std::optional<std::error_code> result;
+    start([&result](const std::error_code& error, const auto&... /*more*/) { result = error; });
     io.restart();
     try {
-      for (last_heard = Clock::now(); io.run_for(kPollInterval), !result;) {
+      for (const Clock::time_point since = Clock::now(); !result; io.run_for(kPollInterval)) {
         tick();
-        if (Clock::now() - last_heard > patience) throw LinkError("the other end has gone silent");
+        if (Clock::now() - since > patience) throw LinkError("the other end has gone silent");
       }
     } catch (...) {
-      // The operation refers to the caller's buffers.
       std::error_code ignored;
       socket.close(ignored);
       io.run();
-      result.reset();
       throw;
     }
-    return *std::exchange(result, std::nullopt);
+    if (*result) throw LinkError(result->message());
   }
 
-  void must_finish() {
-    if (const std::error_code error = finish()) {
-      const bool closed = error == asio::error::eof || error == asio::ssl::error::stream_truncated;
-      throw LinkError(closed ? "the other end has closed the connection" : error.message());
+  // Repeats `transfer` until the socket is ready for it.
+  template <typename Transfer>
+  std::size_t when_ready(Tcp::socket::wait_type direction, Transfer transfer) {
+    for (;;) {
+      std::error_code error;
+      const std::size_t size = transfer(error);
+      if (!error) return size;
+      if (error == asio::error::eof) throw LinkError("the other end has closed the connection");
+      if (error != asio::error::would_block) throw LinkError(error.message());
+      await([&](auto handler) { socket.async_wait(direction, handler); });
     }
   }
 
-  void write(const std::array<Bytes, 3>& parts) {
-    const std::array<asio::const_buffer, 3> buffers = {{{parts[0].data(), parts[0].size()},
-                                                        {parts[1].data(), parts[1].size()},
-                                                        {parts[2].data(), parts[2].size()}}};
-    if (stream) {
-      asio::async_write(*stream, buffers, Progress{this}, Completion{this});
-    } else {
-      asio::async_write(socket, buffers, Progress{this}, Completion{this});
-    }
-    must_finish();
+  std::size_t read_some(MutableBytes into) override {
+    return when_ready(Tcp::socket::wait_read, [&](std::error_code& error) {
+      return socket.read_some(asio::buffer(into.data(), into.size()), error);
+    });
   }
+
+  void write(std::span<const Bytes> parts) override {
+    for (Bytes part : parts) {
+      while (!part.empty()) {
+        part = part.subspan(when_ready(Tcp::socket::wait_write, [&](std::error_code& error) {
+          return socket.write_some(asio::buffer(part.data(), part.size()), error);
+        }));
+      }
+    }
+  }
+
+  ByteStream& stream() { return secured ? *secured : *this; }
 
   void read(MutableBytes into) {
-    if (into.empty()) return;
-    const asio::mutable_buffer buffer(into.data(), into.size());
-    if (stream) {
-      asio::async_read(*stream, buffer, Progress{this}, Completion{this});
-    } else {
-      asio::async_read(socket, buffer, Progress{this}, Completion{this});
-    }
-    must_finish();
+    while (!into.empty()) into = into.subspan(stream().read_some(into));
   }
 
-  void shake_hands(asio::ssl::stream_base::handshake_type role) {
+  void shake_hands(TlsContext::Role role) {
     std::error_code ignored;
     socket.set_option(Tcp::no_delay(true), ignored);
+    socket.non_blocking(true, ignored);
     ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
-    const Greeting ours{.encrypted = static_cast<std::uint16_t>(tls != nullptr)};
+    const Greeting ours{.encrypted = static_cast<std::uint16_t>(tls.has_value())};
     Greeting theirs;
-    write({bytes_of(ours)});
+    write(std::array{bytes_of(ours)});
     read(std::as_writable_bytes(std::span(&theirs, 1)));
     check_greeting(theirs, ours);
-    if (tls == nullptr) return;
-
-    stream.emplace(socket, *tls);
-    // No certificate is trusted and none is offered, so only the key can complete a handshake.
-    if (role == asio::ssl::stream_base::client) stream->set_verify_mode(asio::ssl::verify_peer);
-    stream->async_handshake(role, Completion{this});
-    const std::error_code error = finish();
-    if (error && error.category() != asio::error::get_ssl_category())
-      throw LinkError(error.message());
-    // OpenSSL counts a handshake on a shared key as a resumed session.
-    if (error || SSL_session_reused(stream->native_handle()) != 1) {
-      log::detail("TLS: " + error.message());
+    if (!tls) return;
+    secured = tls->secure(*this, role);
+    if (!secured)
       throw mismatch("the other end has another key", "Give both ends copies of one --key-file.");
-    }
   }
 
-  asio::ssl::context* tls = nullptr;
-  Duration patience{};
+  const Security& tls;
+  Duration patience;
   Tick tick;
   asio::io_context io{1};
   Tcp::socket socket{io};
-  std::optional<asio::ssl::stream<Tcp::socket&>> stream;
-  std::optional<std::error_code> result;
-  Clock::time_point last_heard;
+  std::unique_ptr<ByteStream> secured;
   std::vector<std::byte> big_body;
 };
 
 Channel::Channel(const Security& security, Duration patience, Tick tick)
-    : link_(std::make_unique<Link>()) {
-  link_->tls = security.tls_ ? &security.tls_->context : nullptr;
-  link_->patience = patience;
-  link_->tick = std::move(tick);
-}
+    : link_(std::make_unique<Link>(security, patience, std::move(tick))) {}
 
 Channel::~Channel() = default;
 
@@ -212,9 +135,8 @@ void Channel::connect(const PeerAddress& address) {
   const auto endpoints = Tcp::resolver(link_->io).resolve(
       address.host, std::to_string(address.port), Tcp::resolver::numeric_service, error);
   if (error) throw LinkError(error.message());
-  asio::async_connect(link_->socket, endpoints, Link::Completion{link_.get()});
-  link_->must_finish();
-  link_->shake_hands(asio::ssl::stream_base::client);
+  link_->await([&](auto handler) { asio::async_connect(link_->socket, endpoints, handler); });
+  link_->shake_hands(TlsContext::Role::kClient);
 }
 
 void Channel::accept(UniqueFd socket) {
@@ -222,12 +144,12 @@ void Channel::accept(UniqueFd socket) {
   link_->socket.assign(Tcp::v6(), socket.get(), error);  // the family matters only for addresses
   if (error) throw LinkError(error.message());
   socket.release();
-  link_->shake_hands(asio::ssl::stream_base::server);
+  link_->shake_hands(TlsContext::Role::kServer);
 }
 
 void Channel::send(const std::string& head, Bytes body) {
-  const FrameHeader header = make_frame_header(text_bytes(head), body, link_->tls != nullptr);
-  link_->write({bytes_of(header), text_bytes(head), body});
+  const FrameHeader header = make_frame_header(text_bytes(head), body, link_->tls.has_value());
+  link_->stream().write(std::array{bytes_of(header), text_bytes(head), body});
 }
 
 Frame Channel::receive(MutableBytes buffer) {
@@ -242,8 +164,7 @@ Frame Channel::receive(MutableBytes buffer) {
   Frame frame{std::string(header.head_bytes, '\0'), buffer.first(header.body_bytes)};
   link_->read(std::as_writable_bytes(std::span(frame.head)));
   link_->read(frame.body);
-  if (link_->tls == nullptr &&
-      header.content_check != content_check(text_bytes(frame.head), frame.body)) {
+  if (!link_->tls && header.content_check != content_check(text_bytes(frame.head), frame.body)) {
     throw LinkError("a frame was damaged on its way");
   }
   return frame;

@@ -3,28 +3,13 @@
 #include <functional>
 #include <memory>
 
-#include "transport/key.h"
 #include "transport/protocol.h"
+#include "transport/tls.h"
 
 namespace ckpt {
 
-/// The connection is of no more use, though a new one might be.
-class LinkError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
 /// How both ends prove who they are: with TLS 1.3 and a shared key, or without one not at all.
-class Security {
- public:
-  explicit Security(const std::optional<Key>& key);
-  ~Security();
-
- private:
-  friend class Channel;
-  struct Tls;
-  std::unique_ptr<Tls> tls_;
-};
+using Security = std::optional<TlsContext>;
 
 struct Frame {
   std::string head;

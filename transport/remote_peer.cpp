@@ -14,7 +14,7 @@ namespace {
 
 // One connection's TLS keeps a core busy at each end, and a few more hide a link's latency.
 constexpr unsigned kConnectionsMin = 6;
-constexpr unsigned kConnectionsMax = 12;
+constexpr unsigned kConnectionsMax = 16;
 
 std::string as_text(const std::vector<std::byte>& bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};

@@ -1,0 +1,160 @@
+#include "transport/tls.h"
+
+#include <fmt/core.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+
+#include <array>
+
+#include "core/base/log.h"
+#include "transport/protocol.h"
+
+namespace ckpt {
+
+namespace {
+
+// A system call for each 16 KiB record, as Asio's TLS stream makes, costs as much as encrypting it.
+constexpr long kBatchBytes = 128 * kKiB;
+
+// The greeting is not encrypted, so the handshake repeats its version.
+const std::string& key_identity() {
+  static const std::string kIdentity = fmt::format("ckpt {}", kProtocolVersion);
+  return kIdentity;
+}
+
+int key_slot() {
+  static const int kSlot = SSL_CTX_get_ex_new_index(0, nullptr, nullptr, nullptr, nullptr);
+  return kSlot;
+}
+
+unsigned copy_key(const SSL* ssl, unsigned char* into, unsigned room) {
+  const auto& key = *static_cast<const Key*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), key_slot()));
+  if (room < key.size()) return 0;
+  std::copy(key.begin(), key.end(), into);
+  return key.size();
+}
+
+unsigned offer_key(SSL* ssl, const char* /*hint*/, char* identity, unsigned identity_room,
+                   unsigned char* key, unsigned key_room) {
+  identity[key_identity().copy(identity, identity_room - 1)] = '\0';
+  return copy_key(ssl, key, key_room);
+}
+
+unsigned find_key(SSL* ssl, const char* identity, unsigned char* key, unsigned key_room) {
+  return identity != nullptr && identity == key_identity() ? copy_key(ssl, key, key_room) : 0;
+}
+
+template <typename Object>
+Object* made(Object* object) {
+  if (object == nullptr) throw std::bad_alloc();
+  return object;
+}
+
+class TlsStream final : public ByteStream {
+ public:
+  TlsStream(SSL_CTX* context, ByteStream& wire)
+      : wire_(wire), ssl_(made(SSL_new(context)), SSL_free) {
+    BIO* batches = made(BIO_new(BIO_f_buffer()));
+    SSL_set_bio(ssl_.get(), batches, batches);
+    BIO* bottom = made(BIO_new(wire_method()));
+    BIO_set_data(bottom, this);
+    BIO_push(batches, bottom);
+    BIO_set_buffer_size(batches, kBatchBytes);
+  }
+
+  bool shake_hands(TlsContext::Role role) {
+    // No certificate is trusted and none is offered, so only the key can complete a handshake.
+    if (role == TlsContext::Role::kClient) SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
+    const auto shake = role == TlsContext::Role::kClient ? SSL_connect : SSL_accept;
+    if (shake(ssl_.get()) != 1) {
+      log::detail("TLS: " + take_failure());
+      return false;
+    }
+    // OpenSSL counts a handshake on a shared key as a resumed session.
+    return SSL_session_reused(ssl_.get()) == 1;
+  }
+
+  std::size_t read_some(MutableBytes into) override {
+    std::size_t size = 0;
+    if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) != 1)
+      throw LinkError(take_failure());
+    return size;
+  }
+
+  void write(std::span<const Bytes> parts) override {
+    std::size_t size = 0;
+    for (const Bytes part : parts) {
+      if (!part.empty() && SSL_write_ex(ssl_.get(), part.data(), part.size(), &size) != 1)
+        throw LinkError(take_failure());
+    }
+    if (BIO_flush(SSL_get_wbio(ssl_.get())) != 1) throw LinkError(take_failure());
+  }
+
+ private:
+  // An exception must not pass through OpenSSL, so it waits here.
+  template <typename Transfer>
+  static int on_wire(BIO* bio, Transfer transfer) noexcept {
+    TlsStream& stream = *static_cast<TlsStream*>(BIO_get_data(bio));
+    try {
+      if (!stream.wire_failure_) return static_cast<int>(transfer(stream.wire_));
+    } catch (...) {
+      stream.wire_failure_ = std::current_exception();
+    }
+    return -1;
+  }
+
+  static const BIO_METHOD* wire_method() {
+    static const BIO_METHOD* const kMethod = [] {
+      BIO_METHOD* method = made(BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "wire"));
+      BIO_meth_set_read(method, [](BIO* bio, char* into, int size) {
+        return on_wire(bio, [&](ByteStream& wire) {
+          return wire.read_some(std::as_writable_bytes(std::span(into, size)));
+        });
+      });
+      BIO_meth_set_write(method, [](BIO* bio, const char* from, int size) {
+        return on_wire(bio, [&](ByteStream& wire) {
+          wire.write(std::array{std::as_bytes(std::span(from, size))});
+          return size;
+        });
+      });
+      BIO_meth_set_ctrl(method, [](BIO* /*bio*/, int command, long /*number*/, void* /*pointer*/) {
+        return command == BIO_CTRL_FLUSH ? 1L : 0L;
+      });
+      return method;
+    }();
+    return kMethod;
+  }
+
+  // Throws the wire's own failure, if that was the cause.
+  std::string take_failure() const {
+    const char* reason = ERR_reason_error_string(ERR_peek_last_error());
+    ERR_clear_error();
+    if (wire_failure_) std::rethrow_exception(wire_failure_);
+    return reason != nullptr ? reason : "the other end has closed the connection";
+  }
+
+  ByteStream& wire_;
+  std::exception_ptr wire_failure_;
+  std::unique_ptr<SSL, decltype(&SSL_free)> ssl_;
+};
+
+}  // namespace
+
+TlsContext::TlsContext(const Key& key)
+    : key_(key), context_(made(SSL_CTX_new(TLS_method())), SSL_CTX_free) {
+  SSL_CTX* context = context_.get();
+  SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
+  SSL_CTX_set_ex_data(context, key_slot(), &key_);
+  SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
+  SSL_CTX_set_psk_client_callback(context, offer_key);
+  SSL_CTX_set_psk_server_callback(context, find_key);
+  SSL_CTX_set_num_tickets(context, 0);
+}
+
+std::unique_ptr<ByteStream> TlsContext::secure(ByteStream& wire, Role role) const {
+  auto stream = std::make_unique<TlsStream>(context_.get(), wire);
+  if (!stream->shake_hands(role)) return nullptr;
+  return stream;
+}
+
+}  // namespace ckpt

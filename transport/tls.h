@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+
+#include "core/base/bytes.h"
+#include "transport/key.h"
+
+struct ssl_ctx_st;
+
+namespace ckpt {
+
+/// The connection is of no more use, though a new one might be.
+class LinkError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Carries bytes in order. Its calls wait, and throw a LinkError if it is broken.
+class ByteStream {
+ public:
+  virtual ~ByteStream() = default;
+  /// At least one byte, and returns how many.
+  virtual std::size_t read_some(MutableBytes into) = 0;
+  virtual void write(std::span<const Bytes> parts) = 0;
+};
+
+/// TLS 1.3 in which a shared key is both ends' only proof. Any thread may use it.
+class TlsContext {
+ public:
+  enum class Role { kClient, kServer };
+
+  explicit TlsContext(const Key& key);
+  TlsContext(TlsContext&&) = delete;  // OpenSSL has the address of the key
+
+  /// Shakes hands over `wire`, which must outlive the result, as this must. Null if the other end
+  /// has another key. Whatever `wire` throws is passed on.
+  std::unique_ptr<ByteStream> secure(ByteStream& wire, Role role) const;
+
+ private:
+  Key key_;
+  std::shared_ptr<ssl_ctx_st> context_;
+};
+
+}  // namespace ckpt
