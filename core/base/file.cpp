@@ -8,13 +8,43 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <charconv>
+#include <thread>
 
 #include "core/base/error.h"
 #include "core/base/scope_exit.h"
 
 namespace ckpt {
+namespace {
+
+// One thread takes about a tenth of a second to free each GiB of tmpfs.
+void unlink_big_files_in(const Path& path) noexcept {
+  constexpr off_t kBigBytes = 64 << 20;
+  constexpr std::size_t kThreadsMax = 16;
+  const UniqueFd directory = try_open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
+  if (!directory) return;
+  std::vector<std::string> names = list_directory(path);
+  std::erase_if(names, [&](const std::string& name) {
+    struct stat status {};
+    return ::fstatat(directory.get(), name.c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+           status.st_size < kBigBytes;
+  });
+  std::atomic<std::size_t> next = 0;
+  const auto unlink_some = [&] {
+    for (std::size_t i = next++; i < names.size(); i = next++)
+      ::unlinkat(directory.get(), names[i].c_str(), 0);
+  };
+  try {
+    std::vector<std::jthread> threads(std::min(names.size(), kThreadsMax));
+    for (std::jthread& thread : threads) thread = std::jthread(unlink_some);
+  } catch (const std::system_error&) {
+    unlink_some();
+  }
+}
+
+}  // namespace
 
 UniqueFd::~UniqueFd() {
   if (fd_ < 0) return;
@@ -160,6 +190,7 @@ UniqueFd open_or_make_directory(const Path& path, uid_t owner) {
 }
 
 void remove_tree(const Path& path) noexcept {
+  unlink_big_files_in(path);
   std::error_code ignored;
   std::filesystem::remove_all(path, ignored);
 }
