@@ -91,7 +91,7 @@ std::uint32_t DirectoryWriter::take_pack_with_room(std::uint64_t bytes) {
 
 std::uint32_t DirectoryWriter::create_pack(std::uint64_t bytes) {
   const Path path = staging_ / pack_file_name(id_, fmt::format("{:05}", packs_.size()));
-  PackFile file = PackIo::adopt(path, open_file(path, O_RDWR | O_CREAT | O_EXCL));
+  PackFile file = PackIo::adopt(path, open_file(path, O_RDWR | O_CREAT | O_EXCL), pack_bytes_);
   ScopeExit discard([&] { ::unlink(path.c_str()); });
   const std::uint64_t capacity = file.in_memory ? pack_bytes_ : preallocate(file, bytes);
   discard.dismiss();

@@ -4,6 +4,7 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -41,11 +42,14 @@ bool is_in_memory(const Path& path) {
 PackIo::PackIo(IoMode mode, Monitor& monitor, MutableBytes write_buffers)
     : mode_(mode), monitor_(monitor), write_buffers_(write_buffers) {}
 
-PackFile PackIo::adopt(Path path, UniqueFd fd) {
+PackFile PackIo::adopt(Path path, UniqueFd fd, std::uint64_t bytes_max) {
   struct statfs facts {};
   const bool in_memory = ::fstatfs(fd.get(), &facts) == 0 && is_memory_file_system(facts);
   if (!in_memory && ::fcntl(fd.get(), F_SETFL, O_DIRECT) != 0) log::note(kNoDirectIo);
-  return {std::move(path), std::make_shared<UniqueFd>(std::move(fd)), in_memory};
+  std::shared_ptr<MemoryView> view;
+  if (in_memory)
+    view = std::make_shared<MemoryView>(fd.get(), std::max(bytes_max, file_size(fd.get(), path)));
+  return {std::move(path), std::make_shared<UniqueFd>(std::move(fd)), in_memory, std::move(view)};
 }
 
 void PackIo::check_mode() {
@@ -102,6 +106,10 @@ void PackIo::transfer(const PackFile& pack, IoRequest request, RecordSource::Don
     monitor_.trace().request(Stage::kStorage, is_write ? "write" : "read", start, size);
     done(transfer_failure(pack.path, is_write, error_number));
   };
+  if (mode_ == IoMode::kAuto && !request.is_write && pack.view &&
+      pack.view->read(request.offset, request.bytes)) {
+    return request.done(0);
+  }
   queue->submit(std::move(request));
 }
 

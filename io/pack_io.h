@@ -6,6 +6,7 @@
 #include "core/pipeline/monitor.h"
 #include "core/pipeline/storage.h"
 #include "io/io_queue.h"
+#include "io/memory_view.h"
 
 namespace ckpt {
 
@@ -16,6 +17,7 @@ struct PackFile {
   Path path;
   std::shared_ptr<UniqueFd> fd;
   bool in_memory = false;
+  std::shared_ptr<MemoryView> view;  ///< If it is in memory.
 };
 
 /// Whether `path` lies on tmpfs or ramfs.
@@ -27,8 +29,9 @@ class PackIo {
   /// Writes from `write_buffers` use io_uring's registered buffers.
   PackIo(IoMode mode, Monitor& monitor, MutableBytes write_buffers);
 
-  /// Switches a pack on disk to O_DIRECT, or says once that its file system refuses.
-  static PackFile adopt(Path path, UniqueFd fd);
+  /// Switches a pack on disk to O_DIRECT, or says once that its file system refuses. One that is
+  /// still being written may grow to `bytes_max`.
+  static PackFile adopt(Path path, UniqueFd fd, std::uint64_t bytes_max = 0);
 
   /// Throws if io_uring was demanded and is denied.
   void check_mode();

@@ -9,21 +9,25 @@
 
 namespace ckpt {
 
-Mapping::Mapping(std::size_t size, int flags, int fd) {
+Mapping::Mapping(std::size_t size, int protection, int flags, int fd) {
   if (size == 0) return;
-  void* address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+  void* address = ::mmap(nullptr, size, protection, flags, fd, 0);
   if (address == MAP_FAILED) throw os_error("map " + format_size(size) + " of memory", errno);
   bytes_ = {static_cast<std::byte*>(address), size};
   ::madvise(address, size, MADV_DONTFORK);
 }
 
 Mapping Mapping::anonymous(std::size_t size) {
-  Mapping mapping(size, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+  Mapping mapping(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
   if (size > 0) ::madvise(mapping.bytes_.data(), size, MADV_HUGEPAGE);
   return mapping;
 }
 
-Mapping Mapping::shared(int fd, std::size_t size) { return {size, MAP_SHARED, fd}; }
+Mapping Mapping::shared(int fd, std::size_t size) {
+  return {size, PROT_READ | PROT_WRITE, MAP_SHARED, fd};
+}
+
+Mapping Mapping::read_only(int fd, std::size_t size) { return {size, PROT_READ, MAP_SHARED, fd}; }
 
 Mapping::~Mapping() {
   if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());

@@ -14,6 +14,7 @@ class Mapping {
   static Mapping anonymous(std::size_t size);
   /// The first `size` bytes of `fd`, shared and writable.
   static Mapping shared(int fd, std::size_t size);
+  static Mapping read_only(int fd, std::size_t size);
 
   Mapping() = default;
   Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
@@ -26,7 +27,7 @@ class Mapping {
   MutableBytes bytes() const { return bytes_; }
 
  private:
-  Mapping(std::size_t size, int flags, int fd);
+  Mapping(std::size_t size, int protection, int flags, int fd);
 
   MutableBytes bytes_;
 };

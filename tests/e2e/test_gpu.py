@@ -74,7 +74,8 @@ def test_reference_job_survives_suspend(rig, reference, place):
     ("victim", "at"), [("worker", "pwrite:1500"), ("both", "pwrite:1500"), ("both", "pread:1500")]
 )
 def test_kill_in_mid_transfer(rig, reference, victim, at):
-    killed = rig.save(reference, fault={"FAULT": victim, "FAULT_AT": at}, code=None)
+    sync = ["--io", "sync"] * at.startswith("pread")  # otherwise the spool is mapped
+    killed = rig.save(reference, *sync, fault={"FAULT": victim, "FAULT_AT": at}, code=None)
     assert killed.code == (1 if victim == "worker" else -9), killed.stderr
     rig.ckpt("recover", "--pid", reference.pid)
     assert not rig.path().exists()

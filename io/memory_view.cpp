@@ -1,0 +1,54 @@
+#include "io/memory_view.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "core/base/error.h"
+#include "core/base/units.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr std::uint64_t kPageBytes = 4 * kKiB;
+// The kernel maps this much around each page that is asked for.
+constexpr std::uint64_t kFaultAroundBytes = 64 * kKiB;
+
+}  // namespace
+
+MemoryView::MemoryView(int fd, std::uint64_t bytes) {
+  // mincore tells the truth only to a file's owner.
+  struct stat status {};
+  if (::fstat(fd, &status) != 0 || status.st_uid != ::geteuid()) return;
+  try {
+    mapping_ = Mapping::read_only(fd, bytes);
+  } catch (const Error&) {
+    return;  // short of address space, so read() declines
+  }
+  // This keeps the kernel from counting the pages as used when they are unmapped.
+  ::madvise(mapping_.bytes().data(), mapping_.bytes().size(), MADV_SEQUENTIAL);
+}
+
+bool MemoryView::read(std::uint64_t offset, MutableBytes into) const {
+  const MutableBytes all = mapping_.bytes();
+  if (offset > all.size() || into.size() > all.size() - offset) return false;
+  // Touching a page past the file's end raises SIGBUS, and so does a hole when tmpfs is full.
+  std::vector<unsigned char> pages(round_up(into.size(), kPageBytes) / kPageBytes);
+  if (::mincore(all.data() + offset, into.size(), pages.data()) != 0 ||
+      !std::all_of(pages.begin(), pages.end(),
+                   [](unsigned char page) { return (page & 1U) != 0; })) {
+    return false;
+  }
+  std::memcpy(into.data(), all.data() + offset, into.size());
+  // Mapped pages would count as ours when the kernel looks for a process to kill.
+  const std::uint64_t begin = minus_or_zero(offset, kFaultAroundBytes);
+  const std::uint64_t end = std::min(offset + into.size() + kFaultAroundBytes, all.size());
+  ::madvise(all.data() + begin, end - begin, MADV_DONTNEED);
+  return true;
+}
+
+}  // namespace ckpt
