@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <poll.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -22,6 +21,7 @@ namespace ckpt {
 namespace {
 
 constexpr const char* kHookVariable = "CKPT_CRIU_HOOKS";
+constexpr const char* kProgramVariable = "CKPT_CRIU_HOOK_PROGRAM";
 constexpr const char* kHookSocket = "hook.sock";
 constexpr const char* kLogName = "criu.log";
 constexpr const char* kGetCriu =
@@ -46,12 +46,11 @@ Path usual_criu() {
 
 // What a short run of CRIU printed, and whether it succeeded.
 std::pair<bool, std::string> ask(const Path& program, const char* argument) {
-  const UniqueFd output(::memfd_create("criu-output", MFD_CLOEXEC));
-  if (!output) throw os_error("create a memfd", errno);
+  const OutputCapture output;
   Subprocess criu(
-      {.command = {program, argument}, .descriptors = {{1, output.get()}, {2, output.get()}}});
+      {.command = {program, argument}, .descriptors = {{1, output.fd()}, {2, output.fd()}}});
   const bool succeeded = criu.wait(std::chrono::seconds(20)) == 0;
-  return {succeeded, read_text(fmt::format("/proc/self/fd/{}", output.get())).value_or("")};
+  return {succeeded, output.text()};
 }
 
 std::string version_of(const Path& program) {
@@ -59,6 +58,18 @@ std::string version_of(const Path& program) {
   const auto words = split(text, " \n");
   const auto label = std::find(words.begin(), words.end(), "Version:");
   return succeeded && words.end() - label >= 2 ? std::string(label[1]) : "";
+}
+
+// CRIU runs its action script about ten times, and a shell starts ten times as fast as ckpt.
+Path make_action_script(const Path& directory) {
+  Path script = directory / "action";
+  replace_text(
+      script,
+      fmt::format("#!/bin/sh\ncase ,${}, in *,$CRTOOLS_SCRIPT_ACTION,*) exec \"${}\";; esac\n",
+                  kHookVariable, kProgramVariable),
+      false, 0700);
+  const bool can_run = ::access(script.c_str(), X_OK) == 0 && ::access("/bin/sh", X_OK) == 0;
+  return can_run ? script : own_program();
 }
 
 }  // namespace
@@ -127,10 +138,12 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
   // The plugin directory is ours and has none: only one party may drive the GPU.
   Subprocess::Options start{
       .command = {program.path, dump ? "dump" : "restore", "--no-default-config", "--stream",
-                  "--images-dir", ".", "--libdir", directory_, "--action-script", own_program(),
-                  "--manage-cgroups=ignore", "--file-locks", "--network-lock=skip",
+                  "--images-dir", ".", "--libdir", directory_, "--action-script",
+                  make_action_script(directory_), "--manage-cgroups=ignore", "--file-locks",
+                  "--network-lock=skip",
                   options.keeps_connections ? "--tcp-established" : "--tcp-close"},
-      .environment = {fmt::format("{}={}", kHookVariable, options.hooks)},
+      .environment = {fmt::format("{}={}", kHookVariable, options.hooks),
+                      fmt::format("{}={}", kProgramVariable, own_program().string())},
       .descriptors = options.descriptors,
       .directory = directory_,
       // Out of reach of the terminal's signals.

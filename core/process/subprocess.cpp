@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -104,6 +105,14 @@ void Subprocess::kill() {
   while (::waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
   }
   status_ = shell_status(status);
+}
+
+OutputCapture::OutputCapture() : file_(::memfd_create("output", MFD_CLOEXEC)) {
+  if (!file_) throw os_error("create a memfd", errno);
+}
+
+std::string OutputCapture::text() const {
+  return read_text("/proc/self/fd/" + std::to_string(fd())).value_or("");
 }
 
 int shell_status(int wait_status) {

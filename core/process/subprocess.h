@@ -47,6 +47,17 @@ class Subprocess {
   std::optional<int> status_;
 };
 
+/// Takes a program's output, however much, without anyone reading meanwhile.
+class OutputCapture {
+ public:
+  OutputCapture();
+  int fd() const { return file_.get(); }
+  std::string text() const;
+
+ private:
+  UniqueFd file_;
+};
+
 /// An exit status as a shell would report it.
 int shell_status(int wait_status);
 

@@ -1,7 +1,7 @@
 #include "tools/ckpt/migration_host.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -98,18 +98,17 @@ void MigrationHost::restore_frozen(const Arrival& arrival) const {
   for (const auto& [name, value] : options) {
     if (!value.empty()) command.push_back(fmt::format("{}={}", name, value));
   }
-  const UniqueFd output(::memfd_create("result", MFD_CLOEXEC));
+  const OutputCapture output;
   Subprocess restore({.command = command,
                       .environment = {fmt::format("CUDA_VISIBLE_DEVICES={}",
                                                   fmt::join(context_.settings.gpus.allowed, ","))},
-                      .descriptors = {{1, output.get()}, {2, STDERR_FILENO}},
+                      .descriptors = {{1, output.fd()}, {2, STDERR_FILENO}},
                       .own_session = true});
   std::optional<int> status;
   while (!(status = restore.wait(kPollInterval))) {
     if (was_interrupted() || is_called_off(record)) restore.signal(SIGTERM);
   }
-  if (*status != 0)
-    throw error_in(read_text(fmt::format("/proc/self/fd/{}", output.get())).value_or(""), *status);
+  if (*status != 0) throw error_in(output.text(), *status);
 }
 
 Decision MigrationHost::decide(const std::string& id, bool go) {
@@ -128,8 +127,14 @@ Decision MigrationHost::decide(const std::string& id, bool go) {
 }
 
 void MigrationHost::forget(const std::string& id) {
-  for (const std::string& name : {arriving_snapshot(id), precopy_snapshot(id)})
+  // An open file is freed only as it is closed, which the source need not wait for.
+  std::vector<UniqueFd> files;
+  for (const std::string& name : {arriving_snapshot(id), precopy_snapshot(id)}) {
+    for (const std::string& file : list_directory(snapshots_ / name))
+      files.push_back(try_open(snapshots_ / name / file, O_PATH | O_NOFOLLOW));
     remove_tree(snapshots_ / name);
+  }
+  run_detached([files = std::move(files)]() mutable { files.clear(); });
 }
 
 void MigrationHost::give_up_on_old_arrivals() const noexcept {
