@@ -22,12 +22,14 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 
 
-def wait_until(condition: Callable[[], object], what: str, seconds: float = 30) -> None:
+def wait_until(
+    condition: Callable[[], object], what: str, seconds: float = 30, interval: float = 0.005
+) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.005)
+        time.sleep(interval)
 
 
 def process_state(pid: int) -> str:

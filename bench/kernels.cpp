@@ -41,7 +41,7 @@ void encode(benchmark::State& state, Bytes data) {
   Data record(kRecordBytesMax);
   over_chunks(state, data, [&](Bytes chunk, std::size_t /*number*/) {
     RecordHeader header;
-    return ChunkCodec::local().encode_record(chunk, true, header, record).size();
+    return make_record(chunk, header, record).size();
   });
 }
 
@@ -50,8 +50,8 @@ void decode(benchmark::State& state, Bytes data) {
   Data buffer(kRecordBytesMax);
   for (std::size_t at = 0; at < data.size(); at += kChunkBytesMax) {
     RecordHeader header;
-    const Bytes record = ChunkCodec::local().encode_record(
-        data.subspan(at, std::min(kChunkBytesMax, data.size() - at)), true, header, buffer);
+    const Bytes record =
+        make_record(data.subspan(at, std::min(kChunkBytesMax, data.size() - at)), header, buffer);
     records.emplace_back(header.hash, Data(record.begin(), record.end()));
   }
   over_chunks(state, data, [&](Bytes chunk, std::size_t number) {

@@ -68,7 +68,11 @@ class Bench(Report):
         before = self._there.bytes_received()
 
         def change_during_the_first_copy() -> None:
-            wait_until(lambda: self._there.bytes_received() > before + 300e6, "the first copy")
+            wait_until(
+                lambda: self._there.bytes_received() > before + 300e6,
+                "the first copy",
+                interval=0.5,
+            )
             job.change()
 
         changer = threading.Thread(target=change_during_the_first_copy)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/base/bytes.h"
+#include "core/codec/chunk_codec.h"
 
 namespace ckpt {
 
@@ -40,6 +41,14 @@ inline std::vector<std::byte> synthetic(Content content, std::size_t size, unsig
     fill([&] { return 0x2061616161616161 + random() % 200 * 0x10101; });
   data.resize(size);
   return data;
+}
+
+/// Hashes and encodes a chunk, as ChunkStore does.
+inline Bytes make_record(Bytes plain, RecordHeader& header, MutableBytes buffer) {
+  header = describe_chunk(plain);
+  return header.encoding == Encoding::kZero
+             ? seal_record(header, buffer)
+             : ChunkCodec::local().encode_record(plain, true, header, buffer);
 }
 
 }  // namespace ckpt

@@ -43,9 +43,9 @@ add_library(ckpt_job STATIC
   gpu/agent_library.cpp gpu/agent_link.cpp gpu/device_users.cpp gpu/driver.cpp gpu/gpu_job.cpp
   gpu/gpu_map.cpp gpu/imported_memory.cpp gpu/inventory.cpp gpu/self_test.cpp gpu/sharing.cpp
   job/arrival.cpp job/blockers.cpp
-  job/capture.cpp job/check.cpp job/context.cpp job/destination.cpp job/dumpable.cpp job/halt.cpp
+  job/capture.cpp job/check.cpp job/context.cpp job/destination.cpp job/dumpable.cpp job/frozen_job.cpp job/halt.cpp
   job/hand_over.cpp job/journal.cpp job/migrate.cpp job/pause.cpp job/placement.cpp job/recover.cpp
-  job/restore.cpp job/save.cpp job/single_step.cpp job/survey.cpp job/suspend.cpp)
+  job/restore.cpp job/save.cpp job/shipment.cpp job/single_step.cpp job/survey.cpp job/suspend.cpp)
 target_link_libraries(ckpt_job PUBLIC ckpt_process ckpt_ring ${CMAKE_DL_LIBS})
 set(agent_file "${CMAKE_CURRENT_BINARY_DIR}/libckpt_agent.so")
 set_source_files_properties(gpu/agent_library.cpp PROPERTIES

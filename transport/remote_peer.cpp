@@ -60,8 +60,12 @@ class Upload final : public SnapshotSink {
   bool is_immediate() const override { return false; }
   bool wants_markers() const override { return false; }
 
+  bool may_have(Hash hash) const override {
+    return std::binary_search(known_.begin(), known_.end(), hash.low);
+  }
+
   std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override {
-    if (!std::binary_search(known_.begin(), known_.end(), hash.low)) return std::nullopt;
+    if (!may_have(hash)) return std::nullopt;
     const RecordLocation location =
         client_.call({{.verb = Verb::kReuse, .id = id_, .hash = hash, .length = length}})
             .reply.location;

@@ -48,17 +48,6 @@ ChunkCodec::ChunkCodec()
 
 Bytes ChunkCodec::encode_record(Bytes plain, bool compress, RecordHeader& header,
                                 MutableBytes buffer) {
-  header.length = static_cast<std::uint32_t>(plain.size());
-  if (is_zero(plain)) {
-    header.encoding = Encoding::kZero;
-    return seal_record(header, buffer);
-  }
-  header.hash = hash_of(plain);
-  return encode_hashed(plain, compress, header, buffer);
-}
-
-Bytes ChunkCodec::encode_hashed(Bytes plain, bool compress, RecordHeader& header,
-                                MutableBytes buffer) {
   const MutableBytes payload = buffer.subspan(sizeof header, plain.size());
   const auto compressed =
       compress ? this->compress(plain, payload.first(plain.size() - 1)) : std::nullopt;

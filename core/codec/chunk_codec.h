@@ -19,13 +19,10 @@ class ChunkCodec {
   /// The calling thread's codec.
   static ChunkCodec& local();
 
-  /// Builds the record for `plain` in `buffer`, which needs kRecordBytesMax. The caller sets
-  /// stream, offset and sequence in `header`; this fills in the rest. A chunk that does not shrink
-  /// is stored raw. It is safe, though useless, for another process to change `plain` meanwhile.
+  /// Builds the record for `plain` in `buffer`, which needs kRecordBytesMax. `header` is one from
+  /// describe_chunk(), and not that of zeros. A chunk that does not shrink is stored raw. It is
+  /// safe, though useless, for another process to change `plain` meanwhile.
   Bytes encode_record(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer);
-
-  /// The same for a chunk that is not zeros, whose length and hash `header` already has.
-  Bytes encode_hashed(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer);
 
   /// Decodes `record` into `plain`. False unless it is intact, of that length and has that hash.
   [[nodiscard]] bool decode_record(Bytes record, Hash expected, MutableBytes plain);

@@ -31,6 +31,12 @@ std::uint32_t RecordHeader::record_bytes() const {
       round_up(sizeof(RecordHeader) + payload_bytes, kRecordAlignment));
 }
 
+RecordHeader describe_chunk(Bytes plain) {
+  const auto length = static_cast<std::uint32_t>(plain.size());
+  if (is_zero(plain)) return {.encoding = Encoding::kZero, .length = length};
+  return {.length = length, .hash = hash_of(plain)};
+}
+
 Bytes seal_record(RecordHeader& header, MutableBytes buffer) {
   const MutableBytes record = buffer.first(header.record_bytes());
   const MutableBytes body = record.subspan(sizeof header);

@@ -34,6 +34,9 @@ struct RecordHeader {
 };
 static_assert(sizeof(RecordHeader) == 64 && std::has_unique_object_representations_v<RecordHeader>);
 
+/// The length and hash of `plain`, as a raw record or one of zeros has them.
+RecordHeader describe_chunk(Bytes plain);
+
 /// Completes the record whose payload already follows the header's place in `buffer`: fills in
 /// the checks of `header`, stores it and pads. Returns the whole record.
 Bytes seal_record(RecordHeader& header, MutableBytes buffer);

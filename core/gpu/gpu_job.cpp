@@ -76,7 +76,8 @@ void GpuJob::arm(const CudaProcess& process, agent::Request request) const {
   // Spinning on every core would stall the copy whenever anything else has to run. A ring's
   // helpers share the cores with the codec as well.
   const unsigned cores = std::min(usable_cores(process.id.pid), pipeline_.threads());
-  const unsigned share = request.command == Command::kArmRing ? cores / 2 : cores - cores / 4;
+  const unsigned share =
+      request.command == Command::kArmRing ? cores / ring_core_divisor_ : cores - cores / 4;
   const auto threads = std::min(kCopyThreadsMax, share / static_cast<unsigned>(processes_.size()));
   request.helpers = std::max(threads, 1U) - 1;
   request.helper_cpus = cpus_;

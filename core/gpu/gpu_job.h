@@ -44,6 +44,9 @@ class GpuJob {
   /// Runs the pipeline and the copy helpers near the job's GPUs.
   void place_near(const Inventory& inventory);
 
+  /// Gives rings fewer spinning helpers, for when the job waits for a slower stage in any case.
+  void spare_the_cores() { ring_core_divisor_ = 8; }
+
   /// Arms agents, so that the next checkpoint goes through their rings as cycle `id`.
   void arm_for_streaming(const std::string& id);
   /// Arms agents, so that the next checkpoint goes to the job's RAM quickly.
@@ -96,6 +99,7 @@ class GpuJob {
   std::vector<CudaProcess> processes_;
   GpuMap map_;
   cpu_set_t cpus_{};
+  unsigned ring_core_divisor_ = 2;
   std::map<std::uint32_t, RingFeed> feeds_;  // by stream
 };
 

@@ -3,12 +3,11 @@
 #include <fmt/core.h>
 
 #include "core/base/scope_exit.h"
-#include "core/job/capture.h"
 #include "core/job/destination.h"
 #include "core/job/hand_over.h"
 #include "core/job/pause.h"
 #include "core/job/save.h"
-#include "core/pipeline/forwarder.h"
+#include "core/job/shipment.h"
 
 namespace ckpt {
 
@@ -67,25 +66,15 @@ class Migration {
 
   // Ends with COMMIT. Until then the target's copy can never start, so any failure is undone.
   void move_frozen_copy(Journal& journal) {
-    const std::unique_ptr<SnapshotSink> sink = place_->create(false);
-    const auto spool = context_.storage.create(journal.spool, journal.id, false);
-    Forwarder forwarder(context_.pipeline, *spool, *sink,
-                        compression_for(context_, facts_, capture_->expected_bytes()));
-    ChunkStore spooling(context_.pipeline, *spool, spool_compression(context_, *spool),
-                        forwarder.follower());
-    FrozenJob job(*capture_, *spool, spooling, &forwarder.store());
-
-    context_.monitor().begin_phase("send", "storage");
-    job.chunks();
-    sink->commit(job.manifest(), forwarder.store().drain());
-    context_.report.note_sizes(job.manifest());
-    context_.report.reused_bytes = forwarder.store().reused_bytes();
+    Shipment shipment(context_, *capture_, place_->create(false),
+                      compression_for(context_, facts_, capture_->expected_bytes()), true);
+    shipment.deliver();
 
     context_.monitor().begin_phase("remote_restore", "peer");
     peer_->prepare(arrival_);
-    job.stop();
+    shipment.job().stop();
     throw_if_interrupted();
-    job.report_pause();
+    shipment.job().report_pause();
     Journal committed = journal;
     committed.step = Journal::Step::kCommitted;
     committed.write();

@@ -3,12 +3,11 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
-#include "core/job/capture.h"
 #include "core/job/destination.h"
 #include "core/job/halt.h"
 #include "core/job/pause.h"
 #include "core/job/recover.h"
-#include "core/pipeline/forwarder.h"
+#include "core/job/shipment.h"
 
 namespace ckpt {
 
@@ -63,9 +62,10 @@ class Save {
   void write(const Journal& journal) {
     const std::unique_ptr<SnapshotWriter> writer = create_destination(journal);
     ChunkStore store(context_.pipeline, *writer, compression());
-    FrozenJob job(capture_, *writer, store);
+    FrozenJob job(context_, capture_, *writer, store, store);
     go_on_unless_stopping(job);
-    finish(journal, job, *writer, store);
+    job.commit(*writer, store);
+    finish(journal, job);
   }
 
   // The job waits only for the spool.
@@ -73,43 +73,32 @@ class Save {
     const std::unique_ptr<SnapshotWriter> writer = create_destination(journal);
     const auto spool = context_.storage.create(journal.spool, journal.id, false);
     ChunkStore spooling(context_.pipeline, *spool, Compression::kNever);
-    FrozenJob job(capture_, *spool, spooling);
+    FrozenJob job(context_, capture_, *spool, spooling, spooling);
     go_on_unless_stopping(job);
 
     context_.monitor().begin_phase("write", "storage");
     context_.monitor().expect(job.manifest().raw_bytes());
     ChunkStore store(context_.pipeline, *writer, compression());
     store.copy_from(job.chunks());
-    finish(journal, job, *writer, store);
+    job.commit(*writer, store);
+    finish(journal, job);
   }
 
-  // To a peer or a pipe, each chunk as soon as it is safe in the spool.
+  // To a peer or a pipe.
   void send(const Journal& journal) {
-    const std::unique_ptr<SnapshotSink> sink = request_.destination.create(request_.replace);
-    const auto spool = context_.storage.create(journal.spool, journal.id, false);
-    Forwarder forwarder(context_.pipeline, *spool, *sink, compression());
-    ChunkStore spooling(context_.pipeline, *spool, spool_compression(context_, *spool),
-                        forwarder.follower());
-    FrozenJob job(capture_, *spool, spooling, request_.stop ? &forwarder.store() : nullptr);
-    go_on_unless_stopping(job);
-
-    context_.monitor().begin_phase("send", "storage");
-    job.chunks();
-    finish(journal, job, *sink, forwarder.store());
+    Shipment shipment(context_, capture_, request_.destination.create(request_.replace),
+                      compression(), request_.stop);
+    go_on_unless_stopping(shipment.job());
+    shipment.deliver();
+    finish(journal, shipment.job());
   }
 
   void go_on_unless_stopping(FrozenJob& job) {
     if (!request_.stop) not_running_ = job.go_on();
   }
 
-  void finish(const Journal& journal, FrozenJob& job, SnapshotSink& sink, ChunkStore& store) const {
-    const std::vector<Extent> extents = store.drain();
-    context_.monitor().begin_phase("commit", "storage");
-    throw_if_interrupted();
-    // The snapshot is all the more valuable if the job did not come back.
-    sink.commit(job.manifest(), extents);
-    context_.report.note_sizes(job.manifest());
-    context_.report.reused_bytes = store.reused_bytes();
+  // After the commit: the snapshot is all the more valuable if the job did not come back.
+  void finish(const Journal& journal, FrozenJob& job) const {
     if (request_.stop) job.kill();
     if (!not_running_) return;
     // After a death the rollback follows, to release the survivors.

@@ -6,12 +6,14 @@
 
 namespace ckpt {
 
-ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression,
-                       Follower follower)
+ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression)
+    : ChunkStore(pipeline, sink, compression, {}) {}
+
+ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression, Onward onward)
     : pipeline_(pipeline),
       sink_(sink),
       compression_(compression),
-      follower_(std::move(follower)),
+      onward_(onward),
       governor_(pipeline.threads()) {}
 
 void ChunkStore::submit(const Chunk& chunk, Done done) {
@@ -20,15 +22,16 @@ void ChunkStore::submit(const Chunk& chunk, Done done) {
 
 void ChunkStore::store(const Chunk& chunk, const Done& done) {
   const Clock::time_point start = Clock::now();
-  RecordHeader header{.encoding = is_zero(chunk.bytes) ? Encoding::kZero : Encoding::kRaw,
-                      .stream = chunk.stream,
-                      .length = static_cast<std::uint32_t>(chunk.bytes.size()),
-                      .offset = chunk.offset,
-                      .sequence = chunk.sequence};
-  if (header.encoding != Encoding::kZero) header.hash = hash_of(chunk.bytes);
+  RecordHeader header = describe_chunk(chunk.bytes);
+  header.stream = chunk.stream;
+  header.offset = chunk.offset;
+  header.sequence = chunk.sequence;
   pipeline_.monitor().trace().span(Stage::kCodec, "hash", start);
-  put(header, done,
-      [&](const Then& then) { encode(header, chunk.bytes, should_compress(), then); });
+  put(header, done, [&](const Then& then) {
+    const bool will_stay_here =
+        onward_.chooses_compression && onward_.store->sink_.may_have(header.hash);
+    encode(header, chunk.bytes, !will_stay_here && chooser().should_compress(), then);
+  });
 }
 
 void ChunkStore::submit_copy(RecordSource& source, const Extent& extent) {
@@ -63,7 +66,7 @@ void ChunkStore::put(RecordHeader header, const Done& done,
     if (location) {
       const Extent extent = extent_of(header, *location);
       pipeline_.monitor().gauges().plain_bytes += header.length;
-      if (follower_) follower_(extent);
+      if (onward_.store != nullptr) onward_.store->submit_copy(*onward_.written, extent);
       const std::lock_guard lock(mutex_);
       extents_.push_back(extent);
     }
@@ -130,8 +133,8 @@ void ChunkStore::encode(RecordHeader header, Bytes plain, bool compress, const T
   BufferPool::Buffer buffer = acquire_buffer();
   const Clock::time_point start = Clock::now();
   const Bytes record =
-      ChunkCodec::local().encode_hashed(plain, compress, header, {buffer.get(), kRecordBytesMax});
-  if (compress) governor_.on_compressed(record.size(), Clock::now() - start);
+      ChunkCodec::local().encode_record(plain, compress, header, {buffer.get(), kRecordBytesMax});
+  if (compress) chooser().governor_.on_compressed(record.size(), Clock::now() - start);
   pipeline_.monitor().trace().span(Stage::kCodec, compress ? "compress" : "copy", start);
   write(record, std::move(buffer), then);
 }

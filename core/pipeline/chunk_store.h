@@ -23,11 +23,16 @@ class ChunkStore {
  public:
   /// Learns whether the chunk is in the sink. Runs once, on any thread, and must not throw.
   using Done = std::function<void(bool written)>;
-  /// Hears of each chunk that is in the sink, on any thread, and must not throw.
-  using Follower = std::function<void(const Extent&)>;
 
-  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression,
-             Follower follower = nullptr);
+  /// Another store, to which each chunk goes on once it is in this one's sink.
+  struct Onward {
+    ChunkStore* store = nullptr;
+    RecordSource* written = nullptr;   ///< Reads this one's sink.
+    bool chooses_compression = false;  ///< What it would compress, this one does for it.
+  };
+
+  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression);
+  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression, Onward onward);
 
   /// Queues `chunk`, whose bytes must stay valid until `done` runs.
   void submit(const Chunk& chunk, Done done);
@@ -67,13 +72,14 @@ class ChunkStore {
   void write(Bytes record, BufferPool::Buffer buffer, const Then& then);
   void settle(const Key& key, std::optional<RecordLocation> location);
   void when_settled(const Key& key, const Then& then);
+  ChunkStore& chooser() { return onward_.chooses_compression ? *onward_.store : *this; }
   bool should_compress() const;
   BufferPool::Buffer acquire_buffer();
 
   Pipeline& pipeline_;
   RecordSink& sink_;
   const Compression compression_;
-  const Follower follower_;
+  const Onward onward_;
   CompressionGovernor governor_;
   std::atomic<std::uint64_t> reused_bytes_ = 0;
   std::mutex mutex_;

@@ -4,26 +4,29 @@
 
 namespace ckpt {
 
-/// Passes chunks on from a spool as they arrive there. It has threads and buffers of its own, so a
-/// slow sink never holds up the spool.
+/// Fills a spool, and passes each chunk on to a sink as it arrives there. That second part has
+/// threads and buffers of its own, so a slow sink never holds up the spool.
 class Forwarder {
  public:
-  Forwarder(Pipeline& beside, SnapshotWriter& spool, RecordSink& sink, Compression compression)
-      : records_(spool.read_back()),
-        pipeline_(beside.monitor(), beside.threads()),
-        store_(pipeline_, sink, compression) {}
-  ~Forwarder() { store_.cancel(); }
+  /// Without a `spool_compression`, the spool gets each chunk as the sink is to have it.
+  Forwarder(Pipeline& pipeline, SnapshotWriter& spool, std::optional<Compression> spool_compression,
+            RecordSink& sink, Compression compression)
+      : spooled_(spool.read_back()),
+        pipeline_(pipeline.monitor(), pipeline.threads()),
+        sending_(pipeline_, sink, compression),
+        spooling_(pipeline, spool, spool_compression.value_or(compression),
+                  {&sending_, spooled_.get(), !spool_compression}) {}
+  ~Forwarder() { sending_.cancel(); }
 
-  /// For the store that fills the spool, which must be destroyed before this.
-  ChunkStore::Follower follower() {
-    return [this](const Extent& extent) { store_.submit_copy(*records_, extent); };
-  }
-  ChunkStore& store() { return store_; }
+  ChunkStore& spooling() { return spooling_; }
+  /// Drain spooling() first.
+  ChunkStore& sending() { return sending_; }
 
  private:
-  std::unique_ptr<RecordSource> records_;
+  std::unique_ptr<RecordSource> spooled_;
   Pipeline pipeline_;
-  ChunkStore store_;
+  ChunkStore sending_;
+  ChunkStore spooling_;
 };
 
 }  // namespace ckpt

@@ -30,6 +30,8 @@ class RecordSink {
   virtual bool is_immediate() const = 0;
   /// Whether it also wants the records without a payload, which let packs be read without an index.
   virtual bool wants_markers() const { return true; }
+  /// A quick guess at whether reuse() would find this content.
+  virtual bool may_have(Hash /*hash*/) const { return false; }
   /// A record with this content that the sink had before, has checked, and from now on holds as
   /// safely as a written one. Any thread may call this; it may wait for I/O.
   virtual std::optional<RecordLocation> reuse(Hash /*hash*/, std::uint32_t /*length*/) {

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "core/codec/chunk_codec.h"
+#include "core/pipeline/forwarder.h"
 #include "core/pipeline/verify.h"
 #include "io/directory_writer.h"
 #include "io/layout.h"
@@ -54,6 +55,50 @@ TEST_F(StorageTest, RoundTripsAcrossManyPacksInEveryMode) {
                   stream_);
     }
   }
+}
+
+TEST(MemoryView, ReadsWhatIsWrittenLaterAndDeclinesHolesAndTheEnd) {
+  const Scratch place("/dev/shm");
+  const UniqueFd file = open_file(place / "pack", O_RDWR | O_CREAT);
+  const MemoryView view(file.get(), kMiB);
+  const Data written = synthetic(Content::kNoise, 8192);
+  overwrite(place / "pack", 16384, written);
+  Data found(written.size());
+  ASSERT_TRUE(view.read(16384, found));
+  EXPECT_EQ(found, written);
+  for (const std::uint64_t offset : {0 * kKiB, 12 * kKiB, 20 * kKiB, kMiB - 4096, 2 * kMiB}) {
+    EXPECT_FALSE(view.read(offset, found)) << offset;
+  }
+}
+
+TEST_F(StorageTest, AForwarderCompressesAheadOnlyWhatTheSinkLacks) {
+  struct Sink : MemoryPack {
+    bool may_have(Hash hash) const override { return hash == known; }
+    Hash known;
+  } sink;
+  const Data floats = synthetic(Content::kBf16, 2 * kMiB);
+  sink.known = hash_of(Bytes(floats).first(kMiB));
+  const auto spool = storage_.create(location_, kId, false);
+  Forwarder forwarder(pipeline_, *spool, std::nullopt, sink, Compression::kAlways);
+  for (const std::uint64_t i : {0, 1})
+    forwarder.spooling().store({0, i * kMiB, i, Bytes(floats).subspan(i * kMiB, kMiB)});
+  const std::vector<Extent> spooled = forwarder.spooling().drain();
+  EXPECT_GT(spooled[0].record.bytes, kMiB);
+  EXPECT_LT(spooled[1].record.bytes, kMiB * 3 / 4);
+  EXPECT_TRUE(load_all(sink, forwarder.sending().drain(), floats.size()) == floats);
+}
+
+TEST_F(StorageTest, RemovingATreeTakesItsBigFilesAndNotThoseItLinksTo) {
+  for (const char* name : {"snap/a", "snap/b", "other/c"}) {
+    scratch_.put(name, "");
+    std::filesystem::resize_file(scratch_ / name, 100 * kMiB);
+  }
+  std::filesystem::create_symlink(scratch_ / "other/c", location_ / "file");
+  std::filesystem::create_symlink(scratch_ / "other", scratch_ / "link");
+  remove_tree(location_);
+  remove_tree(scratch_ / "link");
+  EXPECT_THAT(list_directory(scratch_.path()), testing::ElementsAre("other"));
+  EXPECT_TRUE(std::filesystem::exists(scratch_ / "other/c"));
 }
 
 TEST_F(StorageTest, VerifyReadsEvenTheRecordsOfZeros) {

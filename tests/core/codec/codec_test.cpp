@@ -10,7 +10,7 @@ namespace {
 
 struct Encoded {
   explicit Encoded(Bytes plain) : buffer(kRecordBytesMax) {
-    buffer.resize(ChunkCodec::local().encode_record(plain, true, header, buffer).size());
+    buffer.resize(make_record(plain, header, buffer).size());
   }
 
   RecordHeader header;
