@@ -15,7 +15,7 @@ from report import Report, heading, make_parser, row
 from stock import Stock
 
 
-def measure(bench: Report, directory: Path) -> None:
+def measure(bench: Report, job: Job, directory: Path) -> None:
     key = ["--key-file", directory / "key"]
     bench.ckpt("keygen", "keygen", key[1])
     snapshot = directory / "snapshot"
@@ -23,9 +23,6 @@ def measure(bench: Report, directory: Path) -> None:
         command = [bench.program, "serve", "--allow-restore", *key]
         server = Server(command, directory / "store", directory / "server.log")
         stack.callback(server.stop)
-        job = Job(torch_job("llama"), directory / "job.log")
-        stack.callback(job.end)
-        job.wait_ready()
 
         stock = Stock.installed_with(bench.tree)
         with bench.timed("stock"):
@@ -43,7 +40,10 @@ def measure(bench: Report, directory: Path) -> None:
 
         # Both copies are on one host for a moment, so the new one needs addresses of its own.
         flags = ["--pid", job.pid, "--to", server.url(), "--clone", *key]
-        arrived = Job(bench.ckpt("migrate", "migrate", *flags)["pid"], job.log)
+        moved = bench.ckpt("migrate", "migrate", *flags)
+        bench.samples["pause"].append(moved["paused_seconds"])
+        arrived = Job(moved["pid"], job.log)
+        job.reap()
         stack.callback(arrived.end)
         arrived.check()
 
@@ -52,13 +52,22 @@ def main() -> None:
     options = make_parser(__doc__).parse_args()
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
     bench = Report(options.tree)
-    for _ in range(options.runs):
-        with tempfile.TemporaryDirectory(dir=options.tmpfs) as directory:
-            measure(bench, Path(directory))
+    with contextlib.ExitStack() as stack:
+        # A run uses its job up, and they are slow to start.
+        jobs = []
+        for _ in range(options.runs):
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.tmpfs)))
+            jobs.append(Job(torch_job("llama"), directory / "job.log"))
+            stack.callback(jobs[-1].end)
+        for job in jobs:
+            job.wait_ready()
+        for job in jobs:
+            measure(bench, job, job.log.parent)
     heading("", "Baseline", "ckpt", "Result", "Target")
     row("`copy`", "", bench.cell("copy rate", "GB/s", 1e9), "", "5 GB/s")
     gain = f"{bench.ratio('stock', 'migrate'):.1f}x"
     row("`migrate`", bench.cell("stock"), bench.cell("migrate"), gain, "4x")
+    row("`migrate`: pause", "", bench.cell("pause"), "", "")
 
 
 if __name__ == "__main__":

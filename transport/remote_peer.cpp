@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 
 #include "core/base/log.h"
 #include "core/format/index.h"
@@ -66,10 +67,33 @@ class Upload final : public SnapshotSink {
 
   std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override {
     if (!may_have(hash)) return std::nullopt;
-    const RecordLocation location =
-        client_.call({{.verb = Verb::kReuse, .id = id_, .hash = hash, .length = length}})
-            .reply.location;
+    const auto reserved = reserved_.find({hash, length});
+    const RecordLocation location = reserved != reserved_.end()
+                                        ? reserved->second
+                                        : client_.call(ask_for(hash, length)).reply.location;
     return location.bytes > 0 ? std::optional(location) : std::nullopt;
+  }
+
+  // Asks now for the chunks that will probably be reused, so that no round trip adds to the pause.
+  void reserve(std::span<const Extent> likely) {
+    TaskGroup requests;
+    for (const Extent& extent : likely) {
+      if (extent.is_zero()) continue;
+      const auto [entry, is_new] = reserved_.try_emplace({extent.hash, extent.length});
+      if (!is_new) continue;
+      while (!requests.wait_briefly(std::size_t{2} * kConnectionsMax)) {
+      }
+      if (requests.failed()) break;
+      requests.start();
+      client_.submit(ask_for(extent.hash, extent.length),
+                     [&requests, &location = entry->second](const Client::Answer& answer,
+                                                            const std::exception_ptr& failure) {
+                       location = answer.reply.location;
+                       requests.finish(failure);
+                     });
+    }
+    requests.wait();
+    requests.throw_if_failed();
   }
 
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
@@ -88,6 +112,10 @@ class Upload final : public SnapshotSink {
   }
 
  private:
+  Client::Call ask_for(Hash hash, std::uint32_t length) const {
+    return {{.verb = Verb::kReuse, .id = id_, .hash = hash, .length = length}};
+  }
+
   static std::string name_of(const std::string& label) {
     return label.substr(label.rfind('/') + 1);
   }
@@ -96,6 +124,7 @@ class Upload final : public SnapshotSink {
   const std::string label_;
   const std::string id_ = random_id();
   std::vector<std::uint64_t> known_;  // the low halves of the hashes that the server has, ascending
+  std::map<std::pair<Hash, std::uint32_t>, RecordLocation> reserved_;
   bool committed_ = false;
 };
 
@@ -129,11 +158,12 @@ class Download final : public RecordSource {
 
 class RemotePlace final : public Place {
  public:
-  RemotePlace(Client& client, const std::string& server, std::string name, bool follows_precopy)
+  RemotePlace(Client& client, std::string server, std::string name, std::string precopy)
       : client_(client),
-        label_(server + "/" + name),
+        server_(std::move(server)),
+        label_(server_ + "/" + name),
         name_(std::move(name)),
-        follows_precopy_(follows_precopy) {}
+        precopy_(std::move(precopy)) {}
 
   std::string name() const override { return label_; }
 
@@ -144,11 +174,17 @@ class RemotePlace final : public Place {
   }
 
   std::unique_ptr<SnapshotSink> create(bool replace) override {
-    return std::make_unique<Upload>(client_, label_,
-                                    Request{.verb = Verb::kBegin,
-                                            .name = name_,
-                                            .replace = replace,
-                                            .unchecked = follows_precopy_});
+    auto upload = std::make_unique<Upload>(client_, label_,
+                                           Request{.verb = Verb::kBegin,
+                                                   .name = name_,
+                                                   .replace = replace,
+                                                   .unchecked = !precopy_.empty()});
+    if (!precopy_.empty()) {
+      upload->reserve(RemotePlace(client_, server_, precopy_, "")
+                          .open(Storage::Trust::kMustBeOurs)
+                          .chunks.extents);
+    }
+    return upload;
   }
 
   // A server hands out only what it would trust itself.
@@ -168,9 +204,10 @@ class RemotePlace final : public Place {
 
  private:
   Client& client_;
+  const std::string server_;
   const std::string label_;
   const std::string name_;
-  const bool follows_precopy_;
+  const std::string precopy_;
 };
 
 class RemotePeer final : public Peer {
@@ -178,8 +215,8 @@ class RemotePeer final : public Peer {
   RemotePeer(const Client::Options& options, Monitor& monitor)
       : name_(options.address.name()), client_(options, monitor) {}
 
-  std::unique_ptr<Place> place(const std::string& name, bool follows_precopy) override {
-    return std::make_unique<RemotePlace>(client_, name_, name, follows_precopy);
+  std::unique_ptr<Place> place(const std::string& name, const std::string& precopy) override {
+    return std::make_unique<RemotePlace>(client_, name_, name, precopy);
   }
 
   std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) override {

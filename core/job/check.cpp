@@ -44,7 +44,7 @@ void check(const Context& context, const CheckRequest& request) {
     });
   }
   if (request.target != nullptr) {
-    check_destination(context, *request.target->place(arriving_snapshot(random_id()), false), false,
+    check_destination(context, *request.target->place(arriving_snapshot(random_id()), ""), false,
                       bytes, blockers);
   }
   if (request.destination != nullptr)

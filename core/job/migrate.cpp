@@ -21,7 +21,8 @@ class Migration {
         arrival_(request.arrival),
         peer_(context.reach_peer(request.target)) {
     arrival_.id = random_id();
-    place_ = peer_->place(arriving_snapshot(arrival_.id), request.precopy);
+    place_ = peer_->place(arriving_snapshot(arrival_.id),
+                          request.precopy ? precopy_snapshot(arrival_.id) : "");
   }
 
   void run() {
@@ -59,7 +60,7 @@ class Migration {
   // The peer then has most chunks, and the migration sends only the others.
   void precopy() {
     capture_.reset();
-    save(context_, {request_.pid, *peer_->place(precopy_snapshot(arrival_.id), false)});
+    save(context_, {request_.pid, *peer_->place(precopy_snapshot(arrival_.id), "")});
     context_.report.precopy_paused_seconds = std::exchange(context_.report.paused_seconds, {});
     look_at_both_ends();
   }

@@ -62,9 +62,10 @@ class MigrationTarget {
 
 class Peer : public MigrationTarget {
  public:
-  /// A snapshot that it stores. It must not outlive this. One that `follows_precopy` reuses chunks
-  /// that were checked a moment ago, and will be again as it is restored, so not in between.
-  virtual std::unique_ptr<Place> place(const std::string& name, bool follows_precopy) = 0;
+  /// A snapshot that it stores. It must not outlive this. `precopy` names another, just sent, that
+  /// has most of its chunks, or is empty. Those were checked a moment ago and will be again as it
+  /// is restored, so they are not in between.
+  virtual std::unique_ptr<Place> place(const std::string& name, const std::string& precopy) = 0;
 };
 
 /// Makes no connection until the peer is asked something.

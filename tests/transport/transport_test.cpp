@@ -66,7 +66,7 @@ TEST_F(ServerTest, AStreamGoesThereAndBackAndTheSecondTimeIsNotSent) {
   const auto peer = make_remote_peer(address_, pipeline_, Duration(5000));
   for (const char* name : {"first", "second"}) {
     monitor_.gauges().sent_bytes = 0;
-    const auto place = peer->place(name, false);
+    const auto place = peer->place(name, "");
     const auto sink = place->create(false);
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = stream.size()}}};
     sink->commit(manifest, store_all(*sink, stream));

@@ -55,7 +55,7 @@ OpenLocation::OpenLocation(const Context& context, const Location& location,
                 fmt::format("Add a name, as in {}/snap.", location.peer.name()));
   } else {
     peer_ = context.reach_peer(credentials.applied_to(location.peer));
-    place_ = peer_->place(location.name, false);
+    place_ = peer_->place(location.name, "");
   }
 }
 
