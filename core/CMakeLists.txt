@@ -29,11 +29,10 @@ target_link_options(ckpt_agent PRIVATE -s -static-libgcc
 add_library(ckpt_process STATIC
   process/attachments.cpp process/criu.cpp process/criu_dump.cpp process/criu_files.cpp
   process/criu_pages.cpp process/criu_restore.cpp process/criu_session.cpp process/criu_tcp.cpp
-  process/host.cpp process/job_files.cpp process/lingering.cpp process/memory_filler.cpp
-  process/namespaces.cpp
-  process/procfs.cpp process/reattachment.cpp process/remote_call.cpp process/remote_memory.cpp
-  process/shared_files.cpp process/sockets.cpp process/state_directory.cpp process/subprocess.cpp
-  process/tracee.cpp process/unix_socket.cpp)
+  process/host.cpp process/job_files.cpp process/lingering.cpp process/listeners.cpp
+  process/memory_filler.cpp process/namespaces.cpp process/procfs.cpp process/reattachment.cpp
+  process/remote_call.cpp process/remote_memory.cpp process/shared_files.cpp process/sockets.cpp
+  process/state_directory.cpp process/subprocess.cpp process/tracee.cpp process/unix_socket.cpp)
 target_link_libraries(ckpt_process PUBLIC ckpt_pipeline)
 
 add_library(ckpt_ring STATIC gpu/ring_transfer.cpp)
@@ -42,10 +41,11 @@ target_link_libraries(ckpt_ring PUBLIC ckpt_pipeline)
 add_library(ckpt_job STATIC
   gpu/agent_library.cpp gpu/agent_link.cpp gpu/device_users.cpp gpu/driver.cpp gpu/gpu_job.cpp
   gpu/gpu_map.cpp gpu/imported_memory.cpp gpu/inventory.cpp gpu/self_test.cpp gpu/sharing.cpp
-  job/arrival.cpp job/blockers.cpp
-  job/capture.cpp job/check.cpp job/context.cpp job/destination.cpp job/dumpable.cpp job/frozen_job.cpp job/halt.cpp
-  job/hand_over.cpp job/journal.cpp job/migrate.cpp job/pause.cpp job/placement.cpp job/recover.cpp
-  job/restore.cpp job/save.cpp job/shipment.cpp job/single_step.cpp job/survey.cpp job/suspend.cpp)
+  job/arrival.cpp job/blockers.cpp job/capture.cpp job/check.cpp job/context.cpp
+  job/destination.cpp job/dumpable.cpp job/frozen_job.cpp job/halt.cpp job/hand_over.cpp
+  job/journal.cpp job/migrate.cpp job/pause.cpp job/placement.cpp job/recover.cpp job/restore.cpp
+  job/save.cpp job/shipment.cpp job/single_step.cpp job/status.cpp job/survey.cpp job/suspend.cpp
+  job/way_back.cpp)
 target_link_libraries(ckpt_job PUBLIC ckpt_process ckpt_ring ${CMAKE_DL_LIBS})
 set(agent_file "${CMAKE_CURRENT_BINARY_DIR}/libckpt_agent.so")
 set_source_files_properties(gpu/agent_library.cpp PROPERTIES

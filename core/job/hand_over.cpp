@@ -4,7 +4,7 @@
 
 #include "core/base/log.h"
 #include "core/job/halt.h"
-#include "core/job/recover.h"
+#include "core/job/way_back.h"
 
 namespace ckpt {
 

@@ -5,7 +5,7 @@
 #include "core/base/log.h"
 #include "core/gpu/self_test.h"
 #include "core/gpu/sharing.h"
-#include "core/job/recover.h"
+#include "core/job/way_back.h"
 
 namespace ckpt {
 namespace {

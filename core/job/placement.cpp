@@ -8,8 +8,8 @@
 
 #include "core/job/journal.h"
 #include "core/process/host.h"
+#include "core/process/listeners.h"
 #include "core/process/shared_files.h"
-#include "core/process/sockets.h"
 
 namespace ckpt {
 

@@ -16,8 +16,8 @@
 #include "core/pipeline/verify.h"
 #include "core/process/criu_restore.h"
 #include "core/process/host.h"
+#include "core/process/listeners.h"
 #include "core/process/shared_files.h"
-#include "core/process/sockets.h"
 #include "core/process/tracee.h"
 
 namespace ckpt {

@@ -6,8 +6,8 @@
 #include "core/job/destination.h"
 #include "core/job/halt.h"
 #include "core/job/pause.h"
-#include "core/job/recover.h"
 #include "core/job/shipment.h"
+#include "core/job/way_back.h"
 
 namespace ckpt {
 

@@ -110,6 +110,12 @@ bool check_reachable(ProcessId id, Blockers& blockers) {
   return false;
 }
 
+void refuse_if_unreachable(ProcessId id) {
+  Blockers blockers;
+  if (is_viable(id)) check_reachable(id, blockers);
+  blockers.throw_if_any();
+}
+
 void check_way_back(const Survey& survey, Blockers& blockers) {
   std::vector<GpuUse> margins;
   for (const CudaProcess& process : survey.cuda) {
@@ -163,9 +169,7 @@ void look_again(Survey& survey) {
   const std::shared_future<Inventory> inventory = known.get_future();
   for (const ProcessId& id : survey.processes) {
     if (survey.is_cuda(id) || !cuda_library_of(id.pid)) continue;
-    Blockers blockers;
-    if (is_viable(id)) check_reachable(id, blockers);
-    blockers.throw_if_any();
+    refuse_if_unreachable(id);
     if (!as_cuda_process(id, survey.cuda, inventory)) continue;
     throw Error(
         Outcome::kUndone,

@@ -32,6 +32,8 @@ void require_privileges(bool with_criu);
 
 /// Adds what would make a driver call hang or a ptrace call fail. False if there is any.
 bool check_reachable(ProcessId id, Blockers& blockers);
+/// Throws the same, unless the process is ending.
+void refuse_if_unreachable(ProcessId id);
 
 /// Adds what keeps the job from being paused at all, and finds its CUDA processes.
 void survey_gpu_use(Survey& survey, Blockers& blockers);

@@ -116,6 +116,20 @@ def test_two_cuda_processes(rig):
     rig.assert_unharmed(job)
 
 
+def test_forked_workers_do_not_keep_a_suspended_jobs_gpu_memory(rig):
+    def used_mib():
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        return sum(map(int, subprocess.check_output(query).split()))
+
+    before = used_mib()
+    job = rig.python("forked_workers", ready=2)
+    assert used_mib() > before + 100
+    rig.ckpt("suspend", "--pid", job.pid)
+    assert used_mib() < before + 100
+    rig.ckpt("resume", "--pid", job.pid)
+    job.check()
+
+
 @pytest.mark.parametrize("flags", [[], ["--precopy"]])
 def test_a_job_migrates(rig, flags):
     server = rig.serve("--allow-restore")

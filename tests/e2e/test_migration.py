@@ -218,29 +218,17 @@ def test_in_doubt_both_stay_frozen_until_an_operator_chooses(rig, operator_at):
 
 
 @pytest.mark.simulated
-def test_the_targets_copy_never_runs_if_its_restorer_is_killed(rig):
+@pytest.mark.parametrize("victim", ["restorer", "copy"])
+def test_a_death_at_the_target_while_it_restores_leaves_the_source_running(rig, victim):
     server = rig.serve("--allow-restore")
     job = rig.job(children=1)
     rig.set("copy-delay-us", 20_000)
     arguments = ["--to", server.url(), "--clone", "--engine", "stream"]
     migrating = rig.spawn("migrate", "--pid", job.pid, *arguments)
     wait_until(lambda: "Restore" in rig.driver_calls(), "the target to fill the GPU")
-    for pid in descendants(server.process.pid)[1:3]:
+    restorer = descendants(server.process.pid)[1:3]
+    for pid in restorer if victim == "restorer" else set(copies()) - {job.pid}:
         os.kill(pid, signal.SIGKILL)
-    assert migrating.wait(60) == 1
-    assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
-
-
-@pytest.mark.simulated
-def test_a_copy_that_lost_a_process_at_the_target_is_not_ready(rig):
-    server = rig.serve("--allow-restore")
-    job = rig.job(children=1)
-    rig.set("copy-delay-us", 20_000)
-    arguments = ["--to", server.url(), "--clone", "--engine", "stream"]
-    migrating = rig.spawn("migrate", "--pid", job.pid, *arguments)
-    wait_until(lambda: "Restore" in rig.driver_calls(), "the target to fill the GPU")
-    (arriving,) = set(copies()) - {job.pid}
-    os.kill(arriving, signal.SIGKILL)
     assert migrating.wait(60) == 1
     assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
 

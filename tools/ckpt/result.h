@@ -3,7 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "core/job/check.h"
+#include "core/job/context.h"
+#include "core/job/status.h"
 
 namespace ckpt {
 

@@ -1,3 +1,5 @@
+#include "core/job/check.h"
+
 #include "tools/ckpt/command.h"
 
 namespace ckpt {
