@@ -5,9 +5,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <csetjmp>
+#include <csignal>
 #include <vector>
 
 #include "core/base/error.h"
+#include "core/base/scope_exit.h"
 #include "core/base/units.h"
 
 namespace ckpt {
@@ -17,6 +21,33 @@ namespace {
 constexpr std::uint64_t kPageBytes = 4 * kKiB;
 // The kernel maps this much around each page that is asked for.
 constexpr std::uint64_t kFaultAroundBytes = 64 * kKiB;
+
+thread_local sigjmp_buf* bus_error_exit = nullptr;
+
+void on_bus_error(int signal) {
+  if (bus_error_exit != nullptr) siglongjmp(*bus_error_exit, 1);
+  static_cast<void>(std::signal(signal, SIG_DFL));
+  static_cast<void>(std::raise(signal));
+}
+
+// False if someone cuts the file short meanwhile.
+bool copy_from_file(const std::byte* from, MutableBytes into) {
+  static const bool kIsGuarded = [] {
+    struct sigaction action {};
+    action.sa_handler = on_bus_error;
+    action.sa_flags = SA_NODEFER;  // the jump does not restore the mask
+    return ::sigaction(SIGBUS, &action, nullptr) == 0;
+  }();
+  if (!kIsGuarded) return false;
+  sigjmp_buf exit;
+  const ScopeExit unguard([] { bus_error_exit = nullptr; });
+  if (sigsetjmp(exit, 0) != 0) return false;
+  bus_error_exit = &exit;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  std::memcpy(into.data(), from, into.size());
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  return true;
+}
 
 }  // namespace
 
@@ -36,19 +67,19 @@ MemoryView::MemoryView(int fd, std::uint64_t bytes) {
 bool MemoryView::read(std::uint64_t offset, MutableBytes into) const {
   const MutableBytes all = mapping_.bytes();
   if (offset > all.size() || into.size() > all.size() - offset) return false;
-  // Touching a page past the file's end raises SIGBUS, and so does a hole when tmpfs is full.
+  // Touching a hole would fill it.
   std::vector<unsigned char> pages(round_up(into.size(), kPageBytes) / kPageBytes);
   if (::mincore(all.data() + offset, into.size(), pages.data()) != 0 ||
       !std::all_of(pages.begin(), pages.end(),
                    [](unsigned char page) { return (page & 1U) != 0; })) {
     return false;
   }
-  std::memcpy(into.data(), all.data() + offset, into.size());
+  const bool copied = copy_from_file(all.data() + offset, into);
   // Mapped pages would count as ours when the kernel looks for a process to kill.
   const std::uint64_t begin = minus_or_zero(offset, kFaultAroundBytes);
   const std::uint64_t end = std::min(offset + into.size() + kFaultAroundBytes, all.size());
   ::madvise(all.data() + begin, end - begin, MADV_DONTNEED);
-  return true;
+  return copied;
 }
 
 }  // namespace ckpt

@@ -71,6 +71,21 @@ TEST(MemoryView, ReadsWhatIsWrittenLaterAndDeclinesHolesAndTheEnd) {
   }
 }
 
+TEST(MemoryView, SurvivesAFileThatIsCutShortDuringARead) {
+  const Scratch place("/dev/shm");
+  const UniqueFd file = open_file(place / "pack", O_RDWR | O_CREAT);
+  const Data written = synthetic(Content::kNoise, 2 * kMiB);
+  const MemoryView view(file.get(), written.size());
+  Data found(written.size());
+  for (int round = 0; round < 50; ++round) {
+    overwrite(place / "pack", 0, written);
+    ASSERT_TRUE(view.read(0, found));
+    const std::jthread cutter([&] { std::filesystem::resize_file(place / "pack", 0); });
+    while (view.read(0, found)) {
+    }
+  }
+}
+
 TEST_F(StorageTest, AForwarderCompressesAheadOnlyWhatTheSinkLacks) {
   struct Sink : MemoryPack {
     bool may_have(Hash hash) const override { return hash == known; }
