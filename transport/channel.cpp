@@ -83,11 +83,16 @@ struct Channel::Link final : ByteStream {
   }
 
   void write(std::span<const Bytes> parts) override {
-    for (Bytes part : parts) {
-      while (!part.empty()) {
-        part = part.subspan(when_ready(Tcp::socket::wait_write, [&](std::error_code& error) {
-          return socket.write_some(asio::buffer(part.data(), part.size()), error);
-        }));
+    std::vector<asio::const_buffer> rest;
+    for (const Bytes part : parts) rest.emplace_back(part.data(), part.size());
+    while (asio::buffer_size(rest) > 0) {
+      std::size_t sent = when_ready(Tcp::socket::wait_write, [&](std::error_code& error) {
+        return socket.write_some(rest, error);
+      });
+      for (asio::const_buffer& part : rest) {
+        const std::size_t taken = std::min(sent, part.size());
+        part += taken;
+        sent -= taken;
       }
     }
   }

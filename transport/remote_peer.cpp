@@ -179,11 +179,7 @@ class RemotePlace final : public Place {
                                                    .name = name_,
                                                    .replace = replace,
                                                    .unchecked = !precopy_.empty()});
-    if (!precopy_.empty()) {
-      upload->reserve(RemotePlace(client_, server_, precopy_, "")
-                          .open(Storage::Trust::kMustBeOurs)
-                          .chunks.extents);
-    }
+    upload->reserve(precopied_extents());
     return upload;
   }
 
@@ -203,6 +199,19 @@ class RemotePlace final : public Place {
   }
 
  private:
+  std::vector<Extent> precopied_extents() {
+    if (precopy_.empty()) return {};
+    try {
+      return RemotePlace(client_, server_, precopy_, "")
+          .open(Storage::Trust::kMustBeOurs)
+          .chunks.extents;
+    } catch (const Error& error) {
+      throw_if_interrupted();
+      log::detail(error.what());  // all is then sent again
+      return {};
+    }
+  }
+
   Client& client_;
   const std::string server_;
   const std::string label_;

@@ -233,6 +233,21 @@ def test_a_death_at_the_target_while_it_restores_leaves_the_source_running(rig, 
     assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
 
 
+def test_a_precopy_that_is_gone_only_costs_time(rig):
+    server = rig.serve("--allow-restore", "--insecure")
+    job = rig.job(children=1)
+
+    def lose_the_precopy(verb, is_reply, _frame):
+        if verb == "commit" and is_reply:
+            for precopy in server.directory.glob("*-precopy"):
+                shutil.rmtree(precopy)
+
+    with contextlib.closing(Wire(server.port, lose_the_precopy)) as wire:
+        moved = migrate(rig, job, wire.url, "--clone", "--insecure", "--precopy")
+    assert moved["shared_bytes"] == 0
+    assert assert_one_survivor(rig, job).pid == moved["pid"]
+
+
 def test_a_server_stuck_on_its_disk_and_a_lost_key_do_not_keep_the_job_paused(rig):
     slow = {"FAULT_SLOW_US": 60_000_000, "FAULT_PATH": rig.root}
     server = rig.serve("--allow-restore", "--io", "sync", fault=slow)
