@@ -25,6 +25,7 @@ namespace {
 
 // A held thread may own a lock, such as malloc's, that the driver's thread needs.
 constexpr std::chrono::seconds kHoldStallLimit(10);
+constexpr Duration kLingerTimeMax = std::chrono::seconds(70);
 
 class Restore {
  public:
@@ -138,7 +139,8 @@ class Restore {
     const std::size_t read_ahead = context_.read_ahead_bytes();
     namespaces.run([&] {
       make_socket_directories(manifest().listeners, manifest().processes[0].uid);
-      free_ports(manifest().listeners);
+      // The source of a migration is paused meanwhile.
+      free_ports(manifest().listeners, is_arriving() ? Duration(0) : kLingerTimeMax);
     });
     const Path directory = journal_.make_work_directory();
     CriuRestore criu(program, directory, context_.pipeline, snapshot_, namespaces, attachments,

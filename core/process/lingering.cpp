@@ -41,6 +41,12 @@ std::vector<inet_diag_msg> sockets_at(std::uint16_t port) {
   return found;
 }
 
+// One that still has something to send is not merely waiting.
+bool is_lingering(const inet_diag_msg& socket) {
+  constexpr std::uint8_t kTimeWaitTimer = 3;
+  return socket.idiag_timer == kTimeWaitTimer;
+}
+
 // In repair mode a socket takes over the two addresses, and neither opens nor closes with a packet.
 template <typename Address>
 void displace(int family, const Address& near, const Address& far) {
@@ -56,14 +62,12 @@ void displace(int family, const Address& near, const Address& far) {
 
 bool has_only_lingering_connections(std::uint16_t port) {
   const std::vector<inet_diag_msg> sockets = sockets_at(port);
-  return !sockets.empty() && std::all_of(sockets.begin(), sockets.end(), [](const auto& socket) {
-    return socket.idiag_inode == 0;
-  });
+  return !sockets.empty() && std::all_of(sockets.begin(), sockets.end(), is_lingering);
 }
 
 void end_lingering_connections(std::uint16_t port) {
   for (const inet_diag_msg& socket : sockets_at(port)) {
-    if (socket.idiag_inode != 0) continue;
+    if (!is_lingering(socket)) continue;
     const inet_diag_sockid& ends = socket.id;
     if (socket.idiag_family == AF_INET) {
       displace(AF_INET, sockaddr_in{AF_INET, ends.idiag_sport, {ends.idiag_src[0]}},

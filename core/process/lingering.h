@@ -7,10 +7,10 @@
 // network namespace.
 namespace ckpt {
 
-/// Whether `port` has connections that no process holds any more, and no other socket.
+/// Whether `port` has connections that are only waiting out that time, and no other socket.
 bool has_only_lingering_connections(std::uint16_t port);
 
-/// Ends those that are only waiting out their time, as far as it can.
+/// Ends them, except those without TCP timestamps.
 void end_lingering_connections(std::uint16_t port);
 
 }  // namespace ckpt

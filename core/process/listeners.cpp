@@ -14,8 +14,6 @@ namespace ckpt {
 
 namespace {
 
-constexpr std::chrono::seconds kLingerTimeMax(70);
-
 socklen_t fill(SocketAddress& address, const Listener& listener) {
   if (listener.port == 0) {
     address.local.sun_family = AF_UNIX;
@@ -89,17 +87,18 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
   return blockers;
 }
 
-void free_ports(const std::vector<Listener>& listeners) {
+void free_ports(const std::vector<Listener>& listeners, Duration patience) {
   for (const Listener& listener : listeners) {
     const std::string subject = fmt::format("closed connections to leave port {}", listener.port);
     for (WaitNotice notice(subject); is_held_by_the_past(listener); notice.tick()) {
-      throw_if_interrupted();
-      if (notice.stalled_for() > kLingerTimeMax) {
-        throw Error(Outcome::kUndone, "gave up waiting for " + subject,
-                    "`ss -tan` shows them. Restore again once they are gone, or add --clone.");
-      }
       end_lingering_connections(listener.port);
-      if (is_held_by_the_past(listener)) std::this_thread::sleep_for(10 * kPollInterval);
+      if (!is_held_by_the_past(listener)) break;
+      throw_if_interrupted();
+      if (notice.stalled_for() > patience) {
+        throw Error(Outcome::kUndone, "gave up waiting for " + subject,
+                    "`ss -tan` shows them. Try again once they are gone, or add --clone.");
+      }
+      std::this_thread::sleep_for(10 * kPollInterval);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 #include "core/base/error.h"
 #include "core/base/file.h"
+#include "core/base/units.h"
 #include "core/format/manifest.h"
 
 // Making sure that a restored job can listen where it did.
@@ -11,7 +12,8 @@ namespace ckpt {
 std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners);
 
 /// Clears their ports of connections that have been closed, which taken_addresses() does not count.
-void free_ports(const std::vector<Listener>& listeners);
+/// Throws if that takes longer than `patience`.
+void free_ports(const std::vector<Listener>& listeners, Duration patience);
 
 bool is_socket_file(const Listener& listener);
 

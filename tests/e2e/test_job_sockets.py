@@ -53,6 +53,23 @@ def test_closed_connections_do_not_keep_a_job_from_its_port(rig, address):
         job.check()
 
 
+def test_a_closed_connection_that_is_still_sending_counts_as_use(rig):
+    job = rig.python("server", rig.path("socket"), ready=2)
+    rig.stop(job)
+    address = ("127.0.0.1", int(job.lines("port")[0][2]))
+    with socket.socket() as listener, socket.socket() as client:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+        client.connect(address)
+        with listener.accept()[0] as sender, contextlib.suppress(BlockingIOError):
+            sender.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            while sender.send(bytes(1 << 20), socket.MSG_DONTWAIT):
+                pass
+        listener.close()
+        rig.restore(code=3).says(f"port {address[1]}", "in use")
+
+
 def test_a_clone_has_socket_files_of_its_own_where_they_are_temporary(rig):
     directory = Path(tempfile.mkdtemp(dir="/tmp"))
     rig.callback(shutil.rmtree, directory, ignore_errors=True)
