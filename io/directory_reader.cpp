@@ -54,8 +54,11 @@ class SnapshotDirectory {
 
  private:
   Error no_snapshot() const {
+    std::error_code missing;
     return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location_.string()),
-            "Give the directory that `ckpt save --to` wrote."};
+            std::filesystem::is_regular_file(location_, missing)
+                ? "Give a directory. A file that `--to -` wrote is read with `- <FILE`."
+                : "Give the directory that `ckpt save --to` wrote."};
   }
 
   UniqueFd open(const std::string& name) const {

@@ -43,14 +43,7 @@ DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool
     throw os_error("examine " + staging_.string(), errno);
   // A mount point stays as it is, so it too must pass the test that restoring applies.
   if (is_ours(status) && staging_.parent_path() == location_) ::stat(location_.c_str(), &status);
-  if (!is_ours(status)) {
-    throw Error(
-        Outcome::kRefused,
-        fmt::format("another user could write to a snapshot at {} (owner {}, mode {:o}), so it "
-                    "could not be restored",
-                    location_.string(), status.st_uid, status.st_mode & 07777U),
-        "Choose a new directory, on a file system that keeps root's ownership and modes.");
-  }
+  if (const auto distrust = distrust_of(location_, status)) throw Error({*distrust});
   immediate_ = io_.is_immediate({.in_memory = is_in_memory(staging_)});
 }
 

@@ -1,6 +1,7 @@
 #include "io/layout.h"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -39,6 +40,16 @@ bool is_leftover(const Path& location, const std::string& name) {
 
 bool is_ours(const struct stat& status) {
   return (status.st_uid == 0 || status.st_uid == ::geteuid()) && (status.st_mode & 022U) == 0;
+}
+
+std::optional<Blocker> distrust_of(const Path& location, const struct stat& status) {
+  if (is_ours(status)) return std::nullopt;
+  return Blocker{
+      0,
+      fmt::format("another user could write to a snapshot at {} (owner {}, mode {:o}), so it "
+                  "could not be restored",
+                  location.string(), status.st_uid, status.st_mode & 07777U),
+      "Choose a new directory, on a file system that keeps root's ownership and modes."};
 }
 
 bool is_mount_point(const Path& location) {

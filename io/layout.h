@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "core/base/error.h"
 #include "core/base/file.h"
 
 // The names of the files in and around a snapshot directory.
@@ -24,6 +25,8 @@ bool is_ignorable_name(const std::string& name);
 bool is_leftover(const Path& location, const std::string& name);
 /// Whether nobody but root and we can have written the file.
 bool is_ours(const struct stat& status);
+/// Why a snapshot in a directory with this `status` could not be restored, if it could not.
+std::optional<Blocker> distrust_of(const Path& location, const struct stat& status);
 
 /// Whether `location` is a directory that rename(2) cannot replace.
 bool is_mount_point(const Path& location);

@@ -67,6 +67,11 @@ LocalStorage::LocalStorage(IoMode mode, Monitor& monitor, MutableBytes write_buf
 DestinationFacts LocalStorage::examine(const Path& location, bool replace) {
   DestinationFacts facts;
   if (const auto occupant = occupant_of(location, replace)) facts.blockers.push_back(*occupant);
+  if (struct stat status{}; ::stat(location.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) {
+    facts.replaces_directory = !is_mount_point(location);
+    const auto distrust = facts.replaces_directory ? std::nullopt : distrust_of(location, status);
+    if (distrust) facts.blockers.push_back(*distrust);
+  }
 
   Path directory = staging_path(location, "").parent_path();
   while (!is_present(directory)) directory = directory.parent_path();

@@ -51,10 +51,11 @@ class Planner {
     for (std::size_t i = 0; i < used_.size(); ++i) {
       const Gpu* gpu = named(chosen[i], here_);
       if (gpu == nullptr || taken_.contains(gpu)) {
-        throw Error(
-            Outcome::kRefused,
-            fmt::format("--gpu {} is named twice, or is not one of {}", chosen[i], list_of(here_)),
-            "Give numbers or UUIDs as `nvidia-smi -L` lists them.");
+        throw Error(Outcome::kRefused,
+                    gpu != nullptr
+                        ? fmt::format("--gpu {} is named twice", chosen[i])
+                        : fmt::format("--gpu {} is not one of {}", chosen[i], list_of(here_)),
+                    "Give numbers or UUIDs as `nvidia-smi -L` lists them.");
       }
       if (gpu->info.name != used_[i]->name)
         throw none_like(*used_[i], "--gpu names " + gpu->info.name);

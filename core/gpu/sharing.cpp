@@ -16,7 +16,8 @@ namespace {
 
 constexpr std::uint64_t kFirstDriverWithIpc = 610;
 constexpr const char* kRemedy =
-    "Have --before destroy the job's NCCL communicators and close its IPC handles.";
+    "Have --before destroy the job's NCCL communicators and close its IPC handles. From driver "
+    "610, launching it with NVIDIA's `cuda-checkpoint --launch-job` also lifts this check.";
 
 std::vector<pid_t> unable_to_share(const std::vector<CudaProcess>& cuda,
                                    const Inventory& inventory) {

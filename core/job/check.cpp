@@ -33,8 +33,12 @@ void check(const Context& context, const CheckRequest& request) {
     check_destination(context, *request.target->place(arriving_snapshot(random_id()), ""), false,
                       bytes, blockers);
   }
-  if (request.destination != nullptr)
-    check_destination(context, *request.destination, false, bytes, blockers);
+  if (request.destination != nullptr) {
+    const DestinationFacts facts =
+        check_destination(context, *request.destination, false, bytes, blockers);
+    if (request.pid)
+      check_not_held(*request.destination, facts, process_tree(*request.pid), blockers);
+  }
   if (request.source != nullptr) {
     blockers.attempt([&] {
       const Snapshot snapshot = request.source->open(Storage::Trust::kMustBeOurs);

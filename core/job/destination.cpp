@@ -6,6 +6,7 @@
 #include "core/base/log.h"
 #include "core/job/journal.h"
 #include "core/process/host.h"
+#include "core/process/job_files.h"
 
 namespace ckpt {
 
@@ -48,6 +49,21 @@ DestinationFacts check_destination(const Context& context, Place& place, bool re
     blockers.add({0, shortage, "Free some space there, or choose another destination."});
   }
   return facts;
+}
+
+void check_not_held(const Place& place, const DestinationFacts& facts,
+                    const std::vector<pid_t>& pids, Blockers& blockers) {
+  if (!facts.replaces_directory) return;
+  const Path directory = place.name();
+  std::error_code missing;
+  for (const HeldFile& file : find_held_files(pids, {})) {
+    if (!std::filesystem::equivalent(file.handle, directory, missing)) continue;
+    blockers.add(
+        {file.pid,
+         fmt::format("process {} is using the directory {}, which a snapshot would replace",
+                     file.pid, directory.string()),
+         fmt::format("Choose another, such as {}.", (directory / "snap").string())});
+  }
 }
 
 Compression compression_for(const Context& context, const DestinationFacts& destination,

@@ -10,6 +10,11 @@ namespace ckpt {
 DestinationFacts check_destination(const Context& context, Place& place, bool replace,
                                    std::uint64_t bytes, Blockers& blockers);
 
+/// Adds a blocker if one of `pids` works in a directory that the snapshot would replace, or has it
+/// open.
+void check_not_held(const Place& place, const DestinationFacts& facts,
+                    const std::vector<pid_t>& pids, Blockers& blockers);
+
 /// The user's choice, except that `auto` compresses all where the job would not fit otherwise.
 Compression compression_for(const Context& context, const DestinationFacts& destination,
                             std::uint64_t bytes);

@@ -21,6 +21,7 @@ class Save {
   void run() {
     facts_ = check_destination(context_, request_.destination, request_.replace,
                                capture_.expected_bytes(), blockers_);
+    check_not_held(request_.destination, facts_, capture_.survey().pids(), blockers_);
     blockers_.throw_if_any();
 
     Journal& journal = capture_.begin(random_id());

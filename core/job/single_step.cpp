@@ -78,4 +78,19 @@ void restore_in_place(const Context& context, pid_t pid, const GpuMap& map) {
   disarm_after(gpu, [&] { gpu.restore(Duration(0), nullptr, nullptr); });
 }
 
+void unlock_in_place(const Context& context, pid_t pid) {
+  await_answer(Driver::instance().unlock(pid));
+  if (!has_capability(CAP_SYS_PTRACE)) return;
+  const std::optional<Journal> journal = Journal::find(pid);
+  if (!journal || journal->step != Journal::Step::kSuspended || journal->disposable) return;
+  if (JobLock::is_held(journal->root)) return;
+  const JobLock lock({journal->root});
+  for (const CudaProcess& process : journal->cuda) {
+    // A stopped process would not answer.
+    const auto state = Driver::instance().state(process.id.pid);
+    if (!is_ready(state, std::chrono::seconds(1)) || state.get() != GpuState::kRunning) return;
+  }
+  journal->close(context.storage);
+}
+
 }  // namespace ckpt

@@ -11,4 +11,7 @@ void checkpoint_in_place(const Context& context, pid_t pid);
 /// Leaves the process locked. Refuses if the GPUs plainly lack room for it.
 void restore_in_place(const Context& context, pid_t pid, const GpuMap& map);
 
+/// Unlocks it. If that ends a `ckpt suspend` to RAM, the job no longer counts as suspended.
+void unlock_in_place(const Context& context, pid_t pid);
+
 }  // namespace ckpt

@@ -55,9 +55,9 @@ void suspend(const Context& context, const SuspendRequest& request) {
   }
   DestinationFacts destination;
   if (request.destination) {
-    destination =
-        check_destination(context, *directory_place(context.storage, *request.destination), false,
-                          survey.gpu_bytes(), blockers);
+    const auto place = directory_place(context.storage, *request.destination);
+    destination = check_destination(context, *place, false, survey.gpu_bytes(), blockers);
+    check_not_held(*place, destination, survey.pids(), blockers);
   } else {
     check_room_in_ram(survey, "Suspend to disk with --to DIR, or raise the memory limit.",
                       blockers);

@@ -89,6 +89,7 @@ struct DestinationFacts {
   std::vector<Blocker> blockers;
   std::uint64_t free_bytes = 0;
   bool in_memory = false;
+  bool replaces_directory = false;  ///< One is there, and the snapshot would take its name.
 };
 
 /// A file that may grow by `budget` bytes when a snapshot's own place has failed.

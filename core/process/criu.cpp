@@ -225,7 +225,7 @@ Error CriuRun::failure() const {
           fmt::format("CRIU could not {} the job: {}",
                       direction_ == Direction::kDump ? "dump" : "restore",
                       line.empty() ? "it ended without saying why" : line),
-          "Remove what that line names; --verbose prints CRIU's whole log."};
+          "That line names what is in the way; --verbose prints CRIU's whole log."};
 }
 
 std::string telling_log_line(std::string_view log) {

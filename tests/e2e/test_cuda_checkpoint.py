@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import process_state
+from harness import Job, process_state
 from rig import BUILD
 
 ALIAS = BUILD / "libexec/ckpt/bin/cuda-checkpoint"
@@ -42,6 +42,15 @@ def test_each_action_leads_to_nvidias_state_word(rig):
         alias(rig, job, "--toggle")
         assert alias(rig, job, "--get-state") == f"{state}\n"
     assert has_agent(job)
+    rig.assert_unharmed(job)
+
+
+def test_it_can_end_a_suspend_process_by_process(rig):
+    job = rig.job(children=2)
+    rig.ckpt("suspend", "--pid", job.pid)
+    for pid, state in zip(job.pids[1:], ("suspended", "running"), strict=True):
+        alias(rig, Job(pid, job.log), "--toggle")
+        assert rig.ckpt("status", "--pid", job.pid)["state"] == state
     rig.assert_unharmed(job)
 
 

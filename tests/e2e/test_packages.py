@@ -57,6 +57,7 @@ def test_every_command_has_an_example_and_is_in_the_manual_with_all_its_options(
     assert len(commands()) == 14
     for command in commands():
         text = output_of(CKPT, command, "--help")
+        assert text == output_of(CKPT, "help", command)
         assert f"Example:\n  ckpt {command} " in text
         options = set(re.findall(r"^  (?:-.,)?(--[a-z-]+)", text, re.M)) - {"--help"}
         for page in pages:
@@ -68,6 +69,7 @@ def test_every_command_has_an_example_and_is_in_the_manual_with_all_its_options(
     ("line", "expected"),
     [
         ("re", "restore resume recover"),
+        ("--v", "--version"),
         ("save --st", "--stop"),
         ("save --compress a", "auto always"),
     ],

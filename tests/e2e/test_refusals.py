@@ -407,7 +407,23 @@ def test_a_place_that_restore_would_not_trust_is_refused(rig, mount):
     shared = mount("256M")
     shared.chmod(0o1777)
     rig.save(job, "--stop", to=shared, code=3).says("another user")
+    rig.ckpt("check", "--to", shared, code=3).says("another user")
     rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize("command", ["save", "suspend", "check"])
+def test_a_snapshot_does_not_replace_the_jobs_own_directory(rig, command):
+    rig.path().mkdir()
+    job = rig.start(rig.sample_command(), cwd=rig.path())
+    rig.ckpt(command, "--pid", job.pid, "--to", rig.path(), code=3).says("is using the directory")
+    assert rig.path().samefile(f"/proc/{job.pid}/cwd")
+
+
+def test_a_peer_without_its_scheme_and_a_stream_in_a_file_get_a_hint(rig):
+    job = rig.job(gpu=0)
+    for text, warns in (("node2:7070/x", True), ("tcp:/node2:7070/x", True), ("14:30/x", False)):
+        assert ("tcp://HOST" in rig.save(job, to=text, cwd=rig.root).stderr) == warns
+    rig.ckpt("inspect", job.log, code=3).says("- <FILE")
 
 
 def test_a_bad_pidfile_is_refused_before_the_job_runs(rig):

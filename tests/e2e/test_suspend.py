@@ -33,7 +33,7 @@ def test_suspend_frees_the_gpu_and_resume_undoes_it(rig, flags):
     job = rig.job(children=2)
     for _ in range(3):
         rig.ckpt("suspend", "--pid", job.pid, *flags, *[rig.path()] * (flags == ["--to"]))
-        assert list(rig.gpu.glob("dev/*-vram-*")) == []
+        assert [pid for pid in job.pids if list(rig.gpu.glob(f"dev/*-vram-*-{pid}"))] == []
         status = rig.ckpt("status", "--pid", job.pid)
         assert status["state"] == "suspended"
         assert [p["state"] for p in status["processes"]] == ["no-cuda", *["checkpointed"] * 2]
@@ -164,3 +164,16 @@ def test_a_job_with_less_ram_than_gpu_memory_streams_but_cannot_go_to_ram(rig):
     rig.ckpt("recover", "--pid", job.pid, "--spool", elsewhere, prefix=limited, fault=broken)
     rig.assert_unharmed(job)
     assert "ckpt-test" in Path(f"/proc/{job.pid}/cgroup").read_text()
+
+
+def test_cycles_go_through_a_link_of_ours_but_not_another_users(rig):
+    job = rig.job()
+    link = rig.path("link")
+    link.symlink_to("state/")
+    for _ in range(2):
+        rig.ckpt("suspend", "--pid", job.pid, "--to", link)
+        assert (rig.path("state") / "manifest.json").exists()
+        rig.ckpt("resume", "--pid", job.pid)
+    os.chown(link, 1234, 0, follow_symlinks=False)
+    rig.ckpt("suspend", "--pid", job.pid, "--to", link, code=3).says("not a directory")
+    rig.assert_unharmed(job)

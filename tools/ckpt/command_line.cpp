@@ -192,11 +192,11 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
       app.exit(error);
       return std::nullopt;
     }
-    if (app.get_subcommands().empty()) {
+    if (app.get_subcommands().empty() || app.get_subcommands()[0]->get_name() != words[1]) {
       throw Error(
           Outcome::kUsage,
           words.size() > 1 ? fmt::format("\"{}\" is not a command", words[1]) : "no command given",
-          "See `ckpt --help`.");
+          "The command comes first, and options after it. See `ckpt --help`.");
     }
     throw Error(Outcome::kUsage, error.what(),
                 fmt::format("See `ckpt {} --help`.", app.get_subcommands()[0]->get_name()));

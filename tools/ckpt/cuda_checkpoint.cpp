@@ -54,7 +54,7 @@ void act(const Context& context, const Wish& wish, const std::string& action) {
   if (action == "lock") await_answer(Driver::instance().lock(wish.pid, Duration(wish.timeout_ms)));
   if (action == "checkpoint") checkpoint_in_place(context, wish.pid);
   if (action == "restore") restore_in_place(context, wish.pid, wish.map);
-  if (action == "unlock") await_answer(Driver::instance().unlock(wish.pid));
+  if (action == "unlock") unlock_in_place(context, wish.pid);
 }
 
 void toggle(const Context& context, const Wish& wish) {

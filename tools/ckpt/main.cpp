@@ -26,6 +26,12 @@ int run(std::span<char*> words) {
     run_job(words.subspan(2));
     return 0;
   }
+  std::string help = "--help";
+  if (words.size() > 1 && words[1] == std::string_view("help")) {
+    std::rotate(words.begin() + 1, words.begin() + 2, words.end());
+    words.back() = help.data();
+    return run(words);
+  }
   const std::optional<Invocation> invocation = parse_command_line(words);
   if (!invocation) return 0;
   if (invocation->verbose) log::set_level(log::Level::kVerbose);

@@ -1,8 +1,10 @@
 # shellcheck shell=bash
 # Bash completion for ckpt. It reads --help, so it always fits the installed release.
 _ckpt() {
-  local program=$1 word=$2 previous=$3 choices=
-  if ((COMP_CWORD == 1)); then
+  local program=${1/#\~\//$HOME/} word=$2 previous=$3 choices=
+  if ((COMP_CWORD == 1)) && [[ $word == -* ]]; then
+    choices="--help --version"
+  elif ((COMP_CWORD == 1)); then
     choices=$("$program" --help | sed -n '/^Subcommands:/,$ s/^  \([a-z]\+\) .*/\1/p')
   elif [[ $previous == --pid ]]; then
     choices=$(cd /proc && echo [0-9]*)
