@@ -44,8 +44,9 @@ void check(const Context& context, const CheckRequest& request) {
       const Snapshot snapshot = request.source->open(Storage::Trust::kMustBeOurs);
       Blockers own;
       const Placement placement =
-          plan_placement(snapshot, request.placement, context.settings.gpus, own);
+          plan_placement(snapshot, request.restore.placement, context.settings.gpus, own);
       blockers.add(own.empty() ? placement.shortages(snapshot.manifest, {}) : own.list());
+      check_outputs(snapshot.manifest, request.restore, blockers);
     });
   }
   blockers.throw_if_any();

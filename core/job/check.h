@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/job/placement.h"
+#include "core/job/restore.h"
 
 namespace ckpt {
 
@@ -8,7 +8,7 @@ struct CheckRequest {
   std::optional<pid_t> pid;
   Place* destination = nullptr;
   Place* source = nullptr;
-  PlacementRequest placement;
+  RestoreRequest restore;
   Peer* target = nullptr;  ///< Where the job is to migrate to.
   Arrival arrival;
 };

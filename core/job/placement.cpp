@@ -135,14 +135,6 @@ std::vector<Blocker> Placement::shortages(const Manifest& manifest,
   return then.shortages(moved(gpu_needs(manifest), gpus));
 }
 
-void check_writable(const std::optional<Path>& file, Blockers& blockers) {
-  if (!file || ::access(file->c_str(), W_OK) == 0 ||
-      ::access(file->parent_path().c_str(), W_OK) == 0)
-    return;
-  const Error error = os_error("write " + file->string(), errno);
-  blockers.add({0, error.what(), error.remedy()});
-}
-
 std::vector<GpuUse> gpu_needs(const Manifest& manifest) {
   std::vector<GpuUse> needs;
   for (const ProcessInfo& process : manifest.processes) {

@@ -29,9 +29,6 @@ struct Placement {
 Placement plan_placement(const Snapshot& snapshot, const PlacementRequest& request,
                          const GpuChoice& gpus, Blockers& blockers);
 
-/// Adds a blocker if `file` is given and could not be written.
-void check_writable(const std::optional<Path>& file, Blockers& blockers);
-
 /// The GPU memory that the job needs, on the GPUs that it had.
 std::vector<GpuUse> gpu_needs(const Manifest& manifest);
 /// The IDs of all its threads.

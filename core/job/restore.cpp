@@ -42,7 +42,7 @@ class Restore {
     unneeded.get();
 
     ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-    create_files(request_.redirections);
+    placement_.namespaces.shown = create_output_files(manifest(), request_.redirections);
     const Namespaces namespaces = Namespaces::create(placement_.namespaces);
     take_in_hand(namespaces);
     const Reattachment attachments(manifest(), request_.redirections, namespaces);
@@ -92,8 +92,7 @@ class Restore {
     }
 
     blockers.attempt([&] { criu.get(); });
-    check_writable(request_.pid_file, blockers);
-
+    check_outputs(manifest(), request_, blockers);
     blockers.throw_if_any();
   }
 
@@ -240,6 +239,19 @@ class Restore {
 };
 
 }  // namespace
+
+void check_outputs(const Manifest& manifest, const RestoreRequest& request, Blockers& blockers) {
+  const Redirections& redirections = request.redirections;
+  for (const auto& file :
+       {request.pid_file, redirections.standard_output, redirections.standard_error}) {
+    if (!file || ::access(file->c_str(), W_OK) == 0 ||
+        ::access(file->parent_path().c_str(), W_OK) == 0)
+      continue;
+    const Error error = os_error("write " + file->string(), errno);
+    blockers.add({0, error.what(), error.remedy()});
+  }
+  blockers.add(homeless_logs(manifest, redirections));
+}
 
 void restore(const Context& context, Place& source, const RestoreRequest& request) {
   Restore(context, source, request).run();

@@ -13,6 +13,9 @@ struct RestoreRequest {
   Path arrival;
 };
 
+/// Adds a blocker for each file that the restore or the job's output could not be written to.
+void check_outputs(const Manifest& manifest, const RestoreRequest& request, Blockers& blockers);
+
 /// `ckpt restore`. The job becomes a descendant of this process, which must have no others. If it
 /// throws, nothing of the job is left, and the snapshot is as it was.
 void restore(const Context& context, Place& source, const RestoreRequest& request);

@@ -10,6 +10,7 @@
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,6 +19,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <future>
+#include <map>
 
 #include "core/base/error.h"
 #include "core/base/log.h"
@@ -116,6 +118,20 @@ void hide_entries(const Path& directory, const std::set<Path>& hidden) {
   }
 }
 
+void empty_shared_memory(const std::set<Path>& shown) {
+  std::map<Path, UniqueFd> originals;
+  for (const Path& file : shown) originals[file] = try_open_without_links(file, O_PATH);
+  mount_empty("/dev/shm");
+  for (const auto& [file, original] : originals) {
+    struct stat status {};
+    must(::fstat(original.get(), &status), "find the job's log");
+    open_or_make_directory(file.parent_path(), status.st_uid);
+    open_file(file, O_WRONLY | O_CREAT);
+    const Path from = fmt::format("/proc/self/fd/{}", original.get());
+    must(::mount(from.c_str(), file.c_str(), nullptr, MS_BIND, nullptr), "show the job its log");
+  }
+}
+
 void leave_our_namespaces(const Namespaces::Wishes& wishes) {
   const bool new_network = wishes.isolated && !wishes.network;
   must(::unshare(CLONE_NEWPID | CLONE_NEWNS | (new_network ? CLONE_NEWNET : 0)),
@@ -130,8 +146,7 @@ void leave_our_namespaces(const Namespaces::Wishes& wishes) {
                     "private, and goes when it ends",
                     directory.string()));
   }
-  if (wishes.isolated) mount_empty("/dev/shm");
-
+  if (wishes.isolated) empty_shared_memory(wishes.shown);
   if (new_network) raise_loopback(wishes.addresses);
 }
 

@@ -21,6 +21,8 @@ class Namespaces {
     /// Also an empty /dev/shm, and a network of its own unless one is named.
     bool isolated = false;
     std::optional<Path> network;
+    /// Files in /dev/shm that the empty one is to show all the same.
+    std::set<Path> shown;
     /// Entries of directories like /tmp to leave out. The job shares the others, but not new ones.
     std::set<Path> hidden;
     /// A new network has these IP addresses, on its loopback interface.

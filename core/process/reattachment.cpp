@@ -11,6 +11,7 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/process/job_files.h"
 #include "core/process/remote_call.h"
 #include "core/process/unix_socket.h"
 
@@ -20,6 +21,36 @@ namespace {
 
 using Kind = Attachment::Kind;
 
+constexpr const char* kGiveLogAPlace =
+    "Create its directory, or send the output elsewhere with --stdout and --stderr.";
+
+// STDOUT_FILENO or STDERR_FILENO if that stream's redirection applies to the attachment, or else
+// -1.
+int stream_of(const Attachment& attachment, const std::vector<Attachment>& all, pid_t root) {
+  const auto is_jobs_output = [&](const Attachment& other) {
+    return other.pid == root && is_output(other.fd) && other.id == attachment.id;
+  };
+  // A child may have been given a file of its own to write to.
+  const bool is_own =
+      attachment.kind == Kind::kLog && std::none_of(all.begin(), all.end(), is_jobs_output);
+  return is_output(attachment.fd) && !is_own ? attachment.fd : -1;
+}
+
+std::vector<Attachment> continued_logs(const Manifest& manifest, const Redirections& redirections) {
+  std::vector<Attachment> logs;
+  for (const Attachment& attachment : manifest.attachments) {
+    const int stream = stream_of(attachment, manifest.attachments, manifest.processes[0].pid);
+    const bool is_redirected = (stream == STDOUT_FILENO && redirections.standard_output) ||
+                               (stream == STDERR_FILENO && redirections.standard_error);
+    if (attachment.kind == Kind::kLog && !is_redirected) logs.push_back(attachment);
+  }
+  return logs;
+}
+
+bool is_in_shared_memory(const Path& path) {
+  return path.native().starts_with(kSharedMemoryDirectory);
+}
+
 UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
   // The path had no symbolic link when it was saved. One there now would let the job's user point
   // root's descriptor at any file.
@@ -27,12 +58,11 @@ UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
   UniqueFd fd = try_open_without_links(log.id, flags);
   if (!fd && errno == ENOENT) {
     fd = try_open_without_links(log.id, flags | O_CREAT | O_EXCL);
-
     if (fd && ::fchown(fd.get(), owner, static_cast<gid_t>(-1)) != 0) fd.reset();
   }
   if (!fd || ::fcntl(fd.get(), F_SETFL, O_APPEND) != 0) {
     throw Error(Outcome::kRefused, os_error("open the job's log " + log.id, errno).what(),
-                "Create its directory, or send the output elsewhere with --stdout and --stderr.");
+                kGiveLogAPlace);
   }
   return fd;
 }
@@ -88,10 +118,30 @@ void replace_descriptor(pid_t pid, RemoteCaller& caller, int theirs, int ours, b
 
 }  // namespace
 
-void create_files(const Redirections& redirections) {
+std::vector<Blocker> homeless_logs(const Manifest& manifest, const Redirections& redirections) {
+  std::vector<Blocker> blockers;
+  for (const Attachment& log : continued_logs(manifest, redirections)) {
+    if (is_in_shared_memory(log.id) || ::access(Path(log.id).parent_path().c_str(), F_OK) == 0)
+      continue;
+    blockers.push_back(
+        {0, "the directory of the job's log " + log.id + " is missing", kGiveLogAPlace});
+  }
+  return blockers;
+}
+
+std::set<Path> create_output_files(const Manifest& manifest, const Redirections& redirections) {
+  std::set<Path> in_shared_memory;
   for (const auto& path : {redirections.standard_output, redirections.standard_error}) {
     if (path && ::access(path->c_str(), F_OK) != 0) open_redirection(path);
+    if (path && is_in_shared_memory(*path)) in_shared_memory.insert(*path);
   }
+  for (const Attachment& log : continued_logs(manifest, redirections)) {
+    if (!is_in_shared_memory(log.id)) continue;
+    open_or_make_directory(Path(log.id).parent_path(), manifest.processes[0].uid);
+    open_log(log, manifest.processes[0].uid);
+    in_shared_memory.insert(log.id);
+  }
+  return in_shared_memory;
 }
 
 Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirections,
@@ -111,7 +161,6 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
   null_ = open_file("/dev/null", O_RDWR);
 
   // A redirection also applies to a stream that CRIU restores, such as /dev/null.
-
   for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) {
     const auto is_it = [&](const Attachment& other) {
       return other.pid == root_ && other.fd == fd;
@@ -161,14 +210,8 @@ std::map<std::string, int> Reattachment::inherited() const {
 
 const UniqueFd& Reattachment::redirection_of(const Attachment& attachment) const {
   static const UniqueFd kNone;
-  const auto is_jobs_output = [&](const Attachment& other) {
-    return other.pid == root_ && is_output(other.fd) && other.id == attachment.id;
-  };
-  // A child may have been given a file of its own to write to.
-  if (attachment.kind == Kind::kLog &&
-      std::none_of(attachments_.begin(), attachments_.end(), is_jobs_output))
-    return kNone;
-  return attachment.fd == STDOUT_FILENO ? output_ : attachment.fd == STDERR_FILENO ? error_ : kNone;
+  const int stream = stream_of(attachment, attachments_, root_);
+  return stream == STDOUT_FILENO ? output_ : stream == STDERR_FILENO ? error_ : kNone;
 }
 
 // Our descriptor that is to take the attachment's place, or -1 if CRIU's choice stands.

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "core/base/error.h"
 #include "core/process/attachments.h"
 #include "core/process/namespaces.h"
 
@@ -17,8 +18,12 @@ struct Redirections {
   bool detached = false;
 };
 
-/// So that they are there for us to read, whatever mounts the job gets.
-void create_files(const Redirections& redirections);
+/// A blocker for each log that is not redirected, and has no directory to go on in.
+std::vector<Blocker> homeless_logs(const Manifest& manifest, const Redirections& redirections);
+
+/// Creates the output files that a job with mounts of its own would otherwise make where nobody
+/// else sees them. Returns those in /dev/shm.
+std::set<Path> create_output_files(const Manifest& manifest, const Redirections& redirections);
 
 /// Connects a restored job's attachments. Logs continue at their end; the rest go to this
 /// command's own standard streams. `redirections` override both.

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -126,3 +128,31 @@ def test_a_childs_own_output_file_is_not_redirected(rig):
     size = rig.path("results").stat().st_size
     rig.restore_copy(job, processes=1).check()
     wait_until(lambda: rig.path("results").stat().st_size > size, "more results", 5)
+
+
+def test_a_log_in_dev_shm_goes_on_where_the_host_sees_it(rig):
+    rig.new_log = lambda: Path(tempfile.mkstemp(dir=tempfile.mkdtemp(dir=rig.spool))[1])
+    job = rig.job()
+    rig.stop(job)
+    shutil.rmtree(job.log.parent)
+    for _ in range(2):
+        clone = rig.adopt(rig.restore("--clone")["pid"], job.log)
+        clone.check()
+        rig.stop(clone, "--force")
+    rig.restore_copy(job, "--clone").check()
+
+
+def test_a_log_without_its_directory_is_known_before_a_migration_pauses(rig):
+    rig.path("logs/job").mkdir(parents=True)
+    with rig.path("logs/job/errors").open("w") as errors:
+        job = rig.start(rig.sample_command(), stderr=errors)
+    rig.save(job)
+    hide = f'mount -t tmpfs none {rig.path("logs")}; exec "$@"'
+    elsewhere = ["unshare", "--mount", "sh", "-c", hide, "-"]
+    server = rig.serve("--allow-restore", prefix=elsewhere)
+    move = ["migrate", "--pid", job.pid, "--to", server.url(), "--clone"]
+    rig.ckpt(*move, code=3).says("logs/job/errors is missing", "--stderr")
+    look = ["check", "--from", rig.path(), "--clone"]
+    rig.ckpt(*look, prefix=elsewhere, code=3).says("logs/job/errors")
+    rig.ckpt(*look, "--stderr", job.log, prefix=elsewhere)
+    job.check()

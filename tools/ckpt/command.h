@@ -87,7 +87,6 @@ Command keygen_command();
 void run_job(std::span<char*> words);
 
 /// The options that say where and how a job is to come back.
-std::vector<Parameter> placement_parameters();
 std::vector<Parameter> restore_parameters();
 Arrival arrival_of(const Context& context, const Arguments& arguments);
 

@@ -9,7 +9,7 @@
 #include "core/base/log.h"
 #include "core/format/json_fields.h"
 #include "core/job/arrival.h"
-#include "core/job/placement.h"
+#include "core/job/restore.h"
 #include "core/process/criu.h"
 #include "transport/protocol.h"
 
@@ -49,12 +49,13 @@ MigrationHost::MigrationHost(const Context& context, Path snapshots, Path record
 std::vector<Blocker> MigrationHost::check(const Manifest& job, const Arrival& arrival) {
   Blockers blockers;
   blockers.attempt([&] { find_criu(context_.settings.criu); });
-  for (const Path& file : {arrival.pid_file, arrival.standard_output, arrival.standard_error}) {
-    check_writable(if_given(file), blockers);
-  }
-  const PlacementRequest request{arrival.clone, if_given(arrival.network), true};
-  const Placement placement =
-      plan_placement({job, {}}, request, {arrival.gpus, context_.settings.gpus.allowed}, blockers);
+  const RestoreRequest request{
+      {arrival.clone, if_given(arrival.network), true},
+      {if_given(arrival.standard_output), if_given(arrival.standard_error)},
+      if_given(arrival.pid_file)};
+  check_outputs(job, request, blockers);
+  const Placement placement = plan_placement(
+      {job, {}}, request.placement, {arrival.gpus, context_.settings.gpus.allowed}, blockers);
   // With --wait-gpu the user expects the memory to come free.
   if (blockers.empty() && arrival.wait_for_gpu_ms == 0)
     blockers.add(placement.shortages(job, gpu_needs(job)));

@@ -6,7 +6,10 @@ namespace ckpt {
 namespace {
 
 void run(const Context& context, const Arguments& arguments, Result& result) {
-  CheckRequest request{.pid = arguments.pid, .placement = {arguments.clone, arguments.network}};
+  CheckRequest request{.pid = arguments.pid,
+                       .restore = {{arguments.clone, arguments.network},
+                                   {arguments.standard_output, arguments.standard_error},
+                                   arguments.pid_file}};
   std::optional<OpenLocation> destination;
   std::optional<OpenLocation> source;
   std::unique_ptr<Peer> target;
@@ -35,7 +38,7 @@ Command check_command() {
                                  {"--to", &Arguments::to,
                                   "Where it is to be saved; or tcp://HOST:PORT, to migrate to"},
                                  {"--from", &Arguments::from, "A snapshot to be restored"}} +
-              placement_parameters(),
+              restore_parameters(),
           run};
 }
 

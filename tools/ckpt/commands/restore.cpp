@@ -22,20 +22,15 @@ void run(const Context& context, const Arguments& arguments, Result& result) {
 
 }  // namespace
 
-std::vector<Parameter> placement_parameters() {
+std::vector<Parameter> restore_parameters() {
   return {
       {"--clone", &Arguments::clone,
        "Run beside the original, with its own PIDs, network and /dev/shm"},
       {"--netns", &Arguments::network, "Join this network namespace"},
-      {"--gpu", &Arguments::gpus, "The GPUs to use, by number or UUID; one for each that it had"}};
-}
-
-std::vector<Parameter> restore_parameters() {
-  return placement_parameters() +
-         std::vector<Parameter>{
-             {"--pidfile", &Arguments::pid_file, "Write the job's PID here once it runs"},
-             {"--stdout", &Arguments::standard_output, "Append the job's standard output here"},
-             {"--stderr", &Arguments::standard_error, "Append the job's standard error here"}};
+      {"--gpu", &Arguments::gpus, "The GPUs to use, by number or UUID; one for each that it had"},
+      {"--pidfile", &Arguments::pid_file, "Write the job's PID here once it runs"},
+      {"--stdout", &Arguments::standard_output, "Append the job's standard output here"},
+      {"--stderr", &Arguments::standard_error, "Append the job's standard error here"}};
 }
 
 Arrival arrival_of(const Context& context, const Arguments& arguments) {
