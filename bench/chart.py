@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the first table of docs/performance.md. Needs matplotlib."""
+"""Draws docs/performance.svg from the speed-ups in docs/performance.md. Needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ TIMED_ROW = re.compile(r"^\| ([^|]+) \| ([\d.]+) s [^|]*\| ([\d.]+) s [^|]*\| ([
 
 
 def main() -> None:
-    rows = TIMED_ROW.findall((DOCS / "performance.md").read_text())
+    rows = TIMED_ROW.findall((DOCS / "performance.md").read_text().replace("`", ""))
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ckpt"})
     figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
     places = range(len(rows))

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
-# It needs a python3 with PyTorch, Transformers and pytest, and a GPU that nothing else uses.
+# It needs a python3 with PyTorch, Transformers and pytest, iproute2, and a GPU that nothing else uses.
 # With CKPT_BUILD set, it tests that tree instead of building one.
 set -euo pipefail
 cd "$(dirname "$0")/.."
