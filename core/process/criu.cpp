@@ -233,7 +233,9 @@ std::string telling_log_line(std::string_view log) {
   for (const std::string_view line : split(log, "\n")) {
     const std::size_t error = line.find("Error (");
     const auto has = [&](const char* text) { return line.find(text) != std::string_view::npos; };
-    if (error == std::string_view::npos || has("RLIMIT_NOFILE")) continue;
+    // CRIU goes on after these two, which most containers cause.
+    if (error == std::string_view::npos || has("RLIMIT_NOFILE") || has("Unable to create tun"))
+      continue;
     return std::string(line.substr(error));
   }
   const auto lines = split(log, "\n");

@@ -2,10 +2,12 @@ import json
 import os
 import pty
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -348,14 +350,39 @@ def test_a_save_under_nohup_outlives_the_hangup(rig):
     assert saving.wait(30) == 0
 
 
+def skip_without_cap_sys_resource():
+    if not int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16) >> 24 & 1:
+        pytest.skip("needs CAP_SYS_RESOURCE")
+
+
 def test_a_job_keeps_its_user(rig):
     job = rig.start(["sleep", "600"], ready=0, user=12345, group=12345, cwd="/")
     rig.save(job, prefix=["setpriv", "--bounding-set=-sys_resource"], code=3).says("SYS_RESOURCE")
-    if not int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16) >> 24 & 1:
-        pytest.skip("needs CAP_SYS_RESOURCE")
+    skip_without_cap_sys_resource()
     rig.stop(job)
     rig.restore()
     assert number_in(f"/proc/{job.pid}/status", "Uid") == 12345
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("clone", [False, True])
+def test_another_users_cuda_job_comes_back(rig, clone):
+    skip_without_cap_sys_resource()
+    home = Path(tempfile.mkdtemp(dir="/tmp"))
+    rig.callback(shutil.rmtree, home)
+    program, *options = rig.sample_command()
+    shutil.copy(program, home)
+    shutil.copytree(rig.env["LD_LIBRARY_PATH"], home / "lib")
+    rig.env |= {"LD_LIBRARY_PATH": str(home / "lib"), "SIM_GPU_DIR": str(home)}
+    (home / "dev").mkdir()
+    (home / "calls").touch()
+    for path in (home, home / "dev", home / "calls"):
+        shutil.chown(path, 12345)
+    job = rig.start([home / program.name, *options], user=12345, group=12345, cwd=home)
+    assert rig.stop(job)["engine"] == "stream"
+    copy = rig.restore_copy(job, *["--clone"] * clone)
+    copy.check()
+    assert number_in(f"/proc/{copy.pid}/status", "Uid") == 12345
 
 
 def test_ckpts_own_threads_do_not_take_the_jobs_pids(rig):

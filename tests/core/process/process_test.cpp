@@ -65,6 +65,7 @@ TEST(Cgroups, TheTightestAncestorCountsInBothVersions) {
 
 TEST(CriuLog, TheFirstRealErrorIsTheTellingOne) {
   EXPECT_EQ(telling_log_line("(0.1) Error (a.c:1): Can't setup RLIMIT_NOFILE\n"
+                             "(0.1) Error (tun.c:85): tun: Unable to create tun: No such file\n"
                              "(0.2) Warn  (b.c:2): hmm\n"
                              "(0.3) Error (c.c:3): Can't dump file 5\n"
                              "(0.4) Error (d.c:4): Dumping FAILED.\n"),
