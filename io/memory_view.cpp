@@ -35,13 +35,12 @@ bool copy_from_file(const std::byte* from, MutableBytes into) {
   static const bool kIsGuarded = [] {
     struct sigaction action {};
     action.sa_handler = on_bus_error;
-    action.sa_flags = SA_NODEFER;  // the jump does not restore the mask
     return ::sigaction(SIGBUS, &action, nullptr) == 0;
   }();
   if (!kIsGuarded) return false;
   sigjmp_buf exit;
   const ScopeExit unguard([] { bus_error_exit = nullptr; });
-  if (sigsetjmp(exit, 0) != 0) return false;
+  if (sigsetjmp(exit, 1) != 0) return false;
   bus_error_exit = &exit;
   std::atomic_signal_fence(std::memory_order_seq_cst);
   std::memcpy(into.data(), from, into.size());
