@@ -98,7 +98,7 @@ std::uint64_t DirectoryWriter::preallocate(const PackFile& file, std::uint64_t a
     if (::fallocate(file.fd->get(), 0, 0, static_cast<off_t>(size)) == 0 || errno == EOPNOTSUPP) {
       return size;
     }
-    if (errno == EINTR) continue;
+    if (errno == EINTR || (errno == EINVAL && turn_off_direct_io(file.fd->get()))) continue;
     const bool smaller_may_fit = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;
     if (!smaller_may_fit || size <= at_least || ::ftruncate(file.fd->get(), 0) != 0) {
       throw os_error("write " + file.path.string(), errno);

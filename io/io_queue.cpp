@@ -38,16 +38,15 @@ class SyncQueue final : public IoQueue {
   WorkerPool workers_;
 };
 
-// Some file systems accept O_DIRECT at open and refuse it at the first transfer; so do all of them
-// for the unaligned rest of a short one.
-void turn_off_direct_io(int fd) {
-  const int flags = ::fcntl(fd, F_GETFL);
-  if (flags >= 0 && (flags & O_DIRECT) != 0 && ::fcntl(fd, F_SETFL, flags & ~O_DIRECT) == 0) {
-    log::note(kNoDirectIo);
-  }
-}
-
 }  // namespace
+
+bool turn_off_direct_io(int fd) {
+  const int flags = ::fcntl(fd, F_GETFL);
+  if (flags < 0 || (flags & O_DIRECT) == 0 || ::fcntl(fd, F_SETFL, flags & ~O_DIRECT) != 0)
+    return false;
+  log::note(kNoDirectIo);
+  return true;
+}
 
 bool IoRequest::complete(long result) {
   if (result == -EINTR || result == -EAGAIN) return false;

@@ -10,6 +10,10 @@ namespace ckpt {
 inline constexpr const char* kNoDirectIo =
     "the file system refuses O_DIRECT; using the page cache, which is slower";
 
+/// For after EINVAL. Some file systems accept O_DIRECT at open and refuse it at the first use; so
+/// do all of them for the unaligned rest of a short transfer. False if it was not on.
+bool turn_off_direct_io(int fd);
+
 struct IoRequest {
   bool is_write = false;
   int fd = -1;

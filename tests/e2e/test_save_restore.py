@@ -162,6 +162,13 @@ def test_a_denied_fast_path_falls_back_and_says_so_once(rig, denied, notice):
     job.check()
 
 
+def test_o_direct_that_is_refused_only_at_the_first_use_is_given_up(rig):
+    job = rig.job()
+    assert rig.stop(job, fault={"FAULT_DENY": "late"}).stderr.count("O_DIRECT") == 1
+    rig.restore()
+    job.check()
+
+
 def test_io_uring_on_demand_is_refused_where_it_is_denied(rig):
     job = rig.job()
     rig.save(job, "--io", "uring", fault={"FAULT_DENY": "uring"}, code=3).says("seccomp")

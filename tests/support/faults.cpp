@@ -8,6 +8,7 @@
 //                 foreground gets that signal. job: FAULT_PID is killed.
 //   FAULT_SLOW_US Each pwrite under FAULT_PATH takes this much longer.
 //   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
+//                 late: O_DIRECT is, but only by fallocate, as on overlayfs over tmpfs.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -137,6 +138,10 @@ int ftruncate(int fd, off_t size) {
 }
 
 int fallocate(int fd, int mode, off_t offset, off_t size) {
+  if (setting("FAULT_DENY") == "late" && (::fcntl(fd, F_GETFL, 0L) & O_DIRECT) != 0) {
+    errno = EINVAL;
+    return -1;
+  }
   return fails("fallocate", path_of(fd)) ? -1
                                          : next(::fallocate, "fallocate")(fd, mode, offset, size);
 }
