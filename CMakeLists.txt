@@ -38,9 +38,26 @@ find_path(asio_headers asio/io_context.hpp REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing)
+pkg_check_modules(mnl REQUIRED IMPORTED_TARGET libmnl)
 pkg_check_modules(zstd REQUIRED IMPORTED_TARGET libzstd>=1.5.1)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy>=1.0.1)
+
+# Makes the current folder, with its subfolders, the library ckpt_NAME. Arguments are as for
+# target_link_libraries. Each library is also linked alone, so that using a folder that it does not
+# name fails the build.
+function(ckpt_library name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  add_library(ckpt_${name} STATIC ${sources})
+  target_link_libraries(ckpt_${name} ${ARGN})
+  if(BUILD_TESTING)
+    add_executable(link_${name} $<TARGET_OBJECTS:ckpt_${name}> $<TARGET_OBJECTS:empty_main>)
+    target_link_libraries(link_${name} PRIVATE ckpt_${name})
+    set_target_properties(link_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY .)
+  endif()
+endfunction()
+file(CONFIGURE OUTPUT empty_main.cpp CONTENT "int main() {}\n")
+add_library(empty_main OBJECT "${PROJECT_BINARY_DIR}/empty_main.cpp")
 
 add_subdirectory(core)
 add_subdirectory(io)

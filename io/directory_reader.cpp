@@ -18,7 +18,7 @@ namespace {
 // swapped between the check and the use.
 class SnapshotDirectory {
  public:
-  SnapshotDirectory(const Path& location, Storage::Trust trust)
+  SnapshotDirectory(const Path& location, Trust trust)
       : location_(location), trust_(trust), fd_(try_open(location, O_RDONLY | O_DIRECTORY)) {
     if (!fd_ && (errno == ENOENT || errno == ENOTDIR)) throw no_snapshot();
     if (!fd_) throw os_error("open " + location.string(), errno).as(Outcome::kRefused);
@@ -75,7 +75,7 @@ class SnapshotDirectory {
   struct stat checked_status(const UniqueFd& fd, const Path& path) const {
     struct stat status {};
     if (::fstat(fd.get(), &status) != 0) throw os_error("examine " + path.string(), errno);
-    if (trust_ == Storage::Trust::kMustBeOurs && !is_ours(status)) {
+    if (trust_ == Trust::kMustBeOurs && !is_ours(status)) {
       throw Error(
           Outcome::kRefused,
           fmt::format("another user could have written {} (owner {}, mode {:o}), and restoring a "
@@ -88,13 +88,13 @@ class SnapshotDirectory {
   }
 
   Path location_;
-  Storage::Trust trust_;
+  Trust trust_;
   UniqueFd fd_;
 };
 
 }  // namespace
 
-Snapshot open_directory(PackIo& io, const Path& location, Storage::Trust trust) {
+Snapshot open_directory(PackIo& io, const Path& location, Trust trust) {
   const SnapshotDirectory directory(location, trust);
   Snapshot snapshot{directory.read_manifest(), {}};
   const Manifest& manifest = snapshot.manifest;
@@ -116,7 +116,7 @@ Snapshot open_directory(PackIo& io, const Path& location, Storage::Trust trust) 
 
 std::optional<Manifest> try_read_manifest(const Path& location) noexcept {
   try {
-    return SnapshotDirectory(location, Storage::Trust::kAnyOwner).read_manifest();
+    return SnapshotDirectory(location, Trust::kAnyOwner).read_manifest();
   } catch (const std::exception&) {
     return std::nullopt;
   }

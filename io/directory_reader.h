@@ -5,7 +5,7 @@
 namespace ckpt {
 
 /// Opens the snapshot directory at `location`, as Storage::open does.
-Snapshot open_directory(PackIo& io, const Path& location, Storage::Trust trust);
+Snapshot open_directory(PackIo& io, const Path& location, Trust trust);
 
 /// The manifest alone, if `location` has an intact one.
 std::optional<Manifest> try_read_manifest(const Path& location) noexcept;

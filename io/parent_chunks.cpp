@@ -38,7 +38,7 @@ ParentChunks::ParentChunks(PackIo& io, const std::vector<Path>& parents) {
   for (const Path& parent : parents) {
     if (entries_.size() >= kEntriesWanted) break;
     try {
-      const Snapshot snapshot = open_directory(io, parent, Storage::Trust::kMustBeOurs);
+      const Snapshot snapshot = open_directory(io, parent, Trust::kMustBeOurs);
       for (const Extent& extent : snapshot.chunks.extents) {
         if (extent.is_zero()) continue;
         entries_.push_back({extent.hash, extent.length, extent.record});

@@ -15,11 +15,10 @@ target_compile_options(faults PRIVATE -U_FORTIFY_SOURCE)
 
 find_package(GTest REQUIRED)
 find_library(rapidcheck_library rapidcheck REQUIRED)
-add_executable(unit_tests
-  core/agent/agent_test.cpp core/base/base_test.cpp core/codec/codec_test.cpp
-  core/format/format_test.cpp core/pipeline/pipeline_test.cpp core/process/process_test.cpp
-  io/storage_test.cpp transport/transport_test.cpp)
-target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_io ckpt_process ckpt_ring ckpt_transport
+file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS core/*_test.cpp io/*_test.cpp transport/*_test.cpp)
+list(FILTER unit_sources EXCLUDE REGEX "/tests/core/(engine|job)/")
+add_executable(unit_tests ${unit_sources})
+target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_engine ckpt_io ckpt_process ckpt_transport
   GTest::gmock GTest::gtest_main PkgConfig::zstd ${rapidcheck_library})
 target_compile_definitions(unit_tests PRIVATE
   CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1")

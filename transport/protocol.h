@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "core/job/peer.h"
+#include "core/store/peer.h"
 
 // What two peers say to each other. See docs/protocol.md.
 namespace ckpt {

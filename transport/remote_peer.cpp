@@ -156,7 +156,7 @@ class Download final : public RecordSource {
   const std::vector<PackInfo> packs_;
 };
 
-class RemotePlace final : public Place {
+class RemotePlace final : public SnapshotRef {
  public:
   RemotePlace(Client& client, std::string server, std::string name, std::string precopy)
       : client_(client),
@@ -184,7 +184,7 @@ class RemotePlace final : public Place {
   }
 
   // A server hands out only what it would trust itself.
-  Snapshot open(Storage::Trust /*trust*/) override {
+  Snapshot open(Trust /*trust*/) override {
     Snapshot snapshot{
         parse_manifest(as_text(client_.call({{.verb = Verb::kOpen, .name = name_}}).body), label_),
         {}};
@@ -203,7 +203,7 @@ class RemotePlace final : public Place {
     if (precopy_.empty()) return {};
     try {
       return RemotePlace(client_, server_, precopy_, "")
-          .open(Storage::Trust::kMustBeOurs)
+          .open(Trust::kMustBeOurs)
           .chunks.extents;
     } catch (const Error& error) {
       throw_if_interrupted();
@@ -224,7 +224,7 @@ class RemotePeer final : public Peer {
   RemotePeer(const Client::Options& options, Monitor& monitor)
       : name_(options.address.name()), client_(options, monitor) {}
 
-  std::unique_ptr<Place> place(const std::string& name, const std::string& precopy) override {
+  std::unique_ptr<SnapshotRef> place(const std::string& name, const std::string& precopy) override {
     return std::make_unique<RemotePlace>(client_, name_, name, precopy);
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/job/peer.h"
+#include "core/store/peer.h"
 
 namespace ckpt {
 

@@ -292,7 +292,7 @@ std::string Service::commit(const Request& request, Bytes body) {
 
   // The answer to an earlier try may have been lost.
   try {
-    manifest = storage_.open(location_of(request.name), Storage::Trust::kMustBeOurs).manifest;
+    manifest = storage_.open(location_of(request.name), Trust::kMustBeOurs).manifest;
   } catch (const Error&) {
     throw lost_upload();
   }
@@ -341,7 +341,7 @@ Snapshot& Service::open(Session& session, const Request& request) {
     if (session.snapshot) return *session.snapshot;
   }
   session.snapshot = std::make_shared<Snapshot>(
-      storage_.open(location_of(request.name), Storage::Trust::kMustBeOurs));
+      storage_.open(location_of(request.name), Trust::kMustBeOurs));
   const Hash hash = session.snapshot->manifest.index_hash;
   if (!any && hash != request.hash) {
     throw Error(Outcome::kUndone, request.name + " was replaced while it was being read",

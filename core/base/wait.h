@@ -6,18 +6,13 @@
 #include <thread>
 #include <utility>
 
+#include "core/base/cancellation.h"
 #include "core/base/units.h"
 
 namespace ckpt {
 
 /// How long a wait may sleep before it looks for failures and interruptions again.
 inline constexpr Duration kPollInterval{10};
-
-/// Asks the running command to roll back. Safe in a signal handler.
-void request_interrupt() noexcept;
-bool was_interrupted();
-/// Throws if a rollback was asked for. Called wherever a command can still be undone.
-void throw_if_interrupted();
 
 /// Tells the user, once, what a wait is for if it lasts more than a few seconds.
 class WaitNotice {
@@ -34,6 +29,16 @@ class WaitNotice {
   Clock::time_point last_change_ = Clock::now();
   std::uint64_t progress_ = 0;
 };
+
+/// Asks `is_over` at every `interval` until it says so. Throws if `cancellation` comes first.
+template <typename Condition>
+void poll_until(Condition is_over, std::string subject, const Cancellation& cancellation,
+                Duration interval = kPollInterval) {
+  for (WaitNotice notice(std::move(subject)); !is_over(); notice.tick()) {
+    cancellation.throw_if_requested();
+    std::this_thread::sleep_for(interval);
+  }
+}
 
 template <typename Future>
 bool is_ready(const Future& future, Duration patience = Duration(0)) {

@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "core/process/remote_call.h"
+#include "core/os/remote_call.h"
 
 namespace ckpt {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/gpu/gpu_job.h"
+#include "core/engine/stream_engine.h"
 
 // Which of a job's processes use the GPU, and which only hold its device files.
 namespace ckpt {

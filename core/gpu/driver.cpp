@@ -7,7 +7,7 @@
 #include <array>
 
 #include "core/base/wait.h"
-#include "core/process/remote_memory.h"
+#include "core/os/remote_memory.h"
 
 namespace ckpt {
 namespace {

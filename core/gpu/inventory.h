@@ -9,7 +9,7 @@
 #include "core/base/error.h"
 #include "core/base/units.h"
 #include "core/format/manifest.h"
-#include "core/process/state_directory.h"
+#include "core/os/state_directory.h"
 
 namespace ckpt {
 

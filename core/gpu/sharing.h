@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/gpu/gpu_job.h"
+#include "core/engine/stream_engine.h"
 
 // Driver 580 checkpoints a process that has opened another's GPU memory, and can then never restore
 // it. From driver 610, a job that was launched for it with a job file is exempt from these checks.

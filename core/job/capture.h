@@ -2,7 +2,7 @@
 
 #include "core/job/journal.h"
 #include "core/job/survey.h"
-#include "core/process/criu.h"
+#include "core/criu/run.h"
 #include "core/process/job_files.h"
 
 // What `save` and `migrate` settle before they touch the job.

@@ -3,7 +3,7 @@
 #include "core/job/capture.h"
 #include "core/job/destination.h"
 #include "core/job/dumpable.h"
-#include "core/process/criu.h"
+#include "core/criu/run.h"
 
 namespace ckpt {
 
@@ -41,7 +41,7 @@ void check(const Context& context, const CheckRequest& request) {
   }
   if (request.source != nullptr) {
     blockers.attempt([&] {
-      const Snapshot snapshot = request.source->open(Storage::Trust::kMustBeOurs);
+      const Snapshot snapshot = request.source->open(Trust::kMustBeOurs);
       Blockers own;
       const Placement placement =
           plan_placement(snapshot, request.restore.placement, context.settings.gpus, own);

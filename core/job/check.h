@@ -6,8 +6,8 @@ namespace ckpt {
 
 struct CheckRequest {
   std::optional<pid_t> pid;
-  Place* destination = nullptr;
-  Place* source = nullptr;
+  SnapshotRef* destination = nullptr;
+  SnapshotRef* source = nullptr;
   RestoreRequest restore;
   Peer* target = nullptr;  ///< Where the job is to migrate to.
   Arrival arrival;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/process/host.h"
+#include "core/os/host.h"
 
 namespace ckpt {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/gpu/gpu_map.h"
-#include "core/job/peer.h"
+#include "core/store/peer.h"
 
 namespace ckpt {
 

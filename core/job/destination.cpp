@@ -5,7 +5,7 @@
 
 #include "core/base/log.h"
 #include "core/job/journal.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 #include "core/process/job_files.h"
 
 namespace ckpt {
@@ -17,7 +17,7 @@ constexpr std::uint64_t kBestRatio = 4;
 
 }  // namespace
 
-DestinationFacts check_destination(const Context& context, Place& place, bool replace,
+DestinationFacts check_destination(const Context& context, SnapshotRef& place, bool replace,
                                    std::uint64_t bytes, Blockers& blockers) {
   DestinationFacts facts;
   if (!blockers.attempt([&] { facts = place.examine(replace); })) return facts;
@@ -51,7 +51,7 @@ DestinationFacts check_destination(const Context& context, Place& place, bool re
   return facts;
 }
 
-void check_not_held(const Place& place, const DestinationFacts& facts,
+void check_not_held(const SnapshotRef& place, const DestinationFacts& facts,
                     const std::vector<pid_t>& pids, Blockers& blockers) {
   if (!facts.replaces_directory) return;
   const Path directory = place.name();

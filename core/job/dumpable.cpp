@@ -8,9 +8,9 @@
 #include "core/base/log.h"
 #include "core/gpu/device_users.h"
 #include "core/process/attachments.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 #include "core/process/job_files.h"
-#include "core/process/remote_call.h"
+#include "core/os/remote_call.h"
 #include "core/process/sockets.h"
 
 namespace ckpt {

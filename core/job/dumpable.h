@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/job/survey.h"
-#include "core/process/criu.h"
+#include "core/criu/run.h"
 
 // What keeps CRIU from dumping a job, and clearing away as much of that as is harmless.
 namespace ckpt {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/job/capture.h"
-#include "core/process/criu_dump.h"
+#include "core/criu/dump.h"
 
 namespace ckpt {
 

@@ -3,9 +3,9 @@
 #include <optional>
 #include <vector>
 
-#include "core/gpu/gpu_job.h"
-#include "core/job/peer.h"
-#include "core/pipeline/storage.h"
+#include "core/engine/stream_engine.h"
+#include "core/store/peer.h"
+#include "core/pipeline/records.h"
 
 namespace ckpt {
 

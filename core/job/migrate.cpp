@@ -86,7 +86,7 @@ class Migration {
   const MigrateRequest& request_;
   Arrival arrival_;
   std::unique_ptr<Peer> peer_;
-  std::unique_ptr<Place> place_;
+  std::unique_ptr<SnapshotRef> place_;
   std::optional<Capture> capture_;
   DestinationFacts facts_;
 };

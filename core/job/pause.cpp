@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
-#include "core/gpu/self_test.h"
+#include "core/engine/self_test.h"
 #include "core/gpu/sharing.h"
 #include "core/job/way_back.h"
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "core/job/journal.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 #include "core/process/listeners.h"
 #include "core/process/shared_files.h"
 
@@ -73,22 +73,22 @@ void check_original_is_gone(const ProcessInfo& root, Blockers& blockers) {
                 "End it first, or add --clone to run a copy beside it."});
 }
 
-void place_listeners(const Manifest& manifest, Namespaces::Wishes& wishes, Blockers& blockers) {
+void place_listeners(const Manifest& manifest, Namespaces::Plan& plan, Blockers& blockers) {
   std::vector<Listener> exposed;
   for (const Listener& listener : manifest.listeners) {
-    const auto entry = wishes.isolated ? temporary_entry_of(listener) : std::nullopt;
+    const auto entry = plan.isolated ? temporary_entry_of(listener) : std::nullopt;
     const auto is_within = [&](const NeededFile& file) {
       return (file.path + "/").starts_with((*entry / "").native());
     };
-    if (listener.port != 0) wishes.addresses.insert(listener.address);
+    if (listener.port != 0) plan.addresses.insert(listener.address);
     if (entry &&
         std::none_of(manifest.needed_files.begin(), manifest.needed_files.end(), is_within)) {
-      wishes.hidden.insert(*entry);
-    } else if (!wishes.isolated || wishes.network || is_socket_file(listener)) {
+      plan.hidden.insert(*entry);
+    } else if (!plan.isolated || plan.network || is_socket_file(listener)) {
       exposed.push_back(listener);
     }
   }
-  Namespaces::create({.network = wishes.network}).run([&] {
+  Namespaces::create({.network = plan.network}).run([&] {
     blockers.add(taken_addresses(exposed));
   });
 }

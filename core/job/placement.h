@@ -3,7 +3,7 @@
 #include <set>
 
 #include "core/job/survey.h"
-#include "core/process/namespaces.h"
+#include "core/os/namespaces.h"
 
 // Whether a snapshot's job can run on this host, now, and where.
 namespace ckpt {
@@ -16,7 +16,7 @@ struct PlacementRequest {
 };
 
 struct Placement {
-  Namespaces::Wishes namespaces;
+  Namespaces::Plan namespaces;
   Inventory inventory;  ///< Empty for a job without CUDA.
   GpuMap gpus;
 

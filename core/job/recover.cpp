@@ -9,7 +9,7 @@
 #include "core/job/hand_over.h"
 #include "core/job/survey.h"
 #include "core/job/way_back.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 
 namespace ckpt {
 namespace {

@@ -14,11 +14,11 @@
 #include "core/job/arrival.h"
 #include "core/job/halt.h"
 #include "core/pipeline/verify.h"
-#include "core/process/criu_restore.h"
-#include "core/process/host.h"
+#include "core/criu/restore.h"
+#include "core/os/host.h"
 #include "core/process/listeners.h"
 #include "core/process/shared_files.h"
-#include "core/process/tracee.h"
+#include "core/os/tracee.h"
 
 namespace ckpt {
 namespace {
@@ -29,13 +29,13 @@ constexpr Duration kLingerTimeMax = std::chrono::seconds(70);
 
 class Restore {
  public:
-  Restore(const Context& context, Place& source, const RestoreRequest& request)
+  Restore(const Context& context, SnapshotRef& source, const RestoreRequest& request)
       : context_(context), source_(source), request_(request), monitor_(context.monitor()) {}
 
   void run() {
     monitor_.begin_phase("preflight", "ckpt");
     const auto criu = run_detached([chosen = context_.settings.criu] { return find_criu(chosen); });
-    snapshot_ = source_.open(Storage::Trust::kMustBeOurs);
+    snapshot_ = source_.open(Trust::kMustBeOurs);
     auto unneeded = std::async(std::launch::async, verify_unneeded_records,
                                std::ref(context_.pipeline), std::ref(snapshot_));
     look_before_building(criu);
@@ -228,7 +228,7 @@ class Restore {
   }
 
   const Context& context_;
-  Place& source_;
+  SnapshotRef& source_;
   const RestoreRequest& request_;
   Monitor& monitor_;
   Snapshot snapshot_;
@@ -253,7 +253,7 @@ void check_outputs(const Manifest& manifest, const RestoreRequest& request, Bloc
   blockers.add(homeless_logs(manifest, redirections));
 }
 
-void restore(const Context& context, Place& source, const RestoreRequest& request) {
+void restore(const Context& context, SnapshotRef& source, const RestoreRequest& request) {
   Restore(context, source, request).run();
 }
 

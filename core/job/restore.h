@@ -18,6 +18,6 @@ void check_outputs(const Manifest& manifest, const RestoreRequest& request, Bloc
 
 /// `ckpt restore`. The job becomes a descendant of this process, which must have no others. If it
 /// throws, nothing of the job is left, and the snapshot is as it was.
-void restore(const Context& context, Place& source, const RestoreRequest& request);
+void restore(const Context& context, SnapshotRef& source, const RestoreRequest& request);
 
 }  // namespace ckpt

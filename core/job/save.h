@@ -6,7 +6,7 @@ namespace ckpt {
 
 struct SaveRequest {
   pid_t pid = 0;
-  Place& destination;
+  SnapshotRef& destination;
   std::optional<Path> parent;  ///< Only for a destination on this host.
   bool stop = false;
   bool replace = false;

@@ -6,7 +6,7 @@
 #include "core/gpu/device_users.h"
 #include "core/gpu/sharing.h"
 #include "core/job/pause.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 
 namespace ckpt {
 

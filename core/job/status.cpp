@@ -2,7 +2,7 @@
 
 #include "core/job/journal.h"
 #include "core/job/survey.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 
 namespace ckpt {
 namespace {

@@ -10,7 +10,7 @@
 #include "core/gpu/device_users.h"
 #include "core/gpu/sharing.h"
 #include "core/job/journal.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 
 namespace ckpt {
 namespace {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "core/gpu/gpu_job.h"
-#include "core/job/blockers.h"
+#include "core/engine/stream_engine.h"
+#include "core/base/blockers.h"
 #include "core/job/context.h"
 
 // Looking at a running job without touching it.

@@ -44,7 +44,7 @@ void rescue_checkpoint(const Context& context, GpuJob& gpu, const Journal& journ
 StoredChunks open_checked(const Context& context, const Path& location, const std::string& cycle) {
   Snapshot snapshot;
   try {
-    snapshot = context.storage.open(location, Storage::Trust::kMustBeOurs);
+    snapshot = context.storage.open(location, Trust::kMustBeOurs);
     if (snapshot.manifest.id != cycle) {
       throw Error(Outcome::kRefused,
                   fmt::format("{} holds the state of another cycle ({}; the job's is {})",

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/pipeline/storage.h"
+#include "core/pipeline/records.h"
 
 namespace ckpt {
 

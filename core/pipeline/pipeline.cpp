@@ -35,8 +35,8 @@ Error damaged_record(const RecordSource& source, RecordLocation location) {
                 fmt::format("the record at byte {} fails its check", location.offset));
 }
 
-Pipeline::Pipeline(Monitor& monitor, unsigned threads)
-    : monitor_(monitor), records_(threads + kQueuedRecords, kRecordBytesMax), workers_(threads) {}
+Pipeline::Pipeline(Monitor& monitor, unsigned threads, Cancellation cancellation)
+    : monitor_(monitor), cancellation_(cancellation), records_(threads + kQueuedRecords, kRecordBytesMax), workers_(threads) {}
 
 void Pipeline::run(TaskGroup& group, std::function<void()> task) {
   group.start();
@@ -59,7 +59,7 @@ void Pipeline::for_each(std::size_t count, const std::function<void(std::size_t)
   WaitNotice notice("storage");
   for (std::size_t i = 0; i < count && !group.failed(); ++i) {
     do {
-      throw_if_interrupted();
+      cancellation_.throw_if_requested();
       notice.tick(i);
     } while (!group.wait_briefly(std::size_t{2} * threads()));
     run(group, [&task, i] { task(i); });

@@ -4,7 +4,7 @@
 
 #include "core/pipeline/buffer_pool.h"
 #include "core/pipeline/monitor.h"
-#include "core/pipeline/storage.h"
+#include "core/pipeline/records.h"
 #include "core/pipeline/task_group.h"
 #include "core/pipeline/worker_pool.h"
 
@@ -25,9 +25,11 @@ Error damaged_record(const RecordSource& source, RecordLocation location);
 /// ChunkStore moves chunks into a sink with them, and StreamLoader out of a source.
 class Pipeline {
  public:
-  Pipeline(Monitor& monitor, unsigned threads);
+  Pipeline(Monitor& monitor, unsigned threads, Cancellation cancellation = {});
 
   Monitor& monitor() { return monitor_; }
+  /// The command's, for every wait of its streams.
+  const Cancellation& cancellation() const { return cancellation_; }
   unsigned threads() const { return workers_.size(); }
   /// See WorkerPool. The workers start all I/O, so the buffers are first touched there too.
   void confine_to(const cpu_set_t& cpus) { workers_.confine_to(cpus); }
@@ -49,6 +51,7 @@ class Pipeline {
 
  private:
   Monitor& monitor_;
+  const Cancellation cancellation_;
   BufferPool records_;
   WorkerPool workers_;
 };

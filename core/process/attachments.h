@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/format/manifest.h"
-#include "core/process/procfs.h"
+#include "core/os/procfs.h"
 
 // The descriptors through which a job talks to the world: terminals, pipes, sockets and logs.
 namespace ckpt {

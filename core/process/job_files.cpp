@@ -11,7 +11,7 @@
 #include <map>
 #include <set>
 
-#include "core/process/procfs.h"
+#include "core/os/procfs.h"
 
 namespace ckpt {
 

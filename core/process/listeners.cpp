@@ -7,8 +7,8 @@
 #include <cerrno>
 
 #include "core/base/wait.h"
-#include "core/process/lingering.h"
-#include "core/process/socket_address.h"
+#include "core/os/time_wait.h"
+#include "core/os/socket_address.h"
 
 namespace ckpt {
 

@@ -12,8 +12,8 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/process/job_files.h"
-#include "core/process/remote_call.h"
-#include "core/process/unix_socket.h"
+#include "core/os/remote_call.h"
+#include "core/os/unix_socket.h"
 
 namespace ckpt {
 

@@ -5,7 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/process/attachments.h"
-#include "core/process/namespaces.h"
+#include "core/os/namespaces.h"
 
 namespace ckpt {
 

@@ -9,7 +9,7 @@
 #include <set>
 
 #include "core/pipeline/stream_loader.h"
-#include "core/process/procfs.h"
+#include "core/os/procfs.h"
 
 namespace ckpt {
 

@@ -4,7 +4,7 @@
 
 #include "core/pipeline/chunk_store.h"
 #include "core/process/job_files.h"
-#include "core/process/namespaces.h"
+#include "core/os/namespaces.h"
 
 // The files in /dev/shm that a job holds: semaphores and shared memory. They are part of its
 // memory, but CRIU takes them for files that will still be there.

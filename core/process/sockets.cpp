@@ -14,9 +14,9 @@
 #include <array>
 #include <set>
 
-#include "core/process/namespaces.h"
-#include "core/process/procfs.h"
-#include "core/process/socket_address.h"
+#include "core/os/namespaces.h"
+#include "core/os/procfs.h"
+#include "core/os/socket_address.h"
 
 namespace ckpt {
 

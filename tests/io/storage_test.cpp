@@ -48,7 +48,7 @@ TEST_F(StorageTest, RoundTripsAcrossManyPacksInEveryMode) {
       EXPECT_GE(manifest.packs.size(), 3U);
 
       LocalStorage storage(mode, monitor_, {});
-      Snapshot snapshot = storage.open(place / "snap", Storage::Trust::kMustBeOurs);
+      Snapshot snapshot = storage.open(place / "snap", Trust::kMustBeOurs);
       EXPECT_EQ(snapshot.manifest, manifest);
       verify_snapshot(pipeline_, snapshot);
       EXPECT_TRUE(load_all(*snapshot.chunks.records, snapshot.chunks.extents, stream_.size()) ==
@@ -122,7 +122,7 @@ TEST_F(StorageTest, VerifyReadsEvenTheRecordsOfZeros) {
   Manifest manifest = manifest_for(zeros);
   writer->commit(manifest, store_all(*writer, zeros));
   overwrite(location_ / manifest.packs[0].name, 5000, text_bytes("x"));
-  Snapshot snapshot = storage_.open(location_, Storage::Trust::kAnyOwner);
+  Snapshot snapshot = storage_.open(location_, Trust::kAnyOwner);
   EXPECT_THAT(failure_of([&] { verify_snapshot(pipeline_, snapshot); }), HasSubstr("byte 4096"));
 }
 
@@ -196,7 +196,7 @@ TEST_F(StorageTest, ARescueNeverWritesThroughALink) {
 
 // If this fails, snapshots that users have stored no longer open.
 TEST_F(StorageTest, TheGoldenSnapshotOfFormat1StillOpens) {
-  Snapshot snapshot = storage_.open(CKPT_GOLDEN_SNAPSHOT, Storage::Trust::kAnyOwner);
+  Snapshot snapshot = storage_.open(CKPT_GOLDEN_SNAPSHOT, Trust::kAnyOwner);
   verify_snapshot(pipeline_, snapshot);
   const StreamInfo& image = snapshot.manifest.streams.at(0);
   EXPECT_EQ(image.kind, StreamKind::kGpuImage);
@@ -222,7 +222,7 @@ TEST_F(StorageTest, ChunksAreMatchedByContentWhereverTheyLieAndStoredOnce) {
   EXPECT_LT(manifest.stored_bytes() - manifest.shared_bytes(), 2 * kChunk);
 
   remove_tree(location_);
-  Snapshot child = storage_.open(scratch_ / "child", Storage::Trust::kMustBeOurs);
+  Snapshot child = storage_.open(scratch_ / "child", Trust::kMustBeOurs);
   verify_snapshot(pipeline_, child);
   EXPECT_TRUE(load_all(*child.chunks.records, child.chunks.extents, shifted.size()) == shifted);
 }

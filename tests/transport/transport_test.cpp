@@ -70,7 +70,7 @@ TEST_F(ServerTest, AStreamGoesThereAndBackAndTheSecondTimeIsNotSent) {
     const auto sink = place->create(false);
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = stream.size()}}};
     sink->commit(manifest, store_all(*sink, stream));
-    Snapshot snapshot = place->open(Storage::Trust::kMustBeOurs);
+    Snapshot snapshot = place->open(Trust::kMustBeOurs);
     EXPECT_EQ(snapshot.manifest, manifest);
     EXPECT_TRUE(load_all(*snapshot.chunks.records, snapshot.chunks.extents, stream.size()) ==
                 stream);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/job/restore.h"
-#include "tools/ckpt/location.h"
+#include "core/store/location.h"
 #include "tools/ckpt/result.h"
 
 namespace ckpt {

@@ -8,7 +8,7 @@
 #include <cerrno>
 
 #include "core/base/log.h"
-#include "core/process/host.h"
+#include "core/os/host.h"
 #include "io/local_storage.h"
 #include "tools/ckpt/progress_bar.h"
 #include "transport/remote_peer.h"

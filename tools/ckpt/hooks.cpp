@@ -8,7 +8,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/wait.h"
-#include "core/process/subprocess.h"
+#include "core/os/subprocess.h"
 
 namespace ckpt {
 

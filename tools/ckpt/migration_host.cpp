@@ -10,7 +10,7 @@
 #include "core/format/json_fields.h"
 #include "core/job/arrival.h"
 #include "core/job/restore.h"
-#include "core/process/criu.h"
+#include "core/criu/run.h"
 #include "transport/protocol.h"
 
 namespace ckpt {

@@ -7,7 +7,7 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
-#include "core/process/unix_socket.h"
+#include "core/os/unix_socket.h"
 
 namespace ckpt {
 

@@ -12,7 +12,7 @@
 #include "core/base/log.h"
 #include "core/base/wait.h"
 #include "core/job/journal.h"
-#include "core/process/subprocess.h"
+#include "core/os/subprocess.h"
 #include "tools/ckpt/execute.h"
 #include "tools/ckpt/supervisor.h"
 

@@ -6,7 +6,7 @@ set(helpers "${PROJECT_BINARY_DIR}/libexec/ckpt")
 set_target_properties(ckpt PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/ckpt")
 install(TARGETS ckpt RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTINATION bin)
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/ckpt
-        PRE_INCLUDE_REGEXES "^lib(fmt|hwy|uring|xxhash|zstd)" PRE_EXCLUDE_REGEXES ".*")
+        PRE_INCLUDE_REGEXES "^lib(fmt|hwy|mnl|uring|xxhash|zstd)" PRE_EXCLUDE_REGEXES ".*")
 
 file(MAKE_DIRECTORY "${helpers}/bin")
 file(CREATE_LINK ../../../bin/ckpt "${helpers}/bin/cuda-checkpoint" SYMBOLIC)
@@ -22,7 +22,7 @@ install(FILES "${package_files}/ckpt.zsh" DESTINATION share/zsh/vendor-completio
 install(FILES "${package_files}/ckpt-serve.service" DESTINATION lib/systemd/system)
 install(FILES "${PROJECT_SOURCE_DIR}/README.md" DESTINATION share/doc/ckpt)
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt)
-foreach(library libasio-dev libcli11-dev libfmt-dev libhwy-dev libprotozero-dev liburing-dev
+foreach(library libasio-dev libcli11-dev libfmt-dev libhwy-dev libmnl-dev libprotozero-dev liburing-dev
                 libxxhash-dev libzstd-dev nlohmann-json3-dev)
   install(FILES "/usr/share/doc/${library}/copyright" DESTINATION share/doc/ckpt/licenses
           RENAME ${library} OPTIONAL)

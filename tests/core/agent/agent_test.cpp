@@ -4,7 +4,7 @@
 #include "core/agent/ram_store.h"
 #include "core/agent/ring_client.h"
 #include "core/base/scope_exit.h"
-#include "core/gpu/ring_transfer.h"
+#include "core/engine/ring_transfer.h"
 #include "tests/support/streams.h"
 
 namespace ckpt::agent {

@@ -3,9 +3,9 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
-#include "core/process/criu.h"
-#include "core/process/criu_pages.h"
-#include "core/process/host.h"
+#include "core/criu/run.h"
+#include "core/criu/pages.h"
+#include "core/os/host.h"
 #include "core/process/job_files.h"
 #include "io/local_storage.h"
 #include "tests/support/streams.h"
@@ -76,7 +76,7 @@ class MemoryPlanTest : public PipelineTest {
  protected:
   MemoryPlanTest() {
     LocalStorage storage(IoMode::kSync, monitor_, {});
-    const Snapshot snapshot = storage.open(CKPT_GOLDEN_SNAPSHOT, Storage::Trust::kAnyOwner);
+    const Snapshot snapshot = storage.open(CKPT_GOLDEN_SNAPSHOT, Trust::kAnyOwner);
     for (std::uint32_t i = 0; i < snapshot.manifest.streams.size(); ++i) {
       const StreamInfo& stream = snapshot.manifest.streams[i];
       files_[stream.name] = load_all(*snapshot.chunks.records,

@@ -17,7 +17,7 @@ void run(const Context& context, const Arguments& arguments, Result& result) {
   blockers.throw_if_any();
 
   context.monitor().begin_phase("copy", "storage");
-  const Place::Copy copy = source->copy_to(context.pipeline, *destination->create(arguments.force));
+  const SnapshotRef::Copy copy = source->copy_to(context.pipeline, *destination->create(arguments.force));
   context.report.note_sizes(copy.manifest);
   context.report.reused_bytes = copy.reused_bytes;
 

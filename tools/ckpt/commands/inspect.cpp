@@ -43,7 +43,7 @@ std::string describe(const Manifest& manifest) {
 void run(const Context& context, const Arguments& arguments, Result& result) {
   const Manifest& manifest =
       result.manifest.emplace(OpenLocation(context, *arguments.from, arguments.credentials)
-                                  ->open(Storage::Trust::kAnyOwner)
+                                  ->open(Trust::kAnyOwner)
                                   .manifest);
   context.report = {manifest.processes[0].pid, manifest.engine};
   context.report.note_sizes(manifest);

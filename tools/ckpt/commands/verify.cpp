@@ -11,7 +11,7 @@ namespace {
 void run(const Context& context, const Arguments& arguments, Result& result) {
   context.monitor().begin_phase("verify", "storage");
   const OpenLocation source(context, *arguments.from, arguments.credentials);
-  Snapshot snapshot = source->open(Storage::Trust::kAnyOwner);
+  Snapshot snapshot = source->open(Trust::kAnyOwner);
   context.report.note_sizes(snapshot.manifest);
 
   verify_snapshot(context.pipeline, snapshot);

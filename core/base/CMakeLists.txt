@@ -1,0 +1,1 @@
+ckpt_library(base PUBLIC fmt::fmt Threads::Threads)

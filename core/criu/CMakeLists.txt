@@ -1,0 +1,1 @@
+ckpt_library(criu PUBLIC ckpt_os ckpt_pipeline)

@@ -1,0 +1,181 @@
+#include "core/criu/files.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+
+#include "core/criu/tcp.h"
+#include "core/os/subprocess.h"
+
+namespace ckpt {
+
+namespace {
+
+// Past 1 MiB this needs CAP_SYS_RESOURCE. A narrower pipe only makes for smaller chunks.
+void widen(int pipe) {
+  if (::fcntl(pipe, F_SETPIPE_SZ, kChunkBytesMax) < 0) ::fcntl(pipe, F_SETPIPE_SZ, kMiB);
+}
+
+Pipe make_wide_pipe() {
+  Pipe pipe = make_pipe();
+  widen(pipe.write_end.get());
+  return pipe;
+}
+
+std::int64_t pipes_to_spare() {
+  constexpr rlim_t kPipesMax = 32768;  // each takes 10 to 20 KiB of the kernel's memory
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<std::int64_t>(std::min(kPipesMax, limit.rlim_cur / 2));
+}
+
+}  // namespace
+
+CriuFileReader::CriuFileReader(Pipeline& pipeline, ChunkStore& store)
+    : pipeline_(pipeline), store_(store), spare_pipes_(pipes_to_spare()) {}
+
+CriuFileReader::~CriuFileReader() { cancelled_ = true; }
+
+void CriuFileReader::throw_if_cancelled() const {
+  if (cancelled_) throw os_error("read from CRIU", ECANCELED);
+}
+
+void CriuFileReader::start(const std::string& name, std::uint32_t stream, UniqueFd pipe) {
+  const bool is_pagemap = name.starts_with("pagemap-");
+  const bool is_kept = name == "files.img" || is_tcp_stream_file(name);
+  {
+    const std::lock_guard lock(mutex_);
+    cuts_to_come_ += is_pagemap ? 1 : 0;
+  }
+  readers_.start([this, name, is_pagemap, &file = files_[stream] = {stream},
+                  kept = is_kept ? &kept_[name] : nullptr, owned = std::move(pipe),
+                  start = Clock::now()]() mutable {
+    const UniqueFd from = std::move(owned);
+    widen(from.get());
+    if (is_pagemap) {
+      copy_pagemap(from.get(), file);
+    } else if (name.starts_with("pages-")) {
+      copy_pages(from.get(), file, name);
+    } else if (kept != nullptr) {
+      copy_and_keep(from.get(), file, *kept, is_tcp_stream_file(name) ? 4 * kKiB : kStreamBytesMax);
+    } else {
+      for (Part part; (part = take_part(from.get())).bytes > 0;) submit(part, file);
+    }
+    pipeline_.monitor().trace().request(Stage::kCriu, "file", start, file.size);
+  });
+}
+
+bool CriuFileReader::finish() {
+  if (!std::exchange(criu_is_done_, true)) {
+    const std::lock_guard lock(mutex_);
+    --cuts_to_come_;
+    more_cuts_.notify_all();
+  }
+  const bool done = readers_.reap(kPollInterval) && chunks_.wait_briefly();
+  chunks_.throw_if_failed();
+  return done;
+}
+
+// By reference. Returns less than `bytes_max` if `to` is full or `from` has ended.
+std::size_t CriuFileReader::move_bytes(int from, int to, std::size_t bytes_max) const {
+  std::size_t moved = 0;
+  while (moved < bytes_max) {
+    throw_if_cancelled();
+    const ssize_t count =
+        ::splice(from, nullptr, to, nullptr, bytes_max - moved, SPLICE_F_NONBLOCK);
+    if (count == 0) break;
+    if (count > 0) {
+      moved += static_cast<std::size_t>(count);
+      continue;
+    }
+    if (errno != EAGAIN && errno != EINTR) throw os_error("read from CRIU", errno);
+    pollfd room{to, POLLOUT, 0};
+    if (::poll(&room, 1, 0) == 0) break;
+    wait_readable(from, kPollInterval);
+  }
+  return moved;
+}
+
+// Copying out of one pipe is serial, so each chunk moves to a pipe of its own for a worker to read.
+CriuFileReader::Part CriuFileReader::take_part(int pipe) const {
+  Pipe part = make_wide_pipe();
+  const std::size_t bytes = move_bytes(pipe, part.write_end.get(), kChunkBytesMax);
+  return {std::make_shared<UniqueFd>(std::move(part.read_end)), bytes};
+}
+
+void CriuFileReader::submit(Part part, File& file) {
+  while (!chunks_.wait_briefly(std::size_t{2} * pipeline_.threads())) throw_if_cancelled();
+  const Chunk chunk{file.stream, std::exchange(file.size, file.size + part.bytes), file.chunks++};
+  pipeline_.run(chunks_, [this, part = std::move(part), chunk] {
+    const MutableBytes bytes = scratch_chunk().first(part.bytes);
+    read_up_to(part.pipe->get(), bytes, "from CRIU");
+    store_.store({chunk.stream, chunk.offset, chunk.sequence, bytes});
+  });
+}
+
+void CriuFileReader::copy_and_keep(int pipe, File& file, std::vector<std::byte>& kept,
+                                   std::size_t bytes_max) {
+  for (Part part; (part = take_part(pipe)).bytes > 0; file.size += part.bytes) {
+    std::vector<std::byte> bytes(part.bytes);
+    read_up_to(part.pipe->get(), bytes, "from CRIU");
+    store_.store({file.stream, file.size, file.chunks++, bytes});
+    if (kept.size() < bytes_max) kept.insert(kept.end(), bytes.begin(), bytes.end());
+  }
+}
+
+void CriuFileReader::copy_pagemap(int pipe, File& file) {
+  std::vector<std::byte> image;
+  copy_and_keep(pipe, file, image, kStreamBytesMax);
+  std::optional<PageCuts> cuts = cuts_by_address(image);
+  const std::lock_guard lock(mutex_);
+  if (cuts) cuts_[cuts->pages_file] = std::move(cuts->offsets);
+  --cuts_to_come_;
+  more_cuts_.notify_all();
+}
+
+std::vector<std::uint64_t> CriuFileReader::wait_for_cuts(const std::string& name) {
+  std::unique_lock lock(mutex_);
+  while (!more_cuts_.wait_for(lock, kPollInterval,
+                              [&] { return cuts_.contains(name) || cuts_to_come_ == 0; })) {
+    throw_if_cancelled();
+  }
+  return std::move(cuts_[name]);
+}
+
+// CRIU tells the pages' addresses only after the pages. Until then they wait in pipes, which hold
+// references and no copies. Those that there is no pipe for go uncut.
+void CriuFileReader::copy_pages(int pipe, File& file, const std::string& name) {
+  std::deque<Part> waiting;
+  const auto pop = [&] {
+    waiting.pop_front();
+    ++spare_pipes_;
+  };
+  for (Part part; (part = take_part(pipe)).bytes > 0;) {
+    waiting.push_back(part);
+    if (--spare_pipes_ >= 0) continue;
+    submit(waiting.front(), file);
+    pop();
+  }
+  if (waiting.empty()) return;
+  const std::vector<std::uint64_t> cuts = wait_for_cuts(name);
+  while (!waiting.empty()) {
+    const auto cut = std::upper_bound(cuts.begin(), cuts.end(), file.size);
+    const std::size_t wanted = std::min(cut != cuts.end() ? *cut - file.size : kMiB, kMiB);
+    Pipe chunk = make_wide_pipe();
+    std::size_t bytes = 0;
+    while (bytes < wanted && !waiting.empty()) {
+      Part& part = waiting.front();
+      const std::size_t moved =
+          move_bytes(part.pipe->get(), chunk.write_end.get(), std::min(wanted - bytes, part.bytes));
+      bytes += moved;
+      part.bytes -= moved;
+      if (part.bytes > 0) break;
+      pop();
+    }
+    submit({std::make_shared<UniqueFd>(std::move(chunk.read_end)), bytes}, file);
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+
+#include "core/pipeline/chunk_store.h"
+#include "core/criu/pages.h"
+#include "core/base/thread_group.h"
+
+namespace ckpt {
+
+/// Moves the files that CRIU writes into pipes to a ChunkStore, each on a thread of its own. Use it
+/// from one thread. Destroying it closes the pipes.
+class CriuFileReader {
+ public:
+  CriuFileReader(Pipeline& pipeline, ChunkStore& store);
+  ~CriuFileReader();
+
+  void start(const std::string& name, std::uint32_t stream, UniqueFd pipe);
+  /// Rethrows a reader's failure.
+  void check() { readers_.reap(); }
+  /// Call once CRIU has written everything. Waits for one poll interval at most; true when every
+  /// byte is copied out of the pipes.
+  bool finish();
+
+  /// These need finish() to have succeeded.
+  std::uint64_t size_of(std::uint32_t stream) const { return files_.at(stream).size; }
+  /// What check_inner_connections needs.
+  const CriuFiles& kept() const { return kept_; }
+
+ private:
+  struct File {
+    std::uint32_t stream = 0;
+    std::uint64_t size = 0;
+    std::uint64_t chunks = 0;
+  };
+  /// Some of a file, by reference, in a pipe of its own.
+  struct Part {
+    std::shared_ptr<UniqueFd> pipe;
+    std::size_t bytes = 0;
+  };
+
+  void copy_and_keep(int pipe, File& file, std::vector<std::byte>& kept, std::size_t bytes_max);
+  void copy_pagemap(int pipe, File& file);
+  void copy_pages(int pipe, File& file, const std::string& name);
+  std::vector<std::uint64_t> wait_for_cuts(const std::string& name);
+  Part take_part(int pipe) const;
+  void submit(Part part, File& file);
+  std::size_t move_bytes(int from, int to, std::size_t bytes_max) const;
+  void throw_if_cancelled() const;
+
+  Pipeline& pipeline_;
+  ChunkStore& store_;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<std::int64_t> spare_pipes_;
+  std::map<std::uint32_t, File> files_;
+  CriuFiles kept_;
+  std::mutex mutex_;
+  std::condition_variable more_cuts_;
+  std::map<std::string, std::vector<std::uint64_t>> cuts_;
+  int cuts_to_come_ = 1;  // pagemaps being read, and one until CRIU is done
+  bool criu_is_done_ = false;
+  TaskGroup chunks_;
+  ThreadGroup readers_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,258 @@
+#include "core/criu/restore.h"
+
+#include <fcntl.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+
+#include "core/base/scope_exit.h"
+#include "core/criu/session.h"
+#include "core/criu/tcp.h"
+#include "core/criu/memory_filler.h"
+#include "core/os/procfs.h"
+
+namespace ckpt {
+namespace {
+
+constexpr std::uint64_t kSmallFileBytes = 256 * kKiB;
+constexpr std::uint64_t kSmallFilesBytesMax = 256 * kMiB;
+constexpr std::uint64_t kDescriptionBytesMax = kGiB;
+constexpr std::size_t kWindowBytes = 32 * kMiB;
+constexpr std::uint64_t kReadAheadStep = 128 * kKiB;
+constexpr unsigned kSlotsMax = 8;
+constexpr std::size_t kPipeBytes = 256 * kKiB;
+
+bool has_connections(const Manifest& manifest) {
+  return std::any_of(manifest.streams.begin(), manifest.streams.end(),
+                     [](const StreamInfo& stream) { return is_tcp_stream_file(stream.name); });
+}
+
+CriuRun::Options restore_options(const Path& directory, const Manifest& manifest,
+                                 const Reattachment& attachments) {
+  CriuRun::Options options{CriuRun::Direction::kRestore,
+                           directory,
+                           {"--restore-detached", "--leave-stopped"},
+                           "post-restore",
+                           {}};
+
+  options.keeps_connections = has_connections(manifest);
+  int number = 3;
+  for (const auto& [name, fd] : attachments.inherited()) {
+    options.arguments.insert(options.arguments.end(),
+                             {"--inherit-fd", "fd[" + std::to_string(number) + "]:" + name});
+    options.descriptors[number++] = fd;
+  }
+  return options;
+}
+
+// False if CRIU has closed the pipe, which is for its exit status to explain.
+bool write_to_pipe(int pipe, Bytes bytes, bool by_reference) {
+  while (!bytes.empty()) {
+    // Pages that were lent must be out of the pipe before their buffer is used again. Copying a
+    // pipeful after them makes sure of that.
+    const iovec lent{const_cast<std::byte*>(bytes.data()),
+                     by_reference ? minus_or_zero(bytes.size(), kPipeBytes) : 0};
+    const ssize_t count = lent.iov_len > 0 ? ::vmsplice(pipe, &lent, 1, 0)
+                                           : ::write(pipe, bytes.data(), bytes.size());
+    if (count < 0 && errno == EPIPE) return false;
+    if (count < 0 && errno != EINTR) throw os_error("write to CRIU", errno);
+    if (count > 0) bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+  return true;
+}
+
+// With a cold page cache, CRIU would otherwise wait for these pages one after the other.
+void start_reading(const Path& path, const std::vector<PageRun>& parts) {
+  std::error_code missing;
+  if (!std::filesystem::is_regular_file(path, missing)) return;
+  const UniqueFd file = try_open(path, O_RDONLY | O_NONBLOCK);
+  for (const PageRun& part : parts) {
+    // The kernel reads no more per call than its read-ahead setting.
+    for (std::uint64_t at = 0; file && at < part.bytes; at += kReadAheadStep) {
+      ::posix_fadvise(file.get(), static_cast<off_t>(part.offset + at),
+                      static_cast<off_t>(std::min(kReadAheadStep, part.bytes - at)),
+                      POSIX_FADV_WILLNEED);
+    }
+  }
+}
+
+PidMap descendants_by_inner_id() {
+  PidMap pids;
+  for (const pid_t pid : process_tree(::getpid())) {
+    if (pid != ::getpid()) pids[inner_id(pid)] = pid;
+  }
+  return pids;
+}
+
+void kill_descendants() {
+  for (;;) {
+    const std::vector<pid_t> tree = process_tree(::getpid());
+    if (tree.size() == 1) return;
+    for (std::size_t i = 1; i < tree.size(); ++i) ::kill(tree[i], SIGKILL);
+    while (::waitpid(-1, nullptr, WNOHANG | __WALL) > 0) {
+    }
+    std::this_thread::sleep_for(Duration(1));
+  }
+}
+
+}  // namespace
+
+CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
+                         Snapshot& snapshot, const Namespaces& namespaces,
+                         const Reattachment& attachments, std::size_t read_ahead_bytes)
+    : pipeline_(pipeline),
+      snapshot_(snapshot),
+      criu_(program, restore_options(directory, snapshot.manifest, attachments), namespaces) {
+  const std::vector<StreamInfo>& streams = snapshot.manifest.streams;
+  for (std::uint32_t i = 0; i < streams.size(); ++i) {
+    if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
+  }
+  load_small_files();
+  detach_session(small_files_);
+
+  if (has_connections(snapshot.manifest)) {
+    std::vector<std::byte>& table = small_files_.at("files.img");
+    table = without_outer_connections(table);
+  }
+  plan_filling(read_ahead_bytes);
+}
+
+CriuRestore::Teardown::~Teardown() {
+  if (dismissed) return;
+  criu.process().kill();
+  kill_descendants();
+}
+
+std::vector<Piece> CriuRestore::pieces_of(std::uint32_t stream) const {
+  return resolve_pieces(extents_of_stream(snapshot_.chunks.extents, stream),
+                        snapshot_.manifest.streams[stream].bytes);
+}
+
+std::unique_ptr<StreamLoader> CriuRestore::start_loading(std::uint32_t stream,
+                                                         const std::vector<PageRun>& runs,
+                                                         std::size_t window_bytes) const {
+  return std::make_unique<StreamLoader>(pipeline_, *snapshot_.chunks.records,
+                                        pieces_touching(pieces_of(stream), runs), window_bytes);
+}
+
+void CriuRestore::load_small_files() {
+  std::vector<std::pair<std::byte*, Piece>> pieces;
+  std::uint64_t room = kSmallFilesBytesMax;
+  for (const auto& [name, stream] : streams_) {
+    const std::uint64_t size = snapshot_.manifest.streams[stream].bytes;
+    const bool is_read_here =
+        describes_pages(name) || name == "pstree.img" || name == "tty-info.img";
+    if (!is_read_here && (name.starts_with("pages-") || size > std::min(room, kSmallFileBytes)))
+      continue;
+    if (size > kDescriptionBytesMax) throw damage(name + " in the snapshot", "it is too big");
+    room = minus_or_zero(room, size);
+
+    std::byte* content = (small_files_[name] = std::vector<std::byte>(size)).data();
+    for (const Piece& piece : pieces_of(stream)) {
+      if (piece.extent != nullptr) pieces.emplace_back(content, piece);
+    }
+  }
+  pipeline_.for_each(pieces.size(), [&](std::size_t i) {
+    const auto& [content, piece] = pieces[i];
+    const Bytes chunk = pipeline_.read_chunk(*snapshot_.chunks.records, *piece.extent);
+    std::memcpy(content + piece.offset, &chunk[piece.skip()], piece.length);
+  });
+}
+
+void CriuRestore::plan_filling(std::size_t read_ahead_bytes) {
+  plan_ = plan_memory(small_files_);
+  for (const auto& file : plan_.file_pages) {
+    pipeline_.run(warming_, [&file] { start_reading(file.first, file.second); });
+  }
+  for (auto& [name, plan] : plan_.pages_files) {
+    const auto stream = streams_.find(name);
+    const PageRun& last = plan.by_ckpt.back();
+    if (stream == streams_.end() ||
+        last.offset + last.bytes > snapshot_.manifest.streams[stream->second].bytes) {
+      throw damage(name + " in the snapshot", "it is shorter than its pagemap says");
+    }
+    Filling& filling = fillings_.emplace_back(Filling{&plan.by_ckpt, stream->second});
+    if (read_ahead_bytes < kRecordBytesMax) continue;
+    filling.loader = start_loading(filling.stream, *filling.runs, read_ahead_bytes);
+    read_ahead_bytes = minus_or_zero(read_ahead_bytes, filling.loader->window_bytes());
+  }
+}
+
+void CriuRestore::send_big_file(int pipe, const std::string& name) const {
+  // CRIU copies pages out of their pipe, but splices some other files onwards.
+  const bool lend = name.starts_with("pages-") &&
+                    ::fcntl(pipe, F_SETPIPE_SZ, kPipeBytes) == static_cast<int>(kPipeBytes);
+  const auto plan = plan_.pages_files.find(name);
+  const std::vector<PageRun> whole = {{0, kStreamBytesMax}};
+  const std::vector<PageRun>& runs = plan != plan_.pages_files.end() ? plan->second.by_criu : whole;
+  bool open = true;
+  load_in_order(
+      *start_loading(streams_.at(name), runs, kWindowBytes),
+      std::min(pipeline_.threads() + 1, kSlotsMax), [&](std::uint64_t offset, Bytes bytes) {
+        for_each_overlap(runs, offset, bytes.size(), [&](const PageRun& run) {
+          open = open && write_to_pipe(pipe, bytes.subspan(run.offset - offset, run.bytes), lend);
+        });
+      });
+}
+
+void CriuRestore::serve(const std::string& name) {
+  criu_.answer(streams_.contains(name));
+  if (!streams_.contains(name)) return;
+  writers_.start([this, name, owned = criu_.take_pipe(), start = Clock::now()]() mutable {
+    const UniqueFd pipe = std::move(owned);
+    // CRIU would take a closed pipe for the end of the file.
+    ScopeExit stop_criu([this] { criu_.process().signal(SIGKILL); });
+    if (const auto small = small_files_.find(name); small != small_files_.end()) {
+      write_to_pipe(pipe.get(), small->second, false);
+    } else {
+      send_big_file(pipe.get(), name);
+    }
+    stop_criu.dismiss();
+    pipeline_.monitor().trace().request(Stage::kCriu, "file", start,
+                                        snapshot_.manifest.streams[streams_.at(name)].bytes);
+  });
+}
+
+void CriuRestore::fill_pages(const PidMap& pids) {
+  const Clock::time_point start = Clock::now();
+  for (Filling& filling : fillings_) {
+    if (!filling.loader)
+      filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
+    for (PageRun& run : *filling.runs) run.pid = pids.at(run.pid);
+    fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, pipeline_.threads());
+  }
+  pipeline_.monitor().trace().span(Stage::kCriu, "fill memory", start);
+}
+
+void CriuRestore::run(const std::function<void(const PidMap&)>& on_built) {
+  WaitNotice notice("CRIU to restore the job");
+  const auto finish_files = [&] {
+    while (!writers_.reap(kPollInterval)) notice.tick();
+  };
+  for (;;) {
+    throw_if_interrupted();
+    writers_.reap();
+    notice.tick(pipeline_.monitor().gauges().plain_bytes);
+    const CriuRun::Event event = criu_.next_event();
+    if (event.kind == CriuRun::Event::Kind::kFile) serve(event.name);
+    if (event.kind == CriuRun::Event::Kind::kExit) break;
+    if (event.kind == CriuRun::Event::Kind::kHook) {
+      // The processes wait in CRIU's code, with their mappings in place.
+      const PidMap pids = descendants_by_inner_id();
+      fill_pages(pids);
+      on_built(pids);
+      criu_.proceed();
+    }
+  }
+  const bool built = criu_.process().wait(kPollInterval) == 0;
+  if (!built) kill_descendants();
+  // A damaged file is a better explanation than what CRIU made of it.
+  finish_files();
+  if (!built) throw criu_.failure();
+  teardown_.dismissed = true;
+}
+
+}  // namespace ckpt

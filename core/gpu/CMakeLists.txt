@@ -1,0 +1,1 @@
+ckpt_library(gpu PUBLIC ckpt_os ${CMAKE_DL_LIBS})

@@ -1,0 +1,1 @@
+ckpt_library(os PUBLIC ckpt_format PRIVATE PkgConfig::mnl)

@@ -1,0 +1,141 @@
+#include "core/os/host.h"
+
+#include <fmt/core.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/os/procfs.h"
+
+namespace ckpt {
+namespace {
+
+std::optional<std::uint64_t> number_in(const Path& file) {
+  return leading_number(read_text(file).value_or(""));
+}
+
+// The process's cgroup for `controller` and its ancestors, in cgroup version 1 or 2.
+std::vector<Path> cgroup_directories(pid_t pid, std::string_view controller, const Path& root) {
+  const std::string text = read_text(root / fmt::format("proc/{}/cgroup", pid)).value_or("");
+  std::vector<Path> directories;
+  for (const std::string_view line : split(text, "\n")) {
+    const std::size_t first = line.find(':');
+    const std::size_t second = line.find(':', first + 1);
+    if (second == std::string_view::npos) continue;
+    const std::string_view names = line.substr(first + 1, second - first - 1);
+    const auto controllers = split(names, ",");
+    if (!names.empty() && std::count(controllers.begin(), controllers.end(), controller) == 0) {
+      continue;
+    }
+    directories.push_back(root / "sys/fs/cgroup" / names);
+    for (const std::string_view name : split(line.substr(second + 1), "/")) {
+      directories.push_back(directories.back() / name);
+    }
+  }
+  return directories;
+}
+
+// What is left under one cgroup's limit, counting its page cache as free.
+std::optional<std::uint64_t> room_in_cgroup(const Path& directory) {
+  const bool version_1 = ::access((directory / "memory.limit_in_bytes").c_str(), F_OK) == 0;
+  const auto limit = number_in(directory / (version_1 ? "memory.limit_in_bytes" : "memory.max"));
+  const auto used = number_in(directory / (version_1 ? "memory.usage_in_bytes" : "memory.current"));
+  if (!limit || !used) return std::nullopt;
+  std::uint64_t cache = 0;
+  for (const std::string name : {"inactive_file", "active_file"}) {
+    cache +=
+        keyed_number(directory / "memory.stat", version_1 ? "total_" + name : name).value_or(0);
+  }
+  return minus_or_zero(*limit, minus_or_zero(*used, cache));
+}
+
+std::optional<std::uint64_t> cores_in_cgroup(const Path& directory) {
+  const std::string both = read_text(directory / "cpu.max").value_or("");
+  const auto fields = split(both, " \n");
+  const bool version_2 = fields.size() == 2;
+  const auto quota =
+      version_2 ? leading_number(fields[0]) : number_in(directory / "cpu.cfs_quota_us");
+  const auto period =
+      version_2 ? leading_number(fields[1]) : number_in(directory / "cpu.cfs_period_us");
+  if (!quota || period.value_or(0) == 0) return std::nullopt;
+  return round_up(*quota, *period) / *period;
+}
+
+// Whether a program may have chosen its code by this flag. Most flags concern only the kernel.
+bool is_instruction_set(std::string_view flag) {
+  const auto prefixes = split(
+      "abm adx aes amx apx avx bmi clflushopt clwb cx16 f16c fma fsgsbase gfni movbe movdir "
+      "pclmulqdq popcnt rdpid rdrand rdseed rdtscp rtm serialize sha sse ssse vaes vpclmulqdq "
+      "waitpkg xsavec",
+      " ");
+  return std::any_of(prefixes.begin(), prefixes.end(),
+                     [&](std::string_view prefix) { return flag.starts_with(prefix); });
+}
+
+}  // namespace
+
+HostInfo describe_host() {
+  utsname names{};
+  ::uname(&names);
+  HostInfo host{.name = names.nodename, .kernel = names.release};
+  host.cpu = keyed_value("/proc/cpuinfo", "model name").value_or("");
+  const std::string flags = keyed_value("/proc/cpuinfo", "flags").value_or("");
+  for (const std::string_view flag : split(flags, " ")) {
+    if (is_instruction_set(flag)) host.cpu_features.emplace_back(flag);
+  }
+  return host;
+}
+
+unsigned usable_cores(pid_t pid, const Path& root) {
+  cpu_set_t mask;
+  std::uint64_t cores = ::sched_getaffinity(pid, sizeof mask, &mask) == 0
+                            ? CPU_COUNT(&mask)
+                            : ::sysconf(_SC_NPROCESSORS_ONLN);
+  for (const Path& directory : cgroup_directories(pid, "cpu", root)) {
+    cores = std::min(cores, cores_in_cgroup(directory).value_or(cores));
+  }
+  return static_cast<unsigned>(std::max<std::uint64_t>(cores, 1));
+}
+
+std::uint64_t spare_memory(pid_t pid, const Path& root) {
+  std::uint64_t room = keyed_number(root / "proc/meminfo", "MemAvailable").value_or(0) * kKiB;
+  for (const Path& directory : cgroup_directories(pid, "memory", root)) {
+    room = std::min(room, room_in_cgroup(directory).value_or(room));
+  }
+  // Others allocate too, and the figures are estimates.
+  return minus_or_zero(room, std::max(room / 10, 64 * kMiB));
+}
+
+std::uint64_t resident_memory(pid_t pid) {
+  std::uint64_t total = 0;
+  for (const char* key : {"RssAnon", "RssShmem", "VmSwap"}) {
+    total += keyed_number(proc_path(pid, "status"), key).value_or(0) * kKiB;
+  }
+  return total;
+}
+
+bool has_capability(unsigned capability) {
+  return (keyed_number("/proc/self/status", "CapEff", 16).value_or(0) >> capability & 1U) != 0;
+}
+
+std::optional<cpu_set_t> cpus_near_device(const std::string& bus_id, const Path& root) {
+  const Path nodes = root / "sys/devices/system/node";
+  const auto node = number_in(root / "sys/bus/pci/devices" / bus_id / "numa_node");
+  if (!node || read_text(nodes / "online").value_or("").find_first_of("-,") == std::string::npos) {
+    return std::nullopt;
+  }
+  const std::string list = read_text(nodes / fmt::format("node{}/cpulist", *node)).value_or("");
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  for (const std::string_view range : split(list, ",\n")) {
+    const std::uint64_t last = leading_number(range.substr(range.find('-') + 1)).value_or(0);
+    for (auto cpu = leading_number(range).value_or(1); cpu <= last && cpu < CPU_SETSIZE; ++cpu) {
+      CPU_SET(cpu, &cpus);
+    }
+  }
+  if (CPU_COUNT(&cpus) == 0) return std::nullopt;
+  return cpus;
+}
+
+}  // namespace ckpt

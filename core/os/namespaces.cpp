@@ -1,0 +1,288 @@
+#include "core/os/namespaces.h"
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <linux/capability.h>
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <future>
+#include <map>
+
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/os/procfs.h"
+#include "core/os/subprocess.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr const char* kInitVariable = "CKPT_INIT";
+constexpr const char* kInitName = "ckpt-init";
+constexpr const char* kLastPidFile = "/proc/sys/kernel/ns_last_pid";
+constexpr int kInitLink = 3;
+
+void must(int result, const char* action) {
+  if (result != 0) throw os_error(action, errno);
+}
+
+void on_new_thread(const std::function<void()>& work) {
+  std::async(std::launch::async, [&] {
+    // Threads share their root directory, and only one that does not may change its mounts.
+    must(::unshare(CLONE_FS), "enter a namespace");
+    work();
+  }).get();
+}
+
+// The first value from `last` on after which CRIU and its helpers would get none of `pids`.
+pid_t safe_last_pid(pid_t last, const std::set<pid_t>& pids) {
+  constexpr pid_t kPidsWeMayUse = 1000;
+  for (const pid_t pid : pids) {
+    if (pid > last && pid - last <= kPidsWeMayUse) last = pid;
+  }
+  return last;
+}
+
+void set_last_pid(const std::string& last) {
+  write_all(open_file(kLastPidFile, O_WRONLY).get(), text_bytes(last), kLastPidFile);
+}
+
+void raise_loopback(const std::set<std::string>& addresses) {
+  const UniqueFd socket(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  ifreq request{};
+  std::string_view("lo").copy(request.ifr_name, IFNAMSIZ - 1);
+  request.ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING;
+  must(::ioctl(socket.get(), SIOCSIFFLAGS, &request), "bring up the job's loopback interface");
+  int aliases = 0;
+  for (const std::string& text : addresses) {
+    // CRIU can bind an IPv6 address that the host lacks.
+    sockaddr_in address{.sin_family = AF_INET};
+    if (::inet_pton(AF_INET, text.c_str(), &address.sin_addr) != 1 || text == "0.0.0.0" ||
+        text.starts_with("127."))
+      continue;
+    ifreq alias{};
+    fmt::format("lo:{}", ++aliases).copy(alias.ifr_name, IFNAMSIZ - 1);
+    std::memcpy(&alias.ifr_addr, &address, sizeof address);
+    must(::ioctl(socket.get(), SIOCSIFADDR, &alias), "give the job its address");
+  }
+}
+
+UniqueFd open_network(const Path& path) {
+  UniqueFd handle = try_open(path, O_RDONLY | O_NONBLOCK);
+  if (!handle) throw os_error("open " + path.string(), errno).as(Outcome::kRefused);
+  on_new_thread([&] {
+    if (::setns(handle.get(), CLONE_NEWNET) == 0) return;
+    throw Error(Outcome::kRefused, path.string() + " is not a network namespace that ckpt can join",
+                "Give a path such as /run/netns/NAME or /proc/PID/ns/net.");
+  });
+  return handle;
+}
+
+void mount_empty(const Path& directory) {
+  must(::mount("tmpfs", directory.c_str(), "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"),
+       "mount a temporary directory for the job");
+}
+
+void hide_entries(const Path& directory, const std::set<Path>& hidden) {
+  const UniqueFd handle = open_file(directory, O_PATH | O_DIRECTORY);
+  const Path original = fmt::format("/proc/self/fd/{}", handle.get());
+  mount_empty(directory);
+  for (const std::string& name : list_directory(original)) {
+    const Path from = original / name;
+    const Path to = directory / name;
+    if (hidden.contains(to)) continue;
+    std::error_code gone;
+    if (std::filesystem::is_symlink(from, gone)) {
+      std::filesystem::copy_symlink(from, to, gone);
+      continue;
+    }
+    if (std::filesystem::is_directory(from, gone)) {
+      make_private_directory(to);
+    } else {
+      open_file(to, O_WRONLY | O_CREAT);
+    }
+    if (::mount(from.c_str(), to.c_str(), nullptr, MS_BIND | MS_REC, nullptr) != 0) remove_tree(to);
+  }
+}
+
+void empty_shared_memory(const std::set<Path>& shown) {
+  std::map<Path, UniqueFd> originals;
+  for (const Path& file : shown) originals[file] = try_open_without_links(file, O_PATH);
+  mount_empty("/dev/shm");
+  for (const auto& [file, original] : originals) {
+    struct stat status {};
+    must(::fstat(original.get(), &status), "find the job's log");
+    open_or_make_directory(file.parent_path(), status.st_uid);
+    open_file(file, O_WRONLY | O_CREAT);
+    const Path from = fmt::format("/proc/self/fd/{}", original.get());
+    must(::mount(from.c_str(), file.c_str(), nullptr, MS_BIND, nullptr), "show the job its log");
+  }
+}
+
+void leave_our_namespaces(const Namespaces::Plan& plan) {
+  const bool new_network = plan.isolated && !plan.network;
+  must(::unshare(CLONE_NEWPID | CLONE_NEWNS | (new_network ? CLONE_NEWNET : 0)),
+       "create namespaces for the job");
+  must(::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr), "detach the job's mounts");
+  std::set<Path> directories;
+  for (const Path& entry : plan.hidden) directories.insert(entry.parent_path());
+  for (const Path& directory : directories) {
+    hide_entries(directory, plan.hidden);
+    log::note(
+        fmt::format("the job has socket files in {0}, so what the clone adds to {0} itself is "
+                    "private, and goes when it ends",
+                    directory.string()));
+  }
+  if (plan.isolated) empty_shared_memory(plan.shown);
+  if (new_network) raise_loopback(plan.addresses);
+}
+
+// A container could give its first process our name, but not our privileges too.
+bool is_our_init(pid_t pid) {
+  const Path status = proc_path(pid, "status");
+  return keyed_value(status, "Name") == kInitName && share_namespace(pid, ::getpid(), "user") &&
+         (keyed_number(status, "CapEff", 16).value_or(0) >> CAP_SYS_ADMIN & 1U) != 0;
+}
+
+int watch_over(pid_t root) {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (;;) {
+    int status = 0;
+    for (pid_t ended = 0; (ended = ::waitpid(-1, &status, WNOHANG)) > 0;) {
+      if (ended == root) return shell_status(status);
+    }
+    // If the restore failed, the job never became our child.
+    if (::kill(root, 0) != 0) return 1;
+    const timespec patience{1, 0};
+    const int signal = ::sigtimedwait(&signals, nullptr, &patience);
+    if (signal > 0 && signal != SIGCHLD) ::kill(root, signal);
+  }
+}
+
+}  // namespace
+
+bool share_namespace(pid_t one, pid_t other, const std::string& kind) {
+  std::error_code gone;
+  return std::filesystem::equivalent(proc_path(one, "ns/" + kind), proc_path(other, "ns/" + kind),
+                                     gone) ||
+         gone || !std::filesystem::exists(proc_path(one, "ns/" + kind), gone);
+}
+
+bool is_outside_containers(pid_t pid) {
+  pid_t reference = ::getpid();
+  if (!share_namespace(pid, reference, "pid")) {
+    for (reference = pid; inner_id(reference) > 1;) {
+      reference = process_status(reference).value_or(ProcessStatus()).parent;
+    }
+    if (!is_our_init(reference)) return false;
+  }
+  return share_namespace(pid, reference, "mnt") && share_namespace(pid, reference, "user") &&
+         share_namespace(pid, reference, "pid");
+}
+
+Namespaces Namespaces::of(pid_t pid) {
+  Namespaces found;
+  for (const std::string kind : {"net", "pid", "mnt"}) {
+    if (share_namespace(pid, ::getpid(), kind)) continue;
+    found.handles_.push_back(open_file(proc_path(pid, "ns/" + kind), O_RDONLY));
+    found.own_mounts_ = kind == "mnt";
+  }
+  return found;
+}
+
+Namespaces Namespaces::create(const Plan& plan) {
+  Namespaces made;
+  UniqueFd network = plan.network ? open_network(*plan.network) : UniqueFd();
+  if (!plan.free_pids.empty()) {
+    std::array<int, 2> ends{};
+    must(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket");
+    UniqueFd ours(ends[0]);
+    UniqueFd theirs(ends[1]);
+    const Subprocess::Options start{
+        .command = {own_program()},
+        .environment = {fmt::format("{}={} {}", kInitVariable, plan.root,
+                                    safe_last_pid(1, plan.free_pids))},
+        .descriptors = {{kInitLink, theirs.get()}},
+        .directory = "/",
+        .own_session = true};
+    std::optional<Subprocess> init;
+    on_new_thread([&] {
+      leave_our_namespaces(plan);
+      init.emplace(start);
+    });
+    theirs.reset();
+    std::string complaint(512, '\0');
+    complaint.resize(
+        read_up_to(ours.get(), std::as_writable_bytes(std::span(complaint)), kInitName));
+    if (!complaint.empty()) {
+      throw Error(Outcome::kRefused, complaint, "In a container, add --privileged.");
+    }
+    made = of(init->pid());
+    made.init_ = init->pid();
+    made.init_link_ = std::move(ours);
+    init->disown();
+  }
+  if (network) made.handles_.push_back(std::move(network));
+  return made;
+}
+
+void Namespaces::run(const std::function<void()>& work) const {
+  if (handles_.empty()) return work();
+  on_new_thread([&] {
+    for (const UniqueFd& handle : handles_) {
+      must(::setns(handle.get(), 0), "enter the job's namespaces");
+    }
+    work();
+  });
+}
+
+void keep_pids_free(const std::set<pid_t>& pids) {
+  const auto last =
+      static_cast<pid_t>(leading_number(read_text(kLastPidFile).value_or("")).value_or(0));
+  const pid_t safe = safe_last_pid(last, pids);
+  try {
+    if (safe != last) set_last_pid(std::to_string(safe));
+  } catch (const Error& error) {
+    log::detail(error.what());  // CRIU reports a collision
+  }
+}
+
+std::optional<int> run_as_init() {
+  const char* variable = std::getenv(kInitVariable);
+  if (variable == nullptr || ::getpid() != 1) return std::nullopt;
+  const std::vector<std::string_view> numbers = split(variable, " ");
+  ::prctl(PR_SET_NAME, kInitName);
+  sigset_t signals;
+  sigfillset(&signals);
+  ::sigprocmask(SIG_BLOCK, &signals, nullptr);
+  try {
+    must(::mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, nullptr),
+         "mount the job's /proc");
+    set_last_pid(std::string(numbers.at(1)));
+  } catch (const Error& error) {
+    write_all(kInitLink, text_bytes(error.what()), "to ckpt");
+    return 1;
+  }
+  ::shutdown(kInitLink, SHUT_WR);
+  // ckpt closes its end when the job exists, or never will.
+  std::array<std::byte, 1> nothing{};
+  read_up_to(kInitLink, nothing, "from ckpt");
+  ::close(kInitLink);
+  return watch_over(static_cast<pid_t>(leading_number(numbers[0]).value_or(0)));
+}
+
+}  // namespace ckpt

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "core/base/file.h"
+
+namespace ckpt {
+
+/// The PID, mount and network namespaces of a job, as far as they are not ours.
+class Namespaces {
+ public:
+  struct Plan {
+    /// A PID namespace in which these are free, with a mount namespace for its /proc.
+    std::set<pid_t> free_pids;
+    pid_t root = 0;  ///< The job's top process, which that namespace ends with.
+    /// Also an empty /dev/shm, and a network of its own unless one is named.
+    bool isolated = false;
+    std::optional<Path> network;
+    /// Files in /dev/shm that the empty one is to show all the same.
+    std::set<Path> shown;
+    /// Entries of directories like /tmp to leave out. The job shares the others, but not new ones.
+    std::set<Path> hidden;
+    /// A new network has these IP addresses, on its loopback interface.
+    std::set<std::string> addresses;
+  };
+
+  /// Our own.
+  Namespaces() = default;
+  static Namespaces of(pid_t pid);
+  /// A new PID namespace lasts as long as this object, and then as long as the job's top process.
+  static Namespaces create(const Plan& plan);
+
+  /// The first process of a PID namespace that create() made, or 0. It is our child, passes signals
+  /// on to the job's top process, and ends with that one's status.
+  pid_t init() const { return init_; }
+  bool has_own_mounts() const { return own_mounts_; }
+
+  /// Runs `work` on a thread that has joined them. What it opens and starts belongs to them. It can
+  /// use neither /proc/self nor relative paths, and cannot start threads.
+  void run(const std::function<void()>& work) const;
+
+ private:
+  std::vector<UniqueFd> handles_;
+  bool own_mounts_ = false;
+  pid_t init_ = 0;
+  UniqueFd init_link_;
+};
+
+/// Whether two processes are in the same namespace of a `kind` that /proc/PID/ns lists.
+bool share_namespace(pid_t one, pid_t other, const std::string& kind);
+/// Whether the process sees our programs and files, so that CRIU can be run beside it.
+bool is_outside_containers(pid_t pid);
+
+/// If the kernel is about to hand out some of `pids`, makes it skip them.
+void keep_pids_free(const std::set<pid_t>& pids);
+
+/// This program is also the first process of its PID namespaces. If that is why it runs, this plays
+/// that part and returns its exit status.
+std::optional<int> run_as_init();
+
+}  // namespace ckpt

@@ -1,0 +1,155 @@
+#include "core/os/procfs.h"
+
+#include <fmt/core.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+
+namespace ckpt {
+namespace {
+
+// The fields of /proc/PID/stat after the command's name, which may hold any character.
+std::vector<std::string> stat_fields(pid_t pid) {
+  const std::string text = read_text(proc_path(pid, "stat")).value_or("");
+  const std::size_t name_end = text.rfind(')');
+  if (name_end == std::string::npos) return {};
+  const auto fields = split(std::string_view(text).substr(name_end + 1), " ");
+  return {fields.begin(), fields.end()};
+}
+
+pid_t to_pid(std::string_view text) { return static_cast<pid_t>(leading_number(text).value_or(0)); }
+
+}  // namespace
+
+Path proc_path(pid_t pid, const std::string& entry) {
+  return fmt::format("/proc/{}/{}", pid, entry);
+}
+
+std::optional<ProcessStatus> process_status(pid_t pid) {
+  const std::vector<std::string> fields = stat_fields(pid);
+  if (fields.size() < 20) return std::nullopt;
+  constexpr std::uint64_t kForkedFlag = 0x40;  // PF_FORKNOEXEC
+  return ProcessStatus{{pid, leading_number(fields[19]).value_or(0)},
+                       fields[0][0],
+                       to_pid(fields[1]),
+                       to_pid(fields[2]),
+                       to_pid(fields[3]),
+                       (leading_number(fields[6]).value_or(0) & kForkedFlag) != 0};
+}
+
+bool is_alive(ProcessId id) {
+  const std::optional<ProcessStatus> status = process_status(id.pid);
+  // The main thread is a zombie while other threads still free the process's memory and files.
+  return status && status->id == id && (!status->has_ended() || threads_of(id.pid).size() > 1);
+}
+
+bool is_viable(ProcessId id) {
+  constexpr std::uint64_t kExitingFlag = 0x4;  // PF_EXITING
+  const std::vector<std::string> fields = stat_fields(id.pid);
+  const std::uint64_t pending = keyed_number(proc_path(id.pid, "status"), "ShdPnd", 16).value_or(0);
+  return fields.size() > 6 && (leading_number(fields[6]).value_or(0) & kExitingFlag) == 0 &&
+         (pending & (1U << (SIGKILL - 1U))) == 0 && is_alive(id);
+}
+
+std::optional<std::string> keyed_value(const Path& file, std::string_view key) {
+  const std::string text = read_text(file).value_or("");
+  for (std::string_view line : split(text, "\n")) {
+    if (!line.starts_with(key)) continue;
+    line.remove_prefix(key.size());
+    const std::size_t start = line.find_first_not_of(": \t");
+    if (start == 0) continue;
+    return std::string(line.substr(std::min(start, line.size())));
+  }
+  return std::nullopt;
+}
+
+std::optional<std::uint64_t> keyed_number(const Path& file, std::string_view key, int base) {
+  return leading_number(keyed_value(file, key).value_or(""), base);
+}
+
+std::vector<pid_t> threads_of(pid_t pid) {
+  std::vector<pid_t> threads;
+  for (const std::string& name : list_directory(proc_path(pid, "task"))) {
+    threads.push_back(to_pid(name));
+  }
+  std::sort(threads.begin(), threads.end());
+  return threads;
+}
+
+std::vector<pid_t> process_tree(pid_t root) {
+  std::vector<pid_t> tree = {root};
+  for (std::size_t i = 0; i < tree.size(); ++i) {
+    for (const pid_t thread : threads_of(tree[i])) {
+      const std::string children =
+          read_text(proc_path(tree[i], fmt::format("task/{}/children", thread))).value_or("");
+      for (const std::string_view child : split(children, " \n")) tree.push_back(to_pid(child));
+    }
+  }
+  return tree;
+}
+
+std::vector<std::string> command_of(pid_t pid) {
+  constexpr std::size_t kBytesMax = 4096;
+  const std::string text = read_text(proc_path(pid, "cmdline")).value_or("").substr(0, kBytesMax);
+  const auto words = split(text, std::string_view("\0", 1));
+  return {words.begin(), words.end()};
+}
+
+std::vector<MemoryRegion> memory_map_of(pid_t pid) {
+  const std::string text = read_text(proc_path(pid, "maps")).value_or("");
+  std::vector<MemoryRegion> regions;
+  for (const std::string_view line : split(text, "\n")) {
+    const auto fields = split(line, " -");
+    const auto columns = split(line, " ");
+    if (columns.size() < 5) continue;
+    regions.push_back({leading_number(fields[0], 16).value_or(0),
+                       leading_number(fields[1], 16).value_or(0), std::string(columns[1]),
+                       leading_number(columns[2], 16).value_or(0),
+                       leading_number(columns[4]).value_or(0),
+                       columns.size() > 5 ? std::string(columns[5].data(), line.end()) : ""});
+  }
+  return regions;
+}
+
+std::vector<OpenFile> open_files_of(pid_t pid) {
+  std::vector<OpenFile> files;
+  for (const std::string& name : list_directory(proc_path(pid, "fd"))) {
+    std::error_code closed;
+    const Path target = std::filesystem::read_symlink(proc_path(pid, "fd/" + name), closed);
+    const auto flags = keyed_number(proc_path(pid, "fdinfo/" + name), "flags", 8);
+    if (!closed && flags) files.push_back({to_pid(name), static_cast<int>(*flags), target});
+  }
+  return files;
+}
+
+pid_t tracer_of(pid_t pid) {
+  return static_cast<pid_t>(keyed_number(proc_path(pid, "status"), "TracerPid").value_or(0));
+}
+
+pid_t inner_id(pid_t thread) {
+  const std::string ids = keyed_value(proc_path(thread, "status"), "NSpid").value_or("0");
+  return to_pid(split(ids, " \t").back());
+}
+
+pid_t thread_by_inner_id(pid_t pid, pid_t inner) {
+  for (const pid_t thread : threads_of(pid)) {
+    if (inner_id(thread) == inner) return thread;
+  }
+  return 0;
+}
+
+UniqueFd copy_descriptor(pid_t pid, int fd) {
+  const UniqueFd handle(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+  if (!handle) return {};
+  return UniqueFd(static_cast<int>(::syscall(SYS_pidfd_getfd, handle.get(), fd, 0)));
+}
+
+void send_signal(ProcessId id, int signal) {
+  // Opened first and checked second, the descriptor can only mean the right process.
+  const UniqueFd handle(static_cast<int>(::syscall(SYS_pidfd_open, id.pid, 0)));
+  if (handle && is_alive(id)) ::syscall(SYS_pidfd_send_signal, handle.get(), signal, nullptr, 0);
+}
+
+}  // namespace ckpt

@@ -1,0 +1,1 @@
+ckpt_library(pipeline PUBLIC ckpt_codec)

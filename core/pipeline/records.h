@@ -1,0 +1,88 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/base/error.h"
+#include "core/base/file.h"
+#include "core/format/extent.h"
+#include "core/format/manifest.h"
+
+// The two ends of the pipeline, as the rest of core sees them.
+namespace ckpt {
+
+class RecordSink {
+ public:
+  /// Gets the record's place, or why it was not written. Must not throw.
+  using Done = std::function<void(RecordLocation, std::exception_ptr)>;
+
+  virtual ~RecordSink() = default;
+
+  /// Appends `record`, which must be page-aligned and stay valid until `done` runs. Any thread
+  /// may call this. `done` runs exactly once, on any thread, perhaps before this returns; after a
+  /// success the record outlives this process.
+  virtual void write(Bytes record, Done done) = 0;
+  /// Writes are plain memory copies that finish within write().
+  virtual bool is_immediate() const = 0;
+  /// Whether it also wants the records without a payload, which let packs be read without an index.
+  virtual bool wants_markers() const { return true; }
+  /// A quick guess at whether reuse() would find this content.
+  virtual bool may_have(Hash /*hash*/) const { return false; }
+  /// A record with this content that the sink had before, has checked, and from now on holds as
+  /// safely as a written one. Any thread may call this; it may wait for I/O.
+  virtual std::optional<RecordLocation> reuse(Hash /*hash*/, std::uint32_t /*length*/) {
+    return {};
+  }
+};
+
+class RecordSource {
+ public:
+  using Done = std::function<void(std::exception_ptr)>;
+
+  virtual ~RecordSource() = default;
+
+  /// Fills `into`, page-aligned and `location.bytes` long. Threads and `done` as for RecordSink.
+  virtual void read(RecordLocation location, MutableBytes into, Done done) = 0;
+  /// Reads are plain memory copies that finish within read(), so reading ahead gains nothing.
+  virtual bool is_immediate() const = 0;
+  virtual std::string pack_name(std::uint32_t pack) const = 0;
+};
+
+/// A snapshot under construction, anywhere.
+class SnapshotSink : public RecordSink {
+ public:
+  /// Makes the snapshot durable, then gives it its name. Fills in the manifest's packs and index,
+  /// and its ID if it has none. No write may be under way. If this throws, the name is as it was.
+  virtual void commit(Manifest& manifest, std::span<const Extent> extents) = 0;
+};
+
+/// One in a directory. It deletes nothing by itself, since its records may be a job's only state:
+/// see Storage::clean_up.
+class SnapshotWriter : public SnapshotSink {
+ public:
+  /// Reads the records whose writes have completed, for as long as this writer lives.
+  virtual std::unique_ptr<RecordSource> read_back() = 0;
+  /// The packs so far, as the locations of records number them.
+  virtual std::vector<PackInfo> packs() = 0;
+  /// Lets reuse() draw on the snapshots at `parents`, the likeliest first, and returns the hashes
+  /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
+  /// on trust, which suits a snapshot that is checked before anything depends on it. Call it first.
+  virtual std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) = 0;
+};
+
+/// Extents in index order, and the records they point to.
+struct StoredChunks {
+  std::vector<Extent> extents;
+  std::unique_ptr<RecordSource> records;
+};
+
+struct Snapshot {
+  Manifest manifest;
+  StoredChunks chunks;
+};
+
+}  // namespace ckpt

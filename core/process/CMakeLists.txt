@@ -1,0 +1,1 @@
+ckpt_library(process PUBLIC ckpt_criu)

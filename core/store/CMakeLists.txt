@@ -1,0 +1,1 @@
+ckpt_library(store PUBLIC ckpt_pipeline)

@@ -1,0 +1,77 @@
+#pragma once
+
+#include "core/store/repository.h"
+
+// Another node, as a migration sees it.
+namespace ckpt {
+
+struct PeerAddress {
+  std::string host;
+  std::uint16_t port = 0;
+  Path key_file;  ///< Empty for plain text.
+
+  /// "tcp://HOST:PORT"
+  std::string name() const {
+    const bool bracketed = host.find(':') != std::string::npos;
+    return "tcp://" + (bracketed ? "[" + host + "]" : host) + ":" + std::to_string(port);
+  }
+};
+
+/// How a job is to be restored at the other node. An empty path is one that was not given.
+struct Arrival {
+  std::string id;
+  bool clone = false;
+  Path network;
+  Path pid_file;
+  Path standard_output;
+  Path standard_error;
+  std::vector<std::string> gpus;
+  std::uint64_t wait_for_gpu_ms = 0;
+};
+
+/// What the target calls the snapshots of migration `id`.
+inline std::string arriving_snapshot(const std::string& id) { return "migration-" + id; }
+inline std::string precopy_snapshot(const std::string& id) {
+  return "migration-" + id + "-precopy";
+}
+
+struct Decision {
+  enum class State {
+    kUnknown,  ///< The target has lost track of it.
+    kRunning,  ///< The job was let run there.
+    kAborted,  ///< It never ran there, and never will.
+  };
+
+  State state = State::kUnknown;
+  pid_t pid = 0;
+};
+
+/// The steps of a migration at its target. Each may be repeated, by any thread.
+class MigrationTarget {
+ public:
+  virtual ~MigrationTarget() = default;
+  /// What would keep a job like this one from running there, if the original gives up its GPUs.
+  virtual std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) = 0;
+  /// Restores the arriving snapshot, and leaves the job frozen. Returning is the target's READY.
+  virtual void prepare(const Arrival& arrival) = 0;
+  /// Says GO, or ABORT. The first that the target records is final, and is what it answers.
+  virtual Decision decide(const std::string& id, bool go) = 0;
+  /// Deletes the snapshots of a migration, once the job runs at either end.
+  virtual void forget(const std::string& id) = 0;
+};
+
+/// A `ckpt serve`: the snapshots that it stores, and the migrations that it takes.
+class Peer : public Repository, public MigrationTarget {};
+
+/// Makes no connection until the peer is asked something.
+using ReachPeer = std::function<std::shared_ptr<Peer>(const PeerAddress&)>;
+
+/// Whether `name` can be a snapshot's in a server's directory, and so cannot lead out of it.
+bool is_snapshot_name(std::string_view name);
+/// Whether it is 16 lower-case hex digits, as random_id() gives.
+bool is_id(std::string_view id);
+
+/// "HOST:PORT", with an IPv6 address in brackets.
+std::optional<PeerAddress> parse_host_and_port(std::string_view text);
+
+}  // namespace ckpt

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "core/pipeline/records.h"
+
+namespace ckpt {
+
+/// Whose snapshots may be opened. Restoring one runs its code.
+enum class Trust { kAnyOwner, kMustBeOurs };
+
+struct DestinationFacts {
+  std::vector<Blocker> blockers;
+  std::uint64_t free_bytes = 0;
+  bool in_memory = false;
+  bool replaces_directory = false;  ///< One is there, and the snapshot would take its name.
+};
+
+struct CreateOptions {
+  bool replace = false;
+  /// Another snapshot of the repository, just written, that has most of this one's chunks. They were
+  /// checked a moment ago and will be again as it is restored, so they need not be in between.
+  std::string precopy;
+};
+
+/// Snapshots by name: in a directory, or on a peer. Any thread may use it, and it must outlive all
+/// that it returns.
+class Repository {
+ public:
+  virtual ~Repository() = default;
+
+  /// Where the snapshot is, as the user would spell it.
+  virtual std::string address_of(const std::string& name) const = 0;
+  /// Only what is in a directory on this host outlives ckpt for certain.
+  virtual std::optional<Path> directory_of(const std::string& /*name*/) const { return {}; }
+
+  /// The names of its committed snapshots, sorted.
+  virtual std::vector<std::string> list() = 0;
+  /// Checks the manifest, the index and the packs' sizes. Refuses a name that has no snapshot.
+  virtual Snapshot open(const std::string& name, Trust trust) = 0;
+  /// Whether create() would succeed, and how much room there is. Changes nothing.
+  virtual DestinationFacts examine(const std::string& name, bool replace) = 0;
+  /// The snapshot appears, whole, at the sink's commit. A sink that is destroyed before then leaves
+  /// nothing behind.
+  virtual std::unique_ptr<SnapshotSink> create(const std::string& name,
+                                               const CreateOptions& options) = 0;
+  /// Deletes a snapshot and harms no other. Refuses anything else, and a suspended job's state.
+  virtual void remove(const std::string& name) = 0;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,234 @@
+#include "io/pipe.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+#include "core/base/scope_exit.h"
+#include "core/format/index.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr std::string_view kOpening = "ckpt stream 1\r\n\n";
+constexpr std::uint64_t kPackBytes = 512 * kMiB;
+constexpr const char* kInputName = "the snapshot on standard input";
+
+// In the place of the record after the last.
+struct Trailer {
+  static constexpr std::uint64_t kMagic = 0x31454b43;  // "CKE1"
+
+  std::uint64_t magic = kMagic;
+  std::uint64_t manifest_bytes = 0;
+  std::array<std::uint64_t, 6> zeros{};
+};
+static_assert(sizeof(Trailer) == sizeof(RecordHeader));
+
+// The records of a stream count as packs that are filled one after the other.
+RecordLocation append_to(std::vector<PackInfo>& packs, std::uint64_t bytes) {
+  if (packs.empty() || packs.back().bytes + bytes > kPackBytes) {
+    packs.push_back({fmt::format("{:05}.pack", packs.size())});
+  }
+  return {static_cast<std::uint32_t>(packs.size() - 1), static_cast<std::uint32_t>(bytes),
+          std::exchange(packs.back().bytes, packs.back().bytes + bytes)};
+}
+
+void wait_for(int fd, short event, const char* subject) {
+  WaitNotice notice(subject);
+  for (pollfd watched{fd, event, 0};; notice.tick()) {
+    throw_if_interrupted();
+    if (::poll(&watched, 1, static_cast<int>(kPollInterval.count())) > 0) return;
+  }
+}
+
+class PipeSink final : public SnapshotSink {
+ public:
+  explicit PipeSink(Monitor& monitor) : monitor_(monitor) {
+    // Opened anew, so that not blocking is no concern of others who have the pipe.
+    if (std::filesystem::is_fifo("/proc/self/fd/1"))
+      pipe_ = try_open("/proc/self/fd/1", O_WRONLY | O_NONBLOCK);
+    ::fcntl(pipe_.get(), F_SETPIPE_SZ, kMiB);
+    send(text_bytes(kOpening));
+  }
+
+  void write(Bytes record, Done done) override {
+    // The caller may be the thread that reads the spool, which the job is waiting for.
+    writer_.post([this, record, done = std::move(done)] {
+      const RecordLocation location = append_to(packs_, record.size());
+      std::exception_ptr failure;
+      try {
+        send(record);
+      } catch (const Error&) {
+        failure = std::current_exception();
+      }
+      done(location, failure);
+    });
+  }
+
+  bool is_immediate() const override { return false; }
+  bool wants_markers() const override { return false; }
+
+  void commit(Manifest& manifest, std::span<const Extent> extents) override {
+    const std::vector<std::byte> index = serialize_index(extents);
+    manifest.packs = packs_;
+    describe_index(manifest, random_id(), index);
+    const std::string text = serialize_manifest(manifest);
+    send(bytes_of(Trailer{.manifest_bytes = text.size()}));
+    send(text_bytes(text));
+    send(index);
+  }
+
+ private:
+  void send(Bytes bytes) {
+    const int fd = pipe_ ? pipe_.get() : STDOUT_FILENO;
+    while (!bytes.empty()) {
+      wait_for(fd, POLLOUT, "the reader of standard output");
+      const ssize_t count = ::write(fd, bytes.data(), bytes.size());
+      if (count < 0 && errno != EAGAIN && errno != EINTR) {
+        throw Error(Outcome::kUndone, os_error("write to standard output", errno).what(),
+                    "See why the program or file behind it failed.");
+      }
+      const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
+      monitor_.gauges().sent_bytes += sent;
+      bytes = bytes.subspan(sent);
+    }
+  }
+
+  Monitor& monitor_;
+  UniqueFd pipe_;
+  std::vector<PackInfo> packs_;
+  WorkerPool writer_{1};
+};
+
+MutableBytes receive(MutableBytes into) {
+  for (MutableBytes rest = into; !rest.empty();) {
+    wait_for(STDIN_FILENO, POLLIN, "standard input");
+    const ssize_t count = ::read(STDIN_FILENO, rest.data(), rest.size());
+    if (count == 0) throw damage(kInputName, "it is cut short");
+    if (count < 0 && errno != EAGAIN && errno != EINTR)
+      throw os_error("read standard input", errno);
+    rest = rest.subspan(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+  }
+  return into;
+}
+
+class PipeReader {
+ public:
+  PipeReader(Pipeline& pipeline, SnapshotSink& sink) : pipeline_(pipeline), sink_(sink) {}
+
+  SnapshotRef::Copy run() {
+    std::array<std::byte, sizeof(RecordHeader)> start{};
+    const Bytes opening = receive(MutableBytes(start).first(kOpening.size()));
+    if (!std::equal(opening.begin(), opening.end(), text_bytes(kOpening).begin())) {
+      throw damage(kInputName, "it is not what `ckpt copy SRC -` of this release writes");
+    }
+    while (load<Trailer>(receive(start)).magic != Trailer::kMagic) pass_record_on(start);
+    writes_.wait();
+    writes_.throw_if_failed();
+
+    std::string text(std::min(load<Trailer>(start).manifest_bytes, kManifestBytesMax), '\0');
+    receive(std::as_writable_bytes(std::span(text)));
+    Manifest manifest = parse_manifest(text, kInputName);
+    std::vector<std::byte> index(manifest.index.bytes);
+    std::vector<Extent> extents = parse_index(receive(index), manifest, kInputName);
+    for (Extent& extent : extents) {
+      if (extent.is_zero()) continue;
+      const auto arrival = arrivals_.find(extent.record);
+      if (arrival == arrivals_.end() || arrival->second.first != extent.hash) {
+        throw damage(kInputName, "a record is missing");
+      }
+      extent.record = arrival->second.second;
+    }
+    sink_.commit(manifest, extents);
+    return {manifest, reused_bytes_};
+  }
+
+ private:
+  void pass_record_on(Bytes start) {
+    writes_.throw_if_failed();
+    const std::optional<RecordHeader> header = parse_record_header(start);
+    if (!header) throw damage(kInputName, "a record's header fails its check");
+    BufferPool::Buffer buffer = pipeline_.records().acquire();
+    const MutableBytes record(buffer.get(), header->record_bytes());
+    store(record, *header);
+    receive(record.subspan(sizeof(RecordHeader)));
+    if (!holds_content(record, header->hash, header->length))
+      throw damage(kInputName, "a record fails its check");
+    auto& [hash, place] = arrivals_[append_to(packs_, record.size())];
+    hash = header->hash;
+    pipeline_.monitor().gauges().plain_bytes += header->length;
+    if (const auto existing = sink_.reuse(header->hash, header->length)) {
+      place = *existing;
+      reused_bytes_ += header->length;
+      return;
+    }
+    writes_.start();
+    sink_.write(record, [this, &place = place, buffer = std::move(buffer)](
+                            RecordLocation location, const std::exception_ptr& failure) mutable {
+      place = location;
+      buffer.reset();
+      writes_.finish(failure);
+    });
+  }
+
+  Pipeline& pipeline_;
+  SnapshotSink& sink_;
+  std::vector<PackInfo> packs_;
+  std::map<RecordLocation, std::pair<Hash, RecordLocation>> arrivals_;  // by place in the stream
+  std::uint64_t reused_bytes_ = 0;
+  TaskGroup writes_;
+};
+
+class PipePlace final : public SnapshotRef {
+ public:
+  PipePlace(Storage& storage, Pipeline& pipeline, Path landing)
+      : storage_(storage), pipeline_(pipeline), landing_(std::move(landing)) {}
+
+  std::string name() const override { return "-"; }
+
+  DestinationFacts examine(bool /*replace*/) override {
+    DestinationFacts facts{.free_bytes = kStreamBytesMax};
+    if (::isatty(STDOUT_FILENO) != 0) {
+      facts.blockers.push_back(
+          {0, "standard output is a terminal", "Send it to a pipe or a file."});
+    }
+    return facts;
+  }
+
+  std::unique_ptr<SnapshotSink> create(bool /*replace*/) override {
+    return std::make_unique<PipeSink>(pipeline_.monitor());
+  }
+
+  Snapshot open(Trust trust) override {
+    const Path directory = landing_ / ("ckpt-" + random_id());
+    const ScopeExit tidy([&] { remove_tree(directory); });
+    copy_to(pipeline_, *directory_place(storage_, directory)->create(false));
+    return storage_.open(directory, trust);
+  }
+
+  Copy copy_to(Pipeline& pipeline, SnapshotSink& sink) override {
+    if (::isatty(STDIN_FILENO) != 0) {
+      throw Error(Outcome::kRefused, "standard input is a terminal", "Send a snapshot there.");
+    }
+    ::fcntl(STDIN_FILENO, F_SETPIPE_SZ, kMiB);
+    return PipeReader(pipeline, sink).run();
+  }
+
+ private:
+  Storage& storage_;
+  Pipeline& pipeline_;
+  const Path landing_;
+};
+
+}  // namespace
+
+std::unique_ptr<SnapshotRef> pipe_place(Storage& storage, Pipeline& pipeline, const Path& landing) {
+  return std::make_unique<PipePlace>(storage, pipeline, landing);
+}
+
+}  // namespace ckpt

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/store/snapshot_ref.h"
+
+namespace ckpt {
+
+/// A snapshot as one stream on standard input or output; see docs/format.md. To be opened, it first
+/// lands in `landing`, in files that have no name by the time anything reads them.
+std::unique_ptr<SnapshotRef> pipe_place(Storage& storage, Pipeline& pipeline, const Path& landing);
+
+}  // namespace ckpt
