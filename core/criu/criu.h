@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+
+#include "core/os/namespaces.h"
+#include "core/os/procfs.h"
+#include "core/pipeline/chunk_store.h"
+
+namespace ckpt {
+
+/// One dump of a process tree. CRIU never ends the job: however this object goes away, or if we
+/// die, the job is let go and runs on.
+class CriuDump {
+ public:
+  struct Subject {
+    pid_t root = 0;
+    bool keeps_connections = false;
+    std::set<std::string> external;  ///< What to leave alone, by CRIU's names.
+  };
+
+  virtual ~CriuDump() = default;
+
+  virtual ProcessId process() const = 0;
+  /// Throws if CRIU cannot run on this host.
+  virtual void wait_until_ready() = 0;
+  /// Freezes the job and stores CRIU's files as new streams at the end of `streams`. Returns once
+  /// every byte is copied out of the job, which stays frozen.
+  virtual void capture(ChunkStore& store, std::vector<StreamInfo>& streams) = 0;
+  /// Thaws the job, and waits for CRIU to end.
+  virtual void release() = 0;
+};
+
+/// One rebuilding of a snapshot's process tree, which it leaves stopped. CRIU gets no byte that has
+/// not passed its check. The caller must be a subreaper with no other children: until run() has
+/// succeeded, destroying this kills and reaps them all.
+class CriuRestore {
+ public:
+  struct Subject {
+    Snapshot& snapshot;
+    const Namespaces& namespaces;
+    std::map<std::string, int> inherited;  ///< Our descriptors, by CRIU's name for each.
+    std::size_t read_ahead_bytes = 0;
+  };
+
+  virtual ~CriuRestore() = default;
+
+  virtual ProcessId process() const = 0;
+  /// Calls `on_built` when the processes exist and have their memory; if it throws, or we die
+  /// before then, CRIU takes them down again.
+  virtual void run(const std::function<void(const PidMap&)>& on_built) = 0;
+};
+
+/// CRIU, as the verbs use it. Any thread may. Each call refuses if it is missing or older than 4.0.
+class Criu {
+ public:
+  virtual ~Criu() = default;
+
+  /// Starts to look for the program, so that the first other call need not wait for that.
+  virtual void find_in_background() = 0;
+  virtual std::string version() = 0;
+  /// Refuses unless CRIU finds that this kernel has what it needs.
+  virtual void check_kernel() = 0;
+  /// Refuses if it cannot dump TCP and UDP sockets on this kernel.
+  virtual void check_dumps_sockets() = 0;
+
+  /// CRIU gets ready in the background, and does not touch the job before capture(). `directory` is
+  /// private and empty, for its sockets and log.
+  virtual std::unique_ptr<CriuDump> start_dump(Pipeline& pipeline, const Path& directory,
+                                               const CriuDump::Subject& subject) = 0;
+  /// Also starts to read CRIU's files.
+  virtual std::unique_ptr<CriuRestore> start_restore(Pipeline& pipeline, const Path& directory,
+                                                     const CriuRestore::Subject& subject) = 0;
+};
+
+/// `chosen` if given, else the CRIU that was installed with ckpt, else the system's.
+std::unique_ptr<Criu> installed_criu(std::optional<Path> chosen);
+
+}  // namespace ckpt
