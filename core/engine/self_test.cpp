@@ -11,8 +11,9 @@
 
 #include "core/base/log.h"
 #include "core/engine/stream_engine.h"
-#include "core/pipeline/memory_pack.h"
+#include "core/gpu/driver_library.h"
 #include "core/os/subprocess.h"
+#include "core/pipeline/memory_pack.h"
 
 namespace ckpt {
 namespace {
@@ -50,37 +51,36 @@ bool hold_pattern_until_asked() {
          cuda.call("cuMemcpyDtoH_v2", found.data(), memory, size) == 0 && found == words;
 }
 
-void cycle(pid_t pid) {
+void cycle(GpuHost& host, pid_t pid, const Cancellation& cancellation) {
   const Clock::time_point deadline = Clock::now() + kTimeout;
-  const GpuJob::Tick tick = [&] {
-    throw_if_interrupted();
+  const GpuEngine::Tick tick = [&] {
+    cancellation.throw_if_requested();
     if (Clock::now() > deadline) throw os_error("finish the self-test", ETIMEDOUT);
   };
   Monitor monitor;
-  Pipeline pipeline(monitor, 2);
-  MemoryPack pack;
-  std::vector<Extent> extents;
-  ChunkStore store(pipeline, pack, Compression::kNever);
-  GpuJob job(pipeline,
-             {{process_status(pid).value().id, Driver::instance().driver_thread(pid).get(),
-               Inventory::take().use_of(pid)}});
+  Pipeline pipeline(monitor, 2, cancellation);
+  auto pack = std::make_unique<MemoryPack>();
+  MemoryPack& sink = *pack;
+  StoredChunks chunks{{}, std::move(pack)};
+  ChunkStore store(pipeline, sink, Compression::kNever);
+  StreamEngine engine(host, pipeline,
+                      {{{process_status(pid).value().id, host.driver_thread(pid).get(),
+                         host.inventory().use_of(pid)}}});
 
-  job.arm_for_streaming(random_id());
-  job.lock(kTimeout);
-  job.checkpoint(&store, tick);
-  extents = store.drain();
-  const AgentStatus status = job.agent_statuses()[0];
-  if (!status.diverted || status.image_bytes < kPatternWords * sizeof(std::uint64_t)) {
+  engine.arm({.store = &store, .cycle = random_id()});
+  engine.lock(kTimeout);
+  const std::vector<StreamInfo> streams = engine.checkpoint(tick);
+  chunks.extents = store.drain();
+  if (streams[0].bytes < kPatternWords * sizeof(std::uint64_t)) {
     throw Unfit{"the driver does not keep its image where the agent looks"};
   }
-  job.disarm();
-  job.prefetch(extents, pack, {status.image_bytes}, 0);
-  job.restore(Duration(0), nullptr, tick);
-  job.unlock();
-  if (job.agent_statuses()[0].diverted) throw Unfit{"the driver keeps its image after a restore"};
+  engine.prefetch(chunks, streams, 0);
+  engine.restore({.tick = tick});
+  engine.unlock();
+  if (!engine.external_streams().empty()) throw Unfit{"the driver keeps its image after a restore"};
 }
 
-void run_self_test(const Gpu& gpu) {
+void run_self_test(GpuHost& host, const Gpu& gpu, const Cancellation& cancellation) {
   Pipe input = make_pipe();
   Pipe output = make_pipe();
   Subprocess subject({.command = {own_program()},
@@ -95,7 +95,7 @@ void run_self_test(const Gpu& gpu) {
   }
   std::exception_ptr failure;
   try {
-    cycle(subject.pid());
+    cycle(host, subject.pid(), cancellation);
   } catch (const Error&) {
     failure = std::current_exception();
   }
@@ -106,8 +106,8 @@ void run_self_test(const Gpu& gpu) {
   if (status != 0) throw Unfit{"GPU memory did not survive it"};
 }
 
-Path verdict_path(const Inventory& inventory) {
-  const std::string library = Driver::instance().library_path();
+Path verdict_path(GpuHost& host, const Inventory& inventory) {
+  const std::string library = host.library_of(::getpid()).value_or("");
   struct stat status {};
   ::stat(library.c_str(), &status);
   const std::string build =
@@ -118,8 +118,9 @@ Path verdict_path(const Inventory& inventory) {
 
 }  // namespace
 
-std::optional<std::string> objection_to_streaming(const Inventory& inventory) {
-  const Path path = verdict_path(inventory);
+std::optional<std::string> objection_to_streaming(GpuHost& host, const Inventory& inventory,
+                                                  const Cancellation& cancellation) {
+  const Path path = verdict_path(host, inventory);
   std::optional<std::string> verdict = read_text(path);
   if (!verdict) {
     log::detail("testing the stream engine with driver " + inventory.driver_version);
@@ -128,12 +129,12 @@ std::optional<std::string> objection_to_streaming(const Inventory& inventory) {
                          [](const Gpu& a, const Gpu& b) { return a.free_bytes < b.free_bytes; });
     if (emptiest == inventory.gpus.end()) return "there is no GPU to run its self-test on";
     try {
-      run_self_test(*emptiest);
+      run_self_test(host, *emptiest, cancellation);
       verdict = kPassed;
     } catch (const Unfit& unfit) {
       verdict = unfit.reason;
     } catch (const Error& error) {
-      throw_if_interrupted();
+      cancellation.throw_if_requested();
       return fmt::format("its self-test could not run: {}", error.what());
     }
     try {

@@ -62,19 +62,19 @@ bool uses_gpu(pid_t pid, const Inventory& inventory) {
 }  // namespace
 
 std::optional<std::pair<CudaProcess, GpuState>> as_cuda_process(
-    ProcessId id, const std::vector<CudaProcess>& known,
-    const std::shared_future<Inventory>& inventory) {
-  Driver& driver = Driver::instance();
+    GpuHost& host, ProcessId id, const std::vector<CudaProcess>& known,
+    const std::shared_future<Inventory>& inventory, const Cancellation& cancellation) {
+  const auto answer = [&](const auto& question) { return await_answer(question, cancellation); };
   try {
-    const std::optional<GpuState> state = await_answer(driver.state(id.pid));
-    const pid_t thread = state ? await_answer(driver.driver_thread(id.pid)) : 0;
+    const std::optional<GpuState> state = answer(host.state(id.pid));
+    const pid_t thread = state ? answer(host.driver_thread(id.pid)) : 0;
     if (thread == 0) return std::nullopt;
-    return {{{id, thread, await_answer(inventory).use_of(id.pid),
-              static_cast<std::uint32_t>(known.size())},
-             *state}};
+    return {
+        {{id, thread, answer(inventory).use_of(id.pid), static_cast<std::uint32_t>(known.size())},
+         *state}};
   } catch (const Error&) {
     // Whatever the driver makes of a copy of a CUDA process, it is none itself.
-    if (was_interrupted() || !is_forked_worker(id.pid, known, await_answer(inventory))) throw;
+    if (cancellation.is_requested() || !is_forked_worker(id.pid, known, answer(inventory))) throw;
     return std::nullopt;
   }
 }

@@ -3,7 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "core/engine/stream_engine.h"
+#include "core/gpu/cuda_process.h"
+#include "core/gpu/gpu_host.h"
 
 // Which of a job's processes use the GPU, and which only hold its device files.
 namespace ckpt {
@@ -11,8 +12,8 @@ namespace ckpt {
 /// The process and its state, if it runs CUDA itself. `known` are the job's CUDA processes so far,
 /// which include its ancestors. `inventory` is taken only if needed.
 std::optional<std::pair<CudaProcess, GpuState>> as_cuda_process(
-    ProcessId id, const std::vector<CudaProcess>& known,
-    const std::shared_future<Inventory>& inventory);
+    GpuHost& host, ProcessId id, const std::vector<CudaProcess>& known,
+    const std::shared_future<Inventory>& inventory, const Cancellation& cancellation);
 
 /// The GPU's device files that the process has open.
 std::vector<OpenFile> open_devices_of(pid_t pid);

@@ -3,13 +3,13 @@
 #include <sys/types.h>
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/base/error.h"
 #include "core/base/units.h"
 #include "core/format/manifest.h"
-#include "core/os/state_directory.h"
 
 namespace ckpt {
 
@@ -24,10 +24,8 @@ struct Gpu {
   std::map<pid_t, std::uint64_t> users;  ///< Bytes by process; 0 if NVML does not say which.
 };
 
-/// This host's GPUs at one moment, from NVML, which unlike CUDA takes no GPU memory to ask.
+/// This host's GPUs at one moment.
 struct Inventory {
-  static Inventory take();
-
   const Gpu* find(const std::string& uuid) const;
   /// The memory that `pid` holds. Where NVML's PIDs are not ours, as in some containers, an upper
   /// bound.
@@ -39,8 +37,7 @@ struct Inventory {
   std::vector<Gpu> gpus;
 };
 
-/// Waits, for `patience` at most, until there is room for `needs`, and keeps other ckpt commands
-/// from taking it for as long as the locks live. Refuses if there is none.
-std::vector<HostLock> reserve_gpu_room(const std::vector<GpuUse>& needs, Duration patience);
+/// The file from which the process has loaded the CUDA driver library, if it has.
+std::optional<std::string> cuda_library_of(pid_t pid);
 
 }  // namespace ckpt

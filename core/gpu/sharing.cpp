@@ -8,7 +8,6 @@
 #include <set>
 
 #include "core/gpu/device_users.h"
-#include "core/gpu/imported_memory.h"
 
 namespace ckpt {
 
@@ -19,14 +18,17 @@ constexpr const char* kRemedy =
     "Have --before destroy the job's NCCL communicators and close its IPC handles. From driver "
     "610, launching it with NVIDIA's `cuda-checkpoint --launch-job` also lifts this check.";
 
+bool has_job_file(pid_t pid) {
+  const std::string environment = read_text(proc_path(pid, "environ")).value_or("");
+  return environment.find("CUDA_CHECKPOINT_JOB_FILE=") != std::string::npos;
+}
+
 std::vector<pid_t> unable_to_share(const std::vector<CudaProcess>& cuda,
                                    const Inventory& inventory) {
   const bool driver_can = leading_number(inventory.driver_version) >= kFirstDriverWithIpc;
   std::vector<pid_t> pids;
   for (const CudaProcess& process : cuda) {
-    const std::string environment = read_text(proc_path(process.id.pid, "environ")).value_or("");
-    if (!driver_can || environment.find("CUDA_CHECKPOINT_JOB_FILE=") == std::string::npos)
-      pids.push_back(process.id.pid);
+    if (!driver_can || !has_job_file(process.id.pid)) pids.push_back(process.id.pid);
   }
   return pids;
 }
@@ -71,12 +73,12 @@ struct Links {
 
 }  // namespace
 
-std::vector<Blocker> imported_gpu_memory(const std::vector<CudaProcess>& cuda,
+std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<CudaProcess>& cuda,
                                          const Inventory& inventory) {
   const std::vector<pid_t> pids = unable_to_share(cuda, inventory);
   if (pids.empty()) return {};
   std::vector<Blocker> blockers;
-  for (const auto& [pid, bytes] : imported_gpu_bytes(pids)) {
+  for (const auto& [pid, bytes] : host.imported_bytes(pids)) {
     blockers.push_back({pid,
                         fmt::format("process {} has opened {} of another process's GPU memory, "
                                     "which driver {} could not restore",
@@ -86,9 +88,9 @@ std::vector<Blocker> imported_gpu_memory(const std::vector<CudaProcess>& cuda,
   return blockers;
 }
 
-std::vector<Blocker> shared_gpu_memory(const std::vector<CudaProcess>& cuda,
+std::vector<Blocker> shared_gpu_memory(GpuHost& host, const std::vector<CudaProcess>& cuda,
                                        const Inventory& inventory) {
-  std::vector<Blocker> blockers = imported_gpu_memory(cuda, inventory);
+  std::vector<Blocker> blockers = imported_gpu_memory(host, cuda, inventory);
   std::set<pid_t> others;
   for (const Gpu& gpu : inventory.gpus) {
     for (const auto& [pid, bytes] : gpu.users) others.insert(pid);

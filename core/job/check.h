@@ -1,19 +1,24 @@
 #pragma once
 
-#include "core/job/restore.h"
+#include "core/job/context.h"
+#include "core/process/resources.h"
+#include "core/store/snapshot_ref.h"
 
 namespace ckpt {
 
-struct CheckRequest {
+/// Each part that is given is checked.
+struct CheckOptions {
   std::optional<pid_t> pid;
+  EngineChoice engine = EngineChoice::kAuto;
   SnapshotRef* destination = nullptr;
-  SnapshotRef* source = nullptr;
-  RestoreRequest restore;
-  Peer* target = nullptr;  ///< Where the job is to migrate to.
+  std::shared_ptr<Peer> target;  ///< Where the job is to migrate to.
   Arrival arrival;
+  SnapshotRef* source = nullptr;
+  RestoreSite site;
+  GpuChoice gpus;
 };
 
 /// `ckpt check`: throws a refusal that lists every blocker, if there is any.
-void check(const Context& context, const CheckRequest& request);
+void check(const Context& context, const CheckOptions& options);
 
 }  // namespace ckpt

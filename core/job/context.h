@@ -3,28 +3,12 @@
 #include <optional>
 #include <string>
 
-#include "core/gpu/gpu_map.h"
-#include "core/store/peer.h"
+#include "core/criu/criu.h"
+#include "core/engine/engine_factory.h"
+#include "core/job/journal.h"
+#include "core/os/privileges.h"
 
 namespace ckpt {
-
-enum class Engine { kAuto, kStream, kDriver };
-
-/// Where a snapshot waits that is on its way elsewhere and does not fit in memory.
-inline constexpr const char* kUsualDiskSpool = "/var/tmp";
-
-/// The options that every command shares.
-struct Settings {
-  Engine engine = Engine::kAuto;
-  Compression compression = Compression::kAuto;
-  /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
-  std::optional<std::uint64_t> host_memory;
-  std::optional<Path> spool;
-  std::optional<Path> criu;
-  Duration lock_timeout = std::chrono::seconds(30);
-  Duration wait_for_gpu{0};
-  GpuChoice gpus;
-};
 
 /// What a command did. It is filled in along the way, so it is of use after a failure too.
 struct Report {
@@ -45,19 +29,33 @@ struct Report {
   }
 };
 
-/// What an operation on a job works with.
+/// All that a verb works with. What it is to do is in its own options.
 struct Context {
-  const Settings& settings;
   Pipeline& pipeline;
   Storage& storage;
-  Report& report;
+  JournalStore& journals;
+  GpuHost& gpus;
+  EngineFactory& engines;
+  Criu& criu;
   ReachPeer reach_peer;
+  Privileges privileges;
+  /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
+  std::optional<std::uint64_t> host_memory;
+  Report& report;
 
   Monitor& monitor() const { return pipeline.monitor(); }
+  const Cancellation& cancellation() const { return pipeline.cancellation(); }
   /// The host memory that this command may take, besides its fixed buffers.
   std::uint64_t memory_budget() const;
   /// How much of a GPU image to read ahead.
   std::size_t read_ahead_bytes() const;
+};
+
+/// How a verb takes a job off its GPUs, and puts it back if it must.
+struct PauseOptions {
+  EngineChoice engine = EngineChoice::kAuto;
+  Duration lock_timeout = std::chrono::seconds(30);
+  Duration wait_for_gpu{0};
 };
 
 }  // namespace ckpt

@@ -9,8 +9,10 @@
 
 namespace ckpt {
 
-static auto names(Journal::Step /*step*/) {
-  return std::array{"pausing", "suspended", "ending", "building", "built", "committed", "arrived"};
+static auto names(JobState /*state*/) {
+  std::array<const char*, kStateRules.size()> all{};
+  std::ranges::transform(kStateRules, all.begin(), &StateRule::stored_as);
+  return all;
 }
 
 template <typename Visit>
@@ -44,7 +46,7 @@ void fields(PeerAddress& peer, Visit visit) {
 // Optional.
 template <typename Visit>
 void fields(Journal& journal, Visit visit) {
-  visit("step", journal.step);
+  visit("step", journal.state);
   visit("root", journal.root);
   visit("processes", journal.processes);
   visit("cuda", journal.cuda);
@@ -53,7 +55,7 @@ void fields(Journal& journal, Visit visit) {
   visit("id", journal.id);
   visit("destination", journal.destination);
   visit("spool", journal.spool);
-  visit("refuges", journal.refuges);
+  visit("refuges", journal.rescue_spools);
   visit("source", journal.source);
   visit("remote", journal.remote);
   visit("peer", journal.peer);
@@ -85,7 +87,7 @@ std::optional<Journal> parse_journal(std::string_view text) {
   }
 }
 
-std::vector<Journal> Journal::all() {
+std::vector<Journal> JournalStore::all() const {
   std::vector<Journal> journals;
   for (const std::string& name : list_directory(state_directory())) {
     if (!name.ends_with(kSuffix)) continue;
@@ -95,7 +97,7 @@ std::vector<Journal> Journal::all() {
   return journals;
 }
 
-std::optional<Journal> Journal::find(pid_t pid) {
+std::optional<Journal> JournalStore::find(pid_t pid) const {
   for (const Journal& journal : all()) {
     const bool member =
         std::any_of(journal.processes.begin(), journal.processes.end(),
@@ -106,30 +108,42 @@ std::optional<Journal> Journal::find(pid_t pid) {
 }
 
 std::vector<Path> Journal::locations() const {
-  std::vector<Path> all(refuges.rbegin(), refuges.rend());
+  std::vector<Path> all(rescue_spools.rbegin(), rescue_spools.rend());
   for (const Path& location : {destination, spool}) {
     if (!location.empty()) all.push_back(location);
   }
   return all;
 }
 
-void Journal::write() const {
+void JournalStore::write(const Journal& journal) {
   make_private_directory(state_directory());
-  replace_text(path_for(root, kSuffix), serialize_journal(*this), step == Step::kCommitted);
+  replace_text(path_for(journal.root, kSuffix), serialize_journal(journal),
+               rule_of(journal.state).is_synced);
 }
 
-Path Journal::make_work_directory() const {
-  Path directory = path_for(root, ".work");
+void JournalStore::advance(Journal& journal, JobState next) {
+  if (!may_follow(journal.state, next)) {
+    throw std::logic_error(fmt::format("a journal cannot go from {} to {}",
+                                       rule_of(journal.state).stored_as, rule_of(next).stored_as));
+  }
+  Journal advanced = journal;
+  advanced.state = next;
+  write(advanced);
+  journal.state = next;
+}
+
+Path JournalStore::make_work_directory(const Journal& journal) const {
+  Path directory = path_for(journal.root, ".work");
   remove_tree(directory);
   make_private_directory(directory);
   return directory;
 }
 
-void Journal::close(Storage& storage) const noexcept {
-  for (const Path& location : locations()) storage.clean_up(location, id);
-  if (disposable) storage.remove(destination, id);
+void JournalStore::close(const Journal& journal, Storage& storage) noexcept {
+  for (const Path& location : journal.locations()) storage.clean_up(location, journal.id);
+  if (journal.disposable) storage.remove(journal.destination, journal.id);
   for (const char* suffix : {".work", ".journal.new", ".journal"})
-    remove_tree(path_for(root, suffix));
+    remove_tree(path_for(journal.root, suffix));
 }
 
 bool Journal::is_obsolete() const {
@@ -149,13 +163,13 @@ JobLock::JobLock(const std::vector<pid_t>& pids) {
 
 bool JobLock::is_held(pid_t pid) { return HostLock::is_held(lock_name(pid)); }
 
-void sweep_journals(Storage& storage) {
-  for (const Journal& seen : Journal::all()) {
+void JournalStore::sweep(Storage& storage) {
+  for (const Journal& seen : all()) {
     if (!seen.is_obsolete()) continue;
     const auto lock = HostLock::try_acquire(lock_name(seen.root));
     // Read again: its command may have gone on, or ended, before we had the lock.
     const auto journal = parse_journal(read_text(path_for(seen.root, kSuffix)).value_or(""));
-    if (lock && journal && journal->is_obsolete()) journal->close(storage);
+    if (lock && journal && journal->is_obsolete()) close(*journal, storage);
   }
   HostLock::sweep();
 }

@@ -3,27 +3,18 @@
 #include <optional>
 #include <vector>
 
-#include "core/engine/stream_engine.h"
+#include "core/gpu/cuda_process.h"
+#include "core/job/journal_states.h"
+#include "core/os/state_directory.h"
 #include "core/store/peer.h"
-#include "core/pipeline/records.h"
+#include "core/store/storage.h"
 
 namespace ckpt {
 
 /// What `recover` needs to know should a command die, written before the step that makes it
-/// matter. There is a journal exactly while a job is in ckpt's hands, or suspended. Only a
-/// COMMIT is synced, since the job does not outlive the host either.
+/// matter. There is a journal exactly while a command is changing a job, or the job is suspended.
 struct Journal {
-  enum class Step {
-    kPausing,    ///< The job is to run on.
-    kSuspended,  ///< The job is to run on, when asked to.
-    kEnding,     ///< The snapshot is durable, and the job is to end.
-    kBuilding,   ///< CRIU is restoring: whatever exists is to end.
-    kBuilt,      ///< The job, perhaps stopped by ckpt, is to run.
-    kCommitted,  ///< The job has left, and is to stay frozen here until the peer says if it runs.
-    kArrived,    ///< The job has come, and is to stay frozen until the peer says GO.
-  };
-
-  Step step = Step::kPausing;
+  JobState state = JobState::kPausing;  ///< Changed only by JournalStore::advance.
   /// Names the journal: the job's top process, or the first process of its new PID namespace.
   pid_t root = 0;
   std::vector<ProcessId> processes;  ///< The top one first.
@@ -35,10 +26,10 @@ struct Journal {
   Path destination;
   Path spool;
   /// More places for its chunks, which `recover` was given.
-  std::vector<Path> refuges;
+  std::vector<Path> rescue_spools;
   /// A finished snapshot that has the GPU's state.
   Path source;
-  /// The snapshot's place, if that is not on this host.
+  /// The snapshot's address, if that is not on this host.
   std::string remote;
   /// Where the job is migrating to, if it has a host; the migration is called `id`.
   PeerAddress peer;
@@ -46,27 +37,38 @@ struct Journal {
   Path arrival;
   bool disposable = false;  ///< The snapshot is of no use once the job runs.
 
-  /// The journal that `pid` is part of, or of which it is to be the root.
-  static std::optional<Journal> find(pid_t pid);
-  static std::vector<Journal> all();
-
   pid_t top_process() const { return processes.empty() ? root : processes[0].pid; }
   /// Every location at which chunks may have been written.
   std::vector<Path> locations() const;
-
-  void write() const;
-  /// For CRIU's sockets and log.
-  Path make_work_directory() const;
-  /// Deletes all that the command made along the way, and then the journal. Only when the job runs
-  /// or is gone: this may be its only state.
-  void close(Storage& storage) const noexcept;
-
   /// Every process that it speaks of has ended.
   bool is_obsolete() const;
 };
 
 std::string serialize_journal(const Journal& journal);
 std::optional<Journal> parse_journal(std::string_view text);
+
+/// This host's journals, in the state directory. Any thread may use it.
+class JournalStore {
+ public:
+  virtual ~JournalStore() = default;
+
+  /// The journal that `pid` is part of, or of which it is to be the root.
+  std::optional<Journal> find(pid_t pid) const;
+  std::vector<Journal> all() const;
+
+  /// Replaces the stored one, whole or not at all.
+  virtual void write(const Journal& journal);
+  /// Writes it in its `next` state, which the table must allow. If this throws, it is unchanged.
+  void advance(Journal& journal, JobState next);
+  /// Deletes all that the command made along the way, and then the journal. Only when the job runs
+  /// or is gone: this may be its only state.
+  virtual void close(const Journal& journal, Storage& storage) noexcept;
+  /// Closes the obsolete journals that no command is working on.
+  void sweep(Storage& storage);
+
+  /// An empty directory for CRIU's sockets and log, which goes with the journal.
+  Path make_work_directory(const Journal& journal) const;
+};
 
 /// Keeps other ckpt commands away from some processes, for as long as it lives.
 class JobLock {
@@ -78,8 +80,5 @@ class JobLock {
  private:
   std::vector<HostLock> locks_;
 };
-
-/// Closes the obsolete journals that no command is working on.
-void sweep_journals(Storage& storage);
 
 }  // namespace ckpt

@@ -2,124 +2,124 @@
 
 #include <fmt/core.h>
 
+#include <csignal>
+
 #include "core/base/log.h"
-#include "core/job/destination.h"
-#include "core/job/halt.h"
-#include "core/job/pause.h"
-#include "core/job/shipment.h"
-#include "core/job/way_back.h"
+#include "core/job/capture/gpu_pause.h"
+#include "core/job/capture/process_dump.h"
+#include "core/job/capture/route.h"
+#include "core/job/capture/spool.h"
+#include "core/job/preflight/destination.h"
+#include "core/job/preflight/host_checks.h"
+#include "core/job/preflight/save_checks.h"
+#include "core/job/rollback.h"
+#include "core/job/signals.h"
 
 namespace ckpt {
-
 namespace {
 
-class Save {
- public:
-  Save(const Context& context, const SaveRequest& request)
-      : context_(context), request_(request), capture_(context, request.pid, blockers_) {}
+// A peer or a pipe always needs one. A disk gets one if that lets the job run on sooner.
+Path choose_spool(const Context& context, const SaveOptions& options, const Journal& journal,
+                  const Survey& survey, const GpuEngine& engine, bool is_in_memory) {
+  const std::uint64_t in_job = engine.can_stream() ? 0 : survey.gpu_bytes();
+  const SpoolNeed need{options.spool, journal.id,
+                       options.stop ? survey.gpu_bytes() - in_job : survey.total_bytes(), in_job};
+  if (!journal.remote.empty()) return require_spool(context, need);
+  if (options.stop || is_in_memory) return {};
+  if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
+  log::note(
+      fmt::format("the job stays paused while it is written: a spool of {} does not fit in "
+                  "--spool within --host-mem",
+                  format_size(need.bytes)));
+  return {};
+}
 
-  void run() {
-    facts_ = check_destination(context_, request_.destination, request_.replace,
-                               capture_.expected_bytes(), blockers_);
-    check_not_held(request_.destination, facts_, capture_.survey().pids(), blockers_);
-    blockers_.throw_if_any();
-
-    Journal& journal = capture_.begin(random_id());
-    const std::optional<Path> directory = request_.destination.directory();
-    if (!directory) {
-      journal.remote = request_.destination.name();
-      journal.spool = capture_.require_spool(request_.stop);
-    } else {
-      journal.destination = *directory;
-      if (!request_.stop && !facts_.in_memory) journal.spool = choose_spool();
-    }
-    run_or_roll_back(context_, journal, [&] {
-      !directory ? send(journal) : journal.spool.empty() ? write(journal) : write_behind(journal);
-    });
-    request_.stop ? end_job(context_.storage, journal) : journal.close(context_.storage);
-  }
-
- private:
-  Path choose_spool() const {
-    if (const std::optional<Path> spool = capture_.find_fast_spool()) return *spool;
-    log::note(
-        fmt::format("the job stays paused while it is written: a spool of {} does not fit in "
-                    "--spool within --host-mem",
-                    format_size(capture_.expected_bytes())));
-    return {};
-  }
-
-  Compression compression() const {
-    return compression_for(context_, facts_, capture_.expected_bytes());
-  }
-
-  std::unique_ptr<SnapshotWriter> create_destination(const Journal& journal) const {
-    auto writer = context_.storage.create(journal.destination, journal.id, request_.replace);
-    if (request_.parent) writer->share_with({*request_.parent}, true);
-    return writer;
-  }
-
-  // Straight into the directory.
-  void write(const Journal& journal) {
-    const std::unique_ptr<SnapshotWriter> writer = create_destination(journal);
-    ChunkStore store(context_.pipeline, *writer, compression());
-    FrozenJob job(context_, capture_, *writer, store, store);
-    go_on_unless_stopping(job);
-    job.commit(*writer, store);
-    finish(journal, job);
-  }
-
-  // The job waits only for the spool.
-  void write_behind(const Journal& journal) {
-    const std::unique_ptr<SnapshotWriter> writer = create_destination(journal);
-    const auto spool = context_.storage.create(journal.spool, journal.id, false);
-    ChunkStore spooling(context_.pipeline, *spool, Compression::kNever);
-    FrozenJob job(context_, capture_, *spool, spooling, spooling);
-    go_on_unless_stopping(job);
-
-    context_.monitor().begin_phase("write", "storage");
-    context_.monitor().expect(job.manifest().raw_bytes());
-    ChunkStore store(context_.pipeline, *writer, compression());
-    store.copy_from(job.chunks());
-    job.commit(*writer, store);
-    finish(journal, job);
-  }
-
-  // To a peer or a pipe.
-  void send(const Journal& journal) {
-    Shipment shipment(context_, capture_, request_.destination.create(request_.replace),
-                      compression(), request_.stop);
-    go_on_unless_stopping(shipment.job());
-    shipment.deliver();
-    finish(journal, shipment.job());
-  }
-
-  void go_on_unless_stopping(FrozenJob& job) {
-    if (!request_.stop) not_running_ = job.go_on();
-  }
-
-  // After the commit: the snapshot is all the more valuable if the job did not come back.
-  void finish(const Journal& journal, FrozenJob& job) const {
-    if (request_.stop) job.kill();
-    if (!not_running_) return;
-    // After a death the rollback follows, to release the survivors.
-    const Error kept(not_running_->outcome(),
-                     fmt::format("{}; the snapshot {} is complete", not_running_->what(),
-                                 request_.destination.name()),
-                     not_running_->remedy());
-    throw kept.outcome() == Outcome::kRefused ? as_paused(kept, journal) : kept;
-  }
-
-  const Context& context_;
-  const SaveRequest& request_;
-  Blockers blockers_;
-  Capture capture_;
-  DestinationFacts facts_;
-  std::optional<Error> not_running_;
-};
+// The snapshot is all the more valuable if the job did not come back, so the error says that it is
+// there. After a death the rollback follows, to release the survivors.
+Error despite_snapshot(const Error& error, const SnapshotRef& snapshot, const Journal& journal) {
+  const Error kept(error.outcome(),
+                   fmt::format("{}; the snapshot {} is complete", error.what(), snapshot.name()),
+                   error.remedy());
+  return kept.outcome() == Outcome::kRefused ? as_paused(kept, journal) : kept;
+}
 
 }  // namespace
 
-void save(const Context& context, const SaveRequest& request) { Save(context, request).run(); }
+// Each step says what is left if the worker dies within it; journal_states.h says what `recover`
+// then does. A step that throws is undone in the same way, by run_or_roll_back.
+void save(const Context& context, SnapshotRef& destination, const SaveOptions& options) {
+  // 1. Look. There is no journal yet, and a death leaves nothing.
+  auto [lock, found] = lock_running_job(context, options.pid, true);
+  Survey& survey = found;
+  Blockers blockers(context.cancellation());
+  check_job(context, survey, options.pause.engine, blockers);
+  const std::uint64_t bytes = survey.total_bytes();
+  const DestinationFacts facts = check_destination(
+      context, destination, {options.replace, bytes, survey.resources.files}, blockers);
+  blockers.throw_if_any();
+
+  auto engine = context.engines.choose(options.pause.engine, {survey.cuda}, survey.inventory);
+  const Compression compression = compression_for(options.compression, facts, bytes);
+  Journal journal{.state = JobState::kPausing,
+                  .root = options.pid,
+                  .processes = survey.processes,
+                  .cuda = survey.cuda,
+                  .id = random_id(),
+                  .destination = destination.directory().value_or(""),
+                  .remote = destination.directory() ? "" : destination.name()};
+  journal.spool = choose_spool(context, options, journal, survey, *engine, facts.in_memory);
+
+  // The journal is written, and is kPausing up to step 7.
+  run_or_roll_back(context, journal, options.pause.wait_for_gpu, [&] {
+    // 2. Get ready. The job runs; a death leaves an unfinished snapshot, hidden, and an idle agent.
+    context.monitor().begin_phase("prepare", "ckpt");
+    const std::unique_ptr<Route> route =
+        journal.remote.empty()
+            ? route_to_directory(context, journal, {compression, options.replace, options.parent})
+            : route_to_remote(context, journal, destination.create(options.replace),
+                              {compression, options.compression, options.stop});
+    GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
+    ProcessDump dump(context, survey, journal);
+    dump.start();
+    gpu.arm({.store = &route->gpu_store(),
+             .cycle = journal.id,
+             .spare_cores = options.stop && !journal.remote.empty()});
+    dump.wait_until_ready();
+
+    // 3. Free the GPUs. A death leaves the job's CUDA calls blocked, and each chunk on the GPU, in
+    // the job, or in the journal's spool or destination.
+    context.monitor().expect(route->traffic(survey.gpu_bytes(), bytes));
+    gpu.lock();
+    std::vector<StreamInfo> gpu_streams = gpu.checkpoint();
+
+    // 4. Freeze and dump the processes. At a death CRIU lets them go by itself.
+    Manifest manifest = dump.capture(route->host_store(), std::move(gpu_streams));
+
+    // 5. Unless it is to stop, let the job run on. A death leaves it as in step 3, or running.
+    std::optional<Error> not_running;
+    if (!options.stop) {
+      dump.release();
+      not_running = gpu.restore(route->landed(), manifest.streams);
+    }
+
+    // 6. Commit. The snapshot takes its name in one step, once it is durable. A rollback keeps it.
+    route->commit(manifest);
+    if (not_running) throw despite_snapshot(*not_running, destination, journal);
+    if (!options.stop) return;
+
+    // 7. kEnding: kill the job while CRIU holds it, so that it cannot run past its snapshot.
+    context.monitor().begin_phase("stop", "ckpt");
+    try {
+      context.journals.advance(journal, JobState::kEnding);
+    } catch (const Error& error) {
+      log::detail(error.what());  // the snapshot is durable, so there is nothing left to protect
+    }
+    signal_all(journal.processes, SIGKILL);
+    gpu.report_pause();
+  });
+
+  // 8. Delete the spool, and last the journal.
+  options.stop ? end_job(context, journal) : context.journals.close(journal, context.storage);
+}
 
 }  // namespace ckpt

@@ -1,18 +1,21 @@
 #pragma once
 
-#include "core/job/survey.h"
+#include "core/job/context.h"
+#include "core/store/snapshot_ref.h"
 
 namespace ckpt {
 
-struct SaveRequest {
+struct SaveOptions {
   pid_t pid = 0;
-  SnapshotRef& destination;
   std::optional<Path> parent;  ///< Only for a destination on this host.
   bool stop = false;
   bool replace = false;
+  Compression compression = Compression::kAuto;
+  std::optional<Path> spool;
+  PauseOptions pause;
 };
 
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.
-void save(const Context& context, const SaveRequest& request);
+void save(const Context& context, SnapshotRef& destination, const SaveOptions& options);
 
 }  // namespace ckpt

@@ -1,40 +1,39 @@
 #include "core/job/single_step.h"
 
 #include <fmt/core.h>
-#include <linux/capability.h>
 
 #include "core/gpu/device_users.h"
 #include "core/gpu/sharing.h"
-#include "core/job/pause.h"
-#include "core/os/host.h"
+#include "core/job/preflight/survey.h"
 
 namespace ckpt {
-
 namespace {
 
 // Without a CUDA process if the agent cannot get in, as when CRIU is tracing the process.
-Survey survey_process(pid_t pid) {
+Survey survey_process(const Context& context, pid_t pid) {
   Survey survey = survey_tree(pid);
   survey.processes.resize(1);
-  if (!has_capability(CAP_SYS_PTRACE) || tracer_of(pid) != 0) return survey;
-  const auto inventory = run_detached(Inventory::take);
-  if (const auto found = as_cuda_process(survey.processes[0], {}, inventory)) {
+  if (!context.privileges.trace || tracer_of(pid) != 0) return survey;
+  const auto inventory = context.gpus.inventory_in_background();
+  if (const auto found = as_cuda_process(context.gpus, survey.processes[0], {}, inventory,
+                                         context.cancellation())) {
     survey.cuda = {found->first};
     survey.inventory = inventory.get();
   }
   return survey;
 }
 
-void refuse_if_hopeless(pid_t pid, const AgentStatus& agent) {
-  if (agent.diverted) {
+void refuse_if_hopeless(const Context& context, pid_t pid, const EngineResidue& residue) {
+  if (residue.is_external) {
     throw Error(Outcome::kRefused, "ckpt has put the process's GPU state on disk",
                 fmt::format("Run `ckpt resume --pid {}`.", pid));
   }
-  if (agent.image_bytes == 0) return;
+  if (residue.image_bytes == 0) return;
   // Nobody noted which GPUs it had, or how much of them; an image is a little bigger than that.
-  const std::uint64_t needed = agent.image_bytes - agent.image_bytes / 64;
+  const std::uint64_t needed = residue.image_bytes - residue.image_bytes / 64;
+  const Inventory inventory = context.gpus.inventory();
   std::uint64_t free_bytes = 0;
-  for (const Gpu& gpu : Inventory::take().gpus) free_bytes += gpu.free_bytes;
+  for (const Gpu& gpu : inventory.gpus) free_bytes += gpu.free_bytes;
   if (free_bytes >= needed) return;
   throw Error(Outcome::kRefused,
               fmt::format("{} of GPU memory is free, and the process needs {}",
@@ -42,55 +41,102 @@ void refuse_if_hopeless(pid_t pid, const AgentStatus& agent) {
               "Free some, and try again.");
 }
 
-void disarm_after(GpuJob& gpu, const std::function<void()>& step) {
+void disarm_after(GpuEngine& engine, const std::function<void()>& step) {
   try {
     step();
   } catch (const Error&) {
-    gpu.disarm();
+    engine.disarm();
     throw;
   }
-  gpu.disarm();
+  engine.disarm();
 }
 
-}  // namespace
-
-void checkpoint_in_place(const Context& context, pid_t pid) {
-  const Survey survey = survey_process(pid);
-  if (auto shared = imported_gpu_memory(survey.cuda, survey.inventory); !shared.empty())
+void checkpoint(const Context& context, pid_t pid) {
+  const Survey survey = survey_process(context, pid);
+  if (survey.cuda.empty())
+    return await_answer(context.gpus.checkpoint(pid), context.cancellation());
+  if (auto shared = imported_gpu_memory(context.gpus, survey.cuda, survey.inventory);
+      !shared.empty())
     throw Error(std::move(shared));
-  if (!may_use_agent(context, survey)) return await_answer(Driver::instance().checkpoint(pid));
-  GpuJob gpu(context.pipeline, survey.cuda);
-  gpu.place_near(survey.inventory);
-  try_to_arm(context, gpu, [&] { gpu.arm_for_ram(false); });
-  disarm_after(gpu, [&] { gpu.checkpoint(nullptr, nullptr); });
+  auto engine = context.engines.choose(EngineChoice::kAuto, {survey.cuda}, survey.inventory);
+  context.engines.arm(engine, EngineChoice::kAuto, {}, survey.inventory);
+  disarm_after(*engine, [&] { engine->checkpoint(nullptr); });
 }
 
-void restore_in_place(const Context& context, pid_t pid, const GpuMap& map) {
-  const std::optional<AgentLink> agent =
-      has_capability(CAP_SYS_PTRACE) ? AgentLink::find(pid) : std::nullopt;
-  const AgentStatus status = agent ? agent->status() : AgentStatus();
-  refuse_if_hopeless(pid, status);
-  Survey survey = status.image_bytes > 0 ? survey_process(pid) : Survey();
+void restore(const Context& context, pid_t pid, const GpuMap& map) {
+  const EngineResidue residue =
+      context.privileges.trace ? context.engines.residue_in(pid) : EngineResidue();
+  refuse_if_hopeless(context, pid, residue);
+  Survey survey = residue.image_bytes > 0 ? survey_process(context, pid) : Survey();
   // Unarmed, an agent lets the driver copy for itself.
-  if (survey.cuda.empty()) return await_answer(Driver::instance().restore(pid, map));
+  if (survey.cuda.empty())
+    return await_answer(context.gpus.restore(pid, map), context.cancellation());
   survey.cuda[0].memory.clear();
-  GpuJob gpu(context.pipeline, survey.cuda, map);
-  disarm_after(gpu, [&] { gpu.restore(Duration(0), nullptr, nullptr); });
+  const auto engine = context.engines.adopt({survey.cuda, map});
+  disarm_after(*engine, [&] { engine->restore({{{}, context.cancellation()}}); });
 }
 
-void unlock_in_place(const Context& context, pid_t pid) {
-  await_answer(Driver::instance().unlock(pid));
-  if (!has_capability(CAP_SYS_PTRACE)) return;
-  const std::optional<Journal> journal = Journal::find(pid);
-  if (!journal || journal->step != Journal::Step::kSuspended || journal->disposable) return;
+void unlock(const Context& context, pid_t pid) {
+  await_answer(context.gpus.unlock(pid), context.cancellation());
+  if (!context.privileges.trace) return;
+  const std::optional<Journal> journal = context.journals.find(pid);
+  if (!journal || journal->state != JobState::kSuspended || journal->disposable) return;
   if (JobLock::is_held(journal->root)) return;
   const JobLock lock({journal->root});
   for (const CudaProcess& process : journal->cuda) {
     // A stopped process would not answer.
-    const auto state = Driver::instance().state(process.id.pid);
+    const auto state = context.gpus.state(process.id.pid);
     if (!is_ready(state, std::chrono::seconds(1)) || state.get() != GpuState::kRunning) return;
   }
-  journal->close(context.storage);
+  context.journals.close(*journal, context.storage);
+}
+
+}  // namespace
+
+GpuState driver_state_of(const Context& context, pid_t pid) {
+  survey_tree(pid);
+  if (const auto state = await_answer(context.gpus.state(pid), context.cancellation()))
+    return *state;
+  throw Error(Outcome::kRefused, fmt::format("process {} does not use CUDA", pid),
+              "Give the PID that nvidia-smi shows.");
+}
+
+void take_step(const Context& context, DriverStep step, const StepOptions& options) {
+  constexpr std::array kNeeds = {GpuState::kRunning, GpuState::kLocked, GpuState::kCheckpointed,
+                                 GpuState::kLocked};
+  const auto number = static_cast<std::size_t>(step);
+  const pid_t pid = options.pid;
+  if (const GpuState state = driver_state_of(context, pid); state != kNeeds.at(number)) {
+    throw Error(Outcome::kRefused,
+                fmt::format("cannot {} process {}: it is {}", kDriverStepNames.at(number), pid,
+                            to_string(state)),
+                "The actions go in the order lock, checkpoint, restore, unlock.");
+  }
+  switch (step) {
+    case DriverStep::kLock:
+      return await_answer(context.gpus.lock(pid, options.lock_timeout), context.cancellation());
+    case DriverStep::kCheckpoint:
+      return checkpoint(context, pid);
+    case DriverStep::kRestore:
+      return restore(context, pid, options.map);
+    case DriverStep::kUnlock:
+      return unlock(context, pid);
+  }
+}
+
+void toggle(const Context& context, const StepOptions& options) {
+  if (driver_state_of(context, options.pid) == GpuState::kCheckpointed) {
+    take_step(context, DriverStep::kRestore, options);
+    return take_step(context, DriverStep::kUnlock, options);
+  }
+  take_step(context, DriverStep::kLock, options);
+  try {
+    take_step(context, DriverStep::kCheckpoint, options);
+  } catch (const Error&) {
+    if (driver_state_of(context, options.pid) == GpuState::kLocked)
+      take_step(context, DriverStep::kUnlock, options);
+    throw;
+  }
 }
 
 }  // namespace ckpt

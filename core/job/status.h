@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/base/file.h"
+#include "core/job/context.h"
 
 namespace ckpt {
 
@@ -22,6 +22,6 @@ struct JobReport {
 };
 
 /// `ckpt status`. Never waits long for the driver.
-JobReport status(pid_t pid);
+JobReport status(const Context& context, pid_t pid);
 
 }  // namespace ckpt

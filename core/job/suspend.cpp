@@ -2,93 +2,88 @@
 
 #include <fmt/core.h>
 
-#include "core/job/destination.h"
-#include "core/job/pause.h"
+#include "core/job/capture/gpu_pause.h"
+#include "core/job/capture/route.h"
+#include "core/job/preflight/destination.h"
+#include "core/job/preflight/host_checks.h"
+#include "core/job/rollback.h"
 
 namespace ckpt {
 namespace {
 
-void suspend_to_ram(const Context& context, Survey& survey, GpuJob& gpu, Journal& journal,
-                    bool with_agent, bool keep_buffer) {
-  with_agent = with_agent && try_to_arm(context, gpu, [&] { gpu.arm_for_ram(keep_buffer); });
-  if (!with_agent) gpu.free_kept_memory();
-  context.report.engine = with_agent ? "stream" : "driver";
-  context.report.raw_bytes = survey.gpu_bytes();
-  vacate_gpu(context, survey, journal, gpu, nullptr);
+DestinationFacts check_suspend(const Context& context, Survey& survey,
+                               const SuspendOptions& options) {
+  Blockers blockers(context.cancellation());
+  survey_gpu_use(context, survey, blockers);
+  if (survey.cuda.empty() && blockers.empty()) {
+    blockers.add({options.pid,
+                  fmt::format("process {} and its children do not use CUDA", options.pid),
+                  "Give the PID of the job that holds the GPU; nvidia-smi shows it."});
+  }
+  DestinationFacts facts;
+  if (options.destination != nullptr) {
+    survey.resources = survey_resources(survey.pids());
+    facts = check_destination(context, *options.destination,
+                              {false, survey.gpu_bytes(), survey.resources.files}, blockers);
+  } else {
+    check_room_in_ram(context, survey, "Suspend to disk with --to DIR, or raise the memory limit.",
+                      blockers);
+  }
+  blockers.throw_if_any();
+  return facts;
 }
 
-void suspend_to_directory(const Context& context, Survey& survey, GpuJob& gpu, Journal& journal,
-                          Compression compression) {
-  context.report.engine = "stream";
-  const auto writer = context.storage.create(journal.destination, journal.id, false);
-  ChunkStore store(context.pipeline, *writer, compression);
-  gpu.free_kept_memory();
-  gpu.arm_for_streaming(journal.id);
-  context.monitor().expect(survey.gpu_bytes());
-  std::vector<StreamInfo> streams = vacate_gpu(context, survey, journal, gpu, &store);
-  Manifest manifest = describe_job(survey, SnapshotKind::kGpuState, "stream");
-  manifest.streams = std::move(streams);
-
-  context.monitor().begin_phase("commit", "storage");
-  throw_if_interrupted();
-  writer->commit(manifest, store.drain());
-  context.report.note_sizes(manifest);
-  journal.source = journal.destination;
+void require_streaming(const GpuEngine& engine) {
+  if (engine.can_stream()) return;
+  throw Error(Outcome::kRefused, "only the stream engine can suspend to a directory",
+              "Suspend to RAM, without --to, or use `ckpt save --stop`.");
 }
 
 }  // namespace
 
-void suspend(const Context& context, const SuspendRequest& request) {
-  context.report.pid = request.pid;
-  context.monitor().begin_phase("preflight", "ckpt");
-  Survey survey = survey_tree(request.pid);
-  require_privileges(false);
-  Blockers blockers;
-  sweep_journals(context.storage);
-  const JobLock lock(survey.pids());
-
-  survey_gpu_use(survey, blockers);
-  if (survey.cuda.empty() && blockers.empty()) {
-    blockers.add({request.pid,
-                  fmt::format("process {} and its children do not use CUDA", request.pid),
-                  "Give the PID of the job that holds the GPU; nvidia-smi shows it."});
-  }
-  DestinationFacts destination;
-  if (request.destination) {
-    const auto place = directory_place(context.storage, *request.destination);
-    destination = check_destination(context, *place, false, survey.gpu_bytes(), blockers);
-    check_not_held(*place, destination, survey.pids(), blockers);
-  } else {
-    check_room_in_ram(survey, "Suspend to disk with --to DIR, or raise the memory limit.",
-                      blockers);
-  }
-  blockers.throw_if_any();
-  const bool with_agent = may_use_agent(context, survey);
-  if (request.destination && !with_agent) {
-    throw Error(Outcome::kRefused, "only the stream engine can suspend to a directory",
-                "Suspend to RAM, without --to, or use `ckpt save --stop`.");
-  }
-
-  Journal journal{.root = request.pid,
+// The steps are the first of save.cpp's, and so is what a death leaves.
+void suspend(const Context& context, const SuspendOptions& options) {
+  // 1. Look.
+  auto [lock, found] = lock_running_job(context, options.pid, false);
+  Survey& survey = found;
+  const DestinationFacts facts = check_suspend(context, survey, options);
+  const bool to_disk = options.destination != nullptr;
+  auto engine = context.engines.choose(options.pause.engine, {survey.cuda}, survey.inventory);
+  if (to_disk) require_streaming(*engine);
+  Journal journal{.state = JobState::kPausing,
+                  .root = options.pid,
                   .processes = survey.processes,
                   .cuda = survey.cuda,
                   .id = random_id(),
-                  .destination = request.destination.value_or(""),
-                  .disposable = request.destination.has_value()};
-  run_or_roll_back(context, journal, [&] {
+                  .destination = to_disk ? options.destination->directory().value() : Path(),
+                  .disposable = to_disk};
+
+  run_or_roll_back(context, journal, options.pause.wait_for_gpu, [&] {
+    // 2. Get ready.
     context.monitor().begin_phase("prepare", "ckpt");
-    GpuJob gpu(context.pipeline, survey.cuda);
-    gpu.place_near(survey.inventory);
-    if (request.destination) {
-      suspend_to_directory(context, survey, gpu, journal,
-                           compression_for(context, destination, survey.gpu_bytes()));
-    } else {
-      suspend_to_ram(context, survey, gpu, journal, with_agent, request.keep_buffer);
+    const Compression compression = compression_for(options.compression, facts, survey.gpu_bytes());
+    const auto route = to_disk ? route_to_directory(context, journal, {compression}) : nullptr;
+    GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
+    gpu.arm({to_disk ? &route->gpu_store() : nullptr, journal.id, options.keep_buffer});
+    if (to_disk) require_streaming(gpu.engine());
+
+    // 3. Free the GPUs.
+    context.monitor().expect(to_disk ? survey.gpu_bytes() : 0);
+    if (!to_disk) context.report.raw_bytes = survey.gpu_bytes();
+    gpu.lock();
+    std::vector<StreamInfo> streams = gpu.checkpoint();
+
+    // 4. Commit the directory. A rollback reads it, and then deletes it.
+    if (to_disk) {
+      Manifest manifest = describe_job(survey, SnapshotKind::kGpuState, gpu.engine().name());
+      manifest.streams = std::move(streams);
+      route->commit(manifest);
+      journal.source = journal.destination;
     }
-    gpu.expect_state(GpuState::kCheckpointed);
-    Journal done = journal;
-    done.step = Journal::Step::kSuspended;
-    done.write();
+
+    // 5. kSuspended: the journal stays until `resume`.
+    gpu.engine().expect_state(GpuState::kCheckpointed);
+    context.journals.advance(journal, JobState::kSuspended);
   });
 }
 

@@ -5,13 +5,16 @@
 #include <variant>
 #include <vector>
 
-#include "core/job/restore.h"
+#include "core/job/context.h"
+#include "core/process/resources.h"
 #include "core/store/location.h"
+#include "io/pack_io.h"
 #include "tools/ckpt/result.h"
 
 namespace ckpt {
 
-/// A command's own options. Each command names the ones it takes.
+/// The parsed options. Each command names those of the first group that it takes, and makes its
+/// verb's options from them; all commands accept the second group.
 struct Arguments {
   std::optional<pid_t> pid;
   std::optional<Location> to;
@@ -32,7 +35,19 @@ struct Arguments {
   bool keep_buffer = false;
   bool precopy = false;
   bool allow_restore = false;
+
+  PauseOptions pause;
+  Compression compression = Compression::kAuto;
+  std::optional<Path> spool;
+  std::optional<Path> criu;
+  std::optional<std::uint64_t> host_memory;
+  unsigned threads = 0;  ///< 0: as many as there are usable cores.
+  IoMode io = IoMode::kAuto;
   Credentials credentials;
+  Duration peer_timeout = std::chrono::seconds(60);
+  std::vector<std::string> visible_gpus;  ///< From CUDA_VISIBLE_DEVICES.
+
+  GpuChoice gpu_choice() const { return {gpus, visible_gpus}; }
 
   /// Then standard output is no place for results.
   bool writes_to_pipe() const { return to && to->kind == Location::Kind::kPipe; }
@@ -56,6 +71,11 @@ inline std::vector<Parameter> operator+(std::vector<Parameter> first,
   return first;
 }
 
+/// What a command runs with.
+struct Services : Context {
+  LocationResolver locations;
+};
+
 struct Command {
   /// Whether a command may have something to undo, and so runs in a detached worker.
   enum class Kind { kLooks, kTouches };
@@ -66,7 +86,7 @@ struct Command {
   Kind kind;
   std::vector<Parameter> parameters;
   /// Throws on failure.
-  std::function<void(const Context& context, const Arguments& arguments, Result& result)> run;
+  std::function<void(const Services& services, const Arguments& arguments, Result& result)> run;
 };
 
 Command save_command();
@@ -88,6 +108,7 @@ void run_job(std::span<char*> words);
 
 /// The options that say where and how a job is to come back.
 std::vector<Parameter> restore_parameters();
-Arrival arrival_of(const Context& context, const Arguments& arguments);
+RestoreSite site_of(const Arguments& arguments);
+Arrival arrival_of(const Arguments& arguments);
 
 }  // namespace ckpt

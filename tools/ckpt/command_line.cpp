@@ -5,7 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <limits>
 
-#include "transport/protocol.h"
+#include "transport/tcp/protocol.h"
 
 namespace ckpt {
 namespace {
@@ -60,36 +60,36 @@ void add_choice(CLI::App& app, const char* name, Enum& target, const std::string
 }
 
 void add_common_options(CLI::App& app, Invocation& invocation) {
-  Settings& settings = invocation.settings;
+  Arguments& arguments = invocation.arguments;
   app.option_defaults()->group(kCommon);
   app.add_flag("--json", invocation.output.json, "Print one JSON object, on failure too");
   app.add_flag("-q,--quiet", invocation.output.quiet, "Print only answers and errors");
   app.add_flag("-v,--verbose", invocation.verbose, "Print each step, and CRIU's log if it fails");
   add_path(app, "--trace", invocation.trace, "Write a trace that opens in Perfetto");
   add_parsed(
-      app, "--threads", invocation.threads,
+      app, "--threads", arguments.threads,
       [](const std::string& text) { return parse_between(text, 1U, 256U); }, "between 1 and 256",
       "Codec threads (default: the usable cores, up to 32)")
       ->type_name("N");
-  add_parsed(app, "--host-mem", settings.host_memory, parse_size, "a size, such as 512M or 1.5GiB",
+  add_parsed(app, "--host-mem", arguments.host_memory, parse_size, "a size, such as 512M or 1.5GiB",
              "Memory for a spool and for reading ahead (default: what can be spared)")
       ->type_name("SIZE");
-  add_path(app, "--spool", settings.spool,
+  add_path(app, "--spool", arguments.spool,
            "Where a snapshot waits on its way (default: /dev/shm, or /var/tmp)");
   // The choices are in the order of their enums.
-  add_choice(app, "--compress", settings.compression, "auto|always|never",
+  add_choice(app, "--compress", arguments.compression, "auto|always|never",
              "auto compresses as much as makes the command faster");
-  add_choice(app, "--engine", settings.engine, "auto|stream|driver",
+  add_choice(app, "--engine", arguments.pause.engine, "auto|stream|driver",
              "auto streams if the driver has passed a self-test");
-  add_choice(app, "--io", invocation.io, "auto|uring|sync", "auto uses io_uring where it helps");
+  add_choice(app, "--io", arguments.io, "auto|uring|sync", "auto uses io_uring where it helps");
   const char* duration = "a duration, such as 500ms or 30s";
-  add_parsed(app, "--lock-timeout", settings.lock_timeout, parse_duration, duration,
+  add_parsed(app, "--lock-timeout", arguments.pause.lock_timeout, parse_duration, duration,
              "How long GPU work may take to finish (default: 30s; 0 is no limit)")
       ->type_name("DURATION");
-  add_parsed(app, "--wait-gpu", settings.wait_for_gpu, parse_duration, duration,
+  add_parsed(app, "--wait-gpu", arguments.pause.wait_for_gpu, parse_duration, duration,
              "How long to wait for free GPU memory (default: 0)")
       ->type_name("DURATION");
-  Credentials& credentials = invocation.arguments.credentials;
+  Credentials& credentials = arguments.credentials;
   // Not resolved: it may be a pipe of the shell's, or a link that follows a rotating secret.
   const auto absolute = [](const std::string& text) {
     return text.empty() ? std::nullopt : std::optional(std::filesystem::absolute(text));
@@ -99,7 +99,7 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
       ->type_name("PATH");
   app.add_flag("--insecure", credentials.insecure,
                "Talk to other nodes in plain text, with no key");
-  add_parsed(app, "--peer-timeout", invocation.peer_timeout, parse_duration, duration,
+  add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_duration, duration,
              "How long to go on trying a broken link (default: 60s)")
       ->type_name("DURATION");
   app.add_option("--before", invocation.hooks.before,
@@ -109,7 +109,7 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
                  "A shell command to run last, after a failure too")
       ->type_name("COMMAND");
   const auto as_given = [](const std::string& text) { return std::optional<Path>(text); };
-  add_parsed(app, "--criu", settings.criu, as_given, "",
+  add_parsed(app, "--criu", arguments.criu, as_given, "",
              "The CRIU program (default: $CKPT_CRIU, or the one installed with ckpt)")
       ->type_name("PATH");
 }
@@ -151,11 +151,10 @@ void apply_environment(Invocation& invocation) {
   std::optional<Path>& key_file = invocation.arguments.credentials.key_file;
   if (const Path path = variable("CKPT_KEY_FILE"); !key_file && !path.empty())
     key_file = std::filesystem::absolute(path);
-  std::optional<Path>& criu = invocation.settings.criu;
+  std::optional<Path>& criu = invocation.arguments.criu;
   if (const Path path = variable("CKPT_CRIU"); !criu && !path.empty()) criu = path;
-  invocation.settings.gpus = {
-      invocation.arguments.gpus,
-      parse_list(variable("CUDA_VISIBLE_DEVICES")).value_or(std::vector<std::string>())};
+  invocation.arguments.visible_gpus =
+      parse_list(variable("CUDA_VISIBLE_DEVICES")).value_or(std::vector<std::string>());
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <span>
 
-#include "io/pack_io.h"
 #include "tools/ckpt/command.h"
 #include "tools/ckpt/hooks.h"
 
@@ -12,14 +11,10 @@ namespace ckpt {
 struct Invocation {
   Command command{};
   Arguments arguments;
-  Settings settings;
   Hooks hooks;
   Output output;
   bool verbose = false;
   std::optional<Path> trace;
-  unsigned threads = 0;  ///< 0: as many as there are usable cores.
-  IoMode io = IoMode::kAuto;
-  Duration peer_timeout = std::chrono::seconds(60);
 };
 
 /// Nothing if it only printed the help or the version. Throws a kUsage error.

@@ -8,10 +8,14 @@
 #include <cerrno>
 
 #include "core/base/log.h"
+#include "core/job/capture/spool.h"
 #include "core/os/host.h"
+#include "io/directory_repository.h"
 #include "io/local_storage.h"
+#include "io/pipe.h"
+#include "tools/ckpt/interrupts.h"
 #include "tools/ckpt/progress_bar.h"
-#include "transport/remote_peer.h"
+#include "transport/tcp/remote_peer.h"
 
 namespace ckpt {
 namespace {
@@ -40,21 +44,33 @@ bool can_redraw_lines() {
 }
 
 void run_command(const Invocation& invocation, Monitor& monitor, Result& result) {
-  Pipeline pipeline(monitor, invocation.threads != 0
-                                 ? invocation.threads
-                                 : std::min(usable_cores(::getpid()), kUsualThreadsMax));
-  LocalStorage storage(invocation.io, monitor, pipeline.records().memory());
-  std::optional<ProgressBar> bar;
-  if (!invocation.output.quiet && can_redraw_lines()) bar.emplace(monitor);
+  const Arguments& arguments = invocation.arguments;
+  const unsigned threads = arguments.threads != 0
+                               ? arguments.threads
+                               : std::min(usable_cores(::getpid()), kUsualThreadsMax);
+  Pipeline pipeline(monitor, threads, interrupts().token());
+  LocalStorage storage(arguments.io, monitor, pipeline.records().memory());
+  JournalStore journals;
+  const std::shared_ptr<GpuHost> gpus = nvidia_host();
+  const std::unique_ptr<EngineFactory> engines = make_engine_factory(*gpus, pipeline);
+  const std::unique_ptr<Criu> criu = installed_criu(arguments.criu);
   const ReachPeer reach_peer = [&](PeerAddress address) {
     // The key that a journal names may have moved since.
-    const std::optional<Path>& given = invocation.arguments.credentials.key_file;
+    const std::optional<Path>& given = arguments.credentials.key_file;
     if (given && !address.key_file.empty()) address.key_file = *given;
-    return make_remote_peer(address, pipeline, invocation.peer_timeout);
+    return make_remote_peer(address, pipeline, arguments.peer_timeout);
   };
+  const LocationResolver locations{
+      [&](const Path& directory) { return directory_repository(storage, directory); }, reach_peer,
+      [&] { return pipe_snapshot(storage, pipeline, arguments.spool.value_or(kUsualDiskSpool)); },
+      arguments.credentials};
 
-  invocation.command.run({invocation.settings, pipeline, storage, result.report, reach_peer},
-                         invocation.arguments, result);
+  std::optional<ProgressBar> bar;
+  if (!invocation.output.quiet && can_redraw_lines()) bar.emplace(monitor);
+  invocation.command.run({{pipeline, storage, journals, *gpus, *engines, *criu, reach_peer,
+                           Privileges::current(), arguments.host_memory, result.report},
+                          locations},
+                         arguments, result);
 }
 
 }  // namespace

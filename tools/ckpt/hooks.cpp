@@ -9,6 +9,7 @@
 #include "core/base/log.h"
 #include "core/base/wait.h"
 #include "core/os/subprocess.h"
+#include "tools/ckpt/interrupts.h"
 
 namespace ckpt {
 
@@ -24,11 +25,11 @@ int run_hook(const std::string& script, const char* phase, const std::string& co
                    .descriptors = {{1, STDERR_FILENO}, {2, STDERR_FILENO}},
                    .own_session = true});
   // A hook that follows an interruption has a job to put back in service.
-  const bool interruptible = !was_interrupted();
+  const Cancellation cancellation = interrupts().token().renewed();
   WaitNotice notice(fmt::format("the --{} command", phase));
   for (;;) {
     if (const std::optional<int> status = hook.wait(kPollInterval)) return *status;
-    if (interruptible && was_interrupted()) ::kill(-hook.pid(), SIGKILL);
+    if (cancellation.is_requested()) ::kill(-hook.pid(), SIGKILL);
     notice.tick();
   }
 }

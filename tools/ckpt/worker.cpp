@@ -10,10 +10,10 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
-#include "core/base/wait.h"
-#include "core/job/journal.h"
+#include "core/job/recover.h"
 #include "core/os/subprocess.h"
 #include "tools/ckpt/execute.h"
+#include "tools/ckpt/interrupts.h"
 #include "tools/ckpt/supervisor.h"
 
 namespace ckpt {
@@ -47,18 +47,12 @@ sigset_t awaited_signals() {
 void detach_from(pid_t foreground) {
   // A group of its own keeps the terminal's signals, and a supervisor's kill of the group, away.
   ::setpgid(0, 0);
-  struct sigaction action {};
-  action.sa_flags = SA_RESTART;
-  action.sa_handler = [](int /*signal*/) { request_interrupt(); };
-  for (const int signal : forwarded_signals()) ::sigaction(signal, &action, nullptr);
-  action.sa_handler = SIG_IGN;
-  for (const int signal : {SIGPIPE, SIGTTOU, SIGTTIN, SIGTSTP, SIGXFSZ}) {
-    ::sigaction(signal, &action, nullptr);
-  }
+  interrupt_on(forwarded_signals());
+  ignore_signals({SIGPIPE, SIGTTOU, SIGTTIN, SIGTSTP, SIGXFSZ});
   const sigset_t signals = awaited_signals();
   ::sigprocmask(SIG_UNBLOCK, &signals, nullptr);
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-  if (::getppid() != foreground) request_interrupt();
+  if (::getppid() != foreground) interrupts().request();
 }
 
 // Passes signals on to `child` until it ends, reaps any orphans, and returns its wait status.
@@ -107,17 +101,7 @@ std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
 std::optional<pid_t> job_of(const Invocation& invocation) {
   if (invocation.arguments.pid) return invocation.arguments.pid;
   if (invocation.command.name != std::string_view("restore")) return std::nullopt;
-  // A directory's journal names it, and that of any other source names none.
-  for (const Journal& journal : Journal::all()) {
-    const bool is_restore =
-        journal.step == Journal::Step::kBuilding || journal.step == Journal::Step::kBuilt;
-    if (is_restore && journal.peer.host.empty() &&
-        journal.source == invocation.arguments.from->directory && !JobLock::is_held(journal.root)) {
-      return journal.root;
-    }
-  }
-
-  return std::nullopt;
+  return find_interrupted_restore(JournalStore(), invocation.arguments.from->directory);
 }
 
 Result recover_from_dead_worker(const Invocation& interrupted) {

@@ -5,25 +5,22 @@
 namespace ckpt {
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  CheckRequest request{.pid = arguments.pid,
-                       .restore = {{arguments.clone, arguments.network},
-                                   {arguments.standard_output, arguments.standard_error},
-                                   arguments.pid_file}};
-  std::optional<OpenLocation> destination;
-  std::optional<OpenLocation> source;
-  std::unique_ptr<Peer> target;
-  if (arguments.to && arguments.to->kind == Location::Kind::kPeer && arguments.to->name.empty()) {
-    target = context.reach_peer(arguments.credentials.applied_to(arguments.to->peer));
-    request.target = target.get();
-    request.arrival = arrival_of(context, arguments);
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  CheckOptions options{.pid = arguments.pid,
+                       .engine = arguments.pause.engine,
+                       .arrival = arrival_of(arguments),
+                       .site = site_of(arguments),
+                       .gpus = arguments.gpu_choice()};
+  std::unique_ptr<SnapshotRef> destination;
+  if (arguments.to && arguments.to->is_bare_peer()) {
+    options.target = services.reach_peer(arguments.credentials.applied_to(arguments.to->peer));
   } else if (arguments.to) {
-    request.destination = &*destination.emplace(context, *arguments.to, arguments.credentials);
+    destination = services.locations.resolve(*arguments.to);
   }
-  if (arguments.from)
-    request.source = &*source.emplace(context, *arguments.from, arguments.credentials);
-  check(context, request);
-
+  const auto source = arguments.from ? services.locations.resolve(*arguments.from) : nullptr;
+  options.destination = destination.get();
+  options.source = source.get();
+  check(services, options);
   result.text = "No blockers\n";
 }
 

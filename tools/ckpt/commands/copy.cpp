@@ -1,29 +1,21 @@
+#include "core/job/copy.h"
+
 #include <fmt/core.h>
 
 #include "core/base/log.h"
-#include "core/job/destination.h"
 #include "tools/ckpt/command.h"
 
 namespace ckpt {
 
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  context.monitor().begin_phase("preflight", "ckpt");
-  const OpenLocation source(context, *arguments.from, arguments.credentials);
-  const OpenLocation destination(context, *arguments.to, arguments.credentials);
-  Blockers blockers;
-  check_destination(context, *destination, arguments.force, 0, blockers);
-  blockers.throw_if_any();
-
-  context.monitor().begin_phase("copy", "storage");
-  const SnapshotRef::Copy copy = source->copy_to(context.pipeline, *destination->create(arguments.force));
-  context.report.note_sizes(copy.manifest);
-  context.report.reused_bytes = copy.reused_bytes;
-
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  const auto source = services.locations.resolve(*arguments.from);
+  const auto destination = services.locations.resolve(*arguments.to);
+  copy(services, *source, *destination, arguments.force);
   result.location = destination->name();
   result.text = fmt::format("Copied {} to {}: {}\n", printable(source->name()),
-                            printable(destination->name()), summarize(context));
+                            printable(destination->name()), summarize(services));
 }
 
 }  // namespace

@@ -40,13 +40,11 @@ std::string describe(const Manifest& manifest) {
   return text;
 }
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  const Manifest& manifest =
-      result.manifest.emplace(OpenLocation(context, *arguments.from, arguments.credentials)
-                                  ->open(Trust::kAnyOwner)
-                                  .manifest);
-  context.report = {manifest.processes[0].pid, manifest.engine};
-  context.report.note_sizes(manifest);
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  const Manifest& manifest = result.manifest.emplace(
+      services.locations.resolve(*arguments.from)->open(Trust::kAnyOwner).manifest);
+  services.report = {manifest.processes[0].pid, manifest.engine};
+  services.report.note_sizes(manifest);
 
   result.text = describe(manifest);
   result.text_is_commentary = false;

@@ -2,13 +2,13 @@
 
 #include "core/base/log.h"
 #include "tools/ckpt/command.h"
-#include "transport/key.h"
+#include "transport/tcp/key.h"
 
 namespace ckpt {
 
 namespace {
 
-void run(const Context& /*context*/, const Arguments& arguments, Result& result) {
+void run(const Services& /*services*/, const Arguments& arguments, Result& result) {
   generate_key(*arguments.path);
   result.text = fmt::format("Wrote a key to {}; copy it to the other nodes\n",
                             printable(arguments.path->string()));

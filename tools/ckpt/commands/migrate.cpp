@@ -8,15 +8,20 @@ namespace ckpt {
 
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  if (arguments.to->kind != Location::Kind::kPeer || !arguments.to->name.empty()) {
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  if (!arguments.to->is_bare_peer()) {
     throw Error(Outcome::kUsage, "a job migrates to a node, and not to a snapshot",
                 "Give --to tcp://HOST:PORT.");
   }
-  migrate(context, {*arguments.pid, arguments.credentials.applied_to(arguments.to->peer),
-                    arrival_of(context, arguments), arguments.precopy});
+  migrate(services, {.pid = *arguments.pid,
+                     .target = arguments.credentials.applied_to(arguments.to->peer),
+                     .arrival = arrival_of(arguments),
+                     .precopy = arguments.precopy,
+                     .compression = arguments.compression,
+                     .spool = arguments.spool,
+                     .pause = arguments.pause});
   result.text = fmt::format("Moved process {} to {}, where it is process {}: {}\n", *arguments.pid,
-                            *context.report.peer, *context.report.pid, summarize(context));
+                            *services.report.peer, *services.report.pid, summarize(services));
 }
 
 }  // namespace

@@ -7,9 +7,13 @@
 namespace ckpt {
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  recover(context, *arguments.pid, arguments.path, arguments.force);
-  const Report& report = context.report;
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  recover(services, {.pid = *arguments.pid,
+                     .from = arguments.path,
+                     .force = arguments.force,
+                     .spool = arguments.spool,
+                     .wait_for_gpu = arguments.pause.wait_for_gpu});
+  const Report& report = services.report;
   result.text = report.peer
                     ? fmt::format("The job runs at {} as process {}\n", *report.peer, *report.pid)
                     : fmt::format("Process {} is running\n", *arguments.pid);

@@ -1,3 +1,5 @@
+#include "core/job/restore.h"
+
 #include <fmt/core.h>
 
 #include "core/base/log.h"
@@ -7,16 +9,14 @@ namespace ckpt {
 
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  const bool is_arriving = arguments.arrival.has_value();
-  restore(context, *OpenLocation(context, *arguments.from, arguments.credentials),
-          {{arguments.clone, arguments.network, is_arriving},
-           {arguments.standard_output, arguments.standard_error, arguments.wait, is_arriving},
-           arguments.pid_file,
-           arguments.arrival.value_or("")});
-
-  log::note("restored " + summarize(context));
-  result.text = fmt::format("{}\n", *context.report.pid);
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  restore(services, *services.locations.resolve(*arguments.from),
+          {.site = site_of(arguments),
+           .gpus = arguments.gpu_choice(),
+           .wait_for_gpu = arguments.pause.wait_for_gpu,
+           .arrival = arguments.arrival.value_or("")});
+  log::note("restored " + summarize(services));
+  result.text = fmt::format("{}\n", *services.report.pid);
   result.text_is_commentary = false;
 }
 
@@ -33,7 +33,16 @@ std::vector<Parameter> restore_parameters() {
       {"--stderr", &Arguments::standard_error, "Append the job's standard error here"}};
 }
 
-Arrival arrival_of(const Context& context, const Arguments& arguments) {
+RestoreSite site_of(const Arguments& arguments) {
+  const bool is_arriving = arguments.arrival.has_value();
+  return {arguments.clone,
+          arguments.network,
+          is_arriving,
+          {arguments.standard_output, arguments.standard_error, arguments.wait, is_arriving},
+          arguments.pid_file};
+}
+
+Arrival arrival_of(const Arguments& arguments) {
   return {"",
           arguments.clone,
           arguments.network.value_or(""),
@@ -41,7 +50,7 @@ Arrival arrival_of(const Context& context, const Arguments& arguments) {
           arguments.standard_output.value_or(""),
           arguments.standard_error.value_or(""),
           arguments.gpus,
-          static_cast<std::uint64_t>(context.settings.wait_for_gpu.count())};
+          static_cast<std::uint64_t>(arguments.pause.wait_for_gpu.count())};
 }
 
 Command restore_command() {

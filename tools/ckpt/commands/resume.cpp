@@ -1,14 +1,18 @@
+#include "core/job/resume.h"
+
 #include <fmt/core.h>
 
-#include "core/job/recover.h"
 #include "tools/ckpt/command.h"
 
 namespace ckpt {
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  resume(context, *arguments.pid, arguments.path);
-  result.text = fmt::format("Resumed process {} {}\n", *arguments.pid, summarize(context));
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  resume(services, {.pid = *arguments.pid,
+                    .from = arguments.path,
+                    .gpus = arguments.gpu_choice(),
+                    .wait_for_gpu = arguments.pause.wait_for_gpu});
+  result.text = fmt::format("Resumed process {} {}\n", *arguments.pid, summarize(services));
 }
 
 }  // namespace

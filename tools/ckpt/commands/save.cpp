@@ -8,7 +8,7 @@
 namespace ckpt {
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
+void run(const Services& services, const Arguments& arguments, Result& result) {
   if (arguments.stop && arguments.writes_to_pipe()) {
     throw Error(Outcome::kUsage, "--stop needs a durable snapshot, and a pipe cannot confirm one",
                 "Save without --stop, and end the job once you have stored the stream.");
@@ -18,11 +18,18 @@ void run(const Context& context, const Arguments& arguments, Result& result) {
         "--parent counts only for a directory: a server finds parents by itself, and a stream has "
         "none");
   }
-  const OpenLocation destination(context, *arguments.to, arguments.credentials);
-  save(context, {*arguments.pid, *destination, arguments.parent, arguments.stop, arguments.force});
+  const auto destination = services.locations.resolve(*arguments.to);
+  save(services, *destination,
+       {.pid = *arguments.pid,
+        .parent = arguments.parent,
+        .stop = arguments.stop,
+        .replace = arguments.force,
+        .compression = arguments.compression,
+        .spool = arguments.spool,
+        .pause = arguments.pause});
   result.location = destination->name();
   result.text = fmt::format("Saved {}process {} to {}: {}\n", arguments.stop ? "and stopped " : "",
-                            *arguments.pid, printable(destination->name()), summarize(context));
+                            *arguments.pid, printable(destination->name()), summarize(services));
 }
 
 }  // namespace

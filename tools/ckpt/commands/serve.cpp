@@ -3,30 +3,30 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "tools/ckpt/arrival_process.h"
 #include "tools/ckpt/command.h"
-#include "tools/ckpt/migration_host.h"
+#include "tools/ckpt/interrupts.h"
 #include "tools/ckpt/supervisor.h"
-#include "transport/server.h"
+#include "transport/tcp/server.h"
 
 namespace ckpt {
 
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
+void run(const Services& services, const Arguments& arguments, Result& result) {
   const PeerAddress address = arguments.credentials.applied_to(*arguments.listen);
   const Path& directory = *arguments.path;
-  struct sigaction action {};
-  action.sa_flags = SA_RESTART;
-  action.sa_handler = [](int /*signal*/) { request_interrupt(); };
-  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
-  action.sa_handler = SIG_IGN;
-  for (const int signal : {SIGPIPE, SIGXFSZ}) ::sigaction(signal, &action, nullptr);
+  interrupt_on(std::array{SIGINT, SIGTERM});
+  ignore_signals({SIGPIPE, SIGXFSZ});
 
   std::optional<MigrationHost> host;
-  if (arguments.allow_restore)
-    host.emplace(context, directory, server_state_in(directory) / "migrations");
-  Service service(context.storage, directory, host ? &*host : nullptr);
-  Server server(address, service);
+  if (arguments.allow_restore) {
+    host.emplace(services,
+                 MigrationHost::Options{directory, server_state_in(directory) / "migrations",
+                                        arguments.visible_gpus, restore_in_subprocess(arguments)});
+  }
+  Service service(services.storage, directory, host ? &*host : nullptr);
+  Server server(address, service, services.cancellation());
   if (arguments.credentials.insecure) {
     log::note(fmt::format(
         "with --insecure, anyone who can reach this port can read and write snapshots{}",

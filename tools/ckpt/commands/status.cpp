@@ -6,9 +6,9 @@
 namespace ckpt {
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  context.report.pid = arguments.pid;
-  const JobReport& job = result.job.emplace(status(*arguments.pid));
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  services.report.pid = arguments.pid;
+  const JobReport& job = result.job.emplace(status(services, *arguments.pid));
   result.text_is_commentary = false;
   result.text = fmt::format("Job {} is {}", *arguments.pid, job.state);
   if (!job.location.empty()) {

@@ -8,15 +8,21 @@
 namespace ckpt {
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
+void run(const Services& services, const Arguments& arguments, Result& result) {
   if (arguments.path && arguments.keep_buffer) {
     throw Error(Outcome::kUsage, "--keep-buffer keeps RAM, and --to uses none",
                 "Give only one of them.");
   }
-  suspend(context, {*arguments.pid, arguments.path, arguments.keep_buffer});
+  const auto destination = arguments.path ? services.locations.resolve(*arguments.path) : nullptr;
+  suspend(services, {.pid = *arguments.pid,
+                     .destination = destination.get(),
+                     .keep_buffer = arguments.keep_buffer,
+                     .compression = arguments.compression,
+                     .pause = arguments.pause});
   result.location = arguments.path;
-  result.text = fmt::format("Suspended process {} to {}: {}\n", *arguments.pid,
-                            printable(arguments.path.value_or("RAM").string()), summarize(context));
+  result.text =
+      fmt::format("Suspended process {} to {}: {}\n", *arguments.pid,
+                  printable(arguments.path.value_or("RAM").string()), summarize(services));
 }
 
 }  // namespace

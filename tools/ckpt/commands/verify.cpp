@@ -8,14 +8,14 @@
 namespace ckpt {
 namespace {
 
-void run(const Context& context, const Arguments& arguments, Result& result) {
-  context.monitor().begin_phase("verify", "storage");
-  const OpenLocation source(context, *arguments.from, arguments.credentials);
+void run(const Services& services, const Arguments& arguments, Result& result) {
+  services.monitor().begin_phase("verify", "storage");
+  const auto source = services.locations.resolve(*arguments.from);
   Snapshot snapshot = source->open(Trust::kAnyOwner);
-  context.report.note_sizes(snapshot.manifest);
+  services.report.note_sizes(snapshot.manifest);
 
-  verify_snapshot(context.pipeline, snapshot);
-  result.text = fmt::format("{} is intact: {}\n", printable(source->name()), summarize(context));
+  verify_snapshot(services.pipeline, snapshot);
+  result.text = fmt::format("{} is intact: {}\n", printable(source->name()), summarize(services));
 }
 
 }  // namespace

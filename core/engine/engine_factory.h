@@ -1,0 +1,42 @@
+#pragma once
+
+#include "core/engine/gpu_engine.h"
+
+namespace ckpt {
+
+/// What --engine asks for.
+enum class EngineChoice { kAuto, kStream, kDriver };
+
+/// What engines have left in one process.
+struct EngineResidue {
+  std::uint64_t kept_bytes = 0;   ///< RAM that is kept for the next checkpoint.
+  std::uint64_t image_bytes = 0;  ///< The GPU state that an engine has taken off the GPU.
+  bool is_external = false;       ///< That state is not in the process.
+  pid_t driver_thread = 0;        ///< Known if it is external.
+};
+
+/// The only code that names engines. Use it from one thread.
+class EngineFactory {
+ public:
+  virtual ~EngineFactory() = default;
+
+  /// An engine for a running job: the one asked for, or under `auto` the fastest that is safe with
+  /// this driver. It says why if that is a slower one. Does not touch the job.
+  virtual std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
+                                            const Inventory& inventory) = 0;
+  /// Places and arms `engine`. If that fails under `auto`, says why and puts a slower one there.
+  virtual void arm(std::unique_ptr<GpuEngine>& engine, EngineChoice choice,
+                   const CheckpointPlan& plan, const Inventory& inventory) = 0;
+  /// One that can bring these living processes back, whoever paused them and however far that got.
+  virtual std::unique_ptr<GpuEngine> adopt(GpuJob job) = 0;
+  /// One that can restore the job of `manifest`, whose processes do not exist yet.
+  virtual std::unique_ptr<GpuEngine> for_snapshot(const Manifest& manifest, GpuJob job) = 0;
+
+  /// Does not touch the process.
+  virtual EngineResidue residue_in(pid_t pid) = 0;
+};
+
+/// Both must outlive it and its engines.
+std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline);
+
+}  // namespace ckpt

@@ -1,0 +1,73 @@
+#include "core/job/capture/gpu_pause.h"
+
+#include "core/gpu/sharing.h"
+#include "core/job/preflight/host_checks.h"
+
+namespace ckpt {
+
+void GpuPause::arm(const CheckpointPlan& plan) {
+  context_.engines.arm(engine_, options_.engine, plan, survey_.inventory);
+  is_streaming_ = plan.store != nullptr && engine_->can_stream();
+  if (plan.store != nullptr && !is_streaming_) {
+    Blockers blockers;
+    check_room_in_ram(context_, survey_, kUseStreamEngine, blockers);
+    blockers.throw_if_any();
+  }
+  context_.report.engine = survey_.cuda.empty() ? "none" : engine_->name();
+}
+
+void GpuPause::lock() {
+  paused_at_ = Clock::now();
+  if (survey_.cuda.empty()) return;
+  context_.cancellation().throw_if_requested();
+  context_.monitor().begin_phase("lock", "gpu");
+  engine_->lock(options_.lock_timeout);
+
+  // Until now the job could fork, allocate and share.
+  survey_.inventory = context_.gpus.inventory();
+  refresh_processes(context_, survey_);
+  for (CudaProcess& process : survey_.cuda)
+    process.memory = survey_.inventory.use_of(process.id.pid);
+  journal_.cuda = engine_->job().processes = survey_.cuda;
+  Blockers blockers;
+  blockers.add(imported_gpu_memory(context_.gpus, survey_.cuda, survey_.inventory));
+  check_restore_margin(survey_, blockers);
+  if (!is_streaming_) check_room_in_ram(context_, survey_, "Raise the memory limit.", blockers);
+  blockers.throw_if_any();
+  context_.journals.write(journal_);
+}
+
+std::vector<StreamInfo> GpuPause::checkpoint() {
+  if (survey_.cuda.empty()) return {};
+  const auto heed_cancellation = [&] { context_.cancellation().throw_if_requested(); };
+  heed_cancellation();
+  context_.monitor().begin_phase("gpu_checkpoint", "gpu");
+  return engine_->checkpoint(heed_cancellation);
+}
+
+std::optional<Error> GpuPause::restore(const StoredChunks& chunks,
+                                       std::span<const StreamInfo> streams) {
+  Monitor& monitor = context_.monitor();
+  try {
+    if (!survey_.cuda.empty()) {
+      monitor.begin_phase("gpu_restore", "gpu");
+      monitor.expect(is_streaming_ ? survey_.gpu_bytes() : 0);
+      engine_->prefetch(chunks, streams, context_.read_ahead_bytes());
+      engine_->restore({{options_.wait_for_gpu, context_.cancellation()}});
+      monitor.begin_phase("unlock", "gpu");
+      engine_->unlock();
+    }
+    report_pause();
+    engine_->disarm();
+    engine_->expect_state(GpuState::kRunning);
+    return std::nullopt;
+  } catch (const Error& error) {
+    // Anything else may mean that the snapshot cannot be read back.
+    if (error.outcome() != Outcome::kRefused && error.outcome() != Outcome::kDied) throw;
+    return error;
+  }
+}
+
+void GpuPause::report_pause() const { context_.report.paused_seconds = seconds_since(paused_at_); }
+
+}  // namespace ckpt

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "core/job/preflight/survey.h"
+
+namespace ckpt {
+
+/// The steps that take a job off its GPUs and put it back, in order. None is undone when this is
+/// destroyed: that is for run_or_roll_back. For a job without CUDA they only time the pause.
+class GpuPause {
+ public:
+  /// Keeps the references, and does nothing yet.
+  GpuPause(const Context& context, const PauseOptions& options, Survey& survey, Journal& journal,
+           std::unique_ptr<GpuEngine> engine)
+      : context_(context),
+        options_(options),
+        survey_(survey),
+        journal_(journal),
+        engine_(std::move(engine)) {}
+
+  /// Readies the engine, or a slower one, and reports which. The job still runs.
+  void arm(const CheckpointPlan& plan);
+  /// The pause begins. Notes in the survey and the journal what the job now holds, and refuses if
+  /// it could not come back.
+  void lock();
+  /// Frees the GPUs, and returns the streams of their state.
+  std::vector<StreamInfo> checkpoint();
+  /// Lets the job run on. `chunks` must outlive this. Returns why the job does not run, if that is
+  /// no fault of the snapshot.
+  std::optional<Error> restore(const StoredChunks& chunks, std::span<const StreamInfo> streams);
+
+  /// Reports the pause as ending now.
+  void report_pause() const;
+  GpuEngine& engine() { return *engine_; }
+
+ private:
+  const Context& context_;
+  const PauseOptions& options_;
+  Survey& survey_;
+  Journal& journal_;
+  std::unique_ptr<GpuEngine> engine_;
+  bool is_streaming_ = false;
+  Clock::time_point paused_at_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/job/preflight/survey.h"
+
+namespace ckpt {
+
+/// The steps that take a job's processes into a store, in order. Destroying this lets them go.
+class ProcessDump {
+ public:
+  /// Keeps the references, and does nothing yet.
+  ProcessDump(const Context& context, Survey& survey, Journal& journal)
+      : context_(context), survey_(survey), journal_(journal) {}
+
+  /// Clears away what is harmless to change and in CRIU's way, starts CRIU, and names it in the
+  /// journal. The job still runs.
+  void start();
+  /// Throws if CRIU cannot run on this host.
+  void wait_until_ready() { dump_->wait_until_ready(); }
+  /// Freezes the job, whose GPUs must be free, and stores its processes and shared files. Returns
+  /// the snapshot's manifest, in which their streams follow `gpu_streams`. The job stays frozen.
+  Manifest capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams);
+  /// Thaws the job, and waits for CRIU to end.
+  void release() { dump_->release(); }
+
+ private:
+  void prepare_processes() const;
+  void start_criu();
+  void dump_with_retries(ChunkStore& store, std::vector<StreamInfo>& streams);
+
+  const Context& context_;
+  Survey& survey_;
+  Journal& journal_;
+  std::unique_ptr<CriuDump> dump_;
+};
+
+}  // namespace ckpt

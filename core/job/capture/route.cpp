@@ -1,0 +1,136 @@
+#include "core/job/capture/route.h"
+
+#include "core/pipeline/forwarder.h"
+
+namespace ckpt {
+namespace {
+
+// What the routes share: a first directory, and the last step.
+class RouteVia : public Route {
+ public:
+  RouteVia(const Context& context, std::unique_ptr<SnapshotWriter> first)
+      : context_(context), first_(std::move(first)) {}
+
+  ChunkStore& host_store() override { return gpu_store(); }
+  std::uint64_t traffic(std::uint64_t /*gpu_bytes*/, std::uint64_t total_bytes) const override {
+    return total_bytes;
+  }
+
+  StoredChunks& landed() override {
+    landed_.extents = gpu_store().drain();
+    if (!landed_.records) landed_.records = first_->read_back();
+    return landed_;
+  }
+
+ protected:
+  void commit_to(SnapshotSink& sink, ChunkStore& store, Manifest& manifest) const {
+    const std::vector<Extent> extents = store.drain();
+    context_.monitor().begin_phase("commit", "storage");
+    context_.cancellation().throw_if_requested();
+    sink.commit(manifest, extents);
+    context_.report.note_sizes(manifest);
+    context_.report.reused_bytes = store.reused_bytes();
+  }
+
+  const Context& context_;
+  const std::unique_ptr<SnapshotWriter> first_;
+
+ private:
+  StoredChunks landed_;
+};
+
+class DirectRoute final : public RouteVia {
+ public:
+  DirectRoute(const Context& context, std::unique_ptr<SnapshotWriter> writer,
+              Compression compression)
+      : RouteVia(context, std::move(writer)), store_(context.pipeline, *first_, compression) {}
+
+  ChunkStore& gpu_store() override { return store_; }
+  void commit(Manifest& manifest) override { commit_to(*first_, store_, manifest); }
+
+ private:
+  ChunkStore store_;
+};
+
+class SpooledRoute final : public RouteVia {
+ public:
+  SpooledRoute(const Context& context, std::unique_ptr<SnapshotWriter> spool,
+               std::unique_ptr<SnapshotWriter> writer, Compression compression)
+      : RouteVia(context, std::move(spool)),
+        writer_(std::move(writer)),
+        spooling_(context.pipeline, *first_, Compression::kNever),
+        writing_(context.pipeline, *writer_, compression) {}
+
+  ChunkStore& gpu_store() override { return spooling_; }
+
+  void commit(Manifest& manifest) override {
+    context_.monitor().begin_phase("write", "storage");
+    context_.monitor().expect(manifest.raw_bytes());
+    writing_.copy_from(landed());
+    commit_to(*writer_, writing_, manifest);
+  }
+
+ private:
+  const std::unique_ptr<SnapshotWriter> writer_;
+  ChunkStore spooling_;
+  ChunkStore writing_;
+};
+
+class ForwardedRoute final : public RouteVia {
+ public:
+  ForwardedRoute(const Context& context, std::unique_ptr<SnapshotWriter> spool,
+                 std::unique_ptr<SnapshotSink> sink, const RemoteRouting& routing)
+      : RouteVia(context, std::move(spool)),
+        is_leaving_(routing.is_leaving),
+        sink_(std::move(sink)),
+        forwarder_(context.pipeline, *first_, spool_compression(routing), *sink_,
+                   routing.compression) {}
+
+  ChunkStore& gpu_store() override { return forwarder_.spooling(); }
+  ChunkStore& host_store() override {
+    return is_leaving_ ? forwarder_.sending() : forwarder_.spooling();
+  }
+  // A byte counts once on its way into the spool, and again on its way out.
+  std::uint64_t traffic(std::uint64_t gpu_bytes, std::uint64_t total_bytes) const override {
+    return total_bytes + (is_leaving_ ? gpu_bytes : total_bytes);
+  }
+
+  void commit(Manifest& manifest) override {
+    context_.monitor().begin_phase("send", "storage");
+    forwarder_.spooling().drain();
+    commit_to(*sink_, forwarder_.sending(), manifest);
+  }
+
+ private:
+  std::optional<Compression> spool_compression(const RemoteRouting& routing) const {
+    if (!first_->is_immediate()) return routing.on_disk_spool;
+    // Compressing early lengthens the spooling, but leaves less to write, read back and free.
+    return routing.is_leaving ? std::nullopt : std::optional(Compression::kNever);
+  }
+
+  const bool is_leaving_;
+  const std::unique_ptr<SnapshotSink> sink_;
+  Forwarder forwarder_;
+};
+
+}  // namespace
+
+std::unique_ptr<Route> route_to_directory(const Context& context, const Journal& journal,
+                                          const DirectoryRouting& routing) {
+  auto writer = context.storage.create(journal.destination, journal.id, routing.replace);
+  if (routing.parent) writer->share_with({*routing.parent}, true);
+  if (journal.spool.empty())
+    return std::make_unique<DirectRoute>(context, std::move(writer), routing.compression);
+  return std::make_unique<SpooledRoute>(context,
+                                        context.storage.create(journal.spool, journal.id, false),
+                                        std::move(writer), routing.compression);
+}
+
+std::unique_ptr<Route> route_to_remote(const Context& context, const Journal& journal,
+                                       std::unique_ptr<SnapshotSink> sink,
+                                       const RemoteRouting& routing) {
+  return std::make_unique<ForwardedRoute>(
+      context, context.storage.create(journal.spool, journal.id, false), std::move(sink), routing);
+}
+
+}  // namespace ckpt

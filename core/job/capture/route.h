@@ -1,0 +1,47 @@
+#pragma once
+
+#include "core/job/context.h"
+
+namespace ckpt {
+
+/// How a job's state travels to its snapshot. The GPU's part always lands first in one of the
+/// journal's directories, where `recover` finds it.
+class Route {
+ public:
+  virtual ~Route() = default;
+
+  virtual ChunkStore& gpu_store() = 0;
+  /// For the job's own memory, which needs no safe copy: the job still has it.
+  virtual ChunkStore& host_store() = 0;
+  /// How many bytes pass a store while the job is paused, for the progress bar.
+  virtual std::uint64_t traffic(std::uint64_t gpu_bytes, std::uint64_t total_bytes) const = 0;
+
+  /// Waits until all that gpu_store() was given has landed. Valid for as long as this lives.
+  virtual StoredChunks& landed() = 0;
+  /// Takes the rest of the way, commits the snapshot, and reports its sizes.
+  virtual void commit(Manifest& manifest) = 0;
+};
+
+struct DirectoryRouting {
+  Compression compression = Compression::kAuto;
+  bool replace = false;
+  std::optional<Path> parent;
+};
+
+/// To the journal's `destination`. If the journal has a spool, the job waits only for that.
+std::unique_ptr<Route> route_to_directory(const Context& context, const Journal& journal,
+                                          const DirectoryRouting& routing);
+
+struct RemoteRouting {
+  Compression compression = Compression::kAuto;
+  Compression on_disk_spool = Compression::kAuto;
+  /// The job stays paused until all has arrived, and not only until all is spooled.
+  bool is_leaving = false;
+};
+
+/// To a peer or a pipe. Neither counts as safe, so chunks go by way of the journal's spool.
+std::unique_ptr<Route> route_to_remote(const Context& context, const Journal& journal,
+                                       std::unique_ptr<SnapshotSink> sink,
+                                       const RemoteRouting& routing);
+
+}  // namespace ckpt

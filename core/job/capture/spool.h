@@ -1,0 +1,22 @@
+#pragma once
+
+#include "core/job/context.h"
+
+namespace ckpt {
+
+/// Where a snapshot waits that is on its way elsewhere and does not fit in memory.
+inline constexpr const char* kUsualDiskSpool = "/var/tmp";
+
+struct SpoolNeed {
+  std::optional<Path> chosen;  ///< By --spool.
+  std::string id;              ///< Of the snapshot.
+  std::uint64_t bytes = 0;
+  std::uint64_t bytes_in_job = 0;  ///< RAM that the job takes meanwhile, for its GPU's state.
+};
+
+/// A directory that takes that much faster than a destination would, if there is one.
+std::optional<Path> find_fast_spool(const Context& context, const SpoolNeed& need);
+/// The same, or failing that one on disk. Refuses if there is none.
+Path require_spool(const Context& context, const SpoolNeed& need);
+
+}  // namespace ckpt

@@ -1,0 +1,75 @@
+#include "core/job/gpu_refill.h"
+
+#include <algorithm>
+#include <csignal>
+#include <list>
+
+#include "core/base/scope_exit.h"
+#include "core/job/signals.h"
+#include "core/os/tracee.h"
+
+namespace ckpt {
+namespace {
+
+// A held thread may own a lock, such as malloc's, that the driver's thread needs.
+constexpr std::chrono::seconds kHoldStallLimit(10);
+
+std::list<Tracee> hold_all_but_the_driver(const std::vector<ProcessId>& processes,
+                                          const std::vector<CudaProcess>& cuda, Tracee::Fate fate) {
+  std::list<Tracee> held;
+  for (const ProcessId& id : processes) {
+    if (!is_alive(id)) continue;
+    for (const pid_t thread : threads_of(id.pid)) {
+      if (std::ranges::count(cuda, thread, &CudaProcess::driver_thread) == 0)
+        held.emplace_back(thread, fate);
+    }
+  }
+  return held;
+}
+
+}  // namespace
+
+void refill_gpus(const Context& context, GpuEngine& engine, const std::vector<ProcessId>& processes,
+                 const RefillOptions& options) {
+  const bool stays_stopped = options.stays_stopped;
+  if (engine.job().processes.empty()) {
+    if (!stays_stopped) signal_all(processes, SIGCONT);
+    return;
+  }
+  std::list<Tracee> held =
+      hold_all_but_the_driver(processes, engine.job().processes,
+                              stays_stopped ? Tracee::Fate::kDiesWithUs : Tracee::Fate::kGoesFree);
+  ScopeExit kill_while_held([&] { signal_all(processes, SIGKILL); });
+  signal_all(processes, SIGCONT);
+
+  Monitor& monitor = context.monitor();
+  monitor.begin_phase("gpu_restore", "gpu");
+  WaitNotice progress("the driver");
+  const auto heed_cancellation = [&] { context.cancellation().throw_if_requested(); };
+  const auto release_when_due = [&] {
+    heed_cancellation();
+    progress.tick(monitor.gauges().plain_bytes + monitor.gauges().stored_bytes);
+    const bool is_stuck =
+        progress.stalled_for() > kHoldStallLimit && monitor.gauges().storage_requests == 0;
+    if (is_stuck && stays_stopped) {
+      throw Error(Outcome::kUndone, "the driver cannot restore the job while its threads are held",
+                  "Migrate it again.");
+    }
+    if (!stays_stopped && (is_stuck || engine.has_checked_all())) held.clear();
+  };
+  engine.restore(
+      {{options.wait_for_gpu, context.cancellation()}, heed_cancellation, release_when_due});
+
+  monitor.begin_phase("unlock", "gpu");
+  if (!stays_stopped) held.clear();
+  engine.unlock();
+  engine.disarm();
+  engine.expect_state(GpuState::kRunning);
+  if (stays_stopped) {
+    stop_processes(
+        processes, [&] { held.clear(); }, context.cancellation());
+  }
+  kill_while_held.dismiss();
+}
+
+}  // namespace ckpt

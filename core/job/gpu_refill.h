@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/job/context.h"
+
+namespace ckpt {
+
+struct RefillOptions {
+  Duration wait_for_gpu{0};
+  bool stays_stopped = false;  ///< None of the job's code is to run.
+};
+
+/// Puts the GPU state that `engine` has prefetched into `processes`, which CRIU has left stopped,
+/// and continues them. Only the driver's threads run until every chunk has passed its check, so a
+/// job whose snapshot turns out to be damaged has done nothing. If this throws, it has been killed.
+void refill_gpus(const Context& context, GpuEngine& engine, const std::vector<ProcessId>& processes,
+                 const RefillOptions& options);
+
+}  // namespace ckpt

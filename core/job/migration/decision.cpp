@@ -1,0 +1,72 @@
+#include "core/job/migration/decision.h"
+
+#include <fmt/core.h>
+
+#include "core/base/log.h"
+#include "core/job/rollback.h"
+#include "core/job/signals.h"
+
+namespace ckpt {
+
+bool call_off_migration(const Context& context, const Journal& journal) noexcept {
+  try {
+    const Decision::State state = context.reach_peer(journal.peer)->decide(journal.id, false).state;
+    if (state == Decision::State::kAborted) return true;
+    log::error(state == Decision::State::kRunning ? "the job also runs at the peer"
+                                                  : "the job may also run at the peer",
+               "Look there, and end one of the two.");
+  } catch (const std::exception& error) {
+    log::note(fmt::format("the peer was not told that the migration is off: {}", error.what()));
+  }
+  return false;
+}
+
+void withdraw_commit(const Context& context, Journal& journal, Duration wait_for_gpu) {
+  try {
+    context.journals.advance(journal, JobState::kStopped);
+    roll_back(context, journal, {rollback_wait(context, wait_for_gpu)});
+  } catch (...) {
+    throw as_paused(current_error(), journal);
+  }
+}
+
+void forget_migration(const Context& context, const PeerAddress& peer,
+                      const std::string& id) noexcept {
+  try {
+    context.reach_peer(peer)->forget(id);
+  } catch (const std::exception& error) {
+    log::detail(error.what());  // the server deletes them after a day
+  }
+}
+
+bool conclude_migration(const Context& context, Journal& journal, Peer& peer,
+                        Duration wait_for_gpu) {
+  const Clock::time_point start = Clock::now();
+  Decision decision;
+  std::string doubt = "it has no record of the outcome";
+  try {
+    decision = peer.decide(journal.id, true);
+  } catch (const Error& error) {
+    doubt = error.what();
+  }
+  if (decision.state == Decision::State::kUnknown) {
+    throw Error(Outcome::kUnknown,
+                fmt::format("it is unknown whether the job runs at {}, so it stays frozen here: {}",
+                            journal.peer.name(), doubt),
+                fmt::format("`ckpt recover --pid {}` asks again. If you know that it does not run "
+                            "there, add --force.",
+                            journal.root));
+  }
+  if (decision.state == Decision::State::kAborted) {
+    withdraw_commit(context, journal, wait_for_gpu);
+    return false;
+  }
+  if (context.report.paused_seconds) *context.report.paused_seconds += seconds_since(start);
+  context.report.peer = journal.peer.name();
+  context.report.pid = decision.pid;
+  forget_migration(context, journal.peer, journal.id);
+  end_job(context, journal);
+  return true;
+}
+
+}  // namespace ckpt

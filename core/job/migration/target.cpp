@@ -1,0 +1,122 @@
+#include "core/job/migration/target.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+
+#include "core/base/log.h"
+#include "core/job/migration/arrival_record.h"
+#include "core/job/preflight/host_checks.h"
+#include "core/job/preflight/restore_checks.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr std::chrono::minutes kFrozenTimeMax(10);
+
+constexpr std::chrono::hours kLeftOverTimeMax(24);
+
+auto age_of(const Path& path) {
+  return std::chrono::file_clock::now() - std::filesystem::last_write_time(path);
+}
+
+std::optional<Path> if_given(const Path& path) {
+  return path.empty() ? std::nullopt : std::optional(path);
+}
+
+}  // namespace
+
+MigrationHost::MigrationHost(const Context& context, Options options)
+    : context_(context), options_(std::move(options)) {
+  require_privileges(context, true);
+}
+
+std::vector<Blocker> MigrationHost::check(const Manifest& job, const Arrival& arrival) {
+  Blockers blockers(context_.cancellation());
+  const RestoreSite site{arrival.clone,
+                         if_given(arrival.network),
+                         true,
+                         {if_given(arrival.standard_output), if_given(arrival.standard_error)},
+                         if_given(arrival.pid_file)};
+  const Placement placement =
+      check_restore(context_, {job, {}}, site, {arrival.gpus, options_.allowed_gpus}, blockers);
+  // With --wait-gpu the user expects the memory to come free.
+  if (arrival.wait_for_gpu_ms == 0) blockers.add(placement.shortages(gpu_needs(job)));
+  return blockers.list();
+}
+
+void MigrationHost::prepare(const Arrival& arrival) {
+  std::unique_lock lock(mutex_);
+  // A client whose link broke asks again, and gets the first answer.
+  const std::shared_future<void> preparation =
+      preparations_
+          .try_emplace(arrival.id, std::async(std::launch::deferred,
+                                              [this, arrival] { restore_frozen(arrival); }))
+          .first->second;
+  lock.unlock();
+  preparation.get();
+}
+
+void MigrationHost::restore_frozen(const Arrival& arrival) const {
+  make_private_directory(options_.records);
+  const Path record = options_.records / arrival.id;
+  if (!expect_arrival(context_, record)) {
+    if (find_arrival(context_, record)) return;
+    throw Error(Outcome::kUndone, "the server was restarted while it restored the job",
+                "Migrate it again.");
+  }
+  options_.restore(arrival, options_.snapshots / arriving_snapshot(arrival.id), record,
+                   [&] { return context_.cancellation().is_requested() || is_called_off(record); });
+}
+
+Decision MigrationHost::decide(const std::string& id, bool go) {
+  make_private_directory(options_.records);
+  Decision decision = decide_arrival(context_, options_.records / id, go);
+
+  std::unique_lock lock(mutex_);
+  const auto preparation = preparations_.extract(id);
+  lock.unlock();
+  if (preparation && decision.state == Decision::State::kAborted) {
+    // The source may need the GPU that a restore under way is filling.
+    preparation.mapped().wait();
+    decision = decide_arrival(context_, options_.records / id, false);
+  }
+  return decision;
+}
+
+void MigrationHost::forget(const std::string& id) {
+  // An open file is freed only as it is closed, which the source need not wait for.
+  std::vector<UniqueFd> files;
+  for (const std::string& name : {arriving_snapshot(id), precopy_snapshot(id)}) {
+    for (const std::string& file : list_directory(options_.snapshots / name))
+      files.push_back(try_open(options_.snapshots / name / file, O_PATH | O_NOFOLLOW));
+    remove_tree(options_.snapshots / name);
+  }
+  run_detached([files = std::move(files)]() mutable { files.clear(); });
+}
+
+void MigrationHost::give_up_on_old_arrivals() const noexcept {
+  try {
+    for (const Journal& journal : context_.journals.all()) {
+      if (journal.state != JobState::kArrived || journal.arrival.parent_path() != options_.records)
+        continue;
+      if (age_of(journal.arrival) < kFrozenTimeMax) continue;
+      if (decide_arrival(context_, journal.arrival, false).state != Decision::State::kAborted)
+        continue;
+      log::event(fmt::format(
+          "gave up on process {}, whose source has gone silent; its snapshot stays in {}",
+          journal.top_process(), journal.source.string()));
+    }
+    for (const std::string& name : list_directory(options_.snapshots)) {
+      const std::string id = name.substr(std::min(name.size(), arriving_snapshot("").size()), 16);
+      const bool is_left_over =
+          is_id(id) && (name == arriving_snapshot(id) || name == precopy_snapshot(id));
+      if (is_left_over && age_of(options_.snapshots / name) > kLeftOverTimeMax)
+        remove_tree(options_.snapshots / name);
+    }
+  } catch (const std::exception& error) {
+    log::note(error.what());
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,59 @@
+#include "core/job/preflight/host_checks.h"
+
+#include <fmt/core.h>
+
+#include "core/os/host.h"
+
+namespace ckpt {
+
+void check_privileges(const Context& context, bool with_criu, Blockers& blockers) {
+  if (context.privileges.trace && (!with_criu || context.privileges.admin)) return;
+  blockers.add({0,
+                fmt::format("ckpt lacks privileges: it needs root, with CAP_SYS_PTRACE{}",
+                            with_criu ? " and CAP_SYS_ADMIN" : ""),
+                "Run it with sudo; in a container, add --privileged."});
+}
+
+void require_privileges(const Context& context, bool with_criu) {
+  Blockers blockers;
+  check_privileges(context, with_criu, blockers);
+  blockers.throw_if_any();
+}
+
+std::pair<JobLock, Survey> lock_running_job(const Context& context, pid_t pid, bool with_criu) {
+  context.report.pid = pid;
+  context.monitor().begin_phase("preflight", "ckpt");
+  Survey survey = survey_tree(pid);
+  require_privileges(context, with_criu);
+  context.journals.sweep(context.storage);
+  JobLock lock(survey.pids());
+  return {std::move(lock), std::move(survey)};
+}
+
+void check_restore_margin(const Survey& survey, Blockers& blockers) {
+  std::vector<GpuUse> margins;
+  for (const CudaProcess& process : survey.cuda) {
+    for (const GpuUse& use : process.memory) margins.push_back({use.uuid, 0});
+  }
+  if (survey.inventory.shortages(margins).empty()) return;
+  blockers.add({0, "the GPU is so full that the driver might not be able to put the job back",
+                fmt::format("Free {} of GPU memory for each of the job's processes.",
+                            format_size(kRestoreMarginBytes))});
+}
+
+void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
+                       Blockers& blockers) {
+  // The processes usually share one cgroup, so each must have room for all.
+  for (const CudaProcess& process : survey.cuda) {
+    const std::uint64_t room =
+        spare_memory(process.id.pid) + context.engines.residue_in(process.id.pid).kept_bytes;
+    if (room >= survey.gpu_bytes()) continue;
+    blockers.add({process.id.pid,
+                  fmt::format("the GPU's state needs {} of RAM, and the host or the cgroup of "
+                              "process {} can spare {}",
+                              format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
+                  remedy});
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "core/job/preflight/survey.h"
+
+// What this host must grant a command: privileges, the job to itself, and memory.
+namespace ckpt {
+
+/// Adds what keeps this process from working on others; `with_criu` needs more than the rest.
+void check_privileges(const Context& context, bool with_criu, Blockers& blockers);
+void require_privileges(const Context& context, bool with_criu);
+
+/// The first step of a verb that pauses a running job. Other commands stay away from the job for as
+/// long as the lock lives.
+std::pair<JobLock, Survey> lock_running_job(const Context& context, pid_t pid, bool with_criu);
+
+/// Adds a blocker if a GPU is so full that the job would not be let back onto it.
+void check_restore_margin(const Survey& survey, Blockers& blockers);
+
+inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise the memory limit.";
+
+/// Adds a blocker for each process that may not take as much RAM as it holds GPU memory.
+void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
+                       Blockers& blockers);
+
+}  // namespace ckpt

@@ -1,0 +1,63 @@
+#include "core/job/preflight/paused_job.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/job/preflight/host_checks.h"
+#include "core/os/host.h"
+
+namespace ckpt {
+namespace {
+
+// 0 for a process that does not use CUDA.
+pid_t driver_thread_of(const Context& context, pid_t pid, const EngineResidue& residue) {
+  // The driver would not answer while its thread waits for the external state.
+  if (residue.is_external) return residue.driver_thread;
+  if (!await_answer(context.gpus.state(pid), context.cancellation())) return 0;
+  return await_answer(context.gpus.driver_thread(pid), context.cancellation());
+}
+
+Journal reconstruct_journal(const Context& context, pid_t pid) {
+  const Survey survey = survey_tree(pid);
+  Journal journal{.state = JobState::kSuspended, .root = pid, .processes = survey.processes};
+  for (const ProcessId& id : survey.processes) {
+    if (!context.gpus.library_of(id.pid)) continue;
+    refuse_if_unreachable(id);
+    const EngineResidue residue = context.engines.residue_in(id.pid);
+    const pid_t thread = driver_thread_of(context, id.pid, residue);
+    if (thread == 0) continue;
+    // Nobody noted what it held, or where, but an image is never smaller than that.
+    const std::uint64_t bound =
+        residue.image_bytes > 0 ? residue.image_bytes : resident_memory(id.pid);
+    const Inventory inventory = context.gpus.inventory();
+    std::vector<GpuUse> memory;
+    for (const Gpu& gpu : inventory.gpus)
+      memory.push_back({gpu.info.uuid, std::min(bound, gpu.info.total_bytes / 100 * 98)});
+    journal.cuda.push_back({id, thread, memory, static_cast<std::uint32_t>(journal.cuda.size())});
+  }
+  return journal;
+}
+
+}  // namespace
+
+std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid) {
+  require_privileges(context, false);
+  // The worker of a command that was just killed may still be rolling back.
+  poll_until([&] { return !JobLock::is_held(pid); },
+             fmt::format("another ckpt command to finish with process {}", pid),
+             context.cancellation());
+  context.journals.sweep(context.storage);
+
+  std::vector<pid_t> pids = process_tree(pid);
+  if (const std::optional<Journal> journal = context.journals.find(pid)) {
+    pids = {journal->root};
+    for (const ProcessId& id : journal->processes) pids.push_back(id.pid);
+  }
+  JobLock lock(pids);
+  std::optional<Journal> journal = context.journals.find(pid);
+  context.report.pid = journal ? journal->top_process() : pid;
+  return {std::move(lock), journal ? std::move(*journal) : reconstruct_journal(context, pid)};
+}
+
+}  // namespace ckpt

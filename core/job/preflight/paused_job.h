@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/job/context.h"
+
+namespace ckpt {
+
+/// The first step of `resume` and `recover`. Waits for other commands to finish with the job that
+/// `pid` is part of, locks it, and returns its journal. A job that has none, because another tool
+/// paused it or the journal was lost, gets one as if it were suspended, not yet written.
+std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid);
+
+}  // namespace ckpt

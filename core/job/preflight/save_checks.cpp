@@ -1,0 +1,57 @@
+#include "core/job/preflight/save_checks.h"
+
+#include <fmt/core.h>
+
+#include "core/gpu/device_users.h"
+#include "core/job/preflight/destination.h"
+#include "core/job/preflight/host_checks.h"
+
+namespace ckpt {
+namespace {
+
+// Checkpoint closes the GPU's devices, but only in a process that runs CUDA itself.
+void check_gpu_devices(const Survey& survey, Blockers& blockers) {
+  for (const ProcessId& id : survey.processes) {
+    if (!survey.cuda_is_known || survey.is_cuda(id) || holds_useless_devices(survey, id)) continue;
+    if (const std::optional<std::string> device = gpu_device_held_by(id.pid)) {
+      blockers.add({id.pid,
+                    fmt::format("process {} has {} open without using CUDA", id.pid, *device),
+                    "Have it call nvmlShutdown, perhaps from --before; or have it call cuInit, so "
+                    "that the driver checkpoints it too."});
+    }
+  }
+}
+
+}  // namespace
+
+bool holds_useless_devices(const Survey& survey, ProcessId id) {
+  return !survey.is_cuda(id) && is_forked_worker(id.pid, survey.cuda, survey.inventory);
+}
+
+void check_job(const Context& context, Survey& survey, EngineChoice engine, Blockers& blockers) {
+  context.criu.find_in_background();
+  survey_gpu_use(context, survey, blockers);
+  survey.resources = survey_resources(survey.pids());
+  check_for_save(survey.resources, context.privileges, blockers);
+  check_gpu_devices(survey, blockers);
+  if (engine == EngineChoice::kDriver)
+    check_room_in_ram(context, survey, kUseStreamEngine, blockers);
+  blockers.attempt([&] {
+    context.criu.version();
+    if (survey.resources.sockets.has_internet_sockets) context.criu.check_dumps_sockets();
+  });
+}
+
+DestinationFacts check_migration(const Context& context, const Survey& survey, Peer& target,
+                                 const Arrival& arrival, SnapshotRef& destination,
+                                 Blockers& blockers) {
+  const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
+    Manifest draft = describe_job(survey, SnapshotKind::kJob, "");
+    describe_resources(context.pipeline, survey.resources, draft);
+    blockers.add(target.check(draft, arrival));
+  });
+  if (!is_reachable) return {};
+  return check_destination(context, destination, {.bytes = survey.total_bytes()}, blockers);
+}
+
+}  // namespace ckpt

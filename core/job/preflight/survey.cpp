@@ -1,0 +1,185 @@
+#include "core/job/preflight/survey.h"
+
+#include <fmt/chrono.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/gpu/device_users.h"
+#include "core/gpu/sharing.h"
+#include "core/job/preflight/host_checks.h"
+#include "core/os/host.h"
+
+namespace ckpt {
+namespace {
+
+void check_no_journal(const Context& context, const Survey& survey, Blockers& blockers) {
+  for (const Journal& journal : context.journals.all()) {
+    const auto member = std::find_first_of(survey.processes.begin(), survey.processes.end(),
+                                           journal.processes.begin(), journal.processes.end());
+    if (member == survey.processes.end()) continue;
+    const bool suspended = journal.state == JobState::kSuspended;
+    blockers.add(
+        {member->pid,
+         fmt::format(fmt::runtime(suspended ? "process {} is suspended"
+                                            : "a ckpt command on process {} is unfinished"),
+                     member->pid),
+         fmt::format("Run `ckpt {} --pid {}` first.", suspended ? "resume" : "recover",
+                     journal.root)});
+  }
+}
+
+// Adds what would make a driver call hang or a ptrace call fail. False if there is any.
+bool check_reachable(ProcessId id, Blockers& blockers) {
+  const pid_t pid = id.pid;
+  const pid_t tracer = tracer_of(pid);
+  if (pid == ::getpid()) {
+    blockers.add(
+        {pid, "ckpt is itself part of the job", "Run it from outside the job's processes."});
+  } else if (tracer != 0) {
+    blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
+                  "Detach that debugger or profiler."});
+  } else if (process_status(pid).value_or(ProcessStatus()).state == 'T') {
+    blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
+                  fmt::format("Continue it first: kill -CONT {}", pid)});
+  } else {
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::vector<pid_t> Survey::pids() const {
+  std::vector<pid_t> all;
+  all.reserve(processes.size());
+  for (const ProcessId& id : processes) all.push_back(id.pid);
+  return all;
+}
+
+bool Survey::is_cuda(ProcessId id) const {
+  return std::any_of(cuda.begin(), cuda.end(),
+                     [&](const CudaProcess& one) { return one.id == id; });
+}
+
+std::uint64_t Survey::gpu_bytes() const {
+  std::uint64_t total = 0;
+  for (const CudaProcess& process : cuda) total += process.image_bytes_estimate();
+  return total;
+}
+
+std::uint64_t Survey::total_bytes() const {
+  std::uint64_t total = gpu_bytes();
+  for (const ProcessId& id : processes) total += resident_memory(id.pid);
+  return total;
+}
+
+Survey survey_tree(pid_t pid) {
+  const std::optional<ProcessStatus> root = process_status(pid);
+  if (!root || !is_alive(root->id)) {
+    throw Error({{pid, fmt::format("there is no process {}", pid), "Check the PID with ps."}});
+  }
+  const std::uint64_t leader = keyed_number(proc_path(pid, "status"), "Tgid").value_or(0);
+  if (leader != static_cast<std::uint64_t>(pid)) {
+    throw Error({{pid, fmt::format("{} is a thread of process {}", pid, leader),
+                  fmt::format("Use --pid {}.", leader)}});
+  }
+  Survey survey;
+  for (const pid_t member : process_tree(pid)) {
+    if (const auto status = process_status(member)) survey.processes.push_back(status->id);
+  }
+  if (survey.processes.size() > kProcessesMax) {
+    throw Error({{pid, fmt::format("the job has more than {} processes", kProcessesMax),
+                  "Save a smaller part of it."}});
+  }
+  return survey;
+}
+
+void refuse_if_unreachable(ProcessId id) {
+  Blockers blockers;
+  if (is_viable(id)) check_reachable(id, blockers);
+  blockers.throw_if_any();
+}
+
+void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) {
+  Blockers unfinished;
+  check_no_journal(context, survey, unfinished);
+  blockers.add(unfinished.list());
+  if (!unfinished.empty()) return;
+
+  survey.cuda_is_known = true;
+  std::vector<ProcessId> candidates;
+  for (const ProcessId& id : survey.processes) {
+    const bool reachable = check_reachable(id, blockers);
+    if (!context.gpus.library_of(id.pid)) continue;
+    if (reachable) candidates.push_back(id);
+    survey.cuda_is_known = survey.cuda_is_known && reachable;
+  }
+  if (candidates.empty()) return;
+  survey.cuda_is_known &= blockers.attempt([&] {
+    context.gpus.load();
+    const auto inventory = context.gpus.inventory_in_background();
+    for (const ProcessId& id : candidates) {
+      const auto found =
+          as_cuda_process(context.gpus, id, survey.cuda, inventory, context.cancellation());
+      if (!found) continue;
+      const auto& [process, state] = *found;
+      if (state != GpuState::kRunning) {
+        blockers.add({id.pid,
+                      fmt::format("another tool has left process {} {}", id.pid, to_string(state)),
+                      fmt::format("Run `ckpt recover --pid {}` first.", id.pid)});
+      }
+      survey.inventory = await_answer(inventory, context.cancellation());
+      survey.cuda.push_back(process);
+    }
+    blockers.add(shared_gpu_memory(context.gpus, survey.cuda, survey.inventory));
+    check_restore_margin(survey, blockers);
+  });
+}
+
+void refresh_processes(const Context& context, Survey& survey) {
+  survey.processes = survey_tree(survey.processes[0].pid).processes;
+  std::promise<Inventory> known;
+  known.set_value(survey.inventory);
+  const std::shared_future<Inventory> inventory = known.get_future();
+  for (const ProcessId& id : survey.processes) {
+    if (survey.is_cuda(id) || !context.gpus.library_of(id.pid)) continue;
+    refuse_if_unreachable(id);
+    if (!as_cuda_process(context.gpus, id, survey.cuda, inventory, context.cancellation()))
+      continue;
+    throw Error(
+        Outcome::kUndone,
+        fmt::format("process {} started to use CUDA while the job was being paused", id.pid),
+        "Run the command again once the job has started all its processes.");
+  }
+}
+
+Manifest describe_job(const Survey& survey, SnapshotKind kind, std::string_view engine) {
+  Manifest manifest{.kind = kind,
+                    .created = fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr))),
+                    .writer = "ckpt " CKPT_VERSION,
+                    .engine = std::string(engine),
+                    .host = describe_host()};
+  manifest.host.driver = survey.inventory.driver_version;
+  for (const Gpu& gpu : survey.inventory.gpus) manifest.host.gpus.push_back(gpu.info);
+  // CRIU runs in the job's PID namespace, and a snapshot names processes as its images do.
+  const auto name_of = [&](pid_t pid) { return kind == SnapshotKind::kJob ? inner_id(pid) : pid; };
+  for (const pid_t pid : process_tree(survey.processes[0].pid)) {
+    ProcessInfo& process = manifest.processes.emplace_back(ProcessInfo{
+        name_of(pid), name_of(process_status(pid).value_or(ProcessStatus()).parent),
+        static_cast<std::uint32_t>(keyed_number(proc_path(pid, "status"), "Uid").value_or(0)),
+        command_of(pid), threads_of(pid)});
+    std::transform(process.threads.begin(), process.threads.end(), process.threads.begin(),
+                   name_of);
+
+    for (const CudaProcess& cuda : survey.cuda) {
+      if (cuda.id.pid != pid) continue;
+      process.driver_thread = name_of(cuda.driver_thread);
+      process.gpu_memory = cuda.memory;
+    }
+  }
+  return manifest;
+}
+
+}  // namespace ckpt

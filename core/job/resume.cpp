@@ -1,0 +1,40 @@
+#include "core/job/resume.h"
+
+#include <fmt/core.h>
+
+#include "core/job/preflight/paused_job.h"
+#include "core/job/rollback.h"
+
+namespace ckpt {
+namespace {
+
+GpuMap plan_move(const Inventory& here, const Journal& journal, const GpuChoice& choice) {
+  std::vector<GpuInfo> gpus;
+  for (const Gpu& gpu : here.gpus) gpus.push_back(gpu.info);
+  return plan_gpu_map(gpus, memory_of(journal.cuda), here, choice);
+}
+
+}  // namespace
+
+void resume(const Context& context, const ResumeOptions& options) {
+  const pid_t pid = options.pid;
+  auto [lock, journal] = lock_paused_job(context, pid);
+  if (journal.state != JobState::kSuspended) {
+    throw Error({{pid, fmt::format("a ckpt command on process {} is unfinished", pid),
+                  fmt::format("Run `ckpt recover --pid {}`.", journal.root)}});
+  }
+  if (journal.cuda.empty()) {
+    throw Error({{pid, fmt::format("process {} and its children do not use CUDA", pid),
+                  "Give the PID that was suspended."}});
+  }
+  if (!options.gpus.chosen.empty())
+    journal.gpus = plan_move(context.gpus.inventory(), journal, options.gpus);
+  try {
+    roll_back(context, journal, {{options.wait_for_gpu, context.cancellation()}, options.from});
+  } catch (...) {
+    if (journal.state == JobState::kSuspended) throw;
+    throw as_paused(current_error(), journal);
+  }
+}
+
+}  // namespace ckpt

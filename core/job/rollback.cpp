@@ -1,0 +1,128 @@
+#include "core/job/rollback.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "core/base/log.h"
+#include "core/job/migration/decision.h"
+#include "core/job/preflight/survey.h"
+#include "core/job/salvage.h"
+#include "core/job/signals.h"
+
+namespace ckpt {
+namespace {
+
+void prefetch_external_state(const Context& context, GpuEngine& engine, const Journal& journal,
+                             const std::optional<Path>& from, StoredChunks& chunks) {
+  std::vector<StreamInfo> streams;
+  std::uint64_t total = 0;
+  for (const ExternalStream& external : engine.external_streams()) {
+    streams.resize(std::max<std::size_t>(streams.size(), external.stream + 1));
+    total += streams[external.stream].bytes = external.bytes;
+  }
+  if (streams.empty()) return;
+  chunks = find_external_chunks(context, engine, journal, from);
+  context.monitor().expect(total);
+  engine.prefetch(chunks, streams, context.read_ahead_bytes());
+}
+
+void restore_gpu_state(const Context& context, Journal& journal, const RollbackOptions& options) {
+  for (const CudaProcess& process : journal.cuda) {
+    refuse_if_unreachable(process.id);
+  }
+  StoredChunks chunks;
+  const auto engine = context.engines.adopt({journal.cuda, journal.gpus});
+  engine->place_near(context.gpus.inventory());
+  rescue_checkpoint(context, *engine, journal);
+  for (const CudaProcess& process : journal.cuda) {
+    if (is_viable(process.id) && context.engines.residue_in(process.id.pid).image_bytes > 0)
+      context.report.engine = engine->name();
+  }
+  prefetch_external_state(context, *engine, journal, options.from, chunks);
+
+  context.monitor().begin_phase("gpu_restore", "gpu");
+  const auto leave_suspension = [&] {
+    if (journal.state != JobState::kSuspended) return;
+    options.wait.cancellation.throw_if_requested();
+    context.journals.advance(journal, JobState::kPausing);
+  };
+  std::optional<Error> loss;
+  try {
+    engine->restore({options.wait, leave_suspension});
+  } catch (const Error& error) {
+    // One process's death must not keep the others paused.
+    if (error.outcome() != Outcome::kDied) throw;
+    loss = error;
+  }
+  context.monitor().begin_phase("unlock", "gpu");
+  engine->unlock();
+  if (engine->external_streams().empty()) engine->disarm();
+  if (loss) throw Error(*loss);
+  engine->expect_state(GpuState::kRunning);
+}
+
+}  // namespace
+
+void roll_back(const Context& context, Journal& journal, const RollbackOptions& options) {
+  // First, since the other copy may hold the very GPU that this one needs.
+  const bool called_off = !journal.peer.host.empty() && call_off_migration(context, journal);
+  try {
+    context.monitor().begin_phase("prepare", "ckpt");
+    // With its pipes closed CRIU lets go by itself, and killing it could kill the job.
+    wait_until_gone({journal.criu}, "CRIU to let go of the job", options.wait.cancellation);
+    if (rule_of(journal.state).recovery == Recovery::kContinue)
+      signal_all(journal.processes, SIGCONT);
+    if (!journal.cuda.empty()) restore_gpu_state(context, journal, options);
+  } catch (const Error& error) {
+    const bool none_left =
+        !journal.cuda.empty() && std::ranges::none_of(journal.cuda, is_viable, &CudaProcess::id);
+    if (error.outcome() != Outcome::kDied && !none_left) throw;
+    // A survivor may still depend on chunks that are outside it.
+    if (context.engines.adopt({journal.cuda})->external_streams().empty())
+      context.journals.close(journal, context.storage);
+    throw error.as(Outcome::kDied);
+  }
+  context.journals.close(journal, context.storage);
+  if (!journal.processes.empty() && !is_viable(journal.processes[0]))
+    throw death_of(journal.top_process());
+  // Only now is the snapshot at the peer not the last of the job.
+  if (called_off) forget_migration(context, journal.peer, journal.id);
+}
+
+GpuWait rollback_wait(const Context& context, Duration wait_for_gpu) {
+  const Cancellation& cancellation = context.cancellation();
+  return {cancellation.is_requested() ? Duration(0) : wait_for_gpu, cancellation.renewed()};
+}
+
+void run_or_roll_back(const Context& context, Journal& journal, Duration wait_for_gpu,
+                      const std::function<void()>& steps) {
+  try {
+    context.journals.write(journal);
+    steps();
+  } catch (...) {
+    const Error cause = current_error();
+    // Such a failure is itself one of a rollback.
+    if (cause.outcome() == Outcome::kPaused) throw;
+    log::detail(fmt::format("rolling back: {}", cause.what()));
+    try {
+      roll_back(context, journal, {rollback_wait(context, wait_for_gpu)});
+    } catch (...) {
+      const Error second = as_paused(current_error(), journal);
+      if (std::string_view(second.what()).find(cause.what()) != std::string_view::npos)
+        throw Error(second);
+      throw Error(second.outcome(), fmt::format("{}; {}", cause.what(), second.what()),
+                  second.remedy());
+    }
+    throw cause.outcome() == Outcome::kRefused ? cause : cause.as(Outcome::kUndone);
+  }
+}
+
+Error as_paused(const Error& error, const Journal& journal) {
+  if (error.outcome() == Outcome::kDied) return error;
+  return {Outcome::kPaused, fmt::format("the job is intact but paused: {}", error.what()),
+          fmt::format("{} Then run `ckpt recover --pid {}`.", error.remedy(), journal.root)};
+}
+
+}  // namespace ckpt

@@ -1,0 +1,82 @@
+#include "core/job/salvage.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/pipeline/verify.h"
+
+namespace ckpt {
+namespace {
+
+constexpr const char* kUseGoodCopy =
+    "Give an intact copy of the directory that the job was suspended to, with --from.";
+
+Path path_of(const UniqueFd& fd) { return fmt::format("/proc/self/fd/{}", fd.get()); }
+
+StoredChunks open_checked(const Context& context, const Path& location, const std::string& cycle) {
+  Snapshot snapshot;
+  try {
+    snapshot = context.storage.open(location, Trust::kMustBeOurs);
+    if (snapshot.manifest.id != cycle) {
+      throw Error(Outcome::kRefused,
+                  fmt::format("{} holds the state of another cycle ({}; the job's is {})",
+                              location.string(), snapshot.manifest.id, cycle),
+                  kUseGoodCopy);
+    }
+    // The driver cannot be called off once it waits for a chunk.
+    context.monitor().begin_phase("verify", "storage");
+    verify_snapshot(context.pipeline, snapshot);
+  } catch (const Error& error) {
+    if (error.outcome() != Outcome::kDamaged && ::access(location.c_str(), F_OK) == 0) throw;
+    throw Error(error.outcome(), error.what(), kUseGoodCopy);
+  }
+  return std::move(snapshot.chunks);
+}
+
+}  // namespace
+
+void rescue_checkpoint(const Context& context, GpuEngine& engine, const Journal& journal) {
+  const std::vector<UniqueFd> memory = engine.rescue_memory();
+  if (memory.empty()) return;
+  std::vector<RescueFile> files = {{path_of(memory[0]), context.memory_budget()}};
+  for (const Path& location : journal.locations()) {
+    if (context.storage.examine(location, true).in_memory) continue;
+    files.push_back({context.storage.rescue_path(location, journal.id), kStreamBytesMax, true});
+  }
+  const std::unique_ptr<RecordSink> sink = context.storage.open_rescue(std::move(files));
+  ChunkStore store(context.pipeline, *sink, Compression::kAlways);
+  try {
+    engine.finish_checkpoint(store);
+  } catch (const Error& error) {
+    throw Error(Outcome::kPaused,
+                fmt::format("there is no room for the rest of the GPU's state ({})", error.what()),
+                "Free some memory or disk space, or name another disk with --spool.");
+  }
+}
+
+StoredChunks find_external_chunks(const Context& context, const GpuEngine& engine,
+                                  const Journal& journal, const std::optional<Path>& from) {
+  const std::vector<ExternalStream> streams = engine.external_streams();
+  if (from || !journal.source.empty())
+    return open_checked(context, from.value_or(journal.source), streams.at(0).cycle);
+  const std::vector<UniqueFd> memory = engine.rescue_memory();
+  std::vector<Path> files;
+  std::transform(memory.begin(), memory.end(), std::back_inserter(files), path_of);
+  StoredChunks chunks = context.storage.salvage(journal.locations(), journal.id, files);
+
+  for (const ExternalStream& stream : streams) {
+    const auto found = extents_of_stream(chunks.extents, stream.stream);
+    const std::uint64_t expected = stream.chunk_count;
+    if (found.size() == expected && (found.empty() || found.back().sequence + 1 == expected))
+      continue;
+    throw Error(Outcome::kDamaged,
+                fmt::format("only {} of the {} chunks of process {}'s GPU state were found",
+                            found.size(), expected, stream.pid),
+                "Put back the files that were moved or deleted, or name a copy with --from.");
+  }
+  return chunks;
+}
+
+}  // namespace ckpt

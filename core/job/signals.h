@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "core/job/context.h"
+
+// Stopping, continuing and ending a job's processes.
+namespace ckpt {
+
+void signal_all(const std::vector<ProcessId>& processes, int signal);
+
+/// `what` tells the user what the wait is for.
+void wait_until_gone(const std::vector<ProcessId>& processes, const std::string& what,
+                     const Cancellation& cancellation);
+
+/// Kills the journal's processes, waits until they are gone, and closes the journal.
+void end_job(const Context& context, const Journal& journal);
+
+/// Sends SIGSTOP to `processes`, which something holds still until `let_go`, and waits for it to
+/// act. The signal comes before any of their code.
+void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go,
+                    const Cancellation& cancellation);
+
+}  // namespace ckpt
