@@ -25,6 +25,22 @@ target_compile_definitions(unit_tests PRIVATE
 target_compile_options(unit_tests PRIVATE -Og)  # these are the slowest files to compile
 add_test(NAME unit COMMAND unit_tests)
 
+# These fork, or load libraries into other processes, so they are programs of their own and are not
+# built with the sanitizers.
+if(NOT CKPT_SANITIZE)
+  add_executable(job_tests core/job/verbs_test.cpp)
+  target_link_libraries(job_tests PRIVATE ckpt_job ckpt_io GTest::gtest_main)
+  target_compile_options(job_tests PRIVATE -O0)
+  add_test(NAME job COMMAND job_tests)
+
+  add_executable(engine_tests core/engine/engine_test.cpp)
+  target_link_libraries(engine_tests PRIVATE ckpt_engine GTest::gtest_main)
+  target_compile_options(engine_tests PRIVATE -O0)
+  target_compile_definitions(engine_tests PRIVATE CKPT_SAMPLE_JOB="$<TARGET_FILE:sample_job>")
+  add_test(NAME engine COMMAND engine_tests)
+  set_tests_properties(engine PROPERTIES ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/sim")
+endif()
+
 # Compiled in every build, so that it cannot rot; tools/fuzz.sh links and runs it.
 add_library(fuzz_targets OBJECT fuzz/fuzz.cpp)
 target_link_libraries(fuzz_targets PUBLIC ckpt_io ckpt_job ckpt_transport)

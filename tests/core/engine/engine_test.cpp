@@ -1,0 +1,163 @@
+// The contract of GpuEngine, for every engine, on the simulated driver and the sample job.
+
+#include <fcntl.h>
+#include <gtest/gtest.h>
+
+#include <csignal>
+
+#include "core/engine/engine_factory.h"
+#include "core/os/subprocess.h"
+#include "core/pipeline/memory_pack.h"
+
+namespace ckpt {
+namespace {
+
+struct Case {
+  std::string name;
+  EngineChoice choice = EngineChoice::kDriver;
+  bool to_store = false;
+};
+
+class Engines : public testing::TestWithParam<Case> {
+ protected:
+  void SetUp() override {
+    make_private_directory(root_);
+    ::setenv("SIM_GPU_DIR", root_.c_str(), 1);
+    ::setenv("CKPT_STATE_DIR", root_.c_str(), 1);
+    const UniqueFd log = open_file(root_ / "log", O_WRONLY | O_CREAT | O_APPEND);
+    job_.emplace(
+        Subprocess::Options{.command = {CKPT_SAMPLE_JOB, "--gpu-mem", "40M", "--host-mem", "1M"},
+                            .descriptors = {{1, log.get()}, {2, log.get()}}});
+    ASSERT_TRUE(logs("ready on the GPU"));
+    const pid_t pid = job_->pid();
+    gpu_job_ = {{{process_status(pid).value().id, host_->driver_thread(pid).get(),
+                  host_->inventory().use_of(pid)}}};
+  }
+  void TearDown() override {
+    job_.reset();
+    remove_tree(root_);
+  }
+
+  bool logs(std::string_view text) const {
+    for (const auto start = Clock::now(); seconds_since(start) < 30;) {
+      if (read_text(root_ / "log").value_or("").find(text) != std::string::npos) return true;
+      std::this_thread::sleep_for(Duration(2));
+    }
+    return false;
+  }
+  bool job_is_intact() {
+    job_->signal(SIGUSR1);
+    return logs("check ") && logs("check passed");
+  }
+  bool uses_gpu() { return host_->inventory().gpus.at(0).users.contains(job_->pid()); }
+
+  std::unique_ptr<GpuEngine> armed_engine() {
+    auto engine = factory_->choose(GetParam().choice, gpu_job_, host_->inventory());
+    factory_->arm(engine, GetParam().choice,
+                  {GetParam().to_store ? &store_ : nullptr, "0123456789abcdef"},
+                  host_->inventory());
+    return engine;
+  }
+  void checkpoint(GpuEngine& engine) {
+    engine.lock(Duration(0));
+    streams_ = engine.checkpoint(nullptr);
+    chunks_.extents = store_.drain();
+  }
+  void bring_back(GpuEngine& engine) {
+    if (!engine.external_streams().empty()) engine.prefetch(chunks_, streams_, 8 * kMiB);
+    engine.restore({});
+    EXPECT_TRUE(engine.has_checked_all());
+    engine.unlock();
+    engine.disarm();
+    engine.expect_state(GpuState::kRunning);
+    EXPECT_TRUE(engine.external_streams().empty());
+  }
+
+  const Path root_ = Path("/dev/shm") / ("ckpt-test-" + random_id());
+  std::optional<Subprocess> job_;
+  GpuJob gpu_job_;
+  Monitor monitor_;
+  Pipeline pipeline_{monitor_, 2};
+  const std::shared_ptr<GpuHost> host_ = nvidia_host();
+  const std::unique_ptr<EngineFactory> factory_ = make_engine_factory(*host_, pipeline_);
+  StoredChunks chunks_{{}, std::make_unique<MemoryPack>()};
+  ChunkStore store_{pipeline_, dynamic_cast<MemoryPack&>(*chunks_.records), Compression::kAlways};
+  std::vector<StreamInfo> streams_;
+};
+
+TEST_P(Engines, ACheckpointFreesTheGpuAndARestoreBringsEveryByteBack) {
+  const auto engine = armed_engine();
+  checkpoint(*engine);
+  engine->expect_state(GpuState::kCheckpointed);
+  EXPECT_FALSE(uses_gpu());
+  bring_back(*engine);
+  EXPECT_TRUE(uses_gpu());
+  EXPECT_TRUE(job_is_intact());
+}
+
+TEST_P(Engines, ItSaysExactlyWhatIsOutsideTheJob) {
+  const auto engine = armed_engine();
+  EXPECT_TRUE(engine->external_streams().empty());
+  checkpoint(*engine);
+  std::uint64_t bytes = 0;
+  std::uint64_t chunks = 0;
+  for (const ExternalStream& stream : engine->external_streams()) {
+    EXPECT_EQ(stream.bytes, streams_.at(stream.stream).bytes);
+    EXPECT_EQ(stream.cycle, "0123456789abcdef");
+    bytes += stream.bytes;
+    chunks += stream.chunk_count;
+  }
+  EXPECT_EQ(chunks, chunks_.extents.size());
+  EXPECT_EQ(bytes >= 40 * kMiB, GetParam().to_store && engine->can_stream());
+  EXPECT_EQ(factory_->residue_in(job_->pid()).is_external, bytes > 0);
+}
+
+TEST_P(Engines, AnotherEngineTakesOverAfterAnyStep) {
+  for (int steps = 0; steps < 3; ++steps) {
+    auto engine = armed_engine();
+    if (steps == 1) engine->lock(Duration(0));
+    if (steps == 2) checkpoint(*engine);
+    engine.reset();
+    engine = factory_->adopt(gpu_job_);
+    engine->finish_checkpoint(store_);
+    bring_back(*engine);
+  }
+  EXPECT_TRUE(job_is_intact());
+}
+
+TEST_P(Engines, GpuWorkThatOutlastsTheTimeoutLeavesTheJobUnharmed) {
+  const auto engine = armed_engine();
+  replace_text(root_ / "busy", "1");
+  EXPECT_THROW(engine->lock(Duration(50)), Error);
+  remove_tree(root_ / "busy");
+  bring_back(*engine);
+  EXPECT_TRUE(job_is_intact());
+}
+
+TEST_P(Engines, ARestoreWithoutRoomIsRefusedAndCanBeRepeated) {
+  checkpoint(*armed_engine());
+  replace_text(root_ / "occupied", std::to_string(16 * kGiB - 30 * kMiB));
+  EXPECT_THROW(bring_back(*factory_->adopt(gpu_job_)), Error);
+  remove_tree(root_ / "occupied");
+  bring_back(*factory_->adopt(gpu_job_));
+  EXPECT_TRUE(job_is_intact());
+}
+
+TEST_P(Engines, AProcessThatHasDiedIsPassedOverAndReported) {
+  checkpoint(*armed_engine());
+  job_->kill();
+  const auto engine = factory_->adopt(gpu_job_);
+  EXPECT_TRUE(engine->external_streams().empty());
+  engine->restore({});
+  engine->unlock();
+  EXPECT_THROW(engine->expect_state(GpuState::kRunning), Error);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Engines,
+                         testing::Values(Case{"Driver", EngineChoice::kDriver, true},
+                                         Case{"StreamToAStore", EngineChoice::kStream, true},
+                                         Case{"StreamToRam", EngineChoice::kStream, false}),
+                         [](const auto& test) { return test.param.name; });
+
+}  // namespace
+}  // namespace ckpt

@@ -1,0 +1,401 @@
+#pragma once
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "core/engine/driver_engine.h"
+#include "core/job/context.h"
+#include "core/os/subprocess.h"
+#include "io/local_storage.h"
+
+// Stand-ins for all that a verb works with. Each of their calls is a step, at which a test can make
+// the call fail, kill the worker, or press Ctrl-C. The job is a real process that only sleeps.
+namespace ckpt::fake {
+
+enum class Fault { kFailure, kDeath, kCancellation };
+inline constexpr int kDeathStatus = 99;
+inline constexpr std::string_view kGpuBytes = "the job's only GPU state";
+
+/// What outlives a worker. It lies in memory that the test shares with its workers.
+struct World {
+  Fault fault = Fault::kFailure;
+  int fault_at = 0;  ///< 0 for never.
+  int steps = 0;
+  std::array<char, 32> faulted_step{};
+  Cancellation::Source interrupts;
+
+  ProcessId job;
+  GpuState gpu = GpuState::kRunning;
+  bool is_external = false;  ///< The GPU's state is in a store, and nowhere else.
+  bool is_half_built = false;
+  std::array<char, 16> cycle{};
+  enum class Target { kNothing, kReady, kRunning, kAborted } target = Target::kNothing;
+
+  /// A point between calls, at which nothing can fail.
+  void pass(const char* name) {
+    if (++steps != fault_at) return;
+    std::string_view(name).copy(faulted_step.data(), faulted_step.size() - 1);
+    if (fault == Fault::kDeath) ::_exit(kDeathStatus);
+    if (fault == Fault::kCancellation) interrupts.request();
+  }
+  void step(const char* name) {
+    pass(name);
+    if (steps == fault_at && fault == Fault::kFailure) throw os_error(name, EIO);
+  }
+};
+
+inline ProcessId start_sleeper() {
+  Subprocess sleeper({.command = {"sleep", "600"}, .directory = "/", .own_session = true});
+  sleeper.disown();
+  const auto is_asleep = [&] { return process_status(sleeper.pid()).value().state == 'S'; };
+  poll_until(is_asleep, "the job to start", {}, Duration(0));
+  return process_status(sleeper.pid()).value().id;
+}
+
+class Host final : public GpuHost {
+  template <typename Call>
+  static auto answer(Call call) {
+    std::packaged_task<decltype(call())()> task(call);
+    task();
+    return task.get_future().share();
+  }
+
+ public:
+  explicit Host(World& world) : world_(world) {}
+
+  void load() override {}
+  std::optional<std::string> library_of(pid_t /*pid*/) override { return "libcuda.so.1"; }
+  Inventory inventory() override {
+    return {"580", {{{"GPU-0", "Fake", kGiB}, "", kGiB, {{world_.job.pid, kMiB}}}}};
+  }
+  std::map<pid_t, std::uint64_t> imported_bytes(const std::vector<pid_t>& /*pids*/) override {
+    return {};
+  }
+  std::shared_future<std::optional<GpuState>> state(pid_t /*pid*/) override {
+    return answer([&] {
+      world_.step("get the state");
+      return std::optional(world_.gpu);
+    });
+  }
+  std::shared_future<pid_t> driver_thread(pid_t pid) override {
+    return answer([&] { return pid; });
+  }
+  std::shared_future<void> lock(pid_t /*pid*/, Duration /*timeout*/) override {
+    return change("lock", GpuState::kRunning, GpuState::kLocked);
+  }
+  std::shared_future<void> checkpoint(pid_t /*pid*/) override {
+    return change("checkpoint", GpuState::kLocked, GpuState::kCheckpointed);
+  }
+  std::shared_future<void> restore(pid_t /*pid*/, const GpuMap& /*map*/) override {
+    if (world_.is_external) world_.gpu = GpuState::kFailed;
+    return change("restore", GpuState::kCheckpointed, GpuState::kLocked);
+  }
+  std::shared_future<void> unlock(pid_t /*pid*/) override {
+    return change("unlock", GpuState::kLocked, GpuState::kRunning);
+  }
+
+ private:
+  std::shared_future<void> change(const char* name, GpuState from, GpuState to) {
+    return answer([&] {
+      world_.step(name);
+      world_.gpu = world_.gpu == from ? to : GpuState::kFailed;
+      world_.pass(name);
+    });
+  }
+
+  World& world_;
+};
+
+/// Streams the state as one chunk. The job is lost if that chunk is.
+class Engine final : public DriverEngine {
+ public:
+  Engine(World& world, GpuHost& host, Pipeline& pipeline, GpuJob job)
+      : DriverEngine(host, pipeline, std::move(job)), world_(world) {}
+
+  bool can_stream() const override { return true; }
+  void arm(const CheckpointPlan& plan) override {
+    world_.step("arm");
+    plan_ = plan;
+  }
+
+  std::vector<StreamInfo> checkpoint(const Tick& tick) override {
+    std::vector<StreamInfo> streams = DriverEngine::checkpoint(tick);
+    if (plan_.store == nullptr) return streams;
+    plan_.store->store({.bytes = text_bytes(kGpuBytes)});
+    plan_.store->drain();
+    plan_.cycle.copy(world_.cycle.data(), world_.cycle.size());
+    world_.is_external = true;
+    world_.step("stream");
+    streams[0].bytes = kGpuBytes.size();
+    return streams;
+  }
+
+  std::vector<ExternalStream> external_streams() const override {
+    if (!world_.is_external || living().empty()) return {};
+    return {{world_.job.pid, 0, kGpuBytes.size(), 1, {world_.cycle.begin(), world_.cycle.end()}}};
+  }
+  void prefetch(const StoredChunks& chunks, std::span<const StreamInfo> /*streams*/,
+                std::size_t /*window_bytes*/) override {
+    chunks_ = &chunks;
+  }
+
+  void restore(const RestoreOptions& options) override {
+    const auto feed = [&] {
+      if (options.before_driver) options.before_driver();
+      if (!world_.is_external) return;
+      world_.step("feed");
+      const Bytes found = pipeline_.read_chunk(*chunks_->records, chunks_->extents.at(0));
+      world_.is_external = !std::ranges::equal(found, text_bytes(kGpuBytes));
+    };
+    DriverEngine::restore({options.wait, feed, options.tick});
+  }
+  void disarm() override { world_.step("disarm"); }
+
+ private:
+  World& world_;
+  CheckpointPlan plan_;
+  const StoredChunks* chunks_ = nullptr;
+};
+
+class Engines final : public EngineFactory {
+ public:
+  Engines(World& world, GpuHost& host, Pipeline& pipeline)
+      : world_(world), host_(host), pipeline_(pipeline) {}
+
+  std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
+                                    const Inventory& /*inventory*/) override {
+    if (choice == EngineChoice::kDriver)
+      return std::make_unique<DriverEngine>(host_, pipeline_, job);
+    return adopt(job);
+  }
+  void arm(std::unique_ptr<GpuEngine>& engine, EngineChoice /*choice*/, const CheckpointPlan& plan,
+           const Inventory& /*inventory*/) override {
+    engine->arm(plan);
+  }
+  std::unique_ptr<GpuEngine> adopt(GpuJob job) override {
+    return std::make_unique<Engine>(world_, host_, pipeline_, std::move(job));
+  }
+  std::unique_ptr<GpuEngine> for_snapshot(const Manifest& /*manifest*/, GpuJob job) override {
+    return adopt(std::move(job));
+  }
+  EngineResidue residue_in(pid_t pid) override { return {0, 0, world_.is_external, pid}; }
+
+ private:
+  World& world_;
+  GpuHost& host_;
+  Pipeline& pipeline_;
+};
+
+class Dump final : public CriuDump {
+ public:
+  explicit Dump(World& world) : world_(world) {}
+
+  ProcessId process() const override { return {}; }
+  void wait_until_ready() override { world_.step("ready CRIU"); }
+  void capture(ChunkStore& store, std::vector<StreamInfo>& streams) override {
+    constexpr std::string_view kPages = "the job's memory";
+    if (world_.gpu != GpuState::kCheckpointed) throw std::logic_error("the job is on its GPU");
+    store.store({static_cast<std::uint32_t>(streams.size()), 0, 0, text_bytes(kPages)});
+    streams.push_back({StreamKind::kCriuFile, "pages-1.img", 0, kPages.size()});
+    world_.step("dump");
+  }
+  void release() override { world_.step("release"); }
+
+ private:
+  World& world_;
+};
+
+class Restore final : public CriuRestore {
+ public:
+  Restore(World& world, const Manifest& manifest) : world_(world), manifest_(manifest) {}
+
+  ProcessId process() const override { return {}; }
+  void run(const std::function<void(const PidMap&)>& on_built) override {
+    world_.step("build");
+    world_.job = start_sleeper();
+    send_signal(world_.job, SIGSTOP);
+    world_.is_half_built = world_.is_external = true;
+    world_.gpu = GpuState::kCheckpointed;
+    manifest_.id.copy(world_.cycle.data(), world_.cycle.size());
+    on_built({{manifest_.processes[0].pid, world_.job.pid}});
+    world_.is_half_built = false;
+    world_.step("finish building");
+  }
+
+ private:
+  World& world_;
+  const Manifest& manifest_;
+};
+
+class FakeCriu final : public Criu {
+ public:
+  explicit FakeCriu(World& world) : world_(world) {}
+
+  void find_in_background() override {}
+  std::string version() override { return "4.2"; }
+  void check_kernel() override {}
+  void check_dumps_sockets() override {}
+  std::unique_ptr<CriuDump> start_dump(Pipeline& /*pipeline*/, const Path& /*directory*/,
+                                       const CriuDump::Subject& /*subject*/) override {
+    world_.step("start CRIU");
+    return std::make_unique<Dump>(world_);
+  }
+  std::unique_ptr<CriuRestore> start_restore(Pipeline& /*pipeline*/, const Path& /*directory*/,
+                                             const CriuRestore::Subject& subject) override {
+    world_.step("start CRIU");
+    return std::make_unique<Restore>(world_, subject.snapshot.manifest);
+  }
+
+ private:
+  World& world_;
+};
+
+class Journals final : public JournalStore {
+ public:
+  explicit Journals(World& world) : world_(world) {}
+
+  void write(const Journal& journal) override {
+    world_.step("write the journal");
+    JournalStore::write(journal);
+    world_.pass("write the journal");
+  }
+  void close(const Journal& journal, Storage& storage) noexcept override {
+    world_.pass("close the journal");
+    JournalStore::close(journal, storage);
+  }
+
+ private:
+  World& world_;
+};
+
+class Writer final : public SnapshotWriter {
+ public:
+  Writer(World& world, std::unique_ptr<SnapshotWriter> real)
+      : world_(world), real_(std::move(real)) {}
+
+  void write(Bytes record, Done done) override { real_->write(record, std::move(done)); }
+  bool is_immediate() const override { return real_->is_immediate(); }
+  std::unique_ptr<RecordSource> read_back() override { return real_->read_back(); }
+  std::vector<PackInfo> packs() override { return real_->packs(); }
+  std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override {
+    return real_->share_with(parents, check);
+  }
+  void commit(Manifest& manifest, std::span<const Extent> extents) override {
+    world_.step("commit");
+    real_->commit(manifest, extents);
+    world_.pass("commit");
+  }
+
+ private:
+  World& world_;
+  std::unique_ptr<SnapshotWriter> real_;
+};
+
+/// Real directories, which pass for disks wherever they are.
+class Disk final : public Storage {
+ public:
+  Disk(World& world, Pipeline& pipeline)
+      : world_(world), real_(IoMode::kSync, pipeline.monitor(), {}) {}
+
+  DestinationFacts examine(const Path& location, bool replace) override {
+    DestinationFacts facts = real_.examine(location, replace);
+    facts.in_memory = false;
+    return facts;
+  }
+  std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id,
+                                         bool replace) override {
+    world_.step("create a directory");
+    return std::make_unique<Writer>(world_, real_.create(location, id, replace));
+  }
+  void clean_up(const Path& location, const std::string& id) noexcept override {
+    real_.clean_up(location, id);
+    world_.pass("clean up");
+  }
+  void remove(const Path& location, const std::string& id) noexcept override {
+    real_.remove(location, id);
+    world_.pass("remove");
+  }
+  Snapshot open(const Path& location, Trust trust) override {
+    world_.step("open");
+    return real_.open(location, trust);
+  }
+  Path rescue_path(const Path& location, const std::string& id) override {
+    return real_.rescue_path(location, id);
+  }
+  std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) override {
+    return real_.open_rescue(std::move(files));
+  }
+  StoredChunks salvage(const std::vector<Path>& locations, const std::string& id,
+                       const std::vector<Path>& files) override {
+    world_.step("salvage");
+    return real_.salvage(locations, id, files);
+  }
+
+ private:
+  World& world_;
+  LocalStorage real_;
+};
+
+class Upload final : public SnapshotSink {
+ public:
+  explicit Upload(World& world) : world_(world) {}
+
+  void write(Bytes record, Done done) override {
+    done({.bytes = static_cast<std::uint32_t>(record.size())}, nullptr);
+  }
+  bool is_immediate() const override { return false; }
+  void commit(Manifest& /*manifest*/, std::span<const Extent> /*extents*/) override {
+    world_.step("commit at the peer");
+  }
+
+ private:
+  World& world_;
+};
+
+/// Each of its answers can also be lost after it has acted.
+class Target final : public Peer {
+ public:
+  explicit Target(World& world) : world_(world) {}
+
+  std::string address_of(const std::string& name) const override { return "tcp://peer:1/" + name; }
+  std::vector<std::string> list() override { throw std::logic_error("no verb lists"); }
+  Snapshot open(const std::string& /*name*/, Trust /*trust*/) override {
+    throw std::logic_error("no verb here reads from the peer");
+  }
+  void remove(const std::string& /*name*/) override { throw std::logic_error("no verb removes"); }
+  DestinationFacts examine(const std::string& /*name*/, bool /*replace*/) override {
+    world_.step("examine the peer");
+    return {.free_bytes = kGiB};
+  }
+  std::unique_ptr<SnapshotSink> create(const std::string& /*name*/,
+                                       const CreateOptions& /*options*/) override {
+    world_.step("begin an upload");
+    return std::make_unique<Upload>(world_);
+  }
+
+  std::vector<Blocker> check(const Manifest& /*job*/, const Arrival& /*arrival*/) override {
+    world_.step("check at the peer");
+    return {};
+  }
+  void prepare(const Arrival& /*arrival*/) override {
+    world_.step("ask to prepare");
+    world_.target = World::Target::kReady;
+    world_.step("hear READY");
+  }
+  Decision decide(const std::string& /*id*/, bool go) override {
+    using enum World::Target;
+    world_.step("ask to decide");
+    if (world_.target != kRunning)
+      world_.target = go && world_.target == kReady ? kRunning : kAborted;
+    world_.step("hear the decision");
+    return {world_.target == kRunning ? Decision::State::kRunning : Decision::State::kAborted, 1};
+  }
+  void forget(const std::string& /*id*/) override { world_.step("forget"); }
+
+ private:
+  World& world_;
+};
+
+}  // namespace ckpt::fake
