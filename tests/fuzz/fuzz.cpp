@@ -19,7 +19,7 @@
 #include "core/criu/session.h"
 #include "core/criu/tcp.h"
 #include "io/salvage.h"
-#include "transport/channel.h"
+#include "transport/tcp/channel.h"
 
 namespace ckpt {
 namespace {

@@ -2,9 +2,9 @@
 
 #include "io/local_storage.h"
 #include "tests/support/streams.h"
-#include "transport/client.h"
-#include "transport/remote_peer.h"
-#include "transport/server.h"
+#include "transport/tcp/client.h"
+#include "transport/tcp/remote_peer.h"
+#include "transport/tcp/server.h"
 
 namespace ckpt {
 

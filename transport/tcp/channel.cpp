@@ -1,4 +1,4 @@
-#include "transport/channel.h"
+#include "transport/tcp/channel.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>

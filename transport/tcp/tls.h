@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "core/base/bytes.h"
-#include "transport/key.h"
+#include "transport/tcp/key.h"
 
 struct ssl_ctx_st;
 

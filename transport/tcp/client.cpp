@@ -1,4 +1,4 @@
-#include "transport/client.h"
+#include "transport/tcp/client.h"
 
 #include <fmt/core.h>
 

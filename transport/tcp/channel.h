@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
-#include "transport/protocol.h"
-#include "transport/tls.h"
+#include "transport/tcp/protocol.h"
+#include "transport/tcp/tls.h"
 
 namespace ckpt {
 

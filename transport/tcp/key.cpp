@@ -1,4 +1,4 @@
-#include "transport/key.h"
+#include "transport/tcp/key.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>

@@ -1,4 +1,4 @@
-#include "transport/protocol.h"
+#include "transport/tcp/protocol.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "transport/server.h"
+#include "transport/tcp/server.h"
 
 #include <fmt/core.h>
 

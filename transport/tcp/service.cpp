@@ -1,4 +1,4 @@
-#include "transport/service.h"
+#include "transport/tcp/service.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>

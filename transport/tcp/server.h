@@ -2,8 +2,8 @@
 
 #include <list>
 
-#include "transport/channel.h"
-#include "transport/service.h"
+#include "transport/tcp/channel.h"
+#include "transport/tcp/service.h"
 
 namespace ckpt {
 

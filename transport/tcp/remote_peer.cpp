@@ -1,4 +1,4 @@
-#include "transport/remote_peer.h"
+#include "transport/tcp/remote_peer.h"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 
 #include "core/base/log.h"
 #include "core/format/index.h"
-#include "transport/client.h"
+#include "transport/tcp/client.h"
 
 namespace ckpt {
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <shared_mutex>
 
-#include "transport/protocol.h"
+#include "transport/tcp/protocol.h"
 
 namespace ckpt {
 

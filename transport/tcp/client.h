@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "core/pipeline/monitor.h"
-#include "transport/channel.h"
+#include "transport/tcp/channel.h"
 
 namespace ckpt {
 

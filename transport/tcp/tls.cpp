@@ -1,4 +1,4 @@
-#include "transport/tls.h"
+#include "transport/tcp/tls.h"
 
 #include <fmt/core.h>
 #include <openssl/err.h>
@@ -7,7 +7,7 @@
 #include <array>
 
 #include "core/base/log.h"
-#include "transport/protocol.h"
+#include "transport/tcp/protocol.h"
 
 namespace ckpt {
 
