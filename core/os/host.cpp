@@ -115,10 +115,6 @@ std::uint64_t resident_memory(pid_t pid) {
   return total;
 }
 
-bool has_capability(unsigned capability) {
-  return (keyed_number("/proc/self/status", "CapEff", 16).value_or(0) >> capability & 1U) != 0;
-}
-
 std::optional<cpu_set_t> cpus_near_device(const std::string& bus_id, const Path& root) {
   const Path nodes = root / "sys/devices/system/node";
   const auto node = number_in(root / "sys/bus/pci/devices" / bus_id / "numa_node");

@@ -25,9 +25,6 @@ std::uint64_t spare_memory(pid_t pid, const Path& root = "/");
 /// The anonymous and shared memory that the process has resident: about what CRIU will dump.
 std::uint64_t resident_memory(pid_t pid);
 
-/// Whether this process has a capability, such as CAP_SYS_PTRACE.
-bool has_capability(unsigned capability);
-
 /// The CPUs of the NUMA node that holds the PCI device `bus_id`. Nothing if the host has a single
 /// node or does not know. Memory is placed where it is first touched, so threads that are bound to
 /// these CPUs get their buffers on that node too.

@@ -157,7 +157,7 @@ bool is_our_init(pid_t pid) {
          (keyed_number(status, "CapEff", 16).value_or(0) >> CAP_SYS_ADMIN & 1U) != 0;
 }
 
-int watch_over(pid_t root) {
+int supervise(pid_t root) {
   sigset_t signals;
   sigfillset(&signals);
   for (;;) {
@@ -225,11 +225,10 @@ Namespaces Namespaces::create(const Plan& plan) {
       init.emplace(start);
     });
     theirs.reset();
-    std::string complaint(512, '\0');
-    complaint.resize(
-        read_up_to(ours.get(), std::as_writable_bytes(std::span(complaint)), kInitName));
-    if (!complaint.empty()) {
-      throw Error(Outcome::kRefused, complaint, "In a container, add --privileged.");
+    std::string failure(512, '\0');
+    failure.resize(read_up_to(ours.get(), std::as_writable_bytes(std::span(failure)), kInitName));
+    if (!failure.empty()) {
+      throw Error(Outcome::kRefused, failure, "In a container, add --privileged.");
     }
     made = of(init->pid());
     made.init_ = init->pid();
@@ -248,6 +247,13 @@ void Namespaces::run(const std::function<void()>& work) const {
     }
     work();
   });
+}
+
+bool has_loopback() {
+  const UniqueFd socket(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  ifreq request{};
+  std::string_view("lo").copy(request.ifr_name, IFNAMSIZ - 1);
+  return ::ioctl(socket.get(), SIOCGIFFLAGS, &request) != 0 || (request.ifr_flags & IFF_UP) != 0;
 }
 
 void keep_pids_free(const std::set<pid_t>& pids) {
@@ -282,7 +288,7 @@ std::optional<int> run_as_init() {
   std::array<std::byte, 1> nothing{};
   read_up_to(kInitLink, nothing, "from ckpt");
   ::close(kInitLink);
-  return watch_over(static_cast<pid_t>(leading_number(numbers[0]).value_or(0)));
+  return supervise(static_cast<pid_t>(leading_number(numbers[0]).value_or(0)));
 }
 
 }  // namespace ckpt

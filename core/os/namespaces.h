@@ -56,6 +56,9 @@ bool share_namespace(pid_t one, pid_t other, const std::string& kind);
 /// Whether the process sees our programs and files, so that CRIU can be run beside it.
 bool is_outside_containers(pid_t pid);
 
+/// Whether the calling thread's network namespace has its loopback interface up.
+bool has_loopback();
+
 /// If the kernel is about to hand out some of `pids`, makes it skip them.
 void keep_pids_free(const std::set<pid_t>& pids);
 

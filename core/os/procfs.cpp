@@ -21,6 +21,17 @@ std::vector<std::string> stat_fields(pid_t pid) {
 
 pid_t to_pid(std::string_view text) { return static_cast<pid_t>(leading_number(text).value_or(0)); }
 
+std::optional<std::string> value_in(std::string_view text, std::string_view key) {
+  for (std::string_view line : split(text, "\n")) {
+    if (!line.starts_with(key)) continue;
+    line.remove_prefix(key.size());
+    const std::size_t start = line.find_first_not_of(": \t");
+    if (start == 0) continue;
+    return std::string(line.substr(std::min(start, line.size())));
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Path proc_path(pid_t pid, const std::string& entry) {
@@ -54,15 +65,7 @@ bool is_viable(ProcessId id) {
 }
 
 std::optional<std::string> keyed_value(const Path& file, std::string_view key) {
-  const std::string text = read_text(file).value_or("");
-  for (std::string_view line : split(text, "\n")) {
-    if (!line.starts_with(key)) continue;
-    line.remove_prefix(key.size());
-    const std::size_t start = line.find_first_not_of(": \t");
-    if (start == 0) continue;
-    return std::string(line.substr(std::min(start, line.size())));
-  }
-  return std::nullopt;
+  return value_in(read_text(file).value_or(""), key);
 }
 
 std::optional<std::uint64_t> keyed_number(const Path& file, std::string_view key, int base) {
@@ -118,8 +121,11 @@ std::vector<OpenFile> open_files_of(pid_t pid) {
   for (const std::string& name : list_directory(proc_path(pid, "fd"))) {
     std::error_code closed;
     const Path target = std::filesystem::read_symlink(proc_path(pid, "fd/" + name), closed);
-    const auto flags = keyed_number(proc_path(pid, "fdinfo/" + name), "flags", 8);
-    if (!closed && flags) files.push_back({to_pid(name), static_cast<int>(*flags), target});
+    const std::string info = read_text(proc_path(pid, "fdinfo/" + name)).value_or("");
+    const auto flags = leading_number(value_in(info, "flags").value_or(""), 8);
+    if (closed || !flags) continue;
+    files.push_back({to_pid(name), static_cast<int>(*flags), target,
+                     info.find(" WRITE ") != std::string::npos});
   }
   return files;
 }

@@ -45,6 +45,7 @@ struct OpenFile {
   int fd = 0;
   int flags = 0;
   std::string target;  ///< A path, or a name such as "pipe:[123]".
+  bool has_write_lock = false;
 };
 
 /// From what a job's PID namespace calls its processes, to what ours does.

@@ -8,9 +8,9 @@
 namespace ckpt {
 
 /// Whether `port` has connections that are only waiting out that time, and no other socket.
-bool has_only_lingering_connections(std::uint16_t port);
+bool has_only_time_wait_connections(std::uint16_t port);
 
 /// Ends them, except those without TCP timestamps.
-void end_lingering_connections(std::uint16_t port);
+void end_time_wait_connections(std::uint16_t port);
 
 }  // namespace ckpt

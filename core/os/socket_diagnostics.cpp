@@ -1,0 +1,54 @@
+#include "core/os/socket_diagnostics.h"
+
+#include <netinet/in.h>
+// After libc's definitions, which the kernel's headers then leave out.
+#include <libmnl/libmnl.h>
+#include <linux/sock_diag.h>
+#include <linux/unix_diag.h>
+
+namespace ckpt {
+namespace {
+
+constexpr std::uint32_t kAllStates = ~0U;
+
+int read_peer(const nlattr* attribute, void* peer) {
+  if (mnl_attr_get_type(attribute) == UNIX_DIAG_PEER &&
+      mnl_attr_validate(attribute, MNL_TYPE_U32) == 0) {
+    *static_cast<std::uint32_t*>(peer) = mnl_attr_get_u32(attribute);
+  }
+  return MNL_CB_OK;
+}
+
+}  // namespace
+
+SocketDiagnostics::SocketDiagnostics() : netlink_(NETLINK_SOCK_DIAG) {}
+
+std::uint32_t SocketDiagnostics::unix_peer_of(std::uint32_t inode) {
+  const unix_diag_req request{.sdiag_family = AF_UNIX,
+                              .udiag_states = kAllStates,
+                              .udiag_ino = inode,
+                              .udiag_show = UDIAG_SHOW_PEER,
+                              .udiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}};
+  std::uint32_t peer = 0;
+  netlink_.get(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+    mnl_attr_parse(&reply, sizeof(unix_diag_msg), read_peer, &peer);
+  });
+  return peer;
+}
+
+std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets_at(std::uint16_t port) {
+  std::vector<inet_diag_msg> found;
+  for (const std::uint8_t family : {AF_INET, AF_INET6}) {
+    const inet_diag_req_v2 request{.sdiag_family = family,
+                                   .sdiag_protocol = IPPROTO_TCP,
+                                   .idiag_states = kAllStates,
+                                   .id = {.idiag_sport = htons(port)}};
+    netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+      const auto* socket = static_cast<const inet_diag_msg*>(mnl_nlmsg_get_payload(&reply));
+      if (socket->id.idiag_sport == htons(port)) found.push_back(*socket);
+    });
+  }
+  return found;
+}
+
+}  // namespace ckpt
