@@ -1,6 +1,6 @@
 #include "core/criu/dump.h"
 
-#include "core/process/attachments.h"
+#include "core/base/wait.h"
 #include "core/criu/files.h"
 #include "core/criu/tcp.h"
 
@@ -18,31 +18,50 @@ CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& su
   if (process_status(subject.root).value_or(ProcessStatus()).session != subject.root) {
     arguments.emplace_back("--shell-job");
   }
-  for (const std::string& name : external_resources(subject.attachments)) {
+  for (const std::string& name : subject.external) {
     arguments.insert(arguments.end(), {"--external", name});
   }
   return {CriuRun::Direction::kDump, directory, arguments,
           "pre-dump,post-dump",      {},        subject.keeps_connections};
 }
 
-}  // namespace
+class StreamedDump final : public CriuDump {
+ public:
+  StreamedDump(const CriuProgram& program, Pipeline& pipeline, const Path& directory,
+               const Subject& subject)
+      : pipeline_(pipeline),
+        criu_(program, dump_options(directory, subject), Namespaces::of(subject.root)) {}
+  ~StreamedDump() override;
 
-CriuDump::CriuDump(const CriuProgram& program, const Path& directory, const Subject& subject,
-                   Pipeline& pipeline)
-    : pipeline_(pipeline),
-      criu_(program, dump_options(directory, subject), Namespaces::of(subject.root)) {}
+  ProcessId process() const override { return criu_.id(); }
+  void wait_until_ready() override;
+  void capture(ChunkStore& store, std::vector<StreamInfo>& streams) override;
+  void release() override;
+
+ private:
+  void wait_for_exit();
+
+  Pipeline& pipeline_;
+  CriuRun criu_;
+  bool ready_ = false;
+};
 
 // Killing CRIU while it is inside the job can kill the job. Closed pipes make it leave properly.
-CriuDump::~CriuDump() {
+StreamedDump::~StreamedDump() {
   criu_.hang_up();
+  wait_for_exit();
+}
+
+// This cannot be cancelled: the job is frozen until CRIU has gone.
+void StreamedDump::wait_for_exit() {
   WaitNotice notice("CRIU to let go of the job");
   while (!criu_.process().wait(kPollInterval)) notice.tick();
 }
 
-void CriuDump::wait_until_ready() {
+void StreamedDump::wait_until_ready() {
   WaitNotice notice("CRIU to start");
   while (!ready_) {
-    throw_if_interrupted();
+    pipeline_.cancellation().throw_if_requested();
     notice.tick();
     const CriuRun::Event event = criu_.next_event();
     if (event.kind == CriuRun::Event::Kind::kExit) throw criu_.failure();
@@ -50,7 +69,7 @@ void CriuDump::wait_until_ready() {
   }
 }
 
-void CriuDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
+void StreamedDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
   Monitor& monitor = pipeline_.monitor();
   wait_until_ready();
   criu_.proceed();
@@ -59,7 +78,7 @@ void CriuDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
   WaitNotice notice("CRIU to dump the job");
   // The pipes refer to the job's live pages, so CRIU stays at its hook until they are empty.
   for (bool dumped = false; !dumped || !reader.finish();) {
-    throw_if_interrupted();
+    pipeline_.cancellation().throw_if_requested();
     store.throw_if_failed();
     reader.check();
     notice.tick(monitor.gauges().plain_bytes);
@@ -77,11 +96,18 @@ void CriuDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
   check_inner_connections(reader.kept());
 }
 
-void CriuDump::release() {
+void StreamedDump::release() {
   criu_.proceed();
-  WaitNotice notice("CRIU to let go of the job");
-  while (!criu_.process().wait(kPollInterval)) notice.tick();
+  wait_for_exit();
   if (criu_.process().wait(Duration(0)) != 0) throw criu_.failure();
+}
+
+}  // namespace
+
+std::unique_ptr<CriuDump> start_streamed_dump(const CriuProgram& program, Pipeline& pipeline,
+                                              const Path& directory,
+                                              const CriuDump::Subject& subject) {
+  return std::make_unique<StreamedDump>(program, pipeline, directory, subject);
 }
 
 }  // namespace ckpt

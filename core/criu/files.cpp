@@ -36,10 +36,10 @@ std::int64_t pipes_to_spare() {
 CriuFileReader::CriuFileReader(Pipeline& pipeline, ChunkStore& store)
     : pipeline_(pipeline), store_(store), spare_pipes_(pipes_to_spare()) {}
 
-CriuFileReader::~CriuFileReader() { cancelled_ = true; }
+CriuFileReader::~CriuFileReader() { closed_ = true; }
 
-void CriuFileReader::throw_if_cancelled() const {
-  if (cancelled_) throw os_error("read from CRIU", ECANCELED);
+void CriuFileReader::throw_if_closed() const {
+  if (closed_) throw os_error("read from CRIU", ECANCELED);
 }
 
 void CriuFileReader::start(const std::string& name, std::uint32_t stream, UniqueFd pipe) {
@@ -82,7 +82,7 @@ bool CriuFileReader::finish() {
 std::size_t CriuFileReader::move_bytes(int from, int to, std::size_t bytes_max) const {
   std::size_t moved = 0;
   while (moved < bytes_max) {
-    throw_if_cancelled();
+    throw_if_closed();
     const ssize_t count =
         ::splice(from, nullptr, to, nullptr, bytes_max - moved, SPLICE_F_NONBLOCK);
     if (count == 0) break;
@@ -106,7 +106,7 @@ CriuFileReader::Part CriuFileReader::take_part(int pipe) const {
 }
 
 void CriuFileReader::submit(Part part, File& file) {
-  while (!chunks_.wait_briefly(std::size_t{2} * pipeline_.threads())) throw_if_cancelled();
+  while (!chunks_.wait_briefly(std::size_t{2} * pipeline_.threads())) throw_if_closed();
   const Chunk chunk{file.stream, std::exchange(file.size, file.size + part.bytes), file.chunks++};
   pipeline_.run(chunks_, [this, part = std::move(part), chunk] {
     const MutableBytes bytes = scratch_chunk().first(part.bytes);
@@ -139,7 +139,7 @@ std::vector<std::uint64_t> CriuFileReader::wait_for_cuts(const std::string& name
   std::unique_lock lock(mutex_);
   while (!more_cuts_.wait_for(lock, kPollInterval,
                               [&] { return cuts_.contains(name) || cuts_to_come_ == 0; })) {
-    throw_if_cancelled();
+    throw_if_closed();
   }
   return std::move(cuts_[name]);
 }

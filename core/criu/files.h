@@ -4,9 +4,9 @@
 #include <condition_variable>
 #include <deque>
 
-#include "core/pipeline/chunk_store.h"
-#include "core/criu/pages.h"
 #include "core/base/thread_group.h"
+#include "core/criu/pages.h"
+#include "core/pipeline/chunk_store.h"
 
 namespace ckpt {
 
@@ -48,11 +48,11 @@ class CriuFileReader {
   Part take_part(int pipe) const;
   void submit(Part part, File& file);
   std::size_t move_bytes(int from, int to, std::size_t bytes_max) const;
-  void throw_if_cancelled() const;
+  void throw_if_closed() const;
 
   Pipeline& pipeline_;
   ChunkStore& store_;
-  std::atomic<bool> cancelled_ = false;
+  std::atomic<bool> closed_ = false;
   std::atomic<std::int64_t> spare_pipes_;
   std::map<std::uint32_t, File> files_;
   CriuFiles kept_;

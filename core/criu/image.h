@@ -2,16 +2,19 @@
 
 #include <algorithm>
 #include <array>
-#include <protozero/pbf_reader.hpp>
+#include <protozero/pbf_builder.hpp>
+#include <protozero/pbf_message.hpp>
 #include <vector>
 
 #include "core/base/bytes.h"
+#include "core/criu/fields.h"
 
 // A CRIU image is two magic numbers, then protobuf messages, each after its length. These
 // functions throw a protozero::exception.
 namespace ckpt::criu_image {
 
-using Message = protozero::pbf_reader;
+/// An encoded message, or a string. It points into its image.
+using Message = protozero::data_view;
 inline constexpr std::size_t kMagicBytes = 8;
 
 struct NotUnderstood : protozero::exception {};
@@ -48,27 +51,41 @@ inline Message message_in(Bytes entry) {
 }
 
 /// The messages or strings in `field`.
-inline std::vector<Message> children(Message message, std::uint32_t field) {
+template <typename Field>
+std::vector<Message> children(Message message, Field field) {
   std::vector<Message> found;
-  while (message.next(field, protozero::pbf_wire_type::length_delimited)) {
-    found.push_back(message.get_message());
+  protozero::pbf_message<Field> reader(message);
+  while (reader.next(field, protozero::pbf_wire_type::length_delimited)) {
+    found.push_back(reader.get_view());
   }
   return found;
 }
 
-/// The numbers in a message's first fields, by field number. [0] counts all its other fields.
-template <std::size_t LastField>
-std::array<std::uint64_t, LastField + 1> numbers_in(Message message) {
-  std::array<std::uint64_t, LastField + 1> numbers{};
-  while (message.next()) {
-    if (message.tag() <= LastField && message.wire_type() == protozero::pbf_wire_type::varint) {
-      numbers[message.tag()] = message.get_uint64();
-    } else {
-      ++numbers[0];
-      message.skip();
+/// The numbers in a message. An absent one is 0, and of a repeated one the last counts.
+template <typename Field>
+class Numbers {
+ public:
+  explicit Numbers(Message message) {
+    for (protozero::pbf_message<Field> reader(message); reader.next();) {
+      const auto tag = static_cast<Tag>(reader.tag());
+      last_field_ = std::max(last_field_, reader.tag());
+      if (tag < values_.size() && reader.wire_type() == protozero::pbf_wire_type::varint) {
+        values_[tag] = reader.get_uint64();
+      } else {
+        has_skipped_ = true;
+        reader.skip();
+      }
     }
   }
-  return numbers;
-}
+
+  std::uint64_t operator[](Field field) const { return values_.at(static_cast<Tag>(field)); }
+  /// Whether the message has nothing but numbers, and no field after `last`.
+  bool ends_by(Field last) const { return !has_skipped_ && last_field_ <= last; }
+
+ private:
+  std::array<std::uint64_t, 32> values_{};
+  Field last_field_{};
+  bool has_skipped_ = false;
+};
 
 }  // namespace ckpt::criu_image

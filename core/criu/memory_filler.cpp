@@ -7,8 +7,10 @@ namespace {
 
 class ProcessOutlet final : public ChunkOutlet {
  public:
-  ProcessOutlet(const std::vector<PageRun>& runs, unsigned slots)
-      : runs_(runs), memory_(Mapping::anonymous(slots * kChunkBytesMax)) {
+  ProcessOutlet(const std::vector<PageRun>& runs, unsigned slots, const Cancellation& cancellation)
+      : runs_(runs),
+        cancellation_(cancellation),
+        memory_(Mapping::anonymous(slots * kChunkBytesMax)) {
     for (std::uint64_t slot = 0; slot < slots; ++slot) free_.push_back(slot);
   }
 
@@ -36,15 +38,16 @@ class ProcessOutlet final : public ChunkOutlet {
     freed_.notify_one();
   }
 
-  bool wants_more() const override { return !failure_.failed() && !was_interrupted(); }
+  bool wants_more() const override { return !failure_.failed() && !cancellation_.is_requested(); }
 
   void throw_if_incomplete() const {
     failure_.throw_if_failed();
-    throw_if_interrupted();
+    cancellation_.throw_if_requested();
   }
 
  private:
   const std::vector<PageRun>& runs_;
+  const Cancellation cancellation_;
   Mapping memory_;
   std::mutex mutex_;
   std::condition_variable freed_;
@@ -63,8 +66,9 @@ std::vector<Piece> pieces_touching(std::vector<Piece> pieces, const std::vector<
   return pieces;
 }
 
-void fill_memory(StreamLoader& loader, const std::vector<PageRun>& runs, unsigned threads) {
-  ProcessOutlet outlet(runs, threads + 2);
+void fill_memory(StreamLoader& loader, const std::vector<PageRun>& runs, unsigned threads,
+                 const Cancellation& cancellation) {
+  ProcessOutlet outlet(runs, threads + 2, cancellation);
   loader.deliver(outlet);
   outlet.throw_if_incomplete();
 }

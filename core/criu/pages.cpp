@@ -6,10 +6,9 @@
 #include <set>
 
 #include "core/base/file.h"
-#include "core/format/limits.h"
 #include "core/criu/image.h"
+#include "core/format/limits.h"
 
-// The field numbers and flags are those of CRIU's images/*.proto and criu/include/image.h.
 namespace ckpt {
 namespace {
 
@@ -17,7 +16,7 @@ using namespace criu_image;
 
 constexpr std::uint64_t kPage = 4 * kKiB;
 
-// What an area of memory is
+// What an area of memory is: the VMA_ flags of CRIU's criu/include/image.h.
 constexpr std::uint64_t kRegular = 0x1;
 constexpr std::uint64_t kHeap = 0x20;
 constexpr std::uint64_t kFilePrivate = 0x40;
@@ -42,15 +41,17 @@ Pagemap parse_pagemap(Bytes image) {
   constexpr std::uint64_t kLazy = 2;
   constexpr std::uint64_t kPresent = 4;
   const std::vector<Bytes> entries = entries_of(image);
-  const auto [other_fields, pages_id] = numbers_in<1>(message_in(entries[0]));
-  if (other_fields != 0) throw NotUnderstood();
-  Pagemap map{fmt::format("pages-{}.img", pages_id), image.first(kMagicBytes + entries[0].size())};
+  const Numbers<PagemapHead> head(message_in(entries[0]));
+  if (!head.ends_by(PagemapHead::kPagesId)) throw NotUnderstood();
+  Pagemap map{fmt::format("pages-{}.img", head[PagemapHead::kPagesId]),
+              image.first(kMagicBytes + entries[0].size())};
   for (const Bytes entry : std::span(entries).subspan(1)) {
-    const auto [others, address, count, in_parent, flags, long_count] =
-        numbers_in<5>(message_in(entry));
-    const std::uint64_t pages = std::max(count, long_count);
-    if (others != 0 || in_parent != 0 || (flags & ~kLazy) != kPresent || pages == 0 ||
-        pages > kStreamBytesMax / kPage || address > (std::uint64_t{1} << 57U)) {
+    using enum PagemapEntry;
+    const Numbers<PagemapEntry> field(message_in(entry));
+    const std::uint64_t address = field[kVaddr];
+    const std::uint64_t pages = std::max(field[kCompatNrPages], field[kNrPages]);
+    if (!field.ends_by(kNrPages) || field[kInParent] != 0 || (field[kFlags] & ~kLazy) != kPresent ||
+        pages == 0 || pages > kStreamBytesMax / kPage || address > (std::uint64_t{1} << 57U)) {
       throw NotUnderstood();
     }
     map.entries.push_back({entry, address, pages * kPage});
@@ -77,7 +78,7 @@ class Planner {
     }
   }
 
-  MemoryPlan plan(CriuFiles& slimmer) {
+  MemoryPlan plan(CriuFiles& reduced_pagemaps) {
     MemoryPlan memory;
     // CRIU checks the build id in each mapped file's header.
     for (const auto& [name, areas] : file_areas_) {
@@ -98,7 +99,7 @@ class Planner {
         note_file_pages(file_areas_[name], pages, memory);
       }
       if (division.by_ckpt.empty()) continue;
-      slimmer[name] = std::move(image);
+      reduced_pagemaps[name] = std::move(image);
       memory.pages_files[map.pages_file] = std::move(division);
     }
     return memory;
@@ -133,17 +134,19 @@ class Planner {
     std::map<std::uint64_t, std::uint64_t> memory_of_inode;
     if (files.contains("memfd.img")) {
       for (const Bytes entry : entries_of(files.at("memfd.img"))) {
-        const auto inode = numbers_in<7>(message_in(entry));
-        memory_of_inode[inode[7]] = inode[5];
+        const Numbers<MemfdInodeEntry> inode(message_in(entry));
+        memory_of_inode[inode[MemfdInodeEntry::kInodeId]] = inode[MemfdInodeEntry::kShmid];
       }
     }
     for (const Bytes entry : entries_of(files.at("files.img"))) {
-      const std::uint64_t id = numbers_in<2>(message_in(entry))[2];
-      for (const Message& file : children(message_in(entry), 3)) {
-        for (const Message& name : children(file, 6)) paths_[id] = name.data().to_string();
+      const std::uint64_t id = Numbers<FileEntry>(message_in(entry))[FileEntry::kId];
+      for (const Message& file : children(message_in(entry), FileEntry::kReg)) {
+        for (const Message& name : children(file, RegFileEntry::kName))
+          paths_[id] = name.to_string();
       }
-      for (const Message& memfd : children(message_in(entry), 20)) {
-        const auto memory = memory_of_inode.find(numbers_in<5>(memfd)[5]);
+      for (const Message& memfd : children(message_in(entry), FileEntry::kMemfd)) {
+        const auto memory =
+            memory_of_inode.find(Numbers<MemfdFileEntry>(memfd)[MemfdFileEntry::kInodeId]);
         if (memory != memory_of_inode.end()) memory_of_memfd_[id] = memory->second;
       }
     }
@@ -151,15 +154,25 @@ class Planner {
 
   // The kernel writes to a thread's rseq area once CRIU has registered it. We must not undo that.
   void read_thread(Bytes image) {
-    for (const Message& thread : children(message_in(entries_of(image)[0]), 5)) {
-      for (const Message& rseq : children(thread, 15)) rseq_areas_.insert(numbers_in<1>(rseq)[1]);
+    for (const Message& thread :
+         children(message_in(entries_of(image)[0]), CoreEntry::kThreadCore)) {
+      for (const Message& rseq : children(thread, ThreadCoreEntry::kRseqEntry)) {
+        rseq_areas_.insert(Numbers<RseqEntry>(rseq)[RseqEntry::kRseqAbiPointer]);
+      }
     }
   }
 
   void read_areas(pid_t pid, Bytes image) {
     const std::string own = fmt::format("pagemap-{}.img", pid);
-    for (const Message& area : children(message_in(entries_of(image)[0]), 14)) {
-      const auto [others, begin, end, offset, id, protection, flags, status] = numbers_in<7>(area);
+    for (const Message& area : children(message_in(entries_of(image)[0]), MmEntry::kVmas)) {
+      const Numbers<VmaEntry> field(area);
+      const std::uint64_t begin = field[VmaEntry::kStart];
+      const std::uint64_t end = field[VmaEntry::kEnd];
+      const std::uint64_t offset = field[VmaEntry::kPgoff];
+      const std::uint64_t id = field[VmaEntry::kShmid];
+      const std::uint64_t protection = field[VmaEntry::kProt];
+      const std::uint64_t flags = field[VmaEntry::kFlags];
+      const std::uint64_t status = field[VmaEntry::kStatus];
       if (status == (kRegular | kFilePrivate) && paths_.contains(id)) {
         file_areas_[own].push_back({begin, end, id, offset});
       }
@@ -243,14 +256,14 @@ std::optional<PageCuts> cuts_by_address(Bytes pagemap) {
 }
 
 MemoryPlan plan_memory(CriuFiles& files) {
-  CriuFiles slimmer;
+  CriuFiles reduced_pagemaps;
   MemoryPlan plan;
   try {
-    plan = Planner(files).plan(slimmer);
+    plan = Planner(files).plan(reduced_pagemaps);
   } catch (const protozero::exception&) {
     return {};
   }
-  for (auto& [name, image] : slimmer) files[name] = std::move(image);
+  for (auto& [name, image] : reduced_pagemaps) files[name] = std::move(image);
   return plan;
 }
 

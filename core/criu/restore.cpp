@@ -9,9 +9,10 @@
 #include <csignal>
 
 #include "core/base/scope_exit.h"
+#include "core/base/thread_group.h"
+#include "core/criu/memory_filler.h"
 #include "core/criu/session.h"
 #include "core/criu/tcp.h"
-#include "core/criu/memory_filler.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
@@ -30,17 +31,16 @@ bool has_connections(const Manifest& manifest) {
                      [](const StreamInfo& stream) { return is_tcp_stream_file(stream.name); });
 }
 
-CriuRun::Options restore_options(const Path& directory, const Manifest& manifest,
-                                 const Reattachment& attachments) {
+CriuRun::Options restore_options(const Path& directory, const CriuRestore::Subject& subject) {
   CriuRun::Options options{CriuRun::Direction::kRestore,
                            directory,
                            {"--restore-detached", "--leave-stopped"},
                            "post-restore",
                            {}};
 
-  options.keeps_connections = has_connections(manifest);
+  options.keeps_connections = has_connections(subject.snapshot.manifest);
   int number = 3;
-  for (const auto& [name, fd] : attachments.inherited()) {
+  for (const auto& [name, fd] : subject.inherited) {
     options.arguments.insert(options.arguments.end(),
                              {"--inherit-fd", "fd[" + std::to_string(number) + "]:" + name});
     options.descriptors[number++] = fd;
@@ -98,47 +98,89 @@ void kill_descendants() {
   }
 }
 
-}  // namespace
+class StreamedRestore final : public CriuRestore {
+ public:
+  StreamedRestore(const CriuProgram& program, Pipeline& pipeline, const Path& directory,
+                  const Subject& subject);
 
-CriuRestore::CriuRestore(const CriuProgram& program, const Path& directory, Pipeline& pipeline,
-                         Snapshot& snapshot, const Namespaces& namespaces,
-                         const Reattachment& attachments, std::size_t read_ahead_bytes)
+  ProcessId process() const override { return criu_.id(); }
+  void run(const std::function<void(const PidMap&)>& on_built) override;
+
+ private:
+  // A member, so that it also runs if the constructor throws.
+  struct Teardown {
+    ~Teardown();
+
+    CriuRun& criu;
+    bool dismissed = false;
+  };
+
+  struct Filling {
+    std::vector<PageRun>* runs = nullptr;
+    std::uint32_t stream = 0;
+    std::unique_ptr<StreamLoader> loader;  // if it is being read ahead
+  };
+
+  std::vector<Piece> pieces_of(std::uint32_t stream) const;
+  std::unique_ptr<StreamLoader> start_loading(std::uint32_t stream,
+                                              const std::vector<PageRun>& runs,
+                                              std::size_t window_bytes) const;
+  void load_small_files();
+  void plan_filling(std::size_t read_ahead_bytes);
+  void fill_pages(const PidMap& pids);
+  void serve(const std::string& name);
+  void send_big_file(int pipe, const std::string& name) const;
+
+  Pipeline& pipeline_;
+  Snapshot& snapshot_;
+  std::map<std::string, std::uint32_t> streams_;
+  CriuFiles small_files_;
+  MemoryPlan plan_;
+  std::vector<Filling> fillings_;
+  CriuRun criu_;
+  TaskGroup file_read_ahead_;
+  ThreadGroup writers_;
+  Teardown teardown_{criu_};  // last, since the writers end only when their readers have
+};
+
+StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
+                                 const Path& directory, const Subject& subject)
     : pipeline_(pipeline),
-      snapshot_(snapshot),
-      criu_(program, restore_options(directory, snapshot.manifest, attachments), namespaces) {
-  const std::vector<StreamInfo>& streams = snapshot.manifest.streams;
+      snapshot_(subject.snapshot),
+      criu_(program, restore_options(directory, subject), subject.namespaces) {
+  const std::vector<StreamInfo>& streams = snapshot_.manifest.streams;
   for (std::uint32_t i = 0; i < streams.size(); ++i) {
     if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
   }
   load_small_files();
   detach_session(small_files_);
 
-  if (has_connections(snapshot.manifest)) {
+  if (has_connections(snapshot_.manifest)) {
     std::vector<std::byte>& table = small_files_.at("files.img");
     table = without_outer_connections(table);
   }
-  plan_filling(read_ahead_bytes);
+  plan_filling(subject.read_ahead_bytes);
 }
 
-CriuRestore::Teardown::~Teardown() {
+StreamedRestore::Teardown::~Teardown() {
   if (dismissed) return;
   criu.process().kill();
   kill_descendants();
 }
 
-std::vector<Piece> CriuRestore::pieces_of(std::uint32_t stream) const {
+std::vector<Piece> StreamedRestore::pieces_of(std::uint32_t stream) const {
   return resolve_pieces(extents_of_stream(snapshot_.chunks.extents, stream),
                         snapshot_.manifest.streams[stream].bytes);
 }
 
-std::unique_ptr<StreamLoader> CriuRestore::start_loading(std::uint32_t stream,
-                                                         const std::vector<PageRun>& runs,
-                                                         std::size_t window_bytes) const {
+std::unique_ptr<StreamLoader> StreamedRestore::start_loading(std::uint32_t stream,
+                                                             const std::vector<PageRun>& runs,
+                                                             std::size_t window_bytes) const {
   return std::make_unique<StreamLoader>(pipeline_, *snapshot_.chunks.records,
                                         pieces_touching(pieces_of(stream), runs), window_bytes);
 }
 
-void CriuRestore::load_small_files() {
+void StreamedRestore::load_small_files() {
   std::vector<std::pair<std::byte*, Piece>> pieces;
   std::uint64_t room = kSmallFilesBytesMax;
   for (const auto& [name, stream] : streams_) {
@@ -162,10 +204,10 @@ void CriuRestore::load_small_files() {
   });
 }
 
-void CriuRestore::plan_filling(std::size_t read_ahead_bytes) {
+void StreamedRestore::plan_filling(std::size_t read_ahead_bytes) {
   plan_ = plan_memory(small_files_);
   for (const auto& file : plan_.file_pages) {
-    pipeline_.run(warming_, [&file] { start_reading(file.first, file.second); });
+    pipeline_.run(file_read_ahead_, [&file] { start_reading(file.first, file.second); });
   }
   for (auto& [name, plan] : plan_.pages_files) {
     const auto stream = streams_.find(name);
@@ -181,7 +223,7 @@ void CriuRestore::plan_filling(std::size_t read_ahead_bytes) {
   }
 }
 
-void CriuRestore::send_big_file(int pipe, const std::string& name) const {
+void StreamedRestore::send_big_file(int pipe, const std::string& name) const {
   // CRIU copies pages out of their pipe, but splices some other files onwards.
   const bool lend = name.starts_with("pages-") &&
                     ::fcntl(pipe, F_SETPIPE_SZ, kPipeBytes) == static_cast<int>(kPipeBytes);
@@ -198,7 +240,7 @@ void CriuRestore::send_big_file(int pipe, const std::string& name) const {
       });
 }
 
-void CriuRestore::serve(const std::string& name) {
+void StreamedRestore::serve(const std::string& name) {
   criu_.answer(streams_.contains(name));
   if (!streams_.contains(name)) return;
   writers_.start([this, name, owned = criu_.take_pipe(), start = Clock::now()]() mutable {
@@ -216,24 +258,25 @@ void CriuRestore::serve(const std::string& name) {
   });
 }
 
-void CriuRestore::fill_pages(const PidMap& pids) {
+void StreamedRestore::fill_pages(const PidMap& pids) {
   const Clock::time_point start = Clock::now();
   for (Filling& filling : fillings_) {
     if (!filling.loader)
       filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
     for (PageRun& run : *filling.runs) run.pid = pids.at(run.pid);
-    fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, pipeline_.threads());
+    fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, pipeline_.threads(),
+                pipeline_.cancellation());
   }
   pipeline_.monitor().trace().span(Stage::kCriu, "fill memory", start);
 }
 
-void CriuRestore::run(const std::function<void(const PidMap&)>& on_built) {
+void StreamedRestore::run(const std::function<void(const PidMap&)>& on_built) {
   WaitNotice notice("CRIU to restore the job");
   const auto finish_files = [&] {
     while (!writers_.reap(kPollInterval)) notice.tick();
   };
   for (;;) {
-    throw_if_interrupted();
+    pipeline_.cancellation().throw_if_requested();
     writers_.reap();
     notice.tick(pipeline_.monitor().gauges().plain_bytes);
     const CriuRun::Event event = criu_.next_event();
@@ -253,6 +296,14 @@ void CriuRestore::run(const std::function<void(const PidMap&)>& on_built) {
   finish_files();
   if (!built) throw criu_.failure();
   teardown_.dismissed = true;
+}
+
+}  // namespace
+
+std::unique_ptr<CriuRestore> start_streamed_restore(const CriuProgram& program, Pipeline& pipeline,
+                                                    const Path& directory,
+                                                    const CriuRestore::Subject& subject) {
+  return std::make_unique<StreamedRestore>(program, pipeline, directory, subject);
 }
 
 }  // namespace ckpt

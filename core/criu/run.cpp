@@ -4,17 +4,15 @@
 #include <fmt/core.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <protozero/pbf_reader.hpp>
 
 #include "core/base/log.h"
 #include "core/base/wait.h"
-#include "core/process/sockets.h"
+#include "core/criu/image.h"
 #include "core/os/unix_socket.h"
 
 namespace ckpt {
@@ -24,41 +22,6 @@ constexpr const char* kHookVariable = "CKPT_CRIU_HOOKS";
 constexpr const char* kProgramVariable = "CKPT_CRIU_HOOK_PROGRAM";
 constexpr const char* kHookSocket = "hook.sock";
 constexpr const char* kLogName = "criu.log";
-constexpr const char* kGetCriu =
-    "Install CRIU 4.2 or newer (tools/setup/fetch-criu.sh in ckpt's source fetches one), and name "
-    "it with --criu or CKPT_CRIU if it is not on PATH.";
-
-Path usual_criu() {
-  std::error_code ignored;
-  const Path prefix =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  std::vector<Path> candidates = {prefix / "libexec/ckpt/criu/criu"};
-  const char* path = std::getenv("PATH");
-  for (const std::string_view directory : split(path != nullptr ? path : "", ":")) {
-    candidates.push_back(Path(directory) / "criu");
-  }
-  candidates.insert(candidates.end(), {"/usr/local/sbin/criu", "/usr/sbin/criu"});
-  for (const Path& candidate : candidates) {
-    if (::access(candidate.c_str(), X_OK) == 0) return candidate;
-  }
-  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu);
-}
-
-// What a short run of CRIU printed, and whether it succeeded.
-std::pair<bool, std::string> ask(const Path& program, const char* argument) {
-  const OutputCapture output;
-  Subprocess criu(
-      {.command = {program, argument}, .descriptors = {{1, output.fd()}, {2, output.fd()}}});
-  const bool succeeded = criu.wait(std::chrono::seconds(20)) == 0;
-  return {succeeded, output.text()};
-}
-
-std::string version_of(const Path& program) {
-  const auto [succeeded, text] = ask(program, "--version");
-  const auto words = split(text, " \n");
-  const auto label = std::find(words.begin(), words.end(), "Version:");
-  return succeeded && words.end() - label >= 2 ? std::string(label[1]) : "";
-}
 
 // CRIU runs its action script about ten times, and a shell starts ten times as fast as ckpt.
 Path make_action_script(const Path& directory) {
@@ -73,46 +36,6 @@ Path make_action_script(const Path& directory) {
 }
 
 }  // namespace
-
-CriuProgram find_criu(const std::optional<Path>& chosen) {
-  CriuProgram criu{chosen ? *chosen : usual_criu(), ""};
-  if (criu.path.has_parent_path()) criu.path = std::filesystem::absolute(criu.path);
-  try {
-    criu.version = version_of(criu.path);
-  } catch (const Error& error) {
-    throw Error(Outcome::kRefused, fmt::format("CRIU is missing: {}", error.what()), kGetCriu);
-  }
-  if (criu.version.empty()) {
-    throw Error(Outcome::kRefused, criu.path.string() + " is not a working CRIU", kGetCriu);
-  }
-  if (leading_number(criu.version).value_or(0) < 4) {
-    throw Error(Outcome::kRefused,
-                fmt::format("CRIU {} at {} is too old", criu.version, criu.path.string()),
-                kGetCriu);
-  }
-  return criu;
-}
-
-void check_criu_dumps_sockets(const CriuProgram& program) {
-  const auto release = [](std::string_view text) {
-    return std::pair(leading_number(text), leading_number(text.substr(text.find('.') + 1)));
-  };
-  utsname host{};
-  ::uname(&host);
-  // It asks every socket for an option that these kernels allow only for Unix sockets.
-  if (release(program.version) >= release("4.2") || release(host.release) < release("6.16")) return;
-  throw Error(Outcome::kRefused,
-              fmt::format("the job has TCP or UDP sockets, which CRIU {} cannot dump on Linux {}",
-                          program.version, host.release),
-              kGetCriu);
-}
-
-void check_criu_works(const CriuProgram& program) {
-  const auto [succeeded, text] = ask(program.path, "check");
-  if (succeeded) return;
-  throw Error(Outcome::kRefused, "CRIU cannot work on this host: " + telling_log_line(text),
-              "Run as root, on a kernel with CONFIG_CHECKPOINT_RESTORE; `criu check` says more.");
-}
 
 std::optional<int> run_as_criu_hook() {
   const char* hooks = std::getenv(kHookVariable);
@@ -200,9 +123,12 @@ CriuRun::Event CriuRun::read_request() {
 }
 
 void CriuRun::answer(bool exists) {
-  // A length, then the protobuf message {1: exists}.
-  const std::array<std::uint8_t, 6> reply = {2, 0, 0, 0, 0x08, static_cast<std::uint8_t>(exists)};
-  write_all(stream_.get(), bytes_of(reply), "to CRIU");
+  using Reply = criu_image::ImgStreamerReplyEntry;
+  std::string message;
+  protozero::pbf_builder<Reply>(message).add_bool(Reply::kExists, exists);
+  std::vector<std::byte> reply;
+  criu_image::append_entry(reply, text_bytes(message));
+  write_all(stream_.get(), reply, "to CRIU");
 }
 
 UniqueFd CriuRun::take_pipe() { return receive_descriptor(stream_.get()); }
@@ -215,6 +141,10 @@ void CriuRun::proceed() {
 
 void CriuRun::hang_up() {
   for (UniqueFd* fd : {&stream_listener_, &stream_, &hook_listener_, &hook_}) fd->reset();
+}
+
+ProcessId CriuRun::id() const {
+  return process_status(process_->pid()).value_or(ProcessStatus()).id;
 }
 
 Error CriuRun::failure() const {
@@ -244,8 +174,12 @@ std::string telling_log_line(std::string_view log) {
 
 std::optional<std::string> parse_file_request(Bytes message) {
   try {
-    protozero::pbf_reader request(reinterpret_cast<const char*>(message.data()), message.size());
-    if (request.next(1, protozero::pbf_wire_type::length_delimited)) return request.get_string();
+    using Request = criu_image::ImgStreamerRequestEntry;
+    protozero::pbf_message<Request> request(reinterpret_cast<const char*>(message.data()),
+                                            message.size());
+    if (request.next(Request::kFilename, protozero::pbf_wire_type::length_delimited)) {
+      return request.get_string();
+    }
   } catch (const protozero::exception&) {
     // as if it named no file
   }

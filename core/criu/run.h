@@ -7,6 +7,7 @@
 
 #include "core/base/error.h"
 #include "core/os/namespaces.h"
+#include "core/os/procfs.h"
 #include "core/os/subprocess.h"
 
 namespace ckpt {
@@ -15,15 +16,6 @@ struct CriuProgram {
   Path path;
   std::string version;
 };
-
-/// `chosen` if given, else the CRIU that was installed with ckpt, else the system's. Refuses one
-/// that is missing or older than 4.0.
-CriuProgram find_criu(const std::optional<Path>& chosen);
-
-/// Refuses a CRIU that cannot dump TCP and UDP sockets on this kernel.
-void check_criu_dumps_sockets(const CriuProgram& program);
-/// Refuses unless CRIU finds that this kernel has what it needs.
-void check_criu_works(const CriuProgram& program);
 
 /// CRIU starts this program again as its action script. If that is why it runs, this does the
 /// script's job and returns its exit status.
@@ -66,6 +58,7 @@ class CriuRun {
   /// Why CRIU failed, in the words of its log.
   Error failure() const;
   Subprocess& process() { return *process_; }
+  ProcessId id() const;
 
  private:
   Event read_request();

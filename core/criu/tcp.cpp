@@ -6,19 +6,15 @@
 
 #include <map>
 #include <optional>
-#include <protozero/pbf_writer.hpp>
 
 #include "core/base/error.h"
 #include "core/criu/image.h"
 
-// The field numbers are those of CRIU's images/fdinfo.proto, sk-inet.proto and tcp-stream.proto.
 namespace ckpt {
 
 namespace {
 
 using namespace criu_image;
-
-constexpr std::uint32_t kInetSocketField = 4;
 
 // Port and address of one end, then of the other. Of an address, the last word is enough, and is
 // the same in both spellings of an IPv4 one.
@@ -32,10 +28,12 @@ struct Connection {
 };
 
 std::optional<Connection> connection_in(Bytes entry) {
-  for (const Message& socket : children(message_in(entry), kInetSocketField)) {
-    const auto field = numbers_in<12>(socket);
-    if (field[5] == IPPROTO_TCP && field[8] != 0) {
-      return Connection{{field[7], field[11], field[8], field[12]}, field[2]};
+  for (const Message& socket : children(message_in(entry), FileEntry::kIsk)) {
+    using enum InetSkEntry;
+    const Numbers<InetSkEntry> field(socket);
+    if (field[kProto] == IPPROTO_TCP && field[kDstPort] != 0) {
+      return Connection{{field[kSrcPort], field[kSrcAddr], field[kDstPort], field[kDstAddr]},
+                        field[kIno]};
     }
   }
   return std::nullopt;
@@ -51,29 +49,36 @@ std::map<Ends, Connection> connections_in(Bytes file_table) {
 
 std::string closed(Bytes entry) {
   constexpr std::uint32_t kBothDirections = 3;
-  std::string socket = children(message_in(entry), kInetSocketField)[0].data().to_string();
-  // Of a repeated field the last one counts: state, both ports, and shutdown.
-  protozero::pbf_writer changes(socket);
-  changes.add_uint32(6, TCP_CLOSE);
-  changes.add_uint32(7, 0);
-  changes.add_uint32(8, 0);
-  changes.add_uint32(19, kBothDirections);
+  std::string socket = children(message_in(entry), FileEntry::kIsk)[0].to_string();
+  // Of a repeated field the last one counts.
+  protozero::pbf_builder<InetSkEntry> changes(socket);
+  changes.add_uint32(InetSkEntry::kState, TCP_CLOSE);
+  changes.add_uint32(InetSkEntry::kSrcPort, 0);
+  changes.add_uint32(InetSkEntry::kDstPort, 0);
+  changes.add_uint32(InetSkEntry::kShutdown, kBothDirections);
 
-  const auto [others, type, id] = numbers_in<2>(message_in(entry));
+  const Numbers<FileEntry> original(message_in(entry));
   std::string message;
-  protozero::pbf_writer file(message);
-  file.add_uint64(1, type);
-  file.add_uint64(2, id);
-  file.add_message(kInetSocketField, socket);
+  protozero::pbf_builder<FileEntry> file(message);
+  file.add_uint64(FileEntry::kType, original[FileEntry::kType]);
+  file.add_uint64(FileEntry::kId, original[FileEntry::kId]);
+  file.add_message(FileEntry::kIsk, socket);
   return message;
 }
 
-// {1: bytes received and unread, 2: sequence after them, 3: bytes unacknowledged, 4: after those}
-std::optional<std::array<std::uint64_t, 5>> queues_of(const Connection& connection,
-                                                      const CriuFiles& files) {
+std::optional<Numbers<TcpStreamEntry>> queues_of(const Connection& connection,
+                                                 const CriuFiles& files) {
   const auto file = files.find(fmt::format("tcp-stream-{:x}.img", connection.inode));
   if (file == files.end()) return std::nullopt;
-  return numbers_in<4>(message_in(first_entry_of(file->second)));
+  return Numbers<TcpStreamEntry>(message_in(first_entry_of(file->second)));
+}
+
+// Whether the receiver has all that the sender no longer keeps. A queue's sequence number is that
+// of its end, and wraps around.
+bool is_gapless(const Numbers<TcpStreamEntry>& sender, const Numbers<TcpStreamEntry>& receiver) {
+  using enum TcpStreamEntry;
+  const std::uint64_t acknowledged = sender[kOutqSeq] - sender[kOutqLen];
+  return static_cast<std::int32_t>(receiver[kInqSeq] - acknowledged) >= 0;
 }
 
 }  // namespace
@@ -88,7 +93,7 @@ void check_inner_connections(const CriuFiles& files) {
     const auto out = queues_of(sender, files);
     const auto in = queues_of(receiver->second, files);
     // The kernel goes on delivering while CRIU reads first one end and then the other.
-    if (out && in && static_cast<std::int32_t>((*in)[2] - ((*out)[4] - (*out)[3])) >= 0) continue;
+    if (out && in && is_gapless(*out, *in)) continue;
     throw Error(Outcome::kUndone,
                 fmt::format("the job's connection from port {} to its own port {} changed while "
                             "it was being saved",

@@ -1,0 +1,145 @@
+#include "core/criu/criu.h"
+
+#include <fmt/core.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+
+#include "core/base/wait.h"
+#include "core/criu/dump.h"
+#include "core/criu/restore.h"
+
+namespace ckpt {
+namespace {
+
+constexpr const char* kGetCriu =
+    "Install CRIU 4.2 or newer (tools/setup/fetch-criu.sh in ckpt's source fetches one), and name "
+    "it with --criu or CKPT_CRIU if it is not on PATH.";
+
+Path usual_criu() {
+  std::error_code ignored;
+  const Path prefix =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  std::vector<Path> candidates = {prefix / "libexec/ckpt/criu/criu"};
+  const char* path = std::getenv("PATH");
+  for (const std::string_view directory : split(path != nullptr ? path : "", ":")) {
+    candidates.push_back(Path(directory) / "criu");
+  }
+  candidates.insert(candidates.end(), {"/usr/local/sbin/criu", "/usr/sbin/criu"});
+  for (const Path& candidate : candidates) {
+    if (::access(candidate.c_str(), X_OK) == 0) return candidate;
+  }
+  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu);
+}
+
+// What a short run of CRIU printed, and whether it succeeded.
+std::pair<bool, std::string> ask(const Path& program, const char* argument) {
+  const OutputCapture output;
+  Subprocess criu(
+      {.command = {program, argument}, .descriptors = {{1, output.fd()}, {2, output.fd()}}});
+  const bool succeeded = criu.wait(std::chrono::seconds(20)) == 0;
+  return {succeeded, output.text()};
+}
+
+std::string version_of(const Path& program) {
+  const auto [succeeded, text] = ask(program, "--version");
+  const auto words = split(text, " \n");
+  const auto label = std::find(words.begin(), words.end(), "Version:");
+  return succeeded && words.end() - label >= 2 ? std::string(label[1]) : "";
+}
+
+CriuProgram find_criu(const std::optional<Path>& chosen) {
+  CriuProgram criu{chosen ? *chosen : usual_criu(), ""};
+  if (criu.path.has_parent_path()) criu.path = std::filesystem::absolute(criu.path);
+  try {
+    criu.version = version_of(criu.path);
+  } catch (const Error& error) {
+    throw Error(Outcome::kRefused, fmt::format("CRIU is missing: {}", error.what()), kGetCriu);
+  }
+  if (criu.version.empty()) {
+    throw Error(Outcome::kRefused, criu.path.string() + " is not a working CRIU", kGetCriu);
+  }
+  if (leading_number(criu.version).value_or(0) < 4) {
+    throw Error(Outcome::kRefused,
+                fmt::format("CRIU {} at {} is too old", criu.version, criu.path.string()),
+                kGetCriu);
+  }
+  return criu;
+}
+
+void check_criu_dumps_sockets(const CriuProgram& program) {
+  const auto release = [](std::string_view text) {
+    return std::pair(leading_number(text), leading_number(text.substr(text.find('.') + 1)));
+  };
+  utsname host{};
+  ::uname(&host);
+  // It asks every socket for an option that these kernels allow only for Unix sockets.
+  if (release(program.version) >= release("4.2") || release(host.release) < release("6.16")) return;
+  throw Error(Outcome::kRefused,
+              fmt::format("the job has TCP or UDP sockets, which CRIU {} cannot dump on Linux {}",
+                          program.version, host.release),
+              kGetCriu);
+}
+
+void check_criu_works(const CriuProgram& program) {
+  const auto [succeeded, text] = ask(program.path, "check");
+  if (succeeded) return;
+  throw Error(Outcome::kRefused, "CRIU cannot work on this host: " + telling_log_line(text),
+              "Run as root, on a kernel with CONFIG_CHECKPOINT_RESTORE; `criu check` says more.");
+}
+
+bool has_failed(const std::shared_future<CriuProgram>& lookup) {
+  try {
+    if (is_ready(lookup)) lookup.get();
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+class InstalledCriu final : public Criu {
+ public:
+  explicit InstalledCriu(std::optional<Path> chosen) : chosen_(std::move(chosen)) {}
+
+  void find_in_background() override { lookup(); }
+  std::string version() override { return program().version; }
+  void check_kernel() override { check_criu_works(program()); }
+  void check_dumps_sockets() override { check_criu_dumps_sockets(program()); }
+
+  std::unique_ptr<CriuDump> start_dump(Pipeline& pipeline, const Path& directory,
+                                       const CriuDump::Subject& subject) override {
+    return start_streamed_dump(program(), pipeline, directory, subject);
+  }
+
+  std::unique_ptr<CriuRestore> start_restore(Pipeline& pipeline, const Path& directory,
+                                             const CriuRestore::Subject& subject) override {
+    return start_streamed_restore(program(), pipeline, directory, subject);
+  }
+
+ private:
+  CriuProgram program() { return lookup().get(); }
+
+  std::shared_future<CriuProgram> lookup() {
+    const std::lock_guard lock(mutex_);
+    // CRIU may be installed while a server runs.
+    if (!lookup_.valid() || has_failed(lookup_)) {
+      lookup_ = run_detached([chosen = chosen_] { return find_criu(chosen); });
+    }
+    return lookup_;
+  }
+
+  const std::optional<Path> chosen_;
+  std::mutex mutex_;
+  std::shared_future<CriuProgram> lookup_;
+};
+
+}  // namespace
+
+std::unique_ptr<Criu> installed_criu(std::optional<Path> chosen) {
+  return std::make_unique<InstalledCriu>(std::move(chosen));
+}
+
+}  // namespace ckpt
