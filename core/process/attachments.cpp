@@ -22,11 +22,13 @@ bool has_other_end(pid_t pid, int pipe) {
 }
 
 // What the job's processes have open between them.
-class FileCensus {
+class AttachmentFinder {
  public:
-  explicit FileCensus(const std::vector<pid_t>& tree) : outer_sockets_(outer_unix_sockets(tree)) {
-    for (const pid_t pid : tree) {
-      for (const OpenFile& file : files_[pid] = open_files_of(pid)) count(pid, file);
+  explicit AttachmentFinder(const DescriptorTables& tables)
+      : outer_sockets_(outer_unix_sockets(tables)) {
+    for (const DescriptorTable& table : tables) files_[table.pid] = table.files;
+    for (const auto& [pid, files] : files_) {
+      for (const OpenFile& file : files) count(pid, file);
     }
   }
 
@@ -80,25 +82,14 @@ class FileCensus {
     return std::nullopt;
   }
 
-  std::map<pid_t, std::vector<OpenFile>> files_;
+  std::map<pid_t, std::span<const OpenFile>> files_;
   std::set<std::string> read_, written_, logs_, not_logs_, own_terminals_, outer_sockets_;
 };
 
 }  // namespace
 
-std::vector<Attachment> find_attachments(const std::vector<pid_t>& tree) {
-  return FileCensus(tree).attachments();
-}
-
-std::set<std::string> external_resources(const std::vector<Attachment>& attachments) {
-  std::set<std::string> names;
-  for (const Attachment& attachment : attachments) {
-    if (attachment.kind == Kind::kTerminal) names.insert(attachment.id);
-    if (attachment.kind == Kind::kSocket) {
-      names.insert("unix" + attachment.id.substr(attachment.id.find('[')));
-    }
-  }
-  return names;
+std::vector<Attachment> find_attachments(const DescriptorTables& tables) {
+  return AttachmentFinder(tables).attachments();
 }
 
 }  // namespace ckpt

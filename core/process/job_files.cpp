@@ -21,16 +21,16 @@ constexpr std::string_view kDeleted = " (deleted)";
 // Hashing whole libraries and models would take longer than the rest of a save.
 constexpr std::size_t kSampleBytes = 32 * kKiB;
 
-bool is_made_up(const std::string& path) {
+bool is_virtual(const std::string& path) {
   const auto is_under = [&](const char* directory) { return (path + "/").starts_with(directory); };
   return !path.starts_with('/') || is_under("/proc/") || is_under("/sys/") ||
          path.starts_with("/memfd:") || path.starts_with("/SYSV") ||
          path.find("/dev/nvidia") != std::string::npos ||
-         (is_under("/dev/") && !path.starts_with(kSharedMemoryDirectory));
+         (is_under("/dev/") && !is_in_shared_memory(path));
 }
 
 std::optional<HeldFile> held_file(pid_t pid, const std::string& path, const std::string& entry) {
-  HeldFile file{pid, path, proc_path(pid, entry)};
+  HeldFile file{.pid = pid, .path = path, .handle = proc_path(pid, entry), .target = path};
   // CRIU saves the content of a file that has no name left.
   if (::stat(file.handle.c_str(), &file.status) != 0 || file.status.st_nlink == 0 ||
       !(S_ISREG(file.status.st_mode) || S_ISDIR(file.status.st_mode))) {
@@ -38,7 +38,7 @@ std::optional<HeldFile> held_file(pid_t pid, const std::string& path, const std:
   }
   if (path.ends_with(kDeleted)) file.path.resize(path.size() - kDeleted.size());
   // NFS renames a deleted file for as long as it is open.
-  file.has_lost_its_name = path.ends_with(kDeleted) || path.find("/.nfs") != std::string::npos;
+  file.is_unlinked = path.ends_with(kDeleted) || path.find("/.nfs") != std::string::npos;
   return file;
 }
 
@@ -73,7 +73,7 @@ bool is_locked(int fd) {
 
 std::optional<std::string> change_of(const NeededFile& file, bool follows_links) {
   // A directory in /dev/shm is made along with the shared files.
-  if (file.path.starts_with(kSharedMemoryDirectory)) return std::nullopt;
+  if (is_in_shared_memory(file.path)) return std::nullopt;
   if (!follows_links && !try_open_without_links(file.path, O_PATH) && errno == ELOOP) {
     return "now lies behind a symbolic link";
   }
@@ -98,16 +98,14 @@ std::optional<std::string> change_of(const NeededFile& file, bool follows_links)
 
 }  // namespace
 
-std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
-                                      const std::vector<Attachment>& attachments) {
-  std::set<std::string> ignored;
-  for (const Attachment& attachment : attachments) ignored.insert(attachment.id);
+std::vector<HeldFile> find_held_files(const DescriptorTables& tables) {
   std::vector<HeldFile> files;
   std::map<std::string, std::size_t> positions;
-  for (const pid_t pid : tree) {
+  for (const DescriptorTable& table : tables) {
+    const pid_t pid = table.pid;
     const auto add = [&](const std::string& path, const std::string& entry,
                          bool is_written) -> HeldFile* {
-      if (is_made_up(path) || ignored.contains(path)) return nullptr;
+      if (is_virtual(path)) return nullptr;
       if (!positions.contains(path)) {
         std::optional<HeldFile> file = held_file(pid, path, entry);
         if (!file) return nullptr;
@@ -120,12 +118,10 @@ std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
     };
     std::error_code gone;
     add(std::filesystem::read_symlink(proc_path(pid, "cwd"), gone), "cwd", false);
-    for (const OpenFile& open : open_files_of(pid)) {
+    for (const OpenFile& open : table.files) {
       HeldFile* file =
           add(open.target, fmt::format("fd/{}", open.fd), (open.flags & O_ACCMODE) != O_RDONLY);
-      const Path info = proc_path(pid, fmt::format("fdinfo/{}", open.fd));
-      if (file != nullptr && read_text(info).value_or("").find(" WRITE ") != std::string::npos)
-        file->is_locked = true;
+      if (file != nullptr && open.has_write_lock) file->is_locked = true;
     }
     for (const MemoryRegion& region : memory_map_of(pid)) {
       const std::string entry = fmt::format("map_files/{:x}-{:x}", region.begin, region.end);
@@ -140,10 +136,23 @@ std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
   return files;
 }
 
+std::vector<HeldFile> without_attachments(std::vector<HeldFile> files,
+                                          const std::vector<Attachment>& attachments) {
+  std::set<std::string> attached;
+  for (const Attachment& attachment : attachments) attached.insert(attachment.id);
+  std::erase_if(files, [&](const HeldFile& file) { return attached.contains(file.target); });
+  return files;
+}
+
+std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
+                                      const std::vector<Attachment>& attachments) {
+  return without_attachments(find_held_files(read_descriptor_tables(tree)), attachments);
+}
+
 std::vector<Blocker> unreachable_files(const std::vector<HeldFile>& files) {
   std::vector<Blocker> blockers;
   for (const HeldFile& file : files) {
-    if (!file.has_lost_its_name || file.is_shared_memory()) continue;
+    if (!file.is_unlinked || file.is_shared_memory()) continue;
     blockers.push_back({file.pid,
                         fmt::format("process {} holds {}, which was deleted or replaced while it "
                                     "has another link",
@@ -209,7 +218,7 @@ void check_restored_files(const Manifest& manifest, const std::vector<pid_t>& tr
 
   for (const HeldFile& file : find_held_files(tree, manifest.attachments)) {
     // CRIU makes a deleted file anew, and deletes it again.
-    if (expected.contains(file.path) || file.has_lost_its_name ||
+    if (expected.contains(file.path) || file.is_unlinked ||
         file.path.starts_with(criu_directory.native())) {
       continue;
     }

@@ -5,11 +5,16 @@
 #include <vector>
 
 #include "core/pipeline/pipeline.h"
+#include "core/process/descriptors.h"
 
 // The files that a job has open or mapped.
 namespace ckpt {
 
 inline constexpr std::string_view kSharedMemoryDirectory = "/dev/shm/";
+
+inline bool is_in_shared_memory(std::string_view path) {
+  return path.starts_with(kSharedMemoryDirectory);
+}
 
 /// A regular file or a directory that has a name, or had one and is still linked elsewhere.
 struct HeldFile {
@@ -17,16 +22,19 @@ struct HeldFile {
   std::string path;  ///< As the job sees it.
   Path handle;       ///< Opens it from here, for as long as the job holds it.
   struct stat status {};
-  bool has_lost_its_name = false;
+  bool is_unlinked = false;
   bool is_written = false;
   bool is_locked = false;
+  std::string target;  ///< As /proc names it, with " (deleted)" after a name that is gone.
 
-  bool is_shared_memory() const {
-    return S_ISREG(status.st_mode) && path.starts_with(kSharedMemoryDirectory);
-  }
+  bool is_shared_memory() const { return S_ISREG(status.st_mode) && is_in_shared_memory(path); }
 };
 
-/// Those of the processes in `tree`, each once, without `attachments` and what the kernel makes up.
+/// What the processes have open, mapped or as their directory, each once, without virtual files.
+std::vector<HeldFile> find_held_files(const DescriptorTables& tables);
+std::vector<HeldFile> without_attachments(std::vector<HeldFile> files,
+                                          const std::vector<Attachment>& attachments);
+/// Both in one step.
 std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
                                       const std::vector<Attachment>& attachments);
 

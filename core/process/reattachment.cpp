@@ -11,9 +11,9 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
-#include "core/process/job_files.h"
 #include "core/os/remote_call.h"
 #include "core/os/unix_socket.h"
+#include "core/process/job_files.h"
 
 namespace ckpt {
 
@@ -21,7 +21,7 @@ namespace {
 
 using Kind = Attachment::Kind;
 
-constexpr const char* kGiveLogAPlace =
+constexpr const char* kMissingLogRemedy =
     "Create its directory, or send the output elsewhere with --stdout and --stderr.";
 
 // STDOUT_FILENO or STDERR_FILENO if that stream's redirection applies to the attachment, or else
@@ -47,10 +47,6 @@ std::vector<Attachment> continued_logs(const Manifest& manifest, const Redirecti
   return logs;
 }
 
-bool is_in_shared_memory(const Path& path) {
-  return path.native().starts_with(kSharedMemoryDirectory);
-}
-
 UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
   // The path had no symbolic link when it was saved. One there now would let the job's user point
   // root's descriptor at any file.
@@ -62,7 +58,7 @@ UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
   }
   if (!fd || ::fcntl(fd.get(), F_SETFL, O_APPEND) != 0) {
     throw Error(Outcome::kRefused, os_error("open the job's log " + log.id, errno).what(),
-                kGiveLogAPlace);
+                kMissingLogRemedy);
   }
   return fd;
 }
@@ -118,13 +114,14 @@ void replace_descriptor(pid_t pid, RemoteCaller& caller, int theirs, int ours, b
 
 }  // namespace
 
-std::vector<Blocker> homeless_logs(const Manifest& manifest, const Redirections& redirections) {
+std::vector<Blocker> logs_without_directory(const Manifest& manifest,
+                                            const Redirections& redirections) {
   std::vector<Blocker> blockers;
   for (const Attachment& log : continued_logs(manifest, redirections)) {
     if (is_in_shared_memory(log.id) || ::access(Path(log.id).parent_path().c_str(), F_OK) == 0)
       continue;
     blockers.push_back(
-        {0, "the directory of the job's log " + log.id + " is missing", kGiveLogAPlace});
+        {0, "the directory of the job's log " + log.id + " is missing", kMissingLogRemedy});
   }
   return blockers;
 }
@@ -133,7 +130,7 @@ std::set<Path> create_output_files(const Manifest& manifest, const Redirections&
   std::set<Path> in_shared_memory;
   for (const auto& path : {redirections.standard_output, redirections.standard_error}) {
     if (path && ::access(path->c_str(), F_OK) != 0) open_redirection(path);
-    if (path && is_in_shared_memory(*path)) in_shared_memory.insert(*path);
+    if (path && is_in_shared_memory(path->native())) in_shared_memory.insert(*path);
   }
   for (const Attachment& log : continued_logs(manifest, redirections)) {
     if (!is_in_shared_memory(log.id)) continue;
@@ -170,17 +167,18 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
       attachments_.push_back({Kind::kPipe, root_, fd, O_WRONLY, ""});
     }
   }
+  const std::vector<Attachment> logs = continued_logs(manifest, redirections);
   for (const Attachment& attachment : attachments_) {
     if (attachment.kind == Kind::kPipe || inherited_.contains(attachment.id)) continue;
-    inherited_[attachment.id] = stand_in_for(attachment, manifest.processes[0].uid);
+    inherited_[attachment.id] = stand_in_for(attachment, logs, manifest.processes[0].uid);
   }
 }
 
-UniqueFd Reattachment::stand_in_for(const Attachment& attachment, std::uint32_t owner) {
+UniqueFd Reattachment::stand_in_for(const Attachment& attachment,
+                                    const std::vector<Attachment>& logs, std::uint32_t owner) {
   if (attachment.kind == Kind::kLog) {
-    const bool needed = std::any_of(attachments_.begin(), attachments_.end(), [&](const auto& use) {
-      return use.id == attachment.id && !redirection_of(use);
-    });
+    const bool needed = std::any_of(logs.begin(), logs.end(),
+                                    [&](const Attachment& log) { return log.id == attachment.id; });
     return needed ? open_log(attachment, owner) : open_file("/dev/null", O_WRONLY);
   }
   if (attachment.kind == Kind::kSocket) {

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "core/base/error.h"
-#include "core/process/attachments.h"
 #include "core/os/namespaces.h"
+#include "core/process/attachments.h"
 
 namespace ckpt {
 
@@ -19,7 +19,8 @@ struct Redirections {
 };
 
 /// A blocker for each log that is not redirected, and has no directory to go on in.
-std::vector<Blocker> homeless_logs(const Manifest& manifest, const Redirections& redirections);
+std::vector<Blocker> logs_without_directory(const Manifest& manifest,
+                                            const Redirections& redirections);
 
 /// Creates the output files that a job with mounts of its own would otherwise make where nobody
 /// else sees them. Returns those in /dev/shm.
@@ -42,7 +43,9 @@ class Reattachment {
   void open_files(const Manifest& manifest, const Redirections& redirections);
   int target_of(const Attachment& attachment) const;
   const UniqueFd& redirection_of(const Attachment& attachment) const;
-  UniqueFd stand_in_for(const Attachment& attachment, std::uint32_t owner);
+  /// `logs` are those that go on in their own files.
+  UniqueFd stand_in_for(const Attachment& attachment, const std::vector<Attachment>& logs,
+                        std::uint32_t owner);
 
   pid_t root_;
   std::vector<Attachment> attachments_;

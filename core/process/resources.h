@@ -18,6 +18,13 @@ struct JobResources {
   std::vector<Attachment> attachments;
   JobSockets sockets;
   std::vector<HeldFile> files;  ///< Without the attachments.
+
+  std::map<pid_t, ProcessStatus> statuses;  ///< Of those in `tree` that had not ended.
+  DescriptorTables descriptors;
+  std::vector<HeldFile> files_and_logs;
+  /// Why the attachments are unknown, as for a job whose namespaces we may not enter. The checks
+  /// explain that better, so only dump_subject_of and describe_resources throw it.
+  std::optional<Error> attachments_failure;
 };
 
 /// Looks at each process once, and touches none.

@@ -8,8 +8,8 @@
 #include <cerrno>
 #include <set>
 
-#include "core/pipeline/stream_loader.h"
 #include "core/os/procfs.h"
+#include "core/pipeline/stream_loader.h"
 
 namespace ckpt {
 
@@ -18,7 +18,7 @@ namespace {
 constexpr std::size_t kWindowBytes = 32 * kMiB;
 constexpr unsigned kSlots = 4;
 
-Path aside_name(const Path& name) {
+Path backup_name(const Path& name) {
   return fmt::format(".ckpt-replaced-{}", to_hex(hash_of(text_bytes(name.native()))));
 }
 
@@ -103,7 +103,7 @@ std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector
   return stored;
 }
 
-std::vector<Blocker> contested_shared_files(const Snapshot& snapshot) {
+std::vector<Blocker> conflicting_shared_files(const Snapshot& snapshot) {
   std::vector<Blocker> blockers;
   for (const SharedFile& file : snapshot.manifest.shared_files) {
     const UniqueFd fd = open_existing(file);
@@ -124,9 +124,9 @@ std::vector<Blocker> contested_shared_files(const Snapshot& snapshot) {
 PlacedSharedFiles::~PlacedSharedFiles() {
   for (const Entry& entry : made_) {
     const int directory = entry.directory.get();
-    const Path aside = aside_name(entry.name);
-    if (kept_ || ::renameat(directory, aside.c_str(), directory, entry.name.c_str()) != 0) {
-      ::unlinkat(directory, (kept_ ? aside : entry.name).c_str(), 0);
+    const Path backup = backup_name(entry.name);
+    if (kept_ || ::renameat(directory, backup.c_str(), directory, entry.name.c_str()) != 0) {
+      ::unlinkat(directory, (kept_ ? backup : entry.name).c_str(), 0);
     }
   }
 }
@@ -163,7 +163,7 @@ void PlacedSharedFiles::place(Snapshot& snapshot) {
   std::sort(needed.begin(), needed.end(),
             [](const NeededFile& a, const NeededFile& b) { return a.path < b.path; });
   for (const NeededFile& directory : needed) {
-    if (!directory.path.starts_with(kSharedMemoryDirectory)) continue;
+    if (!is_in_shared_memory(directory.path)) continue;
     namespaces_.run([&] {
       if (::access(directory.path.c_str(), F_OK) == 0) return;
       ::fchmod(open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid).get(),
@@ -183,7 +183,7 @@ void PlacedSharedFiles::place(Snapshot& snapshot) {
       struct stat found {};
       if (::fstatat(directory.get(), name.c_str(), &found, AT_SYMLINK_NOFOLLOW) == 0) {
         if (is_same_file(found, wanted)) continue;
-        ::renameat(directory.get(), name.c_str(), directory.get(), aside_name(name).c_str());
+        ::renameat(directory.get(), name.c_str(), directory.get(), backup_name(name).c_str());
       }
       const int parent = made_.emplace_back(Entry{std::move(directory), name}).directory.get();
       if (::linkat(AT_FDCWD, source.c_str(), parent, name.c_str(), AT_SYMLINK_FOLLOW) != 0) {

@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "core/os/namespaces.h"
 #include "core/pipeline/chunk_store.h"
 #include "core/process/job_files.h"
-#include "core/os/namespaces.h"
 
 // The files in /dev/shm that a job holds: semaphores and shared memory. They are part of its
 // memory, but CRIU takes them for files that will still be there.
@@ -16,7 +16,7 @@ std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector
                                            ChunkStore& store, std::vector<StreamInfo>& streams);
 
 /// A blocker for each whose name now belongs to other content, which is in use or not the job's.
-std::vector<Blocker> contested_shared_files(const Snapshot& snapshot);
+std::vector<Blocker> conflicting_shared_files(const Snapshot& snapshot);
 
 /// Puts a snapshot's shared files in place, over unused ones that differ. Until keep(), destroying
 /// it puts everything back.

@@ -2,12 +2,6 @@
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
-#include <linux/netlink.h>
-#include <linux/rtnetlink.h>
-#include <linux/sock_diag.h>
-#include <linux/unix_diag.h>
-#include <net/if.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -17,6 +11,7 @@
 #include "core/os/namespaces.h"
 #include "core/os/procfs.h"
 #include "core/os/socket_address.h"
+#include "core/os/socket_diagnostics.h"
 
 namespace ckpt {
 
@@ -53,35 +48,13 @@ Listener end_of(int socket, Ask ask) {
   return end;
 }
 
-// The inode of a Unix socket's other end; 0 if it has none, or is another kind of socket.
-std::uint32_t peer_of(int diagnosis, std::uint32_t inode) {
-  const struct {
-    nlmsghdr header;
-    unix_diag_req body;
-  } request{{sizeof request, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST},
-            {AF_UNIX, 0, 0, ~0U, inode, UDIAG_SHOW_PEER, {~0U, ~0U}}};
-  struct {
-    nlmsghdr header;
-    unix_diag_msg body;
-    rtattr attribute;
-    std::uint32_t peer;
-  } reply{};
-  if (::send(diagnosis, &request, sizeof request, 0) < 0 ||
-      ::recv(diagnosis, &reply, sizeof reply, 0) < 0)
-    return 0;
-  return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY &&
-                 reply.attribute.rta_type == UNIX_DIAG_PEER
-             ? reply.peer
-             : 0;
-}
-
 }  // namespace
 
-std::set<std::string> outer_unix_sockets(const std::vector<pid_t>& tree) {
+std::set<std::string> outer_unix_sockets(const DescriptorTables& tables) {
   constexpr std::string_view kPrefix = "socket:[";
   std::set<std::uint32_t> inodes;
-  for (const pid_t pid : tree) {
-    for (const OpenFile& file : open_files_of(pid)) {
+  for (const auto& [pid, files] : tables) {
+    for (const OpenFile& file : files) {
       if (!file.target.starts_with(kPrefix)) continue;
       inodes.insert(static_cast<std::uint32_t>(
           leading_number(file.target.substr(kPrefix.size())).value_or(0)));
@@ -89,35 +62,27 @@ std::set<std::string> outer_unix_sockets(const std::vector<pid_t>& tree) {
   }
   if (inodes.empty()) return {};
   // A socket is known only in the network namespace that it was made in: the job's, or ours.
-  std::vector<UniqueFd> diagnoses;
-  const auto open = [&] {
-    diagnoses.emplace_back(::socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
-  };
+  std::vector<SocketDiagnostics> networks;
+  const auto open = [&] { networks.emplace_back(); };
+  const pid_t root = tables[0].pid;
   open();
-  if (!share_namespace(tree[0], ::getpid(), "net")) Namespaces::of(tree[0]).run(open);
+  if (!share_namespace(root, ::getpid(), "net")) Namespaces::of(root).run(open);
   std::set<std::string> outer;
-  for (const UniqueFd& diagnosis : diagnoses) {
+  for (SocketDiagnostics& network : networks) {
     for (const std::uint32_t inode : inodes) {
-      const std::uint32_t peer = peer_of(diagnosis.get(), inode);
+      const std::uint32_t peer = network.unix_peer_of(inode);
       if (peer != 0 && !inodes.contains(peer)) outer.insert(fmt::format("{}{}]", kPrefix, inode));
     }
   }
   return outer;
 }
 
-bool has_loopback() {
-  const UniqueFd socket(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  ifreq request{};
-  std::string_view("lo").copy(request.ifr_name, IFNAMSIZ - 1);
-  return ::ioctl(socket.get(), SIOCGIFFLAGS, &request) != 0 || (request.ifr_flags & IFF_UP) != 0;
-}
-
-JobSockets find_sockets(const std::vector<pid_t>& tree) {
+JobSockets find_sockets(const DescriptorTables& tables) {
   JobSockets found;
   std::set<Listener> listeners;
   std::set<std::pair<Listener, Listener>> connections;
-  for (const pid_t pid : tree) {
-    for (const OpenFile& file : open_files_of(pid)) {
+  for (const auto& [pid, files] : tables) {
+    for (const OpenFile& file : files) {
       if (!file.target.starts_with("socket:")) continue;
       const UniqueFd socket = copy_descriptor(pid, file.fd);
       const Listener near = end_of(socket.get(), ::getsockname);
@@ -127,7 +92,8 @@ JobSockets find_sockets(const std::vector<pid_t>& tree) {
       if (near.port == 0 || near.type != SOCK_STREAM) continue;
       const Listener far = end_of(socket.get(), ::getpeername);
       connections.emplace(near, far);
-      found.talks_to_itself = found.talks_to_itself || connections.contains({far, near});
+      found.has_inner_connections =
+          found.has_inner_connections || connections.contains({far, near});
     }
   }
   found.listeners.assign(listeners.begin(), listeners.end());

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/format/manifest.h"
+#include "core/process/descriptors.h"
 
 // The addresses that a job's sockets have.
 namespace ckpt {
@@ -13,15 +14,12 @@ namespace ckpt {
 struct JobSockets {
   std::vector<Listener> listeners;
   bool has_internet_sockets = false;
-  bool talks_to_itself = false;  ///< Some TCP connection has both its ends in the job.
+  bool has_inner_connections = false;  ///< Some TCP connection has both its ends in the job.
 };
 
-JobSockets find_sockets(const std::vector<pid_t>& tree);
+JobSockets find_sockets(const DescriptorTables& tables);
 
-/// The Unix sockets in `tree` whose other end is outside it, as /proc names them: "socket:[N]".
-std::set<std::string> outer_unix_sockets(const std::vector<pid_t>& tree);
-
-/// Whether the calling thread's network namespace has its loopback interface up.
-bool has_loopback();
+/// The Unix sockets in `tables` whose other end is not, as /proc names them: "socket:[N]".
+std::set<std::string> outer_unix_sockets(const DescriptorTables& tables);
 
 }  // namespace ckpt

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "core/os/procfs.h"
+
+namespace ckpt {
+
+/// What one process had open.
+struct DescriptorTable {
+  pid_t pid = 0;
+  std::vector<OpenFile> files;
+};
+
+/// A table for each process of a tree, in the tree's order.
+using DescriptorTables = std::vector<DescriptorTable>;
+
+inline DescriptorTables read_descriptor_tables(const std::vector<pid_t>& tree) {
+  DescriptorTables tables;
+  tables.reserve(tree.size());
+  for (const pid_t pid : tree) tables.push_back({pid, open_files_of(pid)});
+  return tables;
+}
+
+}  // namespace ckpt

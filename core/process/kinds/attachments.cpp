@@ -1,0 +1,38 @@
+// Terminals, pipes, sockets and logs that lead out of the job. Reattachment connects them anew.
+
+#include "core/process/kinds/table.h"
+
+namespace ckpt::kinds {
+namespace {
+
+void find(JobResources& resources) {
+  try {
+    resources.attachments = find_attachments(resources.descriptors);
+  } catch (const Error& error) {
+    resources.attachments_failure = error;
+  }
+}
+
+const std::vector<Attachment>& attachments_of(const JobResources& resources) {
+  if (resources.attachments_failure) throw Error(*resources.attachments_failure);
+  return resources.attachments;
+}
+
+void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
+  for (const Attachment& attachment : attachments_of(resources)) {
+    if (attachment.kind == Attachment::Kind::kTerminal) subject.external.insert(attachment.id);
+    if (attachment.kind == Attachment::Kind::kSocket) {
+      subject.external.insert("unix" + attachment.id.substr(attachment.id.find('[')));
+    }
+  }
+}
+
+void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& manifest) {
+  manifest.attachments = attachments_of(resources);
+}
+
+}  // namespace
+
+const Kind kAttachments = {.find = find, .instruct_criu = instruct_criu, .describe = describe};
+
+}  // namespace ckpt::kinds

@@ -1,0 +1,18 @@
+// The job's sockets. TCP connections with both ends in the job are kept, and the rest closed.
+
+#include "core/process/kinds/table.h"
+
+namespace ckpt::kinds {
+namespace {
+
+void find(JobResources& resources) { resources.sockets = find_sockets(resources.descriptors); }
+
+void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
+  subject.keeps_connections = resources.sockets.has_inner_connections;
+}
+
+}  // namespace
+
+const Kind kConnections = {.find = find, .instruct_criu = instruct_criu};
+
+}  // namespace ckpt::kinds

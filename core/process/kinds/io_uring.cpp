@@ -1,0 +1,19 @@
+// io_uring instances, which CRIU cannot dump.
+
+#include "core/process/kinds/table.h"
+
+namespace ckpt::kinds {
+namespace {
+
+void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
+  if (file.target != "anon_inode:[io_uring]") return;
+  check.blockers.add(
+      undumpable(pid, file, "an io_uring",
+                 "Start the job with `ckpt run -- COMMAND`, which turns io_uring off."));
+}
+
+}  // namespace
+
+const Kind kIoUring = {.check_descriptor = check_descriptor};
+
+}  // namespace ckpt::kinds

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include "core/process/resources.h"
+
+namespace ckpt::kinds {
+
+/// The question whether a job can be saved. Answer by adding to `blockers`.
+struct SaveCheck {
+  const JobResources& resources;
+  const Privileges& privileges;
+  Blockers& blockers;
+
+  pid_t root() const { return resources.tree[0]; }
+};
+
+/// The question whether a job can be restored. Answer by adding to `blockers`, or by putting in
+/// `plan` the namespaces that avoid the conflict.
+struct RestoreCheck {
+  const Snapshot& snapshot;  ///< Before a migration, it has only the manifest.
+  const Manifest& manifest;
+  const RestoreSite& site;
+  const Privileges& privileges;
+  const std::function<bool(pid_t)>& is_reserved;
+  Blockers& blockers;
+  Namespaces::Plan& plan;
+};
+
+/// What a save and a restore do about one kind of resource, in the order of their steps. A kind
+/// leaves out the steps that do not concern it. Only the two `prepare` steps may change anything.
+struct Kind {
+  /// Fills in its members of `resources`, which has the tree, statuses and descriptors, and what
+  /// earlier kinds have found.
+  void (*find)(JobResources& resources) = nullptr;
+
+  /// For each living process, then for each of its descriptors, and at last for the whole job.
+  void (*check_process)(const SaveCheck& check, const ProcessStatus& process) = nullptr;
+  void (*check_descriptor)(const SaveCheck& check, pid_t pid, const OpenFile& file) = nullptr;
+  void (*check_job)(const SaveCheck& check) = nullptr;
+
+  /// May be called several times for one process.
+  void (*prepare_dump)(ProcessId process) = nullptr;
+  void (*instruct_criu)(const JobResources& resources, CriuDump::Subject& subject) = nullptr;
+  void (*describe)(Pipeline& pipeline, const JobResources& resources, Manifest& manifest) = nullptr;
+
+  void (*check_restore)(const RestoreCheck& check) = nullptr;
+  /// Runs within the job's namespaces; see Namespaces::run.
+  void (*prepare_restore)(const Manifest& manifest, Duration patience,
+                          const Cancellation& cancellation) = nullptr;
+};
+
+/// The blocker for a descriptor, which is `what`.
+inline Blocker undumpable(pid_t pid, const OpenFile& file, const std::string& what,
+                          const std::string& remedy) {
+  return {pid,
+          fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", pid, what, file.fd),
+          remedy};
+}
+
+}  // namespace ckpt::kinds

@@ -1,0 +1,33 @@
+// The job's namespaces. CRIU runs in them, and makes none.
+
+#include "core/process/kinds/table.h"
+
+namespace ckpt::kinds {
+namespace {
+
+void check_process(const SaveCheck& check, const ProcessStatus& process) {
+  const pid_t pid = process.id.pid;
+  const pid_t root = check.root();
+  if (!is_outside_containers(pid)) {
+    if (pid != root && !is_outside_containers(process.parent)) return;
+    check.blockers.add(
+        {pid, fmt::format("process {} is in a container or namespace of its own", pid),
+         fmt::format("Run ckpt in there, as with `nsenter --all --target {}`. From here, "
+                     "only suspend and resume work.",
+                     pid)});
+  } else if (!share_namespace(pid, root, "net")) {
+    check.blockers.add({pid,
+                        fmt::format("process {} has another network namespace than the job", pid),
+                        "Run all of the job in one."});
+  } else if (inner_id(pid) == 1) {
+    check.blockers.add(
+        {pid, "the job is the first process of its container, and cannot be restored as such",
+         "Start the container with an init (docker run --init), or give a child's PID."});
+  }
+}
+
+}  // namespace
+
+const Kind kNamespaces = {.check_process = check_process};
+
+}  // namespace ckpt::kinds

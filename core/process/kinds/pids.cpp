@@ -1,0 +1,41 @@
+// The IDs of the job's threads. Where any is taken, the job gets a PID namespace.
+
+#include <algorithm>
+
+#include "core/base/wait.h"
+#include "core/process/kinds/table.h"
+
+namespace ckpt::kinds {
+namespace {
+
+bool are_free(const std::set<pid_t>& pids, const std::function<bool(pid_t)>& is_reserved) {
+  // A job that has just ended holds them until its parent has noticed.
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
+  const std::uint64_t limit =
+      leading_number(read_text("/proc/sys/kernel/pid_max").value_or("")).value_or(~0ULL);
+  const bool unheld = std::all_of(pids.begin(), pids.end(), [&](pid_t pid) {
+    std::optional<ProcessStatus> holder;
+    while ((holder = process_status(pid)) && holder->has_ended() && Clock::now() < deadline) {
+      std::this_thread::sleep_for(kPollInterval);
+    }
+    return !holder && static_cast<std::uint64_t>(pid) < limit && !is_reserved(pid);
+  });
+  // A number also stays taken for as long as it names a process group or a session.
+  const std::vector<std::string> others = list_directory("/proc");
+  return unheld && std::none_of(others.begin(), others.end(), [&](const std::string& name) {
+           const auto other = process_status(static_cast<pid_t>(leading_number(name).value_or(0)));
+           return other && (pids.contains(other->group) || pids.contains(other->session));
+         });
+}
+
+void check_restore(const RestoreCheck& check) {
+  std::set<pid_t> pids = pids_of(check.manifest);
+  if (check.site.clone || !are_free(pids, check.is_reserved))
+    check.plan.free_pids = std::move(pids);
+}
+
+}  // namespace
+
+const Kind kPids = {.check_restore = check_restore};
+
+}  // namespace ckpt::kinds
