@@ -5,68 +5,124 @@
 #include "core/codec/chunk_codec.h"
 
 namespace ckpt {
+namespace {
+
+RecordHeader header_for_copy(const Extent& extent) {
+  RecordHeader header = header_of(extent);
+  if (extent.is_zero()) header.encoding = Encoding::kZero;
+  return header;
+}
+
+}  // namespace
 
 ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression)
-    : ChunkStore(pipeline, sink, compression, {}) {}
+    : ChunkStore(pipeline, sink, compression, Downstream()) {}
 
-ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression, Onward onward)
+ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression,
+                       Downstream downstream)
     : pipeline_(pipeline),
       sink_(sink),
       compression_(compression),
-      onward_(onward),
+      downstream_(downstream),
+      governor_(pipeline.threads()) {}
+
+ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression,
+                       Feeder& feeder)
+    : pipeline_(pipeline),
+      sink_(sink),
+      compression_(compression),
+      feeder_(&feeder),
       governor_(pipeline.threads()) {}
 
 void ChunkStore::submit(const Chunk& chunk, Done done) {
-  pipeline_.run(tasks_, [this, chunk, done = std::move(done)] { store(chunk, done); });
+  pipeline_.run(tasks_, [this, chunk, done = std::move(done)] {
+    if (feeder_ == nullptr) return store(chunk, done);
+    const RecordHeader header = describe(chunk);
+    put_on_feeder(header, done, chunk_writer(header, chunk.bytes));
+  });
 }
 
 void ChunkStore::store(const Chunk& chunk, const Done& done) {
+  const RecordHeader header = describe(chunk);
+  put(header, done, chunk_writer(header, chunk.bytes));
+}
+
+void ChunkStore::submit_copy(RecordSource& source, const Extent& extent) {
+  if (feeder_ != nullptr)
+    return put_on_feeder(header_for_copy(extent), nullptr, copy_writer(source, extent));
+  pipeline_.run(tasks_, [this, &source, extent] {
+    put(header_for_copy(extent), nullptr, copy_writer(source, extent));
+  });
+}
+
+void ChunkStore::copy_from(StoredChunks& chunks) {
+  pipeline_.for_each(chunks.extents.size(), [&](std::size_t i) {
+    const Extent& extent = chunks.extents[i];
+    put(header_for_copy(extent), nullptr, copy_writer(*chunks.records, extent));
+    throw_if_failed();
+  });
+}
+
+RecordHeader ChunkStore::describe(const Chunk& chunk) {
   const Clock::time_point start = Clock::now();
   RecordHeader header = describe_chunk(chunk.bytes);
   header.stream = chunk.stream;
   header.offset = chunk.offset;
   header.sequence = chunk.sequence;
   pipeline_.monitor().trace().span(Stage::kCodec, "hash", start);
-  put(header, done, [&](const Then& then) {
+  return header;
+}
+
+ChunkStore::WritePayload ChunkStore::chunk_writer(const RecordHeader& header, Bytes plain) {
+  return [this, header, plain](BufferPool::Buffer buffer, const Then& then) {
     const bool will_stay_here =
-        onward_.chooses_compression && onward_.store->sink_.may_have(header.hash);
-    encode(header, chunk.bytes, !will_stay_here && chooser().should_compress(), then);
-  });
+        downstream_.chooses_compression && downstream_.store->sink_.may_have(header.hash);
+    encode(header, plain, !will_stay_here && chooser().should_compress(), std::move(buffer), then);
+  };
 }
 
-void ChunkStore::submit_copy(RecordSource& source, const Extent& extent) {
-  pipeline_.run(tasks_, [this, &source, extent] { copy(source, extent); });
-}
-
-void ChunkStore::copy_from(StoredChunks& chunks) {
-  pipeline_.for_each(chunks.extents.size(), [&](std::size_t i) {
-    copy(*chunks.records, chunks.extents[i]);
-    throw_if_failed();
-  });
-}
-
-void ChunkStore::copy(RecordSource& source, const Extent& extent) {
-  RecordHeader header = header_of(extent);
-  if (extent.is_zero()) header.encoding = Encoding::kZero;
-  put(header, nullptr, [&](const Then& then) {
+ChunkStore::WritePayload ChunkStore::copy_writer(RecordSource& source, const Extent& extent) {
+  return [this, &source, extent](BufferPool::Buffer buffer, const Then& then) {
     if (extent.record.bytes > extent.length && should_compress()) {
-      encode(header, pipeline_.read_chunk(source, extent), true, then);
+      encode(header_of(extent), pipeline_.read_chunk(source, extent), true, std::move(buffer),
+             then);
     } else {
-      copy_record(source, extent, then);
+      copy_record(source, extent, std::move(buffer), then);
     }
+  };
+}
+
+// The feeder waits for reuse() and for a buffer, and a worker then fills the buffer.
+void ChunkStore::put_on_feeder(const RecordHeader& header, Done done, WritePayload write_payload) {
+  if (header.encoding != Encoding::kZero && !tasks_.failed())
+    sink_.look_ahead(header.hash, header.length);
+  WritePayload on_worker = [this, write_payload = std::move(write_payload)](
+                               BufferPool::Buffer buffer, const Then& then) {
+    feeder_->run_on_worker(tasks_,
+                           [this, write_payload, then, buffer = std::move(buffer)]() mutable {
+                             try {
+                               throw_if_failed();
+                               write_payload(std::move(buffer), then);
+                             } catch (...) {
+                               tasks_.fail(std::current_exception());
+                               then(std::nullopt);
+                             }
+                           });
+  };
+  feeder_->post(tasks_, [this, header, done = std::move(done), on_worker = std::move(on_worker)] {
+    put(header, done, on_worker);
   });
 }
 
-// `write_payload` runs for the first chunk of a content that the sink lacks. It either throws, or
-// sees to it that its argument runs.
-void ChunkStore::put(RecordHeader header, const Done& done,
-                     const std::function<void(const Then&)>& write_payload) {
+// `write_payload` runs for the first chunk of a content that the sink lacks.
+void ChunkStore::put(RecordHeader header, const Done& done, const WritePayload& write_payload) {
   tasks_.start();
   const Then finish = [this, header, done](std::optional<RecordLocation> location) {
     if (location) {
       const Extent extent = extent_of(header, *location);
       pipeline_.monitor().gauges().plain_bytes += header.length;
-      if (onward_.store != nullptr) onward_.store->submit_copy(*onward_.written, extent);
+      if (downstream_.store != nullptr)
+        downstream_.store->submit_copy(*downstream_.written, extent);
       const std::lock_guard lock(mutex_);
       extents_.push_back(extent);
     }
@@ -87,7 +143,7 @@ void ChunkStore::put(RecordHeader header, const Done& done,
     try {
       throw_if_failed();
       const std::optional<RecordLocation> existing = sink_.reuse(header.hash, header.length);
-      if (!existing) return write_payload(settle_and_finish);
+      if (!existing) return write_payload(acquire_buffer(), settle_and_finish);
       settle(key, existing);
     } catch (...) {
       tasks_.fail(std::current_exception());
@@ -124,13 +180,14 @@ bool ChunkStore::should_compress() const {
 }
 
 BufferPool::Buffer ChunkStore::acquire_buffer() {
-  if (BufferPool::Buffer buffer = pipeline_.records().try_acquire()) return buffer;
+  BufferPool& records = feeder_ != nullptr ? feeder_->records() : pipeline_.records();
+  if (BufferPool::Buffer buffer = records.try_acquire()) return buffer;
   const Counted waiting(pipeline_.monitor().gauges().waiting_for_storage);
-  return pipeline_.records().acquire();
+  return records.acquire();
 }
 
-void ChunkStore::encode(RecordHeader header, Bytes plain, bool compress, const Then& then) {
-  BufferPool::Buffer buffer = acquire_buffer();
+void ChunkStore::encode(RecordHeader header, Bytes plain, bool compress, BufferPool::Buffer buffer,
+                        const Then& then) {
   const Clock::time_point start = Clock::now();
   const Bytes record =
       ChunkCodec::local().encode_record(plain, compress, header, {buffer.get(), kRecordBytesMax});
@@ -139,8 +196,8 @@ void ChunkStore::encode(RecordHeader header, Bytes plain, bool compress, const T
   write(record, std::move(buffer), then);
 }
 
-void ChunkStore::copy_record(RecordSource& source, const Extent& extent, const Then& then) {
-  BufferPool::Buffer buffer = acquire_buffer();
+void ChunkStore::copy_record(RecordSource& source, const Extent& extent, BufferPool::Buffer buffer,
+                             const Then& then) {
   const MutableBytes record(buffer.get(), extent.record.bytes);
   source.read(extent.record, record,
               [this, &source, extent, record, then,

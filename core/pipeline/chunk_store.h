@@ -3,7 +3,7 @@
 #include <map>
 
 #include "core/pipeline/compression_governor.h"
-#include "core/pipeline/pipeline.h"
+#include "core/pipeline/feeder.h"
 
 namespace ckpt {
 
@@ -25,14 +25,17 @@ class ChunkStore {
   using Done = std::function<void(bool written)>;
 
   /// Another store, to which each chunk goes on once it is in this one's sink.
-  struct Onward {
+  struct Downstream {
     ChunkStore* store = nullptr;
     RecordSource* written = nullptr;   ///< Reads this one's sink.
     bool chooses_compression = false;  ///< What it would compress, this one does for it.
   };
 
   ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression);
-  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression, Onward onward);
+  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression, Downstream downstream);
+  /// What is given to submit() and submit_copy() then waits for the sink on `feeder`, which must
+  /// outlive this, and never on a worker.
+  ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression, Feeder& feeder);
 
   /// Queues `chunk`, whose bytes must stay valid until `done` runs.
   void submit(const Chunk& chunk, Done done);
@@ -55,6 +58,9 @@ class ChunkStore {
  private:
   /// Gets the place of a content's record, or nothing if it was not written.
   using Then = std::function<void(std::optional<RecordLocation>)>;
+  /// Makes a content's record in the buffer and writes it. It either throws, or sees to it that the
+  /// Then runs.
+  using WritePayload = std::function<void(BufferPool::Buffer, const Then&)>;
   using Key = std::pair<Hash, std::uint32_t>;
 
   struct Content {
@@ -63,23 +69,28 @@ class ChunkStore {
     std::vector<Then> waiting;
   };
 
-  void put(RecordHeader header, const Done& done,
-           const std::function<void(const Then&)>& write_payload);
-  void copy(RecordSource& source, const Extent& extent);
-  void copy_record(RecordSource& source, const Extent& extent, const Then& then);
-  void encode(RecordHeader header, Bytes plain, bool compress, const Then& then);
+  RecordHeader describe(const Chunk& chunk);
+  WritePayload chunk_writer(const RecordHeader& header, Bytes plain);
+  WritePayload copy_writer(RecordSource& source, const Extent& extent);
+  void put(RecordHeader header, const Done& done, const WritePayload& write_payload);
+  void put_on_feeder(const RecordHeader& header, Done done, WritePayload write_payload);
+  void copy_record(RecordSource& source, const Extent& extent, BufferPool::Buffer buffer,
+                   const Then& then);
+  void encode(RecordHeader header, Bytes plain, bool compress, BufferPool::Buffer buffer,
+              const Then& then);
   void write_marker(RecordHeader header, const Then& then);
   void write(Bytes record, BufferPool::Buffer buffer, const Then& then);
   void settle(const Key& key, std::optional<RecordLocation> location);
   void when_settled(const Key& key, const Then& then);
-  ChunkStore& chooser() { return onward_.chooses_compression ? *onward_.store : *this; }
+  ChunkStore& chooser() { return downstream_.chooses_compression ? *downstream_.store : *this; }
   bool should_compress() const;
   BufferPool::Buffer acquire_buffer();
 
   Pipeline& pipeline_;
   RecordSink& sink_;
   const Compression compression_;
-  const Onward onward_;
+  const Downstream downstream_;
+  Feeder* const feeder_ = nullptr;
   CompressionGovernor governor_;
   std::atomic<std::uint64_t> reused_bytes_ = 0;
   std::mutex mutex_;

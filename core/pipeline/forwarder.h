@@ -4,16 +4,18 @@
 
 namespace ckpt {
 
-/// Fills a spool, and passes each chunk on to a sink as it arrives there. That second part has
-/// threads and buffers of its own, so a slow sink never holds up the spool.
+/// Fills a spool, and passes each chunk on to a sink as it arrives there. Both parts share the
+/// pipeline's workers, but only a Feeder waits for the sink, so a slow one never holds up the
+/// spool.
 class Forwarder {
  public:
   /// Without a `spool_compression`, the spool gets each chunk as the sink is to have it.
+  /// `sink` must not wait in write(), which the workers call.
   Forwarder(Pipeline& pipeline, SnapshotWriter& spool, std::optional<Compression> spool_compression,
             RecordSink& sink, Compression compression)
       : spooled_(spool.read_back()),
-        pipeline_(pipeline.monitor(), pipeline.threads()),
-        sending_(pipeline_, sink, compression),
+        feeder_(pipeline),
+        sending_(pipeline, sink, compression, feeder_),
         spooling_(pipeline, spool, spool_compression.value_or(compression),
                   {&sending_, spooled_.get(), !spool_compression}) {}
   ~Forwarder() { sending_.cancel(); }
@@ -24,7 +26,7 @@ class Forwarder {
 
  private:
   std::unique_ptr<RecordSource> spooled_;
-  Pipeline pipeline_;
+  Feeder feeder_;
   ChunkStore sending_;
   ChunkStore spooling_;
 };

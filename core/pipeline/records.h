@@ -32,6 +32,9 @@ class RecordSink {
   virtual bool wants_markers() const { return true; }
   /// A quick guess at whether reuse() would find this content.
   virtual bool may_have(Hash /*hash*/) const { return false; }
+  /// Says that reuse() will be asked for this content, so that a sink can find many answers at
+  /// once. Any thread may call this; it neither waits nor throws.
+  virtual void look_ahead(Hash /*hash*/, std::uint32_t /*length*/) {}
   /// A record with this content that the sink had before, has checked, and from now on holds as
   /// safely as a written one. Any thread may call this; it may wait for I/O.
   virtual std::optional<RecordLocation> reuse(Hash /*hash*/, std::uint32_t /*length*/) {

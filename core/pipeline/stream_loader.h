@@ -68,7 +68,7 @@ class StreamLoader {
 
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::deque<Read> reads_;  // the window's tenants, oldest first
+  std::deque<Read> reads_;  // those in the window, oldest first
   std::size_t next_piece_ = 0;
   std::uint64_t window_end_ = 0;
   unsigned reads_in_flight_ = 0;
