@@ -26,15 +26,19 @@ bool is_data_file_name(const std::string& name, const std::string& id) {
          (name.ends_with(".pack") || name.ends_with(".index"));
 }
 
+std::string id_of_data_file(const std::string& name) { return name.substr(0, kIdDigits); }
+
+bool is_staging_name(const std::string& name) { return name.starts_with(kStagingPrefix); }
+
 bool is_ignorable_name(const std::string& name) {
-  return name == "lost+found" || name.starts_with(kStagingPrefix);
+  return name == "lost+found" || is_staging_name(name);
 }
 
 bool is_leftover(const Path& location, const std::string& name) {
   // Publishing ends by moving the manifest out of the staging directory.
   return is_data_file_name(name) &&
-         ::access((staging_path(location, name.substr(0, kIdDigits)) / kManifestName).c_str(),
-                  F_OK) == 0 &&
+         ::access((staging_path(location, id_of_data_file(name)) / kManifestName).c_str(), F_OK) ==
+             0 &&
          ::access((location / kManifestName).c_str(), F_OK) != 0;
 }
 

@@ -18,6 +18,9 @@ inline constexpr const char* kSharedLabel = "shared-";
 
 /// Whether `name` is a pack or an index, of snapshot `id` if one is given.
 bool is_data_file_name(const std::string& name, const std::string& id = "");
+/// The ID that the name of a pack or an index starts with.
+std::string id_of_data_file(const std::string& name);
+bool is_staging_name(const std::string& name);
 /// Entries that make a directory no less empty: lost+found, and our own staging directories.
 bool is_ignorable_name(const std::string& name);
 

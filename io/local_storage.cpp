@@ -22,7 +22,7 @@ bool is_present(const Path& path) {
   return ::lstat(path.c_str(), &status) == 0;
 }
 
-std::optional<Blocker> occupant_of(const Path& location, bool replace) {
+std::optional<Blocker> conflict_at(const Path& location, bool replace) {
   if (!is_present(location)) return std::nullopt;
   const std::string name = location.string();
   std::error_code error;
@@ -49,11 +49,11 @@ std::optional<Blocker> occupant_of(const Path& location, bool replace) {
   return std::nullopt;
 }
 
-// Removes the packs and indexes that `doomed` selects.
+// Removes the packs and indexes that `is_selected` selects.
 template <typename Predicate>
-void remove_data_files(const Path& location, Predicate doomed) {
+void remove_data_files(const Path& location, Predicate is_selected) {
   for (const std::string& name : list_directory(location)) {
-    if (is_data_file_name(name) && doomed(name)) ::unlink((location / name).c_str());
+    if (is_data_file_name(name) && is_selected(name)) ::unlink((location / name).c_str());
   }
 }
 
@@ -66,7 +66,7 @@ LocalStorage::LocalStorage(IoMode mode, Monitor& monitor, MutableBytes write_buf
 
 DestinationFacts LocalStorage::examine(const Path& location, bool replace) {
   DestinationFacts facts;
-  if (const auto occupant = occupant_of(location, replace)) facts.blockers.push_back(*occupant);
+  if (const auto conflict = conflict_at(location, replace)) facts.blockers.push_back(*conflict);
   if (struct stat status{}; ::stat(location.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) {
     facts.replaces_directory = !is_mount_point(location);
     const auto distrust = facts.replaces_directory ? std::nullopt : distrust_of(location, status);

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "core/pipeline/monitor.h"
-#include "core/pipeline/records.h"
+#include "core/store/storage.h"
 #include "io/io_queue.h"
 #include "io/memory_view.h"
 

@@ -10,6 +10,7 @@
 
 #include "core/base/scope_exit.h"
 #include "core/format/index.h"
+#include "io/directory_repository.h"
 
 namespace ckpt {
 
@@ -38,17 +39,17 @@ RecordLocation append_to(std::vector<PackInfo>& packs, std::uint64_t bytes) {
           std::exchange(packs.back().bytes, packs.back().bytes + bytes)};
 }
 
-void wait_for(int fd, short event, const char* subject) {
+void wait_for(int fd, short event, const char* subject, const Cancellation& cancellation) {
   WaitNotice notice(subject);
   for (pollfd watched{fd, event, 0};; notice.tick()) {
-    throw_if_interrupted();
+    cancellation.throw_if_requested();
     if (::poll(&watched, 1, static_cast<int>(kPollInterval.count())) > 0) return;
   }
 }
 
 class PipeSink final : public SnapshotSink {
  public:
-  explicit PipeSink(Monitor& monitor) : monitor_(monitor) {
+  explicit PipeSink(Pipeline& pipeline) : pipeline_(pipeline) {
     // Opened anew, so that not blocking is no concern of others who have the pipe.
     if (std::filesystem::is_fifo("/proc/self/fd/1"))
       pipe_ = try_open("/proc/self/fd/1", O_WRONLY | O_NONBLOCK);
@@ -87,35 +88,23 @@ class PipeSink final : public SnapshotSink {
   void send(Bytes bytes) {
     const int fd = pipe_ ? pipe_.get() : STDOUT_FILENO;
     while (!bytes.empty()) {
-      wait_for(fd, POLLOUT, "the reader of standard output");
+      wait_for(fd, POLLOUT, "the reader of standard output", pipeline_.cancellation());
       const ssize_t count = ::write(fd, bytes.data(), bytes.size());
       if (count < 0 && errno != EAGAIN && errno != EINTR) {
         throw Error(Outcome::kUndone, os_error("write to standard output", errno).what(),
                     "See why the program or file behind it failed.");
       }
       const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
-      monitor_.gauges().sent_bytes += sent;
+      pipeline_.monitor().gauges().sent_bytes += sent;
       bytes = bytes.subspan(sent);
     }
   }
 
-  Monitor& monitor_;
+  Pipeline& pipeline_;
   UniqueFd pipe_;
   std::vector<PackInfo> packs_;
   WorkerPool writer_{1};
 };
-
-MutableBytes receive(MutableBytes into) {
-  for (MutableBytes rest = into; !rest.empty();) {
-    wait_for(STDIN_FILENO, POLLIN, "standard input");
-    const ssize_t count = ::read(STDIN_FILENO, rest.data(), rest.size());
-    if (count == 0) throw damage(kInputName, "it is cut short");
-    if (count < 0 && errno != EAGAIN && errno != EINTR)
-      throw os_error("read standard input", errno);
-    rest = rest.subspan(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
-  }
-  return into;
-}
 
 class PipeReader {
  public:
@@ -127,7 +116,7 @@ class PipeReader {
     if (!std::equal(opening.begin(), opening.end(), text_bytes(kOpening).begin())) {
       throw damage(kInputName, "it is not what `ckpt copy SRC -` of this release writes");
     }
-    while (load<Trailer>(receive(start)).magic != Trailer::kMagic) pass_record_on(start);
+    while (load<Trailer>(receive(start)).magic != Trailer::kMagic) copy_record(start);
     writes_.wait();
     writes_.throw_if_failed();
 
@@ -138,18 +127,30 @@ class PipeReader {
     std::vector<Extent> extents = parse_index(receive(index), manifest, kInputName);
     for (Extent& extent : extents) {
       if (extent.is_zero()) continue;
-      const auto arrival = arrivals_.find(extent.record);
-      if (arrival == arrivals_.end() || arrival->second.first != extent.hash) {
+      const auto found = received_.find(extent.record);
+      if (found == received_.end() || found->second.first != extent.hash) {
         throw damage(kInputName, "a record is missing");
       }
-      extent.record = arrival->second.second;
+      extent.record = found->second.second;
     }
     sink_.commit(manifest, extents);
     return {manifest, reused_bytes_};
   }
 
  private:
-  void pass_record_on(Bytes start) {
+  MutableBytes receive(MutableBytes into) {
+    for (MutableBytes rest = into; !rest.empty();) {
+      wait_for(STDIN_FILENO, POLLIN, "standard input", pipeline_.cancellation());
+      const ssize_t count = ::read(STDIN_FILENO, rest.data(), rest.size());
+      if (count == 0) throw damage(kInputName, "it is cut short");
+      if (count < 0 && errno != EAGAIN && errno != EINTR)
+        throw os_error("read standard input", errno);
+      rest = rest.subspan(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+    }
+    return into;
+  }
+
+  void copy_record(Bytes start) {
     writes_.throw_if_failed();
     const std::optional<RecordHeader> header = parse_record_header(start);
     if (!header) throw damage(kInputName, "a record's header fails its check");
@@ -159,7 +160,7 @@ class PipeReader {
     receive(record.subspan(sizeof(RecordHeader)));
     if (!holds_content(record, header->hash, header->length))
       throw damage(kInputName, "a record fails its check");
-    auto& [hash, place] = arrivals_[append_to(packs_, record.size())];
+    auto& [hash, place] = received_[append_to(packs_, record.size())];
     hash = header->hash;
     pipeline_.monitor().gauges().plain_bytes += header->length;
     if (const auto existing = sink_.reuse(header->hash, header->length)) {
@@ -179,14 +180,14 @@ class PipeReader {
   Pipeline& pipeline_;
   SnapshotSink& sink_;
   std::vector<PackInfo> packs_;
-  std::map<RecordLocation, std::pair<Hash, RecordLocation>> arrivals_;  // by place in the stream
+  std::map<RecordLocation, std::pair<Hash, RecordLocation>> received_;  // by place in the stream
   std::uint64_t reused_bytes_ = 0;
   TaskGroup writes_;
 };
 
-class PipePlace final : public SnapshotRef {
+class PipeSnapshot final : public SnapshotRef {
  public:
-  PipePlace(Storage& storage, Pipeline& pipeline, Path landing)
+  PipeSnapshot(Storage& storage, Pipeline& pipeline, Path landing)
       : storage_(storage), pipeline_(pipeline), landing_(std::move(landing)) {}
 
   std::string name() const override { return "-"; }
@@ -201,13 +202,14 @@ class PipePlace final : public SnapshotRef {
   }
 
   std::unique_ptr<SnapshotSink> create(bool /*replace*/) override {
-    return std::make_unique<PipeSink>(pipeline_.monitor());
+    return std::make_unique<PipeSink>(pipeline_);
   }
 
   Snapshot open(Trust trust) override {
-    const Path directory = landing_ / ("ckpt-" + random_id());
+    const std::string name = "ckpt-" + random_id();
+    const Path directory = landing_ / name;
     const ScopeExit tidy([&] { remove_tree(directory); });
-    copy_to(pipeline_, *directory_place(storage_, directory)->create(false));
+    copy_to(pipeline_, *directory_repository(storage_, landing_)->create(name, {}));
     return storage_.open(directory, trust);
   }
 
@@ -227,8 +229,9 @@ class PipePlace final : public SnapshotRef {
 
 }  // namespace
 
-std::unique_ptr<SnapshotRef> pipe_place(Storage& storage, Pipeline& pipeline, const Path& landing) {
-  return std::make_unique<PipePlace>(storage, pipeline, landing);
+std::unique_ptr<SnapshotRef> pipe_snapshot(Storage& storage, Pipeline& pipeline,
+                                           const Path& landing) {
+  return std::make_unique<PipeSnapshot>(storage, pipeline, landing);
 }
 
 }  // namespace ckpt

@@ -1,11 +1,13 @@
 #pragma once
 
 #include "core/store/snapshot_ref.h"
+#include "core/store/storage.h"
 
 namespace ckpt {
 
 /// A snapshot as one stream on standard input or output; see docs/format.md. To be opened, it first
 /// lands in `landing`, in files that have no name by the time anything reads them.
-std::unique_ptr<SnapshotRef> pipe_place(Storage& storage, Pipeline& pipeline, const Path& landing);
+std::unique_ptr<SnapshotRef> pipe_snapshot(Storage& storage, Pipeline& pipeline,
+                                           const Path& landing);
 
 }  // namespace ckpt

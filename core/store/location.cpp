@@ -5,8 +5,6 @@
 #include <unistd.h>
 
 #include "core/base/log.h"
-#include "io/pipe.h"
-#include "transport/protocol.h"
 
 namespace ckpt {
 
@@ -75,20 +73,18 @@ std::optional<Location> parse_location(const std::string& text) {
   return Location{Location::Kind::kPeer, {}, *peer, rest.substr(std::min(slash + 1, rest.size()))};
 }
 
-OpenLocation::OpenLocation(const Context& context, const Location& location,
-                           const Credentials& credentials) {
-  if (location.kind == Location::Kind::kDirectory) {
-    place_ = directory_place(context.storage, location.directory);
-  } else if (location.kind == Location::Kind::kPipe) {
-    place_ = pipe_place(context.storage, context.pipeline,
-                        context.settings.spool.value_or(kUsualDiskSpool));
-  } else if (location.name.empty()) {
+std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Location& location) const {
+  if (location.kind == Location::Kind::kDirectory) return resolve(location.directory);
+  if (location.kind == Location::Kind::kPipe) return pipe();
+  if (location.is_bare_peer()) {
     throw Error(Outcome::kUsage, location.peer.name() + " names no snapshot",
                 fmt::format("Add a name, as in {}/snap.", location.peer.name()));
-  } else {
-    peer_ = context.reach_peer(credentials.applied_to(location.peer));
-    place_ = peer_->place(location.name, "");
   }
+  return snapshot_in(peer(credentials.applied_to(location.peer)), location.name);
+}
+
+std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Path& snapshot_directory) const {
+  return snapshot_in(directory(snapshot_directory.parent_path()), snapshot_directory.filename());
 }
 
 }  // namespace ckpt

@@ -1,0 +1,96 @@
+#include "io/directory_removal.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+
+#include "io/directory_reader.h"
+#include "io/layout.h"
+
+namespace ckpt {
+namespace {
+
+// The files of another ID may be all that an interrupted save has left of a job.
+void refuse_foreign_files(const Path& location, const std::string& id) {
+  for (const std::string& name : list_directory(location)) {
+    if (is_ignorable_name(name) && is_mount_point(location)) continue;
+    std::error_code error;
+    if ((name == kManifestName || is_data_file_name(name, id)) &&
+        std::filesystem::is_regular_file(location / name, error))
+      continue;
+    throw Error(
+        Outcome::kRefused,
+        fmt::format("{} holds {}, which is not part of the snapshot", location.string(), name),
+        "Move that away first.");
+  }
+}
+
+void delete_data_files(const Path& directory, const std::string& id) {
+  for (const std::string& name : list_directory(directory)) {
+    const Path path = directory / name;
+    if (is_data_file_name(name, id) && ::unlink(path.c_str()) != 0 && errno != ENOENT)
+      throw os_error("remove " + path.string(), errno);
+  }
+}
+
+// Not remove_tree(), which would take along a file that someone has just put there.
+void delete_staging_directory(const Path& staging) {
+  ::unlink((staging / kManifestName).c_str());
+  ::rmdir(staging.c_str());
+}
+
+// With the manifest in their staging directory, the other files count as leftovers.
+void remove_in_place(const Path& location, const std::string& id) {
+  const Path staging = staging_path(location, id);
+  make_private_directory(staging);
+  if (::rename((location / kManifestName).c_str(), (staging / kManifestName).c_str()) != 0)
+    throw os_error("remove " + location.string(), errno);
+  sync_directory(staging);
+  sync_directory(location);
+  delete_data_files(location, id);
+  delete_staging_directory(staging);
+}
+
+void remove_by_rename(const Path& location, const Manifest& manifest, const std::string& id) {
+  const Path staging = staging_path(location, random_id());
+  if (::rename(location.c_str(), staging.c_str()) != 0)
+    throw os_error("remove " + location.string(), errno);
+  // A save that publishes by renaming takes no lock.
+  if (try_read_manifest(staging) != manifest) {
+    if (::rename(staging.c_str(), location.c_str()) != 0)
+      throw os_error(fmt::format("move {} back to {}", staging.string(), location.string()), errno);
+    throw Error(Outcome::kUndone, location.string() + " was replaced while it was being removed",
+                "Run the command again.");
+  }
+  sync_directory(staging.parent_path());
+  delete_data_files(staging, id);
+  delete_staging_directory(staging);
+}
+
+}  // namespace
+
+Error nothing_to_remove(const Path& location) {
+  return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location.string()),
+          "Check the name. A link, or a snapshot whose manifest is damaged, is removed by hand."};
+}
+
+void remove_snapshot_directory(const Path& location) {
+  const UniqueFd lock = lock_directory(location);
+  const std::optional<Manifest> manifest = try_read_manifest(location);
+  if (!manifest || !is_data_file_name(manifest->index.name)) throw nothing_to_remove(location);
+  if (manifest->kind == SnapshotKind::kGpuState) {
+    throw Error(Outcome::kRefused, location.string() + " holds the GPU state of a suspended job",
+                "`ckpt resume` removes it. If the job has ended, remove it by hand.");
+  }
+  const std::string id = id_of_data_file(manifest->index.name);
+  refuse_foreign_files(location, id);
+  if (is_mount_point(location)) {
+    remove_in_place(location, id);
+  } else {
+    remove_by_rename(location, *manifest, id);
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/base/error.h"
+#include "core/base/file.h"
+
+namespace ckpt {
+
+/// Deletes the snapshot at `location`, as Repository::remove does. One rename makes it vanish, and
+/// is durable before any file goes. A mount point stays, empty.
+void remove_snapshot_directory(const Path& location);
+
+/// The refusal for a `location` that holds no snapshot with an intact manifest.
+Error nothing_to_remove(const Path& location);
+
+}  // namespace ckpt
