@@ -40,8 +40,8 @@ void check_greeting(const Greeting& theirs, const Greeting& ours) {
 }  // namespace
 
 struct Channel::Link final : ByteStream {
-  Link(const Security& security, Duration first_patience, Tick on_tick)
-      : tls(security), patience(first_patience), tick(std::move(on_tick)) {}
+  Link(const Security& security, Duration first_timeout, Tick on_tick)
+      : tls(security), timeout(first_timeout), tick(std::move(on_tick)) {}
 
   // Starts an operation with a completion handler, and runs it.
   template <typename Start>
@@ -52,7 +52,7 @@ struct Channel::Link final : ByteStream {
     try {
       for (const Clock::time_point since = Clock::now(); !result; io.run_for(kPollInterval)) {
         tick();
-        if (Clock::now() - since > patience) throw LinkError("the other end has gone silent");
+        if (Clock::now() - since > timeout) throw LinkError("the other end has gone silent");
       }
     } catch (...) {
       std::error_code ignored;
@@ -120,7 +120,7 @@ struct Channel::Link final : ByteStream {
   }
 
   const Security& tls;
-  Duration patience;
+  Duration timeout;
   Tick tick;
   asio::io_context io{1};
   Tcp::socket socket{io};
@@ -128,12 +128,12 @@ struct Channel::Link final : ByteStream {
   std::vector<std::byte> big_body;
 };
 
-Channel::Channel(const Security& security, Duration patience, Tick tick)
-    : link_(std::make_unique<Link>(security, patience, std::move(tick))) {}
+Channel::Channel(const Security& security, Duration timeout, Tick tick)
+    : link_(std::make_unique<Link>(security, timeout, std::move(tick))) {}
 
 Channel::~Channel() = default;
 
-void Channel::set_patience(Duration patience) { link_->patience = patience; }
+void Channel::set_timeout(Duration timeout) { link_->timeout = timeout; }
 
 void Channel::connect(const PeerAddress& address) {
   std::error_code error;
@@ -210,13 +210,13 @@ PeerAddress Acceptor::address() const {
   return {endpoint.address().to_string(), endpoint.port()};
 }
 
-std::optional<Acceptor::Caller> Acceptor::accept(Duration patience) {
+std::optional<Acceptor::Incoming> Acceptor::accept(Duration timeout) {
   pollfd watched{socket_->acceptor.native_handle(), POLLIN, 0};
-  if (::poll(&watched, 1, static_cast<int>(patience.count())) <= 0) return std::nullopt;
+  if (::poll(&watched, 1, static_cast<int>(timeout.count())) <= 0) return std::nullopt;
   std::error_code error;
   Tcp::endpoint from;
   Tcp::socket socket = socket_->acceptor.accept(from, error);
-  if (!error) return Caller{UniqueFd(socket.release(error)), from.address().to_string()};
+  if (!error) return Incoming{UniqueFd(socket.release(error)), from.address().to_string()};
   std::this_thread::sleep_for(kPollInterval);  // out of descriptors, perhaps
   return std::nullopt;
 }

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "core/base/wait.h"
 #include "transport/tcp/protocol.h"
 #include "transport/tcp/tls.h"
 
@@ -17,20 +18,20 @@ struct Frame {
 };
 
 /// One TCP connection that carries frames. Its calls wait, and throw a LinkError if the other end
-/// has been silent for `patience`. Use it from one thread at a time.
+/// has been silent for `timeout`. Use it from one thread at a time.
 class Channel {
  public:
   /// Called every poll interval during a wait. It may throw to give the channel up.
   using Tick = std::function<void()>;
 
-  Channel(const Security& security, Duration patience, Tick tick);
+  Channel(const Security& security, Duration timeout, Tick tick);
   ~Channel();
 
   /// These throw an Error if the other end is no ckpt that this one may talk to.
   void connect(const PeerAddress& address);
   void accept(UniqueFd socket);
 
-  void set_patience(Duration patience);
+  void set_timeout(Duration timeout);
   void send(const std::string& head, Bytes body);
   /// The body goes to `buffer` if it fits.
   Frame receive(MutableBytes buffer);
@@ -43,7 +44,7 @@ class Channel {
 /// A listening socket.
 class Acceptor {
  public:
-  struct Caller {
+  struct Incoming {
     UniqueFd socket;
     std::string host;
   };
@@ -53,8 +54,8 @@ class Acceptor {
   ~Acceptor();
 
   PeerAddress address() const;
-  /// Nothing if nobody calls within `patience`.
-  std::optional<Caller> accept(Duration patience);
+  /// Nothing if nobody calls within `timeout`.
+  std::optional<Incoming> accept(Duration timeout);
 
  private:
   struct Socket;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/pipeline/task_group.h"
 
 namespace ckpt {
 
@@ -34,13 +35,16 @@ Client::~Client() {
 
 void Client::submit(Call call, Done done) {
   const std::lock_guard lock(mutex_);
-  ++monitor_.gauges().storage_requests;
-  // A worker waits for the answer to a small question, which should not sit behind the records.
-  const bool is_bulk = call.request.verb == Verb::kPut || call.request.verb == Verb::kGet;
-  queue_.emplace(is_bulk ? queue_.end() : queue_.begin(), std::move(call), std::move(done));
-  if (queue_.size() > idle_ && threads_.size() < options_.connections) {
-    threads_.emplace_back([this] { serve_queue(); });
+  if (queued() >= idle_ && threads_.size() < options_.connections) {
+    try {
+      threads_.emplace_back([this] { serve_queue(); });
+    } catch (const std::system_error&) {
+      if (threads_.empty()) throw;  // one connection will do
+    }
   }
+  ++monitor_.gauges().storage_requests;
+  const bool is_bulk = call.request.verb == Verb::kPut || call.request.verb == Verb::kGet;
+  (is_bulk ? bulk_requests_ : small_requests_).emplace_back(std::move(call), std::move(done));
   wake_.notify_one();
 }
 
@@ -49,22 +53,19 @@ Client::Answer Client::call(Call call) {
   std::optional<Error> error;
   TaskGroup request;
   request.start();
-  WaitNotice notice(
-      fmt::format("{} to answer \"{}\"", options_.address.name(), to_string(call.request.verb)));
+  WaitNotice notice(waiting_for(call.request.verb));
   submit(std::move(call), [&](Answer received, const std::exception_ptr& failure) {
     answer = std::move(received);
-    try {
-      if (failure) std::rethrow_exception(failure);
-    } catch (...) {
-      // Shares nothing with the connection's thread, which ThreadSanitizer could not follow.
-      const Error cause = current_error();
-      error.emplace(cause.outcome(), cause.what(), cause.remedy());
-    }
+    if (failure) error = copy_of_error(failure);
     request.finish();
   });
   while (!request.wait_briefly()) notice.tick();
   if (error) throw Error(*error);
   return answer;
+}
+
+std::string Client::waiting_for(Verb verb) const {
+  return fmt::format("{} to answer \"{}\"", options_.address.name(), to_string(verb));
 }
 
 void Client::serve_queue() {
@@ -73,17 +74,18 @@ void Client::serve_queue() {
   for (;;) {
     std::unique_lock lock(mutex_);
     ++idle_;
-    wake_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    wake_.wait(lock, [&] { return stopping_ || queued() > 0; });
     --idle_;
-    if (queue_.empty()) return;
-    const auto [call, done] = std::move(queue_.front());
-    queue_.pop_front();
+    if (queued() == 0) return;
+    auto& queue = small_requests_.empty() ? bulk_requests_ : small_requests_;
+    const auto [call, done] = std::move(queue.front());
+    queue.pop_front();
     lock.unlock();
 
     Answer answer;
     std::exception_ptr failure;
     try {
-      answer = carry(channel, call, current);
+      answer = send_with_retries(channel, call, current);
     } catch (...) {
       channel.reset();
       failure = std::current_exception();
@@ -95,35 +97,37 @@ void Client::serve_queue() {
 
 // A server that is stuck on its disk still says that it is at work, and a paused job may be
 // waiting.
-void Client::throw_if_hopeless(const Attempt& attempt) {
-  if (attempt.resolve == Resolve::kUsual) {
-    throw_if_interrupted();
+void Client::throw_if_abandoned(const Attempt& attempt) {
+  if (attempt.retry == RetryPolicy::kUsual) {
+    options_.cancellation.throw_if_requested();
     const std::lock_guard lock(mutex_);
     if (lost_) throw Error(*lost_);
     return;
   }
-  const bool goes_on = attempt.resolve == Resolve::kDogged && !was_interrupted();
+  const bool goes_on =
+      attempt.retry == RetryPolicy::kUntilDeadline && !options_.cancellation.is_requested();
   if (Clock::now() - attempt.start <= kShortTry + (goes_on ? options_.deadline : Duration(0)))
     return;
   throw Error(Outcome::kUndone, options_.address.name() + " does not finish the request",
               "See that server's log and disk.");
 }
 
-Client::Answer Client::carry(std::optional<Channel>& channel, const Call& call, Attempt& current) {
-  current = {call.resolve, Clock::now()};
+Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const Call& call,
+                                         Attempt& current) {
+  current = {call.retry, Clock::now()};
   // A channel outlives this call, and `current` is then the next one's.
-  const Channel::Tick tick = [this, &current] { throw_if_hopeless(current); };
+  const Channel::Tick tick = [this, &current] { throw_if_abandoned(current); };
 
   const Duration silence =
       std::clamp(options_.deadline, Duration(1000),
-                 call.resolve == Resolve::kOnce ? kSilenceMaxOnce : kSilenceMax);
+                 call.retry == RetryPolicy::kOnce ? kSilenceMaxOnce : kSilenceMax);
   std::optional<Clock::time_point> broke_at;
   for (Duration pause(10);; pause = std::min(2 * pause, kPauseMax)) {
     tick();
     const bool is_fresh = !channel;
     try {
       if (is_fresh) channel.emplace(security_, silence, tick).connect(options_.address);
-      channel->set_patience(silence);
+      channel->set_timeout(silence);
       has_answered_ = true;
       return exchange(*channel, call);
     } catch (const Error& error) {
@@ -135,11 +139,11 @@ Client::Answer Client::carry(std::optional<Channel>& channel, const Call& call, 
       if (!is_fresh) continue;
       // A crowded server may hang up on a handshake.
       const bool never_reached =
-          call.resolve == Resolve::kUsual && !has_answered_ &&
+          call.retry == RetryPolicy::kUsual && !has_answered_ &&
           (pause > kFirstPausesMax || Clock::now() - current.start > silence);
       if (!broke_at) broke_at = Clock::now();
-      if (never_reached || call.resolve == Resolve::kOnce || was_interrupted() ||
-          Clock::now() - *broke_at >= options_.deadline) {
+      if (never_reached || call.retry == RetryPolicy::kOnce ||
+          options_.cancellation.is_requested() || Clock::now() - *broke_at >= options_.deadline) {
         const std::lock_guard lock(mutex_);
         throw Error(lost_.emplace(
             !has_answered_ ? Outcome::kRefused : Outcome::kUndone,
@@ -151,8 +155,15 @@ Client::Answer Client::carry(std::optional<Channel>& channel, const Call& call, 
         log::note(fmt::format("the link to {} broke; trying again", options_.address.name()));
       log::detail(error.what());
     }
-    std::this_thread::sleep_for(pause);
+    pause_before_retry(pause);
   }
+}
+
+// A cancellation only ends the pause: whether another try follows depends on the call.
+void Client::pause_before_retry(Duration pause) const {
+  const Clock::time_point end = Clock::now() + pause;
+  while (Clock::now() < end && !options_.cancellation.is_requested())
+    std::this_thread::sleep_for(kPollInterval);
 }
 
 Client::Answer Client::exchange(Channel& channel, const Call& call) {
@@ -185,6 +196,15 @@ Client::Answer Client::exchange(Channel& channel, const Call& call) {
 Error Client::at_peer(const Error& error) const {
   return {error.outcome(), fmt::format("{}: {}", options_.address.name(), error.what()),
           error.remedy()};
+}
+
+Error copy_of_error(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (...) {
+    const Error cause = current_error();
+    return {cause.outcome(), cause.what(), cause.remedy()};
+  }
 }
 
 }  // namespace ckpt

@@ -19,19 +19,20 @@ class Client {
     unsigned connections = 1;
     /// How long it goes on trying once the link has broken.
     Duration deadline{};
+    Cancellation cancellation;
   };
 
-  enum class Resolve {
-    kUsual,   ///< Gives up at an interruption, and soon if the server has never answered.
-    kOnce,    ///< One short try, come what may.
-    kDogged,  ///< At least one short try, and more until the deadline or an interruption.
+  enum class RetryPolicy {
+    kUsual,          ///< Gives up at a cancellation, and soon if the server has never answered.
+    kOnce,           ///< One short try, come what may.
+    kUntilDeadline,  ///< At least one short try, and more until the deadline or a cancellation.
   };
 
   struct Call {
     Request request;
     Bytes body;
     MutableBytes into;  ///< Takes the reply's body, which must be of just that size.
-    Resolve resolve = Resolve::kUsual;
+    RetryPolicy retry = RetryPolicy::kUsual;
   };
 
   struct Answer {
@@ -49,16 +50,20 @@ class Client {
   void submit(Call call, Done done);
   /// Waits for the answer. Throws the server's error, or a lost link's.
   Answer call(Call call);
+  /// What a WaitNotice calls the wait for an answer.
+  std::string waiting_for(Verb verb) const;
 
  private:
   struct Attempt {
-    Resolve resolve = Resolve::kUsual;
+    RetryPolicy retry = RetryPolicy::kUsual;
     Clock::time_point start;
   };
 
+  std::size_t queued() const { return small_requests_.size() + bulk_requests_.size(); }
   void serve_queue();
-  Answer carry(std::optional<Channel>& channel, const Call& call, Attempt& current);
-  void throw_if_hopeless(const Attempt& attempt);
+  void pause_before_retry(Duration pause) const;
+  Answer send_with_retries(std::optional<Channel>& channel, const Call& call, Attempt& current);
+  void throw_if_abandoned(const Attempt& attempt);
   Answer exchange(Channel& channel, const Call& call);
   Error at_peer(const Error& error) const;
 
@@ -69,10 +74,16 @@ class Client {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::optional<Error> lost_;
-  std::deque<std::pair<Call, Done>> queue_;
+  // Someone waits for the answer to a small request, which should not sit behind the records.
+  std::deque<std::pair<Call, Done>> small_requests_;
+  std::deque<std::pair<Call, Done>> bulk_requests_;
   unsigned idle_ = 0;
   bool stopping_ = false;
   std::vector<std::thread> threads_;
 };
+
+/// The error of a failed request. It shares nothing with the connection's thread, which
+/// ThreadSanitizer could not follow.
+Error copy_of_error(const std::exception_ptr& failure);
 
 }  // namespace ckpt

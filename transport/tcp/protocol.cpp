@@ -7,9 +7,9 @@
 namespace ckpt {
 
 static auto names(Verb /*verb*/) {
-  return std::array{"examine",   "begin",  "known",   "reuse",  "put",
-                    "put-index", "commit", "discard", "open",   "get-index",
-                    "get",       "check",  "prepare", "decide", "forget"};
+  return std::array{"examine", "begin",   "known",  "reuse",     "put",   "put-index",
+                    "commit",  "discard", "open",   "get-index", "get",   "check",
+                    "prepare", "decide",  "forget", "list",      "remove"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 
@@ -125,30 +125,5 @@ std::string to_head(const Request& request) { return head_of(request, "verb"); }
 std::string to_head(const Reply& reply) { return head_of(reply, "outcome"); }
 std::optional<Request> parse_request(std::string_view head) { return parse_head<Request>(head); }
 std::optional<Reply> parse_reply(std::string_view head) { return parse_head<Reply>(head); }
-
-bool is_snapshot_name(std::string_view name) {
-  return !name.empty() && name.size() <= 255 && name[0] != '.' &&
-         name.find('/') == std::string_view::npos && printable(name) == name;
-}
-
-bool is_id(std::string_view id) {
-  return id.size() == 16 && id.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
-std::optional<PeerAddress> parse_host_and_port(std::string_view text) {
-  const std::size_t colon = text.rfind(':');
-  if (colon == std::string_view::npos) return std::nullopt;
-  std::string_view host = text.substr(0, colon);
-  const std::string_view digits = text.substr(colon + 1);
-  const std::uint64_t port = leading_number(digits).value_or(~0ULL);
-  if (host.starts_with('[') && host.ends_with(']')) {
-    host = host.substr(1, host.size() - 2);
-  } else if (host.find(':') != std::string_view::npos) {
-    return std::nullopt;
-  }
-  if (digits.find_first_not_of("0123456789") != std::string_view::npos || port > 65535)
-    return std::nullopt;
-  return PeerAddress{std::string(host), static_cast<std::uint16_t>(port)};
-}
 
 }  // namespace ckpt

@@ -11,7 +11,7 @@ namespace ckpt {
 inline constexpr std::uint16_t kProtocolVersion = 1;
 inline constexpr std::size_t kHeadBytesMax = kMiB;
 inline constexpr std::size_t kBodyBytesMax = kManifestBytesMax;
-/// Lists and indexes travel in parts of this size.
+/// Lists of hashes and indexes travel in parts of this size.
 inline constexpr std::size_t kPartBytes = 2 * kMiB;
 
 /// The first bytes in each direction, before any TLS.
@@ -53,7 +53,9 @@ enum class Verb {
   kCheck,
   kPrepare,
   kDecide,
-  kForget
+  kForget,
+  kList,
+  kRemove
 };
 std::string_view to_string(Verb verb);
 
@@ -88,12 +90,5 @@ std::string to_head(const Reply& reply);
 /// Nothing for a head that is malformed, or has a verb that this release lacks.
 std::optional<Request> parse_request(std::string_view head);
 std::optional<Reply> parse_reply(std::string_view head);
-
-/// Whether `name` can be a snapshot's in a server's directory, and so cannot lead out of it.
-bool is_snapshot_name(std::string_view name);
-bool is_id(std::string_view id);
-
-/// "HOST:PORT", with an IPv6 address in brackets.
-std::optional<PeerAddress> parse_host_and_port(std::string_view text);
 
 }  // namespace ckpt

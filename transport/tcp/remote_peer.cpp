@@ -3,11 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <map>
 
 #include "core/base/log.h"
 #include "core/format/index.h"
 #include "transport/tcp/client.h"
+#include "transport/tcp/reuse_queries.h"
 
 namespace ckpt {
 
@@ -32,7 +32,7 @@ void fetch_in_parts(Client& client, Request request, MutableBytes into) {
 class Upload final : public SnapshotSink {
  public:
   Upload(Client& client, std::string label, Request begin)
-      : client_(client), label_(std::move(label)) {
+      : client_(client), label_(std::move(label)), name_(begin.name) {
     begin.id = id_;
     const std::uint64_t bytes = client.call({begin}).reply.bytes;
     known_.resize(std::min<std::uint64_t>(bytes / sizeof(std::uint64_t), kExtentsMax));
@@ -41,10 +41,11 @@ class Upload final : public SnapshotSink {
   }
 
   ~Upload() override {
+    queries_.stop();
     try {
       if (!committed_)
         client_.call(
-            {.request = {.verb = Verb::kDiscard, .id = id_}, .resolve = Client::Resolve::kOnce});
+            {.request = {.verb = Verb::kDiscard, .id = id_}, .retry = Client::RetryPolicy::kOnce});
     } catch (const std::exception& error) {
       log::detail(error.what());  // the server discards an idle upload by itself
     }
@@ -65,35 +66,20 @@ class Upload final : public SnapshotSink {
     return std::binary_search(known_.begin(), known_.end(), hash.low);
   }
 
+  void look_ahead(Hash hash, std::uint32_t length) override {
+    if (may_have(hash)) queries_.ask(hash, length);
+  }
+
   std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override {
-    if (!may_have(hash)) return std::nullopt;
-    const auto reserved = reserved_.find({hash, length});
-    const RecordLocation location = reserved != reserved_.end()
-                                        ? reserved->second
-                                        : client_.call(ask_for(hash, length)).reply.location;
-    return location.bytes > 0 ? std::optional(location) : std::nullopt;
+    return may_have(hash) ? queries_.answer(hash, length) : std::nullopt;
   }
 
   // Asks now for the chunks that will probably be reused, so that no round trip adds to the pause.
   void reserve(std::span<const Extent> likely) {
-    TaskGroup requests;
     for (const Extent& extent : likely) {
-      if (extent.is_zero()) continue;
-      const auto [entry, is_new] = reserved_.try_emplace({extent.hash, extent.length});
-      if (!is_new) continue;
-      while (!requests.wait_briefly(std::size_t{2} * kConnectionsMax)) {
-      }
-      if (requests.failed()) break;
-      requests.start();
-      client_.submit(ask_for(extent.hash, extent.length),
-                     [&requests, &location = entry->second](const Client::Answer& answer,
-                                                            const std::exception_ptr& failure) {
-                       location = answer.reply.location;
-                       requests.finish(failure);
-                     });
+      if (!extent.is_zero()) look_ahead(extent.hash, extent.length);
     }
-    requests.wait();
-    requests.throw_if_failed();
+    queries_.wait();
   }
 
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
@@ -105,26 +91,19 @@ class Upload final : public SnapshotSink {
     manifest.packs.clear();
     describe_index(manifest, id_, index);
     const std::string text = serialize_manifest(manifest);
-    const Client::Answer answer = client_.call(
-        {{.verb = Verb::kCommit, .name = name_of(label_), .id = id_}, text_bytes(text)});
+    const Client::Answer answer =
+        client_.call({{.verb = Verb::kCommit, .name = name_, .id = id_}, text_bytes(text)});
     committed_ = true;
     manifest = parse_manifest(as_text(answer.body), label_);
   }
 
  private:
-  Client::Call ask_for(Hash hash, std::uint32_t length) const {
-    return {{.verb = Verb::kReuse, .id = id_, .hash = hash, .length = length}};
-  }
-
-  static std::string name_of(const std::string& label) {
-    return label.substr(label.rfind('/') + 1);
-  }
-
   Client& client_;
   const std::string label_;
+  const std::string name_;
   const std::string id_ = random_id();
   std::vector<std::uint64_t> known_;  // the low halves of the hashes that the server has, ascending
-  std::map<std::pair<Hash, std::uint32_t>, RecordLocation> reserved_;
+  ReuseQueries queries_{client_, id_, 2 * kConnectionsMax};
   bool committed_ = false;
 };
 
@@ -156,76 +135,59 @@ class Download final : public RecordSource {
   const std::vector<PackInfo> packs_;
 };
 
-class RemotePlace final : public SnapshotRef {
- public:
-  RemotePlace(Client& client, std::string server, std::string name, std::string precopy)
-      : client_(client),
-        server_(std::move(server)),
-        label_(server_ + "/" + name),
-        name_(std::move(name)),
-        precopy_(std::move(precopy)) {}
-
-  std::string name() const override { return label_; }
-
-  DestinationFacts examine(bool replace) override {
-    const Reply reply =
-        client_.call({{.verb = Verb::kExamine, .name = name_, .replace = replace}}).reply;
-    return {reply.blockers, reply.bytes, reply.in_memory};
-  }
-
-  std::unique_ptr<SnapshotSink> create(bool replace) override {
-    auto upload = std::make_unique<Upload>(client_, label_,
-                                           Request{.verb = Verb::kBegin,
-                                                   .name = name_,
-                                                   .replace = replace,
-                                                   .unchecked = !precopy_.empty()});
-    upload->reserve(precopied_extents());
-    return upload;
-  }
-
-  // A server hands out only what it would trust itself.
-  Snapshot open(Trust /*trust*/) override {
-    Snapshot snapshot{
-        parse_manifest(as_text(client_.call({{.verb = Verb::kOpen, .name = name_}}).body), label_),
-        {}};
-    const Manifest& manifest = snapshot.manifest;
-    Request request{.verb = Verb::kGetIndex, .name = name_, .hash = manifest.index_hash};
-    std::vector<std::byte> index(manifest.index.bytes);
-    fetch_in_parts(client_, request, index);
-    request.verb = Verb::kGet;
-    snapshot.chunks = {parse_index(index, manifest, label_),
-                       std::make_unique<Download>(client_, label_, request, manifest.packs)};
-    return snapshot;
-  }
-
- private:
-  std::vector<Extent> precopied_extents() {
-    if (precopy_.empty()) return {};
-    try {
-      return RemotePlace(client_, server_, precopy_, "")
-          .open(Trust::kMustBeOurs)
-          .chunks.extents;
-    } catch (const Error& error) {
-      throw_if_interrupted();
-      log::detail(error.what());  // all is then sent again
-      return {};
-    }
-  }
-
-  Client& client_;
-  const std::string server_;
-  const std::string label_;
-  const std::string name_;
-  const std::string precopy_;
-};
-
 class RemotePeer final : public Peer {
  public:
   RemotePeer(const Client::Options& options, Monitor& monitor)
-      : name_(options.address.name()), client_(options, monitor) {}
+      : name_(options.address.name()),
+        cancellation_(options.cancellation),
+        client_(options, monitor) {}
 
-  std::unique_ptr<SnapshotRef> place(const std::string& name, const std::string& precopy) override {
-    return std::make_unique<RemotePlace>(client_, name_, name, precopy);
+  std::string address_of(const std::string& name) const override { return name_ + "/" + name; }
+
+  std::vector<std::string> list() override {
+    const std::string lines = as_text(client_.call({{.verb = Verb::kList}}).body);
+    std::vector<std::string> names;
+    for (const std::string_view name : split(lines, "\n")) {
+      if (is_snapshot_name(name)) names.emplace_back(name);
+    }
+    return names;
+  }
+
+  // A server hands out only what it would trust itself.
+  Snapshot open(const std::string& name, Trust /*trust*/) override {
+    const std::string label = address_of(name);
+    Snapshot snapshot{
+        parse_manifest(as_text(client_.call({{.verb = Verb::kOpen, .name = name}}).body), label),
+        {}};
+    const Manifest& manifest = snapshot.manifest;
+    Request request{.verb = Verb::kGetIndex, .name = name, .hash = manifest.index_hash};
+    std::vector<std::byte> index(manifest.index.bytes);
+    fetch_in_parts(client_, request, index);
+    request.verb = Verb::kGet;
+    snapshot.chunks = {parse_index(index, manifest, label),
+                       std::make_unique<Download>(client_, label, request, manifest.packs)};
+    return snapshot;
+  }
+
+  DestinationFacts examine(const std::string& name, bool replace) override {
+    const Reply reply =
+        client_.call({{.verb = Verb::kExamine, .name = name, .replace = replace}}).reply;
+    return {reply.blockers, reply.bytes, reply.in_memory};
+  }
+
+  std::unique_ptr<SnapshotSink> create(const std::string& name,
+                                       const CreateOptions& options) override {
+    auto upload = std::make_unique<Upload>(client_, address_of(name),
+                                           Request{.verb = Verb::kBegin,
+                                                   .name = name,
+                                                   .replace = options.replace,
+                                                   .unchecked = !options.precopy.empty()});
+    if (!options.precopy.empty()) upload->reserve(precopied_extents(options.precopy));
+    return upload;
+  }
+
+  void remove(const std::string& name) override {
+    client_.call({{.verb = Verb::kRemove, .name = name, .id = random_id()}});
   }
 
   std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) override {
@@ -243,26 +205,38 @@ class RemotePeer final : public Peer {
   Decision decide(const std::string& id, bool go) override {
     return client_
         .call({.request = {.verb = Verb::kDecide, .id = id, .go = go},
-               .resolve = go ? Client::Resolve::kDogged : Client::Resolve::kOnce})
+               .retry = go ? Client::RetryPolicy::kUntilDeadline : Client::RetryPolicy::kOnce})
         .reply.decision;
   }
 
   void forget(const std::string& id) override {
-    client_.call({.request = {.verb = Verb::kForget, .id = id}, .resolve = Client::Resolve::kOnce});
+    client_.call(
+        {.request = {.verb = Verb::kForget, .id = id}, .retry = Client::RetryPolicy::kOnce});
   }
 
  private:
+  std::vector<Extent> precopied_extents(const std::string& precopy) {
+    try {
+      return open(precopy, Trust::kMustBeOurs).chunks.extents;
+    } catch (const Error& error) {
+      cancellation_.throw_if_requested();
+      log::detail(error.what());  // all is then sent again
+      return {};
+    }
+  }
+
   const std::string name_;
+  const Cancellation cancellation_;
   Client client_;
 };
 
 }  // namespace
 
-std::unique_ptr<Peer> make_remote_peer(const PeerAddress& address, Pipeline& pipeline,
+std::shared_ptr<Peer> make_remote_peer(const PeerAddress& address, Pipeline& pipeline,
                                        Duration deadline) {
   const unsigned connections = std::clamp(pipeline.threads(), kConnectionsMin, kConnectionsMax);
-  return std::make_unique<RemotePeer>(Client::Options{address, connections, deadline},
-                                      pipeline.monitor());
+  return std::make_shared<RemotePeer>(
+      Client::Options{address, connections, deadline, pipeline.cancellation()}, pipeline.monitor());
 }
 
 }  // namespace ckpt

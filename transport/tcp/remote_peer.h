@@ -1,11 +1,13 @@
 #pragma once
 
+#include "core/pipeline/pipeline.h"
 #include "core/store/peer.h"
 
 namespace ckpt {
 
-/// The `ckpt serve` at `address`. A broken link is tried again for as long as `deadline`.
-std::unique_ptr<Peer> make_remote_peer(const PeerAddress& address, Pipeline& pipeline,
+/// The `ckpt serve` at `address`. A broken link is tried again for as long as `deadline`. Its
+/// waits heed the cancellation of `pipeline`, which must outlive it.
+std::shared_ptr<Peer> make_remote_peer(const PeerAddress& address, Pipeline& pipeline,
                                        Duration deadline);
 
 }  // namespace ckpt

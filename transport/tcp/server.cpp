@@ -5,74 +5,79 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/base/mapping.h"
 #include "core/base/scope_exit.h"
+#include "core/pipeline/worker_pool.h"
 
 namespace ckpt {
 
 namespace {
 
 constexpr unsigned kTrustedMax = 256;
-constexpr unsigned kStrangersMax = 256;
+constexpr unsigned kUntrustedMax = 256;
 constexpr Duration kHandshakeTime = std::chrono::seconds(5);
 constexpr Duration kPromptHandshakeTime(500);
 constexpr Duration kIdleTime = std::chrono::seconds(60);
 // Longer than a client's pause before it sends, or its usual deadline.
 constexpr Duration kUploadIdleTime = std::chrono::minutes(10);
-constexpr Duration kSignOfLifeInterval(250);
+constexpr Duration kHeartbeatInterval(250);
 
 }  // namespace
 
-Server::Server(const PeerAddress& address, Service& service)
-    : security_(key_in(address.key_file)), acceptor_(address), service_(service) {}
+Server::Server(const PeerAddress& address, Service& service, Cancellation cancellation)
+    : security_(key_in(address.key_file)),
+      acceptor_(address),
+      service_(service),
+      cancellation_(cancellation) {}
 
 Server::~Server() {
-  for (Connection& connection : connections_) connection.is_unwanted = true;
+  for (Connection& connection : connections_) connection.must_close = true;
 }
 
-void Server::run(const std::function<bool()>& chores) {
-  Clock::time_point next_chores = Clock::now();
-  while (!was_interrupted()) {
-    std::optional<Acceptor::Caller> caller = acceptor_.accept(10 * kPollInterval);
+void Server::run(const std::function<bool()>& maintenance) {
+  Clock::time_point next_maintenance = Clock::now();
+  while (!cancellation_.is_requested()) {
+    std::optional<Acceptor::Incoming> incoming = acceptor_.accept(10 * kPollInterval);
     connections_.remove_if(
         [](const Connection& connection) { return is_ready(connection.thread); });
-    if (Clock::now() >= next_chores) {
+    if (Clock::now() >= next_maintenance) {
       service_.expire_uploads(kUploadIdleTime);
-      if (!chores()) return;
-      next_chores = Clock::now() + std::chrono::seconds(1);
+      if (!maintenance()) return;
+      next_maintenance = Clock::now() + std::chrono::seconds(1);
     }
-    if (!caller) continue;
+    if (!incoming) continue;
     make_room();
     Connection& connection = connections_.emplace_back();
-    connection.host = caller->host;
+    connection.host = incoming->host;
     try {
       connection.thread = std::async(std::launch::async, &Server::serve, this, std::ref(connection),
-                                     std::move(caller->socket));
+                                     std::move(incoming->socket));
     } catch (const std::system_error& error) {
       connections_.pop_back();
-      log::event(fmt::format("{} turned away: {}", caller->host, error.what()));
+      log::event(fmt::format("{} turned away: {}", incoming->host, error.what()));
     }
   }
 }
 
-// Strangers have a share of their own. The one that has dawdled longest pays for the next, or if
+// Untrusted connections have a share of their own. The oldest is closed for the next, or if
 // all are new, the oldest from the host that has the most.
 void Server::make_room() {
-  std::vector<Connection*> strangers;
+  std::vector<Connection*> untrusted;
   std::map<std::string, unsigned> by_host;
   for (Connection& connection : connections_) {
-    if (connection.is_trusted || connection.is_unwanted) continue;
-    strangers.push_back(&connection);
+    if (connection.is_trusted || connection.must_close) continue;
+    untrusted.push_back(&connection);
     ++by_host[connection.host];
   }
-  if (strangers.size() < kStrangersMax) return;
-  Connection* victim = strangers.front();
-  if (Clock::now() - victim->start < kPromptHandshakeTime) {
-    victim = *std::max_element(strangers.begin(), strangers.end(),
-                               [&](const Connection* a, const Connection* b) {
-                                 return by_host[a->host] < by_host[b->host];
-                               });
+  if (untrusted.size() < kUntrustedMax) return;
+  Connection* evicted = untrusted.front();
+  if (Clock::now() - evicted->start < kPromptHandshakeTime) {
+    evicted = *std::max_element(untrusted.begin(), untrusted.end(),
+                                [&](const Connection* a, const Connection* b) {
+                                  return by_host[a->host] < by_host[b->host];
+                                });
   }
-  victim->is_unwanted = true;
+  evicted->must_close = true;
 }
 
 void Server::serve(Connection& connection, UniqueFd socket) {
@@ -81,15 +86,15 @@ void Server::serve(Connection& connection, UniqueFd socket) {
       // A limit on the whole handshake, or a byte now and then would keep it open.
       const bool is_late =
           !connection.is_trusted && Clock::now() - connection.start > kHandshakeTime;
-      if (is_late || connection.is_unwanted) throw LinkError("it took too long to say who it is");
+      if (is_late || connection.must_close) throw LinkError("it took too long to say who it is");
     });
     channel.accept(std::move(socket));
     connection.is_trusted = true;
     const ScopeExit leave([&] { --trusted_; });
     if (++trusted_ > kTrustedMax)
       return log::event(connection.host + " turned away: too many connections");
-    channel.set_patience(kIdleTime);
-    converse(channel, connection.host);
+    channel.set_timeout(kIdleTime);
+    serve_requests(channel, connection.host);
   } catch (const std::exception& error) {
     if (connection.is_trusted)
       return log::detail(fmt::format("{} left: {}", connection.host, error.what()));
@@ -97,12 +102,12 @@ void Server::serve(Connection& connection, UniqueFd socket) {
   }
 }
 
-void Server::converse(Channel& channel, const std::string& host) {
+void Server::serve_requests(Channel& channel, const std::string& host) {
   const Mapping buffer = Mapping::anonymous(kRecordBytesMax);
   Service::Session session{host, buffer.bytes()};
   // Requests run beside this thread, which meanwhile tells the client that they do.
   WorkerPool worker(1);
-  while (!was_interrupted()) {
+  while (!cancellation_.is_requested()) {
     const Frame frame = channel.receive(session.buffer);
     const std::optional<Request> request = parse_request(frame.head);
     if (!request) {
@@ -117,7 +122,7 @@ void Server::converse(Channel& channel, const std::string& host) {
     const std::shared_future<Service::Response> response = task->get_future();
     worker.post([task] { (*task)(); });
     const ScopeExit settle([&] { response.wait(); });
-    while (!is_ready(response, kSignOfLifeInterval)) channel.send("", {});
+    while (!is_ready(response, kHeartbeatInterval)) channel.send("", {});
     channel.send(to_head(response.get().reply), response.get().body);
   }
 }

@@ -11,30 +11,32 @@ namespace ckpt {
 class Server {
  public:
   /// Starts to listen. `service` must outlive it.
-  Server(const PeerAddress& address, Service& service);
+  Server(const PeerAddress& address, Service& service, Cancellation cancellation = {});
   /// Closes every connection, once the request that it is in has been carried out.
   ~Server();
 
   PeerAddress address() const { return acceptor_.address(); }
-  /// Serves until an interruption, or until `chores`, which it calls about once a second, is false.
-  void run(const std::function<bool()>& chores);
+  /// Serves until it is cancelled, or until `maintenance`, which it calls about once a second, is
+  /// false.
+  void run(const std::function<bool()>& maintenance);
 
  private:
   struct Connection {
     std::string host;
     Clock::time_point start = Clock::now();
     std::atomic<bool> is_trusted = false;
-    std::atomic<bool> is_unwanted = false;
+    std::atomic<bool> must_close = false;
     std::future<void> thread;
   };
 
   void make_room();
   void serve(Connection& connection, UniqueFd socket);
-  void converse(Channel& channel, const std::string& host);
+  void serve_requests(Channel& channel, const std::string& host);
 
   const Security security_;
   Acceptor acceptor_;
   Service& service_;
+  const Cancellation cancellation_;
   std::atomic<unsigned> trusted_ = 0;
   std::list<Connection> connections_;
 };

@@ -8,6 +8,7 @@
 
 #include "core/base/log.h"
 #include "core/format/index.h"
+#include "core/pipeline/pipeline.h"
 
 namespace ckpt {
 
@@ -15,6 +16,7 @@ namespace {
 
 constexpr std::size_t kUploadsMax = 64;
 constexpr std::size_t kBlockersMax = 100;
+constexpr std::size_t kRemovalsRemembered = 1024;
 
 Error bad_request(const std::string& problem) {
   return {Outcome::kRefused, "the request is malformed: " + problem,
@@ -76,20 +78,22 @@ struct Service::Upload {
   std::vector<std::byte> index;
 };
 
-Service::Service(Storage& storage, Path directory, MigrationTarget* target)
+Service::Service(Storage& storage, Path directory, std::shared_ptr<Repository> snapshots,
+                 MigrationTarget* target)
     : storage_(storage),
       directory_(std::move(directory)),
-      notes_(server_state_in(directory_) / "uploads"),
+      snapshots_(std::move(snapshots)),
+      upload_records_(server_state_in(directory_) / "uploads"),
       target_(target) {
   make_directories_durably(directory_);
-  make_private_directory(notes_.parent_path());
-  make_private_directory(notes_);
-  lock_ = open_file(notes_.parent_path() / "lock", O_RDWR | O_CREAT | O_NOFOLLOW);
+  make_private_directory(upload_records_.parent_path());
+  make_private_directory(upload_records_);
+  lock_ = open_file(upload_records_.parent_path() / "lock", O_RDWR | O_CREAT | O_NOFOLLOW);
   if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     throw Error(Outcome::kRefused, "another server is using " + directory_.string(),
                 "Give each its own --dir.");
   }
-  for (const std::string& id : list_directory(notes_)) discard(id);
+  for (const std::string& id : list_directory(upload_records_)) discard(id);
 }
 
 Service::~Service() { expire_uploads(Duration(0)); }
@@ -119,8 +123,9 @@ Service::Response Service::handle(Session& session, const Request& request, Byte
   const std::string& subject = !request.name.empty() ? request.name
                                : !request.id.empty() ? request.id
                                                      : request.arrival.id;
-  log::event(fmt::format("{} {} {}: {} ({:.3f} s)", session.client, to_string(request.verb),
-                         subject, result, seconds_since(start)));
+  log::event(fmt::format("{} {}{}{}: {} ({:.3f} s)", session.client, to_string(request.verb),
+                         request.verb == Verb::kList ? "" : " ", subject, result,
+                         seconds_since(start)));
   return response;
 }
 
@@ -162,6 +167,11 @@ Service::Response Service::dispatch(Session& session, const Request& request, By
       return {{.decision = target().decide(checked_id(request.id), request.go)}};
     case Verb::kForget:
       target().forget(checked_id(request.id));
+      return {};
+    case Verb::kList:
+      return {{}, keep(session, list())};
+    case Verb::kRemove:
+      remove(request);
       return {};
   }
   throw bad_request("its verb is unknown");
@@ -218,7 +228,7 @@ Reply Service::begin(const Request& request) {
       if (auto facts = storage_.examine(location, request.replace); !facts.blockers.empty()) {
         throw Error(std::move(facts.blockers));
       }
-      replace_text(notes_ / request.id, request.name);
+      replace_text(upload_records_ / request.id, request.name);
 
       upload->writer = storage_.create(location, request.id, request.replace);
       for (const Hash hash :
@@ -306,9 +316,9 @@ void Service::discard(const std::string& id) {
   const std::shared_ptr<Upload> upload = find_upload(id);
   const std::unique_lock exclusive(upload->mutex);
   upload->writer.reset();
-  const std::string name = read_text(notes_ / id).value_or("");
+  const std::string name = read_text(upload_records_ / id).value_or("");
   if (is_snapshot_name(name)) storage_.clean_up(directory_ / name, id);
-  remove_tree(notes_ / id);
+  remove_tree(upload_records_ / id);
   const std::lock_guard lock(mutex_);
   uploads_.erase(id);
 }
@@ -331,6 +341,28 @@ void Service::expire_uploads(Duration idle) {
   }
 }
 
+std::string Service::list() {
+  std::string lines;
+  for (const std::string& name : snapshots_->list()) {
+    if (is_snapshot_name(name)) lines += name + '\n';
+  }
+  if (lines.size() > kBodyBytesMax) {
+    throw Error(Outcome::kRefused, "the server has too many snapshots to list",
+                "Remove some of them there.");
+  }
+  return lines;
+}
+
+// The answer to an earlier try may have been lost, and the name may be another snapshot's by now.
+void Service::remove(const Request& request) {
+  const std::string& id = checked_id(request.id);
+  const std::lock_guard lock(removal_mutex_);
+  if (std::find(removals_.begin(), removals_.end(), id) != removals_.end()) return;
+  snapshots_->remove(location_of(request.name).filename());
+  removals_.push_back(id);
+  if (removals_.size() > kRemovalsRemembered) removals_.pop_front();
+}
+
 // Held open, a snapshot stays readable even if it is replaced or deleted.
 Snapshot& Service::open(Session& session, const Request& request) {
   const bool any = request.verb == Verb::kOpen;
@@ -340,8 +372,8 @@ Snapshot& Service::open(Session& session, const Request& request) {
     session.snapshot = entry != open_snapshots_.end() ? entry->second.lock() : nullptr;
     if (session.snapshot) return *session.snapshot;
   }
-  session.snapshot = std::make_shared<Snapshot>(
-      storage_.open(location_of(request.name), Trust::kMustBeOurs));
+  session.snapshot =
+      std::make_shared<Snapshot>(storage_.open(location_of(request.name), Trust::kMustBeOurs));
   const Hash hash = session.snapshot->manifest.index_hash;
   if (!any && hash != request.hash) {
     throw Error(Outcome::kUndone, request.name + " was replaced while it was being read",

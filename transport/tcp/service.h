@@ -1,8 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <shared_mutex>
 
+#include "core/base/units.h"
+#include "core/store/storage.h"
 #include "transport/tcp/protocol.h"
 
 namespace ckpt {
@@ -26,7 +29,9 @@ class Service {
   };
 
   /// Clears away the uploads that an earlier server left. Without `target` it refuses migrations.
-  Service(Storage& storage, Path directory, MigrationTarget* target);
+  /// `snapshots` is the repository of `directory`.
+  Service(Storage& storage, Path directory, std::shared_ptr<Repository> snapshots,
+          MigrationTarget* target);
   /// Discards the uploads under way.
   ~Service();
 
@@ -50,17 +55,23 @@ class Service {
   std::string commit(const Request& request, Bytes body);
   void discard(const std::string& id);
 
+  std::string list();
+  void remove(const Request& request);
+
   Snapshot& open(Session& session, const Request& request);
   Bytes read(Session& session, const Request& request);
 
   Storage& storage_;
   const Path directory_;
-  const Path notes_;  // a file per upload, which names its snapshot
+  const std::shared_ptr<Repository> snapshots_;
+  const Path upload_records_;  // a file per upload, which names its snapshot
   UniqueFd lock_;
   MigrationTarget* const target_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Upload>> uploads_;
   std::map<std::pair<std::string, Hash>, std::weak_ptr<Snapshot>> open_snapshots_;
+  std::mutex removal_mutex_;
+  std::deque<std::string> removals_;  // the IDs of the latest that succeeded
 };
 
 /// Where in its directory a server keeps what is not a snapshot.
