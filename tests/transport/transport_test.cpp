@@ -1,10 +1,11 @@
 #include <gmock/gmock.h>
 
+#include "core/store/snapshot_ref.h"
 #include "io/local_storage.h"
+#include "tests/support/loopback_server.h"
 #include "tests/support/streams.h"
 #include "transport/tcp/client.h"
 #include "transport/tcp/remote_peer.h"
-#include "transport/tcp/server.h"
 
 namespace ckpt {
 
@@ -44,21 +45,18 @@ TEST(Protocol, ReadsHostsAndPorts) {
 
 class ServerTest : public PipelineTest {
  protected:
-  ServerTest() {
-    generate_key(address_.key_file);
-    server_.emplace(address_, service_);
-    address_.port = server_->address().port;
-    thread_ = std::async(std::launch::async, [this] { server_->run([this] { return !done_; }); });
+  Manifest save(Peer& peer, const std::string& name) {
+    const auto sink = peer.create(name, {});
+    Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = mixed_stream().size()}}};
+    sink->commit(manifest, store_all(*sink, mixed_stream(), 20'000));
+    return manifest;
   }
-  ~ServerTest() override { done_ = true; }
 
   Scratch scratch_;
-  PeerAddress address_{"127.0.0.1", 0, scratch_ / "key"};
   LocalStorage storage_{IoMode::kSync, monitor_, {}};
-  Service service_{storage_, scratch_ / "store", nullptr};
-  std::optional<Server> server_;
-  std::atomic<bool> done_ = false;
-  std::future<void> thread_;
+  std::optional<LoopbackServer> server_{std::in_place, storage_, scratch_ / "store",
+                                        scratch_ / "key"};
+  PeerAddress address_ = server_->address();
 };
 
 TEST_F(ServerTest, AStreamGoesThereAndBackAndTheSecondTimeIsNotSent) {
@@ -66,7 +64,7 @@ TEST_F(ServerTest, AStreamGoesThereAndBackAndTheSecondTimeIsNotSent) {
   const auto peer = make_remote_peer(address_, pipeline_, Duration(5000));
   for (const char* name : {"first", "second"}) {
     monitor_.gauges().sent_bytes = 0;
-    const auto place = peer->place(name, "");
+    const auto place = snapshot_in(peer, name);
     const auto sink = place->create(false);
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = stream.size()}}};
     sink->commit(manifest, store_all(*sink, stream));
@@ -92,6 +90,61 @@ TEST_F(ServerTest, RefusesWhatNoClientOfOursWouldSend) {
   EXPECT_THAT(failure({.verb = Verb::kPutIndex, .id = id, .offset = 8}), HasSubstr("out of order"));
   EXPECT_THAT(failure({.verb = Verb::kKnown, .id = id, .offset = 8}), HasSubstr("out of range"));
   EXPECT_THAT(failure({.verb = Verb::kDecide, .id = id, .go = true}), HasSubstr("no migrations"));
+}
+
+TEST_F(ServerTest, AnUploadAsksOnceForEachContent) {
+  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000));
+  save(*peer, "first");
+  std::vector<Extent> extents = peer->open("first", Trust::kMustBeOurs).chunks.extents;
+  std::erase_if(extents, [](const Extent& extent) { return extent.is_zero(); });
+  const auto sink = peer->create("second", {});
+  for (const Extent& extent : extents) sink->look_ahead(extent.hash, extent.length);
+  for (const Extent& extent : extents) EXPECT_TRUE(sink->reuse(extent.hash, extent.length));
+  const std::uint64_t sent = monitor_.gauges().sent_bytes;
+  for (const Extent& extent : extents) EXPECT_TRUE(sink->reuse(extent.hash, extent.length));
+  EXPECT_EQ(monitor_.gauges().sent_bytes, sent);
+
+  const auto abandoned = peer->create("third", {});
+  for (const Extent& extent : extents) abandoned->look_ahead(extent.hash, extent.length);
+}
+
+TEST_F(ServerTest, ARepeatedRemovalSucceedsAndSparesANewSnapshot) {
+  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000));
+  Client client({address_, 1, Duration(5000)}, monitor_);
+  const Request removal{.verb = Verb::kRemove, .name = "snap", .id = random_id()};
+  save(*peer, "snap");
+  client.call({removal});
+  EXPECT_THAT(peer->list(), testing::IsEmpty());
+  save(*peer, "snap");
+  client.call({removal});
+  EXPECT_THAT(peer->list(), testing::ElementsAre("snap"));
+}
+
+TEST_F(ServerTest, AVerbThatTheServerLacksIsRefused) {
+  Acceptor acceptor({"127.0.0.1", 0});
+  const auto older_server = std::async(std::launch::async, [&] {
+    const Security none;
+    Channel channel(none, Duration(5000), [] {});
+    channel.accept(std::move(acceptor.accept(Duration(5000)).value().socket));
+    EXPECT_EQ(channel.receive({}).head, R"({"verb":"list"})");
+    channel.send(R"({"outcome":3,"message":"the server does not understand the request"})", {});
+  });
+  const auto peer = make_remote_peer(acceptor.address(), pipeline_, Duration(5000));
+  EXPECT_EQ(failure_of([&] { peer->list(); }),
+            "3: " + acceptor.address().name() + ": the server does not understand the request");
+}
+
+TEST_F(ServerTest, ACancellationEndsTheRetries) {
+  Cancellation::Source source;
+  Pipeline pipeline(monitor_, 1, source.token());
+  const auto peer = make_remote_peer(address_, pipeline, std::chrono::seconds(20));
+  peer->list();
+  server_.reset();
+  auto failure = std::async(std::launch::async, [&] { return failure_of([&] { peer->list(); }); });
+  EXPECT_FALSE(is_ready(failure, Duration(200)));
+  source.request();
+  EXPECT_TRUE(is_ready(failure, std::chrono::seconds(5)));
+  EXPECT_THAT(failure.get(), testing::StartsWith("1: "));
 }
 
 }  // namespace

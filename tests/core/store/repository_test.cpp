@@ -1,0 +1,206 @@
+#include <gmock/gmock.h>
+#include <sched.h>
+#include <sys/mount.h>
+
+#include "core/pipeline/verify.h"
+#include "core/store/location.h"
+#include "io/local_storage.h"
+#include "tests/support/loopback_server.h"
+#include "tests/support/streams.h"
+#include "transport/tcp/remote_peer.h"
+
+namespace ckpt {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::StartsWith;
+
+auto is_refusal(const char* reason) { return AllOf(StartsWith("3: "), HasSubstr(reason)); }
+
+class DirectoryRepositoryTest : public PipelineTest {
+ protected:
+  Manifest save(const std::string& name, const CreateOptions& options = {},
+                SnapshotKind kind = SnapshotKind::kJob) {
+    const auto sink = repository_->create(name, options);
+    Manifest manifest{
+        .kind = kind, .processes = {{.pid = 1}}, .streams = {{.bytes = mixed_stream().size()}}};
+    sink->commit(manifest, store_all(*sink, mixed_stream()));
+    return manifest;
+  }
+
+  Snapshot open(const std::string& name) { return repository_->open(name, Trust::kMustBeOurs); }
+
+  bool is_intact(const std::string& name) {
+    Snapshot snapshot = open(name);
+    verify_snapshot(pipeline_, snapshot);
+    return load_all(*snapshot.chunks.records, snapshot.chunks.extents, mixed_stream().size()) ==
+           mixed_stream();
+  }
+
+  std::string failure_to_remove(const std::string& name) {
+    return failure_of([&] { repository_->remove(name); });
+  }
+
+  /// All that is in the directory, other than a server's own.
+  std::vector<std::string> entries() const {
+    std::vector<std::string> names = list_directory(directory_);
+    std::erase(names, server_state_in(directory_).filename().string());
+    return names;
+  }
+
+  Scratch scratch_;
+  Path directory_ = scratch_ / "store";
+  LocalStorage storage_{IoMode::kSync, monitor_, {}};
+  std::optional<LoopbackServer> server_;
+  std::shared_ptr<Repository> repository_ = directory_repository(storage_, directory_);
+};
+
+/// What every Repository promises.
+class RepositoryTest : public DirectoryRepositoryTest,
+                       public testing::WithParamInterface<std::string> {
+ protected:
+  RepositoryTest() {
+    if (GetParam() != "peer") return;
+    const PeerAddress& address = server_.emplace(storage_, directory_, scratch_ / "key").address();
+    repository_ = make_remote_peer(address, pipeline_, Duration(5000));
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, RepositoryTest, testing::Values("directory", "peer"),
+                         [](const auto& instance) { return instance.param; });
+
+TEST_P(RepositoryTest, OpensWhatWasCommitted) {
+  const Manifest manifest = save("snap");
+  EXPECT_EQ(open("snap").manifest, manifest);
+  EXPECT_TRUE(is_intact("snap"));
+  EXPECT_THAT(failure_of([&] { open("other"); }), is_refusal("there is no snapshot"));
+}
+
+TEST_P(RepositoryTest, SpellsAddressesAsTheUserWould) {
+  const auto snapshot = snapshot_in(repository_, "snap");
+  EXPECT_EQ(snapshot->name(),
+            (server_ ? server_->address().name() : directory_.string()) + "/snap");
+  EXPECT_EQ(snapshot->directory(), server_ ? std::nullopt : std::optional(directory_ / "snap"));
+}
+
+TEST_P(RepositoryTest, ListsOnlyCommittedSnapshotsInOrder) {
+  EXPECT_THAT(repository_->list(), IsEmpty());
+  for (const char* name : {"b c", "a", "staged"}) save(name);
+  std::filesystem::rename(directory_ / "staged", directory_ / ".ckpt-partial-00000000000000aa");
+  std::filesystem::create_directory_symlink("a", directory_ / "link");
+  scratch_.put("store/file", "");
+  scratch_.put("store/web/manifest.json", "{}");
+  const auto unfinished = repository_->create("unfinished", {});
+  EXPECT_THAT(repository_->list(), ElementsAre("a", "b c"));
+}
+
+TEST_P(RepositoryTest, AnAbandonedSinkLeavesNothing) {
+  store_all(*repository_->create("snap", {}), mixed_stream());
+  EXPECT_THAT(entries(), IsEmpty());
+}
+
+TEST_P(RepositoryTest, ReplacesOnlyWhenAskedTo) {
+  EXPECT_THAT(repository_->examine("snap", false).blockers, IsEmpty());
+  EXPECT_THAT(entries(), IsEmpty());
+  const Manifest first = save("snap");
+  EXPECT_EQ(repository_->examine("snap", false).blockers.size(), 1U);
+  EXPECT_NE(failure_of([&] { save("snap"); }), "");
+  EXPECT_EQ(open("snap").manifest, first);
+
+  EXPECT_THAT(repository_->examine("snap", true).blockers, IsEmpty());
+  const Manifest second = save("snap", {.replace = true});
+  EXPECT_EQ(open("snap").manifest, second);
+  EXPECT_THAT(entries(), ElementsAre("snap"));
+}
+
+TEST_P(RepositoryTest, RemovingASnapshotHarmsNoneThatSharesItsChunks) {
+  save("first");
+  save("second", {.precopy = "first"});
+  repository_->remove("first");
+  EXPECT_THAT(entries(), ElementsAre("second"));
+  EXPECT_TRUE(is_intact("second"));
+  EXPECT_THAT(failure_to_remove("first"), is_refusal("there is no snapshot"));
+}
+
+TEST_P(RepositoryTest, AMissingPrecopyIsPassedOver) {
+  save("snap", {.precopy = "gone"});
+  EXPECT_TRUE(is_intact("snap"));
+}
+
+TEST_P(RepositoryTest, RemovesNothingThatIsNotASnapshot) {
+  save("snap");
+  scratch_.put("store/file", "");
+  scratch_.put("store/web/manifest.json", "{}");
+  std::filesystem::create_directory(directory_ / "empty");
+  std::filesystem::create_directory_symlink("snap", directory_ / "link");
+  for (const char* name : {"file", "web", "empty", "link", "", ".", "..", "../store/snap"}) {
+    EXPECT_THAT(failure_to_remove(name), is_refusal("snapshot")) << name;
+  }
+  EXPECT_THAT(entries(), ElementsAre("empty", "file", "link", "snap", "web"));
+  EXPECT_TRUE(is_intact("snap"));
+}
+
+TEST_P(RepositoryTest, KeepsASnapshotThatHoldsForeignFiles) {
+  save("snap");
+  for (const char* name : {"notes.txt", "00000000000000aa-00000.pack"}) {
+    scratch_.put(Path("store/snap") / name, "");
+    EXPECT_THAT(failure_to_remove("snap"), is_refusal(name));
+    EXPECT_TRUE(std::filesystem::remove(directory_ / "snap" / name));
+  }
+  EXPECT_TRUE(is_intact("snap"));
+}
+
+TEST_P(RepositoryTest, KeepsASuspendedJobsState) {
+  save("state", {}, SnapshotKind::kGpuState);
+  EXPECT_THAT(failure_to_remove("state"), is_refusal("suspended job"));
+  EXPECT_TRUE(is_intact("state"));
+}
+
+TEST_F(DirectoryRepositoryTest, TakesHiddenNames) {
+  save(".snap");
+  EXPECT_THAT(repository_->list(), ElementsAre(".snap"));
+  repository_->remove(".snap");
+  EXPECT_THAT(entries(), IsEmpty());
+}
+
+TEST_F(DirectoryRepositoryTest, EmptiesAMountPoint) {
+  const Path volume = directory_ / "volume";
+  std::filesystem::create_directories(volume);
+  // A namespace of one thread, which takes the mount along when it ends.
+  const auto in_own_namespace = [&] {
+    if (::unshare(CLONE_NEWNS) != 0 ||
+        ::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+        ::mount("tmpfs", volume.c_str(), "tmpfs", 0, "mode=700") != 0)
+      return false;
+    Manifest manifest{.processes = {{.pid = 1}}};
+    repository_->create("volume", {})->commit(manifest, {});
+    EXPECT_THAT(repository_->list(), ElementsAre("volume"));
+    repository_->remove("volume");
+    EXPECT_THAT(list_directory(volume), IsEmpty());
+    return true;
+  };
+  if (!std::async(std::launch::async, in_own_namespace).get()) GTEST_SKIP() << "cannot mount";
+}
+
+TEST_F(DirectoryRepositoryTest, AResolvedPathPrintsAsItWasGiven) {
+  const LocationResolver resolver{
+      .directory = [&](const Path& path) { return directory_repository(storage_, path); }};
+  for (const char* path : {"/", "/snap", "/a/.snap", "/a/b/", "snap"}) {
+    EXPECT_EQ(resolver.resolve(Path(path))->name(), path);
+    EXPECT_EQ(resolver.resolve(Path(path))->directory(), Path(path));
+  }
+}
+
+TEST(LocationResolver, RefusesAPeerWithoutANameOrAKey) {
+  const auto failure = [](const char* text) {
+    return failure_of([&] { LocationResolver().resolve(parse_location(text).value()); });
+  };
+  EXPECT_EQ(failure("tcp://127.0.0.1:1"), "2: tcp://127.0.0.1:1 names no snapshot");
+  EXPECT_EQ(failure("tcp://127.0.0.1:1/snap"), "2: talking to another node needs a key");
+}
+
+}  // namespace
+}  // namespace ckpt
