@@ -10,4 +10,5 @@ if ! nvidia-smi --list-gpus; then
   exit 1
 fi
 [[ -n ${CKPT_BUILD:-} ]] || tools/build.sh
-CKPT_GPU=real exec python3 -m pytest --quiet --tb=short tests/e2e/test_{gpu,torch,job_*,cuda_checkpoint}.py "$@"
+CKPT_GPU=real exec python3 -m pytest --quiet --tb=short \
+  tests/e2e/test_{gpu,torch,getting_started,job_*,cuda_checkpoint}.py "$@"

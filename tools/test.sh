@@ -4,5 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tools/build.sh
+tools/setup/build-release.sh
 ctest --test-dir build/release --output-on-failure
 /usr/bin/python3 -m pytest --quiet tests/e2e

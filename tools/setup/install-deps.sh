@@ -6,9 +6,9 @@ cd "$(dirname "$0")/../.."
 packages=(g++ cmake ninja-build pkg-config liburing-dev libzstd-dev libxxhash-dev libhwy-dev
   libasio-dev libmnl-dev libssl-dev libprotozero-dev libcli11-dev libfmt-dev nlohmann-json3-dev
   libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3 python3-pytest
-  util-linux mount e2fsprogs iproute2 openssl dpkg-dev file debian-archive-keyring)
+  git util-linux mount e2fsprogs iproute2 openssl dpkg-dev file debian-archive-keyring)
 if [[ ${1:-} == --lint ]]; then
-  packages+=(git clang clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
+  packages+=(clang clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
 fi
 
 missing=()
