@@ -70,16 +70,16 @@ def main() -> None:
         if not options.reference:
             bench.series(job, directory, options.length, options.runs)
 
-    def compare(label: str, baseline: str, name: str, target: str, *unit: str) -> None:
+    def compare(label: str, baseline: str, name: str, *unit: str) -> None:
         cells = [bench.cell(n, "GiB", GIB) if unit else bench.cell(n) for n in (baseline, name)]
-        row(label, *cells, f"{bench.ratio(name, baseline):.2f}", target)
+        row(label, *cells, f"{bench.ratio(name, baseline):.2f}")
 
-    heading("", "Full snapshot", "With `--parent`", "Ratio", "Target")
-    compare("second snapshot: bytes added", "full size", "second added", "0.10", "GiB")
-    compare("second snapshot: `save --stop`", "full save", "second save", "")
+    heading("", "Full snapshot", "With `--parent`", "Ratio")
+    compare("second snapshot: bytes added", "full size", "second added", "GiB")
+    compare("second snapshot: `save --stop`", "full save", "second save")
     if not options.reference:
-        compare(f"last of {options.length}: size", "fresh size", "last size", "2", "GiB")
-        compare(f"last of {options.length}: restore", "fresh restore", "last restore", "1.2")
+        compare(f"last of {options.length}: size", "fresh size", "last size", "GiB")
+        compare(f"last of {options.length}: restore", "fresh restore", "last restore")
         print(f"\nThe biggest of the series: {max(bench.samples['series size']) / GIB:.2f} GiB")
 
 

@@ -115,20 +115,20 @@ def main() -> None:
                 finally:
                     job.end()
 
-    def rate(label: str, baseline: str, name: str, target: str) -> None:
+    def rate(label: str, baseline: str, name: str) -> None:
         cells = [bench.cell(n, "MB/s", 1e6) for n in (baseline, name)]
-        row(label, *cells, f"{bench.ratio(name, baseline):.2f}", target)
+        row(label, *cells, f"{bench.ratio(name, baseline):.2f}")
 
-    heading("", "Baseline", "ckpt", "Ratio", "Target")
-    rate("`save --stop`: on the wire, against iperf3", "iperf wire", "save wire", "0.90")
-    rate("`save --stop`: bf16 data, against iperf3", "iperf rate", "save rate", "1.35")
-    rate("`restore`: bf16 data, against iperf3", "iperf rate", "restore rate", "")
-    for label, name, target in (
-        ("`--precopy`: final pause, against plain `migrate`", "precopy pause", "0.20"),
-        ("`--precopy`: both pauses together", "precopy pauses", ""),
+    heading("", "Baseline", "ckpt", "Ratio")
+    rate("`save --stop`: on the wire, against iperf3", "iperf wire", "save wire")
+    rate("`save --stop`: bf16 data, against iperf3", "iperf rate", "save rate")
+    rate("`restore`: bf16 data, against iperf3", "iperf rate", "restore rate")
+    for label, name in (
+        ("`--precopy`: final pause, against plain `migrate`", "precopy pause"),
+        ("`--precopy`: both pauses together", "precopy pauses"),
     ):
         cells = bench.cell("plain pause"), bench.cell(name)
-        row(label, *cells, f"{bench.ratio(name, 'plain pause'):.2f}", target)
+        row(label, *cells, f"{bench.ratio(name, 'plain pause'):.2f}")
 
 
 if __name__ == "__main__":

@@ -63,11 +63,11 @@ def main() -> None:
             job.wait_ready()
         for job in jobs:
             measure(bench, job, job.log.parent)
-    heading("", "Baseline", "ckpt", "Result", "Target")
-    row("`copy`", "", bench.cell("copy rate", "GB/s", 1e9), "", "5 GB/s")
+    heading("", "Baseline", "ckpt", "Result")
+    row("`copy`", "", bench.cell("copy rate", "GB/s", 1e9), "")
     gain = f"{bench.ratio('stock', 'migrate'):.1f}x"
-    row("`migrate`", bench.cell("stock"), bench.cell("migrate"), gain, "4x")
-    row("`migrate`: pause", "", bench.cell("pause"), "", "")
+    row("`migrate`", bench.cell("stock"), bench.cell("migrate"), gain)
+    row("`migrate`: pause", "", bench.cell("pause"), "")
 
 
 if __name__ == "__main__":
