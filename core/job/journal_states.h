@@ -34,8 +34,7 @@ struct StateRule {
 /// kBuilding. From any state, the journal is closed once the job runs or is gone.
 inline constexpr std::array<StateRule, 7> kStateRules = {{
     // kPausing: the job may be locked, off its GPUs or held by CRIU, and is to run on. Each chunk
-    // of
-    // its GPU state is on the GPU, in the job, or in one of the journal's directories.
+    // of its GPU state is on the GPU, in the job, or in one of the journal's directories.
     {"pausing",
      "interrupted",
      false,
@@ -50,8 +49,7 @@ inline constexpr std::array<StateRule, 7> kStateRules = {{
     {"building", "interrupted", false, {JobState::kStopped, JobState::kArrived}, Recovery::kEnd},
     // kStopped: as kPausing, and the processes may have had SIGSTOP from ckpt or CRIU.
     {"built", "interrupted", false, {JobState::kCommitted}, Recovery::kContinue},
-    // kCommitted: the job is stopped here and whole at the peer, which may have been told to run
-    // it.
+    // kCommitted: the job is stopped here and whole at the peer, which may have been told to run.
     {"committed", "leaving", true, {JobState::kStopped}, Recovery::kAskTarget},
     // kArrived: the job is whole and stopped here, and runs only once its source says GO.
     {"arrived", "arriving", false, {}, Recovery::kAwaitSource},

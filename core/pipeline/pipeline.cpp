@@ -36,7 +36,10 @@ Error damaged_record(const RecordSource& source, RecordLocation location) {
 }
 
 Pipeline::Pipeline(Monitor& monitor, unsigned threads, Cancellation cancellation)
-    : monitor_(monitor), cancellation_(cancellation), records_(threads + kQueuedRecords, kRecordBytesMax), workers_(threads) {}
+    : monitor_(monitor),
+      cancellation_(cancellation),
+      records_(threads + kQueuedRecords, kRecordBytesMax),
+      workers_(threads) {}
 
 void Pipeline::run(TaskGroup& group, std::function<void()> task) {
   group.start();

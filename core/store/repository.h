@@ -16,8 +16,8 @@ struct DestinationFacts {
 
 struct CreateOptions {
   bool replace = false;
-  /// Another snapshot of the repository, just written, that has most of this one's chunks. They were
-  /// checked a moment ago and will be again as it is restored, so they need not be in between.
+  /// Another snapshot of the repository, just written, that has most of this one's chunks. They
+  /// were checked a moment ago and will be again as it is restored, so they need not be in between.
   std::string precopy;
 };
 

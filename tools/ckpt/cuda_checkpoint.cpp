@@ -61,7 +61,7 @@ int run_as_cuda_checkpoint(std::span<char*> words) {
           "--action", [&](const std::string& name) { request.step = parse_step(name); },
           "Take one step")
       ->check(CLI::IsMember({"lock", "checkpoint", "restore", "unlock"}));
-  operations.add_flag("--toggle", "Go from running to checkpointed, or back");
+  operations.add_flag("--toggle")->description("Go from running to checkpointed, or back");
   operations.add_flag("--get-restore-tid", request.get_thread,
                       "Print the ID of the driver's thread");
   app.add_option("-p,--pid", request.options.pid, "The process")

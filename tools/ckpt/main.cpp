@@ -5,8 +5,8 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
-#include "core/engine/self_test.h"
 #include "core/criu/run.h"
+#include "core/engine/self_test.h"
 #include "tools/ckpt/cuda_checkpoint.h"
 #include "tools/ckpt/execute.h"
 #include "tools/ckpt/worker.h"

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "io/directory_repository.h"
 #include "tools/ckpt/arrival_process.h"
 #include "tools/ckpt/command.h"
 #include "tools/ckpt/interrupts.h"
@@ -25,7 +26,8 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                  MigrationHost::Options{directory, server_state_in(directory) / "migrations",
                                         arguments.visible_gpus, restore_in_subprocess(arguments)});
   }
-  Service service(services.storage, directory, host ? &*host : nullptr);
+  Service service(services.storage, directory, directory_repository(services.storage, directory),
+                  host ? &*host : nullptr);
   Server server(address, service, services.cancellation());
   if (arguments.credentials.insecure) {
     log::note(fmt::format(
