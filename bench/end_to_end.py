@@ -133,12 +133,12 @@ def print_table(bench: Report) -> None:
     speed("32 GiB in RAM, through `cuda-checkpoint`", "ram stock", "ram alias")
 
     print()
-    heading("`--compress`", "`auto`", "`always`", "`never`", "`auto` against the better")
+    heading("`--compress`", "`always`", "`never`", "`auto` against the better")
     for place in ("disk", "tmpfs"):
         for step in ("save", "restore"):
             names3 = [f"{place} {way} {step}" for way in ("auto", "always", "never")]
             excess = median[names3[0]] / min(median[name] for name in names3[1:]) - 1
-            row(f"{place}: {step}", *map(cell, names3), f"{excess:+.0%}")
+            row(f"{place}: {step}", *map(cell, names3[1:]), f"{excess:+.0%}")
 
 
 def against_stock(
