@@ -77,7 +77,8 @@ def test_its_snapshot_restores_and_serves_as_a_parent(rig, engine):
     assert rig.restore()["engine"] == engine
     assert has_agent(job) == (engine == "stream")
     saved = rig.save(job, "--engine", engine, "--parent", rig.path(), to=rig.path("child"))
-    assert saved["shared_bytes"] > 0
+    # The driver's image is at another address each time, so few of its chunks are the same.
+    assert saved["shared_bytes" if engine == "stream" else "reused_bytes"] > 0
     rig.ckpt("verify", rig.path("child"))
     assert_survives_a_cycle(rig, job)
 
@@ -299,7 +300,8 @@ def results_of_a_tour(rig, directory):
     ask("unknown flag", "save", *pid, "--to", snap, "--frobnicate")
     ask("keygen", "keygen", directory / "key")
     ask("keygen over a key", "keygen", directory / "key")
-    ask("serve on a busy port", "serve", "--listen", f"{node.host}:{node.port}", "--dir", absent)
+    taken = ["--listen", f"{node.host}:{node.port}"]
+    ask("serve on a busy port", "serve", *taken, "--dir", directory / "store")
     ask("check the host", "check")
     ask("check a job", "check", *pid, "--to", snap)
     ask("status", "status", *pid)
