@@ -59,6 +59,10 @@ def torch_job(*arguments: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("torch_job.py")), *arguments]
 
 
+def array_job(framework: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("array_job.py")), framework]
+
+
 def memory_job(mebibytes: int) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("memory_job.py")), str(mebibytes)]
 

@@ -1,23 +1,28 @@
 """PyTorch jobs to measure and test ckpt on. They know nothing of ckpt.
 
-Each prints "PID ready on the GPU", and answers SIGUSR1 with "PID check passed" if all that it
-computes is bit for bit what it computed at the start. On SIGUSR2 it frees a tensor that
-is older than all the others, allocates a new one, and prints "PID changed".
+Each answers as checked_job.py says. On SIGUSR2 it frees a tensor that is older than all the others,
+and allocates a new one.
 
-  llama     The reference job: a 3.5 B parameter bf16 Llama with random weights, a CUDA graph and
-            256 MiB of pinned memory.
-  random N  N GiB of random bytes.
+  llama [N]  A bf16 Llama with N layers of random weights, a CUDA graph and 256 MiB of pinned
+             memory. The reference job has 16 (3.5 B parameters), and the large job 80.
+  random N   N GiB of random bytes.
+  compiled   A small model under torch.compile, with its CUDA graphs.
+  adamw      Trains a 1.5 B parameter Llama in fp32 without a break. A check only waits for a step.
+  tokens     The reference job's model. Each check prints "PID rate TOKENS_PER_SECOND".
 """
 
+import math
 import os
-import signal
+import queue
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 
 import torch
 
-Fingerprint = Callable[[], dict[str, object]]
+from checked_job import Fingerprint, serve
+
 PIECE = 1 << 22
 
 
@@ -32,12 +37,12 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(torch.stack(sums).tolist())
 
 
-def llama() -> Fingerprint:
+def llama(layers: int = 16) -> Fingerprint:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.set_default_dtype(torch.bfloat16)
     with torch.device("cuda"):
-        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=16)).eval()
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers)).eval()
     prompt = torch.arange(100, 116, device="cuda").unsqueeze(0)
     pinned = torch.randint(256, (256 << 20,), dtype=torch.uint8).pin_memory()
 
@@ -72,26 +77,75 @@ def random_bytes(gibibytes: int) -> Fingerprint:
     return lambda: {"data": checksums(data)}
 
 
+def compiled() -> Fingerprint:
+    layers = [torch.nn.Linear(2048, 2048), torch.nn.GELU(), torch.nn.LayerNorm(2048)]
+    model = torch.compile(torch.nn.Sequential(*layers).cuda(), mode="reduce-overhead")
+    question = torch.randn(512, 2048, device="cuda")
+    for _ in range(3):
+        model(question)
+    return lambda: {"output": checksums([model(question)])}
+
+
+def adamw() -> Fingerprint:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    with torch.device("cuda"):
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=6))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    losses: queue.SimpleQueue[float] = queue.SimpleQueue()
+
+    def train() -> None:
+        while True:
+            batch = torch.randint(model.config.vocab_size, (2, 512), device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(batch, labels=batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+            losses.put(loss.item())
+
+    def fingerprint() -> dict[str, object]:
+        return {"finite": all(math.isfinite(losses.get()) for _ in range(losses.qsize() + 2))}
+
+    threading.Thread(target=train, daemon=True).start()
+    return fingerprint
+
+
+def tokens() -> Fingerprint:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("cuda"):
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=16)).eval()
+    prompt = torch.arange(100, 116, device="cuda").unsqueeze(0)
+
+    def generate(count: int) -> dict[str, object]:
+        start = time.monotonic()
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        model.generate(prompt, **lengths, do_sample=False, pad_token_id=0).tolist()
+        print(os.getpid(), "rate", count / (time.monotonic() - start), flush=True)
+        return {}
+
+    return lambda: generate(64)
+
+
 def main() -> None:
-    asked: list[int] = []
-    for wanted in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(wanted, lambda number, _frame: asked.append(number))
     spare = [torch.ones(30 << 20, dtype=torch.uint8, device="cuda")]
+
+    def change() -> None:
+        spare[0] = torch.ones(len(spare[0]) + (14 << 20), dtype=torch.uint8, device="cuda")
+        torch.cuda.empty_cache()
+
+    kinds: dict[str, Callable[..., Fingerprint]] = {
+        "llama": llama,
+        "random": random_bytes,
+        "compiled": compiled,
+        "adamw": adamw,
+        "tokens": tokens,
+    }
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    fingerprint = llama() if sys.argv[1] == "llama" else random_bytes(int(sys.argv[2]))
-    expected = fingerprint()
-    print(os.getpid(), "ready on the GPU", flush=True)
-    while True:
-        time.sleep(0.02)
-        question = asked.pop() if asked else None
-        if question == signal.SIGUSR2:
-            spare[0] = torch.ones(len(spare[0]) + (14 << 20), dtype=torch.uint8, device="cuda")
-            torch.cuda.empty_cache()
-            print(os.getpid(), "changed", flush=True)
-        elif question:
-            changed = [name for name, value in fingerprint().items() if value != expected[name]]
-            print(os.getpid(), f"check FAILED {changed}" if changed else "check passed", flush=True)
+    serve(lambda: kinds[sys.argv[1]](*map(int, sys.argv[2:])), change)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@
 #include "core/base/scope_exit.h"
 #include "core/codec/chunk_codec.h"
 #include "core/format/index.h"
-#include "core/pipeline/buffer_pool.h"
-#include "core/pipeline/task_group.h"
+#include "core/pipeline/pipeline.h"
 #include "io/layout.h"
 
 namespace ckpt {
@@ -138,7 +137,7 @@ std::vector<PackInfo> DirectoryWriter::packs() {
 }
 
 std::vector<Hash> DirectoryWriter::share_with(const std::vector<Path>& parents, bool check) {
-  parents_ = ParentChunks(io_, parents);
+  parents_ = ParentChunks(io_, parents, format_);
   checks_parents_ = check;
   return parents_.hashes();
 }
@@ -157,9 +156,23 @@ std::optional<std::uint32_t> DirectoryWriter::take_over(std::uint32_t parent_pac
   return entry->second = static_cast<std::uint32_t>(packs_.size() - 1);
 }
 
+void DirectoryWriter::check_reusable(Pipeline& pipeline) {
+  if (checked_) return;
+  const std::vector<Hash> hashes = parents_.hashes();
+  std::map<Hash, RecordLocation> found;
+  std::mutex found_mutex;
+  pipeline.for_each(hashes.size(), [&](std::size_t i) {
+    const std::optional<RecordLocation> location = reuse(hashes[i], parents_.length_of(i));
+    const std::lock_guard lock(found_mutex);
+    if (location) found.emplace(hashes[i], *location);
+  });
+  checked_ = std::move(found);
+}
+
 std::optional<RecordLocation> DirectoryWriter::reuse(Hash hash, std::uint32_t length) {
   std::optional<RecordLocation> location = parents_.find(hash, length);
   if (!location) return std::nullopt;
+  if (checked_) return has_checked(hash) ? std::optional(checked_->at(hash)) : std::nullopt;
   const Path& origin = parents_.path_of(location->pack);
   try {
     const std::optional<std::uint32_t> pack = take_over(location->pack);
@@ -265,6 +278,7 @@ void DirectoryWriter::write_synced(const std::string& name, Bytes bytes) const {
 
 void DirectoryWriter::commit(Manifest& manifest, std::span<const Extent> extents) {
   std::vector<Extent> final_extents(extents.begin(), extents.end());
+  manifest.format = format_;
   manifest.packs = finish_packs(final_extents);
   const std::vector<std::byte> index = serialize_index(final_extents);
   describe_index(manifest, id_, index);

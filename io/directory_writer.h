@@ -20,6 +20,10 @@ class DirectoryWriter final : public SnapshotWriter {
   void write(Bytes record, Done done) override;
   bool is_immediate() const override { return immediate_; }
   std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override;
+  std::uint32_t format() const override { return format_; }
+  void limit_format(std::uint32_t format) override { format_ = std::min(format_, format); }
+  void check_reusable(Pipeline& pipeline) override;
+  bool has_checked(Hash hash) const override { return checked_ && checked_->contains(hash); }
   std::unique_ptr<RecordSource> read_back() override;
   std::vector<PackInfo> packs() override;
   std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override;
@@ -54,9 +58,11 @@ class DirectoryWriter final : public SnapshotWriter {
   const std::uint64_t pack_bytes_;
   const Path staging_;
   bool immediate_ = false;
+  std::uint32_t format_ = kFormatVersion;
 
   ParentChunks parents_;
   bool checks_parents_ = true;
+  std::optional<std::map<Hash, RecordLocation>> checked_;
   std::mutex sharing_mutex_;
   std::map<std::uint32_t, std::optional<std::uint32_t>> taken_over_;  // by the parents' numbers
   std::mutex mutex_;

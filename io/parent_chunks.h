@@ -10,13 +10,15 @@ namespace ckpt {
 class ParentChunks {
  public:
   ParentChunks() = default;
-  /// See SnapshotWriter::share_with.
-  ParentChunks(PackIo& io, const std::vector<Path>& parents);
+  /// See SnapshotWriter::share_with. Passes over those of a later format than `format`.
+  ParentChunks(PackIo& io, const std::vector<Path>& parents, std::uint32_t format);
 
   /// Its `pack` is for path_of().
   std::optional<RecordLocation> find(Hash hash, std::uint32_t length) const;
   const Path& path_of(std::uint32_t pack) const { return packs_[pack]; }
   std::vector<Hash> hashes() const;
+  /// Of the chunk at that place in hashes().
+  std::uint32_t length_of(std::size_t index) const { return entries_[index].length; }
 
  private:
   struct Entry {

@@ -16,7 +16,8 @@ namespace ckpt {
 
 namespace {
 
-constexpr std::string_view kOpening = "ckpt stream 1\r\n\n";
+constexpr std::string_view kOpening = "ckpt stream 2\r\n\n";
+constexpr std::string_view kFirstOpening = "ckpt stream 1\r\n\n";
 constexpr std::uint64_t kPackBytes = 512 * kMiB;
 constexpr const char* kInputName = "the snapshot on standard input";
 
@@ -76,6 +77,7 @@ class PipeSink final : public SnapshotSink {
 
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
     const std::vector<std::byte> index = serialize_index(extents);
+    manifest.format = format();
     manifest.packs = packs_;
     describe_index(manifest, random_id(), index);
     const std::string text = serialize_manifest(manifest);
@@ -113,7 +115,9 @@ class PipeReader {
   SnapshotRef::Copy run() {
     std::array<std::byte, sizeof(RecordHeader)> start{};
     const Bytes opening = receive(MutableBytes(start).first(kOpening.size()));
-    if (!std::equal(opening.begin(), opening.end(), text_bytes(kOpening).begin())) {
+    const bool is_latest = std::ranges::equal(opening, text_bytes(kOpening));
+    if (is_latest && sink_.format() < kFormatVersion) throw needs_later_format();
+    if (!is_latest && !std::ranges::equal(opening, text_bytes(kFirstOpening))) {
       throw damage(kInputName, "it is not what `ckpt copy SRC -` of this release writes");
     }
     while (load<Trailer>(receive(start)).magic != Trailer::kMagic) copy_record(start);

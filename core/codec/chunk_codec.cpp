@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <new>
 
+#include "core/codec/cascade/cascade.h"
+
 namespace ckpt {
 namespace {
 
@@ -18,6 +20,14 @@ struct SegmentHeader {
   std::uint16_t rotated = 0;
 };
 using PlaneSize = std::uint32_t;
+
+// Dense floats, of which zstd would make little more than the cascade does, and slowly.
+bool suits_cascade(Bytes plain) {
+  if (plain.size() % cascade::kTileBytes != 0) return false;
+  const Guess guess = guess_layout(plain);
+  return !guess.repetitive && guess.layout.width > 1 && guess.gains[guess.layout.width - 1] &&
+         std::ranges::count(guess.gains, true) == 1;
+}
 
 }  // namespace
 
@@ -47,12 +57,15 @@ ChunkCodec::ChunkCodec()
 }
 
 Bytes ChunkCodec::encode_record(Bytes plain, bool compress, RecordHeader& header,
-                                MutableBytes buffer) {
+                                MutableBytes buffer, std::uint32_t format) {
   const MutableBytes payload = buffer.subspan(sizeof header, plain.size());
-  const auto compressed =
-      compress ? this->compress(plain, payload.first(plain.size() - 1)) : std::nullopt;
+  const MutableBytes room = payload.first(plain.size() - 1);
+  std::optional<std::size_t> compressed;
+  if (compress && format >= 2 && suits_cascade(plain)) compressed = cascade::encode(plain, room);
+  header.encoding = compressed ? Encoding::kCascade : Encoding::kPlanes;
+  if (compress && !compressed) compressed = this->compress(plain, room);
   if (!compressed) std::memcpy(payload.data(), plain.data(), plain.size());
-  header.encoding = compressed ? Encoding::kPlanes : Encoding::kRaw;
+  if (!compressed) header.encoding = Encoding::kRaw;
   header.payload_bytes = static_cast<std::uint32_t>(compressed.value_or(plain.size()));
   return seal_record(header, buffer);
 }
@@ -64,6 +77,8 @@ bool ChunkCodec::decode_record(Bytes record, Hash expected, MutableBytes plain) 
   if (!payload) return false;
   if (header->encoding == Encoding::kRaw) {
     std::memcpy(plain.data(), payload->data(), plain.size());
+  } else if (header->encoding == Encoding::kCascade) {
+    if (!cascade::decode(*payload, plain)) return false;
   } else if (header->encoding != Encoding::kPlanes || !decompress(*payload, plain)) {
     return false;
   }

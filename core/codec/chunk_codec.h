@@ -13,7 +13,8 @@ struct ZSTD_DCtx_s;
 namespace ckpt {
 
 /// Turns chunks into records and back. It is lossless and float-aware: numeric data is cut into
-/// byte planes, and only the planes that gain go through zstd. Not thread-safe; use local().
+/// byte planes. If only the exponents gain, the cascade codes them, and otherwise zstd takes the
+/// planes that do. Not thread-safe; use local().
 class ChunkCodec {
  public:
   /// The calling thread's codec.
@@ -22,7 +23,8 @@ class ChunkCodec {
   /// Builds the record for `plain` in `buffer`, which needs kRecordBytesMax. `header` is one from
   /// describe_chunk(), and not that of zeros. A chunk that does not shrink is stored raw. It is
   /// safe, though useless, for another process to change `plain` meanwhile.
-  Bytes encode_record(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer);
+  Bytes encode_record(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer,
+                      std::uint32_t format = kFormatVersion);
 
   /// Decodes `record` into `plain`. False unless it is intact, of that length and has that hash.
   [[nodiscard]] bool decode_record(Bytes record, Hash expected, MutableBytes plain);

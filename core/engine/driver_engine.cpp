@@ -36,11 +36,15 @@ std::vector<StreamInfo> DriverEngine::checkpoint(const Tick& tick) {
   return streams;
 }
 
+std::vector<HostLock> DriverEngine::reserve_room(const std::vector<CudaProcess>& checkpointed,
+                                                 const GpuWait& wait) {
+  return reserve_gpu_room(host_, moved(memory_of(checkpointed), job_.map), wait);
+}
+
 void DriverEngine::restore(const RestoreOptions& options) {
   const std::vector<CudaProcess> absent = in_state(living(), GpuState::kCheckpointed, options.tick);
   if (absent.empty()) return;
-  const std::vector<HostLock> room =
-      reserve_gpu_room(host_, moved(memory_of(absent), job_.map), options.wait);
+  const std::vector<HostLock> room = reserve_room(absent, options.wait);
   if (options.tick) options.tick();
   if (options.before_driver) options.before_driver();
   call_each(absent, "copy to the GPU", options.tick,

@@ -33,6 +33,9 @@ class DriverEngine : public GpuEngine {
   void expect_state(GpuState state) override;
 
  protected:
+  /// For the restore of `checkpointed`, which holds the locks meanwhile.
+  virtual std::vector<HostLock> reserve_room(const std::vector<CudaProcess>& checkpointed,
+                                             const GpuWait& wait);
   std::vector<CudaProcess> living() const;
   /// The living processes that the driver says are in `state`. It answers only when the step under
   /// way is over.

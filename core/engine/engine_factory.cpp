@@ -3,15 +3,39 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "core/base/log.h"
+#include "core/engine/device/device_engine.h"
 #include "core/engine/self_test.h"
-#include "core/engine/stream_engine.h"
 
 namespace ckpt {
 namespace {
 
-void note_fallback(const std::string& reason) {
-  log::note("using the slower driver engine: " + reason);
+void note_fallback(std::string_view engine, const std::string& reason) {
+  log::note(fmt::format("using the slower {} engine: {}", engine, reason));
+}
+
+bool is_auto(EngineChoice choice) {
+  return choice == EngineChoice::kAuto || choice == EngineChoice::kAutoWithoutDevice;
+}
+
+bool has_tracker(const GpuJob& job) {
+  return std::ranges::any_of(job.processes, [](const CudaProcess& process) {
+    return is_viable(process.id) && TrackerLink::find(process).has_value();
+  });
+}
+
+// For an engine that does not use trackers, so that CRIU finds none of their threads or buffers.
+void settle_trackers(const GpuJob& job) {
+  for (const CudaProcess& process : job.processes) {
+    std::optional<TrackerLink> link = TrackerLink::find(process);
+    if (!link) continue;
+    link->wait_until_idle();
+    if (link->status().ram_bytes == 0) continue;
+    link->call({tracker::Command::kFreeRam});
+    link->end_session(true);
+  }
 }
 
 class Factory final : public EngineFactory {
@@ -21,39 +45,59 @@ class Factory final : public EngineFactory {
   std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
                                     const Inventory& inventory) override {
     if (job.processes.empty() || choice == EngineChoice::kDriver) return make<DriverEngine>(job);
-    if (choice == EngineChoice::kAuto) {
+    if (is_auto(choice)) {
       if (const std::optional<std::string> objection = objection_to_agent(job, inventory)) {
-        note_fallback(*objection);
+        note_fallback("driver", *objection);
         return make<DriverEngine>(job);
       }
     }
+    const bool may_use_device = choice == EngineChoice::kAuto || choice == EngineChoice::kDevice;
+    if (may_use_device && has_tracker(job)) return make<DeviceEngine>(job);
+    if (choice == EngineChoice::kDevice) throw Error({untracked_job(job.processes[0].id.pid)});
     return make<StreamEngine>(job);
   }
 
   void arm(std::unique_ptr<GpuEngine>& engine, EngineChoice choice, const CheckpointPlan& plan,
            const Inventory& inventory) override {
+    const bool is_device = dynamic_cast<DeviceEngine*>(engine.get()) != nullptr;
     engine->place_near(inventory);
     try {
+      if (!is_device && choice != EngineChoice::kAutoWithoutDevice) settle_trackers(engine->job());
       engine->arm(plan);
     } catch (const Error& error) {
-      if (choice != EngineChoice::kAuto) throw;
-      note_fallback(error.what());
+      if (!is_auto(choice) || !engine->can_stream() || pipeline_.cancellation().is_requested())
+        throw;
+      note_fallback(is_device ? "stream" : "driver", error.what());
       engine->disarm();
-      engine = make<DriverEngine>(engine->job());
+      engine = is_device ? make<StreamEngine>(engine->job()) : make<DriverEngine>(engine->job());
+      if (is_device) return arm(engine, choice, plan, inventory);
     }
     if (!engine->can_stream()) StreamEngine::free_kept_memory(engine->job().processes);
   }
 
-  std::unique_ptr<GpuEngine> adopt(GpuJob job) override { return make<StreamEngine>(job); }
+  std::unique_ptr<GpuEngine> adopt(GpuJob job) override {
+    return has_tracker(job) ? make<DeviceEngine>(job) : make<StreamEngine>(job);
+  }
 
-  std::unique_ptr<GpuEngine> for_snapshot(const Manifest& /*manifest*/, GpuJob job) override {
-    return make<StreamEngine>(job);
+  std::unique_ptr<GpuEngine> for_snapshot(const Manifest& manifest, GpuJob job) override {
+    return manifest.has_device_memory() ? make<DeviceEngine>(job) : make<StreamEngine>(job);
   }
 
   EngineResidue residue_in(pid_t pid) override {
     const std::optional<AgentLink> link = AgentLink::find(pid);
     const AgentStatus agent = link ? link->status() : AgentStatus();
-    return {agent.kept_bytes, agent.image_bytes, agent.diverted, agent.driver_thread};
+    EngineResidue residue{agent.kept_bytes, agent.image_bytes, agent.diverted, agent.driver_thread};
+    const auto tracker = TrackerLink::find({process_status(pid).value_or(ProcessStatus()).id});
+    if (!tracker) return residue;
+    const tracker::Status status = tracker->status();
+    residue.has_tracker = true;
+    residue.is_gated = status.is_paused != 0;
+    residue.kept_bytes += std::min(status.ram_bytes, kStreamBytesMax);
+    for (const tracker::GpuStatus& gpu : status.gpus) {
+      residue.image_bytes += std::min(gpu.absent_bytes, kStreamBytesMax);
+      residue.has_reserve = residue.has_reserve || gpu.reserve_bytes > 0;
+    }
+    return residue;
   }
 
  private:
@@ -80,6 +124,11 @@ class Factory final : public EngineFactory {
 };
 
 }  // namespace
+
+Blocker untracked_job(pid_t pid) {
+  return {pid, fmt::format("the device engine needs the tracker, which process {} lacks", pid),
+          "Start the job with `ckpt run --track -- COMMAND`, or leave out --engine device."};
+}
 
 std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline) {
   return std::make_unique<Factory>(host, pipeline);

@@ -5,7 +5,18 @@
 namespace ckpt {
 
 /// What --engine asks for.
-enum class EngineChoice { kAuto, kStream, kDriver };
+enum class EngineChoice {
+  kAuto,
+  kStream,
+  kDriver,
+  kDevice,
+  /// As kAuto, where the device engine is of no use: the driver has already locked the job, or the
+  /// destination knows only format 1.
+  kAutoWithoutDevice
+};
+
+/// Why --engine device cannot be had.
+Blocker untracked_job(pid_t pid);
 
 /// What engines have left in one process.
 struct EngineResidue {
@@ -13,6 +24,9 @@ struct EngineResidue {
   std::uint64_t image_bytes = 0;  ///< The GPU state that an engine has taken off the GPU.
   bool is_external = false;       ///< That state is not in the process.
   pid_t driver_thread = 0;        ///< Known if it is external.
+  bool has_tracker = false;
+  bool is_gated = false;     ///< The tracker holds back its CUDA calls, whatever the driver says.
+  bool has_reserve = false;  ///< The tracker has set aside the GPU memory that a restore needs.
 };
 
 /// The only code that names engines. Use it from one thread.

@@ -22,6 +22,10 @@ struct CheckpointPlan {
   std::string cycle;         ///< The ID of the snapshot that `store` writes.
   bool keep_buffer = false;  ///< In RAM: keep that memory after the restore, for the next time.
   bool spare_cores = false;  ///< The job waits for a slower stage in any case.
+  /// If the job is to run on: the snapshot's own store, which may be slow or far away. What stays
+  /// on the GPU meanwhile needs no safe copy, so an engine may put it here instead, and later.
+  ChunkStore* late_store = nullptr;
+  bool compress = true;  ///< On the GPU, where that costs no time.
 };
 
 /// GPU state that a living process lacks, and must be given from outside.
@@ -59,10 +63,13 @@ class GpuEngine {
   /// Whether it can take the state to a store, as opposed to the job's RAM only.
   virtual bool can_stream() const = 0;
   virtual GpuJob& job() = 0;
+  /// About how much it could leave for save_late_chunks(), if the plan allows that.
+  virtual std::uint64_t bytes_to_save_late(const Inventory& /*inventory*/) const { return 0; }
   /// Runs the pipeline and the engine's helpers near the job's GPUs.
   virtual void place_near(const Inventory& inventory) = 0;
 
-  /// Gets ready while the job still runs. The plan's store must outlive the engine.
+  /// Gets ready while the job still runs. The plan's stores must outlive the engine. The journal
+  /// must have job() as this leaves it before the checkpoint.
   virtual void arm(const CheckpointPlan& plan) = 0;
   /// Lets the job's GPU work finish, and blocks its CUDA calls. A `timeout` of 0 is no limit.
   virtual void lock(Duration timeout) = 0;
@@ -87,6 +94,10 @@ class GpuEngine {
   virtual bool has_checked_all() const = 0;
   /// Unlocks all that are locked, even if some fail.
   virtual void unlock() = 0;
+  /// The streams of checkpoint() are not complete before save_late_chunks().
+  virtual bool has_late_chunks() const { return false; }
+  /// Puts them in the plan's late store, after unlock() and before disarm().
+  virtual void save_late_chunks(const Tick& /*tick*/) {}
   virtual void disarm() = 0;
 
   /// Throws a kDied error unless every process is alive and in `state`.

@@ -5,7 +5,8 @@
 // The bounds of docs/format.md. Readers check them before they allocate anything.
 namespace ckpt {
 
-inline constexpr std::uint32_t kFormatVersion = 1;
+/// The latest. Format 1 lacks Encoding::kCascade and streams of device memory.
+inline constexpr std::uint32_t kFormatVersion = 2;
 
 inline constexpr std::size_t kChunkBytesMax = 2 * kMiB;
 /// Records start and end on this boundary, which suits O_DIRECT on every common device.

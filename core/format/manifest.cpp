@@ -13,7 +13,7 @@ namespace ckpt {
 
 static auto names(SnapshotKind /*kind*/) { return std::array{"job", "gpu-state"}; }
 static auto names(StreamKind /*kind*/) {
-  return std::array{"gpu-image", "criu-file", "shared-file"};
+  return std::array{"gpu-image", "criu-file", "shared-file", "device-memory"};
 }
 static auto names(Attachment::Kind /*kind*/) {
   return std::array{"pipe", "terminal", "socket", "log"};
@@ -135,7 +135,10 @@ constexpr std::string_view kChecksumKey = ",\n  \"checksum\": \"";
 constexpr std::string_view kHashAlgorithm = "xxh3-128";
 constexpr std::size_t kChecksumDigits = 32;
 
-std::string opening() { return fmt::format("{}{}{}", kOpening, kFormatVersion, kChecksumKey); }
+// It is equally long in every format.
+std::string opening(std::uint64_t format = kFormatVersion) {
+  return fmt::format("{}{}{}", kOpening, format, kChecksumKey);
+}
 
 // The checksum covers the whole file with its own digits set to '0'.
 std::string checksum_of(std::string text) {
@@ -152,6 +155,7 @@ bool is_plain_name(std::string_view name) {
 
 // What breaks the format's limits, or nothing.
 const char* broken_limit(const Manifest& manifest) {
+  if (manifest.format < 2 && manifest.has_device_memory()) return "format 1 has no device memory";
   if (manifest.processes.empty()) return "it has no process";
   if (manifest.processes.size() > kProcessesMax) return "it has too many processes";
   if (manifest.streams.size() > kStreamsMax) return "it has too many streams";
@@ -175,6 +179,10 @@ const char* broken_limit(const Manifest& manifest) {
 }
 
 }  // namespace
+
+bool Manifest::has_device_memory() const {
+  return std::ranges::count(streams, StreamKind::kDeviceMemory, &StreamInfo::kind) > 0;
+}
 
 std::uint64_t Manifest::raw_bytes() const {
   std::uint64_t total = 0;
@@ -203,7 +211,7 @@ std::string_view to_string(StreamKind kind) {
 
 std::string serialize_manifest(const Manifest& manifest) {
   Json json = {{"format", "ckpt"},
-               {"version", kFormatVersion},
+               {"version", manifest.format},
                {"checksum", std::string(kChecksumDigits, '0')},
                {"hash", kHashAlgorithm}};
   json.update(to_json_value(manifest));
@@ -222,19 +230,20 @@ Manifest parse_manifest(std::string_view text, const std::string& name) {
   if (text.size() > kManifestBytesMax) throw damage(name, "it is too big");
   if (!text.starts_with(kOpening)) throw damage(name, "it is not a ckpt manifest");
   const auto version = leading_number(text.substr(kOpening.size()));
-  if (version && *version != kFormatVersion) {
+  if (version && (*version < 1 || *version > kFormatVersion)) {
     throw Error(Outcome::kDamaged,
-                fmt::format("{} has format version {}; this ckpt reads version {}", name, *version,
-                            kFormatVersion),
+                fmt::format("{} has format version {}; this ckpt reads versions 1 to {}", name,
+                            *version, kFormatVersion),
                 "Use the ckpt release that wrote it, or a later one.");
   }
-  if (!text.starts_with(opening()) || text.size() < opening().size() + kChecksumDigits ||
+  if (!version || !text.starts_with(opening(*version)) ||
+      text.size() < opening().size() + kChecksumDigits ||
       text.substr(opening().size(), kChecksumDigits) != checksum_of(std::string(text))) {
     throw damage(name, "its checksum does not match");
   }
   if (!has_modest_shape(text)) throw damage(name, "it is nested too deeply or too widely");
 
-  Manifest manifest;
+  Manifest manifest{.format = static_cast<std::uint32_t>(*version)};
   try {
     const Json json = Json::parse(text);
     if (json.at("hash").get<std::string>() != kHashAlgorithm) {

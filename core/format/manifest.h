@@ -11,7 +11,7 @@
 namespace ckpt {
 
 enum class SnapshotKind { kJob, kGpuState };
-enum class StreamKind { kGpuImage, kCriuFile, kSharedFile };
+enum class StreamKind { kGpuImage, kCriuFile, kSharedFile, kDeviceMemory };
 
 struct StreamInfo {
   StreamKind kind = StreamKind::kCriuFile;
@@ -143,7 +143,9 @@ struct Manifest {
   std::vector<PackInfo> packs;
   FileInfo index;
   Hash index_hash;
+  std::uint32_t format = kFormatVersion;
 
+  bool has_device_memory() const;
   std::uint64_t raw_bytes() const;
   std::uint64_t stored_bytes() const;
   /// The part of those that is in shared packs.

@@ -7,8 +7,12 @@ std::uint64_t header_check(const RecordHeader& header) {
   return hash_of(bytes_of(header).first(offsetof(RecordHeader, header_check))).low;
 }
 
+bool is_coded(Encoding encoding) {
+  return encoding == Encoding::kPlanes || encoding == Encoding::kCascade;
+}
+
 std::uint32_t payload_check(Encoding encoding, Bytes payload) {
-  return encoding == Encoding::kPlanes ? static_cast<std::uint32_t>(hash_of(payload).low) : 0;
+  return is_coded(encoding) ? static_cast<std::uint32_t>(hash_of(payload).low) : 0;
 }
 
 bool payload_size_fits(const RecordHeader& header) {
@@ -16,6 +20,7 @@ bool payload_size_fits(const RecordHeader& header) {
     case Encoding::kRaw:
       return header.payload_bytes == header.length;
     case Encoding::kPlanes:
+    case Encoding::kCascade:
       return header.payload_bytes < header.length;
     case Encoding::kZero:
     case Encoding::kDuplicate:
@@ -61,7 +66,7 @@ bool holds_content(Bytes record, Hash hash, std::uint32_t length) {
   const std::optional<RecordHeader> header = parse_record_header(record);
   if (!header || header->hash != hash || header->length != length) return false;
   const std::optional<Bytes> payload = record_payload(*header, record);
-  return payload && (header->encoding == Encoding::kPlanes ||
+  return payload && (is_coded(header->encoding) ||
                      (header->encoding == Encoding::kRaw && hash_of(*payload) == hash));
 }
 

@@ -13,6 +13,7 @@ enum class Encoding : std::uint32_t {
   kPlanes = 1,     ///< See core/codec/chunk_codec.h.
   kZero = 2,       ///< No payload and no hash: the chunk is all zeros.
   kDuplicate = 3,  ///< No payload: another record with the same hash has the bytes.
+  kCascade = 4,    ///< From format 2. See core/codec/cascade.
 };
 
 struct RecordHeader {
@@ -25,7 +26,7 @@ struct RecordHeader {
   std::uint64_t offset = 0;
   std::uint64_t sequence = 0;  ///< Counts a stream's writes from 0. A later write wins.
   std::uint32_t payload_bytes = 0;
-  std::uint32_t payload_check = 0;  ///< kPlanes only; `hash` covers a raw payload.
+  std::uint32_t payload_check = 0;  ///< Of a coded payload; `hash` covers a raw payload.
   Hash hash;                        ///< Of the plain bytes.
   std::uint64_t header_check = 0;
 

@@ -11,6 +11,7 @@ struct CudaProcess {
   pid_t driver_thread = 0;
   std::vector<GpuUse> memory;
   std::uint32_t stream = 0;  ///< Of its GPU image, if that is streamed.
+  ProcessId holder;          ///< Keeps its tracked memory on the card during a save.
 
   /// An image holds the GPU memory in use, and a little more.
   std::uint64_t image_bytes_estimate() const {

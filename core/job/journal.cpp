@@ -27,6 +27,7 @@ void fields(CudaProcess& process, Visit visit) {
   visit("driver_thread", process.driver_thread);
   visit("memory", process.memory);
   visit("stream", process.stream);
+  visit("holder", Optional(process.holder));
 }
 
 template <typename Visit>

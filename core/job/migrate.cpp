@@ -61,7 +61,8 @@ void migrate(const Context& context, MigrateOptions options) {
   Preflight preflight = check_both_ends(context, peer, options);
   Survey& survey = preflight.survey;
   const std::uint64_t bytes = survey.total_bytes();
-  auto engine = context.engines.choose(options.pause.engine, {survey.cuda}, survey.inventory);
+  auto engine = context.engines.choose(engine_for(options.pause.engine, preflight.destination),
+                                       {survey.cuda}, survey.inventory);
   const std::uint64_t in_job = engine->can_stream() ? 0 : survey.gpu_bytes();
   Journal journal{
       .state = JobState::kPausing,
@@ -84,7 +85,10 @@ void migrate(const Context& context, MigrateOptions options) {
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     ProcessDump dump(context, survey, journal);
     dump.start();
-    gpu.arm({.store = &route->gpu_store(), .cycle = id, .spare_cores = true});
+    gpu.arm({.store = &route->gpu_store(),
+             .cycle = id,
+             .spare_cores = true,
+             .compress = options.compression != Compression::kNever});
     dump.wait_until_ready();
     context.monitor().expect(route->traffic(survey.gpu_bytes(), bytes));
     gpu.lock();

@@ -22,10 +22,15 @@ namespace {
 Path choose_spool(const Context& context, const SaveOptions& options, const Journal& journal,
                   const Survey& survey, const GpuEngine& engine, bool is_in_memory) {
   const std::uint64_t in_job = engine.can_stream() ? 0 : survey.gpu_bytes();
-  const SpoolNeed need{options.spool, journal.id,
-                       options.stop ? survey.gpu_bytes() - in_job : survey.total_bytes(), in_job};
+  const std::uint64_t late = options.stop ? 0 : engine.bytes_to_save_late(survey.inventory);
+  const SpoolNeed need{
+      options.spool, journal.id,
+      options.stop ? survey.gpu_bytes() - in_job : minus_or_zero(survey.total_bytes(), late),
+      in_job};
   if (!journal.remote.empty()) return require_spool(context, need);
   if (options.stop || is_in_memory) return {};
+  // The little that does not wait on the GPU is not worth host memory, unless the user offers it.
+  if (!options.spool && need.bytes <= late / 4) return {};
   if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
   log::note(
       fmt::format("the job stays paused while it is written: a spool of {} does not fit in "
@@ -58,7 +63,8 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
       context, destination, {options.replace, bytes, survey.resources.files}, blockers);
   blockers.throw_if_any();
 
-  auto engine = context.engines.choose(options.pause.engine, {survey.cuda}, survey.inventory);
+  auto engine = context.engines.choose(engine_for(options.pause.engine, facts), {survey.cuda},
+                                       survey.inventory);
   const Compression compression = compression_for(options.compression, facts, bytes);
   Journal journal{.state = JobState::kPausing,
                   .root = options.pid,
@@ -83,11 +89,14 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     dump.start();
     gpu.arm({.store = &route->gpu_store(),
              .cycle = journal.id,
-             .spare_cores = options.stop && !journal.remote.empty()});
+             .spare_cores = options.stop && !journal.remote.empty(),
+             .late_store = options.stop ? nullptr : &route->late_store(),
+             .compress = compression != Compression::kNever});
     dump.wait_until_ready();
 
-    // 3. Free the GPUs. A death leaves the job's CUDA calls blocked, and each chunk on the GPU, in
-    // the job, or in the journal's spool or destination.
+    // 3. Free the GPUs. A death leaves the job's CUDA calls blocked, and each chunk on the GPU
+    // (mapped by the job, or kept by the journal's holder), in the job, or in the spool or the
+    // destination.
     context.monitor().expect(route->traffic(survey.gpu_bytes(), bytes));
     gpu.lock();
     std::vector<StreamInfo> gpu_streams = gpu.checkpoint();
@@ -95,7 +104,8 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     // 4. Freeze and dump the processes. At a death CRIU lets them go by itself.
     Manifest manifest = dump.capture(route->host_store(), std::move(gpu_streams));
 
-    // 5. Unless it is to stop, let the job run on. A death leaves it as in step 3, or running.
+    // 5. Unless it is to stop, let the job run on, and then store what had stayed on the GPU. A
+    // death leaves it as in step 3, or running.
     std::optional<Error> not_running;
     if (!options.stop) {
       dump.release();

@@ -28,6 +28,10 @@ void refuse_if_hopeless(const Context& context, pid_t pid, const EngineResidue& 
     throw Error(Outcome::kRefused, "ckpt has put the process's GPU state on disk",
                 fmt::format("Run `ckpt resume --pid {}`.", pid));
   }
+  if (residue.is_gated) {
+    throw Error(Outcome::kRefused, "ckpt's device engine has suspended the process",
+                fmt::format("Run `ckpt resume --pid {}`.", pid));
+  }
   if (residue.image_bytes == 0) return;
   // Nobody noted which GPUs it had, or how much of them; an image is a little bigger than that.
   const std::uint64_t needed = residue.image_bytes - residue.image_bytes / 64;
@@ -58,8 +62,9 @@ void checkpoint(const Context& context, pid_t pid) {
   if (auto shared = imported_gpu_memory(context.gpus, survey.cuda, survey.inventory);
       !shared.empty())
     throw Error(std::move(shared));
-  auto engine = context.engines.choose(EngineChoice::kAuto, {survey.cuda}, survey.inventory);
-  context.engines.arm(engine, EngineChoice::kAuto, {}, survey.inventory);
+  auto engine =
+      context.engines.choose(EngineChoice::kAutoWithoutDevice, {survey.cuda}, survey.inventory);
+  context.engines.arm(engine, EngineChoice::kAutoWithoutDevice, {}, survey.inventory);
   disarm_after(*engine, [&] { engine->checkpoint(nullptr); });
 }
 

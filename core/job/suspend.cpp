@@ -64,7 +64,10 @@ void suspend(const Context& context, const SuspendOptions& options) {
     const Compression compression = compression_for(options.compression, facts, survey.gpu_bytes());
     const auto route = to_disk ? route_to_directory(context, journal, {compression}) : nullptr;
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
-    gpu.arm({to_disk ? &route->gpu_store() : nullptr, journal.id, options.keep_buffer});
+    gpu.arm({.store = to_disk ? &route->gpu_store() : nullptr,
+             .cycle = journal.id,
+             .keep_buffer = options.keep_buffer,
+             .compress = compression != Compression::kNever});
     if (to_disk) require_streaming(gpu.engine());
 
     // 3. Free the GPUs.

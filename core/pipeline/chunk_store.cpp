@@ -47,12 +47,35 @@ void ChunkStore::store(const Chunk& chunk, const Done& done) {
   put(header, done, chunk_writer(header, chunk.bytes));
 }
 
-void ChunkStore::submit_copy(RecordSource& source, const Extent& extent) {
-  if (feeder_ != nullptr)
-    return put_on_feeder(header_for_copy(extent), nullptr, copy_writer(source, extent));
-  pipeline_.run(tasks_, [this, &source, extent] {
-    put(header_for_copy(extent), nullptr, copy_writer(source, extent));
+void ChunkStore::submit_encoded(const RecordHeader& header, MutableBytes record, Done done) {
+  put_in_background(header, std::move(done),
+                    [this, header, record](BufferPool::Buffer buffer, const Then& then) {
+                      // zstd finds repeats, which the GPU does not look for.
+                      if (header.encoding == Encoding::kRaw && chooser().should_compress())
+                        return encode(header, record.subspan(sizeof header, header.length), true,
+                                      std::move(buffer), then);
+                      RecordHeader sealed = header;
+                      write(seal_record(sealed, record), std::move(buffer), then);
+                    });
+}
+
+void ChunkStore::submit_known(const RecordHeader& header, Done done) {
+  put_in_background(header, std::move(done),
+                    [](const BufferPool::Buffer& /*buffer*/, const Then& /*then*/) {
+                      throw std::logic_error("a chunk that was left out is not in the snapshot");
+                    });
+}
+
+void ChunkStore::put_in_background(const RecordHeader& header, Done done,
+                                   WritePayload write_payload) {
+  if (feeder_ != nullptr) return put_on_feeder(header, std::move(done), std::move(write_payload));
+  pipeline_.run(tasks_, [this, header, done = std::move(done), writer = std::move(write_payload)] {
+    put(header, done, writer);
   });
+}
+
+void ChunkStore::submit_copy(RecordSource& source, const Extent& extent) {
+  put_in_background(header_for_copy(extent), nullptr, copy_writer(source, extent));
 }
 
 void ChunkStore::copy_from(StoredChunks& chunks) {
@@ -81,9 +104,17 @@ ChunkStore::WritePayload ChunkStore::chunk_writer(const RecordHeader& header, By
   };
 }
 
+bool ChunkStore::takes_as_it_is(RecordSource& source, const Extent& extent) {
+  if (sink_.format() >= 2) return true;
+  const RecordLocation start{extent.record.pack, kRecordAlignment, extent.record.offset};
+  const auto header = parse_record_header(pipeline_.read_record(source, start));
+  return !header || header->encoding != Encoding::kCascade;
+}
+
 ChunkStore::WritePayload ChunkStore::copy_writer(RecordSource& source, const Extent& extent) {
   return [this, &source, extent](BufferPool::Buffer buffer, const Then& then) {
-    if (extent.record.bytes > extent.length && should_compress()) {
+    const bool may_be_raw = extent.record.bytes > extent.length;
+    if ((may_be_raw && should_compress()) || !takes_as_it_is(source, extent)) {
       encode(header_of(extent), pipeline_.read_chunk(source, extent), true, std::move(buffer),
              then);
     } else {
@@ -189,8 +220,10 @@ BufferPool::Buffer ChunkStore::acquire_buffer() {
 void ChunkStore::encode(RecordHeader header, Bytes plain, bool compress, BufferPool::Buffer buffer,
                         const Then& then) {
   const Clock::time_point start = Clock::now();
-  const Bytes record =
-      ChunkCodec::local().encode_record(plain, compress, header, {buffer.get(), kRecordBytesMax});
+  const std::uint32_t format =
+      (downstream_.store != nullptr ? downstream_.store : this)->sink_.format();
+  const Bytes record = ChunkCodec::local().encode_record(plain, compress, header,
+                                                         {buffer.get(), kRecordBytesMax}, format);
   if (compress) chooser().governor_.on_compressed(record.size(), Clock::now() - start);
   pipeline_.monitor().trace().span(Stage::kCodec, compress ? "compress" : "copy", start);
   write(record, std::move(buffer), then);
@@ -216,6 +249,7 @@ void ChunkStore::copy_record(RecordSource& source, const Extent& extent, BufferP
 void ChunkStore::write_marker(RecordHeader header, const Then& then) {
   if (tasks_.failed()) return then(std::nullopt);
   if (!sink_.wants_markers()) return then(RecordLocation());
+  header.payload_bytes = 0;
   BufferPool::Buffer buffer = acquire_buffer();
   const Bytes record = seal_record(header, {buffer.get(), kRecordBytesMax});
   write(record, std::move(buffer), then);

@@ -41,8 +41,15 @@ class ChunkStore {
   void submit(const Chunk& chunk, Done done);
   /// Encodes `chunk` on this thread, which may wait for a buffer, and queues its record.
   void store(const Chunk& chunk, const Done& done = nullptr);
+  /// Queues a chunk that has been hashed and encoded elsewhere. Its payload follows the header's
+  /// place in `record`, which becomes the record, and must stay valid until `done` runs.
+  void submit_encoded(const RecordHeader& header, MutableBytes record, Done done);
+  /// Queues a chunk without its bytes: zeros, or a content that was written or has_checked().
+  void submit_known(const RecordHeader& header, Done done);
+  void check_reusable() { sink_.check_reusable(pipeline_); }
+  bool has_checked(Hash hash) const { return sink_.has_checked(hash); }
   /// Queues the same write as `extent` of `source`. A raw record may get compressed on the way; no
-  /// other is decoded.
+  /// other is decoded, unless the sink's format lacks its encoding.
   void submit_copy(RecordSource& source, const Extent& extent);
   /// The same for all of `chunks`.
   void copy_from(StoredChunks& chunks);
@@ -71,8 +78,10 @@ class ChunkStore {
 
   RecordHeader describe(const Chunk& chunk);
   WritePayload chunk_writer(const RecordHeader& header, Bytes plain);
+  bool takes_as_it_is(RecordSource& source, const Extent& extent);
   WritePayload copy_writer(RecordSource& source, const Extent& extent);
   void put(RecordHeader header, const Done& done, const WritePayload& write_payload);
+  void put_in_background(const RecordHeader& header, Done done, WritePayload write_payload);
   void put_on_feeder(const RecordHeader& header, Done done, WritePayload write_payload);
   void copy_record(RecordSource& source, const Extent& extent, BufferPool::Buffer buffer,
                    const Then& then);

@@ -15,6 +15,8 @@
 // The two ends of the pipeline, as the rest of core sees them.
 namespace ckpt {
 
+class Pipeline;
+
 class RecordSink {
  public:
   /// Gets the record's place, or why it was not written. Must not throw.
@@ -30,6 +32,12 @@ class RecordSink {
   virtual bool is_immediate() const = 0;
   /// Whether it also wants the records without a payload, which let packs be read without an index.
   virtual bool wants_markers() const { return true; }
+  /// The latest format whose records it takes.
+  virtual std::uint32_t format() const { return kFormatVersion; }
+  /// Checks now all that reuse() could find, if it can. Call it before any write.
+  virtual void check_reusable(Pipeline& /*pipeline*/) {}
+  /// Whether reuse() is certain to find this content, since check_reusable() has.
+  virtual bool has_checked(Hash /*hash*/) const { return false; }
   /// A quick guess at whether reuse() would find this content.
   virtual bool may_have(Hash /*hash*/) const { return false; }
   /// Says that reuse() will be asked for this content, so that a sink can find many answers at
@@ -58,8 +66,9 @@ class RecordSource {
 /// A snapshot under construction, anywhere.
 class SnapshotSink : public RecordSink {
  public:
-  /// Makes the snapshot durable, then gives it its name. Fills in the manifest's packs and index,
-  /// and its ID if it has none. No write may be under way. If this throws, the name is as it was.
+  /// Makes the snapshot durable, then gives it its name. Fills in the manifest's format, packs and
+  /// index, and its ID if it has none. No write may be under way. If this throws, the name is as it
+  /// was.
   virtual void commit(Manifest& manifest, std::span<const Extent> extents) = 0;
 };
 
@@ -75,6 +84,8 @@ class SnapshotWriter : public SnapshotSink {
   /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
   /// on trust, which suits a snapshot that is checked before anything depends on it. Call it first.
   virtual std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) = 0;
+  /// Makes it a snapshot that an older release can read. Call it before share_with().
+  virtual void limit_format(std::uint32_t /*format*/) {}
 };
 
 /// Extents in index order, and the records they point to.

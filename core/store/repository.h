@@ -11,7 +11,8 @@ struct DestinationFacts {
   std::vector<Blocker> blockers;
   std::uint64_t free_bytes = 0;
   bool in_memory = false;
-  bool replaces_directory = false;  ///< One is there, and the snapshot would take its name.
+  bool replaces_directory = false;        ///< One is there, and the snapshot would take its name.
+  std::uint32_t format = kFormatVersion;  ///< The latest that it knows.
 };
 
 struct CreateOptions {

@@ -31,4 +31,6 @@ class SnapshotRef {
 /// The snapshot `name` of `repository`. It must outlive all that it returns.
 std::unique_ptr<SnapshotRef> snapshot_in(std::shared_ptr<Repository> repository, std::string name);
 
+Error needs_later_format();
+
 }  // namespace ckpt

@@ -57,6 +57,111 @@ def on_gpus(*numbers):
     answer(use_gpu(numbers[0]))
 
 
+def on_two_gpus():
+    """Each check reads its memory from the context that is then current, as a peer if need be."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    first = use_gpu(0)
+    context = ctypes.c_void_p()
+    cuda.cuCtxGetCurrent(ctypes.byref(context))
+    second = use_gpu(1)
+    assert cuda.cuCtxEnablePeerAccess(context, 0) == 0
+    answer(first, second)
+
+
+def partly_tracked():
+    """A child that starts CUDA after fork, one that runs without the preload, and an idle one."""
+    fork(lambda: answer(use_gpu()))
+    subprocess.Popen(
+        [sys.executable, __file__, "on_gpus", "0"], env=os.environ | {"LD_PRELOAD": ""}
+    )
+    on_gpu = use_gpu()
+    fork(lambda: time.sleep(600))
+    answer(on_gpu)
+
+
+def mapped_memory():
+    """Three allocations of the same bytes: one mapped twice, one whose handle is released, and one
+    that only a check maps."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    context, start, zero = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_uint64()
+    data = os.urandom(2 << 20)
+    size = ctypes.c_size_t(len(data))
+    assert cuda.cuInit(0) == 0
+    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert cuda.cuCtxSetCurrent(context) == 0
+    span = ctypes.c_size_t(4 * len(data))
+    assert cuda.cuMemAddressReserve(ctypes.byref(start), span, zero, zero, zero) == 0
+    places = [ctypes.c_uint64(start.value + i * len(data)) for i in range(4)]
+    handles = [ctypes.c_uint64() for _ in range(3)]
+
+    def put(handle, place):
+        assert cuda.cuMemMap(place, size, zero, handle, zero) == 0
+        assert (
+            cuda.cuMemSetAccess(place, size, (ctypes.c_int * 3)(1, 0, 3), ctypes.c_size_t(1)) == 0
+        )
+
+    def holds(place, expected):
+        found = ctypes.create_string_buffer(len(data))
+        return cuda.cuMemcpyDtoH_v2(found, place, size) == 0 and found.raw == expected
+
+    for handle, place in zip(handles, places, strict=False):
+        assert cuda.cuMemCreate(ctypes.byref(handle), size, (ctypes.c_int * 8)(1, 0, 1), zero) == 0
+        put(handle, place)
+        assert cuda.cuMemcpyHtoD_v2(place, data, size) == 0
+    assert cuda.cuCtxSynchronize() == 0
+    put(handles[0], places[3])
+    assert cuda.cuMemRelease(handles[1]) == 0
+    assert cuda.cuMemUnmap(places[2], size) == 0
+
+    def is_intact():
+        put(handles[2], places[2])
+        assert cuda.cuMemUnmap(places[0], size) == 0
+        put(handles[0], places[0])
+        same = all(holds(place, data) for place in places)
+        cuda.cuMemcpyHtoD_v2(places[0], data[::-1], size)
+        shared = holds(places[3], data[::-1]) and holds(places[1], data)
+        cuda.cuMemcpyHtoD_v2(places[0], data, size)
+        return same and shared and cuda.cuMemUnmap(places[2], size) == 0
+
+    answer(is_intact)
+
+
+def capturing():
+    """Captures a graph until its first check."""
+    on_gpu = use_gpu()
+    cuda, stream, graph = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    assert cuda.cuStreamCreate(ctypes.byref(stream), 1) == 0
+    assert cuda.cuStreamBeginCapture_v2(stream, 0) == 0
+    answer(lambda: graph or cuda.cuStreamEndCapture(stream, ctypes.byref(graph)) == 0, on_gpu)
+
+
+def fill_the_gpu():
+    on_gpu = use_gpu()
+    cuda, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    for size in (1 << 30, 64 << 20, 2 << 20):
+        while cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(size)) == 0:
+            cuda.cuMemsetD32Async(pointer, 0x3F801234, ctypes.c_size_t(size // 4), None)
+    answer(on_gpu)
+
+
+def take_and_give(size):
+    """Keeps 128 MiB, and takes `size` more for a moment, again and again. That must never fail."""
+    on_gpu = use_gpu()
+    cuda, pointer, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64(), ctypes.c_void_p()
+    cuda.cuCtxGetCurrent(ctypes.byref(context))
+    assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(128 << 20)) == 0
+    codes = set()
+
+    def work():
+        cuda.cuCtxSetCurrent(context)
+        while True:
+            codes.add(cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(int(size))))
+            cuda.cuMemFree_v2(pointer)
+
+    threading.Thread(target=work).start()
+    answer(on_gpu, lambda: codes == {0})
+
+
 def forked_workers():
     """One child starts CUDA of its own. Two are forked after the parent's has started."""
     fork(lambda: answer(use_gpu()))

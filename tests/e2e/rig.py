@@ -19,6 +19,7 @@ SOURCE = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release")).absolute()
 CKPT = BUILD / "bin/ckpt"
 REAL_GPU = os.environ.get("CKPT_GPU") == "real"
+TRACK = [CKPT, "run", "--track", "--"]
 
 
 class Outcome(dict):
@@ -75,8 +76,9 @@ class Rig(contextlib.ExitStack):
         options = {"gpu-mem": gpu, "host-mem": host, "children": children, "managed": managed}
         return [BUILD / "bin/sample_job", *(x for k, v in options.items() for x in (f"--{k}", v))]
 
-    def job(self, **options):
-        job = self.start(self.sample_command(**options), ready=1 + options.get("children", 0))
+    def job(self, tracked=False, **options):
+        command = [*TRACK * tracked, *self.sample_command(**options)]
+        job = self.start(command, ready=1 + options.get("children", 0))
         assert options.get("gpu") == 0 or ["on", "the", "GPU"] in [
             r[2:] for r in job.lines("ready")
         ]
@@ -168,7 +170,7 @@ class Rig(contextlib.ExitStack):
         for pid in map(int, children):
             with contextlib.suppress(OSError):
                 name = Path(f"/proc/{pid}/comm").read_text().strip()
-                if name in ("sample_job", "python3", "python"):
+                if name in ("sample_job", "busy_job", "python3", "python"):
                     continue
                 if process_state(pid) == "Z" and os.waitpid(pid, os.WNOHANG)[0]:
                     continue

@@ -22,9 +22,9 @@ KILLS = ["worker", "foreground", "both", "INT", "TERM"]
 class Trial:
     """One job, put through commands that go wrong."""
 
-    def __init__(self, rig):
+    def __init__(self, rig, tracked=False):
         self.rig = rig
-        self.job = rig.job(gpu="24M", host="2M", children=1)
+        self.job = rig.job(tracked, gpu="24M", host="2M", children=1)
         self.snapshot = rig.path("out/snap")
         rig.save(self.job, to=self.snapshot)
         self.steps = {}
@@ -79,8 +79,9 @@ class Trial:
         return self.steps[key]
 
 
-def test_seeded_faults_never_cost_the_job(rig):
-    trial = Trial(rig)
+@pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
+def test_seeded_faults_never_cost_the_job(rig, tracked):
+    trial = Trial(rig, tracked)
     first = int(os.environ.get("CKPT_SEED", 1))
     wanted = int(os.environ.get("CKPT_FAULTS", 48))
     fired = 0

@@ -67,7 +67,11 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned* count,
   auto users = sim::users(device);
   if (sim::has("hide-processes")) users.clear();
   if (users.size() > std::exchange(*count, users.size())) return 7;
-  for (const auto& [pid, bytes] : users) *processes++ = {pid, bytes, 0, 0};
+  for (const auto& [pid, bytes] : users) {
+    const std::string files =
+        sim::mapped_file_prefix(device) + sim::identity_of(std::to_string(pid)) + "-";
+    *processes++ = {pid, bytes + sim::mapped_bytes(files), 0, 0};
+  }
   return 0;
 }
 }

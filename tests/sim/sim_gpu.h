@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -12,7 +13,7 @@
 #include <map>
 #include <string>
 
-// The simulated GPUs are a directory, $SIM_GPU_DIR. Each process's device memory is a file in its
+// The simulated GPUs are a directory, $SIM_GPU_DIR. Each process's device memory is files in its
 // dev/, and tests steer them with more files:
 //
 //   name, driver, total         what each GPU is
@@ -21,12 +22,14 @@
 //   occupy-after-checkpoint     becomes `occupied` when a Checkpoint ends
 //   hide-processes              NVML lists no process
 //   busy                        a kernel is running, so Lock times out
-//   fail-<Call>                 the next such call answers this error code
+//   fail-<Call>                 the next such call or kernel launch answers this error code
+//   bad-encoder                 the encode kernel gets a bit wrong
 //   copy-delay-us               slows each copy
 //   touch-image                 the driver writes to its image without memcpy
 //   restore-backwards           Restore reads the image out of order
 //
-// Every checkpoint call is appended to `calls`.
+// Every checkpoint call is appended to `calls`, and the size of every payload that a kernel
+// writes or reads to `encoded` or `decoded`.
 namespace sim {
 
 /// What a context costs besides the job's allocations.
@@ -82,7 +85,31 @@ inline std::string imports_of(const std::string& process) {
   return "imports-" + identity_of(process);
 }
 
-/// Device memory in use, by process. That of a process that has ended is free.
+inline std::string mapped_file_prefix(unsigned gpu) {
+  return "nvidia-mapped-" + std::to_string(gpu) + "-";
+}
+
+/// The memory from cuMemCreate in the files that start with `prefix`. Whoever has such memory has a
+/// lock on its file, so one without a lock is free.
+inline std::uint64_t mapped_bytes(const std::string& prefix) {
+  std::uint64_t total = 0;
+  std::error_code gone;
+  for (const auto& entry : std::filesystem::directory_iterator(directory() / "dev", gone)) {
+    if (!entry.path().filename().string().starts_with(prefix)) continue;
+    const int fd = ::open(entry.path().c_str(), O_RDONLY | O_CLOEXEC);
+    struct stat file {};
+    if (::flock(fd, LOCK_EX | LOCK_NB) == 0) {
+      ::unlink(entry.path().c_str());
+    } else if (::fstat(fd, &file) == 0) {
+      total += file.st_size;
+    }
+    ::close(fd);
+  }
+  return total;
+}
+
+/// Device memory in use, by process, without that from cuMemCreate. That of a process that has
+/// ended is free.
 inline std::map<unsigned, std::uint64_t> users(unsigned gpu) {
   std::map<unsigned, std::uint64_t> found;
   std::error_code gone;
@@ -98,6 +125,7 @@ inline std::map<unsigned, std::uint64_t> users(unsigned gpu) {
 
 inline std::uint64_t free_bytes(unsigned gpu) {
   std::uint64_t used = number(gpu == 0 ? "occupied" : "occupied-" + std::to_string(gpu));
+  used += mapped_bytes(mapped_file_prefix(gpu));
   for (const auto& [pid, bytes] : users(gpu)) used += bytes + kHiddenBytes;
   return used < total_bytes() ? total_bytes() - used : 0;
 }

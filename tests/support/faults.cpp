@@ -185,6 +185,15 @@ long syscall(long number, ...) {
   return kReal(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
+// Each command to a tracker, and each batch of descriptors to a holder.
+ssize_t sendmsg(int fd, const msghdr* message, int flags) {
+  int type = 0;
+  socklen_t size = sizeof type;
+  if (::getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 && type == SOCK_SEQPACKET)
+    fails("sendmsg", "-");
+  return next(::sendmsg, "sendmsg")(fd, message, flags);
+}
+
 // The simulated driver opens a socket for each checkpoint call.
 int socket(int domain, int type, int protocol) {
   fails("socket", "-");

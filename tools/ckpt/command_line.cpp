@@ -79,8 +79,8 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   // The choices are in the order of their enums.
   add_choice(app, "--compress", arguments.compression, "auto|always|never",
              "auto compresses as much as makes the command faster");
-  add_choice(app, "--engine", arguments.pause.engine, "auto|stream|driver",
-             "auto streams if the driver has passed a self-test");
+  add_choice(app, "--engine", arguments.pause.engine, "auto|stream|driver|device",
+             "auto takes the fastest that suits the job and the driver");
   add_choice(app, "--io", arguments.io, "auto|uring|sync", "auto uses io_uring where it helps");
   const char* duration = "a duration, such as 500ms or 30s";
   add_parsed(app, "--lock-timeout", arguments.pause.lock_timeout, parse_duration, duration,

@@ -6,6 +6,7 @@
 
 #include "core/base/log.h"
 #include "core/criu/run.h"
+#include "core/engine/device/holder.h"
 #include "core/engine/self_test.h"
 #include "tools/ckpt/cuda_checkpoint.h"
 #include "tools/ckpt/execute.h"
@@ -56,6 +57,7 @@ int main(int argc, char** argv) {
     if (const auto status = ckpt::run_as_init()) return *status;
     if (const auto status = ckpt::run_as_criu_hook()) return *status;
     if (const auto status = ckpt::run_as_self_test_subject()) return *status;
+    if (const auto status = ckpt::run_as_holder()) return *status;
     if (argc > 0 && ckpt::Path(words[0]).filename() == "cuda-checkpoint")
       return ckpt::run_as_cuda_checkpoint(words);
     return ckpt::run(words);

@@ -8,6 +8,9 @@ install(TARGETS ckpt RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTINATION bin)
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/ckpt
         PRE_INCLUDE_REGEXES "^lib(fmt|hwy|mnl|uring|xxhash|zstd)" PRE_EXCLUDE_REGEXES ".*")
 
+add_dependencies(ckpt ckpt_tracker)
+install(TARGETS ckpt_tracker LIBRARY DESTINATION lib/ckpt)
+
 file(MAKE_DIRECTORY "${helpers}/bin")
 file(CREATE_LINK ../../../bin/ckpt "${helpers}/bin/cuda-checkpoint" SYMBOLIC)
 install(DIRECTORY "${helpers}/bin" DESTINATION libexec/ckpt)

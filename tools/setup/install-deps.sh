@@ -3,12 +3,12 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-packages=(g++ cmake ninja-build pkg-config liburing-dev libzstd-dev libxxhash-dev libhwy-dev
+packages=(g++ clang cmake ninja-build pkg-config liburing-dev libzstd-dev libxxhash-dev libhwy-dev
   libasio-dev libmnl-dev libssl-dev libprotozero-dev libcli11-dev libfmt-dev nlohmann-json3-dev
   libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3 python3-pytest
   git util-linux mount e2fsprogs iproute2 openssl dpkg-dev file debian-archive-keyring)
 if [[ ${1:-} == --lint ]]; then
-  packages+=(clang clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
+  packages+=(clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
 fi
 
 missing=()

@@ -57,6 +57,7 @@ void fields(Request& request, Visit visit) {
   visit("length", Optional(request.length));
   visit("location", Optional(request.location));
   visit("arrival", Optional(request.arrival));
+  visit("format", Optional(request.format));
 }
 
 template <typename Visit>
@@ -69,6 +70,7 @@ void fields(Reply& reply, Visit visit) {
   visit("in_memory", Optional(reply.in_memory));
   visit("location", Optional(reply.location));
   visit("decision", Optional(reply.decision));
+  visit("format", Optional(reply.format));
 }
 
 namespace {

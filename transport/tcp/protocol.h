@@ -72,6 +72,7 @@ struct Request {
   std::uint32_t length = 0;
   RecordLocation location;
   Arrival arrival;
+  std::uint32_t format = 1;  ///< The latest that the client knows.
 };
 
 struct Reply {
@@ -83,6 +84,7 @@ struct Reply {
   bool in_memory = false;
   RecordLocation location;
   Decision decision;
+  std::uint32_t format = 1;  ///< The latest that the server knows.
 };
 
 std::string to_head(const Request& request);

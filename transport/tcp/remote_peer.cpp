@@ -34,8 +34,10 @@ class Upload final : public SnapshotSink {
   Upload(Client& client, std::string label, Request begin)
       : client_(client), label_(std::move(label)), name_(begin.name) {
     begin.id = id_;
-    const std::uint64_t bytes = client.call({begin}).reply.bytes;
-    known_.resize(std::min<std::uint64_t>(bytes / sizeof(std::uint64_t), kExtentsMax));
+    begin.format = kFormatVersion;
+    const Reply reply = client.call({begin}).reply;
+    format_ = std::clamp(reply.format, 1U, kFormatVersion);
+    known_.resize(std::min<std::uint64_t>(reply.bytes / sizeof(std::uint64_t), kExtentsMax));
     fetch_in_parts(client, {.verb = Verb::kKnown, .id = id_},
                    std::as_writable_bytes(std::span(known_)));
   }
@@ -61,6 +63,7 @@ class Upload final : public SnapshotSink {
 
   bool is_immediate() const override { return false; }
   bool wants_markers() const override { return false; }
+  std::uint32_t format() const override { return format_; }
 
   bool may_have(Hash hash) const override {
     return std::binary_search(known_.begin(), known_.end(), hash.low);
@@ -88,6 +91,7 @@ class Upload final : public SnapshotSink {
       client_.call({{.verb = Verb::kPutIndex, .id = id_, .offset = at},
                     Bytes(index).subspan(at, std::min(kPartBytes, index.size() - at))});
     }
+    manifest.format = format_;
     manifest.packs.clear();
     describe_index(manifest, id_, index);
     const std::string text = serialize_manifest(manifest);
@@ -104,6 +108,7 @@ class Upload final : public SnapshotSink {
   const std::string id_ = random_id();
   std::vector<std::uint64_t> known_;  // the low halves of the hashes that the server has, ascending
   ReuseQueries queries_{client_, id_, 2 * kConnectionsMax};
+  std::uint32_t format_ = 1;
   bool committed_ = false;
 };
 
@@ -172,7 +177,7 @@ class RemotePeer final : public Peer {
   DestinationFacts examine(const std::string& name, bool replace) override {
     const Reply reply =
         client_.call({{.verb = Verb::kExamine, .name = name, .replace = replace}}).reply;
-    return {reply.blockers, reply.bytes, reply.in_memory};
+    return {reply.blockers, reply.bytes, reply.in_memory, false, reply.format};
   }
 
   std::unique_ptr<SnapshotSink> create(const std::string& name,
@@ -192,6 +197,7 @@ class RemotePeer final : public Peer {
 
   std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) override {
     Manifest draft = job;
+    draft.format = 1;  // it has no streams, and so every release can read it
     describe_index(draft, random_id(), {});
     const std::string text = serialize_manifest(draft);
     return client_.call({{.verb = Verb::kCheck, .arrival = arrival}, text_bytes(text)})

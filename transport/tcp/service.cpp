@@ -133,8 +133,10 @@ Service::Response Service::dispatch(Session& session, const Request& request, By
   switch (request.verb) {
     case Verb::kExamine: {
       const DestinationFacts facts = storage_.examine(location_of(request.name), request.replace);
-      return {
-          {.blockers = facts.blockers, .bytes = facts.free_bytes, .in_memory = facts.in_memory}};
+      return {{.blockers = facts.blockers,
+               .bytes = facts.free_bytes,
+               .in_memory = facts.in_memory,
+               .format = facts.format}};
     }
     case Verb::kBegin:
       return {begin(request)};
@@ -231,12 +233,13 @@ Reply Service::begin(const Request& request) {
       replace_text(upload_records_ / request.id, request.name);
 
       upload->writer = storage_.create(location, request.id, request.replace);
+      upload->writer->limit_format(std::max(request.format, 1U));
       for (const Hash hash :
            upload->writer->share_with(possible_parents(location), !request.unchecked)) {
         upload->known.push_back(hash.low);
       }
     }
-    return {.bytes = std::span(upload->known).size_bytes()};
+    return {.bytes = std::span(upload->known).size_bytes(), .format = upload->writer->format()};
   } catch (...) {
     discard(request.id);
     throw;
@@ -277,6 +280,8 @@ Service::Response Service::add_to_upload(Session& session, const Request& reques
   const std::optional<RecordHeader> header = parse_record_header(body);
   if (!header || !holds_content(body, header->hash, header->length))
     throw bad_request("a record fails its check");
+  if (header->encoding == Encoding::kCascade && upload->writer->format() < 2)
+    throw bad_request("a record is of a later format than its upload");
   return {{.location = write_now(*upload->writer, body)}};
 }
 

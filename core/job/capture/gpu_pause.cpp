@@ -26,9 +26,9 @@ void GpuPause::lock() {
   // Until now the job could fork, allocate and share.
   survey_.inventory = context_.gpus.inventory();
   refresh_processes(context_, survey_);
-  for (CudaProcess& process : survey_.cuda)
+  for (CudaProcess& process : engine_->job().processes)
     process.memory = survey_.inventory.use_of(process.id.pid);
-  journal_.cuda = engine_->job().processes = survey_.cuda;
+  journal_.cuda = survey_.cuda = engine_->job().processes;
   Blockers blockers;
   blockers.add(imported_gpu_memory(context_.gpus, survey_.cuda, survey_.inventory));
   check_restore_margin(survey_, blockers);
@@ -58,12 +58,17 @@ std::optional<Error> GpuPause::restore(const StoredChunks& chunks,
       engine_->unlock();
     }
     report_pause();
+    if (engine_->has_late_chunks()) {
+      monitor.begin_phase("gpu_drain", "gpu");
+      engine_->save_late_chunks([&] { context_.cancellation().throw_if_requested(); });
+    }
     engine_->disarm();
     engine_->expect_state(GpuState::kRunning);
     return std::nullopt;
   } catch (const Error& error) {
     // Anything else may mean that the snapshot cannot be read back.
     if (error.outcome() != Outcome::kRefused && error.outcome() != Outcome::kDied) throw;
+    if (engine_->has_late_chunks()) throw;
     return error;
   }
 }

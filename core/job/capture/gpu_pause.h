@@ -24,8 +24,8 @@ class GpuPause {
   void lock();
   /// Frees the GPUs, and returns the streams of their state.
   std::vector<StreamInfo> checkpoint();
-  /// Lets the job run on. `chunks` must outlive this. Returns why the job does not run, if that is
-  /// no fault of the snapshot.
+  /// Lets the job run on, and then saves what had stayed on the GPU. `chunks` must outlive this.
+  /// Returns why the job does not run, if the snapshot is whole all the same.
   std::optional<Error> restore(const StoredChunks& chunks, std::span<const StreamInfo> streams);
 
   /// Reports the pause as ending now.

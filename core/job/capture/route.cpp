@@ -46,6 +46,7 @@ class DirectRoute final : public RouteVia {
       : RouteVia(context, std::move(writer)), store_(context.pipeline, *first_, compression) {}
 
   ChunkStore& gpu_store() override { return store_; }
+  ChunkStore& late_store() override { return store_; }
   void commit(Manifest& manifest) override { commit_to(*first_, store_, manifest); }
 
  private:
@@ -62,6 +63,7 @@ class SpooledRoute final : public RouteVia {
         writing_(context.pipeline, *writer_, compression) {}
 
   ChunkStore& gpu_store() override { return spooling_; }
+  ChunkStore& late_store() override { return writing_; }
 
   void commit(Manifest& manifest) override {
     context_.monitor().begin_phase("write", "storage");
@@ -87,6 +89,7 @@ class ForwardedRoute final : public RouteVia {
                    routing.compression) {}
 
   ChunkStore& gpu_store() override { return forwarder_.spooling(); }
+  ChunkStore& late_store() override { return forwarder_.sending(); }
   ChunkStore& host_store() override {
     return is_leaving_ ? forwarder_.sending() : forwarder_.spooling();
   }

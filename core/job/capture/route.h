@@ -13,6 +13,8 @@ class Route {
   virtual ChunkStore& gpu_store() = 0;
   /// For the job's own memory, which needs no safe copy: the job still has it.
   virtual ChunkStore& host_store() = 0;
+  /// The snapshot's own store, for what needs no safe copy and keeps no job waiting.
+  virtual ChunkStore& late_store() = 0;
   /// How many bytes pass a store while the job is paused, for the progress bar.
   virtual std::uint64_t traffic(std::uint64_t gpu_bytes, std::uint64_t total_bytes) const = 0;
 

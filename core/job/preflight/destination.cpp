@@ -69,4 +69,10 @@ Compression compression_for(Compression chosen, const DestinationFacts& destinat
   return chosen == Compression::kAuto && tight ? Compression::kAlways : chosen;
 }
 
+EngineChoice engine_for(EngineChoice chosen, const DestinationFacts& destination) {
+  if (destination.format >= 2) return chosen;
+  if (chosen == EngineChoice::kDevice) throw needs_later_format();
+  return chosen == EngineChoice::kAuto ? EngineChoice::kAutoWithoutDevice : chosen;
+}
+
 }  // namespace ckpt

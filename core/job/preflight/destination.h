@@ -22,4 +22,7 @@ DestinationFacts check_destination(const Context& context, SnapshotRef& destinat
 Compression compression_for(Compression chosen, const DestinationFacts& destination,
                             std::uint64_t bytes);
 
+/// The user's choice, as far as the destination's format allows it. Otherwise refuses.
+EngineChoice engine_for(EngineChoice chosen, const DestinationFacts& destination);
+
 }  // namespace ckpt

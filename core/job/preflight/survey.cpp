@@ -120,21 +120,27 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
   survey.cuda_is_known &= blockers.attempt([&] {
     context.gpus.load();
     const auto inventory = context.gpus.inventory_in_background();
+    bool has_reserve = false;
     for (const ProcessId& id : candidates) {
       const auto found =
           as_cuda_process(context.gpus, id, survey.cuda, inventory, context.cancellation());
       if (!found) continue;
       const auto& [process, state] = *found;
-      if (state != GpuState::kRunning) {
+      const EngineResidue residue = context.engines.residue_in(id.pid);
+      has_reserve = has_reserve || residue.has_reserve;
+      survey.is_tracked = survey.is_tracked || residue.has_tracker;
+      if (state != GpuState::kRunning || residue.is_gated) {
         blockers.add({id.pid,
-                      fmt::format("another tool has left process {} {}", id.pid, to_string(state)),
+                      fmt::format("another tool has left process {} {}", id.pid,
+                                  to_string(std::max(state, GpuState::kLocked))),
                       fmt::format("Run `ckpt recover --pid {}` first.", id.pid)});
       }
       survey.inventory = await_answer(inventory, context.cancellation());
       survey.cuda.push_back(process);
     }
     blockers.add(shared_gpu_memory(context.gpus, survey.cuda, survey.inventory));
-    check_restore_margin(survey, blockers);
+    // The margin is checked again in the pause, when the reserve has been given up.
+    if (!has_reserve) check_restore_margin(survey, blockers);
   });
 }
 

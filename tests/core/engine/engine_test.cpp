@@ -5,6 +5,7 @@
 
 #include <csignal>
 
+#include "core/engine/device/holder.h"
 #include "core/engine/engine_factory.h"
 #include "core/os/subprocess.h"
 #include "core/pipeline/memory_pack.h"
@@ -16,6 +17,7 @@ struct Case {
   std::string name;
   EngineChoice choice = EngineChoice::kDriver;
   bool to_store = false;
+  bool runs_on = false;
 };
 
 class Engines : public testing::TestWithParam<Case> {
@@ -25,9 +27,11 @@ class Engines : public testing::TestWithParam<Case> {
     ::setenv("SIM_GPU_DIR", root_.c_str(), 1);
     ::setenv("CKPT_STATE_DIR", root_.c_str(), 1);
     const UniqueFd log = open_file(root_ / "log", O_WRONLY | O_CREAT | O_APPEND);
-    job_.emplace(
-        Subprocess::Options{.command = {CKPT_SAMPLE_JOB, "--gpu-mem", "40M", "--host-mem", "1M"},
-                            .descriptors = {{1, log.get()}, {2, log.get()}}});
+    job_.emplace(Subprocess::Options{
+        .command = {CKPT_SAMPLE_JOB, "--gpu-mem", "40M", "--host-mem", "1M"},
+        .environment = {GetParam().choice == EngineChoice::kDevice ? "LD_PRELOAD=" CKPT_TRACKER
+                                                                   : "LD_PRELOAD="},
+        .descriptors = {{1, log.get()}, {2, log.get()}}});
     ASSERT_TRUE(logs("ready on the GPU"));
     const pid_t pid = job_->pid();
     gpu_job_ = {{{process_status(pid).value().id, host_->driver_thread(pid).get(),
@@ -54,8 +58,11 @@ class Engines : public testing::TestWithParam<Case> {
   std::unique_ptr<GpuEngine> armed_engine() {
     auto engine = factory_->choose(GetParam().choice, gpu_job_, host_->inventory());
     factory_->arm(engine, GetParam().choice,
-                  {GetParam().to_store ? &store_ : nullptr, "0123456789abcdef"},
+                  {.store = GetParam().to_store ? &store_ : nullptr,
+                   .cycle = "0123456789abcdef",
+                   .late_store = GetParam().runs_on ? &store_ : nullptr},
                   host_->inventory());
+    gpu_job_ = engine->job();
     return engine;
   }
   void checkpoint(GpuEngine& engine) {
@@ -108,8 +115,24 @@ TEST_P(Engines, ItSaysExactlyWhatIsOutsideTheJob) {
     chunks += stream.chunk_count;
   }
   EXPECT_EQ(chunks, chunks_.extents.size());
-  EXPECT_EQ(bytes >= 40 * kMiB, GetParam().to_store && engine->can_stream());
+  EXPECT_EQ(bytes >= 40 * kMiB,
+            GetParam().to_store && engine->can_stream() && !engine->has_late_chunks());
   EXPECT_EQ(factory_->residue_in(job_->pid()).is_external, bytes > 0);
+}
+
+TEST_P(Engines, ItsStreamsAreCompleteOnceTheLateChunksAreSaved) {
+  const auto engine = armed_engine();
+  checkpoint(*engine);
+  EXPECT_EQ(engine->has_late_chunks(), GetParam().runs_on);
+  engine->prefetch(chunks_, streams_, 8 * kMiB);
+  engine->restore({});
+  engine->unlock();
+  engine->save_late_chunks(nullptr);
+  EXPECT_FALSE(engine->has_late_chunks());
+  std::vector<std::uint64_t> ends(streams_.size());
+  for (const Extent& extent : store_.drain())
+    ends.at(extent.stream) = std::max(ends.at(extent.stream), extent.offset + extent.length);
+  for (std::size_t i = 0; i < ends.size(); ++i) EXPECT_EQ(ends[i], streams_[i].bytes);
 }
 
 TEST_P(Engines, AnotherEngineTakesOverAfterAnyStep) {
@@ -156,8 +179,17 @@ TEST_P(Engines, AProcessThatHasDiedIsPassedOverAndReported) {
 INSTANTIATE_TEST_SUITE_P(, Engines,
                          testing::Values(Case{"Driver", EngineChoice::kDriver, true},
                                          Case{"StreamToAStore", EngineChoice::kStream, true},
-                                         Case{"StreamToRam", EngineChoice::kStream, false}),
+                                         Case{"StreamToRam", EngineChoice::kStream, false},
+                                         Case{"DeviceToAStore", EngineChoice::kDevice, true},
+                                         Case{"DeviceToRam", EngineChoice::kDevice, false},
+                                         Case{"DeviceHeld", EngineChoice::kDevice, true, true}),
                          [](const auto& test) { return test.param.name; });
 
 }  // namespace
 }  // namespace ckpt
+
+int main(int argc, char** argv) {
+  if (const auto status = ckpt::run_as_holder()) return *status;
+  testing::InitGoogleTest(&argc, argv);
+  return RUN_ALL_TESTS();
+}

@@ -13,7 +13,7 @@ std::string describe(const Manifest& manifest) {
   };
   const HostInfo& host = manifest.host;
   row("Snapshot",
-      fmt::format("{} ({}, format {})", manifest.id, to_string(manifest.kind), kFormatVersion));
+      fmt::format("{} ({}, format {})", manifest.id, to_string(manifest.kind), manifest.format));
   row("Created", fmt::format("{} on {} by {}", manifest.created, host.name, manifest.writer));
   row("Host", fmt::format("{}, Linux {}{}", host.cpu, host.kernel,
                           host.criu.empty() ? "" : ", CRIU " + host.criu));
@@ -23,7 +23,8 @@ std::string describe(const Manifest& manifest) {
 
   std::uint64_t gpu_bytes = 0;
   for (const StreamInfo& stream : manifest.streams) {
-    if (stream.kind == StreamKind::kGpuImage) gpu_bytes += stream.bytes;
+    if (stream.kind == StreamKind::kGpuImage || stream.kind == StreamKind::kDeviceMemory)
+      gpu_bytes += stream.bytes;
   }
   row("Holds", fmt::format("{} of GPU images, {} of host state", format_size(gpu_bytes),
                            format_size(manifest.raw_bytes() - gpu_bytes)));

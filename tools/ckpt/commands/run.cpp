@@ -11,21 +11,46 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
+#include "core/os/subprocess.h"
+#include "core/tracker/protocol.h"
 #include "tools/ckpt/command.h"
 
 namespace ckpt {
 
 namespace {
 
-constexpr const char* kHelp = R"(Run a command with io_uring off, so that it can be saved
-Usage: ckpt run -- COMMAND...
+constexpr const char* kHelp = R"(Run a command so that it can be saved, and saved faster
+Usage: ckpt run [--track] -- COMMAND...
 
-Only jobs that would use io_uring need this: torch.distributed, uvloop, and others on libuv.
+Turns io_uring off, which torch.distributed, uvloop and others on libuv would use.
 COMMAND takes this process's place and PID.
 
+Options:
+  --track    Let ckpt own the job's GPU memory, for the much faster device engine
+
 Example:
-  ckpt run -- torchrun --nproc-per-node 1 train.py
+  ckpt run --track -- torchrun --nproc-per-node 1 train.py
 )";
+
+// Last, so that other preloads still see the job's calls as the job makes them.
+void preload_tracker() {
+  const Path library =
+      own_program().parent_path().parent_path() / "lib/ckpt" / tracker::kLibraryName;
+  if (::access(library.c_str(), R_OK) != 0) {
+    throw Error(Outcome::kRefused, os_error("read " + library.string(), errno).what(),
+                "Install ckpt again, with the lib folder beside its bin folder.");
+  }
+  if (library.string().find_first_of(" :") != std::string::npos) {
+    throw Error(Outcome::kRefused, "LD_PRELOAD cannot name " + library.string(),
+                "Install ckpt where the path has no space and no colon.");
+  }
+  const char* inherited = std::getenv("LD_PRELOAD");
+  std::string preloads;
+  for (const std::string_view other : split(inherited != nullptr ? inherited : "", " :")) {
+    if (Path(other).filename() != tracker::kLibraryName) preloads += std::string(other) + ":";
+  }
+  ::setenv("LD_PRELOAD", (preloads + library.string()).c_str(), 1);
+}
 
 // As on a kernel without it, which every user of io_uring knows how to do without.
 void deny_io_uring() {
@@ -52,12 +77,16 @@ void deny_io_uring() {
 }  // namespace
 
 void run_job(std::span<char*> words) {
+  const bool tracks = !words.empty() && words[0] == std::string_view("--track");
+  if (tracks) words = words.subspan(1);
   const std::string_view first = words.empty() ? "" : words[0];
   if (first == "--help" || first == "-h") return fmt::print("{}", kHelp);
   if (first == "--") words = words.subspan(1);
   if (words.empty() || (first != "--" && first.starts_with('-'))) {
-    throw Error(Outcome::kUsage, "run takes a command, and no options", "See `ckpt run --help`.");
+    throw Error(Outcome::kUsage, "run takes a command, and no options but --track",
+                "See `ckpt run --help`.");
   }
+  if (tracks) preload_tracker();
   deny_io_uring();
   ::setenv("UV_USE_IO_URING", "0", 0);
   // Addresses on the loopback interface are the same wherever the job is restored.

@@ -1,5 +1,5 @@
-// A simulated libcuda.so.1. It copies what driver 580 was seen to do: a thread in the job carries
-// out the checkpoint calls, maps one populated image, and moves the GPU's memory through it with
+// The simulated driver's checkpoint calls. It copies what driver 580 was seen to do: a thread in
+// the job carries them out, maps one populated image, and moves the GPU's memory through it with
 // memcpy and memmove, in uneven sizes and not quite in order. See sim_gpu.h for its controls.
 
 #include <poll.h>
@@ -10,7 +10,6 @@
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
 #include <csignal>
 #include <cstring>
 #include <mutex>
@@ -19,27 +18,14 @@
 #include <thread>
 #include <vector>
 
+#include "tests/sim/device.h"
 #include "tests/sim/sim_gpu.h"
 
 namespace sim {
 namespace {
 
 constexpr std::uint64_t kMiB = 1U << 20U;
-constexpr std::uint64_t kDeviceBase = std::uint64_t{1} << 48U;
-constexpr std::uint64_t kAddressSpace = std::uint64_t{64} << 30U;
 
-enum Status : int {
-  kOk = 0,
-  kInvalidValue = 1,
-  kOutOfMemory = 2,
-  kNotInitialized = 3,
-  kNoDevice = 100,
-  kOperatingSystem = 304,
-  kIllegalState = 401,
-  kNotReady = 600,
-  kNotSupported = 801,
-};
-enum State : int { kRunning, kLocked, kCheckpointed };
 enum Call : int { kLock, kCheckpoint, kRestore, kUnlock, kGetState, kGetThread };
 constexpr std::array kCallNames = {"Lock",   "Checkpoint", "Restore",
                                    "Unlock", "GetState",   "GetThread"};
@@ -81,56 +67,12 @@ int with_address(Operation operation, int socket, pid_t pid) {
                    offsetof(sockaddr_un, sun_path) + 1 + name.size());
 }
 
-class Context {
+class Checkpointer {
  public:
-  explicit Context(unsigned gpu)
-      : gpu_(gpu), listener_(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  explicit Checkpointer(Device& owner)
+      : device_(owner), listener_(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
     if (with_address(::bind, listener_, ::getpid()) != 0 || ::listen(listener_, 16) != 0)
       std::abort();
-    open_device();
-    std::thread([this] { serve(); }).detach();
-  }
-
-  int allocate(std::uint64_t* pointer, std::uint64_t size, bool managed) {
-    const auto running = wait_until_running();
-    size = (size + 511) / 512 * 512;
-    if (size > free_bytes(gpu_)) return kOutOfMemory;
-    *pointer = kDeviceBase + used_;
-    used_ += size;
-    managed_ = managed_ || managed;
-    std::filesystem::resize_file(device_file(), used_);
-    return kOk;
-  }
-
-  template <typename Access>
-  int access(std::uint64_t pointer, Access use) {
-    const auto running = wait_until_running();
-    use(device_ + (pointer - kDeviceBase));
-    return kOk;
-  }
-
- private:
-  std::filesystem::path device_file() const { return memory_file(gpu_, identity_of("self")); }
-
-  std::unique_lock<std::mutex> wait_until_running() {
-    std::unique_lock lock(mutex_);
-    unlocked_.wait(lock, [this] { return state_ == kRunning; });
-    return lock;
-  }
-
-  void open_device() {
-    undumpable_ = open_control_device();
-    const int fd = ::open(device_file().c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (fd < 0 || ::ftruncate(fd, static_cast<off_t>(used_)) != 0) std::abort();
-    device_ = static_cast<char*>(
-        ::mmap(nullptr, kAddressSpace, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
-    ::close(fd);
-  }
-
-  void close_device() {
-    ::munmap(device_, kAddressSpace);
-    ::unlink(device_file().c_str());
-    if (undumpable_ >= 0) ::close(undumpable_);
   }
 
   void serve() {
@@ -148,6 +90,7 @@ class Context {
     }
   }
 
+ private:
   int carry_out(Call call, Message& message) {
     int& value = message.value;
     const std::string name = kCallNames.at(call);
@@ -155,20 +98,23 @@ class Context {
     const auto failure = static_cast<int>(number("fail-" + name));
     if (failure != 0 && ::unlink((directory() / ("fail-" + name)).c_str()) == 0) return failure;
     if (call == kGetState || call == kGetThread) {
-      value = call == kGetState ? state_ : ::gettid();
+      value = call == kGetState ? device_.state : ::gettid();
       return kOk;
     }
-    constexpr std::array kNeeds = {kRunning, kLocked, kCheckpointed, kLocked};
-    constexpr std::array kLeaves = {kLocked, kCheckpointed, kLocked, kRunning};
-    if (state_ != kNeeds.at(call)) return kIllegalState;
+    constexpr std::array kNeeds = {Device::kRunning, Device::kLocked, Device::kCheckpointed,
+                                   Device::kLocked};
+    constexpr std::array kLeaves = {Device::kLocked, Device::kCheckpointed, Device::kLocked,
+                                    Device::kRunning};
+    if (device_.state != kNeeds.at(call)) return kIllegalState;
     const int status = call == kLock         ? wait_for_kernels(value)
                        : call == kCheckpoint ? checkpoint()
                        : call == kRestore    ? restore(message)
                                              : kOk;
     if (status != kOk) return status;
-    const std::lock_guard lock(mutex_);
-    state_ = kLeaves.at(call);
-    unlocked_.notify_all();
+    const std::lock_guard lock(device_.mutex);
+    device_.finish();
+    device_.state = kLeaves.at(call);
+    device_.unlocked.notify_all();
     return kOk;
   }
 
@@ -180,16 +126,32 @@ class Context {
     return kOk;
   }
 
-  // The part of a range of the image that mirrors device memory; the rest is the context's zeros.
-  std::uint64_t device_part(Range range) const {
-    return range.offset < used_ ? std::min(range.size, used_ - range.offset) : 0;
+  // The image mirrors the device's memory, and the rest of it is the context's zeros. Calls `use`
+  // with each part of that memory which lies in `range`, and its offset there.
+  template <typename Use>
+  void for_each_part(Range range, Use use) const {
+    std::uint64_t start = 0;
+    for (const std::span<char> segment : device_.segments()) {
+      const std::uint64_t begin = std::max(start, range.offset);
+      const std::uint64_t end = std::min(start + segment.size(), range.offset + range.size);
+      if (begin < end) use(segment.subspan(begin - start, end - begin), begin - range.offset);
+      start += segment.size();
+    }
+  }
+
+  std::uint64_t image_bytes() const {
+    std::uint64_t total = kContextBytes;
+    for (const std::span<char> segment : device_.segments()) total += segment.size();
+    return total;
   }
 
   int checkpoint() {
-    if (managed_) return kNotSupported;
+    if (device_.has_managed) return kNotSupported;
+    has_imports_ = std::ranges::any_of(device_.mapped.all(),
+                                       [](const Physical* memory) { return memory->path.empty(); });
     seen_.clear();
-    for (unsigned gpu = 0; gpu < gpu_count(); ++gpu) seen_.push_back(uuid_of(gpu));
-    const std::uint64_t size = used_ + kContextBytes;
+    for (const unsigned gpu : device_.places) seen_.push_back(uuid_of(gpu));
+    const std::uint64_t size = image_bytes();
     void* image = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     if (image == MAP_FAILED) return kOutOfMemory;
@@ -204,42 +166,48 @@ class Context {
     const auto delay = static_cast<useconds_t>(number("copy-delay-us"));
     for (const Range& copy : copies) {
       std::fill_n(staging.begin(), copy.size, 0);
-      std::copy_n(device_ + copy.offset, device_part(copy), staging.begin());
+      for_each_part(copy, [&](std::span<char> part, std::size_t at) {
+        std::ranges::copy(part, &staging[at]);
+      });
       (copy.size == 2 * kMiB ? std::memcpy(image_ + copy.offset, staging.data(), copy.size)
                              : std::memmove(image_ + copy.offset, staging.data(), copy.size));
       if (delay > 0) ::usleep(delay);
     }
-    close_device();
+    device_.close();
     ::rename((directory() / "occupy-after-checkpoint").c_str(), (directory() / "occupied").c_str());
     return kOk;
   }
 
   // Every GPU that the process could see needs a place of its own.
   bool follow_map(const Message& message) {
-    std::set<unsigned> places;
-    for (const unsigned uuid : seen_) {
-      places.insert((message.value == 0 ? uuid : message.moves.at(uuid)) - uuid_of(0));
-    }
-    if (places.size() != seen_.size() || *places.rbegin() >= gpu_count()) return false;
-    gpu_ = (message.value == 0 ? seen_[gpu_] : message.moves.at(seen_[gpu_])) - uuid_of(0);
+    std::vector<unsigned> places;
+    places.reserve(seen_.size());
+    for (const unsigned uuid : seen_)
+      places.push_back((message.value == 0 ? uuid : message.moves.at(uuid)) - uuid_of(0));
+    const std::set distinct(places.begin(), places.end());
+    if (distinct.size() != seen_.size() || *distinct.rbegin() >= gpu_count()) return false;
+    device_.places = places;
     return true;
   }
 
   int restore(const Message& message) {
-    if (has(imports_of("self")) || (!lost_ && !follow_map(message))) return kInvalidValue;
-    const std::uint64_t size = used_ + kContextBytes;
+    if (has_imports_ || has(imports_of("self")) || (!lost_ && !follow_map(message)))
+      return kInvalidValue;
+    const std::uint64_t size = image_bytes();
     if (lost_) return kOperatingSystem;
-    lost_ = size + kHiddenBytes > free_bytes(gpu_);
+    lost_ = size + kHiddenBytes > free_bytes(device_.places[device_.first_gpu]);
     if (lost_) return kOutOfMemory;
-    open_device();
+    device_.open();
     std::vector<Range> copies = copies_for(size);
     if (has("restore-backwards")) std::reverse(copies.begin(), copies.end());
     std::vector<char> staging(6'000'000);
     const auto delay = static_cast<useconds_t>(number("copy-delay-us"));
     for (const Range& copy : copies) {
       std::memcpy(staging.data(), image_ + copy.offset, copy.size);
-      const auto context = staging.begin() + static_cast<std::ptrdiff_t>(device_part(copy));
-      std::copy(staging.begin(), context, device_ + copy.offset);
+      auto context = staging.begin();
+      for_each_part(copy, [&](std::span<char> part, std::size_t /*at*/) {
+        context = std::ranges::copy_n(context, std::ssize(part), part.begin()).in;
+      });
       if (std::any_of(context, staging.begin() + static_cast<std::ptrdiff_t>(copy.size),
                       [](char byte) { return byte != 0; })) {
         std::abort();
@@ -250,22 +218,13 @@ class Context {
     return kOk;
   }
 
-  unsigned gpu_;
+  Device& device_;
   std::vector<unsigned> seen_;
   int listener_;
-  int undumpable_ = -1;
-  std::mutex mutex_;
-  std::condition_variable unlocked_;
-  State state_ = kRunning;
-  char* device_ = nullptr;
   char* image_ = nullptr;
-  std::uint64_t used_ = 0;
-  bool managed_ = false;
+  bool has_imports_ = false;
   bool lost_ = false;
 };
-
-bool initialized = false;
-Context* context = nullptr;
 
 // A socket in the process's network namespace.
 int socket_beside(pid_t pid) {
@@ -288,7 +247,7 @@ bool is_served_by(int socket, pid_t pid) {
 }
 
 int ask(pid_t pid, Message message, int* answer = nullptr) {
-  if (!initialized && message.code != kGetState) return kNotInitialized;
+  if (!is_initialized && message.code != kGetState) return kNotInitialized;
   const std::string identity = identity_of(std::to_string(pid));
   if (identity.empty()) return kOperatingSystem;
   const int socket = socket_beside(pid);
@@ -309,54 +268,11 @@ int ask(pid_t pid, Message message, int* answer = nullptr) {
 
 }  // namespace
 
+void serve_checkpoints(Device& owner) {
+  std::thread(&Checkpointer::serve, Checkpointer(owner)).detach();
+}
+
 extern "C" {
-
-int cuInit(unsigned /*flags*/) {
-  std::ofstream(directory() / "calls", std::ios::app) << "cuInit\n";
-  initialized = has("");
-  return initialized ? kOk : kNoDevice;
-}
-
-int cuGetErrorName(int status, const char** name) {
-  *name = status == kOutOfMemory ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_SIMULATED";
-  return kOk;
-}
-
-int cuDevicePrimaryCtxRetain(void** handle, int gpu) {
-  if (context == nullptr && free_bytes(gpu) < kContextBytes) return kOutOfMemory;
-  if (context == nullptr) context = new Context(gpu);
-  *handle = context;
-  return kOk;
-}
-
-int cuCtxSetCurrent(void* /*handle*/) { return kOk; }
-
-int cuMemAlloc_v2(std::uint64_t* pointer, std::size_t size) {
-  return context->allocate(pointer, size, false);
-}
-
-int cuMemAllocManaged(std::uint64_t* pointer, std::size_t size, unsigned /*flags*/) {
-  return context->allocate(pointer, size, true);
-}
-
-int cuIpcGetMemHandle(void* /*handle*/, std::uint64_t /*pointer*/) { return kOk; }
-
-int cuIpcOpenMemHandle_v2(std::uint64_t* /*pointer*/) {
-  std::ofstream(directory() / imports_of("self")) << 4 * kMiB << '\n';
-  return kOk;
-}
-
-int cuIpcCloseMemHandle(std::uint64_t /*pointer*/) {
-  return std::filesystem::remove(directory() / imports_of("self")) ? kOk : kInvalidValue;
-}
-
-int cuMemcpyHtoD_v2(std::uint64_t to, const void* from, std::size_t size) {
-  return context->access(to, [&](char* device) { std::memcpy(device, from, size); });
-}
-
-int cuMemcpyDtoH_v2(void* to, std::uint64_t from, std::size_t size) {
-  return context->access(from, [&](const char* device) { std::memcpy(to, device, size); });
-}
 
 int cuCheckpointProcessLock(int pid, const int* timeout_ms) {
   return ask(pid, {kLock, *timeout_ms});

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/engine/device/slot_ring.h"
+#include "core/pipeline/chunk_store.h"
+
+// Moves a tracked process's chunks between its GPUs and storage. The GPU hashes, encodes and
+// decodes them, so ckpt only frames the records.
+namespace ckpt {
+
+struct ChunkTransfer {
+  Pipeline& pipeline;
+  TrackerLink& link;
+  const ChunkTable& table;
+  pid_t pid;
+  std::uint32_t stream;
+  const std::atomic<bool>& give_up;
+};
+
+/// Puts `chunks`, which include the originals of all among them, into `store`, and returns when
+/// they are written. Zeros, repeats and what the store has checked do not cross PCIe.
+void drain_chunks(const ChunkTransfer& transfer, std::span<const std::uint32_t> chunks,
+                  ChunkStore& store, bool compress);
+
+/// Fills the memory of kRecreate from `chunks`, by way of `ring`, and has the tracker verify it.
+/// Throws a kDamaged error that names the pack.
+void fill_chunks(const ChunkTransfer& transfer, const StoredChunks& chunks, SlotRing& ring);
+
+}  // namespace ckpt

@@ -1,0 +1,274 @@
+#include "core/engine/device/device_engine.h"
+
+#include <fmt/core.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/base/scope_exit.h"
+
+namespace ckpt {
+namespace {
+
+using tracker::GpuStatus;
+
+// The first tries are short, since a call under way may be waiting for one that the gate holds up.
+// Later ones are long enough for a deep queue of GPU work.
+constexpr Duration kFirstPatience(250);
+constexpr Duration kLongestPatience = std::chrono::hours(1);
+
+std::uint64_t bytes_on(const tracker::Status& status, const CudaProcess& process, const GpuUse& use,
+                       std::uint64_t GpuStatus::*which) {
+  std::string digits = use.uuid;
+  std::erase(digits, '-');
+  std::uint64_t total = 0;
+  for (const GpuStatus& gpu : status.gpus) {
+    const std::string uuid = fmt::format("{:02x}", fmt::join(gpu.uuid, ""));
+    if (process.memory.size() == 1 || digits.ends_with(uuid)) total += gpu.*which;
+  }
+  return total;
+}
+
+unsigned sharers_of(const CudaProcess& process, const std::vector<CudaProcess>& all) {
+  const auto shares = [&](const CudaProcess& other) {
+    return other.id == process.id ||
+           std::ranges::find_first_of(other.memory, process.memory, {}, &GpuUse::uuid,
+                                      &GpuUse::uuid) != other.memory.end();
+  };
+  return static_cast<unsigned>(std::ranges::count_if(all, shares));
+}
+
+}  // namespace
+
+std::vector<TrackedProcess*> DeviceEngine::tracked() const {
+  std::vector<TrackedProcess*> found;
+  for (const CudaProcess& process : living()) {
+    if (!tracked_.contains(process.stream)) {
+      std::optional<TrackerLink> link = TrackerLink::find(process);
+      const auto stream = static_cast<std::uint32_t>(job_.processes.size() + process.stream);
+      tracked_.emplace(process.stream,
+                       link ? std::make_unique<TrackedProcess>(pipeline_, process, std::move(*link),
+                                                               stream, give_up_)
+                            : nullptr);
+    }
+    if (const auto& one = tracked_.at(process.stream)) found.push_back(one.get());
+  }
+  return found;
+}
+
+std::vector<CudaProcess> DeviceEngine::paused() const {
+  std::vector<CudaProcess> found;
+  for (const TrackedProcess* one : tracked()) {
+    if (one->status().is_paused != 0) found.push_back(one->process());
+  }
+  return found;
+}
+
+void DeviceEngine::for_each_tracked(const Tick& tick,
+                                    const std::function<void(TrackedProcess&)>& step) {
+  give_up_ = false;
+  std::vector<std::future<void>> steps;
+  ScopeExit give_up([this] { give_up_ = true; });
+  for (TrackedProcess* one : tracked())
+    steps.push_back(std::async(std::launch::async, step, std::ref(*one)));
+  for (const std::future<void>& one : steps) {
+    while (!is_ready(one, kPollInterval)) {
+      if (tick) tick();
+    }
+  }
+  give_up.dismiss();
+  for (std::future<void>& one : steps) one.get();
+}
+
+TrackedProcess::Threads DeviceEngine::threads_for(const TrackedProcess& process) const {
+  return {copy_threads(process.process(), false), near_cpus_};
+}
+
+// A tracked job that another engine has paused is that engine's.
+std::string_view DeviceEngine::name() const {
+  return is_armed_ || !paused().empty() ? "device" : StreamEngine::name();
+}
+
+std::uint64_t DeviceEngine::bytes_to_save_late(const Inventory& inventory) const {
+  std::uint64_t total = 0;
+  for (const TrackedProcess* one : tracked()) {
+    const CudaProcess& process = one->process();
+    for (const GpuUse& use : process.memory) {
+      const Gpu* gpu = inventory.find(use.uuid);
+      if (gpu == nullptr) continue;
+      total += std::min(bytes_on(one->status(), process, use, &GpuStatus::tracked_bytes),
+                        room_for_shadows(gpu->free_bytes / sharers_of(process, job_.processes),
+                                         gpu->info.total_bytes));
+    }
+  }
+  return total;
+}
+
+void DeviceEngine::arm(const CheckpointPlan& plan) {
+  is_armed_ = true;
+  // A chunk that is left out for being in a parent cannot be fetched again afterwards.
+  for (ChunkStore* store : {plan.store, plan.late_store}) {
+    if (store != nullptr) store->check_reusable();
+  }
+  StreamEngine::arm(plan);
+  for_each_tracked([this] { pipeline_.cancellation().throw_if_requested(); },
+                   [&](TrackedProcess& one) { one.prepare(plan); });
+  for (const TrackedProcess* one : tracked())
+    std::ranges::find(job_.processes, one->process().id, &CudaProcess::id)->holder =
+        one->process().holder;
+}
+
+// With the gates closed, the driver's Lock is what waits for the GPU's work in every context.
+bool DeviceEngine::try_to_quiesce(Duration patience, const Tick& tick) {
+  std::atomic<bool> are_paused = true;
+  for_each_tracked(tick, [&](TrackedProcess& one) {
+    if (!one.pause(patience)) are_paused = false;
+  });
+  if (!are_paused) return false;
+  const Clock::time_point start = Clock::now();
+  try {
+    DriverEngine::lock(patience);
+  } catch (const Error& error) {
+    tick();
+    if (error.outcome() != Outcome::kUndone || Clock::now() - start < patience * 9 / 10) throw;
+    return false;
+  }
+  call_each(paused(), "unlock the job", nullptr, [&](pid_t pid) { return host_.unlock(pid); });
+  return true;
+}
+
+void DeviceEngine::lock(Duration timeout) {
+  lock_timeout_ = timeout;
+  const Tick heed_cancellation = [this] { pipeline_.cancellation().throw_if_requested(); };
+  const Clock::time_point start = Clock::now();
+  Duration patience = kFirstPatience;
+  for (int tries = 1;; ++tries) {
+    const Duration left =
+        timeout == Duration(0)
+            ? kLongestPatience
+            : timeout - std::chrono::duration_cast<Duration>(Clock::now() - start);
+    if (left <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
+    if (try_to_quiesce(std::min(patience, left), heed_cancellation)) return;
+    unlock();
+    std::this_thread::sleep_for(kPollInterval);
+    if (tries % 2 == 0) patience = std::min(4 * patience, kLongestPatience);
+  }
+}
+
+std::vector<StreamInfo> DeviceEngine::checkpoint(const Tick& tick) {
+  for_each_tracked(tick, [&](TrackedProcess& one) {
+    one.evict(plan_, threads_for(one), sharers_of(one.process(), job_.processes));
+  });
+  call_each(paused(), "lock the job", tick,
+            [&](pid_t pid) { return host_.lock(pid, lock_timeout_); });
+  std::vector<StreamInfo> streams = StreamEngine::checkpoint(tick);
+  for (std::size_t i = 0; i < job_.processes.size(); ++i) {
+    const int pid = streams[i].pid;
+    streams.push_back({StreamKind::kDeviceMemory, fmt::format("device-{}", pid), pid});
+  }
+  for (const TrackedProcess* one : tracked()) streams[one->stream()].bytes = one->stream_bytes();
+  return streams;
+}
+
+std::vector<ExternalStream> DeviceEngine::external_streams() const {
+  std::vector<ExternalStream> streams = StreamEngine::external_streams();
+  for (const TrackedProcess* one : tracked()) {
+    if (!one->is_external()) continue;
+    const tracker::Status status = one->status();
+    streams.push_back({one->process().id.pid,
+                       one->stream(),
+                       status.chunk_count * kChunkBytesMax,
+                       status.chunk_count,
+                       {status.cycle.begin(), status.cycle.end()}});
+  }
+  return streams;
+}
+
+void DeviceEngine::prefetch(const StoredChunks& chunks, std::span<const StreamInfo> streams,
+                            std::size_t window_bytes) {
+  chunks_ = &chunks;
+  StreamEngine::prefetch(chunks, streams, window_bytes);
+}
+
+// For the tracked memory too, so that the driver's one-way step is not taken in vain.
+std::vector<HostLock> DeviceEngine::reserve_room(const std::vector<CudaProcess>& checkpointed,
+                                                 const GpuWait& wait) {
+  std::vector<GpuUse> needs;
+  for (const CudaProcess& process : living()) {
+    const bool is_off_gpu = std::ranges::count(checkpointed, process.id, &CudaProcess::id) > 0;
+    const TrackedProcess* one = tracked_[process.stream].get();
+    for (const GpuUse& use : process.memory) {
+      const std::uint64_t absent =
+          one != nullptr ? bytes_on(one->status(), process, use, &GpuStatus::absent_bytes) : 0;
+      const std::uint64_t held = one != nullptr && one->is_held() ? absent : 0;
+      const std::uint64_t bytes = minus_or_zero(is_off_gpu ? use.bytes : absent, held);
+      if (is_off_gpu || bytes > 0) needs.push_back({use.uuid, bytes});
+    }
+  }
+  room_ = needs.empty() ? std::vector<HostLock>()
+                        : reserve_gpu_room(host_, moved(needs, job_.map), wait);
+  return {};
+}
+
+void DeviceEngine::restore(const RestoreOptions& options) {
+  const ScopeExit leave_room([this] { room_.reset(); });
+  for (TrackedProcess* one : tracked()) {
+    if (one->is_external()) one->expect_chunks();
+  }
+  std::exception_ptr death;
+  try {
+    StreamEngine::restore(options);
+  } catch (const Error& error) {
+    // One process's death must not keep the others paused.
+    if (error.outcome() != Outcome::kDied) throw;
+    death = std::current_exception();
+  }
+  if (const std::vector<CudaProcess> gated = paused(); !gated.empty()) {
+    if (!room_) reserve_room({}, options.wait);
+    if (options.before_driver) options.before_driver();
+    call_each(in_state(gated, GpuState::kLocked, options.tick), "unlock the job", options.tick,
+              [&](pid_t pid) { return host_.unlock(pid); });
+    const std::vector<CudaProcess> usable = in_state(gated, GpuState::kRunning, options.tick);
+    for_each_tracked(options.tick, [&](TrackedProcess& one) {
+      if (std::ranges::count(usable, one.process().id, &CudaProcess::id) > 0)
+        one.bring_back(chunks_, threads_for(one));
+    });
+  }
+  has_checked_tracked_ = true;
+  if (death) std::rethrow_exception(death);
+}
+
+bool DeviceEngine::has_checked_all() const {
+  return has_checked_tracked_ && StreamEngine::has_checked_all();
+}
+
+void DeviceEngine::unlock() {
+  StreamEngine::unlock();
+  for_each_tracked(nullptr, [](TrackedProcess& one) {
+    if (one.status().place == tracker::Place::kOnGpu) one.resume();
+  });
+}
+
+bool DeviceEngine::has_late_chunks() const {
+  return std::ranges::any_of(
+      tracked_, [](const auto& entry) { return entry.second && entry.second->has_late_chunks(); });
+}
+
+void DeviceEngine::save_late_chunks(const Tick& tick) {
+  for_each_tracked(tick, [&](TrackedProcess& one) { one.drain_late(plan_); });
+  if (has_late_chunks()) expect_state(GpuState::kRunning);
+}
+
+void DeviceEngine::disarm() {
+  for (TrackedProcess* one : tracked()) one->leave();
+  StreamEngine::disarm();
+}
+
+void DeviceEngine::expect_state(GpuState state) {
+  StreamEngine::expect_state(state);
+  if (state != GpuState::kRunning) return;
+  if (const std::vector<CudaProcess> gated = paused(); !gated.empty())
+    throw tracker_error(gated[0].id.pid, "still holds back the job's calls");
+}
+
+}  // namespace ckpt

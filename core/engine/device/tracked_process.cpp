@@ -1,0 +1,189 @@
+#include "core/engine/device/tracked_process.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/base/log.h"
+
+namespace ckpt {
+namespace {
+
+using tracker::Command;
+using tracker::Place;
+
+// Shows a step in the trace, for as long as it lives.
+class Traced {
+ public:
+  Traced(Pipeline& pipeline, const char* name) : pipeline_(pipeline), name_(name) {}
+  Traced(const Traced&) = delete;
+  Traced& operator=(const Traced&) = delete;
+  ~Traced() { pipeline_.monitor().trace().span(Stage::kGpu, name_, start_); }
+
+ private:
+  Pipeline& pipeline_;
+  const char* name_;
+  const Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace
+
+TrackedProcess::TrackedProcess(Pipeline& pipeline, const CudaProcess& process, TrackerLink link,
+                               std::uint32_t stream, const std::atomic<bool>& give_up)
+    : pipeline_(pipeline),
+      process_(process),
+      link_(std::move(link)),
+      stream_(stream),
+      give_up_(give_up),
+      holder_(Holder::find(process.holder)) {
+  link_.give_up_when(give_up);
+  link_.wait_until_idle();
+}
+
+bool TrackedProcess::is_held() const {
+  return status().place == Place::kHeld && holder_ && !holder_->is_empty();
+}
+
+bool TrackedProcess::is_external() const {
+  const tracker::Status now = status();
+  if (now.place != Place::kHeld) return now.place == Place::kInStore;
+  return !is_held() && std::ranges::any_of(now.gpus, [](const tracker::GpuStatus& gpu) {
+    return gpu.absent_bytes > 0;
+  });
+}
+
+void TrackedProcess::prepare(const CheckpointPlan& plan) {
+  const Traced step(pipeline_, "load the kernels");
+  if (status().has_ungated != 0)
+    throw tracker_error(process_.id.pid, "cannot hold back all of the job's calls");
+  if (plan.late_store != nullptr) {
+    holder_ = std::make_unique<Holder>(process_.id);
+    process_.holder = holder_->process();
+  }
+  link_.call({Command::kPrepare});
+  // CRIU would dump it.
+  if (plan.store != nullptr) link_.call({Command::kFreeRam});
+}
+
+bool TrackedProcess::pause(Duration patience) {
+  const Traced step(pipeline_, "hold back the job's calls");
+  const tracker::Request request{.command = Command::kPause,
+                                 .milliseconds = static_cast<std::uint32_t>(patience.count())};
+  return link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
+}
+
+void TrackedProcess::evict(const CheckpointPlan& plan, const Threads& threads, unsigned sharers) {
+  std::optional<Traced> step(std::in_place, pipeline_, "hash on the GPU");
+  table_ = link_.call_for_table(Command::kSurvey);
+  if (plan.store != nullptr) stream_bytes_ = table_.chunks.size() * kChunkBytesMax;
+  if (plan.late_store != nullptr && !table_.chunks.empty()) {
+    auto gpus = status().gpus;
+    for (tracker::GpuStatus& gpu : gpus) gpu.free_bytes /= sharers;
+    hold_ = plan_hold(table_, gpus, [&](std::uint32_t chunk) {
+      return !plan.late_store->has_checked(table_.hash_of(chunk));
+    });
+    if (!hold_) log::detail("the job's memory cannot stay on the GPU, so it is read back");
+  }
+
+  step.emplace(pipeline_, "encode on the GPU");
+  tracker::Request release{.command = Command::kRelease};
+  plan.cycle.copy(release.cycle.data(), release.cycle.size());
+  if (plan.store == nullptr) {
+    link_.call({.command = Command::kSaveToRam,
+                .keep_ram = plan.keep_buffer ? 1U : 0U,
+                .threads = threads.count,
+                .cpus = threads.cpus});
+    release.place = Place::kInRam;
+  } else if (hold_) {
+    drain_chunks(transfer(), hold_->early_chunks, *plan.store, plan.compress);
+    step.emplace(pipeline_, "export");
+    hand_to_holder();
+    release.place = Place::kHeld;
+  } else {
+    std::vector<std::uint32_t> all(table_.chunks.size());
+    std::iota(all.begin(), all.end(), 0);
+    drain_chunks(transfer(), all, *plan.store, plan.compress);
+    release.place = Place::kInStore;
+  }
+  step.emplace(pipeline_, "free the GPU's memory");
+  link_.call(release);
+  link_.end_session(true);
+}
+
+void TrackedProcess::hand_to_holder() {
+  for (const auto [first, count] : hold_->batches) {
+    TrackerLink::Answer answer =
+        link_.call({.command = Command::kExport, .first = first, .count = count});
+    if (answer.descriptors.size() != count) throw os_error("take the job's GPU memory", EMFILE);
+    holder_->push({first, count, std::move(answer.descriptors)});
+  }
+  if (!is_viable(process_.holder)) {
+    throw Error(Outcome::kUndone, "the process that was to hold the job's GPU memory has ended",
+                "See dmesg for an out-of-memory kill, and run the command again.");
+  }
+}
+
+void TrackedProcess::take_back_from_holder() {
+  const Traced step(pipeline_, "take back the GPU's memory");
+  while (const std::optional<Holder::Batch> batch = holder_->front()) {
+    tracker::Request request{.command = Command::kTakeBack, .first = batch->first};
+    std::vector<int> numbers;
+    for (const UniqueFd& fd : batch->descriptors) {
+      if (hold_ && hold_->is_shadowed.at(request.first + request.count))
+        request.shadows |= std::uint64_t{1} << request.count;
+      ++request.count;
+      numbers.push_back(fd.get());
+    }
+    link_.call(request, numbers);
+    holder_->pop();
+  }
+}
+
+void TrackedProcess::expect_chunks() {
+  ring_ = std::async(std::launch::async, [chunks = status().chunk_count] {
+    return std::make_unique<SlotRing>(chunks);
+  });
+}
+
+void TrackedProcess::bring_back(const StoredChunks* chunks, const Threads& threads) {
+  const Place place = status().place;
+  if (place == Place::kOnGpu) {
+    // The ckpt that exported these died before it took them from the job.
+    while (holder_ && !holder_->is_empty()) holder_->pop();
+    return;
+  }
+  const bool is_in_store = is_external();
+  if (is_in_store && chunks == nullptr) throw std::logic_error("a stream was not prefetched");
+  if (is_held()) {
+    take_back_from_holder();
+  } else if (is_in_store || place == Place::kInRam) {
+    const Traced step(pipeline_, "map the GPU's memory");
+    link_.call({Command::kRecreate});
+  }
+
+  const Traced step(pipeline_, "decode and check on the GPU");
+  if (is_in_store) {
+    if (!ring_.valid()) expect_chunks();
+    table_ = link_.call_for_table(Command::kDescribe);
+    return fill_chunks(transfer(), *chunks, *ring_.get());
+  }
+  if (place == Place::kInRam)
+    link_.call({.command = Command::kLoadFromRam, .threads = threads.count, .cpus = threads.cpus});
+  link_.call({Command::kVerify});
+}
+
+void TrackedProcess::resume() {
+  if (status().is_paused != 0) link_.call({Command::kResume});
+}
+
+void TrackedProcess::drain_late(const CheckpointPlan& plan) {
+  const Traced step(pipeline_, "encode behind the job");
+  if (hold_) drain_chunks(transfer(), hold_->late_chunks, *plan.late_store, plan.compress);
+  hold_.reset();
+}
+
+// Freeing RAM takes a while, and is no reason to wait.
+void TrackedProcess::leave() { link_.end_session(status().ram_bytes == 0); }
+
+}  // namespace ckpt

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "core/engine/device/chunk_transfer.h"
+#include "core/engine/device/hold_plan.h"
+#include "core/engine/device/holder.h"
+#include "core/engine/gpu_engine.h"
+
+namespace ckpt {
+
+/// The device engine's steps for the tracked memory of one process. The driver must be running it,
+/// as opposed to locked. Each step may run on another thread, and ends soon after `give_up` is set.
+class TrackedProcess {
+ public:
+  /// The threads that a copy to or from RAM may take.
+  struct Threads {
+    unsigned count = 1;
+    cpu_set_t cpus{};
+  };
+
+  /// Waits for what an earlier ckpt left the tracker doing.
+  TrackedProcess(Pipeline& pipeline, const CudaProcess& process, TrackerLink link,
+                 std::uint32_t stream, const std::atomic<bool>& give_up);
+
+  const CudaProcess& process() const { return process_; }
+  std::uint32_t stream() const { return stream_; }
+  tracker::Status status() const { return link_.status(); }
+  /// Its memory is off the job's addresses, and still on the card.
+  bool is_held() const;
+  /// Only a store has its bytes.
+  bool is_external() const;
+  /// Of the stream that evict() has written, or will have by drain_late().
+  std::uint64_t stream_bytes() const { return stream_bytes_; }
+  bool has_late_chunks() const { return hold_.has_value(); }
+
+  void prepare(const CheckpointPlan& plan);
+  /// False if the job's calls did not finish within `patience`. It then runs.
+  bool pause(Duration patience);
+  /// Takes the memory from the job, once its bytes are safe. `sharers` processes use its GPUs.
+  void evict(const CheckpointPlan& plan, const Threads& threads, unsigned sharers);
+
+  /// Gets ready for an external stream, while the driver is busy.
+  void expect_chunks();
+  /// Gives the job its memory again, checked. `chunks` is needed only if it is external.
+  void bring_back(const StoredChunks* chunks, const Threads& threads);
+  void resume();
+  void drain_late(const CheckpointPlan& plan);
+  /// Leaves the job as it is, with nothing of ckpt's in it.
+  void leave();
+
+ private:
+  ChunkTransfer transfer() {
+    return {pipeline_, link_, table_, process_.id.pid, stream_, give_up_};
+  }
+  void hand_to_holder();
+  void take_back_from_holder();
+
+  Pipeline& pipeline_;
+  CudaProcess process_;
+  TrackerLink link_;
+  const std::uint32_t stream_;
+  const std::atomic<bool>& give_up_;
+  std::unique_ptr<Holder> holder_;
+  ChunkTable table_;
+  std::optional<HoldPlan> hold_;
+  std::uint64_t stream_bytes_ = 0;
+  std::future<std::unique_ptr<SlotRing>> ring_;
+};
+
+}  // namespace ckpt

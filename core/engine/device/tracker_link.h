@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "core/base/error.h"
+#include "core/gpu/cuda_process.h"
+#include "core/tracker/protocol.h"
+
+namespace ckpt {
+
+/// What a tracker has found in the job's memory. The indexes in it have been checked.
+struct ChunkTable {
+  std::vector<tracker::AllocationInfo> allocations;
+  std::vector<tracker::ChunkInfo> chunks;
+
+  bool is_zero(std::uint32_t chunk) const { return chunks[chunk].digest.is_zero != 0; }
+  /// Its bytes are neither zeros nor those of an earlier chunk.
+  bool is_original(std::uint32_t chunk) const {
+    return !is_zero(chunk) && chunks[chunk].original == chunk;
+  }
+  Hash hash_of(std::uint32_t chunk) const {
+    return is_zero(chunk) ? Hash() : Hash{chunks[chunk].digest.low, chunks[chunk].digest.high};
+  }
+  std::uint64_t bytes_of(std::uint32_t allocation) const {
+    return std::uint64_t{allocations[allocation].chunks} * kChunkBytesMax;
+  }
+};
+
+/// ckpt's handle on the tracker in one process. Use it from one thread at a time.
+class TrackerLink {
+ public:
+  struct Answer {
+    tracker::Reply reply;
+    std::vector<UniqueFd> descriptors;
+  };
+
+  /// Nothing if the process has no tracker. Does not touch the process.
+  static std::optional<TrackerLink> find(const CudaProcess& process);
+
+  tracker::Status status() const;
+  /// Waits until the session of another ckpt, such as one that has died, is over.
+  void wait_until_idle() const;
+
+  /// Starts a session if there is none. Throws what the tracker reports, except for the code
+  /// `expected`. Also throws once `give_up` is set, and the command may then still be under way.
+  Answer call(const tracker::Request& request, std::span<const int> descriptors = {},
+              std::int32_t expected = 0);
+  /// For kSurvey and kDescribe.
+  ChunkTable call_for_table(tracker::Command command);
+  void give_up_when(const std::atomic<bool>& give_up) { give_up_ = &give_up; }
+
+  /// With `wait`, returns once the job has no thread or descriptor of the session's.
+  void end_session(bool wait);
+
+ private:
+  TrackerLink(const CudaProcess& process, std::uint64_t base, std::uint64_t status)
+      : id_(process.id), driver_thread_(process.driver_thread), base_(base), status_(status) {}
+  void connect();
+  Error failure_of(const tracker::Reply& reply) const;
+
+  ProcessId id_;
+  pid_t driver_thread_;
+  std::uint64_t base_;
+  std::uint64_t status_;
+  UniqueFd socket_;
+  pid_t session_thread_ = 0;
+  const std::atomic<bool>* give_up_ = nullptr;
+};
+
+/// The tracker in process `pid` has done something that it cannot.
+Error tracker_error(pid_t pid, const std::string& problem);
+
+}  // namespace ckpt

@@ -1,0 +1,24 @@
+# Clang compiles the kernels to PTX, which needs no CUDA toolkit and loads on any GPU from Maxwell on.
+find_program(CKPT_CLANG clang++ REQUIRED)
+set(kernels "${PROJECT_SOURCE_DIR}/core/codec/gpu/kernels.cu")
+set(ptx "${CMAKE_CURRENT_BINARY_DIR}/kernels.ptx")
+add_custom_command(OUTPUT "${ptx}" DEPENDS "${kernels}" DEPFILE "${ptx}.d"
+  COMMAND "${CKPT_CLANG}" -x cuda --cuda-device-only -nocudainc -nocudalib --cuda-gpu-arch=sm_50
+          -Xclang -target-feature -Xclang +ptx60 -std=c++20 -O3 -fno-strict-aliasing
+          -Wall -Wno-unknown-cuda-version
+          "-I${PROJECT_SOURCE_DIR}" -MD -MF "${ptx}.d" -S "${kernels}" -o "${ptx}")
+set_source_files_properties(gpus.cpp PROPERTIES
+  COMPILE_DEFINITIONS CKPT_KERNELS_FILE="${ptx}" OBJECT_DEPENDS "${ptx}")
+
+# The tracker runs inside other people's programs, so it may depend on libc alone.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.S)
+add_library(ckpt_tracker MODULE ${sources})
+target_link_libraries(ckpt_tracker PRIVATE ckpt_agent_parts)
+target_compile_definitions(ckpt_tracker PRIVATE CKPT_STUB_COUNT=4096)
+target_compile_options(ckpt_tracker PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions -fno-rtti>)
+set_target_properties(ckpt_tracker PROPERTIES CXX_VISIBILITY_PRESET hidden
+  VISIBILITY_INLINES_HIDDEN ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/ckpt"
+  LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+target_link_options(ckpt_tracker PRIVATE -static-libgcc -static-libstdc++
+  "LINKER:--as-needed,--hash-style=gnu,-z,now,-z,nodelete,-z,noexecstack"
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

@@ -1,0 +1,219 @@
+#include "core/tracker/hooks.h"
+#include "core/tracker/tracker.h"
+
+namespace ckpt::tracker::hooks {
+namespace {
+
+enum PointerAttribute : int {
+  kContext = 1,
+  kSyncMemops = 6,
+  kBufferId = 7,
+  kRangeStart = 11,
+  kRangeSize = 12,
+  kHandleTypes = 14,
+};
+
+// During a capture the driver may forbid allocating and freeing, by the capture's mode and thread.
+// A tiny allocation of its own gets the very answer, and has the same effect on the capture.
+int refusal_during_capture() {
+  Address address = 0;
+  if (const Failure failure = driver().allocate(&address, 1))
+    return failure.code == kOutOfMemory ? 0 : failure.code;
+  return driver().free(address).code;
+}
+
+// cuMemFree waits for all of the context's work, and unmapping does not. Waiting would invalidate a
+// capture, so the blocks then stay until its end.
+int free_doomed(Tracker& state) {
+  const std::lock_guard no_new_captures(state.gate.captures_mutex());
+  if (state.gate.has_captures()) return 0;
+  std::unique_lock lock(state.mutex);
+  int code = 0;
+  for (const Block& block : std::exchange(state.doomed, {})) {
+    void* owner = state.gpus[block.gpu].context;
+    lock.unlock();
+    void* current = nullptr;
+    driver().current_context(&current).ignore();
+    if (current != owner) driver().set_context(owner).ignore();
+    if (const Failure failure = driver().wait_for_context()) code = failure.code;
+    if (current != owner) driver().set_context(current).ignore();
+    lock.lock();
+    state.blocks.free(block);
+  }
+  return code;
+}
+
+std::optional<Block> block_at(Address address) {
+  const std::lock_guard lock(tracker().mutex);
+  const Block* block = tracker().blocks.find(address);
+  return block != nullptr ? std::optional(*block) : std::nullopt;
+}
+
+void correct_attribute(const Block& block, int attribute, void* value) {
+  const auto put = [value](auto answer) { std::memcpy(value, &answer, sizeof answer); };
+  if (attribute == kContext) put(reinterpret_cast<Address>(tracker().gpus[block.gpu].context));
+  if (attribute == kSyncMemops) put(block.syncs_memops ? 1U : 0U);
+  if (attribute == kBufferId) put(block.id);
+  if (attribute == kRangeStart) put(block.address);
+  if (attribute == kRangeSize) put(block.bytes);
+  if (attribute == kHandleTypes) put(0U);
+}
+
+int change_peer_access(Call& call, bool is_allowed) {
+  if (const int code = call.forward()) return code;
+  Tracker& state = tracker();
+  const std::lock_guard lock(state.mutex);
+  int peer = 0;
+  for (int number = 0; number < static_cast<int>(kGpusMax); ++number) state.gpus.attach(number);
+  const std::optional<int> owner = state.gpus.number_of(call.argument<void*>(0));
+  if (!owner || driver().current_gpu(&peer) || peer == *owner || peer >= static_cast<int>(kGpusMax))
+    return 0;
+  return state.blocks.set_peer_access(*owner, peer, is_allowed).code;
+}
+
+}  // namespace
+
+int retry_without_shadows(Call& call) {
+  const int code = call.forward();
+  return code == kOutOfMemory && tracker().wait_for_shadows() ? call.forward() : code;
+}
+
+int allocate(Call& call) {
+  Tracker& state = tracker();
+  auto* address = call.argument<Address*>(0);
+  const auto bytes = call.argument<std::uint64_t>(1);
+  if (address == nullptr || !Blocks::can_track(bytes)) return retry_without_shadows(call);
+  if (const int code = state.gate.has_captures() ? refusal_during_capture() : 0) return code;
+  for (Failure failure{kOutOfMemory}; failure.code == kOutOfMemory;) {
+    std::unique_lock lock(state.mutex);
+    const std::optional<int> gpu = state.gpus.current();
+    if (!gpu) break;
+    failure = state.blocks.allocate(address, bytes, *gpu);
+    if (!failure) return 0;
+    lock.unlock();
+    if (failure.code == kOutOfMemory && !state.wait_for_shadows()) break;
+  }
+  // The driver has the last word, and so the job gets the error that it would have got.
+  return retry_without_shadows(call);
+}
+
+int free(Call& call) {
+  Tracker& state = tracker();
+  const auto address = call.argument<Address>(0);
+  if (!block_at(address)) return call.forward();
+  if (const int code = state.gate.has_captures() ? refusal_during_capture() : 0) return code;
+  {
+    const std::lock_guard lock(state.mutex);
+    const Block* block = state.blocks.find(address);
+    if (block == nullptr || block->address != address) return kInvalidValue;
+    state.doomed.push_back(state.blocks.forget(address));
+  }
+  return free_doomed(state);
+}
+
+int address_range(Call& call) {
+  const std::optional<Block> block = block_at(call.argument<Address>(2));
+  const int code = call.forward();
+  if (code != 0 || !block) return code;
+  if (auto* start = call.argument<Address*>(0)) *start = block->address;
+  if (auto* size = call.argument<std::size_t*>(1)) *size = block->bytes;
+  return 0;
+}
+
+int get_pointer_attribute(Call& call) {
+  const std::optional<Block> block = block_at(call.argument<Address>(2));
+  const int code = call.forward();
+  if (code == 0 && block) correct_attribute(*block, call.argument<int>(1), call.argument<void*>(0));
+  return code;
+}
+
+int get_pointer_attributes(Call& call) {
+  const std::optional<Block> block = block_at(call.argument<Address>(3));
+  const int code = call.forward();
+  for (unsigned i = 0; code == 0 && block && i < call.argument<unsigned>(0); ++i)
+    correct_attribute(*block, call.argument<const int*>(1)[i], call.argument<void**>(2)[i]);
+  return code;
+}
+
+// The driver has no such setting for mapped memory. It matters only to other devices' DMA.
+int set_pointer_attribute(Call& call) {
+  const auto* value = call.argument<const unsigned*>(0);
+  std::unique_lock lock(tracker().mutex);
+  Block* block = tracker().blocks.find(call.argument<Address>(2));
+  if (block != nullptr && value != nullptr && call.argument<int>(1) == kSyncMemops) {
+    block->syncs_memops = *value != 0;
+    return 0;
+  }
+  lock.unlock();
+  return call.forward();
+}
+
+int enable_peer_access(Call& call) { return change_peer_access(call, true); }
+int disable_peer_access(Call& call) { return change_peer_access(call, false); }
+
+int end_primary_context(Call& call) {
+  Tracker& state = tracker();
+  const int gpu = call.argument<int>(0);
+  state.wait_for_shadows();
+  const std::lock_guard contexts(state.contexts_mutex);
+  const int code = call.forward();
+  unsigned flags = 0;
+  int is_active = 0;
+  if (code != 0 || gpu >= static_cast<int>(kGpusMax) ||
+      driver().primary_state(gpu, &flags, &is_active) || is_active != 0) {
+    return code;
+  }
+  const std::lock_guard lock(state.mutex);
+  state.blocks.free_all_on(gpu);
+  state.gpus.detach(gpu);
+  return 0;
+}
+
+int memory_info(Call& call) {
+  const int code = call.forward();
+  auto* free_bytes = call.argument<std::size_t*>(0);
+  int gpu = 0;
+  if (code == 0 && free_bytes != nullptr && !driver().current_gpu(&gpu) &&
+      gpu < static_cast<int>(kGpusMax)) {
+    *free_bytes += tracker().shadow_bytes[gpu];
+  }
+  return code;
+}
+
+int begin_capture(Call& call) {
+  Gate& gate = tracker().gate;
+  const std::lock_guard lock(gate.captures_mutex());
+  const int code = call.forward();
+  if (code == 0) gate.note_capture(call.argument<void*>(0), true);
+  return code;
+}
+
+int end_capture(Call& call) {
+  constexpr Call::Word kPerThreadStream = 2;
+  Gate& gate = tracker().gate;
+  void* stream = call.argument<void*>(0);
+  const int code = call.forward();
+  {
+    // Some failures end the capture, and some do not.
+    const std::lock_guard lock(gate.captures_mutex());
+    int status = 0;
+    driver()
+        .capture_status(stream != nullptr ? stream : std::bit_cast<void*>(kPerThreadStream),
+                        &status)
+        .ignore();
+    if (status == 0) gate.note_capture(stream, false);
+  }
+  free_doomed(tracker());
+  return code;
+}
+
+int destroy_stream(Call& call) {
+  Gate& gate = tracker().gate;
+  if (!gate.has_captures()) return call.forward();
+  const std::lock_guard lock(gate.captures_mutex());
+  const int code = call.forward();
+  if (code == 0) gate.note_capture(call.argument<void*>(0), false);
+  return code;
+}
+
+}  // namespace ckpt::tracker::hooks

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+
+namespace ckpt::tracker {
+
+/// A call to any of the driver's functions, as the x86-64 ABI passes it. Each returns an int, and
+/// none takes more arguments than these.
+struct Call {
+  using Word = std::uint64_t;
+  struct Stack {
+    std::array<Word, 16> words;
+  };
+
+  template <typename T>
+  T argument(std::size_t index) const {
+    T value;
+    std::memcpy(&value, &registers[index], sizeof value);  // NOLINT(bugprone-sizeof-expression)
+    return value;
+  }
+
+  /// Makes the call that the job meant to make.
+  int forward() const {
+    using Target = int (*)(Word, Word, Word, Word, Word, Word, double, double, Stack);
+    const auto& r = registers;
+    return reinterpret_cast<Target>(target)(r[0], r[1], r[2], r[3], r[4], r[5], floats[0],
+                                            floats[1], stack);
+  }
+
+  void* target;
+  std::array<Word, 6> registers;
+  std::array<double, 2> floats;
+  const Stack& stack;
+};
+
+/// Answers one of the driver's functions in its place, within the gate.
+struct Hook {
+  std::string_view symbol;      ///< Without _ptsz.
+  std::string_view plain_name;  ///< As cuGetProcAddress knows it.
+  int (*answer)(Call&);
+  bool begins_capture = false;
+};
+
+}  // namespace ckpt::tracker

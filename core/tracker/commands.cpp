@@ -1,0 +1,286 @@
+#include "core/tracker/commands.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "core/tracker/ram_transfer.h"
+
+namespace ckpt::tracker {
+
+Commands::~Commands() {
+  queues_.reset();
+  ring_.reset();
+  shadows_.clear();
+  for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
+  if (tracker_.status.is_paused != 0) return;
+  {
+    const std::lock_guard lock(tracker_.mutex);
+    tracker_.gpus.take_reserves();
+  }
+  survey_ = {};
+  if (!tracker_.keeps_ram) free_ram();
+}
+
+void Commands::free_ram() {
+  tracker_.ram.clear();
+  tracker_.status.ram_bytes = 0;
+}
+
+// A command out of its order could overwrite or free the job's only state.
+bool Commands::allows(const Exchange& exchange) const {
+  const Request& request = exchange.request;
+  const bool is_on_gpu = tracker_.status.place == Place::kOnGpu;
+  const bool is_paused = tracker_.status.is_paused != 0;
+  const bool has_range = request.count <= kDescriptorsMax &&
+                         std::uint64_t{request.first} + request.count <= survey_.members.size();
+  switch (request.command) {
+    case Command::kHello:
+    case Command::kDescribe:
+      return true;
+    case Command::kPrepare:
+    case Command::kPause:
+    case Command::kResume:
+    case Command::kFreeRam:
+      return is_on_gpu;
+    case Command::kSurvey:
+    case Command::kSaveToRam:
+    case Command::kRelease:
+      return is_paused && is_on_gpu;
+    case Command::kExport:
+      return is_paused && is_on_gpu && has_range;
+    case Command::kOpenRing:
+      return exchange.received.size() == 1 && !survey_.chunks.empty();
+    case Command::kEncode:
+      return ring_ && is_on_gpu;
+    case Command::kDecode:
+      return ring_ && tracker_.status.place == Place::kInStore;
+    case Command::kTakeBack:
+      return tracker_.status.place == Place::kHeld && has_range &&
+             exchange.received.size() == request.count;
+    case Command::kLoadFromRam:
+      return tracker_.status.place == Place::kInRam;
+    case Command::kRecreate:
+    case Command::kVerify:
+      return !is_on_gpu;
+  }
+  return false;
+}
+
+Failure Commands::carry_out(Exchange& exchange) {
+  if (!allows(exchange)) return {kBadRequest, "the order of commands"};
+  const Request& request = exchange.request;
+  switch (request.command) {
+    case Command::kHello:
+      break;
+    case Command::kPrepare:
+      return prepare();
+    case Command::kPause:
+      return pause(request);
+    case Command::kResume:
+      tracker_.status.is_paused = 0;
+      tracker_.gate.open();
+      break;
+    case Command::kSurvey:
+      return take_survey(exchange.reply);
+    case Command::kDescribe:
+      return describe(exchange.reply);
+    case Command::kOpenRing:
+      return ring_.emplace().open(tracker_.gpus[survey_.gpu_of(0)], request.count * kSlotBytes,
+                                  exchange.received[0].get());
+    case Command::kEncode:
+    case Command::kDecode:
+      return code(request, exchange.reply);
+    case Command::kSaveToRam: {
+      tracker_.keeps_ram = request.keep_ram != 0;
+      const Failure failure = save_to_ram(tracker_, request);
+      tracker_.status.ram_bytes = tracker_.ram.bytes_in_use();
+      return failure;
+    }
+    case Command::kExport:
+      return export_memory(exchange);
+    case Command::kRelease:
+      return release(request, exchange.reply);
+    case Command::kTakeBack:
+      return take_back(exchange);
+    case Command::kRecreate:
+      return recreate();
+    case Command::kLoadFromRam:
+      return load_from_ram(tracker_, request);
+    case Command::kVerify:
+      return verify(exchange.reply);
+    case Command::kFreeRam:
+      free_ram();
+      break;
+  }
+  return {};
+}
+
+Failure Commands::prepare() {
+  const std::lock_guard contexts(tracker_.contexts_mutex);
+  std::unique_lock lock(tracker_.mutex);
+  for (int number = 0; number < static_cast<int>(kGpusMax); ++number) {
+    if (tracker_.status.gpus[number].tracked_bytes > 0) tracker_.gpus.attach(number);
+  }
+  tracker_.gpus.release_reserves();
+  for (std::size_t number = 0; number < kGpusMax; ++number) {
+    Gpu gpu = tracker_.gpus[number];
+    if (gpu.context == nullptr || gpu.has_kernels()) continue;
+    // The driver loads its compiler, and a thread of the job's may be allocating within a dlopen.
+    lock.unlock();
+    CKPT_TRY(load_kernels(gpu.context, gpu.kernels));
+    lock.lock();
+    tracker_.gpus[number].kernels = gpu.kernels;
+  }
+  return {};
+}
+
+Failure Commands::pause(const Request& request) {
+  // First, so that a ckpt which finds it clear can be sure that the gate is open.
+  tracker_.status.is_paused = 1;
+  if (tracker_.gate.close(std::chrono::milliseconds(request.milliseconds))) return {};
+  tracker_.status.is_paused = 0;
+  return {kTimedOut, "the pause"};
+}
+
+Failure Commands::take_survey(Reply& reply) {
+  for (const Block& block : std::exchange(tracker_.doomed, {})) tracker_.blocks.free(block);
+  tracker_.gpus.release_reserves();
+  CKPT_TRY(survey_.take(tracker_.allocations, tracker_.gpus));
+  CKPT_TRY(tracker_.gpus.describe());
+  return describe(reply);
+}
+
+Failure Commands::describe(Reply& reply) const {
+  reply.allocations = reinterpret_cast<std::uint64_t>(survey_.allocations.data());
+  reply.chunks = reinterpret_cast<std::uint64_t>(survey_.chunks.data());
+  reply.allocation_count = static_cast<std::uint32_t>(survey_.allocations.size());
+  reply.chunk_count = static_cast<std::uint32_t>(survey_.chunks.size());
+  return {};
+}
+
+Failure Commands::code(const Request& request, Reply& reply) {
+  const bool is_encoding = request.command == Command::kEncode;
+  reply.items = request.items;
+  const auto items =
+      std::span(reply.items).first(std::min<std::size_t>(request.count, reply.items.size()));
+  const auto offset_of = [](const Item& item) { return item.slot * kSlotBytes + kPayloadOffset; };
+  gpu::CodeCall call{.compress = request.compress};
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const Item& item = items[i];
+    if (item.chunk >= survey_.chunks.size() || offset_of(item) >= ring_->bytes().size() ||
+        item.payload_bytes > gpu::kChunkBytes) {
+      return {kBadRequest, "an item"};
+    }
+    const auto shadow = shadows_.find(survey_.chunks[item.chunk].allocation);
+    const bool is_shadowed = is_encoding && shadow != shadows_.end();
+    if (!is_shadowed && tracker_.status.is_paused == 0) return {kBadRequest, "a chunk in use"};
+    call.transfers[call.count++] = {is_shadowed
+                                        ? shadow->second.address() + survey_.offset_of(item.chunk)
+                                        : survey_.address_of(item.chunk),
+                                    ring_->address() + offset_of(item), item.payload_bytes};
+    const std::uint32_t gpu = survey_.gpu_of(item.chunk);
+    const bool has_company = i + 1 < items.size() && items[i + 1].chunk < survey_.chunks.size() &&
+                             survey_.gpu_of(items[i + 1].chunk) == gpu;
+    if (has_company) continue;
+    CKPT_TRY(is_encoding ? queues_->encode(gpu, call) : queues_->decode(gpu, call));
+    call.count = 0;
+  }
+  CKPT_TRY(queues_->wait());
+  for (Item& item : is_encoding ? items : items.first(0))
+    item.payload_bytes = encoded_bytes(ring_->bytes().subspan(offset_of(item)));
+  return {};
+}
+
+Failure Commands::export_memory(Exchange& exchange) {
+  for (std::uint32_t i = 0; i < exchange.request.count; ++i) {
+    int fd = -1;
+    CKPT_TRY(driver().export_handle(
+        &fd, survey_.members[exchange.request.first + i].allocation->real, kPosixDescriptor, 0));
+    ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+    exchange.to_send.emplace_back(fd);
+  }
+  return {};
+}
+
+Failure Commands::release(const Request& request, Reply& reply) {
+  // The last moment at which a write that passed the gate by costs the save, and not the job.
+  if (request.place != Place::kHeld) {
+    CKPT_TRY(survey_.compare(tracker_.gpus, reply.chunk));
+  }
+  if (survey_.chunks.empty()) return {};
+  Status& status = tracker_.status;
+  status.cycle = request.cycle;
+  status.chunk_count = survey_.chunks.size();
+  status.place = request.place;
+  for (const auto& member : survey_.members) {
+    CKPT_TRY(tracker_.allocations.evict(*member.allocation));
+  }
+  return {};
+}
+
+// The old memory cannot be exported a second time, nor checkpointed, so the job never gets it back.
+Failure Commands::take_back(const Exchange& exchange) {
+  const Request& request = exchange.request;
+  std::map<std::uint32_t, ImportedMemory> old;
+  Queues queues(tracker_.gpus);
+  for (std::uint32_t i = 0; i < request.count; ++i) {
+    const std::uint32_t number = request.first + i;
+    const auto& [allocation, address] = survey_.members[number];
+    const std::uint32_t gpu = survey_.allocations[number].gpu;
+    CKPT_TRY(driver().set_context(tracker_.gpus[gpu].context));
+    CKPT_TRY(
+        old[number].open(exchange.received[i].get(), allocation->bytes, static_cast<int>(gpu)));
+    CKPT_TRY(tracker_.allocations.recreate(*allocation));
+    CKPT_TRY(queues.copy(gpu, address, old[number].address(), allocation->bytes));
+  }
+  CKPT_TRY(queues.wait());
+  for (std::uint32_t i = 0; i < request.count; ++i) {
+    if ((request.shadows >> i & 1U) == 0) continue;
+    const std::uint32_t number = request.first + i;
+    shadows_.insert(old.extract(number));
+    tracker_.shadow_bytes[survey_.allocations[number].gpu] +=
+        survey_.members[number].allocation->bytes;
+  }
+  return {};
+}
+
+Failure Commands::recreate() {
+  // The new memory has nothing in it, which a later ckpt could not tell from having taken it back.
+  if (tracker_.status.place == Place::kHeld) tracker_.status.place = Place::kInStore;
+  for (std::size_t i = 0; i < survey_.members.size(); ++i) {
+    const auto& [allocation, address] = survey_.members[i];
+    const AllocationInfo& info = survey_.allocations[i];
+    CKPT_TRY(driver().set_context(tracker_.gpus[info.gpu].context));
+    CKPT_TRY(tracker_.allocations.recreate(*allocation));
+    const auto chunks = std::span(survey_.chunks).subspan(info.first_chunk, info.chunks);
+    if (std::ranges::none_of(chunks, [](const ChunkInfo& one) { return one.digest.is_zero != 0; }))
+      continue;
+    CKPT_TRY(queues_->clear(info.gpu, address, allocation->bytes));
+  }
+  return queues_->wait();
+}
+
+Failure Commands::verify(Reply& reply) {
+  Status& status = tracker_.status;
+  if (std::ranges::any_of(status.gpus, [](const GpuStatus& gpu) { return gpu.absent_bytes > 0; }))
+    return {kBadRequest, "memory that is absent"};
+  for (std::uint32_t i = 0; status.place != Place::kHeld && i < survey_.chunks.size(); ++i) {
+    const std::uint32_t original = survey_.chunks[i].original;
+    if (original == i) continue;
+    CKPT_TRY(queues_->copy(survey_.gpu_of(i), survey_.address_of(i), survey_.address_of(original),
+                           gpu::kChunkBytes));
+  }
+  CKPT_TRY(queues_->wait());
+  CKPT_TRY(survey_.compare(tracker_.gpus, reply.chunk));
+  CKPT_TRY(tracker_.gpus.describe());
+  status.place = Place::kOnGpu;
+  // Nothing but shadows may keep the job from destroying a context once it runs.
+  if (shadows_.empty()) {
+    queues_.emplace(tracker_.gpus);
+    ring_.reset();
+  }
+  return {};
+}
+
+}  // namespace ckpt::tracker

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+
+#include "core/tracker/tracker.h"
+
+namespace ckpt::tracker {
+
+/// Carries out the commands of protocol.h for one session, on its thread.
+class Commands {
+ public:
+  struct Exchange {
+    const Request& request;
+    std::vector<Descriptor> received;
+    Reply reply;
+    std::vector<Descriptor> to_send;
+  };
+
+  explicit Commands(Tracker& tracker) : tracker_(tracker), survey_(tracker.survey) {}
+  Commands(const Commands&) = delete;
+  Commands& operator=(const Commands&) = delete;
+  /// Frees the ring and the shadows. If the job runs, also what it no longer needs.
+  ~Commands();
+
+  Failure carry_out(Exchange& exchange);
+
+ private:
+  bool allows(const Exchange& exchange) const;
+  Failure prepare();
+  Failure pause(const Request& request);
+  Failure take_survey(Reply& reply);
+  Failure describe(Reply& reply) const;
+  Failure code(const Request& request, Reply& reply);
+  Failure export_memory(Exchange& exchange);
+  Failure release(const Request& request, Reply& reply);
+  Failure take_back(const Exchange& exchange);
+  Failure recreate();
+  Failure verify(Reply& reply);
+  void free_ram();
+
+  Tracker& tracker_;
+  Survey& survey_;
+  std::optional<PinnedMemory> ring_;
+  std::map<std::uint32_t, ImportedMemory> shadows_;  // by allocation
+  std::optional<Queues> queues_{tracker_.gpus};
+};
+
+}  // namespace ckpt::tracker

@@ -1,0 +1,107 @@
+#include "core/tracker/entry_points.h"
+
+#include <dlfcn.h>
+
+#include "core/tracker/hooks.h"
+#include "core/tracker/tracker.h"
+
+// stubs.S has these. Stub i calls ckpt_enter with i, and the first ones are exported.
+extern "C" [[gnu::visibility("hidden")]] char ckpt_stubs[];
+extern "C" [[gnu::visibility("hidden")]] const char* const ckpt_exported_names[];
+extern "C" [[gnu::visibility("hidden")]] const std::uint32_t ckpt_exported_count;
+
+namespace ckpt::tracker {
+namespace {
+
+constexpr std::size_t kStubs = CKPT_STUB_COUNT;
+constexpr std::size_t kStubBytes = 16;
+constexpr int kNotInitialized = 3;
+
+// No lock guards these, since dlsym is called from within allocators and after fork.
+struct Entry {
+  std::atomic<void*> target;  // set last
+  std::atomic<const Hook*> hook;
+};
+constinit std::array<Entry, kStubs> entries{};
+constinit std::atomic<std::size_t> found_count = 0;
+
+// These touch no GPU. A job may even need them to checkpoint itself.
+bool needs_no_gate(std::string_view name) {
+  return name.starts_with("cuCheckpointProcess") || name.starts_with("cuGetError");
+}
+
+bool is_stub(const void* address) {
+  return address >= ckpt_stubs && address < ckpt_stubs + kStubs * kStubBytes;
+}
+
+bool is_in_driver(const void* address) {
+  Dl_info info{};
+  return ::dladdr(address, &info) != 0 && info.dli_fname != nullptr &&
+         std::strstr(info.dli_fname, "libcuda.so") != nullptr;
+}
+
+void* stub_for(void* function, const Hook* hook) {
+  if (function == nullptr || is_stub(function)) return function;
+  const std::size_t end = std::min(kStubs, ckpt_exported_count + found_count);
+  for (std::size_t i = ckpt_exported_count; i < end; ++i) {
+    if (entries[i].target == function && entries[i].hook == hook)
+      return ckpt_stubs + i * kStubBytes;
+  }
+  const std::size_t i = ckpt_exported_count + found_count++;
+  if (i >= kStubs) {
+    tracker().status.has_ungated = 1;
+    return function;
+  }
+  entries[i].hook = hook;
+  entries[i].target = function;
+  return ckpt_stubs + i * kStubBytes;
+}
+
+// What the job would have been linked to without us: a later preload, or the driver.
+void* next_definition(const char* name) {
+  void* function = real_dlsym()(RTLD_NEXT, name);
+  if (function != nullptr) return function;
+  function = driver_symbol(name);
+  // The last lookup leaves dlerror() as the job would expect it.
+  return function != nullptr ? function : real_dlsym()(RTLD_NEXT, name);
+}
+
+void* find_driver_function(void* handle, const char* name) {
+  void* function = real_dlsym()(handle, name);
+  if (is_stub(function)) return next_definition(name) != nullptr ? function : nullptr;
+  return function != nullptr && is_in_driver(function) ? stub_for(function, hook_for_symbol(name))
+                                                       : function;
+}
+
+}  // namespace
+
+void* stub_for_proc_address(void* function, const char* name) {
+  return needs_no_gate(name) ? function : stub_for(function, hook_for_plain_name(name));
+}
+
+/// The function that is to answer a call of dlsym. glibc's is jumped to, so that it sees the
+/// caller.
+extern "C" Dlsym ckpt_choose_dlsym(void* handle, const char* name) {
+  const bool is_drivers = name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
+  return is_drivers && handle != RTLD_NEXT && !needs_no_gate(name) ? find_driver_function
+                                                                   : real_dlsym();
+}
+
+/// The stub's number comes as a third floating-point argument, which no function has.
+extern "C" int ckpt_enter(Call::Word a, Call::Word b, Call::Word c, Call::Word d, Call::Word e,
+                          Call::Word f, double x, double y, float number, Call::Stack stack) {
+  const auto index = std::bit_cast<std::uint32_t>(number);
+  Entry& entry = entries[index];
+  if (entry.target == nullptr) {
+    entry.hook = hook_for_symbol(ckpt_exported_names[index]);
+    entry.target = next_definition(ckpt_exported_names[index]);
+  }
+  Call call{entry.target, {a, b, c, d, e, f}, {x, y}, stack};
+  if (call.target == nullptr) return kNotInitialized;
+  const Hook* hook = entry.hook;
+  if (hook != nullptr) driver();  // while no lock of ours is held
+  const Gate::Passage passage(tracker().gate, hook != nullptr && hook->begins_capture);
+  return hook != nullptr ? hook->answer(call) : call.forward();
+}
+
+}  // namespace ckpt::tracker

@@ -1,0 +1,71 @@
+#include "core/tracker/gate.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+
+namespace ckpt::tracker {
+namespace {
+
+constexpr useconds_t kStepMicroseconds = 100;
+
+[[gnu::tls_model("initial-exec")]] thread_local unsigned depth = 0;
+
+std::chrono::nanoseconds now() {
+  timespec time{};
+  ::clock_gettime(CLOCK_MONOTONIC, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+}  // namespace
+
+// A call counts itself before it looks, and close() looks after it has closed: one sees the other.
+Gate::Passage::Passage(Gate& gate, bool begins_capture) : gate_(gate) {
+  if (depth++ > 0) return;
+  for (;;) {
+    ++gate.calls_;
+    const State state = gate.state_;
+    if (state == kOpen || (state == kNoNewCaptures && !begins_capture)) return;
+    --gate.calls_;
+    ::syscall(SYS_futex, &gate.state_, FUTEX_WAIT_PRIVATE, state, nullptr, nullptr, 0);
+  }
+}
+
+Gate::Passage::~Passage() {
+  if (--depth == 0) --gate_.calls_;
+}
+
+void Gate::exempt_this_thread() { depth = 1; }
+
+void Gate::set(State state) {
+  if (state_.exchange(state) > state)
+    ::syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+}
+
+bool Gate::close(std::chrono::milliseconds patience) {
+  for (const auto deadline = now() + patience; now() < deadline; ::usleep(kStepMicroseconds)) {
+    set(has_captures() ? kNoNewCaptures : kClosed);
+    if (state_ == kClosed && calls_ == 0 && !has_captures()) return true;
+  }
+  open();
+  return false;
+}
+
+void Gate::open() { set(kOpen); }
+
+void Gate::note_capture(void* stream, bool is_capturing) {
+  // The per-thread stream goes by 2, and in the functions that end in _ptsz also by 0.
+  const bool is_per_thread = reinterpret_cast<std::uintptr_t>(stream) <= 2;
+  const std::pair<void*, pid_t> key(is_per_thread ? nullptr : stream,
+                                    is_per_thread ? ::gettid() : 0);
+  if (is_capturing) {
+    captures_.insert(key);
+  } else {
+    captures_.erase(key);
+  }
+  capture_count_ = captures_.size();
+}
+
+}  // namespace ckpt::tracker

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <set>
+
+namespace ckpt::tracker {
+
+/// Every call of the job's to the driver passes this, so that it can be kept from making any.
+class Gate {
+ public:
+  /// One call under way. Waits while the gate is closed. Calls within it pass freely.
+  class Passage {
+   public:
+    Passage(Gate& gate, bool begins_capture);
+    Passage(const Passage&) = delete;
+    Passage& operator=(const Passage&) = delete;
+    ~Passage();
+
+   private:
+    Gate& gate_;
+  };
+
+  /// For the tracker's own threads, in case the driver calls itself by way of the gate.
+  static void exempt_this_thread();
+
+  /// Waits until no graph is being captured and no call is under way. Those may be waiting for a
+  /// call that the gate holds up, so after `patience` it opens again and returns false.
+  bool close(std::chrono::milliseconds patience);
+  void open();
+
+  /// Held to change the captures, and to do what would invalidate one that began meanwhile.
+  std::mutex& captures_mutex() { return captures_mutex_; }
+  /// The caller holds captures_mutex().
+  void note_capture(void* stream, bool is_capturing);
+  bool has_captures() const { return capture_count_ != 0; }
+
+ private:
+  enum State : std::uint32_t { kOpen, kNoNewCaptures, kClosed };
+
+  void set(State state);
+
+  std::atomic<State> state_ = kOpen;
+  std::atomic<std::uint32_t> calls_ = 0;
+  std::mutex captures_mutex_;
+  std::set<std::pair<void*, pid_t>> captures_;  // with its thread, for a per-thread stream
+  std::atomic<std::size_t> capture_count_ = 0;
+};
+
+}  // namespace ckpt::tracker

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "core/tracker/call.h"
+
+// The driver's functions that the tracker answers itself, so that its memory looks to the job like
+// the driver's own.
+namespace ckpt::tracker {
+
+/// Null for a function that only passes the gate.
+const Hook* hook_for_symbol(std::string_view symbol);
+const Hook* hook_for_plain_name(std::string_view name);
+
+namespace hooks {
+
+// block_hooks.cpp: what cuMemAlloc gives.
+int allocate(Call& call);
+int free(Call& call);
+int address_range(Call& call);
+int get_pointer_attribute(Call& call);
+int get_pointer_attributes(Call& call);
+int set_pointer_attribute(Call& call);
+int enable_peer_access(Call& call);
+int disable_peer_access(Call& call);
+int end_primary_context(Call& call);
+int memory_info(Call& call);
+/// For a call that takes GPU memory: a save's shadows must not make it fail.
+int retry_without_shadows(Call& call);
+int begin_capture(Call& call);
+int end_capture(Call& call);
+int destroy_stream(Call& call);
+
+// virtual_memory_hooks.cpp: the job's own handles and mappings.
+int create(Call& call);
+int release(Call& call);
+int map(Call& call);
+int unmap(Call& call);
+int set_access(Call& call);
+int retain_handle(Call& call);
+int properties_of(Call& call);
+int export_handle(Call& call);
+/// For calls that let something else refer to the memory of the handle or range at that argument.
+int share_handle(Call& call, std::size_t index);
+int share_range(Call& call, std::size_t index);
+
+}  // namespace hooks
+}  // namespace ckpt::tracker

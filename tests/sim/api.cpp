@@ -1,0 +1,455 @@
+// The simulated driver's functions, other than the checkpoint calls. Its error codes and pointer
+// attributes are those of driver 580: tests/e2e/test_tracker.py holds both to the same answers.
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "tests/sim/device.h"
+#include "tests/sim/sim_gpu.h"
+
+namespace sim {
+namespace {
+
+constexpr int kRelaxed = 2;
+
+// A context is the address of its GPU's entry here, which counts its references.
+std::array<int, 8> contexts{};
+thread_local int* current = nullptr;
+thread_local int capture_mode = 0;
+
+int gpu_of(const int* context) { return static_cast<int>(context - contexts.data()); }
+
+int injected_failure(const std::string& name) {
+  if (!has("fail-" + name)) return kOk;
+  const auto failure = static_cast<int>(number("fail-" + name));
+  return ::unlink((directory() / ("fail-" + name)).c_str()) == 0 ? failure : kOk;
+}
+
+template <typename Call>
+int on_device(Call call) {
+  if (device == nullptr) return is_initialized ? kInvalidContext : kNotInitialized;
+  const auto running = device->wait_until_running();
+  return call(*device);
+}
+
+template <typename Call>
+int in_context(Call call) {
+  return current == nullptr ? kInvalidContext : on_device(call);
+}
+
+bool breaks_captures(Device& gpu, bool even_if_relaxed) {
+  bool is_forbidden = false;
+  for (auto& [stream, capture] : gpu.captures) {
+    if (even_if_relaxed || (capture.is_global && capture_mode != kRelaxed))
+      is_forbidden = capture.is_invalidated = true;
+  }
+  return is_forbidden;
+}
+
+int enqueue(void* stream, Device::Work work) {
+  return in_context([&](Device& gpu) {
+    (gpu.captures.contains(stream) ? gpu.captures[stream].work : gpu.queued)
+        .push_back(std::move(work));
+    return gpu.fault;
+  });
+}
+
+template <typename Use>
+int for_each_piece(Device& gpu, Address address, std::size_t bytes, int from_gpu, Use use) {
+  for (std::size_t done = 0; done < bytes && gpu.fault == kOk;) {
+    const std::span<char> piece = gpu.reach(address + done, from_gpu);
+    const std::size_t size = std::min(piece.size(), bytes - done);
+    use(piece.first(size), done);
+    done += size;
+  }
+  return gpu.fault;
+}
+
+std::pair<Address, std::uint64_t> range_of(const Device& gpu, Address address) {
+  const auto* entry = gpu.mapped.mapping_at(address);
+  if (entry == nullptr) return gpu.plain_range(address);
+  return {entry->first, entry->second.memory->bytes};
+}
+
+std::set<Address> synced_ranges;
+
+}  // namespace
+
+extern "C" {
+
+int cuInit(unsigned /*flags*/) {
+  std::ofstream(directory() / "calls", std::ios::app) << "cuInit\n";
+  is_initialized = has("");
+  return is_initialized ? kOk : kNoDevice;
+}
+
+int cuGetErrorName(int status, const char** name) {
+  *name = status == kOutOfMemory ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_SIMULATED";
+  return kOk;
+}
+
+// The versioned dlsym is glibc's own, whatever is preloaded.
+int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std::uint64_t /*flags*/,
+                        int* /*found*/) {
+  const auto look_up = reinterpret_cast<decltype(&dlsym)>(
+      ::dlvsym(::dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD), "dlsym", "GLIBC_2.34"));
+  void* self = ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  *function = look_up(self, (name + std::string("_v2")).c_str());
+  if (*function == nullptr) *function = look_up(self, name);
+  return *function != nullptr ? kOk : kNotFound;
+}
+
+int cuDeviceGetAttribute(int* value, int /*attribute*/, int /*gpu*/) {
+  *value = 1;
+  return kOk;
+}
+
+int cuDeviceGetUuid(std::array<std::uint8_t, 16>* uuid, int gpu) {
+  *uuid = {};
+  uuid->back() = static_cast<std::uint8_t>(uuid_of(device != nullptr ? device->places[gpu] : gpu));
+  return kOk;
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int gpu) {
+  if (device == nullptr && free_bytes(gpu) < kContextBytes) return kOutOfMemory;
+  if (device == nullptr) device = new Device(gpu);
+  __atomic_add_fetch(&contexts.at(gpu), 1, __ATOMIC_SEQ_CST);
+  *context = &contexts.at(gpu);
+  return kOk;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int gpu) {
+  __atomic_sub_fetch(&contexts.at(gpu), 1, __ATOMIC_SEQ_CST);
+  return kOk;
+}
+
+int cuDevicePrimaryCtxReset_v2(int gpu) {
+  return on_device([&](Device& all) {
+    all.finish();
+    all.plain_ranges.clear();
+    all.plain_bytes = 0;
+    std::filesystem::resize_file(memory_file(all.places[all.first_gpu], identity_of("self")), 0);
+    contexts.at(gpu) = 0;
+    return kOk;
+  });
+}
+
+int cuDevicePrimaryCtxGetState(int gpu, unsigned* /*flags*/, int* is_active) {
+  if (static_cast<std::size_t>(gpu) >= contexts.size()) return kInvalidValue;
+  *is_active = contexts.at(gpu) > 0 ? 1 : 0;
+  return kOk;
+}
+
+int cuCtxSetCurrent(int* context) {
+  current = context;
+  return kOk;
+}
+
+int cuCtxGetCurrent(int** context) {
+  *context = current;
+  return kOk;
+}
+
+int cuCtxGetDevice(int* gpu) {
+  if (current != nullptr) *gpu = gpu_of(current);
+  return current != nullptr ? kOk : kInvalidContext;
+}
+
+int cuCtxSynchronize() {
+  return in_context(
+      [](Device& gpu) { return breaks_captures(gpu, true) ? kForbiddenInCapture : gpu.finish(); });
+}
+
+// Mapped memory is no concern of these, and cuMemAlloc's is open to every GPU here.
+int cuCtxEnablePeerAccess(int* peer, unsigned /*flags*/) {
+  return peer != current ? kOk : kInvalidValue;
+}
+int cuCtxDisablePeerAccess(int* /*peer*/) { return kOk; }
+
+int cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
+  return in_context([&](const Device& gpu) {
+    *free = free_bytes(gpu.places[gpu_of(current)]);
+    *total = total_bytes();
+    return kOk;
+  });
+}
+
+int cuMemAlloc_v2(Address* address, std::size_t bytes) {
+  return in_context([&](Device& gpu) {
+    return breaks_captures(gpu, false) ? kForbiddenInCapture : gpu.allocate(address, bytes);
+  });
+}
+
+int cuMemAllocManaged(Address* address, std::size_t bytes, unsigned /*flags*/) {
+  return in_context([&](Device& gpu) {
+    gpu.has_managed = true;
+    return gpu.allocate(address, bytes);
+  });
+}
+
+int cuMemFree_v2(Address address) {
+  return in_context([&](Device& gpu) -> int {
+    if (address == 0) return kOk;
+    if (breaks_captures(gpu, false)) return kForbiddenInCapture;
+    gpu.finish();
+    return gpu.plain_ranges.erase(address) > 0 ? gpu.fault : kInvalidValue;
+  });
+}
+
+int cuMemGetAddressRange_v2(Address* start, std::size_t* bytes, Address address) {
+  return in_context([&](const Device& gpu) {
+    std::tie(*start, *bytes) = range_of(gpu, address);
+    return *bytes > 0 ? kOk : kNotFound;
+  });
+}
+
+int cuPointerGetAttribute(void* value, int attribute, Address address) {
+  return on_device([&](const Device& gpu) {
+    const auto [start, bytes] = range_of(gpu, address);
+    if (bytes == 0) return kInvalidValue;
+    const auto* entry = gpu.mapped.mapping_at(address);
+    const auto put = [value](auto answer) { std::memcpy(value, &answer, sizeof answer); };
+    if (attribute == 1)
+      put(entry != nullptr ? 0 : reinterpret_cast<Address>(&contexts.at(gpu.first_gpu)));
+    if (attribute == 2) put(2U);
+    if (attribute == 6) put(synced_ranges.contains(start) ? 1U : 0U);
+    if (attribute == 7)
+      put(entry != nullptr ? reinterpret_cast<Address>(entry->second.memory.get()) : start);
+    if (attribute == 11) put(start);
+    if (attribute == 12) put(bytes);
+    if (attribute == 14) put(entry != nullptr ? entry->second.memory->properties.handle_types : 0);
+    return kOk;
+  });
+}
+
+int cuPointerGetAttributes(unsigned count, const int* attributes, void** values, Address address) {
+  for (unsigned i = 0; i < count; ++i) cuPointerGetAttribute(values[i], attributes[i], address);
+  return kOk;
+}
+
+int cuPointerSetAttribute(const void* /*value*/, int /*attribute*/, Address address) {
+  return on_device([&](const Device& gpu) {
+    synced_ranges.insert(gpu.plain_range(address).first);
+    return gpu.mapped.mapping_at(address) != nullptr ? kNotSupported : kOk;
+  });
+}
+
+int cuMemAddressReserve(Address* address, std::size_t bytes, std::size_t /*alignment*/,
+                        Address /*wish*/, std::uint64_t /*flags*/) {
+  return on_device([&](Device& gpu) { return gpu.mapped.reserve(address, bytes); });
+}
+
+int cuMemAddressFree(Address address, std::size_t bytes) {
+  return on_device([&](Device& gpu) { return gpu.mapped.unreserve(address, bytes); });
+}
+
+int cuMemCreate(Handle* handle, std::size_t bytes, const Properties* properties,
+                std::uint64_t /*flags*/) {
+  if (const int failure = injected_failure("cuMemCreate")) return failure;
+  return on_device([&](Device& gpu) {
+    return gpu.mapped.create(handle, bytes, *properties, gpu.places.at(properties->gpu));
+  });
+}
+
+int cuMemRelease(Handle handle) {
+  return on_device([&](Device& gpu) { return gpu.mapped.release(handle); });
+}
+
+int cuMemMap(Address address, std::size_t bytes, std::size_t offset, Handle handle,
+             std::uint64_t /*flags*/) {
+  if (const int failure = injected_failure("cuMemMap")) return failure;
+  return on_device([&](Device& gpu) { return gpu.mapped.map(address, bytes, offset, handle); });
+}
+
+int cuMemUnmap(Address address, std::size_t bytes) {
+  if (const int failure = injected_failure("cuMemUnmap")) return failure;
+  return on_device([&](Device& gpu) { return gpu.mapped.unmap(address, bytes); });
+}
+
+int cuMemSetAccess(Address address, std::size_t bytes, const Access* access, std::size_t count) {
+  if (const int failure = injected_failure("cuMemSetAccess")) return failure;
+  return on_device([&](Device& gpu) {
+    return gpu.mapped.set_access(address, bytes, {access, count});
+  });
+}
+
+int cuMemRetainAllocationHandle(Handle* handle, Address address) {
+  return on_device([&](Device& gpu) {
+    const auto* entry = gpu.mapped.mapping_at(address);
+    if (entry != nullptr) *handle = gpu.mapped.add_handle(entry->second.memory);
+    return entry != nullptr ? kOk : kInvalidValue;
+  });
+}
+
+int cuMemGetAllocationPropertiesFromHandle(Properties* properties, Handle handle) {
+  return on_device([&](const Device& gpu) {
+    const Physical* memory = gpu.mapped.find(handle);
+    if (memory != nullptr) *properties = memory->properties;
+    return memory != nullptr ? kOk : kInvalidValue;
+  });
+}
+
+int cuMemExportToShareableHandle(int* fd, Handle handle, int /*type*/, std::uint64_t /*flags*/) {
+  if (const int failure = injected_failure("cuMemExportToShareableHandle")) return failure;
+  return on_device([&](const Device& gpu) { return gpu.mapped.export_handle(fd, handle); });
+}
+
+int cuMemImportFromShareableHandle(Handle* handle, std::intptr_t fd, int /*type*/) {
+  if (const int failure = injected_failure("cuMemImportFromShareableHandle")) return failure;
+  return on_device(
+      [&](Device& gpu) { return gpu.mapped.import_handle(handle, static_cast<int>(fd)); });
+}
+
+int cuMemHostRegister_v2(Address address, std::size_t bytes, unsigned /*flags*/) {
+  if (const int failure = injected_failure("cuMemHostRegister")) return failure;
+  return in_context(
+      [&](Device& gpu) { return gpu.pinned.emplace(address, bytes).second ? kOk : kInvalidValue; });
+}
+
+int cuMemHostUnregister(Address address) {
+  return in_context(
+      [&](Device& gpu) { return gpu.pinned.erase(address) > 0 ? kOk : kInvalidValue; });
+}
+
+int cuMemHostGetDevicePointer_v2(Address* on_gpu, Address address, unsigned /*flags*/) {
+  *on_gpu = address;
+  return kOk;
+}
+
+int cuIpcGetMemHandle(void* /*handle*/, Address address) {
+  return on_device([&](const Device& gpu) {
+    return gpu.mapped.mapping_at(address) == nullptr ? kOk : kInvalidValue;
+  });
+}
+
+int cuIpcOpenMemHandle_v2(Address* /*address*/) {
+  std::ofstream(directory() / imports_of("self")) << (4U << 20U) << '\n';
+  return kOk;
+}
+
+int cuIpcCloseMemHandle(Address /*address*/) {
+  return std::filesystem::remove(directory() / imports_of("self")) ? kOk : kInvalidValue;
+}
+
+int cuMemcpyHtoD_v2(Address to, const char* from, std::size_t bytes) {
+  return in_context([&](Device& gpu) {
+    gpu.finish();
+    return for_each_piece(gpu, to, bytes, gpu_of(current),
+                          [&](std::span<char> piece, std::size_t at) {
+                            std::copy_n(from + at, piece.size(), piece.begin());
+                          });
+  });
+}
+
+int cuMemcpyDtoH_v2(char* to, Address from, std::size_t bytes) {
+  return in_context([&](Device& gpu) {
+    gpu.finish();
+    return for_each_piece(
+        gpu, from, bytes, gpu_of(current),
+        [&](std::span<char> piece, std::size_t at) { std::ranges::copy(piece, to + at); });
+  });
+}
+
+int cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t bytes, void* stream) {
+  return enqueue(stream, [=, gpu = gpu_of(current)] { device->copy(to, from, bytes, gpu); });
+}
+
+int cuMemsetD32Async(Address to, unsigned word, std::size_t count, void* stream) {
+  return enqueue(stream, [=, gpu = gpu_of(current)] {
+    for_each_piece(*device, to, count * 4, gpu, [&](std::span<char> piece, std::size_t /*at*/) {
+      std::fill_n(reinterpret_cast<unsigned*>(piece.data()), piece.size() / 4, word);
+    });
+  });
+}
+
+// A module is its text, and a kernel its name.
+int cuModuleLoadData(const char** module, const char* text) {
+  *module = text;
+  if (const int failure = injected_failure("cuModuleLoadData")) return failure;
+  return in_context([](const Device& gpu) {
+    return free_bytes(gpu.places[gpu_of(current)]) < (2U << 20U) ? kOutOfMemory : kOk;
+  });
+}
+
+int cuModuleGetFunction(const char** kernel, const char* module, const char* name) {
+  *kernel = name;
+  return std::strstr(module, (".entry " + std::string(name) + "(").c_str()) != nullptr ? kOk
+                                                                                       : kNotFound;
+}
+
+int cuLaunchKernel(const char* kernel, unsigned /*x*/, unsigned /*y*/, unsigned /*z*/,
+                   unsigned /*threads_x*/, unsigned /*threads_y*/, unsigned /*threads_z*/,
+                   unsigned /*shared_bytes*/, void* stream, void** arguments, void** /*extra*/) {
+  if (const int failure = injected_failure(kernel)) return failure;
+  return enqueue(stream, kernel_twin(kernel, arguments, gpu_of(current)));
+}
+
+int cuStreamCreate(char** stream, unsigned /*flags*/) {
+  *stream = new char;
+  return kOk;
+}
+
+int cuStreamDestroy_v2(const char* stream) {
+  delete stream;
+  return kOk;
+}
+
+int cuStreamSynchronize(void* /*stream*/) {
+  return in_context([](Device& gpu) { return gpu.finish(); });
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return kOk;
+}
+
+int cuStreamBeginCapture_v2(void* stream, int mode) {
+  return in_context([&](Device& gpu) {
+    return gpu.captures.emplace(stream, Device::Capture{mode == 0}).second ? kOk : kIllegalState;
+  });
+}
+
+int cuStreamIsCapturing(void* stream, int* status) {
+  return in_context([&](const Device& gpu) {
+    *status = gpu.captures.contains(stream) ? 1 : 0;
+    return kOk;
+  });
+}
+
+// A graph, instantiated or not, is its work.
+using Graph = std::vector<Device::Work>;
+
+int cuStreamEndCapture(void* stream, Graph** graph) {
+  return in_context([&](Device& gpu) {
+    const auto capture = gpu.captures.extract(stream);
+    if (capture.empty()) return kIllegalState;
+    if (capture.mapped().is_invalidated) return kCaptureInvalidated;
+    *graph = new Graph(capture.mapped().work);
+    return kOk;
+  });
+}
+
+int cuGraphInstantiateWithFlags(Graph** instance, const Graph* graph, std::uint64_t /*flags*/) {
+  *instance = new Graph(*graph);
+  return kOk;
+}
+
+int cuGraphLaunch(const Graph* instance, void* stream) {
+  return enqueue(stream, [all = *instance] {
+    for (const Device::Work& work : all) work();
+  });
+}
+
+int cuGraphDestroy(const Graph* graph) {
+  delete graph;
+  return kOk;
+}
+
+int cuGraphExecDestroy(const Graph* instance) { return cuGraphDestroy(instance); }
+}
+
+}  // namespace sim

@@ -1,0 +1,115 @@
+#include "tests/sim/device.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "tests/sim/sim_gpu.h"
+
+namespace sim {
+namespace {
+
+constexpr std::uint64_t kAddressSpace = std::uint64_t{64} << 30U;
+
+std::filesystem::path file_of(const Device& owner) {
+  return memory_file(owner.places[owner.first_gpu], identity_of("self"));
+}
+
+std::pair<Address, std::uint64_t> range_in(const std::map<Address, std::uint64_t>& ranges,
+                                           Address address) {
+  const auto next = ranges.upper_bound(address);
+  if (next == ranges.begin() || address - std::prev(next)->first >= std::prev(next)->second)
+    return {};
+  return *std::prev(next);
+}
+
+}  // namespace
+
+Device* device = nullptr;
+bool is_initialized = false;
+
+Device::Device(unsigned gpu) : first_gpu(gpu), places(gpu_count()) {
+  std::iota(places.begin(), places.end(), 0);
+  open();
+  serve_checkpoints(*this);
+}
+
+std::unique_lock<std::mutex> Device::wait_until_running() {
+  std::unique_lock lock(mutex);
+  unlocked.wait(lock, [this] { return state == kRunning; });
+  return lock;
+}
+
+int Device::allocate(Address* address, std::uint64_t bytes) {
+  if (address == nullptr || bytes == 0) return kInvalidValue;
+  if (bytes > free_bytes(places[first_gpu])) return kOutOfMemory;
+  const auto last = plain_ranges.rbegin();
+  const std::uint64_t start =
+      plain_ranges.empty() ? 0 : (last->first + last->second - kPlainBase + 511) / 512 * 512;
+  plain_ranges[*address = kPlainBase + start] = bytes;
+  plain_bytes = std::max(plain_bytes, (start + bytes + 511) / 512 * 512);
+  std::filesystem::resize_file(file_of(*this), plain_bytes);
+  return kOk;
+}
+
+std::pair<Address, std::uint64_t> Device::plain_range(Address address) const {
+  return range_in(plain_ranges, address);
+}
+
+std::span<char> Device::reach(Address address, int gpu) {
+  if (const auto [start, bytes] = plain_range(address); bytes > 0)
+    return {plain + (address - kPlainBase), start + bytes - address};
+  if (const auto [start, bytes] = range_in(pinned, address); bytes > 0)
+    return {std::bit_cast<char*>(address), start + bytes - address};
+  const auto* entry = mapped.mapping_at(address);
+  if (entry != nullptr && entry->second.gpus.contains(gpu)) {
+    const Physical& memory = *entry->second.memory;
+    return std::span(memory.data, memory.bytes).subspan(address - entry->first);
+  }
+  fault = kIllegalAddress;
+  return {};
+}
+
+void Device::copy(Address to, Address from, std::uint64_t bytes, int gpu) {
+  for (std::uint64_t done = 0; done < bytes && fault == kOk;) {
+    const std::span<char> target = reach(to + done, gpu);
+    const std::span<char> source = reach(from + done, gpu);
+    const std::size_t size = std::min({target.size(), source.size(), bytes - done});
+    std::copy_n(source.begin(), size, target.begin());
+    done += size;
+  }
+}
+
+int Device::finish() {
+  for (const Work& work : std::exchange(queued, {})) {
+    if (fault == kOk) work();
+  }
+  return fault;
+}
+
+void Device::open() {
+  control_device = open_control_device();
+  const int fd = ::open(file_of(*this).c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (fd < 0 || ::ftruncate(fd, static_cast<off_t>(plain_bytes)) != 0) std::abort();
+  plain =
+      static_cast<char*>(::mmap(nullptr, kAddressSpace, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+  ::close(fd);
+  for (Physical* memory : mapped.all()) memory->open(places[memory->properties.gpu]);
+}
+
+void Device::close() {
+  for (Physical* memory : mapped.all()) memory->close();
+  ::munmap(plain, kAddressSpace);
+  ::unlink(file_of(*this).c_str());
+  if (control_device >= 0) ::close(control_device);
+}
+
+std::vector<std::span<char>> Device::segments() const {
+  std::vector<std::span<char>> all = {{plain, plain_bytes}};
+  for (const Physical* memory : mapped.all()) all.emplace_back(memory->data, memory->bytes);
+  return all;
+}
+
+}  // namespace sim

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+
+#include "tests/sim/status.h"
+#include "tests/sim/virtual_memory.h"
+
+namespace sim {
+
+/// All that one process has on the GPUs. Asynchronous work runs as late as it may, which is when
+/// something waits for it, so that a missing wait shows.
+struct Device {
+  using Work = std::function<void()>;
+  enum State : int { kRunning, kLocked, kCheckpointed };
+  /// cuMemAlloc's memory starts here, and is all on the GPU of the first context.
+  static constexpr Address kPlainBase = Address{1} << 48U;
+
+  struct Capture {
+    bool is_global = false;
+    bool is_invalidated = false;
+    std::vector<Work> work;
+  };
+
+  /// Starts the thread that carries out the checkpoint calls.
+  explicit Device(unsigned gpu);
+
+  /// Blocks while the process is locked. The members need this.
+  std::unique_lock<std::mutex> wait_until_running();
+
+  int allocate(Address* address, std::uint64_t bytes);
+  /// The cuMemAlloc that `address` is in: its start and size, or zeros.
+  std::pair<Address, std::uint64_t> plain_range(Address address) const;
+  /// The bytes from `address` on that GPU `gpu` can reach in one piece. A fault sticks.
+  std::span<char> reach(Address address, int gpu);
+  void copy(Address to, Address from, std::uint64_t bytes, int gpu);
+  /// Runs all the work that is queued.
+  int finish();
+
+  /// For the checkpoint thread.
+  void open();
+  void close();
+  std::vector<std::span<char>> segments() const;
+
+  std::mutex mutex;
+  std::condition_variable unlocked;
+  State state = kRunning;
+  const unsigned first_gpu;
+  std::vector<unsigned> places;  ///< The host's number for each of the process's GPUs.
+  bool has_managed = false;
+  int fault = kOk;
+
+  char* plain = nullptr;
+  std::uint64_t plain_bytes = 0;
+  std::map<Address, std::uint64_t> plain_ranges;
+  VirtualMemory mapped;
+  std::map<Address, std::uint64_t> pinned;
+  std::vector<Work> queued;
+  std::map<void*, Capture> captures;
+  int control_device = -1;
+};
+
+/// Null until the process has a context.
+extern Device* device;
+extern bool is_initialized;
+
+/// Starts the thread that answers cuCheckpointProcess* for this process.
+void serve_checkpoints(Device& owner);
+/// What launching the kernel called `name` does, with copies of its arguments.
+Device::Work kernel_twin(std::string_view name, void** arguments, int gpu);
+
+}  // namespace sim
