@@ -144,22 +144,16 @@ def fill_the_gpu():
     answer(on_gpu)
 
 
-def take_and_give(size):
-    """Keeps 128 MiB, and takes `size` more for a moment, again and again. That must never fail."""
+def take_more(trigger, size):
+    """Keeps 128 MiB, and takes `size` more once the file `trigger` exists. That must not fail."""
     on_gpu = use_gpu()
-    cuda, pointer, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64(), ctypes.c_void_p()
-    cuda.cuCtxGetCurrent(ctypes.byref(context))
+    cuda, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
     assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(128 << 20)) == 0
-    codes = set()
-
-    def work():
-        cuda.cuCtxSetCurrent(context)
-        while True:
-            codes.add(cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(int(size))))
-            cuda.cuMemFree_v2(pointer)
-
-    threading.Thread(target=work).start()
-    answer(on_gpu, lambda: codes == {0})
+    say("ready")
+    while not os.path.exists(trigger):
+        time.sleep(0.005)
+    code = cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(int(size)))
+    answer(on_gpu, lambda: code == 0)
 
 
 def forked_workers():

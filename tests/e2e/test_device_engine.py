@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness import descendants, number_in
+from harness import descendants, number_in, wait_until
 from rig import BUILD, REAL_GPU, TRACK, biggest_pack, flip
 
 MIB = 1 << 20
@@ -245,9 +245,14 @@ def test_without_room_for_shadows_new_chunks_are_stored_during_the_pause(rig):
 @pytest.mark.simulated
 def test_an_allocation_waits_for_the_shadows_rather_than_fail(rig):
     rig.set("total", 512 * MIB)
-    job = rig.python("take_and_give", 330 * MIB, prefix=TRACK)
+    job = rig.python("take_more", rig.path("go"), 300 * MIB, prefix=TRACK)
     slow = {"FAULT_SLOW_US": 100_000, "FAULT_PATH": rig.root}
-    assert "gpu_drain" in rig.save(job, "--io", "sync", fault=slow)["phases"]
+    save = ["save", "--pid", job.pid, "--to", rig.path(), "--io", "sync", "--json"]
+    with rig.spawn(*save, fault=slow) as process:
+        wait_until(lambda: list(rig.root.glob(".ckpt-partial-*/*.pack")), "the pause")
+        rig.path("go").touch()
+        assert "gpu_drain" in process.stdout.read()
+    assert process.returncode == 0
     job.check()
 
 
