@@ -63,6 +63,10 @@ def array_job(framework: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("array_job.py")), framework]
 
 
+def vllm_job() -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("vllm_job.py"))]
+
+
 def memory_job(mebibytes: int) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("memory_job.py")), str(mebibytes)]
 
@@ -93,7 +97,7 @@ class Job:
         return [row for row in rows if row[1:2] == [word]]
 
     def wait_ready(self, processes: int = 1) -> "Job":
-        wait_until(lambda: len(self.lines("ready")) >= processes or not self.alive(), "a job", 240)
+        wait_until(lambda: len(self.lines("ready")) >= processes or not self.alive(), "a job", 400)
         if not self.alive():
             raise RuntimeError(f"the job did not start:\n{self.log.read_text()}")
         self.pids = list(dict.fromkeys([self.pid, *(int(row[0]) for row in self.lines("ready"))]))

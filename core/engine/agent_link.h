@@ -36,6 +36,7 @@ class AgentLink {
   static AgentLink attach(pid_t pid, pid_t driver_thread);
 
   AgentStatus status() const;
+  bool is_attached() const { return thread_ != 0; }
 
   /// These need a link from attach().
   void send(agent::Request request) const;

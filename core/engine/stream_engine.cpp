@@ -12,21 +12,29 @@ using agent::Command;
 // Beyond this, a transfer gains little and takes cores from the job.
 constexpr unsigned kCopyThreadsMax = 12;
 
-// All zero where there is no agent.
-AgentStatus agent_status_of(const CudaProcess& process) {
-  const auto link = is_viable(process.id) ? AgentLink::find(process.id.pid) : std::nullopt;
-  return link ? link->status() : AgentStatus();
-}
-
-AgentLink agent_of(const CudaProcess& process) {
-  return AgentLink::attach(process.id.pid, process.driver_thread);
-}
-
 }  // namespace
+
+AgentStatus StreamEngine::agent_status_of(const CudaProcess& process) const {
+  if (!is_viable(process.id)) return {};
+  if (!agents_.contains(process.id.pid)) {
+    const std::optional<AgentLink> found = AgentLink::find(process.id.pid);
+    if (!found) return {};
+    agents_.emplace(process.id.pid, *found);
+  }
+  return agents_.at(process.id.pid).status();
+}
+
+const AgentLink& StreamEngine::agent_of(const CudaProcess& process) const {
+  const pid_t pid = process.id.pid;
+  if (!agents_.contains(pid) || !agents_.at(pid).is_attached())
+    agents_.insert_or_assign(pid, AgentLink::attach(pid, process.driver_thread));
+  return agents_.at(pid);
+}
 
 std::vector<CudaProcess> StreamEngine::armed() const {
   std::vector<CudaProcess> found = job_.processes;
-  std::erase_if(found, [](const CudaProcess& process) { return !agent_status_of(process).armed; });
+  std::erase_if(found,
+                [this](const CudaProcess& process) { return !agent_status_of(process).armed; });
   return found;
 }
 
@@ -58,7 +66,7 @@ void StreamEngine::arm(const CheckpointPlan& plan) {
 void StreamEngine::free_kept_memory(const std::vector<CudaProcess>& processes) {
   for (const CudaProcess& process : processes) {
     if (is_viable(process.id) && AgentLink::find(process.id.pid))
-      agent_of(process).send({Command::kFreeMemory});
+      AgentLink::attach(process.id.pid, process.driver_thread).send({Command::kFreeMemory});
   }
 }
 

@@ -34,18 +34,22 @@ class StreamEngine : public DriverEngine {
   static void free_kept_memory(const std::vector<CudaProcess>& processes);
 
  protected:
-  /// How many threads a copy in one process may take, the driver's own included.
-  unsigned copy_threads(const CudaProcess& process, bool shares_with_codec) const;
-
   CheckpointPlan plan_;
 
  private:
+  /// How many threads a copy in one process may take, the driver's own included.
+  unsigned copy_threads(const CudaProcess& process, bool shares_with_codec) const;
+  /// All zero where there is no agent.
+  AgentStatus agent_status_of(const CudaProcess& process) const;
+  const AgentLink& agent_of(const CudaProcess& process) const;
   void arm_agent(const CudaProcess& process, agent::Request request) const;
   void disarm_agents();
   std::vector<CudaProcess> armed() const;
   void drain_during(ChunkStore* store, const Tick& tick,
                     const std::function<void(const std::vector<CudaProcess>&, const Tick&)>& step);
 
+  // Finding one takes milliseconds in a job with thousands of mappings.
+  mutable std::map<pid_t, AgentLink> agents_;
   std::map<std::uint32_t, RingFeed> feeds_;  // by stream
 };
 

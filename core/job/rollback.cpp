@@ -32,6 +32,7 @@ void restore_gpu_state(const Context& context, Journal& journal, const RollbackO
   for (const CudaProcess& process : journal.cuda) {
     refuse_if_unreachable(process.id);
   }
+  context.gpus.load();  // first, so that it starts up beside the steps below
   StoredChunks chunks;
   const auto engine = context.engines.adopt({journal.cuda, journal.gpus});
   engine->place_near(context.gpus.inventory());

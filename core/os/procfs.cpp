@@ -104,12 +104,11 @@ std::vector<MemoryRegion> memory_map_of(pid_t pid) {
   const std::string text = read_text(proc_path(pid, "maps")).value_or("");
   std::vector<MemoryRegion> regions;
   for (const std::string_view line : split(text, "\n")) {
-    const auto fields = split(line, " -");
     const auto columns = split(line, " ");
     if (columns.size() < 5) continue;
-    regions.push_back({leading_number(fields[0], 16).value_or(0),
-                       leading_number(fields[1], 16).value_or(0), std::string(columns[1]),
-                       leading_number(columns[2], 16).value_or(0),
+    regions.push_back({leading_number(columns[0], 16).value_or(0),
+                       leading_number(line.substr(line.find('-') + 1), 16).value_or(0),
+                       std::string(columns[1]), leading_number(columns[2], 16).value_or(0),
                        leading_number(columns[4]).value_or(0),
                        columns.size() > 5 ? std::string(columns[5].data(), line.end()) : ""});
   }

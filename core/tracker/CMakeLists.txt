@@ -13,7 +13,6 @@ set_source_files_properties(gpus.cpp PROPERTIES
 # The tracker runs inside other people's programs, so it may depend on libc alone.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp *.S)
 add_library(ckpt_tracker MODULE ${sources})
-target_link_libraries(ckpt_tracker PRIVATE ckpt_agent_parts)
 target_compile_definitions(ckpt_tracker PRIVATE CKPT_STUB_COUNT=4096)
 target_compile_options(ckpt_tracker PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions -fno-rtti>)
 set_target_properties(ckpt_tracker PROPERTIES CXX_VISIBILITY_PRESET hidden

@@ -205,7 +205,7 @@ Failure Commands::export_memory(Exchange& exchange) {
 
 Failure Commands::release(const Request& request, Reply& reply) {
   // The last moment at which a write that passed the gate by costs the save, and not the job.
-  if (request.place != Place::kHeld) {
+  if (request.rehash != 0) {
     CKPT_TRY(survey_.compare(tracker_.gpus, reply.chunk));
   }
   if (survey_.chunks.empty()) return {};
@@ -248,17 +248,8 @@ Failure Commands::take_back(const Exchange& exchange) {
 Failure Commands::recreate() {
   // The new memory has nothing in it, which a later ckpt could not tell from having taken it back.
   if (tracker_.status.place == Place::kHeld) tracker_.status.place = Place::kInStore;
-  for (std::size_t i = 0; i < survey_.members.size(); ++i) {
-    const auto& [allocation, address] = survey_.members[i];
-    const AllocationInfo& info = survey_.allocations[i];
-    CKPT_TRY(driver().set_context(tracker_.gpus[info.gpu].context));
-    CKPT_TRY(tracker_.allocations.recreate(*allocation));
-    const auto chunks = std::span(survey_.chunks).subspan(info.first_chunk, info.chunks);
-    if (std::ranges::none_of(chunks, [](const ChunkInfo& one) { return one.digest.is_zero != 0; }))
-      continue;
-    CKPT_TRY(queues_->clear(info.gpu, address, allocation->bytes));
-  }
-  return queues_->wait();
+  std::atomic<std::size_t> done = 0;
+  return survey_.recreate(tracker_.allocations, tracker_.gpus, done);
 }
 
 Failure Commands::verify(Reply& reply) {

@@ -92,10 +92,10 @@ enum class Command : std::uint32_t {
   /// Takes descriptors from kExport, and moves their bytes into new memory. Of those in the mask
   /// `shadows` it keeps the old memory too, for kEncode, until the session ends.
   kTakeBack,
-  kRecreate,  ///< Gives every allocation new memory, for kDecode or kLoadFromRam.
-  kDecode,    ///< `count` items. Only chunks that are their own original and not zeros need it.
-  kLoadFromRam,
-  kVerify,  ///< Fills in the other chunks, and compares every hash. Then the place is kOnGpu.
+  kRecreate,     ///< Gives every allocation new memory, for kDecode.
+  kDecode,       ///< `count` items. Only chunks that are their own original and not zeros need it.
+  kLoadFromRam,  ///< As kRecreate and kDecode together.
+  kVerify,       ///< Fills in the other chunks, and compares every hash. Then the place is kOnGpu.
   kFreeRam,
 };
 
@@ -114,6 +114,7 @@ struct Request {
   std::uint64_t shadows = 0;
   std::uint32_t compress = 1;
   std::uint32_t keep_ram = 0;
+  std::uint32_t rehash = 0;  ///< kRelease first checks that nothing has changed since kSurvey.
   Place place = Place::kOnGpu;
   std::uint32_t threads = 1;
   cpu_set_t cpus{};  ///< For those threads. Empty: anywhere.

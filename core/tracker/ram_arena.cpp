@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/agent/copy_kernel.h"
 #include "core/format/limits.h"
 
 namespace ckpt::tracker {
@@ -79,7 +78,7 @@ void RamArena::add(Hash hash, Bytes payload, Cursor& cursor) {
   cursor.at += bytes;
   payloads_.emplace(hash, place);
   lock.unlock();
-  agent::stream_copy(place.data(), payload.data(), payload.size(), /*evict_source=*/true);
+  std::memcpy(place.data(), payload.data(), payload.size());
 }
 
 void RamArena::clear() {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/agent/copy_kernel.h"
 #include "core/agent/thread.h"
 
 namespace ckpt::tracker {
@@ -19,6 +18,8 @@ struct Work {
   const Request& request;
   std::vector<std::uint32_t> chunks;
   std::atomic<std::size_t> next = 0;
+  std::atomic<std::size_t> mapped = 0;  // allocations
+  std::atomic<bool> has_failed = false;
   PinnedMemory slots;
 };
 
@@ -31,7 +32,7 @@ class Lane {
   void run() {
     adopt_this_thread();
     failure_ = transfer();
-    if (failure_) work_->next = work_->chunks.size();
+    if (failure_) work_->has_failed = true;
   }
   Failure failure() const { return failure_; }
 
@@ -50,7 +51,7 @@ class Lane {
       for (Slot& slot : slots) {
         CKPT_TRY(finish(slot));
         const std::size_t index = work_->next++;
-        if (index >= work_->chunks.size()) continue;
+        if (index >= work_->chunks.size() || work_->has_failed) continue;
         CKPT_TRY(start(slot, work_->chunks[index]));
       }
     } while (slots[0].chunk || slots[1].chunk);
@@ -65,7 +66,12 @@ class Lane {
     gpu::CodeCall call{{{survey.address_of(chunk), work_->slots.address() + slot.offset}}, 1, 1};
     if (is_saving()) return slot.queues.encode(survey.gpu_of(chunk), call);
     const Bytes payload = work_->tracker.ram.find(hash_at(survey, chunk));
-    agent::stream_copy(&work_->slots.bytes()[slot.offset], payload.data(), payload.size(), false);
+    // Through the cache, from where the GPU reads it. Non-temporal stores are a quarter slower.
+    std::memcpy(&work_->slots.bytes()[slot.offset], payload.data(), payload.size());
+    while (work_->mapped <= survey.chunks[chunk].allocation) {
+      if (work_->has_failed) return {};
+      ::usleep(50);
+    }
     call.transfers[0].payload_bytes = static_cast<std::uint32_t>(payload.size());
     return slot.queues.decode(survey.gpu_of(chunk), call);
   }
@@ -87,8 +93,10 @@ class Lane {
   Failure failure_;
 };
 
-Failure run_lanes(Work& work) {
-  if (work.chunks.empty()) return {};
+// The calling thread does `beside` first, and then becomes a lane too.
+template <typename Beside>
+Failure run_lanes(Work& work, Beside beside) {
+  if (work.chunks.empty()) return beside();
   const std::size_t count = std::clamp<std::size_t>(
       std::min<std::size_t>(work.request.threads, work.chunks.size() / 16), 1, kLanesMax);
   CKPT_TRY(
@@ -99,12 +107,14 @@ Failure run_lanes(Work& work) {
   // If a thread cannot start, the others do its share.
   for (std::size_t i = 1; i < count; ++i)
     threads[i].start<&Lane::run>(&lanes[i], work.request.cpus);
+  const Failure own = beside();
+  if (own) work.has_failed = true;
   lanes[0].run();
   for (agent::Thread& thread : threads) thread.join();
   for (const Lane& lane : lanes) {
     CKPT_TRY(lane.failure());
   }
-  return {};
+  return own;
 }
 
 std::vector<std::uint32_t> chunks_to_transfer(const Survey& survey) {
@@ -126,12 +136,14 @@ Failure save_to_ram(Tracker& tracker, const Request& request) {
   std::erase_if(work.chunks, [&](std::uint32_t chunk) {
     return !tracker.ram.find(hash_at(tracker.survey, chunk)).empty();
   });
-  return run_lanes(work);
+  return run_lanes(work, [] { return Failure(); });
 }
 
 Failure load_from_ram(Tracker& tracker, const Request& request) {
   Work work{tracker, request, chunks_to_transfer(tracker.survey)};
-  return run_lanes(work);
+  return run_lanes(work, [&] {
+    return tracker.survey.recreate(tracker.allocations, tracker.gpus, work.mapped);
+  });
 }
 
 }  // namespace ckpt::tracker

@@ -9,6 +9,7 @@ namespace ckpt::tracker {
 
 /// Only the chunks that the arena lacks cross PCIe.
 Failure save_to_ram(Tracker& tracker, const Request& request);
+/// Makes the GPU memory anew as it goes.
 Failure load_from_ram(Tracker& tracker, const Request& request);
 
 }  // namespace ckpt::tracker

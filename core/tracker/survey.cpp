@@ -71,6 +71,22 @@ Failure Survey::take(Allocations& all, Gpus& gpus) {
   return {};
 }
 
+Failure Survey::recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const {
+  Queues queues(gpus);
+  for (std::size_t i = 0; i < members.size(); done = ++i) {
+    const auto& [allocation, address] = members[i];
+    const AllocationInfo& info = allocations[i];
+    CKPT_TRY(driver().set_context(gpus[info.gpu].context));
+    CKPT_TRY(all.recreate(*allocation));
+    const auto own = std::span(chunks).subspan(info.first_chunk, info.chunks);
+    if (std::ranges::none_of(own, [](const ChunkInfo& one) { return one.digest.is_zero != 0; }))
+      continue;
+    CKPT_TRY(queues.clear(info.gpu, address, allocation->bytes));
+    CKPT_TRY(queues.wait());
+  }
+  return {};
+}
+
 Failure Survey::compare(Gpus& gpus, std::uint32_t& wrong) const {
   return with_digests(*this, gpus, [&](std::uint32_t i, const gpu::Digest& digest) {
     wrong = i;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "core/tracker/allocations.h"
 #include "core/tracker/owned.h"
 
@@ -12,6 +14,9 @@ struct Survey {
   Failure take(Allocations& all, Gpus& gpus);
   /// Hashes again. At a difference, sets `wrong` and fails with kWrongBytes.
   Failure compare(Gpus& gpus, std::uint32_t& wrong) const;
+
+  /// Gives each allocation new memory, with its zeros in place. `done` counts them.
+  Failure recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const;
 
   std::uint32_t gpu_of(std::uint32_t chunk) const {
     return allocations[chunks[chunk].allocation].gpu;

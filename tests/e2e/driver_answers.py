@@ -31,12 +31,6 @@ def attribute(number, pointer):
     return cuda.cuPointerGetAttribute(byref(value), number, c_uint64(pointer)), value.value
 
 
-def free_bytes():
-    free, total = c_size_t(), c_size_t()
-    assert cuda.cuMemGetInfo_v2(byref(free), byref(total)) == 0
-    return free.value
-
-
 def pointers():
     answers = {"before a context": (cuda.cuInit(0), allocate(4 * MIB)[0])}
     context = use(0)
@@ -105,11 +99,10 @@ def handles():
 
 def reset():
     use(0)
-    before = free_bytes()
-    allocate(256 * MIB)
+    inner = allocate(256 * MIB)[1] + 200 * MIB
     code = cuda.cuDevicePrimaryCtxReset_v2(0)
     use(0)
-    return {"reset": code, "freed": free_bytes() > before - 64 * MIB, "on": allocate(4 * MIB)[0]}
+    return {"reset": code, "freed": attribute(2, inner)[0] != 0, "on": allocate(4 * MIB)[0]}
 
 
 def peers():

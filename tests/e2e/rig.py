@@ -124,8 +124,8 @@ class Rig(contextlib.ExitStack):
         self.callback(server.stop, signal.SIGKILL)
         return server
 
-    def spawn(self, *arguments, env=None, fault=None, prefix=(), **popen):
-        spool = [] if "--spool" in arguments else ["--spool", self.spool]
+    def spawn(self, *arguments, env=None, fault=None, prefix=(), spool=True, **popen):
+        spool = [] if "--spool" in arguments or not spool else ["--spool", self.spool]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
             [str(word) for word in (*prefix, CKPT, *arguments, *spool)],

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, wait_until
-from rig import CKPT
+from rig import CKPT, REAL_GPU, TRACK
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
@@ -39,10 +39,15 @@ def assert_same_as_uninterrupted(rig, kind, *jobs):
         assert all(expected[int(row[2])] == row[3] for row in job.lines("step"))
 
 
+@pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
 @pytest.mark.parametrize("kind", ["train", "distributed"])
-def test_training_goes_on_with_the_same_losses(rig, kind):
-    job = start(rig, kind, [CKPT, "run", "--"] * (kind == "distributed"))
+def test_training_goes_on_with_the_same_losses(rig, kind, tracked):
+    job = start(rig, kind, TRACK if tracked else [CKPT, "run", "--"] * (kind == "distributed"))
     go_on(job)
+    for flags in ([], ["--to", rig.path()]) if tracked and REAL_GPU else ():
+        assert rig.ckpt("suspend", "--pid", job.pid, *flags)["engine"] == "device"
+        rig.ckpt("resume", "--pid", job.pid)
+        go_on(job)
     rig.save(job)
     for _ in range(3):
         go_on(job)

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/base/scope_exit.h"
+#include "core/os/host.h"
 
 namespace ckpt {
 namespace {
@@ -81,7 +82,8 @@ void DeviceEngine::for_each_tracked(const Tick& tick,
 }
 
 TrackedProcess::Threads DeviceEngine::threads_for(const TrackedProcess& process) const {
-  return {copy_threads(process.process(), false), near_cpus_};
+  const unsigned cores = std::min(usable_cores(process.process().id.pid), pipeline_.threads());
+  return {std::max(cores / static_cast<unsigned>(tracked_.size()), 1U), near_cpus_};
 }
 
 // A tracked job that another engine has paused is that engine's.

@@ -13,6 +13,9 @@ namespace {
 using tracker::Command;
 using tracker::Place;
 
+// A job that had some way round the gate would most likely show it in a transfer this long.
+constexpr Duration kRehashAfter(150);
+
 // Shows a step in the trace, for as long as it lives.
 class Traced {
  public:
@@ -76,6 +79,7 @@ bool TrackedProcess::pause(Duration patience) {
 void TrackedProcess::evict(const CheckpointPlan& plan, const Threads& threads, unsigned sharers) {
   std::optional<Traced> step(std::in_place, pipeline_, "hash on the GPU");
   table_ = link_.call_for_table(Command::kSurvey);
+  const Clock::time_point surveyed = Clock::now();
   if (plan.store != nullptr) stream_bytes_ = table_.chunks.size() * kChunkBytesMax;
   if (plan.late_store != nullptr && !table_.chunks.empty()) {
     auto gpus = status().gpus;
@@ -107,6 +111,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, const Threads& threads, u
     release.place = Place::kInStore;
   }
   step.emplace(pipeline_, "free the GPU's memory");
+  release.rehash = Clock::now() - surveyed > kRehashAfter ? 1 : 0;
   link_.call(release);
   link_.end_session(true);
 }
@@ -157,7 +162,7 @@ void TrackedProcess::bring_back(const StoredChunks* chunks, const Threads& threa
   if (is_in_store && chunks == nullptr) throw std::logic_error("a stream was not prefetched");
   if (is_held()) {
     take_back_from_holder();
-  } else if (is_in_store || place == Place::kInRam) {
+  } else if (is_in_store) {
     const Traced step(pipeline_, "map the GPU's memory");
     link_.call({Command::kRecreate});
   }

@@ -1,0 +1,207 @@
+"""Times the device engine beside the stream engine and stock, on a real GPU. Run it as root.
+
+Whole commands are timed, with their defaults. The baselines get the same job without the tracker,
+and each job has the GPU to itself. Its output is checked after every cycle, by running inference.
+"""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import (
+    GIB,
+    Job,
+    array_job,
+    number_in,
+    torch_job,
+    vllm_job,
+    wait_until,
+    watching_memory,
+)
+from report import Report, heading, make_parser, row
+from stock import Stock
+
+ENGINES = ("stream", "device")
+
+
+def anonymous_bytes(job: Job) -> int:
+    return number_in(f"/proc/{job.pid}/status", "RssAnon") * 1024
+
+
+class Bench(Report):
+    """Each sample is named "ENGINE WHAT"."""
+
+    def __init__(self, tree: Path, disk: Path, tmpfs: Path, runs: int) -> None:
+        super().__init__(tree)
+        self._disk, self._tmpfs, self._runs = disk, tmpfs, range(runs)
+
+    @contextlib.contextmanager
+    def started(self, engine: str, name: str, command: list[str]) -> Iterator[Job]:
+        run = [str(self.program), "run", *["--track"] * (engine == "device"), "--"]
+        log = self._disk / f"{len(list(self._disk.glob('*.log')))}.log"
+        start = time.monotonic()
+        job = Job([*run, *command], log)
+        try:
+            job.wait_ready()
+            self.samples[f"{engine} {name} start"].append(time.monotonic() - start)
+            yield job
+        finally:
+            job.end()
+            for snapshot in (*self._tmpfs.iterdir(), self._disk / "snapshot"):
+                shutil.rmtree(snapshot, ignore_errors=True)
+
+    def gpu_bytes(self, job: Job) -> int:
+        processes = self.ckpt("status", "status", "--pid", job.pid)["processes"]
+        return sum(int(process["gpu_bytes"]) for process in processes)
+
+    def swap(self, name: str, job: Job, *flags: str) -> int:
+        """Returns the job's anonymous memory while it was suspended."""
+        with self.timed(name):
+            result = self.ckpt(f"{name} suspend", "suspend", "--pid", job.pid, *flags)
+            held = anonymous_bytes(job)
+            self.ckpt(f"{name} resume", "resume", "--pid", job.pid)
+        if not name.startswith((result["engine"], "warm-up")):
+            raise RuntimeError(f"{name} used the {result['engine']} engine")
+        job.check()
+        return held
+
+    def stock_swap(self, name: str, job: Job) -> None:
+        stock = Stock.installed_with(self.tree)
+        with self.timed(f"stock {name}"):
+            stock.suspend(job.pid)
+            stock.resume(job.pid)
+        job.check()
+
+    def save(self, name: str, job: Job, to: Path, *flags: object) -> None:
+        with watching_memory() as memory:
+            result = self.ckpt(name, "save", "--pid", job.pid, "--to", to, "--force", *flags)
+        self.samples[f"{name} pause"].append(result["paused_seconds"])
+        self.samples[f"{name} memory"].append(max(memory) - memory[0])
+        job.check()
+
+    def restore(self, name: str, job: Job, snapshot: Path) -> None:
+        job.end()
+        self.ckpt(name, "restore", "--from", snapshot)
+        job.check()
+
+    def large(self, engine: str) -> None:
+        with self.started(engine, "large", torch_job("llama", "80")) as job:
+            idle = anonymous_bytes(job)
+            for _ in self._runs:
+                held = self.swap(f"{engine} first", job, "--keep-buffer")
+                self.samples[f"{engine} held"].append((held - idle) / self.gpu_bytes(job))
+                self.swap(f"{engine} kept", job, "--keep-buffer")
+                self.swap("warm-up", job)
+                wait_until(lambda: anonymous_bytes(job) < idle + GIB, "RAM to be freed")
+            if engine == "stream":
+                self.stock_swap("kept", job)
+            parent, child = self._tmpfs / "parent", self._tmpfs / "child"
+            self.save(f"{engine} full", job, parent)
+            for _ in self._runs:
+                self.save(f"{engine} incremental", job, child, "--parent", parent)
+            for _ in self._runs:
+                self.restore(f"{engine} restore", job, child)
+
+    def adamw(self, engine: str) -> None:
+        with self.started(engine, "adamw", torch_job("adamw")) as job:
+            self.samples[f"{engine} adamw size"].append(self.gpu_bytes(job))
+            for _ in self._runs:
+                self.save(f"{engine} adamw", job, self._disk / "snapshot")
+
+    def jax(self, engine: str) -> None:
+        reserve = ["env", f"XLA_PYTHON_CLIENT_MEM_FRACTION={60 * GIB / total_gpu_bytes():.3f}"]
+        with self.started(engine, "jax", [*reserve, *array_job("jax")]) as job:
+            for _ in self._runs:
+                self.swap(f"{engine} jax", job)
+
+    def cost(self, engine: str) -> None:
+        with self.started(engine, "cost", torch_job("tokens")) as job:
+            for _ in range(6):
+                job.check()
+            self.samples[f"{engine} rate"] += [float(line[2]) for line in job.lines("rate")[1:]]
+            self.samples[f"{engine} memory"].append(self.gpu_bytes(job))
+
+    def vllm(self, engine: str) -> None:
+        with self.started(engine, "vllm", vllm_job()) as job:
+            self.swap("warm-up", job, "--keep-buffer")
+            for _ in self._runs:
+                self.swap(f"{engine} vllm kept", job, "--keep-buffer")
+            self.save(f"{engine} vllm", job, self._tmpfs / "snapshot")
+            for _ in self._runs:
+                self.restore(f"{engine} vllm restore", job, self._tmpfs / "snapshot")
+
+    def warm_up(self) -> None:
+        """The driver's self-test and the compiling of the kernels happen once on a host."""
+        with self.started("device", "warm-up", [str(self.tree / "bin/sample_job")]) as job:
+            self.swap("warm-up", job)
+
+
+def total_gpu_bytes() -> int:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query)) << 20
+
+
+ROWS = [
+    ("Large job: `suspend` + `resume`, buffer kept", "kept", "s", 1),
+    ("The same, first use", "first", "s", 1),
+    ("RAM held, as a share of its GPU memory", "held", "", 1),
+    ("Large job: pause of `save` to tmpfs", "full pause", "s", 1),
+    ("Large job: pause of `save --parent` to tmpfs", "incremental pause", "s", 1),
+    ("The whole of that command", "incremental", "s", 1),
+    ("Large job: `restore` from tmpfs", "restore", "s", 1),
+    ("AdamW job: GPU memory", "adamw size", "GiB", GIB),
+    ("AdamW job: pause of `save` to disk", "adamw pause", "s", 1),
+    ("The whole of that command", "adamw", "s", 1),
+    ("Extra host memory for it", "adamw memory", "GiB", GIB),
+    ("JAX with 60 GiB reserved: `suspend` + `resume`", "jax", "s", 1),
+    ("vLLM: start, up to its first answer", "vllm start", "s", 1),
+    ("vLLM: `restore` from tmpfs", "vllm restore", "s", 1),
+    ("vLLM: `suspend` + `resume`, buffer kept", "vllm kept", "s", 1),
+    ("vLLM: pause of `save` to tmpfs", "vllm pause", "s", 1),
+    ("Reference model: tokens per second", "rate", "", 1),
+    ("Reference model: start", "cost start", "s", 1),
+    ("Reference model: GPU memory", "memory", "MiB", 1 << 20),
+]
+
+
+def print_table(bench: Bench) -> None:
+    heading("", "Stock", "Stream engine", "Device engine")
+    for label, what, unit, scale in ROWS:
+        names = [f"{engine} {what}" for engine in ("stock", *ENGINES)]
+        if any(name in bench.samples for name in names):
+            row(label, *(bench.cell(n, unit, scale) if n in bench.samples else "" for n in names))
+
+
+def main() -> None:
+    parts = ["large", "adamw", "jax", "cost", "vllm"]
+    parser = make_parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--json", type=Path, help="also write every sample here")
+    options = parser.parse_args()
+    subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
+
+    with (
+        tempfile.TemporaryDirectory(dir=options.disk) as disk,
+        tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs,
+    ):
+        bench = Bench(options.tree, Path(disk), Path(tmpfs), options.runs)
+        try:
+            bench.warm_up()
+            for part in options.parts:
+                # A job's start is one sample, so that part alternates between the two.
+                for engine in options.engines * (options.runs if part == "cost" else 1):
+                    getattr(bench, part)(engine)
+                    if options.json:
+                        options.json.write_text(json.dumps(bench.samples, indent=1))
+        finally:
+            print_table(bench)
+
+
+if __name__ == "__main__":
+    main()

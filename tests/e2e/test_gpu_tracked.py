@@ -1,0 +1,83 @@
+"""Real frameworks under `ckpt run --track`, on a real GPU. Run with tools/test-gpu.sh."""
+
+import importlib.util
+import shutil
+
+import pytest
+
+from harness import GIB, array_job, torch_job, vllm_job, watching_memory
+from rig import TRACK
+
+pytestmark = pytest.mark.gpu
+
+ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+JOBS = {
+    "reference": ("torch", torch_job("llama")),
+    "expandable": (
+        "torch",
+        ["env", f"{ALLOCATOR}=expandable_segments:True", *torch_job("llama", "2")],
+    ),
+    "async": ("torch", ["env", f"{ALLOCATOR}=backend:cudaMallocAsync", *torch_job("llama", "2")]),
+    "compiled": ("torch", torch_job("compiled")),
+    "jax": ("jax", array_job("jax")),
+    "cupy": ("cupy", array_job("cupy")),
+    "vllm": ("vllm", vllm_job()),
+}
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_the_output_is_the_same_after_every_verb(rig, kind):
+    module, command = JOBS[kind]
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"needs {module}")
+    job = rig.start([*TRACK, *command])
+
+    def on_job(verb, *flags, **options):
+        outcome = rig.ckpt(verb, "--pid", job.pid, *flags, **options)
+        assert outcome.code != 0 or outcome["engine"] == "device"
+        return outcome
+
+    for flags in (["--keep-buffer"], [], ["--to", rig.path()]):
+        on_job("suspend", *flags)
+        on_job("resume")
+        job.check()
+
+    on_job("save", "--to", rig.path("parent"))
+    job.check()
+    killed = {"FAULT": "both", "FAULT_AT": "pwrite:1"}
+    on_job("save", "--to", rig.path(), "--io", "sync", fault=killed, code=None)
+    rig.ckpt("recover", "--pid", job.pid)
+    job.check()
+
+    rig.stop(job, "--parent", rig.path("parent"))
+    shutil.rmtree(rig.path("parent"))
+    job = rig.adopt(rig.restore("--gpu", 0)["pid"], job.log)
+    job.check()
+    job.end()
+    job = rig.restore_copy(job, "--clone")
+    job.check()
+
+    log = rig.new_log()
+    logs = ["--stdout", log, "--stderr", log]
+    job.note_tree()
+    moved = on_job("migrate", "--to", rig.serve("--allow-restore").url(), "--clone", *logs)
+    rig.adopt(moved["pid"], log).check()
+
+
+def test_a_full_gpu_refuses_a_resume(rig):
+    job = rig.job(tracked=True, gpu="1G")
+    rig.ckpt("suspend", "--pid", job.pid)
+    hog = rig.python("fill_the_gpu")
+    rig.ckpt("resume", "--pid", job.pid, code=3)
+    hog.end()
+    rig.ckpt("resume", "--pid", job.pid)
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize("flags", [[], ["--stop"]], ids=str)
+def test_a_save_to_disk_takes_under_1_gib_of_host_memory(rig, flags, record_property):
+    job = rig.start([*TRACK, *torch_job("random", "12")])
+    with watching_memory() as readings:
+        rig.save(job, *flags, spool=False)
+    record_property("extra MiB:", (max(readings) - readings[0]) >> 20)
+    assert max(readings) - readings[0] < GIB
