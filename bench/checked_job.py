@@ -12,11 +12,12 @@ def serve(make: Callable[[], Fingerprint], change: Callable[[], None] = lambda: 
     """Prints "PID ready on the GPU", and answers SIGUSR1 with "PID check passed" if the fingerprint
     is bit for bit what it was at the start. On SIGUSR2 it calls `change` and prints "PID changed".
     """
+    fingerprint = make()
+    expected = fingerprint()
+    # Only now, since a compiler such as Triton's may take these signals for itself.
     asked: list[int] = []
     for wanted in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(wanted, lambda number, _frame: asked.append(number))
-    fingerprint = make()
-    expected = fingerprint()
     print(os.getpid(), "ready on the GPU", flush=True)
     while True:
         time.sleep(0.02)

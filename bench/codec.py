@@ -40,12 +40,12 @@ def inputs() -> dict[str, bytes]:
     }
 
 
-def ours(name: str, data: bytes) -> dict[str, tuple[float, float]]:
-    """Ratio and median GB/s, for encode, decode and zstd."""
+def ours(name: str, data: bytes, *options: str) -> dict[str, tuple[float, float]]:
+    """Ratio and median GB/s, by benchmark."""
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, name)
         path.write_bytes(data)
-        flags = ["--benchmark_format=json", f"--benchmark_repetitions={RUNS}"]
+        flags = ["--benchmark_format=json", f"--benchmark_repetitions={RUNS}", *options]
         report = json.loads(subprocess.check_output([str(KERNEL_BENCH), *flags, str(path)]))
     return {
         row["name"].partition("/")[0]: (row["ratio"], row["bytes_per_second"] / 1e9)
@@ -75,13 +75,24 @@ def zipnn(data: bytes) -> tuple[float, float, float]:
     return len(data) / len(packed), statistics.median(encode), statistics.median(decode)
 
 
+def print_row(
+    name: str, codec: str, found: dict[str, tuple[float, float]], suffix: str = ""
+) -> None:
+    ratio, rate = found["encode" + suffix]
+    print(f"| {name} | {codec} | {ratio:.3f} | {rate:.2f} | {found['decode' + suffix][1]:.2f} |")
+
+
 def main() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     print("| Data | Codec | Ratio | Encode GB/s | Decode GB/s |\n|---|---|---|---|---|")
     for name, data in inputs().items():
         found = ours(name, data)
-        ratio, rate = found["encode"]
-        print(f"| {name} | ckpt | {ratio:.3f} | {rate:.2f} | {found['decode'][1]:.2f} |")
+        print_row(name, "ckpt", found)
+        print_row("", "ckpt, format 1", found, "_format_1")
+        if name == "bf16":
+            narrow = ours(name, data, "--avx2")
+            print_row("", "ckpt, AVX2 only", narrow)
+            print_row("", "ckpt, format 1, AVX2 only", narrow, "_format_1")
         print("| | zstd level 1 | {:.3f} | {:.2f} | |".format(*found["zstd"]))
         if name == "bf16":
             print("| | ZipNN | {:.3f} | {:.2f} | {:.2f} |".format(*zipnn(data)), flush=True)

@@ -1,10 +1,11 @@
 // The per-chunk kernels on one core, each beside a baseline.
 //
-// usage: kernel_bench [--benchmark_...] [FILE...]
-// The codec runs on each FILE, or without any on synthetic data.
+// usage: kernel_bench [--benchmark_...] [--avx2] [FILE...]
+// The codec runs on each FILE, or without any on synthetic data. --avx2 does without AVX-512.
 
 #include <benchmark/benchmark.h>
 #include <fcntl.h>
+#include <hwy/targets.h>
 #include <zstd.h>
 
 #include <map>
@@ -12,6 +13,7 @@
 #include "bench/synthetic.h"
 #include "core/agent/copy_kernel.h"
 #include "core/base/file.h"
+#include "core/codec/cascade/cascade.h"
 #include "core/codec/chunk_codec.h"
 #include "core/format/index.h"
 
@@ -37,21 +39,21 @@ void over_chunks(benchmark::State& state, Bytes data, Kernel kernel) {
 }
 
 // Whole records, so hashing, headers and padding count against ckpt.
-void encode(benchmark::State& state, Bytes data) {
+void encode(benchmark::State& state, Bytes data, std::uint32_t format) {
   Data record(kRecordBytesMax);
   over_chunks(state, data, [&](Bytes chunk, std::size_t /*number*/) {
     RecordHeader header;
-    return make_record(chunk, header, record).size();
+    return make_record(chunk, header, record, format).size();
   });
 }
 
-void decode(benchmark::State& state, Bytes data) {
+void decode(benchmark::State& state, Bytes data, std::uint32_t format) {
   std::vector<std::pair<Hash, Data>> records;
   Data buffer(kRecordBytesMax);
   for (std::size_t at = 0; at < data.size(); at += kChunkBytesMax) {
     RecordHeader header;
-    const Bytes record =
-        make_record(data.subspan(at, std::min(kChunkBytesMax, data.size() - at)), header, buffer);
+    const Bytes record = make_record(data.subspan(at, std::min(kChunkBytesMax, data.size() - at)),
+                                     header, buffer, format);
     records.emplace_back(header.hash, Data(record.begin(), record.end()));
   }
   over_chunks(state, data, [&](Bytes chunk, std::size_t number) {
@@ -104,6 +106,13 @@ void index_of_chunks(benchmark::State& state) {
 }
 
 void add_benchmarks(std::span<char*> files, std::map<std::string, Data>& inputs) {
+  if (!files.empty() && files[0] == std::string_view("--avx2")) {
+    hwy::DisableTargets(HWY_AVX2 - 1);  // the better targets have the lower bits
+    // In this order, since each look at the targets makes Highway 1.0 choose anew from all of them.
+    cascade::best_levels();
+    hwy::GetChosenTarget().Update(hwy::SupportedTargets());
+    files = files.subspan(1);
+  }
   for (const Path path : files) {
     const UniqueFd file = open_file(path, O_RDONLY);
     read_up_to(file.get(), inputs[path.stem()] = Data(file_size(file.get(), path)), path);
@@ -131,8 +140,11 @@ void add_benchmarks(std::span<char*> files, std::map<std::string, Data>& inputs)
         ->Range(10'000, 10'000'000);
   }
   for (const auto& [name, data] : inputs) {
-    benchmark::RegisterBenchmark(("encode/" + name).c_str(), encode, Bytes(data));
-    benchmark::RegisterBenchmark(("decode/" + name).c_str(), decode, Bytes(data));
+    for (const std::uint32_t format : {kFormatVersion, 1U}) {
+      const std::string suffix = (format == 1 ? "_format_1/" : "/") + name;
+      benchmark::RegisterBenchmark(("encode" + suffix).c_str(), encode, Bytes(data), format);
+      benchmark::RegisterBenchmark(("decode" + suffix).c_str(), decode, Bytes(data), format);
+    }
     benchmark::RegisterBenchmark(("zstd/" + name).c_str(), zstd_level_1, Bytes(data));
   }
 }

@@ -73,13 +73,20 @@ Bytes ChunkCodec::encode_record(Bytes plain, bool compress, RecordHeader& header
 bool ChunkCodec::decode_record(Bytes record, Hash expected, MutableBytes plain) {
   const std::optional<RecordHeader> header = parse_record_header(record);
   if (!header || header->length != plain.size() || header->hash != expected) return false;
+  // Before the payload's check, which then finds it in the cache: decoding hides the wait for
+  // memory.
+  const bool is_cascade = header->encoding == Encoding::kCascade;
+  if (is_cascade &&
+      (record.size() != header->record_bytes() ||
+       !cascade::decode(record.subspan(sizeof *header, header->payload_bytes), plain))) {
+    return false;
+  }
   const std::optional<Bytes> payload = record_payload(*header, record);
   if (!payload) return false;
   if (header->encoding == Encoding::kRaw) {
     std::memcpy(plain.data(), payload->data(), plain.size());
-  } else if (header->encoding == Encoding::kCascade) {
-    if (!cascade::decode(*payload, plain)) return false;
-  } else if (header->encoding != Encoding::kPlanes || !decompress(*payload, plain)) {
+  } else if (!is_cascade &&
+             (header->encoding != Encoding::kPlanes || !decompress(*payload, plain))) {
     return false;
   }
   return hash_of(plain) == expected;

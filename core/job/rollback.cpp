@@ -80,8 +80,11 @@ void roll_back(const Context& context, Journal& journal, const RollbackOptions& 
     const bool none_left =
         !journal.cuda.empty() && std::ranges::none_of(journal.cuda, is_viable, &CudaProcess::id);
     if (error.outcome() != Outcome::kDied && !none_left) throw;
-    // A survivor may still depend on chunks that are outside it.
-    if (context.engines.adopt({journal.cuda})->external_streams().empty())
+    // A survivor may still depend on chunks that are outside it, or on the journal's holder.
+    const bool is_any_gated = std::ranges::any_of(journal.cuda, [&](const CudaProcess& process) {
+      return is_viable(process.id) && context.engines.residue_in(process.id.pid).is_gated;
+    });
+    if (!is_any_gated && context.engines.adopt({journal.cuda})->external_streams().empty())
       context.journals.close(journal, context.storage);
     throw error.as(Outcome::kDied);
   }

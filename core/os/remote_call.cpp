@@ -12,6 +12,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <mutex>
 
 #include "core/base/error.h"
 
@@ -52,6 +53,37 @@ std::uint64_t find_code(pid_t pid, const std::vector<MemoryRegion>& map, std::st
     }
   }
   return 0;
+}
+
+std::vector<MemoryRegion> c_libraries_in(const std::vector<MemoryRegion>& map) {
+  std::vector<MemoryRegion> found;
+  for (const char* name : {"libc.so", "libc-2", "libdl.so", "libdl-2"}) {
+    for (const MemoryRegion& library : libraries_named(map, name)) found.push_back(library);
+  }
+  return found;
+}
+
+bool has_code_at(pid_t pid, std::uint64_t address, std::string_view code) {
+  std::string found(code.size(), '\0');
+  return try_read_remote(pid, address, std::as_writable_bytes(std::span(found))) && found == code;
+}
+
+// The addresses of kSigreturnCode and kSyscallCode, or 0.
+std::pair<std::uint64_t, std::uint64_t> find_return_code(pid_t pid) {
+  // A command calls into a job several times, and reading a big job's map takes milliseconds.
+  static std::mutex mutex;
+  static std::map<pid_t, std::pair<std::uint64_t, std::uint64_t>> earlier;
+  const std::lock_guard lock(mutex);
+  auto& found = earlier[pid];
+  if (has_code_at(pid, found.first, kSigreturnCode) && has_code_at(pid, found.second, kSyscallCode))
+    return found;
+  // libc has both pieces of code, and is never unloaded.
+  std::vector<MemoryRegion> map = memory_map_of(pid);
+  const std::vector<MemoryRegion> libraries = c_libraries_in(map);
+  std::stable_partition(map.begin(), map.end(), [&](const MemoryRegion& region) {
+    return !libraries.empty() && region.path == libraries[0].path;
+  });
+  return found = {find_code(pid, map, kSigreturnCode), find_code(pid, map, kSyscallCode)};
 }
 
 // Where the XSAVE area's part for `feature` ends.
@@ -124,22 +156,13 @@ RemoteCaller::RemoteCaller(pid_t pid, Tracee& thread) : pid_(pid), thread_(threa
   if (keyed_value(status, "x86_Thread_features").value_or("").find("shstk") != std::string::npos) {
     throw unsupported("it uses a shadow stack");
   }
-  std::vector<MemoryRegion> map = memory_map_of(pid);
-  for (const char* name : {"libc.so", "libc-2", "libdl.so", "libdl-2"}) {
-    for (const MemoryRegion& library : libraries_named(map, name)) libraries_.push_back(library);
-  }
-  // libc has both pieces of code, and is never unloaded.
-  std::stable_partition(map.begin(), map.end(), [&](const MemoryRegion& region) {
-    return !libraries_.empty() && region.path == libraries_[0].path;
-  });
-  sigreturn_ = find_code(pid, map, kSigreturnCode);
-  syscall_ = find_code(pid, map, kSyscallCode);
+  std::tie(sigreturn_, syscall_) = find_return_code(pid);
   if (sigreturn_ == 0 || syscall_ == 0) throw unsupported("it has no signal return code");
   stack_top_ = registers_of(thread).rsp - kRedZoneBytes;
 }
 
 std::uint64_t RemoteCaller::libc_function(std::string_view name) const {
-  for (const MemoryRegion& library : libraries_) {
+  for (const MemoryRegion& library : c_libraries_in(memory_map_of(pid_))) {
     if (const auto address = find_symbol(pid_, library.begin, name)) return *address;
   }
   throw Error(Outcome::kUndone, fmt::format("process {} has no glibc with {}", pid_, name),

@@ -40,7 +40,6 @@ class RemoteCaller {
 
   pid_t pid_;
   Tracee& thread_;
-  std::vector<MemoryRegion> libraries_;
   std::uint64_t sigreturn_ = 0;
   std::uint64_t syscall_ = 0;
   std::uint64_t stack_top_ = 0;

@@ -58,6 +58,12 @@ void read_remote(pid_t pid, std::uint64_t address, MutableBytes into) {
   transfer(::process_vm_readv, "read", pid, address, into);
 }
 
+bool try_read_remote(pid_t pid, std::uint64_t address, MutableBytes into) {
+  const iovec ours{into.data(), into.size()};
+  const iovec theirs{std::bit_cast<void*>(address), into.size()};
+  return ::process_vm_readv(pid, &ours, 1, &theirs, 1, 0) == static_cast<ssize_t>(into.size());
+}
+
 void write_remote(pid_t pid, std::uint64_t address, Bytes bytes) {
   transfer(::process_vm_writev, "write", pid, address, bytes);
 }

@@ -10,6 +10,8 @@
 namespace ckpt {
 
 void read_remote(pid_t pid, std::uint64_t address, MutableBytes into);
+/// As read_remote, but returns false where that throws.
+bool try_read_remote(pid_t pid, std::uint64_t address, MutableBytes into);
 void write_remote(pid_t pid, std::uint64_t address, Bytes bytes);
 
 template <typename T>

@@ -74,7 +74,8 @@ Subprocess::Subprocess(const Options& options) {
   environment.push_back(nullptr);
   if (const int error_number = ::posix_spawnp(&pid_, arguments[0], &actions, &attributes,
                                               arguments.data(), environment.data())) {
-    throw os_error("run " + options.command[0], error_number);
+    const std::string place = options.directory.empty() ? "" : " in " + options.directory.string();
+    throw os_error("run " + options.command[0] + place, error_number);
   }
   handle_ = UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0)));
   if (!handle_) {

@@ -74,8 +74,11 @@ int change_peer_access(Call& call, bool is_allowed) {
 }  // namespace
 
 int retry_without_shadows(Call& call) {
+  const bool had_shadows = tracker().has_shadows();
   const int code = call.forward();
-  return code == kOutOfMemory && tracker().wait_for_shadows() ? call.forward() : code;
+  if (code != kOutOfMemory || !had_shadows) return code;
+  tracker().wait_for_shadows();
+  return call.forward();
 }
 
 int allocate(Call& call) {
@@ -84,31 +87,37 @@ int allocate(Call& call) {
   const auto bytes = call.argument<std::uint64_t>(1);
   if (address == nullptr || !Blocks::can_track(bytes)) return retry_without_shadows(call);
   if (const int code = state.gate.has_captures() ? refusal_during_capture() : 0) return code;
-  for (Failure failure{kOutOfMemory}; failure.code == kOutOfMemory;) {
-    std::unique_lock lock(state.mutex);
+  const auto attempt = [&] {
+    const std::lock_guard lock(state.mutex);
     const std::optional<int> gpu = state.gpus.current();
-    if (!gpu) break;
-    failure = state.blocks.allocate(address, bytes, *gpu);
-    if (!failure) return 0;
-    lock.unlock();
-    if (failure.code == kOutOfMemory && !state.wait_for_shadows()) break;
+    return gpu ? state.blocks.allocate(address, bytes, *gpu).code : kInvalidValue;
+  };
+  int code = attempt();
+  if (code == kOutOfMemory) {
+    state.wait_for_shadows();
+    free_doomed(state);
+    code = attempt();
   }
   // The driver has the last word, and so the job gets the error that it would have got.
-  return retry_without_shadows(call);
+  return code == 0 ? 0 : retry_without_shadows(call);
 }
 
-int free(Call& call) {
+int free_later(Call& call) {
   Tracker& state = tracker();
   const auto address = call.argument<Address>(0);
   if (!block_at(address)) return call.forward();
   if (const int code = state.gate.has_captures() ? refusal_during_capture() : 0) return code;
-  {
-    const std::lock_guard lock(state.mutex);
-    const Block* block = state.blocks.find(address);
-    if (block == nullptr || block->address != address) return kInvalidValue;
-    state.doomed.push_back(state.blocks.forget(address));
-  }
-  return free_doomed(state);
+  const std::lock_guard lock(state.mutex);
+  const Block* block = state.blocks.find(address);
+  if (block == nullptr || block->address != address) return kInvalidValue;
+  state.doomed.push_back(state.blocks.forget(address));
+  return 0;
+}
+
+int free(Call& call) {
+  if (!block_at(call.argument<Address>(0))) return call.forward();
+  const int code = free_later(call);
+  return code != 0 ? code : free_doomed(tracker());
 }
 
 int address_range(Call& call) {
@@ -151,22 +160,24 @@ int set_pointer_attribute(Call& call) {
 int enable_peer_access(Call& call) { return change_peer_access(call, true); }
 int disable_peer_access(Call& call) { return change_peer_access(call, false); }
 
-int end_primary_context(Call& call) {
-  Tracker& state = tracker();
-  const int gpu = call.argument<int>(0);
-  state.wait_for_shadows();
-  const std::lock_guard contexts(state.contexts_mutex);
+// A save with shadows has a reference of its own, so this cannot destroy the context under it.
+int release_primary_context(Call& call) {
+  const std::lock_guard contexts(tracker().contexts_mutex);
   const int code = call.forward();
-  unsigned flags = 0;
-  int is_active = 0;
-  if (code != 0 || gpu >= static_cast<int>(kGpusMax) ||
-      driver().primary_state(gpu, &flags, &is_active) || is_active != 0) {
-    return code;
-  }
-  const std::lock_guard lock(state.mutex);
-  state.blocks.free_all_on(gpu);
-  state.gpus.detach(gpu);
-  return 0;
+  if (code == 0) tracker().forget_if_ended(call.argument<int>(0));
+  return code;
+}
+
+int reset_primary_context(Call& call) {
+  tracker().wait_for_shadows();
+  return release_primary_context(call);
+}
+
+int destroy_context(Call& call) {
+  const int code = call.forward();
+  const std::lock_guard lock(tracker().gate.captures_mutex());
+  if (code == 0) tracker().gate.forget_captures(call.argument<void*>(0));
+  return code;
 }
 
 int memory_info(Call& call) {
@@ -184,8 +195,14 @@ int begin_capture(Call& call) {
   Gate& gate = tracker().gate;
   const std::lock_guard lock(gate.captures_mutex());
   const int code = call.forward();
-  if (code == 0) gate.note_capture(call.argument<void*>(0), true);
-  return code;
+  if (code != 0) return code;
+  void* context = nullptr;
+  driver().current_context(&context).ignore();
+  gate.begin_capture(call.argument<void*>(0), context);
+  // So that the end of the context is known to be this one's.
+  const std::lock_guard gpus(tracker().mutex);
+  tracker().gpus.current();
+  return 0;
 }
 
 int end_capture(Call& call) {
@@ -201,7 +218,7 @@ int end_capture(Call& call) {
         .capture_status(stream != nullptr ? stream : std::bit_cast<void*>(kPerThreadStream),
                         &status)
         .ignore();
-    if (status == 0) gate.note_capture(stream, false);
+    if (status == 0) gate.end_capture(stream);
   }
   free_doomed(tracker());
   return code;
@@ -212,7 +229,7 @@ int destroy_stream(Call& call) {
   if (!gate.has_captures()) return call.forward();
   const std::lock_guard lock(gate.captures_mutex());
   const int code = call.forward();
-  if (code == 0) gate.note_capture(call.argument<void*>(0), false);
+  if (code == 0) gate.end_capture(call.argument<void*>(0));
   return code;
 }
 

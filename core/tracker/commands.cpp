@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/tracker/kernel_check.h"
 #include "core/tracker/ram_transfer.h"
 
 namespace ckpt::tracker {
@@ -12,6 +13,12 @@ Commands::~Commands() {
   queues_.reset();
   ring_.reset();
   shadows_.clear();
+  for (int gpu = 0; gpu < static_cast<int>(kGpusMax); ++gpu) {
+    if (!retained_[gpu]) continue;
+    const std::lock_guard contexts(tracker_.contexts_mutex);
+    driver().release_primary(gpu).ignore();
+    tracker_.forget_if_ended(gpu);
+  }
   for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
   if (tracker_.status.is_paused != 0) return;
   {
@@ -124,13 +131,17 @@ Failure Commands::prepare() {
   }
   tracker_.gpus.release_reserves();
   for (std::size_t number = 0; number < kGpusMax; ++number) {
-    Gpu gpu = tracker_.gpus[number];
+    Gpu& gpu = tracker_.gpus[number];
     if (gpu.context == nullptr || gpu.has_kernels()) continue;
     // The driver loads its compiler, and a thread of the job's may be allocating within a dlopen.
     lock.unlock();
-    CKPT_TRY(load_kernels(gpu.context, gpu.kernels));
+    Failure failure = load_kernels(gpu.context, gpu.kernels);
+    if (!failure) failure = check_kernels(tracker_.gpus, static_cast<std::uint32_t>(number));
+    if (failure) {
+      gpu.kernels = {};
+      return failure;
+    }
     lock.lock();
-    tracker_.gpus[number].kernels = gpu.kernels;
   }
   return {};
 }
@@ -138,7 +149,7 @@ Failure Commands::prepare() {
 Failure Commands::pause(const Request& request) {
   // First, so that a ckpt which finds it clear can be sure that the gate is open.
   tracker_.status.is_paused = 1;
-  if (tracker_.gate.close(std::chrono::milliseconds(request.milliseconds))) return {};
+  if (tracker_.gate.close(std::chrono::milliseconds(request.milliseconds), socket_)) return {};
   tracker_.status.is_paused = 0;
   return {kTimedOut, "the pause"};
 }
@@ -238,9 +249,14 @@ Failure Commands::take_back(const Exchange& exchange) {
   for (std::uint32_t i = 0; i < request.count; ++i) {
     if ((request.shadows >> i & 1U) == 0) continue;
     const std::uint32_t number = request.first + i;
+    const std::uint32_t gpu = survey_.allocations[number].gpu;
+    void* context = nullptr;
+    if (!retained_[gpu]) {
+      CKPT_TRY(driver().retain_primary(&context, static_cast<int>(gpu)));
+    }
+    retained_[gpu] = true;
     shadows_.insert(old.extract(number));
-    tracker_.shadow_bytes[survey_.allocations[number].gpu] +=
-        survey_.members[number].allocation->bytes;
+    tracker_.shadow_bytes[gpu] += survey_.members[number].allocation->bytes;
   }
   return {};
 }

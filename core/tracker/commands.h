@@ -16,7 +16,8 @@ class Commands {
     std::vector<Descriptor> to_send;
   };
 
-  explicit Commands(Tracker& tracker) : tracker_(tracker), survey_(tracker.survey) {}
+  Commands(Tracker& tracker, int socket)
+      : tracker_(tracker), survey_(tracker.survey), socket_(socket) {}
   Commands(const Commands&) = delete;
   Commands& operator=(const Commands&) = delete;
   /// Frees the ring and the shadows. If the job runs, also what it no longer needs.
@@ -40,6 +41,8 @@ class Commands {
 
   Tracker& tracker_;
   Survey& survey_;
+  const int socket_;
+  std::bitset<kGpusMax> retained_;  // the contexts that have shadows
   std::optional<PinnedMemory> ring_;
   std::map<std::uint32_t, ImportedMemory> shadows_;  // by allocation
   std::optional<Queues> queues_{tracker_.gpus};

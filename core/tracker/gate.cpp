@@ -1,6 +1,7 @@
 #include "core/tracker/gate.h"
 
 #include <linux/futex.h>
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -9,7 +10,7 @@
 namespace ckpt::tracker {
 namespace {
 
-constexpr useconds_t kStepMicroseconds = 100;
+constexpr timespec kStep{0, 100'000};
 
 [[gnu::tls_model("initial-exec")]] thread_local unsigned depth = 0;
 
@@ -17,6 +18,12 @@ std::chrono::nanoseconds now() {
   timespec time{};
   ::clock_gettime(CLOCK_MONOTONIC, &time);
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+// Each thread has a stream that goes by 2, and in the functions that end in _ptsz also by 0.
+std::pair<void*, pid_t> key_of(void* stream) {
+  if (reinterpret_cast<std::uintptr_t>(stream) <= 2) return {nullptr, ::gettid()};
+  return {stream, 0};
 }
 
 }  // namespace
@@ -44,10 +51,12 @@ void Gate::set(State state) {
     ::syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
 }
 
-bool Gate::close(std::chrono::milliseconds patience) {
-  for (const auto deadline = now() + patience; now() < deadline; ::usleep(kStepMicroseconds)) {
+bool Gate::close(std::chrono::milliseconds patience, int client) {
+  pollfd hang_up{client, 0, 0};
+  for (const auto deadline = now() + patience; now() < deadline;) {
     set(has_captures() ? kNoNewCaptures : kClosed);
     if (state_ == kClosed && calls_ == 0 && !has_captures()) return true;
+    if (::ppoll(&hang_up, 1, &kStep, nullptr) > 0) break;
   }
   open();
   return false;
@@ -55,16 +64,18 @@ bool Gate::close(std::chrono::milliseconds patience) {
 
 void Gate::open() { set(kOpen); }
 
-void Gate::note_capture(void* stream, bool is_capturing) {
-  // The per-thread stream goes by 2, and in the functions that end in _ptsz also by 0.
-  const bool is_per_thread = reinterpret_cast<std::uintptr_t>(stream) <= 2;
-  const std::pair<void*, pid_t> key(is_per_thread ? nullptr : stream,
-                                    is_per_thread ? ::gettid() : 0);
-  if (is_capturing) {
-    captures_.insert(key);
-  } else {
-    captures_.erase(key);
-  }
+void Gate::begin_capture(void* stream, void* context) {
+  captures_[key_of(stream)] = context;
+  capture_count_ = captures_.size();
+}
+
+void Gate::end_capture(void* stream) {
+  captures_.erase(key_of(stream));
+  capture_count_ = captures_.size();
+}
+
+void Gate::forget_captures(void* context) {
+  std::erase_if(captures_, [context](const auto& entry) { return entry.second == context; });
   capture_count_ = captures_.size();
 }
 

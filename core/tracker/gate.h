@@ -4,8 +4,8 @@
 
 #include <atomic>
 #include <chrono>
+#include <map>
 #include <mutex>
-#include <set>
 
 namespace ckpt::tracker {
 
@@ -28,14 +28,17 @@ class Gate {
   static void exempt_this_thread();
 
   /// Waits until no graph is being captured and no call is under way. Those may be waiting for a
-  /// call that the gate holds up, so after `patience` it opens again and returns false.
-  bool close(std::chrono::milliseconds patience);
+  /// call that the gate holds up, so after `patience` it opens again and returns false. It also
+  /// does when the socket `client` hangs up.
+  bool close(std::chrono::milliseconds patience, int client);
   void open();
 
   /// Held to change the captures, and to do what would invalidate one that began meanwhile.
   std::mutex& captures_mutex() { return captures_mutex_; }
-  /// The caller holds captures_mutex().
-  void note_capture(void* stream, bool is_capturing);
+  /// The caller of these three holds captures_mutex().
+  void begin_capture(void* stream, void* context);
+  void end_capture(void* stream);
+  void forget_captures(void* context);
   bool has_captures() const { return capture_count_ != 0; }
 
  private:
@@ -46,7 +49,7 @@ class Gate {
   std::atomic<State> state_ = kOpen;
   std::atomic<std::uint32_t> calls_ = 0;
   std::mutex captures_mutex_;
-  std::set<std::pair<void*, pid_t>> captures_;  // with its thread, for a per-thread stream
+  std::map<std::pair<void*, pid_t>, void*> captures_;  // their contexts, by stream
   std::atomic<std::size_t> capture_count_ = 0;
 };
 

@@ -15,13 +15,17 @@ namespace hooks {
 // block_hooks.cpp: what cuMemAlloc gives.
 int allocate(Call& call);
 int free(Call& call);
+/// The memory goes at the next free, or when an allocation needs it.
+int free_later(Call& call);
 int address_range(Call& call);
 int get_pointer_attribute(Call& call);
 int get_pointer_attributes(Call& call);
 int set_pointer_attribute(Call& call);
 int enable_peer_access(Call& call);
 int disable_peer_access(Call& call);
-int end_primary_context(Call& call);
+int release_primary_context(Call& call);
+int reset_primary_context(Call& call);
+int destroy_context(Call& call);
 int memory_info(Call& call);
 /// For a call that takes GPU memory: a save's shadows must not make it fail.
 int retry_without_shadows(Call& call);

@@ -5,6 +5,32 @@
 #include "core/tracker/gate.h"
 
 namespace ckpt::tracker {
+namespace {
+
+// Each is a descriptor plus one, or 0. There is no lock, which fork could find held.
+constinit std::array<std::atomic<int>, 2 * kDescriptorsMax> open_descriptors{};
+
+void replace_entry(int from, int to) {
+  for (std::atomic<int>& entry : open_descriptors) {
+    if (int expected = from; entry.compare_exchange_strong(expected, to)) return;
+  }
+}
+
+}  // namespace
+
+Descriptor::Descriptor(int fd) : fd_(fd) { replace_entry(0, fd + 1); }
+
+void Descriptor::close() {
+  if (fd_ < 0) return;
+  replace_entry(fd_ + 1, 0);
+  ::close(std::exchange(fd_, -1));
+}
+
+void Descriptor::close_all() {
+  for (std::atomic<int>& entry : open_descriptors) {
+    if (const int number = entry.exchange(0); number > 0) ::close(number - 1);
+  }
+}
 
 PinnedMemory::~PinnedMemory() {
   if (context_ != nullptr && !driver().set_context(context_))

@@ -9,15 +9,18 @@
 // The resources that the tracker holds for the length of a command or a session.
 namespace ckpt::tracker {
 
+/// One that a child of fork does not keep: it could pin the job's old GPU memory for good.
 class Descriptor {
  public:
-  explicit Descriptor(int fd) : fd_(fd) {}
+  explicit Descriptor(int fd);
   Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  ~Descriptor() {
-    if (fd_ >= 0) ::close(fd_);
-  }
+  ~Descriptor() { close(); }
+
+  /// For such a child.
+  static void close_all();
 
   int get() const { return fd_; }
+  void close();
 
  private:
   int fd_;

@@ -127,6 +127,7 @@ inline constexpr std::int32_t kBadRequest = -1;
 inline constexpr std::int32_t kTimedOut = -2;
 inline constexpr std::int32_t kWrongBytes = -3;  ///< Reply::chunk says where.
 inline constexpr std::int32_t kNoHostResources = -4;
+inline constexpr std::int32_t kWrongKernels = -5;
 
 struct Reply {
   std::int32_t code = 0;

@@ -8,6 +8,8 @@ namespace ckpt::tracker {
 namespace {
 
 constexpr std::size_t kLanesMax = 16;
+// These fill PCIe 5, and each one more has slots to pin. Saving also has pages to fault in.
+constexpr std::size_t kLoadingLanesMax = 12;
 
 Hash hash_at(const Survey& survey, std::uint32_t chunk) {
   return {survey.chunks[chunk].digest.low, survey.chunks[chunk].digest.high};
@@ -98,7 +100,8 @@ template <typename Beside>
 Failure run_lanes(Work& work, Beside beside) {
   if (work.chunks.empty()) return beside();
   const std::size_t count = std::clamp<std::size_t>(
-      std::min<std::size_t>(work.request.threads, work.chunks.size() / 16), 1, kLanesMax);
+      std::min<std::size_t>(work.request.threads, work.chunks.size() / 16), 1,
+      work.request.command == Command::kSaveToRam ? kLanesMax : kLoadingLanesMax);
   CKPT_TRY(
       work.slots.open(work.tracker.gpus[work.tracker.survey.gpu_of(0)], 2 * count * kSlotBytes));
   std::array<Lane, kLanesMax> lanes;

@@ -1,4 +1,6 @@
-#include "core/tracker/session.h"
+// The thread that takes one ckpt's commands, from ckpt_tracker_connect until its socket closes.
+// What it holds besides the job's state ends with it, so a ckpt that dies leaves only a closed
+// gate.
 
 #include <poll.h>
 #include <pthread.h>
@@ -16,25 +18,20 @@ namespace {
 // For ckpt to take its end of the socket, unless it has died.
 constexpr int kHelloPatienceMs = 10'000;
 
-using Sockets = std::array<int, 2>;  // ours, and ckpt's
-
-constinit std::array<std::atomic<int>, 2> latest_sockets = {-1, -1};
+struct Sockets {
+  Descriptor ours;
+  Descriptor theirs;
+};
 
 // A job that ends while a save still reads its old memory would lose the snapshot.
 void finish_save_at_exit() { tracker().wait_for_shadows(); }
-
-void close_socket(const Sockets& sockets, std::size_t end) {
-  int expected = sockets[end];
-  latest_sockets[end].compare_exchange_strong(expected, -1);
-  ::close(sockets[end]);
-}
 
 void take_commands(int socket) {
   // Handlers run in reverse order, so this one comes before the CUDA runtime's.
   static constinit bool has_exit_handler = false;
   if (!std::exchange(has_exit_handler, true)) static_cast<void>(std::atexit(finish_save_at_exit));
   adopt_this_thread();
-  Commands commands(tracker());
+  Commands commands(tracker(), socket);
   for (;;) {
     Request request;
     Commands::Exchange exchange{request};
@@ -53,24 +50,21 @@ void take_commands(int socket) {
 }
 
 void* serve(void* argument) {
-  const auto sockets = std::bit_cast<Sockets>(argument);
-  pollfd hello{sockets[0], POLLIN, 0};
-  const bool has_client = ::poll(&hello, 1, kHelloPatienceMs) != 0;
-  close_socket(sockets, 1);
-  if (has_client) {
-    const std::lock_guard alone(tracker().session_mutex);
-    tracker().status.is_busy = 1;
-    take_commands(sockets[0]);
-    tracker().status.is_busy = 0;
-  }
-  close_socket(sockets, 0);
+  const std::unique_ptr<Sockets> sockets(static_cast<Sockets*>(argument));
+  pollfd hello{sockets->ours.get(), POLLIN, 0};
+  if (::poll(&hello, 1, kHelloPatienceMs) == 0) return nullptr;
+  sockets->theirs.close();
+  const std::lock_guard alone(tracker().session_mutex);
+  tracker().status.is_busy = 1;
+  take_commands(sockets->ours.get());
+  tracker().status.is_busy = 0;
   return nullptr;
 }
 
 int connect() {
-  Sockets sockets{};
-  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets.data()) != 0) return -errno;
-  for (std::size_t end = 0; end < sockets.size(); ++end) latest_sockets[end] = sockets[end];
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return -errno;
+  auto* sockets = new Sockets{Descriptor(ends[0]), Descriptor(ends[1])};
   sigset_t all;
   sigfillset(&all);
   pthread_attr_t attributes;
@@ -78,21 +72,14 @@ int connect() {
   pthread_attr_setsigmask_np(&attributes, &all);
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   pthread_t thread{};
-  const int error_number =
-      pthread_create(&thread, &attributes, serve, std::bit_cast<void*>(sockets));
+  const int error_number = pthread_create(&thread, &attributes, serve, sockets);
   pthread_attr_destroy(&attributes);
-  if (error_number == 0) return sockets[1];
-  for (std::size_t end = 0; end < sockets.size(); ++end) close_socket(sockets, end);
+  if (error_number == 0) return ends[1];
+  delete sockets;
   return -error_number;
 }
 
 }  // namespace
-
-void close_session_descriptors() {
-  for (std::atomic<int>& socket : latest_sockets) {
-    if (const int fd = socket.exchange(-1); fd >= 0) ::close(fd);
-  }
-}
 
 extern "C" [[gnu::visibility("default")]] void ckpt_tracker_connect(std::int32_t* socket) {
   const int saved_errno = errno;

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "core/tracker/own_image.h"
-#include "core/tracker/session.h"
 
 namespace ckpt::tracker {
 
@@ -22,7 +21,7 @@ constinit std::atomic<Tracker*> instance = nullptr;
 void forget_in_child() {
   instance = nullptr;
   ckpt_tracker_status = {.has_ungated = ckpt_tracker_status.has_ungated};
-  close_session_descriptors();
+  Descriptor::close_all();
 }
 
 [[gnu::constructor]] void start() {
@@ -32,13 +31,30 @@ void forget_in_child() {
 
 }  // namespace
 
-bool Tracker::wait_for_shadows() const {
-  const auto has_shadows = [this] {
-    return std::ranges::any_of(shadow_bytes, [](const auto& bytes) { return bytes != 0; });
-  };
-  if (!has_shadows()) return false;
+bool Tracker::has_shadows() const {
+  return std::ranges::any_of(shadow_bytes, [](const auto& bytes) { return bytes != 0; });
+}
+
+void Tracker::wait_for_shadows() const {
   while (has_shadows()) ::usleep(1000);
-  return true;
+}
+
+void Tracker::forget_if_ended(int gpu) {
+  unsigned flags = 0;
+  int is_active = 0;
+  if (static_cast<std::size_t>(gpu) >= kGpusMax ||
+      driver().primary_state(gpu, &flags, &is_active) || is_active != 0) {
+    return;
+  }
+  const std::lock_guard no_new_captures(gate.captures_mutex());
+  const std::lock_guard lock(mutex);
+  gate.forget_captures(gpus[gpu].context);
+  std::erase_if(doomed, [&](const Block& block) {
+    if (block.gpu == gpu) blocks.free(block);
+    return block.gpu == gpu;
+  });
+  blocks.free_all_on(gpu);
+  gpus.detach(gpu);
 }
 
 Tracker& tracker() {

@@ -13,9 +13,13 @@ namespace ckpt::tracker {
 struct Tracker {
   explicit Tracker(Status& published) : status(published) {}
 
-  /// Waits until a save has given up the old memory that it is still reading. False if there is
-  /// none. Call it without `mutex`.
-  bool wait_for_shadows() const;
+  /// Whether a save is still reading the old memory. That begins only while the gate is closed.
+  bool has_shadows() const;
+  /// Call it without `mutex`.
+  void wait_for_shadows() const;
+  /// Drops what was in the GPU's primary context, if that has been destroyed. The caller holds
+  /// `contexts_mutex`.
+  void forget_if_ended(int gpu);
 
   Status& status;
   Gate gate;
@@ -25,7 +29,7 @@ struct Tracker {
   Allocations allocations{status};
   Gpus gpus{status};
   Blocks blocks{allocations, gpus};
-  /// Freed while a graph was being captured, when nothing may wait for the GPU.
+  /// Freed when nothing could wait for the GPU: asynchronously, or during a capture.
   std::vector<Block> doomed;
 
   /// Held to destroy a context, and to use one while the job runs. Taken before `mutex`.

@@ -29,14 +29,17 @@ int create(Call& call) {
       !Allocations::can_track(*properties, bytes)) {
     return retry_without_shadows(call);
   }
-  for (;;) {
-    std::unique_lock lock(state.mutex);
-    state.gpus.attach(properties->gpu);
-    const Failure failure = state.allocations.create(handle, bytes, *properties);
+  std::unique_lock lock(state.mutex);
+  state.gpus.attach(properties->gpu);
+  Failure failure = state.allocations.create(handle, bytes, *properties);
+  if (failure.code == kOutOfMemory) {
     lock.unlock();
-    if (!failure) return 0;
-    if (failure.code != kOutOfMemory || !state.wait_for_shadows()) return call.forward();
+    state.wait_for_shadows();
+    lock.lock();
+    failure = state.allocations.create(handle, bytes, *properties);
   }
+  lock.unlock();
+  return failure ? call.forward() : 0;
 }
 
 int release(Call& call) {

@@ -105,6 +105,16 @@ def reset():
     return {"reset": code, "freed": attribute(2, inner)[0] != 0, "on": allocate(4 * MIB)[0]}
 
 
+def reset_in_capture():
+    use(0)
+    stream = c_void_p()
+    cuda.cuStreamCreate(byref(stream), 1)
+    cuda.cuStreamBeginCapture_v2(stream, 2)
+    cuda.cuDevicePrimaryCtxReset_v2(0)
+    use(0)
+    return [free(allocate(100 * MIB)[1]) for _ in range(8)], allocate(100 * MIB)[0]
+
+
 def peers():
     first = use(0)
     early = allocate(4 * MIB)[1]

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import rig as rig_module
-from harness import wait_until
+from harness import memory_job, wait_until
 from rig import BUILD, SOURCE, biggest_pack, flip
 
 RELEASE = Path(os.environ.get("CKPT_RELEASE") or SOURCE / ".deps/releases/last").absolute()
@@ -110,7 +110,9 @@ def test_its_stream_restores_from_standard_input(rig):
 # Jobs that were in its hands when ckpt was upgraded
 
 
-@pytest.mark.parametrize("flags", [[], ["--keep-buffer"], ["--to"], ["--engine", "driver"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [[], ["--keep-buffer"], ["--to"], ["--engine", "driver"]], ids=str
+)
 def test_a_job_that_it_suspended_resumes(rig, flags):
     job = small_job(rig, children=1)
     suspend = ["suspend", "--pid", job.pid, *flags, *[rig.path()] * (flags == ["--to"])]
@@ -202,6 +204,36 @@ def test_a_job_migrates(rig, client, server, flags):
     assert node.stop() == 0
     arrived.end()
     rig.assert_tidy()
+
+
+def test_an_old_node_gets_format_1_of_a_tracked_job_and_of_a_new_snapshot(rig):
+    job = rig.job(tracked=True, host="2M")
+    with using(RELEASE):
+        node = rig.serve()
+    rig.save(job, "--engine", "device", to=node.url("direct"), code=3).says("Upgrade ckpt")
+    assert rig.save(job, "--compress", "always", to=node.url("direct"))["engine"] == "stream"
+    rig.save(job, to=rig.path("device"))
+    rig.ckpt("copy", rig.path("device"), node.url("device"), code=3).says("format 2")
+    job.end()
+
+    job = rig.start(memory_job(16))
+    rig.stop(job, "--compress", "always")
+    assert any(b"CKR1\4" in pack.read_bytes() for pack in rig.path().glob("*.pack"))
+    rig.ckpt("copy", rig.path(), node.url("copy"))
+    with using(RELEASE):
+        rig.ckpt("verify", rig.path(), code=4).says("version 2")
+        rig.ckpt("verify", node.url("direct"))
+        rig.restore(source=node.url("copy"))
+    job.check()
+
+
+def test_an_old_client_reuses_nothing_that_it_could_not_read(rig):
+    job = rig.start(memory_job(16))
+    node = rig.serve()
+    rig.save(job, "--compress", "always", to=node.url("new"))
+    with using(RELEASE):
+        rig.save(job, to=node.url("old"))
+        rig.ckpt("verify", node.url("old"))
 
 
 # Flags
@@ -364,7 +396,9 @@ def test_exit_codes_and_json_fields_remain(rig):
 
     lost = {name: fields(dict(old[name])) - fields(dict(new[name])) for name in old}
     by_chance = {field for missing in lost.values() for field in missing if field[0] in BY_CHANCE}
-    assert {name: missing - by_chance for name, missing in lost.items() if missing - by_chance} == {}
+    assert {
+        name: missing - by_chance for name, missing in lost.items() if missing - by_chance
+    } == {}
     assert by_chance <= set().union(*(fields(dict(outcome)) for outcome in new.values()))
 
 

@@ -36,9 +36,10 @@ def test_stop_and_restore(rig, flags):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.parametrize("children", [1, 2])
 @pytest.mark.parametrize("place", ["disk", "tmpfs", "peer"])
-def test_a_plain_save_stores_the_memory_behind_the_running_job(rig, mount, place):
-    job = rig.job(tracked=True, children=2)
+def test_a_plain_save_stores_the_memory_behind_the_running_job(rig, mount, place, children):
+    job = rig.job(tracked=True, children=children)
     to = rig.serve().url("snap") if place == "peer" else rig.path()
     to = mount("1G") / "snap" if place == "tmpfs" else to
     phases = list(rig.save(job, to=to)["phases"])
@@ -121,7 +122,7 @@ def test_a_job_whose_threads_never_stop(rig, record_property):
 @pytest.mark.simulated
 def test_zeros_never_cross_and_unchanged_chunks_do_not_cross_again(rig):
     job = rig.job(tracked=True, gpu="64M")  # 4 of its 32 chunks are zeros
-    for expected in (28, 0):
+    for expected in (1 + 28, 0):  # the first is the kernels' self-test
         rig.ckpt("suspend", "--pid", job.pid, "--keep-buffer")
         assert chunks_out(rig) == expected
         rig.ckpt("resume", "--pid", job.pid)
@@ -156,7 +157,8 @@ def test_what_is_damaged_in_a_parent_is_fetched_anew(rig, flags):
 def test_repeated_chunks_cross_once_and_mapped_memory_keeps_its_handles(rig):
     job = rig.python("mapped_memory", prefix=TRACK)
     rig.stop(job)
-    assert chunks_out(rig) == 1
+    assert chunks_out(rig) == 2  # with the self-test
+    (rig.gpu / "decoded").unlink()
     rig.restore()
     assert len((rig.gpu / "decoded").read_text().split()) == 1
     job.check()
@@ -235,7 +237,7 @@ def test_without_room_for_shadows_new_chunks_are_stored_during_the_pause(rig):
     rig.set("occupied", (16 << 30) - 400 * MIB)
     job = rig.job(tracked=True)
     rig.save(job)
-    assert not (rig.gpu / "decoded").exists()
+    assert len((rig.gpu / "decoded").read_text().split()) == 1  # the self-test
     job.check()
     job.end()
     rig.restore()

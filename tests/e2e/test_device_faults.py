@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import descendants, wait_until
 from rig import BUILD, TRACK, biggest_pack, flip
 
 MIB = 1 << 20
@@ -27,8 +27,8 @@ def small_job(rig, **options):
     return job
 
 
-def holders():
-    mine = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+def holders(among=None):
+    mine = among or Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
     return [int(p) for p in mine if Path(f"/proc/{p}/comm").read_text() == "gpu-mem-holder\n"]
 
 
@@ -94,20 +94,45 @@ def test_the_holder_ignores_signals_and_ends_with_the_job(rig):
     rig.ckpt("verify", first)
 
 
-@pytest.mark.simulated
-def test_the_holders_death_costs_nothing_while_ckpt_lives(rig):
-    job = small_job(rig)
+def save_up_to(rig, job, call, count, *flags):
+    """Starts a slow save, and returns once the driver has had that many such calls."""
     rig.set("copy-delay-us", 100_000)
-    save = rig.spawn("save", "--pid", job.pid, "--to", rig.path())
-    calls = len(rig.driver_calls())
-    wait_until(lambda: "Checkpoint" in rig.driver_calls()[calls:], "the driver's checkpoint")
-    worker = int(Path(f"/proc/{save.pid}/task/{save.pid}/children").read_text())
-    for children in Path(f"/proc/{worker}/task").glob("*/children"):
-        for pid in children.read_text().split():
-            if Path(f"/proc/{pid}/comm").read_text() == "gpu-mem-holder\n":
-                os.kill(int(pid), signal.SIGKILL)
-                worker = None
-    assert (worker, save.wait(60)) == (None, 0)
+    before = rig.driver_calls().count(call)
+    save = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), *flags)
+    wait_until(lambda: rig.driver_calls().count(call) >= before + count, f"the driver's {call}")
+    return save
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("is_interrupted", [False, True], ids=["finished", "interrupted"])
+def test_the_holders_death_costs_nothing_while_ckpt_lives(rig, is_interrupted):
+    job = small_job(rig)
+    save = save_up_to(rig, job, "Checkpoint", 1)
+    (holder,) = holders(descendants(save.pid))
+    os.kill(holder, signal.SIGKILL)
+    if is_interrupted:
+        save.send_signal(signal.SIGINT)
+    assert save.wait(60) == int(is_interrupted)
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
+@pytest.mark.parametrize(("call", "flags"), [("Checkpoint", ["--stop"]), ("Restore", [])])
+def test_one_process_that_dies_costs_neither_the_others_nor_a_sound_snapshot(
+    rig, tracked, call, flags
+):
+    job = rig.python("big_parent_small_child", ready=2, prefix=TRACK * tracked)
+    for command in ("suspend", "resume"):
+        rig.ckpt(command, "--pid", job.pid)
+    save = save_up_to(rig, job, call, 2, *flags)
+    child = job.pids.pop()
+    if call == "Checkpoint":
+        wait_until(lambda: not list(rig.gpu.glob(f"dev/nvidia-vram-*-{child}")), "its checkpoint")
+    os.kill(child, signal.SIGKILL)
+    assert save.wait(60) == 6
+    if rig.path().exists():
+        rig.ckpt("verify", rig.path())
     rig.assert_unharmed(job)
 
 
@@ -135,6 +160,16 @@ def test_auto_falls_back_to_the_stream_engine_if_the_kernels_do_not_load(rig):
     rig.save(job, "--engine", "device", code=1).says("cuModuleLoadData")
     rig.set("fail-cuModuleLoadData", 222)
     assert rig.save(job)["engine"] == "stream"
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.simulated
+def test_kernels_that_fail_their_self_test_are_not_used(rig):
+    job = rig.job(tracked=True)
+    rig.set("bad-encoder")
+    suspended = rig.ckpt("suspend", "--pid", job.pid)
+    assert (suspended["engine"], "self-test" in suspended.stderr) == ("stream", True)
+    rig.ckpt("resume", "--pid", job.pid)
     rig.assert_unharmed(job)
 
 

@@ -288,8 +288,8 @@ def test_a_job_does_nothing_until_its_last_chunk_has_passed(rig):
 def test_an_unknown_version_exits_4(rig):
     rig.save(rig.job(gpu=0))
     manifest = rig.path() / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    rig.restore(code=4).says("manifest.json", "version 2")
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    rig.restore(code=4).says("manifest.json", "version 3")
 
 
 @pytest.mark.parametrize(("control", "old"), [("name", "Simulated GPU"), ("driver", "580.0.sim")])
@@ -350,7 +350,7 @@ GROWING_JOB = """
 import ctypes, os, signal, time
 cuda = ctypes.CDLL("libcuda.so.1")
 handle = ctypes.byref(ctypes.c_uint64())
-cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(handle, 0)
+cuda.cuInit(0); cuda.cuDevicePrimaryCtxRetain(handle, 0); cuda.cuCtxSetCurrent(handle._obj)
 def grow(*_):
     cuda.cuMemAlloc_v2(handle, ctypes.c_size_t(100 << 20))
     print(os.getpid(), "check passed", flush=True)

@@ -79,6 +79,12 @@ def test_peer_access_covers_earlier_and_later_allocations(rig):
     assert answers(rig, TRACK, "peers") == {"enable": 0, "read": [0, 0]}
 
 
+@pytest.mark.simulated
+def test_a_capture_ends_with_its_context(rig):
+    rig.set("total", 256 << 20)
+    assert answers(rig, TRACK, "reset_in_capture") == [[0] * 8, 0]
+
+
 @pytest.mark.unprivileged
 def test_it_comes_after_other_preloads_and_only_once(rig):
     show = ["sh", "-c", 'echo "$LD_PRELOAD"']

@@ -130,6 +130,7 @@ int cuDevicePrimaryCtxRelease_v2(int gpu) {
 int cuDevicePrimaryCtxReset_v2(int gpu) {
   return on_device([&](Device& all) {
     all.finish();
+    all.captures.clear();
     all.plain_ranges.clear();
     all.plain_bytes = 0;
     std::filesystem::resize_file(memory_file(all.places[all.first_gpu], identity_of("self")), 0);

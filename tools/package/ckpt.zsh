@@ -8,7 +8,8 @@ if (( CURRENT == 2 )); then
   _describe command choices
 elif [[ $words[2] == run ]]; then
   local skipped=2
-  [[ $words[3] == -- ]] && (( CURRENT > 3 )) && skipped=3
+  [[ $words[3] == --track ]] && (( CURRENT > 3 )) && skipped=3
+  [[ $words[skipped+1] == -- ]] && (( CURRENT > skipped + 1 )) && (( ++skipped ))
   shift $skipped words
   (( CURRENT -= skipped ))
   _normal

@@ -1,5 +1,7 @@
 #include "core/codec/cascade/cascade.h"
 
+#include <hwy/targets.h>
+
 #include <algorithm>
 #include <array>
 #include <functional>
@@ -127,9 +129,10 @@ class TileCoder {
                 header.escaped[kLevels - 1]);
     for (std::size_t level = kLevels; level-- > 0;) {
       const std::uint32_t count = level == 0 ? elements_of(header.kind) : header.escaped[level - 1];
-      const std::uint32_t taken = levels_.decode(
-          in.data() + sections.codes[level], count, &header.symbols[level * kLevelSymbols],
-          buffers_[(level + 1) % 2].data(), buffers_[level % 2].data());
+      const std::uint32_t taken =
+          levels_.decode(in.data() + sections.codes[level], count,
+                         &header.symbols[level * kLevelSymbols], buffers_[(level + 1) % 2].data(),
+                         buffers_[level % 2].data(), in.data() + (level == 0 ? in.size() : 0));
       if (taken != header.escaped[level]) return false;
     }
     if (header.kind == Kind::kFp16) join_spare_bits(in.subspan(sections.spare), buffers_[0]);
@@ -165,8 +168,10 @@ class TileCoder {
 }  // namespace
 
 const LevelCoder& best_levels() {
-  if (__builtin_cpu_supports("avx512vbmi2") != 0) return kAvx512Levels;
-  return __builtin_cpu_supports("avx2") != 0 ? kAvx2Levels : kPortableLevels;
+  // As Highway sees it, so that hwy::DisableTargets holds for the planes and the levels alike.
+  static const std::int64_t kTargets = hwy::SupportedTargets();
+  if ((kTargets & HWY_AVX3_DL) != 0) return kAvx512Levels;
+  return (kTargets & HWY_AVX2) != 0 ? kAvx2Levels : kPortableLevels;
 }
 
 std::optional<std::size_t> encode(Bytes plain, MutableBytes payload, const LevelCoder& levels) {

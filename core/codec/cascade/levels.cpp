@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "core/codec/cascade/layout.h"
 
@@ -15,6 +16,7 @@ namespace ckpt::cascade {
 namespace {
 
 using Symbol = std::uint8_t;
+constexpr int kIntoL2 = 2;
 
 struct Group {
   std::uint32_t low = 0;
@@ -55,9 +57,10 @@ std::uint32_t encode_portable(const Symbol* symbols, std::uint32_t count, const 
 }
 
 std::uint32_t decode_portable(const std::byte* codes, std::uint32_t count, const Symbol* named,
-                              const Symbol* escaped, Symbol* symbols) {
+                              const Symbol* escaped, Symbol* symbols, const std::byte* ahead) {
   std::uint32_t taken = 0;
   for (std::uint32_t at = 0; at < count; at += kGroupCodes) {
+    __builtin_prefetch(ahead + at + at / 2, 0, kIntoL2);
     const Group group = load_group(codes, at);
     for (std::uint32_t i = 0; i < kGroupCodes; ++i) {
       const std::uint32_t code = (group.low >> i & 1U) | (group.high >> i & 1U) << 1U;
@@ -118,43 +121,50 @@ CKPT_AVX2 std::uint32_t encode_avx2(const Symbol* symbols, std::uint32_t count, 
   return static_cast<std::uint32_t>(out - escaped);
 }
 
-// 0xff in the bytes whose bits are set.
-CKPT_AVX2 __m256i bits_to_bytes(std::uint32_t bits) {
-  const __m256i source =
-      _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
-  const __m256i bit = _mm256_set1_epi64x(static_cast<std::int64_t>(0x8040201008040201));
-  const __m256i copies = _mm256_shuffle_epi8(_mm256_set1_epi32(static_cast<int>(bits)), source);
-  return _mm256_cmpeq_epi8(_mm256_and_si256(copies, bit), bit);
+// Loads that broadcast need no shuffle unit, and no move from a general register.
+CKPT_AVX2 __m256i four_times(const void* from) { return _mm256_broadcastq_epi64(load_eight(from)); }
+
+CKPT_AVX2 __m256i gather_eights(const void* a, const void* b, const void* c, const void* d) {
+  return _mm256_blend_epi32(_mm256_blend_epi32(four_times(a), four_times(b), 0x0c),
+                            _mm256_blend_epi32(four_times(c), four_times(d), 0xc0), 0xf0);
 }
 
-// The next escaped symbols at the places of the low 16 bits of `mask`, and zeros between them.
-CKPT_AVX2 __m128i spread_sixteen(const Symbol* escaped, std::uint32_t mask) {
-  const std::uint32_t low = mask & 0xffU;
-  const std::uint64_t skip = 0x0101010101010101ULL * static_cast<unsigned>(__builtin_popcount(low));
-  const __m128i shuffle =
-      _mm_insert_epi64(load_eight(&kShuffles.spread[low]),
-                       static_cast<std::int64_t>(kShuffles.spread[mask >> 8U & 0xffU] + skip), 1);
-  return _mm_shuffle_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(escaped)), shuffle);
+// 0xff in the bytes whose bits are set, of the word that starts at byte `start` of `group`.
+CKPT_AVX2 __m256i bits_to_bytes(__m256i group, std::int64_t start) {
+  constexpr std::int64_t kOnes = 0x0101010101010101;
+  const __m256i source = _mm256_setr_epi64x(start * kOnes, (start + 1) * kOnes, (start + 2) * kOnes,
+                                            (start + 3) * kOnes);
+  const __m256i bit = _mm256_set1_epi64x(static_cast<std::int64_t>(0x8040201008040201));
+  return _mm256_cmpeq_epi8(_mm256_and_si256(_mm256_shuffle_epi8(group, source), bit), bit);
 }
 
 CKPT_AVX2 std::uint32_t decode_avx2(const std::byte* codes, std::uint32_t count,
-                                    const Symbol* named, const Symbol* escaped, Symbol* symbols) {
+                                    const Symbol* named, const Symbol* escaped, Symbol* symbols,
+                                    const std::byte* ahead) {
   const __m256i first = each(named[0]);
   const __m256i second = each(named[1]);
   const __m256i third = each(named[2]);
+  const __m256i upper_eights = _mm256_setr_epi64x(0, 0x0808080808080808, 0, 0x0808080808080808);
+  const auto& spread = kShuffles.spread;
   const Symbol* in = escaped;
-  for (std::uint32_t at = 0; at < count; at += kGroupCodes) {
-    const Group group = load_group(codes, at);
-    const std::uint32_t escapes = group.escapes();
-    const __m256i spread =
-        _mm256_set_m128i(spread_sixteen(in + __builtin_popcount(escapes & 0xffffU), escapes >> 16U),
-                         spread_sixteen(in, escapes));
+  for (const Symbol* end = symbols + count; symbols < end;
+       symbols += kGroupCodes, codes += kGroupBytes) {
+    __builtin_prefetch(std::exchange(ahead, ahead + kGroupCodes * 3 / 2), 0, kIntoL2);
+    const std::uint32_t escapes = load_group(codes, 0).escapes();
+    const __m256i passed = _mm256_shuffle_epi8(
+        gather_eights(in, in + __builtin_popcount(escapes << 24U),
+                      in + __builtin_popcount(escapes << 16U),
+                      in + __builtin_popcount(escapes << 8U)),
+        _mm256_or_si256(gather_eights(&spread[escapes & 0xffU], &spread[escapes >> 8U & 0xffU],
+                                      &spread[escapes >> 16U & 0xffU], &spread[escapes >> 24U]),
+                        upper_eights));
     in += __builtin_popcount(escapes);
-    const __m256i low = bits_to_bytes(group.low);
+    const __m256i group = four_times(codes);
+    const __m256i low = bits_to_bytes(group, 0);
     _mm256_storeu_si256(
-        reinterpret_cast<__m256i*>(symbols + at),
+        reinterpret_cast<__m256i*>(symbols),
         _mm256_blendv_epi8(_mm256_blendv_epi8(first, second, low),
-                           _mm256_blendv_epi8(third, spread, low), bits_to_bytes(group.high)));
+                           _mm256_blendv_epi8(third, passed, low), bits_to_bytes(group, 4)));
   }
   return static_cast<std::uint32_t>(in - escaped);
 }
@@ -179,13 +189,14 @@ CKPT_AVX512 std::uint32_t encode_avx512(const Symbol* symbols, std::uint32_t cou
 }
 
 CKPT_AVX512 std::uint32_t decode_avx512(const std::byte* codes, std::uint32_t count,
-                                        const Symbol* named, const Symbol* escaped,
-                                        Symbol* symbols) {
+                                        const Symbol* named, const Symbol* escaped, Symbol* symbols,
+                                        const std::byte* ahead) {
   const __m256i first = each(named[0]);
   const __m256i second = each(named[1]);
   const __m256i third = each(named[2]);
   const Symbol* in = escaped;
   for (std::uint32_t at = 0; at < count; at += kGroupCodes) {
+    __builtin_prefetch(ahead + at + at / 2, 0, kIntoL2);
     const Group group = load_group(codes, at);
     const __m256i others =
         _mm256_mask_mov_epi8(_mm256_mask_mov_epi8(first, group.low, second), group.high, third);

@@ -15,8 +15,10 @@ struct LevelCoder {
   std::uint32_t (*encode)(const std::uint8_t* symbols, std::uint32_t count,
                           const std::uint8_t* named, std::byte* codes, std::uint8_t* escaped);
   /// The inverse. Whatever the codes are, it takes no more of `escaped` than it writes symbols.
+  /// Meanwhile it prefetches 1.5 bytes per symbol from `ahead` on, which is about a tile of bf16.
   std::uint32_t (*decode)(const std::byte* codes, std::uint32_t count, const std::uint8_t* named,
-                          const std::uint8_t* escaped, std::uint8_t* symbols);
+                          const std::uint8_t* escaped, std::uint8_t* symbols,
+                          const std::byte* ahead);
 };
 
 extern const LevelCoder kPortableLevels;

@@ -30,6 +30,18 @@ std::uint64_t bytes_on(const tracker::Status& status, const CudaProcess& process
   return total;
 }
 
+// True if `step` threw kDied, which then waits in `death`. Any other error comes first.
+bool note_death(std::exception_ptr& death, const std::function<void()>& step) {
+  try {
+    step();
+    return false;
+  } catch (const Error& error) {
+    if (error.outcome() != Outcome::kDied) throw;
+    death = std::current_exception();
+    return true;
+  }
+}
+
 unsigned sharers_of(const CudaProcess& process, const std::vector<CudaProcess>& all) {
   const auto shares = [&](const CudaProcess& other) {
     return other.id == process.id ||
@@ -78,7 +90,17 @@ void DeviceEngine::for_each_tracked(const Tick& tick,
     }
   }
   give_up.dismiss();
-  for (std::future<void>& one : steps) one.get();
+  std::exception_ptr death;
+  for (std::future<void>& one : steps) note_death(death, [&] { one.get(); });
+  if (death) std::rethrow_exception(death);
+}
+
+// One process's death must not keep the others paused, so the step is repeated for those.
+void DeviceEngine::despite_deaths(std::exception_ptr& death, const std::function<void()>& step) {
+  for (bool is_done = false; !is_done;) {
+    const std::size_t before = living().size();
+    is_done = !note_death(death, step) || living().size() == before;
+  }
 }
 
 TrackedProcess::Threads DeviceEngine::threads_for(const TrackedProcess& process) const {
@@ -97,10 +119,9 @@ std::uint64_t DeviceEngine::bytes_to_save_late(const Inventory& inventory) const
     const CudaProcess& process = one->process();
     for (const GpuUse& use : process.memory) {
       const Gpu* gpu = inventory.find(use.uuid);
-      if (gpu == nullptr) continue;
+      if (gpu == nullptr || sharers_of(process, job_.processes) > 1) continue;
       total += std::min(bytes_on(one->status(), process, use, &GpuStatus::tracked_bytes),
-                        room_for_shadows(gpu->free_bytes / sharers_of(process, job_.processes),
-                                         gpu->info.total_bytes));
+                        room_for_shadows(gpu->free_bytes, gpu->info.total_bytes));
     }
   }
   return total;
@@ -212,30 +233,30 @@ std::vector<HostLock> DeviceEngine::reserve_room(const std::vector<CudaProcess>&
   return {};
 }
 
+void DeviceEngine::bring_back_tracked(const RestoreOptions& options) {
+  const std::vector<CudaProcess> gated = paused();
+  if (gated.empty()) return;
+  if (!room_) reserve_room({}, options.wait);
+  if (options.before_driver) options.before_driver();
+  call_each(in_state(gated, GpuState::kLocked, options.tick), "unlock the job", options.tick,
+            [&](pid_t pid) { return host_.unlock(pid); });
+  const std::vector<CudaProcess> usable = in_state(gated, GpuState::kRunning, options.tick);
+  for_each_tracked(options.tick, [&](TrackedProcess& one) {
+    if (std::ranges::count(usable, one.process().id, &CudaProcess::id) > 0)
+      one.bring_back(chunks_, threads_for(one));
+  });
+}
+
 void DeviceEngine::restore(const RestoreOptions& options) {
   const ScopeExit leave_room([this] { room_.reset(); });
-  for (TrackedProcess* one : tracked()) {
-    if (one->is_external()) one->expect_chunks();
-  }
   std::exception_ptr death;
-  try {
-    StreamEngine::restore(options);
-  } catch (const Error& error) {
-    // One process's death must not keep the others paused.
-    if (error.outcome() != Outcome::kDied) throw;
-    death = std::current_exception();
-  }
-  if (const std::vector<CudaProcess> gated = paused(); !gated.empty()) {
-    if (!room_) reserve_room({}, options.wait);
-    if (options.before_driver) options.before_driver();
-    call_each(in_state(gated, GpuState::kLocked, options.tick), "unlock the job", options.tick,
-              [&](pid_t pid) { return host_.unlock(pid); });
-    const std::vector<CudaProcess> usable = in_state(gated, GpuState::kRunning, options.tick);
-    for_each_tracked(options.tick, [&](TrackedProcess& one) {
-      if (std::ranges::count(usable, one.process().id, &CudaProcess::id) > 0)
-        one.bring_back(chunks_, threads_for(one));
-    });
-  }
+  note_death(death, [&] {
+    for (TrackedProcess* one : tracked()) {
+      if (one->is_external()) one->expect_chunks();
+    }
+  });
+  note_death(death, [&] { StreamEngine::restore(options); });
+  despite_deaths(death, [&] { bring_back_tracked(options); });
   has_checked_tracked_ = true;
   if (death) std::rethrow_exception(death);
 }
@@ -245,10 +266,12 @@ bool DeviceEngine::has_checked_all() const {
 }
 
 void DeviceEngine::unlock() {
-  StreamEngine::unlock();
+  std::exception_ptr death;
+  note_death(death, [&] { StreamEngine::unlock(); });
   for_each_tracked(nullptr, [](TrackedProcess& one) {
     if (one.status().place == tracker::Place::kOnGpu) one.resume();
   });
+  if (death) std::rethrow_exception(death);
 }
 
 bool DeviceEngine::has_late_chunks() const {

@@ -42,6 +42,8 @@ class DeviceEngine final : public StreamEngine {
   std::vector<CudaProcess> paused() const;
   /// Runs `step` for each of tracked() at once, and waits for all.
   void for_each_tracked(const Tick& tick, const std::function<void(TrackedProcess&)>& step);
+  void despite_deaths(std::exception_ptr& death, const std::function<void()>& step);
+  void bring_back_tracked(const RestoreOptions& options);
   bool try_to_quiesce(Duration patience, const Tick& tick);
   TrackedProcess::Threads threads_for(const TrackedProcess& process) const;
 

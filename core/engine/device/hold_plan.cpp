@@ -18,10 +18,11 @@ std::uint64_t room_for_shadows(std::uint64_t free_bytes, std::uint64_t total_byt
 }
 
 std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const tracker::GpuStatus> gpus,
+                                  bool is_shared,
                                   const std::function<bool(std::uint32_t chunk)>& is_new) {
   std::vector<std::uint64_t> room(gpus.size());
   for (std::size_t i = 0; i < gpus.size(); ++i)
-    room[i] = room_for_shadows(gpus[i].free_bytes, gpus[i].total_bytes);
+    room[i] = is_shared ? 0 : room_for_shadows(gpus[i].free_bytes, gpus[i].total_bytes);
   for (std::uint32_t i = 0; i < table.allocations.size(); ++i) {
     const tracker::AllocationInfo& allocation = table.allocations[i];
     const std::uint64_t rest =

@@ -28,8 +28,10 @@ struct HoldPlan {
 std::uint64_t room_for_shadows(std::uint64_t free_bytes, std::uint64_t total_bytes);
 
 /// Nothing if some memory cannot be exported, or a GPU has no room to copy it. `gpus` has the free
-/// memory that is this process's to use. `is_new` says whether a chunk's bytes must be sent.
+/// memory that is this process's to use. `is_new` says whether a chunk's bytes must be sent. Other
+/// processes do not wait for shadows when they run out of memory, so there are none if `is_shared`.
 std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const tracker::GpuStatus> gpus,
+                                  bool is_shared,
                                   const std::function<bool(std::uint32_t chunk)>& is_new);
 
 }  // namespace ckpt

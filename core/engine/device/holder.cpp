@@ -7,6 +7,7 @@
 #include <sys/prctl.h>
 
 #include <csignal>
+#include <mutex>
 
 #include "core/base/error.h"
 #include "core/base/wait.h"
@@ -20,6 +21,11 @@ constexpr const char* kJobVariable = "CKPT_HOLDER_OF";
 // In the holder. Later releases look for it there.
 constexpr int kQueue = 3;
 constexpr int kQueueBytes = 64 << 20;
+
+// The queues that this process has had and not emptied, by the PID of their holder. A rollback gets
+// a new engine, and the holder may have died by then.
+std::mutex left_mutex;
+std::map<pid_t, UniqueFd> left_queues;
 
 bool has_nothing(int queue) {
   int bytes = 0;
@@ -48,6 +54,11 @@ Holder::Holder(ProcessId job) {
 }
 
 std::unique_ptr<Holder> Holder::find(ProcessId holder) {
+  {
+    const std::lock_guard lock(left_mutex);
+    if (auto left = left_queues.extract(holder.pid))
+      return std::unique_ptr<Holder>(new Holder(holder, std::move(left.mapped())));
+  }
   if (!is_alive(holder)) return nullptr;
   UniqueFd queue = copy_descriptor(holder.pid, kQueue);
   const int error_number = errno;
@@ -57,7 +68,10 @@ std::unique_ptr<Holder> Holder::find(ProcessId holder) {
 }
 
 Holder::~Holder() {
-  if (process_ && !is_empty()) process_->disown();
+  if (is_empty()) return;
+  if (process_) process_->disown();
+  const std::lock_guard lock(left_mutex);
+  left_queues[id_.pid] = std::move(queue_);
 }
 
 bool Holder::is_empty() const { return has_nothing(queue_.get()); }

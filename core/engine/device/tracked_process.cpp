@@ -84,7 +84,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, const Threads& threads, u
   if (plan.late_store != nullptr && !table_.chunks.empty()) {
     auto gpus = status().gpus;
     for (tracker::GpuStatus& gpu : gpus) gpu.free_bytes /= sharers;
-    hold_ = plan_hold(table_, gpus, [&](std::uint32_t chunk) {
+    hold_ = plan_hold(table_, gpus, sharers > 1, [&](std::uint32_t chunk) {
       return !plan.late_store->has_checked(table_.hash_of(chunk));
     });
     if (!hold_) log::detail("the job's memory cannot stay on the GPU, so it is read back");

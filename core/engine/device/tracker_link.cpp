@@ -25,6 +25,12 @@ std::vector<Entry> read_table(pid_t pid, std::uint64_t address, std::uint32_t co
   return entries;
 }
 
+bool is_status(pid_t pid, std::uint64_t address) {
+  std::uint64_t magic = 0;
+  return try_read_remote(pid, address, std::as_writable_bytes(std::span(&magic, 1))) &&
+         magic == tracker::Status::kMagic;
+}
+
 bool is_consistent(const ChunkTable& table) {
   std::uint64_t next = 0;
   for (std::uint32_t number = 0; number < table.allocations.size(); ++number) {
@@ -50,13 +56,18 @@ Error tracker_error(pid_t pid, const std::string& problem) {
 
 std::optional<TrackerLink> TrackerLink::find(const CudaProcess& process) {
   const pid_t pid = process.id.pid;
+  // A command looks several times, and reading a big job's map takes milliseconds.
+  thread_local std::optional<std::pair<std::uint64_t, std::uint64_t>> last_found;
+  if (last_found && is_status(pid, last_found->second))
+    return TrackerLink(process, last_found->first, last_found->second);
   const std::vector<MemoryRegion> map = memory_map_of(pid);
   for (const char* prefix : {"memfd:", ""}) {
     for (const MemoryRegion& library :
          libraries_named(map, prefix + std::string(tracker::kLibraryName))) {
       const auto status = find_symbol(pid, library.begin, tracker::kStatusSymbol);
-      if (status && read_remote<std::uint64_t>(pid, *status) == tracker::Status::kMagic)
-        return TrackerLink(process, library.begin, *status);
+      if (!status || !is_status(pid, *status)) continue;
+      last_found = {library.begin, *status};
+      return TrackerLink(process, library.begin, *status);
     }
   }
   return std::nullopt;

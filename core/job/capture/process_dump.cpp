@@ -1,5 +1,7 @@
 #include "core/job/capture/process_dump.h"
 
+#include <algorithm>
+
 #include "core/base/log.h"
 #include "core/gpu/device_users.h"
 #include "core/job/preflight/save_checks.h"
@@ -60,6 +62,11 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
 
   // Its CPU threads ran until CRIU froze them. Now the job is exactly what CRIU saw.
   const Survey frozen = survey_tree(journal_.root);
+  // The GPU's streams of a process that has died meanwhile may be cut short, and fit no process.
+  for (const CudaProcess& process : survey_.cuda) {
+    if (!is_viable(process.id) || std::ranges::count(frozen.processes, process.id) == 0)
+      throw death_of(process.id.pid);
+  }
   const JobResources resources = survey_resources(frozen.pids());
   journal_.processes = frozen.processes;
   Manifest manifest = describe_job(survey_, SnapshotKind::kJob, context_.report.engine.value());

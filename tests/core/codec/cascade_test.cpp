@@ -1,5 +1,6 @@
 #include "core/codec/cascade/cascade.h"
 
+#include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
 #include "tests/support/data.h"

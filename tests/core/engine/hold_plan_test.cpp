@@ -19,7 +19,7 @@ ChunkTable table_of(std::uint32_t allocations) {
 std::optional<HoldPlan> plan(const ChunkTable& table, std::uint64_t free_bytes,
                              const std::function<bool(std::uint32_t)>& is_new) {
   const tracker::GpuStatus gpu{.free_bytes = free_bytes, .total_bytes = 8 * kGiB};
-  return plan_hold(table, {&gpu, 1}, is_new);
+  return plan_hold(table, {&gpu, 1}, false, is_new);
 }
 
 bool always(std::uint32_t /*chunk*/) { return true; }
