@@ -6,6 +6,7 @@ and allocates a new one.
   llama [N]  A bf16 Llama with N layers of random weights, a CUDA graph and 256 MiB of pinned
              memory. The reference job has 16 (3.5 B parameters), and the large job 80.
   random N   N GiB of random bytes.
+  eager      A small model, without a CUDA graph.
   compiled   A small model under torch.compile, with its CUDA graphs.
   adamw      Trains a 1.5 B parameter Llama in fp32 without a break. A check only waits for a step.
   tokens     The reference job's model. Each check prints "PID rate TOKENS_PER_SECOND".
@@ -77,6 +78,16 @@ def random_bytes(gibibytes: int) -> Fingerprint:
     return lambda: {"data": checksums(data)}
 
 
+def eager() -> Fingerprint:
+    layers = [torch.nn.Linear(4096, 4096) for _ in range(8)]
+    model = torch.nn.Sequential(*layers).cuda()
+    question = torch.randn(512, 4096, device="cuda")
+    return lambda: {
+        "output": checksums([model(question)]),
+        "weights": checksums(model.parameters()),
+    }
+
+
 def compiled() -> Fingerprint:
     layers = [torch.nn.Linear(2048, 2048), torch.nn.GELU(), torch.nn.LayerNorm(2048)]
     model = torch.compile(torch.nn.Sequential(*layers).cuda(), mode="reduce-overhead")
@@ -139,6 +150,7 @@ def main() -> None:
     kinds: dict[str, Callable[..., Fingerprint]] = {
         "llama": llama,
         "random": random_bytes,
+        "eager": eager,
         "compiled": compiled,
         "adamw": adamw,
         "tokens": tokens,

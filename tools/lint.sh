@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 tools/setup/install-deps.sh --lint
 files() { git ls-files --cached --others --exclude-standard "$@"; }
 
-files '*.cpp' '*.h' | xargs clang-format --dry-run --Werror
+files '*.cpp' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
 files '*.sh' '*.bash' .ci/run | xargs shellcheck
 files '*.py' | xargs .deps/lint/bin/ruff check --quiet
 files '*.py' | xargs .deps/lint/bin/ruff format --check --quiet

@@ -17,7 +17,7 @@ JOBS = {
         "torch",
         ["env", f"{ALLOCATOR}=expandable_segments:True", *torch_job("llama", "2")],
     ),
-    "async": ("torch", ["env", f"{ALLOCATOR}=backend:cudaMallocAsync", *torch_job("llama", "2")]),
+    "async": ("torch", ["env", f"{ALLOCATOR}=backend:cudaMallocAsync", *torch_job("eager")]),
     "compiled": ("torch", torch_job("compiled")),
     "jax": ("jax", array_job("jax")),
     "cupy": ("cupy", array_job("cupy")),

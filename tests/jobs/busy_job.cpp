@@ -23,16 +23,16 @@ using ckpt::tracker::Address;
 using ckpt::tracker::Handle;
 using ckpt::tracker::Properties;
 
-#define FUNCTIONS(X)                                                                            \
-  X(cuInit)                                                                                     \
-  X(cuDevicePrimaryCtxRetain)                                                                   \
-  X(cuCtxSetCurrent) X(cuStreamCreate) X(cuStreamSynchronize) X(cuModuleLoadData)               \
-      X(cuModuleGetFunction) X(cuLaunchKernel) X(cuMemAlloc_v2) X(cuMemFree_v2)                 \
-          X(cuMemsetD32Async) X(cuMemcpyDtoDAsync_v2) X(cuMemcpyDtoH_v2) X(cuMemAddressReserve) \
-              X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap) X(cuMemUnmap)      \
-                  X(cuMemSetAccess) X(cuStreamBeginCapture_v2) X(cuStreamEndCapture)            \
-                      X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy)         \
-                          X(cuGraphExecDestroy)
+// clang-format off
+#define FUNCTIONS(X)                                                                      \
+  X(cuInit) X(cuDevicePrimaryCtxRetain) X(cuCtxSetCurrent) X(cuStreamCreate)              \
+  X(cuStreamSynchronize) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)     \
+  X(cuMemAlloc_v2) X(cuMemFree_v2) X(cuMemsetD32Async) X(cuMemcpyDtoDAsync_v2)            \
+  X(cuMemcpyDtoH_v2) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemCreate)            \
+  X(cuMemRelease) X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess) X(cuStreamBeginCapture_v2)  \
+  X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphDestroy) \
+  X(cuGraphExecDestroy)
+// clang-format on
 #define DECLARE(name) extern "C" int name();
 FUNCTIONS(DECLARE)
 extern "C" int cuGetProcAddress_v2(const char*, void**, int, std::uint64_t, int*);
