@@ -180,6 +180,17 @@ int destroy_context(Call& call) {
   return code;
 }
 
+// The driver's own error would not say why.
+int ipc_handle(Call& call) {
+  constexpr std::string_view kWhy =
+      "ckpt: CUDA IPC does not work on tracked memory. Start this job without --track.\n";
+  static constinit std::atomic<bool> has_said_why = false;
+  const int code = call.forward();
+  if (code != 0 && block_at(call.argument<Address>(1)) && !has_said_why.exchange(true))
+    static_cast<void>(::write(STDERR_FILENO, kWhy.data(), kWhy.size()) < 0);
+  return code;
+}
+
 int memory_info(Call& call) {
   const int code = call.forward();
   auto* free_bytes = call.argument<std::size_t*>(0);

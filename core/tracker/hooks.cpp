@@ -37,6 +37,7 @@ constexpr std::array kHooks = {
     same("cuPointerGetAttribute", hooks::get_pointer_attribute),
     same("cuPointerGetAttributes", hooks::get_pointer_attributes),
     same("cuPointerSetAttribute", hooks::set_pointer_attribute),
+    same("cuIpcGetMemHandle", hooks::ipc_handle),
     same("cuCtxEnablePeerAccess", hooks::enable_peer_access),
     same("cuCtxDisablePeerAccess", hooks::disable_peer_access),
     same("cuDevicePrimaryCtxRelease", hooks::release_primary_context),

@@ -26,6 +26,7 @@ int disable_peer_access(Call& call);
 int release_primary_context(Call& call);
 int reset_primary_context(Call& call);
 int destroy_context(Call& call);
+int ipc_handle(Call& call);
 int memory_info(Call& call);
 /// For a call that takes GPU memory: a save's shadows must not make it fail.
 int retry_without_shadows(Call& call);

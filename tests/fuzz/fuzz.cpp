@@ -8,6 +8,7 @@
 #include <map>
 
 #include "core/base/log.h"
+#include "core/codec/cascade/cascade.h"
 #include "core/codec/chunk_codec.h"
 #include "core/criu/image.h"
 #include "core/criu/pages.h"
@@ -69,6 +70,8 @@ void fuzz_codec(Bytes input) {
   if (input.size() < 4) return;
   Data plain(load<std::uint32_t>(input) % (kChunkBytesMax + 1));
   static_cast<void>(ChunkCodec::local().decompress(input, plain));
+  Data tile(cascade::kTileBytes);
+  static_cast<void>(cascade::decode(input, tile));
 
   Data payload(input.size());
   Data decoded(input.size());

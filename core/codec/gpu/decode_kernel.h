@@ -70,8 +70,7 @@ CKPT_DEVICE void expand(std::uint64_t tile, DecodeShared& shared) {
       }
       CKPT_UNROLL
       for (std::uint32_t k = kWidth - 1; k-- > 0;)
-        element =
-            element << 8U | staged.bytes[sizeof(TileHeader) + k * kElements + first + done + i];
+        element = element << 8U | staged.bytes[kPlanesStart + k * kElements + first + done + i];
       constexpr std::uint32_t kMask = kWidth == 4 ? ~0U : 0xffffU;
       element &= kMask;
       words[i * kWidth / 4] |= ((element >> 1U | element << (8 * kWidth - 1)) & kMask)

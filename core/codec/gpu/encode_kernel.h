@@ -42,7 +42,7 @@ CKPT_DEVICE void build(std::uint64_t tile, EncodeShared& shared) {
   for_each_element<kWidth>(tile, [&](std::uint32_t i, std::uint32_t element) {
     CKPT_UNROLL
     for (std::uint32_t k = 0; k + 1 < kWidth; ++k) {
-      staged.bytes[sizeof(TileHeader) + k * kElements + first + i] =
+      staged.bytes[kPlanesStart + k * kElements + first + i] =
           static_cast<std::uint8_t>(element >> 8 * k);
     }
     const std::uint32_t top = element >> (8 * kWidth - 8);

@@ -11,6 +11,7 @@ using namespace cascade;  // NOLINT(google-build-using-namespace)
 
 inline constexpr std::uint32_t kWarps = kTileThreads / kWarpLanes;
 inline constexpr std::uint32_t kTileWords = kTileBytes / 4;
+inline constexpr std::uint32_t kPlanesStart = sizeof(TileHeader);
 inline constexpr std::uint32_t kTileQuads = kTileBytes / sizeof(Quad);
 
 /// A tile as it is stored, in shared memory. Indexes wrap, so damaged data cannot lead outside.

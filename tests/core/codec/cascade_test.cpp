@@ -10,7 +10,7 @@ namespace {
 
 std::vector<const LevelCoder*> usable_levels() {
   std::vector<const LevelCoder*> all = {&kPortableLevels, &best_levels()};
-  if (__builtin_cpu_supports("avx2") != 0) all.push_back(&kAvx2Levels);
+  if (__builtin_cpu_supports("avx2")) all.push_back(&kAvx2Levels);
   return all;
 }
 
@@ -23,9 +23,9 @@ Data encoded(const Data& plain, const LevelCoder& levels = best_levels()) {
 RC_GTEST_PROP(Cascade, EveryInstructionSetGivesTheSameBytesAndDecodesThem, ()) {
   Data plain;
   while (plain.size() < std::size_t{3} * kTileBytes) {
-    const Data more =
-        synthetic(static_cast<Content>(*rc::gen::inRange(0, 7)),
-                  4 * *rc::gen::inRange(1000, 20'000), *rc::gen::arbitrary<unsigned>());
+    const Data more = synthetic(static_cast<Content>(*rc::gen::inRange(0, 7)),
+                                4 * *rc::gen::inRange<std::size_t>(1000, 20'000),
+                                *rc::gen::arbitrary<unsigned>());
     plain.insert(plain.end(), more.begin(), more.end());
   }
   plain.resize(round_down(plain.size(), kTileBytes));
