@@ -46,6 +46,8 @@ def ours(name: str, data: bytes, *options: str) -> dict[str, tuple[float, float]
         path = Path(directory, name)
         path.write_bytes(data)
         flags = ["--benchmark_format=json", f"--benchmark_repetitions={RUNS}", *options]
+        # So that a noisy neighbour slows the codec and its baseline alike.
+        flags.append("--benchmark_enable_random_interleaving=true")
         report = json.loads(subprocess.check_output([str(KERNEL_BENCH), *flags, str(path)]))
     return {
         row["name"].partition("/")[0]: (row["ratio"], row["bytes_per_second"] / 1e9)

@@ -47,6 +47,7 @@ void encode(benchmark::State& state, Bytes data, std::uint32_t format) {
   });
 }
 
+// As a restore does.
 void decode(benchmark::State& state, Bytes data, std::uint32_t format) {
   std::vector<std::pair<Hash, Data>> records;
   Data buffer(kRecordBytesMax);
@@ -58,8 +59,9 @@ void decode(benchmark::State& state, Bytes data, std::uint32_t format) {
   }
   over_chunks(state, data, [&](Bytes chunk, std::size_t number) {
     const auto& [hash, record] = records[number];
-    if (hash != Hash() && !ChunkCodec::local().decode_record(
-                              record, hash, MutableBytes(buffer).first(chunk.size()))) {
+    if (hash != Hash() &&
+        !ChunkCodec::local().decode_record(record, hash, MutableBytes(buffer).first(chunk.size()),
+                                           Check::kPlainBytes)) {
       state.SkipWithError("a chunk did not survive");
     }
     return record.size();

@@ -70,16 +70,18 @@ Bytes ChunkCodec::encode_record(Bytes plain, bool compress, RecordHeader& header
   return seal_record(header, buffer);
 }
 
-bool ChunkCodec::decode_record(Bytes record, Hash expected, MutableBytes plain) {
+bool ChunkCodec::decode_record(Bytes record, Hash expected, MutableBytes plain, Check check) {
   const std::optional<RecordHeader> header = parse_record_header(record);
   if (!header || header->length != plain.size() || header->hash != expected) return false;
   // Before the payload's check, which then finds it in the cache: decoding hides the wait for
   // memory.
   const bool is_cascade = header->encoding == Encoding::kCascade;
-  if (is_cascade &&
-      (record.size() != header->record_bytes() ||
-       !cascade::decode(record.subspan(sizeof *header, header->payload_bytes), plain))) {
-    return false;
+  if (is_cascade) {
+    if (record.size() != header->record_bytes() ||
+        !cascade::decode(record.subspan(sizeof *header, header->payload_bytes), plain)) {
+      return false;
+    }
+    if (check == Check::kPlainBytes) return hash_of(plain) == expected;
   }
   const std::optional<Bytes> payload = record_payload(*header, record);
   if (!payload) return false;

@@ -12,6 +12,12 @@ struct ZSTD_DCtx_s;
 
 namespace ckpt {
 
+/// How much of a record must be intact. Either way its plain bytes must have their hash.
+enum class Check {
+  kEveryByte,
+  kPlainBytes,  ///< Enough for a restore. Bits that decoding ignores may go unchecked.
+};
+
 /// Turns chunks into records and back. It is lossless and float-aware: numeric data is cut into
 /// byte planes. If only the exponents gain, the cascade codes them, and otherwise zstd takes the
 /// planes that do. Not thread-safe; use local().
@@ -27,7 +33,8 @@ class ChunkCodec {
                       std::uint32_t format = kFormatVersion);
 
   /// Decodes `record` into `plain`. False unless it is intact, of that length and has that hash.
-  [[nodiscard]] bool decode_record(Bytes record, Hash expected, MutableBytes plain);
+  [[nodiscard]] bool decode_record(Bytes record, Hash expected, MutableBytes plain,
+                                   Check check = Check::kEveryByte);
 
   /// The payload of Encoding::kPlanes; nothing if it would not fit in `payload`.
   std::optional<std::size_t> compress(Bytes plain, MutableBytes payload);

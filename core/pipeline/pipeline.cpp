@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "core/codec/chunk_codec.h"
-
 namespace ckpt {
 namespace {
 
@@ -81,9 +79,9 @@ Bytes Pipeline::read_record(RecordSource& source, RecordLocation location) {
 }
 
 void Pipeline::decode(const RecordSource& source, const Extent& extent, Bytes record,
-                      MutableBytes plain) {
+                      MutableBytes plain, Check check) {
   const Clock::time_point start = Clock::now();
-  if (!ChunkCodec::local().decode_record(record, extent.hash, plain)) {
+  if (!ChunkCodec::local().decode_record(record, extent.hash, plain, check)) {
     throw damaged_record(source, extent.record);
   }
   monitor_.trace().span(Stage::kCodec, "decode", start);

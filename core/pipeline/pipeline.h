@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "core/codec/chunk_codec.h"
 #include "core/pipeline/buffer_pool.h"
 #include "core/pipeline/monitor.h"
 #include "core/pipeline/records.h"
@@ -45,7 +46,8 @@ class Pipeline {
   /// Reads a record and waits for it. The view is valid until this thread's next read.
   Bytes read_record(RecordSource& source, RecordLocation location);
   /// Decodes `extent`'s `record` into `plain`, or throws a kDamaged error that names the pack.
-  void decode(const RecordSource& source, const Extent& extent, Bytes record, MutableBytes plain);
+  void decode(const RecordSource& source, const Extent& extent, Bytes record, MutableBytes plain,
+              Check check = Check::kEveryByte);
   /// An extent's checked bytes, valid until this thread's next read.
   Bytes read_chunk(RecordSource& source, const Extent& extent);
 

@@ -173,7 +173,7 @@ bool StreamLoader::deliver_data(std::size_t piece, ChunkOutlet& outlet) {
     const Extent& extent = *piece.extent;
     const Bytes record =
         read != nullptr ? record_of(*read) : pipeline_.read_record(source_, extent.record);
-    pipeline_.decode(source_, extent, record, slot.bytes.first(extent.length));
+    pipeline_.decode(source_, extent, record, slot.bytes.first(extent.length), Check::kPlainBytes);
     outlet.commit(slot, piece);
     pipeline_.monitor().gauges().plain_bytes += piece.length;
     if (read != nullptr) release(*read);

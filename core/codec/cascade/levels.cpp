@@ -4,7 +4,6 @@
 
 #include <array>
 #include <cstring>
-#include <utility>
 
 #include "core/codec/cascade/layout.h"
 
@@ -70,19 +69,12 @@ std::uint32_t decode_portable(const std::byte* codes, std::uint32_t count, const
   return taken;
 }
 
-// For each mask of eight bytes, the shuffle that packs the chosen ones, and the one that undoes it.
-struct Shuffles {
-  std::array<std::uint64_t, 256> pack{};
-  std::array<std::uint64_t, 256> spread{};
-};
-
-constexpr Shuffles kShuffles = [] {
-  Shuffles shuffles;
-  for (unsigned mask = 0; mask < 256; ++mask) {
+// For each mask of eight bytes, the shuffle that packs the chosen ones.
+constexpr auto kPackings = [] {
+  std::array<std::uint64_t, 256> shuffles{};
+  for (unsigned mask = 0; mask < shuffles.size(); ++mask) {
     for (std::uint64_t from = 0, to = 0; from < 8; ++from) {
-      const bool is_chosen = (mask >> from & 1U) != 0;
-      shuffles.spread[mask] |= (is_chosen ? to : 0x80) << 8 * from;
-      if (is_chosen) shuffles.pack[mask] |= from << 8 * to++;
+      if ((mask >> from & 1U) != 0) shuffles[mask] |= from << 8 * to++;
     }
   }
   return shuffles;
@@ -114,19 +106,21 @@ CKPT_AVX2 std::uint32_t encode_avx2(const Symbol* symbols, std::uint32_t count, 
       const std::uint32_t mask = escapes >> i & 0xffU;
       _mm_storel_epi64(
           reinterpret_cast<__m128i*>(out),
-          _mm_shuffle_epi8(load_eight(symbols + at + i), load_eight(&kShuffles.pack[mask])));
+          _mm_shuffle_epi8(load_eight(symbols + at + i), load_eight(&kPackings[mask])));
       out += __builtin_popcount(mask);
     }
   }
   return static_cast<std::uint32_t>(out - escaped);
 }
 
-// Loads that broadcast need no shuffle unit, and no move from a general register.
-CKPT_AVX2 __m256i four_times(const void* from) { return _mm256_broadcastq_epi64(load_eight(from)); }
-
-CKPT_AVX2 __m256i gather_eights(const void* a, const void* b, const void* c, const void* d) {
-  return _mm256_blend_epi32(_mm256_blend_epi32(four_times(a), four_times(b), 0x0c),
-                            _mm256_blend_epi32(four_times(c), four_times(d), 0xc0), 0xf0);
+// For each byte that is 0xff, how many such bytes come before it in its half.
+CKPT_AVX2 __m256i ranks_in_halves(__m256i chosen) {
+  __m256i sums = _mm256_add_epi8(chosen, _mm256_slli_epi64(chosen, 8));
+  sums = _mm256_add_epi8(sums, _mm256_slli_epi64(sums, 16));
+  sums = _mm256_add_epi8(sums, _mm256_slli_epi64(sums, 32));
+  const __m256i carry = _mm256_setr_epi64x(-1, 0x0707070707070707, -1, 0x0707070707070707);
+  sums = _mm256_add_epi8(sums, _mm256_shuffle_epi8(sums, carry));
+  return _mm256_xor_si256(sums, chosen);
 }
 
 // 0xff in the bytes whose bits are set, of the word that starts at byte `start` of `group`.
@@ -144,27 +138,24 @@ CKPT_AVX2 std::uint32_t decode_avx2(const std::byte* codes, std::uint32_t count,
   const __m256i first = each(named[0]);
   const __m256i second = each(named[1]);
   const __m256i third = each(named[2]);
-  const __m256i upper_eights = _mm256_setr_epi64x(0, 0x0808080808080808, 0, 0x0808080808080808);
-  const auto& spread = kShuffles.spread;
   const Symbol* in = escaped;
-  for (const Symbol* end = symbols + count; symbols < end;
-       symbols += kGroupCodes, codes += kGroupBytes) {
-    __builtin_prefetch(std::exchange(ahead, ahead + kGroupCodes * 3 / 2), 0, kIntoL2);
-    const std::uint32_t escapes = load_group(codes, 0).escapes();
-    const __m256i passed = _mm256_shuffle_epi8(
-        gather_eights(in, in + __builtin_popcount(escapes << 24U),
-                      in + __builtin_popcount(escapes << 16U),
-                      in + __builtin_popcount(escapes << 8U)),
-        _mm256_or_si256(gather_eights(&spread[escapes & 0xffU], &spread[escapes >> 8U & 0xffU],
-                                      &spread[escapes >> 16U & 0xffU], &spread[escapes >> 24U]),
-                        upper_eights));
-    in += __builtin_popcount(escapes);
-    const __m256i group = four_times(codes);
+#pragma GCC unroll 2
+  for (std::size_t at = 0; at < count; at += kGroupCodes) {
+    __builtin_prefetch(ahead + at + at / 2, 0, kIntoL2);
+    const __m256i group = _mm256_broadcastq_epi64(load_eight(codes + at / 4));
     const __m256i low = bits_to_bytes(group, 0);
-    _mm256_storeu_si256(
-        reinterpret_cast<__m256i*>(symbols),
-        _mm256_blendv_epi8(_mm256_blendv_epi8(first, second, low),
-                           _mm256_blendv_epi8(third, passed, low), bits_to_bytes(group, 4)));
+    const __m256i high = bits_to_bytes(group, 4);
+    const __m256i is_escape = _mm256_and_si256(low, high);
+    const auto escapes = static_cast<std::uint32_t>(_mm256_movemask_epi8(is_escape));
+    const __m256i passed = _mm256_shuffle_epi8(
+        _mm256_loadu2_m128i(
+            reinterpret_cast<const __m128i*>(in + __builtin_popcount(escapes << 16U)),
+            reinterpret_cast<const __m128i*>(in)),
+        ranks_in_halves(is_escape));
+    in += __builtin_popcount(escapes);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(symbols + at),
+                        _mm256_blendv_epi8(_mm256_blendv_epi8(first, second, low),
+                                           _mm256_blendv_epi8(third, passed, low), high));
   }
   return static_cast<std::uint32_t>(in - escaped);
 }

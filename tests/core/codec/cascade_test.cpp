@@ -79,6 +79,23 @@ TEST(Cascade, StaysWithinItsBuffersWhateverThePayloadHolds) {
   }
 }
 
+TEST(Cascade, AFlippedByteFailsAVerifyAndNeverGivesARestoreWrongBytes) {
+  const Data plain = synthetic(Content::kBf16, kTileBytes);
+  Data record(kRecordBytesMax);
+  RecordHeader header;
+  record.resize(make_record(plain, header, record).size());
+  ASSERT_EQ(header.encoding, Encoding::kCascade);
+  Data decoded(plain.size());
+  for (std::size_t at = 0; at < record.size(); at += at < 160 ? 1 : 97) {
+    record[at] ^= std::byte{0x10};
+    EXPECT_FALSE(ChunkCodec::local().decode_record(record, header.hash, decoded));
+    EXPECT_TRUE(
+        !ChunkCodec::local().decode_record(record, header.hash, decoded, Check::kPlainBytes) ||
+        decoded == plain);
+    record[at] ^= std::byte{0x10};
+  }
+}
+
 TEST(Cascade, IsForDenseFloatsInFormat2Only) {
   const auto encoding = [](Content content, std::size_t size, std::uint32_t format) {
     const Data plain = synthetic(content, size);
