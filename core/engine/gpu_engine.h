@@ -63,8 +63,11 @@ class GpuEngine {
   /// Whether it can take the state to a store, as opposed to the job's RAM only.
   virtual bool can_stream() const = 0;
   virtual GpuJob& job() = 0;
-  /// About how much it could leave for save_late_chunks(), if the plan allows that.
-  virtual std::uint64_t bytes_to_save_late(const Inventory& /*inventory*/) const { return 0; }
+  /// About how much it could leave for save_late_chunks(), if the plan allows that. Nothing for an
+  /// engine that never does.
+  virtual std::optional<std::uint64_t> bytes_to_save_late(const Inventory& /*inventory*/) const {
+    return std::nullopt;
+  }
   /// Runs the pipeline and the engine's helpers near the job's GPUs.
   virtual void place_near(const Inventory& inventory) = 0;
 

@@ -22,15 +22,22 @@ namespace {
 Path choose_spool(const Context& context, const SaveOptions& options, const Journal& journal,
                   const Survey& survey, const GpuEngine& engine, bool is_in_memory) {
   const std::uint64_t in_job = engine.can_stream() ? 0 : survey.gpu_bytes();
-  const std::uint64_t late = options.stop ? 0 : engine.bytes_to_save_late(survey.inventory);
-  const SpoolNeed need{
-      options.spool, journal.id,
-      options.stop ? survey.gpu_bytes() - in_job : minus_or_zero(survey.total_bytes(), late),
-      in_job};
+  const std::optional<std::uint64_t> late = engine.bytes_to_save_late(survey.inventory);
+  const SpoolNeed need{options.spool, journal.id,
+                       options.stop ? survey.gpu_bytes() - in_job
+                                    : minus_or_zero(survey.total_bytes(), late.value_or(0)),
+                       in_job};
   if (!journal.remote.empty()) return require_spool(context, need);
   if (options.stop || is_in_memory) return {};
-  // The little that does not wait on the GPU is not worth host memory, unless the user offers it.
-  if (!options.spool && need.bytes <= late / 4) return {};
+  // An engine that can let the data wait on the GPU takes host memory only if the user offers it.
+  if (late && !options.spool && !context.host_memory) {
+    if (*late < survey.gpu_bytes() / 2 && !options.parent) {
+      log::note(
+          "the GPU has little room to spare, so the job stays paused while it is written; "
+          "--spool /dev/shm would shorten that");
+    }
+    return {};
+  }
   if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
   log::note(
       fmt::format("the job stays paused while it is written: a spool of {} does not fit in "

@@ -245,6 +245,22 @@ def test_without_room_for_shadows_new_chunks_are_stored_during_the_pause(rig):
 
 
 @pytest.mark.simulated
+@pytest.mark.parametrize("free", [8 << 30, 400 * MIB, 100 * MIB], ids=["room", "little", "none"])
+def test_by_default_a_save_to_disk_has_no_spool_and_sends_only_what_has_changed(rig, free):
+    rig.set("occupied", (16 << 30) - free)
+    job = rig.job(tracked=True)
+    first = rig.save(job, to=rig.path("parent"), spool=False)
+    assert ("write" in first["phases"], "--spool" in first.stderr) == (False, free < 1 << 30)
+    chunks_out(rig)
+    rig.save(job, "--parent", rig.path("parent"), spool=False)
+    assert chunks_out(rig) == 0
+    job.check()
+    job.end()
+    rig.restore()
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.simulated
 def test_an_allocation_waits_for_the_shadows_rather_than_fail(rig):
     rig.set("total", 512 * MIB)
     job = rig.python("take_more", rig.path("go"), 300 * MIB, prefix=TRACK)

@@ -113,7 +113,7 @@ std::string_view DeviceEngine::name() const {
   return is_armed_ || !paused().empty() ? "device" : StreamEngine::name();
 }
 
-std::uint64_t DeviceEngine::bytes_to_save_late(const Inventory& inventory) const {
+std::optional<std::uint64_t> DeviceEngine::bytes_to_save_late(const Inventory& inventory) const {
   std::uint64_t total = 0;
   for (const TrackedProcess* one : tracked()) {
     const CudaProcess& process = one->process();

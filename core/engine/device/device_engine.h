@@ -16,7 +16,7 @@ class DeviceEngine final : public StreamEngine {
   using StreamEngine::StreamEngine;
 
   std::string_view name() const override;
-  std::uint64_t bytes_to_save_late(const Inventory& inventory) const override;
+  std::optional<std::uint64_t> bytes_to_save_late(const Inventory& inventory) const override;
 
   void arm(const CheckpointPlan& plan) override;
   void lock(Duration timeout) override;
