@@ -58,6 +58,26 @@ def test_training_goes_on_with_the_same_losses(rig, kind, tracked):
     assert_same_as_uninterrupted(rig, kind, job)
 
 
+def test_tracked_training_survives_a_recover_a_parent_a_clone_and_a_migration(rig):
+    job = start(rig, "train", TRACK)
+    go_on(job)
+    rig.save(job, to=rig.path("parent"))
+    killed = {"FAULT": "both", "FAULT_AT": "pwrite:1"}
+    assert rig.save(job, "--io", "sync", fault=killed, code=None).code == -9
+    rig.ckpt("recover", "--pid", job.pid)
+    go_on(job)
+    rig.save(job, "--parent", rig.path("parent"))
+    clone = rig.restore_copy(job, "--clone", processes=1)
+    go_on(clone)
+
+    log = rig.new_log()
+    target = ["--to", rig.serve("--allow-restore").url(), "--clone", "--stdout", log]
+    job.note_tree()
+    moved = rig.adopt(rig.ckpt("migrate", "--pid", job.pid, *target)["pid"], log)
+    go_on(moved)
+    assert_same_as_uninterrupted(rig, "train", job, clone, moved)
+
+
 def test_two_clones_of_a_training_job_compute_the_same(rig):
     job = start(rig, "train")
     go_on(job)
