@@ -13,6 +13,12 @@ RecordHeader header_for_copy(const Extent& extent) {
   return header;
 }
 
+// For a callback that a sink or a source may copy, and whose copies may outlive the buffer's pool:
+// the one that runs can then give the buffer back for all.
+std::shared_ptr<BufferPool::Buffer> for_all_copies(BufferPool::Buffer buffer) {
+  return std::make_shared<BufferPool::Buffer>(std::move(buffer));
+}
+
 }  // namespace
 
 ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compression)
@@ -234,11 +240,11 @@ void ChunkStore::copy_record(RecordSource& source, const Extent& extent, BufferP
   const MutableBytes record(buffer.get(), extent.record.bytes);
   source.read(extent.record, record,
               [this, &source, extent, record, then,
-               buffer = std::move(buffer)](std::exception_ptr failure) mutable {
+               held = for_all_copies(std::move(buffer))](std::exception_ptr failure) {
                 if (!failure && holds_content(record, extent.hash, extent.length)) {
-                  return write(restamp_record(record, header_of(extent)), std::move(buffer), then);
+                  return write(restamp_record(record, header_of(extent)), std::move(*held), then);
                 }
-                buffer.reset();
+                held->reset();
                 if (!failure)
                   failure = std::make_exception_ptr(damaged_record(source, extent.record));
                 tasks_.fail(failure);
@@ -258,9 +264,9 @@ void ChunkStore::write_marker(RecordHeader header, const Then& then) {
 void ChunkStore::write(Bytes record, BufferPool::Buffer buffer, const Then& then) {
   governor_.on_sent(record.size(), Clock::now());
   const Counted waiting(pipeline_.monitor().gauges().waiting_for_storage);
-  sink_.write(record, [this, then, size = record.size(), buffer = std::move(buffer)](
-                          RecordLocation location, const std::exception_ptr& failure) mutable {
-    buffer.reset();
+  sink_.write(record, [this, then, size = record.size(), held = for_all_copies(std::move(buffer))](
+                          RecordLocation location, const std::exception_ptr& failure) {
+    held->reset();
     governor_.on_written(size, Clock::now());
     if (failure) tasks_.fail(failure);
     then(failure ? std::nullopt : std::optional(location));
