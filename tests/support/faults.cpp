@@ -181,8 +181,10 @@ long syscall(long number, ...) {
   va_end(rest);
   if (number == SYS_ptrace && static_cast<int>(a[0]) != PTRACE_GETREGS) fails("ptrace", "-");
   if (number == SYS_pidfd_send_signal) fails("signal", "-");
-  static auto* const kReal = next(::syscall, "syscall");
-  return kReal(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+  // No guarded static: a thread that waits for its guard does so through this very function.
+  static constinit std::atomic<long (*)(long, ...)> real = nullptr;
+  if (real == nullptr) real = next(::syscall, "syscall");
+  return real.load()(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
 // Each command to a tracker, and each batch of descriptors to a holder.
