@@ -299,6 +299,8 @@ def test_every_flag_of_the_stand_in_is_still_accepted(rig):
 
 # These follow the timing of a run: a stage may be waited for in one and not in the next.
 BY_CHANCE = {".limited_by"}
+# So does the phase in which a command fails: damage is found by reads that run ahead.
+PHASE = ".phases."
 # Scripts branch on these, so their values must stay too.
 WORDS = {".ok", ".engine", ".kind", ".state", ".processes[].state", ".after_status"}
 
@@ -395,10 +397,16 @@ def test_exit_codes_and_json_fields_remain(rig):
     assert {name: new[name].code for name in old} == {name: old[name].code for name in old}
 
     lost = {name: fields(dict(old[name])) - fields(dict(new[name])) for name in old}
-    by_chance = {field for missing in lost.values() for field in missing if field[0] in BY_CHANCE}
-    assert {
-        name: missing - by_chance for name, missing in lost.items() if missing - by_chance
-    } == {}
+    by_chance = set()
+    for name, missing in lost.items():
+        excused = {
+            (path, kind)
+            for path, kind in missing
+            if path in BY_CHANCE or (old[name].code != 0 and path.startswith(PHASE))
+        }
+        missing -= excused
+        by_chance |= excused
+    assert {name: missing for name, missing in lost.items() if missing} == {}
     assert by_chance <= set().union(*(fields(dict(outcome)) for outcome in new.values()))
 
 

@@ -17,13 +17,19 @@ def namespace_of(pid, kind):
 
 
 def take_pid(rig, pid):
-    for _ in range(20):
-        Path("/proc/sys/kernel/ns_last_pid").write_text(str(pid - 1))
-        squatter = subprocess.Popen(["sleep", "600"])
-        rig.callback(squatter.wait)
-        rig.callback(squatter.kill)
-        if squatter.pid == pid:
-            return squatter
+    last = Path("/proc/sys/kernel/ns_last_pid")
+    before = last.read_text()
+    try:
+        for _ in range(20):
+            last.write_text(str(pid - 1))
+            squatter = subprocess.Popen(["sleep", "600"])
+            rig.callback(squatter.wait)
+            rig.callback(squatter.kill)
+            if squatter.pid == pid:
+                return squatter
+    finally:
+        # Otherwise the next processes of the host would take the job's other PIDs.
+        last.write_text(before)
     return pytest.skip("cannot choose a PID")
 
 
