@@ -18,6 +18,7 @@ from harness import (
     Job,
     array_job,
     number_in,
+    ranks_job,
     torch_job,
     vllm_job,
     wait_until,
@@ -135,6 +136,14 @@ class Bench(Report):
             for _ in self._runs:
                 self.restore(f"{engine} vllm restore", job, self._tmpfs / "snapshot")
 
+    def ranks(self, engine: str) -> None:
+        """No other engine can take two ranks."""
+        for count in (1, 2) if engine == "device" else (1,):
+            with self.started(engine, "ranks", ranks_job(count, 24)) as job:
+                self.swap("warm-up", job, "--keep-buffer")
+                for _ in self._runs:
+                    self.swap(f"{engine} ranks-{count}", job, "--keep-buffer")
+
     def warm_up(self) -> None:
         """The driver's self-test and the compiling of the kernels happen once on a host."""
         with self.started("device", "warm-up", [str(self.tree / "bin/sample_job")]) as job:
@@ -159,6 +168,8 @@ ROWS = [
     ("The whole of that command", "adamw", "s", 1),
     ("Extra host memory for it", "adamw memory", "GiB", GIB),
     ("JAX with 60 GiB reserved: `suspend` + `resume`", "jax", "s", 1),
+    ("24 GiB in one process: `suspend` + `resume`, buffer kept", "ranks-1", "s", 1),
+    ("The same in two NCCL ranks", "ranks-2", "s", 1),
     ("vLLM: start, up to its first answer", "vllm start", "s", 1),
     ("vLLM: `restore` from tmpfs", "vllm restore", "s", 1),
     ("vLLM: `suspend` + `resume`, buffer kept", "vllm kept", "s", 1),
@@ -178,7 +189,7 @@ def print_table(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = ["large", "adamw", "jax", "cost", "vllm"]
+    parts = ["large", "adamw", "jax", "cost", "ranks", "vllm"]
     parser = make_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)

@@ -59,6 +59,11 @@ def torch_job(*arguments: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("torch_job.py")), *arguments]
 
 
+def ranks_job(ranks: int, gibibytes: int) -> list[str]:
+    program = Path(__file__).with_name("ranks_job.py")
+    return [sys.executable, str(program), str(ranks), str(gibibytes)]
+
+
 def array_job(framework: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("array_job.py")), framework]
 

@@ -1,7 +1,7 @@
 # The simulated driver, in a directory of its own for LD_LIBRARY_PATH.
 add_library(cuda SHARED sim/api.cpp sim/checkpoint.cpp sim/device.cpp sim/kernel_twins.cpp
-  sim/virtual_memory.cpp ../core/codec/cascade/cascade.cpp ../core/codec/cascade/levels.cpp
-  ../core/codec/planes.cpp)
+  sim/sharing_api.cpp sim/virtual_memory.cpp ../core/codec/cascade/cascade.cpp
+  ../core/codec/cascade/levels.cpp ../core/codec/planes.cpp)
 target_link_libraries(cuda PRIVATE PkgConfig::hwy PkgConfig::xxhash)
 add_library(nvidia-ml SHARED sim/nvml.cpp)
 set_target_properties(cuda nvidia-ml PROPERTIES
@@ -42,7 +42,8 @@ if(NOT CKPT_SANITIZE)
   target_compile_options(job_tests PRIVATE -O0)
   add_test(NAME job COMMAND job_tests)
 
-  add_executable(engine_tests core/engine/engine_test.cpp core/engine/hold_plan_test.cpp)
+  add_executable(engine_tests core/engine/engine_test.cpp core/engine/hold_plan_test.cpp
+    core/engine/settling_test.cpp)
   target_link_libraries(engine_tests PRIVATE ckpt_engine GTest::gtest)
   target_compile_options(engine_tests PRIVATE -O0)
   target_compile_definitions(engine_tests PRIVATE CKPT_SAMPLE_JOB="$<TARGET_FILE:sample_job>"

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <csignal>
+
+#include "core/base/affinity.h"
 
 namespace ckpt::agent {
 
@@ -24,12 +23,7 @@ class Thread {
     };
     running_ = pthread_create(&handle_, nullptr, run, owner) == 0;
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
-
-    cpu_set_t allowed;
-    if (running_ && sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-      CPU_AND(&allowed, &allowed, &cpus);
-      if (CPU_COUNT(&allowed) > 0) pthread_setaffinity_np(handle_, sizeof allowed, &allowed);
-    }
+    if (running_) keep_on(handle_, cpus);
     return running_;
   }
 

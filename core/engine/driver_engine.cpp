@@ -4,18 +4,27 @@
 
 #include <algorithm>
 
+#include "core/gpu/sharing.h"
 #include "core/os/host.h"
 
 namespace ckpt {
 
 void DriverEngine::place_near(const Inventory& inventory) {
-  near_cpus_ = {};
-  for (const GpuUse& use : moved(memory_of(job_.processes), job_.map)) {
-    const Gpu* gpu = inventory.find(use.uuid);
-    const auto cpus = gpu != nullptr ? cpus_near_device(gpu->bus_id) : std::nullopt;
-    if (cpus) CPU_OR(&near_cpus_, &near_cpus_, &*cpus);
+  cpu_set_t near_any{};
+  for (const CudaProcess& process : job_.processes) {
+    cpu_set_t& near = near_cpus_[process.stream] = {};
+    for (const GpuUse& use : moved(process.memory, job_.map)) {
+      const Gpu* gpu = inventory.find(use.uuid);
+      const auto cpus = gpu != nullptr ? cpus_near_device(gpu->bus_id) : std::nullopt;
+      if (cpus) CPU_OR(&near, &near, &*cpus);
+    }
+    CPU_OR(&near_any, &near_any, &near);
   }
-  pipeline_.confine_to(near_cpus_);
+  pipeline_.confine_to(near_any);
+}
+
+cpu_set_t DriverEngine::cpus_near(const CudaProcess& process) const {
+  return near_cpus_.contains(process.stream) ? near_cpus_.at(process.stream) : cpu_set_t();
 }
 
 void DriverEngine::lock(Duration timeout) {
@@ -74,8 +83,8 @@ std::vector<CudaProcess> DriverEngine::living() const {
 }
 
 template <typename Result>
-void DriverEngine::await(const std::vector<std::shared_future<Result>>& calls, const char* what,
-                         const Tick& tick) {
+void DriverEngine::wait_for(const std::vector<std::shared_future<Result>>& calls, const char* what,
+                            const Tick& tick) {
   WaitNotice notice(fmt::format("the driver to {} (it cannot while the job is stopped)", what));
   const Clock::time_point start = Clock::now();
   for (const auto& call : calls) {
@@ -85,6 +94,12 @@ void DriverEngine::await(const std::vector<std::shared_future<Result>>& calls, c
     }
   }
   if (!calls.empty()) pipeline_.monitor().trace().span(Stage::kGpu, what, start);
+}
+
+template <typename Result>
+void DriverEngine::await(const std::vector<std::shared_future<Result>>& calls, const char* what,
+                         const Tick& tick) {
+  wait_for(calls, what, tick);
   // Only now, so that no call is under way when one's failure is acted on.
   for (const auto& call : calls) call.get();
 }
@@ -107,7 +122,11 @@ void DriverEngine::call_each(const std::vector<CudaProcess>& processes, const ch
                              const std::function<std::shared_future<void>(pid_t)>& call) {
   std::vector<std::shared_future<void>> calls;
   calls.reserve(processes.size());
-  for (const CudaProcess& process : processes) calls.push_back(call(process.id.pid));
+  const bool takes_turns = processes.size() > 1 && job_file_of(processes[0].id.pid);
+  for (const CudaProcess& process : processes) {
+    if (takes_turns && !calls.empty()) wait_for(calls, what, tick);
+    calls.push_back(call(process.id.pid));
+  }
   await(calls, what, tick);
 }
 

@@ -37,20 +37,27 @@ class DriverEngine : public GpuEngine {
   virtual std::vector<HostLock> reserve_room(const std::vector<CudaProcess>& checkpointed,
                                              const GpuWait& wait);
   std::vector<CudaProcess> living() const;
+  /// Empty if they are not known.
+  cpu_set_t cpus_near(const CudaProcess& process) const;
   /// The living processes that the driver says are in `state`. It answers only when the step under
   /// way is over.
   std::vector<CudaProcess> in_state(const std::vector<CudaProcess>& among, GpuState state,
                                     const Tick& tick);
-  /// Makes `call` for each of `processes` at once, and waits for all.
+  /// Makes `call` for each of `processes`, at once unless they have a job file, and waits for all.
   void call_each(const std::vector<CudaProcess>& processes, const char* what, const Tick& tick,
                  const std::function<std::shared_future<void>(pid_t)>& call);
 
   GpuHost& host_;
   Pipeline& pipeline_;
   GpuJob job_;
-  cpu_set_t near_cpus_{};
 
  private:
+  std::map<std::uint32_t, cpu_set_t> near_cpus_;  // by stream
+
+  template <typename Result>
+  void wait_for(const std::vector<std::shared_future<Result>>& calls, const char* what,
+                const Tick& tick);
+  /// The same, and then throws the first failure.
   template <typename Result>
   void await(const std::vector<std::shared_future<Result>>& calls, const char* what,
              const Tick& tick);

@@ -7,6 +7,7 @@
 
 #include "core/base/log.h"
 #include "core/engine/device/device_engine.h"
+#include "core/engine/device/tracked_sharing.h"
 #include "core/engine/self_test.h"
 
 namespace ckpt {
@@ -44,14 +45,21 @@ class Factory final : public EngineFactory {
 
   std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
                                     const Inventory& inventory) override {
+    const bool may_use_device = choice == EngineChoice::kAuto || choice == EngineChoice::kDevice;
+    const std::set<pid_t> partners = tracked_sharing(job.processes).partners;
+    if (!partners.empty() && !may_use_device) throw Error({needs_device_engine(*partners.begin())});
     if (job.processes.empty() || choice == EngineChoice::kDriver) return make<DriverEngine>(job);
     if (is_auto(choice)) {
       if (const std::optional<std::string> objection = objection_to_agent(job, inventory)) {
+        if (!partners.empty()) {
+          throw Error(Outcome::kRefused,
+                      "the job shares GPU memory, and the device engine is in doubt: " + *objection,
+                      "Add --engine device to use it all the same.");
+        }
         note_fallback("driver", *objection);
         return make<DriverEngine>(job);
       }
     }
-    const bool may_use_device = choice == EngineChoice::kAuto || choice == EngineChoice::kDevice;
     if (may_use_device && has_tracker(job)) return make<DeviceEngine>(job);
     if (choice == EngineChoice::kDevice) throw Error({untracked_job(job.processes[0].id.pid)});
     return make<StreamEngine>(job);
@@ -67,6 +75,7 @@ class Factory final : public EngineFactory {
     } catch (const Error& error) {
       if (!is_auto(choice) || !engine->can_stream() || pipeline_.cancellation().is_requested())
         throw;
+      if (!tracked_sharing(engine->job().processes).partners.empty()) throw;
       note_fallback(is_device ? "stream" : "driver", error.what());
       engine->disarm();
       engine = is_device ? make<StreamEngine>(engine->job()) : make<DriverEngine>(engine->job());
@@ -90,7 +99,6 @@ class Factory final : public EngineFactory {
     const auto tracker = TrackerLink::find({process_status(pid).value_or(ProcessStatus()).id});
     if (!tracker) return residue;
     const tracker::Status status = tracker->status();
-    residue.has_tracker = true;
     residue.is_gated = status.is_paused != 0;
     residue.kept_bytes += std::min(status.ram_bytes, kStreamBytesMax);
     for (const tracker::GpuStatus& gpu : status.gpus) {
@@ -98,6 +106,10 @@ class Factory final : public EngineFactory {
       residue.has_reserve = residue.has_reserve || gpu.reserve_bytes > 0;
     }
     return residue;
+  }
+
+  TrackedSharing sharing_among(const std::vector<CudaProcess>& cuda) override {
+    return tracked_sharing(cuda);
   }
 
  private:
@@ -128,6 +140,13 @@ class Factory final : public EngineFactory {
 Blocker untracked_job(pid_t pid) {
   return {pid, fmt::format("the device engine needs the tracker, which process {} lacks", pid),
           "Start the job with `ckpt run --track -- COMMAND`, or leave out --engine device."};
+}
+
+Blocker needs_device_engine(pid_t pid) {
+  return {
+      pid,
+      fmt::format("process {} shares GPU memory, which only the device engine can restore", pid),
+      "Use ckpt's own commands, without --engine. If there is a peer, upgrade its ckpt."};
 }
 
 std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/engine/gpu_engine.h"
+#include "core/gpu/sharing.h"
 
 namespace ckpt {
 
@@ -17,6 +18,8 @@ enum class EngineChoice {
 
 /// Why --engine device cannot be had.
 Blocker untracked_job(pid_t pid);
+/// Why no other can be had.
+Blocker needs_device_engine(pid_t pid);
 
 /// What engines have left in one process.
 struct EngineResidue {
@@ -24,7 +27,6 @@ struct EngineResidue {
   std::uint64_t image_bytes = 0;  ///< The GPU state that an engine has taken off the GPU.
   bool is_external = false;       ///< That state is not in the process.
   pid_t driver_thread = 0;        ///< Known if it is external.
-  bool has_tracker = false;
   bool is_gated = false;     ///< The tracker holds back its CUDA calls, whatever the driver says.
   bool has_reserve = false;  ///< The tracker has set aside the GPU memory that a restore needs.
 };
@@ -46,8 +48,9 @@ class EngineFactory {
   /// One that can restore the job of `manifest`, whose processes do not exist yet.
   virtual std::unique_ptr<GpuEngine> for_snapshot(const Manifest& manifest, GpuJob job) = 0;
 
-  /// Does not touch the process.
+  /// Neither of these touches a process.
   virtual EngineResidue residue_in(pid_t pid) = 0;
+  virtual TrackedSharing sharing_among(const std::vector<CudaProcess>& cuda) = 0;
 };
 
 /// Both must outlive it and its engines.

@@ -62,6 +62,8 @@ class GpuEngine {
   virtual std::string_view name() const = 0;
   /// Whether it can take the state to a store, as opposed to the job's RAM only.
   virtual bool can_stream() const = 0;
+  /// Whether it can take processes that have opened each other's tracked memory.
+  virtual bool can_share() const { return false; }
   virtual GpuJob& job() = 0;
   /// About how much it could leave for save_late_chunks(), if the plan allows that. Nothing for an
   /// engine that never does.

@@ -48,7 +48,7 @@ unsigned StreamEngine::copy_threads(const CudaProcess& process, bool shares_with
 
 void StreamEngine::arm_agent(const CudaProcess& process, agent::Request request) const {
   request.helpers = copy_threads(process, request.command == Command::kArmRing) - 1;
-  request.helper_cpus = near_cpus_;
+  request.helper_cpus = cpus_near(process);
   agent_of(process).send(request);
 }
 

@@ -5,7 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <set>
+#include <algorithm>
 
 #include "core/gpu/device_users.h"
 
@@ -15,23 +15,13 @@ namespace {
 
 constexpr std::uint64_t kFirstDriverWithIpc = 610;
 constexpr const char* kRemedy =
-    "Have --before destroy the job's NCCL communicators and close its IPC handles. From driver "
-    "610, launching it with NVIDIA's `cuda-checkpoint --launch-job` also lifts this check.";
+    "Start all of the job with `ckpt run --track -- COMMAND`. Or have --before destroy its NCCL "
+    "communicators and close its IPC handles.";
 
-bool has_job_file(pid_t pid) {
-  const std::string environment = read_text(proc_path(pid, "environ")).value_or("");
-  return environment.find("CUDA_CHECKPOINT_JOB_FILE=") != std::string::npos;
-}
-
-std::vector<pid_t> unable_to_share(const std::vector<CudaProcess>& cuda,
-                                   const Inventory& inventory) {
-  const bool driver_can = leading_number(inventory.driver_version) >= kFirstDriverWithIpc;
-  std::vector<pid_t> pids;
-  for (const CudaProcess& process : cuda) {
-    if (!driver_can || !has_job_file(process.id.pid)) pids.push_back(process.id.pid);
-  }
-  return pids;
-}
+constexpr std::string_view kIpcFile = "/dev/shm/cuda.shm.";
+// The last is of the tracker's making.
+constexpr std::array<std::string_view, 3> kSharedFiles = {kIpcFile, "/dev/shm/nccl-",
+                                                          "/memfd:ckpt-shared-"};
 
 // What a process has that CUDA IPC or NCCL would also give to its partners.
 struct Links {
@@ -45,16 +35,16 @@ struct Links {
         is_copy(process_status(pid).value_or(ProcessStatus()).forked_without_exec),
         devices(open_devices_of(process)) {
     for (const MemoryRegion& region : memory_map_of(pid)) {
-      if (region.path.starts_with("/dev/shm/cuda.shm.") ||
-          region.path.starts_with("/dev/shm/nccl-")) {
+      const auto is_start = [&](std::string_view start) { return region.path.starts_with(start); };
+      if (std::ranges::any_of(kSharedFiles, is_start)) {
         files.insert(fmt::format("{} (inode {})", region.path, region.inode));
       }
     }
   }
 
-  std::optional<std::string> shared_with(const Links& other) const {
+  std::optional<std::string> shared_with(const Links& other, bool allows_ipc) const {
     for (const std::string& file : files) {
-      if (other.files.contains(file)) return file;
+      if (other.files.contains(file) && !(allows_ipc && file.starts_with(kIpcFile))) return file;
     }
     // An exported allocation is a descriptor that one process has passed to the other. Copies of
     // one process also have descriptors in common, such as NVML's.
@@ -73,42 +63,73 @@ struct Links {
 
 }  // namespace
 
-std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<CudaProcess>& cuda,
-                                         const Inventory& inventory) {
-  const std::vector<pid_t> pids = unable_to_share(cuda, inventory);
+std::optional<std::string> job_file_of(pid_t pid) {
+  constexpr std::string_view kStart = "CUDA_CHECKPOINT_JOB_FILE=";
+  const std::string environment = read_text(proc_path(pid, "environ")).value_or("");
+  for (const std::string_view entry : split(environment, std::string_view("\0", 1))) {
+    if (entry.starts_with(kStart) && entry != kStart)
+      return std::string(entry.substr(kStart.size()));
+  }
+  return std::nullopt;
+}
+
+bool has_common_job_file(const std::vector<CudaProcess>& cuda, const Inventory& inventory) {
+  if (cuda.empty() || leading_number(inventory.driver_version) < kFirstDriverWithIpc) return false;
+  const std::optional<std::string> file = job_file_of(cuda[0].id.pid);
+  return file && std::ranges::all_of(
+                     cuda, [&](const CudaProcess& one) { return job_file_of(one.id.pid) == file; });
+}
+
+std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<pid_t>& pids) {
   if (pids.empty()) return {};
   std::vector<Blocker> blockers;
   for (const auto& [pid, bytes] : host.imported_bytes(pids)) {
     blockers.push_back({pid,
                         fmt::format("process {} has opened {} of another process's GPU memory, "
-                                    "which driver {} could not restore",
-                                    pid, format_size(bytes), inventory.driver_version),
+                                    "which the driver could not restore",
+                                    pid, format_size(bytes)),
                         kRemedy});
   }
   return blockers;
 }
 
-std::vector<Blocker> shared_gpu_memory(GpuHost& host, const std::vector<CudaProcess>& cuda,
-                                       const Inventory& inventory) {
-  std::vector<Blocker> blockers = imported_gpu_memory(host, cuda, inventory);
-  std::set<pid_t> others;
-  for (const Gpu& gpu : inventory.gpus) {
-    for (const auto& [pid, bytes] : gpu.users) others.insert(pid);
+std::vector<Blocker> unrestorable_imports(GpuHost& host, const std::vector<CudaProcess>& cuda,
+                                          const Inventory& inventory, const TrackedSharing& known) {
+  if (!known.blockers.empty()) return known.blockers;
+  // A process on its own can have imported only from the outside.
+  if (cuda.size() > 1 && has_common_job_file(cuda, inventory)) return {};
+  std::vector<pid_t> pids;
+  for (const CudaProcess& process : cuda) {
+    if (!known.partners.contains(process.id.pid)) pids.push_back(process.id.pid);
   }
-  for (const CudaProcess& process : cuda) others.erase(process.id.pid);
-  if (cuda.size() + others.size() < 2) return blockers;
-  std::vector<Links> earlier(others.begin(), others.end());
-  for (const pid_t pid : unable_to_share(cuda, inventory)) {
-    Links links(pid);
+  return imported_gpu_memory(host, pids);
+}
+
+std::vector<Blocker> signs_of_sharing(const std::vector<CudaProcess>& cuda,
+                                      const Inventory& inventory, const TrackedSharing& known) {
+  std::set<pid_t> outsiders;
+  for (const Gpu& gpu : inventory.gpus) {
+    for (const auto& [pid, bytes] : gpu.users) outsiders.insert(pid);
+  }
+  for (const CudaProcess& process : cuda) outsiders.erase(process.id.pid);
+  if (cuda.size() + outsiders.size() < 2) return {};
+  const bool has_job_file = has_common_job_file(cuda, inventory);
+  std::vector<Blocker> blockers;
+  std::vector<Links> earlier(outsiders.begin(), outsiders.end());
+  for (const CudaProcess& process : cuda) {
+    Links links(process.id.pid);
     for (const Links& other : earlier) {
-      const std::optional<std::string> link = links.shared_with(other);
+      if (known.tracked.contains(links.pid) && known.tracked.contains(other.pid)) continue;
+      const bool is_outside = outsiders.contains(other.pid);
+      const std::optional<std::string> link = links.shared_with(other, has_job_file && !is_outside);
       if (!link) continue;
-      blockers.push_back(
-          {pid,
-           fmt::format("processes {} and {} share GPU memory through {}, which driver {} cannot "
-                       "checkpoint",
-                       pid, other.pid, *link, inventory.driver_version),
-           kRemedy});
+      const std::string why =
+          is_outside ? fmt::format("and {} is not part of the job", other.pid)
+                     : fmt::format("which driver {} cannot checkpoint", inventory.driver_version);
+      blockers.push_back({links.pid,
+                          fmt::format("processes {} and {} share GPU memory through {}, {}",
+                                      links.pid, other.pid, *link, why),
+                          is_outside ? kIncludeAllSharers : kRemedy});
       break;
     }
     earlier.push_back(std::move(links));

@@ -1,18 +1,42 @@
 #pragma once
 
+#include <set>
+
 #include "core/gpu/cuda_process.h"
 #include "core/gpu/gpu_host.h"
 
 // Driver 580 checkpoints a process that has opened another's GPU memory, and can then never restore
-// it. From driver 610, a job that was launched for it with a job file is exempt from these checks.
+// it. From driver 610, it can do so for CUDA IPC between processes that have the same job file.
 namespace ckpt {
 
-/// A blocker for each process that has opened another's GPU memory.
-std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<CudaProcess>& cuda,
-                                         const Inventory& inventory);
+/// What the trackers in a job's processes know of its shared memory.
+struct TrackedSharing {
+  std::set<pid_t> tracked;
+  std::set<pid_t> partners;  ///< Those that lend or borrow, which only the device engine can take.
+  std::vector<Blocker> blockers;
+};
 
-/// The same, and one for each other sign that a process shares GPU memory, in the job or outside.
-std::vector<Blocker> shared_gpu_memory(GpuHost& host, const std::vector<CudaProcess>& cuda,
-                                       const Inventory& inventory);
+/// CUDA_CHECKPOINT_JOB_FILE, as the process was started with it.
+std::optional<std::string> job_file_of(pid_t pid);
+/// Whether the driver can restore CUDA IPC among these.
+bool has_common_job_file(const std::vector<CudaProcess>& cuda, const Inventory& inventory);
+
+/// A blocker for each process that has opened another's GPU memory.
+std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<pid_t>& pids);
+
+/// The trackers' blockers, and one for each import that neither they nor a job file account for.
+std::vector<Blocker> unrestorable_imports(GpuHost& host, const std::vector<CudaProcess>& cuda,
+                                          const Inventory& inventory, const TrackedSharing& known);
+
+/// A blocker for each other sign that a process shares GPU memory in such a way, or with a process
+/// outside the job.
+std::vector<Blocker> signs_of_sharing(const std::vector<CudaProcess>& cuda,
+                                      const Inventory& inventory, const TrackedSharing& known);
+
+/// For a job that shares GPU memory with a process outside it.
+inline constexpr const char* kIncludeAllSharers =
+    "Give the PID of a process that has all of them among its descendants, such as torchrun. Or "
+    "have "
+    "--before end the sharing.";
 
 }  // namespace ckpt

@@ -59,11 +59,14 @@ void checkpoint(const Context& context, pid_t pid) {
   const Survey survey = survey_process(context, pid);
   if (survey.cuda.empty())
     return await_answer(context.gpus.checkpoint(pid), context.cancellation());
-  if (auto shared = imported_gpu_memory(context.gpus, survey.cuda, survey.inventory);
-      !shared.empty())
-    throw Error(std::move(shared));
   auto engine =
       context.engines.choose(EngineChoice::kAutoWithoutDevice, {survey.cuda}, survey.inventory);
+  Blockers blockers;
+  blockers.add(context.engines.sharing_among(survey.cuda).blockers);
+  // The caller takes the job's other processes in turn, as a job file demands.
+  if (!has_common_job_file(survey.cuda, survey.inventory))
+    blockers.add(imported_gpu_memory(context.gpus, {pid}));
+  blockers.throw_if_any();
   context.engines.arm(engine, EngineChoice::kAutoWithoutDevice, {}, survey.inventory);
   disarm_after(*engine, [&] { engine->checkpoint(nullptr); });
 }

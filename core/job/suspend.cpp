@@ -11,6 +11,15 @@
 namespace ckpt {
 namespace {
 
+// The network card would go on using the GPU memory that the tracker has given up.
+void check_no_rdma(const Survey& survey, Blockers& blockers) {
+  for (const pid_t pid : survey.sharing.tracked) {
+    for (const OpenFile& file : open_files_of(pid)) {
+      if (const std::optional<Blocker> blocker = rdma_blocker(pid, file)) blockers.add(*blocker);
+    }
+  }
+}
+
 DestinationFacts check_suspend(const Context& context, Survey& survey,
                                const SuspendOptions& options) {
   Blockers blockers(context.cancellation());
@@ -20,6 +29,7 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
                   fmt::format("process {} and its children do not use CUDA", options.pid),
                   "Give the PID of the job that holds the GPU; nvidia-smi shows it."});
   }
+  check_no_rdma(survey, blockers);
   DestinationFacts facts;
   if (options.destination != nullptr) {
     survey.resources = survey_resources(survey.pids());

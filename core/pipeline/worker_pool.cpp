@@ -1,5 +1,6 @@
 #include "core/pipeline/worker_pool.h"
 
+#include "core/base/affinity.h"
 #include "core/base/scope_exit.h"
 
 namespace ckpt {
@@ -19,13 +20,7 @@ void WorkerPool::post(std::function<void()> task) {
 }
 
 void WorkerPool::confine_to(const cpu_set_t& cpus) {
-  cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  CPU_AND(&allowed, &allowed, &cpus);
-  if (CPU_COUNT(&allowed) == 0) return;
-  for (std::thread& thread : threads_) {
-    ::pthread_setaffinity_np(thread.native_handle(), sizeof allowed, &allowed);
-  }
+  for (std::thread& thread : threads_) keep_on(thread.native_handle(), cpus);
 }
 
 void WorkerPool::work() {

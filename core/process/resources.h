@@ -63,4 +63,7 @@ void prepare_for_restore(const Manifest& manifest, const Namespaces& namespaces,
 /// The IDs of all the job's threads.
 std::set<pid_t> pids_of(const Manifest& manifest);
 
+/// Nothing unless the descriptor is of an RDMA device.
+std::optional<Blocker> rdma_blocker(pid_t pid, const OpenFile& file);
+
 }  // namespace ckpt

@@ -48,6 +48,31 @@ Listener end_of(int socket, Ask ask) {
   return end;
 }
 
+// While a socket is being passed, no process has it, and its peer seems to lead outside. The kernel
+// tells only that some descriptor is in flight, so every pair that the job made itself may be that.
+void keep_pairs_in_flight(const DescriptorTables& tables, std::set<std::string>& outer) {
+  std::set<pid_t> pids;
+  for (const DescriptorTable& table : tables) pids.insert(table.pid);
+  std::set<std::string> own_pairs;
+  for (const auto& [pid, files] : tables) {
+    for (const OpenFile& file : files) {
+      if (!outer.contains(file.target)) continue;
+      ucred maker{};
+      socklen_t size = sizeof maker;
+      ::getsockopt(copy_descriptor(pid, file.fd).get(), SOL_SOCKET, SO_PEERCRED, &maker, &size);
+      if (pids.contains(maker.pid)) own_pairs.insert(file.target);
+    }
+  }
+  if (own_pairs.empty()) return;
+  for (const auto& [pid, files] : tables) {
+    for (const OpenFile& file : files) {
+      if (!file.target.starts_with("socket:")) continue;
+      if (keyed_number(proc_path(pid, fmt::format("fdinfo/{}", file.fd)), "scm_fds") > 0U)
+        std::erase_if(outer, [&](const std::string& one) { return own_pairs.contains(one); });
+    }
+  }
+}
+
 }  // namespace
 
 std::set<std::string> outer_unix_sockets(const DescriptorTables& tables) {
@@ -74,6 +99,7 @@ std::set<std::string> outer_unix_sockets(const DescriptorTables& tables) {
       if (peer != 0 && !inodes.contains(peer)) outer.insert(fmt::format("{}{}]", kPrefix, inode));
     }
   }
+  keep_pairs_in_flight(tables, outer);
   return outer;
 }
 

@@ -1,22 +1,36 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "core/tracker/driver.h"
-#include "core/tracker/protocol.h"
+#include "core/tracker/borrower.h"
 
 namespace ckpt::tracker {
 
-/// Physical GPU memory that the tracker can give up and make anew.
+/// Physical memory that the job has a handle or a mapping of.
 struct Allocation {
-  Properties properties;   ///< As the driver is given them.
+  enum class Origin {
+    kOwn,       ///< The tracker can give it up and make it anew.
+    kBorrowed,  ///< Another process's tracker can.
+    kDriver,    ///< Nobody can. It is known only so that its obstacle ends with it.
+  };
+
+  /// The driver's descriptor of it.
+  Failure export_to(int* fd) const;
+
+  Properties properties;   ///< As the driver is given them. These three are only for our own.
   int asked_handle_types;  ///< As the job gave them.
   std::uint64_t bytes;
+  Origin origin = Origin::kOwn;
   Handle real = 0;          ///< 0 while it has no memory.
   unsigned references = 1;  ///< The job's handles.
-  bool is_shared = false;   ///< Something outside this process's mappings may depend on it.
+  unsigned claims = 0;      ///< Loans of it, and descriptors that stand for it.
+  bool is_offered = false;  ///< Other processes may borrow it.
+  Loan loan;
+  bool is_detached = false;
+  std::optional<Obstacle> obstacle;
   std::vector<Address> mappings;
 };
 
@@ -30,21 +44,32 @@ class Allocations {
   };
 
   /// Keeps the totals of `status` up to date.
-  explicit Allocations(Status& status) : status_(status) {}
+  Allocations(Status& status, Borrower& borrower) : status_(status), borrower_(borrower) {}
 
   static bool can_track(const Properties& properties, std::uint64_t bytes);
 
   Failure create(Handle* handle, std::uint64_t bytes, const Properties& properties);
+  /// Imports the driver's descriptor `fd` of a loan. Gives that back at a failure, or at its end.
+  Failure add_loan(Handle* handle, Loan loan, int fd);
+  /// Takes over the driver's handle `real`, which the job knows as `handle`.
+  void adopt(Handle handle, Handle real, Obstacle obstacle);
   /// Null for one of the driver's own.
   Allocation* find(Handle handle);
   /// The handle of what is mapped at `address`, or 0.
   Handle handle_at(Address address) const;
   Failure release(Handle handle);
+  void end_claim(Handle handle);
   Failure map(Address address, std::uint64_t bytes, std::uint64_t offset, Handle handle);
   /// These two take any range, whoever has mapped it.
   Failure unmap(Address address, std::uint64_t bytes);
   Failure set_access(Address address, std::uint64_t bytes, std::span<const Access> access);
-  void mark_shared(Address address, std::uint64_t bytes);
+  /// For the rest of the allocation's life.
+  void obstruct(Allocation& allocation, Obstacle obstacle);
+  void obstruct(Address address, std::uint64_t bytes, Obstacle obstacle);
+
+  /// Maps what is offered and would not be movable otherwise, since only others use it.
+  Failure open_windows();
+  void close_windows();
 
   /// By GPU. The driver's checkpoint takes the others.
   std::vector<Movable> movable();
@@ -52,6 +77,13 @@ class Allocations {
   Failure evict(Allocation& allocation);
   /// Makes new memory, with anything in it, and maps it as before.
   Failure recreate(Allocation& allocation);
+
+  /// Evicts all that is borrowed.
+  Failure detach_loans();
+  /// Up to kDescriptorsMax of those, from one lender.
+  std::vector<Allocation*> next_detached();
+  /// Maps one as before, from the driver's descriptor `fd`. With -1, it stays without memory.
+  Failure attach(Allocation& allocation, int fd);
 
  private:
   struct Mapping {
@@ -65,10 +97,14 @@ class Allocations {
 
   Mappings::iterator first_in(Address address);
   Failure drop_if_unused(Handle handle);
+  std::optional<Address> usable_address_of(const Allocation& allocation) const;
+  Failure map_again(const Allocation& allocation);
 
   Status& status_;
+  Borrower& borrower_;
   std::map<Handle, Allocation> allocations_;
   Mappings mappings_;
+  std::map<Address, std::uint64_t> windows_;    // their sizes
   Handle last_handle_ = Handle{0xc4b7} << 48U;  // no pointer, as the driver's handles are
 };
 

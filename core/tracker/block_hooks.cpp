@@ -8,6 +8,7 @@ enum PointerAttribute : int {
   kContext = 1,
   kSyncMemops = 6,
   kBufferId = 7,
+  kIsIpcCapable = 10,
   kRangeStart = 11,
   kRangeSize = 12,
   kHandleTypes = 14,
@@ -22,27 +23,6 @@ int refusal_during_capture() {
   return driver().free(address).code;
 }
 
-// cuMemFree waits for all of the context's work, and unmapping does not. Waiting would invalidate a
-// capture, so the blocks then stay until its end.
-int free_doomed(Tracker& state) {
-  const std::lock_guard no_new_captures(state.gate.captures_mutex());
-  if (state.gate.has_captures()) return 0;
-  std::unique_lock lock(state.mutex);
-  int code = 0;
-  for (const Block& block : std::exchange(state.doomed, {})) {
-    void* owner = state.gpus[block.gpu].context;
-    lock.unlock();
-    void* current = nullptr;
-    driver().current_context(&current).ignore();
-    if (current != owner) driver().set_context(owner).ignore();
-    if (const Failure failure = driver().wait_for_context()) code = failure.code;
-    if (current != owner) driver().set_context(current).ignore();
-    lock.lock();
-    state.blocks.free(block);
-  }
-  return code;
-}
-
 std::optional<Block> block_at(Address address) {
   const std::lock_guard lock(tracker().mutex);
   const Block* block = tracker().blocks.find(address);
@@ -54,6 +34,7 @@ void correct_attribute(const Block& block, int attribute, void* value) {
   if (attribute == kContext) put(reinterpret_cast<Address>(tracker().gpus[block.gpu].context));
   if (attribute == kSyncMemops) put(block.syncs_memops ? 1U : 0U);
   if (attribute == kBufferId) put(block.id);
+  if (attribute == kIsIpcCapable) put(block.opens == 0);
   if (attribute == kRangeStart) put(block.address);
   if (attribute == kRangeSize) put(block.bytes);
   if (attribute == kHandleTypes) put(0U);
@@ -95,7 +76,7 @@ int allocate(Call& call) {
   int code = attempt();
   if (code == kOutOfMemory) {
     state.wait_for_shadows();
-    free_doomed(state);
+    state.free_doomed();
     code = attempt();
   }
   // The driver has the last word, and so the job gets the error that it would have got.
@@ -109,7 +90,7 @@ int free_later(Call& call) {
   if (const int code = state.gate.has_captures() ? refusal_during_capture() : 0) return code;
   const std::lock_guard lock(state.mutex);
   const Block* block = state.blocks.find(address);
-  if (block == nullptr || block->address != address) return kInvalidValue;
+  if (block == nullptr || block->address != address || block->opens > 0) return kInvalidValue;
   state.doomed.push_back(state.blocks.forget(address));
   return 0;
 }
@@ -117,12 +98,17 @@ int free_later(Call& call) {
 int free(Call& call) {
   if (!block_at(call.argument<Address>(0))) return call.forward();
   const int code = free_later(call);
-  return code != 0 ? code : free_doomed(tracker());
+  return code != 0 ? code : tracker().free_doomed();
 }
 
 int address_range(Call& call) {
-  const std::optional<Block> block = block_at(call.argument<Address>(2));
-  const int code = call.forward();
+  std::optional<Block> block = block_at(call.argument<Address>(2));
+  int code = call.forward();
+  const std::lock_guard lock(tracker().mutex);
+  if (const HostMemory::Range* range = tracker().host_memory.range_at(call.argument<Address>(2))) {
+    block = {range->address, range->bytes};
+    code = range->handle != 0 ? 0 : kNotFound;
+  }
   if (code != 0 || !block) return code;
   if (auto* start = call.argument<Address*>(0)) *start = block->address;
   if (auto* size = call.argument<std::size_t*>(1)) *size = block->bytes;
@@ -180,17 +166,6 @@ int destroy_context(Call& call) {
   return code;
 }
 
-// The driver's own error would not say why.
-int ipc_handle(Call& call) {
-  constexpr std::string_view kWhy =
-      "ckpt: CUDA IPC does not work on tracked memory. Start this job without --track.\n";
-  static constinit std::atomic<bool> has_said_why = false;
-  const int code = call.forward();
-  if (code != 0 && block_at(call.argument<Address>(1)) && !has_said_why.exchange(true))
-    static_cast<void>(::write(STDERR_FILENO, kWhy.data(), kWhy.size()) < 0);
-  return code;
-}
-
 int memory_info(Call& call) {
   const int code = call.forward();
   auto* free_bytes = call.argument<std::size_t*>(0);
@@ -217,7 +192,6 @@ int begin_capture(Call& call) {
 }
 
 int end_capture(Call& call) {
-  constexpr Call::Word kPerThreadStream = 2;
   Gate& gate = tracker().gate;
   void* stream = call.argument<void*>(0);
   const int code = call.forward();
@@ -231,7 +205,7 @@ int end_capture(Call& call) {
         .ignore();
     if (status == 0) gate.end_capture(stream);
   }
-  free_doomed(tracker());
+  tracker().free_doomed();
   return code;
 }
 

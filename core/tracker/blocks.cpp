@@ -5,14 +5,11 @@
 namespace ckpt::tracker {
 namespace {
 
-// After a save each piece is copied to new memory, which takes that much free room.
-constexpr std::uint64_t kPieceBytes = 256 * kMiB;
 constexpr int kRdmaAttribute = 110;
 
 }  // namespace
 
 Failure Blocks::allocate(Address* address, std::uint64_t bytes, int gpu) {
-  Block block{0, bytes, gpu, ++last_id_};
   if (bytes > kPieceBytes) {
     // A hopeless request must not take all the free memory, piece by piece, before it fails.
     std::size_t free_bytes = 0;
@@ -20,22 +17,34 @@ Failure Blocks::allocate(Address* address, std::uint64_t bytes, int gpu) {
     CKPT_TRY(driver().memory_info(&free_bytes, &total_bytes));
     if (bytes > free_bytes) return {kOutOfMemory};
   }
-  CKPT_TRY(driver().reserve(&block.address, block.mapped_bytes(), gpu::kChunkBytes, 0, 0));
-  if (const Failure failure = map_pieces(block)) {
-    free(block);
-    return failure;
-  }
-  blocks_.emplace(*address = block.address, block);
+  Block block{0, bytes, gpu};
+  CKPT_TRY(open(block, {}));
+  *address = block.address;
   return {};
 }
 
-Failure Blocks::map_pieces(const Block& block) {
+Failure Blocks::open(Block& block, std::span<const Handle> pieces) {
+  block.id = ++last_id_;
+  CKPT_TRY(driver().reserve(&block.address, block.mapped_bytes(), gpu::kChunkBytes, 0, 0));
+  if (const Failure failure = map_pieces(block, pieces)) {
+    free(block);
+    return failure;
+  }
+  blocks_.emplace(block.address, block);
+  return {};
+}
+
+Failure Blocks::map_pieces(const Block& block, std::span<const Handle> given) {
   int has_rdma = 0;
   driver().gpu_attribute(&has_rdma, kRdmaAttribute, block.gpu).ignore();
   const Properties properties{.gpu = block.gpu,
                               .is_rdma_capable = static_cast<std::uint8_t>(has_rdma)};
   for (std::uint64_t at = 0; at < block.mapped_bytes(); at += kPieceBytes) {
     const std::uint64_t bytes = std::min(kPieceBytes, block.mapped_bytes() - at);
+    if (!given.empty()) {
+      CKPT_TRY(allocations_.map(block.address + at, bytes, 0, given[at / kPieceBytes]));
+      continue;
+    }
     Handle handle = 0;
     CKPT_TRY(allocations_.create(&handle, bytes, properties));
     const Failure unmapped = allocations_.map(block.address + at, bytes, 0, handle);
@@ -47,6 +56,19 @@ Failure Blocks::map_pieces(const Block& block) {
     if (gpu == block.gpu || gpus_[block.gpu].peers[gpu]) access.push_back({.gpu = gpu});
   }
   return allocations_.set_access(block.address, block.mapped_bytes(), access);
+}
+
+Handle Blocks::offer(const Block& block) {
+  for (std::uint64_t at = 0; at < block.mapped_bytes(); at += kPieceBytes)
+    allocations_.find(allocations_.handle_at(block.address + at))->is_offered = true;
+  return allocations_.handle_at(block.address);
+}
+
+Block* Blocks::find_opened(Loan loan, int gpu) {
+  for (auto& [address, block] : blocks_) {
+    if (block.loan == loan && block.gpu == gpu) return &block;
+  }
+  return nullptr;
 }
 
 Block* Blocks::find(Address address) {

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <string_view>
 
+#include "core/tracker/gate.h"
+
 namespace ckpt::tracker {
 
 /// A call to any of the driver's functions, as the x86-64 ABI passes it. Each returns an int, and
@@ -22,6 +24,14 @@ struct Call {
     return value;
   }
 
+  /// An argument that is too big for the registers, and takes none of them.
+  template <typename T>
+  T on_stack() const {
+    T value;
+    std::memcpy(static_cast<void*>(&value), stack.words.data(), sizeof value);
+    return value;
+  }
+
   /// Makes the call that the job meant to make.
   int forward() const {
     using Target = int (*)(Word, Word, Word, Word, Word, Word, double, double, Stack);
@@ -34,6 +44,7 @@ struct Call {
   std::array<Word, 6> registers;
   std::array<double, 2> floats;
   const Stack& stack;
+  bool is_per_thread;  ///< Stream 0 means the calling thread's own.
 };
 
 /// Answers one of the driver's functions in its place, within the gate.
@@ -41,7 +52,7 @@ struct Hook {
   std::string_view symbol;      ///< Without _ptsz.
   std::string_view plain_name;  ///< As cuGetProcAddress knows it.
   int (*answer)(Call&);
-  bool begins_capture = false;
+  Gate::Traffic traffic = Gate::Traffic::kOther;
 };
 
 }  // namespace ckpt::tracker

@@ -1,7 +1,5 @@
 #include "core/tracker/commands.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "core/tracker/kernel_check.h"
@@ -10,6 +8,7 @@
 namespace ckpt::tracker {
 
 Commands::~Commands() {
+  tracker_.gate.ration().lift();
   queues_.reset();
   ring_.reset();
   shadows_.clear();
@@ -47,9 +46,18 @@ bool Commands::allows(const Exchange& exchange) const {
       return true;
     case Command::kPrepare:
     case Command::kPause:
-    case Command::kResume:
     case Command::kFreeRam:
       return is_on_gpu;
+    case Command::kResume:
+      return is_on_gpu && tracker_.status.detached_loans == 0;
+    case Command::kSettle:
+      return !is_paused;
+    case Command::kNextLoans:
+    case Command::kAttach:
+      return is_paused && tracker_.status.detached_loans > 0;
+    case Command::kLend:
+      return is_on_gpu && request.count <= kDescriptorsMax;
+    case Command::kDetach:
     case Command::kSurvey:
     case Command::kSaveToRam:
     case Command::kRelease:
@@ -79,12 +87,15 @@ Failure Commands::carry_out(Exchange& exchange) {
   const Request& request = exchange.request;
   switch (request.command) {
     case Command::kHello:
+      keep_on(::pthread_self(), request.cpus);
       break;
     case Command::kPrepare:
       return prepare();
     case Command::kPause:
       return pause(request);
     case Command::kResume:
+      if (tracker_.status.is_paused != 0) tracker_.allocations.close_windows();
+      marked_launches_.reset();
       tracker_.status.is_paused = 0;
       tracker_.gate.open();
       break;
@@ -119,6 +130,20 @@ Failure Commands::carry_out(Exchange& exchange) {
     case Command::kFreeRam:
       free_ram();
       break;
+    case Command::kSettle:
+      tracker_.gate.ration().impose();
+      if (request.count > 0) tracker_.gate.ration().allow_one();
+      exchange.reply.is_settled = has_settled() ? 1 : 0;
+      break;
+    case Command::kDetach:
+      return detach();
+    case Command::kNextLoans:
+      list_next_loans(exchange.reply);
+      break;
+    case Command::kLend:
+      return lend(exchange);
+    case Command::kAttach:
+      return attach(exchange);
   }
   return {};
 }
@@ -146,6 +171,20 @@ Failure Commands::prepare() {
   return {};
 }
 
+// Any of the mutexes may be held by a thread that waits for the very work in question.
+bool Commands::has_settled() {
+  const Ration& ration = tracker_.gate.ration();
+  if (ration.is_launching() || tracker_.gate.has_captures()) return false;
+  const std::uint64_t launches = ration.launches();
+  if (marked_launches_ == launches && is_marked_work_done_) return true;
+  const std::unique_lock contexts(tracker_.contexts_mutex, std::try_to_lock);
+  const std::unique_lock captures(tracker_.gate.captures_mutex(), std::try_to_lock);
+  std::unique_lock gpus(tracker_.mutex, std::try_to_lock);
+  if (!contexts || !captures || !gpus || tracker_.gate.has_captures()) return false;
+  if (std::exchange(marked_launches_, launches) != launches) tracker_.gpus.mark_work();
+  return is_marked_work_done_ = tracker_.gpus.has_done_marked_work();
+}
+
 Failure Commands::pause(const Request& request) {
   // First, so that a ckpt which finds it clear can be sure that the gate is open.
   tracker_.status.is_paused = 1;
@@ -157,6 +196,8 @@ Failure Commands::pause(const Request& request) {
 Failure Commands::take_survey(Reply& reply) {
   for (const Block& block : std::exchange(tracker_.doomed, {})) tracker_.blocks.free(block);
   tracker_.gpus.release_reserves();
+  tracker_.gpus.enter_any();
+  CKPT_TRY(tracker_.allocations.open_windows());
   CKPT_TRY(survey_.take(tracker_.allocations, tracker_.gpus));
   CKPT_TRY(tracker_.gpus.describe());
   return describe(reply);
@@ -206,9 +247,7 @@ Failure Commands::code(const Request& request, Reply& reply) {
 Failure Commands::export_memory(Exchange& exchange) {
   for (std::uint32_t i = 0; i < exchange.request.count; ++i) {
     int fd = -1;
-    CKPT_TRY(driver().export_handle(
-        &fd, survey_.members[exchange.request.first + i].allocation->real, kPosixDescriptor, 0));
-    ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+    CKPT_TRY(survey_.members[exchange.request.first + i].allocation->export_to(&fd));
     exchange.to_send.emplace_back(fd);
   }
   return {};
@@ -286,6 +325,46 @@ Failure Commands::verify(Reply& reply) {
   if (shadows_.empty()) {
     queues_.emplace(tracker_.gpus);
     ring_.reset();
+  }
+  return {};
+}
+
+Failure Commands::detach() {
+  tracker_.gpus.enter_any();
+  // First, since they may be loans, and one that is detached must not end.
+  for (const Block& block : std::exchange(tracker_.doomed, {})) tracker_.blocks.free(block);
+  return tracker_.allocations.detach_loans();
+}
+
+void Commands::list_next_loans(Reply& reply) {
+  for (const Allocation* allocation : tracker_.allocations.next_detached()) {
+    reply.lender = allocation->loan.lender;
+    reply.loans[reply.loan_count++] = allocation->loan.handle;
+  }
+}
+
+Failure Commands::lend(Exchange& exchange) {
+  const std::lock_guard lock(tracker_.mutex);
+  tracker_.gpus.enter_any();
+  for (const Handle handle : std::span(exchange.request.loans).first(exchange.request.count)) {
+    const Allocation* allocation = tracker_.allocations.find(handle);
+    if (allocation == nullptr || allocation->claims == 0) return {kBadRequest, "a loan"};
+    int fd = -1;
+    CKPT_TRY(allocation->export_to(&fd));
+    exchange.to_send.emplace_back(fd);
+  }
+  return {};
+}
+
+Failure Commands::attach(const Exchange& exchange) {
+  const std::vector<Allocation*> loans = tracker_.allocations.next_detached();
+  const bool gives_up = exchange.request.count == 0;
+  if (gives_up && !tracker_.borrower.has_ended(loans[0]->loan.lender)) return {kLenderLives};
+  if (!gives_up && exchange.received.size() != loans.size())
+    return {kNoHostResources, "descriptors"};
+  tracker_.gpus.enter_any();
+  for (std::size_t i = 0; i < loans.size(); ++i) {
+    CKPT_TRY(tracker_.allocations.attach(*loans[i], gives_up ? -1 : exchange.received[i].get()));
   }
   return {};
 }

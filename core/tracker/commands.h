@@ -28,6 +28,7 @@ class Commands {
  private:
   bool allows(const Exchange& exchange) const;
   Failure prepare();
+  bool has_settled();
   Failure pause(const Request& request);
   Failure take_survey(Reply& reply);
   Failure describe(Reply& reply) const;
@@ -38,10 +39,17 @@ class Commands {
   Failure recreate();
   Failure verify(Reply& reply);
   void free_ram();
+  Failure detach();
+  void list_next_loans(Reply& reply);
+  Failure lend(Exchange& exchange);
+  Failure attach(const Exchange& exchange);
 
   Tracker& tracker_;
   Survey& survey_;
   const int socket_;
+  // The job's launches at the last mark_work(), and whether that work is done.
+  std::optional<std::uint64_t> marked_launches_;
+  bool is_marked_work_done_ = false;
   std::bitset<kGpusMax> retained_;  // the contexts that have shadows
   std::optional<PinnedMemory> ring_;
   std::map<std::uint32_t, ImportedMemory> shadows_;  // by allocation

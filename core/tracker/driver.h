@@ -26,10 +26,19 @@ using Handle = std::uint64_t;
 
 inline constexpr int kInvalidValue = 1;
 inline constexpr int kOutOfMemory = 2;
+inline constexpr int kInvalidContext = 201;
+inline constexpr int kOperatingSystem = 304;
+inline constexpr int kInvalidHandle = 400;
 inline constexpr int kNotFound = 500;
+inline constexpr int kNotReady = 600;
+inline constexpr int kNotSupported = 801;
+
 inline constexpr int kOnDevice = 1;
 inline constexpr int kReadWrite = 3;
 inline constexpr int kPosixDescriptor = 1;
+inline constexpr int kRelaxedCapture = 2;
+inline constexpr unsigned kForEveryGpu = 3;  ///< Pinned memory that is portable, and mapped.
+inline constexpr std::uintptr_t kPerThreadStream = 2;
 
 struct Access {
   int location = kOnDevice;
@@ -49,6 +58,8 @@ struct Properties {
   std::uint32_t reserved = 0;
 };
 static_assert(sizeof(Access) == 12 && sizeof(Properties) == 32);
+
+inline constexpr unsigned kUntimedEvent = 2;
 
 /// glibc's dlsym, and not the tracker's.
 using Dlsym = void* (*)(void*, const char*);
@@ -110,6 +121,12 @@ struct Driver {
   Function<void*> destroy_stream{"cuStreamDestroy_v2"};
   Function<void*> wait_for_stream{"cuStreamSynchronize"};
   Function<void*, int*> capture_status{"cuStreamIsCapturing"};
+  Function<void*, Address, std::uint32_t, unsigned> write_word{"cuStreamWriteValue32_v2"};
+  Function<void*, Address, std::uint32_t, unsigned> wait_for_word{"cuStreamWaitValue32_v2"};
+  Function<void**, unsigned> create_event{"cuEventCreate"};
+  Function<void*> destroy_event{"cuEventDestroy_v2"};
+  Function<void*, void*> record_context{"cuCtxRecordEvent"};
+  Function<void*> query_event{"cuEventQuery"};
   Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 };
 

@@ -21,6 +21,7 @@ constexpr int kNotInitialized = 3;
 struct Entry {
   std::atomic<void*> target;  // set last
   std::atomic<const Hook*> hook;
+  std::atomic<bool> is_per_thread;
 };
 constinit std::array<Entry, kStubs> entries{};
 constinit std::atomic<std::size_t> found_count = 0;
@@ -40,7 +41,7 @@ bool is_in_driver(const void* address) {
          std::strstr(info.dli_fname, "libcuda.so") != nullptr;
 }
 
-void* stub_for(void* function, const Hook* hook) {
+void* stub_for(void* function, const Hook* hook, bool is_per_thread) {
   if (function == nullptr || is_stub(function)) return function;
   const std::size_t end = std::min(kStubs, ckpt_exported_count + found_count);
   for (std::size_t i = ckpt_exported_count; i < end; ++i) {
@@ -53,6 +54,7 @@ void* stub_for(void* function, const Hook* hook) {
     return function;
   }
   entries[i].hook = hook;
+  entries[i].is_per_thread = is_per_thread;
   entries[i].target = function;
   return ckpt_stubs + i * kStubBytes;
 }
@@ -69,14 +71,15 @@ void* next_definition(const char* name) {
 void* find_driver_function(void* handle, const char* name) {
   void* function = real_dlsym()(handle, name);
   if (is_stub(function)) return next_definition(name) != nullptr ? function : nullptr;
-  return function != nullptr && is_in_driver(function) ? stub_for(function, hook_for_symbol(name))
-                                                       : function;
+  if (function == nullptr || !is_in_driver(function)) return function;
+  return stub_for(function, hook_for_symbol(name), is_per_thread_symbol(name));
 }
 
 }  // namespace
 
-void* stub_for_proc_address(void* function, const char* name) {
-  return needs_no_gate(name) ? function : stub_for(function, hook_for_plain_name(name));
+void* stub_for_proc_address(void* function, const char* name, bool is_per_thread) {
+  if (needs_no_gate(name)) return function;
+  return stub_for(function, hook_for_plain_name(name), is_per_thread);
 }
 
 /// The function that is to answer a call of dlsym. glibc's is jumped to, so that it sees the
@@ -94,13 +97,15 @@ extern "C" int ckpt_enter(Call::Word a, Call::Word b, Call::Word c, Call::Word d
   Entry& entry = entries[index];
   if (entry.target == nullptr) {
     entry.hook = hook_for_symbol(ckpt_exported_names[index]);
+    entry.is_per_thread = is_per_thread_symbol(ckpt_exported_names[index]);
     entry.target = next_definition(ckpt_exported_names[index]);
   }
-  Call call{entry.target, {a, b, c, d, e, f}, {x, y}, stack};
+  Call call{entry.target, {a, b, c, d, e, f}, {x, y}, stack, entry.is_per_thread};
   if (call.target == nullptr) return kNotInitialized;
   const Hook* hook = entry.hook;
   if (hook != nullptr) driver();  // while no lock of ours is held
-  const Gate::Passage passage(tracker().gate, hook != nullptr && hook->begins_capture);
+  const Gate::Passage passage(tracker().gate,
+                              hook != nullptr ? hook->traffic : Gate::Traffic::kOther);
   return hook != nullptr ? hook->answer(call) : call.forward();
 }
 

@@ -5,6 +5,6 @@
 namespace ckpt::tracker {
 
 /// What to give the job in place of `function`, which cuGetProcAddress has found for `name`.
-void* stub_for_proc_address(void* function, const char* name);
+void* stub_for_proc_address(void* function, const char* name, bool is_per_thread);
 
 }  // namespace ckpt::tracker

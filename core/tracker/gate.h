@@ -7,21 +7,27 @@
 #include <map>
 #include <mutex>
 
+#include "core/tracker/ration.h"
+
 namespace ckpt::tracker {
 
 /// Every call of the job's to the driver passes this, so that it can be kept from making any.
 class Gate {
  public:
+  /// A capture begins only by leave of the ration too.
+  enum class Traffic { kOther, kLaunch, kNewCapture };
+
   /// One call under way. Waits while the gate is closed. Calls within it pass freely.
   class Passage {
    public:
-    Passage(Gate& gate, bool begins_capture);
+    Passage(Gate& gate, Traffic traffic);
     Passage(const Passage&) = delete;
     Passage& operator=(const Passage&) = delete;
     ~Passage();
 
    private:
     Gate& gate_;
+    const bool is_rationed_;
   };
 
   /// For the tracker's own threads, in case the driver calls itself by way of the gate.
@@ -29,9 +35,10 @@ class Gate {
 
   /// Waits until no graph is being captured and no call is under way. Those may be waiting for a
   /// call that the gate holds up, so after `patience` it opens again and returns false. It also
-  /// does when the socket `client` hangs up.
+  /// does when the socket `client` hangs up. Either way, and with open(), the ration ends.
   bool close(std::chrono::milliseconds patience, int client);
   void open();
+  Ration& ration() { return ration_; }
 
   /// Held to change the captures, and to do what would invalidate one that began meanwhile.
   std::mutex& captures_mutex() { return captures_mutex_; }
@@ -51,6 +58,7 @@ class Gate {
   std::mutex captures_mutex_;
   std::map<std::pair<void*, pid_t>, void*> captures_;  // their contexts, by stream
   std::atomic<std::size_t> capture_count_ = 0;
+  Ration ration_{capture_count_};
 };
 
 }  // namespace ckpt::tracker

@@ -1,5 +1,7 @@
 #include "core/tracker/gpus.h"
 
+#include <algorithm>
+
 asm(".pushsection .rodata\n"
     ".globl ckpt_kernels_ptx\n"
     ".hidden ckpt_kernels_ptx\n"
@@ -54,6 +56,26 @@ void Gpus::detach(int number) {
   release_reserve(number);
   gpus_[number] = {};
   for (Gpu& other : gpus_) other.peers[number] = false;
+}
+
+void Gpus::enter_any() {
+  const auto* gpu =
+      std::ranges::find_if(gpus_, [](const Gpu& one) { return one.context != nullptr; });
+  if (gpu != gpus_.end()) driver().set_context(gpu->context).ignore();
+}
+
+void Gpus::mark_work() {
+  for (Gpu& gpu : gpus_) {
+    if (gpu.context == nullptr || driver().set_context(gpu.context)) continue;
+    if (gpu.marker != nullptr || !driver().create_event(&gpu.marker, kUntimedEvent))
+      driver().record_context(gpu.context, gpu.marker).ignore();
+  }
+}
+
+bool Gpus::has_done_marked_work() const {
+  return std::ranges::none_of(gpus_, [](const Gpu& gpu) {
+    return gpu.marker != nullptr && driver().query_event(gpu.marker).code == kNotReady;
+  });
 }
 
 void Gpus::take_reserve(int number) {

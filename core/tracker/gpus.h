@@ -19,6 +19,7 @@ struct Gpu {
   Handle reserve = 0;
   std::bitset<kGpusMax> peers;  ///< The GPUs that the job has given access to this one.
   std::array<void*, gpu::kKernels> kernels{};
+  void* marker = nullptr;  ///< An event, for mark_work().
 
   bool has_kernels() const { return kernels.back() != nullptr; }
 };
@@ -38,6 +39,14 @@ class Gpus {
   std::optional<int> current();
   /// Forgets a primary context that has been destroyed.
   void detach(int number);
+
+  /// Gives the thread a context, for calls to which it does not matter which.
+  void enter_any();
+  /// Notes the work that the job has queued so far. No graph may be being captured. Changes the
+  /// thread's context.
+  void mark_work();
+  /// Also true if the driver cannot tell.
+  bool has_done_marked_work() const;
 
   /// As far as there is room.
   void take_reserves();

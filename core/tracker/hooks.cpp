@@ -7,6 +7,11 @@
 namespace ckpt::tracker {
 namespace {
 
+using Traffic = Gate::Traffic;
+
+constexpr std::string_view kPerThreadSuffix = "_ptsz";
+constexpr std::uint64_t kPerThreadFlag = 2;
+
 int proc_address(Call& call) {
   const int code = call.forward();
   void** function = call.argument<void**>(1);
@@ -17,12 +22,20 @@ int proc_address(Call& call) {
   const char* known_as = is_second && name == "cuMulticastBindMem"    ? "cuMulticastBindMem_v2"
                          : is_second && name == "cuMulticastBindAddr" ? "cuMulticastBindAddr_v2"
                                                                       : name.data();
-  *function = stub_for_proc_address(*function, known_as);
+  *function = stub_for_proc_address(*function, known_as, (call.registers[3] & kPerThreadFlag) != 0);
   return code;
 }
 
-constexpr Hook same(std::string_view name, int (*answer)(Call&), bool begins_capture = false) {
-  return {name, name, answer, begins_capture};
+int forward(Call& call) { return call.forward(); }
+
+template <std::size_t Index, Obstacle Kind>
+int hand_out_range(Call& call) {
+  return hooks::hand_out_range(call, Index, Kind);
+}
+
+constexpr Hook same(std::string_view name, int (*answer)(Call&),
+                    Traffic traffic = Traffic::kOther) {
+  return {name, name, answer, traffic};
 }
 
 // Symbols without _v2 that are missing here take 32-bit pointers, which no 64-bit job uses.
@@ -37,7 +50,6 @@ constexpr std::array kHooks = {
     same("cuPointerGetAttribute", hooks::get_pointer_attribute),
     same("cuPointerGetAttributes", hooks::get_pointer_attributes),
     same("cuPointerSetAttribute", hooks::set_pointer_attribute),
-    same("cuIpcGetMemHandle", hooks::ipc_handle),
     same("cuCtxEnablePeerAccess", hooks::enable_peer_access),
     same("cuCtxDisablePeerAccess", hooks::disable_peer_access),
     same("cuDevicePrimaryCtxRelease", hooks::release_primary_context),
@@ -51,26 +63,50 @@ constexpr std::array kHooks = {
     same("cuMemAllocAsync", hooks::retry_without_shadows),
     same("cuMemAllocFromPoolAsync", hooks::retry_without_shadows),
 
-    same("cuStreamBeginCapture", hooks::begin_capture, true),
-    same("cuStreamBeginCapture_v2", hooks::begin_capture, true),
-    same("cuStreamBeginCaptureToGraph", hooks::begin_capture, true),
+    same("cuStreamBeginCapture", hooks::begin_capture, Traffic::kNewCapture),
+    same("cuStreamBeginCapture_v2", hooks::begin_capture, Traffic::kNewCapture),
+    same("cuStreamBeginCaptureToGraph", hooks::begin_capture, Traffic::kNewCapture),
     same("cuStreamEndCapture", hooks::end_capture),
     same("cuStreamDestroy", hooks::destroy_stream),
     same("cuStreamDestroy_v2", hooks::destroy_stream),
 
     same("cuMemCreate", hooks::create),
     same("cuMemRelease", hooks::release),
+    same("cuMemAddressReserve", hooks::reserve),
+    same("cuMemAddressFree", hooks::unreserve),
     same("cuMemMap", hooks::map),
     same("cuMemUnmap", hooks::unmap),
     same("cuMemSetAccess", hooks::set_access),
     same("cuMemRetainAllocationHandle", hooks::retain_handle),
     same("cuMemGetAllocationPropertiesFromHandle", hooks::properties_of),
     same("cuMemExportToShareableHandle", hooks::export_handle),
-    same("cuMemGetHandleForAddressRange", [](Call& call) { return hooks::share_range(call, 1); }),
-    same("cuMulticastBindMem", [](Call& call) { return hooks::share_handle(call, 2); }),
-    same("cuMulticastBindMem_v2", [](Call& call) { return hooks::share_handle(call, 3); }),
-    same("cuMulticastBindAddr", [](Call& call) { return hooks::share_range(call, 2); }),
-    same("cuMulticastBindAddr_v2", [](Call& call) { return hooks::share_range(call, 3); }),
+    same("cuMemImportFromShareableHandle", hooks::import_handle),
+    same("cuMemGetHandleForAddressRange", hand_out_range<1, Obstacle::kDmaBuffer>),
+    same("cuMulticastCreate", hooks::create_multicast),
+    same("cuMulticastBindMem", [](Call& call) { return hooks::bind_handle(call, 2); }),
+    same("cuMulticastBindMem_v2", [](Call& call) { return hooks::bind_handle(call, 3); }),
+    same("cuMulticastBindAddr", hand_out_range<2, Obstacle::kMulticast>),
+    same("cuMulticastBindAddr_v2", hand_out_range<3, Obstacle::kMulticast>),
+
+    same("cuIpcGetMemHandle", hooks::get_memory_handle),
+    same("cuIpcOpenMemHandle", hooks::open_memory_handle),
+    same("cuIpcOpenMemHandle_v2", hooks::open_memory_handle),
+    same("cuIpcCloseMemHandle", hooks::close_memory_handle),
+    same("cuIpcGetEventHandle", hooks::get_event_handle),
+    same("cuIpcOpenEventHandle", hooks::open_event_handle),
+    same("cuEventCreate", hooks::create_event),
+    same("cuEventDestroy", hooks::destroy_event),
+    same("cuEventDestroy_v2", hooks::destroy_event),
+    same("cuEventRecord", hooks::record_event),
+    same("cuEventRecordWithFlags", hooks::record_event),
+    same("cuEventQuery", hooks::query_event),
+    same("cuEventSynchronize", hooks::wait_for_event),
+    same("cuStreamWaitEvent", hooks::have_stream_wait),
+
+    same("cuLaunchKernel", forward, Traffic::kLaunch),
+    same("cuLaunchKernelEx", forward, Traffic::kLaunch),
+    same("cuLaunchCooperativeKernel", forward, Traffic::kLaunch),
+    same("cuGraphLaunch", forward, Traffic::kLaunch),
 };
 
 const Hook* find(std::string_view name, std::string_view Hook::*key) {
@@ -80,9 +116,10 @@ const Hook* find(std::string_view name, std::string_view Hook::*key) {
 
 }  // namespace
 
+bool is_per_thread_symbol(std::string_view symbol) { return symbol.ends_with(kPerThreadSuffix); }
+
 const Hook* hook_for_symbol(std::string_view symbol) {
-  constexpr std::string_view kPerThread = "_ptsz";
-  if (symbol.ends_with(kPerThread)) symbol.remove_suffix(kPerThread.size());
+  if (is_per_thread_symbol(symbol)) symbol.remove_suffix(kPerThreadSuffix.size());
   return find(symbol, &Hook::symbol);
 }
 

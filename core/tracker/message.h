@@ -12,6 +12,14 @@ namespace ckpt::tracker {
 
 using ControlBuffer = std::array<cmsghdr, 2 + kDescriptorsMax * sizeof(int) / sizeof(cmsghdr)>;
 
+template <typename Descriptor>
+std::vector<int> numbers_of(const std::vector<Descriptor>& descriptors) {
+  std::vector<int> numbers;
+  numbers.reserve(descriptors.size());
+  for (const Descriptor& descriptor : descriptors) numbers.push_back(descriptor.get());
+  return numbers;
+}
+
 /// Takes at most kDescriptorsMax descriptors, and never waits. False, with errno set, on failure.
 template <typename Message>
 bool send_message(int socket, const Message& message, std::span<const int> descriptors = {}) {

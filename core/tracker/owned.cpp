@@ -5,32 +5,6 @@
 #include "core/tracker/gate.h"
 
 namespace ckpt::tracker {
-namespace {
-
-// Each is a descriptor plus one, or 0. There is no lock, which fork could find held.
-constinit std::array<std::atomic<int>, 2 * kDescriptorsMax> open_descriptors{};
-
-void replace_entry(int from, int to) {
-  for (std::atomic<int>& entry : open_descriptors) {
-    if (int expected = from; entry.compare_exchange_strong(expected, to)) return;
-  }
-}
-
-}  // namespace
-
-Descriptor::Descriptor(int fd) : fd_(fd) { replace_entry(0, fd + 1); }
-
-void Descriptor::close() {
-  if (fd_ < 0) return;
-  replace_entry(fd_ + 1, 0);
-  ::close(std::exchange(fd_, -1));
-}
-
-void Descriptor::close_all() {
-  for (std::atomic<int>& entry : open_descriptors) {
-    if (const int number = entry.exchange(0); number > 0) ::close(number - 1);
-  }
-}
 
 PinnedMemory::~PinnedMemory() {
   if (context_ != nullptr && !driver().set_context(context_))
@@ -39,7 +13,6 @@ PinnedMemory::~PinnedMemory() {
 }
 
 Failure PinnedMemory::open(const Gpu& gpu, std::size_t size, int fd) {
-  constexpr unsigned kForEveryGpu = 3;  // portable, and mapped
   const int flags = fd >= 0 ? MAP_SHARED | MAP_POPULATE : MAP_PRIVATE | MAP_ANONYMOUS;
   if (fd < 0) size = round_up(size, gpu::kChunkBytes);
   void* mapped = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, 0);
@@ -129,7 +102,7 @@ Failure ImportedMemory::open(int fd, std::uint64_t bytes, int gpu) {
 void adopt_this_thread() {
   Gate::exempt_this_thread();
   // Otherwise our calls would invalidate a graph that the job is capturing.
-  int relaxed = 2;
+  int relaxed = kRelaxedCapture;
   driver().exchange_capture_mode(&relaxed).ignore();
 }
 

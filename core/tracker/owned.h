@@ -1,30 +1,10 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <utility>
-
+#include "core/tracker/descriptor.h"
 #include "core/tracker/gpus.h"
 
 // The resources that the tracker holds for the length of a command or a session.
 namespace ckpt::tracker {
-
-/// One that a child of fork does not keep: it could pin the job's old GPU memory for good.
-class Descriptor {
- public:
-  explicit Descriptor(int fd);
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  ~Descriptor() { close(); }
-
-  /// For such a child.
-  static void close_all();
-
-  int get() const { return fd_; }
-  void close();
-
- private:
-  int fd_;
-};
 
 /// Host memory that every GPU can read and write.
 class PinnedMemory {
@@ -95,7 +75,19 @@ class ImportedMemory {
   bool is_mapped_ = false;
 };
 
-/// Each thread of the tracker's calls this before it calls the driver.
+/// While it lives, the thread's calls do not invalidate a graph that the job is capturing.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode(&other_mode_).ignore(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver().exchange_capture_mode(&other_mode_).ignore(); }
+
+ private:
+  int other_mode_ = kRelaxedCapture;
+};
+
+/// Each thread of a session calls this before it calls the driver.
 void adopt_this_thread();
 
 }  // namespace ckpt::tracker

@@ -23,6 +23,7 @@ inline constexpr const char* kEntrySymbol = "ckpt_tracker_connect";
 
 inline constexpr std::size_t kGpusMax = 32;
 inline constexpr std::size_t kDescriptorsMax = 64;
+inline constexpr std::size_t kPartnersMax = 1024;
 
 /// Where the bytes of the tracked memory are, as of the last command.
 enum class Place : std::uint32_t {
@@ -41,6 +42,23 @@ struct GpuStatus {
   std::uint64_t total_bytes = 0;
 };
 
+/// What a process can have that could not be brought back.
+enum class Obstacle : std::uint32_t {
+  kFabricHandle,
+  kMulticast,
+  kDmaBuffer,
+  kDriversHostMemory,  ///< From cuMemCreate, and not made by the tracker.
+  kDriversImport,      ///< Another process's memory or event, and not by way of a tracker.
+};
+inline constexpr std::size_t kObstaclesMax = 16;
+
+/// A process that has GPU memory of this one's open, or the other way round.
+struct Partner {
+  std::uint64_t id = 0;  ///< Its Status::id. 0 in an unused entry.
+  std::int32_t pid = 0;  ///< As this process knew it when they met.
+  std::uint32_t is_lender = 0;
+};
+
 struct Status {
   static constexpr std::uint64_t kMagic = 0x4b43415254504b43;  // "CKPTRACK"
 
@@ -54,6 +72,13 @@ struct Status {
   std::uint64_t chunk_count = 0;
   std::uint64_t ram_bytes = 0;
   std::array<GpuStatus, kGpusMax> gpus{};  ///< By the job's numbers for them.
+  std::uint64_t id = 0;                    ///< Random, and 0 until the process shares something.
+  std::uint64_t partners = 0;              ///< The address of a table of Partner, and its length.
+  std::uint32_t partner_count = 0;
+  std::uint32_t detached_loans = 0;                      ///< Since kDetach.
+  std::array<std::uint32_t, kObstaclesMax> obstacles{};  ///< How many of each.
+
+  std::uint32_t& count_of(Obstacle kind) { return obstacles[static_cast<std::size_t>(kind)]; }
 };
 
 /// The entries of the two tables that kSurvey makes. The chunks are those of the allocations, in
@@ -78,7 +103,7 @@ static_assert(gpu::kChunkBytes == kChunkBytesMax &&
               kPayloadOffset + gpu::kChunkBytes + sizeof(gpu::Plan) <= kSlotBytes);
 
 enum class Command : std::uint32_t {
-  kHello,    ///< Comes first. Waits until any earlier session is over.
+  kHello,    ///< Comes first. Waits until any earlier session is over. Moves the session to `cpus`.
   kPrepare,  ///< Gives up the reserve and loads the kernels. The job still runs.
   kPause,    ///< Blocks the job's CUDA calls and waits for those under way, for `milliseconds`.
   kResume,
@@ -97,6 +122,15 @@ enum class Command : std::uint32_t {
   kLoadFromRam,  ///< As kRecreate and kDecode together.
   kVerify,       ///< Fills in the other chunks, and compares every hash. Then the place is kOnGpu.
   kFreeRam,
+  /// Holds back the job's launches for a second, or until kPause or kResume, except for `count`,
+  /// which is 0 or 1. Answers whether the GPUs have finished those before.
+  kSettle,
+  kDetach,     ///< Lets go of the memory that other processes have lent to this one.
+  kNextLoans,  ///< Answers with some of one lender's loans that are detached.
+  kLend,       ///< Answers with descriptors of the `count` allocations in `loans`.
+  /// Takes those, for what kNextLoans would answer. Without any, gives up on a lender that has
+  /// ended.
+  kAttach,
 };
 
 struct Item {
@@ -105,6 +139,9 @@ struct Item {
   std::uint32_t payload_bytes = 0;
 };
 using Items = std::array<Item, gpu::kBatchChunksMax>;
+
+/// Allocations, by their lender's handles.
+using Loans = std::array<std::uint64_t, kDescriptorsMax>;
 
 struct Request {
   Command command = Command::kHello;
@@ -120,6 +157,7 @@ struct Request {
   cpu_set_t cpus{};  ///< For those threads. Empty: anywhere.
   std::array<char, 16> cycle{};
   Items items{};
+  Loans loans{};
 };
 
 /// Besides the driver's codes, which are positive.
@@ -128,6 +166,8 @@ inline constexpr std::int32_t kTimedOut = -2;
 inline constexpr std::int32_t kWrongBytes = -3;  ///< Reply::chunk says where.
 inline constexpr std::int32_t kNoHostResources = -4;
 inline constexpr std::int32_t kWrongKernels = -5;
+inline constexpr std::int32_t kLenderLives = -6;
+inline constexpr std::int32_t kLoanWithoutContext = -7;
 
 struct Reply {
   std::int32_t code = 0;
@@ -139,6 +179,10 @@ struct Reply {
   std::uint32_t allocation_count = 0;
   std::uint32_t chunk_count = 0;
   Items items{};  ///< For kEncode, with their sizes.
+  std::uint32_t is_settled = 0;
+  std::uint32_t loan_count = 0;
+  std::uint64_t lender = 0;
+  Loans loans{};
 };
 
 }  // namespace ckpt::tracker

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/agent/thread.h"
+#include "core/tracker/chunk_order.h"
 
 namespace ckpt::tracker {
 namespace {
@@ -99,6 +100,8 @@ class Lane {
 template <typename Beside>
 Failure run_lanes(Work& work, Beside beside) {
   if (work.chunks.empty()) return beside();
+  alternate_gpus(work.chunks,
+                 [&](std::uint32_t chunk) { return work.tracker.survey.gpu_of(chunk); });
   const std::size_t count = std::clamp<std::size_t>(
       std::min<std::size_t>(work.request.threads, work.chunks.size() / 16), 1,
       work.request.command == Command::kSaveToRam ? kLanesMax : kLoadingLanesMax);

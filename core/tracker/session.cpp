@@ -42,10 +42,7 @@ void take_commands(int socket) {
     reply.code = failure.code;
     std::string_view(failure.call).copy(reply.call.data(), reply.call.size() - 1);
     reply.thread = ::gettid();
-    std::vector<int> numbers;
-    numbers.reserve(exchange.to_send.size());
-    for (const Descriptor& descriptor : exchange.to_send) numbers.push_back(descriptor.get());
-    if (!send_message(socket, reply, numbers)) return;
+    if (!send_message(socket, reply, numbers_of(exchange.to_send))) return;
   }
 }
 

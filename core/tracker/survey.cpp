@@ -51,9 +51,13 @@ void find_originals(Survey& survey) {
 
 Failure Survey::take(Allocations& all, Gpus& gpus) {
   *this = {all.movable()};
-  std::erase_if(members, [&](const Allocations::Movable& member) {
+  const auto is_out_of_reach = [&](const Allocations::Movable& member) {
     return !gpus[member.allocation->properties.gpu].has_kernels();
-  });
+  };
+  for (const Allocations::Movable& member : members) {
+    if (member.allocation->claims > 0 && is_out_of_reach(member)) return {kLoanWithoutContext};
+  }
+  std::erase_if(members, is_out_of_reach);
   for (const auto& [allocation, address] : members) {
     const auto first = static_cast<std::uint32_t>(chunks.size());
     const auto count = static_cast<std::uint32_t>(allocation->bytes / gpu::kChunkBytes);

@@ -57,6 +57,34 @@ void Tracker::forget_if_ended(int gpu) {
   gpus.detach(gpu);
 }
 
+// cuMemFree waits for all of the context's work, and unmapping does not. Waiting would invalidate a
+// capture, so the blocks then stay until its end.
+int Tracker::free_doomed() {
+  const std::lock_guard no_new_captures(gate.captures_mutex());
+  if (gate.has_captures()) return 0;
+  std::unique_lock lock(mutex);
+  int code = 0;
+  for (const Block& block : std::exchange(doomed, {})) {
+    void* owner = gpus[block.gpu].context;
+    lock.unlock();
+    void* current = nullptr;
+    driver().current_context(&current).ignore();
+    if (current != owner) driver().set_context(owner).ignore();
+    if (const Failure failure = driver().wait_for_context()) code = failure.code;
+    if (current != owner) driver().set_context(current).ignore();
+    lock.lock();
+    blocks.free(block);
+  }
+  return code;
+}
+
+Failure Tracker::borrow(Handle* handle, Loan loan) {
+  std::vector<Descriptor> answer;
+  CKPT_TRY(borrower.ask(LoanRequest::kBorrow, loan, answer));
+  const std::lock_guard lock(mutex);
+  return allocations.add_loan(handle, loan, answer[0].get());
+}
+
 Tracker& tracker() {
   Tracker* found = instance;
   if (found != nullptr) return *found;

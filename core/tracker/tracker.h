@@ -2,7 +2,10 @@
 
 #include "core/tracker/blocks.h"
 #include "core/tracker/gate.h"
+#include "core/tracker/host_memory.h"
+#include "core/tracker/lender.h"
 #include "core/tracker/ram_arena.h"
+#include "core/tracker/shared_events.h"
 #include "core/tracker/survey.h"
 
 // The library that `ckpt run --track` preloads. It owns the job's big GPU allocations, so that it
@@ -21,12 +24,23 @@ struct Tracker {
   /// `contexts_mutex`.
   void forget_if_ended(int gpu);
 
+  /// Frees the doomed blocks once their GPUs are idle, unless a graph is being captured. Returns
+  /// the driver's code for that wait. Call it without `mutex`.
+  int free_doomed();
+  /// A handle for another process's allocation. Call it without `mutex`.
+  Failure borrow(Handle* handle, Loan loan);
+
   Status& status;
   Gate gate;
 
   /// For the members below. The closed gate does as well.
   std::mutex mutex;
-  Allocations allocations{status};
+  Partners partners{status};
+  Borrower borrower{mutex, partners};
+  Lender lender{*this};
+  Allocations allocations{status, borrower};
+  HostMemory host_memory;
+  SharedEvents events;
   Gpus gpus{status};
   Blocks blocks{allocations, gpus};
   /// Freed when nothing could wait for the GPU: asynchronously, or during a capture.

@@ -226,16 +226,16 @@ class IpcHandle(ctypes.Structure):
     _fields_ = (("opaque", ctypes.c_ubyte * 64),)
 
 
-def ipc(how, handle=None):
+def ipc(how, handle="", *prefix):
     """Exports GPU memory. A second process opens it, opens and closes it, or leaves it alone."""
     own_memory = use_gpu()
     cuda = ctypes.CDLL("libcuda.so.1")
     pointer = ctypes.c_uint64()
-    if handle is None:
+    if not handle:
         exported = IpcHandle()
         assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(4 << 20)) == 0
         assert cuda.cuIpcGetMemHandle(ctypes.byref(exported), pointer) == 0
-        subprocess.Popen([sys.executable, __file__, "ipc", how, bytes(exported).hex()])
+        subprocess.Popen([*prefix, sys.executable, __file__, "ipc", how, bytes(exported).hex()])
     elif how != "unopened":
         imported = IpcHandle.from_buffer_copy(bytes.fromhex(handle))
         assert cuda.cuIpcOpenMemHandle_v2(ctypes.byref(pointer), imported, 1) == 0

@@ -89,6 +89,11 @@ class Rig(contextlib.ExitStack):
         program = Path(__file__).with_name("jobs.py")
         return self.start([*prefix, sys.executable, program, *arguments], ready=ready)
 
+    def ranks(self, count, *ways, prefix=TRACK):
+        """See ranks.py."""
+        program = Path(__file__).with_name("ranks.py")
+        return self.start([*prefix, sys.executable, program, count, *ways], ready=count)
+
     def adopt(self, pid, log, processes=1):
         job = Job(pid, log)
         job.pids = descendants(pid)[:processes]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, wait_until
+from harness import descendants
 from rig import CKPT, REAL_GPU, TRACK
+from steps import assert_same_as_uninterrupted, go_on
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
@@ -16,27 +17,6 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 def start(rig, kind, prefix=()):
     command = [*prefix, sys.executable, Path(__file__).with_name("torch_jobs.py"), kind]
     return rig.start(command)
-
-
-def results(job):
-    return {int(row[2]): row[3] for row in job.lines("step")}
-
-
-def go_on(job, steps=50):
-    wanted = len(job.lines("step")) + steps
-    wait_until(lambda: len(job.lines("step")) >= wanted or not job.alive(), "more steps", 60)
-    assert job.alive(), job.log.read_text()[-3000:]
-
-
-def assert_same_as_uninterrupted(rig, kind, *jobs):
-    for job in jobs:
-        job.end()
-    last = max(max(results(job)) for job in jobs)
-    plain = start(rig, kind)
-    wait_until(lambda: last in results(plain), "the uninterrupted run", 120)
-    expected = results(plain)
-    for job in jobs:
-        assert all(expected[int(row[2])] == row[3] for row in job.lines("step"))
 
 
 @pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
@@ -55,7 +35,7 @@ def test_training_goes_on_with_the_same_losses(rig, kind, tracked):
         job = rig.adopt(rig.restore()["pid"], job.log)
     go_on(job)
     assert [int(row[2]) for row in job.lines("step")][:200] == list(range(1, 201))
-    assert_same_as_uninterrupted(rig, kind, job)
+    assert_same_as_uninterrupted(lambda: start(rig, kind), job)
 
 
 def test_tracked_training_survives_a_recover_a_parent_a_clone_and_a_migration(rig):
@@ -75,7 +55,7 @@ def test_tracked_training_survives_a_recover_a_parent_a_clone_and_a_migration(ri
     job.note_tree()
     moved = rig.adopt(rig.ckpt("migrate", "--pid", job.pid, *target)["pid"], log)
     go_on(moved)
-    assert_same_as_uninterrupted(rig, "train", job, clone, moved)
+    assert_same_as_uninterrupted(lambda: start(rig, "train"), job, clone, moved)
 
 
 def test_two_clones_of_a_training_job_compute_the_same(rig):
@@ -85,7 +65,7 @@ def test_two_clones_of_a_training_job_compute_the_same(rig):
     clones = [rig.restore_copy(job, "--clone", processes=1) for _ in range(2)]
     for clone in clones:
         go_on(clone)
-    assert_same_as_uninterrupted(rig, "train", job, *clones)
+    assert_same_as_uninterrupted(lambda: start(rig, "train"), job, *clones)
 
 
 def test_a_server_with_an_engine_process_gives_the_same_answers(rig):

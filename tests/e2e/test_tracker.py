@@ -85,11 +85,6 @@ def test_a_capture_ends_with_its_context(rig):
     assert answers(rig, TRACK, "reset_in_capture") == [[0] * 8, 0]
 
 
-def test_a_job_that_needs_cuda_ipc_is_told_why_it_fails(rig):
-    with pytest.raises(RuntimeError, match="without --track"):
-        rig.python("ipc", "unopened", ready=2, prefix=TRACK)
-
-
 @pytest.mark.unprivileged
 def test_it_comes_after_other_preloads_and_only_once(rig):
     show = ["sh", "-c", 'echo "$LD_PRELOAD"']

@@ -31,10 +31,11 @@ def make_model():
     return torch.nn.Sequential(*layers).to(DEVICE)
 
 
-def train(wrap=lambda model: model, workers=2):
+def train(wrap=lambda model: model, workers=2, data_seed=0):
     """Short epochs, so that workers come and go during a save."""
     model = wrap(make_model())
     optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(data_seed)
     inputs = torch.randn(512, 64)
     data = torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
     loader = torch.utils.data.DataLoader(

@@ -1,5 +1,6 @@
-// The simulated driver's functions, other than the checkpoint calls. Its error codes and pointer
-// attributes are those of driver 580: tests/e2e/test_tracker.py holds both to the same answers.
+// The simulated driver's functions, other than for checkpoints and sharing. Its error codes and
+// pointer attributes are those of driver 580: tests/e2e/test_tracker.py holds both to the same
+// answers.
 
 #include <dlfcn.h>
 
@@ -8,7 +9,7 @@
 #include <cstring>
 #include <utility>
 
-#include "tests/sim/device.h"
+#include "tests/sim/calls.h"
 #include "tests/sim/sim_gpu.h"
 
 namespace sim {
@@ -16,47 +17,8 @@ namespace {
 
 constexpr int kRelaxed = 2;
 
-// A context is the address of its GPU's entry here, which counts its references.
 std::array<int, 8> contexts{};
-thread_local int* current = nullptr;
 thread_local int capture_mode = 0;
-
-int gpu_of(const int* context) { return static_cast<int>(context - contexts.data()); }
-
-int injected_failure(const std::string& name) {
-  if (!has("fail-" + name)) return kOk;
-  const auto failure = static_cast<int>(number("fail-" + name));
-  return ::unlink((directory() / ("fail-" + name)).c_str()) == 0 ? failure : kOk;
-}
-
-template <typename Call>
-int on_device(Call call) {
-  if (device == nullptr) return is_initialized ? kInvalidContext : kNotInitialized;
-  const auto running = device->wait_until_running();
-  return call(*device);
-}
-
-template <typename Call>
-int in_context(Call call) {
-  return current == nullptr ? kInvalidContext : on_device(call);
-}
-
-bool breaks_captures(Device& gpu, bool even_if_relaxed) {
-  bool is_forbidden = false;
-  for (auto& [stream, capture] : gpu.captures) {
-    if (even_if_relaxed || (capture.is_global && capture_mode != kRelaxed))
-      is_forbidden = capture.is_invalidated = true;
-  }
-  return is_forbidden;
-}
-
-int enqueue(void* stream, Device::Work work) {
-  return in_context([&](Device& gpu) {
-    (gpu.captures.contains(stream) ? gpu.captures[stream].work : gpu.queued)
-        .push_back(std::move(work));
-    return gpu.fault;
-  });
-}
 
 template <typename Use>
 int for_each_piece(Device& gpu, Address address, std::size_t bytes, int from_gpu, Use use) {
@@ -78,6 +40,36 @@ std::pair<Address, std::uint64_t> range_of(const Device& gpu, Address address) {
 std::set<Address> synced_ranges;
 
 }  // namespace
+
+thread_local int* current = nullptr;
+
+int gpu_of(const int* context) { return static_cast<int>(context - contexts.data()); }
+
+int injected_failure(const std::string& name) {
+  if (!has("fail-" + name)) return kOk;
+  const auto failure = static_cast<int>(number("fail-" + name));
+  return ::unlink((directory() / ("fail-" + name)).c_str()) == 0 ? failure : kOk;
+}
+
+bool breaks_captures(Device& gpu, bool even_if_relaxed) {
+  bool is_forbidden = false;
+  for (auto& [stream, capture] : gpu.captures) {
+    if (even_if_relaxed || (capture.is_global && capture_mode != kRelaxed))
+      is_forbidden = capture.is_invalidated = true;
+  }
+  return is_forbidden;
+}
+
+int enqueue(void* stream, Device::Work work) {
+  return in_context([&](Device& gpu) {
+    if (gpu.captures.contains(stream)) {
+      gpu.captures[stream].work.push_back(std::move(work));
+    } else {
+      gpu.enqueue(stream, std::move(work));
+    }
+    return gpu.fault;
+  });
+}
 
 extern "C" {
 
@@ -101,6 +93,11 @@ int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std:
   *function = look_up(self, (name + std::string("_v2")).c_str());
   if (*function == nullptr) *function = look_up(self, name);
   return *function != nullptr ? kOk : kNotFound;
+}
+
+int cuDeviceGetCount(int* count) {
+  *count = static_cast<int>(gpu_count());
+  return kOk;
 }
 
 int cuDeviceGetAttribute(int* value, int /*attribute*/, int /*gpu*/) {
@@ -240,8 +237,8 @@ int cuPointerSetAttribute(const void* /*value*/, int /*attribute*/, Address addr
 }
 
 int cuMemAddressReserve(Address* address, std::size_t bytes, std::size_t /*alignment*/,
-                        Address /*wish*/, std::uint64_t /*flags*/) {
-  return on_device([&](Device& gpu) { return gpu.mapped.reserve(address, bytes); });
+                        Address wish, std::uint64_t /*flags*/) {
+  return on_device([&](Device& gpu) { return gpu.mapped.reserve(address, bytes, wish); });
 }
 
 int cuMemAddressFree(Address address, std::size_t bytes) {
@@ -294,17 +291,6 @@ int cuMemGetAllocationPropertiesFromHandle(Properties* properties, Handle handle
   });
 }
 
-int cuMemExportToShareableHandle(int* fd, Handle handle, int /*type*/, std::uint64_t /*flags*/) {
-  if (const int failure = injected_failure("cuMemExportToShareableHandle")) return failure;
-  return on_device([&](const Device& gpu) { return gpu.mapped.export_handle(fd, handle); });
-}
-
-int cuMemImportFromShareableHandle(Handle* handle, std::intptr_t fd, int /*type*/) {
-  if (const int failure = injected_failure("cuMemImportFromShareableHandle")) return failure;
-  return on_device(
-      [&](Device& gpu) { return gpu.mapped.import_handle(handle, static_cast<int>(fd)); });
-}
-
 int cuMemHostRegister_v2(Address address, std::size_t bytes, unsigned /*flags*/) {
   if (const int failure = injected_failure("cuMemHostRegister")) return failure;
   return in_context(
@@ -318,22 +304,8 @@ int cuMemHostUnregister(Address address) {
 
 int cuMemHostGetDevicePointer_v2(Address* on_gpu, Address address, unsigned /*flags*/) {
   *on_gpu = address;
-  return kOk;
-}
-
-int cuIpcGetMemHandle(void* /*handle*/, Address address) {
-  return on_device([&](const Device& gpu) {
-    return gpu.mapped.mapping_at(address) == nullptr ? kOk : kInvalidValue;
-  });
-}
-
-int cuIpcOpenMemHandle_v2(Address* /*address*/) {
-  std::ofstream(directory() / imports_of("self")) << (4U << 20U) << '\n';
-  return kOk;
-}
-
-int cuIpcCloseMemHandle(Address /*address*/) {
-  return std::filesystem::remove(directory() / imports_of("self")) ? kOk : kInvalidValue;
+  return in_context(
+      [&](const Device& gpu) { return gpu.pinned.contains(address) ? kOk : kInvalidValue; });
 }
 
 int cuMemcpyHtoD_v2(Address to, const char* from, std::size_t bytes) {
@@ -356,15 +328,16 @@ int cuMemcpyDtoH_v2(char* to, Address from, std::size_t bytes) {
 }
 
 int cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t bytes, void* stream) {
-  return enqueue(stream, [=, gpu = gpu_of(current)] { device->copy(to, from, bytes, gpu); });
+  return enqueue(stream, {[=, gpu = gpu_of(current)] { device->copy(to, from, bytes, gpu); }});
 }
 
 int cuMemsetD32Async(Address to, unsigned word, std::size_t count, void* stream) {
-  return enqueue(stream, [=, gpu = gpu_of(current)] {
-    for_each_piece(*device, to, count * 4, gpu, [&](std::span<char> piece, std::size_t /*at*/) {
-      std::fill_n(reinterpret_cast<unsigned*>(piece.data()), piece.size() / 4, word);
-    });
-  });
+  return enqueue(
+      stream, {[=, gpu = gpu_of(current)] {
+        for_each_piece(*device, to, count * 4, gpu, [&](std::span<char> piece, std::size_t /*at*/) {
+          std::fill_n(reinterpret_cast<unsigned*>(piece.data()), piece.size() / 4, word);
+        });
+      }});
 }
 
 // A module is its text, and a kernel its name.
@@ -386,7 +359,47 @@ int cuLaunchKernel(const char* kernel, unsigned /*x*/, unsigned /*y*/, unsigned 
                    unsigned /*threads_x*/, unsigned /*threads_y*/, unsigned /*threads_z*/,
                    unsigned /*shared_bytes*/, void* stream, void** arguments, void** /*extra*/) {
   if (const int failure = injected_failure(kernel)) return failure;
-  return enqueue(stream, kernel_twin(kernel, arguments, gpu_of(current)));
+  int status = kOk;
+  for (Device::Work& work : kernel_twin(kernel, arguments, gpu_of(current)))
+    status = enqueue(stream, std::move(work));
+  return status;
+}
+
+// An event is the number of the last work before it.
+int cuEventCreate(std::uint64_t** event, unsigned /*flags*/) {
+  *event = new std::uint64_t();
+  return kOk;
+}
+
+int cuEventDestroy_v2(const std::uint64_t* event) {
+  delete event;
+  return kOk;
+}
+
+int cuEventRecord(std::uint64_t* event, void* /*stream*/) {
+  return on_device([&](const Device& gpu) {
+    *event = gpu.last_work;
+    return kOk;
+  });
+}
+
+int cuCtxRecordEvent(int* /*context*/, std::uint64_t* event) {
+  return on_device([&](Device& gpu) {
+    *event = gpu.last_work;
+    return breaks_captures(gpu, true) ? kForbiddenInCapture : kOk;
+  });
+}
+
+int cuEventQuery(const std::uint64_t* event) {
+  return on_device([&](Device& gpu) { return gpu.run_up_to(*event) ? kOk : kNotReady; });
+}
+
+int cuEventSynchronize(const std::uint64_t* /*event*/) {
+  return on_device([](Device& gpu) { return gpu.finish(); });
+}
+
+int cuStreamWaitEvent(void* stream, const std::uint64_t* event, unsigned /*flags*/) {
+  return enqueue(stream, {[] {}, [number = *event] { return device->has_run(number); }});
 }
 
 int cuStreamCreate(char** stream, unsigned /*flags*/) {
@@ -440,9 +453,9 @@ int cuGraphInstantiateWithFlags(Graph** instance, const Graph* graph, std::uint6
 }
 
 int cuGraphLaunch(const Graph* instance, void* stream) {
-  return enqueue(stream, [all = *instance] {
-    for (const Device::Work& work : all) work();
-  });
+  int status = kOk;
+  for (const Device::Work& work : *instance) status = enqueue(stream, work);
+  return status;
 }
 
 int cuGraphDestroy(const Graph* graph) {

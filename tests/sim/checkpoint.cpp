@@ -67,6 +67,24 @@ int with_address(Operation operation, int socket, pid_t pid) {
                    offsetof(sockaddr_un, sun_path) + 1 + name.size());
 }
 
+// As driver 610 is documented, the processes of one job file must be called one at a time.
+class JobFileTurn {
+ public:
+  JobFileTurn() {
+    if (const char* path = std::getenv("CUDA_CHECKPOINT_JOB_FILE"))
+      fd_ = ::open(path, O_RDONLY | O_CLOEXEC);
+  }
+  JobFileTurn(const JobFileTurn&) = delete;
+  JobFileTurn& operator=(const JobFileTurn&) = delete;
+  ~JobFileTurn() { ::close(fd_); }
+
+  bool has_file() const { return fd_ >= 0; }
+  bool is_ours() const { return !has_file() || ::flock(fd_, LOCK_EX | LOCK_NB) == 0; }
+
+ private:
+  int fd_ = -1;
+};
+
 class Checkpointer {
  public:
   explicit Checkpointer(Device& owner)
@@ -106,24 +124,28 @@ class Checkpointer {
     constexpr std::array kLeaves = {Device::kLocked, Device::kCheckpointed, Device::kLocked,
                                     Device::kRunning};
     if (device_.state != kNeeds.at(call)) return kIllegalState;
-    const int status = call == kLock         ? wait_for_kernels(value)
-                       : call == kCheckpoint ? checkpoint()
-                       : call == kRestore    ? restore(message)
-                                             : kOk;
+    if (call == kLock) return lock_when_idle(value);
+    const JobFileTurn turn;
+    if (!turn.is_ours()) return kIllegalState;
+    const int status = call == kCheckpoint ? checkpoint()
+                       : call == kRestore  ? restore(message)
+                                           : kOk;
     if (status != kOk) return status;
     const std::lock_guard lock(device_.mutex);
-    device_.finish();
     device_.state = kLeaves.at(call);
     device_.unlocked.notify_all();
     return kOk;
   }
 
-  static int wait_for_kernels(int timeout_ms) {
-    for (int waited = 0; has("busy"); waited += 10) {
-      if (timeout_ms != 0 && waited >= timeout_ms) return kNotReady;
-      ::usleep(10'000);
+  int lock_when_idle(int timeout_ms) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(timeout_ms);
+    for (; timeout_ms == 0 || std::chrono::steady_clock::now() < deadline; ::usleep(200)) {
+      const std::lock_guard lock(device_.mutex);
+      if (has("busy") || !device_.run_up_to(device_.last_work)) continue;
+      device_.state = Device::kLocked;
+      return kOk;
     }
-    return kOk;
+    return kNotReady;
   }
 
   // The image mirrors the device's memory, and the rest of it is the context's zeros. Calls `use`
@@ -149,6 +171,9 @@ class Checkpointer {
     if (device_.has_managed) return kNotSupported;
     has_imports_ = std::ranges::any_of(device_.mapped.all(),
                                        [](const Physical* memory) { return memory->path.empty(); });
+    has_host_memory_ = std::ranges::any_of(device_.mapped.all(), [](const Physical* memory) {
+      return memory->properties.location != ckpt::tracker::kOnDevice;
+    });
     seen_.clear();
     for (const unsigned gpu : device_.places) seen_.push_back(uuid_of(gpu));
     const std::uint64_t size = image_bytes();
@@ -191,8 +216,9 @@ class Checkpointer {
   }
 
   int restore(const Message& message) {
-    if (has_imports_ || has(imports_of("self")) || (!lost_ && !follow_map(message)))
-      return kInvalidValue;
+    if (has_host_memory_) return kUnknown;
+    const bool has_ipc = has(imports_of("self")) && !JobFileTurn().has_file();
+    if (has_imports_ || has_ipc || (!lost_ && !follow_map(message))) return kInvalidValue;
     const std::uint64_t size = image_bytes();
     if (lost_) return kOperatingSystem;
     lost_ = size + kHiddenBytes > free_bytes(device_.places[device_.first_gpu]);
@@ -223,6 +249,7 @@ class Checkpointer {
   int listener_;
   char* image_ = nullptr;
   bool has_imports_ = false;
+  bool has_host_memory_ = false;
   bool lost_ = false;
 };
 

@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "tests/sim/sim_gpu.h"
@@ -82,11 +83,52 @@ void Device::copy(Address to, Address from, std::uint64_t bytes, int gpu) {
   }
 }
 
+std::atomic_ref<std::uint32_t> Device::word_at(Address address, int gpu) {
+  static std::uint32_t nowhere = 0;
+  nowhere = ~0U;
+  const std::span<char> found = reach(address, gpu);
+  return std::atomic_ref(found.empty() ? nowhere : *reinterpret_cast<std::uint32_t*>(found.data()));
+}
+
+void Device::enqueue(void* stream, Work work) {
+  if (work.is_awaited) {
+    if (std::exchange(last_awaited_, last_work + 1) == 0)
+      std::thread(&Device::run_awaited_work, this).detach();
+    has_awaited_work_.notify_one();
+  }
+  queued[++last_work] = {stream, std::move(work)};
+}
+
+bool Device::run_up_to(std::uint64_t number) {
+  std::set<void*> held_up;
+  for (auto entry = queued.begin(); entry != queued.end() && entry->first <= number;) {
+    const auto& [stream, work] = entry->second;
+    if (fault == kOk && (held_up.contains(stream) || (work.can_run && !work.can_run()))) {
+      held_up.insert(stream);
+      ++entry;
+      continue;
+    }
+    if (fault == kOk) work.run();
+    entry = queued.erase(entry);
+  }
+  return has_run(number);
+}
+
 int Device::finish() {
-  for (const Work& work : std::exchange(queued, {})) {
-    if (fault == kOk) work();
+  for (const std::uint64_t number = last_work; !run_up_to(number) || state != kRunning;) {
+    mutex.unlock();
+    ::usleep(50);
+    mutex.lock();
   }
   return fault;
+}
+
+void Device::run_awaited_work() {
+  for (;; ::usleep(50)) {
+    std::unique_lock lock(mutex);
+    has_awaited_work_.wait(lock, [this] { return !has_run(last_awaited_); });
+    run_up_to(last_awaited_);
+  }
 }
 
 void Device::open() {

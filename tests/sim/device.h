@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -12,7 +13,11 @@ namespace sim {
 /// All that one process has on the GPUs. Asynchronous work runs as late as it may, which is when
 /// something waits for it, so that a missing wait shows.
 struct Device {
-  using Work = std::function<void()>;
+  struct Work {
+    std::function<void()> run;
+    std::function<bool()> can_run;  ///< Until then it holds up its stream.
+    bool is_awaited = false;        ///< By another process, so it runs as soon as it can.
+  };
   enum State : int { kRunning, kLocked, kCheckpointed };
   /// cuMemAlloc's memory starts here, and is all on the GPU of the first context.
   static constexpr Address kPlainBase = Address{1} << 48U;
@@ -35,7 +40,15 @@ struct Device {
   /// The bytes from `address` on that GPU `gpu` can reach in one piece. A fault sticks.
   std::span<char> reach(Address address, int gpu);
   void copy(Address to, Address from, std::uint64_t bytes, int gpu);
-  /// Runs all the work that is queued.
+  /// After a fault, a word that satisfies every wait.
+  std::atomic_ref<std::uint32_t> word_at(Address address, int gpu);
+  void enqueue(void* stream, Work work);
+  /// Runs what it can, and says whether that was all the work up to that number.
+  bool run_up_to(std::uint64_t number);
+  bool has_run(std::uint64_t number) const {
+    return queued.empty() || queued.begin()->first > number;
+  }
+  /// Runs all the work that is queued. While some must wait, it lets go of the mutex.
   int finish();
 
   /// For the checkpoint thread.
@@ -56,9 +69,16 @@ struct Device {
   std::map<Address, std::uint64_t> plain_ranges;
   VirtualMemory mapped;
   std::map<Address, std::uint64_t> pinned;
-  std::vector<Work> queued;
+  std::map<std::uint64_t, std::pair<void*, Work>> queued;  ///< By number, with their streams.
+  std::uint64_t last_work = 0;
   std::map<void*, Capture> captures;
   int control_device = -1;
+
+ private:
+  void run_awaited_work();
+
+  std::uint64_t last_awaited_ = 0;
+  std::condition_variable has_awaited_work_;
 };
 
 /// Null until the process has a context.
@@ -68,6 +88,6 @@ extern bool is_initialized;
 /// Starts the thread that answers cuCheckpointProcess* for this process.
 void serve_checkpoints(Device& owner);
 /// What launching the kernel called `name` does, with copies of its arguments.
-Device::Work kernel_twin(std::string_view name, void** arguments, int gpu);
+std::vector<Device::Work> kernel_twin(std::string_view name, void** arguments, int gpu);
 
 }  // namespace sim

@@ -1,6 +1,7 @@
 // What the simulated GPU runs in place of the kernels: the CPU's codec, which the unit tests hold
 // to the same bytes as the kernels' own source.
 
+#include <sched.h>
 #include <xxhash.h>
 
 #include "core/codec/cascade/cascade.h"
@@ -71,22 +72,43 @@ void add_one(Address words, std::uint32_t count, int gpu) {
     ++word;
 }
 
+// As a collective does, it counts up a word of its own, and then waits for another rank's.
+std::vector<Device::Work> meet(Address mine, Address theirs, int gpu) {
+  return {
+      {[=] { ++device->word_at(mine, gpu); }, {}, true},
+      {[] {}, [=] { return device->word_at(theirs, gpu) >= device->word_at(mine, gpu); }, true}};
+}
+
+std::string place_of_launch(int gpu) {
+  cpu_set_t cpus;
+  ::sched_getaffinity(0, sizeof cpus, &cpus);
+  std::vector<int> numbers;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &cpus)) numbers.push_back(cpu);
+  }
+  return std::to_string(device->places[gpu]) + " " + std::to_string(numbers.front()) + " " +
+         std::to_string(numbers.back()) + "\n";
+}
+
 }  // namespace
 
-Device::Work kernel_twin(std::string_view name, void** arguments, int gpu) {
+std::vector<Device::Work> kernel_twin(std::string_view name, void** arguments, int gpu) {
+  const Address first = *static_cast<Address*>(arguments[0]);
+  if (name == "meet") return meet(first, *static_cast<Address*>(arguments[1]), gpu);
   if (name == "add_one") {
-    return
-        [words = *static_cast<Address*>(arguments[0]),
-         count = *static_cast<std::uint32_t*>(arguments[1]), gpu] { add_one(words, count, gpu); };
+    return {
+        {[=, count = *static_cast<std::uint32_t*>(arguments[1])] { add_one(first, count, gpu); }}};
   }
   if (name == launch_of(Kernel::kHash, 0).name)
-    return [call = *static_cast<HashCall*>(arguments[0]), gpu] { hash(call, gpu); };
-  return [call = *static_cast<CodeCall*>(arguments[0]), name, gpu] {
+    return {{[call = *static_cast<HashCall*>(arguments[0]), gpu] { hash(call, gpu); }}};
+  if (name == launch_of(Kernel::kPlan, 0).name) return {};
+  return {{[call = *static_cast<CodeCall*>(arguments[0]), name, gpu, place = place_of_launch(gpu)] {
     for (const Transfer& transfer : std::span(call.transfers, call.count)) {
+      std::ofstream(directory() / "places", std::ios::app) << place;
       if (name == launch_of(Kernel::kEncode, 0).name) encode(transfer, call.compress != 0, gpu);
       if (name == launch_of(Kernel::kDecode, 0).name) decode(transfer, gpu);
     }
-  };
+  }}};
 }
 
 }  // namespace sim

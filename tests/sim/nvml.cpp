@@ -57,8 +57,9 @@ int nvmlDeviceGetMemoryInfo_v2(Device device, std::array<std::uint64_t, 5>* memo
   return 0;
 }
 
-int nvmlDeviceGetPciInfo_v3(Device /*device*/, void* info) {
-  std::memset(info, 0, 68);
+int nvmlDeviceGetPciInfo_v3(Device device, std::array<unsigned, 17>* info) {
+  *info = {};
+  info->at(5) = static_cast<unsigned>(device);  // the bus
   return 0;
 }
 

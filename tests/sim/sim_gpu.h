@@ -29,7 +29,8 @@
 //   restore-backwards           Restore reads the image out of order
 //
 // Every checkpoint call is appended to `calls`, and the size of every payload that a kernel
-// writes or reads to `encoded` or `decoded`.
+// writes or reads to `encoded` or `decoded`. For each of those, `places` gets the host's number for
+// the GPU, and the first and last CPU that the launching thread could use.
 namespace sim {
 
 /// What a context costs besides the job's allocations.
@@ -80,9 +81,19 @@ inline std::filesystem::path memory_file(unsigned gpu, const std::string& identi
   return directory() / "dev" / ("nvidia-vram-" + std::to_string(gpu) + "-" + identity);
 }
 
-/// The control that holds the bytes which a process has opened through CUDA IPC.
+/// The control that holds the bytes which a process has opened of others.
 inline std::string imports_of(const std::string& process) {
   return "imports-" + identity_of(process);
+}
+
+inline void count_import(std::uint64_t bytes, bool is_opened) {
+  const std::string control = imports_of("self");
+  const std::uint64_t total = is_opened ? number(control) + bytes : number(control) - bytes;
+  // In one step, since ckpt may be reading it.
+  const std::filesystem::path draft = directory() / (control + ".new");
+  std::ofstream(draft) << total << '\n';
+  std::filesystem::rename(draft, directory() / control);
+  if (total == 0) std::filesystem::remove(directory() / control);
 }
 
 inline std::string mapped_file_prefix(unsigned gpu) {

@@ -18,6 +18,7 @@ enum Status : int {
   kNotSupported = 801,
   kForbiddenInCapture = 900,
   kCaptureInvalidated = 901,
+  kUnknown = 999,
 };
 
 }  // namespace sim

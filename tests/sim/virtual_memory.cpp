@@ -22,6 +22,11 @@ char* map_file(int fd, std::uint64_t bytes) {
 
 }  // namespace
 
+Physical::~Physical() {
+  close();
+  if (path.empty()) count_import(bytes, false);
+}
+
 void Physical::open(unsigned gpu) {
   std::string draft = directory() / "dev/XXXXXX";
   const int fd = ::mkostemp(draft.data(), O_CLOEXEC);
@@ -41,9 +46,10 @@ void Physical::close() {
   data = nullptr;
 }
 
-int VirtualMemory::reserve(Address* address, std::uint64_t bytes) {
+int VirtualMemory::reserve(Address* address, std::uint64_t bytes, Address wish) {
   if (bytes == 0 || bytes % kGranule != 0) return kInvalidValue;
-  reservations_[*address = next_address_] = bytes;
+  reservations_[*address = wish != 0 && !reservations_.contains(wish) ? wish : next_address_] =
+      bytes;
   next_address_ += bytes + kGranule;
   return kOk;
 }
@@ -131,6 +137,7 @@ int VirtualMemory::import_handle(Handle* handle, int fd) {
   if (::fstat(fd, &file) != 0 || file.st_size == 0) return kInvalidValue;
   auto memory = std::make_shared<Physical>(Properties(), file.st_size);
   memory->data = map_file(fd, memory->bytes);
+  count_import(memory->bytes, true);
   *handle = add_handle(std::move(memory));
   return kOk;
 }

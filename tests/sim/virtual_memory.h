@@ -21,7 +21,7 @@ struct Physical {
   Physical(const Properties& asked, std::uint64_t size) : properties(asked), bytes(size) {}
   Physical(const Physical&) = delete;
   Physical& operator=(const Physical&) = delete;
-  ~Physical() { close(); }
+  ~Physical();
 
   void open(unsigned gpu);
   void close();
@@ -40,7 +40,7 @@ class VirtualMemory {
     std::set<int> gpus;  ///< That have access.
   };
 
-  int reserve(Address* address, std::uint64_t bytes);
+  int reserve(Address* address, std::uint64_t bytes, Address wish);
   int unreserve(Address address, std::uint64_t bytes);
   /// `gpu` is the host's number for the one that `properties` names.
   int create(Handle* handle, std::uint64_t bytes, const Properties& properties, unsigned gpu);

@@ -24,6 +24,7 @@ class Drain {
       for (const std::uint32_t slot : ring.take(most, kPollInterval))
         request.items[request.count++] = {chunks[next++], slot};
       if (request.count == 0) continue;
+      tracker::group_by_gpu(request);
       const tracker::Reply reply = transfer_.link.call(request).reply;
       for (std::size_t i = 0; i < request.count; ++i)
         submit(request.items[i].chunk, request.items[i].slot, reply.items[i].payload_bytes);
@@ -114,6 +115,7 @@ void drain_chunks(const ChunkTransfer& transfer, std::span<const std::uint32_t> 
         transfer.table.is_original(chunk) && !store.has_checked(transfer.table.hash_of(chunk));
     (is_new ? wanted : known).push_back(chunk);
   }
+  transfer.table.alternate_gpus(wanted);
   Drain drain(transfer, store);
   if (!wanted.empty()) drain.send(wanted, compress);
   drain.refer_to(known);

@@ -45,6 +45,7 @@ class Fill {
       if (table.is_original(i)) found.push_back(i);
     }
     if (!agrees) throw damage("the snapshot", "its GPU memory is not what the job had");
+    table.alternate_gpus(found);
     return found;
   }
 
@@ -100,6 +101,7 @@ class Fill {
       for (; !arrived_.empty() && request.count < request.items.size(); arrived_.pop_back())
         request.items[request.count++] = arrived_.back();
     }
+    tracker::group_by_gpu(request);
     if (request.count > 0) transfer_.link.call(request);
     for (std::size_t i = 0; i < request.count; ++i) ring_.give_back(request.items[i].slot);
     transfer_.pipeline.monitor().gauges().plain_bytes += request.count * kChunkBytesMax;

@@ -5,7 +5,11 @@
 
 #include <algorithm>
 
+#include "core/base/affinity.h"
+#include "core/base/blockers.h"
 #include "core/base/scope_exit.h"
+#include "core/engine/device/settling.h"
+#include "core/gpu/sharing.h"
 #include "core/os/host.h"
 
 namespace ckpt {
@@ -17,6 +21,9 @@ using tracker::GpuStatus;
 // Later ones are long enough for a deep queue of GPU work.
 constexpr Duration kFirstPatience(250);
 constexpr Duration kLongestPatience = std::chrono::hours(1);
+// A rank may be a thousand launches behind, which it must make one by one.
+constexpr int kSettlePatienceFactor = 8;
+constexpr std::chrono::microseconds kSettlePollInterval(100);
 
 std::uint64_t bytes_on(const tracker::Status& status, const CudaProcess& process, const GpuUse& use,
                        std::uint64_t GpuStatus::*which) {
@@ -61,7 +68,7 @@ std::vector<TrackedProcess*> DeviceEngine::tracked() const {
       const auto stream = static_cast<std::uint32_t>(job_.processes.size() + process.stream);
       tracked_.emplace(process.stream,
                        link ? std::make_unique<TrackedProcess>(pipeline_, process, std::move(*link),
-                                                               stream, give_up_)
+                                                               stream, cpus_near(process), give_up_)
                             : nullptr);
     }
     if (const auto& one = tracked_.at(process.stream)) found.push_back(one.get());
@@ -82,8 +89,12 @@ void DeviceEngine::for_each_tracked(const Tick& tick,
   give_up_ = false;
   std::vector<std::future<void>> steps;
   ScopeExit give_up([this] { give_up_ = true; });
-  for (TrackedProcess* one : tracked())
-    steps.push_back(std::async(std::launch::async, step, std::ref(*one)));
+  for (TrackedProcess* one : tracked()) {
+    steps.push_back(std::async(std::launch::async, [one, &step] {
+      keep_on(::pthread_self(), one->cpus());
+      step(*one);
+    }));
+  }
   for (const std::future<void>& one : steps) {
     while (!is_ready(one, kPollInterval)) {
       if (tick) tick();
@@ -103,9 +114,9 @@ void DeviceEngine::despite_deaths(std::exception_ptr& death, const std::function
   }
 }
 
-TrackedProcess::Threads DeviceEngine::threads_for(const TrackedProcess& process) const {
+unsigned DeviceEngine::threads_for(const TrackedProcess& process) const {
   const unsigned cores = std::min(usable_cores(process.process().id.pid), pipeline_.threads());
-  return {std::max(cores / static_cast<unsigned>(tracked_.size()), 1U), near_cpus_};
+  return std::max(cores / static_cast<unsigned>(tracked_.size()), 1U);
 }
 
 // A tracked job that another engine has paused is that engine's.
@@ -141,6 +152,32 @@ void DeviceEngine::arm(const CheckpointPlan& plan) {
         one->process().holder;
 }
 
+// Nothing depends on its success: the pause that follows finds out.
+void DeviceEngine::settle(Clock::time_point deadline, const Tick& tick) {
+  const Clock::time_point start = Clock::now();
+  const std::vector<TrackedProcess*> all = tracked();
+  Settling settling(all.size(), start);
+  std::mutex mutex;
+  std::atomic<bool> has_failed = false;
+  for_each_tracked(tick, [&](TrackedProcess& one) {
+    const auto number = static_cast<std::size_t>(std::ranges::find(all, &one) - all.begin());
+    ScopeExit stop_the_others([&] { has_failed = true; });
+    std::unique_lock lock(mutex);
+    while (!settling.is_over() && !has_failed && !give_up_ && Clock::now() < deadline) {
+      const bool step = settling.begin_poll(number, Clock::now());
+      lock.unlock();
+      const bool is_idle = one.settle(step);
+      lock.lock();
+      settling.end_poll(number, is_idle, Clock::now());
+      lock.unlock();
+      std::this_thread::sleep_for(kSettlePollInterval);
+      lock.lock();
+    }
+    stop_the_others.dismiss();
+  });
+  pipeline_.monitor().trace().span(Stage::kGpu, "bring the processes level", start);
+}
+
 // With the gates closed, the driver's Lock is what waits for the GPU's work in every context.
 bool DeviceEngine::try_to_quiesce(Duration patience, const Tick& tick) {
   std::atomic<bool> are_paused = true;
@@ -164,21 +201,38 @@ void DeviceEngine::lock(Duration timeout) {
   lock_timeout_ = timeout;
   const Tick heed_cancellation = [this] { pipeline_.cancellation().throw_if_requested(); };
   const Clock::time_point start = Clock::now();
+  const auto left = [&] {
+    if (timeout == Duration(0)) return kLongestPatience;
+    return timeout - std::chrono::duration_cast<Duration>(Clock::now() - start);
+  };
   Duration patience = kFirstPatience;
   for (int tries = 1;; ++tries) {
-    const Duration left =
-        timeout == Duration(0)
-            ? kLongestPatience
-            : timeout - std::chrono::duration_cast<Duration>(Clock::now() - start);
-    if (left <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
-    if (try_to_quiesce(std::min(patience, left), heed_cancellation)) return;
+    if (left() <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
+    // One process alone seldom waits for a launch that it has yet to make.
+    if (tracked().size() > 1 || tries > 1)
+      settle(Clock::now() + std::min(kSettlePatienceFactor * patience, left()), heed_cancellation);
+    if (try_to_quiesce(std::clamp(left(), Duration(1), patience), heed_cancellation)) return;
     unlock();
     std::this_thread::sleep_for(kPollInterval);
     if (tries % 2 == 0) patience = std::min(4 * patience, kLongestPatience);
   }
 }
 
+void DeviceEngine::detach_shared_memory(const Tick& tick) {
+  std::vector<pid_t> sharing;
+  for (const TrackedProcess* one : tracked()) {
+    if (one->status().id != 0) sharing.push_back(one->process().id.pid);
+  }
+  if (sharing.empty()) return;
+  for_each_tracked(tick, [](TrackedProcess& one) { one.detach(); });
+  // Only now can the driver tell whether they have imports that their trackers do not know.
+  Blockers blockers;
+  blockers.add(imported_gpu_memory(host_, sharing));
+  blockers.throw_if_any();
+}
+
 std::vector<StreamInfo> DeviceEngine::checkpoint(const Tick& tick) {
+  detach_shared_memory(tick);
   for_each_tracked(tick, [&](TrackedProcess& one) {
     one.evict(plan_, threads_for(one), sharers_of(one.process(), job_.processes));
   });
@@ -245,6 +299,17 @@ void DeviceEngine::bring_back_tracked(const RestoreOptions& options) {
     if (std::ranges::count(usable, one.process().id, &CudaProcess::id) > 0)
       one.bring_back(chunks_, threads_for(one));
   });
+
+  std::vector<TrackedProcess*> whole = tracked();
+  if (std::ranges::all_of(whole, [](const auto* one) { return one->status().detached_loans == 0; }))
+    return;
+  std::erase_if(whole, [&](const TrackedProcess* one) {
+    return one->status().is_paused != 0 &&
+           std::ranges::count(usable, one->process().id, &CudaProcess::id) == 0;
+  });
+  for_each_tracked(options.tick, [&](TrackedProcess& one) {
+    if (std::ranges::count(whole, &one) > 0) one.attach(whole);
+  });
 }
 
 void DeviceEngine::restore(const RestoreOptions& options) {
@@ -268,9 +333,7 @@ bool DeviceEngine::has_checked_all() const {
 void DeviceEngine::unlock() {
   std::exception_ptr death;
   note_death(death, [&] { StreamEngine::unlock(); });
-  for_each_tracked(nullptr, [](TrackedProcess& one) {
-    if (one.status().place == tracker::Place::kOnGpu) one.resume();
-  });
+  for_each_tracked(nullptr, [](TrackedProcess& one) { one.resume(); });
   if (death) std::rethrow_exception(death);
 }
 

@@ -11,11 +11,15 @@ namespace ckpt {
 ///
 /// The tracker needs the driver, so until the memory has gone, and from when it starts to come
 /// back, it is the tracker's gate and not the driver's lock that keeps the job off the GPU.
+///
+/// Shared memory is its exporter's. The others let go of it before any process gives memory up, and
+/// map it again before any runs.
 class DeviceEngine final : public StreamEngine {
  public:
   using StreamEngine::StreamEngine;
 
   std::string_view name() const override;
+  bool can_share() const override { return true; }
   std::optional<std::uint64_t> bytes_to_save_late(const Inventory& inventory) const override;
 
   void arm(const CheckpointPlan& plan) override;
@@ -44,8 +48,10 @@ class DeviceEngine final : public StreamEngine {
   void for_each_tracked(const Tick& tick, const std::function<void(TrackedProcess&)>& step);
   void despite_deaths(std::exception_ptr& death, const std::function<void()>& step);
   void bring_back_tracked(const RestoreOptions& options);
+  void settle(Clock::time_point deadline, const Tick& tick);
   bool try_to_quiesce(Duration patience, const Tick& tick);
-  TrackedProcess::Threads threads_for(const TrackedProcess& process) const;
+  void detach_shared_memory(const Tick& tick);
+  unsigned threads_for(const TrackedProcess& process) const;
 
   std::atomic<bool> give_up_ = false;
   // By stream, and null without a tracker. They are looked for late, since a restore's processes

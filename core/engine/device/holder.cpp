@@ -77,9 +77,7 @@ Holder::~Holder() {
 bool Holder::is_empty() const { return has_nothing(queue_.get()); }
 
 void Holder::push(const Batch& batch) {
-  std::vector<int> numbers;
-  numbers.reserve(batch.descriptors.size());
-  for (const UniqueFd& fd : batch.descriptors) numbers.push_back(fd.get());
+  const std::vector<int> numbers = tracker::numbers_of(batch.descriptors);
   if (!tracker::send_message(inlet_.get(), std::array{batch.first, batch.count}, numbers))
     throw os_error("keep hold of the job's GPU memory", errno);
 }

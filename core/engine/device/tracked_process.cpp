@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/base/affinity.h"
 #include "core/base/log.h"
+#include "core/tracker/message.h"
 
 namespace ckpt {
 namespace {
@@ -33,13 +35,16 @@ class Traced {
 }  // namespace
 
 TrackedProcess::TrackedProcess(Pipeline& pipeline, const CudaProcess& process, TrackerLink link,
-                               std::uint32_t stream, const std::atomic<bool>& give_up)
+                               std::uint32_t stream, const cpu_set_t& cpus,
+                               const std::atomic<bool>& give_up)
     : pipeline_(pipeline),
       process_(process),
       link_(std::move(link)),
       stream_(stream),
+      cpus_(cpus),
       give_up_(give_up),
       holder_(Holder::find(process.holder)) {
+  link_.place_on(cpus);
   link_.give_up_when(give_up);
   link_.wait_until_idle();
 }
@@ -69,6 +74,11 @@ void TrackedProcess::prepare(const CheckpointPlan& plan) {
   if (plan.store != nullptr) link_.call({Command::kFreeRam});
 }
 
+bool TrackedProcess::settle(bool step) {
+  is_rationed_ = true;
+  return link_.call({.command = Command::kSettle, .count = step ? 1U : 0U}).reply.is_settled != 0;
+}
+
 bool TrackedProcess::pause(Duration patience) {
   const Traced step(pipeline_, "hold back the job's calls");
   const tracker::Request request{.command = Command::kPause,
@@ -76,7 +86,12 @@ bool TrackedProcess::pause(Duration patience) {
   return link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
 }
 
-void TrackedProcess::evict(const CheckpointPlan& plan, const Threads& threads, unsigned sharers) {
+void TrackedProcess::detach() {
+  const Traced step(pipeline_, "let go of shared memory");
+  link_.call({Command::kDetach});
+}
+
+void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers) {
   std::optional<Traced> step(std::in_place, pipeline_, "hash on the GPU");
   table_ = link_.call_for_table(Command::kSurvey);
   const Clock::time_point surveyed = Clock::now();
@@ -96,8 +111,8 @@ void TrackedProcess::evict(const CheckpointPlan& plan, const Threads& threads, u
   if (plan.store == nullptr) {
     link_.call({.command = Command::kSaveToRam,
                 .keep_ram = plan.keep_buffer ? 1U : 0U,
-                .threads = threads.count,
-                .cpus = threads.cpus});
+                .threads = threads,
+                .cpus = cpus_});
     release.place = Place::kInRam;
   } else if (hold_) {
     drain_chunks(transfer(), hold_->early_chunks, *plan.store, plan.compress);
@@ -146,12 +161,13 @@ void TrackedProcess::take_back_from_holder() {
 }
 
 void TrackedProcess::expect_chunks() {
-  ring_ = std::async(std::launch::async, [chunks = status().chunk_count] {
+  ring_ = std::async(std::launch::async, [chunks = status().chunk_count, cpus = cpus_] {
+    keep_on(::pthread_self(), cpus);
     return std::make_unique<SlotRing>(chunks);
   });
 }
 
-void TrackedProcess::bring_back(const StoredChunks* chunks, const Threads& threads) {
+void TrackedProcess::bring_back(const StoredChunks* chunks, unsigned threads) {
   const Place place = status().place;
   if (place == Place::kOnGpu) {
     // The ckpt that exported these died before it took them from the job.
@@ -174,12 +190,40 @@ void TrackedProcess::bring_back(const StoredChunks* chunks, const Threads& threa
     return fill_chunks(transfer(), *chunks, *ring_.get());
   }
   if (place == Place::kInRam)
-    link_.call({.command = Command::kLoadFromRam, .threads = threads.count, .cpus = threads.cpus});
+    link_.call({.command = Command::kLoadFromRam, .threads = threads, .cpus = cpus_});
   link_.call({Command::kVerify});
 }
 
+TrackerLink::Answer TrackedProcess::call_in_turn(const tracker::Request& request,
+                                                 std::span<const int> descriptors) {
+  const std::lock_guard lock(turn_);
+  return link_.call(request, descriptors);
+}
+
+void TrackedProcess::attach(std::span<TrackedProcess* const> all) {
+  const Traced step(pipeline_, "map shared memory");
+  while (status().detached_loans > 0) {
+    const tracker::Reply wanted = call_in_turn({Command::kNextLoans}).reply;
+    const auto lender = std::ranges::find_if(
+        all, [&](const TrackedProcess* other) { return other->status().id == wanted.lender; });
+    std::vector<UniqueFd> memory;
+    if (lender != all.end()) {
+      memory =
+          (*lender)
+              ->call_in_turn(
+                  {.command = Command::kLend, .count = wanted.loan_count, .loans = wanted.loans})
+              .descriptors;
+      if (memory.size() != wanted.loan_count) throw os_error("pass on shared GPU memory", EMFILE);
+    }
+    call_in_turn({.command = Command::kAttach, .count = static_cast<std::uint32_t>(memory.size())},
+                 tracker::numbers_of(memory));
+  }
+}
+
 void TrackedProcess::resume() {
-  if (status().is_paused != 0) link_.call({Command::kResume});
+  const tracker::Status now = status();
+  if (now.place != Place::kOnGpu || now.detached_loans > 0) return;
+  if (std::exchange(is_rationed_, false) || now.is_paused != 0) link_.call({Command::kResume});
 }
 
 void TrackedProcess::drain_late(const CheckpointPlan& plan) {

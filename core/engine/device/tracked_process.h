@@ -11,18 +11,13 @@ namespace ckpt {
 /// as opposed to locked. Each step may run on another thread, and ends soon after `give_up` is set.
 class TrackedProcess {
  public:
-  /// The threads that a copy to or from RAM may take.
-  struct Threads {
-    unsigned count = 1;
-    cpu_set_t cpus{};
-  };
-
-  /// Waits for what an earlier ckpt left the tracker doing.
+  /// Waits for what an earlier ckpt left the tracker doing. `cpus` are those near its GPUs.
   TrackedProcess(Pipeline& pipeline, const CudaProcess& process, TrackerLink link,
-                 std::uint32_t stream, const std::atomic<bool>& give_up);
+                 std::uint32_t stream, const cpu_set_t& cpus, const std::atomic<bool>& give_up);
 
   const CudaProcess& process() const { return process_; }
   std::uint32_t stream() const { return stream_; }
+  const cpu_set_t& cpus() const { return cpus_; }
   tracker::Status status() const { return link_.status(); }
   /// Its memory is off the job's addresses, and still on the card.
   bool is_held() const;
@@ -33,15 +28,24 @@ class TrackedProcess {
   bool has_late_chunks() const { return hold_.has_value(); }
 
   void prepare(const CheckpointPlan& plan);
+  /// Holds back its launches, but for one with `step`. Returns whether its GPU work has finished.
+  bool settle(bool step);
   /// False if the job's calls did not finish within `patience`. It then runs.
   bool pause(Duration patience);
-  /// Takes the memory from the job, once its bytes are safe. `sharers` processes use its GPUs.
-  void evict(const CheckpointPlan& plan, const Threads& threads, unsigned sharers);
+  /// Lets go of other processes' memory, which must come before their evict().
+  void detach();
+  /// Takes the memory from the job, once its bytes are safe. `sharers` processes use its GPUs. A
+  /// copy to RAM may take `threads`.
+  void evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers);
 
   /// Gets ready for an external stream, while the driver is busy.
   void expect_chunks();
   /// Gives the job its memory again, checked. `chunks` is needed only if it is external.
-  void bring_back(const StoredChunks* chunks, const Threads& threads);
+  void bring_back(const StoredChunks* chunks, unsigned threads);
+  /// Undoes detach(), after the bring_back() of `all`, which may each do this at the same time.
+  /// What a process that has died had lent stays unmapped.
+  void attach(std::span<TrackedProcess* const> all);
+  /// Lets the job's calls go on, unless it lacks some memory.
   void resume();
   void drain_late(const CheckpointPlan& plan);
   /// Leaves the job as it is, with nothing of ckpt's in it.
@@ -51,6 +55,8 @@ class TrackedProcess {
   ChunkTransfer transfer() {
     return {pipeline_, link_, table_, process_.id.pid, stream_, give_up_};
   }
+  TrackerLink::Answer call_in_turn(const tracker::Request& request,
+                                   std::span<const int> descriptors = {});
   void hand_to_holder();
   void take_back_from_holder();
 
@@ -58,7 +64,10 @@ class TrackedProcess {
   CudaProcess process_;
   TrackerLink link_;
   const std::uint32_t stream_;
+  const cpu_set_t cpus_;
   const std::atomic<bool>& give_up_;
+  std::mutex turn_;
+  bool is_rationed_ = false;
   std::unique_ptr<Holder> holder_;
   ChunkTable table_;
   std::optional<HoldPlan> hold_;

@@ -82,6 +82,14 @@ tracker::Status TrackerLink::status() const {
   }
 }
 
+std::vector<tracker::Partner> TrackerLink::partners() const {
+  const tracker::Status now = status();
+  auto table = read_table<tracker::Partner>(
+      id_.pid, now.partners, std::min<std::uint32_t>(now.partner_count, tracker::kPartnersMax));
+  std::erase_if(table, [](const tracker::Partner& entry) { return entry.id == 0; });
+  return table;
+}
+
 void TrackerLink::wait_until_idle() const {
   poll_until([this] { return !is_viable(id_) || status().is_busy == 0; },
              fmt::format("the tracker in process {} to finish an earlier command", id_.pid), {},
@@ -112,7 +120,8 @@ void TrackerLink::connect() {
   if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.pid != pid)
     throw tracker_error(pid, "has lost its socket");
   socket_ = std::move(socket);
-  session_thread_ = thread_by_inner_id(pid, call({Command::kHello}).reply.thread);
+  session_thread_ =
+      thread_by_inner_id(pid, call({.command = Command::kHello, .cpus = cpus_}).reply.thread);
 }
 
 Error TrackerLink::failure_of(const tracker::Reply& reply) const {
@@ -125,7 +134,18 @@ Error TrackerLink::failure_of(const tracker::Reply& reply) const {
   }
   if (reply.code == tracker::kNoHostResources) {
     return {Outcome::kUndone, fmt::format("process {} is out of memory ({})", id_.pid, call),
-            "Raise its memory limit, and its ulimit -v."};
+            "Raise its memory limit, and its ulimit -v and -n."};
+  }
+  if (reply.code == tracker::kLenderLives) {
+    return {Outcome::kUndone,
+            fmt::format("process {} needs GPU memory from a process that was left out", id_.pid),
+            "Give the PID of the job's top process."};
+  }
+  if (reply.code == tracker::kLoanWithoutContext) {
+    return {Outcome::kUndone,
+            fmt::format("process {} shares memory of a GPU whose primary context it does not use",
+                        id_.pid),
+            "Have it call cudaSetDevice or cuDevicePrimaryCtxRetain for that GPU."};
   }
   if (reply.code == tracker::kWrongBytes) {
     return tracker_error(id_.pid, fmt::format("found that chunk {} of its GPU memory had changed "

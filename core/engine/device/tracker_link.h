@@ -5,7 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/gpu/cuda_process.h"
-#include "core/tracker/protocol.h"
+#include "core/tracker/chunk_order.h"
 
 namespace ckpt {
 
@@ -18,6 +18,11 @@ struct ChunkTable {
   /// Its bytes are neither zeros nor those of an earlier chunk.
   bool is_original(std::uint32_t chunk) const {
     return !is_zero(chunk) && chunks[chunk].original == chunk;
+  }
+  /// Orders `some` so that all the GPUs work at once.
+  void alternate_gpus(std::vector<std::uint32_t>& some) const {
+    tracker::alternate_gpus(
+        some, [this](std::uint32_t chunk) { return allocations[chunks[chunk].allocation].gpu; });
   }
   Hash hash_of(std::uint32_t chunk) const {
     return is_zero(chunk) ? Hash() : Hash{chunks[chunk].digest.low, chunks[chunk].digest.high};
@@ -39,6 +44,8 @@ class TrackerLink {
   static std::optional<TrackerLink> find(const CudaProcess& process);
 
   tracker::Status status() const;
+  /// As they are while the job runs, some may be just coming or going.
+  std::vector<tracker::Partner> partners() const;
   /// Waits until the session of another ckpt, such as one that has died, is over.
   void wait_until_idle() const;
 
@@ -48,6 +55,8 @@ class TrackerLink {
               std::int32_t expected = 0);
   /// For kSurvey and kDescribe.
   ChunkTable call_for_table(tracker::Command command);
+  /// Where later sessions run.
+  void place_on(const cpu_set_t& cpus) { cpus_ = cpus; }
   void give_up_when(const std::atomic<bool>& give_up) { give_up_ = &give_up; }
 
   /// With `wait`, returns once the job has no thread or descriptor of the session's.
@@ -63,6 +72,7 @@ class TrackerLink {
   pid_t driver_thread_;
   std::uint64_t base_;
   std::uint64_t status_;
+  cpu_set_t cpus_{};
   UniqueFd socket_;
   pid_t session_thread_ = 0;
   const std::atomic<bool>* give_up_ = nullptr;

@@ -30,7 +30,10 @@ void GpuPause::lock() {
     process.memory = survey_.inventory.use_of(process.id.pid);
   journal_.cuda = survey_.cuda = engine_->job().processes;
   Blockers blockers;
-  blockers.add(imported_gpu_memory(context_.gpus, survey_.cuda, survey_.inventory));
+  const TrackedSharing sharing = context_.engines.sharing_among(survey_.cuda);
+  blockers.add(unrestorable_imports(context_.gpus, survey_.cuda, survey_.inventory, sharing));
+  if (!sharing.partners.empty() && !engine_->can_share())
+    blockers.add(needs_device_engine(*sharing.partners.begin()));
   check_restore_margin(survey_, blockers);
   if (!is_streaming_) check_room_in_ram(context_, survey_, "Raise the memory limit.", blockers);
   blockers.throw_if_any();

@@ -34,8 +34,11 @@ void check_job(const Context& context, Survey& survey, EngineChoice engine, Bloc
   survey.resources = survey_resources(survey.pids());
   check_for_save(survey.resources, context.privileges, blockers);
   check_gpu_devices(survey, blockers);
-  if (engine == EngineChoice::kDevice && !survey.cuda.empty() && !survey.is_tracked)
+  if (engine == EngineChoice::kDevice && !survey.cuda.empty() && survey.sharing.tracked.empty())
     blockers.add(untracked_job(survey.cuda[0].id.pid));
+  if ((engine == EngineChoice::kStream || engine == EngineChoice::kDriver) &&
+      !survey.sharing.partners.empty())
+    blockers.add(needs_device_engine(*survey.sharing.partners.begin()));
   if (engine == EngineChoice::kDriver)
     check_room_in_ram(context, survey, kUseStreamEngine, blockers);
   blockers.attempt([&] {

@@ -128,7 +128,6 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
       const auto& [process, state] = *found;
       const EngineResidue residue = context.engines.residue_in(id.pid);
       has_reserve = has_reserve || residue.has_reserve;
-      survey.is_tracked = survey.is_tracked || residue.has_tracker;
       if (state != GpuState::kRunning || residue.is_gated) {
         blockers.add({id.pid,
                       fmt::format("another tool has left process {} {}", id.pid,
@@ -138,7 +137,9 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
       survey.inventory = await_answer(inventory, context.cancellation());
       survey.cuda.push_back(process);
     }
-    blockers.add(shared_gpu_memory(context.gpus, survey.cuda, survey.inventory));
+    survey.sharing = context.engines.sharing_among(survey.cuda);
+    blockers.add(unrestorable_imports(context.gpus, survey.cuda, survey.inventory, survey.sharing));
+    blockers.add(signs_of_sharing(survey.cuda, survey.inventory, survey.sharing));
     // The margin is checked again in the pause, when the reserve has been given up.
     if (!has_reserve) check_restore_margin(survey, blockers);
   });

@@ -12,9 +12,9 @@ struct Survey {
   std::vector<ProcessId> processes;  ///< The root first.
   std::vector<CudaProcess> cuda;
   bool cuda_is_known = false;  ///< No blocker kept the driver from being asked.
-  bool is_tracked = false;     ///< Some CUDA process has the tracker.
-  Inventory inventory;         ///< Empty for a job without CUDA.
-  JobResources resources;      ///< Only where the verb needs them.
+  TrackedSharing sharing;
+  Inventory inventory;     ///< Empty for a job without CUDA.
+  JobResources resources;  ///< Only where the verb needs them.
 
   std::vector<pid_t> pids() const;
   bool is_cuda(ProcessId id) const;

@@ -6,9 +6,7 @@ namespace ckpt::kinds {
 namespace {
 
 void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
-  if (!file.target.starts_with("/dev/infiniband/")) return;
-  check.blockers.add(undumpable(pid, file, "the RDMA device " + file.target,
-                                "Run the job without RDMA (NCCL_IB_DISABLE=1)."));
+  if (const std::optional<Blocker> blocker = rdma_blocker(pid, file)) check.blockers.add(*blocker);
 }
 
 }  // namespace
@@ -16,3 +14,12 @@ void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
 const Kind kRdma = {.check_descriptor = check_descriptor};
 
 }  // namespace ckpt::kinds
+
+std::optional<ckpt::Blocker> ckpt::rdma_blocker(pid_t pid, const OpenFile& file) {
+  if (!file.target.starts_with("/dev/infiniband/")) return std::nullopt;
+  return Blocker{pid,
+                 fmt::format("process {} holds the RDMA device {} (fd {}), and the state of an "
+                             "InfiniBand or RoCE card cannot be saved",
+                             pid, file.target, file.fd),
+                 "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none)."};
+}

@@ -181,6 +181,7 @@ class Engines final : public EngineFactory {
     return adopt(std::move(job));
   }
   EngineResidue residue_in(pid_t pid) override { return {0, 0, world_.is_external, pid}; }
+  TrackedSharing sharing_among(const std::vector<CudaProcess>& /*cuda*/) override { return {}; }
 
  private:
   World& world_;

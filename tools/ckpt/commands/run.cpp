@@ -26,11 +26,24 @@ Turns io_uring off, which torch.distributed, uvloop and others on libuv would us
 COMMAND takes this process's place and PID.
 
 Options:
-  --track    Let ckpt own the job's GPU memory, for the much faster device engine
+  --track    Let ckpt own the job's GPU memory, for the much faster device engine and
+             for ranks that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless
+             their variables are set.
 
 Example:
-  ckpt run --track -- torchrun --nproc-per-node 1 train.py
+  ckpt run --track -- torchrun --nproc-per-node 8 train.py
 )";
+
+// These keep the ranks on one node clear of what cannot be restored.
+constexpr std::array<std::pair<const char*, const char*>, 7> kTrackedDefaults = {{
+    {"NCCL_NVLS_ENABLE", "0"},
+    {"TORCH_SYMM_MEM_DISABLE_MULTICAST", "1"},
+    {"VLLM_ALLREDUCE_USE_SYMM_MEM", "0"},
+    {"NCCL_MNNVL_ENABLE", "0"},
+    {"NCCL_IB_DISABLE", "1"},
+    {"NCCL_NET_PLUGIN", "none"},
+    {"NCCL_RAS_ENABLE", "0"},
+}};
 
 // Last, so that other preloads still see the job's calls as the job makes them.
 void preload_tracker() {
@@ -86,7 +99,10 @@ void run_job(std::span<char*> words) {
     throw Error(Outcome::kUsage, "run takes a command, and no options but --track",
                 "See `ckpt run --help`.");
   }
-  if (tracks) preload_tracker();
+  if (tracks) {
+    preload_tracker();
+    for (const auto& [name, value] : kTrackedDefaults) ::setenv(name, value, 0);
+  }
   deny_io_uring();
   ::setenv("UV_USE_IO_URING", "0", 0);
   // Addresses on the loopback interface are the same wherever the job is restored.

@@ -1,0 +1,64 @@
+#include "core/engine/device/settling.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ckpt {
+namespace {
+
+// Work that ends sooner than this is taken to wait for nobody.
+constexpr Clock::duration kShortestDwell = Duration(2);
+// A poll that takes this long is stuck in the driver, behind the process's work.
+constexpr Clock::duration kStuckPoll = Duration(20);
+constexpr Clock::duration kLongestGrace = Duration(5);
+constexpr int kGraceFactorMax = 16;
+// A busy process may be the one to have the missing launch, on another stream or GPU.
+constexpr Clock::duration kFirstNudge = Duration(100);
+
+}  // namespace
+
+Settling::Settling(std::size_t processes, Clock::time_point now)
+    : processes_(processes, {.since = now, .seen_busy = now, .nudge_after = kFirstNudge}),
+      start_(now) {}
+
+bool Settling::should_catch_up(Process& idle, Clock::time_point now) {
+  Process& awaited = *std::ranges::min_element(
+      processes_, {}, [](const Process& one) { return std::pair(one.is_idle, one.since); });
+  if (awaited.is_idle) return false;
+  const bool is_stuck = awaited.poll_start && now - *awaited.poll_start > kStuckPoll;
+  const Clock::time_point seen_busy = is_stuck ? now : awaited.seen_busy;
+  // The dwell grows, so that processes with long kernels of their own stop taking turns.
+  if (seen_busy - awaited.since < std::max(kShortestDwell, (now - start_) / 4)) return false;
+  // The ranks leave a collective a little apart, and a step within that time is one too many.
+  if (seen_busy - idle.since < std::min(idle.last_work, kLongestGrace) * grace_factor_)
+    return false;
+  if (std::exchange(idle.was_awaited, false))
+    grace_factor_ = std::min(2 * grace_factor_, kGraceFactorMax);
+  awaited.was_awaited = true;
+  return true;
+}
+
+bool Settling::begin_poll(std::size_t process, Clock::time_point now) {
+  Process& one = processes_.at(process);
+  one.poll_start = now;
+  one.is_stepping = one.is_idle ? should_catch_up(one, now) : now - one.since > one.nudge_after;
+  if (one.is_stepping && !one.is_idle) one.nudge_after *= 4;
+  return one.is_stepping;
+}
+
+void Settling::end_poll(std::size_t process, bool is_idle, Clock::time_point now) {
+  Process& one = processes_.at(process);
+  const Clock::time_point asked = std::exchange(one.poll_start, std::nullopt).value_or(now);
+  one.is_stepping = false;
+  if (!is_idle) one.seen_busy = asked;
+  if (std::exchange(one.is_idle, is_idle) == is_idle) return;
+  if (is_idle) one.last_work = now - one.since;
+  one.since = is_idle ? now : asked;
+}
+
+bool Settling::is_over() const {
+  return std::ranges::all_of(processes_,
+                             [](const Process& one) { return one.is_idle && !one.is_stepping; });
+}
+
+}  // namespace ckpt

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <vector>
+
+#include "core/base/units.h"
+
+namespace ckpt {
+
+/// Decides which launches to let through, until every process's GPU work has finished at once.
+///
+/// A kernel of a collective waits for the other ranks' kernels, which they may not have launched.
+/// Nothing says which kernels do, so the idle processes go on by one launch at a time for as long
+/// as another stays busy. Each process is polled over and over. Not thread-safe.
+class Settling {
+ public:
+  Settling(std::size_t processes, Clock::time_point now);
+
+  /// Whether this poll is to let one launch through.
+  bool begin_poll(std::size_t process, Clock::time_point now);
+  void end_poll(std::size_t process, bool is_idle, Clock::time_point now);
+  bool is_over() const;
+
+ private:
+  struct Process {
+    bool is_idle = false;
+    Clock::time_point since;
+    Clock::time_point seen_busy;  // when the last poll began that said so
+    std::optional<Clock::time_point> poll_start;
+    Clock::duration last_work{};
+    Clock::duration nudge_after{};
+    bool is_stepping = false;
+    bool was_awaited = false;
+  };
+
+  bool should_catch_up(Process& idle, Clock::time_point now);
+
+  std::vector<Process> processes_;
+  const Clock::time_point start_;
+  int grace_factor_ = 1;
+};
+
+}  // namespace ckpt

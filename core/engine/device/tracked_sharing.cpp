@@ -1,0 +1,82 @@
+#include "core/engine/device/tracked_sharing.h"
+
+#include <fmt/core.h>
+
+#include "core/engine/device/tracker_link.h"
+
+namespace ckpt {
+namespace {
+
+using tracker::Obstacle;
+
+struct Explanation {
+  Obstacle obstacle;
+  const char* what;
+  const char* remedy;
+};
+
+constexpr std::array<Explanation, 5> kExplanations = {{
+    {Obstacle::kFabricHandle, "GPU memory that is shared by a fabric handle",
+     "Run the job with NCCL_MNNVL_ENABLE=0, so that it shares memory by descriptor."},
+    {Obstacle::kMulticast, "multicast GPU memory",
+     "Run the job with NCCL_NVLS_ENABLE=0, TORCH_SYMM_MEM_DISABLE_MULTICAST=1 and "
+     "VLLM_ALLREDUCE_USE_SYMM_MEM=0."},
+    {Obstacle::kDmaBuffer, "GPU memory that it has given to another device, as for InfiniBand",
+     "Run the job with NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none."},
+    {Obstacle::kDriversHostMemory, "host memory from cuMemCreate that the tracker could not take",
+     "Run the job with NCCL_CUMEM_HOST_ENABLE=0. Other code must reserve the address right after "
+     "cuMemCreate, on the same thread and with the same size."},
+    {Obstacle::kDriversImport, "GPU memory or an event of another process's that is not tracked",
+     "Start both processes with one `ckpt run --track`. Share only allocations of 2 MiB or more, "
+     "and "
+     "none from cudaMallocAsync."},
+}};
+
+void add_obstacles(pid_t pid, tracker::Status status, std::vector<Blocker>& blockers) {
+  for (const auto& [obstacle, what, remedy] : kExplanations) {
+    if (status.count_of(obstacle) == 0) continue;
+    blockers.push_back(
+        {pid, fmt::format("process {} has {}, which could not be restored", pid, what), remedy});
+  }
+}
+
+Blocker outsider(pid_t pid, const tracker::Partner& partner) {
+  return {
+      pid,
+      partner.is_lender != 0
+          ? fmt::format("process {} has opened GPU memory of process {}, which has ended or is "
+                        "not part of the job",
+                        pid, partner.pid)
+          : fmt::format("process {} shares GPU memory with process {}, which is not part of the "
+                        "job",
+                        pid, partner.pid),
+      kIncludeAllSharers};
+}
+
+}  // namespace
+
+TrackedSharing tracked_sharing(const std::vector<CudaProcess>& cuda) {
+  TrackedSharing found;
+  std::vector<TrackerLink> links;
+  std::map<pid_t, std::vector<tracker::Partner>> partners;
+  for (const CudaProcess& process : cuda) {
+    std::optional<TrackerLink> link = TrackerLink::find(process);
+    if (!link) continue;
+    found.tracked.insert(process.id.pid);
+    add_obstacles(process.id.pid, link->status(), found.blockers);
+    partners[process.id.pid] = link->partners();
+    links.push_back(std::move(*link));
+  }
+  // After the partners, so that one which has only just begun to share is known.
+  std::set<std::uint64_t> ids;
+  for (const TrackerLink& link : links) ids.insert(link.status().id);
+  for (const auto& [pid, own] : partners) {
+    for (const tracker::Partner& partner : own) {
+      found.partners.insert(pid);
+      if (!ids.contains(partner.id)) found.blockers.push_back(outsider(pid, partner));
+    }
+  }
+  return found;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace ckpt::tracker {
+
+/// Holds back the job's launches, and lets ckpt pass them one by one. All other calls go on, since
+/// a running kernel may depend on a thread that makes them.
+class Ration {
+ public:
+  /// Launches pass freely while `captures` is not 0, since a capture must end before a pause.
+  explicit Ration(const std::atomic<std::size_t>& captures) : captures_(captures) {}
+
+  /// For the job's threads, around each launch.
+  void enter();
+  void leave();
+
+  /// For a second, so that a ckpt which hangs cannot hang the job.
+  void impose();
+  void lift();
+  /// Lets a launch go, if one is waiting.
+  void allow_one();
+
+  bool is_launching() const { return credits_ != 0 || launching_ != 0; }
+  /// How many have been made.
+  std::uint64_t launches() const { return launches_; }
+
+ private:
+  bool holds_back() const;
+
+  const std::atomic<std::size_t>& captures_;
+  std::atomic<std::int64_t> until_ = 0;  // in nanoseconds
+  std::atomic<std::uint32_t> credits_ = 0;
+  std::atomic<std::uint32_t> waiting_ = 0;
+  std::atomic<std::uint32_t> launching_ = 0;
+  std::atomic<std::uint64_t> launches_ = 0;
+};
+
+}  // namespace ckpt::tracker
