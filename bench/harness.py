@@ -101,8 +101,10 @@ class Job:
         rows = [line.split() for line in self.log.read_text(errors="replace").split("\n")[:-1]]
         return [row for row in rows if row[1:2] == [word]]
 
-    def wait_ready(self, processes: int = 1) -> "Job":
-        wait_until(lambda: len(self.lines("ready")) >= processes or not self.alive(), "a job", 400)
+    def wait_ready(self, processes: int = 1, seconds: float = 400) -> "Job":
+        wait_until(
+            lambda: len(self.lines("ready")) >= processes or not self.alive(), "a job", seconds
+        )
         if not self.alive():
             raise RuntimeError(f"the job did not start:\n{self.log.read_text()}")
         self.pids = list(dict.fromkeys([self.pid, *(int(row[0]) for row in self.lines("ready"))]))

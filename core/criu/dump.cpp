@@ -2,6 +2,7 @@
 
 #include "core/base/wait.h"
 #include "core/criu/files.h"
+#include "core/criu/passed_descriptors.h"
 #include "core/criu/tcp.h"
 
 namespace ckpt {
@@ -94,6 +95,7 @@ void StreamedDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) 
   if (criu_.process().wait(Duration(0))) throw criu_.failure();
   for (std::uint32_t i = first; i < streams.size(); ++i) streams[i].bytes = reader.size_of(i);
   check_inner_connections(reader.kept());
+  check_passed_descriptors(reader.kept());
 }
 
 void StreamedDump::release() {

@@ -13,7 +13,8 @@ enum class CoreEntry : Tag { kThreadCore = 5 };
 enum class ThreadCoreEntry : Tag { kRseqEntry = 15 };
 
 // fdinfo.proto
-enum class FileEntry : Tag { kType = 1, kId = 2, kReg = 3, kIsk = 4, kMemfd = 20 };
+enum class FileEntry : Tag { kType = 1, kId = 2, kReg = 3, kIsk = 4, kUsk = 16, kMemfd = 20 };
+enum class FdinfoEntry : Tag { kId = 1 };
 
 // img-streamer.proto
 enum class ImgStreamerRequestEntry : Tag { kFilename = 1 };
@@ -56,6 +57,12 @@ enum class InetSkEntry : Tag {
   kDstAddr = 12,
   kShutdown = 19
 };
+
+// sk-packet.proto
+enum class SkPacketEntry : Tag { kIdFor = 1, kLength = 2, kScm = 4 };
+
+// sk-unix.proto
+enum class UnixSkEntry : Tag { kId = 1, kIno = 2, kPeer = 8 };
 
 // tcp-stream.proto
 enum class TcpStreamEntry : Tag { kInqSeq = 2, kOutqLen = 3, kOutqSeq = 4 };

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 
+#include "core/criu/passed_descriptors.h"
 #include "core/criu/tcp.h"
 #include "core/os/subprocess.h"
 
@@ -44,7 +45,7 @@ void CriuFileReader::throw_if_closed() const {
 
 void CriuFileReader::start(const std::string& name, std::uint32_t stream, UniqueFd pipe) {
   const bool is_pagemap = name.starts_with("pagemap-");
-  const bool is_kept = name == "files.img" || is_tcp_stream_file(name);
+  const bool is_kept = describes_passed_descriptors(name) || is_tcp_stream_file(name);
   {
     const std::lock_guard lock(mutex_);
     cuts_to_come_ += is_pagemap ? 1 : 0;

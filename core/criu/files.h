@@ -26,7 +26,7 @@ class CriuFileReader {
 
   /// These need finish() to have succeeded.
   std::uint64_t size_of(std::uint32_t stream) const { return files_.at(stream).size; }
-  /// What check_inner_connections needs.
+  /// What check_inner_connections and check_passed_descriptors need.
   const CriuFiles& kept() const { return kept_; }
 
  private:

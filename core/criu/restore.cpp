@@ -11,6 +11,7 @@
 #include "core/base/scope_exit.h"
 #include "core/base/thread_group.h"
 #include "core/criu/memory_filler.h"
+#include "core/criu/passed_descriptors.h"
 #include "core/criu/session.h"
 #include "core/criu/tcp.h"
 #include "core/os/procfs.h"
@@ -154,6 +155,7 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
   }
   load_small_files();
   detach_session(small_files_);
+  put_senders_last(small_files_);
 
   if (has_connections(snapshot_.manifest)) {
     std::vector<std::byte>& table = small_files_.at("files.img");
@@ -185,8 +187,8 @@ void StreamedRestore::load_small_files() {
   std::uint64_t room = kSmallFilesBytesMax;
   for (const auto& [name, stream] : streams_) {
     const std::uint64_t size = snapshot_.manifest.streams[stream].bytes;
-    const bool is_read_here =
-        describes_pages(name) || name == "pstree.img" || name == "tty-info.img";
+    const bool is_read_here = describes_pages(name) || describes_passed_descriptors(name) ||
+                              name == "pstree.img" || name == "tty-info.img";
     if (!is_read_here && (name.starts_with("pages-") || size > std::min(room, kSmallFileBytes)))
       continue;
     if (size > kDescriptionBytesMax) throw damage(name + " in the snapshot", "it is too big");

@@ -302,6 +302,23 @@ def plain_listener(address):
     answer(lambda: clients[1].send(b"x") and kept.recv(1) == b"x")
 
 
+def passing_descriptors(*senders):
+    """The parent, the child or both have sent the other a pipe, which a check then receives."""
+    ends = dict(zip(("parent", "child"), socket.socketpair(), strict=True))
+    me, other = ("parent", "child") if os.fork() else ("child", "parent")
+    ends[other].close()
+    if me in senders:
+        out, into = os.pipe()
+        os.write(into, me.encode())
+        socket.send_fds(ends[me], [b"."], [out])
+        os.close(out)
+
+    def receive():
+        return os.read(socket.recv_fds(ends[me], 1, 1)[1][0], 10) == other.encode()
+
+    answer(lambda: other not in senders or receive())
+
+
 def server(socket_file, address="127.0.0.1"):
     """A front end that passes each line to an engine over TCP, with some bytes always unread."""
     listener = socket.create_server((address, 0))

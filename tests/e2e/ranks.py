@@ -19,6 +19,7 @@ from jobs import IpcHandle, answer
 
 MIB = 1 << 20
 SIZE = 4 * MIB
+PIECE = MIB // 8
 ZERO = c_uint64(0)
 ON_DEVICE, ON_HOST_NODE = 1, 3
 BY_DESCRIPTOR = 1
@@ -76,6 +77,16 @@ def read(address, size):
     found = ctypes.create_string_buffer(size)
     cuda.cuMemcpyDtoH_v2(found, c_uint64(address), c_size_t(size))
     return found.raw
+
+
+def fill(address, size, seed):
+    """Returns the check of it. No copy stays on the host."""
+    for at in range(0, size, PIECE):
+        write(address + at, random.Random(f"{seed}{at}").randbytes(PIECE))
+    return lambda: all(
+        read(address + at, PIECE) == random.Random(f"{seed}{at}").randbytes(PIECE)
+        for at in range(0, size, PIECE)
+    )
 
 
 def allocate(size):
@@ -194,8 +205,7 @@ class Rank:
         handle = create(number=self.gpu)
         borrowed = self.open(self.pass_descriptor(export(handle)))
         cuda.cuMemRelease(handle)
-        write(borrowed, data := os.urandom(SIZE))
-        return lambda: read(borrowed, SIZE) == data
+        return fill(borrowed, SIZE, os.urandom(8))
 
     def opened_later(self, is_in_flight):
         """Each check opens a descriptor that the one before has sent, and frees its memory."""
@@ -281,9 +291,7 @@ class Rank:
 
     def weights(self):
         """The same on every rank."""
-        data = random.Random(0).randbytes(16 * MIB)
-        write(address := allocate(len(data)), data)
-        return lambda: read(address, len(data)) == data
+        return fill(allocate(16 * MIB), 16 * MIB, 0)
 
     def meeting(self):
         """A stream, a launch on it that waits for the last rank's, and a count of those."""

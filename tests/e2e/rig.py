@@ -1,6 +1,7 @@
 """One test's GPU, jobs and ckpt."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -62,6 +63,17 @@ class Rig(contextlib.ExitStack):
         calls = self.gpu / "calls"
         return calls.read_text().split() if calls.exists() else []
 
+    def gpus_in_use(self):
+        """The simulated GPUs that have some memory from cuMemCreate, which is a locked file."""
+        found = set()
+        for path in self.gpu.glob("dev/nvidia-mapped-*"):
+            with path.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    found.add(int(path.name.split("-")[2]))
+        return found
+
     def new_log(self):
         log = self.path(f"job-{len(list(self.root.glob('job-*')))}.log")
         log.touch()
@@ -70,7 +82,7 @@ class Rig(contextlib.ExitStack):
     def start(self, command, ready=1, **popen):
         job = Job(command, self.new_log(), **{"env": self.env} | popen)
         self.callback(job.end)
-        return job.wait_ready(ready)
+        return job.wait_ready(ready, 400 if REAL_GPU else 90)
 
     def sample_command(self, gpu="40M", host="8M", children=0, managed=0):
         options = {"gpu-mem": gpu, "host-mem": host, "children": children, "managed": managed}

@@ -117,3 +117,18 @@ def test_an_address_that_the_host_lacks_is_named_and_a_clone_gets_it(rig):
     rig.stop(job)
     rig.restore(prefix=there.prefix, code=3).says(here.address, "not an address of this host")
     rig.restore_copy(job, "--clone", prefix=there.prefix).check()
+
+
+@pytest.mark.parametrize("sender", ["parent", "child"])
+def test_a_descriptor_on_its_way_to_another_process_arrives(rig, sender):
+    job = rig.python("passing_descriptors", sender, ready=2)
+    rig.stop(job)
+    rig.restore()
+    job.check()
+
+
+def test_descriptors_on_their_way_in_both_directions_fail_the_save(rig):
+    job = rig.python("passing_descriptors", "parent", "child", ready=2)
+    rig.save(job, "--stop", code=1).says("passing each other descriptors")
+    job.check()
+    rig.save(job)

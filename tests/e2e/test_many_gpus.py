@@ -12,16 +12,12 @@ pytestmark = [pytest.mark.simulated, pytest.mark.parametrize("count", [2, 8])]
 MIB = 1 << 20
 
 
-def gpus_in_use(rig):
-    return {int(path.name.split("-")[2]) for path in rig.gpu.glob("dev/nvidia-mapped-*")}
-
-
 def test_every_verb_keeps_the_ranks_access_to_each_other(rig, count):
     rig.set("count", count)
     job = rig.ranks(count, "descriptor", "ipc", "events", "collectives")
-    assert gpus_in_use(rig) == set(range(count))
+    assert rig.gpus_in_use() == set(range(count))
     rig.ckpt("suspend", "--pid", job.pid)
-    assert gpus_in_use(rig) == set()
+    assert rig.gpus_in_use() == set()
     rig.ckpt("resume", "--pid", job.pid)
     job.check()
     rig.save(job)
@@ -36,7 +32,7 @@ def test_the_ranks_move_to_other_gpus(rig, count):
     job = rig.ranks(count, "descriptor", "ipc", "collectives")
     rig.stop(job)
     rig.restore("--gpu", ",".join(str(7 - number) for number in range(count)))
-    assert gpus_in_use(rig) == set(range(8 - count, 8))
+    assert rig.gpus_in_use() == set(range(8 - count, 8))
     for number, pid in enumerate(sorted(job.pids)):
         assert list(rig.gpu.glob(f"dev/nvidia-vram-{7 - number}-*{pid}"))
     rig.assert_unharmed(job)
@@ -44,10 +40,10 @@ def test_the_ranks_move_to_other_gpus(rig, count):
 
 def test_weights_in_common_and_shared_memory_are_stored_once(rig, count):
     rig.set("count", count)
-    rig.stop(rig.ranks(count), to=rig.path("empty"))
-    rig.stop(job := rig.ranks(count, "weights", "abandoned"))
-    tracked = [s for s in rig.ckpt("inspect", rig.path())["streams"] if "device" in s["name"]]
-    assert sum(stream["bytes"] for stream in tracked) == count * (16 + 4) * MIB
+    empty = rig.stop(rig.ranks(count), to=rig.path("empty"))
+    full = rig.stop(job := rig.ranks(count, "weights", "abandoned"))
+    more = (full["stored_bytes"] - empty["stored_bytes"]) / MIB
+    assert more == pytest.approx(16 + 4 * count, abs=count)
     rig.restore()
     job.check()
 

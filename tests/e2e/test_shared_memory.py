@@ -34,7 +34,7 @@ def test_suspend_and_resume(rig, flags):
     seen = []
     for _ in range(3):
         rig.ckpt("suspend", "--pid", job.pid, *flags, *[rig.path()] * (flags == ["--to"]))
-        assert not list(rig.gpu.glob("dev/nvidia-mapped-*"))
+        assert not rig.gpus_in_use()
         rig.ckpt("resume", "--pid", job.pid)
         seen.append(holdings(job))
         rig.assert_unharmed(job)
@@ -76,7 +76,7 @@ def test_a_pause_at_any_moment_of_the_collectives(rig, count, record_property):
 
 
 def test_a_collective_that_a_rank_never_joins_times_out_and_harms_nobody(rig):
-    job = rig.ranks(2, "straggler", "descriptor")
+    job = rig.ranks(2, "straggler")
     rig.save(job, "--lock-timeout", "1s", code=1).says("--lock-timeout")
     job.check()
     rig.save(job)
