@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/tracker/futex.h"
 #include "core/tracker/kernel_check.h"
 #include "core/tracker/ram_transfer.h"
 
@@ -90,7 +91,7 @@ Failure Commands::carry_out(Exchange& exchange) {
       keep_on(::pthread_self(), request.cpus);
       break;
     case Command::kPrepare:
-      return prepare();
+      return prepare(request);
     case Command::kPause:
       return pause(request);
     case Command::kResume:
@@ -148,7 +149,22 @@ Failure Commands::carry_out(Exchange& exchange) {
   return {};
 }
 
-Failure Commands::prepare() {
+// Loading a kernel can wait for the job's work, and a collective can last for ever.
+bool Commands::wait_for_progress(std::chrono::milliseconds patience) {
+  {
+    const std::lock_guard captures(tracker_.gate.captures_mutex());
+    if (tracker_.gate.has_captures()) return true;
+    const std::lock_guard lock(tracker_.mutex);
+    tracker_.gpus.mark_work();
+  }
+  for (const auto deadline = now() + patience; now() < deadline; ::usleep(200)) {
+    const std::lock_guard lock(tracker_.mutex);
+    if (tracker_.gpus.has_done_marked_work()) return true;
+  }
+  return false;
+}
+
+Failure Commands::prepare(const Request& request) {
   const std::lock_guard contexts(tracker_.contexts_mutex);
   std::unique_lock lock(tracker_.mutex);
   for (int number = 0; number < static_cast<int>(kGpusMax); ++number) {
@@ -160,6 +176,8 @@ Failure Commands::prepare() {
     if (gpu.context == nullptr || gpu.has_kernels()) continue;
     // The driver loads its compiler, and a thread of the job's may be allocating within a dlopen.
     lock.unlock();
+    if (!wait_for_progress(std::chrono::milliseconds(request.milliseconds)))
+      return {kTimedOut, "the job's work"};
     Failure failure = load_kernels(gpu.context, gpu.kernels);
     if (!failure) failure = check_kernels(tracker_.gpus, static_cast<std::uint32_t>(number));
     if (failure) {

@@ -27,7 +27,8 @@ class Commands {
 
  private:
   bool allows(const Exchange& exchange) const;
-  Failure prepare();
+  bool wait_for_progress(std::chrono::milliseconds patience);
+  Failure prepare(const Request& request);
   bool has_settled();
   Failure pause(const Request& request);
   Failure take_survey(Reply& reply);

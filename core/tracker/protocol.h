@@ -103,9 +103,11 @@ static_assert(gpu::kChunkBytes == kChunkBytesMax &&
               kPayloadOffset + gpu::kChunkBytes + sizeof(gpu::Plan) <= kSlotBytes);
 
 enum class Command : std::uint32_t {
-  kHello,    ///< Comes first. Waits until any earlier session is over. Moves the session to `cpus`.
-  kPrepare,  ///< Gives up the reserve and loads the kernels. The job still runs.
-  kPause,    ///< Blocks the job's CUDA calls and waits for those under way, for `milliseconds`.
+  kHello,  ///< Comes first. Waits until any earlier session is over. Moves the session to `cpus`.
+  /// Gives up the reserve and loads the kernels, unless the GPU work that is under way takes more
+  /// than `milliseconds`. The job still runs.
+  kPrepare,
+  kPause,  ///< Blocks the job's CUDA calls and waits for those under way, for `milliseconds`.
   kResume,
   kSurvey,    ///< Lists and hashes what can be moved. The job's GPU work must have finished.
   kDescribe,  ///< Answers as the last kSurvey did.

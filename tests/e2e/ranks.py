@@ -5,6 +5,7 @@ that each rank still sees what its neighbour wrote, and that a new write gets th
 """
 
 import ctypes
+import itertools
 import mmap
 import os
 import random
@@ -335,16 +336,17 @@ class Rank:
         return check
 
     def straggler(self):
-        """Rank 0 waits in a collective, which the others join only in their first check."""
+        """After its first check, rank 0 waits in a collective. The others join in the next."""
         stream, launch, finished = self.meeting()
-        if self.number == 0:
-            launch()
+        turns = itertools.count()
 
         def check():
-            if self.number != 0 and finished() == 0:
+            turn = next(turns)
+            if turn == (0 if self.number == 0 else 1):
                 launch()
-            cuda.cuStreamSynchronize(stream)
-            return finished() == 1
+            if turn > 0:
+                cuda.cuStreamSynchronize(stream)
+            return turn == 0 or finished() == 1
 
         return check
 

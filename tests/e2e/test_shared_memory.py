@@ -75,8 +75,12 @@ def test_a_pause_at_any_moment_of_the_collectives(rig, count, record_property):
     rig.assert_unharmed(job)
 
 
-def test_a_collective_that_a_rank_never_joins_times_out_and_harms_nobody(rig):
+@pytest.mark.parametrize("is_first_pause", [True, False], ids=["first", "later"])
+def test_a_collective_that_a_rank_never_joins_times_out_and_harms_nobody(rig, is_first_pause):
     job = rig.ranks(2, "straggler")
+    if not is_first_pause:
+        rig.save(job, to=rig.path("first"))
+    job.check()
     rig.save(job, "--lock-timeout", "1s", code=1).says("--lock-timeout")
     job.check()
     rig.save(job)
@@ -85,6 +89,7 @@ def test_a_collective_that_a_rank_never_joins_times_out_and_harms_nobody(rig):
 
 def test_a_pause_waits_for_a_rank_that_is_late_for_a_collective(rig):
     job = rig.ranks(2, "straggler")
+    job.check()
     with rig.spawn("save", "--pid", job.pid, "--to", rig.path()) as save:
         time.sleep(1)
         assert save.poll() is None

@@ -21,6 +21,7 @@ using tracker::GpuStatus;
 // Later ones are long enough for a deep queue of GPU work.
 constexpr Duration kFirstPatience(250);
 constexpr Duration kLongestPatience = std::chrono::hours(1);
+constexpr Duration kLoadPatience = std::chrono::seconds(5);
 // A rank may be a thousand launches behind, which it must make one by one.
 constexpr int kSettlePatienceFactor = 8;
 constexpr std::chrono::microseconds kSettlePollInterval(100);
@@ -152,6 +153,14 @@ void DeviceEngine::arm(const CheckpointPlan& plan) {
         one->process().holder;
 }
 
+bool DeviceEngine::load_kernels(Duration patience, const Tick& tick) {
+  std::atomic<bool> are_loaded = true;
+  for_each_tracked(tick, [&](TrackedProcess& one) {
+    if (!one.load_kernels(std::max(patience, Duration(1)))) are_loaded = false;
+  });
+  return are_loaded;
+}
+
 // Nothing depends on its success: the pause that follows finds out.
 void DeviceEngine::settle(Clock::time_point deadline, const Tick& tick) {
   const Clock::time_point start = Clock::now();
@@ -208,6 +217,7 @@ void DeviceEngine::lock(Duration timeout) {
   Duration patience = kFirstPatience;
   for (int tries = 1;; ++tries) {
     if (left() <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
+    if (!load_kernels(std::min(left(), kLoadPatience), heed_cancellation)) continue;
     // One process alone seldom waits for a launch that it has yet to make.
     if (tracked().size() > 1 || tries > 1)
       settle(Clock::now() + std::min(kSettlePatienceFactor * patience, left()), heed_cancellation);

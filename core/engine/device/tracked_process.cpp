@@ -17,6 +17,7 @@ using tracker::Place;
 
 // A job that had some way round the gate would most likely show it in a transfer this long.
 constexpr Duration kRehashAfter(150);
+constexpr Duration kFirstLoadPatience(500);
 
 // Shows a step in the trace, for as long as it lives.
 class Traced {
@@ -62,16 +63,23 @@ bool TrackedProcess::is_external() const {
 }
 
 void TrackedProcess::prepare(const CheckpointPlan& plan) {
-  const Traced step(pipeline_, "load the kernels");
   if (status().has_ungated != 0)
     throw tracker_error(process_.id.pid, "cannot hold back all of the job's calls");
   if (plan.late_store != nullptr) {
     holder_ = std::make_unique<Holder>(process_.id);
     process_.holder = holder_->process();
   }
-  link_.call({Command::kPrepare});
+  load_kernels(kFirstLoadPatience);
   // CRIU would dump it.
   if (plan.store != nullptr) link_.call({Command::kFreeRam});
+}
+
+bool TrackedProcess::load_kernels(Duration patience) {
+  if (has_kernels_) return true;
+  const Traced step(pipeline_, "load the kernels");
+  const tracker::Request request{.command = Command::kPrepare,
+                                 .milliseconds = static_cast<std::uint32_t>(patience.count())};
+  return has_kernels_ = link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
 }
 
 bool TrackedProcess::settle(bool step) {

@@ -28,6 +28,9 @@ class TrackedProcess {
   bool has_late_chunks() const { return hold_.has_value(); }
 
   void prepare(const CheckpointPlan& plan);
+  /// False if the job's GPU work has been in the way for `patience`. It must succeed before
+  /// pause().
+  bool load_kernels(Duration patience);
   /// Holds back its launches, but for one with `step`. Returns whether its GPU work has finished.
   bool settle(bool step);
   /// False if the job's calls did not finish within `patience`. It then runs.
@@ -67,6 +70,7 @@ class TrackedProcess {
   const cpu_set_t cpus_;
   const std::atomic<bool>& give_up_;
   std::mutex turn_;
+  bool has_kernels_ = false;
   bool is_rationed_ = false;
   std::unique_ptr<Holder> holder_;
   ChunkTable table_;
