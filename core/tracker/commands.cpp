@@ -11,15 +11,16 @@ namespace ckpt::tracker {
 Commands::~Commands() {
   tracker_.gate.ration().lift();
   queues_.reset();
-  ring_.reset();
   shadows_.clear();
+  // Before the ring, whose unpinning waits for the job's kernels.
+  for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
+  ring_.reset();
   for (int gpu = 0; gpu < static_cast<int>(kGpusMax); ++gpu) {
     if (!retained_[gpu]) continue;
     const std::lock_guard contexts(tracker_.contexts_mutex);
     driver().release_primary(gpu).ignore();
     tracker_.forget_if_ended(gpu);
   }
-  for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
   if (tracker_.status.is_paused != 0) return;
   {
     const std::lock_guard lock(tracker_.mutex);
@@ -151,6 +152,9 @@ Failure Commands::carry_out(Exchange& exchange) {
 
 // Loading a kernel can wait for the job's work, and a collective can last for ever.
 bool Commands::wait_for_progress(std::chrono::milliseconds patience) {
+  constexpr std::chrono::seconds kTimeToCompile(20);
+  if (patience.count() == 0) return false;
+  if (tracker_.gate.ration().is_imposed()) tracker_.gate.ration().impose(kTimeToCompile);
   {
     const std::lock_guard captures(tracker_.gate.captures_mutex());
     if (tracker_.gate.has_captures()) return true;
@@ -168,7 +172,9 @@ Failure Commands::prepare(const Request& request) {
   const std::lock_guard contexts(tracker_.contexts_mutex);
   std::unique_lock lock(tracker_.mutex);
   for (int number = 0; number < static_cast<int>(kGpusMax); ++number) {
-    if (tracker_.status.gpus[number].tracked_bytes > 0) tracker_.gpus.attach(number);
+    // One that only borrows memory has work to wait for too.
+    if (tracker_.status.gpus[number].tracked_bytes > 0 || tracker_.status.id != 0)
+      tracker_.gpus.attach(number);
   }
   tracker_.gpus.release_reserves();
   for (std::size_t number = 0; number < kGpusMax; ++number) {

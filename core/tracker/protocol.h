@@ -105,7 +105,7 @@ static_assert(gpu::kChunkBytes == kChunkBytesMax &&
 enum class Command : std::uint32_t {
   kHello,  ///< Comes first. Waits until any earlier session is over. Moves the session to `cpus`.
   /// Gives up the reserve and loads the kernels, unless the GPU work that is under way takes more
-  /// than `milliseconds`. The job still runs.
+  /// than `milliseconds`, or that is 0. The job still runs. After kSettle, its launches stay held.
   kPrepare,
   kPause,  ///< Blocks the job's CUDA calls and waits for those under way, for `milliseconds`.
   kResume,

@@ -5,7 +5,6 @@
 namespace ckpt::tracker {
 namespace {
 
-constexpr std::chrono::seconds kLapse(1);
 constexpr timespec kLookAgain{0, 1'000'000};
 
 }  // namespace
@@ -33,8 +32,8 @@ void Ration::leave() {
   --launching_;
 }
 
-void Ration::impose() {
-  until_ = (now() + kLapse).count();
+void Ration::impose(std::chrono::seconds lapse) {
+  until_ = (now() + lapse).count();
   // Whoever it was meant for has gone without it.
   if (waiting_ == 0) credits_ = 0;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 
 namespace ckpt::tracker {
@@ -16,8 +17,9 @@ class Ration {
   void enter();
   void leave();
 
-  /// For a second, so that a ckpt which hangs cannot hang the job.
-  void impose();
+  /// Only for that long, so that a ckpt which hangs cannot hang the job.
+  void impose(std::chrono::seconds lapse = std::chrono::seconds(1));
+  bool is_imposed() const { return until_ != 0; }
   void lift();
   /// Lets a launch go, if one is waiting.
   void allow_one();

@@ -21,7 +21,7 @@ using tracker::GpuStatus;
 // Later ones are long enough for a deep queue of GPU work.
 constexpr Duration kFirstPatience(250);
 constexpr Duration kLongestPatience = std::chrono::hours(1);
-constexpr Duration kLoadPatience = std::chrono::seconds(5);
+constexpr Duration kLoadPatience(500);
 // A rank may be a thousand launches behind, which it must make one by one.
 constexpr int kSettlePatienceFactor = 8;
 constexpr std::chrono::microseconds kSettlePollInterval(100);
@@ -131,7 +131,7 @@ std::optional<std::uint64_t> DeviceEngine::bytes_to_save_late(const Inventory& i
     const CudaProcess& process = one->process();
     for (const GpuUse& use : process.memory) {
       const Gpu* gpu = inventory.find(use.uuid);
-      if (gpu == nullptr || sharers_of(process, job_.processes) > 1) continue;
+      if (gpu == nullptr || !is_alone()) continue;
       total += std::min(bytes_on(one->status(), process, use, &GpuStatus::tracked_bytes),
                         room_for_shadows(gpu->free_bytes, gpu->info.total_bytes));
     }
@@ -146,8 +146,9 @@ void DeviceEngine::arm(const CheckpointPlan& plan) {
     if (store != nullptr) store->check_reusable();
   }
   StreamEngine::arm(plan);
-  for_each_tracked([this] { pipeline_.cancellation().throw_if_requested(); },
-                   [&](TrackedProcess& one) { one.prepare(plan); });
+  for_each_tracked(
+      [this] { pipeline_.cancellation().throw_if_requested(); },
+      [&](TrackedProcess& one) { one.prepare(plan, is_alone() ? kLoadPatience : Duration(0)); });
   for (const TrackedProcess* one : tracked())
     std::ranges::find(job_.processes, one->process().id, &CudaProcess::id)->holder =
         one->process().holder;
@@ -156,7 +157,7 @@ void DeviceEngine::arm(const CheckpointPlan& plan) {
 bool DeviceEngine::load_kernels(Duration patience, const Tick& tick) {
   std::atomic<bool> are_loaded = true;
   for_each_tracked(tick, [&](TrackedProcess& one) {
-    if (!one.load_kernels(std::max(patience, Duration(1)))) are_loaded = false;
+    if (!one.load_kernels(patience)) are_loaded = false;
   });
   return are_loaded;
 }
@@ -217,11 +218,13 @@ void DeviceEngine::lock(Duration timeout) {
   Duration patience = kFirstPatience;
   for (int tries = 1;; ++tries) {
     if (left() <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
-    if (!load_kernels(std::min(left(), kLoadPatience), heed_cancellation)) continue;
     // One process alone seldom waits for a launch that it has yet to make.
-    if (tracked().size() > 1 || tries > 1)
+    if (!is_alone() || tries > 1)
       settle(Clock::now() + std::min(kSettlePatienceFactor * patience, left()), heed_cancellation);
-    if (try_to_quiesce(std::clamp(left(), Duration(1), patience), heed_cancellation)) return;
+    const Duration now_patience = std::clamp(left(), Duration(1), patience);
+    if (load_kernels(now_patience, heed_cancellation) &&
+        try_to_quiesce(now_patience, heed_cancellation))
+      return;
     unlock();
     std::this_thread::sleep_for(kPollInterval);
     if (tries % 2 == 0) patience = std::min(4 * patience, kLongestPatience);
@@ -244,7 +247,7 @@ void DeviceEngine::detach_shared_memory(const Tick& tick) {
 std::vector<StreamInfo> DeviceEngine::checkpoint(const Tick& tick) {
   detach_shared_memory(tick);
   for_each_tracked(tick, [&](TrackedProcess& one) {
-    one.evict(plan_, threads_for(one), sharers_of(one.process(), job_.processes));
+    one.evict(plan_, threads_for(one), sharers_of(one.process(), job_.processes), is_alone());
   });
   call_each(paused(), "lock the job", tick,
             [&](pid_t pid) { return host_.lock(pid, lock_timeout_); });

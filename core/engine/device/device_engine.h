@@ -52,6 +52,9 @@ class DeviceEngine final : public StreamEngine {
   void settle(Clock::time_point deadline, const Tick& tick);
   bool try_to_quiesce(Duration patience, const Tick& tick);
   void detach_shared_memory(const Tick& tick);
+  /// Loading a kernel and unpinning memory wait for a process's work and hold up its launches,
+  /// which another rank's work may need. So only one that is alone does either while it runs.
+  bool is_alone() const { return job_.processes.size() == 1; }
   unsigned threads_for(const TrackedProcess& process) const;
 
   std::atomic<bool> give_up_ = false;

@@ -17,7 +17,6 @@ using tracker::Place;
 
 // A job that had some way round the gate would most likely show it in a transfer this long.
 constexpr Duration kRehashAfter(150);
-constexpr Duration kFirstLoadPatience(500);
 
 // Shows a step in the trace, for as long as it lives.
 class Traced {
@@ -62,14 +61,14 @@ bool TrackedProcess::is_external() const {
   });
 }
 
-void TrackedProcess::prepare(const CheckpointPlan& plan) {
+void TrackedProcess::prepare(const CheckpointPlan& plan, Duration patience) {
   if (status().has_ungated != 0)
     throw tracker_error(process_.id.pid, "cannot hold back all of the job's calls");
   if (plan.late_store != nullptr) {
     holder_ = std::make_unique<Holder>(process_.id);
     process_.holder = holder_->process();
   }
-  load_kernels(kFirstLoadPatience);
+  load_kernels(patience);
   // CRIU would dump it.
   if (plan.store != nullptr) link_.call({Command::kFreeRam});
 }
@@ -99,7 +98,8 @@ void TrackedProcess::detach() {
   link_.call({Command::kDetach});
 }
 
-void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers) {
+void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers,
+                           bool is_alone) {
   std::optional<Traced> step(std::in_place, pipeline_, "hash on the GPU");
   table_ = link_.call_for_table(Command::kSurvey);
   const Clock::time_point surveyed = Clock::now();
@@ -107,7 +107,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
   if (plan.late_store != nullptr && !table_.chunks.empty()) {
     auto gpus = status().gpus;
     for (tracker::GpuStatus& gpu : gpus) gpu.free_bytes /= sharers;
-    hold_ = plan_hold(table_, gpus, sharers > 1, [&](std::uint32_t chunk) {
+    hold_ = plan_hold(table_, gpus, !is_alone, [&](std::uint32_t chunk) {
       return !plan.late_store->has_checked(table_.hash_of(chunk));
     });
     if (!hold_) log::detail("the job's memory cannot stay on the GPU, so it is read back");

@@ -27,7 +27,8 @@ class TrackedProcess {
   std::uint64_t stream_bytes() const { return stream_bytes_; }
   bool has_late_chunks() const { return hold_.has_value(); }
 
-  void prepare(const CheckpointPlan& plan);
+  /// Loads the kernels too, if the job's work lets it within `patience`.
+  void prepare(const CheckpointPlan& plan, Duration patience);
   /// False if the job's GPU work has been in the way for `patience`. It must succeed before
   /// pause().
   bool load_kernels(Duration patience);
@@ -38,8 +39,8 @@ class TrackedProcess {
   /// Lets go of other processes' memory, which must come before their evict().
   void detach();
   /// Takes the memory from the job, once its bytes are safe. `sharers` processes use its GPUs. A
-  /// copy to RAM may take `threads`.
-  void evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers);
+  /// copy to RAM may take `threads`. Only a process that `is_alone` leaves chunks for drain_late().
+  void evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers, bool is_alone);
 
   /// Gets ready for an external stream, while the driver is busy.
   void expect_chunks();

@@ -17,7 +17,8 @@ struct Explanation {
 
 constexpr std::array<Explanation, 5> kExplanations = {{
     {Obstacle::kFabricHandle, "GPU memory that is shared by a fabric handle",
-     "Run the job with NCCL_MNNVL_ENABLE=0, so that it shares memory by descriptor."},
+     "Run the job with NCCL_MNNVL_ENABLE=0, and without PyTorch's expandable_segments if it shares "
+     "tensors."},
     {Obstacle::kMulticast, "multicast GPU memory",
      "Run the job with NCCL_NVLS_ENABLE=0, TORCH_SYMM_MEM_DISABLE_MULTICAST=1 and "
      "VLLM_ALLREDUCE_USE_SYMM_MEM=0."},

@@ -34,8 +34,8 @@ Example:
   ckpt run --track -- torchrun --nproc-per-node 8 train.py
 )";
 
-// These keep the ranks on one node clear of what cannot be restored.
-constexpr std::array<std::pair<const char*, const char*>, 7> kTrackedDefaults = {{
+// These keep the ranks on one node clear of what cannot be restored, or would not outlast a pause.
+constexpr std::array<std::pair<const char*, const char*>, 8> kTrackedDefaults = {{
     {"NCCL_NVLS_ENABLE", "0"},
     {"TORCH_SYMM_MEM_DISABLE_MULTICAST", "1"},
     {"VLLM_ALLREDUCE_USE_SYMM_MEM", "0"},
@@ -43,6 +43,7 @@ constexpr std::array<std::pair<const char*, const char*>, 7> kTrackedDefaults = 
     {"NCCL_IB_DISABLE", "1"},
     {"NCCL_NET_PLUGIN", "none"},
     {"NCCL_RAS_ENABLE", "0"},
+    {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "604800"},
 }};
 
 // Last, so that other preloads still see the job's calls as the job makes them.
