@@ -1,11 +1,28 @@
 #include "core/base/blockers.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ckpt {
 
+void Blockers::add(Blocker blocker) {
+  using enum Blocker::Weight;
+  if (!messages_.insert(blocker.message).second) return;
+  const bool is_allowed = std::ranges::count(tolerance_.allowed, blocker.id) > 0;
+  if (blocker.weight == kWarns || (blocker.weight == kDiffers && is_allowed)) {
+    std::vector<Blocker>* warnings = tolerance_.warnings;
+    if (warnings != nullptr &&
+        std::ranges::count(*warnings, blocker.message, &Blocker::message) == 0)
+      warnings->push_back(std::move(blocker));
+    return;
+  }
+  if (std::exchange(blocker.weight, kBlocks) == kDiffers)
+    blocker.remedy += " To accept the difference, add --allow " + blocker.id + ".";
+  found_.push_back(std::move(blocker));
+}
+
 void Blockers::add(const std::vector<Blocker>& blockers) {
-  found_.insert(found_.end(), blockers.begin(), blockers.end());
+  for (const Blocker& blocker : blockers) add(blocker);
 }
 
 bool Blockers::attempt(const std::function<void()>& step) {
@@ -21,12 +38,7 @@ bool Blockers::attempt(const std::function<void()>& step) {
 }
 
 void Blockers::throw_if_any() const {
-  std::vector<Blocker> distinct;
-  for (const Blocker& blocker : found_) {
-    const auto is_same = [&](const Blocker& other) { return other.message == blocker.message; };
-    if (std::none_of(distinct.begin(), distinct.end(), is_same)) distinct.push_back(blocker);
-  }
-  if (!distinct.empty()) throw Error(std::move(distinct));
+  if (!found_.empty()) throw Error(found_);
 }
 
 }  // namespace ckpt

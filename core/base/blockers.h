@@ -1,18 +1,27 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <vector>
 
 #include "core/base/cancellation.h"
 
 namespace ckpt {
 
+/// What a command goes on in spite of, and where it notes that.
+struct Tolerance {
+  std::vector<std::string> allowed;  ///< The ids of differences that the user accepts.
+  std::vector<Blocker>* warnings = nullptr;
+};
+
 /// Gathers all that is in a command's way, so that the user hears of it at once.
 class Blockers {
  public:
-  explicit Blockers(Cancellation cancellation = {}) : cancellation_(cancellation) {}
+  explicit Blockers(Cancellation cancellation = {}, Tolerance tolerance = {})
+      : cancellation_(cancellation), tolerance_(std::move(tolerance)) {}
 
-  void add(Blocker blocker) { found_.push_back(std::move(blocker)); }
+  /// One that is tolerated becomes a warning. A message counts once.
+  void add(Blocker blocker);
   void add(const std::vector<Blocker>& blockers);
   /// Runs `step`; if it refuses or fails, notes why and returns false. Damage and
   /// cancellation are thrown on.
@@ -24,6 +33,8 @@ class Blockers {
 
  private:
   Cancellation cancellation_;
+  Tolerance tolerance_;
+  std::set<std::string> messages_;
   std::vector<Blocker> found_;
 };
 

@@ -15,7 +15,7 @@ class Cancellation {
    public:
     /// Safe in a signal handler.
     void request() noexcept { ++requests_; }
-    Cancellation token() const { return {this, 0}; }
+    Cancellation token() { return {this, 0}; }
 
    private:
     friend Cancellation;
@@ -29,15 +29,20 @@ class Cancellation {
     if (is_requested()) throw Error(Outcome::kUndone, "interrupted", "Run the command again.");
   }
 
+  /// Asks the whole command to give up, as an interruption would.
+  void request() const {
+    if (source_ != nullptr) source_->request();
+  }
+
   /// A token that heeds only later requests, for the work that an earlier one has caused.
   Cancellation renewed() const {
     return {source_, source_ != nullptr ? source_->requests_.load() : 0};
   }
 
  private:
-  Cancellation(const Source* source, unsigned ignored) : source_(source), ignored_(ignored) {}
+  Cancellation(Source* source, unsigned ignored) : source_(source), ignored_(ignored) {}
 
-  const Source* source_ = nullptr;
+  Source* source_ = nullptr;
   unsigned ignored_ = 0;
 };
 

@@ -20,9 +20,17 @@ enum class Outcome {
 
 /// Something that stands in a command's way and can be seen without touching the job.
 struct Blocker {
+  enum class Weight {
+    kBlocks,
+    kDiffers,  ///< The job would come back, but changed. The user may allow that.
+    kWarns,    ///< A loss that the job must expect anyway.
+  };
+
   int pid = 0;  ///< 0 where the host or the snapshot is at fault.
   std::string message;
   std::string remedy;
+  std::string id;  ///< A stable word for scripts and for --allow, if it has one.
+  Weight weight = Weight::kBlocks;
 };
 
 /// Bad luck, as opposed to a bug: a cause for the user, and what to do about it.

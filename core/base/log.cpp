@@ -35,6 +35,12 @@ void error(std::string_view message, std::string_view remedy) {
   put(fmt::format("ckpt: error: {}\n      {}\n", printable(message), printable(remedy)));
 }
 
+void warning(std::string_view message, std::string_view remedy) {
+  if (current_level == Level::kQuiet) return;
+  const std::lock_guard lock(output_mutex);
+  put(fmt::format("ckpt: warning: {}\n      {}\n", printable(message), printable(remedy)));
+}
+
 void note(std::string_view message) {
   if (current_level == Level::kQuiet) return;
   const std::lock_guard lock(output_mutex);

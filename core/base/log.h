@@ -12,6 +12,8 @@ bool is_verbose();
 
 /// Printed even under --quiet.
 void error(std::string_view message, std::string_view remedy);
+/// A loss that did not stop the command.
+void warning(std::string_view message, std::string_view remedy);
 /// Something the user should know; a repeated message is printed once.
 void note(std::string_view message);
 /// As note, but printed each time.

@@ -38,8 +38,9 @@ Path usual_criu() {
 // What a short run of CRIU printed, and whether it succeeded.
 std::pair<bool, std::string> ask(const Path& program, const char* argument) {
   const OutputCapture output;
-  Subprocess criu(
-      {.command = {program, argument}, .descriptors = {{1, output.fd()}, {2, output.fd()}}});
+  Subprocess criu({.command = {program, "--no-default-config", argument},
+                   .environment = {"CRIU_CONFIG_FILE=/dev/null"},
+                   .descriptors = {{1, output.fd()}, {2, output.fd()}}});
   const bool succeeded = criu.wait(std::chrono::seconds(20)) == 0;
   return {succeeded, output.text()};
 }

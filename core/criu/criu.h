@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "core/criu/stand_ins.h"
 #include "core/os/namespaces.h"
 #include "core/os/procfs.h"
 #include "core/pipeline/chunk_store.h"
@@ -20,14 +21,32 @@ class CriuDump {
     std::set<std::string> external;  ///< What to leave alone, by CRIU's names.
   };
 
+  struct Trial {
+    const Manifest& manifest;
+    PidMap pids;                   ///< Of the frozen job's processes.
+    const Namespaces& namespaces;  ///< From make_trial_namespaces, with `scratch`.
+    Path scratch;
+    Path directory;  ///< Private, for CRIU's sockets and log.
+    StandIns stand_ins;
+  };
+
   virtual ~CriuDump() = default;
 
   virtual ProcessId process() const = 0;
   /// Throws if CRIU cannot run on this host.
   virtual void wait_until_ready() = 0;
-  /// Freezes the job and stores CRIU's files as new streams at the end of `streams`. Returns once
-  /// every byte is copied out of the job, which stays frozen.
-  virtual void capture(ChunkStore& store, std::vector<StreamInfo>& streams) = 0;
+  /// Freezes the job, and starts to store CRIU's files as new streams at the end of `streams`.
+  /// Returns once CRIU has seen all of the job. `store` must outlive this object.
+  virtual void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) = 0;
+  /// See Namespaces::for_trial.
+  virtual Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids,
+                                           const Path& scratch) = 0;
+  /// Builds a copy of the frozen job without its bulk memory, and ends it before any of its code
+  /// has run. Throws if CRIU cannot. Ends the namespaces too, and leaves their init to be reaped.
+  virtual void try_restore(const Trial& trial) = 0;
+  /// Returns once every byte is copied out of the job, which stays frozen, and gives the `streams`
+  /// that freeze() added their sizes.
+  virtual void drain(std::vector<StreamInfo>& streams) = 0;
   /// Thaws the job, and waits for CRIU to end.
   virtual void release() = 0;
 };
@@ -40,7 +59,7 @@ class CriuRestore {
   struct Subject {
     Snapshot& snapshot;
     const Namespaces& namespaces;
-    std::map<std::string, int> inherited;  ///< Our descriptors, by CRIU's name for each.
+    StandIns stand_ins;
     std::size_t read_ahead_bytes = 0;
   };
 
@@ -65,7 +84,7 @@ class Criu {
   /// Refuses if it cannot dump TCP and UDP sockets on this kernel.
   virtual void check_dumps_sockets() = 0;
 
-  /// CRIU gets ready in the background, and does not touch the job before capture(). `directory` is
+  /// CRIU gets ready in the background, and does not touch the job before freeze(). `directory` is
   /// private and empty, for its sockets and log.
   virtual std::unique_ptr<CriuDump> start_dump(Pipeline& pipeline, const Path& directory,
                                                const CriuDump::Subject& subject) = 0;

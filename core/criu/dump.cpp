@@ -4,18 +4,17 @@
 #include "core/criu/files.h"
 #include "core/criu/passed_descriptors.h"
 #include "core/criu/tcp.h"
+#include "core/criu/trial.h"
 
 namespace ckpt {
 namespace {
 
 CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& subject) {
-  std::vector<std::string> arguments = {"--tree",
-                                        std::to_string(inner_id(subject.root)),
-                                        "--leave-running",
-                                        "--skip-in-flight",
-                                        "--link-remap",
-                                        "--ghost-limit",
-                                        "1G"};
+  std::vector<std::string> arguments = {"--tree", std::to_string(inner_id(subject.root)),
+                                        "--leave-running", "--skip-in-flight", "--link-remap",
+                                        "--ghost-limit", "1G",
+                                        // To read a build ID, CRIU would break the job's leases.
+                                        "--file-validation", "filesize"};
   if (process_status(subject.root).value_or(ProcessStatus()).session != subject.root) {
     arguments.emplace_back("--shell-job");
   }
@@ -30,25 +29,39 @@ class StreamedDump final : public CriuDump {
  public:
   StreamedDump(const CriuProgram& program, Pipeline& pipeline, const Path& directory,
                const Subject& subject)
-      : pipeline_(pipeline),
+      : program_(program),
+        pipeline_(pipeline),
         criu_(program, dump_options(directory, subject), Namespaces::of(subject.root)) {}
   ~StreamedDump() override;
 
   ProcessId process() const override { return criu_.id(); }
   void wait_until_ready() override;
-  void capture(ChunkStore& store, std::vector<StreamInfo>& streams) override;
+  void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) override;
+  Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids,
+                                   const Path& scratch) override {
+    return Namespaces::for_trial(root, pids, scratch);
+  }
+  void try_restore(const Trial& trial) override;
+  void drain(std::vector<StreamInfo>& streams) override;
   void release() override;
 
  private:
   void wait_for_exit();
+  /// Calls `is_over`, which must wait a little, until it says so.
+  void watch_until(const std::function<bool()>& is_over);
 
+  const CriuProgram program_;
   Pipeline& pipeline_;
   CriuRun criu_;
+  ChunkStore* store_ = nullptr;
+  std::optional<CriuFileReader> reader_;
+  std::vector<std::uint32_t> streams_;
   bool ready_ = false;
 };
 
 // Killing CRIU while it is inside the job can kill the job. Closed pipes make it leave properly.
 StreamedDump::~StreamedDump() {
+  reader_.reset();
   criu_.hang_up();
   wait_for_exit();
 }
@@ -70,32 +83,47 @@ void StreamedDump::wait_until_ready() {
   }
 }
 
-void StreamedDump::capture(ChunkStore& store, std::vector<StreamInfo>& streams) {
-  Monitor& monitor = pipeline_.monitor();
+void StreamedDump::watch_until(const std::function<bool()>& is_over) {
+  for (WaitNotice notice("CRIU to dump the job"); !is_over();) {
+    pipeline_.cancellation().throw_if_requested();
+    store_->throw_if_failed();
+    reader_->check();
+    notice.tick(pipeline_.monitor().gauges().plain_bytes);
+  }
+}
+
+// The pipes refer to the job's live pages, so CRIU stays at its hook until they are empty.
+void StreamedDump::freeze(ChunkStore& store, std::vector<StreamInfo>& streams) {
   wait_until_ready();
   criu_.proceed();
-  CriuFileReader reader(pipeline_, store);
-  const auto first = static_cast<std::uint32_t>(streams.size());
-  WaitNotice notice("CRIU to dump the job");
-  // The pipes refer to the job's live pages, so CRIU stays at its hook until they are empty.
-  for (bool dumped = false; !dumped || !reader.finish();) {
-    pipeline_.cancellation().throw_if_requested();
-    store.throw_if_failed();
-    reader.check();
-    notice.tick(monitor.gauges().plain_bytes);
-    if (dumped) continue;
+  store_ = &store;
+  reader_.emplace(pipeline_, store);
+  watch_until([&] {
     const CriuRun::Event event = criu_.next_event();
     if (event.kind == CriuRun::Event::Kind::kExit) throw criu_.failure();
-    dumped = event.kind == CriuRun::Event::Kind::kHook;
-    if (event.kind != CriuRun::Event::Kind::kFile) continue;
-    streams.push_back({StreamKind::kCriuFile, event.name});
-    reader.start(event.name, static_cast<std::uint32_t>(streams.size() - 1), criu_.take_pipe());
-  }
+    if (event.kind == CriuRun::Event::Kind::kFile) {
+      streams_.push_back(static_cast<std::uint32_t>(streams.size()));
+      streams.push_back({StreamKind::kCriuFile, event.name});
+      reader_->start(event.name, streams_.back(), criu_.take_pipe());
+    }
+    return event.kind == CriuRun::Event::Kind::kHook;
+  });
+  reader_->expect_no_more();
+  watch_until([&] { return reader_->has_kept_all(); });
+  check_inner_connections(reader_->kept());
+  check_passed_descriptors(reader_->kept());
+}
+
+void StreamedDump::try_restore(const Trial& trial) {
+  run_trial(program_, reader_->kept(), trial, pipeline_.cancellation());
+}
+
+void StreamedDump::drain(std::vector<StreamInfo>& streams) {
+  watch_until([&] { return reader_->finish(); });
   // Had CRIU died, the job would have run while its pages were being read.
   if (criu_.process().wait(Duration(0))) throw criu_.failure();
-  for (std::uint32_t i = first; i < streams.size(); ++i) streams[i].bytes = reader.size_of(i);
-  check_inner_connections(reader.kept());
-  check_passed_descriptors(reader.kept());
+  for (const std::uint32_t stream : streams_) streams[stream].bytes = reader_->size_of(stream);
+  reader_.reset();
 }
 
 void StreamedDump::release() {

@@ -10,11 +10,28 @@ using Tag = protozero::pbf_tag_type;
 
 // core.proto
 enum class CoreEntry : Tag { kThreadCore = 5 };
+enum class TaskKobjIdsEntry : Tag { kFilesId = 2 };
 enum class ThreadCoreEntry : Tag { kRseqEntry = 15 };
 
 // fdinfo.proto
-enum class FileEntry : Tag { kType = 1, kId = 2, kReg = 3, kIsk = 4, kUsk = 16, kMemfd = 20 };
-enum class FdinfoEntry : Tag { kId = 1 };
+enum class FileEntry : Tag {
+  kType = 1,
+  kId = 2,
+  kReg = 3,
+  kIsk = 4,
+  kPsk = 6,
+  kTfd = 12,
+  kUsk = 16,
+  kMemfd = 20,
+  kPidfd = 22
+};
+enum class FdinfoEntry : Tag { kId = 1, kType = 3, kFd = 4 };
+
+// file-lock.proto
+enum class FileLockEntry : Tag { kPid = 3, kFd = 4 };
+
+// fown.proto
+enum class FownEntry : Tag { kUid = 1, kEuid = 2, kSignum = 3, kPidType = 4, kPid = 5 };
 
 // img-streamer.proto
 enum class ImgStreamerRequestEntry : Tag { kFilename = 1 };
@@ -26,6 +43,9 @@ enum class MemfdInodeEntry : Tag { kShmid = 5, kInodeId = 7 };
 
 // mm.proto
 enum class MmEntry : Tag { kVmas = 14 };
+
+// packet-sock.proto
+enum class PacketSockEntry : Tag { kIfindex = 5, kMclist = 16 };
 
 // pagemap.proto
 enum class PagemapHead : Tag { kPagesId = 1 };
@@ -41,7 +61,20 @@ enum class PagemapEntry : Tag {
 enum class PstreeEntry : Tag { kPid = 1, kPgid = 3, kSid = 4 };
 
 // regfile.proto
-enum class RegFileEntry : Tag { kName = 6 };
+enum class RegFileEntry : Tag {
+  kId = 1,
+  kFlags = 2,
+  kPos = 3,
+  kFown = 5,
+  kName = 6,
+  kSize = 8,
+  kExt = 9,
+  kMode = 10,
+  kBuildId = 11
+};
+
+// remap-file-path.proto
+enum class RemapFilePathEntry : Tag { kOrigId = 1, kRemapType = 3 };
 
 // rseq.proto
 enum class RseqEntry : Tag { kRseqAbiPointer = 1 };
@@ -55,17 +88,50 @@ enum class InetSkEntry : Tag {
   kDstPort = 8,
   kSrcAddr = 11,
   kDstAddr = 12,
+  kOpts = 14,
+  kIfname = 17,
   kShutdown = 19
 };
+
+// sk-opts.proto
+enum class SkOptsEntry : Tag { kSoBoundDev = 15 };
 
 // sk-packet.proto
 enum class SkPacketEntry : Tag { kIdFor = 1, kLength = 2, kScm = 4 };
 
 // sk-unix.proto
-enum class UnixSkEntry : Tag { kId = 1, kIno = 2, kPeer = 8 };
+enum class UnixSkEntry : Tag {
+  kId = 1,
+  kIno = 2,
+  kPeer = 8,
+  kName = 11,
+  kFilePerms = 13,
+  kNameDir = 14,
+  kDeleted = 15
+};
 
 // tcp-stream.proto
-enum class TcpStreamEntry : Tag { kInqSeq = 2, kOutqLen = 3, kOutqSeq = 4 };
+enum class TcpStreamEntry : Tag {
+  kInqLen = 1,
+  kInqSeq = 2,
+  kOutqLen = 3,
+  kOutqSeq = 4,
+  kUnsqLen = 12,
+  kSndWnd = 14,
+  kRcvWnd = 16,
+  kRcvWup = 17
+};
+
+// timerfd.proto
+enum class TimerfdEntry : Tag {
+  kClockid = 4,
+  kTicks = 5,
+  kSettimeFlags = 6,
+  kVsec = 7,
+  kVnsec = 8,
+  kIsec = 9,
+  kInsec = 10
+};
 
 // tty.proto
 enum class TtyInfoEntry : Tag { kType = 2, kSid = 6, kPgrp = 7 };
@@ -78,7 +144,8 @@ enum class VmaEntry : Tag {
   kShmid = 4,
   kProt = 5,
   kFlags = 6,
-  kStatus = 7
+  kStatus = 7,
+  kFdflags = 10
 };
 
 }  // namespace ckpt::criu_image

@@ -6,8 +6,6 @@
 
 #include <cerrno>
 
-#include "core/criu/passed_descriptors.h"
-#include "core/criu/tcp.h"
 #include "core/os/subprocess.h"
 
 namespace ckpt {
@@ -44,36 +42,39 @@ void CriuFileReader::throw_if_closed() const {
 }
 
 void CriuFileReader::start(const std::string& name, std::uint32_t stream, UniqueFd pipe) {
-  const bool is_pagemap = name.starts_with("pagemap-");
-  const bool is_kept = describes_passed_descriptors(name) || is_tcp_stream_file(name);
+  const bool is_kept = !name.starts_with("pages-");
   {
     const std::lock_guard lock(mutex_);
-    cuts_to_come_ += is_pagemap ? 1 : 0;
+    files_to_keep_ += is_kept ? 1 : 0;
   }
-  readers_.start([this, name, is_pagemap, &file = files_[stream] = {stream},
+  readers_.start([this, name, &file = files_[stream] = {stream},
                   kept = is_kept ? &kept_[name] : nullptr, owned = std::move(pipe),
                   start = Clock::now()]() mutable {
     const UniqueFd from = std::move(owned);
     widen(from.get());
-    if (is_pagemap) {
-      copy_pagemap(from.get(), file);
-    } else if (name.starts_with("pages-")) {
+    if (kept == nullptr) {
       copy_pages(from.get(), file, name);
-    } else if (kept != nullptr) {
-      copy_and_keep(from.get(), file, *kept, is_tcp_stream_file(name) ? 4 * kKiB : kStreamBytesMax);
     } else {
-      for (Part part; (part = take_part(from.get())).bytes > 0;) submit(part, file);
+      copy_and_keep(from.get(), file, *kept, name.starts_with("ghost-") ? 1 : kStreamBytesMax);
+      if (name.starts_with("pagemap-")) note_cuts(*kept);
+      count_down();
     }
     pipeline_.monitor().trace().request(Stage::kCriu, "file", start, file.size);
   });
 }
 
+void CriuFileReader::count_down() {
+  const std::lock_guard lock(mutex_);
+  --files_to_keep_;
+  progress_.notify_all();
+}
+
+bool CriuFileReader::has_kept_all() {
+  std::unique_lock lock(mutex_);
+  return progress_.wait_for(lock, kPollInterval, [&] { return files_to_keep_ == 0; });
+}
+
 bool CriuFileReader::finish() {
-  if (!std::exchange(criu_is_done_, true)) {
-    const std::lock_guard lock(mutex_);
-    --cuts_to_come_;
-    more_cuts_.notify_all();
-  }
   const bool done = readers_.reap(kPollInterval) && chunks_.wait_briefly();
   chunks_.throw_if_failed();
   return done;
@@ -118,28 +119,29 @@ void CriuFileReader::submit(Part part, File& file) {
 
 void CriuFileReader::copy_and_keep(int pipe, File& file, std::vector<std::byte>& kept,
                                    std::size_t bytes_max) {
-  for (Part part; (part = take_part(pipe)).bytes > 0; file.size += part.bytes) {
-    std::vector<std::byte> bytes(part.bytes);
+  for (Part part; (part = take_part(pipe)).bytes > 0;) {
+    if (kept.size() >= bytes_max) {
+      submit(part, file);
+      continue;
+    }
+    kept.resize(kept.size() + part.bytes);
+    const MutableBytes bytes = MutableBytes(kept).last(part.bytes);
     read_up_to(part.pipe->get(), bytes, "from CRIU");
     store_.store({file.stream, file.size, file.chunks++, bytes});
-    if (kept.size() < bytes_max) kept.insert(kept.end(), bytes.begin(), bytes.end());
+    file.size += part.bytes;
   }
 }
 
-void CriuFileReader::copy_pagemap(int pipe, File& file) {
-  std::vector<std::byte> image;
-  copy_and_keep(pipe, file, image, kStreamBytesMax);
-  std::optional<PageCuts> cuts = cuts_by_address(image);
+void CriuFileReader::note_cuts(Bytes pagemap) {
+  std::optional<PageCuts> cuts = cuts_by_address(pagemap);
   const std::lock_guard lock(mutex_);
   if (cuts) cuts_[cuts->pages_file] = std::move(cuts->offsets);
-  --cuts_to_come_;
-  more_cuts_.notify_all();
 }
 
 std::vector<std::uint64_t> CriuFileReader::wait_for_cuts(const std::string& name) {
   std::unique_lock lock(mutex_);
-  while (!more_cuts_.wait_for(lock, kPollInterval,
-                              [&] { return cuts_.contains(name) || cuts_to_come_ == 0; })) {
+  while (!progress_.wait_for(lock, kPollInterval,
+                             [&] { return cuts_.contains(name) || files_to_keep_ == 0; })) {
     throw_if_closed();
   }
   return std::move(cuts_[name]);

@@ -20,14 +20,18 @@ class CriuFileReader {
   void start(const std::string& name, std::uint32_t stream, UniqueFd pipe);
   /// Rethrows a reader's failure.
   void check() { readers_.reap(); }
-  /// Call once CRIU has written everything. Waits for one poll interval at most; true when every
-  /// byte is copied out of the pipes.
-  bool finish();
+  /// Call once CRIU has written everything, before those below.
+  void expect_no_more() { count_down(); }
 
-  /// These need finish() to have succeeded.
-  std::uint64_t size_of(std::uint32_t stream) const { return files_.at(stream).size; }
-  /// What check_inner_connections and check_passed_descriptors need.
+  /// Waits for one poll interval at most; true when kept() is complete.
+  bool has_kept_all();
+  /// Every file but the pages, and of a deleted file's content only the start.
   const CriuFiles& kept() const { return kept_; }
+
+  /// Waits for one poll interval at most; true when every byte is copied out of the pipes.
+  bool finish();
+  /// Needs finish() to have succeeded.
+  std::uint64_t size_of(std::uint32_t stream) const { return files_.at(stream).size; }
 
  private:
   struct File {
@@ -42,7 +46,8 @@ class CriuFileReader {
   };
 
   void copy_and_keep(int pipe, File& file, std::vector<std::byte>& kept, std::size_t bytes_max);
-  void copy_pagemap(int pipe, File& file);
+  void count_down();
+  void note_cuts(Bytes pagemap);
   void copy_pages(int pipe, File& file, const std::string& name);
   std::vector<std::uint64_t> wait_for_cuts(const std::string& name);
   Part take_part(int pipe) const;
@@ -57,10 +62,9 @@ class CriuFileReader {
   std::map<std::uint32_t, File> files_;
   CriuFiles kept_;
   std::mutex mutex_;
-  std::condition_variable more_cuts_;
+  std::condition_variable progress_;
   std::map<std::string, std::vector<std::uint64_t>> cuts_;
-  int cuts_to_come_ = 1;  // pagemaps being read, and one until CRIU is done
-  bool criu_is_done_ = false;
+  int files_to_keep_ = 1;  // those being read, and one until CRIU is done
   TaskGroup chunks_;
   ThreadGroup readers_;
 };

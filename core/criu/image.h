@@ -61,6 +61,13 @@ std::vector<Message> children(Message message, Field field) {
   return found;
 }
 
+/// The first of those, or an empty one.
+template <typename Field>
+Message child(Message message, Field field) {
+  const std::vector<Message> found = children(message, field);
+  return found.empty() ? Message("") : found[0];
+}
+
 /// The numbers in a message. An absent one is 0, and of a repeated one the last counts.
 template <typename Field>
 class Numbers {

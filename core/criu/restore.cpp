@@ -11,9 +11,7 @@
 #include "core/base/scope_exit.h"
 #include "core/base/thread_group.h"
 #include "core/criu/memory_filler.h"
-#include "core/criu/passed_descriptors.h"
-#include "core/criu/session.h"
-#include "core/criu/tcp.h"
+#include "core/criu/mending.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
@@ -26,28 +24,6 @@ constexpr std::size_t kWindowBytes = 32 * kMiB;
 constexpr std::uint64_t kReadAheadStep = 128 * kKiB;
 constexpr unsigned kSlotsMax = 8;
 constexpr std::size_t kPipeBytes = 256 * kKiB;
-
-bool has_connections(const Manifest& manifest) {
-  return std::any_of(manifest.streams.begin(), manifest.streams.end(),
-                     [](const StreamInfo& stream) { return is_tcp_stream_file(stream.name); });
-}
-
-CriuRun::Options restore_options(const Path& directory, const CriuRestore::Subject& subject) {
-  CriuRun::Options options{CriuRun::Direction::kRestore,
-                           directory,
-                           {"--restore-detached", "--leave-stopped"},
-                           "post-restore",
-                           {}};
-
-  options.keeps_connections = has_connections(subject.snapshot.manifest);
-  int number = 3;
-  for (const auto& [name, fd] : subject.inherited) {
-    options.arguments.insert(options.arguments.end(),
-                             {"--inherit-fd", "fd[" + std::to_string(number) + "]:" + name});
-    options.descriptors[number++] = fd;
-  }
-  return options;
-}
 
 // False if CRIU has closed the pipe, which is for its exit status to explain.
 bool write_to_pipe(int pipe, Bytes bytes, bool by_reference) {
@@ -148,19 +124,14 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
                                  const Path& directory, const Subject& subject)
     : pipeline_(pipeline),
       snapshot_(subject.snapshot),
-      criu_(program, restore_options(directory, subject), subject.namespaces) {
+      criu_(program, restore_options(directory, subject.snapshot.manifest, subject.stand_ins),
+            subject.namespaces) {
   const std::vector<StreamInfo>& streams = snapshot_.manifest.streams;
   for (std::uint32_t i = 0; i < streams.size(); ++i) {
     if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
   }
   load_small_files();
-  detach_session(small_files_);
-  put_senders_last(small_files_);
-
-  if (has_connections(snapshot_.manifest)) {
-    std::vector<std::byte>& table = small_files_.at("files.img");
-    table = without_outer_connections(table);
-  }
+  mend_files(small_files_, snapshot_.manifest, subject.stand_ins);
   plan_filling(subject.read_ahead_bytes);
 }
 
@@ -187,8 +158,7 @@ void StreamedRestore::load_small_files() {
   std::uint64_t room = kSmallFilesBytesMax;
   for (const auto& [name, stream] : streams_) {
     const std::uint64_t size = snapshot_.manifest.streams[stream].bytes;
-    const bool is_read_here = describes_pages(name) || describes_passed_descriptors(name) ||
-                              name == "pstree.img" || name == "tty-info.img";
+    const bool is_read_here = describes_pages(name) || is_mended(name);
     if (!is_read_here && (name.starts_with("pages-") || size > std::min(room, kSmallFileBytes)))
       continue;
     if (size > kDescriptionBytesMax) throw damage(name + " in the snapshot", "it is too big");

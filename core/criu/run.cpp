@@ -65,7 +65,9 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
                   make_action_script(directory_), "--manage-cgroups=ignore", "--file-locks",
                   "--network-lock=skip",
                   options.keeps_connections ? "--tcp-established" : "--tcp-close"},
-      .environment = {fmt::format("{}={}", kHookVariable, options.hooks),
+      // That variable counts in spite of --no-default-config.
+      .environment = {"CRIU_CONFIG_FILE=/dev/null",
+                      fmt::format("{}={}", kHookVariable, options.hooks),
                       fmt::format("{}={}", kProgramVariable, own_program().string())},
       .descriptors = options.descriptors,
       .directory = directory_,
@@ -147,10 +149,14 @@ ProcessId CriuRun::id() const {
   return process_status(process_->pid()).value_or(ProcessStatus()).id;
 }
 
-Error CriuRun::failure() const {
+void CriuRun::show_log() const {
   const std::string log = read_text(directory_ / kLogName).value_or("");
   for (const std::string_view line : split(log, "\n")) log::detail(fmt::format("criu: {}", line));
-  const std::string line = telling_log_line(log);
+}
+
+Error CriuRun::failure() const {
+  show_log();
+  const std::string line = telling_log_line(read_text(directory_ / kLogName).value_or(""));
   return {Outcome::kUndone,
           fmt::format("CRIU could not {} the job: {}",
                       direction_ == Direction::kDump ? "dump" : "restore",

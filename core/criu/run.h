@@ -55,6 +55,8 @@ class CriuRun {
   /// Makes every further request and hook fail.
   void hang_up();
 
+  /// Prints its log, under --verbose.
+  void show_log() const;
   /// Why CRIU failed, in the words of its log.
   Error failure() const;
   Subprocess& process() { return *process_; }

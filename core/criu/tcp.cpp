@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "core/base/error.h"
-#include "core/criu/image.h"
+#include "core/criu/image_edit.h"
 
 namespace ckpt {
 
@@ -23,77 +23,110 @@ using Ends = std::array<std::uint64_t, 4>;
 struct Connection {
   Ends ends{};
   std::uint64_t inode = 0;
+  std::uint64_t state = 0;
 
   Ends mirrored() const { return {ends[2], ends[3], ends[0], ends[1]}; }
+  std::string file() const { return fmt::format("tcp-stream-{:x}.img", inode); }
+  bool has_shut_down() const {
+    return state == TCP_FIN_WAIT1 || state == TCP_FIN_WAIT2 || state == TCP_LAST_ACK ||
+           state == TCP_CLOSING;
+  }
 };
 
-std::optional<Connection> connection_in(Bytes entry) {
-  for (const Message& socket : children(message_in(entry), FileEntry::kIsk)) {
+std::optional<Connection> connection_in(Message entry) {
+  for (const Message& socket : children(entry, FileEntry::kIsk)) {
     using enum InetSkEntry;
     const Numbers<InetSkEntry> field(socket);
     if (field[kProto] == IPPROTO_TCP && field[kDstPort] != 0) {
       return Connection{{field[kSrcPort], field[kSrcAddr], field[kDstPort], field[kDstAddr]},
-                        field[kIno]};
+                        field[kIno],
+                        field[kState]};
     }
   }
   return std::nullopt;
 }
 
-std::map<Ends, Connection> connections_in(Bytes file_table) {
+std::map<Ends, Connection> connections_in(const CriuFiles& files) {
   std::map<Ends, Connection> found;
-  for (const Bytes entry : entries_of(file_table)) {
+  for (const Message& entry : messages_of(files, "files.img")) {
     if (const auto connection = connection_in(entry)) found[connection->ends] = *connection;
   }
   return found;
 }
 
-std::string closed(Bytes entry) {
+std::string closed(Message entry) {
+  using enum InetSkEntry;
   constexpr std::uint32_t kBothDirections = 3;
-  std::string socket = children(message_in(entry), FileEntry::kIsk)[0].to_string();
-  // Of a repeated field the last one counts.
-  protozero::pbf_builder<InetSkEntry> changes(socket);
-  changes.add_uint32(InetSkEntry::kState, TCP_CLOSE);
-  changes.add_uint32(InetSkEntry::kSrcPort, 0);
-  changes.add_uint32(InetSkEntry::kDstPort, 0);
-  changes.add_uint32(InetSkEntry::kShutdown, kBothDirections);
-
-  const Numbers<FileEntry> original(message_in(entry));
-  std::string message;
-  protozero::pbf_builder<FileEntry> file(message);
-  file.add_uint64(FileEntry::kType, original[FileEntry::kType]);
-  file.add_uint64(FileEntry::kId, original[FileEntry::kId]);
-  file.add_message(FileEntry::kIsk, socket);
-  return message;
+  Edit<InetSkEntry> socket(child(entry, FileEntry::kIsk));
+  socket.set(kState, TCP_CLOSE).set(kSrcPort, 0).set(kDstPort, 0).set(kShutdown, kBothDirections);
+  return Edit<FileEntry>(entry).set(FileEntry::kIsk, socket.text()).text();
 }
 
-std::optional<Numbers<TcpStreamEntry>> queues_of(const Connection& connection,
-                                                 const CriuFiles& files) {
-  const auto file = files.find(fmt::format("tcp-stream-{:x}.img", connection.inode));
-  if (file == files.end()) return std::nullopt;
-  return Numbers<TcpStreamEntry>(message_in(first_entry_of(file->second)));
-}
+// One end's file: a message, the bytes that it has received, and those that it keeps to send.
+struct Queues {
+  Queues(const Connection& connection, const CriuFiles& files)
+      : image(files.at(connection.file())),
+        header(message_in(first_entry_of(image))),
+        numbers(header) {
+    const Bytes bytes = image.subspan(kMagicBytes + first_entry_of(image).size());
+    const std::uint64_t received_bytes = numbers[TcpStreamEntry::kInqLen];
+    if (bytes.size() != received_bytes + numbers[TcpStreamEntry::kOutqLen]) throw NotUnderstood();
+    received = bytes.first(received_bytes);
+    kept = bytes.subspan(received_bytes);
+    // A queue's sequence number is that of its end, counts a FIN, and wraps around.
+    end = static_cast<std::uint32_t>(numbers[TcpStreamEntry::kOutqSeq]) -
+          (connection.has_shut_down() ? 1 : 0);
+  }
 
-// Whether the receiver has all that the sender no longer keeps. A queue's sequence number is that
-// of its end, and wraps around.
-bool is_gapless(const Numbers<TcpStreamEntry>& sender, const Numbers<TcpStreamEntry>& receiver) {
+  // How many of the kept bytes `receiver` has too. Negative if it lacks some before them.
+  std::int32_t delivered_to(const Queues& receiver) const {
+    return static_cast<std::int32_t>(receiver.numbers[TcpStreamEntry::kInqSeq] - end + kept.size());
+  }
+
+  std::vector<std::byte> rebuilt(const Edit<TcpStreamEntry>& edit,
+                                 std::initializer_list<Bytes> queues) const {
+    std::vector<std::byte> file(image.begin(), image.begin() + kMagicBytes);
+    append_entry(file, text_bytes(edit.text()));
+    for (const Bytes queue : queues) file.insert(file.end(), queue.begin(), queue.end());
+    return file;
+  }
+
+  Bytes image;
+  Message header;
+  Numbers<TcpStreamEntry> numbers;
+  Bytes received;
+  Bytes kept;
+  std::uint32_t end = 0;
+};
+
+void deliver(const Connection& sender, const Connection& receiver, CriuFiles& files) {
   using enum TcpStreamEntry;
-  const std::uint64_t acknowledged = sender[kOutqSeq] - sender[kOutqLen];
-  return static_cast<std::int32_t>(receiver[kInqSeq] - acknowledged) >= 0;
+  const Queues out(sender, files);
+  const Queues in(receiver, files);
+  const auto delivered = static_cast<std::size_t>(out.delivered_to(in));
+  if (out.numbers[kUnsqLen] == 0 || delivered > out.kept.size() || sender.inode == receiver.inode)
+    return;
+  const Bytes rest = out.kept.subspan(delivered);
+  Edit<TcpStreamEntry> emptied(out.header);
+  emptied.set(kOutqLen, 0).set(kUnsqLen, 0).set(kSndWnd, 0);
+  Edit<TcpStreamEntry> filled(in.header);
+  filled.set(kInqLen, in.received.size() + rest.size()).set(kInqSeq, out.end);
+  filled.set(kRcvWup, out.end).set(kRcvWnd, 0);
+  files[receiver.file()] = in.rebuilt(filled, {in.received, rest, in.kept});
+  files[sender.file()] = out.rebuilt(emptied, {out.received});
 }
 
 }  // namespace
 
 void check_inner_connections(const CriuFiles& files) {
-  const auto table = files.find("files.img");
-  if (table == files.end()) return;
-  const std::map<Ends, Connection> connections = connections_in(table->second);
+  const std::map<Ends, Connection> connections = connections_in(files);
   for (const auto& [ends, sender] : connections) {
     const auto receiver = connections.find(sender.mirrored());
     if (receiver == connections.end()) continue;
-    const auto out = queues_of(sender, files);
-    const auto in = queues_of(receiver->second, files);
     // The kernel goes on delivering while CRIU reads first one end and then the other.
-    if (out && in && is_gapless(*out, *in)) continue;
+    if (files.contains(sender.file()) && files.contains(receiver->second.file()) &&
+        Queues(sender, files).delivered_to(Queues(receiver->second, files)) >= 0)
+      continue;
     throw Error(Outcome::kUndone,
                 fmt::format("the job's connection from port {} to its own port {} changed while "
                             "it was being saved",
@@ -102,18 +135,17 @@ void check_inner_connections(const CriuFiles& files) {
   }
 }
 
-std::vector<std::byte> without_outer_connections(Bytes file_table) {
-  const std::map<Ends, Connection> connections = connections_in(file_table);
-  std::vector<std::byte> image(file_table.begin(), file_table.begin() + kMagicBytes);
-  for (const Bytes entry : entries_of(file_table)) {
+void mend_connections(CriuFiles& files) {
+  const std::map<Ends, Connection> connections = connections_in(files);
+  change_messages(files, "files.img", [&](Message entry) -> Replacement {
     const std::optional<Connection> connection = connection_in(entry);
-    if (connection && !connections.contains(connection->mirrored())) {
-      append_entry(image, text_bytes(closed(entry)));
-    } else {
-      append_entry(image, entry.subspan(4));
-    }
+    if (!connection || connections.contains(connection->mirrored())) return std::nullopt;
+    return closed(entry);
+  });
+  for (const auto& [ends, sender] : connections) {
+    const auto receiver = connections.find(sender.mirrored());
+    if (receiver != connections.end()) deliver(sender, receiver->second, files);
   }
-  return image;
 }
 
 }  // namespace ckpt

@@ -11,10 +11,11 @@ namespace ckpt {
 inline bool is_tcp_stream_file(const std::string& name) { return name.starts_with("tcp-stream-"); }
 
 /// Throws unless CRIU's `files` have every inner connection, with no byte lost between its ends.
-/// They need to include files.img, and the start of each TCP stream file.
 void check_inner_connections(const CriuFiles& files);
 
-/// CRIU's files.img, with every other connection closed.
-std::vector<std::byte> without_outer_connections(Bytes file_table);
+/// Closes every other connection in `files`. Of an inner one, it hands the receiver what has yet to
+/// be sent: CRIU would send that before the receiver exists, and the kernel would answer with a
+/// reset.
+void mend_connections(CriuFiles& files);
 
 }  // namespace ckpt

@@ -18,6 +18,9 @@ static auto names(StreamKind /*kind*/) {
 static auto names(Attachment::Kind /*kind*/) {
   return std::array{"pipe", "terminal", "socket", "log"};
 }
+static auto names(RemadeFile::Kind /*kind*/) {
+  return std::array{"semaphore", "thread-file", "foreign-mount"};
+}
 
 template <typename Visit>
 void fields(StreamInfo& stream, Visit visit) {
@@ -56,6 +59,15 @@ void fields(ProcessInfo& process, Visit visit) {
   visit("threads", process.threads);
   visit("driver_thread", process.driver_thread);
   visit("gpu_memory", process.gpu_memory);
+  visit("stopped", Optional(process.is_stopped));
+}
+
+template <typename Visit>
+void fields(ThreadSettings& settings, Visit visit) {
+  visit("thread", settings.thread);
+  visit("cpus", settings.cpus);
+  visit("io_priority", settings.io_priority);
+  visit("timer_slack", settings.timer_slack);
 }
 
 template <typename Visit>
@@ -65,6 +77,7 @@ void fields(Attachment& attachment, Visit visit) {
   visit("fd", attachment.fd);
   visit("flags", attachment.flags);
   visit("id", attachment.id);
+  visit("socket_type", Optional(attachment.socket_type));
 }
 
 template <typename Visit>
@@ -78,6 +91,26 @@ void fields(NeededFile& file, Visit visit) {
   visit("sample", file.sample);
   visit("written", file.is_written);
   visit("locked", file.is_locked);
+  visit("changed", Optional(file.changed));
+  visit("content", Optional(file.content));
+  visit("stored_to", Optional(file.is_stored_to));
+}
+
+template <typename Visit>
+void fields(NeededNode& node, Visit visit) {
+  visit("path", node.path);
+  visit("type", node.type);
+}
+
+template <typename Visit>
+void fields(RemadeFile& file, Visit visit) {
+  visit("kind", file.kind);
+  visit("pid", file.pid);
+  visit("fd", file.fd);
+  visit("flags", file.flags);
+  visit("value", file.value);
+  visit("path", file.path);
+  visit("id", file.id);
 }
 
 template <typename Visit>
@@ -122,6 +155,11 @@ void fields(Manifest& manifest, Visit visit) {
   visit("needed_files", Optional(manifest.needed_files));
   visit("shared_files", Optional(manifest.shared_files));
   visit("listeners", Optional(manifest.listeners));
+  visit("frozen", Optional(manifest.frozen));
+  visit("needed_nodes", Optional(manifest.needed_nodes));
+  visit("remade_files", Optional(manifest.remade_files));
+  visit("terminals", Optional(manifest.terminals));
+  visit("thread_settings", Optional(manifest.thread_settings));
   visit("streams", manifest.streams);
   visit("packs", manifest.packs);
   visit("index", manifest.index);
@@ -182,6 +220,11 @@ const char* broken_limit(const Manifest& manifest) {
 
 bool Manifest::has_device_memory() const {
   return std::ranges::count(streams, StreamKind::kDeviceMemory, &StreamInfo::kind) > 0;
+}
+
+bool Manifest::is_all_root() const {
+  return std::ranges::all_of(processes,
+                             [](const ProcessInfo& process) { return process.uid == 0; });
 }
 
 std::uint64_t Manifest::raw_bytes() const {

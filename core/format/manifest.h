@@ -53,6 +53,16 @@ struct GpuUse {
   bool operator==(const GpuUse&) const = default;
 };
 
+/// What a thread has set for itself that CRIU does not keep. Empty or 0 means the default.
+struct ThreadSettings {
+  int thread = 0;
+  std::vector<int> cpus;
+  int io_priority = 0;
+  std::uint64_t timer_slack = 0;  ///< Nanoseconds.
+
+  bool operator==(const ThreadSettings&) const = default;
+};
+
 struct ProcessInfo {
   int pid = 0;
   int parent = 0;
@@ -61,6 +71,7 @@ struct ProcessInfo {
   std::vector<int> threads;
   int driver_thread = 0;  ///< 0 for a process without CUDA.
   std::vector<GpuUse> gpu_memory;
+  bool is_stopped = false;  ///< By a signal, before ckpt came.
 
   bool operator==(const ProcessInfo&) const = default;
 };
@@ -72,8 +83,9 @@ struct Attachment {
   Kind kind = Kind::kPipe;
   int pid = 0;
   int fd = 0;
-  int flags = 0;   ///< As given to open(2).
-  std::string id;  ///< CRIU's name for the open file; for a log, its path.
+  int flags = 0;        ///< As given to open(2).
+  std::string id;       ///< CRIU's name for the open file; for a log, its path.
+  int socket_type = 1;  ///< As given to socket(2).
 
   bool operator==(const Attachment&) const = default;
 };
@@ -89,8 +101,38 @@ struct NeededFile {
   Hash sample;                 ///< Of its first and last bytes.
   bool is_written = false;     ///< The job has it open or mapped for writing.
   bool is_locked = false;      ///< The job has an exclusive lock on it.
+  std::uint64_t changed = 0;   ///< The inode's time of change; 0 if only `sample` was taken.
+  Hash content;                ///< Of all its bytes; zero if they were not read.
+  bool is_stored_to = false;   ///< Through a shared mapping, which need not change its times.
 
   bool operator==(const NeededFile&) const = default;
+};
+
+/// A FIFO, or a file of /proc or /sys, that the job has open. It need only be there.
+struct NeededNode {
+  std::string path;
+  std::uint32_t type = 0;  ///< The S_IFMT bits of its mode.
+
+  auto operator<=>(const NeededNode&) const = default;
+};
+
+/// An open file that CRIU would get wrong, and that ckpt makes again.
+struct RemadeFile {
+  enum class Kind {
+    kSemaphore,     ///< An eventfd, whose count is `value`.
+    kThreadFile,    ///< A thread's `path` in /proc, at position `value`.
+    kForeignMount,  ///< `path`, opened through another namespace's mount. CRIU calls it `id`.
+  };
+
+  Kind kind = Kind::kSemaphore;
+  int pid = 0;
+  int fd = 0;
+  int flags = 0;
+  std::uint64_t value = 0;
+  std::string path;
+  std::string id;
+
+  bool operator==(const RemadeFile&) const = default;
 };
 
 /// A file in /dev/shm, which the snapshot holds.
@@ -144,8 +186,14 @@ struct Manifest {
   FileInfo index;
   Hash index_hash;
   std::uint32_t format = kFormatVersion;
+  std::uint64_t frozen = 0;  ///< When, in nanoseconds since 1970.
+  std::vector<NeededNode> needed_nodes;
+  std::vector<RemadeFile> remade_files;
+  std::vector<int> terminals;  ///< The numbers of the job's own pseudo-terminals.
+  std::vector<ThreadSettings> thread_settings;
 
   bool has_device_memory() const;
+  bool is_all_root() const;
   std::uint64_t raw_bytes() const;
   std::uint64_t stored_bytes() const;
   /// The part of those that is in shared packs.

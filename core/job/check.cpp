@@ -8,7 +8,7 @@
 namespace ckpt {
 
 void check(const Context& context, const CheckOptions& options) {
-  Blockers blockers(context.cancellation());
+  Blockers blockers = context.blockers();
   check_privileges(context, true, blockers);
   blockers.attempt([&] { context.criu.check_kernel(); });
 

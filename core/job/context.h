@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "core/base/blockers.h"
 #include "core/criu/criu.h"
 #include "core/engine/engine_factory.h"
 #include "core/job/journal.h"
@@ -21,6 +22,7 @@ struct Report {
   std::optional<std::uint64_t> shared_bytes;
   std::optional<std::uint64_t> reused_bytes;
   std::optional<std::string> peer;  ///< Where the job has moved to; `pid` is then its PID there.
+  std::vector<Blocker> warnings;
 
   void note_sizes(const Manifest& manifest) {
     raw_bytes = manifest.raw_bytes();
@@ -42,7 +44,10 @@ struct Context {
   /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
   std::optional<std::uint64_t> host_memory;
   Report& report;
+  std::vector<std::string> allowed;  ///< The ids that --allow names.
 
+  /// Whose warnings go to the report.
+  Blockers blockers() const { return Blockers(cancellation(), {allowed, &report.warnings}); }
   Monitor& monitor() const { return pipeline.monitor(); }
   const Cancellation& cancellation() const { return pipeline.cancellation(); }
   /// The host memory that this command may take, besides its fixed buffers.

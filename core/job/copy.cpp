@@ -6,7 +6,7 @@ namespace ckpt {
 
 void copy(const Context& context, SnapshotRef& source, SnapshotRef& destination, bool replace) {
   context.monitor().begin_phase("preflight", "ckpt");
-  Blockers blockers(context.cancellation());
+  Blockers blockers = context.blockers();
   check_destination(context, destination, {.replace = replace}, blockers);
   blockers.throw_if_any();
 

@@ -29,18 +29,19 @@ std::list<Tracee> hold_all_but_the_driver(const std::vector<ProcessId>& processe
 
 }  // namespace
 
-void refill_gpus(const Context& context, GpuEngine& engine, const std::vector<ProcessId>& processes,
+void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journal,
                  const RefillOptions& options) {
+  const std::vector<ProcessId>& processes = journal.processes;
   const bool stays_stopped = options.stays_stopped;
   if (engine.job().processes.empty()) {
-    if (!stays_stopped) signal_all(processes, SIGCONT);
+    if (!stays_stopped) continue_job(journal);
     return;
   }
   std::list<Tracee> held =
       hold_all_but_the_driver(processes, engine.job().processes,
                               stays_stopped ? Tracee::Fate::kDiesWithUs : Tracee::Fate::kGoesFree);
   ScopeExit kill_while_held([&] { signal_all(processes, SIGKILL); });
-  signal_all(processes, SIGCONT);
+  continue_job(journal);
 
   Monitor& monitor = context.monitor();
   monitor.begin_phase("gpu_restore", "gpu");

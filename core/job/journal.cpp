@@ -62,6 +62,7 @@ void fields(Journal& journal, Visit visit) {
   visit("peer", journal.peer);
   visit("arrival", journal.arrival);
   visit("disposable", journal.disposable);
+  visit("stopped", Optional(journal.stopped));
 }
 
 namespace {

@@ -35,7 +35,8 @@ struct Journal {
   PeerAddress peer;
   /// The record of the migration that is bringing the job here.
   Path arrival;
-  bool disposable = false;  ///< The snapshot is of no use once the job runs.
+  bool disposable = false;         ///< The snapshot is of no use once the job runs.
+  std::vector<ProcessId> stopped;  ///< Those that were before ckpt came, and are to stay so.
 
   pid_t top_process() const { return processes.empty() ? root : processes[0].pid; }
   /// Every location at which chunks may have been written.

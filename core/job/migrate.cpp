@@ -25,7 +25,7 @@ struct Preflight {
 Preflight check_both_ends(const Context& context, const std::shared_ptr<Peer>& peer,
                           const MigrateOptions& options) {
   auto [lock, survey] = lock_running_job(context, options.pid, true);
-  Blockers blockers(context.cancellation());
+  Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);
   const DestinationFacts facts =
       check_migration(context, survey, *peer, options.arrival,
@@ -92,7 +92,7 @@ void migrate(const Context& context, MigrateOptions options) {
     dump.wait_until_ready();
     context.monitor().expect(route->traffic(survey.gpu_bytes(), bytes));
     gpu.lock();
-    Manifest manifest = dump.capture(route->host_store(), gpu.checkpoint());
+    Manifest manifest = dump.capture(route->host_store(), gpu.checkpoint(), false);
     route->commit(manifest);
 
     // 4. The target restores it, runs none of its code, and says READY.

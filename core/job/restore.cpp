@@ -1,6 +1,7 @@
 #include "core/job/restore.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -12,6 +13,7 @@
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/restore_checks.h"
 #include "core/job/signals.h"
+#include "core/pipeline/stall_watch.h"
 #include "core/pipeline/verify.h"
 #include "core/process/shared_files.h"
 
@@ -21,15 +23,41 @@ namespace {
 // A closed connection holds its port for a minute.
 constexpr Duration kPortWaitMax = std::chrono::seconds(70);
 
+// The checks find a job that runs, but not one that another restore has yet to build.
+std::optional<HostLock> lock_identity(const Manifest& manifest, const RestoreSite& site) {
+  if (!site.is_only_copy()) return std::nullopt;
+  const ProcessInfo& root = manifest.processes[0];
+  const std::string command = fmt::format("{}", fmt::join(root.command, "\n"));
+  std::optional<HostLock> lock = HostLock::try_acquire(
+      fmt::format("restore-{}-{}", root.pid, to_hex(hash_of(text_bytes(command)))));
+  if (lock) return lock;
+  throw Error({{0, "another ckpt command is restoring this job",
+                "Wait for it, or add --clone to run a copy beside it.", "job-running"}});
+}
+
+// The driver shows no progress while it reads an image from the job's memory.
+Duration silence_of_gpus(const Manifest& manifest, Duration wait_for_gpu) {
+  std::uint64_t bytes = 0;
+  for (const GpuUse& use : gpu_needs(manifest)) bytes += use.bytes;
+  return wait_for_gpu + std::chrono::seconds(bytes / kGiB);
+}
+
+Error timed_out(const Context& context, Duration timeout) {
+  return {Outcome::kUndone,
+          fmt::format("the restore timed out after {:g} s without progress, in the phase {}",
+                      std::chrono::duration<double>(timeout).count(),
+                      context.monitor().progress().phase),
+          "The snapshot is unharmed. If its storage is merely slow, give a longer --timeout."};
+}
+
 Placement check_before_building(const Context& context, Snapshot& snapshot,
                                 const RestoreOptions& options) {
   auto unneeded = std::async(std::launch::async, verify_unneeded_records,
                              std::ref(context.pipeline), std::ref(snapshot));
   const bool uses_cuda = !snapshot.manifest.host.driver.empty();
-  require_privileges(context, true);
   context.journals.sweep(context.storage);
   keep_pids_free(pids_of(snapshot.manifest));
-  Blockers blockers(context.cancellation());
+  Blockers blockers = context.blockers();
   // Now, so that the driver starts up beside CRIU.
   if (uses_cuda) blockers.attempt([&] { context.gpus.load(); });
   Placement placement = check_restore(context, snapshot, options.site, options.gpus, blockers);
@@ -63,7 +91,12 @@ void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journ
   for (const ProcessInfo& process : manifest.processes) {
     const auto status =
         pids.contains(process.pid) ? process_status(pids.at(process.pid)) : std::nullopt;
-    if (status && !status->has_ended()) journal.processes.push_back(status->id);
+    if (!status || status->has_ended()) continue;
+    journal.processes.push_back(status->id);
+    if (!process.is_stopped) continue;
+    journal.stopped.push_back(status->id);
+    log::note(
+        fmt::format("process {} was stopped when it was saved, and stays so", status->id.pid));
   }
   for (CudaProcess& process : journal.cuda) {
     process.id = process_status(pids.at(process.id.pid)).value_or(ProcessStatus()).id;
@@ -71,9 +104,9 @@ void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journ
   }
 }
 
-// Call only from a catch block. Whatever went wrong, the job is still whole in its snapshot.
-[[noreturn]] void end_half_built_job(const Context& context, const Journal& journal) {
-  const Error error = current_error();
+// Whatever went wrong, the job is still whole in its snapshot.
+[[noreturn]] void end_half_built_job(const Context& context, const Journal& journal,
+                                     const Error& error) {
   end_job(context, journal);
   while (::waitpid(-1, nullptr, WNOHANG | __WALL) > 0) {
   }
@@ -95,6 +128,8 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
   const Manifest& manifest = snapshot.manifest;
   context.report.engine = manifest.engine;
   context.report.note_sizes(manifest);
+  require_privileges(context, true);
+  const std::optional<HostLock> identity_lock = lock_identity(manifest, options.site);
   Placement placement = check_before_building(context, snapshot, options);
 
   // 2. Make the job's namespaces, logs and shared files. Each undoes itself unless the job runs.
@@ -117,13 +152,15 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
   const JobLock old_pids_lock(old_pids);
   std::optional<JobLock> new_pids_lock;
   if (has_own_pids && !options.site.clone)
-    log::note("the job's PIDs are taken, so it gets a PID namespace of its own");
+    log::note(fmt::format("the job's {} are taken, so it gets a PID namespace of its own",
+                          placement.namespaces.own_terminals ? "terminals' numbers" : "PIDs"));
   for (const GpuMove& move : placement.gpus) log::detail(move.from + " becomes " + move.to);
   const Reattachment attachments(manifest, options.site.redirections, namespaces);
   PlacedSharedFiles shared_files(context.pipeline, namespaces);
   shared_files.place(snapshot);
 
   context.journals.write(journal);
+  std::optional<StallWatch> watch;
   try {
     // 3. kBuilding: CRIU builds the processes, stopped, while the GPU's state is read ahead.
     context.monitor().begin_phase("criu_restore", "criu");
@@ -133,11 +170,12 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
     // The source of a migration is paused meanwhile.
     prepare_for_restore(manifest, namespaces, is_arriving ? Duration(0) : kPortWaitMax,
                         context.cancellation());
+    watch.emplace(context.monitor(), context.cancellation(), options.timeout);
     const Path directory = context.journals.make_work_directory(journal);
     const std::size_t read_ahead = context.read_ahead_bytes();
     auto criu =
         context.criu.start_restore(context.pipeline, directory,
-                                   {snapshot, namespaces, attachments.inherited(), read_ahead / 3});
+                                   {snapshot, namespaces, attachments.stand_ins(), read_ahead / 3});
     journal.criu = criu->process();
     context.journals.write(journal);
     engine->prefetch(snapshot.chunks, manifest.streams, read_ahead / 3 * 2);
@@ -151,20 +189,25 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
     });
     criu.reset();
     attachments.finish(pids);
+    finish_restore(manifest, namespaces, pids);
     engine->job().processes = journal.cuda;
 
     // 4. kStopped, if `recover` could go on from here: it can read only a directory.
     if (source.directory() && !is_arriving) context.journals.advance(journal, JobState::kStopped);
 
     // 5. Fill the GPUs. The job runs once every chunk has passed its check, unless it is arriving.
-    refill_gpus(context, *engine, journal.processes, {options.wait_for_gpu, is_arriving});
+    watch->extend(silence_of_gpus(manifest, options.wait_for_gpu));
+    refill_gpus(context, *engine, journal, {options.wait_for_gpu, is_arriving});
+    watch.reset();
     if (options.site.pid_file)
       replace_text(*options.site.pid_file, fmt::format("{}\n", journal.top_process()), false, 0644);
 
     // 6. kArrived: a migrating job keeps its journal until its source decides.
     if (is_arriving) complete_arrival(context, journal);
   } catch (...) {
-    end_half_built_job(context, journal);
+    end_half_built_job(
+        context, journal,
+        watch && watch->has_struck() ? timed_out(context, options.timeout) : current_error());
   }
   shared_files.keep();
   if (!is_arriving) context.journals.close(journal, context.storage);

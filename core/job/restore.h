@@ -10,6 +10,7 @@ struct RestoreOptions {
   RestoreSite site;
   GpuChoice gpus;
   Duration wait_for_gpu{0};
+  Duration timeout{0};  ///< How long it may go without progress; 0 is no limit.
   /// The record of a migration. The job then stays frozen, and none of its code has run.
   Path arrival;
 };

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "core/base/log.h"
 #include "core/job/migration/decision.h"
@@ -73,8 +72,7 @@ void roll_back(const Context& context, Journal& journal, const RollbackOptions& 
     context.monitor().begin_phase("prepare", "ckpt");
     // With its pipes closed CRIU lets go by itself, and killing it could kill the job.
     wait_until_gone({journal.criu}, "CRIU to let go of the job", options.wait.cancellation);
-    if (rule_of(journal.state).recovery == Recovery::kContinue)
-      signal_all(journal.processes, SIGCONT);
+    if (rule_of(journal.state).recovery == Recovery::kContinue) continue_job(journal);
     if (!journal.cuda.empty()) restore_gpu_state(context, journal, options);
   } catch (const Error& error) {
     const bool none_left =

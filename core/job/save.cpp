@@ -63,7 +63,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   // 1. Look. There is no journal yet, and a death leaves nothing.
   auto [lock, found] = lock_running_job(context, options.pid, true);
   Survey& survey = found;
-  Blockers blockers(context.cancellation());
+  Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);
   const std::uint64_t bytes = survey.total_bytes();
   const DestinationFacts facts = check_destination(
@@ -108,8 +108,10 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     gpu.lock();
     std::vector<StreamInfo> gpu_streams = gpu.checkpoint();
 
-    // 4. Freeze and dump the processes. At a death CRIU lets them go by itself.
-    Manifest manifest = dump.capture(route->host_store(), std::move(gpu_streams));
+    // 4. Freeze and dump the processes, and try to restore them. At a death CRIU lets them go by
+    // itself, and the trial's copy ends.
+    Manifest manifest =
+        dump.capture(route->host_store(), std::move(gpu_streams), options.stop && options.trial);
 
     // 5. Unless it is to stop, let the job run on, and then store what had stayed on the GPU. A
     // death leaves it as in step 3, or running.
@@ -124,10 +126,16 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     if (not_running) throw despite_snapshot(*not_running, destination, journal);
     if (!options.stop) return;
 
-    // 7. kEnding: kill the job while CRIU holds it, so that it cannot run past its snapshot.
+    // 7. kEnding: kill the job while CRIU or SIGSTOP holds it, so that it cannot run past its
+    // snapshot.
     context.monitor().begin_phase("stop", "ckpt");
     try {
       context.journals.advance(journal, JobState::kEnding);
+      if (journal.processes.size() > 1) {
+        stop_processes(
+            journal.processes, [&] { dump.release(); }, Cancellation());
+        end_descendants(journal.processes);
+      }
     } catch (const Error& error) {
       log::detail(error.what());  // the snapshot is durable, so there is nothing left to protect
     }

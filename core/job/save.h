@@ -9,6 +9,7 @@ struct SaveOptions {
   pid_t pid = 0;
   std::optional<Path> parent;  ///< Only for a destination on this host.
   bool stop = false;
+  bool trial = true;  ///< Before it ends the job, make sure that CRIU can restore it.
   bool replace = false;
   Compression compression = Compression::kAuto;
   std::optional<Path> spool;

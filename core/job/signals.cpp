@@ -1,14 +1,38 @@
 #include "core/job/signals.h"
 
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
 
+#include "core/base/log.h"
+#include "core/os/remote_call.h"
+
 namespace ckpt {
+namespace {
+
+void have_reaped(pid_t parent, std::size_t children) {
+  Tracee thread(parent);
+  std::uint64_t all_signals = ~std::uint64_t{0};
+  thread.request(PTRACE_SETSIGMASK, sizeof all_signals, &all_signals);
+  RemoteCaller caller(parent, thread);
+  // Should we die within a call, the thread goes back to the stop that its process is in.
+  for (std::size_t i = 0; i < children; ++i)
+    caller.system_call("reap a child", SYS_wait4, {~std::uint64_t{0}, 0, WNOHANG | __WALL, 0});
+}
+
+}  // namespace
 
 void signal_all(const std::vector<ProcessId>& processes, int signal) {
   for (const ProcessId& id : processes) send_signal(id, signal);
+}
+
+void continue_job(const Journal& journal) {
+  for (const ProcessId& id : journal.processes) {
+    if (std::ranges::count(journal.stopped, id) == 0) send_signal(id, SIGCONT);
+  }
 }
 
 void wait_until_gone(const std::vector<ProcessId>& processes, const std::string& what,
@@ -36,6 +60,33 @@ void end_job(const Context& context, const Journal& journal) {
   // There is nothing left to undo, and an exit code must not say that there was.
   wait_until_gone(doomed, "the job's processes to end", Cancellation());
   context.journals.close(journal, context.storage);
+}
+
+void end_descendants(const std::vector<ProcessId>& processes) noexcept {
+  try {
+    // Parents come before their children, so each level is known by the time it is needed.
+    std::map<pid_t, std::size_t> depths;
+    std::map<std::size_t, std::vector<ProcessStatus>, std::greater<>> levels;
+    for (const ProcessId& id : processes) {
+      const std::optional<ProcessStatus> status = process_status(id.pid);
+      if (!status || status->id != id) continue;
+      depths[id.pid] = depths.contains(status->parent) ? depths[status->parent] + 1 : 0;
+      if (depths[id.pid] > 0) levels[depths[id.pid]].push_back(*status);
+    }
+    for (const auto& [depth, level] : levels) {
+      std::vector<ProcessId> doomed;
+      std::map<pid_t, std::size_t> children;
+      for (const ProcessStatus& status : level) {
+        doomed.push_back(status.id);
+        ++children[status.parent];
+      }
+      signal_all(doomed, SIGKILL);
+      wait_until_gone(doomed, "the job's processes to end", Cancellation());
+      for (const auto& [parent, count] : children) have_reaped(parent, count);
+    }
+  } catch (const std::exception& error) {
+    log::detail(error.what());
+  }
 }
 
 void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go,

@@ -22,7 +22,7 @@ void check_no_rdma(const Survey& survey, Blockers& blockers) {
 
 DestinationFacts check_suspend(const Context& context, Survey& survey,
                                const SuspendOptions& options) {
-  Blockers blockers(context.cancellation());
+  Blockers blockers = context.blockers();
   survey_gpu_use(context, survey, blockers);
   if (survey.cuda.empty() && blockers.empty()) {
     blockers.add({options.pid,

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <linux/capability.h>
+#include <linux/rtnetlink.h>
 #include <net/if.h>
 #include <sched.h>
 #include <sys/ioctl.h>
@@ -23,6 +24,7 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/os/netlink.h"
 #include "core/os/procfs.h"
 #include "core/os/subprocess.h"
 
@@ -132,11 +134,40 @@ void empty_shared_memory(const std::set<Path>& shown) {
   }
 }
 
+void empty_terminals() {
+  must(::mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC,
+               "newinstance,ptmxmode=666,mode=620"),
+       "mount the job's /dev/pts");
+}
+
+void make_every_address_local() {
+  struct Request {
+    rtmsg route;
+    rtattr attribute{RTA_LENGTH(sizeof(int)), RTA_OIF};
+    int loopback = 1;
+  };
+  for (const std::uint8_t family : {AF_INET, AF_INET6}) {
+    const Request request{{.rtm_family = family,
+                           .rtm_table = RT_TABLE_LOCAL,
+                           .rtm_protocol = RTPROT_BOOT,
+                           .rtm_scope = RT_SCOPE_HOST,
+                           .rtm_type = RTN_LOCAL}};
+    Netlink(NETLINK_ROUTE).create(RTM_NEWROUTE, bytes_of(request));
+  }
+  // A route is enough for an IPv4 socket to bind, but not for one of IPv6.
+  if (const UniqueFd setting = try_open("/proc/sys/net/ipv6/ip_nonlocal_bind", O_WRONLY))
+    write_all(setting.get(), text_bytes("1"), "a setting of the trial's network");
+}
+
+void unshare_with_mounts(int others) {
+  must(::unshare(CLONE_NEWNS | others), "create namespaces for the job");
+  must(::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr), "detach the job's mounts");
+}
+
 void leave_our_namespaces(const Namespaces::Plan& plan) {
   const bool new_network = plan.isolated && !plan.network;
-  must(::unshare(CLONE_NEWPID | CLONE_NEWNS | (new_network ? CLONE_NEWNET : 0)),
-       "create namespaces for the job");
-  must(::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr), "detach the job's mounts");
+  unshare_with_mounts(CLONE_NEWPID | (new_network ? CLONE_NEWNET : 0));
+  if (plan.own_terminals) empty_terminals();
   std::set<Path> directories;
   for (const Path& entry : plan.hidden) directories.insert(entry.parent_path());
   for (const Path& directory : directories) {
@@ -148,13 +179,6 @@ void leave_our_namespaces(const Namespaces::Plan& plan) {
   }
   if (plan.isolated) empty_shared_memory(plan.shown);
   if (new_network) raise_loopback(plan.addresses);
-}
-
-// A container could give its first process our name, but not our privileges too.
-bool is_our_init(pid_t pid) {
-  const Path status = proc_path(pid, "status");
-  return keyed_value(status, "Name") == kInitName && share_namespace(pid, ::getpid(), "user") &&
-         (keyed_number(status, "CapEff", 16).value_or(0) >> CAP_SYS_ADMIN & 1U) != 0;
 }
 
 int supervise(pid_t root) {
@@ -182,6 +206,14 @@ bool share_namespace(pid_t one, pid_t other, const std::string& kind) {
          gone || !std::filesystem::exists(proc_path(one, "ns/" + kind), gone);
 }
 
+// A container could give its first process our name, but not our privileges too.
+bool is_our_init(pid_t pid) {
+  const Path status = proc_path(pid, "status");
+  return read_text(proc_path(pid, "comm")) == std::string(kInitName) + "\n" &&
+         share_namespace(pid, ::getpid(), "user") &&
+         (keyed_number(status, "CapEff", 16).value_or(0) >> CAP_SYS_ADMIN & 1U) != 0;
+}
+
 bool is_outside_containers(pid_t pid) {
   pid_t reference = ::getpid();
   if (!share_namespace(pid, reference, "pid")) {
@@ -204,39 +236,56 @@ Namespaces Namespaces::of(pid_t pid) {
   return found;
 }
 
+Namespaces Namespaces::start_init(pid_t root, const std::set<pid_t>& pids,
+                                  const std::function<void()>& enter) {
+  std::array<int, 2> ends{};
+  must(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket");
+  UniqueFd ours(ends[0]);
+  UniqueFd theirs(ends[1]);
+  const Subprocess::Options start{
+      .command = {own_program()},
+      .environment = {fmt::format("{}={} {}", kInitVariable, root, safe_last_pid(1, pids))},
+      .descriptors = {{kInitLink, theirs.get()}},
+      .directory = "/",
+      .own_session = true};
+  std::optional<Subprocess> init;
+  on_new_thread([&] {
+    enter();
+    init.emplace(start);
+  });
+  theirs.reset();
+  std::string failure(512, '\0');
+  failure.resize(read_up_to(ours.get(), std::as_writable_bytes(std::span(failure)), kInitName));
+  if (!failure.empty())
+    throw Error(Outcome::kRefused, failure, "In a container, add --privileged.");
+  Namespaces made = of(init->pid());
+  made.init_ = init->pid();
+  made.init_link_ = std::move(ours);
+  init->disown();
+  return made;
+}
+
 Namespaces Namespaces::create(const Plan& plan) {
   Namespaces made;
   UniqueFd network = plan.network ? open_network(*plan.network) : UniqueFd();
-  if (!plan.free_pids.empty()) {
-    std::array<int, 2> ends{};
-    must(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket");
-    UniqueFd ours(ends[0]);
-    UniqueFd theirs(ends[1]);
-    const Subprocess::Options start{
-        .command = {own_program()},
-        .environment = {fmt::format("{}={} {}", kInitVariable, plan.root,
-                                    safe_last_pid(1, plan.free_pids))},
-        .descriptors = {{kInitLink, theirs.get()}},
-        .directory = "/",
-        .own_session = true};
-    std::optional<Subprocess> init;
-    on_new_thread([&] {
-      leave_our_namespaces(plan);
-      init.emplace(start);
-    });
-    theirs.reset();
-    std::string failure(512, '\0');
-    failure.resize(read_up_to(ours.get(), std::as_writable_bytes(std::span(failure)), kInitName));
-    if (!failure.empty()) {
-      throw Error(Outcome::kRefused, failure, "In a container, add --privileged.");
-    }
-    made = of(init->pid());
-    made.init_ = init->pid();
-    made.init_link_ = std::move(ours);
-    init->disown();
-  }
+  if (!plan.free_pids.empty())
+    made = start_init(plan.root, plan.free_pids, [&] { leave_our_namespaces(plan); });
   if (network) made.handles_.push_back(std::move(network));
   return made;
+}
+
+Namespaces Namespaces::for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch) {
+  const UniqueFd mounts = share_namespace(original, ::getpid(), "mnt")
+                              ? UniqueFd()
+                              : open_file(proc_path(original, "ns/mnt"), O_RDONLY);
+  return start_init(0, pids, [&] {
+    if (mounts) must(::setns(mounts.get(), CLONE_NEWNS), "enter the job's namespaces");
+    unshare_with_mounts(CLONE_NEWPID | CLONE_NEWNET);
+    must(::mount("tmpfs", scratch.c_str(), "tmpfs", 0, "mode=700"), "mount a scratch directory");
+    empty_terminals();
+    raise_loopback({});
+    make_every_address_local();
+  });
 }
 
 void Namespaces::run(const std::function<void()>& work) const {
@@ -288,7 +337,8 @@ std::optional<int> run_as_init() {
   std::array<std::byte, 1> nothing{};
   read_up_to(kInitLink, nothing, "from ckpt");
   ::close(kInitLink);
-  return supervise(static_cast<pid_t>(leading_number(numbers[0]).value_or(0)));
+  const auto root = static_cast<pid_t>(leading_number(numbers[0]).value_or(0));
+  return root != 0 ? supervise(root) : 0;
 }
 
 }  // namespace ckpt

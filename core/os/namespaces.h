@@ -27,6 +27,7 @@ class Namespaces {
     std::set<Path> hidden;
     /// A new network has these IP addresses, on its loopback interface.
     std::set<std::string> addresses;
+    bool own_terminals = false;  ///< An empty /dev/pts too.
   };
 
   /// Our own.
@@ -34,6 +35,10 @@ class Namespaces {
   static Namespaces of(pid_t pid);
   /// A new PID namespace lasts as long as this object, and then as long as the job's top process.
   static Namespaces create(const Plan& plan);
+  /// For a copy of the job of `original` that never runs: free `pids`, no terminals, a network in
+  /// which every address is local, and an empty tmpfs at `scratch`. Its other mounts are the job's.
+  /// All that is in them ends with this object, or with us.
+  static Namespaces for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch);
 
   /// The first process of a PID namespace that create() made, or 0. It is our child, passes signals
   /// on to the job's top process, and ends with that one's status.
@@ -45,6 +50,10 @@ class Namespaces {
   void run(const std::function<void()>& work) const;
 
  private:
+  /// `enter` moves its thread to the new namespaces. With a `root` of 0 they end when we let go.
+  static Namespaces start_init(pid_t root, const std::set<pid_t>& pids,
+                               const std::function<void()>& enter);
+
   std::vector<UniqueFd> handles_;
   bool own_mounts_ = false;
   pid_t init_ = 0;
@@ -53,6 +62,8 @@ class Namespaces {
 
 /// Whether two processes are in the same namespace of a `kind` that /proc/PID/ns lists.
 bool share_namespace(pid_t one, pid_t other, const std::string& kind);
+/// Whether it is the first process of a PID namespace that ckpt made.
+bool is_our_init(pid_t pid);
 /// Whether the process sees our programs and files, so that CRIU can be run beside it.
 bool is_outside_containers(pid_t pid);
 

@@ -21,6 +21,10 @@ bool Netlink::dump(std::uint16_t type, Bytes request, const OnReply& on_reply) {
   return exchange(type, NLM_F_REQUEST | NLM_F_DUMP, request, on_reply);
 }
 
+void Netlink::create(std::uint16_t type, Bytes request) {
+  exchange(type, NLM_F_REQUEST | NLM_F_CREATE | NLM_F_ACK, request, [](const nlmsghdr&) {});
+}
+
 bool Netlink::exchange(std::uint16_t type, std::uint16_t flags, Bytes request,
                        const OnReply& on_reply) {
   if (!socket_ || mnl_nlmsg_size(request.size()) > buffer_.size()) return false;

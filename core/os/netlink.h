@@ -25,6 +25,8 @@ class Netlink {
   bool get(std::uint16_t type, Bytes request, const OnReply& on_reply);
   /// Asks about all that match. False if the list is refused or cut short.
   bool dump(std::uint16_t type, Bytes request, const OnReply& on_reply);
+  /// Has the kernel make an object. Whether it did shows only in the object's effects.
+  void create(std::uint16_t type, Bytes request);
 
  private:
   bool exchange(std::uint16_t type, std::uint16_t flags, Bytes request, const OnReply& on_reply);

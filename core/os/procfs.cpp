@@ -72,6 +72,18 @@ std::optional<std::uint64_t> keyed_number(const Path& file, std::string_view key
   return leading_number(keyed_value(file, key).value_or(""), base);
 }
 
+std::uint64_t OpenFile::number(std::string_view key, int base) const {
+  return leading_number(value_in(info, key).value_or(""), base).value_or(0);
+}
+
+std::vector<pid_t> all_processes() {
+  std::vector<pid_t> all;
+  for (const std::string& name : list_directory("/proc")) {
+    if (const pid_t pid = to_pid(name)) all.push_back(pid);
+  }
+  return all;
+}
+
 std::vector<pid_t> threads_of(pid_t pid) {
   std::vector<pid_t> threads;
   for (const std::string& name : list_directory(proc_path(pid, "task"))) {
@@ -123,8 +135,9 @@ std::vector<OpenFile> open_files_of(pid_t pid) {
     const std::string info = read_text(proc_path(pid, "fdinfo/" + name)).value_or("");
     const auto flags = leading_number(value_in(info, "flags").value_or(""), 8);
     if (closed || !flags) continue;
-    files.push_back({to_pid(name), static_cast<int>(*flags), target,
-                     info.find(" WRITE ") != std::string::npos});
+    OpenFile file{to_pid(name), static_cast<int>(*flags), target, info};
+    ::stat(proc_path(pid, "fd/" + name).c_str(), &file.status);
+    files.push_back(std::move(file));
   }
   return files;
 }

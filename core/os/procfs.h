@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/stat.h>
 #include <sys/types.h>
 
 #include <map>
@@ -45,7 +46,16 @@ struct OpenFile {
   int fd = 0;
   int flags = 0;
   std::string target;  ///< A path, or a name such as "pipe:[123]".
-  bool has_write_lock = false;
+  std::string info;    ///< Its entry in /proc/PID/fdinfo.
+  struct stat status {};
+
+  /// The number after `key` in `info`, or 0.
+  std::uint64_t number(std::string_view key, int base = 10) const;
+  bool has_write_lock() const { return info.find(" WRITE ") != std::string::npos; }
+  /// Then anyone who opens the file makes the kernel signal the process, which is usually fatal.
+  bool has_write_lease() const {
+    return has_write_lock() && info.find(" LEASE ") != std::string::npos;
+  }
 };
 
 /// From what a job's PID namespace calls its processes, to what ours does.
@@ -63,6 +73,7 @@ bool is_viable(ProcessId id);
 std::optional<std::string> keyed_value(const Path& file, std::string_view key);
 std::optional<std::uint64_t> keyed_number(const Path& file, std::string_view key, int base = 10);
 
+std::vector<pid_t> all_processes();
 std::vector<pid_t> threads_of(pid_t pid);
 /// `root` and its descendants, parents before their children.
 std::vector<pid_t> process_tree(pid_t root);

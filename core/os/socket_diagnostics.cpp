@@ -23,17 +23,18 @@ int read_peer(const nlattr* attribute, void* peer) {
 
 SocketDiagnostics::SocketDiagnostics() : netlink_(NETLINK_SOCK_DIAG) {}
 
-std::uint32_t SocketDiagnostics::unix_peer_of(std::uint32_t inode) {
-  const unix_diag_req request{.sdiag_family = AF_UNIX,
-                              .udiag_states = kAllStates,
-                              .udiag_ino = inode,
-                              .udiag_show = UDIAG_SHOW_PEER,
-                              .udiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}};
-  std::uint32_t peer = 0;
-  netlink_.get(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+std::map<std::uint32_t, std::uint32_t> SocketDiagnostics::unix_peers() {
+  // All at once, since the kernel searches every socket for a single one too.
+  const unix_diag_req request{
+      .sdiag_family = AF_UNIX, .udiag_states = kAllStates, .udiag_show = UDIAG_SHOW_PEER};
+  std::map<std::uint32_t, std::uint32_t> peers;
+  netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+    std::uint32_t peer = 0;
     mnl_attr_parse(&reply, sizeof(unix_diag_msg), read_peer, &peer);
+    const auto* socket = static_cast<const unix_diag_msg*>(mnl_nlmsg_get_payload(&reply));
+    if (peer != 0) peers[socket->udiag_ino] = peer;
   });
-  return peer;
+  return peers;
 }
 
 std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets_at(std::uint16_t port) {

@@ -2,6 +2,8 @@
 
 #include <linux/inet_diag.h>
 
+#include <map>
+
 #include "core/os/netlink.h"
 
 namespace ckpt {
@@ -12,8 +14,8 @@ class SocketDiagnostics {
  public:
   SocketDiagnostics();
 
-  /// The inode of a Unix socket's other end; 0 if it has none, or is another kind of socket.
-  std::uint32_t unix_peer_of(std::uint32_t inode);
+  /// The inode of each connected Unix socket's other end, by its own.
+  std::map<std::uint32_t, std::uint32_t> unix_peers();
   /// The TCP sockets, of IPv4 and IPv6, whose own port is `port`.
   std::vector<inet_diag_msg> tcp_sockets_at(std::uint16_t port);
 

@@ -4,16 +4,10 @@
 #include <poll.h>
 #include <sys/stat.h>
 
-#include "core/process/sockets.h"
-
 namespace ckpt {
 namespace {
 
 using Kind = Attachment::Kind;
-
-bool is_terminal(const std::string& path) {
-  return path.starts_with("/dev/pts/") || path.starts_with("/dev/tty") || path == "/dev/console";
-}
 
 bool has_other_end(pid_t pid, int pipe) {
   const UniqueFd copy = copy_descriptor(pid, pipe);
@@ -24,11 +18,11 @@ bool has_other_end(pid_t pid, int pipe) {
 // What the job's processes have open between them.
 class AttachmentFinder {
  public:
-  explicit AttachmentFinder(const DescriptorTables& tables)
-      : outer_sockets_(outer_unix_sockets(tables)) {
+  AttachmentFinder(const DescriptorTables& tables, const JobSockets& sockets)
+      : outer_sockets_(sockets.outer) {
     for (const DescriptorTable& table : tables) files_[table.pid] = table.files;
     for (const auto& [pid, files] : files_) {
-      for (const OpenFile& file : files) count(pid, file);
+      for (const OpenFile& file : files) count(file);
     }
   }
 
@@ -43,7 +37,7 @@ class AttachmentFinder {
   }
 
  private:
-  void count(pid_t pid, const OpenFile& file) {
+  void count(const OpenFile& file) {
     if (can_write(file.flags)) written_.insert(file.target);
     if ((file.flags & O_ACCMODE) != O_WRONLY) read_.insert(file.target);
     const bool appends = (file.flags & O_ACCMODE) == O_WRONLY && (file.flags & O_APPEND) != 0;
@@ -52,10 +46,8 @@ class AttachmentFinder {
     } else if ((file.flags & O_ACCMODE) != O_WRONLY) {
       not_logs_.insert(file.target);
     }
-    if (file.target.ends_with("/ptmx")) {
-      const Path info = proc_path(pid, fmt::format("fdinfo/{}", file.fd));
-      own_terminals_.insert("/dev/pts/" + keyed_value(info, "tty-index").value_or(""));
-    }
+    if (file.target.ends_with("/ptmx"))
+      own_terminals_.insert(fmt::format("/dev/pts/{}", file.number("tty-index")));
   }
 
   std::optional<Attachment> classify(pid_t pid, const OpenFile& file) const {
@@ -67,10 +59,10 @@ class AttachmentFinder {
       // CRIU restores a pipe that ends within the job, with what is still unread in it.
       if (has_other_end(pid, file.fd)) return as(Kind::kPipe, target);
     }
-    if (outer_sockets_.contains(target)) return as(Kind::kSocket, target);
+    if (const auto socket = outer_sockets_.find(target); socket != outer_sockets_.end())
+      return Attachment{Kind::kSocket, inner_id(pid), file.fd, file.flags, target, socket->second};
 
-    struct stat status {};
-    if (::stat(proc_path(pid, fmt::format("fd/{}", file.fd)).c_str(), &status) != 0) return {};
+    const struct stat& status = file.status;
     if (S_ISCHR(status.st_mode) && is_terminal(target) && !target.ends_with("/ptmx") &&
         !own_terminals_.contains(target)) {
       return as(Kind::kTerminal, fmt::format("tty[{:x}:{:x}]", status.st_rdev, status.st_dev));
@@ -83,13 +75,15 @@ class AttachmentFinder {
   }
 
   std::map<pid_t, std::span<const OpenFile>> files_;
-  std::set<std::string> read_, written_, logs_, not_logs_, own_terminals_, outer_sockets_;
+  std::set<std::string> read_, written_, logs_, not_logs_, own_terminals_;
+  const std::map<std::string, int>& outer_sockets_;
 };
 
 }  // namespace
 
-std::vector<Attachment> find_attachments(const DescriptorTables& tables) {
-  return AttachmentFinder(tables).attachments();
+std::vector<Attachment> find_attachments(const DescriptorTables& tables,
+                                         const JobSockets& sockets) {
+  return AttachmentFinder(tables, sockets).attachments();
 }
 
 }  // namespace ckpt

@@ -13,6 +13,15 @@ struct DescriptorTable {
 /// A table for each process of a tree, in the tree's order.
 using DescriptorTables = std::vector<DescriptorTable>;
 
+/// What each process had mapped.
+using MemoryMaps = std::map<pid_t, std::vector<MemoryRegion>>;
+
+inline MemoryMaps read_memory_maps(const std::vector<pid_t>& tree) {
+  MemoryMaps maps;
+  for (const pid_t pid : tree) maps[pid] = memory_map_of(pid);
+  return maps;
+}
+
 inline DescriptorTables read_descriptor_tables(const std::vector<pid_t>& tree) {
   DescriptorTables tables;
   tables.reserve(tree.size());

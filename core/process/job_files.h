@@ -4,7 +4,8 @@
 
 #include <vector>
 
-#include "core/pipeline/pipeline.h"
+#include "core/base/error.h"
+#include "core/format/manifest.h"
 #include "core/process/descriptors.h"
 
 // The files that a job has open or mapped.
@@ -25,13 +26,17 @@ struct HeldFile {
   bool is_unlinked = false;
   bool is_written = false;
   bool is_locked = false;
-  std::string target;  ///< As /proc names it, with " (deleted)" after a name that is gone.
+  std::string target;         ///< As /proc names it, with " (deleted)" after a name that is gone.
+  bool is_stored_to = false;  ///< It is mapped shared and writable.
+  std::optional<std::pair<pid_t, int>> lease;  ///< The descriptor that has a write lease on it.
 
+  /// For reading at given offsets, without breaking that lease. Empty, with errno set, on failure.
+  UniqueFd open() const;
   bool is_shared_memory() const { return S_ISREG(status.st_mode) && is_in_shared_memory(path); }
 };
 
 /// What the processes have open, mapped or as their directory, each once, without virtual files.
-std::vector<HeldFile> find_held_files(const DescriptorTables& tables);
+std::vector<HeldFile> find_held_files(const DescriptorTables& tables, const MemoryMaps& maps);
 std::vector<HeldFile> without_attachments(std::vector<HeldFile> files,
                                           const std::vector<Attachment>& attachments);
 /// Both in one step.
@@ -40,14 +45,6 @@ std::vector<HeldFile> find_held_files(const std::vector<pid_t>& tree,
 
 /// A blocker for each that could not be opened again by its name.
 std::vector<Blocker> unreachable_files(const std::vector<HeldFile>& files);
-
-/// What a restore must find, of those that the snapshot does not carry.
-std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
-                                              const std::vector<HeldFile>& files);
-
-/// A blocker for each of the job's that is missing, has changed, or is locked by another process.
-/// `beside_original`, also for each that the job writes to and another process has open.
-std::vector<Blocker> unusable_files(const Manifest& manifest, bool beside_original);
 
 /// CRIU opens files as root, and follows links that the job's user may just have put in their way.
 /// Throws if the restored `tree` holds any that the job did not, outside `criu_directory`.

@@ -1,8 +1,8 @@
 #include "core/process/reattachment.h"
 
 #include <fmt/core.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
@@ -11,9 +11,9 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
-#include "core/os/remote_call.h"
-#include "core/os/unix_socket.h"
+#include "core/os/remote_descriptor.h"
 #include "core/process/job_files.h"
+#include "core/process/remade_files.h"
 
 namespace ckpt {
 
@@ -38,6 +38,7 @@ int stream_of(const Attachment& attachment, const std::vector<Attachment>& all, 
 
 std::vector<Attachment> continued_logs(const Manifest& manifest, const Redirections& redirections) {
   std::vector<Attachment> logs;
+  if (redirections.discards_logs) return logs;
   for (const Attachment& attachment : manifest.attachments) {
     const int stream = stream_of(attachment, manifest.attachments, manifest.processes[0].pid);
     const bool is_redirected = (stream == STDOUT_FILENO && redirections.standard_output) ||
@@ -88,27 +89,14 @@ UniqueFd standard_stream(int fd, const Namespaces& namespaces) {
   return stream ? std::move(stream) : UniqueFd(::fcntl(fd, F_DUPFD_CLOEXEC, 0));
 }
 
-// Makes the process's descriptor `theirs` a copy of `ours`, by way of a socket pair in it.
-void replace_descriptor(pid_t pid, RemoteCaller& caller, int theirs, int ours, bool close_on_exec) {
-  const char* purpose = "connect the job's output";
-  using Pair = std::array<int, 2>;
-  const std::uint64_t pair_address = caller.push(bytes_of(Pair{}));
-  caller.system_call(purpose, SYS_socketpair, {AF_UNIX, SOCK_STREAM, 0, pair_address});
-  const auto pair = read_remote<Pair>(pid, pair_address);
-  send_descriptor(copy_descriptor(pid, pair[0]).get(), ours);
-
-  using Control = std::array<std::byte, CMSG_SPACE(sizeof(int))>;
-  const std::uint64_t control = caller.push(bytes_of(Control{}));
-  const std::uint64_t vector = caller.push(bytes_of(std::array<std::uint64_t, 2>{pair_address, 1}));
-  // A struct msghdr: name, its length, vector, its length, control, its length, flags.
-  const std::array<std::uint64_t, 7> header = {0, 0, vector, 1, control, sizeof(Control), 0};
-  const auto number = [](int fd) { return static_cast<std::uint64_t>(fd); };
-  caller.system_call(purpose, SYS_recvmsg, {number(pair[1]), caller.push(bytes_of(header)), 0});
-  const auto received = read_remote<int>(pid, control + CMSG_LEN(0));
-  caller.system_call(purpose, SYS_dup3,
-                     {number(received), number(theirs), close_on_exec ? O_CLOEXEC : 0U});
-  for (const int fd : {received, pair[0], pair[1]}) {
-    caller.system_call(purpose, SYS_close, {number(fd)});
+// A master whose number is none of `numbers`, which the job's own terminals need.
+UniqueFd open_terminal_besides(const std::vector<int>& numbers) {
+  for (std::vector<UniqueFd> passed_over;;) {
+    UniqueFd master = open_file("/dev/ptmx", O_RDWR | O_NOCTTY);
+    int number = -1;
+    ::ioctl(master.get(), TIOCGPTN, &number);
+    if (std::ranges::count(numbers, number) == 0) return master;
+    passed_over.push_back(std::move(master));
   }
 }
 
@@ -168,42 +156,46 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
     }
   }
   const std::vector<Attachment> logs = continued_logs(manifest, redirections);
+  std::set<std::string> seen;
   for (const Attachment& attachment : attachments_) {
-    if (attachment.kind == Kind::kPipe || inherited_.contains(attachment.id)) continue;
-    inherited_[attachment.id] = stand_in_for(attachment, logs, manifest.processes[0].uid);
+    if (attachment.kind == Kind::kPipe || !seen.insert(attachment.id).second) continue;
+    const int fd = opened_.emplace_back(stand_in_for(attachment, logs, manifest)).get();
+    if (attachment.kind == Kind::kSocket && attachment.socket_type == SOCK_DGRAM) {
+      // As a socket, CRIU would wait for ever for its peer.
+      stand_ins_.by_descriptor.push_back({attachment.pid, attachment.fd, fd});
+    } else {
+      // CRIU names a file by its path without the leading slash.
+      stand_ins_.by_name[attachment.id.substr(attachment.id.starts_with('/') ? 1 : 0)] = fd;
+    }
   }
+  stand_in_for_remade_files(manifest, stand_ins_, opened_);
 }
 
 UniqueFd Reattachment::stand_in_for(const Attachment& attachment,
-                                    const std::vector<Attachment>& logs, std::uint32_t owner) {
+                                    const std::vector<Attachment>& logs, const Manifest& manifest) {
   if (attachment.kind == Kind::kLog) {
     const bool needed = std::any_of(logs.begin(), logs.end(),
                                     [&](const Attachment& log) { return log.id == attachment.id; });
-    return needed ? open_log(attachment, owner) : open_file("/dev/null", O_WRONLY);
+    return needed ? open_log(attachment, manifest.processes[0].uid)
+                  : open_file("/dev/null", O_WRONLY);
   }
   if (attachment.kind == Kind::kSocket) {
     // One whose other end has hung up.
     std::array<int, 2> ends{};
-    const int type =
-        SOCK_STREAM | SOCK_CLOEXEC | ((attachment.flags & O_NONBLOCK) != 0 ? SOCK_NONBLOCK : 0);
+    const int type = attachment.socket_type | SOCK_CLOEXEC |
+                     ((attachment.flags & O_NONBLOCK) != 0 ? SOCK_NONBLOCK : 0);
     if (::socketpair(AF_UNIX, type, 0, ends.data()) != 0) throw os_error("create a socket", errno);
     ::close(ends[1]);
     return UniqueFd(ends[0]);
   }
   // CRIU accepts only a terminal in a terminal's place.
-  const int master = terminal_masters_.emplace_back(open_file("/dev/ptmx", O_RDWR)).get();
+  UniqueFd master = open_terminal_besides(manifest.terminals);
   std::array<char, 64> name{};
-  if (::unlockpt(master) != 0 || ::ptsname_r(master, name.data(), name.size()) != 0) {
+  if (::unlockpt(master.get()) != 0 || ::ptsname_r(master.get(), name.data(), name.size()) != 0) {
     throw os_error("open a pseudo-terminal", errno);
   }
+  opened_.push_back(std::move(master));
   return open_file(name.data(), O_RDWR);
-}
-
-std::map<std::string, int> Reattachment::inherited() const {
-  std::map<std::string, int> names;
-  // CRIU names a file by its path without the leading slash.
-  for (const auto& [id, fd] : inherited_) names[id.substr(id.starts_with('/') ? 1 : 0)] = fd.get();
-  return names;
 }
 
 const UniqueFd& Reattachment::redirection_of(const Attachment& attachment) const {
@@ -236,10 +228,8 @@ void Reattachment::finish(const PidMap& pids) const {
         !share_input_ && std::filesystem::is_fifo("/proc/self/fd/1")) {
       log::note("the job's output goes to this command's, which stays open; --stdout changes that");
     }
-    const pid_t pid = pids.at(attachment.pid);
-    Tracee thread(pid);
-    RemoteCaller caller(pid, thread);
-    replace_descriptor(pid, caller, attachment.fd, target, (attachment.flags & O_CLOEXEC) != 0);
+    replace_descriptor(pids.at(attachment.pid), attachment.fd, target,
+                       (attachment.flags & O_CLOEXEC) != 0);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/base/error.h"
+#include "core/criu/stand_ins.h"
 #include "core/os/namespaces.h"
 #include "core/process/attachments.h"
 
@@ -16,6 +17,7 @@ struct Redirections {
   bool share_input = false;
   /// This command's standard streams are no concern of the job's, which gets /dev/null instead.
   bool detached = false;
+  bool discards_logs = false;
 };
 
 /// A blocker for each log that is not redirected, and has no directory to go on in.
@@ -34,8 +36,8 @@ class Reattachment {
   Reattachment(const Manifest& manifest, const Redirections& redirections,
                const Namespaces& namespaces);
 
-  /// What CRIU is to inherit, by its name for each: the logs, and stand-ins for the rest.
-  std::map<std::string, int> inherited() const;
+  /// What CRIU is to inherit: the logs, and stand-ins for the rest and for remade files.
+  const StandIns& stand_ins() const { return stand_ins_; }
   /// Replaces the stand-ins in the restored processes, which must be stopped.
   void finish(const PidMap& pids) const;
 
@@ -45,7 +47,7 @@ class Reattachment {
   const UniqueFd& redirection_of(const Attachment& attachment) const;
   /// `logs` are those that go on in their own files.
   UniqueFd stand_in_for(const Attachment& attachment, const std::vector<Attachment>& logs,
-                        std::uint32_t owner);
+                        const Manifest& manifest);
 
   pid_t root_;
   std::vector<Attachment> attachments_;
@@ -54,8 +56,8 @@ class Reattachment {
   UniqueFd error_;
   UniqueFd null_;
   bool share_input_;
-  std::vector<UniqueFd> terminal_masters_;
-  std::map<std::string, UniqueFd> inherited_;
+  std::vector<UniqueFd> opened_;
+  StandIns stand_ins_;
 };
 
 }  // namespace ckpt

@@ -18,7 +18,8 @@ void for_each_kind(Step Kind::*step, Arguments&... arguments) {
 }  // namespace
 
 JobResources survey_resources(const std::vector<pid_t>& tree) {
-  JobResources resources{.tree = tree, .descriptors = read_descriptor_tables(tree)};
+  JobResources resources{
+      .tree = tree, .descriptors = read_descriptor_tables(tree), .maps = read_memory_maps(tree)};
   for (const pid_t pid : tree) {
     const std::optional<ProcessStatus> status = process_status(pid);
     if (status && !status->has_ended()) resources.statuses[pid] = *status;
@@ -38,6 +39,12 @@ void check_for_save(const JobResources& resources, const Privileges& privileges,
     for (const OpenFile& file : files) for_each_kind(&Kind::check_descriptor, check, pid, file);
   }
   for_each_kind(&Kind::check_job, check);
+  for_each_kind(&Kind::check_queues, check);
+}
+
+void check_frozen(const JobResources& resources, const Privileges& privileges, Blockers& blockers) {
+  const kinds::SaveCheck check{resources, privileges, blockers};
+  for_each_kind(&Kind::check_queues, check);
 }
 
 void prepare_for_dump(const std::vector<ProcessId>& processes) {
@@ -56,15 +63,15 @@ void describe_resources(Pipeline& pipeline, const JobResources& resources, Manif
   for_each_kind(&Kind::describe, pipeline, resources, manifest);
 }
 
-Namespaces::Plan check_for_restore(const Snapshot& snapshot, const RestoreSite& site,
-                                   const Privileges& privileges,
+Namespaces::Plan check_for_restore(Pipeline& pipeline, const Snapshot& snapshot,
+                                   const RestoreSite& site, const Privileges& privileges,
                                    const std::function<bool(pid_t)>& is_reserved,
                                    Blockers& blockers) {
   const Manifest& manifest = snapshot.manifest;
   Namespaces::Plan plan{
       .root = manifest.processes[0].pid, .isolated = site.clone, .network = site.network};
-  const kinds::RestoreCheck check{snapshot,    manifest, site, privileges,
-                                  is_reserved, blockers, plan};
+  const kinds::RestoreCheck check{pipeline,   snapshot,    manifest, site,
+                                  privileges, is_reserved, blockers, plan};
   for_each_kind(&Kind::check_restore, check);
   return plan;
 }
@@ -72,6 +79,10 @@ Namespaces::Plan check_for_restore(const Snapshot& snapshot, const RestoreSite& 
 void prepare_for_restore(const Manifest& manifest, const Namespaces& namespaces, Duration patience,
                          const Cancellation& cancellation) {
   namespaces.run([&] { for_each_kind(&Kind::prepare_restore, manifest, patience, cancellation); });
+}
+
+void finish_restore(const Manifest& manifest, const Namespaces& namespaces, const PidMap& pids) {
+  for_each_kind(&Kind::finish_restore, manifest, namespaces, pids);
 }
 
 std::set<pid_t> pids_of(const Manifest& manifest) {

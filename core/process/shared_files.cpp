@@ -26,22 +26,23 @@ bool is_same_file(const struct stat& a, const struct stat& b) {
   return a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
+using Inode = std::pair<dev_t, ino_t>;
+
+Inode inode_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
+
 // A semaphore is mapped under a temporary name and then linked to its own, in the same directory.
-std::vector<std::string> names_of(const HeldFile& file, const std::vector<HeldFile>& all) {
-  std::set<Path> directories;
-  for (const HeldFile& other : all) {
-    if (other.is_shared_memory() && is_same_file(other.status, file.status)) {
-      directories.insert(Path(other.path).parent_path());
-    }
+std::map<Inode, std::vector<std::string>> names_beside(const std::vector<HeldFile>& files) {
+  std::map<Path, pid_t> directories;
+  for (const HeldFile& file : files) {
+    if (file.is_shared_memory()) directories.emplace(Path(file.path).parent_path(), file.pid);
   }
-  std::vector<std::string> names;
-  for (const Path& directory : directories) {
-    const Path from_here = proc_path(file.pid, "root") / directory.relative_path();
+  std::map<Inode, std::vector<std::string>> names;
+  for (const auto& [directory, pid] : directories) {
+    const Path from_here = proc_path(pid, "root") / directory.relative_path();
     for (const std::string& name : list_directory(from_here)) {
       struct stat status {};
-      if (::lstat((from_here / name).c_str(), &status) == 0 && is_same_file(status, file.status)) {
-        names.push_back(directory / name);
-      }
+      if (::lstat((from_here / name).c_str(), &status) == 0)
+        names[inode_of(status)].push_back(directory / name);
     }
   }
   return names;
@@ -74,22 +75,24 @@ bool is_as_saved(int fd, const Snapshot& snapshot, const SharedFile& file) {
 std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
                                            ChunkStore& store, std::vector<StreamInfo>& streams) {
   std::vector<SharedFile> stored;
-  std::set<std::pair<dev_t, ino_t>> seen;
+  std::map<Inode, std::vector<std::string>> names = names_beside(files);
+  std::set<Inode> written;
   for (const HeldFile& file : files) {
-    if (!file.is_shared_memory() || !seen.emplace(file.status.st_dev, file.status.st_ino).second) {
-      continue;
-    }
+    if (file.is_written) written.insert(inode_of(file.status));
+  }
+  std::set<Inode> seen;
+  for (const HeldFile& file : files) {
+    const Inode inode = inode_of(file.status);
+    if (!file.is_shared_memory() || !seen.insert(inode).second) continue;
     const auto stream = static_cast<std::uint32_t>(streams.size());
     const auto size = static_cast<std::uint64_t>(file.status.st_size);
     streams.push_back({StreamKind::kSharedFile, file.path, 0, size});
-    stored.push_back({names_of(file, files), stream, file.status.st_mode & 07777U,
-                      file.status.st_uid, file.status.st_gid,
-                      std::any_of(files.begin(), files.end(), [&](const HeldFile& other) {
-                        return other.is_written && is_same_file(other.status, file.status);
-                      })});
+    stored.push_back({names[inode], stream, file.status.st_mode & 07777U, file.status.st_uid,
+                      file.status.st_gid, written.contains(inode)});
     if (stored.back().names.empty()) throw os_error("find " + file.path, ENOENT);
 
-    const UniqueFd fd = open_file(file.handle, O_RDONLY);
+    const UniqueFd fd = file.open();
+    if (!fd) throw os_error("open " + file.path, errno);
     pipeline.for_each(round_up(size, kChunkBytesMax) / kChunkBytesMax, [&](std::size_t i) {
       const std::uint64_t offset = i * kChunkBytesMax;
       const MutableBytes bytes = scratch_chunk().first(std::min(size - offset, kChunkBytesMax));

@@ -2,9 +2,11 @@
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -48,82 +50,102 @@ Listener end_of(int socket, Ask ask) {
   return end;
 }
 
-// While a socket is being passed, no process has it, and its peer seems to lead outside. The kernel
-// tells only that some descriptor is in flight, so every pair that the job made itself may be that.
-void keep_pairs_in_flight(const DescriptorTables& tables, std::set<std::string>& outer) {
-  std::set<pid_t> pids;
-  for (const DescriptorTable& table : tables) pids.insert(table.pid);
-  std::set<std::string> own_pairs;
-  for (const auto& [pid, files] : tables) {
-    for (const OpenFile& file : files) {
-      if (!outer.contains(file.target)) continue;
-      ucred maker{};
-      socklen_t size = sizeof maker;
-      ::getsockopt(copy_descriptor(pid, file.fd).get(), SOL_SOCKET, SO_PEERCRED, &maker, &size);
-      if (pids.contains(maker.pid)) own_pairs.insert(file.target);
-    }
-  }
-  if (own_pairs.empty()) return;
-  for (const auto& [pid, files] : tables) {
-    for (const OpenFile& file : files) {
-      if (!file.target.starts_with("socket:")) continue;
-      if (keyed_number(proc_path(pid, fmt::format("fdinfo/{}", file.fd)), "scm_fds") > 0U)
-        std::erase_if(outer, [&](const std::string& one) { return own_pairs.contains(one); });
-    }
-  }
+std::string target_of(std::uint32_t inode) { return fmt::format("socket:[{}]", inode); }
+
+bool has_descriptors_in_flight(const DescriptorTables& tables) {
+  return std::ranges::any_of(tables, [](const DescriptorTable& table) {
+    return std::ranges::any_of(table.files, [](const OpenFile& file) {
+      return file.target.starts_with("socket:") && file.number("scm_fds") > 0;
+    });
+  });
+}
+
+bool is_made_by_job(const JobSocket& socket, const DescriptorTables& tables) {
+  ucred maker{};
+  socklen_t size = sizeof maker;
+  ::getsockopt(copy_descriptor(socket.pid, socket.fd).get(), SOL_SOCKET, SO_PEERCRED, &maker,
+               &size);
+  // A socket that was accepted or connected names its peer's process there, and a pair its maker.
+  return std::ranges::count(tables, maker.pid, &DescriptorTable::pid) > 0;
+}
+
+JobSocket examine(pid_t pid, const OpenFile& file, int copy) {
+  JobSocket socket{pid,
+                   file.fd,
+                   file.target,
+                   option_of(copy, SO_DOMAIN),
+                   option_of(copy, SO_PROTOCOL),
+                   end_of(copy, ::getsockname)};
+  if (socket.near.port != 0 && socket.near.type == SOCK_STREAM)
+    socket.far = end_of(copy, ::getpeername);
+  socket.is_listening = option_of(copy, SO_ACCEPTCONN) != 0;
+  pollfd state{copy, POLLIN, 0};
+  socket.has_input = ::poll(&state, 1, 0) > 0 && (state.revents & POLLIN) != 0;
+  return socket;
 }
 
 }  // namespace
 
-std::set<std::string> outer_unix_sockets(const DescriptorTables& tables) {
-  constexpr std::string_view kPrefix = "socket:[";
-  std::set<std::uint32_t> inodes;
-  for (const auto& [pid, files] : tables) {
-    for (const OpenFile& file : files) {
-      if (!file.target.starts_with(kPrefix)) continue;
-      inodes.insert(static_cast<std::uint32_t>(
-          leading_number(file.target.substr(kPrefix.size())).value_or(0)));
-    }
+std::vector<Listener> JobSockets::listeners() const {
+  std::set<Listener> found;
+  for (const JobSocket& socket : all) {
+    const bool receives_datagrams =
+        socket.near.type == SOCK_DGRAM && !outer.contains(socket.target) &&
+        (socket.domain == AF_UNIX || (socket.protocol == IPPROTO_UDP && socket.near.port != 0));
+    if (!socket.near.address.empty() && (socket.is_listening || receives_datagrams))
+      found.insert(socket.near);
   }
-  if (inodes.empty()) return {};
-  // A socket is known only in the network namespace that it was made in: the job's, or ours.
-  std::vector<SocketDiagnostics> networks;
-  const auto open = [&] { networks.emplace_back(); };
-  const pid_t root = tables[0].pid;
-  open();
-  if (!share_namespace(root, ::getpid(), "net")) Namespaces::of(root).run(open);
-  std::set<std::string> outer;
-  for (SocketDiagnostics& network : networks) {
-    for (const std::uint32_t inode : inodes) {
-      const std::uint32_t peer = network.unix_peer_of(inode);
-      if (peer != 0 && !inodes.contains(peer)) outer.insert(fmt::format("{}{}]", kPrefix, inode));
-    }
-  }
-  keep_pairs_in_flight(tables, outer);
-  return outer;
+  return {found.begin(), found.end()};
 }
 
 JobSockets find_sockets(const DescriptorTables& tables) {
   JobSockets found;
-  std::set<Listener> listeners;
+  std::set<std::string> seen;
   std::set<std::pair<Listener, Listener>> connections;
   for (const auto& [pid, files] : tables) {
     for (const OpenFile& file : files) {
-      if (!file.target.starts_with("socket:")) continue;
-      const UniqueFd socket = copy_descriptor(pid, file.fd);
-      const Listener near = end_of(socket.get(), ::getsockname);
-      if (near.address.empty()) continue;
-      found.has_internet_sockets |= option_of(socket.get(), SO_DOMAIN) != AF_UNIX;
-      if (option_of(socket.get(), SO_ACCEPTCONN) != 0) listeners.insert(near);
-      if (near.port == 0 || near.type != SOCK_STREAM) continue;
-      const Listener far = end_of(socket.get(), ::getpeername);
-      connections.emplace(near, far);
-      found.has_inner_connections =
-          found.has_inner_connections || connections.contains({far, near});
+      if (!file.target.starts_with("socket:") || seen.contains(file.target)) continue;
+      const UniqueFd copy = copy_descriptor(pid, file.fd);
+      // The job may have closed it, and used its number again.
+      if (option_of(copy.get(), SO_TYPE) == 0) continue;
+      seen.insert(file.target);
+      const JobSocket& socket = found.all.emplace_back(examine(pid, file, copy.get()));
+      found.has_internet_sockets |= socket.domain == AF_INET || socket.domain == AF_INET6;
+      if (socket.far.port != 0) connections.emplace(socket.near, socket.far);
     }
   }
-  found.listeners.assign(listeners.begin(), listeners.end());
+  for (JobSocket& socket : found.all) {
+    socket.is_inner = connections.contains({socket.far, socket.near});
+    found.has_inner_connections |= socket.is_inner;
+  }
   return found;
+}
+
+void find_outer_unix_sockets(const DescriptorTables& tables, JobSockets& sockets) {
+  std::map<std::string, const JobSocket*> own;
+  for (const JobSocket& socket : sockets.all) {
+    if (socket.domain == AF_UNIX) own[socket.target] = &socket;
+  }
+  if (own.empty()) return;
+  // A socket is known only in the network namespace that it was made in: the job's, or ours.
+  std::map<std::uint32_t, std::uint32_t> peers;
+  const auto ask = [&] { peers.merge(SocketDiagnostics().unix_peers()); };
+  const pid_t root = tables[0].pid;
+  ask();
+  if (!share_namespace(root, ::getpid(), "net")) Namespaces::of(root).run(ask);
+
+  const bool is_any_in_flight = has_descriptors_in_flight(tables);
+  for (const auto& [inode, peer] : peers) {
+    const auto socket = own.find(target_of(inode));
+    if (socket == own.end() || own.contains(target_of(peer))) continue;
+    if (is_made_by_job(*socket->second, tables)) {
+      // While a socket is being passed, no process has it, and its peer seems to lead outside. The
+      // kernel tells only that some descriptor is in flight, so it may be this one.
+      if (is_any_in_flight) continue;
+      sockets.far_ends_of_own_pairs.insert(target_of(peer));
+    }
+    sockets.outer[socket->first] = socket->second->near.type;
+  }
 }
 
 }  // namespace ckpt

@@ -11,9 +11,9 @@
 #include "core/codec/cascade/cascade.h"
 #include "core/codec/chunk_codec.h"
 #include "core/criu/image.h"
+#include "core/criu/mending.h"
 #include "core/criu/pages.h"
 #include "core/criu/run.h"
-#include "core/criu/session.h"
 #include "core/criu/tcp.h"
 #include "core/engine/ring_transfer.h"
 #include "core/format/index.h"
@@ -136,9 +136,9 @@ void fuzz_criu(Bytes input) {
   }
   plan_memory(files);
   try {
-    if (files.contains("files.img")) without_outer_connections(files["files.img"]);
-    if (files.contains("pstree.img")) detach_session(files);
     check_inner_connections(files);
+    mend_files(files, {}, {});
+    mend_connections(files);
   } catch (const protozero::exception&) {
     // as is refusing it this way
   }

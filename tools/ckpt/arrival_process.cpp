@@ -23,6 +23,7 @@ std::vector<std::string> restore_command_line(const Arguments& server, const Arr
       {"--stdout", arrival.standard_output},
       {"--stderr", arrival.standard_error},
       {"--gpu", fmt::format("{}", fmt::join(arrival.gpus, ","))},
+      {"--allow", fmt::format("{}", fmt::join(arrival.allowed, ","))},
       {"--criu", server.criu.value_or("")},
       {"--threads", server.threads != 0 ? std::to_string(server.threads) : ""},
       {"--host-mem", server.host_memory ? std::to_string(*server.host_memory) : ""},

@@ -35,8 +35,11 @@ struct Arguments {
   bool keep_buffer = false;
   bool precopy = false;
   bool allow_restore = false;
+  bool no_trial = false;
+  std::optional<Duration> timeout;
 
   PauseOptions pause;
+  std::vector<std::string> allowed;
   Compression compression = Compression::kAuto;
   std::optional<Path> spool;
   std::optional<Path> criu;
@@ -59,7 +62,8 @@ struct Parameter {
   const char* name;  ///< "--flag", or a positional's name.
   std::variant<bool Arguments::*, std::optional<pid_t> Arguments::*,
                std::optional<Path> Arguments::*, std::vector<std::string> Arguments::*,
-               std::optional<Location> Arguments::*, std::optional<PeerAddress> Arguments::*>
+               std::optional<Location> Arguments::*, std::optional<PeerAddress> Arguments::*,
+               std::optional<Duration> Arguments::*>
       target;
   const char* help;
   Need need = Need::kOptional;

@@ -11,6 +11,7 @@ namespace ckpt {
 namespace {
 
 constexpr const char* kCommon = "Common options";
+constexpr const char* kDuration = "a duration, such as 500ms or 30s";
 
 // Adds an option whose text `parse` turns into an optional value.
 template <typename Target, typename Parse>
@@ -82,11 +83,10 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add_choice(app, "--engine", arguments.pause.engine, "auto|stream|driver|device",
              "auto takes the fastest that suits the job and the driver");
   add_choice(app, "--io", arguments.io, "auto|uring|sync", "auto uses io_uring where it helps");
-  const char* duration = "a duration, such as 500ms or 30s";
-  add_parsed(app, "--lock-timeout", arguments.pause.lock_timeout, parse_duration, duration,
+  add_parsed(app, "--lock-timeout", arguments.pause.lock_timeout, parse_duration, kDuration,
              "How long GPU work may take to finish (default: 30s; 0 is no limit)")
       ->type_name("DURATION");
-  add_parsed(app, "--wait-gpu", arguments.pause.wait_for_gpu, parse_duration, duration,
+  add_parsed(app, "--wait-gpu", arguments.pause.wait_for_gpu, parse_duration, kDuration,
              "How long to wait for free GPU memory (default: 0)")
       ->type_name("DURATION");
   Credentials& credentials = arguments.credentials;
@@ -99,9 +99,14 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
       ->type_name("PATH");
   app.add_flag("--insecure", credentials.insecure,
                "Talk to other nodes in plain text, with no key");
-  add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_duration, duration,
+  add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_duration, kDuration,
              "How long to go on trying a broken link (default: 60s)")
       ->type_name("DURATION");
+  app.add_option("--allow", arguments.allowed,
+                 "Accept the difference that a blocker with this id names; repeatable")
+      ->type_name("ID")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   app.add_option("--before", invocation.hooks.before,
                  "A shell command to run first; if it fails, so does ckpt")
       ->type_name("COMMAND");
@@ -138,6 +143,11 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
     return add_parsed(app, parameter.name, arguments.**address, parse_host_and_port, "ADDRESS:PORT",
                       parameter.help)
         ->type_name("ADDRESS:PORT");
+  }
+  if (const auto* duration = std::get_if<6>(&parameter.target)) {
+    return add_parsed(app, parameter.name, arguments.**duration, parse_duration, kDuration,
+                      parameter.help)
+        ->type_name("DURATION");
   }
   return add_path(app, parameter.name, arguments.*std::get<2>(parameter.target), parameter.help);
 }

@@ -67,10 +67,11 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
 
   std::optional<ProgressBar> bar;
   if (!invocation.output.quiet && can_redraw_lines()) bar.emplace(monitor);
-  invocation.command.run({{pipeline, storage, journals, *gpus, *engines, *criu, reach_peer,
-                           Privileges::current(), arguments.host_memory, result.report},
-                          locations},
-                         arguments, result);
+  invocation.command.run(
+      {{pipeline, storage, journals, *gpus, *engines, *criu, reach_peer, Privileges::current(),
+        arguments.host_memory, result.report, arguments.allowed},
+       locations},
+      arguments, result);
 }
 
 }  // namespace

@@ -15,6 +15,7 @@ double to_milliseconds(double seconds) { return std::round(seconds * 1000) / 100
 Json describe(const Blocker& blocker) {
   Json json = {{"message", printable(blocker.message)}, {"remedy", printable(blocker.remedy)}};
   if (blocker.pid != 0) json["pid"] = blocker.pid;
+  if (!blocker.id.empty()) json["id"] = printable(blocker.id);
   return json;
 }
 
@@ -69,6 +70,8 @@ Json to_json(const Result& result) {
       json["blockers"].push_back(describe(blocker));
     }
   }
+  json["warnings"] = Json::array();
+  for (const Blocker& warning : report.warnings) json["warnings"].push_back(describe(warning));
   if (result.manifest) add_manifest(json, *result.manifest);
   if (result.job) add_job(json, *result.job);
   return json;
@@ -83,6 +86,8 @@ void print_error(const Error& error) {
 }  // namespace
 
 void print(const Result& result, const Output& output) {
+  for (const Blocker& warning : result.report.warnings)
+    log::warning(warning.message, warning.remedy);
   if (result.error) print_error(*result.error);
   std::string text;
   if (output.json) {

@@ -24,6 +24,7 @@ template <typename Visit>
 void fields(Blocker& blocker, Visit visit) {
   visit("message", blocker.message);
   visit("remedy", blocker.remedy);
+  visit("id", Optional(blocker.id));
 }
 
 template <typename Visit>
@@ -42,6 +43,7 @@ void fields(Arrival& arrival, Visit visit) {
   visit("stderr", Optional(arrival.standard_error));
   visit("gpus", Optional(arrival.gpus));
   visit("wait_gpu_ms", Optional(arrival.wait_for_gpu_ms));
+  visit("allow", Optional(arrival.allowed));
 }
 
 template <typename Visit>

@@ -4,7 +4,9 @@
 
 #include "core/base/log.h"
 #include "core/gpu/device_users.h"
+#include "core/job/capture/trial.h"
 #include "core/job/preflight/save_checks.h"
+#include "core/process/needed_files.h"
 #include "core/process/shared_files.h"
 
 namespace ckpt {
@@ -17,6 +19,7 @@ constexpr int kFreezeTriesMax = 5;
 void ProcessDump::start() {
   prepare_processes();
   start_criu();
+  digests_ = read_needed_files(context_.pipeline, survey_.resources.files);
 }
 
 void ProcessDump::prepare_processes() const {
@@ -28,22 +31,22 @@ void ProcessDump::prepare_processes() const {
 
 void ProcessDump::start_criu() {
   dump_.reset();
+  directory_ = context_.journals.make_work_directory(journal_);
   dump_ =
-      context_.criu.start_dump(context_.pipeline, context_.journals.make_work_directory(journal_),
-                               dump_subject_of(survey_.resources));
+      context_.criu.start_dump(context_.pipeline, directory_, dump_subject_of(survey_.resources));
   journal_.criu = dump_->process();
   context_.journals.write(journal_);
 }
 
 // CRIU cannot freeze a tree in which a process is just ending, as data loaders' workers keep doing.
-void ProcessDump::dump_with_retries(ChunkStore& store, std::vector<StreamInfo>& streams) {
+void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>& streams) {
   for (int tries = 1;; ++tries) {
     // Workers may have been forked meanwhile. Any from now on inherit no devices.
     refresh_processes(context_, survey_);
     prepare_processes();
     const std::size_t before = streams.size();
     try {
-      return dump_->capture(store, streams);
+      return dump_->freeze(store, streams);
     } catch (const Error& error) {
       if (streams.size() > before || tries == kFreezeTriesMax ||
           context_.cancellation().is_requested()) {
@@ -56,9 +59,11 @@ void ProcessDump::dump_with_retries(ChunkStore& store, std::vector<StreamInfo>& 
   }
 }
 
-Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams) {
+Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams,
+                              bool with_trial) {
   context_.monitor().begin_phase("criu_dump", "criu");
-  dump_with_retries(store, gpu_streams);
+  const std::uint64_t frozen_at = wall_time();
+  freeze_with_retries(store, gpu_streams);
 
   // Its CPU threads ran until CRIU froze them. Now the job is exactly what CRIU saw.
   const Survey frozen = survey_tree(journal_.root);
@@ -67,13 +72,22 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
     if (!is_viable(process.id) || std::ranges::count(frozen.processes, process.id) == 0)
       throw death_of(process.id.pid);
   }
-  const JobResources resources = survey_resources(frozen.pids());
+  JobResources resources = survey_resources(frozen.pids());
+  resources.digests = std::move(digests_);
+  Blockers blockers = context_.blockers();
+  check_frozen(resources, context_.privileges, blockers);
+  if (!blockers.empty()) throw Error(blockers.list()).as(Outcome::kUndone);
   journal_.processes = frozen.processes;
+  journal_.stopped = survey_.stopped;
   Manifest manifest = describe_job(survey_, SnapshotKind::kJob, context_.report.engine.value());
   manifest.id = journal_.id;
+  manifest.frozen = frozen_at;
   manifest.host.criu = context_.criu.version();
   manifest.streams = std::move(gpu_streams);
   describe_resources(context_.pipeline, resources, manifest);
+  // The job's pages are on their way to the store meanwhile.
+  if (with_trial) try_restore(context_, *dump_, manifest, frozen.pids(), directory_);
+  dump_->drain(manifest.streams);
   manifest.shared_files =
       store_shared_files(context_.pipeline, resources.files, store, manifest.streams);
   return manifest;

@@ -11,25 +11,28 @@ class ProcessDump {
   ProcessDump(const Context& context, Survey& survey, Journal& journal)
       : context_(context), survey_(survey), journal_(journal) {}
 
-  /// Clears away what is harmless to change and in CRIU's way, starts CRIU, and names it in the
-  /// journal. The job still runs.
+  /// Clears away what is harmless to change and in CRIU's way, starts CRIU, names it in the
+  /// journal, and reads the files that a restore may have to compare. The job still runs.
   void start();
   /// Throws if CRIU cannot run on this host.
   void wait_until_ready() { dump_->wait_until_ready(); }
   /// Freezes the job, whose GPUs must be free, and stores its processes and shared files. Returns
   /// the snapshot's manifest, in which their streams follow `gpu_streams`. The job stays frozen.
-  Manifest capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams);
+  /// `with_trial`, it also throws unless CRIU can restore what it has dumped.
+  Manifest capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams, bool with_trial);
   /// Thaws the job, and waits for CRIU to end.
   void release() { dump_->release(); }
 
  private:
   void prepare_processes() const;
   void start_criu();
-  void dump_with_retries(ChunkStore& store, std::vector<StreamInfo>& streams);
+  void freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>& streams);
 
   const Context& context_;
   Survey& survey_;
   Journal& journal_;
+  FileDigests digests_;
+  Path directory_;
   std::unique_ptr<CriuDump> dump_;
 };
 

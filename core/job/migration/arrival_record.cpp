@@ -4,7 +4,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "core/job/signals.h"
 
@@ -90,7 +89,7 @@ Decision decide_arrival(const Context& context, const Path& record, bool go) {
   if (state == kPending || (state.empty() && !go)) become(std::string(kAborted));
   // After an earlier GO, some of its processes may have come and gone.
   if (state.starts_with(kGo) && journal && is_viable(journal->processes.at(0))) {
-    signal_all(journal->processes, SIGCONT);
+    continue_job(*journal);
     become(fmt::format("{}{}", kRunning, journal->top_process()));
   }
 

@@ -65,6 +65,7 @@ bool conclude_migration(const Context& context, Journal& journal, Peer& peer,
   context.report.peer = journal.peer.name();
   context.report.pid = decision.pid;
   forget_migration(context, journal.peer, journal.id);
+  end_descendants(journal.processes);
   end_job(context, journal);
   return true;
 }

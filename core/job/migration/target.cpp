@@ -32,7 +32,7 @@ MigrationHost::MigrationHost(const Context& context, Options options)
 }
 
 std::vector<Blocker> MigrationHost::check(const Manifest& job, const Arrival& arrival) {
-  Blockers blockers(context_.cancellation());
+  Blockers blockers(context_.cancellation(), {arrival.allowed});
   const RestoreSite site{arrival.clone,
                          if_given(arrival.network),
                          true,

@@ -29,8 +29,8 @@ Placement check_restore(const Context& context, const Snapshot& snapshot, const 
     return {};
   }
   context.criu.find_in_background();
-  Placement placement{
-      check_for_restore(snapshot, site, context.privileges, JobLock::is_held, blockers)};
+  Placement placement{check_for_restore(context.pipeline, snapshot, site, context.privileges,
+                                        JobLock::is_held, blockers)};
   if (!manifest.host.driver.empty()) {
     blockers.attempt([&] { place_on_gpus(context, manifest, gpus, placement, blockers); });
   } else if (!gpus.chosen.empty()) {

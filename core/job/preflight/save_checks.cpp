@@ -5,6 +5,7 @@
 #include "core/gpu/device_users.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
+#include "core/process/needed_files.h"
 
 namespace ckpt {
 namespace {
@@ -47,10 +48,11 @@ void check_job(const Context& context, Survey& survey, EngineChoice engine, Bloc
   });
 }
 
-DestinationFacts check_migration(const Context& context, const Survey& survey, Peer& target,
+DestinationFacts check_migration(const Context& context, Survey& survey, Peer& target,
                                  const Arrival& arrival, SnapshotRef& destination,
                                  Blockers& blockers) {
   const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
+    survey.resources.digests = read_needed_files(context.pipeline, survey.resources.files);
     Manifest draft = describe_job(survey, SnapshotKind::kJob, "");
     describe_resources(context.pipeline, survey.resources, draft);
     blockers.add(target.check(draft, arrival));

@@ -11,7 +11,7 @@ namespace ckpt {
 void check_job(const Context& context, Survey& survey, EngineChoice engine, Blockers& blockers);
 
 /// Adds what keeps `target` from taking the job, and returns what is known of its storage.
-DestinationFacts check_migration(const Context& context, const Survey& survey, Peer& target,
+DestinationFacts check_migration(const Context& context, Survey& survey, Peer& target,
                                  const Arrival& arrival, SnapshotRef& destination,
                                  Blockers& blockers);
 

@@ -31,7 +31,7 @@ void check_no_journal(const Context& context, const Survey& survey, Blockers& bl
 }
 
 // Adds what would make a driver call hang or a ptrace call fail. False if there is any.
-bool check_reachable(ProcessId id, Blockers& blockers) {
+bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
   const pid_t pid = id.pid;
   const pid_t tracer = tracer_of(pid);
   if (pid == ::getpid()) {
@@ -40,7 +40,7 @@ bool check_reachable(ProcessId id, Blockers& blockers) {
   } else if (tracer != 0) {
     blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
                   "Detach that debugger or profiler."});
-  } else if (process_status(pid).value_or(ProcessStatus()).state == 'T') {
+  } else if (needs_driver && process_status(pid).value_or(ProcessStatus()).state == 'T') {
     blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
                   fmt::format("Continue it first: kill -CONT {}", pid)});
   } else {
@@ -87,7 +87,9 @@ Survey survey_tree(pid_t pid) {
   }
   Survey survey;
   for (const pid_t member : process_tree(pid)) {
-    if (const auto status = process_status(member)) survey.processes.push_back(status->id);
+    const std::optional<ProcessStatus> status = process_status(member);
+    if (status) survey.processes.push_back(status->id);
+    if (status && status->state == 'T') survey.stopped.push_back(status->id);
   }
   if (survey.processes.size() > kProcessesMax) {
     throw Error({{pid, fmt::format("the job has more than {} processes", kProcessesMax),
@@ -98,7 +100,7 @@ Survey survey_tree(pid_t pid) {
 
 void refuse_if_unreachable(ProcessId id) {
   Blockers blockers;
-  if (is_viable(id)) check_reachable(id, blockers);
+  if (is_viable(id)) check_reachable(id, true, blockers);
   blockers.throw_if_any();
 }
 
@@ -111,8 +113,9 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
   survey.cuda_is_known = true;
   std::vector<ProcessId> candidates;
   for (const ProcessId& id : survey.processes) {
-    const bool reachable = check_reachable(id, blockers);
-    if (!context.gpus.library_of(id.pid)) continue;
+    const bool has_driver = static_cast<bool>(context.gpus.library_of(id.pid));
+    const bool reachable = check_reachable(id, has_driver, blockers);
+    if (!has_driver) continue;
     if (reachable) candidates.push_back(id);
     survey.cuda_is_known = survey.cuda_is_known && reachable;
   }
@@ -146,7 +149,9 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
 }
 
 void refresh_processes(const Context& context, Survey& survey) {
-  survey.processes = survey_tree(survey.processes[0].pid).processes;
+  Survey now = survey_tree(survey.processes[0].pid);
+  survey.processes = std::move(now.processes);
+  survey.stopped = std::move(now.stopped);
   std::promise<Inventory> known;
   known.set_value(survey.inventory);
   const std::shared_future<Inventory> inventory = known.get_future();
@@ -179,6 +184,7 @@ Manifest describe_job(const Survey& survey, SnapshotKind kind, std::string_view 
         command_of(pid), threads_of(pid)});
     std::transform(process.threads.begin(), process.threads.end(), process.threads.begin(),
                    name_of);
+    process.is_stopped = std::ranges::count(survey.stopped, pid, &ProcessId::pid) > 0;
 
     for (const CudaProcess& cuda : survey.cuda) {
       if (cuda.id.pid != pid) continue;
@@ -186,6 +192,10 @@ Manifest describe_job(const Survey& survey, SnapshotKind kind, std::string_view 
       process.gpu_memory = cuda.memory;
     }
   }
+  // In a job that runs, processes and threads end while they are being described.
+  std::erase_if(manifest.processes, [](const ProcessInfo& process) { return process.pid == 0; });
+  for (ProcessInfo& process : manifest.processes) std::erase(process.threads, 0);
+  if (manifest.processes.empty()) throw death_of(survey.processes[0].pid);
   return manifest;
 }
 

@@ -10,6 +10,7 @@ namespace ckpt {
 
 struct Survey {
   std::vector<ProcessId> processes;  ///< The root first.
+  std::vector<ProcessId> stopped;    ///< Those of them that a signal has stopped.
   std::vector<CudaProcess> cuda;
   bool cuda_is_known = false;  ///< No blocker kept the driver from being asked.
   TrackedSharing sharing;

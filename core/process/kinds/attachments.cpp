@@ -6,11 +6,7 @@ namespace ckpt::kinds {
 namespace {
 
 void find(JobResources& resources) {
-  try {
-    resources.attachments = find_attachments(resources.descriptors);
-  } catch (const Error& error) {
-    resources.attachments_failure = error;
-  }
+  resources.attachments = find_attachments(resources.descriptors, resources.sockets);
 }
 
 const std::vector<Attachment>& attachments_of(const JobResources& resources) {

@@ -5,7 +5,14 @@
 namespace ckpt::kinds {
 namespace {
 
-void find(JobResources& resources) { resources.sockets = find_sockets(resources.descriptors); }
+void find(JobResources& resources) {
+  resources.sockets = find_sockets(resources.descriptors);
+  try {
+    find_outer_unix_sockets(resources.descriptors, resources.sockets);
+  } catch (const Error& error) {
+    resources.attachments_failure = error;
+  }
+}
 
 void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
   subject.keeps_connections = resources.sockets.has_inner_connections;

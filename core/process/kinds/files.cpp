@@ -1,13 +1,45 @@
 // Files and directories that the job holds, and that the snapshot does not carry.
 
 #include "core/process/kinds/table.h"
+#include "core/process/needed_files.h"
 
 namespace ckpt::kinds {
 namespace {
 
 void find(JobResources& resources) {
-  resources.files_and_logs = find_held_files(resources.descriptors);
+  resources.files_and_logs = find_held_files(resources.descriptors, resources.maps);
   resources.files = without_attachments(resources.files_and_logs, resources.attachments);
+}
+
+// CRIU or ckpt would have to open it, to save its content.
+void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
+  const bool is_unreadable =
+      is_in_shared_memory(file.target) && (file.flags & O_ACCMODE) == O_WRONLY;
+  if (!file.has_write_lease() || (file.status.st_nlink > 0 && !is_unreadable)) return;
+  check.blockers.add(
+      undumpable(pid, file, "a write lease on " + file.target, "Give up the lease in the job."));
+}
+
+std::vector<NeededNode> nodes_of(const JobResources& resources) {
+  std::set<std::uint64_t> own;
+  for (const pid_t pid : resources.tree) own.insert(static_cast<std::uint64_t>(inner_id(pid)));
+  std::set<NeededNode> nodes;
+  for (const auto& [pid, files] : resources.descriptors) {
+    for (const OpenFile& file : files) {
+      const std::vector<std::string_view> parts = split(file.target, "/");
+      if (!file.target.starts_with('/') || parts.empty() || file.target.ends_with(" (deleted)"))
+        continue;
+      const bool is_remade =
+          std::ranges::any_of(resources.remade_files,
+                              [&](const RemadeFile& remade) { return remade.path == file.target; });
+      const bool is_about_host =
+          parts[0] == "sys" || (parts[0] == "proc" && parts.size() > 1 && !is_remade &&
+                                !own.contains(leading_number(parts[1]).value_or(0)));
+      if (S_ISFIFO(file.status.st_mode) || is_about_host)
+        nodes.insert({file.target, file.status.st_mode & S_IFMT});
+    }
+  }
+  return {nodes.begin(), nodes.end()};
 }
 
 void check_job(const SaveCheck& check) {
@@ -16,18 +48,32 @@ void check_job(const SaveCheck& check) {
 
 void describe(Pipeline& pipeline, const JobResources& resources, Manifest& manifest) {
   if (auto lost = unreachable_files(resources.files); !lost.empty()) throw Error(std::move(lost));
-  manifest.needed_files = describe_needed_files(pipeline, resources.files);
+  manifest.needed_files = describe_needed_files(pipeline, resources.files, resources.digests);
+  manifest.needed_nodes = nodes_of(resources);
 }
 
 void check_restore(const RestoreCheck& check) {
   const RestoreSite& site = check.site;
   const bool beside_original = (site.clone || site.network) && !site.replaces_original;
-  check.blockers.add(unusable_files(check.manifest, beside_original));
+  check.blockers.add(unusable_files(check.pipeline, check.manifest, beside_original));
+  for (const NeededNode& node : check.manifest.needed_nodes) {
+    struct stat status {};
+    if (::stat(node.path.c_str(), &status) == 0 && (status.st_mode & S_IFMT) == node.type) continue;
+    const bool is_fifo = S_ISFIFO(node.type);
+    check.blockers.add(
+        {0,
+         fmt::format("the job needs {}{}, which is missing", is_fifo ? "the FIFO " : "", node.path),
+         is_fifo ? "Make it again with mkfifo." : "Restore on a host that has it.",
+         "file-missing"});
+  }
 }
 
 }  // namespace
 
-const Kind kFiles = {
-    .find = find, .check_job = check_job, .describe = describe, .check_restore = check_restore};
+const Kind kFiles = {.find = find,
+                     .check_descriptor = check_descriptor,
+                     .check_job = check_job,
+                     .describe = describe,
+                     .check_restore = check_restore};
 
 }  // namespace ckpt::kinds

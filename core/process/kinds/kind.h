@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fmt/core.h>
+#include <sys/sysmacros.h>
 
 #include "core/process/resources.h"
 
@@ -18,6 +19,7 @@ struct SaveCheck {
 /// The question whether a job can be restored. Answer by adding to `blockers`, or by putting in
 /// `plan` the namespaces that avoid the conflict.
 struct RestoreCheck {
+  Pipeline& pipeline;
   const Snapshot& snapshot;  ///< Before a migration, it has only the manifest.
   const Manifest& manifest;
   const RestoreSite& site;
@@ -28,7 +30,8 @@ struct RestoreCheck {
 };
 
 /// What a save and a restore do about one kind of resource, in the order of their steps. A kind
-/// leaves out the steps that do not concern it. Only the two `prepare` steps may change anything.
+/// leaves out the steps that do not concern it. Only the `prepare` and `finish` steps may change
+/// anything.
 struct Kind {
   /// Fills in its members of `resources`, which has the tree, statuses and descriptors, and what
   /// earlier kinds have found.
@@ -39,6 +42,9 @@ struct Kind {
   void (*check_descriptor)(const SaveCheck& check, pid_t pid, const OpenFile& file) = nullptr;
   void (*check_job)(const SaveCheck& check) = nullptr;
 
+  /// For what comes and goes as the job runs. It is asked again once the job is frozen.
+  void (*check_queues)(const SaveCheck& check) = nullptr;
+
   /// May be called several times for one process.
   void (*prepare_dump)(ProcessId process) = nullptr;
   void (*instruct_criu)(const JobResources& resources, CriuDump::Subject& subject) = nullptr;
@@ -48,6 +54,9 @@ struct Kind {
   /// Runs within the job's namespaces; see Namespaces::run.
   void (*prepare_restore)(const Manifest& manifest, Duration patience,
                           const Cancellation& cancellation) = nullptr;
+  /// The processes exist, and are stopped.
+  void (*finish_restore)(const Manifest& manifest, const Namespaces& namespaces,
+                         const PidMap& pids) = nullptr;
 };
 
 /// The blocker for a descriptor, which is `what`.
@@ -55,7 +64,14 @@ inline Blocker undumpable(pid_t pid, const OpenFile& file, const std::string& wh
                           const std::string& remedy) {
   return {pid,
           fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", pid, what, file.fd),
-          remedy};
+          remedy, "undumpable"};
+}
+
+bool is_message_queue(pid_t pid, const OpenFile& file);
+
+/// Such as /dev/null and /dev/urandom.
+inline bool is_memory_device(const struct stat& status) {
+  return S_ISCHR(status.st_mode) && major(status.st_rdev) == 1;
 }
 
 }  // namespace ckpt::kinds

@@ -55,8 +55,8 @@ int bind_error_of(const Listener& listener) {
 }
 
 bool is_blocked_by_time_wait(const Listener& listener) {
-  return listener.port != 0 && bind_error_of(listener) == EADDRINUSE &&
-         has_only_time_wait_connections(listener.port);
+  return listener.port != 0 && listener.type == SOCK_STREAM &&
+         bind_error_of(listener) == EADDRINUSE && has_only_time_wait_connections(listener.port);
 }
 
 // The entry of a directory like /tmp that is this socket's file, or holds it and only other
@@ -150,7 +150,7 @@ void free_port(const Listener& listener, Duration patience, const Cancellation& 
 }
 
 void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& manifest) {
-  manifest.listeners = resources.sockets.listeners;
+  manifest.listeners = resources.sockets.listeners();
 }
 
 void check_restore(const RestoreCheck& check) {

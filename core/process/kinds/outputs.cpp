@@ -11,13 +11,30 @@ namespace {
 
 void check_restore(const RestoreCheck& check) {
   const Redirections& redirections = check.site.redirections;
-  for (const auto& file :
-       {check.site.pid_file, redirections.standard_output, redirections.standard_error}) {
-    if (!file || ::access(file->c_str(), W_OK) == 0 ||
-        ::access(file->parent_path().c_str(), W_OK) == 0)
-      continue;
-    const Error error = os_error("write " + file->string(), errno);
-    check.blockers.add({0, error.what(), error.remedy()});
+  const auto refuse = [&](const Path& file, int error_number) {
+    const Error error = os_error("write " + file.string(), error_number);
+    check.blockers.add(
+        {0, error.what(), "Give the path of a file, in a directory that you can write to."});
+  };
+  std::error_code missing;
+  for (const auto& file : {redirections.standard_output, redirections.standard_error}) {
+    if (!file) continue;
+    if (std::filesystem::is_directory(*file, missing)) {
+      refuse(*file, EISDIR);
+    } else if (::access(file->c_str(), W_OK) != 0 &&
+               ::access((file->parent_path() / "").c_str(), W_OK) != 0) {
+      refuse(*file, errno);
+    }
+  }
+  // This one is replaced, by way of a new file beside it.
+  if (const std::optional<Path>& file = check.site.pid_file) {
+    const auto status = std::filesystem::status(*file, missing);
+    if (exists(status) && !is_regular_file(status)) {
+      check.blockers.add({0, "the PID file " + file->string() + " is not a regular file",
+                          "Give another path. The command also prints the PID."});
+    } else if (::access((file->parent_path() / "").c_str(), W_OK) != 0) {
+      refuse(*file, errno);
+    }
   }
   check.blockers.add(logs_without_directory(check.manifest, redirections));
 }

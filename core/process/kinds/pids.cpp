@@ -21,9 +21,8 @@ bool are_free(const std::set<pid_t>& pids, const std::function<bool(pid_t)>& is_
     return !holder && static_cast<std::uint64_t>(pid) < limit && !is_reserved(pid);
   });
   // A number also stays taken for as long as it names a process group or a session.
-  const std::vector<std::string> others = list_directory("/proc");
-  return unheld && std::none_of(others.begin(), others.end(), [&](const std::string& name) {
-           const auto other = process_status(static_cast<pid_t>(leading_number(name).value_or(0)));
+  return unheld && std::ranges::none_of(all_processes(), [&](pid_t pid) {
+           const auto other = process_status(pid);
            return other && (pids.contains(other->group) || pids.contains(other->session));
          });
 }

@@ -195,13 +195,19 @@ class Dump final : public CriuDump {
 
   ProcessId process() const override { return {}; }
   void wait_until_ready() override { world_.step("ready CRIU"); }
-  void capture(ChunkStore& store, std::vector<StreamInfo>& streams) override {
+  void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) override {
     constexpr std::string_view kPages = "the job's memory";
     if (world_.gpu != GpuState::kCheckpointed) throw std::logic_error("the job is on its GPU");
     store.store({static_cast<std::uint32_t>(streams.size()), 0, 0, text_bytes(kPages)});
     streams.push_back({StreamKind::kCriuFile, "pages-1.img", 0, kPages.size()});
     world_.step("dump");
   }
+  Namespaces make_trial_namespaces(pid_t /*root*/, const std::set<pid_t>& /*pids*/,
+                                   const Path& /*scratch*/) override {
+    return {};
+  }
+  void try_restore(const Trial& /*trial*/) override { world_.step("trial"); }
+  void drain(std::vector<StreamInfo>& /*streams*/) override { world_.step("drain"); }
   void release() override { world_.step("release"); }
 
  private:

@@ -38,11 +38,11 @@ TEST(SocketDiagnostics, OnlyAConnectedUnixSocketHasAPeer) {
   ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), 0);
   const UniqueFd one(ends[0]);
   const UniqueFd other(ends[1]);
-  SocketDiagnostics diagnostics;
-  EXPECT_EQ(diagnostics.unix_peer_of(inode_of(one)), inode_of(other));
-  EXPECT_EQ(diagnostics.unix_peer_of(inode_of(new_socket(AF_UNIX))), 0U);
-  EXPECT_EQ(diagnostics.unix_peer_of(inode_of(new_socket(AF_INET))), 0U);
-  EXPECT_EQ(diagnostics.unix_peer_of(inode_of(other)), inode_of(one));
+  const UniqueFd lonely = new_socket(AF_UNIX);
+  const auto peers = SocketDiagnostics().unix_peers();
+  EXPECT_EQ(peers.at(inode_of(one)), inode_of(other));
+  EXPECT_EQ(peers.at(inode_of(other)), inode_of(one));
+  EXPECT_FALSE(peers.contains(inode_of(lonely)));
 }
 
 class LoopbackPort : public testing::Test {

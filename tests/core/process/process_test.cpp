@@ -7,6 +7,7 @@
 #include "core/base/wait.h"
 #include "core/os/subprocess.h"
 #include "core/os/unix_socket.h"
+#include "core/process/needed_files.h"
 #include "core/process/resources.h"
 #include "tests/support/data.h"
 
@@ -17,17 +18,18 @@ TEST(JobFiles, AnOrdinaryUsersJobGetsNoFileThroughALink) {
   const Scratch scratch;
   scratch.put("secret", "");
   std::filesystem::create_symlink(scratch / "secret", scratch / "mine");
-  const std::vector<HeldFile> held = find_held_files({::getpid()}, {});
+  const std::vector<HeldFile> held = find_held_files(std::vector{::getpid()}, {});
   Monitor monitor;
   Pipeline pipeline(monitor, 1);
   Manifest manifest{.processes = {{.pid = 1, .uid = 1000}},
-                    .needed_files = describe_needed_files(pipeline, held)};
+                    .needed_files = describe_needed_files(pipeline, held, {})};
   const auto restored = [&] { check_restored_files(manifest, {::getpid()}, "/none"); };
   EXPECT_EQ(failure_of(restored), "");
 
   manifest.needed_files = {{scratch / "mine"}};
-  EXPECT_THAT(unusable_files(manifest, false).at(0).message, testing::HasSubstr("symbolic link"));
-  manifest.needed_files = describe_needed_files(pipeline, held);
+  EXPECT_THAT(unusable_files(pipeline, manifest, false).at(0).message,
+              testing::HasSubstr("symbolic link"));
+  manifest.needed_files = describe_needed_files(pipeline, held, {});
   const UniqueFd slipped_in = open_file(scratch / "mine", O_RDONLY);
   EXPECT_THAT(failure_of(restored), testing::HasSubstr("secret"));
 }
@@ -89,8 +91,10 @@ TEST(Resources, ARestoreHearsOfEveryBlockerAndAvoidsTakenPids) {
       .needed_files = {{scratch / "weights"}},
       .listeners = {{scratch / "socket", 0, SOCK_STREAM}}};
   Blockers blockers;
+  Monitor monitor;
+  Pipeline pipeline(monitor, 1);
   const Namespaces::Plan plan = check_for_restore(
-      snapshot, {}, {.clock = true}, [](pid_t) { return false; }, blockers);
+      pipeline, snapshot, {}, {.clock = true}, [](pid_t) { return false; }, blockers);
   using testing::HasSubstr;
   EXPECT_THAT(
       messages_of(blockers),

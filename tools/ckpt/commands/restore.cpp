@@ -9,11 +9,15 @@ namespace ckpt {
 
 namespace {
 
+constexpr Duration kUsualTimeout = std::chrono::seconds(60);
+
 void run(const Services& services, const Arguments& arguments, Result& result) {
   restore(services, *services.locations.resolve(*arguments.from),
           {.site = site_of(arguments),
            .gpus = arguments.gpu_choice(),
            .wait_for_gpu = arguments.pause.wait_for_gpu,
+           // A link that is being mended shows no progress.
+           .timeout = arguments.timeout.value_or(std::max(kUsualTimeout, arguments.peer_timeout)),
            .arrival = arguments.arrival.value_or("")});
   log::note("restored " + summarize(services));
   result.text = fmt::format("{}\n", *services.report.pid);
@@ -50,7 +54,8 @@ Arrival arrival_of(const Arguments& arguments) {
           arguments.standard_output.value_or(""),
           arguments.standard_error.value_or(""),
           arguments.gpus,
-          static_cast<std::uint64_t>(arguments.pause.wait_for_gpu.count())};
+          static_cast<std::uint64_t>(arguments.pause.wait_for_gpu.count()),
+          arguments.allowed};
 }
 
 Command restore_command() {
@@ -62,6 +67,8 @@ Command restore_command() {
               {"--from", &Arguments::from, "The snapshot", Parameter::Need::kRequired},
               {"--wait", &Arguments::wait,
                "Stay in the foreground, forward signals, and exit with the job's status"},
+              {"--timeout", &Arguments::timeout,
+               "Give up after this long without progress (default: 60s; 0 is no limit)"},
               {"--arrival", &Arguments::arrival, "", Parameter::Need::kInternal}} +
               restore_parameters(),
           run};

@@ -23,6 +23,7 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
        {.pid = *arguments.pid,
         .parent = arguments.parent,
         .stop = arguments.stop,
+        .trial = !arguments.no_trial,
         .replace = arguments.force,
         .compression = arguments.compression,
         .spool = arguments.spool,
@@ -45,6 +46,7 @@ Command save_command() {
            {"--parent", &Arguments::parent,
             "An earlier snapshot, whose chunks need not be written again"},
            {"--stop", &Arguments::stop, "End the job once the snapshot is durable"},
+           {"--no-trial", &Arguments::no_trial, "With --stop, skip the trial restore"},
            {"--force", &Arguments::force, "Replace a snapshot that is there, atomically"}},
           run};
 }

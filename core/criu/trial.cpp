@@ -1,0 +1,80 @@
+#include "core/criu/trial.h"
+
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <csignal>
+
+#include "core/base/scope_exit.h"
+#include "core/base/thread_group.h"
+#include "core/base/wait.h"
+#include "core/criu/mending.h"
+#include "core/criu/trial_files.h"
+
+namespace ckpt {
+namespace {
+
+// CRIU asks for files as it goes, so a trial that is silent for this long is waiting for ever.
+constexpr std::chrono::seconds kSilenceMax(10);
+
+Error failed_trial(const std::string& cause) {
+  return {Outcome::kUndone, "the snapshot failed its trial restore, so the job runs on: " + cause,
+          "Remove that cause from the job; --verbose prints CRIU's whole log. --no-trial ends the "
+          "job without knowing that it can come back."};
+}
+
+void make_nodes(const std::map<Path, mode_t>& nodes) {
+  for (const auto& [path, type] : nodes) {
+    const int result = S_ISDIR(type)
+                           ? ::mkdir(path.c_str(), 0700)
+                           : ::mknod(path.c_str(), (S_ISFIFO(type) ? type : S_IFREG) | 0700U, 0);
+    if (result != 0) throw os_error("create " + path.string(), errno);
+  }
+}
+
+void send(int pipe, Bytes file) {
+  try {
+    write_all(pipe, file, "to CRIU");
+  } catch (const Error&) {
+    // CRIU has gone, and its log says why.
+  }
+}
+
+}  // namespace
+
+void run_trial(const CriuProgram& program, CriuFiles files, const CriuDump::Trial& trial,
+               const Cancellation& cancellation) {
+  mend_files(files, trial.manifest, trial.stand_ins);
+  const std::map<Path, mode_t> nodes = make_harmless(files, trial.pids, trial.scratch);
+  trial.namespaces.run([&] { make_nodes(nodes); });
+
+  CriuRun criu(program, restore_options(trial.directory, trial.manifest, trial.stand_ins),
+               trial.namespaces);
+  ThreadGroup writers;
+  // The copy ends with its namespace's first process, which in turn waits for CRIU to be reaped.
+  const ScopeExit end_copy([&] {
+    ::kill(trial.namespaces.init(), SIGKILL);
+    criu.process().kill();
+  });
+  WaitNotice silence("the trial restore");
+  for (std::uint64_t requests = 0; silence.stalled_for() < kSilenceMax; silence.tick(requests)) {
+    cancellation.throw_if_requested();
+    writers.reap();
+    const CriuRun::Event event = criu.next_event();
+    if (event.kind == CriuRun::Event::Kind::kHook) return;
+    if (event.kind == CriuRun::Event::Kind::kExit) throw failed_trial(criu.failure().what());
+    if (event.kind != CriuRun::Event::Kind::kFile) continue;
+    ++requests;
+    const auto file = files.find(event.name);
+    criu.answer(file != files.end());
+    if (file == files.end()) continue;
+    writers.start([&bytes = file->second, owned = criu.take_pipe()]() mutable {
+      const UniqueFd pipe = std::move(owned);
+      send(pipe.get(), bytes);
+    });
+  }
+  criu.show_log();
+  throw failed_trial("CRIU waits for something that does not come");
+}
+
+}  // namespace ckpt

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <sys/stat.h>
+
+#include <array>
+#include <map>
+
+#include "core/pipeline/pipeline.h"
+
+namespace ckpt {
+
+inline std::uint64_t nanoseconds_of(const timespec& time) {
+  return static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 +
+         static_cast<std::uint64_t>(time.tv_nsec);
+}
+
+struct FileToRead {
+  std::string path;
+  UniqueFd fd;
+};
+
+/// The hash of the hashes of each file's pieces of kChunkBytesMax. Zero for one that cannot be
+/// read.
+std::vector<Hash> digests_of(Pipeline& pipeline, const std::vector<FileToRead>& files);
+
+/// The digests of files that were read before, for as long as their inode, size and times last.
+/// They are kept in $CKPT_CACHE_DIR, or /var/cache/ckpt, if that can be written to.
+class FileDigests {
+ public:
+  static FileDigests of_this_host();
+
+  /// Zero if it is unknown.
+  Hash find(const struct stat& status) const;
+  /// Reads the files and returns their digests. It keeps those that stayed as they were.
+  std::vector<Hash> learn(Pipeline& pipeline, const std::vector<FileToRead>& files);
+
+ private:
+  using Identity = std::array<std::uint64_t, 5>;
+  struct Entry {
+    Identity identity{};
+    Hash digest;
+  };
+
+  static Identity identity_of(const struct stat& status);
+  static std::vector<Entry> load();
+  static void store(const std::vector<Entry>& more);
+
+  std::map<Identity, Hash> known_;
+};
+
+}  // namespace ckpt

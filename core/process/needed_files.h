@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/process/file_digests.h"
+#include "core/process/job_files.h"
+
+// The files that a job holds and its snapshot does not, and whether they are still the same.
+namespace ckpt {
+
+/// Reads those of `files` that this host has not read as they are now, up to a limit. Call it while
+/// the job runs, since it can take long.
+FileDigests read_needed_files(Pipeline& pipeline, const std::vector<HeldFile>& files);
+
+/// What a restore must find. Of files that `digests` lacks, it reads only a few MiB.
+std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
+                                              const std::vector<HeldFile>& files,
+                                              const FileDigests& digests);
+
+/// A blocker for each of the job's that is missing, has changed, or is locked by another process.
+/// `beside_original`, also for each that the job writes to and another process has open. It reads
+/// the whole of each file that is not the very one that was saved.
+std::vector<Blocker> unusable_files(Pipeline& pipeline, const Manifest& manifest,
+                                    bool beside_original);
+
+}  // namespace ckpt
