@@ -25,11 +25,21 @@ install(FILES "${package_files}/ckpt.zsh" DESTINATION share/zsh/vendor-completio
 install(FILES "${package_files}/ckpt-serve.service" DESTINATION lib/systemd/system)
 install(FILES "${PROJECT_SOURCE_DIR}/README.md" DESTINATION share/doc/ckpt)
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt)
+
+set(licenses share/doc/ckpt/licenses)
+set(sources "These libraries come unchanged from their packages. The source is at the address beside each.\n")
 foreach(library libasio-dev libcli11-dev libfmt-dev libhwy-dev libmnl-dev libprotozero-dev liburing-dev
                 libxxhash-dev libzstd-dev nlohmann-json3-dev)
-  install(FILES "/usr/share/doc/${library}/copyright" DESTINATION share/doc/ckpt/licenses
-          RENAME ${library} OPTIONAL)
+  install(FILES "/usr/share/doc/${library}/copyright" DESTINATION ${licenses} RENAME ${library} OPTIONAL)
+  execute_process(COMMAND dpkg-query --show "--showformat=\${source:Package}/\${source:Version}" ${library}
+                  OUTPUT_VARIABLE source ERROR_QUIET)
+  string(APPEND sources "${library} https://snapshot.debian.org/package/${source}/\n")
 endforeach()
+string(APPEND sources "\nFor CRIU and its libraries, see libexec/ckpt/criu/licenses.\n")
+file(WRITE "${PROJECT_BINARY_DIR}/SOURCES" "${sources}")
+install(FILES "${PROJECT_BINARY_DIR}/SOURCES" DESTINATION ${licenses})
+# The copyright files refer to these for the licences' texts.
+install(DIRECTORY /usr/share/common-licenses DESTINATION ${licenses} OPTIONAL)
 
 set(CPACK_GENERATOR DEB TGZ)
 set(CPACK_PACKAGE_DIRECTORY "${PROJECT_BINARY_DIR}/packages")

@@ -5,6 +5,7 @@
 set -euo pipefail
 
 dest=${1:?usage: fetch-criu.sh DIR}
+version=4.2.1  # the one that ckpt is tested with; any Debian revision of it will do
 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 # shellcheck disable=SC2016  # apt expands $(REPO_URI), not the shell
 mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
@@ -24,15 +25,37 @@ apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::State::Status=$work
   -o "Dir::Etc::SourceParts=$work/empty" -o "APT::Sandbox::User=$(id -un)"
   -o Debug::NoLocking=1 -o Acquire::Languages=none)
 "${apt[@]}" update
-"${apt[@]}" install --yes --download-only --no-install-recommends criu >/dev/null
-for package in "$work"/cache/archives/*.deb; do dpkg -x "$package" "$work/root"; done
+printf 'Package: criu\nPin: version %s-*\nPin-Priority: 999\n\nPackage: criu\nPin: version *\nPin-Priority: -1\n' \
+  "$version" >"$work/preferences"
+if ! "${apt[@]}" -o "Dir::Etc::Preferences=$work/preferences" \
+  install --yes --download-only --no-install-recommends criu base-files >/dev/null; then
+  echo "fetch-criu: $mirror has no CRIU $version. Set DEBIAN_MIRROR to a date of" \
+    "snapshot.debian.org that has it, or install CRIU 4.2 or newer yourself." >&2
+  exit 1
+fi
+for package in "$work"/cache/archives/*.deb; do dpkg -X "$package" "$work/root" >"$package.files"; done
 
 libraries=$work/root/usr/lib/x86_64-linux-gnu
 loader=$libraries/ld-linux-x86-64.so.2
 cp "$work/root/usr/sbin/criu" "$loader" "$work/out/lib/"
 "$loader" --library-path "$libraries" --list "$work/out/lib/criu" |
   awk '$2 == "=>" && $1 !~ /ld-linux/ { print $3 }' | xargs cp -L -t "$work/out/lib"
-cp "$work/root/usr/share/doc/criu/copyright" "$work/out/"
+
+# Each file's copyright notice, the licences that those refer to, and where the source is.
+licenses=$work/out/licenses
+mkdir "$licenses"
+cp -rL "$work/root/usr/share/common-licenses" "$licenses/"
+echo "Each file comes unchanged from a Debian package, whose complete source is at the address beside it." \
+  >"$licenses/SOURCES"
+for file in "$work"/out/lib/*; do
+  list=$(grep -lE "^\./usr/(sbin|lib/x86_64-linux-gnu)/${file##*/}( |$)" "$work"/cache/archives/*.files)
+  # shellcheck disable=SC2016  # dpkg-deb expands these
+  read -r package source < <(dpkg-deb --show \
+    --showformat '${Package} ${source:Package}/${source:Version}\n' "${list%.files}")
+  cp -L "$work/root/usr/share/doc/$package/copyright" "$licenses/$package"
+  echo "${file##*/} $package https://snapshot.debian.org/package/$source/" >>"$licenses/SOURCES"
+done
+
 cat >"$work/out/criu" <<'LAUNCHER'
 #!/bin/sh
 # The library path is an argument, not a variable, so that CRIU's children do not inherit it.
