@@ -9,6 +9,7 @@
 #include <cerrno>
 
 #include "core/format/index.h"
+#include "core/store/index_buffer.h"
 #include "io/layout.h"
 
 namespace ckpt {
@@ -25,7 +26,16 @@ class SnapshotDirectory {
     checked_status(fd_, location_);
   }
 
-  Manifest read_manifest() const {
+  /// Whether a save has put another snapshot at the location since this was opened.
+  bool is_replaced() const {
+    struct stat now {};
+    struct stat then {};
+    if (::stat((manifest_ ? location_ / kManifestName : location_).c_str(), &now) != 0)
+      return false;
+    return ::fstat((manifest_ ? manifest_ : fd_).get(), &then) == 0 && now.st_ino != then.st_ino;
+  }
+
+  Manifest read_manifest() {
     const std::vector<std::string> names = list_directory(location_);
     if (std::none_of(names.begin(), names.end(), [&](const std::string& name) {
           return name == kManifestName ||
@@ -34,7 +44,7 @@ class SnapshotDirectory {
       throw no_snapshot();
     }
     const Path path = location_ / kManifestName;
-    const UniqueFd fd = open(kManifestName);
+    const UniqueFd& fd = manifest_ = open(kManifestName);
     const std::uint64_t size = file_size(fd.get(), path);
     if (size > kManifestBytesMax) throw damage(path, "it is too big");
     std::string text(size, '\0');
@@ -90,18 +100,16 @@ class SnapshotDirectory {
   Path location_;
   Trust trust_;
   UniqueFd fd_;
+  UniqueFd manifest_;  // open, so that no later one gets its inode number
 };
 
-}  // namespace
-
-Snapshot open_directory(PackIo& io, const Path& location, Trust trust) {
-  const SnapshotDirectory directory(location, trust);
+Snapshot read_snapshot(PackIo& io, const Path& location, SnapshotDirectory& directory) {
   Snapshot snapshot{directory.read_manifest(), {}};
   const Manifest& manifest = snapshot.manifest;
 
   const Path index_path = location / manifest.index.name;
   const UniqueFd index_fd = directory.open_sized(manifest.index);
-  std::vector<std::byte> index(manifest.index.bytes);
+  std::vector<std::byte> index = make_index_buffer(manifest);
   index.resize(read_up_to(index_fd.get(), index, index_path));
   snapshot.chunks.extents = parse_index(index, manifest, index_path);
 
@@ -112,6 +120,21 @@ Snapshot open_directory(PackIo& io, const Path& location, Trust trust) {
   }
   snapshot.chunks.records = std::make_unique<PackReader>(io, std::move(packs));
   return snapshot;
+}
+
+}  // namespace
+
+Snapshot open_directory(PackIo& io, const Path& location, Trust trust) {
+  // Once its files are open, a snapshot can be read to its end whatever becomes of their names.
+  constexpr int kTriesMax = 100;
+  for (int tries = 1;; ++tries) {
+    SnapshotDirectory directory(location, trust);
+    try {
+      return read_snapshot(io, location, directory);
+    } catch (const Error&) {
+      if (tries == kTriesMax || !directory.is_replaced()) throw;
+    }
+  }
 }
 
 std::optional<Manifest> try_read_manifest(const Path& location) noexcept {

@@ -6,8 +6,10 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "io/claim.h"
 #include "io/directory_reader.h"
 #include "io/layout.h"
+#include "io/occupant.h"
 
 namespace ckpt {
 namespace {
@@ -17,7 +19,7 @@ void refuse_foreign_files(const Path& location, const std::string& id) {
   for (const std::string& name : list_directory(location)) {
     if (is_ignorable_name(name) && is_mount_point(location)) continue;
     std::error_code error;
-    if ((name == kManifestName || is_data_file_name(name, id)) &&
+    if ((name == kManifestName || is_data_file_name(name, id) || is_claim_file_name(name)) &&
         std::filesystem::is_regular_file(location / name, error))
       continue;
     throw Error(
@@ -30,7 +32,8 @@ void refuse_foreign_files(const Path& location, const std::string& id) {
 void delete_data_files(const Path& directory, const std::string& id) {
   for (const std::string& name : list_directory(directory)) {
     const Path path = directory / name;
-    if (is_data_file_name(name, id) && ::unlink(path.c_str()) != 0 && errno != ENOENT)
+    if ((is_data_file_name(name, id) || is_claim_file_name(name)) && ::unlink(path.c_str()) != 0 &&
+        errno != ENOENT)
       throw os_error("remove " + path.string(), errno);
   }
 }
@@ -57,7 +60,7 @@ void remove_by_rename(const Path& location, const Manifest& manifest, const std:
   const Path staging = staging_path(location, random_id());
   if (::rename(location.c_str(), staging.c_str()) != 0)
     throw os_error("remove " + location.string(), errno);
-  // A save that publishes by renaming takes no lock.
+  // The first release takes no lock to publish by renaming.
   if (try_read_manifest(staging) != manifest) {
     if (::rename(staging.c_str(), location.c_str()) != 0)
       throw os_error(fmt::format("move {} back to {}", staging.string(), location.string()), errno);
@@ -84,6 +87,7 @@ void remove_snapshot_directory(const Path& location) {
     throw Error(Outcome::kRefused, location.string() + " holds the GPU state of a suspended job",
                 "`ckpt resume` removes it. If the job has ended, remove it by hand.");
   }
+  if (const auto protection = Occupant(location).protection) throw Error({*protection});
   const std::string id = id_of_data_file(manifest->index.name);
   refuse_foreign_files(location, id);
   if (is_mount_point(location)) {

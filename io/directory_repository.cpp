@@ -13,7 +13,7 @@ class DirectorySink final : public SnapshotSink {
   DirectorySink(Storage& storage, Path location, bool replace)
       : storage_(storage), location_(std::move(location)) {
     try {
-      writer_ = storage.create(location_, id_, replace);
+      writer_ = storage.create(location_, id_, replace, {});
     } catch (...) {
       storage_.clean_up(location_, id_);
       throw;

@@ -9,10 +9,13 @@
 
 #include "core/base/log.h"
 #include "core/base/scope_exit.h"
+#include "core/base/wait.h"
 #include "core/codec/chunk_codec.h"
 #include "core/format/index.h"
 #include "core/pipeline/pipeline.h"
+#include "io/claim.h"
 #include "io/layout.h"
+#include "io/occupant.h"
 
 namespace ckpt {
 namespace {
@@ -28,7 +31,7 @@ int exchange(const Path& a, const Path& b) {
 }  // namespace
 
 DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool replace,
-                                 std::uint64_t pack_bytes)
+                                 const std::vector<ProcessId>& dependants, std::uint64_t pack_bytes)
     : io_(io),
       location_(std::move(location)),
       id_(std::move(id)),
@@ -43,6 +46,7 @@ DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool
   // A mount point stays as it is, so it too must pass the test that restoring applies.
   if (is_ours(status) && staging_.parent_path() == location_) ::stat(location_.c_str(), &status);
   if (const auto distrust = distrust_of(location_, status)) throw Error({*distrust});
+  Claim::ours(location_, dependants).write(staging_ / claim_file_name(id_));
   immediate_ = io_.is_immediate({.in_memory = is_in_memory(staging_)});
 }
 
@@ -287,21 +291,38 @@ void DirectoryWriter::commit(Manifest& manifest, std::span<const Extent> extents
   write_synced(kManifestName, text_bytes(serialize_manifest(manifest)));
   sync_directory(staging_);
 
-  if (staging_.parent_path() == location_ || !publish_by_rename()) publish_in_place(manifest);
+  publish(manifest);
 }
 
-// False if an old snapshot is in the way and the file system cannot swap two names.
-bool DirectoryWriter::publish_by_rename() const {
-  bool swapped = false;
-  if (::rename(staging_.c_str(), location_.c_str()) != 0) {
-    const bool occupied = errno == ENOTEMPTY || errno == EEXIST;
-    swapped = occupied && replace_ && exchange(staging_, location_) == 0;
-    if (!swapped && occupied && replace_ && errno == EINVAL) return false;
-    if (!swapped) throw os_error("publish " + location_.string(), errno);
+// Much may have come to the location since it was examined, so it is judged again, under its lock.
+void DirectoryWriter::publish(const Manifest& manifest) const {
+  const bool is_beside = staging_.parent_path() != location_;
+  if (is_beside && publish_by_rename(false)) return;
+  // Another save's claim lasts only a moment beyond its commit, if its job runs on.
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(5);
+  for (;; std::this_thread::sleep_for(kPollInterval)) {
+    const UniqueFd lock = lock_directory(location_);
+    const Occupant occupant(location_);
+    if (replace_ && occupant.is_claimed && Clock::now() < deadline) continue;
+    if (occupant.protection) throw Error({*occupant.protection}).as(Outcome::kUndone);
+    if (occupant.has_snapshot && !replace_) throw os_error("publish " + location_.string(), EEXIST);
+    if (occupant.foreign_entry == kManifestName)
+      throw os_error("publish " + (location_ / kManifestName).string(), EEXIST);
+    if (is_beside && !occupant.foreign_entry && publish_by_rename(static_cast<bool>(lock))) return;
+    return publish_in_place(manifest);
+  }
+}
+
+// False if something is in the way, or the file system cannot move these directories.
+bool DirectoryWriter::publish_by_rename(bool swaps) const {
+  if ((swaps ? exchange(staging_, location_) : ::rename(staging_.c_str(), location_.c_str())) !=
+      0) {
+    if (errno == ENOTEMPTY || errno == EEXIST || errno == EINVAL || errno == EXDEV) return false;
+    throw os_error("publish " + location_.string(), errno);
   }
   ScopeExit take_back([&] {
-    static_cast<void>(swapped ? exchange(staging_, location_)
-                              : ::rename(location_.c_str(), staging_.c_str()));
+    static_cast<void>(swaps ? exchange(staging_, location_)
+                            : ::rename(location_.c_str(), staging_.c_str()));
   });
   sync_directory(location_.parent_path());
   take_back.dismiss();
@@ -311,20 +332,22 @@ bool DirectoryWriter::publish_by_rename() const {
 // Files have names of their own, so they can stand beside an old snapshot's until the manifest is
 // replaced. Storage::clean_up removes whichever set the manifest then does not name.
 void DirectoryWriter::publish_in_place(const Manifest& manifest) const {
-  const UniqueFd lock = lock_directory(location_);
   const Path current = location_ / kManifestName;
   const std::optional<std::string> previous = read_text(current);
   if (previous && !replace_) throw os_error("publish " + location_.string(), EEXIST);
-  const char* previous_name = "previous.json";
-  if (previous) write_synced(previous_name, text_bytes(*previous));
+  if (previous) write_synced(kPreviousManifestName, text_bytes(*previous));
 
   for (const PackInfo& pack : manifest.packs) move(staging_ / pack.name, location_ / pack.name);
   move(staging_ / manifest.index.name, location_ / manifest.index.name);
+  // A second copy, since the staging directory still needs one to be swept.
+  if (const auto claim = Claim::read(staging_ / claim_file_name(id_)))
+    claim->write(location_ / claim_file_name(id_));
   sync_directory(location_);
   move(staging_ / kManifestName, current);
   ScopeExit take_back([&] {
-    static_cast<void>(previous ? ::rename((staging_ / previous_name).c_str(), current.c_str())
-                               : ::unlink(current.c_str()));
+    static_cast<void>(previous
+                          ? ::rename((staging_ / kPreviousManifestName).c_str(), current.c_str())
+                          : ::unlink(current.c_str()));
   });
   sync_directory(location_);
   take_back.dismiss();

@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 
+#include "core/os/procfs.h"
 #include "io/parent_chunks.h"
 
 namespace ckpt {
@@ -15,7 +16,7 @@ class DirectoryWriter final : public SnapshotWriter {
   static constexpr std::uint64_t kPackBytes = 512 * kMiB;
 
   DirectoryWriter(PackIo& io, Path location, std::string id, bool replace,
-                  std::uint64_t pack_bytes = kPackBytes);
+                  const std::vector<ProcessId>& dependants, std::uint64_t pack_bytes = kPackBytes);
 
   void write(Bytes record, Done done) override;
   bool is_immediate() const override { return immediate_; }
@@ -48,7 +49,8 @@ class DirectoryWriter final : public SnapshotWriter {
   std::uint32_t create_pack(std::uint64_t bytes);
   std::uint64_t preallocate(const PackFile& file, std::uint64_t at_least) const;
   void write_synced(const std::string& name, Bytes bytes) const;
-  bool publish_by_rename() const;
+  void publish(const Manifest& manifest) const;
+  bool publish_by_rename(bool swaps) const;
   void publish_in_place(const Manifest& manifest) const;
 
   PackIo& io_;

@@ -30,6 +30,10 @@ std::string id_of_data_file(const std::string& name) { return name.substr(0, kId
 
 bool is_staging_name(const std::string& name) { return name.starts_with(kStagingPrefix); }
 
+std::string id_of_staging(const std::string& name) {
+  return name.substr(std::string_view(kStagingPrefix).size());
+}
+
 bool is_ignorable_name(const std::string& name) {
   return name == "lost+found" || is_staging_name(name);
 }
@@ -68,11 +72,17 @@ bool is_mount_point(const Path& location) {
 }
 
 UniqueFd lock_directory(const Path& location) {
-  UniqueFd fd = try_open(location, O_RDONLY | O_DIRECTORY);
-  // Other users could hold the lock for ever on a directory that they can open.
-  struct stat status {};
-  if (::fstat(fd.get(), &status) == 0 && (status.st_mode & 044U) == 0) ::flock(fd.get(), LOCK_EX);
-  return fd;
+  for (;;) {
+    UniqueFd fd = try_open(location, O_RDONLY | O_DIRECTORY);
+    // Other users could hold the lock for ever on a directory that they can open.
+    struct stat locked {};
+    if (::fstat(fd.get(), &locked) != 0 || (locked.st_mode & 044U) != 0) return fd;
+    ::flock(fd.get(), LOCK_EX);
+    // Its last holder may have put another directory in its place.
+    struct stat now {};
+    if (::stat(location.c_str(), &now) != 0) return {};
+    if (now.st_ino == locked.st_ino) return fd;
+  }
 }
 
 Path staging_path(const Path& location, const std::string& id) {

@@ -11,6 +11,8 @@
 namespace ckpt {
 
 inline constexpr const char* kManifestName = "manifest.json";
+/// In a staging directory, while its snapshot replaces another in place.
+inline constexpr const char* kPreviousManifestName = "previous.json";
 
 std::string pack_file_name(const std::string& id, const std::string& label);
 bool is_shared_pack_name(const std::string& name);
@@ -21,6 +23,8 @@ bool is_data_file_name(const std::string& name, const std::string& id = "");
 /// The ID that the name of a pack or an index starts with.
 std::string id_of_data_file(const std::string& name);
 bool is_staging_name(const std::string& name);
+/// The ID in such a name.
+std::string id_of_staging(const std::string& name);
 /// Entries that make a directory no less empty: lost+found, and our own staging directories.
 bool is_ignorable_name(const std::string& name);
 

@@ -7,11 +7,14 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <set>
 
+#include "io/claim.h"
 #include "io/directory_reader.h"
 #include "io/directory_writer.h"
 #include "io/layout.h"
+#include "io/occupant.h"
 #include "io/salvage.h"
 
 namespace ckpt {
@@ -29,20 +32,13 @@ std::optional<Blocker> conflict_at(const Path& location, bool replace) {
   if (!std::filesystem::is_directory(location, error)) {
     return Blocker{0, name + " exists and is not a directory", "Choose another destination."};
   }
-  bool has_snapshot = false;
-  for (const std::string& entry : list_directory(location)) {
-    if ((is_ignorable_name(entry) || is_leftover(location, entry)) && is_mount_point(location))
-      continue;
-    const bool ours = entry == kManifestName
-                          ? read_text(location / entry).value_or("").find("\"ckpt\"") <= 32
-                          : is_data_file_name(entry);
-    if (!ours) {
-      return Blocker{0, fmt::format("{} is not empty: it holds {}", name, entry),
-                     "Choose an empty or new directory. --force replaces only a snapshot."};
-    }
-    has_snapshot = true;
+  const Occupant occupant(location);
+  if (occupant.protection) return occupant.protection;
+  if (occupant.foreign_entry) {
+    return Blocker{0, fmt::format("{} is not empty: it holds {}", name, *occupant.foreign_entry),
+                   "Choose an empty or new directory. --force replaces only a snapshot."};
   }
-  if (has_snapshot && !replace) {
+  if (occupant.has_snapshot && !replace) {
     return Blocker{0, name + " already holds a snapshot",
                    "Choose another destination, or add --force to replace it."};
   }
@@ -55,6 +51,18 @@ void remove_data_files(const Path& location, Predicate is_selected) {
   for (const std::string& name : list_directory(location)) {
     if (is_data_file_name(name) && is_selected(name)) ::unlink((location / name).c_str());
   }
+}
+
+// It may by now be the directory that the snapshot replaced, in which a user has just put a file.
+void remove_staging(const Path& staging, const Path& location) {
+  bool is_all_ours = true;
+  for (const std::string& name : list_directory(staging)) {
+    if (is_our_file_name(name)) continue;
+    is_all_ours &= ::renameat2(AT_FDCWD, (staging / name).c_str(), AT_FDCWD,
+                               (location / name).c_str(), RENAME_NOREPLACE) == 0;
+  }
+  is_all_ours ? remove_tree(staging)
+              : remove_data_files(staging, [](const std::string& /*name*/) { return true; });
 }
 
 }  // namespace
@@ -89,11 +97,34 @@ DestinationFacts LocalStorage::examine(const Path& location, bool replace) {
 }
 
 std::unique_ptr<SnapshotWriter> LocalStorage::create(const Path& location, const std::string& id,
-                                                     bool replace) {
-  return std::make_unique<DirectoryWriter>(io_, location, id, replace);
+                                                     bool replace,
+                                                     const std::vector<ProcessId>& dependants) {
+  sweep_beside(location);
+  return std::make_unique<DirectoryWriter>(io_, location, id, replace, dependants);
+}
+
+void LocalStorage::sweep_beside(const Path& location) noexcept {
+  const Path directory = staging_path(location, "").parent_path();
+  for (const std::string& name : list_directory(directory)) {
+    if (!is_staging_name(name)) continue;
+    const std::string id = id_of_staging(name);
+    const std::optional<Claim> claim = Claim::read(directory / name / claim_file_name(id));
+    if (claim && claim->has_lapsed())
+      clean_up(directory == location ? location : directory / claim->location_name, id);
+  }
+  // One that has swapped its name with `location` left its claim there.
+  for (const std::string& name : list_directory(location)) {
+    const auto claim = is_claim_file_name(name) ? Claim::read(location / name) : std::nullopt;
+    if (claim && claim->has_lapsed()) clean_up_staging(location, id_of_data_file(name));
+  }
 }
 
 void LocalStorage::clean_up(const Path& location, const std::string& id) noexcept {
+  clean_up_staging(location, id);
+  ::unlink((location / claim_file_name(id)).c_str());
+}
+
+void LocalStorage::clean_up_staging(const Path& location, const std::string& id) {
   const Path staging = staging_path(location, id);
   if (!is_present(staging)) return;
   // Another save may be replacing the snapshot, and its files are not ours to judge.
@@ -111,7 +142,7 @@ void LocalStorage::clean_up(const Path& location, const std::string& id) noexcep
     remove_data_files(pinned, [&](const std::string& name) { return name.starts_with(id); });
   }
 
-  remove_tree(staging);
+  remove_staging(staging, location);
 }
 
 void LocalStorage::remove(const Path& location, const std::string& id) noexcept {

@@ -11,8 +11,9 @@ class LocalStorage final : public Storage {
   LocalStorage(IoMode mode, Monitor& monitor, MutableBytes write_buffers);
 
   DestinationFacts examine(const Path& location, bool replace) override;
-  std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id,
-                                         bool replace) override;
+  std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id, bool replace,
+                                         const std::vector<ProcessId>& dependants) override;
+  void sweep_beside(const Path& location) noexcept override;
   void clean_up(const Path& location, const std::string& id) noexcept override;
   void remove(const Path& location, const std::string& id) noexcept override;
   Snapshot open(const Path& location, Trust trust) override;
@@ -22,6 +23,8 @@ class LocalStorage final : public Storage {
                        const std::vector<Path>& files) override;
 
  private:
+  static void clean_up_staging(const Path& location, const std::string& id);
+
   PackIo io_;
 };
 

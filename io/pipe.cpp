@@ -10,6 +10,7 @@
 
 #include "core/base/scope_exit.h"
 #include "core/format/index.h"
+#include "core/store/index_buffer.h"
 #include "io/directory_repository.h"
 
 namespace ckpt {
@@ -127,7 +128,7 @@ class PipeReader {
     std::string text(std::min(load<Trailer>(start).manifest_bytes, kManifestBytesMax), '\0');
     receive(std::as_writable_bytes(std::span(text)));
     Manifest manifest = parse_manifest(text, kInputName);
-    std::vector<std::byte> index(manifest.index.bytes);
+    std::vector<std::byte> index = make_index_buffer(manifest);
     std::vector<Extent> extents = parse_index(receive(index), manifest, kInputName);
     for (Extent& extent : extents) {
       if (extent.is_zero()) continue;

@@ -12,6 +12,7 @@
 #include "core/base/thread_group.h"
 #include "core/criu/memory_filler.h"
 #include "core/criu/mending.h"
+#include "core/os/host.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
@@ -155,13 +156,15 @@ std::unique_ptr<StreamLoader> StreamedRestore::start_loading(std::uint32_t strea
 
 void StreamedRestore::load_small_files() {
   std::vector<std::pair<std::byte*, Piece>> pieces;
-  std::uint64_t room = kSmallFilesBytesMax;
+  std::uint64_t room = std::min(kSmallFilesBytesMax, spare_memory(::getpid()) / 4);
   for (const auto& [name, stream] : streams_) {
     const std::uint64_t size = snapshot_.manifest.streams[stream].bytes;
     const bool is_read_here = describes_pages(name) || is_mended(name);
     if (!is_read_here && (name.starts_with("pages-") || size > std::min(room, kSmallFileBytes)))
       continue;
     if (size > kDescriptionBytesMax) throw damage(name + " in the snapshot", "it is too big");
+    // Mending makes a copy.
+    if (size > kSmallFileBytes) require_memory(2 * size, name + " in the snapshot");
     room = minus_or_zero(room, size);
 
     std::byte* content = (small_files_[name] = std::vector<std::byte>(size)).data();

@@ -70,6 +70,13 @@ void DriverEngine::expect_state(GpuState state) {
   for (const CudaProcess& process : job_.processes) {
     if (std::ranges::find(found, process.id, &CudaProcess::id) != found.end()) continue;
     if (!is_viable(process.id)) throw death_of(process.id.pid);
+    const std::optional<GpuState> actual = host_.state(process.id.pid).get();
+    if (actual && actual != GpuState::kFailed) {
+      throw Error(
+          Outcome::kUndone,
+          fmt::format("another tool has left process {} {}", process.id.pid, to_string(*actual)),
+          "Let that tool finish.");
+    }
     throw Error(Outcome::kDied,
                 fmt::format("the driver has lost the GPU state of process {}", process.id.pid),
                 "Look for the driver's reason in dmesg, and restore the job from a snapshot.");

@@ -8,6 +8,7 @@
 #include "core/base/log.h"
 #include "core/engine/device/device_engine.h"
 #include "core/engine/device/tracked_sharing.h"
+#include "core/engine/injected_calls.h"
 #include "core/engine/self_test.h"
 
 namespace ckpt {
@@ -70,6 +71,7 @@ class Factory final : public EngineFactory {
     const bool is_device = dynamic_cast<DeviceEngine*>(engine.get()) != nullptr;
     engine->place_near(inventory);
     try {
+      if (engine->can_stream()) require_injected_calls(engine->job().processes);
       if (!is_device && choice != EngineChoice::kAutoWithoutDevice) settle_trackers(engine->job());
       engine->arm(plan);
     } catch (const Error& error) {

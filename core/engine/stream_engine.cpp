@@ -1,5 +1,7 @@
 #include "core/engine/stream_engine.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "core/os/host.h"
@@ -50,6 +52,11 @@ void StreamEngine::arm_agent(const CudaProcess& process, agent::Request request)
   request.helpers = copy_threads(process, request.command == Command::kArmRing) - 1;
   request.helper_cpus = cpus_near(process);
   agent_of(process).send(request);
+  if (request.command != Command::kArmRing || !request.capture) return;
+  // A page counts against the memory limit of whoever asks for it first. In a restore, that is
+  // ckpt.
+  if (::fallocate(agent_of(process).ring_memory().get(), 0, 0, agent::Ring::kBytes) != 0)
+    throw os_error("make memory to share with the job", errno);
 }
 
 void StreamEngine::arm(const CheckpointPlan& plan) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/base/error.h"
+#include "core/base/units.h"
 
 namespace ckpt {
 namespace {
@@ -30,6 +31,21 @@ bool follows(const Extent& extent, const Extent* previous) {
     return extent.sequence == previous->sequence + 1;
   }
   return extent.sequence == 0 && (previous == nullptr || previous->stream < extent.stream);
+}
+
+// Only a shared file may be mostly holes. Whoever reads another stream goes through all of it.
+void check_streams_are_filled(const std::vector<Extent>& extents, const Manifest& manifest,
+                              const std::string& name) {
+  constexpr std::uint64_t kHolesMax = 256 * kGiB;
+  std::vector<std::uint64_t> filled(manifest.streams.size());
+  for (const Extent& extent : extents) filled[extent.stream] += extent.length;
+  for (std::size_t i = 0; i < filled.size(); ++i) {
+    const StreamInfo& stream = manifest.streams[i];
+    if (stream.kind == StreamKind::kSharedFile || stream.bytes <= filled[i] + kHolesMax) continue;
+    throw damage(name,
+                 fmt::format("it has {} of the stream {}, which claims {}", format_size(filled[i]),
+                             stream.name.substr(0, 255), format_size(stream.bytes)));
+  }
 }
 
 }  // namespace
@@ -74,6 +90,7 @@ std::vector<Extent> parse_index(Bytes file, const Manifest& manifest, const std:
     }
     extents.push_back(extent);
   }
+  check_streams_are_filled(extents, manifest, name);
   return extents;
 }
 

@@ -36,10 +36,12 @@ void fields(GpuUse& use, Visit visit) {
   visit("bytes", use.bytes);
 }
 
-/// Bounds what would make the JSON library recurse deeply or take quadratic time.
+/// Bounds what would make the JSON library recurse deeply, take quadratic time or fill the memory.
 inline bool has_modest_shape(std::string_view text) {
   constexpr std::size_t kNestingMax = 8;
   constexpr std::size_t kObjectKeysMax = 64;
+  constexpr std::size_t kValuesMax = std::size_t{1} << 21U;
+  std::size_t values = 0;
   std::array<std::size_t, kNestingMax + 1> keys{};
   std::size_t depth = 0;
   bool in_string = false;
@@ -48,6 +50,7 @@ inline bool has_modest_shape(std::string_view text) {
     if (in_string && c == '\\') ++i;
     if (c == '"') in_string = !in_string;
     if (in_string) continue;
+    if ((c == ',' || c == '{' || c == '[') && ++values > kValuesMax) return false;
     if (c == '{' || c == '[') {
       if (++depth > kNestingMax) return false;
       keys[depth] = 0;

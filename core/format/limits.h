@@ -19,6 +19,7 @@ inline constexpr std::size_t kManifestBytesMax = 32 * kMiB;
 inline constexpr std::size_t kExtentsMax = std::size_t{1} << 24U;
 inline constexpr std::size_t kStreamsMax = std::size_t{1} << 17U;
 inline constexpr std::size_t kPacksMax = std::size_t{1} << 16U;
+inline constexpr std::size_t kGpusMax = 256;
 inline constexpr std::size_t kProcessesMax = 4096;
 
 }  // namespace ckpt

@@ -197,6 +197,7 @@ const char* broken_limit(const Manifest& manifest) {
   if (manifest.processes.empty()) return "it has no process";
   if (manifest.processes.size() > kProcessesMax) return "it has too many processes";
   if (manifest.streams.size() > kStreamsMax) return "it has too many streams";
+  if (manifest.host.gpus.size() > kGpusMax) return "it has too many GPUs";
   if (manifest.packs.size() > kPacksMax) return "it has too many packs";
   if (manifest.index.bytes > kIndexBytesMax) return "it has too many extents";
   if (!is_plain_name(manifest.id) || !is_plain_name(manifest.index.name)) return "a name is bad";
@@ -209,6 +210,7 @@ const char* broken_limit(const Manifest& manifest) {
   }
   for (const ProcessInfo& process : manifest.processes) {
     if (process.pid == 0) return "a process has no PID";
+    if (process.gpu_memory.size() > kGpusMax) return "it has too many GPUs";
   }
   for (const SharedFile& file : manifest.shared_files) {
     if (file.names.empty() || file.stream >= manifest.streams.size()) return "a shared file is bad";
@@ -259,8 +261,9 @@ std::string serialize_manifest(const Manifest& manifest) {
                {"hash", kHashAlgorithm}};
   json.update(to_json_value(manifest));
   std::string text = json.dump(2) + "\n";
-  const char* broken =
-      text.size() > kManifestBytesMax ? "its manifest is too big" : broken_limit(manifest);
+  const char* broken = text.size() > kManifestBytesMax || !has_modest_shape(text)
+                           ? "its manifest is too big"
+                           : broken_limit(manifest);
   if (broken != nullptr) {
     throw Error(Outcome::kUndone, fmt::format("the snapshot cannot be stored: {}", broken),
                 "Save a smaller job; docs/format.md lists the limits.");
@@ -284,7 +287,8 @@ Manifest parse_manifest(std::string_view text, const std::string& name) {
       text.substr(opening().size(), kChecksumDigits) != checksum_of(std::string(text))) {
     throw damage(name, "its checksum does not match");
   }
-  if (!has_modest_shape(text)) throw damage(name, "it is nested too deeply or too widely");
+  if (!has_modest_shape(text))
+    throw damage(name, "it has too many values, or nests them too deeply");
 
   Manifest manifest{.format = static_cast<std::uint32_t>(*version)};
   try {

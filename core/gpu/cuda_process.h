@@ -21,6 +21,13 @@ struct CudaProcess {
   }
 };
 
+inline std::vector<pid_t> pids_of(const std::vector<CudaProcess>& processes) {
+  std::vector<pid_t> pids;
+  pids.reserve(processes.size());
+  for (const CudaProcess& one : processes) pids.push_back(one.id.pid);
+  return pids;
+}
+
 /// The GPU memory that `processes` hold, one after the other.
 inline std::vector<GpuUse> memory_of(const std::vector<CudaProcess>& processes) {
   std::vector<GpuUse> all;

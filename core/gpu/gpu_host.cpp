@@ -11,7 +11,8 @@ std::shared_future<Inventory> GpuHost::inventory_in_background() {
 }
 
 std::string_view to_string(GpuState state) {
-  constexpr std::array kNames = {"running", "locked", "checkpointed", "failed"};
+  constexpr std::array kNames = {"running", "locked",        "checkpointed",
+                                 "failed",  "checkpointing", "restoring"};
   return kNames.at(static_cast<std::size_t>(state));
 }
 

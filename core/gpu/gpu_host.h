@@ -13,7 +13,8 @@
 
 namespace ckpt {
 
-enum class GpuState { kRunning = 0, kLocked = 1, kCheckpointed = 2, kFailed = 3 };
+/// By the driver's numbers. From driver 615 on, another tool can hold a process in the last two.
+enum class GpuState { kRunning, kLocked, kCheckpointed, kFailed, kCheckpointing, kRestoring };
 std::string_view to_string(GpuState state);
 
 /// This host's GPUs and their driver. A checkpoint call can block for as long as the job's driver

@@ -19,13 +19,16 @@ std::string list_of(const Inventory& here) {
   for (const Gpu& gpu : here.gpus) {
     list += fmt::format("{}{} ({})", list.empty() ? "" : ", ", gpu.info.name, gpu.info.uuid);
   }
+  for (const UnusableGpu& gpu : here.unusable)
+    list += (list.empty() ? "no usable GPU; " : "; ") + gpu.blocker.message;
   return list.empty() ? "no GPU" : list;
 }
 
 const Gpu* named(const std::string& name, const Inventory& here) {
   if (name.find_first_not_of("0123456789") == std::string::npos) {
-    const std::uint64_t number = leading_number(name).value_or(here.gpus.size());
-    return number < here.gpus.size() ? &here.gpus[number] : nullptr;
+    const auto gpu = std::ranges::find_if(
+        here.gpus, [&](const Gpu& one) { return leading_number(name) == one.number; });
+    return gpu != here.gpus.end() ? &*gpu : nullptr;
   }
   const auto matches = [&](const Gpu& gpu) { return gpu.info.uuid.starts_with(name); };
   if (std::count_if(here.gpus.begin(), here.gpus.end(), matches) != 1) return nullptr;
@@ -65,12 +68,8 @@ class Planner {
     }
   }
 
-  void place_among(const std::vector<std::string>& allowed) {
-    std::vector<const Gpu*> candidates;
-    for (const std::string& name : allowed) {
-      if (const Gpu* gpu = named(name, here_)) candidates.push_back(gpu);
-    }
-    if (allowed.empty()) candidates = all();
+  void place_among(const VisibleGpus& allowed) {
+    const std::vector<const Gpu*> candidates = visible_among(here_, allowed);
     // The neediest choose first.
     std::stable_sort(used_.begin(), used_.end(), [&](const GpuInfo* a, const GpuInfo* b) {
       return needed_[a->uuid] > needed_[b->uuid];
@@ -78,9 +77,8 @@ class Planner {
     place(used_, candidates);
     for (const GpuInfo* gpu : used_) {
       if (places_.contains(gpu->uuid)) continue;
-      throw none_like(*gpu,
-                      fmt::format("this host has {}{}", list_of(here_),
-                                  allowed.empty() ? "" : ", less what CUDA_VISIBLE_DEVICES hides"));
+      throw none_like(*gpu, fmt::format("this host has {}{}", list_of(here_),
+                                        !allowed ? "" : ", less what CUDA_VISIBLE_DEVICES hides"));
     }
   }
 
@@ -95,7 +93,7 @@ class Planner {
                   fmt::format("driver {} cannot move a job to other GPUs", here_.driver_version),
                   "Bring the job back on the GPUs that it had; moving needs driver 580.");
     }
-    place(unused_, all());
+    place(unused_, visible_among(here_, {}));
     GpuMap map;
     for (const GpuInfo& gpu : saved_) {
       if (!places_.contains(gpu.uuid)) {
@@ -116,12 +114,6 @@ class Planner {
     return {Outcome::kRefused,
             fmt::format("the job was saved on {} ({}), and {}", gpu.name, gpu.uuid, instead),
             "Restore on as many GPUs of the same model."};
-  }
-
-  std::vector<const Gpu*> all() const {
-    std::vector<const Gpu*> gpus;
-    for (const Gpu& gpu : here_.gpus) gpus.push_back(&gpu);
-    return gpus;
   }
 
   void assign(const GpuInfo& from, const Gpu& to) {
@@ -156,6 +148,29 @@ class Planner {
 };
 
 }  // namespace
+
+VisibleGpus parse_visible_gpus(const char* variable) {
+  if (variable == nullptr) return std::nullopt;
+  std::vector<std::string> names;
+  // CUDA stops at the first entry that is no GPU, which is how -1 hides them all.
+  for (const std::string_view name : split(variable, ", ")) {
+    if (name.starts_with('-')) break;
+    names.emplace_back(name);
+  }
+  return names;
+}
+
+std::vector<const Gpu*> visible_among(const Inventory& here, const VisibleGpus& visible) {
+  std::vector<const Gpu*> gpus;
+  if (!visible) {
+    for (const Gpu& gpu : here.gpus) gpus.push_back(&gpu);
+    return gpus;
+  }
+  for (const std::string& name : *visible) {
+    if (const Gpu* gpu = named(name, here)) gpus.push_back(gpu);
+  }
+  return gpus;
+}
 
 GpuMap plan_gpu_map(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>& needs,
                     const Inventory& here, const GpuChoice& choice) {

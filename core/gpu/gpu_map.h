@@ -16,10 +16,15 @@ struct GpuMove {
 /// Every GPU that the job could see, used or not, as the driver demands. Empty if none moves.
 using GpuMap = std::vector<GpuMove>;
 
+/// What CUDA_VISIBLE_DEVICES lists; nothing if it is not set.
+using VisibleGpus = std::optional<std::vector<std::string>>;
+VisibleGpus parse_visible_gpus(const char* variable);
+std::vector<const Gpu*> visible_among(const Inventory& here, const VisibleGpus& visible);
+
 /// GPUs as users name them: by nvidia-smi's number, or by the start of their UUID.
 struct GpuChoice {
-  std::vector<std::string> chosen;   ///< One for each GPU that the job uses, in their order.
-  std::vector<std::string> allowed;  ///< Otherwise, those to choose from; none means all.
+  std::vector<std::string> chosen;  ///< One for each GPU that the job uses, in their order.
+  VisibleGpus allowed;              ///< Otherwise, those to choose from.
 };
 
 /// Leaves the job on its GPUs where they are here and have room, and otherwise takes others of the

@@ -18,7 +18,7 @@ namespace {
 
 using Handle = std::uint32_t;
 
-constexpr std::uint32_t kGpusMax = 32;
+constexpr std::uint32_t kDevicesMax = 32;
 enum class Class : std::uint32_t { kClient = 0x41, kDevice = 0x80, kSubdevice = 0x2080 };
 
 struct Allocation {  // NVOS21_PARAMETERS
@@ -100,7 +100,7 @@ std::map<pid_t, std::uint64_t> imported_gpu_bytes(const std::vector<pid_t>& pids
   const ModuleClient module;
   std::map<pid_t, std::uint64_t> imported;
   bool has_answered = false;
-  for (std::uint32_t number = 0; number < kGpusMax; ++number) {
+  for (std::uint32_t number = 0; number < kDevicesMax; ++number) {
     const std::optional<Handle> gpu = module.open_gpu(number);
     for (std::size_t next = 0; gpu && next < pids.size();) {
       MemoryUses uses;

@@ -37,6 +37,20 @@ std::vector<GpuUse> Inventory::use_of(pid_t pid) const {
   return uses;
 }
 
+bool Inventory::names(pid_t pid) const {
+  return std::ranges::any_of(gpus, [&](const Gpu& gpu) { return gpu.users.contains(pid); });
+}
+
+std::vector<Blocker> Inventory::objections_to(const std::vector<pid_t>& pids) const {
+  const bool is_nowhere = std::ranges::all_of(pids, [&](pid_t pid) { return use_of(pid).empty(); });
+  std::vector<Blocker> blockers;
+  for (const UnusableGpu& one : pids.empty() ? std::vector<UnusableGpu>() : unusable) {
+    const auto is_user = [&](pid_t pid) { return one.gpu.users.contains(pid); };
+    if (is_nowhere || std::ranges::any_of(pids, is_user)) blockers.push_back(one.blocker);
+  }
+  return blockers;
+}
+
 std::vector<Blocker> Inventory::shortages(const std::vector<GpuUse>& needs) const {
   std::vector<Blocker> blockers;
   for (const auto& [uuid, bytes] : totals_of(needs)) {

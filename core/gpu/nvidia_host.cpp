@@ -58,6 +58,15 @@ void check(const DriverLibrary& cuda, int status, std::string_view function, pid
   if (status == 0) return;
   if (has_died(pid)) throw death_of(pid);
   if (function == "Lock" && status == kNotReady) throw lock_timeout_of(pid);
+  if (function == "Lock" && status == kNotSupported) {
+    throw Error(
+        Outcome::kRefused,
+        fmt::format(
+            "the driver will not lock process {} (801), as happens once a job has used a profiler",
+            pid),
+        "Run the job without torch.profiler, Nsight or other CUPTI tools. Stopping them is not "
+        "enough.");
+  }
   if (function == "Checkpoint" && status == kNotSupported) {
     throw Error(Outcome::kUndone,
                 fmt::format("process {} holds managed (UVM) memory, or GPU memory that it shares "
@@ -120,7 +129,12 @@ class NvidiaHost final : public GpuHost {
       const int status = cuda.call("cuCheckpointProcessGetState", pid, &state);
       if (status == kNotInitialized || (status != 0 && has_died(pid))) return std::nullopt;
       check(cuda, status, "GetState", pid);
-      return state >= 0 && state <= 3 ? static_cast<GpuState>(state) : GpuState::kFailed;
+      if (state >= 0 && state <= static_cast<int>(GpuState::kRestoring))
+        return static_cast<GpuState>(state);
+      throw Error(Outcome::kRefused,
+                  fmt::format("the driver has process {} in the state {}, which ckpt does not know",
+                              pid, state),
+                  "Let the tool that put it there finish, or upgrade ckpt.");
     });
   }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/format/limits.h"
 #include "core/gpu/driver_library.h"
 
 namespace ckpt {
@@ -42,28 +43,52 @@ std::string ask_text(const DriverLibrary& nvml, const char* function, Subject...
   return text.data();
 }
 
-Gpu describe(const DriverLibrary& nvml, Device device) {
-  Memory memory{};
-  PciInfo pci{};
+std::map<pid_t, std::uint64_t> users_of(const DriverLibrary& nvml, Device device) {
   std::vector<ComputeProcess> processes(1024);
   auto count = static_cast<unsigned>(processes.size());
+  ask(nvml, "nvmlDeviceGetComputeRunningProcesses_v3", device, &count, processes.data());
+  std::map<pid_t, std::uint64_t> users;
+  // NVML says "not available" with the largest number.
+  for (const ComputeProcess& process : std::span(processes).first(count))
+    users[static_cast<pid_t>(process.pid)] += std::min(process.bytes, kStreamBytesMax);
+  return users;
+}
+
+bool is_divided(const DriverLibrary& nvml, Device device) {
+  unsigned current = 0;
+  unsigned pending = 0;
+  return nvml.call("nvmlDeviceGetMigMode", device, &current, &pending) == 0 && current != 0;
+}
+
+void describe(const DriverLibrary& nvml, Device device, Gpu& gpu) {
+  Memory memory{};
+  PciInfo pci{};
+  gpu.users = users_of(nvml, device);
   ask(nvml, "nvmlDeviceGetMemoryInfo_v2", device, &memory);
   ask(nvml, "nvmlDeviceGetPciInfo_v3", device, &pci);
-  ask(nvml, "nvmlDeviceGetComputeRunningProcesses_v3", device, &count, processes.data());
-  processes.resize(count);
-
-  Gpu gpu{{ask_text(nvml, "nvmlDeviceGetUUID", device), ask_text(nvml, "nvmlDeviceGetName", device),
-           memory.total},
-          fmt::format("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device),
-          memory.free,
-          {}};
-  for (const ComputeProcess& process : processes) {
-    // NVML says "not available" with the largest number.
-    gpu.users[static_cast<pid_t>(process.pid)] += std::min(process.bytes, memory.used);
-  }
+  gpu.info = {ask_text(nvml, "nvmlDeviceGetUUID", device),
+              ask_text(nvml, "nvmlDeviceGetName", device), memory.total};
+  gpu.bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
+  gpu.free_bytes = memory.free;
+  for (auto& [pid, bytes] : gpu.users) bytes = std::min(bytes, memory.used);
   // In some containers NVML lists no process at all.
-  if (processes.empty() && memory.used > 64 * kMiB) gpu.users[0] = memory.used;
-  return gpu;
+  if (gpu.users.empty() && memory.used > 64 * kMiB) gpu.users[0] = memory.used;
+}
+
+void add(const DriverLibrary& nvml, Device device, unsigned number, Inventory& inventory) {
+  Gpu gpu{.number = number};
+  std::optional<Blocker> fault;
+  try {
+    describe(nvml, device, gpu);
+  } catch (const Error& error) {
+    fault = {0, fmt::format("GPU {} does not answer: {}", number, error.what()), error.remedy()};
+  }
+  // NVML does not tell how much room a part has, and a Restore without room loses the job.
+  if (is_divided(nvml, device)) {
+    fault = {0, fmt::format("GPU {} is divided by MIG, which ckpt does not support", number),
+             "Run the job on a whole GPU.", "mig"};
+  }
+  fault ? inventory.unusable.push_back({gpu, *fault}) : inventory.gpus.push_back(gpu);
 }
 
 }  // namespace
@@ -81,7 +106,7 @@ Inventory read_inventory() {
     Device device = nullptr;
     // A container may count GPUs that it is not allowed to open.
     if (kNvml.call("nvmlDeviceGetHandleByIndex_v2", i, &device) != 0) continue;
-    inventory.gpus.push_back(describe(kNvml, device));
+    add(kNvml, device, i, inventory);
   }
   return inventory;
 }

@@ -16,12 +16,6 @@ static auto names(JobState /*state*/) {
 }
 
 template <typename Visit>
-void fields(ProcessId& id, Visit visit) {
-  visit("pid", id.pid);
-  visit("start_time", id.start_time);
-}
-
-template <typename Visit>
 void fields(CudaProcess& process, Visit visit) {
   visit("id", process.id);
   visit("driver_thread", process.driver_thread);

@@ -6,6 +6,7 @@
 
 #include "core/base/log.h"
 #include "core/job/migration/decision.h"
+#include "core/job/preflight/gpu_needs.h"
 #include "core/job/preflight/survey.h"
 #include "core/job/salvage.h"
 #include "core/job/signals.h"
@@ -58,6 +59,7 @@ void restore_gpu_state(const Context& context, Journal& journal, const RollbackO
   }
   context.monitor().begin_phase("unlock", "gpu");
   engine->unlock();
+  for (const CudaProcess& process : journal.cuda) forget_gpu_needs(process.id);
   if (engine->external_streams().empty()) engine->disarm();
   if (loss) throw Error(*loss);
   engine->expect_state(GpuState::kRunning);

@@ -65,6 +65,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   Survey& survey = found;
   Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);
+  if (const auto directory = destination.directory()) context.storage.sweep_beside(*directory);
   const std::uint64_t bytes = survey.total_bytes();
   const DestinationFacts facts = check_destination(
       context, destination, {options.replace, bytes, survey.resources.files}, blockers);

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include "core/gpu/device_users.h"
+#include "core/gpu/hidden_use.h"
 #include "core/gpu/sharing.h"
+#include "core/job/preflight/gpu_needs.h"
 #include "core/job/preflight/survey.h"
 
 namespace ckpt {
@@ -23,7 +25,7 @@ Survey survey_process(const Context& context, pid_t pid) {
   return survey;
 }
 
-void refuse_if_hopeless(const Context& context, pid_t pid, const EngineResidue& residue) {
+void refuse_if_hopeless(pid_t pid, const EngineResidue& residue) {
   if (residue.is_external) {
     throw Error(Outcome::kRefused, "ckpt has put the process's GPU state on disk",
                 fmt::format("Run `ckpt resume --pid {}`.", pid));
@@ -32,17 +34,30 @@ void refuse_if_hopeless(const Context& context, pid_t pid, const EngineResidue& 
     throw Error(Outcome::kRefused, "ckpt's device engine has suspended the process",
                 fmt::format("Run `ckpt resume --pid {}`.", pid));
   }
-  if (residue.image_bytes == 0) return;
-  // Nobody noted which GPUs it had, or how much of them; an image is a little bigger than that.
-  const std::uint64_t needed = residue.image_bytes - residue.image_bytes / 64;
+}
+
+// Other ckpt commands keep off those GPUs for as long as the locks live.
+std::vector<HostLock> reserve_room(const Context& context, ProcessId id,
+                                   const EngineResidue& residue, const GpuMap& map) {
+  if (!context.privileges.trace) return {};
+  const GpuWait wait{{}, context.cancellation()};
+  std::optional<std::vector<GpuUse>> known = noted_gpu_needs(id);
+  const Journal journal = context.journals.find(id.pid).value_or(Journal());
+  for (const CudaProcess& process : journal.cuda) {
+    if (process.id == id) known = process.memory;
+  }
+  if (known) return reserve_gpu_room(context.gpus, moved(*known, map), wait);
+  if (residue.image_bytes == 0) return {};
+
+  // CRIU has restored it, and its images outlast a failure. So only a hopeless try is refused.
+  std::vector<GpuUse> needs = moved(possible_gpu_needs(context, id.pid), map);
   const Inventory inventory = context.gpus.inventory();
-  std::uint64_t free_bytes = 0;
-  for (const Gpu& gpu : inventory.gpus) free_bytes += gpu.free_bytes;
-  if (free_bytes >= needed) return;
-  throw Error(Outcome::kRefused,
-              fmt::format("{} of GPU memory is free, and the process needs {}",
-                          format_size(free_bytes), format_size(needed)),
-              "Free some, and try again.");
+  std::erase_if(needs, [&](const GpuUse& need) { return inventory.find(need.uuid) == nullptr; });
+  // An image is a little bigger than what the process held.
+  for (GpuUse& need : needs) need.bytes = needs.size() == 1 ? need.bytes - need.bytes / 64 : 0;
+  if (needs.size() > 1)
+    std::erase_if(needs, [&](const GpuUse& need) { return !inventory.shortages({need}).empty(); });
+  return reserve_gpu_room(context.gpus, needs, wait);
 }
 
 void disarm_after(GpuEngine& engine, const std::function<void()>& step) {
@@ -56,9 +71,10 @@ void disarm_after(GpuEngine& engine, const std::function<void()>& step) {
 }
 
 void checkpoint(const Context& context, pid_t pid) {
-  const Survey survey = survey_process(context, pid);
+  Survey survey = survey_process(context, pid);
   if (survey.cuda.empty())
     return await_answer(context.gpus.checkpoint(pid), context.cancellation());
+  note_gpu_needs(survey.cuda[0]);
   auto engine =
       context.engines.choose(EngineChoice::kAutoWithoutDevice, {survey.cuda}, survey.inventory);
   Blockers blockers;
@@ -69,12 +85,17 @@ void checkpoint(const Context& context, pid_t pid) {
   blockers.throw_if_any();
   context.engines.arm(engine, EngineChoice::kAutoWithoutDevice, {}, survey.inventory);
   disarm_after(*engine, [&] { engine->checkpoint(nullptr); });
+  narrow_shares(survey.inventory, context.gpus.inventory(), {image_bound_of(context, pid)},
+                survey.cuda);
+  note_gpu_needs(survey.cuda[0]);
 }
 
 void restore(const Context& context, pid_t pid, const GpuMap& map) {
   const EngineResidue residue =
       context.privileges.trace ? context.engines.residue_in(pid) : EngineResidue();
-  refuse_if_hopeless(context, pid, residue);
+  refuse_if_hopeless(pid, residue);
+  const std::vector<HostLock> room =
+      reserve_room(context, survey_tree(pid).processes[0], residue, map);
   Survey survey = residue.image_bytes > 0 ? survey_process(context, pid) : Survey();
   // Unarmed, an agent lets the driver copy for itself.
   if (survey.cuda.empty())
@@ -87,6 +108,7 @@ void restore(const Context& context, pid_t pid, const GpuMap& map) {
 void unlock(const Context& context, pid_t pid) {
   await_answer(context.gpus.unlock(pid), context.cancellation());
   if (!context.privileges.trace) return;
+  forget_gpu_needs(survey_tree(pid).processes[0]);
   const std::optional<Journal> journal = context.journals.find(pid);
   if (!journal || journal->state != JobState::kSuspended || journal->disposable) return;
   if (JobLock::is_held(journal->root)) return;

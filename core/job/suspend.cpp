@@ -32,6 +32,7 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
   check_no_rdma(survey, blockers);
   DestinationFacts facts;
   if (options.destination != nullptr) {
+    check_room_for_buffers(context, survey, blockers);
     survey.resources = survey_resources(survey.pids());
     facts = check_destination(context, *options.destination,
                               {false, survey.gpu_bytes(), survey.resources.files}, blockers);

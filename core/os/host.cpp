@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "core/base/error.h"
+#include "core/base/units.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
@@ -99,11 +101,25 @@ unsigned usable_cores(pid_t pid, const Path& root) {
   return static_cast<unsigned>(std::max<std::uint64_t>(cores, 1));
 }
 
-std::uint64_t spare_memory(pid_t pid, const Path& root) {
+std::uint64_t free_memory(pid_t pid, const Path& root) {
   std::uint64_t room = keyed_number(root / "proc/meminfo", "MemAvailable").value_or(0) * kKiB;
   for (const Path& directory : cgroup_directories(pid, "memory", root)) {
     room = std::min(room, room_in_cgroup(directory).value_or(room));
   }
+  return room;
+}
+
+void require_memory(std::uint64_t bytes, const std::string& purpose) {
+  const std::uint64_t room = free_memory(::getpid());
+  if (bytes <= room) return;
+  throw Error(Outcome::kRefused,
+              fmt::format("ckpt needs {} of RAM for {}, and the host or its cgroup has {} free",
+                          format_size(bytes), purpose, format_size(room)),
+              "Raise the memory limit, or run ckpt outside that cgroup.");
+}
+
+std::uint64_t spare_memory(pid_t pid, const Path& root) {
+  const std::uint64_t room = free_memory(pid, root);
   // Others allocate too, and the figures are estimates.
   return minus_or_zero(room, std::max(room / 10, 64 * kMiB));
 }

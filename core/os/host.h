@@ -19,6 +19,10 @@ HostInfo describe_host();
 /// The CPUs in the process's affinity mask, or fewer if its cgroup has a quota.
 unsigned usable_cores(pid_t pid, const Path& root = "/");
 
+/// The memory that the process could still take before it meets the host's limit or its cgroups'.
+std::uint64_t free_memory(pid_t pid, const Path& root = "/");
+/// Refuses unless we could take `bytes` more, so that we need not be killed to find out.
+void require_memory(std::uint64_t bytes, const std::string& purpose);
 /// The memory that the process could still take without nearing the host's limit or its cgroups'.
 std::uint64_t spare_memory(pid_t pid, const Path& root = "/");
 

@@ -22,6 +22,13 @@ struct ProcessId {
   bool operator==(const ProcessId&) const = default;
 };
 
+/// See json_fields.h.
+template <typename Visit>
+void fields(ProcessId& id, Visit visit) {
+  visit("pid", id.pid);
+  visit("start_time", id.start_time);
+}
+
 struct ProcessStatus {
   ProcessId id;
   char state = '?';  ///< As in ps(1): T is stopped, t stopped by a tracer, Z a zombie.

@@ -86,12 +86,23 @@ std::pair<std::uint64_t, std::uint64_t> find_return_code(pid_t pid) {
   return found = {find_code(pid, map, kSigreturnCode), find_code(pid, map, kSyscallCode)};
 }
 
-// Where the XSAVE area's part for `feature` ends.
+// EAX and EBX of CPUID's leaf on the XSAVE area. In a virtual machine each question is slow.
+std::pair<std::uint32_t, std::uint32_t> xsave_leaf(unsigned number) {
+  static const auto kLeaves = [] {
+    std::array<std::pair<std::uint32_t, std::uint32_t>, 64> leaves{};
+    unsigned other = 0;
+    for (unsigned i = 0; i < leaves.size(); ++i)
+      __get_cpuid_count(0xd, i, &leaves[i].first, &leaves[i].second, &other, &other);
+    return leaves;
+  }();
+  return kLeaves.at(number);
+}
+
+// With every feature that the kernel has turned on.
+std::uint32_t xsave_bytes() { return xsave_leaf(0).second; }
+
 std::uint32_t end_of_feature(unsigned feature) {
-  unsigned size = 0;
-  unsigned offset = 0;
-  unsigned other = 0;
-  __get_cpuid_count(0xd, feature, &size, &offset, &other, &other);
+  const auto [size, offset] = xsave_leaf(feature);
   return offset + size;
 }
 
@@ -111,10 +122,16 @@ std::vector<std::byte> extended_state_of(const Tracee& thread) {
     if ((features >> feature & 1U) != 0) size = std::max(size, end_of_feature(feature));
   }
   const std::uint32_t end_mark = FP_XSTATE_MAGIC2;
-  state.resize(size + sizeof end_mark);
+  state.resize(xsave_bytes() + sizeof end_mark);
   store(MutableBytes(state).subspan(kSoftwareBytesAt),
         _fpx_sw_bytes{FP_XSTATE_MAGIC1, static_cast<std::uint32_t>(state.size()), features, size});
+  // Some kernels look for the mark after `size`, and others after the last feature that the thread
+  // may use. Without it they silently restore only the SSE registers.
   store(MutableBytes(state).subspan(size), end_mark);
+  for (unsigned feature = 2; feature < 64; ++feature) {
+    const std::uint32_t end = end_of_feature(feature);
+    if (end > size && end <= xsave_bytes()) store(MutableBytes(state).subspan(end), end_mark);
+  }
   return state;
 }
 

@@ -46,6 +46,8 @@ Tracee::Tracee(pid_t thread, Fate fate) : thread_(thread) {
                 "Detach that debugger or profiler.");
   }
   interrupt();
+  // The thread's filter would judge the calls that we make in it. This takes CAP_SYS_ADMIN.
+  ptrace_with(PTRACE_SETOPTIONS, thread, options | PTRACE_O_SUSPEND_SECCOMP);
 }
 
 Tracee::~Tracee() {

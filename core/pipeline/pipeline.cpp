@@ -39,6 +39,11 @@ Pipeline::Pipeline(Monitor& monitor, unsigned threads, Cancellation cancellation
       records_(threads + kQueuedRecords, kRecordBytesMax),
       workers_(threads) {}
 
+std::uint64_t Pipeline::buffer_bytes() const {
+  // A record, a scratch chunk and the codec's planes for each worker.
+  return (std::uint64_t{3} * threads() + kQueuedRecords) * kRecordBytesMax;
+}
+
 void Pipeline::run(TaskGroup& group, std::function<void()> task) {
   group.start();
   ++monitor_.gauges().tasks_queued;

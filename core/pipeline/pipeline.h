@@ -37,6 +37,9 @@ class Pipeline {
   /// Buffers of kRecordBytesMax, for records on their way to a sink.
   BufferPool& records() { return records_; }
 
+  /// The most memory that those and the workers take.
+  std::uint64_t buffer_bytes() const;
+
   /// Runs `task` on a worker as part of `group`, which gets its exception.
   void run(TaskGroup& group, std::function<void()> task);
   /// Runs `task(i)` for each i below `count` on the workers, and waits. Stops early, and throws,

@@ -1,1 +1,1 @@
-ckpt_library(store PUBLIC ckpt_pipeline)
+ckpt_library(store PUBLIC ckpt_os ckpt_pipeline)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/os/procfs.h"
 #include "core/store/repository.h"
 
 namespace ckpt {
@@ -19,8 +20,13 @@ class Storage {
 
   /// Whether a snapshot could be put at `location`. Changes nothing.
   virtual DestinationFacts examine(const Path& location, bool replace) = 0;
+  /// `dependants` may come to have their only GPU state there. While one of them lives, nothing
+  /// replaces or sweeps the files before clean_up(). Sweeps first.
   virtual std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id,
-                                                 bool replace) = 0;
+                                                 bool replace,
+                                                 const std::vector<ProcessId>& dependants) = 0;
+  /// Removes the unfinished snapshots near `location` that nobody needs any more.
+  virtual void sweep_beside(const Path& location) noexcept = 0;
   /// Removes what create() and commit() left besides a whole snapshot. Idempotent.
   virtual void clean_up(const Path& location, const std::string& id) noexcept = 0;
   /// Deletes the snapshot at `location`, if it is the one with this `id`.

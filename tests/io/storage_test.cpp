@@ -40,7 +40,7 @@ TEST_F(StorageTest, RoundTripsAcrossManyPacksInEveryMode) {
     for (const Path& parent : {scratch_.path(), Path("/dev/shm")}) {
       const Scratch place(parent);
       PackIo io(mode, monitor_, pipeline_.records().memory());
-      DirectoryWriter writer(io, place / "snap", kId, false, 512 * kKiB);
+      DirectoryWriter writer(io, place / "snap", kId, false, {}, 512 * kKiB);
       const std::vector<Extent> extents = store_all(writer, stream_);
       EXPECT_FALSE(std::filesystem::exists(place / "snap"));
       Manifest manifest = manifest_for(stream_);
@@ -93,7 +93,7 @@ TEST_F(StorageTest, AForwarderCompressesAheadOnlyWhatTheSinkLacks) {
   } sink;
   const Data floats = synthetic(Content::kBf16, 2 * kMiB);
   sink.known = hash_of(Bytes(floats).first(kMiB));
-  const auto spool = storage_.create(location_, kId, false);
+  const auto spool = storage_.create(location_, kId, false, {});
   Forwarder forwarder(pipeline_, *spool, std::nullopt, sink, Compression::kAlways);
   for (const std::uint64_t i : {0, 1})
     forwarder.spooling().store({0, i * kMiB, i, Bytes(floats).subspan(i * kMiB, kMiB)});
@@ -118,7 +118,7 @@ TEST_F(StorageTest, RemovingATreeTakesItsBigFilesAndNotThoseItLinksTo) {
 
 TEST_F(StorageTest, VerifyReadsEvenTheRecordsOfZeros) {
   const Data zeros(300'000);
-  const auto writer = storage_.create(location_, kId, false);
+  const auto writer = storage_.create(location_, kId, false, {});
   Manifest manifest = manifest_for(zeros);
   writer->commit(manifest, store_all(*writer, zeros));
   overwrite(location_ / manifest.packs[0].name, 5000, text_bytes("x"));
@@ -127,7 +127,7 @@ TEST_F(StorageTest, VerifyReadsEvenTheRecordsOfZeros) {
 }
 
 TEST_F(StorageTest, ASnapshotThatAppearsMeanwhileIsNotReplaced) {
-  const auto writer = storage_.create(location_, kId, false);
+  const auto writer = storage_.create(location_, kId, false, {});
   scratch_.put("snap/manifest.json", "theirs");
   Manifest manifest = manifest_for({});
   EXPECT_THAT(failure_of([&] { writer->commit(manifest, {}); }), HasSubstr("publish"));
@@ -137,7 +137,8 @@ TEST_F(StorageTest, ASnapshotThatAppearsMeanwhileIsNotReplaced) {
 }
 
 TEST_F(StorageTest, SalvageReadsPastHolesAndPrefersTheIntactCopy) {
-  const std::vector<Extent> extents = store_all(*storage_.create(location_, kId, false), stream_);
+  const std::vector<Extent> extents =
+      store_all(*storage_.create(location_, kId, false, {}), stream_);
   const Path pack = staging_path(location_, kId) / pack_file_name(kId, "00000");
   overwrite(pack, extents[2].record.offset, Data(extents[2].record.bytes));  // never written
   overwrite(pack, extents[4].record.offset + 8192, Data(kRecordAlignment));  // torn
@@ -175,7 +176,7 @@ TEST_F(StorageTest, ADuplicateRecordStandsForItsOriginal) {
 }
 
 TEST_F(StorageTest, CleaningUpSparesPacksWhoseManifestCannotBeRead) {
-  const auto writer = storage_.create(location_, kId, false);
+  const auto writer = storage_.create(location_, kId, false, {});
   Manifest manifest = manifest_for(stream_);
   writer->commit(manifest, store_all(*writer, stream_));
   make_private_directory(staging_path(location_, kId));
@@ -209,14 +210,14 @@ TEST_F(StorageTest, ChunksAreMatchedByContentWhereverTheyLieAndStoredOnce) {
   constexpr std::size_t kChunk = 100'000;
   const Data noise = synthetic(Content::kNoise, 10 * kChunk);
   Manifest parent = manifest_for(noise);
-  const auto first = storage_.create(location_, kId, false);
+  const auto first = storage_.create(location_, kId, false, {});
   first->commit(parent, store_all(*first, noise, kChunk));
 
   // Without its first chunk, and with a new one three times at the end.
   Data shifted(noise.begin() + kChunk, noise.end());
   for (int i = 0; i < 3; ++i) shifted.insert(shifted.end(), &noise[1], &noise[1] + kChunk);
   Manifest manifest = manifest_for(shifted);
-  const auto second = storage_.create(scratch_ / "child", "00000000000000bb", false);
+  const auto second = storage_.create(scratch_ / "child", "00000000000000bb", false, {});
   EXPECT_EQ(second->share_with({location_}, true).size(), 10U);
   second->commit(manifest, store_all(*second, shifted, kChunk));
   EXPECT_LT(manifest.stored_bytes() - manifest.shared_bytes(), 2 * kChunk);

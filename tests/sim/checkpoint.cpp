@@ -306,7 +306,11 @@ int cuCheckpointProcessLock(int pid, const int* timeout_ms) {
 }
 int cuCheckpointProcessCheckpoint(int pid, void* /*arguments*/) { return ask(pid, {kCheckpoint}); }
 int cuCheckpointProcessUnlock(int pid, void* /*arguments*/) { return ask(pid, {kUnlock}); }
-int cuCheckpointProcessGetState(int pid, int* state) { return ask(pid, {kGetState}, state); }
+int cuCheckpointProcessGetState(int pid, int* state) {
+  const int status = ask(pid, {kGetState}, state);
+  *state = static_cast<int>(number("state", *state));
+  return status;
+}
 int cuCheckpointProcessGetRestoreThreadId(int pid, int* thread) {
   return ask(pid, {kGetThread}, thread);
 }

@@ -51,7 +51,13 @@ int nvmlDeviceGetUUID(Device device, char* into, unsigned size) {
              : 1;
 }
 
+int nvmlDeviceGetMigMode(Device device, unsigned* current, unsigned* pending) {
+  *current = *pending = sim::has("mig-" + std::to_string(device)) ? 1 : 0;
+  return 0;
+}
+
 int nvmlDeviceGetMemoryInfo_v2(Device device, std::array<std::uint64_t, 5>* memory) {
+  if (sim::has("broken-" + std::to_string(device))) return 15;  // it has fallen off the bus
   const std::uint64_t free = sim::free_bytes(device);
   *memory = {0, sim::total_bytes(), 0, free, sim::total_bytes() - free};
   return 0;

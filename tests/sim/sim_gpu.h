@@ -21,6 +21,8 @@
 //   occupied, occupied-N        bytes that other programs hold of GPU 0, and of GPU N
 //   occupy-after-checkpoint     becomes `occupied` when a Checkpoint ends
 //   hide-processes              NVML lists no process
+//   mig-N, broken-N             GPU N is divided by MIG, or does not answer
+//   state                       what GetState answers, whatever the truth
 //   busy                        a kernel is running, so Lock times out
 //   fail-<Call>                 the next such call or kernel launch answers this error code
 //   bad-encoder                 the encode kernel gets a bit wrong

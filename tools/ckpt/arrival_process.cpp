@@ -51,10 +51,12 @@ Error error_in(const std::string& json, int status) {
 MigrationHost::Restore restore_in_subprocess(const Arguments& arguments) {
   return [&arguments](const Arrival& arrival, const Path& snapshot, const Path& record,
                       const std::function<bool()>& is_unwanted) {
+    std::vector<std::string> environment;
+    if (const VisibleGpus& visible = arguments.visible_gpus)
+      environment.push_back(fmt::format("CUDA_VISIBLE_DEVICES={}", fmt::join(*visible, ",")));
     const OutputCapture output;
     Subprocess restore({.command = restore_command_line(arguments, arrival, snapshot, record),
-                        .environment = {fmt::format("CUDA_VISIBLE_DEVICES={}",
-                                                    fmt::join(arguments.visible_gpus, ","))},
+                        .environment = environment,
                         .descriptors = {{1, output.fd()}, {2, STDERR_FILENO}},
                         .own_session = true});
     std::optional<int> status;

@@ -48,7 +48,7 @@ struct Arguments {
   IoMode io = IoMode::kAuto;
   Credentials credentials;
   Duration peer_timeout = std::chrono::seconds(60);
-  std::vector<std::string> visible_gpus;  ///< From CUDA_VISIBLE_DEVICES.
+  VisibleGpus visible_gpus;
 
   GpuChoice gpu_choice() const { return {gpus, visible_gpus}; }
 

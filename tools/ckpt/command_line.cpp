@@ -163,8 +163,7 @@ void apply_environment(Invocation& invocation) {
     key_file = std::filesystem::absolute(path);
   std::optional<Path>& criu = invocation.arguments.criu;
   if (const Path path = variable("CKPT_CRIU"); !criu && !path.empty()) criu = path;
-  invocation.arguments.visible_gpus =
-      parse_list(variable("CUDA_VISIBLE_DEVICES")).value_or(std::vector<std::string>());
+  invocation.arguments.visible_gpus = parse_visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"));
 }
 
 }  // namespace

@@ -81,6 +81,10 @@ int run_as_cuda_checkpoint(std::span<char*> words) {
     return app.exit(error) == 0 ? 0 : 1;
   }
 
+  // CRIU's plugin may name a process by one of its threads.
+  pid_t& pid = request.options.pid;
+  pid = static_cast<pid_t>(keyed_number(proc_path(pid, "status"), "Tgid").value_or(pid));
+
   // CRIU's plugin reads both streams as the answer.
   log::set_level(log::Level::kQuiet);
   ::unsetenv("CUDA_VISIBLE_DEVICES");

@@ -130,7 +130,8 @@ Result recover_from_dead_worker(const Invocation& interrupted) {
     result.error = Error(Outcome::kUnknown, cause + ", and the job is no longer here",
                          "The log of the peer's server says whether it runs there.");
   } else if (result.error && result.error->outcome() == Outcome::kRefused &&
-             interrupted.arguments.stop) {
+             interrupted.arguments.stop &&
+             !is_alive(process_status(*invocation.arguments.pid).value_or(ProcessStatus()).id)) {
     result.error = Error(Outcome::kDied, cause + ", and the job is gone",
                          "If `ckpt verify` finds the snapshot intact, restore it.");
   }

@@ -6,6 +6,7 @@
 
 #include "core/base/log.h"
 #include "core/format/index.h"
+#include "core/store/index_buffer.h"
 #include "transport/tcp/client.h"
 #include "transport/tcp/reuse_queries.h"
 
@@ -166,7 +167,7 @@ class RemotePeer final : public Peer {
         {}};
     const Manifest& manifest = snapshot.manifest;
     Request request{.verb = Verb::kGetIndex, .name = name, .hash = manifest.index_hash};
-    std::vector<std::byte> index(manifest.index.bytes);
+    std::vector<std::byte> index = make_index_buffer(manifest);
     fetch_in_parts(client_, request, index);
     request.verb = Verb::kGet;
     snapshot.chunks = {parse_index(index, manifest, label),

@@ -55,6 +55,9 @@ bool is_for_a_part(Verb verb) {
          verb == Verb::kPutIndex || verb == Verb::kGetIndex || verb == Verb::kGet;
 }
 
+// Each costs a reading of its manifest and index, and older ones seldom have more to offer.
+constexpr std::size_t kParentsMax = 32;
+
 RecordLocation write_now(RecordSink& sink, Bytes record) {
   RecordLocation location;
   TaskGroup request;
@@ -207,6 +210,7 @@ std::vector<Path> Service::possible_parents(const Path& location) const {
     found.emplace_back(path == location ? decltype(time)::max() : time, path);
   }
   std::sort(found.rbegin(), found.rend());
+  found.resize(std::min(found.size(), kParentsMax));
   std::vector<Path> parents;
   parents.reserve(found.size());
   for (auto& [time, path] : found) parents.push_back(std::move(path));
@@ -232,7 +236,7 @@ Reply Service::begin(const Request& request) {
       }
       replace_text(upload_records_ / request.id, request.name);
 
-      upload->writer = storage_.create(location, request.id, request.replace);
+      upload->writer = storage_.create(location, request.id, request.replace, {});
       upload->writer->limit_format(std::max(request.format, 1U));
       for (const Hash hash :
            upload->writer->share_with(possible_parents(location), !request.unchecked)) {

@@ -52,8 +52,8 @@ Object* made(Object* object) {
 
 class TlsStream final : public ByteStream {
  public:
-  TlsStream(SSL_CTX* context, ByteStream& wire)
-      : wire_(wire), ssl_(made(SSL_new(context)), SSL_free) {
+  TlsStream(SSL_CTX* context, ByteStream& wire, std::uint64_t records_per_key)
+      : wire_(wire), records_per_key_(records_per_key), ssl_(made(SSL_new(context)), SSL_free) {
     BIO* batches = made(BIO_new(BIO_f_buffer()));
     SSL_set_bio(ssl_.get(), batches, batches);
     BIO* bottom = made(BIO_new(wire_method()));
@@ -84,6 +84,7 @@ class TlsStream final : public ByteStream {
   void write(std::span<const Bytes> parts) override {
     std::size_t size = 0;
     for (const Bytes part : parts) {
+      count_records(round_up(part.size(), SSL3_RT_MAX_PLAIN_LENGTH) / SSL3_RT_MAX_PLAIN_LENGTH);
       if (!part.empty() && SSL_write_ex(ssl_.get(), part.data(), part.size(), &size) != 1)
         throw LinkError(take_failure());
     }
@@ -91,6 +92,14 @@ class TlsStream final : public ByteStream {
   }
 
  private:
+  // Each end renews the key that it sends with, and the other follows by itself.
+  void count_records(std::uint64_t count) {
+    if ((records_ += count) <= records_per_key_ || count == 0) return;
+    if (SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) != 1)
+      throw LinkError(take_failure());
+    records_ = count;
+  }
+
   // An exception must not pass through OpenSSL, so it waits here.
   template <typename Transfer>
   static int on_wire(BIO* bio, Transfer transfer) noexcept {
@@ -134,14 +143,18 @@ class TlsStream final : public ByteStream {
   }
 
   ByteStream& wire_;
+  const std::uint64_t records_per_key_;
+  std::uint64_t records_ = 0;
   std::exception_ptr wire_failure_;
   std::unique_ptr<SSL, decltype(&SSL_free)> ssl_;
 };
 
 }  // namespace
 
-TlsContext::TlsContext(const Key& key)
-    : key_(key), context_(made(SSL_CTX_new(TLS_method())), SSL_CTX_free) {
+TlsContext::TlsContext(const Key& key, std::uint64_t records_per_key)
+    : key_(key),
+      records_per_key_(records_per_key),
+      context_(made(SSL_CTX_new(TLS_method())), SSL_CTX_free) {
   SSL_CTX* context = context_.get();
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
   SSL_CTX_set_ex_data(context, key_slot(), &key_);
@@ -152,7 +165,7 @@ TlsContext::TlsContext(const Key& key)
 }
 
 std::unique_ptr<ByteStream> TlsContext::secure(ByteStream& wire, Role role) const {
-  auto stream = std::make_unique<TlsStream>(context_.get(), wire);
+  auto stream = std::make_unique<TlsStream>(context_.get(), wire, records_per_key_);
   if (!stream->shake_hands(role)) return nullptr;
   return stream;
 }

@@ -30,7 +30,10 @@ class TlsContext {
  public:
   enum class Role { kClient, kServer };
 
-  explicit TlsContext(const Key& key);
+  /// AES-GCM is safe for 2^24.5 records under one key (RFC 8446, section 5.5).
+  static constexpr std::uint64_t kRecordsPerKey = std::uint64_t{1} << 23U;
+
+  explicit TlsContext(const Key& key, std::uint64_t records_per_key = kRecordsPerKey);
   TlsContext(TlsContext&&) = delete;  // OpenSSL has the address of the key
 
   /// Shakes hands over `wire`, which must outlive the result, as this must. Null if the other end
@@ -39,6 +42,7 @@ class TlsContext {
 
  private:
   Key key_;
+  std::uint64_t records_per_key_;
   std::shared_ptr<ssl_ctx_st> context_;
 };
 

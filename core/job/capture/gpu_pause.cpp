@@ -1,6 +1,10 @@
 #include "core/job/capture/gpu_pause.h"
 
+#include <algorithm>
+
+#include "core/gpu/hidden_use.h"
 #include "core/gpu/sharing.h"
+#include "core/job/preflight/gpu_needs.h"
 #include "core/job/preflight/host_checks.h"
 
 namespace ckpt {
@@ -26,8 +30,7 @@ void GpuPause::lock() {
   // Until now the job could fork, allocate and share.
   survey_.inventory = context_.gpus.inventory();
   refresh_processes(context_, survey_);
-  for (CudaProcess& process : engine_->job().processes)
-    process.memory = survey_.inventory.use_of(process.id.pid);
+  share_out(survey_.inventory, engine_->job().processes);
   journal_.cuda = survey_.cuda = engine_->job().processes;
   Blockers blockers;
   const TrackedSharing sharing = context_.engines.sharing_among(survey_.cuda);
@@ -45,7 +48,22 @@ std::vector<StreamInfo> GpuPause::checkpoint() {
   const auto heed_cancellation = [&] { context_.cancellation().throw_if_requested(); };
   heed_cancellation();
   context_.monitor().begin_phase("gpu_checkpoint", "gpu");
-  return engine_->checkpoint(heed_cancellation);
+  std::vector<StreamInfo> streams = engine_->checkpoint(heed_cancellation);
+  // The device engine may have left memory on the card.
+  if (!engine_->can_share()) narrow_hidden_use();
+  return streams;
+}
+
+void GpuPause::narrow_hidden_use() {
+  std::vector<CudaProcess>& processes = engine_->job().processes;
+  if (std::ranges::all_of(pids_of(processes),
+                          [&](pid_t pid) { return survey_.inventory.names(pid); }))
+    return;
+  std::vector<std::uint64_t> images;
+  for (const pid_t pid : pids_of(processes)) images.push_back(image_bound_of(context_, pid));
+  narrow_shares(survey_.inventory, context_.gpus.inventory(), images, processes);
+  journal_.cuda = survey_.cuda = processes;
+  context_.journals.write(journal_);
 }
 
 std::optional<Error> GpuPause::restore(const StoredChunks& chunks,

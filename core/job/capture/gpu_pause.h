@@ -33,6 +33,8 @@ class GpuPause {
   GpuEngine& engine() { return *engine_; }
 
  private:
+  void narrow_hidden_use();
+
   const Context& context_;
   const PauseOptions& options_;
   Survey& survey_;

@@ -120,20 +120,22 @@ class ForwardedRoute final : public RouteVia {
 
 std::unique_ptr<Route> route_to_directory(const Context& context, const Journal& journal,
                                           const DirectoryRouting& routing) {
-  auto writer = context.storage.create(journal.destination, journal.id, routing.replace);
+  auto writer =
+      context.storage.create(journal.destination, journal.id, routing.replace, journal.processes);
   if (routing.parent) writer->share_with({*routing.parent}, true);
   if (journal.spool.empty())
     return std::make_unique<DirectRoute>(context, std::move(writer), routing.compression);
-  return std::make_unique<SpooledRoute>(context,
-                                        context.storage.create(journal.spool, journal.id, false),
-                                        std::move(writer), routing.compression);
+  return std::make_unique<SpooledRoute>(
+      context, context.storage.create(journal.spool, journal.id, false, journal.processes),
+      std::move(writer), routing.compression);
 }
 
 std::unique_ptr<Route> route_to_remote(const Context& context, const Journal& journal,
                                        std::unique_ptr<SnapshotSink> sink,
                                        const RemoteRouting& routing) {
   return std::make_unique<ForwardedRoute>(
-      context, context.storage.create(journal.spool, journal.id, false), std::move(sink), routing);
+      context, context.storage.create(journal.spool, journal.id, false, journal.processes),
+      std::move(sink), routing);
 }
 
 }  // namespace ckpt

@@ -19,7 +19,7 @@ class MigrationHost final : public MigrationTarget {
   struct Options {
     Path snapshots;
     Path records;
-    std::vector<std::string> allowed_gpus;  ///< None means all.
+    VisibleGpus allowed_gpus;
     Restore restore;
   };
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/agent/protocol.h"
 #include "core/os/host.h"
 
 namespace ckpt {
@@ -54,6 +55,15 @@ void check_room_in_ram(const Context& context, const Survey& survey, const std::
                               format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
                   remedy});
   }
+}
+
+void check_room_for_buffers(const Context& context, const Survey& survey, Blockers& blockers) {
+  constexpr std::uint64_t kForCodeAndCriu = 32 * kMiB;
+  // Buffers take memory only as they are first used.
+  std::uint64_t bytes =
+      kForCodeAndCriu + std::min(survey.total_bytes(), context.pipeline.buffer_bytes());
+  bytes += survey.cuda.size() * agent::Ring::kBytes;
+  blockers.attempt([&] { require_memory(bytes, "its buffers"); });
 }
 
 }  // namespace ckpt

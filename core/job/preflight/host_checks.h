@@ -22,4 +22,7 @@ inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise
 void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
                        Blockers& blockers);
 
+/// In a cgroup that ckpt shares with the job, the kernel would kill the job to make room for it.
+void check_room_for_buffers(const Context& context, const Survey& survey, Blockers& blockers);
+
 }  // namespace ckpt

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 
+#include "core/base/log.h"
+#include "core/job/preflight/gpu_needs.h"
 #include "core/job/preflight/host_checks.h"
-#include "core/os/host.h"
 
 namespace ckpt {
 namespace {
@@ -18,7 +19,23 @@ pid_t driver_thread_of(const Context& context, pid_t pid, const EngineResidue& r
   return await_answer(context.gpus.driver_thread(pid), context.cancellation());
 }
 
-Journal reconstruct_journal(const Context& context, pid_t pid) {
+std::vector<GpuUse> guess_needs(const Context& context, pid_t pid, bool takes_risk) {
+  std::vector<GpuUse> needs = possible_gpu_needs(context, pid);
+  const Inventory inventory = context.gpus.inventory();
+  const auto is_short = [&](const GpuUse& need) { return !inventory.shortages({need}).empty(); };
+  if (std::ranges::all_of(needs, is_short) || std::ranges::none_of(needs, is_short)) return needs;
+  if (takes_risk) {
+    std::erase_if(needs, is_short);
+  } else {
+    log::note(
+        fmt::format("nobody noted which GPUs process {} had, so each must have room. If you know "
+                    "that its own have, run `ckpt recover --force`",
+                    pid));
+  }
+  return needs;
+}
+
+Journal reconstruct_journal(const Context& context, pid_t pid, bool takes_risk) {
   const Survey survey = survey_tree(pid);
   Journal journal{.state = JobState::kSuspended, .root = pid, .processes = survey.processes};
   for (const ProcessId& id : survey.processes) {
@@ -27,13 +44,9 @@ Journal reconstruct_journal(const Context& context, pid_t pid) {
     const EngineResidue residue = context.engines.residue_in(id.pid);
     const pid_t thread = driver_thread_of(context, id.pid, residue);
     if (thread == 0) continue;
-    // Nobody noted what it held, or where, but an image is never smaller than that.
-    const std::uint64_t bound =
-        residue.image_bytes > 0 ? residue.image_bytes : resident_memory(id.pid);
-    const Inventory inventory = context.gpus.inventory();
-    std::vector<GpuUse> memory;
-    for (const Gpu& gpu : inventory.gpus)
-      memory.push_back({gpu.info.uuid, std::min(bound, gpu.info.total_bytes / 100 * 98)});
+    // Without an image of the agent's, another tool has been at work since any note.
+    const auto noted = residue.image_bytes > 0 ? noted_gpu_needs(id) : std::nullopt;
+    const std::vector<GpuUse> memory = noted ? *noted : guess_needs(context, id.pid, takes_risk);
     journal.cuda.push_back({id, thread, memory, static_cast<std::uint32_t>(journal.cuda.size())});
   }
   return journal;
@@ -41,7 +54,7 @@ Journal reconstruct_journal(const Context& context, pid_t pid) {
 
 }  // namespace
 
-std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid) {
+std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid, bool takes_risk) {
   require_privileges(context, false);
   // The worker of a command that was just killed may still be rolling back.
   poll_until([&] { return !JobLock::is_held(pid); },
@@ -57,7 +70,8 @@ std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid) {
   JobLock lock(pids);
   std::optional<Journal> journal = context.journals.find(pid);
   context.report.pid = journal ? journal->top_process() : pid;
-  return {std::move(lock), journal ? std::move(*journal) : reconstruct_journal(context, pid)};
+  return {std::move(lock),
+          journal ? std::move(*journal) : reconstruct_journal(context, pid, takes_risk)};
 }
 
 }  // namespace ckpt

@@ -35,6 +35,7 @@ void check_job(const Context& context, Survey& survey, EngineChoice engine, Bloc
   survey.resources = survey_resources(survey.pids());
   check_for_save(survey.resources, context.privileges, blockers);
   check_gpu_devices(survey, blockers);
+  check_room_for_buffers(context, survey, blockers);
   if (engine == EngineChoice::kDevice && !survey.cuda.empty() && survey.sharing.tracked.empty())
     blockers.add(untracked_job(survey.cuda[0].id.pid));
   if ((engine == EngineChoice::kStream || engine == EngineChoice::kDriver) &&

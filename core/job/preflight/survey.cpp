@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/gpu/device_users.h"
+#include "core/gpu/hidden_use.h"
 #include "core/gpu/sharing.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/os/host.h"
@@ -140,6 +141,8 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
       survey.inventory = await_answer(inventory, context.cancellation());
       survey.cuda.push_back(process);
     }
+    share_out(survey.inventory, survey.cuda);
+    blockers.add(survey.inventory.objections_to(pids_of(survey.cuda)));
     survey.sharing = context.engines.sharing_among(survey.cuda);
     blockers.add(unrestorable_imports(context.gpus, survey.cuda, survey.inventory, survey.sharing));
     blockers.add(signs_of_sharing(survey.cuda, survey.inventory, survey.sharing));

@@ -311,11 +311,12 @@ class Disk final : public Storage {
     facts.in_memory = false;
     return facts;
   }
-  std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id,
-                                         bool replace) override {
+  std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id, bool replace,
+                                         const std::vector<ProcessId>& dependants) override {
     world_.step("create a directory");
-    return std::make_unique<Writer>(world_, real_.create(location, id, replace));
+    return std::make_unique<Writer>(world_, real_.create(location, id, replace, dependants));
   }
+  void sweep_beside(const Path& location) noexcept override { real_.sweep_beside(location); }
   void clean_up(const Path& location, const std::string& id) noexcept override {
     real_.clean_up(location, id);
     world_.pass("clean up");

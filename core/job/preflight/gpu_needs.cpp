@@ -1,0 +1,75 @@
+#include "core/job/preflight/gpu_needs.h"
+
+#include <fmt/core.h>
+
+#include "core/base/log.h"
+#include "core/format/json_fields.h"
+#include "core/os/host.h"
+
+namespace ckpt {
+namespace {
+
+constexpr std::string_view kSuffix = ".gpus";
+
+std::string note_name(ProcessId id) {
+  return fmt::format("{}-{}{}", id.pid, id.start_time, kSuffix);
+}
+
+VisibleGpus visible_to(pid_t pid) {
+  constexpr std::string_view kName = "CUDA_VISIBLE_DEVICES=";
+  const std::string environment = read_text(proc_path(pid, "environ")).value_or("");
+  for (const std::string_view entry : split(environment, std::string_view("\0", 1))) {
+    if (entry.starts_with(kName))
+      return parse_visible_gpus(std::string(entry.substr(kName.size())).c_str());
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::uint64_t image_bound_of(const Context& context, pid_t pid) {
+  const std::uint64_t image =
+      context.privileges.trace ? context.engines.residue_in(pid).image_bytes : 0;
+  return image > 0 ? image : resident_memory(pid);
+}
+
+void note_gpu_needs(const CudaProcess& process) {
+  try {
+    make_private_directory(state_directory());
+    replace_text(state_directory() / note_name(process.id), to_json_value(process.memory).dump());
+  } catch (const Error& error) {
+    log::detail(error.what());
+  }
+}
+
+std::optional<std::vector<GpuUse>> noted_gpu_needs(ProcessId id) {
+  const std::optional<std::string> text = read_text(state_directory() / note_name(id));
+  if (!text) return std::nullopt;
+  std::vector<GpuUse> needs;
+  from_json_value(Json::parse(*text), needs);
+  return needs;
+}
+
+void forget_gpu_needs(ProcessId id) {
+  for (const std::string& name : list_directory(state_directory())) {
+    if (!name.ends_with(kSuffix)) continue;
+    const auto holder = process_status(static_cast<pid_t>(leading_number(name).value_or(0)));
+    if (name == note_name(id) || !holder || name != note_name(holder->id))
+      remove_tree(state_directory() / name);
+  }
+}
+
+std::vector<GpuUse> possible_gpu_needs(const Context& context, pid_t pid) {
+  const Inventory inventory = context.gpus.inventory();
+  std::vector<const Gpu*> gpus = visible_among(inventory, visible_to(pid));
+  // Then the process has changed the variable itself.
+  if (gpus.empty()) gpus = visible_among(inventory, {});
+  const std::uint64_t bound = image_bound_of(context, pid);
+  std::vector<GpuUse> needs;
+  needs.reserve(gpus.size());
+  for (const Gpu* gpu : gpus)
+    needs.push_back({gpu->info.uuid, std::min(bound, gpu->info.total_bytes / 100 * 98)});
+  return needs;
+}
+
+}  // namespace ckpt
