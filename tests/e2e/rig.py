@@ -101,6 +101,14 @@ class Rig(contextlib.ExitStack):
         program = Path(__file__).with_name("jobs.py")
         return self.start([*prefix, sys.executable, program, *arguments], ready=ready)
 
+    def holding(self, *arguments):
+        """See state_jobs.py."""
+        return self.start([sys.executable, Path(__file__).with_name("state_jobs.py"), *arguments])
+
+    def criu(self):
+        bundled = BUILD / "libexec/ckpt/criu/criu"
+        return bundled if bundled.exists() else shutil.which("criu")
+
     def ranks(self, count, *ways, prefix=TRACK):
         """See ranks.py."""
         program = Path(__file__).with_name("ranks.py")
@@ -216,8 +224,16 @@ class Rig(contextlib.ExitStack):
                 self.callback(group.rmdir)
                 with (group / control).open("r+") as file:
                     file.write(str(limit))
+                self.memory_limit = group / control
                 return ["sh", "-c", f'echo $$ >{group}/cgroup.procs && exec "$@"', "-"]
         return pytest.skip("cannot create a memory cgroup")
+
+    def leave_headroom(self, headroom):
+        """Sets the limit of that cgroup to what it cannot give back, and `headroom`."""
+        lines = self.memory_limit.with_name("memory.stat").read_text().splitlines()
+        stat = {name: int(value) for name, value in map(str.split, lines)}
+        used = stat["shmem"] + stat.get("rss", stat.get("anon"))
+        self.memory_limit.write_text(str(used + headroom))
 
 
 def flip(path, offset):

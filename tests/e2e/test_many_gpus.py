@@ -40,8 +40,8 @@ def test_the_ranks_move_to_other_gpus(rig, count):
 
 def test_weights_in_common_and_shared_memory_are_stored_once(rig, count):
     rig.set("count", count)
-    empty = rig.stop(rig.ranks(count), to=rig.path("empty"))
-    full = rig.stop(job := rig.ranks(count, "weights", "abandoned"))
+    empty = rig.stop(rig.ranks(count), "--compress", "never", to=rig.path("empty"))
+    full = rig.stop(job := rig.ranks(count, "weights", "abandoned"), "--compress", "never")
     more = (full["stored_bytes"] - empty["stored_bytes"]) / MIB
     assert more == pytest.approx(16 + 4 * count, abs=count)
     rig.restore()

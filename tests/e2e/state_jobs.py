@@ -1,0 +1,236 @@
+"""Jobs that each hold one kind of kernel state: `state_jobs.py KIND [ARGUMENT...]`.
+
+Each function sets that state up, and returns its check. Some checks use the state up, so a test
+asks only once.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import resource
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import termios
+import threading
+import time
+
+from jobs import answer, say, use_gpu
+
+libc = ctypes.CDLL(None, use_errno=True)
+kept = []
+
+
+def is_readable(fd):
+    return bool(select.select([fd], [], [], 5)[0])
+
+
+def in_thread(prepare):
+    """Returns the ID of an idle thread that has run `prepare`."""
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: (prepare(), done.set(), time.sleep(600)), daemon=True)
+    thread.start()
+    done.wait()
+    return thread.native_id
+
+
+def full_connection():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ends = [socket.create_connection(listener.getsockname()), listener.accept()[0]]
+    data = os.urandom(16 << 20)
+    sent = [end.send(data, socket.MSG_DONTWAIT) for end in ends]
+    assert min(sent) > 1 << 19
+    return lambda: all(
+        end.recv(size, socket.MSG_WAITALL) == data[:size]
+        for end, size in zip(reversed(ends), sent, strict=True)
+    )
+
+
+def logger(path):
+    client = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    client.connect(path)
+    return lambda: client.send(b"restored") == 8
+
+
+def pty():
+    master, slave = os.openpty()
+    name = os.ttyname(slave)
+    os.write(master, b"typed\n")
+    return lambda: is_readable(slave) and (os.read(slave, 9), os.ttyname(slave)) == (
+        b"typed\n",
+        name,
+    )
+
+
+def controlling_pty():
+    master, slave = os.openpty()
+    fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
+    return lambda: os.tcgetpgrp(slave) == os.getpid() and os.write(master, b"x") == 1
+
+
+def hung_up_terminal():
+    master, slave = os.openpty()
+    os.close(master)
+    return lambda: os.read(slave, 1) == b""
+
+
+def thread_file():
+    thread = in_thread(lambda: None)
+    fd = os.open(f"/proc/self/task/{thread}/stat", os.O_RDONLY)
+    return lambda: os.pread(fd, 99, 0).startswith(b"%d " % thread)
+
+
+def thread_settings():
+    cpu = max(os.sched_getaffinity(0))
+    set_timer_slack = 29
+    thread = in_thread(lambda: (os.sched_setaffinity(0, [cpu]), libc.prctl(set_timer_slack, 777)))
+    everywhere = os.sched_getaffinity(0)
+
+    def check():
+        with open(f"/proc/{thread}/timerslack_ns") as slack:
+            found = os.sched_getaffinity(thread), os.sched_getaffinity(0), int(slack.read())
+        return found == ({cpu}, everywhere, 777)
+
+    return check
+
+
+def periodic_timer():
+    fd = libc.timerfd_create(time.CLOCK_MONOTONIC, 0)
+    libc.timerfd_settime(fd, 0, struct.pack("4q", 0, 10**7, 0, 1), None)
+    assert is_readable(fd)
+    return lambda: all(is_readable(fd) and os.read(fd, 8) for _ in range(3))
+
+
+def counting_eventfd():
+    fd = os.eventfd(3, os.EFD_SEMAPHORE | os.EFD_NONBLOCK)
+    poller = select.epoll()
+    poller.register(fd, select.EPOLLIN)
+    return lambda: bool(poller.poll(1)) and [os.eventfd_read(fd) for _ in range(3)] == [1, 1, 1]
+
+
+def lease(path):
+    fd = os.open(path, os.O_RDWR | os.O_CREAT)
+    os.write(fd, b"leased")
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    return lambda: fcntl.fcntl(fd, fcntl.F_GETLEASE) == fcntl.F_WRLCK
+
+
+def stopped_child():
+    child = subprocess.Popen(["sleep", "600"])
+    child.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+
+    def check():
+        with open(f"/proc/{child.pid}/stat") as stat:
+            return stat.read().split()[2] == "T"
+
+    return check
+
+
+def foreign_null():
+    """The file was opened in a mount namespace that has ended."""
+    ours, theirs = socket.socketpair()
+    script = "import socket as s; s.send_fds(s.socket(fileno=0), [b'x'], [os.open(os.devnull, 0)])"
+    subprocess.run(
+        ["unshare", "--mount", sys.executable, "-c", "import os; " + script],
+        stdin=theirs,
+        check=True,
+    )
+    fd = socket.recv_fds(ours, 1, 1)[1][0]
+    return lambda: os.read(fd, 1) == b""
+
+
+def short_lived_children():
+    def spawn():
+        while True:
+            subprocess.run(["true"], check=True)
+            time.sleep(0.002)
+
+    thread = threading.Thread(target=spawn, daemon=True)
+    thread.start()
+    return thread.is_alive
+
+
+def many_descriptors(count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    pairs = [socket.socketpair() for _ in range(int(count))]
+    return lambda: all(one.send(b"x") and other.recv(1) == b"x" for one, other in pairs)
+
+
+def message_queue():
+    name = b"/ckpt-test-%d" % os.getpid()
+    fd = libc.mq_open(name, os.O_CREAT | os.O_RDWR, 0o600, None)
+    libc.mq_unlink(name)
+    return lambda: libc.mq_send(fd, b"x", 1, 0) == 0
+
+
+def system_v_memory():
+    segment = libc.shmget(0, 4096, 0o600)
+    libc.shmat(segment, None, 0)
+    libc.shmctl(segment, 0, None)
+    return lambda: True
+
+
+def semaphore_undo(number):
+    assert libc.semop(int(number), struct.pack("Hhh", 0, 1, 0x1000), 1) == 0
+    return lambda: True
+
+
+def unread_netlink():
+    route = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+    route.send(struct.pack("IHHII", 16, 1, 5, 0, 0))  # nothing, to be acknowledged
+    return lambda: is_readable(route)
+
+
+def unknown_descriptor():
+    userfaultfd = 323
+    fd = libc.syscall(userfaultfd, 0)
+    return lambda: bool(os.fstat(fd))
+
+
+def unread_event(directory):
+    fd = libc.inotify_init()
+    libc.inotify_add_watch(fd, directory.encode(), 0x100)
+    os.mkdir(f"{directory}/new")
+    return lambda: bool(os.fstat(fd))
+
+
+def unread_datagram():
+    receiver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    receiver.bind(("127.0.0.1", 0))
+    receiver.sendto(b"x", receiver.getsockname())
+    return lambda: receiver.sendto(b"y", receiver.getsockname()) == 1
+
+
+def stray_helper():
+    say("helper", subprocess.check_output("sleep 60 >/dev/null & echo $!", shell=True, text=True))
+    return lambda: True
+
+
+def holding(path, how):
+    fd = os.open(path, os.O_RDONLY if how == "read" else os.O_RDWR)
+    if how == "mapped":
+        kept.append(mmap.mmap(fd, 0))
+        kept[0][0] = 1
+    return lambda: bool(os.fstat(fd))
+
+
+def filtered(call):
+    """Every thread dies of this system call, the driver's too."""
+    on_gpu = use_gpu()
+    load, equal, give, kill, allow = 0x20, 0x15, 0x06, 0x80000000, 0x7FFF0000
+    steps = [(load, 0, 0, 0), (equal, 0, 1, int(call)), (give, 0, 0, kill), (give, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    seccomp, for_all_threads = 317, 1
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    assert libc.syscall(seccomp, 1, for_all_threads, program) == 0
+    return on_gpu
+
+
+if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    answer(globals()[sys.argv[1]](*sys.argv[2:]))

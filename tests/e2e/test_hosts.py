@@ -1,0 +1,130 @@
+"""Promise: no limit on a job, and no trouble with a host's GPUs, makes a command cost the job."""
+
+import pytest
+
+from harness import Job
+from rig import TRACK
+from test_cuda_checkpoint import alias
+
+pytestmark = pytest.mark.simulated
+
+MEMFD_CREATE, CLONE3, REBOOT = 319, 435, 169
+
+
+@pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
+def test_a_job_close_to_its_memory_limit_is_saved_from_outside_and_refused_inside(rig, tracked):
+    limited = rig.limit_memory(2 << 30)
+    job = rig.start([*limited, *TRACK * tracked, *rig.sample_command(gpu="300M", host="200M")])
+    rig.leave_headroom(40 << 20)
+    rig.save(job)
+    job.check()
+    rig.save(job, "--force", prefix=limited, code=3).says("RAM for its buffers")
+    rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path("state"))
+    rig.ckpt("resume", "--pid", job.pid)
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize(
+    ("call", "engine"), [(MEMFD_CREATE, "driver"), (CLONE3, "driver"), (REBOOT, "stream")]
+)
+def test_a_seccomp_filter_decides_the_engine(rig, call, engine):
+    job = rig.holding("filtered", call)
+    if engine == "driver":
+        rig.save(job, "--engine", "stream", code=3).says("seccomp")
+    assert rig.stop(job)["engine"] == engine
+    rig.restore()
+    job.check()
+
+
+def test_where_nvml_hides_pids_a_job_needs_only_what_it_held(rig):
+    rig.set("total", 900 << 20)
+    rig.set("count", 2)
+    rig.set("occupied", 500 << 20)
+    rig.set("occupied-1", 800 << 20)
+    rig.set("hide-processes")
+    job = rig.job(gpu="60M", children=2)
+    rig.save(job)
+    rig.ckpt("suspend", "--pid", job.pid)
+    rig.set("occupied", 750 << 20)
+    rig.ckpt("resume", "--pid", job.pid, code=3).says("GPU memory free")
+    rig.set("occupied", 500 << 20)
+    rig.ckpt("resume", "--pid", job.pid)
+    job.end()
+    rig.restore()
+    job.check()
+
+
+@pytest.mark.parametrize("way_back", ["stand-in", "recover"])
+def test_after_the_stand_in_a_process_needs_room_on_its_own_gpu_alone(rig, way_back):
+    def come_back(succeeds):
+        if way_back == "recover":
+            rig.ckpt("recover", "--pid", job.pid, code=0 if succeeds else 5)
+        else:
+            alias(rig, job, "--toggle", code=0 if succeeds else 1)
+
+    rig.set("count", 2)
+    job = rig.job()
+    alias(rig, job, "--toggle")
+    rig.set("occupied", 16 << 30)
+    come_back(False)
+    rig.set("occupied", 0)
+    rig.set("occupied-1", 16 << 30)
+    come_back(True)
+    rig.assert_unharmed(job)
+
+
+def test_recover_is_told_when_nobody_noted_a_jobs_gpus(rig):
+    rig.set("count", 2)
+    job = rig.job()
+    rig.ckpt("suspend", "--pid", job.pid)
+    (rig.state / f"{job.pid}.journal").unlink()
+    rig.set("occupied-1", 16 << 30)
+    rig.ckpt("recover", "--pid", job.pid, code=5).says("--force")
+    rig.ckpt("recover", "--pid", job.pid, "--force")
+    rig.assert_unharmed(job)
+
+
+def test_the_stand_in_takes_a_thread_for_its_process(rig):
+    job = rig.job()
+    thread = Job(int(alias(rig, job, "--get-restore-tid")), job.log)
+    for state in ("checkpointed\n", "running\n"):
+        alias(rig, thread, "--toggle")
+        assert alias(rig, job, "--get-state") == state
+    job.check()
+
+
+@pytest.mark.parametrize(("control", "phrase"), [("broken", "does not answer"), ("mig", "MIG")])
+def test_an_unusable_gpu_blocks_only_its_own_jobs(rig, control, phrase):
+    rig.set("count", 2)
+    first, second = rig.python("on_gpus", 0), rig.python("on_gpus", 1)
+    rig.set(f"{control}-0")
+    rig.ckpt("check", "--pid", first.pid, code=3).says(phrase)
+    rig.stop(second)
+    rig.restore("--gpu", 1)
+    second.check()
+
+
+@pytest.mark.parametrize("value", ["", "-1", "-1,0"])
+def test_cuda_visible_devices_can_hide_every_gpu(rig, value):
+    job = rig.job()
+    rig.stop(job)
+    rig.restore(env={"CUDA_VISIBLE_DEVICES": value}, code=3).says("CUDA_VISIBLE_DEVICES")
+
+
+def test_a_profiler_is_named_when_the_driver_will_not_lock(rig):
+    job = rig.job()
+    rig.save(job)
+    rig.set("fail-Lock", 801)
+    rig.save(job, "--force", code=3).says("profiler")
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize(("number", "state"), [(4, "checkpointing"), (5, "restoring")])
+def test_a_process_in_a_state_of_driver_615_has_not_died(rig, number, state):
+    job = rig.job()
+    rig.set("state", number)
+    assert alias(rig, job, "--get-state") == f"{state}\n"
+    rig.save(job, code=3).says(state)
+    rig.ckpt("recover", "--pid", job.pid, code=5).says(state)
+    (rig.gpu / "state").unlink()
+    job.check()
