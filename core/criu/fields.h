@@ -134,7 +134,16 @@ enum class TimerfdEntry : Tag {
 };
 
 // tty.proto
-enum class TtyInfoEntry : Tag { kType = 2, kSid = 6, kPgrp = 7 };
+enum class TtyInfoEntry : Tag {
+  kType = 2,
+  kSid = 6,
+  kPgrp = 7,
+  kTermios = 9,
+  kTermiosLocked = 10,
+  kWinsize = 11
+};
+enum class TermiosEntry : Tag { kIflag = 1, kOflag, kCflag, kLflag, kLine, kIspeed, kOspeed, kCc };
+enum class WinsizeEntry : Tag { kRow = 1, kCol, kXpixel, kYpixel };
 
 // vma.proto
 enum class VmaEntry : Tag {

@@ -78,6 +78,7 @@ void fields(Attachment& attachment, Visit visit) {
   visit("flags", attachment.flags);
   visit("id", attachment.id);
   visit("socket_type", Optional(attachment.socket_type));
+  visit("peer", Optional(attachment.peer));
 }
 
 template <typename Visit>

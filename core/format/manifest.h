@@ -86,6 +86,7 @@ struct Attachment {
   int flags = 0;        ///< As given to open(2).
   std::string id;       ///< CRIU's name for the open file; for a log, its path.
   int socket_type = 1;  ///< As given to socket(2).
+  std::string peer;     ///< The address that a datagram socket sends to, as in sun_path.
 
   bool operator==(const Attachment&) const = default;
 };

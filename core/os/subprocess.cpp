@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <cstring>
 
 #include "core/base/error.h"
 #include "core/base/scope_exit.h"
@@ -68,8 +69,13 @@ Subprocess::Subprocess(const Options& options) {
 
   std::vector<char*> arguments = c_strings(options.command);
   std::vector<char*> environment = c_strings(options.environment);
-  for (char** variable = environ; *variable != nullptr; ++variable)
-    environment.push_back(*variable);
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    // Of two with one name, getenv takes the first and a shell the last.
+    const std::string_view name(*variable, std::strcspn(*variable, "=") + 1);
+    if (std::ranges::none_of(options.environment,
+                             [&](const std::string& own) { return own.starts_with(name); }))
+      environment.push_back(*variable);
+  }
   arguments.push_back(nullptr);
   environment.push_back(nullptr);
   if (const int error_number = ::posix_spawnp(&pid_, arguments[0], &actions, &attributes,

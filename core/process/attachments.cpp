@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 #include <poll.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 
 namespace ckpt {
 namespace {
@@ -13,6 +15,16 @@ bool has_other_end(pid_t pid, int pipe) {
   const UniqueFd copy = copy_descriptor(pid, pipe);
   pollfd state{copy.get(), 0, 0};
   return ::poll(&state, 1, 0) == 0;
+}
+
+std::string peer_of(pid_t pid, int socket) {
+  sockaddr_un address{};
+  socklen_t size = sizeof address;
+  if (::getpeername(copy_descriptor(pid, socket).get(), reinterpret_cast<sockaddr*>(&address),
+                    &size) != 0)
+    return "";
+  return {address.sun_path,
+          std::min(minus_or_zero(size, sizeof address.sun_family), sizeof address.sun_path)};
 }
 
 // What the job's processes have open between them.
@@ -60,7 +72,13 @@ class AttachmentFinder {
       if (has_other_end(pid, file.fd)) return as(Kind::kPipe, target);
     }
     if (const auto socket = outer_sockets_.find(target); socket != outer_sockets_.end())
-      return Attachment{Kind::kSocket, inner_id(pid), file.fd, file.flags, target, socket->second};
+      return Attachment{Kind::kSocket,
+                        inner_id(pid),
+                        file.fd,
+                        file.flags,
+                        target,
+                        socket->second,
+                        socket->second == SOCK_DGRAM ? peer_of(pid, file.fd) : ""};
 
     const struct stat& status = file.status;
     if (S_ISCHR(status.st_mode) && is_terminal(target) && !target.ends_with("/ptmx") &&

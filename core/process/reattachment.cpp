@@ -1,8 +1,10 @@
 #include "core/process/reattachment.h"
 
 #include <fmt/core.h>
+#include <sys/fsuid.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <algorithm>
 #include <array>
@@ -87,6 +89,20 @@ UniqueFd standard_stream(int fd, const Namespaces& namespaces) {
     if (!can_write(flags)) ::lseek(stream.get(), ::lseek(fd, 0, SEEK_CUR), SEEK_SET);
   }
   return stream ? std::move(stream) : UniqueFd(::fcntl(fd, F_DUPFD_CLOEXEC, 0));
+}
+
+// Datagrams belong to no conversation, so whoever has that address now will do.
+UniqueFd connect_again(const std::string& peer, int type, std::uint32_t user) {
+  if (peer.empty()) return {};
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const auto size = static_cast<socklen_t>(sizeof address.sun_family +
+                                           peer.copy(address.sun_path, sizeof address.sun_path));
+  UniqueFd fd(::socket(AF_UNIX, type, 0));
+  // With the job's rights, since its user may control the path.
+  const int before = ::setfsuid(user);
+  const bool is_connected = ::connect(fd.get(), reinterpret_cast<sockaddr*>(&address), size) == 0;
+  ::setfsuid(before);
+  return is_connected ? std::move(fd) : UniqueFd();
 }
 
 // A master whose number is none of `numbers`, which the job's own terminals need.
@@ -180,10 +196,11 @@ UniqueFd Reattachment::stand_in_for(const Attachment& attachment,
                   : open_file("/dev/null", O_WRONLY);
   }
   if (attachment.kind == Kind::kSocket) {
-    // One whose other end has hung up.
-    std::array<int, 2> ends{};
     const int type = attachment.socket_type | SOCK_CLOEXEC |
                      ((attachment.flags & O_NONBLOCK) != 0 ? SOCK_NONBLOCK : 0);
+    if (UniqueFd fd = connect_again(attachment.peer, type, manifest.processes[0].uid)) return fd;
+    // One whose other end has hung up.
+    std::array<int, 2> ends{};
     if (::socketpair(AF_UNIX, type, 0, ends.data()) != 0) throw os_error("create a socket", errno);
     ::close(ends[1]);
     return UniqueFd(ends[0]);

@@ -49,6 +49,7 @@ class Rig(contextlib.ExitStack):
         self.callback(shutil.rmtree, self.spool)
         self.callback(shutil.rmtree, root, ignore_errors=True)
         self.env = os.environ | {"CKPT_STATE_DIR": str(state), "SIM_GPU_DIR": str(self.gpu)}
+        self.env["CKPT_CACHE_DIR"] = str(root / "cache")
         if not REAL_GPU:
             self.env["LD_LIBRARY_PATH"] = str(BUILD / "sim")
 

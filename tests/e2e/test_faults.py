@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import number_in, process_state, wait_until
+from rig import TRACK
 
 pytestmark = pytest.mark.simulated
 
@@ -22,9 +23,10 @@ KILLS = ["worker", "foreground", "both", "INT", "TERM"]
 class Trial:
     """One job, put through commands that go wrong."""
 
-    def __init__(self, rig, tracked=False):
+    def __init__(self, rig, tracked=False, prefix=()):
         self.rig = rig
-        self.job = rig.job(tracked, gpu="24M", host="2M", children=1)
+        command = rig.sample_command(gpu="24M", host="2M", children=1)
+        self.job = rig.start([*prefix, *TRACK * tracked, *command], ready=2)
         self.snapshot = rig.path("out/snap")
         rig.save(self.job, to=self.snapshot)
         self.steps = {}
@@ -72,6 +74,43 @@ class Trial:
         assert os.listdir(rig.path("out")) == ["snap"]
         return outcome, calls
 
+    def run_under_stress(self, scenario, fault, choose, limited):
+        """The same with little memory for the job and perhaps for ckpt, and a rival command."""
+        rig, job = self.rig, self.job
+        command = self.prepare(scenario)
+        rig.leave_headroom(
+            choose.choice([24, 100, 250, 400, 600]) << 20 if job.alive() else 1 << 30
+        )
+        rivals = [
+            ["save", "--pid", job.pid, "--to", self.snapshot, "--force"],
+            ["suspend", "--pid", job.pid],
+            ["recover", "--pid", job.pid],
+            ["copy", rig.path("spare"), self.snapshot, "--force"],
+            ["copy", rig.path("spare"), rig.path("out/state"), "--force"],
+            ["verify", self.snapshot],
+            *[command] * (scenario != "stop"),
+        ]
+        delay = ["sh", "-c", f'sleep {choose.random() / 4:.3f}; exec "$@"', "-"]
+        rival = rig.spawn(*choose.choice(rivals), prefix=delay)
+        outcome = rig.ckpt(*command, fault=fault, code=None, prefix=choose.choice([(), limited]))
+        complaint = rival.communicate(timeout=120)[1]
+        rig.leave_headroom(1 << 30)
+        codes = {outcome.code, rival.returncode}
+        assert codes <= {0, 1, 3, 5, -9} or scenario in ("stop", "restore"), (
+            outcome.stderr,
+            complaint,
+        )
+        assert 4 not in codes, (outcome.stderr, complaint)
+
+        recovered = rig.ckpt("recover", "--pid", job.pid, code=None)
+        if recovered.code != 0:
+            assert scenario in ("stop", "restore"), recovered.stderr
+            job.reap()
+            rig.restore(source=self.snapshot, prefix=limited)
+        rig.ckpt("verify", self.snapshot)
+        shutil.rmtree(rig.path("out/state"), ignore_errors=True)
+        rig.assert_unharmed(job)
+
     def count_steps(self, scenario, fault):
         key = (scenario, fault["FAULT"] in KILLS)
         if key not in self.steps:
@@ -79,19 +118,25 @@ class Trial:
         return self.steps[key]
 
 
+@pytest.mark.parametrize("stressed", [False, True], ids=["calm", "stressed"])
 @pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
-def test_seeded_faults_never_cost_the_job(rig, tracked):
-    trial = Trial(rig, tracked)
+def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
+    limited = rig.limit_memory(2 << 30) if stressed else ()
+    trial = Trial(rig, tracked, limited)
+    rig.ckpt("copy", trial.snapshot, rig.path("spare"))
     first = int(os.environ.get("CKPT_SEED", 1))
-    wanted = int(os.environ.get("CKPT_FAULTS", 48))
+    wanted = int(os.environ.get("CKPT_FAULTS", 24 if stressed else 48))
     fired = 0
-    for seed in range(first, first + 2 * wanted):
+    for seed in range(first, first + 5 * wanted):
         choose = random.Random(seed)
         scenario = SCENARIOS[seed % len(SCENARIOS)]
         fault = {"FAULT": choose.choice([*KILLS, "worker", "both", "both", "ENOSPC", "EIO"])}
         fault["FAULT_AT"] = 1 + int(choose.random() * trial.count_steps(scenario, fault))
         try:
-            trial.run(scenario, fault)
+            if stressed:
+                trial.run_under_stress(scenario, fault, choose, limited)
+            else:
+                trial.run(scenario, fault)
         except Exception as failure:
             pytest.fail(f"CKPT_SEED={seed} ({scenario}, {fault}): {failure!r}")
         fired += rig.path("faults.log.fired").exists()

@@ -40,6 +40,16 @@ def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generato
         assert (tree / "share" / file).exists()
     assert (tree / "lib/systemd/system/ckpt-serve.service").exists()
 
+    notices = [tree / "share/doc/ckpt/licenses", *tree.glob("libexec/ckpt/criu/licenses")]
+    for directory in notices:
+        assert "GENERAL PUBLIC LICENSE" in (directory / "common-licenses/GPL-2").read_text()
+    sources = "".join((directory / "SOURCES").read_text() for directory in notices)
+    for library in tree.glob("libexec/ckpt/criu/lib/*"):
+        package = re.search(rf"^{re.escape(library.name)} (\S+) https://", sources, re.M)[1]
+        assert (notices[1] / package).stat().st_size > 0
+    for library in tree.glob("lib/ckpt/*.so.*"):
+        assert f"{library.name.partition('.')[0]}-dev https://" in sources
+
     job = rig.job()
     options = {"env": rig.env, "cwd": rig.root}
     output_of(ckpt, "save", "--pid", job.pid, "--to", "my snap/", "--stop", **options)

@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <sys/socket.h>
 
 #include "core/store/snapshot_ref.h"
 #include "io/local_storage.h"
@@ -22,6 +23,51 @@ TEST(Frame, NoticesEveryFlippedByteOfItsHeader) {
     EXPECT_FALSE(is_valid(flipped)) << i;
   }
   EXPECT_FALSE(is_valid(make_frame_header(Data(kHeadBytesMax + 1), {}, true)));
+}
+
+class SocketStream final : public ByteStream {
+ public:
+  explicit SocketStream(int fd) : fd_(fd) {}
+  std::size_t read_some(MutableBytes into) override {
+    return std::max<ssize_t>(::read(fd_.get(), into.data(), into.size()), 0);
+  }
+  void write(std::span<const Bytes> parts) override {
+    for (const Bytes part : parts) {
+      write_all(fd_.get(), part, "a socket");
+      written += part.size();
+    }
+  }
+  std::size_t written = 0;
+
+ private:
+  UniqueFd fd_;
+};
+
+// Sends 40 records, and returns how many bytes that took.
+std::size_t send_over_tls(std::uint64_t records_per_key) {
+  std::array<int, 2> ends{};
+  EXPECT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  SocketStream near(ends[0]);
+  SocketStream far(ends[1]);
+  const TlsContext sender(Key{1}, records_per_key);
+  const TlsContext receiver(Key{1});
+  auto accepted = std::async(std::launch::async,
+                             [&] { return receiver.secure(far, TlsContext::Role::kServer); });
+  const auto client = sender.secure(near, TlsContext::Role::kClient);
+  const auto server = accepted.get();
+  near.written = 0;
+  for (int i = 0; i < 40; ++i) {
+    client->write(std::array{bytes_of(i)});
+    std::array<std::byte, sizeof i> received{};
+    server->read_some(received);
+    EXPECT_EQ(load<int>(received), i);
+  }
+  return near.written;
+}
+
+TEST(Tls, RenewsItsKeyAndTheOtherEndFollows) {
+  constexpr std::size_t kKeyUpdateBytes = 27;
+  EXPECT_EQ(send_over_tls(10), send_over_tls(TlsContext::kRecordsPerKey) + 3 * kKeyUpdateBytes);
 }
 
 TEST(Protocol, Version1HeadsStayAsTheyAre) {

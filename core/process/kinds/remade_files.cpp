@@ -42,11 +42,17 @@ bool needs_mount(const OpenFile& file) {
   return file.status.st_nlink > 0;
 }
 
-bool is_at_its_path(pid_t pid, const OpenFile& file) {
+// Where the job can open the file again, or nothing. The name of a device such as /dev/null loses
+// its start when its mount goes.
+std::string path_to_reopen(pid_t pid, const OpenFile& file) {
+  const bool is_device = S_ISCHR(file.status.st_mode);
+  const std::string path = is_device ? "/dev" / Path(file.target).filename() : Path(file.target);
   struct stat here {};
-  if (::stat((proc_path(pid, "root").native() + file.target).c_str(), &here) != 0) return false;
-  if (S_ISCHR(here.st_mode)) return here.st_rdev == file.status.st_rdev;
-  return here.st_dev == file.status.st_dev && here.st_ino == file.status.st_ino;
+  if (::stat((proc_path(pid, "root").native() + path).c_str(), &here) != 0) return "";
+  const bool is_same = is_device
+                           ? here.st_rdev == file.status.st_rdev
+                           : here.st_dev == file.status.st_dev && here.st_ino == file.status.st_ino;
+  return is_same ? path : "";
 }
 
 void find(JobResources& resources) {
@@ -63,9 +69,10 @@ void find(JobResources& resources) {
       } else if (is_of_later_thread(file.target, resources)) {
         add(kThreadFile, file.number("pos"));
       } else if (needs_mount(file) && !mounts.contains(file.number("mnt_id"))) {
-        if (is_at_its_path(pid, file)) {
+        if (const std::string path = path_to_reopen(pid, file); !path.empty()) {
           add(kForeignMount, 0,
               fmt::format("file[{:x}:{:x}]", file.number("mnt_id"), file.status.st_ino));
+          resources.remade_files.back().path = path;
         } else if (!is_message_queue(pid, file)) {
           resources.off_mounts.emplace_back(pid, file);
         }
