@@ -123,6 +123,7 @@ void check_inner_connections(const CriuFiles& files) {
   for (const auto& [ends, sender] : connections) {
     const auto receiver = connections.find(sender.mirrored());
     if (receiver == connections.end()) continue;
+    if (sender.state == TCP_CLOSE && receiver->second.state == TCP_CLOSE) continue;
     // The kernel goes on delivering while CRIU reads first one end and then the other.
     if (files.contains(sender.file()) && files.contains(receiver->second.file()) &&
         Queues(sender, files).delivered_to(Queues(receiver->second, files)) >= 0)
@@ -144,7 +145,8 @@ void mend_connections(CriuFiles& files) {
   });
   for (const auto& [ends, sender] : connections) {
     const auto receiver = connections.find(sender.mirrored());
-    if (receiver != connections.end()) deliver(sender, receiver->second, files);
+    if (receiver != connections.end() && files.contains(sender.file()))
+      deliver(sender, receiver->second, files);
   }
 }
 

@@ -242,9 +242,12 @@ Namespaces Namespaces::start_init(pid_t root, const std::set<pid_t>& pids,
   must(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket");
   UniqueFd ours(ends[0]);
   UniqueFd theirs(ends[1]);
+  // CRIU also needs the PIDs of ended processes whose /proc files the job holds, which are often
+  // next to its own.
+  const pid_t first = root == 0 ? 20'000 : 1;
   const Subprocess::Options start{
       .command = {own_program()},
-      .environment = {fmt::format("{}={} {}", kInitVariable, root, safe_last_pid(1, pids))},
+      .environment = {fmt::format("{}={} {}", kInitVariable, root, safe_last_pid(first, pids))},
       .descriptors = {{kInitLink, theirs.get()}},
       .directory = "/",
       .own_session = true};
@@ -285,6 +288,8 @@ Namespaces Namespaces::for_trial(pid_t original, const std::set<pid_t>& pids, co
     empty_terminals();
     raise_loopback({});
     make_every_address_local();
+    const char* groups = "/proc/sys/net/ipv4/ping_group_range";
+    write_all(open_file(groups, O_WRONLY).get(), text_bytes("0 2147483647"), groups);
   });
 }
 

@@ -1,9 +1,12 @@
 #include "core/process/attachments.h"
 
 #include <fmt/core.h>
+#include <linux/major.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <sys/un.h>
 
 namespace ckpt {
@@ -15,6 +18,12 @@ bool has_other_end(pid_t pid, int pipe) {
   const UniqueFd copy = copy_descriptor(pid, pipe);
   pollfd state{copy.get(), 0, 0};
   return ::poll(&state, 1, 0) == 0;
+}
+
+std::string terminal_behind(pid_t pid, int fd) {
+  unsigned device = 0;
+  ::ioctl(copy_descriptor(pid, fd).get(), TIOCGDEV, &device);
+  return major(device) == UNIX98_PTY_SLAVE_MAJOR ? fmt::format("/dev/pts/{}", minor(device)) : "";
 }
 
 std::string peer_of(pid_t pid, int socket) {
@@ -31,7 +40,7 @@ std::string peer_of(pid_t pid, int socket) {
 class AttachmentFinder {
  public:
   AttachmentFinder(const DescriptorTables& tables, const JobSockets& sockets)
-      : outer_sockets_(sockets.outer) {
+      : outer_sockets_(sockets.outer), is_any_in_flight_(has_descriptors_in_flight(tables)) {
     for (const DescriptorTable& table : tables) files_[table.pid] = table.files;
     for (const auto& [pid, files] : files_) {
       for (const OpenFile& file : files) count(file);
@@ -62,6 +71,14 @@ class AttachmentFinder {
       own_terminals_.insert(fmt::format("/dev/pts/{}", file.number("tty-index")));
   }
 
+  // If not, the other end of the pipe is on its way between two of the job's processes.
+  bool is_held_outside(const std::string& pipe) const {
+    return std::ranges::any_of(all_processes(), [&](pid_t pid) {
+      return !files_.contains(pid) &&
+             std::ranges::count(open_files_of(pid), pipe, &OpenFile::target) > 0;
+    });
+  }
+
   std::optional<Attachment> classify(pid_t pid, const OpenFile& file) const {
     const std::string& target = file.target;
     const auto as = [&](Kind kind, const std::string& id) {
@@ -69,7 +86,8 @@ class AttachmentFinder {
     };
     if (target.starts_with("pipe:") && !(read_.contains(target) && written_.contains(target))) {
       // CRIU restores a pipe that ends within the job, with what is still unread in it.
-      if (has_other_end(pid, file.fd)) return as(Kind::kPipe, target);
+      if (has_other_end(pid, file.fd) && (!is_any_in_flight_ || is_held_outside(target)))
+        return as(Kind::kPipe, target);
     }
     if (const auto socket = outer_sockets_.find(target); socket != outer_sockets_.end())
       return Attachment{Kind::kSocket,
@@ -82,7 +100,7 @@ class AttachmentFinder {
 
     const struct stat& status = file.status;
     if (S_ISCHR(status.st_mode) && is_terminal(target) && !target.ends_with("/ptmx") &&
-        !own_terminals_.contains(target)) {
+        !own_terminals_.contains(target == "/dev/tty" ? terminal_behind(pid, file.fd) : target)) {
       return as(Kind::kTerminal, fmt::format("tty[{:x}:{:x}]", status.st_rdev, status.st_dev));
     }
     if (S_ISREG(status.st_mode) && status.st_nlink > 0 && logs_.contains(target) &&
@@ -95,6 +113,7 @@ class AttachmentFinder {
   std::map<pid_t, std::span<const OpenFile>> files_;
   std::set<std::string> read_, written_, logs_, not_logs_, own_terminals_;
   const std::map<std::string, int>& outer_sockets_;
+  const bool is_any_in_flight_;
 };
 
 }  // namespace

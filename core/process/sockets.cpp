@@ -52,14 +52,6 @@ Listener end_of(int socket, Ask ask) {
 
 std::string target_of(std::uint32_t inode) { return fmt::format("socket:[{}]", inode); }
 
-bool has_descriptors_in_flight(const DescriptorTables& tables) {
-  return std::ranges::any_of(tables, [](const DescriptorTable& table) {
-    return std::ranges::any_of(table.files, [](const OpenFile& file) {
-      return file.target.starts_with("socket:") && file.number("scm_fds") > 0;
-    });
-  });
-}
-
 bool is_made_by_job(const JobSocket& socket, const DescriptorTables& tables) {
   ucred maker{};
   socklen_t size = sizeof maker;
@@ -92,10 +84,22 @@ std::vector<Listener> JobSockets::listeners() const {
     const bool receives_datagrams =
         socket.near.type == SOCK_DGRAM && !outer.contains(socket.target) &&
         (socket.domain == AF_UNIX || (socket.protocol == IPPROTO_UDP && socket.near.port != 0));
-    if (!socket.near.address.empty() && (socket.is_listening || receives_datagrams))
+    std::error_code missing;
+    const bool is_deleted =
+        socket.near.address.starts_with('/') &&
+        !std::filesystem::exists(proc_path(socket.pid, "root" + socket.near.address), missing);
+    if (!socket.near.address.empty() && !is_deleted && (socket.is_listening || receives_datagrams))
       found.insert(socket.near);
   }
   return {found.begin(), found.end()};
+}
+
+bool has_descriptors_in_flight(const DescriptorTables& tables) {
+  return std::ranges::any_of(tables, [](const DescriptorTable& table) {
+    return std::ranges::any_of(table.files, [](const OpenFile& file) {
+      return file.target.starts_with("socket:") && file.number("scm_fds") > 0;
+    });
+  });
 }
 
 JobSockets find_sockets(const DescriptorTables& tables) {

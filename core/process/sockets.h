@@ -38,6 +38,9 @@ struct JobSockets {
   std::vector<Listener> listeners() const;
 };
 
+/// Whether one of the sockets has a descriptor waiting in it.
+bool has_descriptors_in_flight(const DescriptorTables& tables);
+
 /// All but where the Unix sockets lead.
 JobSockets find_sockets(const DescriptorTables& tables);
 /// Adds that. Throws if the job's network namespace cannot be entered.

@@ -69,7 +69,28 @@ def pty():
 def controlling_pty():
     master, slave = os.openpty()
     fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
-    return lambda: os.tcgetpgrp(slave) == os.getpid() and os.write(master, b"x") == 1
+    terminal = os.open("/dev/tty", os.O_RDWR)
+    return lambda: os.write(master, b"x\n") and os.read(terminal, 9) == b"x\n"
+
+
+def pipe_in_flight():
+    sender, receiver = socket.socketpair()
+    read_end, write_end = os.pipe()
+    socket.send_fds(sender, [b"x"], [read_end])
+    os.close(read_end)
+    kept.append(sender)
+    return (
+        lambda: os.write(write_end, b"y")
+        and os.read(socket.recv_fds(receiver, 1, 1)[1][0], 1) == b"y"
+    )
+
+
+def finished_connection():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ends = [socket.create_connection(listener.getsockname()), listener.accept()[0]]
+    for end in ends:
+        end.shutdown(socket.SHUT_WR)
+    return lambda: [end.recv(1) for end in ends] == [b"", b""]
 
 
 def hung_up_terminal():

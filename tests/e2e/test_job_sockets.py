@@ -26,7 +26,7 @@ def test_a_server_accepts_again_keeps_inner_connections_and_loses_outer_ones(rig
         assert ask(client, b"one") == b"unread"
         rig.save(job)
         assert ask(client, b"two") == b"ONE"
-        rig.stop(job, "--force")
+        assert rig.stop(job, "--force")["warnings"][0]["id"] == "outer-connections"
         with contextlib.suppress(ConnectionResetError):
             assert client.recv(1) == b""
     for _ in range(2):

@@ -20,6 +20,8 @@ def ids(entries):
     "kind",
     [
         "full_connection",
+        "finished_connection",
+        "pipe_in_flight",
         "pty",
         "controlling_pty",
         "hung_up_terminal",

@@ -28,6 +28,11 @@ bool awaits_itself(const JobSockets& sockets, const JobSocket& listener) {
 
 void check_socket(const SaveCheck& check, const JobSocket& socket) {
   const pid_t pid = socket.pid;
+  if (socket.far.port != 0 && !socket.is_inner) {
+    check.blockers.add({0, "the job's TCP connections to the outside are not saved",
+                        "A restored job finds them closed, and must connect again.",
+                        "outer-connections", kWarns});
+  }
   if (!socket.has_input || socket.domain == AF_UNIX || socket.is_inner) return;
   if (socket.domain == AF_NETLINK) {
     check.blockers.add(undumpable(pid, {socket.fd}, "a netlink socket with unread messages",
