@@ -85,7 +85,7 @@ void put_senders_last(CriuFiles& files) {
   if (senders.empty()) return;
   std::vector<std::byte>& table = files.at("files.img");
   std::vector<Bytes> entries = entries_of(table);
-  std::ranges::stable_partition(entries, [&](Bytes entry) {
+  std::stable_partition(entries.begin(), entries.end(), [&](Bytes entry) {
     return !senders.contains(Numbers<FileEntry>(message_in(entry))[FileEntry::kId]);
   });
   std::vector<std::byte> sorted(table.begin(), table.begin() + kMagicBytes);

@@ -8,6 +8,9 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
 
 namespace ckpt {
 namespace {
@@ -73,8 +76,10 @@ class AttachmentFinder {
 
   // If not, the other end of the pipe is on its way between two of the job's processes.
   bool is_held_outside(const std::string& pipe) const {
+    // CRIU keeps a copy of each descriptor that it has found in flight.
+    const std::vector<pid_t> ours = process_tree(::getpid());
     return std::ranges::any_of(all_processes(), [&](pid_t pid) {
-      return !files_.contains(pid) &&
+      return !files_.contains(pid) && std::ranges::count(ours, pid) == 0 &&
              std::ranges::count(open_files_of(pid), pipe, &OpenFile::target) > 0;
     });
   }

@@ -116,7 +116,7 @@ def test_the_timeout_a_full_gpu_and_the_device_map(rig):
     alias(rig, job, "--toggle")
     for gpu in ("occupied", "occupied-1"):
         rig.set(gpu, 1 << 40)
-    assert "is free" in alias(rig, job, "--toggle", code=1)
+    assert "GPU memory free" in alias(rig, job, "--toggle", code=1)
     rig.set("occupied-1", 0)
     one, two = (f"GPU-00000000-0000-0000-0000-00000000000{n}" for n in (1, 2))
     alias(rig, job, "--action", "restore", "-d", f"{one}={two}", code=1)

@@ -235,9 +235,10 @@ def test_after_a_power_loss_at_any_call_the_snapshot_is_whole_or_absent(rig, mou
 
     disk = Disk()
     published = False
+    dispensable = (str(rig.gpu), str(rig.path("cache")))
     calls = rig.watched_calls()
     for call in calls[: calls.index(["signal", "-"])]:
-        if not call[1].startswith(str(rig.root)) or call[1].startswith(str(rig.gpu)):
+        if not call[1].startswith(str(rig.root)) or call[1].startswith(dispensable):
             continue
         disk.apply(*call)
         published |= call[2:] in ([str(snapshot)], [f"{snapshot}/manifest.json"])

@@ -94,7 +94,7 @@ def test_a_pack_that_is_mostly_dead_is_no_longer_shared(rig, job):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("at", ["pwrite:20", "fsync:1"])
+@pytest.mark.parametrize("at", ["pwrite:20", "fsync:2"])
 def test_a_job_whose_chunks_were_reused_recovers_without_the_parent(rig, at):
     job = rig.job(gpu="100M")
     rig.save(job, to=rig.path("parent"))

@@ -42,6 +42,13 @@ def test_it_comes_back(rig, kind):
     job.check()
 
 
+def test_thousands_of_socket_pairs_come_back(rig):
+    job = rig.holding("many_descriptors", 2000)
+    rig.stop(job)
+    rig.restore()
+    job.check()
+
+
 def test_a_logger_is_connected_again_or_else_does_not_hold_up_the_restore(rig):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as log:
         log.bind(str(rig.path("log")))

@@ -1,7 +1,9 @@
 """Ranks on 2 and 8 simulated GPUs."""
 
 import collections
+import json
 import os
+import struct
 
 import pytest
 
@@ -38,12 +40,22 @@ def test_the_ranks_move_to_other_gpus(rig, count):
     rig.assert_unharmed(job)
 
 
+def stored_device_memory(snapshot):
+    """The size of the records that the streams of tracked memory point to, each counted once."""
+    manifest = json.loads((snapshot / "manifest.json").read_text())
+    index = (snapshot / manifest["index"]["name"]).read_bytes()
+    records = {
+        (pack, offset): size
+        for stream, pack, size, offset in struct.iter_unpack("<I36xIIQ", index[16:])
+        if size and manifest["streams"][stream]["kind"] == "device-memory"
+    }
+    return sum(records.values())
+
+
 def test_weights_in_common_and_shared_memory_are_stored_once(rig, count):
     rig.set("count", count)
-    empty = rig.stop(rig.ranks(count), "--compress", "never", to=rig.path("empty"))
-    full = rig.stop(job := rig.ranks(count, "weights", "abandoned"), "--compress", "never")
-    more = (full["stored_bytes"] - empty["stored_bytes"]) / MIB
-    assert more == pytest.approx(16 + 4 * count, abs=count)
+    rig.stop(job := rig.ranks(count, "weights", "abandoned"), "--compress", "never")
+    assert stored_device_memory(rig.path()) / MIB == pytest.approx(16 + 4 * count, abs=1)
     rig.restore()
     job.check()
 

@@ -243,8 +243,8 @@ def test_a_save_is_acknowledged_only_once_it_is_durable(rig):
             break
         assert (outcome.code, stored(server)) == (1, [])
         job.check()
-    # The pack, the index, the manifest, their directory and its parent.
-    assert (number, outcome.code) == (7, 0)
+    # The claim, the pack, the index, the manifest, their directory and its parent.
+    assert (number, outcome.code) == (8, 0)
 
 
 @pytest.mark.parametrize("verb", ["put", "commit", "get", "open"])

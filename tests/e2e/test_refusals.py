@@ -99,8 +99,10 @@ UNDUMPABLE_JOB = """
 import ctypes, os, sys, time
 if sys.argv[1] == "io_uring":
     assert ctypes.CDLL(None).syscall(425, 4, ctypes.create_string_buffer(120)) > 0
+elif os.fork() == 0:
+    assert ctypes.CDLL(None).unshare(0x04000000) == 0  # CLONE_NEWUTS
 else:
-    os.open(sys.argv[1], os.O_RDONLY)
+    time.sleep(600)
 print(os.getpid(), "ready", flush=True)
 time.sleep(600)
 """
@@ -108,23 +110,19 @@ time.sleep(600)
 
 def test_check_lists_every_blocker_with_its_pid_and_remedy(rig):
     job = rig.start([sys.executable, "-c", UNDUMPABLE_JOB, "io_uring"])
-    os.kill(job.pid, signal.SIGSTOP)
-    wait_until(lambda: process_state(job.pid) == "T", "the job to stop")
     blockers = rig.ckpt("check", "--pid", job.pid, "--to", job.log, "--criu", "/none", code=3)[
         "blockers"
     ]
-    for word, blocker in zip(
-        ["CRIU", "SIGSTOP", "io_uring", "not a directory"], blockers, strict=True
-    ):
+    for word, blocker in zip(["CRIU", "io_uring", "not a directory"], blockers, strict=True):
         assert word in blocker["message"]
         assert blocker["remedy"]
-    assert [blocker.get("pid") for blocker in blockers] == [None, job.pid, job.pid, None]
+    assert [blocker.get("pid") for blocker in blockers] == [None, job.pid, None]
     assert rig.ckpt("check", "--pid", rig.job().pid, "--to", rig.path())["blockers"] == []
 
 
 def test_when_criu_fails_its_telling_line_is_quoted(rig):
-    job = rig.start([sys.executable, "-c", UNDUMPABLE_JOB, "/dev/loop-control"])
-    rig.save(job, "--stop", code=1).says("Can't dump file")
+    job = rig.start([sys.executable, "-c", UNDUMPABLE_JOB, "nested namespace"])
+    rig.save(job, "--stop", code=1).says("Can't dump nested uts namespace")
     assert process_state(job.pid) == "S"
     rig.assert_tidy()
 

@@ -29,7 +29,7 @@ Command recover_command() {
           {{"--pid", &Arguments::pid, "Any process of the job", Parameter::Need::kRequired},
            {"--from", &Arguments::path, "A good copy of the snapshot that has the GPU's state"},
            {"--force", &Arguments::force,
-            "Run a job that is frozen for a migration, whatever its peer does"}},
+            "Run the job despite doubt about its migration, or about room on its GPUs"}},
           run};
 }
 
