@@ -2,25 +2,38 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <unistd.h>
 
+#include <algorithm>
+
+#include "core/format/manifest.h"
 #include "io/claim.h"
-#include "io/directory_reader.h"
 #include "io/layout.h"
 
 namespace ckpt {
 namespace {
 
-bool is_manifest(const Path& file) {
-  std::string start(40, '\0');
+// Empty if the file is not ckpt's. Throws if a read fails, which says nothing of what it is.
+std::string manifest_text(const Path& file) {
+  std::error_code missing;
   const UniqueFd fd = try_open(file, O_RDONLY | O_NONBLOCK);
-  return ::pread(fd.get(), start.data(), start.size(), 0) > 0 &&
-         start.find("\"ckpt\"") != std::string::npos;
+  if (!fd || !std::filesystem::is_regular_file(file, missing)) return "";
+  std::string text(std::min<std::uint64_t>(file_size(fd.get(), file), kManifestBytesMax), '\0');
+  text.resize(read_at(fd.get(), 0, std::as_writable_bytes(std::span(text)), file));
+  return text.substr(0, 40).find("\"ckpt\"") == std::string::npos ? "" : text;
+}
+
+bool describes_gpu_state(const std::string& manifest) {
+  try {
+    return parse_manifest(manifest, kManifestName).kind == SnapshotKind::kGpuState;
+  } catch (const Error&) {
+    return false;  // a damaged snapshot may be replaced
+  }
 }
 
 }  // namespace
 
 Occupant::Occupant(const Path& location) {
+  const std::string manifest = manifest_text(location / kManifestName);
   bool has_lapsed_claim = false;
   for (const std::string& entry : list_directory(location)) {
     if (is_staging_name(entry) ||
@@ -39,7 +52,7 @@ Occupant::Occupant(const Path& location) {
           fmt::format("Choose another destination. If that job runs or has ended, delete {}.",
                       entry),
           "in-use"};
-    } else if (entry == kManifestName ? is_manifest(location / entry) : is_data_file_name(entry)) {
+    } else if (entry == kManifestName ? !manifest.empty() : is_data_file_name(entry)) {
       has_snapshot = true;
     } else {
       foreign_entry = entry;
@@ -47,7 +60,7 @@ Occupant::Occupant(const Path& location) {
   }
   if (protection || has_lapsed_claim || !has_snapshot) return;
   // The first release left no claim.
-  if (try_read_manifest(location).value_or(Manifest()).kind == SnapshotKind::kGpuState) {
+  if (describes_gpu_state(manifest)) {
     protection = {0, location.string() + " holds the GPU state of a suspended job",
                   "Choose another destination. If that job has ended, remove the directory.",
                   "in-use"};

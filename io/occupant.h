@@ -7,6 +7,7 @@ namespace ckpt {
 
 /// What is in a directory that a snapshot is to be put in.
 struct Occupant {
+  /// Throws if a read of its manifest fails.
   explicit Occupant(const Path& location);
 
   bool has_snapshot = false;

@@ -134,3 +134,13 @@ def test_a_save_sweeps_what_dead_commands_left_and_nothing_else(rig):
     assert finish() == 0
     rig.ckpt("recover", "--pid", paused.pid)
     rig.assert_unharmed(paused)
+
+
+def test_a_manifest_that_cannot_be_read_is_reported_as_such_and_kept(rig):
+    job = rig.job()
+    rig.save(job)
+    before = rig.ckpt("inspect", rig.path())["id"]
+    fault = {"FAULT": "EIO", "FAULT_AT": "pread:1", "FAULT_PATH": rig.path("snap/manifest.json")}
+    rig.save(job, "--force", "--stop", fault=fault, code=3).says("Input/output error", "manifest")
+    assert rig.ckpt("inspect", rig.path())["id"] == before
+    rig.assert_unharmed(job)

@@ -59,7 +59,8 @@ class Trial:
 
         replaced = rig.ckpt("inspect", self.snapshot)["id"] != before
         if fault.get("FAULT") in ("ENOSPC", "EIO") and outcome.code != 0 and scenario != "resume":
-            assert outcome.code == 1 or (outcome.code, scenario) == (3, "restore"), outcome.stderr
+            in_preflight = scenario == "restore" or "cannot read" in outcome.stderr
+            assert outcome.code == 1 or (outcome.code == 3 and in_preflight), outcome.stderr
             assert not replaced
         if outcome.code == 1 and scenario not in ("resume", "restore"):
             job.check()
