@@ -14,7 +14,8 @@
 namespace ckpt {
 namespace {
 
-void note_fallback(std::string_view engine, const std::string& reason) {
+void note_fallback(GpuJob& job, std::string_view engine, const std::string& reason) {
+  job.objection = reason;
   log::note(fmt::format("using the slower {} engine: {}", engine, reason));
 }
 
@@ -57,7 +58,7 @@ class Factory final : public EngineFactory {
                       "the job shares GPU memory, and the device engine is in doubt: " + *objection,
                       "Add --engine device to use it all the same.");
         }
-        note_fallback("driver", *objection);
+        note_fallback(job, "driver", *objection);
         return make<DriverEngine>(job);
       }
     }
@@ -78,7 +79,7 @@ class Factory final : public EngineFactory {
       if (!is_auto(choice) || !engine->can_stream() || pipeline_.cancellation().is_requested())
         throw;
       if (!tracked_sharing(engine->job().processes).partners.empty()) throw;
-      note_fallback(is_device ? "stream" : "driver", error.what());
+      note_fallback(engine->job(), is_device ? "stream" : "driver", error.what());
       engine->disarm();
       engine = is_device ? make<StreamEngine>(engine->job()) : make<DriverEngine>(engine->job());
       if (is_device) return arm(engine, choice, plan, inventory);

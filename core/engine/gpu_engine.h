@@ -13,6 +13,7 @@ namespace ckpt {
 struct GpuJob {
   std::vector<CudaProcess> processes;
   GpuMap map;
+  std::string objection;  ///< To a faster engine, if ckpt has fallen back from one.
 };
 
 /// Where the next checkpoint is to go.

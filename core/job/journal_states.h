@@ -16,7 +16,7 @@ enum class Recovery {
   /// puts the state back on the GPU, unlocks, and deletes what the command had made.
   kRollBack,
   kContinue,     ///< Sends SIGCONT, and goes on as kRollBack.
-  kEndIfBroken,  ///< As kRollBack if every process still lives, and otherwise as kEnd.
+  kEndIfBroken,  ///< As kContinue if every process still lives, and otherwise as kEnd.
   kEnd,          ///< Kills what is left, and names the snapshot to restore.
   kAskTarget,    ///< Says GO again. Ends the job if it runs there; if it never will, kContinue.
   kAwaitSource,  ///< Does nothing without --force, since the source may still run the job.
@@ -42,7 +42,8 @@ inline constexpr std::array<StateRule, 7> kStateRules = {{
      Recovery::kRollBack},
     // kSuspended: the GPU state is whole, in the job or in `source`. The job runs on when asked to.
     {"suspended", "suspended", false, {JobState::kPausing}, Recovery::kRollBack},
-    // kEnding: the snapshot is durable, and some of the job's processes may have been killed.
+    // kEnding: the snapshot is durable, and some of the job's processes may have been stopped
+    // or killed.
     {"ending", "interrupted", false, {}, Recovery::kEndIfBroken},
     // kBuilding: CRIU is restoring. Whatever exists has run none of the job's code, or cannot be
     // completed from this host alone.

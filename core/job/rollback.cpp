@@ -74,7 +74,9 @@ void roll_back(const Context& context, Journal& journal, const RollbackOptions& 
     context.monitor().begin_phase("prepare", "ckpt");
     // With its pipes closed CRIU lets go by itself, and killing it could kill the job.
     wait_until_gone({journal.criu}, "CRIU to let go of the job", options.wait.cancellation);
-    if (rule_of(journal.state).recovery == Recovery::kContinue) continue_job(journal);
+    const Recovery recovery = rule_of(journal.state).recovery;
+    if (recovery == Recovery::kContinue || recovery == Recovery::kEndIfBroken)
+      continue_job(journal);
     if (!journal.cuda.empty()) restore_gpu_state(context, journal, options);
   } catch (const Error& error) {
     const bool none_left =

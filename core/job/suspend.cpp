@@ -44,9 +44,12 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
   return facts;
 }
 
-void require_streaming(const GpuEngine& engine) {
+void require_streaming(GpuEngine& engine) {
   if (engine.can_stream()) return;
-  throw Error(Outcome::kRefused, "only the stream engine can suspend to a directory",
+  const std::string& objection = engine.job().objection;
+  throw Error(Outcome::kRefused,
+              "only the stream engine can suspend to a directory" +
+                  (objection.empty() ? "" : ", and it cannot be used: " + objection),
               "Suspend to RAM, without --to, or use `ckpt save --stop`.");
 }
 

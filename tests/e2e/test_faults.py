@@ -4,6 +4,7 @@ CKPT_FAULTS sets the number of seeded faults, and CKPT_SEED the first seed; a fa
 seed that replays it. CKPT_CYCLES sets the length of the leak test.
 """
 
+import errno
 import os
 import random
 import shutil
@@ -59,10 +60,13 @@ class Trial:
 
         replaced = rig.ckpt("inspect", self.snapshot)["id"] != before
         if fault.get("FAULT") in ("ENOSPC", "EIO") and outcome.code != 0 and scenario != "resume":
-            in_preflight = scenario == "restore" or "cannot read" in outcome.stderr
-            assert outcome.code == 1 or (outcome.code == 3 and in_preflight), outcome.stderr
+            assert outcome.code in (1, 3), outcome.stderr
+            cause = os.strerror(getattr(errno, fault["FAULT"]))
+            assert (
+                outcome.code == 1 or scenario == "restore" or cause in outcome["error"]["message"]
+            )
             assert not replaced
-        if outcome.code == 1 and scenario not in ("resume", "restore"):
+        if outcome.code in (1, 3) and scenario not in ("resume", "restore"):
             job.check()
         recovered = rig.ckpt("recover", "--pid", job.pid, code=None)
         if recovered.code != 0:
@@ -186,6 +190,21 @@ def test_a_call_into_the_job_survives_the_tracers_death_at_every_step(rig):
     assert steps > 40
     for step in range(1, steps + 1):
         first_suspend({"FAULT": "both", "FAULT_AT": f"ptrace:{step}"})
+
+
+def test_a_death_while_the_job_is_being_ended_leaves_all_of_it_or_none(rig):
+    trial = Trial(rig)
+    signals = [call[0] for call in trial.run("stop", {})[1]].count("signal")
+    assert signals >= 4
+    for number in range(1, signals + 1):
+        trial.run("stop", {"FAULT": "both", "FAULT_AT": f"signal:{number}"})
+
+
+def test_a_worker_that_dies_at_its_last_call_leaves_one_result(rig):
+    trial = Trial(rig)
+    writes = [call[0] for call in trial.run("resume", {})[1]].count("write")
+    outcome, _ = trial.run("resume", {"FAULT": "worker", "FAULT_AT": f"write:{writes}"})
+    assert (outcome["ok"], "worker was killed" in outcome.stderr) == (True, True)
 
 
 def test_a_recover_that_is_killed_can_be_repeated(rig):

@@ -21,7 +21,7 @@ namespace {
 
 constexpr int kOwnFailureUnderWait = 125;
 
-// What a worker sends once its result is printed.
+// What a worker sends before it prints its result, so that no second worker prints another.
 struct Verdict {
   int exit_code = 0;
   pid_t job = 0;
@@ -82,9 +82,9 @@ std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
   if (worker == 0) {
     detach_from(foreground);
     const Result result = work();
-    print(result, invocation.output);
     const Verdict verdict{result.exit_code(), result.report.pid.value_or(0)};
     const bool sent = ::write(pipe.write_end.get(), &verdict, sizeof verdict) == sizeof verdict;
+    if (sent) print(result, invocation.output);
     // No exit handlers: a thread may still be blocked in the driver.
     std::_Exit(sent ? 0 : 1);
   }
