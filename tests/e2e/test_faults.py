@@ -82,6 +82,7 @@ class Trial:
     def run_under_stress(self, scenario, fault, choose, limited):
         """The same with little memory for the job and perhaps for ckpt, and a rival command."""
         rig, job = self.rig, self.job
+        before = rig.ckpt("inspect", self.snapshot)["id"]
         command = self.prepare(scenario)
         rig.leave_headroom(
             choose.choice([24, 100, 250, 400, 600]) << 20 if job.alive() else 1 << 30
@@ -110,6 +111,8 @@ class Trial:
         recovered = rig.ckpt("recover", "--pid", job.pid, code=None)
         if recovered.code != 0:
             assert scenario in ("stop", "restore"), recovered.stderr
+            if scenario == "restore" and rig.ckpt("inspect", self.snapshot)["id"] != before:
+                job.end()  # the rival has replaced what a half-built job would need
             job.reap()
             rig.restore(source=self.snapshot, prefix=limited)
         rig.ckpt("verify", self.snapshot)
@@ -205,6 +208,25 @@ def test_a_worker_that_dies_at_its_last_call_leaves_one_result(rig):
     writes = [call[0] for call in trial.run("resume", {})[1]].count("write")
     outcome, _ = trial.run("resume", {"FAULT": "worker", "FAULT_AT": f"write:{writes}"})
     assert (outcome["ok"], "worker was killed" in outcome.stderr) == (True, True)
+
+
+def test_a_dead_restore_whose_snapshot_was_replaced_goes_on_from_a_copy(rig):
+    rig.save(rig.job(), to=rig.path("other"))
+    job = rig.job(gpu="300M")
+    rig.stop(job)
+    rig.ckpt("copy", rig.path(), rig.path("spare"))
+    slowly = ["--io", "sync", "--host-mem", "32M"]
+    rig.restore(*slowly, fault={})
+    reads = [call[0] for call in rig.watched_calls()].count("pread")
+    job.end()
+    rig.restore(*slowly, fault={"FAULT": "both", "FAULT_AT": f"pread:{reads - 20}"}, code=None)
+    rig.ckpt("copy", rig.path("other"), rig.path(), "--force", code=3).says("in use")
+    # A copy that began before the restore is not stopped by its journal.
+    shutil.rmtree(rig.path())
+    rig.path("other").rename(rig.path())
+    rig.ckpt("recover", "--pid", job.pid, code=5).says("--from")
+    rig.ckpt("recover", "--pid", job.pid, "--from", rig.path("spare"))
+    rig.assert_unharmed(job)
 
 
 def test_a_recover_that_is_killed_can_be_repeated(rig):
