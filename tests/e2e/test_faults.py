@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import number_in, process_state, wait_until
-from rig import TRACK
+from rig import TRACK, Outcome
 
 pytestmark = pytest.mark.simulated
 
@@ -97,9 +97,10 @@ class Trial:
             *[command] * (scenario != "stop"),
         ]
         delay = ["sh", "-c", f'sleep {choose.random() / 4:.3f}; exec "$@"', "-"]
-        rival = rig.spawn(*choose.choice(rivals), prefix=delay)
+        rival = rig.spawn(*choose.choice(rivals), "--json", prefix=delay)
         outcome = rig.ckpt(*command, fault=fault, code=None, prefix=choose.choice([(), limited]))
-        complaint = rival.communicate(timeout=120)[1]
+        rivalry = Outcome(rival, *rival.communicate(timeout=120))
+        complaint = rivalry.stderr
         rig.leave_headroom(1 << 30)
         codes = {outcome.code, rival.returncode}
         assert codes <= {0, 1, 3, 5, -9} or scenario in ("stop", "restore"), (
@@ -107,6 +108,10 @@ class Trial:
             complaint,
         )
         assert 4 not in codes, (outcome.stderr, complaint)
+        for restored in (outcome, rivalry) if scenario == "restore" else ():
+            # What a dead restore leaves can hold the PIDs, and then the other gets a namespace.
+            if restored.code == 0 and restored.get("pid", job.pid) != job.pid:
+                rig.adopt(restored["pid"], job.log, processes=2).end()
 
         recovered = rig.ckpt("recover", "--pid", job.pid, code=None)
         if recovered.code != 0:
