@@ -19,6 +19,9 @@ namespace {
 using agent::Activity;
 using agent::Handover;
 
+// How often to look whether a call that a dead ckpt left in the job has ended.
+constexpr int kTriesMax = 200;
+
 // Named by content, so that any change to the agent replaces the ones that are out there.
 const std::string& our_file_name() {
   static const std::string kName =
@@ -154,7 +157,7 @@ void AgentLink::send(agent::Request request) const {
   const std::uint64_t entry = symbol(agent::kEntrySymbol);
   int answer = EBUSY;
   // Busy means a call of a ckpt that has just died, which ends by itself.
-  for (int tries = 0; answer == EBUSY && tries < 200; ++tries) {
+  for (int tries = 0; answer == EBUSY && tries < kTriesMax; ++tries) {
     if (tries > 0) std::this_thread::sleep_for(kPollInterval);
     Tracee thread(thread_);
     RemoteCaller caller(pid_, thread);
@@ -166,11 +169,19 @@ void AgentLink::send(agent::Request request) const {
 }
 
 UniqueFd AgentLink::descriptor(std::int32_t agent::Descriptors::*which) const {
-  const int number =
-      read_remote<agent::Descriptors>(pid_, symbol(agent::kDescriptorsSymbol)).*which;
-  if (number < 0) return {};
-  UniqueFd fd = copy_descriptor(pid_, number);
-  if (!fd) throw os_error(fmt::format("reach into process {}", pid_), errno);
+  const std::uint64_t numbers = symbol(agent::kDescriptorsSymbol);
+  UniqueFd fd;
+  for (int tries = 1;; ++tries) {
+    const int number = read_remote<agent::Descriptors>(pid_, numbers).*which;
+    if (number < 0) return {};
+    fd = copy_descriptor(pid_, number);
+    if (fd) break;
+    const int error_number = errno;
+    // A call of a ckpt that has just died may have closed it, and be about to say so.
+    if (error_number != EBADF || tries == kTriesMax)
+      throw os_error(fmt::format("reach into process {}", pid_), error_number);
+    std::this_thread::sleep_for(kPollInterval);
+  }
   // The job chose this number. Root must not write to anything that the job itself could not.
   if (::fcntl(fd.get(), F_GET_SEALS) < 0 || (::fcntl(fd.get(), F_GETFL) & O_ACCMODE) != O_RDWR) {
     throw agent_error(pid_, "has lost its shared memory");

@@ -118,6 +118,8 @@ class Trial:
             assert scenario in ("stop", "restore"), recovered.stderr
             if scenario == "restore" and rig.ckpt("inspect", self.snapshot)["id"] != before:
                 job.end()  # the rival has replaced what a half-built job would need
+            else:
+                assert recovered.code in (3, 6), recovered.stderr
             job.reap()
             rig.restore(source=self.snapshot, prefix=limited)
         rig.ckpt("verify", self.snapshot)
