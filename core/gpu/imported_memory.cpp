@@ -1,44 +1,26 @@
 #include "core/gpu/imported_memory.h"
 
 #include <fcntl.h>
-#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <optional>
 
 #include "core/base/file.h"
 #include "core/base/log.h"
+#include "core/gpu/kernel_module.h"
 
-// The numbers and layouts are those of NVIDIA's open kernel modules (nvos.h, ctrl2080gpu.h). The
-// module rejects parameters of another size than it expects.
 namespace ckpt {
 
 namespace {
 
-using Handle = std::uint32_t;
+using namespace kernel_module;
 
-constexpr std::uint32_t kDevicesMax = 32;
-enum class Class : std::uint32_t { kClient = 0x41, kDevice = 0x80, kSubdevice = 0x2080 };
+struct Devices {  // NV0000_CTRL_GPU_GET_DEVICE_IDS_PARAMS
+  static constexpr std::uint32_t kCommand = 0x204;
 
-struct Allocation {  // NVOS21_PARAMETERS
-  Handle client = 0;
-  Handle parent = 0;
-  Handle object = 0;
-  Class kind = Class::kClient;
-  void* parameters = nullptr;
-  std::uint32_t parameter_bytes = 0;
-  std::uint32_t status = 0;
-};
-
-struct Control {  // NVOS54_PARAMETERS
-  Handle client = 0;
-  Handle object = 0;
-  std::uint32_t command = 0;
-  std::uint32_t flags = 0;
-  void* parameters = nullptr;
-  std::uint32_t parameter_bytes = 0;
-  std::uint32_t status = 0;
+  std::uint32_t present = 0;  // a bit for each
 };
 
 struct DeviceChoice {  // NV0080_ALLOC_PARAMETERS
@@ -71,6 +53,13 @@ class ModuleClient {
     client_ = allocate({}).value_or(0);
   }
 
+  // The module complains in the kernel's log of any other that is opened.
+  std::bitset<32> gpus() const {
+    Devices devices;
+    control(control_.get(), client_, client_, devices);
+    return devices.present;
+  }
+
   std::optional<Handle> open_gpu(std::uint32_t number) const {
     DeviceChoice choice{number};
     const auto device = allocate({client_, client_, 0, Class::kDevice, &choice, sizeof choice});
@@ -80,13 +69,12 @@ class ModuleClient {
   }
 
   bool ask(Handle gpu, MemoryUses& uses) const {
-    Control request{client_, gpu, MemoryUses::kCommand, 0, &uses, sizeof uses};
-    return ::ioctl(control_.get(), _IOWR('F', 0x2a, Control), &request) == 0 && request.status == 0;
+    return control(control_.get(), client_, gpu, uses);
   }
 
  private:
   std::optional<Handle> allocate(Allocation request) const {
-    const bool done = ::ioctl(control_.get(), _IOWR('F', 0x2b, Allocation), &request) == 0;
+    const bool done = ::ioctl(control_.get(), kAllocate, &request) == 0;
     return done && request.status == 0 ? std::optional(request.object) : std::nullopt;
   }
 
@@ -100,8 +88,9 @@ std::map<pid_t, std::uint64_t> imported_gpu_bytes(const std::vector<pid_t>& pids
   const ModuleClient module;
   std::map<pid_t, std::uint64_t> imported;
   bool has_answered = false;
-  for (std::uint32_t number = 0; number < kDevicesMax; ++number) {
-    const std::optional<Handle> gpu = module.open_gpu(number);
+  const std::bitset<32> gpus = module.gpus();
+  for (std::uint32_t number = 0; number < gpus.size(); ++number) {
+    const std::optional<Handle> gpu = gpus[number] ? module.open_gpu(number) : std::nullopt;
     for (std::size_t next = 0; gpu && next < pids.size();) {
       MemoryUses uses;
       while (uses.count < uses.of.size() && next < pids.size()) {

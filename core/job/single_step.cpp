@@ -4,6 +4,7 @@
 
 #include "core/gpu/device_users.h"
 #include "core/gpu/hidden_use.h"
+#include "core/gpu/host_memory.h"
 #include "core/gpu/sharing.h"
 #include "core/job/preflight/gpu_needs.h"
 #include "core/job/preflight/survey.h"
@@ -23,6 +24,15 @@ Survey survey_process(const Context& context, pid_t pid) {
     survey.inventory = inventory.get();
   }
   return survey;
+}
+
+void refuse_fatal_host_memory(const Context& context, pid_t pid) {
+  if (!context.privileges.trace || !may_have_fatal_host_memory(pid)) return;
+  const JobLock lock({pid});
+  Blockers blockers;
+  for (const CudaProcess& process : survey_process(context, pid).cuda)
+    blockers.add(fatal_host_memory(pid, process.driver_thread));
+  blockers.throw_if_any();
 }
 
 void refuse_if_hopeless(pid_t pid, const EngineResidue& residue) {
@@ -144,6 +154,7 @@ void take_step(const Context& context, DriverStep step, const StepOptions& optio
   }
   switch (step) {
     case DriverStep::kLock:
+      refuse_fatal_host_memory(context, pid);
       return await_answer(context.gpus.lock(pid, options.lock_timeout), context.cancellation());
     case DriverStep::kCheckpoint:
       return checkpoint(context, pid);

@@ -54,6 +54,8 @@ bool Commands::allows(const Exchange& exchange) const {
       return is_on_gpu && tracker_.status.detached_loans == 0;
     case Command::kSettle:
       return !is_paused;
+    case Command::kRestorePreemption:
+      return is_paused;
     case Command::kNextLoans:
     case Command::kAttach:
       return is_paused && tracker_.status.detached_loans > 0;
@@ -146,6 +148,10 @@ Failure Commands::carry_out(Exchange& exchange) {
       return lend(exchange);
     case Command::kAttach:
       return attach(exchange);
+    case Command::kRestorePreemption:
+      if (const Failure failure = tracker_.gpus.restore_preemption())
+        return {kCannotPreempt, failure.call};
+      break;
   }
   return {};
 }

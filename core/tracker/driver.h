@@ -116,6 +116,7 @@ struct Driver {
            void**, void**>
       launch{"cuLaunchKernel"};
   Function<Address, Address, Size, void*> copy{"cuMemcpyDtoDAsync_v2"};
+  Function<Address, const void*, Size, void*> copy_in{"cuMemcpyHtoDAsync_v2"};
   Function<Address, unsigned, Size, void*> fill_words{"cuMemsetD32Async"};
   Function<void**, unsigned> create_stream{"cuStreamCreate"};
   Function<void*> destroy_stream{"cuStreamDestroy_v2"};

@@ -32,6 +32,7 @@ bool Gpus::attach(int number) {
   // It is the job's to destroy.
   driver().release_primary(number).ignore();
   gpus_[number].context = context;
+  preemption_.note_new_contexts();
   driver().gpu_uuid(status_.gpus[number].uuid.data(), number).ignore();
   take_reserve(number);
   return true;
@@ -113,6 +114,16 @@ Failure Gpus::describe() {
     CKPT_TRY(driver().memory_info(&status.free_bytes, &status.total_bytes));
   }
   return {};
+}
+
+Failure Gpus::restore_preemption() {
+  if (!preemption_.is_lost()) return {};
+  for (const Gpu& gpu : gpus_) {
+    if (gpu.context == nullptr) continue;
+    CKPT_TRY(driver().set_context(gpu.context));
+    CKPT_TRY(preemption_.set_trap_handler());
+  }
+  return preemption_.finish();
 }
 
 Failure load_kernels(void* context, std::array<void*, gpu::kKernels>& kernels) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/tracker/driver.h"
+#include "core/tracker/preemption.h"
 #include "core/tracker/protocol.h"
 
 namespace ckpt::tracker {
@@ -27,7 +28,7 @@ struct Gpu {
 /// Not thread-safe.
 class Gpus {
  public:
-  explicit Gpus(Status& status) : status_(status) {}
+  Gpus(Status& status, Preemption& preemption) : status_(status), preemption_(preemption) {}
 
   Gpu& operator[](std::size_t number) { return gpus_[number]; }
 
@@ -53,12 +54,15 @@ class Gpus {
   void release_reserves();
   /// Notes in the status which GPUs these now are, and their memory. Changes the thread's context.
   Failure describe();
+  /// While the job has no work. Changes the thread's context.
+  Failure restore_preemption();
 
  private:
   void take_reserve(int number);
   void release_reserve(std::size_t number);
 
   Status& status_;
+  Preemption& preemption_;
   std::array<Gpu, kGpusMax> gpus_{};
 };
 

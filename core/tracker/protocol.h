@@ -133,6 +133,7 @@ enum class Command : std::uint32_t {
   /// Takes those, for what kNextLoans would answer. Without any, gives up on a lender that has
   /// ended.
   kAttach,
+  kRestorePreemption,  ///< After the driver's Restore: see preemption.h.
 };
 
 struct Item {
@@ -170,6 +171,7 @@ inline constexpr std::int32_t kNoHostResources = -4;
 inline constexpr std::int32_t kWrongKernels = -5;
 inline constexpr std::int32_t kLenderLives = -6;
 inline constexpr std::int32_t kLoanWithoutContext = -7;
+inline constexpr std::int32_t kCannotPreempt = -8;
 
 struct Reply {
   std::int32_t code = 0;

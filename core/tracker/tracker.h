@@ -32,6 +32,7 @@ struct Tracker {
 
   Status& status;
   Gate gate;
+  Preemption preemption;
 
   /// For the members below. The closed gate does as well.
   std::mutex mutex;
@@ -41,7 +42,7 @@ struct Tracker {
   Allocations allocations{status, borrower};
   HostMemory host_memory;
   SharedEvents events;
-  Gpus gpus{status};
+  Gpus gpus{status, preemption};
   Blocks blocks{allocations, gpus};
   /// Freed when nothing could wait for the GPU: asynchronously, or during a capture.
   std::vector<Block> doomed;

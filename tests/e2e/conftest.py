@@ -22,6 +22,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real GPU: run tools/test-gpu.sh")
 
 
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    """Shows the ends of a failed test's job logs, which the rig is about to delete."""
+    report = (yield).get_result()
+    if report.when == "call" and report.failed and "rig" in item.funcargs:
+        for log in sorted(item.funcargs["rig"].root.glob("job-*.log")):
+            report.sections.append((log.name, log.read_text(errors="replace")[-10000:]))
+
+
 def pytest_terminal_summary(terminalreporter):
     if not REAL_GPU:
         return

@@ -375,6 +375,23 @@ class Rank:
         fd = made_by(cuda.cuMemGetHandleForAddressRange, address, c_size_t(SIZE), 1, ZERO)
         return self.until_checked(lambda: os.close(fd.value) or cuda.cuMemFree_v2(address))
 
+    def own_host_memory(self):
+        handle = create(ON_HOST_NODE)
+        address = c_uint64(self.map(handle))
+        cuda.cuMemSetAccess(address, c_size_t(SIZE), (c_int * 3)(ON_HOST_NODE, 0, 3), c_size_t(1))
+        cuda.cuMemRelease(handle)
+        return self.until_checked(lambda: cuda.cuMemUnmap(address, c_size_t(SIZE)))
+
+    def host_pool(self):
+        pool = made_by(cuda.cuMemPoolCreate, (c_int * 22)(1, 0, ON_HOST_NODE, 0))
+        made_by(cuda.cuMemAllocFromPoolAsync, c_size_t(SIZE), pool, None)
+        cuda.cuCtxSynchronize()
+        return lambda: True
+
+    def write_combined(self):
+        """In /proc it looks like the last two."""
+        return fill(made_by(cuda.cuMemHostAlloc, c_size_t(SIZE), 4).value, SIZE, 0)
+
     def host_at_an_older_address(self):
         address, handle = reserve(), create(ON_HOST_NODE)
         self.map(handle, address)

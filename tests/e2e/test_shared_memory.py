@@ -152,6 +152,26 @@ def test_a_lender_that_dies_while_suspended_does_not_keep_the_other_paused(rig):
     rig.save(job, code=3).says(f"process {job.pids[1]}, which has ended")
 
 
+def test_host_memory_from_cumemcreate_is_refused_in_an_untracked_job(rig):
+    job = rig.ranks(1, "own_host_memory", prefix=())
+    for command in (["check"], ["suspend"], ["save", "--to", rig.path(), "--engine", "driver"]):
+        rig.ckpt(*command, "--pid", job.pid, code=3).says("from cuMemCreate", "--track")
+    job.check()
+    rig.save(job)
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefix", [(), TRACK], ids=["untracked", "tracked"])
+def test_a_pool_on_the_host_is_refused_and_write_combined_memory_is_not(rig, prefix):
+    job = rig.ranks(1, "host_pool", prefix=prefix)
+    rig.save(job, code=3).says("memory pool")
+    job.check()
+    job = rig.ranks(1, "write_combined", prefix=prefix)
+    rig.save(job)
+    job.check()
+
+
 @pytest.mark.unprivileged
 def test_run_sets_only_the_defaults_that_the_user_has_not(rig):
     show = ["sh", "-c", "echo $NCCL_NVLS_ENABLE $NCCL_MNNVL_ENABLE $NCCL_IB_DISABLE"]

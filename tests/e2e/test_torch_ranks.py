@@ -17,7 +17,7 @@ from steps import assert_same_as_uninterrupted, go_on
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--standalone"]
 ON_ONE_GPU = {
     "NCCL_MULTI_RANK_GPU_ENABLE": 1,
     "NCCL_MAX_CTAS": 4,

@@ -205,15 +205,23 @@ int cuMemGetAddressRange_v2(Address* start, std::size_t* bytes, Address address)
   });
 }
 
+int cuMemGetAccess(std::uint64_t* flags, const void* /*place*/, Address address) {
+  return on_device([&](const Device& gpu) {
+    *flags = gpu.mapped.is_on_host(address) ? ckpt::tracker::kReadWrite : 0;
+    return kOk;
+  });
+}
+
 int cuPointerGetAttribute(void* value, int attribute, Address address) {
   return on_device([&](const Device& gpu) {
     const auto [start, bytes] = range_of(gpu, address);
-    if (bytes == 0) return kInvalidValue;
+    const bool is_on_host = gpu.mapped.is_on_host(address);
+    if (bytes == 0 && !is_on_host) return kInvalidValue;
     const auto* entry = gpu.mapped.mapping_at(address);
     const auto put = [value](auto answer) { std::memcpy(value, &answer, sizeof answer); };
     if (attribute == 1)
       put(entry != nullptr ? 0 : reinterpret_cast<Address>(&contexts.at(gpu.first_gpu)));
-    if (attribute == 2) put(2U);
+    if (attribute == 2) put(is_on_host ? 1U : 2U);
     if (attribute == 6) put(synced_ranges.contains(start) ? 1U : 0U);
     if (attribute == 7)
       put(entry != nullptr ? reinterpret_cast<Address>(entry->second.memory.get()) : start);

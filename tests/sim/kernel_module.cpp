@@ -17,6 +17,7 @@ struct Request {
 };
 
 constexpr std::uint32_t kDeviceClass = 0x80;
+constexpr std::uint32_t kListDevices = 0x204;  // a command has the place of `object`
 constexpr std::size_t kWordsPerProcess = 18;
 
 void allocate(Request& request) {
@@ -42,6 +43,13 @@ extern "C" int ioctl(int fd, unsigned long request, ...) noexcept {
   va_end(rest);
   if (_IOC_TYPE(request) != 'F')
     return static_cast<int>(::syscall(SYS_ioctl, fd, request, argument));
-  (_IOC_NR(request) == 0x2b ? allocate : report_memory)(*static_cast<Request*>(argument));
+  auto& asked = *static_cast<Request*>(argument);
+  if (_IOC_NR(request) == 0x2b) {
+    allocate(asked);
+  } else if (asked.object == kListDevices) {
+    asked.parameters[0] = 1;
+  } else {
+    report_memory(asked);
+  }
   return 0;
 }

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "tests/sim/sim_gpu.h"
@@ -14,8 +15,15 @@ constexpr std::uint64_t kGranule = 2U << 20U;
 
 // The mapping keeps the file open, and so keeps its lock.
 char* map_file(int fd, std::uint64_t bytes) {
-  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  if (data == MAP_FAILED) std::abort();
+  std::size_t room = bytes + kGranule;
+  void* const start = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* data = start;
+  if (start == MAP_FAILED || std::align(kGranule, bytes, data, room) == nullptr ||
+      ::mmap(data, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    std::abort();
+  }
+  ::munmap(start, bytes + kGranule - room);
+  ::munmap(static_cast<char*>(data) + bytes, room - bytes);
   ::madvise(data, bytes, MADV_DONTFORK);
   return static_cast<char*>(data);
 }
@@ -30,8 +38,10 @@ Physical::~Physical() {
 void Physical::open(unsigned gpu) {
   std::string draft = directory() / "dev/XXXXXX";
   const int fd = ::mkostemp(draft.data(), O_CLOEXEC);
+  const bool is_on_host = properties.location != ckpt::tracker::kOnDevice;
   path = directory() / "dev" /
-         (mapped_file_prefix(gpu) + identity_of("self") + "-" + draft.substr(draft.size() - 6));
+         ((is_on_host ? "nvidiactl-" : mapped_file_prefix(gpu)) + identity_of("self") + "-" +
+          draft.substr(draft.size() - 6));
   if (fd < 0 || ::flock(fd, LOCK_SH) != 0 || ::ftruncate(fd, static_cast<off_t>(bytes)) != 0 ||
       ::rename(draft.c_str(), path.c_str()) != 0) {
     std::abort();
@@ -148,6 +158,13 @@ const std::pair<const Address, VirtualMemory::Mapping>* VirtualMemory::mapping_a
   if (next == mappings_.begin()) return nullptr;
   const auto& entry = *std::prev(next);
   return address - entry.first < entry.second.memory->bytes ? &entry : nullptr;
+}
+
+bool VirtualMemory::is_on_host(Address address) const {
+  return std::ranges::any_of(all(), [&](const Physical* memory) {
+    return memory->properties.location != ckpt::tracker::kOnDevice &&
+           reinterpret_cast<Address>(memory->data) == address;
+  });
 }
 
 std::vector<Physical*> VirtualMemory::all() const {

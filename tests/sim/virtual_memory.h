@@ -55,6 +55,8 @@ class VirtualMemory {
 
   /// Null if nothing is mapped there.
   const std::pair<const Address, Mapping>* mapping_at(Address address) const;
+  /// Whether the CPU sees host memory from cuMemCreate there.
+  bool is_on_host(Address address) const;
   /// All that the process refers to, in the same order each time.
   std::vector<Physical*> all() const;
 

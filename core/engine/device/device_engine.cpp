@@ -309,8 +309,9 @@ void DeviceEngine::bring_back_tracked(const RestoreOptions& options) {
             [&](pid_t pid) { return host_.unlock(pid); });
   const std::vector<CudaProcess> usable = in_state(gated, GpuState::kRunning, options.tick);
   for_each_tracked(options.tick, [&](TrackedProcess& one) {
-    if (std::ranges::count(usable, one.process().id, &CudaProcess::id) > 0)
-      one.bring_back(chunks_, threads_for(one));
+    if (std::ranges::count(usable, one.process().id, &CudaProcess::id) == 0) return;
+    if (sharers_of(one.process(), job_.processes) > 1) one.restore_preemption();
+    one.bring_back(chunks_, threads_for(one));
   });
 
   std::vector<TrackedProcess*> whole = tracked();

@@ -175,6 +175,16 @@ void TrackedProcess::expect_chunks() {
   });
 }
 
+void TrackedProcess::restore_preemption() {
+  const Traced step(pipeline_, "restore preemption");
+  if (link_.call({Command::kRestorePreemption}, {}, tracker::kCannotPreempt).reply.code == 0)
+    return;
+  log::warning(fmt::format("the GPU can no longer interrupt the kernels of process {}, so any that "
+                           "waits for another process on that GPU will fail",
+                           process_.id.pid),
+               "Give each rank a GPU of its own.");
+}
+
 void TrackedProcess::bring_back(const StoredChunks* chunks, unsigned threads) {
   const Place place = status().place;
   if (place == Place::kOnGpu) {

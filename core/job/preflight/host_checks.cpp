@@ -28,6 +28,7 @@ std::pair<JobLock, Survey> lock_running_job(const Context& context, pid_t pid, b
   require_privileges(context, with_criu);
   context.journals.sweep(context.storage);
   JobLock lock(survey.pids());
+  survey.is_locked = true;
   return {std::move(lock), std::move(survey)};
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/gpu/device_users.h"
 #include "core/gpu/hidden_use.h"
+#include "core/gpu/host_memory.h"
 #include "core/gpu/sharing.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/os/host.h"
@@ -137,6 +138,9 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
                       fmt::format("another tool has left process {} {}", id.pid,
                                   to_string(std::max(state, GpuState::kLocked))),
                       fmt::format("Run `ckpt recover --pid {}` first.", id.pid)});
+      } else if (may_have_fatal_host_memory(id.pid)) {
+        const JobLock lock(survey.is_locked ? std::vector<pid_t>() : std::vector{id.pid});
+        blockers.add(fatal_host_memory(id.pid, process.driver_thread));
       }
       survey.inventory = await_answer(inventory, context.cancellation());
       survey.cuda.push_back(process);

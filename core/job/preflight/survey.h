@@ -12,6 +12,7 @@ struct Survey {
   std::vector<ProcessId> processes;  ///< The root first.
   std::vector<ProcessId> stopped;    ///< Those of them that a signal has stopped.
   std::vector<CudaProcess> cuda;
+  bool is_locked = false;      ///< This command has their JobLock.
   bool cuda_is_known = false;  ///< No blocker kept the driver from being asked.
   TrackedSharing sharing;
   Inventory inventory;     ///< Empty for a job without CUDA.
