@@ -1,18 +1,23 @@
 """Times the device engine beside the stream engine and stock, on a real GPU. Run it as root.
 
 Whole commands are timed, with their defaults. The baselines get the same job without the tracker,
-and each job has the GPU to itself. Its output is checked after every cycle, by running inference.
+and a job has the GPU to itself. Its output is checked after every cycle, by running inference.
 """
 
 import contextlib
 import json
+import random
 import shutil
+import statistics
 import subprocess
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from disk import drop_page_cache
 from harness import (
     GIB,
     Job,
@@ -28,6 +33,7 @@ from report import Report, heading, make_parser, row
 from stock import Stock
 
 ENGINES = ("stream", "device")
+COST_PAIRS = 4
 
 
 def anonymous_bytes(job: Job) -> int:
@@ -44,7 +50,7 @@ class Bench(Report):
     @contextlib.contextmanager
     def started(self, engine: str, name: str, command: list[str]) -> Iterator[Job]:
         run = [str(self.program), "run", *["--track"] * (engine == "device"), "--"]
-        log = self._disk / f"{len(list(self._disk.glob('*.log')))}.log"
+        log = self._disk / f"{uuid.uuid4()}.log"
         start = time.monotonic()
         job = Job([*run, *command], log)
         try:
@@ -120,12 +126,19 @@ class Bench(Report):
             for _ in self._runs:
                 self.swap(f"{engine} jax", job)
 
-    def cost(self, engine: str) -> None:
-        with self.started(engine, "cost", torch_job("tokens")) as job:
-            for _ in range(6):
+    def cost(self) -> None:
+        """Processes differ by more than the tracker costs, so several start together."""
+        engines = list(ENGINES) * COST_PAIRS
+        random.shuffle(engines)
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(engines)) as pool:
+            starts = [self.started(engine, "cost", torch_job("tokens")) for engine in engines]
+            jobs = list(pool.map(stack.enter_context, starts))
+            for job in jobs * 3:
                 job.check()
-            self.samples[f"{engine} rate"] += [float(line[2]) for line in job.lines("rate")[1:]]
-            self.samples[f"{engine} memory"].append(self.gpu_bytes(job))
+            for engine, job in zip(engines, jobs, strict=True):
+                rates = [float(line[2]) for line in job.lines("rate")[1:]]
+                self.samples[f"{engine} rate"].append(statistics.median(rates))
+                self.samples[f"{engine} memory"].append(self.gpu_bytes(job))
 
     def vllm(self, engine: str) -> None:
         with self.started(engine, "vllm", vllm_job()) as job:
@@ -135,6 +148,12 @@ class Bench(Report):
             self.save(f"{engine} vllm", job, self._tmpfs / "snapshot")
             for _ in self._runs:
                 self.restore(f"{engine} vllm restore", job, self._tmpfs / "snapshot")
+            self.save(f"{engine} vllm disk", job, self._disk / "snapshot")
+            for _ in self._runs:
+                job.end()
+                drop_page_cache()
+                with self.timed(f"{engine} vllm answer"):
+                    self.restore("restore", job, self._disk / "snapshot")
 
     def ranks(self, engine: str) -> None:
         """No other engine can take two ranks."""
@@ -172,6 +191,7 @@ ROWS = [
     ("The same in two NCCL ranks", "ranks-2", "s", 1),
     ("vLLM: start, up to its first answer", "vllm start", "s", 1),
     ("vLLM: `restore` from tmpfs", "vllm restore", "s", 1),
+    ("vLLM: `restore` from disk, up to its first answer", "vllm answer", "s", 1),
     ("vLLM: `suspend` + `resume`, buffer kept", "vllm kept", "s", 1),
     ("vLLM: pause of `save` to tmpfs", "vllm pause", "s", 1),
     ("Reference model: tokens per second", "rate", "", 1),
@@ -186,6 +206,12 @@ def print_table(bench: Bench) -> None:
         names = [f"{engine} {what}" for engine in ("stock", *ENGINES)]
         if any(name in bench.samples for name in names):
             row(label, *(bench.cell(n, unit, scale) if n in bench.samples else "" for n in names))
+    for what in ("rate", "cost start"):
+        if f"device {what}" in bench.samples:
+            print(
+                f"{what}, tracked against untracked:",
+                bench.change(*(f"{e} {what}" for e in ENGINES)),
+            )
 
 
 def main() -> None:
@@ -205,9 +231,8 @@ def main() -> None:
         try:
             bench.warm_up()
             for part in options.parts:
-                # A job's start is one sample, so that part alternates between the two.
-                for engine in options.engines * (options.runs if part == "cost" else 1):
-                    getattr(bench, part)(engine)
+                for arguments in [()] * options.runs if part == "cost" else zip(options.engines):
+                    getattr(bench, part)(*arguments)
                     if options.json:
                         options.json.write_text(json.dumps(bench.samples, indent=1))
         finally:

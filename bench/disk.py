@@ -1,19 +1,14 @@
-"""What a disk can do, and what it does while a command runs."""
+"""What a disk can do."""
 
-import contextlib
-import itertools
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import sampling
-
 BLOCK = 2 << 20
 DEPTH = 32
-SAMPLE_SECONDS = 0.1
 
 
 def drop_page_cache() -> None:
@@ -47,25 +42,3 @@ def ceiling(directory: Path, size: int) -> tuple[float, float]:
     finally:
         os.close(fd)
         path.unlink()
-
-
-@contextlib.contextmanager
-def watching(directory: Path) -> Iterator[list[float]]:
-    """Yields a list that ends up with the device's bytes per second, in tenths of a second."""
-    device = directory.stat().st_dev
-    counters = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
-
-    def reading() -> tuple[float, int]:
-        fields = counters.read_text().split()
-        return time.monotonic(), 512 * (int(fields[2]) + int(fields[6]))
-
-    rates: list[float] = []
-    with sampling(reading, SAMPLE_SECONDS) as readings:
-        yield rates
-    rates += [(now[1] - last[1]) / (now[0] - last[0]) for last, now in itertools.pairwise(readings)]
-
-
-def rate_while_flowing(rates: list[float], limit: float) -> float:
-    """The mean of the samples in which the disk was at work, at a quarter of `limit` or more."""
-    flowing = [rate for rate in rates if rate >= limit / 4]
-    return sum(flowing) / len(flowing) if flowing else 0

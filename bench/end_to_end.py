@@ -13,7 +13,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import disk
@@ -28,7 +27,7 @@ class Bench(Report):
         self._stock = Stock.installed_with(tree)
 
     def cycle(self, job: Job, place: str, directory: Path, way: str) -> None:
-        """`way` is "stock", or a setting of --compress."""
+        """`way` is "stock" or "auto"."""
         snapshot = directory / "snapshot"
         name = f"{place} {way}"
 
@@ -37,7 +36,7 @@ class Bench(Report):
                 with self.timed(f"{name} save"):
                     self._stock.save(job.pid, snapshot)
             else:
-                flags = ["--pid", job.pid, "--to", snapshot, "--stop", "--compress", way]
+                flags = ["--pid", job.pid, "--to", snapshot, "--stop"]
                 self.ckpt(f"{name} save", "save", *flags)
 
         def restore() -> None:
@@ -47,29 +46,18 @@ class Bench(Report):
             else:
                 self.ckpt(f"{name} restore", "restore", "--from", snapshot)
 
-        def run(step: Callable[[], None], direction: str) -> None:
-            if name != "disk auto":
-                return step()
-            with disk.watching(directory) as rates:
-                step()
-            limit = self.samples[f"ceiling {direction}"][-1]
-            self.samples[f"flowing {direction}"].append(disk.rate_while_flowing(rates, limit))
-
-        run(save, "write")
+        save()
         job.reap()
         self.samples[f"{name} size"].append(sum(f.stat().st_size for f in snapshot.iterdir()))
         if place == "disk":
             disk.drop_page_cache()
-        run(restore, "read")
+        restore()
         job.check()
         shutil.rmtree(snapshot)
 
     def reference_round(self, job: Job, places: dict[str, Path]) -> None:
-        write, read = disk.ceiling(places["disk"], 4 * GIB)
-        self.samples["ceiling write"].append(write)
-        self.samples["ceiling read"].append(read)
         for place, directory in places.items():
-            for way in ("stock", "auto", "always", "never"):
+            for way in ("stock", "auto"):
                 self.cycle(job, place, directory, way)
         snapshot = places["disk"] / "snapshot"
         result = self.ckpt("plain save", "save", "--pid", job.pid, "--to", snapshot)
@@ -120,10 +108,6 @@ def print_table(bench: Report) -> None:
     for place in ("disk", "tmpfs"):
         for step in ("save", "restore"):
             speed(f"{place}: {step}", f"{place} stock {step}", f"{place} auto {step}")
-    for direction in ("write", "read"):
-        names = f"ceiling {direction}", f"flowing {direction}"
-        share = f"{median[names[1]] / median[names[0]]:.0%}"
-        row(f"disk {direction} rate", *(cell(n, "GB/s", 1e9) for n in names), share, "")
     sizes = "disk stock size", "disk auto size"
     share = f"{median[sizes[1]] / median[sizes[0]]:.2f}"
     row("disk: snapshot size", *(cell(n, "GiB", GIB) for n in sizes), share, "")
@@ -131,14 +115,6 @@ def print_table(bench: Report) -> None:
     speed("32 GiB in RAM, first use", "ram stock", "ram first")
     speed("32 GiB in RAM, buffer kept", "ram stock", "ram kept")
     speed("32 GiB in RAM, through `cuda-checkpoint`", "ram stock", "ram alias")
-
-    print()
-    heading("`--compress`", "`always`", "`never`", "`auto` against the better")
-    for place in ("disk", "tmpfs"):
-        for step in ("save", "restore"):
-            names3 = [f"{place} {way} {step}" for way in ("auto", "always", "never")]
-            excess = median[names3[0]] / min(median[name] for name in names3[1:]) - 1
-            row(f"{place}: {step}", *map(cell, names3[1:]), f"{excess:+.0%}")
 
 
 def against_stock(

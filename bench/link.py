@@ -1,11 +1,12 @@
 """Saves and migrations over a link shaped to 1 Gbit/s, beside iperf3. Run it as root.
 
 The two nodes are network namespaces on this host. The job is memory_job.py, the link has TLS, and
-the server's directory is on tmpfs. The job is checked wherever it ends up.
+the server's directory is on disk. The job is checked wherever it ends up.
 """
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -17,6 +18,9 @@ from pathlib import Path
 from harness import Job, memory_job, wait_until
 from network import Node, Server, two_nodes
 from report import Report, heading, make_parser, row
+
+# As many as ckpt opens.
+CONNECTIONS = min(max(len(os.sched_getaffinity(0)), 6), 16)
 
 
 class Bench(Report):
@@ -43,6 +47,7 @@ class Bench(Report):
             assert server.stdout
             server.stdout.readline()
             send = ["iperf3", "--client", self._there.address, "--time", "8", "--json"]
+            send += ["--parallel", str(CONNECTIONS)]
             with self.wire("iperf"):
                 result = json.loads(subprocess.check_output([*self._here.prefix, *send]))
         self.samples["iperf rate"].append(result["end"]["sum_received"]["bits_per_second"] / 8)
@@ -87,8 +92,6 @@ class Bench(Report):
                 raise RuntimeError("the job did not change in time")
         pause = moved["paused_seconds"] + moved.get("precopy_paused_seconds", 0)
         self.samples["precopy pauses" if precopy else "plain pause"].append(pause)
-        if precopy:
-            self.samples["precopy pause"].append(moved["paused_seconds"])
         job.reap()
         arrived = Job(moved["pid"], job.log)
         arrived.check()
@@ -99,10 +102,16 @@ class Bench(Report):
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--mebibytes", type=int, default=2000)
+    parser.add_argument("--delay", type=float, default=0, metavar="MS", help="of a round trip")
+    parser.add_argument("--loss", type=float, default=0, metavar="PERCENT", help="each way")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.tmpfs)))
-        bench = Bench(options.tree, *stack.enter_context(two_nodes("1gbit")), directory)
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.disk)))
+        bench = Bench(
+            options.tree,
+            *stack.enter_context(two_nodes("1gbit", options.delay, options.loss)),
+            directory,
+        )
         stack.callback(bench.server.stop)
         for _ in range(options.runs):
             bench.iperf()
@@ -123,12 +132,9 @@ def main() -> None:
     rate("`save --stop`: on the wire, against iperf3", "iperf wire", "save wire")
     rate("`save --stop`: bf16 data, against iperf3", "iperf rate", "save rate")
     rate("`restore`: bf16 data, against iperf3", "iperf rate", "restore rate")
-    for label, name in (
-        ("`--precopy`: final pause, against plain `migrate`", "precopy pause"),
-        ("`--precopy`: both pauses together", "precopy pauses"),
-    ):
-        cells = bench.cell("plain pause"), bench.cell(name)
-        row(label, *cells, f"{bench.ratio(name, 'plain pause'):.2f}")
+    names = "plain pause", "precopy pauses"
+    label = "`--precopy`: all pauses together, against plain `migrate`"
+    row(label, *map(bench.cell, names), f"{bench.ratio(*names[::-1]):.2f}")
 
 
 if __name__ == "__main__":

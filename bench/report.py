@@ -51,6 +51,13 @@ class Report:
     def ratio(self, name: str, other: str) -> float:
         return self.median(name) / self.median(other)
 
+    def change(self, base: str, name: str) -> str:
+        """Between the means, with its standard error."""
+        before, after = self.samples[base], self.samples[name]
+        error = sum(statistics.variance(one) / len(one) for one in (before, after)) ** 0.5
+        mean = statistics.mean(before)
+        return f"{statistics.mean(after) / mean - 1:+.1%} ± {error / mean:.1%}"
+
     def cell(self, name: str, unit: str = "s", scale: float = 1) -> str:
         low, high = min(self.samples[name]) / scale, max(self.samples[name]) / scale
         return f"{self.median(name) / scale:.2f} {unit} ({low:.2f} to {high:.2f})"

@@ -160,6 +160,19 @@ std::optional<std::uint32_t> DirectoryWriter::take_over(std::uint32_t parent_pac
   return entry->second = static_cast<std::uint32_t>(packs_.size() - 1);
 }
 
+// From a disk to memory, where a whole pack would take the room that a few records need.
+std::optional<RecordLocation> DirectoryWriter::copy_in(RecordLocation from, Hash hash,
+                                                       std::uint32_t length) {
+  thread_local const Mapping kRecord = Mapping::anonymous(kRecordBytesMax);
+  thread_local const Mapping kPlain = Mapping::anonymous(kChunkBytesMax);
+  const MutableBytes record = kRecord.bytes().first(from.bytes);
+  const Path& origin = parents_.path_of(from.pack);
+  io_.read_now(PackIo::adopt(origin, open_own_pack(origin)), from.offset, record);
+  if (!ChunkCodec::local().decode_record(record, hash, kPlain.bytes().first(length)))
+    throw damage(origin, "a record fails its check");
+  return write_now(*this, restamp_record(record, as_unplaced({})));
+}
+
 void DirectoryWriter::check_reusable(Pipeline& pipeline) {
   if (checked_) return;
   const std::vector<Hash> hashes = parents_.hashes();
@@ -179,6 +192,7 @@ std::optional<RecordLocation> DirectoryWriter::reuse(Hash hash, std::uint32_t le
   if (checked_) return has_checked(hash) ? std::optional(checked_->at(hash)) : std::nullopt;
   const Path& origin = parents_.path_of(location->pack);
   try {
+    if (copies_records_ && !is_in_memory(origin)) return copy_in(*location, hash, length);
     const std::optional<std::uint32_t> pack = take_over(location->pack);
     if (!pack) return std::nullopt;
     location->pack = *pack;

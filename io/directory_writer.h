@@ -23,6 +23,7 @@ class DirectoryWriter final : public SnapshotWriter {
   std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override;
   std::uint32_t format() const override { return format_; }
   void limit_format(std::uint32_t format) override { format_ = std::min(format_, format); }
+  void reuse_by_copying() override { copies_records_ = true; }
   void check_reusable(Pipeline& pipeline) override;
   bool has_checked(Hash hash) const override { return checked_ && checked_->contains(hash); }
   std::unique_ptr<RecordSource> read_back() override;
@@ -40,6 +41,7 @@ class DirectoryWriter final : public SnapshotWriter {
   class Reader;
 
   PackFile file_of(std::uint32_t pack);
+  std::optional<RecordLocation> copy_in(RecordLocation from, Hash hash, std::uint32_t length);
   std::optional<std::uint32_t> take_over(std::uint32_t parent_pack);
   std::set<std::uint32_t> mostly_dead_packs(std::span<const Extent> extents);
   void move_records_out_of(const std::set<std::uint32_t>& packs, std::vector<Extent>& extents);
@@ -64,6 +66,7 @@ class DirectoryWriter final : public SnapshotWriter {
 
   ParentChunks parents_;
   bool checks_parents_ = true;
+  bool copies_records_ = false;
   std::optional<std::map<Hash, RecordLocation>> checked_;
   std::mutex sharing_mutex_;
   std::map<std::uint32_t, std::optional<std::uint32_t>> taken_over_;  // by the parents' numbers

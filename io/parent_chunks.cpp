@@ -72,20 +72,21 @@ std::vector<Hash> ParentChunks::hashes() const {
   return all;
 }
 
+UniqueFd open_own_pack(const Path& path) {
+  UniqueFd fd = open_file(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+  struct stat status {};
+  if (::fstat(fd.get(), &status) != 0 || !S_ISREG(status.st_mode) || !is_ours(status) ||
+      static_cast<std::uint64_t>(status.st_size) > kPackBytesMax) {
+    throw damage(path, "it was replaced");
+  }
+  ::fcntl(fd.get(), F_SETFL, 0);
+  return fd;
+}
+
 PackFile share_pack(const Path& from, const Path& to) {
-  const auto open_ours = [](const Path& path) {
-    UniqueFd fd = open_file(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
-    struct stat status {};
-    if (::fstat(fd.get(), &status) != 0 || !S_ISREG(status.st_mode) || !is_ours(status) ||
-        static_cast<std::uint64_t>(status.st_size) > kPackBytesMax) {
-      throw damage(path, "it was replaced");
-    }
-    ::fcntl(fd.get(), F_SETFL, 0);
-    return fd;
-  };
   ScopeExit discard([&] { ::unlink(to.c_str()); });
-  if (::link(from.c_str(), to.c_str()) != 0) copy_content(open_ours(from).get(), to);
-  PackFile pack = PackIo::adopt(to, open_ours(to));
+  if (::link(from.c_str(), to.c_str()) != 0) copy_content(open_own_pack(from).get(), to);
+  PackFile pack = PackIo::adopt(to, open_own_pack(to));
   discard.dismiss();
   return pack;
 }

@@ -31,6 +31,9 @@ class ParentChunks {
   std::vector<Entry> entries_;  // by hash
 };
 
+/// Throws unless it is still a file that only we could have written.
+UniqueFd open_own_pack(const Path& path);
+
 /// Makes `to` the same file as `from`, or failing that a clone or a copy of it, and opens it.
 PackFile share_pack(const Path& from, const Path& to);
 

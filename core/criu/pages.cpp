@@ -245,8 +245,8 @@ std::optional<PageCuts> cuts_by_address(Bytes pagemap) {
   std::uint64_t window = 0;
   for (const Pages& pages : map.entries) {
     for (std::uint64_t at = pages.address; at < pages.address + pages.bytes;
-         at = round_down(at, kMiB) + kMiB) {
-      if (std::exchange(window, at / kMiB) != at / kMiB)
+         at = round_down(at, kPageWindowBytes) + kPageWindowBytes) {
+      if (std::exchange(window, at / kPageWindowBytes) != at / kPageWindowBytes)
         cuts.offsets.push_back(offset + (at - pages.address));
       if (cuts.offsets.size() > kExtentsMax) return std::nullopt;
     }

@@ -47,8 +47,10 @@ bool describes_pages(const std::string& name);
 /// understand, it leaves to CRIU.
 MemoryPlan plan_memory(CriuFiles& files);
 
-/// Where to cut a pages file so that each chunk has the pages of one aligned MiB of addresses. Its
-/// chunks then stay the same when pages come and go elsewhere.
+inline constexpr std::uint64_t kPageWindowBytes = kMiB;
+
+/// Where to cut a pages file so that each chunk has the pages of one aligned window of addresses.
+/// Its chunks then stay the same when pages come and go elsewhere.
 struct PageCuts {
   std::string pages_file;
   std::vector<std::uint64_t> offsets;  ///< Ascending.

@@ -77,6 +77,9 @@ class GpuEngine {
   /// Gets ready while the job still runs. The plan's stores must outlive the engine. The journal
   /// must have job() as this leaves it before the checkpoint.
   virtual void arm(const CheckpointPlan& plan) = 0;
+  /// Gives the plan's store what it can of the state while the job runs, until `is_enough`, which
+  /// any thread may call. The checkpoint then moves only what has changed since.
+  virtual void store_ahead(const std::function<bool()>& /*is_enough*/) {}
   /// Lets the job's GPU work finish, and blocks its CUDA calls. A `timeout` of 0 is no limit.
   virtual void lock(Duration timeout) = 0;
   /// Takes the state off the GPU; what is streamed has been written when this returns. Returns the

@@ -3,6 +3,8 @@
 namespace ckpt {
 namespace {
 
+constexpr std::uint64_t kNoSequence = UINT64_MAX;
+
 std::uint64_t header_check(const RecordHeader& header) {
   return hash_of(bytes_of(header).first(offsetof(RecordHeader, header_check))).low;
 }
@@ -41,6 +43,15 @@ RecordHeader describe_chunk(Bytes plain) {
   if (is_zero(plain)) return {.encoding = Encoding::kZero, .length = length};
   return {.length = length, .hash = hash_of(plain)};
 }
+
+RecordHeader as_unplaced(RecordHeader header) {
+  header.stream = kStreamsMax - 1;
+  header.offset = 0;
+  header.sequence = kNoSequence;
+  return header;
+}
+
+bool is_unplaced(const RecordHeader& header) { return header.sequence == kNoSequence; }
 
 Bytes seal_record(RecordHeader& header, MutableBytes buffer) {
   const MutableBytes record = buffer.first(header.record_bytes());

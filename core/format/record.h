@@ -54,4 +54,8 @@ std::optional<RecordHeader> parse_record_header(Bytes bytes);
 /// The payload of `record`, if its size, padding and payload check agree with `header`.
 std::optional<Bytes> record_payload(const RecordHeader& header, Bytes record);
 
+/// For a record that only holds a content, which other writes may refer to.
+RecordHeader as_unplaced(RecordHeader header);
+bool is_unplaced(const RecordHeader& header);
+
 }  // namespace ckpt

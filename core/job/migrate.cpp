@@ -6,6 +6,7 @@
 #include "core/job/capture/route.h"
 #include "core/job/capture/spool.h"
 #include "core/job/migration/decision.h"
+#include "core/job/migration/precopy.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/save_checks.h"
@@ -34,6 +35,12 @@ Preflight check_both_ends(const Context& context, const std::shared_ptr<Peer>& p
   return {std::move(lock), std::move(survey), facts};
 }
 
+std::unique_ptr<GpuEngine> choose_engine(const Context& context, const MigrateOptions& options,
+                                         const Preflight& preflight) {
+  return context.engines.choose(engine_for(options.pause.engine, preflight.destination),
+                                {preflight.survey.cuda}, preflight.survey.inventory);
+}
+
 }  // namespace
 
 // Until step 6 the target's copy can never start, so a failure or a death is rolled back as one of
@@ -41,54 +48,70 @@ Preflight check_both_ends(const Context& context, const std::shared_ptr<Peer>& p
 void migrate(const Context& context, MigrateOptions options) {
   const std::string id = options.arrival.id = random_id();
   const std::shared_ptr<Peer> peer = context.reach_peer(options.target);
-  const std::string precopy = options.precopy ? precopy_snapshot(id) : "";
 
-  // 1. With --precopy, send a snapshot while the job runs, so that the peer has most chunks.
-  if (options.precopy) check_both_ends(context, peer, options);
+  // 1. Look.
+  std::optional<Preflight> preflight = check_both_ends(context, peer, options);
+  if (options.precopy) context.report.precopy_paused_seconds = 0;
+
+  // 2. The GPU memory of a job that is not tracked can be read only in a pause. So --precopy takes
+  // a short one to spool a snapshot, and sends that while the job runs.
+  const bool needs_first_pause = options.precopy && !preflight->survey.cuda.empty() &&
+                                 !choose_engine(context, options, *preflight)->can_share();
+  const std::string first = needs_first_pause ? precopy_snapshot(id) : "";
   ScopeExit discard_precopy([&] {
-    if (options.precopy) forget_migration(context, options.target, id);
+    if (needs_first_pause) forget_migration(context, options.target, id);
   });
-  if (options.precopy) {
-    save(context, *snapshot_in(peer, precopy),
+  if (needs_first_pause) {
+    preflight.reset();
+    save(context, *snapshot_in(peer, first),
          {.pid = options.pid,
           .compression = options.compression,
           .spool = options.spool,
           .pause = options.pause});
     context.report.precopy_paused_seconds = std::exchange(context.report.paused_seconds, {});
+    preflight = check_both_ends(context, peer, options);
   }
 
-  // 2. Look.
-  Preflight preflight = check_both_ends(context, peer, options);
-  Survey& survey = preflight.survey;
+  Survey& survey = preflight->survey;
   const std::uint64_t bytes = survey.total_bytes();
-  auto engine = context.engines.choose(engine_for(options.pause.engine, preflight.destination),
-                                       {survey.cuda}, survey.inventory);
+  auto engine = choose_engine(context, options, *preflight);
   const std::uint64_t in_job = engine->can_stream() ? 0 : survey.gpu_bytes();
-  Journal journal{
-      .state = JobState::kPausing,
-      .root = options.pid,
-      .processes = survey.processes,
-      .cuda = survey.cuda,
-      .id = id,
-      .spool = require_spool(context, {options.spool, id, survey.gpu_bytes() - in_job, in_job}),
-      .remote = peer->address_of(arriving_snapshot(id)),
-      .peer = options.target};
+  const std::uint64_t spooled =
+      survey.gpu_bytes() - in_job +
+      (options.precopy && engine->can_share() ? precopy_bytes_max(survey.gpu_bytes()) : 0);
+  Journal journal{.state = JobState::kPausing,
+                  .root = options.pid,
+                  .processes = survey.processes,
+                  .cuda = survey.cuda,
+                  .id = id,
+                  .spool = require_spool(context, {options.spool, id, spooled, in_job}),
+                  .remote = peer->address_of(arriving_snapshot(id)),
+                  .peer = options.target};
   discard_precopy.dismiss();
 
   run_or_roll_back(context, journal, options.pause.wait_for_gpu, [&] {
     // 3. Freeze the job and send it, as steps 2 to 4 and 6 of `save` do.
     context.monitor().begin_phase("prepare", "ckpt");
-    const std::unique_ptr<Route> route =
-        route_to_remote(context, journal, peer->create(arriving_snapshot(id), {.precopy = precopy}),
-                        {compression_for(options.compression, preflight.destination, bytes),
-                         options.compression, true});
+    const std::unique_ptr<Route> route = route_to_remote(
+        context, journal,
+        peer->create(arriving_snapshot(id),
+                     {.precopy = first,
+                      .arriving_bytes = bytes + (options.precopy ? precopy_bytes_max(bytes) : 0)}),
+        {compression_for(options.compression, preflight->destination, bytes), options.compression,
+         true});
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     ProcessDump dump(context, survey, journal);
-    dump.start();
+    if (!options.precopy) dump.start();
     gpu.arm({.store = &route->gpu_store(),
              .cycle = id,
              .spare_cores = true,
              .compress = options.compression != Compression::kNever});
+    if (options.precopy) {
+      precopy(context, survey, gpu.engine(), *route);
+      refresh_processes(context, survey);
+      survey.resources = survey_resources(survey.pids());
+      dump.start();
+    }
     dump.wait_until_ready();
     context.monitor().expect(route->traffic(survey.gpu_bytes(), bytes));
     gpu.lock();

@@ -13,6 +13,7 @@
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/restore_checks.h"
 #include "core/job/signals.h"
+#include "core/pipeline/repeated_records.h"
 #include "core/pipeline/stall_watch.h"
 #include "core/pipeline/verify.h"
 #include "core/process/shared_files.h"
@@ -52,8 +53,10 @@ Error timed_out(const Context& context, Duration timeout) {
 
 Placement check_before_building(const Context& context, Snapshot& snapshot,
                                 const RestoreOptions& options) {
-  auto unneeded = std::async(std::launch::async, verify_unneeded_records,
-                             std::ref(context.pipeline), std::ref(snapshot));
+  auto unneeded = std::async(std::launch::async, [&] {
+    // An arriving job is paused, and its snapshot may hold many chunks that have changed since.
+    if (options.arrival.empty()) verify_unneeded_records(context.pipeline, snapshot);
+  });
   const bool uses_cuda = !snapshot.manifest.host.driver.empty();
   context.journals.sweep(context.storage);
   keep_pids_free(pids_of(snapshot.manifest));
@@ -130,6 +133,8 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
   context.report.note_sizes(manifest);
   require_privileges(context, true);
   const std::optional<HostLock> identity_lock = lock_identity(manifest, options.site);
+  const std::size_t read_ahead =
+      keep_repeated_records(snapshot.chunks, manifest.streams, context.read_ahead_bytes());
   Placement placement = check_before_building(context, snapshot, options);
 
   // 2. Make the job's namespaces, logs and shared files. Each undoes itself unless the job runs.
@@ -172,7 +177,6 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
                         context.cancellation());
     watch.emplace(context.monitor(), context.cancellation(), options.timeout);
     const Path directory = context.journals.make_work_directory(journal);
-    const std::size_t read_ahead = context.read_ahead_bytes();
     auto criu =
         context.criu.start_restore(context.pipeline, directory,
                                    {snapshot, namespaces, attachments.stand_ins(), read_ahead / 3});

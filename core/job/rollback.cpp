@@ -10,6 +10,7 @@
 #include "core/job/preflight/survey.h"
 #include "core/job/salvage.h"
 #include "core/job/signals.h"
+#include "core/pipeline/repeated_records.h"
 
 namespace ckpt {
 namespace {
@@ -25,7 +26,8 @@ void prefetch_external_state(const Context& context, GpuEngine& engine, const Jo
   if (streams.empty()) return;
   chunks = find_external_chunks(context, engine, journal, from);
   context.monitor().expect(total);
-  engine.prefetch(chunks, streams, context.read_ahead_bytes());
+  engine.prefetch(chunks, streams,
+                  keep_repeated_records(chunks, streams, context.read_ahead_bytes()));
 }
 
 void restore_gpu_state(const Context& context, Journal& journal, const RollbackOptions& options) {

@@ -94,6 +94,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
                               {compression, options.compression, options.stop});
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     ProcessDump dump(context, survey, journal);
+    route->gpu_store().check_reusable();
     dump.start();
     gpu.arm({.store = &route->gpu_store(),
              .cycle = journal.id,

@@ -53,6 +53,21 @@ void ChunkStore::store(const Chunk& chunk, const Done& done) {
   put(header, done, chunk_writer(header, chunk.bytes));
 }
 
+void ChunkStore::store_ahead(Bytes bytes) {
+  const RecordHeader header = as_unplaced(describe({.bytes = bytes}));
+  if (header.encoding != Encoding::kZero) put(header, nullptr, chunk_writer(header, bytes));
+}
+
+bool ChunkStore::has_checked(Hash hash) const {
+  return sink_.has_checked(hash) || has_written({hash, kChunkBytesMax});
+}
+
+bool ChunkStore::has_written(const Key& key) const {
+  const std::lock_guard lock(mutex_);
+  const auto entry = contents_.find(key);
+  return entry != contents_.end() && entry->second.location;
+}
+
 void ChunkStore::submit_encoded(const RecordHeader& header, MutableBytes record, Done done) {
   put_in_background(header, std::move(done),
                     [this, header, record](BufferPool::Buffer buffer, const Then& then) {
@@ -161,7 +176,7 @@ void ChunkStore::put(RecordHeader header, const Done& done, const WritePayload& 
       if (downstream_.store != nullptr)
         downstream_.store->submit_copy(*downstream_.written, extent);
       const std::lock_guard lock(mutex_);
-      extents_.push_back(extent);
+      if (!is_unplaced(header)) extents_.push_back(extent);
     }
     if (done) done(location.has_value());
     tasks_.finish();
@@ -180,6 +195,7 @@ void ChunkStore::put(RecordHeader header, const Done& done, const WritePayload& 
     try {
       throw_if_failed();
       const std::optional<RecordLocation> existing = sink_.reuse(header.hash, header.length);
+      if (!existing && is_unplaced(header)) bytes_ahead_ += header.length;
       if (!existing) return write_payload(acquire_buffer(), settle_and_finish);
       settle(key, existing);
     } catch (...) {
@@ -187,6 +203,7 @@ void ChunkStore::put(RecordHeader header, const Done& done, const WritePayload& 
       return settle_and_finish(std::nullopt);
     }
   }
+  if (is_unplaced(header)) return finish(std::nullopt);
   reused_bytes_ += header.length;
   header.encoding = Encoding::kDuplicate;
   write_marker(header, [this, key, finish](std::optional<RecordLocation> marker) {

@@ -44,10 +44,16 @@ class ChunkStore {
   /// Queues a chunk that has been hashed and encoded elsewhere. Its payload follows the header's
   /// place in `record`, which becomes the record, and must stay valid until `done` runs.
   void submit_encoded(const RecordHeader& header, MutableBytes record, Done done);
+  /// Stores a content that no stream has yet, so that a later write of it needs no payload. It
+  /// works as store() does. For submit_encoded(), see as_unplaced().
+  void store_ahead(Bytes bytes);
+  /// The plain bytes of such contents that the sink did not have.
+  std::uint64_t bytes_ahead() const { return bytes_ahead_; }
   /// Queues a chunk without its bytes: zeros, or a content that was written or has_checked().
   void submit_known(const RecordHeader& header, Done done);
   void check_reusable() { sink_.check_reusable(pipeline_); }
-  bool has_checked(Hash hash) const { return sink_.has_checked(hash); }
+  /// For a whole chunk. Also true once this store has written it.
+  bool has_checked(Hash hash) const;
   /// Queues the same write as `extent` of `source`. A raw record may get compressed on the way; no
   /// other is decoded, unless the sink's format lacks its encoding.
   void submit_copy(RecordSource& source, const Extent& extent);
@@ -89,6 +95,7 @@ class ChunkStore {
               const Then& then);
   void write_marker(RecordHeader header, const Then& then);
   void write(Bytes record, BufferPool::Buffer buffer, const Then& then);
+  bool has_written(const Key& key) const;
   void settle(const Key& key, std::optional<RecordLocation> location);
   void when_settled(const Key& key, const Then& then);
   ChunkStore& chooser() { return downstream_.chooses_compression ? *downstream_.store : *this; }
@@ -102,7 +109,8 @@ class ChunkStore {
   Feeder* const feeder_ = nullptr;
   CompressionGovernor governor_;
   std::atomic<std::uint64_t> reused_bytes_ = 0;
-  std::mutex mutex_;
+  std::atomic<std::uint64_t> bytes_ahead_ = 0;
+  mutable std::mutex mutex_;
   std::map<Key, Content> contents_;
   std::vector<Extent> extents_;
   TaskGroup tasks_;

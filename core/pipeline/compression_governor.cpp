@@ -7,8 +7,10 @@ namespace {
 
 // With this much waiting at the sink, it stays busy for as long as a chunk takes to compress.
 constexpr std::uint64_t kBacklogBytes = 12 * kMiB;
-// A sink with a short queue looks slower than it is.
-constexpr double kClearLead = 1.25;
+// A snapshot is written to be read, and every byte saved shortens the restore too. For a save and a
+// restore together, bf16 breaks even when the codec has half of the sink's rate. A sink with a
+// short queue looks slower than it is, so this asks for more.
+constexpr double kShareOfSink = 0.75;
 constexpr double kMemory = 0.995;
 
 }  // namespace
@@ -20,11 +22,10 @@ void CompressionGovernor::Rate::add(std::uint64_t more_bytes, Clock::duration mo
 
 bool CompressionGovernor::should_compress(bool chunks_are_waiting) const {
   const std::lock_guard lock(mutex_);
-  // The codec can keep the sink full, so the moments when it is not are only jitter.
-  const bool outruns_sink =
-      threads_ * codec_.bytes * sink_.seconds >= kClearLead * sink_.bytes * codec_.seconds;
+  const bool keeps_up =
+      threads_ * codec_.bytes * sink_.seconds >= kShareOfSink * sink_.bytes * codec_.seconds;
   // Otherwise compressing is still free while the sink has a backlog, or a core has nothing to do.
-  return outruns_sink || backlog_ >= kBacklogBytes || !chunks_are_waiting;
+  return keeps_up || backlog_ >= kBacklogBytes || !chunks_are_waiting;
 }
 
 void CompressionGovernor::on_compressed(std::uint64_t record_bytes, Clock::duration took) {

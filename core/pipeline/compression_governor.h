@@ -7,8 +7,8 @@
 
 namespace ckpt {
 
-/// Decides, chunk by chunk, whether compressing makes a save faster, by watching whether the sink
-/// waits for the codec or the codec for the sink. Any thread may use it.
+/// Decides, chunk by chunk, whether compressing makes a save and its restore faster, by watching
+/// whether the sink waits for the codec or the codec for the sink. Any thread may use it.
 class CompressionGovernor {
  public:
   explicit CompressionGovernor(unsigned threads) : threads_(threads) {}

@@ -28,6 +28,19 @@ void read_now(RecordSource& source, RecordLocation location, MutableBytes into) 
   read.throw_if_failed();
 }
 
+RecordLocation write_now(RecordSink& sink, Bytes record) {
+  RecordLocation location;
+  TaskGroup request;
+  request.start();
+  sink.write(record, [&](RecordLocation written, const std::exception_ptr& failure) {
+    location = written;
+    request.finish(failure);
+  });
+  request.wait();
+  request.throw_if_failed();
+  return location;
+}
+
 Error damaged_record(const RecordSource& source, RecordLocation location) {
   return damage(source.pack_name(location.pack),
                 fmt::format("the record at byte {} fails its check", location.offset));

@@ -18,6 +18,8 @@ MutableBytes scratch_chunk();
 
 /// As RecordSource::read, but waits, and throws.
 void read_now(RecordSource& source, RecordLocation location, MutableBytes into);
+/// The same for RecordSink::write.
+RecordLocation write_now(RecordSink& sink, Bytes record);
 
 /// The record at `location` is not what was written.
 Error damaged_record(const RecordSource& source, RecordLocation location);

@@ -84,6 +84,8 @@ class SnapshotWriter : public SnapshotSink {
   /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
   /// on trust, which suits a snapshot that is checked before anything depends on it. Call it first.
   virtual std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) = 0;
+  /// For one in memory: reuse() then copies single records from a parent on disk, and not packs.
+  virtual void reuse_by_copying() {}
   /// Makes it a snapshot that an older release can read. Call it before share_with().
   virtual void limit_format(std::uint32_t /*format*/) {}
 };

@@ -61,6 +61,18 @@ class MigrationTarget {
   virtual void forget(const std::string& id) = 0;
 };
 
+/// Where a server may keep a migration's snapshot instead of on its disk. Any thread may use it.
+class ArrivalPlaces {
+ public:
+  virtual ~ArrivalPlaces() = default;
+  /// Gives `name` a place, if there is room and it is a migration's.
+  virtual void reserve(const std::string& name, std::uint64_t bytes) = 0;
+  /// The upload is over, whether it was committed or not.
+  virtual void end_upload(const std::string& name) = 0;
+  /// Where that snapshot is, or is being uploaded, if it has such a place.
+  virtual std::optional<Path> find(const std::string& name) const = 0;
+};
+
 /// A `ckpt serve`: the snapshots that it stores, and the migrations that it takes.
 class Peer : public Repository, public MigrationTarget {};
 

@@ -20,6 +20,9 @@ struct CreateOptions {
   /// Another snapshot of the repository, just written, that has most of this one's chunks. They
   /// were checked a moment ago and will be again as it is restored, so they need not be in between.
   std::string precopy;
+  /// For a migration, the most that it will take. The snapshot then need not be durable at its
+  /// commit, since the job's source stays whole until the job runs from it.
+  std::uint64_t arriving_bytes = 0;
 };
 
 /// Snapshots by name: in a directory, or on a peer. Any thread may use it, and it must outlive all

@@ -12,6 +12,8 @@ Commands::~Commands() {
   tracker_.gate.ration().lift();
   queues_.reset();
   shadows_.clear();
+  if (sampler_) ring_.reset();  // while the sampler keeps its context alive
+  sampler_.reset();
   // Before the ring, whose unpinning waits for the job's kernels.
   for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
   ring_.reset();
@@ -42,10 +44,16 @@ bool Commands::allows(const Exchange& exchange) const {
   const bool is_paused = tracker_.status.is_paused != 0;
   const bool has_range = request.count <= kDescriptorsMax &&
                          std::uint64_t{request.first} + request.count <= survey_.members.size();
+  if (sampler_ && request.command != Command::kSample && request.command != Command::kOpenRing &&
+      request.command != Command::kEncode) {
+    return false;
+  }
   switch (request.command) {
     case Command::kHello:
     case Command::kDescribe:
       return true;
+    case Command::kSample:
+      return !is_paused && shadows_.empty();
     case Command::kPrepare:
     case Command::kPause:
     case Command::kFreeRam:
@@ -105,6 +113,10 @@ Failure Commands::carry_out(Exchange& exchange) {
       break;
     case Command::kSurvey:
       return take_survey(exchange.reply);
+    case Command::kSample:
+      if (!sampler_) sampler_.emplace(tracker_);
+      CKPT_TRY(sampler_->take(request.first, *queues_, survey_));
+      return describe(exchange.reply);
     case Command::kDescribe:
       return describe(exchange.reply);
     case Command::kOpenRing:
@@ -256,7 +268,8 @@ Failure Commands::code(const Request& request, Reply& reply) {
     }
     const auto shadow = shadows_.find(survey_.chunks[item.chunk].allocation);
     const bool is_shadowed = is_encoding && shadow != shadows_.end();
-    if (!is_shadowed && tracker_.status.is_paused == 0) return {kBadRequest, "a chunk in use"};
+    if (!is_shadowed && !sampler_ && tracker_.status.is_paused == 0)
+      return {kBadRequest, "a chunk in use"};
     call.transfers[call.count++] = {is_shadowed
                                         ? shadow->second.address() + survey_.offset_of(item.chunk)
                                         : survey_.address_of(item.chunk),

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/tracker/tracker.h"
+#include "core/tracker/sampler.h"
 
 namespace ckpt::tracker {
 
@@ -54,6 +54,7 @@ class Commands {
   std::bitset<kGpusMax> retained_;  // the contexts that have shadows
   std::optional<PinnedMemory> ring_;
   std::map<std::uint32_t, ImportedMemory> shadows_;  // by allocation
+  std::optional<Sampler> sampler_;
   std::optional<Queues> queues_{tracker_.gpus};
 };
 

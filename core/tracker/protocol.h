@@ -134,6 +134,9 @@ enum class Command : std::uint32_t {
   /// ended.
   kAttach,
   kRestorePreemption,  ///< After the driver's Restore: see preemption.h.
+  /// While the job runs: as kSurvey, but of a copy of some chunks, from number `first` on. After
+  /// that the session can only sample and encode.
+  kSample,
 };
 
 struct Item {

@@ -144,9 +144,11 @@ class Rig(contextlib.ExitStack):
             self.env["CKPT_KEY_FILE"] = self.path("key")
         node = Path(tempfile.mkdtemp(dir=self.root, prefix="node-"))
         env = self.environment({"CKPT_STATE_DIR": node / "state"} | (env or {}), fault)
-        command = [*prefix, CKPT, "serve", *arguments]
+        spool = Path(tempfile.mkdtemp(dir="/dev/shm", prefix="ckpt-test-"))
+        self.callback(shutil.rmtree, spool)
+        command = [*prefix, CKPT, "serve", "--spool", spool, *arguments]
         server = Server(command, directory or node / "store", node / "log", host, env=env)
-        server.env = env
+        server.env, server.spool = env, spool
         self.callback(server.stop, signal.SIGKILL)
         return server
 

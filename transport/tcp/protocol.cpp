@@ -52,6 +52,7 @@ void fields(Request& request, Visit visit) {
   visit("name", Optional(request.name));
   visit("id", Optional(request.id));
   visit("replace", Optional(request.replace));
+  visit("arriving_bytes", Optional(request.arriving_bytes));
   visit("unchecked", Optional(request.unchecked));
   visit("go", Optional(request.go));
   visit("offset", Optional(request.offset));

@@ -73,6 +73,7 @@ struct Request {
   RecordLocation location;
   Arrival arrival;
   std::uint32_t format = 1;  ///< The latest that the client knows.
+  std::uint64_t arriving_bytes = 0;
 };
 
 struct Reply {

@@ -187,7 +187,8 @@ class RemotePeer final : public Peer {
                                            Request{.verb = Verb::kBegin,
                                                    .name = name,
                                                    .replace = options.replace,
-                                                   .unchecked = !options.precopy.empty()});
+                                                   .unchecked = !options.precopy.empty(),
+                                                   .arriving_bytes = options.arriving_bytes});
     if (!options.precopy.empty()) upload->reserve(precopied_extents(options.precopy));
     return upload;
   }

@@ -58,19 +58,6 @@ bool is_for_a_part(Verb verb) {
 // Each costs a reading of its manifest and index, and older ones seldom have more to offer.
 constexpr std::size_t kParentsMax = 32;
 
-RecordLocation write_now(RecordSink& sink, Bytes record) {
-  RecordLocation location;
-  TaskGroup request;
-  request.start();
-  sink.write(record, [&](RecordLocation written, const std::exception_ptr& failure) {
-    location = written;
-    request.finish(failure);
-  });
-  request.wait();
-  request.throw_if_failed();
-  return location;
-}
-
 }  // namespace
 
 struct Service::Upload {
@@ -82,12 +69,13 @@ struct Service::Upload {
 };
 
 Service::Service(Storage& storage, Path directory, std::shared_ptr<Repository> snapshots,
-                 MigrationTarget* target)
+                 MigrationTarget* target, ArrivalPlaces* places)
     : storage_(storage),
       directory_(std::move(directory)),
       snapshots_(std::move(snapshots)),
       upload_records_(server_state_in(directory_) / "uploads"),
-      target_(target) {
+      target_(target),
+      places_(places) {
   make_directories_durably(directory_);
   make_private_directory(upload_records_.parent_path());
   make_private_directory(upload_records_);
@@ -191,6 +179,11 @@ Path Service::location_of(const std::string& name) const {
   return directory_ / name;
 }
 
+Path Service::place_of(const std::string& name) const {
+  const Path location = location_of(name);
+  return places_ != nullptr ? places_->find(name).value_or(location) : location;
+}
+
 MigrationTarget& Service::target() const {
   if (target_ != nullptr) return *target_;
   throw Error(Outcome::kRefused, "this server takes no migrations",
@@ -235,8 +228,10 @@ Reply Service::begin(const Request& request) {
         throw Error(std::move(facts.blockers));
       }
       replace_text(upload_records_ / request.id, request.name);
-
-      upload->writer = storage_.create(location, request.id, request.replace, {});
+      if (places_ != nullptr && request.arriving_bytes > 0)
+        places_->reserve(request.name, request.arriving_bytes);
+      upload->writer = storage_.create(place_of(request.name), request.id, request.replace, {});
+      if (place_of(request.name) != location) upload->writer->reuse_by_copying();
       upload->writer->limit_format(std::max(request.format, 1U));
       for (const Hash hash :
            upload->writer->share_with(possible_parents(location), !request.unchecked)) {
@@ -311,12 +306,12 @@ std::string Service::commit(const Request& request, Bytes body) {
 
   // The answer to an earlier try may have been lost.
   try {
-    manifest = storage_.open(location_of(request.name), Trust::kMustBeOurs).manifest;
+    manifest = storage_.open(place_of(request.name), Trust::kMustBeOurs).manifest;
   } catch (const Error&) {
     throw lost_upload();
   }
   if (!manifest.index.name.starts_with(request.id)) throw lost_upload();
-  sync_directory(directory_ / request.name);
+  sync_directory(place_of(request.name));
   sync_directory(directory_);
   return serialize_manifest(manifest);
 }
@@ -326,7 +321,13 @@ void Service::discard(const std::string& id) {
   const std::unique_lock exclusive(upload->mutex);
   upload->writer.reset();
   const std::string name = read_text(upload_records_ / id).value_or("");
-  if (is_snapshot_name(name)) storage_.clean_up(directory_ / name, id);
+  if (is_snapshot_name(name)) {
+    storage_.clean_up(directory_ / name, id);
+    if (const auto place = places_ != nullptr ? places_->find(name) : std::nullopt) {
+      storage_.clean_up(*place, id);
+      places_->end_upload(name);
+    }
+  }
   remove_tree(upload_records_ / id);
   const std::lock_guard lock(mutex_);
   uploads_.erase(id);
@@ -382,7 +383,7 @@ Snapshot& Service::open(Session& session, const Request& request) {
     if (session.snapshot) return *session.snapshot;
   }
   session.snapshot =
-      std::make_shared<Snapshot>(storage_.open(location_of(request.name), Trust::kMustBeOurs));
+      std::make_shared<Snapshot>(storage_.open(place_of(request.name), Trust::kMustBeOurs));
   const Hash hash = session.snapshot->manifest.index_hash;
   if (!any && hash != request.hash) {
     throw Error(Outcome::kUndone, request.name + " was replaced while it was being read",

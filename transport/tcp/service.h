@@ -31,7 +31,7 @@ class Service {
   /// Clears away the uploads that an earlier server left. Without `target` it refuses migrations.
   /// `snapshots` is the repository of `directory`.
   Service(Storage& storage, Path directory, std::shared_ptr<Repository> snapshots,
-          MigrationTarget* target);
+          MigrationTarget* target, ArrivalPlaces* places = nullptr);
   /// Discards the uploads under way.
   ~Service();
 
@@ -45,6 +45,8 @@ class Service {
 
   Response dispatch(Session& session, const Request& request, Bytes body);
   Path location_of(const std::string& name) const;
+  /// As location_of(), unless it is a migration's that is in memory.
+  Path place_of(const std::string& name) const;
   MigrationTarget& target() const;
 
   Reply begin(const Request& request);
@@ -67,6 +69,7 @@ class Service {
   const Path upload_records_;  // a file per upload, which names its snapshot
   UniqueFd lock_;
   MigrationTarget* const target_;
+  ArrivalPlaces* const places_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Upload>> uploads_;
   std::map<std::pair<std::string, Hash>, std::weak_ptr<Snapshot>> open_snapshots_;

@@ -12,11 +12,14 @@ constexpr std::size_t kSpotCheckInterval = 128;
 
 class Drain {
  public:
-  Drain(const ChunkTransfer& transfer, ChunkStore& store) : transfer_(transfer), store_(store) {}
+  Drain(const ChunkTransfer& transfer, ChunkStore& store, bool is_ahead = false)
+      : transfer_(transfer), store_(store), is_ahead_(is_ahead) {}
 
   void send(std::span<const std::uint32_t> chunks, bool compress) {
-    SlotRing& ring = ring_.emplace(chunks.size());
-    ring.share_with(transfer_.link);
+    if (!ring_)
+      ring_.emplace(is_ahead_ ? transfer_.table.chunks.size() : chunks.size())
+          .share_with(transfer_.link);
+    SlotRing& ring = *ring_;
     for (std::size_t next = 0; next < chunks.size(); watch()) {
       tracker::Request request{.command = tracker::Command::kEncode,
                                .compress = compress ? 1U : 0U};
@@ -52,7 +55,7 @@ class Drain {
 
   void submit(std::uint32_t chunk, std::uint32_t slot, std::uint32_t payload_bytes) {
     if (payload_bytes == 0 || payload_bytes > kChunkBytesMax) throw wrong_kernels();
-    RecordHeader header = header_of(chunk);
+    RecordHeader header = is_ahead_ ? as_unplaced(header_of(chunk)) : header_of(chunk);
     header.payload_bytes = payload_bytes;
     if (payload_bytes < kChunkBytesMax) header.encoding = Encoding::kCascade;
     const auto store = [this, header, slot] {
@@ -98,6 +101,7 @@ class Drain {
 
   const ChunkTransfer& transfer_;
   ChunkStore& store_;
+  const bool is_ahead_;
   std::size_t submitted_ = 0;
   WaitNotice notice_{"storage to take the GPU's state"};
   std::optional<SlotRing> ring_;
@@ -119,6 +123,21 @@ void drain_chunks(const ChunkTransfer& transfer, std::span<const std::uint32_t> 
   Drain drain(transfer, store);
   if (!wanted.empty()) drain.send(wanted, compress);
   drain.refer_to(known);
+}
+
+void drain_samples(const ChunkTransfer& transfer, ChunkTable& table, ChunkStore& store,
+                   bool compress, const std::function<bool()>& is_enough) {
+  Drain drain(transfer, store, true);
+  for (std::size_t first = 0; first < kExtentsMax && !is_enough(); first += table.chunks.size()) {
+    table = transfer.link.call_for_table(tracker::Command::kSample, first);
+    if (table.chunks.empty()) break;
+    std::vector<std::uint32_t> wanted;
+    for (std::uint32_t chunk = 0; chunk < table.chunks.size(); ++chunk) {
+      if (!table.is_zero(chunk) && !store.has_checked(table.hash_of(chunk)))
+        wanted.push_back(chunk);
+    }
+    if (!wanted.empty()) drain.send(wanted, compress);
+  }
 }
 
 }  // namespace ckpt

@@ -21,6 +21,11 @@ struct ChunkTransfer {
 void drain_chunks(const ChunkTransfer& transfer, std::span<const std::uint32_t> chunks,
                   ChunkStore& store, bool compress);
 
+/// Gives `store` ahead of time the chunks of a running process that it lacks, until `is_enough`.
+/// `table` is the transfer's, and gets each sample in turn.
+void drain_samples(const ChunkTransfer& transfer, ChunkTable& table, ChunkStore& store,
+                   bool compress, const std::function<bool()>& is_enough);
+
 /// Fills the memory of kRecreate from `chunks`, by way of `ring`, and has the tracker verify it.
 /// Throws a kDamaged error that names the pack.
 void fill_chunks(const ChunkTransfer& transfer, const StoredChunks& chunks, SlotRing& ring);

@@ -162,6 +162,17 @@ bool DeviceEngine::load_kernels(Duration patience, const Tick& tick) {
   return are_loaded;
 }
 
+void DeviceEngine::store_ahead(const std::function<bool()>& is_enough) {
+  const Tick heed_cancellation = [this] { pipeline_.cancellation().throw_if_requested(); };
+  if (!std::ranges::all_of(tracked(), &TrackedProcess::has_kernels)) {
+    settle(Clock::now() + kSettlePatienceFactor * kFirstPatience, heed_cancellation);
+    load_kernels(kLoadPatience, heed_cancellation);
+    for_each_tracked(nullptr, [](TrackedProcess& one) { one.resume(); });
+  }
+  for_each_tracked(heed_cancellation,
+                   [&](TrackedProcess& one) { one.store_ahead(plan_, is_enough); });
+}
+
 // Nothing depends on its success: the pause that follows finds out.
 void DeviceEngine::settle(Clock::time_point deadline, const Tick& tick) {
   const Clock::time_point start = Clock::now();

@@ -23,6 +23,7 @@ class DeviceEngine final : public StreamEngine {
   std::optional<std::uint64_t> bytes_to_save_late(const Inventory& inventory) const override;
 
   void arm(const CheckpointPlan& plan) override;
+  void store_ahead(const std::function<bool()>& is_enough) override;
   void lock(Duration timeout) override;
   std::vector<StreamInfo> checkpoint(const Tick& tick) override;
   std::vector<ExternalStream> external_streams() const override;

@@ -81,6 +81,14 @@ bool TrackedProcess::load_kernels(Duration patience) {
   return has_kernels_ = link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
 }
 
+void TrackedProcess::store_ahead(const CheckpointPlan& plan,
+                                 const std::function<bool()>& is_enough) {
+  if (!has_kernels_) return;
+  const Traced step(pipeline_, "encode beside the job");
+  drain_samples(transfer(), table_, *plan.store, plan.compress, is_enough);
+  link_.end_session(true);
+}
+
 bool TrackedProcess::settle(bool step) {
   is_rationed_ = true;
   return link_.call({.command = Command::kSettle, .count = step ? 1U : 0U}).reply.is_settled != 0;

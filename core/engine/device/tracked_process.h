@@ -25,6 +25,7 @@ class TrackedProcess {
   bool is_external() const;
   /// Of the stream that evict() has written, or will have by drain_late().
   std::uint64_t stream_bytes() const { return stream_bytes_; }
+  bool has_kernels() const { return has_kernels_; }
   bool has_late_chunks() const { return hold_.has_value(); }
 
   /// Loads the kernels too, if the job's work lets it within `patience`.
@@ -32,6 +33,8 @@ class TrackedProcess {
   /// False if the job's GPU work has been in the way for `patience`. It must succeed before
   /// pause().
   bool load_kernels(Duration patience);
+  /// While the process runs. Does nothing until load_kernels() has succeeded.
+  void store_ahead(const CheckpointPlan& plan, const std::function<bool()>& is_enough);
   /// Holds back its launches, but for one with `step`. Returns whether its GPU work has finished.
   bool settle(bool step);
   /// False if the job's calls did not finish within `patience`. It then runs.

@@ -180,8 +180,8 @@ TrackerLink::Answer TrackerLink::call(const tracker::Request& request,
   return answer;
 }
 
-ChunkTable TrackerLink::call_for_table(Command command) {
-  const tracker::Reply reply = call({command}).reply;
+ChunkTable TrackerLink::call_for_table(Command command, std::uint32_t first) {
+  const tracker::Reply reply = call({command, first}).reply;
   ChunkTable table{
       read_table<tracker::AllocationInfo>(id_.pid, reply.allocations, reply.allocation_count),
       read_table<tracker::ChunkInfo>(id_.pid, reply.chunks, reply.chunk_count)};

@@ -53,8 +53,8 @@ class TrackerLink {
   /// `expected`. Also throws once `give_up` is set, and the command may then still be under way.
   Answer call(const tracker::Request& request, std::span<const int> descriptors = {},
               std::int32_t expected = 0);
-  /// For kSurvey and kDescribe.
-  ChunkTable call_for_table(tracker::Command command);
+  /// For kSurvey, kSample and kDescribe.
+  ChunkTable call_for_table(tracker::Command command, std::uint32_t first = 0);
   /// Where later sessions run.
   void place_on(const cpu_set_t& cpus) { cpus_ = cpus; }
   void give_up_when(const std::atomic<bool>& give_up) { give_up_ = &give_up; }

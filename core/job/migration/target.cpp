@@ -1,9 +1,9 @@
 #include "core/job/migration/target.h"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 
 #include "core/base/log.h"
+#include "core/base/scope_exit.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/restore_checks.h"
@@ -27,7 +27,10 @@ std::optional<Path> if_given(const Path& path) {
 }  // namespace
 
 MigrationHost::MigrationHost(const Context& context, Options options)
-    : context_(context), options_(std::move(options)) {
+    : context_(context),
+      options_(std::move(options)),
+      memory_(context,
+              {options_.snapshots, options_.records.parent_path() / "in-memory", options_.spool}) {
   require_privileges(context, true);
 }
 
@@ -57,7 +60,7 @@ void MigrationHost::prepare(const Arrival& arrival) {
   preparation.get();
 }
 
-void MigrationHost::restore_frozen(const Arrival& arrival) const {
+void MigrationHost::restore_frozen(const Arrival& arrival) {
   make_private_directory(options_.records);
   const Path record = options_.records / arrival.id;
   if (!expect_arrival(context_, record)) {
@@ -65,7 +68,9 @@ void MigrationHost::restore_frozen(const Arrival& arrival) const {
     throw Error(Outcome::kUndone, "the server was restarted while it restored the job",
                 "Migrate it again.");
   }
-  options_.restore(arrival, options_.snapshots / arriving_snapshot(arrival.id), record,
+  const std::string name = arriving_snapshot(arrival.id);
+  const ScopeExit unpin([&] { memory_.unpin(name); });
+  options_.restore(arrival, memory_.pin(name), record,
                    [&] { return context_.cancellation().is_requested() || is_called_off(record); });
 }
 
@@ -85,18 +90,14 @@ Decision MigrationHost::decide(const std::string& id, bool go) {
 }
 
 void MigrationHost::forget(const std::string& id) {
-  // An open file is freed only as it is closed, which the source need not wait for.
-  std::vector<UniqueFd> files;
-  for (const std::string& name : {arriving_snapshot(id), precopy_snapshot(id)}) {
-    for (const std::string& file : list_directory(options_.snapshots / name))
-      files.push_back(try_open(options_.snapshots / name / file, O_PATH | O_NOFOLLOW));
-    remove_tree(options_.snapshots / name);
-  }
-  run_detached([files = std::move(files)]() mutable { files.clear(); });
+  memory_.remove(arriving_snapshot(id));
+  for (const std::string& name : {arriving_snapshot(id), precopy_snapshot(id)})
+    remove_in_background(options_.snapshots / name);
 }
 
-void MigrationHost::give_up_on_old_arrivals() const noexcept {
+void MigrationHost::give_up_on_old_arrivals() noexcept {
   try {
+    memory_.move_idle_to_disk();
     for (const Journal& journal : context_.journals.all()) {
       if (journal.state != JobState::kArrived || journal.arrival.parent_path() != options_.records)
         continue;
@@ -105,7 +106,10 @@ void MigrationHost::give_up_on_old_arrivals() const noexcept {
         continue;
       log::event(fmt::format(
           "gave up on process {}, whose source has gone silent; its snapshot stays in {}",
-          journal.top_process(), journal.source.string()));
+          journal.top_process(),
+          memory_.find(journal.source.filename())
+              .value_or(options_.snapshots / journal.source.filename())
+              .string()));
     }
     for (const std::string& name : list_directory(options_.snapshots)) {
       const std::string id = name.substr(std::min(name.size(), arriving_snapshot("").size()), 16);

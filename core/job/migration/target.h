@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "core/job/context.h"
+#include "core/job/migration/arrival_memory.h"
 
 namespace ckpt {
 
@@ -21,6 +21,7 @@ class MigrationHost final : public MigrationTarget {
     Path records;
     VisibleGpus allowed_gpus;
     Restore restore;
+    std::optional<Path> spool;
   };
 
   /// Refuses without the privileges to restore.
@@ -32,15 +33,17 @@ class MigrationHost final : public MigrationTarget {
 
   void forget(const std::string& id) override;
 
+  ArrivalPlaces& places() { return memory_; }
   /// Ends the frozen jobs whose sources have said nothing for ten minutes. Their snapshots, and any
-  /// that other migrations have left, go after a day.
-  void give_up_on_old_arrivals() const noexcept;
+  /// that other migrations have left, go to the disk at once, and are deleted after a day.
+  void give_up_on_old_arrivals() noexcept;
 
  private:
-  void restore_frozen(const Arrival& arrival) const;
+  void restore_frozen(const Arrival& arrival);
 
   const Context& context_;
   const Options options_;
+  ArrivalMemory memory_;
   std::mutex mutex_;
   std::map<std::string, std::shared_future<void>> preparations_;
 };

@@ -24,10 +24,11 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
   if (arguments.allow_restore) {
     host.emplace(services,
                  MigrationHost::Options{directory, server_state_in(directory) / "migrations",
-                                        arguments.visible_gpus, restore_in_subprocess(arguments)});
+                                        arguments.visible_gpus, restore_in_subprocess(arguments),
+                                        arguments.spool});
   }
   Service service(services.storage, directory, directory_repository(services.storage, directory),
-                  host ? &*host : nullptr);
+                  host ? &*host : nullptr, host ? &host->places() : nullptr);
   Server server(address, service, services.cancellation());
   if (arguments.credentials.insecure) {
     log::note(fmt::format(
