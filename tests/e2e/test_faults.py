@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import number_in, process_state, wait_until
+from power_loss import assert_whole_or_absent
 from rig import TRACK, Outcome
 
 pytestmark = pytest.mark.simulated
@@ -247,33 +248,6 @@ def test_a_recover_that_is_killed_can_be_repeated(rig):
     rig.assert_unharmed(job)
 
 
-class Disk:
-    """Replays a save's file calls as a disk that keeps only what was synced."""
-
-    def __init__(self):
-        self.unsynced_data = set()
-        self.unsynced_names = set()
-
-    def apply(self, function, path, target=None):
-        if function in ("write", "pwrite", "fallocate", "ftruncate"):
-            self.unsynced_data.add(path)
-            self.unsynced_names.add(path)
-        elif function == "fsync":
-            self.unsynced_data.discard(path)
-            self.unsynced_names = {n for n in self.unsynced_names if os.path.dirname(n) != path}
-        elif function in ("rename", "exchange"):
-            for lost in (self.unsynced_data, self.unsynced_names):
-                for name in [n for n in lost if n == path or n.startswith(path + "/")]:
-                    lost.remove(name)
-                    lost.add(target + name[len(path) :])
-            self.unsynced_names.add(target)
-
-    def would_lose(self, snapshot):
-        """An unsynced rename may reach the disk or not, so all that it shows must be there."""
-        lost = self.unsynced_data | (self.unsynced_names - {f"{snapshot}/manifest.json"})
-        return [name for name in lost if os.path.dirname(name) == str(snapshot)]
-
-
 @pytest.mark.parametrize("place", ["new", "replaced", "mount point"])
 def test_after_a_power_loss_at_any_call_the_snapshot_is_whole_or_absent(rig, mount, place):
     job = rig.job()
@@ -282,19 +256,10 @@ def test_after_a_power_loss_at_any_call_the_snapshot_is_whole_or_absent(rig, mou
         rig.save(job, to=snapshot)
     rig.stop(job, "--force", "--io", "sync", to=snapshot, fault={})
 
-    disk = Disk()
-    published = False
     dispensable = (str(rig.gpu), str(rig.path("cache")))
     calls = rig.watched_calls()
-    for call in calls[: calls.index(["signal", "-"])]:
-        if not call[1].startswith(str(rig.root)) or call[1].startswith(dispensable):
-            continue
-        disk.apply(*call)
-        published |= call[2:] in ([str(snapshot)], [f"{snapshot}/manifest.json"])
-        assert not published or disk.would_lose(snapshot) == [], call
-    assert published
-    unsynced = disk.unsynced_data | disk.unsynced_names
-    assert [name for name in unsynced if ".ckpt-partial" not in name] == [], "ended too early"
+    calls = [c for c in calls[: calls.index(["signal", "-"])] if c[1].startswith(str(rig.root))]
+    assert_whole_or_absent([c for c in calls if not c[1].startswith(dispensable)], snapshot)
 
 
 def test_many_cycles_leak_nothing(rig):

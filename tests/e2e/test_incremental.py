@@ -1,5 +1,6 @@
 """A snapshot pays only for what changed, and still stands alone."""
 
+import re
 import shutil
 
 import pytest
@@ -52,6 +53,21 @@ def test_a_gpu_image_is_shared_too(rig):
     saved = child(rig, job, "--stop")
     assert saved["own_bytes"] < 0.1 * first["stored_bytes"]
     assert_restores(rig, job)
+
+
+@pytest.mark.simulated
+def test_the_parent_is_read_before_the_pause(rig):
+    job = rig.job(gpu="100M")
+    rig.save(job, to=rig.path("parent"))
+    # The driver and ckpt then log their calls in one file.
+    (rig.gpu / "calls").unlink()
+    log = {"FAULT_LOG": rig.gpu / "calls"}
+    assert child(rig, job, "--stop", "--io", "sync", fault=log)["reused_bytes"] > 50 << 20
+    before, _, during = (rig.gpu / "calls").read_text().partition("Lock")
+    reads = re.compile("^pread .*-shared-", re.MULTILINE)
+    assert len(reads.findall(before)) > 20
+    assert "Checkpoint" in during
+    assert not reads.search(during)
 
 
 def test_a_snapshot_can_replace_its_own_parent(rig, job):

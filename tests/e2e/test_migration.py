@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, process_state, wait_until
+from harness import descendants, memory_job, process_state, wait_until
 from network import two_nodes
+from power_loss import assert_whole_or_absent
 from wire import Wire
 
 EVERY = bool(os.environ.get("CKPT_EVERY_MESSAGE"))
@@ -122,16 +123,18 @@ def test_a_restore_that_fails_at_the_target_is_undone(rig):
 class Trial:
     """One migration, with a fault at one of its messages."""
 
-    def __init__(self, rig, server, fault=None, at=None):
+    def __init__(self, rig, server, fault=None, at=None, live=False):
+        """`live` is for a tracked job with --precopy."""
         self.rig, self.server, self.fault, self.at = rig, server, fault, at
         self.messages = []
-        self.job = rig.job(gpu="6M", host="1M", children=1)
+        self.job = rig.job(live, gpu="6M", host="1M", children=1)
         self.wire = Wire(server.port, self.meddle)
         rig.callback(self.wire.close)
         rig.callback(self.end)
         self.client = rig.spawn(
             *("migrate", "--pid", self.job.pid, "--to", self.wire.url, "--clone", "--insecure"),
             *("--peer-timeout", "10s" if fault == "blip" else "100ms"),
+            *["--precopy"] * live,
         )
         self.errors = self.client.communicate(timeout=60)[1]
 
@@ -175,17 +178,20 @@ class Trial:
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("fault", FAULTS)
-def test_one_copy_survives_a_fault_at_any_message(rig, fault):
+@pytest.mark.parametrize("live", [False, True])
+def test_one_copy_survives_a_fault_at_any_message(rig, fault, live):
     server = rig.serve("--allow-restore", "--insecure")
-    plain = Trial(rig, server)
+    plain = Trial(rig, server, live=live)
     plain.judge()
     points = plain.messages
     if not EVERY:
         early = [point for point in points[:-6] if point[2] == 0]
-        points = early[FAULTS.index(fault) :: 4] + points[-6:]
+        puts = [point for point in points if point[:2] == ("put", False)]
+        late = puts[len(puts) // 2 :: len(puts) // 3] if live else points[-6:]
+        points = early[FAULTS.index(fault) :: 4] + late
     for point in points:
         try:
-            Trial(rig, server, fault, point).judge()
+            Trial(rig, server, fault, point, live).judge()
         except Exception as failure:
             pytest.fail(f"{fault} at {point}: {failure!r}")
 
@@ -250,7 +256,7 @@ def test_a_precopy_that_is_gone_only_costs_time(rig):
 
 def test_a_server_stuck_on_its_disk_and_a_lost_key_do_not_keep_the_job_paused(rig):
     slow = {"FAULT_SLOW_US": 60_000_000, "FAULT_PATH": rig.root}
-    server = rig.serve("--allow-restore", "--io", "sync", fault=slow)
+    server = rig.serve("--allow-restore", "--io", "sync", "--host-mem", "1M", fault=slow)
     job = rig.job(children=1)
     migrating = rig.spawn("migrate", "--pid", job.pid, "--to", server.url(), "--clone")
     wait_until(lambda: list(server.directory.glob(".ckpt-partial-*/*.pack")), "the first record")
@@ -272,5 +278,72 @@ def test_the_peers_snapshot_stays_if_the_source_does_not_come_back(rig):
     with contextlib.closing(Wire(server.port, spoil)) as wire:
         migrate(rig, job, wire.url, "--clone", "--insecure", code=6)
     job.end()
-    rig.restore(source=next(server.directory.glob("migration-*")))
+    rig.restore(source=moved_to_disk(server))
     job.check()
+
+
+def moved_to_disk(server):
+    wait_until(lambda: not os.listdir(server.spool), "the snapshot to leave memory")
+    (snapshot,) = server.directory.glob("migration-*")
+    return snapshot
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_an_arriving_job_waits_for_the_disk_only_if_memory_is_short(rig, room):
+    server = rig.serve("--allow-restore", "--insecure", *([] if room else ["--host-mem", "1M"]))
+    job = rig.job(children=1)
+    seen = []
+
+    def look(verb, is_reply, _frame):
+        if verb == "prepare" and not is_reply:
+            seen.extend(bool(list(p.glob("*/*.pack"))) for p in (server.spool, server.directory))
+
+    with contextlib.closing(Wire(server.port, look)) as wire:
+        moved = migrate(rig, job, wire.url, "--clone", "--insecure")
+    assert seen == [room, not room]
+    assert assert_one_survivor(rig, job).pid == moved["pid"]
+    assert os.listdir(server.spool) == []
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("restart", [False, True])
+def test_an_arrival_that_is_left_in_memory_becomes_durable(rig, restart):
+    server = rig.serve("--allow-restore", "--insecure", "--io", "sync", fault={})
+    if restart:
+        trial = Trial(rig, server, "server", ("prepare", False, 0), live=True)
+        trial.mend()
+    else:
+        trial = Trial(rig, server, "cut", ("decide", False, 0), live=True)
+    snapshot = moved_to_disk(server)
+    calls = [call for call in rig.watched_calls() if call[1].startswith(str(server.directory))]
+    assert_whole_or_absent([call for call in calls if ".ckpt-serve" not in call[1]], snapshot)
+    trial.end()
+    rig.restore_copy(trial.job, source=snapshot).check()
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_precopy_runs_beside_the_job_and_misses_no_change(rig, tracked):
+    server = rig.serve("--allow-restore", "--insecure")
+    job = rig.job(True, gpu="120M") if tracked else rig.start(memory_job(120))
+    sent = {"running": 0, "paused": 0}
+    changes = []
+
+    def watch(verb, is_reply, frame):
+        if verb != "put" or is_reply:
+            return
+        is_paused = "Lock" in rig.driver_calls() if tracked else process_state(job.pid) == "t"
+        sent["paused" if is_paused else "running"] += len(frame)
+        if not tracked and not changes and sent["running"] > 30 << 20:
+            changes.append(job.change())
+
+    # The self-test locks a process too.
+    for verb in ("suspend", "resume") * tracked:
+        rig.ckpt(verb, "--pid", job.pid)
+    (rig.gpu / "calls").unlink(missing_ok=True)
+    with contextlib.closing(Wire(server.port, watch)) as wire:
+        moved = migrate(rig, job, wire.url, "--clone", "--insecure", "--precopy")
+    assert moved["precopy_paused_seconds"] == 0
+    assert tracked or changes
+    assert sent["paused"] < 0.2 * sent["running"]
+    job.reap()
+    rig.adopt(moved["pid"], job.log).check()

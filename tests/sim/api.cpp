@@ -194,7 +194,7 @@ int cuMemFree_v2(Address address) {
     if (address == 0) return kOk;
     if (breaks_captures(gpu, false)) return kForbiddenInCapture;
     gpu.finish();
-    return gpu.plain_ranges.erase(address) > 0 ? gpu.fault : kInvalidValue;
+    return gpu.free(address) ? gpu.fault : kInvalidValue;
   });
 }
 

@@ -46,13 +46,22 @@ std::unique_lock<std::mutex> Device::wait_until_running() {
 int Device::allocate(Address* address, std::uint64_t bytes) {
   if (address == nullptr || bytes == 0) return kInvalidValue;
   if (bytes > free_bytes(places[first_gpu])) return kOutOfMemory;
-  const auto last = plain_ranges.rbegin();
-  const std::uint64_t start =
-      plain_ranges.empty() ? 0 : (last->first + last->second - kPlainBase + 511) / 512 * 512;
-  plain_ranges[*address = kPlainBase + start] = bytes;
-  plain_bytes = std::max(plain_bytes, (start + bytes + 511) / 512 * 512);
-  std::filesystem::resize_file(file_of(*this), plain_bytes);
+  plain_ranges[*address = kPlainBase + plain_bytes] = bytes;
+  fit_plain_memory();
   return kOk;
+}
+
+bool Device::free(Address address) {
+  if (plain_ranges.erase(address) == 0) return false;
+  fit_plain_memory();
+  return true;
+}
+
+void Device::fit_plain_memory() {
+  const auto last = plain_ranges.rbegin();
+  plain_bytes =
+      plain_ranges.empty() ? 0 : (last->first + last->second - kPlainBase + 511) / 512 * 512;
+  std::filesystem::resize_file(file_of(*this), plain_bytes);
 }
 
 std::pair<Address, std::uint64_t> Device::plain_range(Address address) const {

@@ -35,6 +35,7 @@ struct Device {
   std::unique_lock<std::mutex> wait_until_running();
 
   int allocate(Address* address, std::uint64_t bytes);
+  bool free(Address address);
   /// The cuMemAlloc that `address` is in: its start and size, or zeros.
   std::pair<Address, std::uint64_t> plain_range(Address address) const;
   /// The bytes from `address` on that GPU `gpu` can reach in one piece. A fault sticks.
@@ -75,6 +76,7 @@ struct Device {
   int control_device = -1;
 
  private:
+  void fit_plain_memory();
   void run_awaited_work();
 
   std::uint64_t last_awaited_ = 0;

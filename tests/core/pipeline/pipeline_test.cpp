@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "core/pipeline/repeated_records.h"
 #include "tests/support/streams.h"
 
 namespace ckpt {
@@ -81,6 +82,27 @@ TEST_F(PipelineTest, ReadsThatCompleteAtOnceDoNotNest) {
   const Data& stream = mixed_stream();
   EXPECT_TRUE(load_all(pack, store_all(pack, stream), stream.size()) == stream);
   EXPECT_FALSE(pack.nested);
+}
+
+TEST_F(PipelineTest, ReadsARepeatedRecordOnceIfThereIsRoomForIt) {
+  struct CountingPack : SlowPack {
+    void read(RecordLocation location, MutableBytes into, RecordSource::Done done) override {
+      ++reads;
+      SlowPack::read(location, into, done);
+    }
+    std::atomic<int> reads = 0;
+  };
+  const Data pair = synthetic(Content::kNoise, 200'000);
+  Data stream;
+  for (int i = 0; i < 20; ++i) stream.insert(stream.end(), pair.begin(), pair.end());
+  for (const auto& [room, reads] : {std::pair{kMiB, 2}, {200'000, 21}, {1000, 40}}) {
+    auto made = std::make_unique<CountingPack>();
+    const CountingPack& pack = *made;
+    StoredChunks chunks{store_all(*made, stream, 100'000), std::move(made)};
+    keep_repeated_records(chunks, std::vector<StreamInfo>(1), room);
+    EXPECT_TRUE(load_all(*chunks.records, chunks.extents, stream.size()) == stream);
+    EXPECT_EQ(pack.reads, reads);
+  }
 }
 
 // Whether it would compress the next chunk, with the sink idle and more chunks waiting.

@@ -35,7 +35,7 @@ Command migrate_command() {
               {"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
               {"--to", &Arguments::to, "tcp://HOST:PORT", Parameter::Need::kRequired},
               {"--precopy", &Arguments::precopy,
-               "Send a first snapshot while the job runs, and pause for what has changed"}} +
+               "Send the job's memory while it runs, and pause for what has changed"}} +
               restore_parameters(),
           run};
 }
