@@ -55,6 +55,7 @@ def print_tables(bench: Bench, ways: list[str]) -> None:
     for step in STEPS:
         ceiling = bench.cell(f"ceiling {step}", "GB/s", 1e9)
         row(step, ceiling, bench.cell(f"auto {step}"), bench.cell(f"share {step}", ""))
+    row("the host's first save", "", bench.cell("first save"), "")
     print()
     heading("", "Full", "With `--parent`", "Ratio")
     names = "auto pause", "incremental pause"
@@ -80,9 +81,9 @@ def main() -> None:
         job = Job(command, Path(directory, "job.log"))
         try:
             bench = Bench(options.tree, job.wait_ready(), Path(directory), options.traces)
-            # The driver's self-test runs once per host, and is no part of a save.
-            for verb in () if options.host_only else ("suspend", "resume"):
-                bench.ckpt("warm-up", verb, "--pid", job.pid)
+            # Once on a host, ckpt tests the driver and reads the job's libraries.
+            bench.cycle("first", Path(directory, "first"))
+            shutil.rmtree(Path(directory, "first"))
             for _ in range(options.runs):
                 bench.round(ways)
         finally:

@@ -36,7 +36,6 @@ def migrate(bench: Report, name: str, job: Job, flags: list[object]) -> None:
     moved = bench.ckpt(name, "migrate", "--pid", job.pid, "--clone", *flags)
     pauses = moved["paused_seconds"] + moved.get("precopy_paused_seconds", 0)
     bench.samples[f"{name} pauses"].append(pauses)
-    print(name, moved["phases"])
     job.reap()
     arrived = Job(moved["pid"], job.log)
     try:

@@ -119,7 +119,13 @@ PackReader::PackReader(PackIo& io, std::vector<PackFile> packs)
 }
 
 void PackReader::read(RecordLocation location, MutableBytes into, Done done) {
+  if (warmer_ && warmer_->try_read(location, into, done)) return;
   io_.read(packs_[location.pack], location.offset, into, std::move(done));
+}
+
+void PackReader::expect(std::vector<RecordLocation> records) {
+  std::erase_if(records, [&](const RecordLocation& one) { return packs_[one.pack].in_memory; });
+  if (!records.empty()) warmer_.emplace(packs_, std::move(records));
 }
 
 }  // namespace ckpt

@@ -5,6 +5,7 @@
 
 #include "core/pipeline/monitor.h"
 #include "core/store/storage.h"
+#include "io/cache_warmer.h"
 #include "io/io_queue.h"
 #include "io/memory_view.h"
 
@@ -67,6 +68,7 @@ class PackReader final : public RecordSource {
   PackReader(PackIo& io, std::vector<PackFile> packs);
 
   void read(RecordLocation location, MutableBytes into, Done done) override;
+  void expect(std::vector<RecordLocation> records) override;
   bool is_immediate() const override { return immediate_; }
   std::string pack_name(std::uint32_t pack) const override { return packs_.at(pack).path; }
 
@@ -74,6 +76,7 @@ class PackReader final : public RecordSource {
   PackIo& io_;
   std::vector<PackFile> packs_;
   bool immediate_ = true;
+  std::optional<CacheWarmer> warmer_;
 };
 
 }  // namespace ckpt

@@ -23,6 +23,8 @@ namespace {
 
 // A closed connection holds its port for a minute.
 constexpr Duration kPortWaitMax = std::chrono::seconds(70);
+constexpr unsigned kThreadsForEarlyReads = 8;
+constexpr std::uint64_t kEarlyReadBytesMax = 3 * kGiB;
 
 // The checks find a job that runs, but not one that another restore has yet to build.
 std::optional<HostLock> lock_identity(const Manifest& manifest, const RestoreSite& site) {
@@ -49,6 +51,23 @@ Error timed_out(const Context& context, Duration timeout) {
                       std::chrono::duration<double>(timeout).count(),
                       context.monitor().progress().phase),
           "The snapshot is unharmed. If its storage is merely slow, give a longer --timeout."};
+}
+
+// The GPU can take nothing before CRIU is done, and storage would idle until then.
+void start_reading_gpu_state(const Context& context, const Snapshot& snapshot) {
+  // It costs two more copies of those bytes.
+  if (context.pipeline.threads() < kThreadsForEarlyReads) return;
+  std::uint64_t room = std::min(kEarlyReadBytesMax, context.memory_budget() / 4);
+  std::vector<RecordLocation> records;
+  std::set<RecordLocation> seen;
+  for (const Extent& extent : snapshot.chunks.extents) {
+    const StreamKind kind = snapshot.manifest.streams[extent.stream].kind;
+    if (kind != StreamKind::kGpuImage && kind != StreamKind::kDeviceMemory) continue;
+    if (extent.record.bytes > room) break;
+    if (extent.is_zero() || !seen.insert(extent.record).second) continue;
+    room -= records.emplace_back(extent.record).bytes;
+  }
+  snapshot.chunks.records->expect(std::move(records));
 }
 
 Placement check_before_building(const Context& context, Snapshot& snapshot,
@@ -133,6 +152,7 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
   context.report.note_sizes(manifest);
   require_privileges(context, true);
   const std::optional<HostLock> identity_lock = lock_identity(manifest, options.site);
+  start_reading_gpu_state(context, snapshot);
   const std::size_t read_ahead =
       keep_repeated_records(snapshot.chunks, manifest.streams, context.read_ahead_bytes());
   Placement placement = check_before_building(context, snapshot, options);

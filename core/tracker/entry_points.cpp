@@ -26,9 +26,12 @@ struct Entry {
 constinit std::array<Entry, kStubs> entries{};
 constinit std::atomic<std::size_t> found_count = 0;
 
-// These touch no GPU. A job may even need them to checkpoint itself.
+// These touch no GPU. A job may need the first kind to checkpoint itself, and the runtime asks
+// the last three several times for each launch.
 bool needs_no_gate(std::string_view name) {
-  return name.starts_with("cuCheckpointProcess") || name.starts_with("cuGetError");
+  return name.starts_with("cuCheckpointProcess") || name.starts_with("cuGetError") ||
+         name == "cuCtxGetCurrent" || name == "cuCtxGetDevice" ||
+         name == "cuDevicePrimaryCtxGetState";
 }
 
 bool is_stub(const void* address) {

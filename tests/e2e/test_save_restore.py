@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import number_in, process_state, wait_until
-from rig import BUILD, CKPT
+from rig import BUILD, CKPT, biggest_pack, flip
 
 pytestmark = pytest.mark.simulated
 
@@ -397,3 +397,16 @@ def test_ckpts_own_threads_do_not_take_the_jobs_pids(rig):
     rig.stop(job)
     Path("/proc/sys/kernel/ns_last_pid").write_text(str(job.pid - 4))
     rig.restore_copy(job).check()
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_what_a_host_with_many_cores_reads_early_is_checked_too(rig, tracked):
+    job = rig.job(tracked, gpu="100M")
+    rig.stop(job)
+    pack = biggest_pack(rig.path())
+    flip(pack, pack.stat().st_size // 3)
+    rig.restore("--threads", 8, code=4).says(pack.name)
+    flip(pack, pack.stat().st_size // 3)
+    rig.restore("--threads", 8, fault={})
+    assert sum(call == ["pread", str(pack)] for call in rig.watched_calls()) > 20
+    job.check()
