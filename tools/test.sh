@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+tools/setup/install-deps.sh --test
 tools/build.sh
 tools/setup/build-release.sh
 ctest --test-dir build/release --output-on-failure

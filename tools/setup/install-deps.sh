@@ -1,14 +1,18 @@
 #!/usr/bin/env bash
-# Installs what building and testing ckpt needs and this machine lacks; with --lint, the linters too.
+# Installs what building ckpt needs and this machine lacks. --test adds the programs that the
+# end-to-end tests run, and --lint adds the linters.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 packages=(g++ clang cmake ninja-build pkg-config liburing-dev libzstd-dev libxxhash-dev libhwy-dev
   libasio-dev libmnl-dev libssl-dev libprotozero-dev libcli11-dev libfmt-dev nlohmann-json3-dev
   libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3 python3-pytest
+  python3-pip python3-setuptools python3-wheel
   git util-linux mount e2fsprogs iproute2 openssl dpkg-dev file debian-archive-keyring)
 if [[ ${1:-} == --lint ]]; then
   packages+=(clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
+elif [[ ${1:-} == --test ]]; then
+  packages+=(python3-torch python3-ipykernel python3-absl python3-protobuf python3-six curl)
 fi
 
 missing=()
@@ -42,4 +46,20 @@ fi
 if [[ ${1:-} == --lint && ! -x .deps/lint/bin/mypy ]]; then
   /usr/bin/python3 -m venv .deps/lint
   .deps/lint/bin/pip install --quiet ruff==0.6.9 mypy==1.11.2
+fi
+
+# Debian has no TensorBoard. The part that writes logs needs only what Debian does have.
+if [[ ${1:-} == --test && ! -d .deps/python/tensorboard ]]; then
+  /usr/bin/python3 -m pip install --quiet --root-user-action=ignore --no-deps \
+    --target .deps/python tensorboard==2.14.1
+fi
+
+# Installing the whole package would start a Prometheus server.
+if [[ ${1:-} == --test ]] && ! command -v promtool >/dev/null; then
+  echo "Installing /usr/local/bin/promtool"
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  (cd "$work" && apt-get download -qq -o "APT::Sandbox::User=$(id -un)" prometheus)
+  dpkg -x "$work"/prometheus_*.deb "$work"
+  "${as_root[@]}" install "$work/usr/bin/promtool" /usr/local/bin/
 fi

@@ -1,0 +1,117 @@
+"""What a job can learn about its restores."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import stat
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from . import _memfd
+
+Callback = TypeVar("Callback", bound=Callable[[], object])
+
+_callbacks: list[Callable[[], object]] = []
+_announced_instance: str | None = None
+
+
+def _identity_of(process: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        for number in sorted(map(int, os.listdir(f"/proc/{process}/fd")), reverse=True):
+            link = f"/proc/{process}/fd/{number}"
+            with contextlib.suppress(OSError):
+                # A read-only one is some reader's, and may be of an earlier generation.
+                if _memfd.is_named(link, "ckpt-identity") and os.lstat(link).st_mode & stat.S_IWUSR:
+                    return Path(link).read_bytes()
+    return None
+
+
+def _status_field(process: str, name: bytes) -> str:
+    status = Path(f"/proc/{process}/status").read_bytes()
+    return status.partition(b"\n" + name + b":")[2].split()[0].decode()
+
+
+def values() -> dict[str, str]:
+    """CKPT_GENERATION, CKPT_INSTANCE, CKPT_SNAPSHOT and the values of `restore --set`.
+
+    Empty in a job that has never been restored.
+    """
+    process = "self"
+    # A child that was started since the restore may not have inherited the descriptor.
+    while (identity := _identity_of(process)) is None:
+        try:
+            process = _status_field(process, b"PPid")
+        except OSError:
+            return {}
+    # Not splitlines(), which also splits at characters that a value may have.
+    lines = (line.partition("=") for line in identity.decode(errors="replace").split("\n"))
+    return {key: value for key, equals, value in lines if equals}
+
+
+def generation() -> int:
+    """The number of restores and migrations that this job has been through."""
+    return int(values().get("CKPT_GENERATION", 0))
+
+
+def _announce(*_: object) -> None:
+    global _announced_instance
+    instance = values().get("CKPT_INSTANCE")
+    # A snapshot can hold the previous restore's signal, still pending.
+    if instance == _announced_instance:
+        return
+    _announced_instance = instance
+    for callback in tuple(_callbacks):
+        try:
+            callback()
+        except Exception:
+            # Raising would hit whatever the job was doing, which may be a write to sys.stderr.
+            report = f"ckpt: an on_restore callback failed:\n{traceback.format_exc()}"
+            with contextlib.suppress(OSError):
+                os.write(2, report.encode(errors="replace"))
+
+
+def _listen() -> None:
+    global _announced_instance
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError("the first call of ckpt.on_restore must be on the main thread")
+    # The kernel also knows of the handlers that C libraries have set.
+    taken = 0
+    for field in (b"SigCgt", b"SigIgn", b"SigBlk"):
+        taken |= int(_status_field("self", field), 16)
+    # Libraries that do not look first take theirs from either end of the range.
+    for number in range(signal.SIGRTMAX - 8, signal.SIGRTMIN, -1):
+        if not taken >> (number - 1) & 1:
+            _announced_instance = values().get("CKPT_INSTANCE")
+            signal.signal(number, _announce)
+            _memfd.create(f"ckpt-notify-{number}")
+            return
+    raise RuntimeError("ckpt.on_restore needs a real-time signal, and none is free")
+
+
+def on_restore(callback: Callback) -> Callback:
+    """Has `callback()` called after each restore of this process, or of one forked from it.
+
+    It runs on the main thread, as a signal handler does. This can be used as a decorator.
+    """
+    if not _callbacks:
+        _listen()
+    _callbacks.append(callback)
+    return callback
+
+
+def reseed() -> None:
+    """Gives new seeds to the global generators of random, NumPy and PyTorch, if imported."""
+    for module, function, size in (
+        ("random", "seed", 16),
+        ("numpy.random", "seed", 4),
+        ("torch", "manual_seed", 7),
+    ):
+        # The function is missing while its module is halfway imported.
+        if seed := getattr(sys.modules.get(module), function, None):
+            seed(int.from_bytes(os.urandom(size), "little"))
