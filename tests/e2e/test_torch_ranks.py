@@ -18,6 +18,9 @@ from steps import assert_same_as_uninterrupted, go_on
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--standalone"]
+if not REAL_GPU:
+    # On Python 3.11, the torchrun of Debian's PyTorch 1.13 fails on its own defaults for these.
+    TORCHRUN += ["--redirects=0:2", "--tee=0:2"]
 ON_ONE_GPU = {
     "NCCL_MULTI_RANK_GPU_ENABLE": 1,
     "NCCL_MAX_CTAS": 4,
