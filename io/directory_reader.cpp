@@ -68,7 +68,8 @@ class SnapshotDirectory {
     return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location_.string()),
             std::filesystem::is_regular_file(location_, missing)
                 ? "Give a directory. A file that `--to -` wrote is read with `- <FILE`."
-                : "Give the directory that `ckpt save --to` wrote."};
+                : "Give the directory that `ckpt save --to` wrote.",
+            "no-snapshot"};
   }
 
   UniqueFd open(const std::string& name) const {
@@ -92,7 +93,8 @@ class SnapshotDirectory {
                       "snapshot runs its code",
                       path.string(), status.st_uid, status.st_mode & 07777U),
           fmt::format("If you trust it, run: chown -R {0} '{1}' && chmod -R go-rwx '{1}'",
-                      ::geteuid(), location_.string()));
+                      ::geteuid(), location_.string()),
+          "untrusted");
     }
     return status;
   }
@@ -134,6 +136,25 @@ Snapshot open_directory(PackIo& io, const Path& location, Trust trust) {
     } catch (const Error&) {
       if (tries == kTriesMax || !directory.is_replaced()) throw;
     }
+  }
+}
+
+std::optional<Summary> read_summary(const Path& location) {
+  const Path path = location / kManifestName;
+  if (const UniqueFd fd = try_open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY)) {
+    std::string start(kSummaryBytesMax, '\0');
+    start.resize(read_at(fd.get(), 0, std::as_writable_bytes(std::span(start)), path));
+    if (auto summary = parse_summary(start)) return summary;
+  }
+  try {
+    return summary_of(SnapshotDirectory(location, Trust::kAnyOwner).read_manifest());
+  } catch (const Error& error) {
+    // Other programs have files called manifest.json too, and a snapshot may just be going.
+    const std::vector<std::string> names = list_directory(location);
+    const bool has_data =
+        std::ranges::any_of(names, [](const std::string& name) { return is_data_file_name(name); });
+    if (error.id() == "no-privileges" || (has_data && error.id() != "no-snapshot")) throw;
+    return std::nullopt;
   }
 }
 

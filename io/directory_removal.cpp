@@ -14,6 +14,13 @@
 namespace ckpt {
 namespace {
 
+constexpr const char* kRemovalMark = "removed-";
+
+Error replaced(const Path& location) {
+  return {Outcome::kUndone, location.string() + " was replaced while it was being removed",
+          "Run the command again.", "replaced"};
+}
+
 // The files of another ID may be all that an interrupted save has left of a job.
 void refuse_foreign_files(const Path& location, const std::string& id) {
   for (const std::string& name : list_directory(location)) {
@@ -25,7 +32,7 @@ void refuse_foreign_files(const Path& location, const std::string& id) {
     throw Error(
         Outcome::kRefused,
         fmt::format("{} holds {}, which is not part of the snapshot", location.string(), name),
-        "Move that away first.");
+        "Move that away first.", "destination-taken");
   }
 }
 
@@ -57,15 +64,14 @@ void remove_in_place(const Path& location, const std::string& id) {
 }
 
 void remove_by_rename(const Path& location, const Manifest& manifest, const std::string& id) {
-  const Path staging = staging_path(location, random_id());
+  const Path staging = staging_path(location, kRemovalMark + random_id());
   if (::rename(location.c_str(), staging.c_str()) != 0)
     throw os_error("remove " + location.string(), errno);
   // The first release takes no lock to publish by renaming.
   if (try_read_manifest(staging) != manifest) {
     if (::rename(staging.c_str(), location.c_str()) != 0)
       throw os_error(fmt::format("move {} back to {}", staging.string(), location.string()), errno);
-    throw Error(Outcome::kUndone, location.string() + " was replaced while it was being removed",
-                "Run the command again.");
+    throw replaced(location);
   }
   sync_directory(staging.parent_path());
   delete_data_files(staging, id);
@@ -76,16 +82,32 @@ void remove_by_rename(const Path& location, const Manifest& manifest, const std:
 
 Error nothing_to_remove(const Path& location) {
   return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location.string()),
-          "Check the name. A link, or a snapshot whose manifest is damaged, is removed by hand."};
+          "Check the name. A link, or a snapshot whose manifest is damaged, is removed by hand.",
+          "no-snapshot"};
 }
 
-void remove_snapshot_directory(const Path& location) {
+void finish_removals_in(const Path& directory) {
+  for (const std::string& name : list_directory(directory)) {
+    if (!is_staging_name(name) || !id_of_staging(name).starts_with(kRemovalMark)) continue;
+    struct stat status {};
+    if (::lstat((directory / name).c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
+        !is_ours(status))
+      continue;
+    // A removal that is still under way has this.
+    const UniqueFd lock = lock_directory(directory / name);
+    delete_data_files(directory / name, "");
+    delete_staging_directory(directory / name);
+  }
+}
+
+void remove_snapshot_directory(const Path& location, const std::string& wanted_id) {
   const UniqueFd lock = lock_directory(location);
   const std::optional<Manifest> manifest = try_read_manifest(location);
   if (!manifest || !is_data_file_name(manifest->index.name)) throw nothing_to_remove(location);
+  if (!wanted_id.empty() && manifest->id != wanted_id) throw replaced(location);
   if (manifest->kind == SnapshotKind::kGpuState) {
     throw Error(Outcome::kRefused, location.string() + " holds the GPU state of a suspended job",
-                "`ckpt resume` removes it. If the job has ended, remove it by hand.");
+                "`ckpt resume` removes it. If the job has ended, remove it by hand.", "in-use");
   }
   if (const auto protection = Occupant(location).protection) throw Error({*protection});
   const std::string id = id_of_data_file(manifest->index.name);

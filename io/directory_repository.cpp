@@ -1,5 +1,7 @@
 #include "io/directory_repository.h"
 
+#include <unistd.h>
+
 #include "io/directory_reader.h"
 #include "io/directory_removal.h"
 #include "io/layout.h"
@@ -45,12 +47,20 @@ class DirectoryRepository final : public Repository {
     return directory_ / name;
   }
 
-  std::vector<std::string> list() override {
-    std::vector<std::string> names = list_directory(directory_);
-    std::erase_if(names, [this](const std::string& name) {
-      return !may_be_snapshot(name) || !try_read_manifest(directory_ / name);
-    });
-    return names;
+  std::vector<Listing> list(const std::string& prefix) override {
+    if (::access(directory_.c_str(), R_OK) != 0 && errno != ENOENT)
+      throw os_error("list " + directory_.string(), errno).as(Outcome::kRefused);
+    std::vector<Listing> listed;
+    for (const std::string& name : list_directory(directory_)) {
+      if (!name.starts_with(prefix) || !may_be_snapshot(name)) continue;
+      try {
+        if (auto summary = read_summary(directory_ / name))
+          listed.push_back({name, std::move(*summary)});
+      } catch (const Error& error) {
+        listed.push_back({name, {}, error.what()});
+      }
+    }
+    return listed;
   }
 
   Snapshot open(const std::string& name, Trust trust) override {
@@ -66,9 +76,14 @@ class DirectoryRepository final : public Repository {
     return std::make_unique<DirectorySink>(storage_, directory_ / name, options.replace);
   }
 
-  void remove(const std::string& name) override {
+  void remove(const std::string& name, const std::string& id) override {
     if (!may_be_snapshot(name)) throw nothing_to_remove(directory_ / name);
-    remove_snapshot_directory(directory_ / name);
+    remove_snapshot_directory(directory_ / name, id);
+  }
+
+  void sweep() override {
+    storage_.sweep_beside(directory_ / "any");
+    finish_removals_in(directory_);
   }
 
  private:

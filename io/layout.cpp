@@ -57,7 +57,8 @@ std::optional<Blocker> distrust_of(const Path& location, const struct stat& stat
       fmt::format("another user could write to a snapshot at {} (owner {}, mode {:o}), so it "
                   "could not be restored",
                   location.string(), status.st_uid, status.st_mode & 07777U),
-      "Choose a new directory, on a file system that keeps root's ownership and modes."};
+      "Choose a new directory, on a file system that keeps root's ownership and modes.",
+      "untrusted"};
 }
 
 bool is_mount_point(const Path& location) {

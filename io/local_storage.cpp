@@ -30,17 +30,20 @@ std::optional<Blocker> conflict_at(const Path& location, bool replace) {
   const std::string name = location.string();
   std::error_code error;
   if (!std::filesystem::is_directory(location, error)) {
-    return Blocker{0, name + " exists and is not a directory", "Choose another destination."};
+    return Blocker{0, name + " exists and is not a directory", "Choose another destination.",
+                   "destination-taken"};
   }
   const Occupant occupant(location);
   if (occupant.protection) return occupant.protection;
   if (occupant.foreign_entry) {
     return Blocker{0, fmt::format("{} is not empty: it holds {}", name, *occupant.foreign_entry),
-                   "Choose an empty or new directory. --force replaces only a snapshot."};
+                   "Choose an empty or new directory. --force replaces only a snapshot.",
+                   "destination-taken"};
   }
   if (occupant.has_snapshot && !replace) {
     return Blocker{0, name + " already holds a snapshot",
-                   "Choose another destination, or add --force to replace it."};
+                   "Choose another destination, or add --force to replace it.",
+                   "destination-taken"};
   }
   return std::nullopt;
 }
@@ -87,7 +90,7 @@ DestinationFacts LocalStorage::examine(const Path& location, bool replace) {
   if (::faccessat(AT_FDCWD, (directory / ".").c_str(), W_OK | X_OK, AT_EACCESS) != 0 ||
       ::statvfs(directory.c_str(), &space) != 0) {
     const Error error = os_error("write to " + directory.string(), errno);
-    facts.blockers.push_back({0, error.what(), error.remedy()});
+    facts.blockers.push_back({0, error.what(), error.remedy(), error.id()});
     return facts;
   }
   // A file system without limits, such as ramfs, reports no blocks at all.

@@ -95,7 +95,7 @@ class PipeSink final : public SnapshotSink {
       const ssize_t count = ::write(fd, bytes.data(), bytes.size());
       if (count < 0 && errno != EAGAIN && errno != EINTR) {
         throw Error(Outcome::kUndone, os_error("write to standard output", errno).what(),
-                    "See why the program or file behind it failed.");
+                    "See why the program or file behind it failed.", "io-error");
       }
       const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
       pipeline_.monitor().gauges().sent_bytes += sent;
@@ -201,7 +201,7 @@ class PipeSnapshot final : public SnapshotRef {
     DestinationFacts facts{.free_bytes = kStreamBytesMax};
     if (::isatty(STDOUT_FILENO) != 0) {
       facts.blockers.push_back(
-          {0, "standard output is a terminal", "Send it to a pipe or a file."});
+          {0, "standard output is a terminal", "Send it to a pipe or a file.", "bad-path"});
     }
     return facts;
   }
@@ -220,7 +220,8 @@ class PipeSnapshot final : public SnapshotRef {
 
   Copy copy_to(Pipeline& pipeline, SnapshotSink& sink) override {
     if (::isatty(STDIN_FILENO) != 0) {
-      throw Error(Outcome::kRefused, "standard input is a terminal", "Send a snapshot there.");
+      throw Error(Outcome::kRefused, "standard input is a terminal", "Send a snapshot there.",
+                  "bad-path");
     }
     ::fcntl(STDIN_FILENO, F_SETPIPE_SZ, kMiB);
     return PipeReader(pipeline, sink).run();

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
-# It needs a python3 with PyTorch, Transformers and pytest, iproute2, and a GPU that nothing else uses.
+# It needs a python3 with PyTorch, Transformers, TensorBoard and pytest, iproute2, and an idle GPU.
 # With CKPT_BUILD set, it tests that tree instead of building one.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -11,4 +11,4 @@ if ! nvidia-smi --list-gpus; then
 fi
 [[ -n ${CKPT_BUILD:-} ]] || tools/build.sh
 CKPT_GPU=real exec python3 -m pytest --quiet --tb=short \
-  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,torch*,getting_started,job_*,cuda_checkpoint}.py "$@"
+  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,torch*,everyday,getting_started,job_*,cuda_checkpoint}.py "$@"

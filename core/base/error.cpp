@@ -37,13 +37,46 @@ const char* remedy_for(int error_number) {
   }
 }
 
+const char* id_for(int error_number) {
+  switch (error_number) {
+    case ENOSPC:
+    case EDQUOT:
+    case EFBIG:
+      return "no-space";
+    case EACCES:
+    case EPERM:
+      return "no-privileges";
+    case ENOENT:
+    case ENOTDIR:
+    case EISDIR:
+    case EROFS:
+    case ELOOP:
+      return "bad-path";
+    case EIO:
+      return "io-error";
+    case ENOMEM:
+      return "no-memory";
+    case ESRCH:
+      return "no-process";
+    default:
+      return "system-error";
+  }
+}
+
+const char* id_for(Outcome outcome) {
+  return outcome == Outcome::kUsage ? "usage" : outcome == Outcome::kDamaged ? "damaged" : "other";
+}
+
 }  // namespace
 
-Error::Error(Outcome outcome, const std::string& message, std::string remedy)
-    : std::runtime_error(message), outcome_(outcome), remedy_(std::move(remedy)) {}
+Error::Error(Outcome outcome, const std::string& message, std::string remedy, std::string id)
+    : std::runtime_error(message),
+      outcome_(outcome),
+      remedy_(std::move(remedy)),
+      id_(id.empty() ? id_for(outcome) : std::move(id)) {}
 
 Error::Error(std::vector<Blocker> blockers)
-    : Error(Outcome::kRefused, blockers.at(0).message, blockers.at(0).remedy) {
+    : Error(Outcome::kRefused, blockers.at(0).message, blockers.at(0).remedy, blockers.at(0).id) {
   blockers_ = std::move(blockers);
 }
 
@@ -56,7 +89,7 @@ Error Error::as(Outcome outcome) const {
 Error os_error(const std::string& action, int error_number) {
   return {Outcome::kUndone,
           fmt::format("cannot {}: {}", action, std::generic_category().message(error_number)),
-          remedy_for(error_number)};
+          remedy_for(error_number), id_for(error_number)};
 }
 
 Error damage(const std::string& file, const std::string& problem) {
@@ -72,10 +105,11 @@ Error current_error() {
   } catch (const std::bad_alloc&) {
     return os_error("allocate memory", ENOMEM);
   } catch (const std::system_error& error) {
-    return {Outcome::kUndone, error.what(), remedy_for(error.code().value())};
+    return {Outcome::kUndone, error.what(), remedy_for(error.code().value()),
+            id_for(error.code().value())};
   } catch (const std::exception& error) {
     return {Outcome::kUndone, fmt::format("internal error: {}", error.what()),
-            "Report this as a bug, with the output of --verbose."};
+            "Report this as a bug, with the output of --verbose.", "internal"};
   }
 }
 

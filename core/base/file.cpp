@@ -116,6 +116,15 @@ std::size_t read_at(int fd, std::uint64_t offset, MutableBytes into, const std::
   return done;
 }
 
+void write_at(int fd, std::uint64_t offset, Bytes bytes, const std::string& what) {
+  for (std::size_t done = 0; done < bytes.size();) {
+    const ssize_t count =
+        ::pwrite(fd, bytes.data() + done, bytes.size() - done, static_cast<off_t>(offset + done));
+    if (count < 0 && errno != EINTR) throw os_error("write " + what, errno);
+    if (count > 0) done += static_cast<std::size_t>(count);
+  }
+}
+
 void sync_file(int fd, const std::string& what) {
   if (::fsync(fd) != 0) throw os_error("sync " + what, errno);
 }
@@ -204,6 +213,17 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
     start = text.find_first_not_of(separators, end);
   }
   return parts;
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+std::string setting(const char* name) {
+  const char* value = std::getenv(name);
+  return std::string(trimmed(value != nullptr ? value : ""));
 }
 
 std::optional<std::uint64_t> leading_number(std::string_view text, int base) {

@@ -59,6 +59,7 @@ void write_all(int fd, Bytes bytes, const std::string& what);
 std::size_t read_up_to(int fd, MutableBytes into, const std::string& what);
 /// Like read_up_to, from `offset`.
 std::size_t read_at(int fd, std::uint64_t offset, MutableBytes into, const std::string& what);
+void write_at(int fd, std::uint64_t offset, Bytes bytes, const std::string& what);
 void sync_file(int fd, const std::string& what);
 
 /// A whole small file, or nothing if it cannot be read.
@@ -82,6 +83,10 @@ void remove_tree(const Path& path) noexcept;
 
 /// The non-empty parts of `text` between any of `separators`.
 std::vector<std::string_view> split(std::string_view text, std::string_view separators);
+/// Without the white space at its ends.
+std::string_view trimmed(std::string_view text);
+/// A variable of the environment, trimmed; empty if it is not set.
+std::string setting(const char* name);
 /// The number that `text` starts with, after blanks.
 std::optional<std::uint64_t> leading_number(std::string_view text, int base = 10);
 

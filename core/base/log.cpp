@@ -1,5 +1,6 @@
 #include "core/base/log.h"
 
+#include <fmt/chrono.h>
 #include <fmt/core.h>
 
 #include <atomic>
@@ -15,12 +16,19 @@ namespace {
 const Clock::time_point kStart = Clock::now();
 std::atomic<Level> current_level = Level::kNormal;
 std::mutex output_mutex;
+std::atomic<bool> shows_times = false;
 bool progress_shown = false;
 std::set<std::string, std::less<>> noted;
 
 // A closed or full standard error must not fail a command that holds a job.
 void put(const std::string& text) {
-  const std::string output = (progress_shown ? "\r\x1b[K" : "") + text;
+  std::string output = progress_shown ? "\r\x1b[K" : "";
+  if (shows_times && text.ends_with('\n')) {
+    const std::uint64_t now = wall_time() / 1'000'000;
+    output += fmt::format("{:%FT%T}.{:03}Z ", fmt::gmtime(static_cast<std::time_t>(now / 1000)),
+                          now % 1000);
+  }
+  output += text;
   progress_shown = false;
   static_cast<void>(std::fputs(output.c_str(), stderr));
 }
@@ -28,6 +36,7 @@ void put(const std::string& text) {
 }  // namespace
 
 void set_level(Level level) { current_level = level; }
+void show_times() { shows_times = true; }
 bool is_verbose() { return current_level == Level::kVerbose; }
 
 void error(std::string_view message, std::string_view remedy) {

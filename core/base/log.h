@@ -9,6 +9,8 @@ namespace ckpt::log {
 enum class Level { kQuiet, kNormal, kVerbose };
 void set_level(Level level);
 bool is_verbose();
+/// From now on each message starts with the time, as suits a log.
+void show_times();
 
 /// Printed even under --quiet.
 void error(std::string_view message, std::string_view remedy);

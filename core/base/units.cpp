@@ -59,6 +59,7 @@ std::optional<double> milliseconds_per(std::string_view unit) {
   if (is_any(unit, {"s", "sec", "secs", "second", "seconds"})) return 1e3;
   if (is_any(unit, {"m", "min", "mins", "minute", "minutes"})) return 60e3;
   if (is_any(unit, {"h", "hr", "hrs", "hour", "hours"})) return 3600e3;
+  if (is_any(unit, {"d", "day", "days"})) return 24 * 3600e3;
   return std::nullopt;
 }
 
@@ -72,7 +73,7 @@ std::optional<std::uint64_t> parse_size(std::string_view text) {
   return static_cast<std::uint64_t>(quantities[0].number * *scale);
 }
 
-std::optional<Duration> parse_duration(std::string_view text) {
+std::optional<Duration> parse_duration(std::string_view text, Duration longest) {
   std::vector<Quantity> quantities = read_quantities(text);
   if (quantities.empty()) return std::nullopt;
   if (quantities.size() == 1 && quantities[0].unit.empty()) quantities[0].unit += 's';
@@ -82,8 +83,7 @@ std::optional<Duration> parse_duration(std::string_view text) {
     if (!scale) return std::nullopt;
     total += quantity.number * *scale;
   }
-  // The driver takes its timeout as 32 bits of milliseconds.
-  if (total > UINT32_MAX) return std::nullopt;
+  if (total > static_cast<double>(longest.count())) return std::nullopt;
   return Duration(std::llround(total));
 }
 

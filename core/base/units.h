@@ -23,8 +23,10 @@ inline std::uint64_t wall_time() {
 
 /// "512M", "1.5GiB", "2 gb". K, M, G, T and KiB... are powers of 1024; kB, MB... of 1000.
 std::optional<std::uint64_t> parse_size(std::string_view text);
-/// "500ms", "30s", "2 min", "1h30m". A bare number counts seconds.
-std::optional<Duration> parse_duration(std::string_view text);
+/// "500ms", "30s", "2 min", "1h30m", "7d". A bare number counts seconds.
+/// The driver takes its timeouts as 32 bits of milliseconds, hence the usual `longest`.
+std::optional<Duration> parse_duration(std::string_view text,
+                                       Duration longest = Duration(UINT32_MAX));
 
 /// "1.50 GiB".
 std::string format_size(std::uint64_t bytes);

@@ -32,7 +32,7 @@ Path usual_criu() {
   for (const Path& candidate : candidates) {
     if (::access(candidate.c_str(), X_OK) == 0) return candidate;
   }
-  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu);
+  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu, "criu-unusable");
 }
 
 // What a short run of CRIU printed, and whether it succeeded.
@@ -58,15 +58,17 @@ CriuProgram find_criu(const std::optional<Path>& chosen) {
   try {
     criu.version = version_of(criu.path);
   } catch (const Error& error) {
-    throw Error(Outcome::kRefused, fmt::format("CRIU is missing: {}", error.what()), kGetCriu);
+    throw Error(Outcome::kRefused, fmt::format("CRIU is missing: {}", error.what()), kGetCriu,
+                "criu-unusable");
   }
   if (criu.version.empty()) {
-    throw Error(Outcome::kRefused, criu.path.string() + " is not a working CRIU", kGetCriu);
+    throw Error(Outcome::kRefused, criu.path.string() + " is not a working CRIU", kGetCriu,
+                "criu-unusable");
   }
   if (leading_number(criu.version).value_or(0) < 4) {
     throw Error(Outcome::kRefused,
-                fmt::format("CRIU {} at {} is too old", criu.version, criu.path.string()),
-                kGetCriu);
+                fmt::format("CRIU {} at {} is too old", criu.version, criu.path.string()), kGetCriu,
+                "criu-unusable");
   }
   return criu;
 }
@@ -82,14 +84,15 @@ void check_criu_dumps_sockets(const CriuProgram& program) {
   throw Error(Outcome::kRefused,
               fmt::format("the job has TCP or UDP sockets, which CRIU {} cannot dump on Linux {}",
                           program.version, host.release),
-              kGetCriu);
+              kGetCriu, "criu-unusable");
 }
 
 void check_criu_works(const CriuProgram& program) {
   const auto [succeeded, text] = ask(program.path, "check");
   if (succeeded) return;
   throw Error(Outcome::kRefused, "CRIU cannot work on this host: " + telling_log_line(text),
-              "Run as root, on a kernel with CONFIG_CHECKPOINT_RESTORE; `criu check` says more.");
+              "Run as root, on a kernel with CONFIG_CHECKPOINT_RESTORE; `criu check` says more.",
+              "criu-unusable");
 }
 
 bool has_failed(const std::shared_future<CriuProgram>& lookup) {

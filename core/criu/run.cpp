@@ -79,7 +79,7 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
   namespaces.run([&] {
     if (!has_loopback()) {
       throw Error(Outcome::kRefused, "the job's loopback interface is down, and CRIU needs it",
-                  "Run `ip link set lo up` in that network namespace.");
+                  "Run `ip link set lo up` in that network namespace.", "network-unusable");
     }
     process_.emplace(start);
   });
@@ -119,7 +119,7 @@ CriuRun::Event CriuRun::read_request() {
   const auto name = parse_file_request(body.first(read_up_to(stream_.get(), body, what)));
   if (!name) {
     throw Error(Outcome::kUndone, "CRIU sent a request that ckpt does not understand",
-                "Use CRIU 4.1 or 4.2.");
+                "Use CRIU 4.1 or 4.2.", "criu-failed");
   }
   return {Event::Kind::kFile, *name};
 }
@@ -161,7 +161,7 @@ Error CriuRun::failure() const {
           fmt::format("CRIU could not {} the job: {}",
                       direction_ == Direction::kDump ? "dump" : "restore",
                       line.empty() ? "it ended without saying why" : line),
-          "That line names what is in the way; --verbose prints CRIU's whole log."};
+          "That line names what is in the way; --verbose prints CRIU's whole log.", "criu-failed"};
 }
 
 std::string telling_log_line(std::string_view log) {

@@ -20,7 +20,8 @@ constexpr std::chrono::seconds kSilenceMax(10);
 Error failed_trial(const std::string& cause) {
   return {Outcome::kUndone, "the snapshot failed its trial restore, so the job runs on: " + cause,
           "Remove that cause from the job; --verbose prints CRIU's whole log. --no-trial ends the "
-          "job without knowing that it can come back."};
+          "job without knowing that it can come back.",
+          "trial-failed"};
 }
 
 void make_nodes(const std::map<Path, mode_t>& nodes) {

@@ -91,7 +91,8 @@ void run_self_test(GpuHost& host, const Gpu& gpu, const Cancellation& cancellati
   char ready = 0;
   if (!wait_readable(output.read_end.get(), kTimeout) ||
       ::read(output.read_end.get(), &ready, 1) != 1) {
-    throw Error(Outcome::kUndone, "its process got no CUDA context; is the GPU full?", "");
+    throw Error(Outcome::kUndone, "its process got no CUDA context; is the GPU full?", "",
+                "driver-failed");
   }
   std::exception_ptr failure;
   try {

@@ -41,7 +41,9 @@ void check_streams_are_filled(const std::vector<Extent>& extents, const Manifest
   for (const Extent& extent : extents) filled[extent.stream] += extent.length;
   for (std::size_t i = 0; i < filled.size(); ++i) {
     const StreamInfo& stream = manifest.streams[i];
-    if (stream.kind == StreamKind::kSharedFile || stream.bytes <= filled[i] + kHolesMax) continue;
+    const bool is_file =
+        stream.kind == StreamKind::kSharedFile || stream.kind == StreamKind::kSavedFile;
+    if (is_file || stream.bytes <= filled[i] + kHolesMax) continue;
     throw damage(name,
                  fmt::format("it has {} of the stream {}, which claims {}", format_size(filled[i]),
                              stream.name.substr(0, 255), format_size(stream.bytes)));

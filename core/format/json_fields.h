@@ -36,6 +36,25 @@ void fields(GpuUse& use, Visit visit) {
   visit("bytes", use.bytes);
 }
 
+template <typename Visit>
+void fields(KeyValue& pair, Visit visit) {
+  visit("key", pair.key);
+  visit("value", pair.value);
+}
+
+inline auto names(SnapshotKind /*kind*/) { return std::array{"job", "gpu-state"}; }
+
+template <typename Visit>
+void fields(Summary& summary, Visit visit) {
+  visit("id", summary.id);
+  visit("kind", summary.kind);
+  visit("created", summary.created);
+  visit("frozen", summary.frozen);
+  visit("labels", summary.labels);
+  visit("raw_bytes", summary.raw_bytes);
+  visit("stored_bytes", summary.stored_bytes);
+}
+
 /// Bounds what would make the JSON library recurse deeply, take quadratic time or fill the memory.
 inline bool has_modest_shape(std::string_view text) {
   constexpr std::size_t kNestingMax = 8;

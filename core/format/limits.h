@@ -5,7 +5,7 @@
 // The bounds of docs/format.md. Readers check them before they allocate anything.
 namespace ckpt {
 
-/// The latest. Format 1 lacks Encoding::kCascade and streams of device memory.
+/// The latest. Format 1 lacks Encoding::kCascade, device memory, saved files and labels.
 inline constexpr std::uint32_t kFormatVersion = 2;
 
 inline constexpr std::size_t kChunkBytesMax = 2 * kMiB;
@@ -21,5 +21,9 @@ inline constexpr std::size_t kStreamsMax = std::size_t{1} << 17U;
 inline constexpr std::size_t kPacksMax = std::size_t{1} << 16U;
 inline constexpr std::size_t kGpusMax = 256;
 inline constexpr std::size_t kProcessesMax = 4096;
+inline constexpr std::size_t kSavedPathsMax = 1024;
+inline constexpr std::size_t kSavedFilesMax = 50'000;
+inline constexpr std::size_t kLabelsMax = 32;
+inline constexpr std::size_t kLabelBytesMax = 2 * kKiB;  ///< Of all keys and values together.
 
 }  // namespace ckpt

@@ -1,6 +1,7 @@
 #include "core/format/manifest.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
@@ -11,9 +12,8 @@
 
 namespace ckpt {
 
-static auto names(SnapshotKind /*kind*/) { return std::array{"job", "gpu-state"}; }
 static auto names(StreamKind /*kind*/) {
-  return std::array{"gpu-image", "criu-file", "shared-file", "device-memory"};
+  return std::array{"gpu-image", "criu-file", "shared-file", "device-memory", "saved-file"};
 }
 static auto names(Attachment::Kind /*kind*/) {
   return std::array{"pipe", "terminal", "socket", "log"};
@@ -125,6 +125,20 @@ void fields(SharedFile& file, Visit visit) {
 }
 
 template <typename Visit>
+void fields(SavedFile& file, Visit visit) {
+  visit("path", file.path);
+  visit("mode", file.mode);
+  visit("uid", file.uid);
+  visit("gid", file.gid);
+  visit("accessed", file.accessed);
+  visit("modified", file.modified);
+  visit("changed", file.changed);
+  visit("inode", file.inode);
+  visit("stream", file.stream);
+  visit("target", file.target);
+}
+
+template <typename Visit>
 void fields(Listener& listener, Visit visit) {
   visit("address", listener.address);
   visit("port", listener.port);
@@ -161,6 +175,9 @@ void fields(Manifest& manifest, Visit visit) {
   visit("remade_files", Optional(manifest.remade_files));
   visit("terminals", Optional(manifest.terminals));
   visit("thread_settings", Optional(manifest.thread_settings));
+  visit("labels", Optional(manifest.labels));
+  visit("saved_paths", Optional(manifest.saved_paths));
+  visit("saved_files", Optional(manifest.saved_files));
   visit("streams", manifest.streams);
   visit("packs", manifest.packs);
   visit("index", manifest.index);
@@ -185,6 +202,10 @@ std::string checksum_of(std::string text) {
   return to_hex(hash_of(text_bytes(text)));
 }
 
+std::string hash_of_summary(const Json& summary) {
+  return to_hex(hash_of(text_bytes(summary.dump())));
+}
+
 bool is_plain_name(std::string_view name) {
   return !name.empty() && name.size() <= 255 && name[0] != '.' &&
          std::all_of(name.begin(), name.end(), [](unsigned char c) {
@@ -192,9 +213,24 @@ bool is_plain_name(std::string_view name) {
          });
 }
 
+bool is_normal(const Path& path) {
+  return path.is_absolute() && path.has_filename() &&
+         path.native() == path.lexically_normal().native() &&
+         path.native().find('\0') == std::string::npos;
+}
+
+bool is_sound(const SavedFile& file, const Manifest& manifest) {
+  const bool has_content = file.stream < manifest.streams.size() &&
+                           manifest.streams[file.stream].kind == StreamKind::kSavedFile;
+  return is_normal(file.path) && !manifest.saved_path_of(file.path).empty() &&
+         (S_ISREG(file.mode) ? has_content
+                             : S_ISDIR(file.mode) || S_ISLNK(file.mode) || S_ISFIFO(file.mode));
+}
+
 // What breaks the format's limits, or nothing.
 const char* broken_limit(const Manifest& manifest) {
-  if (manifest.format < 2 && manifest.has_device_memory()) return "format 1 has no device memory";
+  if (manifest.format < 2 && manifest.needs_format_2())
+    return "format 1 has no device memory, saved files or labels";
   if (manifest.processes.empty()) return "it has no process";
   if (manifest.processes.size() > kProcessesMax) return "it has too many processes";
   if (manifest.streams.size() > kStreamsMax) return "it has too many streams";
@@ -216,6 +252,13 @@ const char* broken_limit(const Manifest& manifest) {
   for (const SharedFile& file : manifest.shared_files) {
     if (file.names.empty() || file.stream >= manifest.streams.size()) return "a shared file is bad";
   }
+  if (manifest.labels.size() > kLabelsMax) return "it has too many labels";
+  if (manifest.saved_paths.size() > kSavedPathsMax || manifest.saved_files.size() > kSavedFilesMax)
+    return "it has too many files";
+  if (!std::ranges::all_of(manifest.saved_paths, is_normal)) return "a saved path is bad";
+  for (const SavedFile& file : manifest.saved_files) {
+    if (!is_sound(file, manifest)) return "a saved file is bad";
+  }
   return nullptr;
 }
 
@@ -223,6 +266,21 @@ const char* broken_limit(const Manifest& manifest) {
 
 bool Manifest::has_device_memory() const {
   return std::ranges::count(streams, StreamKind::kDeviceMemory, &StreamInfo::kind) > 0;
+}
+
+bool Manifest::needs_format_2() const {
+  return has_device_memory() || !saved_paths.empty() || !labels.empty();
+}
+
+bool lies_within(std::string_view path, std::string_view top) {
+  return path.starts_with(top) && (path.size() == top.size() || path[top.size()] == '/');
+}
+
+std::string_view Manifest::saved_path_of(std::string_view path) const {
+  for (const std::string& top : saved_paths) {
+    if (lies_within(path, top)) return top;
+  }
+  return {};
 }
 
 bool Manifest::is_all_root() const {
@@ -260,6 +318,10 @@ std::string serialize_manifest(const Manifest& manifest) {
                {"version", manifest.format},
                {"checksum", std::string(kChecksumDigits, '0')},
                {"hash", kHashAlgorithm}};
+  if (manifest.format >= 2) {
+    json["summary"] = to_json_value(summary_of(manifest));
+    json["summary_hash"] = hash_of_summary(json["summary"]);
+  }
   json.update(to_json_value(manifest));
   std::string text = json.dump(2) + "\n";
   const char* broken = text.size() > kManifestBytesMax || !has_modest_shape(text)
@@ -267,10 +329,30 @@ std::string serialize_manifest(const Manifest& manifest) {
                            : broken_limit(manifest);
   if (broken != nullptr) {
     throw Error(Outcome::kUndone, fmt::format("the snapshot cannot be stored: {}", broken),
-                "Save a smaller job; docs/format.md lists the limits.");
+                "Save a smaller job; docs/format.md lists the limits.", "too-big");
   }
   text.replace(opening().size(), kChecksumDigits, checksum_of(text));
   return text;
+}
+
+Summary summary_of(const Manifest& manifest) {
+  return {manifest.id,     manifest.kind,        manifest.created,       manifest.frozen,
+          manifest.labels, manifest.raw_bytes(), manifest.stored_bytes()};
+}
+
+std::optional<Summary> parse_summary(std::string_view start) {
+  const std::size_t end = start.find(",\n  \"id\": ");
+  if (!start.starts_with(opening()) || end == std::string_view::npos || !has_modest_shape(start))
+    return std::nullopt;
+  try {
+    const Json json = Json::parse(std::string(start.substr(0, end)) + "}");
+    if (json.at("summary_hash") != hash_of_summary(json.at("summary"))) return std::nullopt;
+    Summary summary;
+    from_json_value(json.at("summary"), summary);
+    return summary;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
 }
 
 Manifest parse_manifest(std::string_view text, const std::string& name) {
@@ -281,7 +363,7 @@ Manifest parse_manifest(std::string_view text, const std::string& name) {
     throw Error(Outcome::kDamaged,
                 fmt::format("{} has format version {}; this ckpt reads versions 1 to {}", name,
                             *version, kFormatVersion),
-                "Use the ckpt release that wrote it, or a later one.");
+                "Use the ckpt release that wrote it, or a later one.", "version-mismatch");
   }
   if (!version || !text.starts_with(opening(*version)) ||
       text.size() < opening().size() + kChecksumDigits ||

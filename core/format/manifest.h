@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,7 +12,7 @@
 namespace ckpt {
 
 enum class SnapshotKind { kJob, kGpuState };
-enum class StreamKind { kGpuImage, kCriuFile, kSharedFile, kDeviceMemory };
+enum class StreamKind { kGpuImage, kCriuFile, kSharedFile, kDeviceMemory, kSavedFile };
 
 struct StreamInfo {
   StreamKind kind = StreamKind::kCriuFile;
@@ -148,6 +149,29 @@ struct SharedFile {
   bool operator==(const SharedFile&) const = default;
 };
 
+/// A file, directory, symbolic link or FIFO that the user had the snapshot take.
+struct SavedFile {
+  std::string path;
+  std::uint32_t mode = 0;  ///< With its type.
+  std::uint32_t uid = 0;
+  std::uint32_t gid = 0;
+  std::uint64_t accessed = 0;  ///< Nanoseconds since 1970, in two's complement.
+  std::uint64_t modified = 0;
+  std::uint64_t changed = 0;  ///< 0 if the content could change without this doing so.
+  std::uint64_t inode = 0;
+  std::uint32_t stream = 0;  ///< Of a regular file. Hard links have the same.
+  std::string target;        ///< Of a symbolic link.
+
+  bool operator==(const SavedFile&) const = default;
+};
+
+struct KeyValue {
+  std::string key;
+  std::string value;
+
+  bool operator==(const KeyValue&) const = default;
+};
+
 /// A socket address that the job is bound to, and needs again.
 struct Listener {
   std::string address;  ///< An IP address, a path, or "@" and an abstract name.
@@ -192,8 +216,14 @@ struct Manifest {
   std::vector<RemadeFile> remade_files;
   std::vector<int> terminals;  ///< The numbers of the job's own pseudo-terminals.
   std::vector<ThreadSettings> thread_settings;
+  std::vector<KeyValue> labels;
+  std::vector<std::string> saved_paths;  ///< None lies within another.
+  std::vector<SavedFile> saved_files;    ///< All at and under those, parents first.
 
   bool has_device_memory() const;
+  bool needs_format_2() const;
+  /// The saved path that `path` is, or lies under; empty if there is none.
+  std::string_view saved_path_of(std::string_view path) const;
   bool is_all_root() const;
   std::uint64_t raw_bytes() const;
   std::uint64_t stored_bytes() const;
@@ -201,6 +231,28 @@ struct Manifest {
   std::uint64_t shared_bytes() const;
   bool operator==(const Manifest&) const = default;
 };
+
+/// What a listing needs of a manifest.
+struct Summary {
+  std::string id;
+  SnapshotKind kind = SnapshotKind::kJob;
+  std::string created;
+  std::uint64_t frozen = 0;
+  std::vector<KeyValue> labels;
+  std::uint64_t raw_bytes = 0;
+  std::uint64_t stored_bytes = 0;
+
+  bool operator==(const Summary&) const = default;
+};
+
+Summary summary_of(const Manifest& manifest);
+/// From the first kSummaryBytesMax of a manifest's text. Nothing if they hold no intact one, as in
+/// format 1.
+std::optional<Summary> parse_summary(std::string_view start);
+inline constexpr std::size_t kSummaryBytesMax = 8 * kKiB;
+
+/// Whether `path` is `top` or lies under it. Both must be absolute and normal.
+bool lies_within(std::string_view path, std::string_view top);
 
 std::string_view to_string(SnapshotKind kind);
 std::string_view to_string(StreamKind kind);

@@ -16,7 +16,8 @@ class DriverLibrary {
     if (handle_ == nullptr) {
       throw Error(Outcome::kRefused, std::string("cannot load the NVIDIA driver: ") + ::dlerror(),
                   "Install driver 570 or newer. In a container, set "
-                  "NVIDIA_DRIVER_CAPABILITIES=compute,utility.");
+                  "NVIDIA_DRIVER_CAPABILITIES=compute,utility.",
+                  "no-driver");
     }
   }
 
@@ -30,7 +31,7 @@ class DriverLibrary {
     void* address = ::dlsym(handle_, function);
     if (address == nullptr) {
       throw Error(Outcome::kRefused, name_ + " has no " + function,
-                  "Install NVIDIA driver 570 or newer.");
+                  "Install NVIDIA driver 570 or newer.", "no-driver");
     }
     return address;
   }

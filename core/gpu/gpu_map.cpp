@@ -51,7 +51,7 @@ class Planner {
       throw Error(
           Outcome::kRefused,
           fmt::format("--gpu names {} GPUs, and the job uses {}", chosen.size(), used_.size()),
-          "Name one for each.");
+          "Name one for each.", "gpu-mismatch");
     }
     for (std::size_t i = 0; i < used_.size(); ++i) {
       const Gpu* gpu = named(chosen[i], here_);
@@ -60,7 +60,7 @@ class Planner {
                     gpu != nullptr
                         ? fmt::format("--gpu {} is named twice", chosen[i])
                         : fmt::format("--gpu {} is not one of {}", chosen[i], list_of(here_)),
-                    "Give numbers or UUIDs as `nvidia-smi -L` lists them.");
+                    "Give numbers or UUIDs as `nvidia-smi -L` lists them.", "gpu-mismatch");
       }
       if (gpu->info.name != used_[i]->name)
         throw none_like(*used_[i], "--gpu names " + gpu->info.name);
@@ -91,7 +91,8 @@ class Planner {
     if (leading_number(here_.driver_version).value_or(0) < kFirstDriverThatMoves) {
       throw Error(Outcome::kRefused,
                   fmt::format("driver {} cannot move a job to other GPUs", here_.driver_version),
-                  "Bring the job back on the GPUs that it had; moving needs driver 580.");
+                  "Bring the job back on the GPUs that it had; moving needs driver 580.",
+                  "gpu-mismatch");
     }
     place(unused_, visible_among(here_, {}));
     GpuMap map;
@@ -102,7 +103,8 @@ class Planner {
             fmt::format("the driver needs a place for each of the {} GPUs that the job "
                         "could see, and this host has {}",
                         saved_.size(), list_of(here_)),
-            "Restore where as many are visible, or run jobs in a container that sees only theirs.");
+            "Restore where as many are visible, or run jobs in a container that sees only theirs.",
+            "gpu-mismatch");
       }
       map.push_back({gpu.uuid, places_[gpu.uuid]});
     }
@@ -113,7 +115,7 @@ class Planner {
   static Error none_like(const GpuInfo& gpu, const std::string& instead) {
     return {Outcome::kRefused,
             fmt::format("the job was saved on {} ({}), and {}", gpu.name, gpu.uuid, instead),
-            "Restore on as many GPUs of the same model."};
+            "Restore on as many GPUs of the same model.", "gpu-mismatch"};
   }
 
   void assign(const GpuInfo& from, const Gpu& to) {

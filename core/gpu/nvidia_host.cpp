@@ -65,14 +65,15 @@ void check(const DriverLibrary& cuda, int status, std::string_view function, pid
             "the driver will not lock process {} (801), as happens once a job has used a profiler",
             pid),
         "Run the job without torch.profiler, Nsight or other CUPTI tools. Stopping them is not "
-        "enough.");
+        "enough.",
+        "undumpable");
   }
   if (function == "Checkpoint" && status == kNotSupported) {
     throw Error(Outcome::kUndone,
                 fmt::format("process {} holds managed (UVM) memory, or GPU memory that it shares "
                             "with another process, which the driver cannot checkpoint",
                             pid),
-                "Run the job without cudaMallocManaged and CUDA IPC.");
+                "Run the job without cudaMallocManaged and CUDA IPC.", "gpu-memory-shared");
   }
   const char* name = "unknown error";
   cuda.call("cuGetErrorName", status, &name);
@@ -80,9 +81,10 @@ void check(const DriverLibrary& cuda, int status, std::string_view function, pid
                                           pid, name != nullptr ? name : "unknown error", status);
   if (function == "Restore" && (status == kOutOfMemory || status == kOperatingSystem)) {
     throw Error(Outcome::kDied, message + "; the driver does not let it be tried again",
-                "End the job, make room on the GPU, and restore it from a snapshot.");
+                "End the job, make room on the GPU, and restore it from a snapshot.", "job-died");
   }
-  throw Error(Outcome::kUndone, message, "Look for the driver's reason in dmesg (NVRM, Xid).");
+  throw Error(Outcome::kUndone, message, "Look for the driver's reason in dmesg (NVRM, Xid).",
+              "driver-failed");
 }
 
 template <typename Arguments>
@@ -100,7 +102,8 @@ class NvidiaHost final : public GpuHost {
       if (wait) std::exchange(wait, nullptr)();
       if (const int status = initialized.get()) {
         throw Error(Outcome::kRefused, fmt::format("cuInit failed with error {}", status),
-                    "Check that nvidia-smi works here, and that ckpt can open /dev/nvidia*.");
+                    "Check that nvidia-smi works here, and that ckpt can open /dev/nvidia*.",
+                    "driver-failed");
       }
       return call(cuda);
     });
@@ -134,7 +137,7 @@ class NvidiaHost final : public GpuHost {
       throw Error(Outcome::kRefused,
                   fmt::format("the driver has process {} in the state {}, which ckpt does not know",
                               pid, state),
-                  "Let the tool that put it there finish, or upgrade ckpt.");
+                  "Let the tool that put it there finish, or upgrade ckpt.", "driver-failed");
     });
   }
 

@@ -32,7 +32,7 @@ template <typename... Arguments>
 void ask(const DriverLibrary& nvml, const char* function, Arguments... arguments) {
   if (const int status = nvml.call(function, arguments...)) {
     throw Error(Outcome::kRefused, fmt::format("{} failed with error {}", function, status),
-                "Check that nvidia-smi works here.");
+                "Check that nvidia-smi works here.", "driver-failed");
   }
 }
 
@@ -81,7 +81,8 @@ void add(const DriverLibrary& nvml, Device device, unsigned number, Inventory& i
   try {
     describe(nvml, device, gpu);
   } catch (const Error& error) {
-    fault = {0, fmt::format("GPU {} does not answer: {}", number, error.what()), error.remedy()};
+    fault = {0, fmt::format("GPU {} does not answer: {}", number, error.what()), error.remedy(),
+             "driver-failed"};
   }
   // NVML does not tell how much room a part has, and a Restore without room loses the job.
   if (is_divided(nvml, device)) {

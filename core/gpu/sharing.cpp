@@ -88,7 +88,7 @@ std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<pid_t>
                         fmt::format("process {} has opened {} of another process's GPU memory, "
                                     "which the driver could not restore",
                                     pid, format_size(bytes)),
-                        kRemedy});
+                        kRemedy, "gpu-memory-shared"});
   }
   return blockers;
 }
@@ -129,7 +129,7 @@ std::vector<Blocker> signs_of_sharing(const std::vector<CudaProcess>& cuda,
       blockers.push_back({links.pid,
                           fmt::format("processes {} and {} share GPU memory through {}, {}",
                                       links.pid, other.pid, *link, why),
-                          is_outside ? kIncludeAllSharers : kRemedy});
+                          is_outside ? kIncludeAllSharers : kRemedy, "gpu-memory-shared"});
       break;
     }
     earlier.push_back(std::move(links));

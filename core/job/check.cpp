@@ -4,6 +4,7 @@
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/restore_checks.h"
 #include "core/job/preflight/save_checks.h"
+#include "core/process/saved_files/capture.h"
 
 namespace ckpt {
 
@@ -18,6 +19,11 @@ void check(const Context& context, const CheckOptions& options) {
     blockers.attempt([&] {
       survey = survey_tree(*options.pid);
       check_job(context, survey, options.engine, blockers);
+      if (options.target) return;
+      FileCapture(context.pipeline, options.files)
+          .check(survey.resources,
+                 options.destination != nullptr ? options.destination->directory() : std::nullopt,
+                 blockers);
     });
   }
   if (options.target) {

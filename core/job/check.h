@@ -16,6 +16,7 @@ struct CheckOptions {
   SnapshotRef* source = nullptr;
   RestoreSite site;
   GpuChoice gpus;
+  std::vector<Path> files;
 };
 
 /// `ckpt check`: throws a refusal that lists every blocker, if there is any.

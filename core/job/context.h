@@ -23,8 +23,11 @@ struct Report {
   std::optional<std::uint64_t> reused_bytes;
   std::optional<std::string> peer;  ///< Where the job has moved to; `pid` is then its PID there.
   std::vector<Blocker> warnings;
+  std::optional<std::string> snapshot_id;
+  std::optional<std::uint64_t> generation;
 
   void note_sizes(const Manifest& manifest) {
+    snapshot_id = manifest.id;
     raw_bytes = manifest.raw_bytes();
     stored_bytes = manifest.stored_bytes();
     shared_bytes = manifest.shared_bytes();

@@ -54,7 +54,7 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
         progress.stalled_for() > kHoldStallLimit && monitor.gauges().storage_requests == 0;
     if (is_stuck && stays_stopped) {
       throw Error(Outcome::kUndone, "the driver cannot restore the job while its threads are held",
-                  "Migrate it again.");
+                  "Migrate it again.", "driver-failed");
     }
     if (!stays_stopped && (is_stuck || engine.has_checked_all())) held.clear();
   };

@@ -151,7 +151,7 @@ JobLock::JobLock(const std::vector<pid_t>& pids) {
     std::optional<HostLock> lock = HostLock::try_acquire(lock_name(pid));
     if (!lock) {
       throw Error({{pid, fmt::format("another ckpt command is working on process {}", pid),
-                    "Wait until it has finished."}});
+                    "Wait until it has finished.", "in-use"}});
     }
     locks_.push_back(std::move(*lock));
   }

@@ -32,6 +32,8 @@ Preflight check_both_ends(const Context& context, const std::shared_ptr<Peer>& p
       check_migration(context, survey, *peer, options.arrival,
                       *snapshot_in(peer, arriving_snapshot(options.arrival.id)), blockers);
   blockers.throw_if_any();
+  if (facts.format < 2 && (!options.arrival.values.empty() || options.arrival.signal != 0))
+    throw needs_later_format();
   return {std::move(lock), std::move(survey), facts};
 }
 
@@ -113,6 +115,7 @@ void migrate(const Context& context, MigrateOptions options) {
       dump.start();
     }
     dump.wait_until_ready();
+    dump.wait_for_consent(options.pause.lock_timeout);
     context.monitor().expect(route->traffic(survey.gpu_bytes(), bytes));
     gpu.lock();
     Manifest manifest = dump.capture(route->host_store(), gpu.checkpoint(), false);
@@ -137,7 +140,7 @@ void migrate(const Context& context, MigrateOptions options) {
   context.monitor().begin_phase("hand_over", "ckpt");
   if (!conclude_migration(context, journal, *peer, options.pause.wait_for_gpu)) {
     throw Error(Outcome::kUndone, "the job did not start at " + options.target.name(),
-                "See that server's log. The job runs on here.");
+                "See that server's log. The job runs on here.", "migration-failed");
   }
 }
 

@@ -17,7 +17,8 @@ void start_arrived_job(const Context& context, const Journal& journal, bool forc
   if (!force) {
     throw Error(
         Outcome::kUnknown, "the job has migrated here, and awaits the word of its source",
-        "Run `ckpt recover` there. If you know that it does not run there, add --force here.");
+        "Run `ckpt recover` there. If you know that it does not run there, add --force here.",
+        "migration-in-doubt");
   }
   if (decide_arrival(context, journal.arrival, true).state != Decision::State::kRunning) {
     throw death_of(journal.top_process());
@@ -31,7 +32,7 @@ void start_arrived_job(const Context& context, const Journal& journal, bool forc
                                                        : journal.source;
   throw Error(Outcome::kDied,
               fmt::format("the job is not running: it is in the snapshot {}", snapshot.string()),
-              fmt::format("Run `ckpt restore --from '{}'`.", snapshot.string()));
+              fmt::format("Run `ckpt restore --from '{}'`.", snapshot.string()), "job-in-snapshot");
 }
 
 void roll_back_with_spool(const Context& context, Journal& journal, const RecoverOptions& options) {
@@ -76,8 +77,8 @@ std::optional<pid_t> find_interrupted_restore(const JournalStore& journals, cons
     const bool is_restore =
         (journal.state == JobState::kBuilding || journal.state == JobState::kStopped) &&
         journal.peer.host.empty();
-    if (is_restore && journal.source == source && !JobLock::is_held(journal.root))
-      return journal.root;
+    const bool is_from_there = journal.source == source || journal.source.parent_path() == source;
+    if (is_restore && is_from_there && !JobLock::is_held(journal.root)) return journal.root;
   }
   return std::nullopt;
 }

@@ -38,6 +38,14 @@ std::optional<HostLock> lock_identity(const Manifest& manifest, const RestoreSit
                 "Wait for it, or add --clone to run a copy beside it.", "job-running"}});
 }
 
+// Clones that start together would each put back the same missing files.
+std::optional<HostLock> lock_saved_files(const Manifest& manifest,
+                                         const Cancellation& cancellation) {
+  if (manifest.saved_paths.empty()) return std::nullopt;
+  return HostLock::acquire("files-" + to_hex(hash_of(text_bytes(manifest.saved_paths[0]))),
+                           "another restore to put back the job's files", cancellation);
+}
+
 // The driver shows no progress while it reads an image from the job's memory.
 Duration silence_of_gpus(const Manifest& manifest, Duration wait_for_gpu) {
   std::uint64_t bytes = 0;
@@ -50,7 +58,8 @@ Error timed_out(const Context& context, Duration timeout) {
           fmt::format("the restore timed out after {:g} s without progress, in the phase {}",
                       std::chrono::duration<double>(timeout).count(),
                       context.monitor().progress().phase),
-          "The snapshot is unharmed. If its storage is merely slow, give a longer --timeout."};
+          "The snapshot is unharmed. If its storage is merely slow, give a longer --timeout.",
+          "timeout"};
 }
 
 // The GPU can take nothing before CRIU is done, and storage would idle until then.
@@ -133,14 +142,15 @@ void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journ
   while (::waitpid(-1, nullptr, WNOHANG | __WALL) > 0) {
   }
   if (error.outcome() != Outcome::kDied && error.outcome() != Outcome::kPaused) throw Error(error);
-  throw Error(Outcome::kUndone, error.what(), "The snapshot is unharmed: restore it again.");
+  throw Error(Outcome::kUndone, error.what(), "The snapshot is unharmed: restore it again.",
+              error.id());
 }
 
 }  // namespace
 
 // A step that throws ends whatever exists of the job. If the worker dies, journal_states.h says
 // what `recover` does.
-void restore(const Context& context, SnapshotRef& source, const RestoreOptions& options) {
+FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOptions& options) {
   const bool is_arriving = !options.arrival.empty();
 
   // 1. Look. There is no journal yet, and a death leaves nothing.
@@ -155,9 +165,13 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
   start_reading_gpu_state(context, snapshot);
   const std::size_t read_ahead =
       keep_repeated_records(snapshot.chunks, manifest.streams, context.read_ahead_bytes());
+  std::optional<HostLock> files_lock = lock_saved_files(manifest, context.cancellation());
   Placement placement = check_before_building(context, snapshot, options);
 
-  // 2. Make the job's namespaces, logs and shared files. Each undoes itself unless the job runs.
+  // 2. Make the job's files, namespaces and logs. Each undoes itself unless the job runs.
+  PlacedFiles files(context.pipeline, snapshot);
+  files.place(placement.files, options.site.replaces_files);
+  files_lock.reset();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   placement.namespaces.shown = create_output_files(manifest, options.site.redirections);
   const Namespaces namespaces = Namespaces::create(placement.namespaces);
@@ -214,6 +228,7 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
     criu.reset();
     attachments.finish(pids);
     finish_restore(manifest, namespaces, pids);
+    context.report.generation = give_identity(journal.processes, manifest.id, options.identity);
     engine->job().processes = journal.cuda;
 
     // 4. kStopped, if `recover` could go on from here: it can read only a directory.
@@ -236,6 +251,7 @@ void restore(const Context& context, SnapshotRef& source, const RestoreOptions& 
   shared_files.keep();
   if (!is_arriving) context.journals.close(journal, context.storage);
   context.report.pid = journal.top_process();
+  return files.keep();
 }
 
 }  // namespace ckpt

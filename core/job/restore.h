@@ -1,7 +1,8 @@
 #pragma once
 
 #include "core/job/context.h"
-#include "core/process/resources.h"
+#include "core/process/identity.h"
+#include "core/process/saved_files/placement.h"
 #include "core/store/snapshot_ref.h"
 
 namespace ckpt {
@@ -13,10 +14,11 @@ struct RestoreOptions {
   Duration timeout{0};  ///< How long it may go without progress; 0 is no limit.
   /// The record of a migration. The job then stays frozen, and none of its code has run.
   Path arrival;
+  NewIdentity identity;
 };
 
 /// `ckpt restore`. The job becomes a descendant of this process, which must have no others. If it
 /// throws, nothing of the job is left, and the snapshot is as it was.
-void restore(const Context& context, SnapshotRef& source, const RestoreOptions& options);
+FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOptions& options);
 
 }  // namespace ckpt

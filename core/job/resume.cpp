@@ -21,11 +21,11 @@ void resume(const Context& context, const ResumeOptions& options) {
   auto [lock, journal] = lock_paused_job(context, pid);
   if (journal.state != JobState::kSuspended) {
     throw Error({{pid, fmt::format("a ckpt command on process {} is unfinished", pid),
-                  fmt::format("Run `ckpt recover --pid {}`.", journal.root)}});
+                  fmt::format("Run `ckpt recover --pid {}`.", journal.root), "job-unfinished"}});
   }
   if (journal.cuda.empty()) {
     throw Error({{pid, fmt::format("process {} and its children do not use CUDA", pid),
-                  "Give the PID that was suspended."}});
+                  "Give the PID that was suspended.", "wrong-job"}});
   }
   if (!options.gpus.chosen.empty())
     journal.gpus = plan_move(context.gpus.inventory(), journal, options.gpus);

@@ -121,7 +121,7 @@ void run_or_roll_back(const Context& context, Journal& journal, Duration wait_fo
       if (std::string_view(second.what()).find(cause.what()) != std::string_view::npos)
         throw Error(second);
       throw Error(second.outcome(), fmt::format("{}; {}", cause.what(), second.what()),
-                  second.remedy());
+                  second.remedy(), cause.id());
     }
     throw cause.outcome() == Outcome::kRefused ? cause : cause.as(Outcome::kUndone);
   }
@@ -130,7 +130,8 @@ void run_or_roll_back(const Context& context, Journal& journal, Duration wait_fo
 Error as_paused(const Error& error, const Journal& journal) {
   if (error.outcome() == Outcome::kDied) return error;
   return {Outcome::kPaused, fmt::format("the job is intact but paused: {}", error.what()),
-          fmt::format("{} Then run `ckpt recover --pid {}`.", error.remedy(), journal.root)};
+          fmt::format("{} Then run `ckpt recover --pid {}`.", error.remedy(), journal.root),
+          error.id()};
 }
 
 }  // namespace ckpt

@@ -23,14 +23,14 @@ StoredChunks open_checked(const Context& context, const Path& location, const st
       throw Error(Outcome::kRefused,
                   fmt::format("{} holds the state of another cycle ({}; the job's is {})",
                               location.string(), snapshot.manifest.id, cycle),
-                  kUseGoodCopy);
+                  kUseGoodCopy, "wrong-snapshot");
     }
     // The driver cannot be called off once it waits for a chunk.
     context.monitor().begin_phase("verify", "storage");
     verify_snapshot(context.pipeline, snapshot);
   } catch (const Error& error) {
     if (error.outcome() != Outcome::kDamaged && ::access(location.c_str(), F_OK) == 0) throw;
-    throw Error(error.outcome(), error.what(), kUseGoodCopy);
+    throw Error(error.outcome(), error.what(), kUseGoodCopy, error.id());
   }
   return std::move(snapshot.chunks);
 }
@@ -52,7 +52,7 @@ void rescue_checkpoint(const Context& context, GpuEngine& engine, const Journal&
   } catch (const Error& error) {
     throw Error(Outcome::kPaused,
                 fmt::format("there is no room for the rest of the GPU's state ({})", error.what()),
-                "Free some memory or disk space, or name another disk with --spool.");
+                "Free some memory or disk space, or name another disk with --spool.", "no-space");
   }
 }
 
@@ -74,7 +74,8 @@ StoredChunks find_external_chunks(const Context& context, const GpuEngine& engin
     throw Error(Outcome::kDamaged,
                 fmt::format("only {} of the {} chunks of process {}'s GPU state were found",
                             found.size(), expected, stream.pid),
-                "Put back the files that were moved or deleted, or name a copy with --from.");
+                "Put back the files that were moved or deleted, or name a copy with --from.",
+                "damaged");
   }
   return chunks;
 }

@@ -14,6 +14,7 @@
 #include "core/job/preflight/save_checks.h"
 #include "core/job/rollback.h"
 #include "core/job/signals.h"
+#include "core/process/saved_files/capture.h"
 
 namespace ckpt {
 namespace {
@@ -51,7 +52,7 @@ Path choose_spool(const Context& context, const SaveOptions& options, const Jour
 Error despite_snapshot(const Error& error, const SnapshotRef& snapshot, const Journal& journal) {
   const Error kept(error.outcome(),
                    fmt::format("{}; the snapshot {} is complete", error.what(), snapshot.name()),
-                   error.remedy());
+                   error.remedy(), error.id());
   return kept.outcome() == Outcome::kRefused ? as_paused(kept, journal) : kept;
 }
 
@@ -63,13 +64,22 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   // 1. Look. There is no journal yet, and a death leaves nothing.
   auto [lock, found] = lock_running_job(context, options.pid, true);
   Survey& survey = found;
+  if (options.only_process && survey.processes[0] != options.only_process) {
+    throw Error({{options.pid,
+                  fmt::format("the job has ended, and another process has its PID {}", options.pid),
+                  "Restore the job.", "no-process"}});
+  }
   Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);
+  FileCapture files(context.pipeline, options.files);
+  files.check(survey.resources, destination.directory(), blockers);
   if (const auto directory = destination.directory()) context.storage.sweep_beside(*directory);
   const std::uint64_t bytes = survey.total_bytes();
   const DestinationFacts facts = check_destination(
       context, destination, {options.replace, bytes, survey.resources.files}, blockers);
   blockers.throw_if_any();
+  if (facts.format < 2 && !(options.files.empty() && options.labels.empty()))
+    throw needs_later_format();
 
   auto engine = context.engines.choose(engine_for(options.pause.engine, facts), {survey.cuda},
                                        survey.inventory);
@@ -95,6 +105,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     ProcessDump dump(context, survey, journal);
     route->gpu_store().check_reusable();
+    files.store_ahead(survey.resources, route->late_store());
     dump.start();
     gpu.arm({.store = &route->gpu_store(),
              .cycle = journal.id,
@@ -102,6 +113,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
              .late_store = options.stop ? nullptr : &route->late_store(),
              .compress = compression != Compression::kNever});
     dump.wait_until_ready();
+    dump.wait_for_consent(options.pause.lock_timeout);
 
     // 3. Free the GPUs. A death leaves the job's CUDA calls blocked, and each chunk on the GPU
     // (mapped by the job, or kept by the journal's holder), in the job, or in the spool or the
@@ -114,6 +126,8 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     // itself, and the trial's copy ends.
     Manifest manifest =
         dump.capture(route->host_store(), std::move(gpu_streams), options.stop && options.trial);
+    files.capture(dump.resources(), route->late_store(), route->host_store(), manifest);
+    manifest.labels = options.labels;
 
     // 5. Unless it is to stop, let the job run on, and then store what had stayed on the GPU. A
     // death leaves it as in step 3, or running.

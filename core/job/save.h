@@ -14,6 +14,9 @@ struct SaveOptions {
   Compression compression = Compression::kAuto;
   std::optional<Path> spool;
   PauseOptions pause;
+  std::vector<Path> files;
+  std::vector<KeyValue> labels;
+  std::optional<ProcessId> only_process;  ///< Refuse if `pid` is not this one.
 };
 
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.

@@ -38,11 +38,11 @@ void refuse_fatal_host_memory(const Context& context, pid_t pid) {
 void refuse_if_hopeless(pid_t pid, const EngineResidue& residue) {
   if (residue.is_external) {
     throw Error(Outcome::kRefused, "ckpt has put the process's GPU state on disk",
-                fmt::format("Run `ckpt resume --pid {}`.", pid));
+                fmt::format("Run `ckpt resume --pid {}`.", pid), "wrong-state");
   }
   if (residue.is_gated) {
     throw Error(Outcome::kRefused, "ckpt's device engine has suspended the process",
-                fmt::format("Run `ckpt resume --pid {}`.", pid));
+                fmt::format("Run `ckpt resume --pid {}`.", pid), "wrong-state");
   }
 }
 
@@ -138,7 +138,7 @@ GpuState driver_state_of(const Context& context, pid_t pid) {
   if (const auto state = await_answer(context.gpus.state(pid), context.cancellation()))
     return *state;
   throw Error(Outcome::kRefused, fmt::format("process {} does not use CUDA", pid),
-              "Give the PID that nvidia-smi shows.");
+              "Give the PID that nvidia-smi shows.", "wrong-job");
 }
 
 void take_step(const Context& context, DriverStep step, const StepOptions& options) {
@@ -150,7 +150,7 @@ void take_step(const Context& context, DriverStep step, const StepOptions& optio
     throw Error(Outcome::kRefused,
                 fmt::format("cannot {} process {}: it is {}", kDriverStepNames.at(number), pid,
                             to_string(state)),
-                "The actions go in the order lock, checkpoint, restore, unlock.");
+                "The actions go in the order lock, checkpoint, restore, unlock.", "wrong-state");
   }
   switch (step) {
     case DriverStep::kLock:

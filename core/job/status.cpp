@@ -1,5 +1,7 @@
 #include "core/job/status.h"
 
+#include <algorithm>
+
 #include "core/job/preflight/host_checks.h"
 
 namespace ckpt {
@@ -43,6 +45,40 @@ JobReport status(const Context& context, pid_t pid) {
     report.processes.push_back(std::move(process));
   }
   return report;
+}
+
+std::vector<JobReport> status_of_host(const Context& context) {
+  require_privileges(context, false);
+  std::set<pid_t> journaled;
+  for (const Journal& journal : context.journals.all()) {
+    if (!journal.is_obsolete()) journaled.insert(journal.top_process());
+  }
+  std::set<pid_t> candidates = journaled;
+  for (const pid_t pid : all_processes()) {
+    std::error_code gone;
+    if (context.gpus.library_of(pid) &&
+        !std::filesystem::equivalent(proc_path(pid, "exe"), "/proc/self/exe", gone))
+      candidates.insert(pid);
+  }
+  // Nothing says where a job begins. Its launcher has usually loaded the driver too.
+  std::set<pid_t> tops = candidates;
+  for (const pid_t pid : candidates) {
+    for (const pid_t member : process_tree(pid)) {
+      if (member != pid && !journaled.contains(member)) tops.erase(member);
+    }
+  }
+  std::vector<JobReport> jobs;
+  for (const pid_t pid : tops) {
+    try {
+      JobReport job = status(context, pid);
+      const bool uses_gpu = std::ranges::any_of(
+          job.processes, [](const ProcessReport& one) { return one.state != "no-cuda"; });
+      if (uses_gpu || journaled.contains(pid)) jobs.push_back(std::move(job));
+    } catch (const Error& error) {
+      if (error.id() != "no-process") throw;
+    }
+  }
+  return jobs;
 }
 
 }  // namespace ckpt

@@ -17,11 +17,13 @@ struct JobReport {
   /// "running", "suspended", "busy" (a command is at work), "interrupted" (run `recover`), or
   /// frozen for a migration: "leaving" or "arriving".
   std::string state;
-  Path location;  ///< Of the GPU's state, if it is suspended to a directory.
-  std::vector<ProcessReport> processes;
+  Path location;                         ///< Of the GPU's state, if it is suspended to a directory.
+  std::vector<ProcessReport> processes;  ///< The top one first.
 };
 
 /// `ckpt status`. Never waits long for the driver.
 JobReport status(const Context& context, pid_t pid);
+/// The same for each job on this host that uses a GPU, or that ckpt has in hand.
+std::vector<JobReport> status_of_host(const Context& context);
 
 }  // namespace ckpt

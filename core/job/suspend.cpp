@@ -27,7 +27,7 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
   if (survey.cuda.empty() && blockers.empty()) {
     blockers.add({options.pid,
                   fmt::format("process {} and its children do not use CUDA", options.pid),
-                  "Give the PID of the job that holds the GPU; nvidia-smi shows it."});
+                  "Give the PID of the job that holds the GPU; nvidia-smi shows it.", "wrong-job"});
   }
   check_no_rdma(survey, blockers);
   DestinationFacts facts;
@@ -50,7 +50,7 @@ void require_streaming(GpuEngine& engine) {
   throw Error(Outcome::kRefused,
               "only the stream engine can suspend to a directory" +
                   (objection.empty() ? "" : ", and it cannot be used: " + objection),
-              "Suspend to RAM, without --to, or use `ckpt save --stop`.");
+              "Suspend to RAM, without --to, or use `ckpt save --stop`.", "wrong-engine");
 }
 
 }  // namespace

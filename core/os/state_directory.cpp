@@ -5,9 +5,8 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 
-#include "core/base/error.h"
+#include "core/base/wait.h"
 
 namespace ckpt {
 namespace {
@@ -15,8 +14,8 @@ namespace {
 constexpr const char* kExtension = ".lock";
 
 Path overridden_or(const char* usual) {
-  const char* chosen = std::getenv("CKPT_STATE_DIR");
-  return chosen != nullptr && *chosen != '\0' ? std::filesystem::absolute(chosen) : usual;
+  const std::string chosen = setting("CKPT_STATE_DIR");
+  return chosen.empty() ? usual : std::filesystem::absolute(chosen);
 }
 
 Path lock_path(const std::string& name) { return state_directory() / (name + kExtension); }
@@ -42,6 +41,15 @@ std::optional<HostLock> HostLock::try_acquire(const std::string& name) {
     struct stat status {};
     if (::fstat(fd.get(), &status) != 0 || status.st_nlink > 0)
       return HostLock(path, std::move(fd));
+  }
+}
+
+HostLock HostLock::acquire(const std::string& name, std::string subject,
+                           const Cancellation& cancellation) {
+  for (WaitNotice notice(std::move(subject));; notice.tick()) {
+    if (auto lock = try_acquire(name)) return std::move(*lock);
+    cancellation.throw_if_requested();
+    std::this_thread::sleep_for(kPollInterval);
   }
 }
 

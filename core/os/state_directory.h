@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "core/base/cancellation.h"
 #include "core/base/file.h"
 
 namespace ckpt {
@@ -17,6 +18,9 @@ class HostLock {
  public:
   /// Nothing if another process holds the lock.
   static std::optional<HostLock> try_acquire(const std::string& name);
+  /// Waits for it. `subject` tells the user what for.
+  static HostLock acquire(const std::string& name, std::string subject,
+                          const Cancellation& cancellation);
   /// Whether some process holds it, found out without taking it.
   static bool is_held(const std::string& name);
   /// Removes the files of locks whose holders were killed.

@@ -53,9 +53,20 @@ void ChunkStore::store(const Chunk& chunk, const Done& done) {
   put(header, done, chunk_writer(header, chunk.bytes));
 }
 
-void ChunkStore::store_ahead(Bytes bytes) {
+RecordHeader ChunkStore::store_ahead(Bytes bytes) {
   const RecordHeader header = as_unplaced(describe({.bytes = bytes}));
   if (header.encoding != Encoding::kZero) put(header, nullptr, chunk_writer(header, bytes));
+  return header;
+}
+
+void ChunkStore::refer(const RecordHeader& header) {
+  const bool is_zero = header.encoding == Encoding::kZero;
+  if (!is_zero && (sink_.has_checked(header.hash) || sink_.may_have(header.hash)))
+    reused_bytes_ += header.length;
+  const std::lock_guard lock(mutex_);
+  extents_.push_back(
+      extent_of(header, is_zero ? RecordLocation()
+                                : contents_.at({header.hash, header.length}).location.value()));
 }
 
 bool ChunkStore::has_checked(Hash hash) const {

@@ -46,7 +46,10 @@ class ChunkStore {
   void submit_encoded(const RecordHeader& header, MutableBytes record, Done done);
   /// Stores a content that no stream has yet, so that a later write of it needs no payload. It
   /// works as store() does. For submit_encoded(), see as_unplaced().
-  void store_ahead(Bytes bytes);
+  RecordHeader store_ahead(Bytes bytes);
+  /// Adds a write of zeros or of such a content, after drain(). It leaves no record, so only the
+  /// index has it.
+  void refer(const RecordHeader& header);
   /// The plain bytes of such contents that the sink did not have.
   std::uint64_t bytes_ahead() const { return bytes_ahead_; }
   /// Queues a chunk without its bytes: zeros, or a content that was written or has_checked().

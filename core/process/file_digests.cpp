@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <thread>
 
 #include "core/base/log.h"
@@ -15,8 +14,8 @@ constexpr std::size_t kEntriesMax = 16384;
 
 // Not where CKPT_STATE_DIR says: it belongs to the host, whichever set of jobs a command is for.
 Path cache_file() {
-  const char* chosen = std::getenv("CKPT_CACHE_DIR");
-  return Path(chosen != nullptr && *chosen != '\0' ? chosen : "/var/cache/ckpt") / "digests-1";
+  const std::string chosen = setting("CKPT_CACHE_DIR");
+  return Path(chosen.empty() ? "/var/cache/ckpt" : chosen) / "digests-1";
 }
 
 struct stat status_of(const FileToRead& file) {
@@ -25,14 +24,13 @@ struct stat status_of(const FileToRead& file) {
   return status;
 }
 
-// From when on another write is sure to give the file another time. A file system's clock may tick
-// as seldom as every two seconds, and then has no fractions.
+}  // namespace
+
+// A file system's clock may tick as seldom as every two seconds, and then has no fractions.
 std::uint64_t settled_at(const struct stat& status) {
   return nanoseconds_of(status.st_ctim) +
          (status.st_ctim.tv_nsec == 0 ? 2'000'000'000 : 10'000'000);
 }
-
-}  // namespace
 
 std::vector<Hash> digests_of(Pipeline& pipeline, const std::vector<FileToRead>& files) {
   std::vector<std::size_t> firsts = {0};
@@ -62,7 +60,7 @@ std::vector<Hash> digests_of(Pipeline& pipeline, const std::vector<FileToRead>& 
   return digests;
 }
 
-FileDigests::Identity FileDigests::identity_of(const struct stat& status) {
+FileIdentity identity_of(const struct stat& status) {
   return {status.st_dev, status.st_ino, static_cast<std::uint64_t>(status.st_size),
           nanoseconds_of(status.st_mtim), nanoseconds_of(status.st_ctim)};
 }
@@ -119,7 +117,7 @@ std::vector<Hash> FileDigests::learn(Pipeline& pipeline, const std::vector<FileT
 
   std::vector<Entry> learnt;
   for (std::size_t i = 0; i < files.size(); ++i) {
-    const Identity identity = identity_of(before[i]);
+    const FileIdentity identity = identity_of(before[i]);
     if (digests[i] == Hash() || settled_at(before[i]) > start ||
         identity != identity_of(status_of(files[i])))
       continue;

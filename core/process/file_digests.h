@@ -14,6 +14,12 @@ inline std::uint64_t nanoseconds_of(const timespec& time) {
          static_cast<std::uint64_t>(time.tv_nsec);
 }
 
+/// What changes with every write to a file, from settled_at() on.
+using FileIdentity = std::array<std::uint64_t, 5>;
+FileIdentity identity_of(const struct stat& status);
+/// From when on another write is sure to give the file another time.
+std::uint64_t settled_at(const struct stat& status);
+
 struct FileToRead {
   std::string path;
   UniqueFd fd;
@@ -35,17 +41,15 @@ class FileDigests {
   std::vector<Hash> learn(Pipeline& pipeline, const std::vector<FileToRead>& files);
 
  private:
-  using Identity = std::array<std::uint64_t, 5>;
   struct Entry {
-    Identity identity{};
+    FileIdentity identity{};
     Hash digest;
   };
 
-  static Identity identity_of(const struct stat& status);
   static std::vector<Entry> load();
   static void store(const std::vector<Entry>& more);
 
-  std::map<Identity, Hash> known_;
+  std::map<FileIdentity, Hash> known_;
 };
 
 }  // namespace ckpt

@@ -5,7 +5,6 @@
 #include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/statfs.h>
-#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include <set>
 
 #include "core/base/log.h"
+#include "core/process/leases.h"
 
 namespace ckpt {
 namespace {
@@ -21,7 +21,8 @@ namespace {
 constexpr std::uint64_t kReadBeforePauseMax = 64 * kGiB;
 constexpr std::uint64_t kReadInPauseMax = 32 * kMiB;
 constexpr std::size_t kSampleBytes = 32 * kKiB;
-constexpr const char* kPutBack = "Put back what was there when the job was saved.";
+constexpr const char* kPutBack =
+    "Put back what was there when the job was saved. With --files, a save takes such files along.";
 
 std::uint64_t size_of(const struct stat& status) {
   return static_cast<std::uint64_t>(status.st_size);
@@ -62,40 +63,6 @@ bool is_locked(int fd) {
          (::fcntl(fd, F_OFD_GETLK, &whole) == 0 && whole.l_type != F_UNLCK);
 }
 
-// The leases that programs hold. Opening such a file sends its holder a signal, usually a fatal
-// one.
-class Leases {
- public:
-  Leases() {
-    const std::string table = read_text("/proc/locks").value_or("");
-    for (const std::string_view line : split(table, "\n")) {
-      // Such as "1: LEASE ACTIVE WRITE 4242 fe:01:1234 0 EOF".
-      const std::vector<std::string_view> words = split(line, " :");
-      if (words.size() < 8 || words[1] != "LEASE") continue;
-      const dev_t device = makedev(leading_number(words[5], 16).value_or(0),
-                                   leading_number(words[6], 16).value_or(0));
-      all_.emplace(leading_number(words[7]).value_or(0), Lease{device, words[3] == "WRITE"});
-    }
-  }
-
-  bool would_break(const struct stat& status, bool by_writing) const {
-    const auto [first, last] = all_.equal_range(status.st_ino);
-    return std::any_of(first, last, [&](const auto& entry) {
-      // Overlays and subvolumes have device numbers of their own.
-      return (entry.second.device == status.st_dev || major(status.st_dev) == 0) &&
-             (by_writing || entry.second.is_exclusive);
-    });
-  }
-
- private:
-  struct Lease {
-    dev_t device = 0;
-    bool is_exclusive = false;
-  };
-
-  std::multimap<ino_t, Lease> all_;
-};
-
 // What is wrong with it, short of its content.
 std::optional<std::string> outward_change(const NeededFile& file, bool follows_links,
                                           struct stat& status) {
@@ -119,16 +86,19 @@ class Comparison {
   Comparison(const Manifest& manifest, bool beside_original)
       : follows_links_(manifest.is_all_root()), beside_original_(beside_original) {}
 
-  void look_at(const NeededFile& file) {
+  /// What the snapshot `has_copy` of is compared elsewhere.
+  void look_at(const NeededFile& file, bool has_copy) {
     struct stat status {};
-    if (const auto change = outward_change(file, follows_links_, status)) {
+    const auto change = outward_change(file, follows_links_, status);
+    if (change && has_copy) return;
+    if (change) {
       blockers_.push_back({0, needs(file, *change), kPutBack, "file-missing"});
     } else if (leases_.would_break(status, file.is_written)) {
       blockers_.push_back(
           {0, needs(file, "another process has a lease on"), "End that process.", "file-in-use"});
     } else if (!file.is_directory) {
       check_use(file);
-      check_content(file, status);
+      if (!has_copy) check_content(file, status);
     }
   }
 
@@ -276,7 +246,8 @@ std::vector<Blocker> unusable_files(Pipeline& pipeline, const Manifest& manifest
   Comparison comparison(manifest, beside_original);
   for (const NeededFile& file : manifest.needed_files) {
     // A directory in /dev/shm is made along with the shared files.
-    if (!is_in_shared_memory(file.path)) comparison.look_at(file);
+    if (!is_in_shared_memory(file.path))
+      comparison.look_at(file, !manifest.saved_path_of(file.path).empty());
   }
   return comparison.finish(pipeline);
 }

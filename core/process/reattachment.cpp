@@ -61,7 +61,7 @@ UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
   }
   if (!fd || ::fcntl(fd.get(), F_SETFL, O_APPEND) != 0) {
     throw Error(Outcome::kRefused, os_error("open the job's log " + log.id, errno).what(),
-                kMissingLogRemedy);
+                kMissingLogRemedy, "file-missing");
   }
   return fd;
 }
@@ -122,10 +122,11 @@ std::vector<Blocker> logs_without_directory(const Manifest& manifest,
                                             const Redirections& redirections) {
   std::vector<Blocker> blockers;
   for (const Attachment& log : continued_logs(manifest, redirections)) {
-    if (is_in_shared_memory(log.id) || ::access(Path(log.id).parent_path().c_str(), F_OK) == 0)
+    if (is_in_shared_memory(log.id) || !manifest.saved_path_of(log.id).empty() ||
+        ::access(Path(log.id).parent_path().c_str(), F_OK) == 0)
       continue;
-    blockers.push_back(
-        {0, "the directory of the job's log " + log.id + " is missing", kMissingLogRemedy});
+    blockers.push_back({0, "the directory of the job's log " + log.id + " is missing",
+                        kMissingLogRemedy, "file-missing"});
   }
   return blockers;
 }

@@ -55,6 +55,7 @@ struct RestoreSite {
   bool replaces_original = false;
   Redirections redirections;
   std::optional<Path> pid_file;
+  bool replaces_files = false;  ///< Those that differ from the snapshot's copies.
 
   /// Whether it would be a mistake if the job were running on this host already.
   bool is_only_copy() const { return !clone && !network && !replaces_original; }

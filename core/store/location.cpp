@@ -64,8 +64,8 @@ std::optional<Location> parse_location(const std::string& text) {
     warn_if_meant_for_a_peer(text);
     return Location{Location::Kind::kDirectory, *path};
   }
-  if (!text.starts_with(kScheme)) return std::nullopt;
-  std::string rest = text.substr(kScheme.size());
+  if (!trimmed(text).starts_with(kScheme)) return std::nullopt;
+  std::string rest(trimmed(text).substr(kScheme.size()));
   while (rest.ends_with('/')) rest.pop_back();
   const std::size_t slash = std::min(rest.find('/'), rest.size());
   const std::optional<PeerAddress> peer = parse_host_and_port(rest.substr(0, slash));
@@ -85,6 +85,19 @@ std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Location& location)
 
 std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Path& snapshot_directory) const {
   return snapshot_in(directory(snapshot_directory.parent_path()), snapshot_directory.filename());
+}
+
+Collection LocationResolver::collect(const Location& location) const {
+  if (location.kind == Location::Kind::kPipe) {
+    throw Error(Outcome::kUsage, "a pipe holds no more than one snapshot, and keeps none",
+                "Give a directory or a server.");
+  }
+  if (location.kind == Location::Kind::kPeer)
+    return {peer(credentials.applied_to(location.peer)), location.name};
+  const Path& path = location.directory;
+  const bool is_snapshot = ::access((path / "manifest.json").c_str(), F_OK) == 0;
+  return is_snapshot ? Collection(directory(path.parent_path()), path.filename())
+                     : Collection(directory(path), "");
 }
 
 }  // namespace ckpt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/store/collection.h"
 #include "core/store/peer.h"
 #include "core/store/snapshot_ref.h"
 
@@ -41,6 +42,8 @@ struct LocationResolver {
   /// Throws a kUsage error for a peer without a snapshot's name, or without credentials.
   std::unique_ptr<SnapshotRef> resolve(const Location& location) const;
   std::unique_ptr<SnapshotRef> resolve(const Path& snapshot_directory) const;
+  /// All that is at `location`. Throws a kUsage error for a pipe.
+  Collection collect(const Location& location) const;
 };
 
 }  // namespace ckpt

@@ -28,6 +28,8 @@ struct Arrival {
   std::vector<std::string> gpus;
   std::uint64_t wait_for_gpu_ms = 0;
   std::vector<std::string> allowed;  ///< The ids of differences that the user accepts.
+  std::vector<KeyValue> values;
+  int signal = 0;
 };
 
 /// What the target calls the snapshots of migration `id`.
@@ -35,6 +37,9 @@ inline std::string arriving_snapshot(const std::string& id) { return "migration-
 inline std::string precopy_snapshot(const std::string& id) {
   return "migration-" + id + "-precopy";
 }
+
+/// Whether it is one of those two.
+bool is_migration_snapshot(const std::string& name);
 
 struct Decision {
   enum class State {

@@ -25,6 +25,12 @@ struct CreateOptions {
   std::uint64_t arriving_bytes = 0;
 };
 
+struct Listing {
+  std::string name;
+  Summary summary;
+  std::string problem;  ///< If not empty, why there is no summary.
+};
+
 /// Snapshots by name: in a directory, or on a peer. Any thread may use it, and it must outlive all
 /// that it returns.
 class Repository {
@@ -36,8 +42,8 @@ class Repository {
   /// Only what is in a directory on this host outlives ckpt for certain.
   virtual std::optional<Path> directory_of(const std::string& /*name*/) const { return {}; }
 
-  /// The names of its committed snapshots, sorted.
-  virtual std::vector<std::string> list() = 0;
+  /// Its committed snapshots whose names start with `prefix`, by name. It reads little of each.
+  virtual std::vector<Listing> list(const std::string& prefix) = 0;
   /// Checks the manifest, the index and the packs' sizes. Refuses a name that has no snapshot.
   virtual Snapshot open(const std::string& name, Trust trust) = 0;
   /// Whether create() would succeed, and how much room there is. Changes nothing.
@@ -47,7 +53,10 @@ class Repository {
   virtual std::unique_ptr<SnapshotSink> create(const std::string& name,
                                                const CreateOptions& options) = 0;
   /// Deletes a snapshot and harms no other. Refuses anything else, and a suspended job's state.
-  virtual void remove(const std::string& name) = 0;
+  /// If `id` is not empty, also one that has another.
+  virtual void remove(const std::string& name, const std::string& id) = 0;
+  /// Removes what dead commands have left.
+  virtual void sweep() = 0;
 };
 
 }  // namespace ckpt

@@ -25,16 +25,16 @@ class NamedSnapshot final : public SnapshotRef {
 }  // namespace
 
 Error needs_later_format() {
-  return {
-      Outcome::kRefused, "the snapshot needs format 2, and the peer knows only format 1",
-      "Upgrade ckpt on the peer. Without that, it takes what --engine stream sends it directly, "
-      "and copies of that from a directory."};
+  return {Outcome::kRefused, "the snapshot needs format 2, and the peer knows only format 1",
+          "Upgrade ckpt on the peer. Without that, it takes what --engine stream sends it directly "
+          "with no --files, --label, --set or --signal, and copies of that from a directory.",
+          "version-mismatch"};
 }
 
 SnapshotRef::Copy SnapshotRef::copy_to(Pipeline& pipeline, SnapshotSink& sink) {
   // The copy will be ours, so it must not launder what another user wrote.
   Snapshot snapshot = open(Trust::kMustBeOurs);
-  if (sink.format() < 2 && snapshot.manifest.has_device_memory()) throw needs_later_format();
+  if (sink.format() < 2 && snapshot.manifest.needs_format_2()) throw needs_later_format();
   pipeline.monitor().expect(snapshot.manifest.raw_bytes());
   ChunkStore store(pipeline, sink, Compression::kNever);
   store.copy_from(snapshot.chunks);

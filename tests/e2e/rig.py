@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -21,6 +22,11 @@ BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release")).absolute()
 CKPT = BUILD / "bin/ckpt"
 REAL_GPU = os.environ.get("CKPT_GPU") == "real"
 TRACK = [CKPT, "run", "--track", "--"]
+DOCUMENTED_IDS = {
+    word
+    for page in ("monitoring", "commands")
+    for word in re.findall(r"`([a-z-]+)`", (SOURCE / f"docs/{page}.md").read_text())
+}
 
 
 class Outcome(dict):
@@ -30,6 +36,8 @@ class Outcome(dict):
         super().__init__(json.loads(stdout) if stdout.strip() else {})
         self.code = process.returncode
         self.stderr = stderr
+        self.ids = [self["error"].get("id")] if "error" in self else []
+        self.ids += [one.get("id") for one in self.get("blockers", []) + self.get("warnings", [])]
 
     def says(self, *phrases):
         assert self["error"]["remedy"]
@@ -170,6 +178,7 @@ class Rig(contextlib.ExitStack):
             outcome = Outcome(process, *process.communicate(timeout=120))
         finally:
             process.kill()
+        assert set(outcome.ids) <= DOCUMENTED_IDS - {"internal"}, outcome.stderr
         if code is not None:
             assert outcome.code == code, f"exit {outcome.code}: {outcome.stderr}"
             assert outcome["ok"] == (code == 0)

@@ -5,6 +5,12 @@
 
 namespace ckpt {
 
+inline std::vector<std::string> names_in(Repository& repository) {
+  std::vector<std::string> names;
+  for (const Listing& listing : repository.list("")) names.push_back(listing.name);
+  return names;
+}
+
 /// A `ckpt serve` of `directory` inside the test, with a new key at `key_file`.
 class LoopbackServer {
  public:

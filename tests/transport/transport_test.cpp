@@ -160,10 +160,10 @@ TEST_F(ServerTest, ARepeatedRemovalSucceedsAndSparesANewSnapshot) {
   const Request removal{.verb = Verb::kRemove, .name = "snap", .id = random_id()};
   save(*peer, "snap");
   client.call({removal});
-  EXPECT_THAT(peer->list(), testing::IsEmpty());
+  EXPECT_THAT(names_in(*peer), testing::IsEmpty());
   save(*peer, "snap");
   client.call({removal});
-  EXPECT_THAT(peer->list(), testing::ElementsAre("snap"));
+  EXPECT_THAT(names_in(*peer), testing::ElementsAre("snap"));
 }
 
 TEST_F(ServerTest, AVerbThatTheServerLacksIsRefused) {
@@ -176,7 +176,7 @@ TEST_F(ServerTest, AVerbThatTheServerLacksIsRefused) {
     channel.send(R"({"outcome":3,"message":"the server does not understand the request"})", {});
   });
   const auto peer = make_remote_peer(acceptor.address(), pipeline_, Duration(5000));
-  EXPECT_EQ(failure_of([&] { peer->list(); }),
+  EXPECT_EQ(failure_of([&] { peer->list(""); }),
             "3: " + acceptor.address().name() + ": the server does not understand the request");
 }
 
@@ -184,9 +184,10 @@ TEST_F(ServerTest, ACancellationEndsTheRetries) {
   Cancellation::Source source;
   Pipeline pipeline(monitor_, 1, source.token());
   const auto peer = make_remote_peer(address_, pipeline, std::chrono::seconds(20));
-  peer->list();
+  peer->list("");
   server_.reset();
-  auto failure = std::async(std::launch::async, [&] { return failure_of([&] { peer->list(); }); });
+  auto failure =
+      std::async(std::launch::async, [&] { return failure_of([&] { peer->list(""); }); });
   EXPECT_FALSE(is_ready(failure, Duration(200)));
   source.request();
   EXPECT_TRUE(is_ready(failure, std::chrono::seconds(5)));

@@ -24,6 +24,7 @@ std::vector<std::string> restore_command_line(const Arguments& server, const Arr
       {"--stderr", arrival.standard_error},
       {"--gpu", fmt::format("{}", fmt::join(arrival.gpus, ","))},
       {"--allow", fmt::format("{}", fmt::join(arrival.allowed, ","))},
+      {"--signal", arrival.signal != 0 ? std::to_string(arrival.signal) : ""},
       {"--criu", server.criu.value_or("")},
       {"--threads", server.threads != 0 ? std::to_string(server.threads) : ""},
       {"--host-mem", server.host_memory ? std::to_string(*server.host_memory) : ""},
@@ -33,6 +34,8 @@ std::vector<std::string> restore_command_line(const Arguments& server, const Arr
   for (const auto& [name, value] : options) {
     if (!value.empty()) command.push_back(fmt::format("{}={}", name, value));
   }
+  for (const KeyValue& pair : arrival.values)
+    command.push_back(fmt::format("--set={}={}", pair.key, pair.value));
   return command;
 }
 
@@ -40,10 +43,10 @@ Error error_in(const std::string& json, int status) {
   const Json result = Json::parse(json, nullptr, false);
   if (!result.is_object() || !result.contains("error")) {
     return {Outcome::kUndone, fmt::format("its `ckpt restore` ended with status {}", status),
-            "See the server's log."};
+            "See the server's log.", "migration-failed"};
   }
   return {Outcome::kUndone, result["error"].value("message", ""),
-          result["error"].value("remedy", "")};
+          result["error"].value("remedy", ""), result["error"].value("id", "")};
 }
 
 }  // namespace

@@ -13,6 +13,10 @@
 
 namespace ckpt {
 
+struct Signal {
+  int number = 0;
+};
+
 /// The parsed options. Each command names those of the first group that it takes, and makes its
 /// verb's options from them; all commands accept the second group.
 struct Arguments {
@@ -36,7 +40,21 @@ struct Arguments {
   bool precopy = false;
   bool allow_restore = false;
   bool no_trial = false;
+  bool restore_files = false;
+  bool dry_run = false;
   std::optional<Duration> timeout;
+  std::optional<Duration> every;
+  std::optional<Duration> keep_within;
+  std::optional<unsigned> keep;
+  std::vector<Path> files;
+  std::vector<KeyValue> labels;
+  std::vector<KeyValue> values;
+  Signal signal;
+  std::optional<PeerAddress> metrics_address;
+  std::optional<Path> read_key_file;
+  /// Not options: the job of a series, and whether that has had a snapshot of it.
+  std::optional<ProcessId> process;
+  bool has_saved = false;
 
   PauseOptions pause;
   std::vector<std::string> allowed;
@@ -49,6 +67,7 @@ struct Arguments {
   Credentials credentials;
   Duration peer_timeout = std::chrono::seconds(60);
   VisibleGpus visible_gpus;
+  std::optional<Path> metrics_file;
 
   GpuChoice gpu_choice() const { return {gpus, visible_gpus}; }
 
@@ -63,7 +82,9 @@ struct Parameter {
   std::variant<bool Arguments::*, std::optional<pid_t> Arguments::*,
                std::optional<Path> Arguments::*, std::vector<std::string> Arguments::*,
                std::optional<Location> Arguments::*, std::optional<PeerAddress> Arguments::*,
-               std::optional<Duration> Arguments::*>
+               std::optional<Duration> Arguments::*, std::optional<unsigned> Arguments::*,
+               std::vector<Path> Arguments::*, std::vector<KeyValue> Arguments::*,
+               Signal Arguments::*>
       target;
   const char* help;
   Need need = Need::kOptional;
@@ -106,12 +127,18 @@ Command copy_command();
 Command migrate_command();
 Command serve_command();
 Command keygen_command();
+Command list_command();
+Command delete_command();
+Command prune_command();
 
 /// `ckpt run`, which takes no options: `words` are what follows it. Returns only after its help.
 void run_job(std::span<char*> words);
 
 /// The options that say where and how a job is to come back.
 std::vector<Parameter> restore_parameters();
+/// Runs `use` on the snapshot that `from` stands for, and notes in `result` which that is.
+void use_source(const Services& services, const Arguments& arguments, Result& result,
+                const std::function<void(SnapshotRef&)>& use);
 RestoreSite site_of(const Arguments& arguments);
 Arrival arrival_of(const Arguments& arguments);
 

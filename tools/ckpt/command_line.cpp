@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <limits>
 
+#include "tools/ckpt/option_values.h"
 #include "transport/tcp/protocol.h"
 
 namespace ckpt {
@@ -13,17 +14,42 @@ namespace {
 constexpr const char* kCommon = "Common options";
 constexpr const char* kDuration = "a duration, such as 500ms or 30s";
 
-// Adds an option whose text `parse` turns into an optional value.
+constexpr Duration kLongestSpan = std::chrono::days(36'500);
+
+// `parse` turns text into an optional value.
+template <typename Parse>
+auto parse_or_refuse(const std::string& name, std::string text, Parse parse,
+                     const std::string& expected) {
+  // As a script or a file with CRLF leaves them.
+  text.erase(text.find_last_not_of("\r\n") + 1);
+  const auto value = parse(text);
+  if (!value) throw CLI::ValidationError(name, fmt::format("\"{}\" is not {}", text, expected));
+  return *value;
+}
+
 template <typename Target, typename Parse>
 CLI::Option* add_parsed(CLI::App& app, const std::string& name, Target& target, Parse parse,
                         const std::string& expected, const std::string& help) {
   const auto assign = [&target, parse, name, expected](const std::string& text) {
-    const auto value = parse(text);
-    if (!value) throw CLI::ValidationError(name, fmt::format("\"{}\" is not {}", text, expected));
-    target = *value;
+    target = parse_or_refuse(name, text, parse, expected);
   };
   return app.add_option_function<std::string>(name, assign, help);
 }
+
+// `take` gets the value of each occurrence.
+template <typename Take, typename Parse>
+CLI::Option* add_repeatable(CLI::App& app, const Parameter& parameter, Take take, Parse parse,
+                            const std::string& expected) {
+  const auto take_all = [=](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts)
+      take(parse_or_refuse(parameter.name, text, parse, expected));
+  };
+  return app
+      .add_option_function<std::vector<std::string>>(parameter.name, take_all, parameter.help)
+      ->allow_extra_args(false);
+}
+
+std::optional<Duration> parse_timeout(const std::string& text) { return parse_duration(text); }
 
 template <typename Number>
 std::optional<Number> parse_between(const std::string& text, Number low, Number high) {
@@ -31,7 +57,7 @@ std::optional<Number> parse_between(const std::string& text, Number low, Number 
   if (words.size() != 1 || words[0].find_first_not_of("0123456789") != std::string_view::npos) {
     return std::nullopt;
   }
-  const std::uint64_t value = leading_number(words[0]).value_or(0);
+  const std::uint64_t value = leading_number(words[0]).value_or(UINT64_MAX);
   if (value < static_cast<std::uint64_t>(low) || value > static_cast<std::uint64_t>(high))
     return {};
   return static_cast<Number>(value);
@@ -53,7 +79,7 @@ void add_choice(CLI::App& app, const char* name, Enum& target, const std::string
                 const char* help) {
   const auto parse = [choices](const std::string& text) -> std::optional<Enum> {
     const std::vector<std::string_view> names = split(choices, "|");
-    const auto found = std::find(names.begin(), names.end(), text);
+    const auto found = std::find(names.begin(), names.end(), trimmed(text));
     if (found == names.end()) return std::nullopt;
     return static_cast<Enum>(found - names.begin());
   };
@@ -67,6 +93,8 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   app.add_flag("-q,--quiet", invocation.output.quiet, "Print only answers and errors");
   app.add_flag("-v,--verbose", invocation.verbose, "Print each step, and CRIU's log if it fails");
   add_path(app, "--trace", invocation.trace, "Write a trace that opens in Perfetto");
+  add_path(app, "--metrics-file", arguments.metrics_file,
+           "Count the result in this file, for Prometheus");
   add_parsed(
       app, "--threads", arguments.threads,
       [](const std::string& text) { return parse_between(text, 1U, 256U); }, "between 1 and 256",
@@ -83,10 +111,10 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add_choice(app, "--engine", arguments.pause.engine, "auto|stream|driver|device",
              "auto takes the fastest that suits the job and the driver");
   add_choice(app, "--io", arguments.io, "auto|uring|sync", "auto uses io_uring where it helps");
-  add_parsed(app, "--lock-timeout", arguments.pause.lock_timeout, parse_duration, kDuration,
+  add_parsed(app, "--lock-timeout", arguments.pause.lock_timeout, parse_timeout, kDuration,
              "How long GPU work may take to finish (default: 30s; 0 is no limit)")
       ->type_name("DURATION");
-  add_parsed(app, "--wait-gpu", arguments.pause.wait_for_gpu, parse_duration, kDuration,
+  add_parsed(app, "--wait-gpu", arguments.pause.wait_for_gpu, parse_timeout, kDuration,
              "How long to wait for free GPU memory (default: 0)")
       ->type_name("DURATION");
   Credentials& credentials = arguments.credentials;
@@ -99,7 +127,7 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
       ->type_name("PATH");
   app.add_flag("--insecure", credentials.insecure,
                "Talk to other nodes in plain text, with no key");
-  add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_duration, kDuration,
+  add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_timeout, kDuration,
              "How long to go on trying a broken link (default: 60s)")
       ->type_name("DURATION");
   app.add_option("--allow", arguments.allowed,
@@ -145,24 +173,45 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
         ->type_name("ADDRESS:PORT");
   }
   if (const auto* duration = std::get_if<6>(&parameter.target)) {
-    return add_parsed(app, parameter.name, arguments.**duration, parse_duration, kDuration,
-                      parameter.help)
+    const auto parse = [](const std::string& text) { return parse_duration(text, kLongestSpan); };
+    return add_parsed(app, parameter.name, arguments.**duration, parse, kDuration, parameter.help)
         ->type_name("DURATION");
+  }
+  if (const auto* count = std::get_if<7>(&parameter.target)) {
+    const auto parse = [](const std::string& text) { return parse_between(text, 0U, UINT_MAX); };
+    return add_parsed(app, parameter.name, arguments.**count, parse, "a number", parameter.help)
+        ->type_name("N");
+  }
+  if (const auto* paths = std::get_if<8>(&parameter.target)) {
+    const auto take = [&all = arguments.**paths](const Path& path) { all.push_back(path); };
+    return add_repeatable(app, parameter, take, parse_path, "a path on this host")
+        ->type_name("PATH");
+  }
+  if (const auto* pairs = std::get_if<9>(&parameter.target)) {
+    const auto take = [&all = arguments.**pairs](const KeyValue& pair) {
+      std::erase_if(all, [&](const KeyValue& earlier) { return earlier.key == pair.key; });
+      all.push_back(pair);
+    };
+    return add_repeatable(app, parameter, take, parse_key_value,
+                          "KEY=VALUE, with a key of up to 63 letters, digits and _./- and a value "
+                          "of one line of UTF-8")
+        ->type_name("KEY=VALUE");
+  }
+  if (const auto* signal = std::get_if<10>(&parameter.target)) {
+    return add_parsed(app, parameter.name, arguments.**signal, parse_signal,
+                      "a signal that a job can handle, such as USR1", parameter.help)
+        ->type_name("NAME");
   }
   return add_path(app, parameter.name, arguments.*std::get<2>(parameter.target), parameter.help);
 }
 
 // Not by CLI11, which would let a variable override the option through another command's.
 void apply_environment(Invocation& invocation) {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return std::string(value != nullptr ? value : "");
-  };
   std::optional<Path>& key_file = invocation.arguments.credentials.key_file;
-  if (const Path path = variable("CKPT_KEY_FILE"); !key_file && !path.empty())
+  if (const Path path = setting("CKPT_KEY_FILE"); !key_file && !path.empty())
     key_file = std::filesystem::absolute(path);
   std::optional<Path>& criu = invocation.arguments.criu;
-  if (const Path path = variable("CKPT_CRIU"); !criu && !path.empty()) criu = path;
+  if (const Path path = setting("CKPT_CRIU"); !criu && !path.empty()) criu = path;
   invocation.arguments.visible_gpus = parse_visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"));
 }
 
@@ -176,9 +225,10 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
 
   Invocation invocation;
   const std::vector<Command> commands = {
-      save_command(),    restore_command(), suspend_command(), resume_command(), status_command(),
-      recover_command(), check_command(),   inspect_command(), verify_command(), copy_command(),
-      migrate_command(), serve_command(),   keygen_command()};
+      save_command(),   restore_command(), suspend_command(), resume_command(),
+      status_command(), recover_command(), check_command(),   inspect_command(),
+      verify_command(), copy_command(),    migrate_command(), serve_command(),
+      keygen_command(), list_command(),    delete_command(),  prune_command()};
   for (const Command& command : commands) {
     CLI::App& parser = *app.add_subcommand(command.name, command.help);
     parser.footer(fmt::format("Example:\n  {}", command.example));
@@ -212,6 +262,7 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
   invocation.output.to_standard_error =
       invocation.command.kind == Command::Kind::kTouches && invocation.arguments.writes_to_pipe();
   apply_environment(invocation);
+  check_option_values(invocation.arguments);
 
   return invocation;
 }

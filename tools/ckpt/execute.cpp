@@ -14,6 +14,7 @@
 #include "io/local_storage.h"
 #include "io/pipe.h"
 #include "tools/ckpt/interrupts.h"
+#include "tools/ckpt/metrics_file.h"
 #include "tools/ckpt/progress_bar.h"
 #include "transport/tcp/remote_peer.h"
 
@@ -35,6 +36,15 @@ UniqueFd open_trace(const Path& path) {
   UniqueFd fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!fd) throw os_error("write " + path.string(), errno).as(Outcome::kRefused);
   return fd;
+}
+
+// A full disk under the metrics must not cost a snapshot.
+void check_metrics_file(const Path& file) {
+  try {
+    update_metrics_file(file, [](Metrics& /*metrics*/) {});
+  } catch (const Error& error) {
+    if (error.id() != "no-space" && error.id() != "io-error") throw;
+  }
 }
 
 bool can_redraw_lines() {
@@ -85,6 +95,8 @@ Result execute(const Invocation& invocation) {
   bool has_begun = false;
   try {
     if (invocation.trace) trace = open_trace(*invocation.trace);
+    if (const std::optional<Path>& file = invocation.arguments.metrics_file)
+      check_metrics_file(*file);
     invocation.hooks.run_before(invocation.command.name, invocation.arguments.pid);
     has_begun = true;
     run_command(invocation, monitor, result);
@@ -101,11 +113,10 @@ Result execute(const Invocation& invocation) {
   } catch (const Error& error) {
     log::note(error.what());  // the job's outcome stands
   }
-  if (has_begun) {
-    result.after_status = invocation.hooks.run_after(
-        invocation.command.name, result.report.pid ? result.report.pid : invocation.arguments.pid,
-        result.exit_code());
-  }
+  record_metrics(invocation, result);
+  if (has_begun)
+    result.after_status =
+        invocation.hooks.run_after(invocation.command.name, invocation.arguments.pid, result);
   return result;
 }
 

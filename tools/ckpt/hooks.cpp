@@ -16,10 +16,13 @@ namespace ckpt {
 namespace {
 
 int run_hook(const std::string& script, const char* phase, const std::string& command,
-             std::optional<pid_t> pid, std::vector<std::string> environment) {
-  environment.insert(environment.end(),
-                     {fmt::format("CKPT_PHASE={}", phase), "CKPT_COMMAND=" + command,
-                      "CKPT_PID=" + (pid ? std::to_string(*pid) : "")});
+             std::optional<pid_t> pid, const std::string& peer,
+             std::vector<std::string> environment) {
+  environment.insert(
+      environment.end(),
+      {fmt::format("CKPT_PHASE={}", phase), "CKPT_COMMAND=" + command,
+       "CKPT_PID=" + (pid ? std::to_string(*pid) : ""), "CKPT_PEER=" + peer,
+       "CKPT_NETNS=" + (pid && peer.empty() ? proc_path(*pid, "ns/net").string() : "")});
   Subprocess hook({.command = {"/bin/sh", "-c", script},
                    .environment = environment,
                    .descriptors = {{1, STDERR_FILENO}, {2, STDERR_FILENO}},
@@ -38,19 +41,23 @@ int run_hook(const std::string& script, const char* phase, const std::string& co
 
 void Hooks::run_before(const std::string& command, std::optional<pid_t> pid) const {
   if (before.empty()) return;
-  if (const int status = run_hook(before, "before", command, pid, {})) {
+  if (const int status = run_hook(before, "before", command, pid, "", {})) {
     throw Error(Outcome::kRefused,
                 fmt::format("the --before command failed with status {}", status),
-                "See its output above. ckpt has not touched the job.");
+                "See its output above. ckpt has not touched the job.", "hook-failed");
   }
 }
 
 std::optional<int> Hooks::run_after(const std::string& command, std::optional<pid_t> pid,
-                                    int exit_code) const noexcept {
+                                    const Result& result) const noexcept {
   if (after.empty()) return std::nullopt;
   int status = 127;
   try {
-    status = run_hook(after, "after", command, pid, {fmt::format("CKPT_EXIT_CODE={}", exit_code)});
+    status = run_hook(after, "after", command, result.report.pid ? result.report.pid : pid,
+                      result.report.peer.value_or(""),
+                      {fmt::format("CKPT_EXIT_CODE={}", result.exit_code()),
+                       "CKPT_ERROR_ID=" + (result.error ? result.error->id() : ""),
+                       "CKPT_LOCATION=" + result.location.value_or("")});
   } catch (const Error& error) {
     log::error(error.what(), error.remedy());
   }

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "tools/ckpt/result.h"
+
 namespace ckpt {
 
 /// The user's shell commands around one of ckpt's. Their output goes to standard error.
@@ -16,7 +18,7 @@ struct Hooks {
   void run_before(const std::string& command, std::optional<pid_t> pid) const;
   /// The command's exit status, if there is one. A failure is reported, and changes nothing else.
   std::optional<int> run_after(const std::string& command, std::optional<pid_t> pid,
-                               int exit_code) const noexcept;
+                               const Result& result) const noexcept;
 };
 
 }  // namespace ckpt

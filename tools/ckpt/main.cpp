@@ -10,6 +10,7 @@
 #include "core/engine/self_test.h"
 #include "tools/ckpt/cuda_checkpoint.h"
 #include "tools/ckpt/execute.h"
+#include "tools/ckpt/periodic.h"
 #include "tools/ckpt/worker.h"
 
 namespace ckpt {
@@ -40,6 +41,7 @@ int run(std::span<char*> words) {
   // It selects GPUs for jobs. ckpt must see all that any job uses.
   ::unsetenv("CUDA_VISIBLE_DEVICES");
 
+  if (invocation->arguments.every) return run_periodically(*invocation);
   if (invocation->command.kind == Command::Kind::kTouches) return run_in_worker(*invocation);
   const Result result = execute(*invocation);
   print(result, invocation->output);

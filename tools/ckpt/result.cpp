@@ -15,20 +15,65 @@ double to_milliseconds(double seconds) { return std::round(seconds * 1000) / 100
 Json describe(const Blocker& blocker) {
   Json json = {{"message", printable(blocker.message)}, {"remedy", printable(blocker.remedy)}};
   if (blocker.pid != 0) json["pid"] = blocker.pid;
-  if (!blocker.id.empty()) json["id"] = printable(blocker.id);
+  json["id"] = blocker.id.empty() ? "other" : printable(blocker.id);
   return json;
+}
+
+Json describe(const Error& error) {
+  return describe({0, error.what(), error.remedy(), error.id()});
+}
+
+Json describe(const std::vector<KeyValue>& labels) {
+  Json json = Json::object();
+  for (const KeyValue& label : labels) json[printable(label.key)] = printable(label.value);
+  return json;
+}
+
+Json describe(const std::vector<Listing>& snapshots) {
+  Json json = Json::array();
+  for (const Listing& snapshot : snapshots) {
+    const Summary& summary = snapshot.summary;
+    json.push_back({{"location", to_json_value(snapshot.name)},
+                    {"id", printable(summary.id)},
+                    {"kind", to_string(summary.kind)},
+                    {"created", printable(summary.created)},
+                    {"labels", describe(summary.labels)},
+                    {"raw_bytes", summary.raw_bytes},
+                    {"stored_bytes", summary.stored_bytes}});
+  }
+  return json;
+}
+
+void add_snapshots(Json& json, const Result& result) {
+  if (result.snapshots) json["snapshots"] = describe(*result.snapshots);
+  if (result.removed) json["removed"] = describe(*result.removed);
+  if (!result.passed_over) return;
+  json["passed_over"] = Json::array();
+  for (const PassedOver& one : *result.passed_over) {
+    json["passed_over"].emplace_back(describe(one.error))["location"] = to_json_value(one.location);
+  }
+}
+
+void add_files(Json& json, const FileChanges& files) {
+  json["restored_files"] = to_json_value(files.restored);
+  json["moved_aside"] = Json::array();
+  for (const auto& [path, aside] : files.moved_aside)
+    json["moved_aside"].push_back({{"path", to_json_value(path)}, {"to", to_json_value(aside)}});
 }
 
 void add_manifest(Json& json, const Manifest& manifest) {
   Json stored = Json::parse(serialize_manifest(manifest));
-  for (const char* key :
-       {"version", "id", "kind", "created", "writer", "hash", "host", "processes", "attachments",
-        "needed_files", "shared_files", "listeners", "streams", "packs"}) {
+  for (const char* key : {"version", "id", "kind", "created", "writer", "hash", "host", "processes",
+                          "attachments", "needed_files", "shared_files", "listeners", "streams",
+                          "packs", "saved_paths", "saved_files"}) {
     json[key] = std::move(stored[key]);
   }
+  json["labels"] = describe(manifest.labels);
 }
 
 void add_job(Json& json, const JobReport& job) {
+  json["pid"] = job.processes.at(0).pid;
+  if (!job.location.empty()) json["location"] = to_json_value(job.location);
   json["state"] = job.state;
   json["processes"] = Json::array();
   for (const ProcessReport& process : job.processes) {
@@ -41,13 +86,15 @@ void add_job(Json& json, const JobReport& job) {
 
 Json to_json(const Result& result) {
   Json json = {{"ok", !result.error}};
-  if (result.error) json["error"] = describe({0, result.error->what(), result.error->remedy()});
+  if (result.error) json["error"] = describe(*result.error);
   const auto add = [&](const char* key, const auto& value) {
     if (value) json[key] = *value;
   };
   const Report& report = result.report;
   add("pid", report.pid);
   add("engine", report.engine);
+  add("id", report.snapshot_id);
+  add("generation", report.generation);
   if (result.location) json["location"] = to_json_value(*result.location);
   json["seconds"] = to_milliseconds(result.seconds);
   if (report.paused_seconds) json["paused_seconds"] = to_milliseconds(*report.paused_seconds);
@@ -74,12 +121,18 @@ Json to_json(const Result& result) {
   for (const Blocker& warning : report.warnings) json["warnings"].push_back(describe(warning));
   if (result.manifest) add_manifest(json, *result.manifest);
   if (result.job) add_job(json, *result.job);
+  if (result.jobs) {
+    json["jobs"] = Json::array();
+    for (const JobReport& job : *result.jobs) add_job(json["jobs"].emplace_back(), job);
+  }
+  if (result.files) add_files(json, *result.files);
+  add_snapshots(json, result);
   return json;
 }
 
 void print_error(const Error& error) {
   std::vector<Blocker> causes = error.blockers();
-  if (causes.empty()) causes.push_back({0, error.what(), error.remedy()});
+  if (causes.empty()) causes.push_back({0, error.what(), error.remedy(), error.id()});
   for (const Blocker& cause : causes) log::error(cause.message, cause.remedy);
 }
 

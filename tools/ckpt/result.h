@@ -3,8 +3,9 @@
 #include <optional>
 #include <string>
 
-#include "core/job/context.h"
+#include "core/job/series.h"
 #include "core/job/status.h"
+#include "core/process/saved_files/placement.h"
 
 namespace ckpt {
 
@@ -23,6 +24,11 @@ struct Result {
   std::optional<std::string> location;
   std::optional<Manifest> manifest;
   std::optional<JobReport> job;
+  std::optional<std::vector<JobReport>> jobs;
+  std::optional<std::vector<Listing>> snapshots;  ///< Named by their addresses, as `removed` are.
+  std::optional<std::vector<Listing>> removed;
+  std::optional<FileChanges> files;
+  std::optional<std::vector<PassedOver>> passed_over;
 
   int exit_code() const { return error ? static_cast<int>(error->outcome()) : 0; }
 };

@@ -14,19 +14,13 @@
 #include "core/os/subprocess.h"
 #include "tools/ckpt/execute.h"
 #include "tools/ckpt/interrupts.h"
+#include "tools/ckpt/metrics_file.h"
 #include "tools/ckpt/supervisor.h"
 
 namespace ckpt {
 namespace {
 
 constexpr int kOwnFailureUnderWait = 125;
-
-// What a worker sends before it prints its result, so that no second worker prints another.
-struct Verdict {
-  int exit_code = 0;
-  pid_t job = 0;
-  int signal = 0;  // one that came too late for the worker to act on
-};
 
 std::vector<int> forwarded_signals() {
   std::vector<int> signals = {SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2};
@@ -74,7 +68,7 @@ int wait_for(pid_t child, int* last_signal = nullptr) {
 
 // Nothing if the worker died before it had a result.
 template <typename Work>
-std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
+std::optional<Verdict> in_worker(const Invocation& invocation, int& signal, Work work) {
   Pipe pipe = make_pipe();
   const pid_t foreground = ::getpid();
   const pid_t worker = ::fork();
@@ -82,18 +76,21 @@ std::optional<Verdict> in_worker(const Invocation& invocation, Work work) {
   if (worker == 0) {
     detach_from(foreground);
     const Result result = work();
-    const Verdict verdict{result.exit_code(), result.report.pid.value_or(0)};
+    // Sent before the result is printed, so that no second worker prints another.
+    Verdict verdict{result.exit_code(),
+                    result.report.pid.value_or(0),
+                    {},
+                    result.after_status.value_or(0) != 0};
+    if (result.error) result.error->id().copy(verdict.error_id.data(), verdict.error_id.size() - 1);
     const bool sent = ::write(pipe.write_end.get(), &verdict, sizeof verdict) == sizeof verdict;
     if (sent) print(result, invocation.output);
     // No exit handlers: a thread may still be blocked in the driver.
     std::_Exit(sent ? 0 : 1);
   }
   pipe.write_end.reset();
-  int signal = 0;
   wait_for(worker, &signal);
   Verdict verdict;
   if (::read(pipe.read_end.get(), &verdict, sizeof verdict) != sizeof verdict) return std::nullopt;
-  verdict.signal = signal;
   return verdict;
 }
 
@@ -107,12 +104,14 @@ std::optional<pid_t> job_of(const Invocation& invocation) {
 Result recover_from_dead_worker(const Invocation& interrupted) {
   const std::string cause = "ckpt's worker was killed";
   const Error undone(Outcome::kUndone, cause + "; the command was undone",
-                     "See dmesg for an out-of-memory kill, and run the command again.");
+                     "See dmesg for an out-of-memory kill, and run the command again.",
+                     "worker-killed");
   Invocation invocation = interrupted;
   invocation.command = recover_command();
 
   invocation.trace.reset();
   invocation.hooks = {};
+  invocation.arguments.metrics_file.reset();
   invocation.arguments.pid = job_of(interrupted);
   invocation.arguments.force = false;
   const std::string_view command = interrupted.command.name;
@@ -127,16 +126,17 @@ Result recover_from_dead_worker(const Invocation& interrupted) {
   } else if (!result.error && !result.report.peer && command != "resume" && command != "recover") {
     result.error = undone;
   } else if (result.error && result.error->outcome() == Outcome::kRefused && command == "migrate") {
-    result.error = Error(Outcome::kUnknown, cause + ", and the job is no longer here",
-                         "The log of the peer's server says whether it runs there.");
+    result.error =
+        Error(Outcome::kUnknown, cause + ", and the job is no longer here",
+              "The log of the peer's server says whether it runs there.", "migration-in-doubt");
   } else if (result.error && result.error->outcome() == Outcome::kRefused &&
              interrupted.arguments.stop &&
              !is_alive(process_status(*invocation.arguments.pid).value_or(ProcessStatus()).id)) {
     result.error = Error(Outcome::kDied, cause + ", and the job is gone",
-                         "If `ckpt verify` finds the snapshot intact, restore it.");
+                         "If `ckpt verify` finds the snapshot intact, restore it.", "job-died");
   }
-  result.after_status =
-      interrupted.hooks.run_after(interrupted.command.name, result.report.pid, result.exit_code());
+  record_metrics(interrupted, result);
+  result.after_status = interrupted.hooks.run_after(interrupted.command.name, {}, result);
   return result;
 }
 
@@ -150,30 +150,48 @@ pid_t our_child_above(pid_t job) {
 
 }  // namespace
 
-int run_in_worker(const Invocation& invocation) {
+Verdict run_once_in_worker(const Invocation& invocation) {
   const sigset_t signals = awaited_signals();
   ::sigprocmask(SIG_BLOCK, &signals, nullptr);
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
-  const bool wait = invocation.arguments.wait;
-  if (wait) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-
-  std::optional<Verdict> verdict = in_worker(invocation, [&] { return execute(invocation); });
+  int signal = 0;
+  std::optional<Verdict> verdict =
+      in_worker(invocation, signal, [&] { return execute(invocation); });
   if (!verdict)
-    verdict = in_worker(invocation, [&] { return recover_from_dead_worker(invocation); });
+    verdict = in_worker(invocation, signal, [&] { return recover_from_dead_worker(invocation); });
   if (!verdict) {
     const Result result{.error = Error(Outcome::kPaused, "ckpt's worker was killed twice",
-                                       "Run `ckpt recover --pid PID`.")};
+                                       "Run `ckpt recover --pid PID`.", "worker-killed")};
+    record_metrics(invocation, result);
     print(result, invocation.output);
     verdict = {result.exit_code()};
   }
-  if (verdict->exit_code == 0 && invocation.command.name == std::string_view("restore") &&
+  verdict->signal = signal;
+  return *verdict;
+}
+
+int await_interruption(Duration patience) {
+  sigset_t signals = awaited_signals();
+  sigdelset(&signals, SIGCHLD);
+  const timespec timeout{patience.count() / 1000, patience.count() % 1000 * 1'000'000};
+  return std::max(0, ::sigtimedwait(&signals, nullptr, &timeout));
+}
+
+int run_in_worker(const Invocation& invocation) {
+  const bool wait = invocation.arguments.wait;
+  if (wait) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  const Verdict verdict = run_once_in_worker(invocation);
+  if (verdict.exit_code == 0 && invocation.command.name == std::string_view("restore") &&
       !invocation.arguments.arrival) {
-    tell_supervisor(wait ? "READY=1\n" : fmt::format("MAINPID={}\nREADY=1\n", verdict->job));
+    tell_supervisor(
+        (wait ? "" : fmt::format("MAINPID={}\n", verdict.job)) +
+        (verdict.has_failed_after ? "STATUS=The --after command failed\n" : "READY=1\n"));
   }
-  if (!wait) return verdict->exit_code;
-  if (verdict->exit_code == 0 && verdict->signal != 0) ::kill(verdict->job, verdict->signal);
-  return verdict->exit_code == 0 ? shell_status(wait_for(our_child_above(verdict->job)))
-                                 : kOwnFailureUnderWait;
+  if (!wait) return verdict.exit_code;
+  // It came too late for the worker to act on.
+  if (verdict.exit_code == 0 && verdict.signal != 0) ::kill(verdict.job, verdict.signal);
+  return verdict.exit_code == 0 ? shell_status(wait_for(our_child_above(verdict.job)))
+                                : kOwnFailureUnderWait;
 }
 
 }  // namespace ckpt

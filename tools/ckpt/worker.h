@@ -9,4 +9,18 @@ namespace ckpt {
 /// this process recovers the job. Call it before starting any thread.
 int run_in_worker(const Invocation& invocation);
 
+/// What came of a command in a worker.
+struct Verdict {
+  int exit_code = 0;
+  pid_t job = 0;
+  std::array<char, 32> error_id{};
+  bool has_failed_after = false;
+  int signal = 0;  ///< The last that this process got meanwhile, and passed on.
+};
+
+/// The part of run_in_worker() that can be repeated. It leaves signals blocked.
+Verdict run_once_in_worker(const Invocation& invocation);
+/// Waits for one of the signals that interrupt a command, after the above. 0 if none came.
+int await_interruption(Duration patience);
+
 }  // namespace ckpt

@@ -17,7 +17,7 @@ namespace {
 using Tcp = asio::ip::tcp;
 
 Error mismatch(const std::string& problem, const std::string& remedy) {
-  return {Outcome::kRefused, problem, remedy};
+  return {Outcome::kRefused, problem, remedy, "peer-mismatch"};
 }
 
 void check_greeting(const Greeting& theirs, const Greeting& ours) {
@@ -115,8 +115,10 @@ struct Channel::Link final : ByteStream {
     check_greeting(theirs, ours);
     if (!tls) return;
     secured = tls->secure(*this, role);
-    if (!secured)
-      throw mismatch("the other end has another key", "Give both ends copies of one --key-file.");
+    if (!secured) {
+      throw Error(Outcome::kRefused, "the other end has another key",
+                  "Give both ends copies of one --key-file.", "bad-key");
+    }
   }
 
   const Security& tls;
@@ -132,6 +134,8 @@ Channel::Channel(const Security& security, Duration timeout, Tick tick)
     : link_(std::make_unique<Link>(security, timeout, std::move(tick))) {}
 
 Channel::~Channel() = default;
+
+bool Channel::has_read_key() const { return link_->stream().has_read_key(); }
 
 void Channel::set_timeout(Duration timeout) { link_->timeout = timeout; }
 
@@ -199,7 +203,7 @@ Acceptor::Acceptor(const PeerAddress& address) : socket_(std::make_unique<Socket
   } catch (const std::system_error& error) {
     throw Error(Outcome::kRefused,
                 fmt::format("cannot listen at {}: {}", address.name(), error.code().message()),
-                "Give an address of this host, and a port that is free.");
+                "Give an address of this host, and a port that is free.", "address-in-use");
   }
 }
 

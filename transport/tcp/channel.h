@@ -31,6 +31,8 @@ class Channel {
   void connect(const PeerAddress& address);
   void accept(UniqueFd socket);
 
+  bool has_read_key() const;
+
   void set_timeout(Duration timeout);
   void send(const std::string& head, Bytes body);
   /// The body goes to `buffer` if it fits.

@@ -109,7 +109,7 @@ void Client::throw_if_abandoned(const Attempt& attempt) {
   if (Clock::now() - attempt.start <= kShortTry + (goes_on ? options_.deadline : Duration(0)))
     return;
   throw Error(Outcome::kUndone, options_.address.name() + " does not finish the request",
-              "See that server's log and disk.");
+              "See that server's log and disk.", "peer-unreachable");
 }
 
 Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const Call& call,
@@ -149,7 +149,8 @@ Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const 
             !has_answered_ ? Outcome::kRefused : Outcome::kUndone,
             fmt::format("cannot reach {}: {}", options_.address.name(), error.what()),
             "Check the network, and that `ckpt serve` runs there. --peer-timeout sets how long a "
-            "broken link is tried again."));
+            "broken link is tried again.",
+            "peer-unreachable"));
       }
       if (has_answered_)
         log::note(fmt::format("the link to {} broke; trying again", options_.address.name()));
@@ -180,7 +181,8 @@ Client::Answer Client::exchange(Channel& channel, const Call& call) {
     // Whatever it means for a job there, the job here is as it was.
     const auto outcome = static_cast<Outcome>(reply->outcome);
     const bool stands = outcome == Outcome::kRefused || outcome == Outcome::kDamaged;
-    throw Error(stands ? outcome : Outcome::kUndone, reply->message, reply->remedy);
+    throw Error(stands ? outcome : Outcome::kUndone, reply->message, reply->remedy,
+                reply->error_id);
   }
   for (Blocker& blocker : reply->blockers)
     blocker.message = options_.address.name() + ": " + blocker.message;
@@ -195,7 +197,7 @@ Client::Answer Client::exchange(Channel& channel, const Call& call) {
 
 Error Client::at_peer(const Error& error) const {
   return {error.outcome(), fmt::format("{}: {}", options_.address.name(), error.what()),
-          error.remedy()};
+          error.remedy(), error.id()};
 }
 
 Error copy_of_error(const std::exception_ptr& failure) {
@@ -203,7 +205,7 @@ Error copy_of_error(const std::exception_ptr& failure) {
     std::rethrow_exception(failure);
   } catch (...) {
     const Error cause = current_error();
-    return {cause.outcome(), cause.what(), cause.remedy()};
+    return {cause.outcome(), cause.what(), cause.remedy(), cause.id()};
   }
 }
 

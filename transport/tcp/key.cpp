@@ -20,7 +20,7 @@ void generate_key(const Path& path) {
   const UniqueFd fd = try_open(path, O_WRONLY | O_CREAT | O_EXCL);
   if (!fd && errno == EEXIST) {
     throw Error(Outcome::kRefused, path.string() + " exists",
-                "Choose another name, or delete it first.");
+                "Choose another name, or delete it first.", "destination-taken");
   }
   if (!fd) throw os_error("create " + path.string(), errno);
   ScopeExit discard([&] { ::unlink(path.c_str()); });
@@ -43,7 +43,7 @@ std::optional<Key> key_in(const Path& path) {
   if (text.size() != 2 * key.size() ||
       text.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
     throw Error(Outcome::kRefused, path.string() + " is not a key",
-                "Make one with `ckpt keygen FILE`, and copy it to both nodes.");
+                "Make one with `ckpt keygen FILE`, and copy it to both nodes.", "bad-key");
   }
   for (std::size_t i = 0; i < key.size(); ++i) {
     key[i] = static_cast<unsigned char>(leading_number(text.substr(2 * i, 2), 16).value_or(0));

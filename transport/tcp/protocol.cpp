@@ -7,9 +7,9 @@
 namespace ckpt {
 
 static auto names(Verb /*verb*/) {
-  return std::array{"examine", "begin",   "known",  "reuse",     "put",   "put-index",
-                    "commit",  "discard", "open",   "get-index", "get",   "check",
-                    "prepare", "decide",  "forget", "list",      "remove"};
+  return std::array{"examine", "begin",   "known",  "reuse",     "put",    "put-index",
+                    "commit",  "discard", "open",   "get-index", "get",    "check",
+                    "prepare", "decide",  "forget", "list",      "remove", "sweep"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 
@@ -44,6 +44,8 @@ void fields(Arrival& arrival, Visit visit) {
   visit("gpus", Optional(arrival.gpus));
   visit("wait_gpu_ms", Optional(arrival.wait_for_gpu_ms));
   visit("allow", Optional(arrival.allowed));
+  visit("set", Optional(arrival.values));
+  visit("signal", Optional(arrival.signal));
 }
 
 template <typename Visit>
@@ -61,6 +63,7 @@ void fields(Request& request, Visit visit) {
   visit("location", Optional(request.location));
   visit("arrival", Optional(request.arrival));
   visit("format", Optional(request.format));
+  visit("snapshot", Optional(request.snapshot));
 }
 
 template <typename Visit>
@@ -74,6 +77,14 @@ void fields(Reply& reply, Visit visit) {
   visit("location", Optional(reply.location));
   visit("decision", Optional(reply.decision));
   visit("format", Optional(reply.format));
+  visit("error_id", Optional(reply.error_id));
+}
+
+template <typename Visit>
+void fields(Listing& listing, Visit visit) {
+  visit("name", listing.name);
+  visit("summary", Optional(listing.summary));
+  visit("problem", Optional(listing.problem));
 }
 
 namespace {
@@ -130,5 +141,8 @@ std::string to_head(const Request& request) { return head_of(request, "verb"); }
 std::string to_head(const Reply& reply) { return head_of(reply, "outcome"); }
 std::optional<Request> parse_request(std::string_view head) { return parse_head<Request>(head); }
 std::optional<Reply> parse_reply(std::string_view head) { return parse_head<Reply>(head); }
+
+std::string to_line(const Listing& listing) { return head_of(listing, "name") + '\n'; }
+std::optional<Listing> parse_listing(std::string_view line) { return parse_head<Listing>(line); }
 
 }  // namespace ckpt

@@ -55,7 +55,8 @@ enum class Verb {
   kDecide,
   kForget,
   kList,
-  kRemove
+  kRemove,
+  kSweep
 };
 std::string_view to_string(Verb verb);
 
@@ -74,6 +75,7 @@ struct Request {
   Arrival arrival;
   std::uint32_t format = 1;  ///< The latest that the client knows.
   std::uint64_t arriving_bytes = 0;
+  std::string snapshot;  ///< The ID in its manifest.
 };
 
 struct Reply {
@@ -86,6 +88,7 @@ struct Reply {
   RecordLocation location;
   Decision decision;
   std::uint32_t format = 1;  ///< The latest that the server knows.
+  std::string error_id;
 };
 
 std::string to_head(const Request& request);
@@ -93,5 +96,9 @@ std::string to_head(const Reply& reply);
 /// Nothing for a head that is malformed, or has a verb that this release lacks.
 std::optional<Request> parse_request(std::string_view head);
 std::optional<Reply> parse_reply(std::string_view head);
+
+/// One line of the answer to kList.
+std::string to_line(const Listing& listing);
+std::optional<Listing> parse_listing(std::string_view line);
 
 }  // namespace ckpt

@@ -150,13 +150,14 @@ class RemotePeer final : public Peer {
 
   std::string address_of(const std::string& name) const override { return name_ + "/" + name; }
 
-  std::vector<std::string> list() override {
-    const std::string lines = as_text(client_.call({{.verb = Verb::kList}}).body);
-    std::vector<std::string> names;
-    for (const std::string_view name : split(lines, "\n")) {
-      if (is_snapshot_name(name)) names.emplace_back(name);
+  std::vector<Listing> list(const std::string& prefix) override {
+    const std::string lines = as_text(client_.call({{.verb = Verb::kList, .name = prefix}}).body);
+    std::vector<Listing> listed;
+    for (const std::string_view line : split(lines, "\n")) {
+      std::optional<Listing> listing = parse_listing(line);
+      if (listing && is_snapshot_name(listing->name)) listed.push_back(std::move(*listing));
     }
-    return names;
+    return listed;
   }
 
   // A server hands out only what it would trust itself.
@@ -193,9 +194,11 @@ class RemotePeer final : public Peer {
     return upload;
   }
 
-  void remove(const std::string& name) override {
-    client_.call({{.verb = Verb::kRemove, .name = name, .id = random_id()}});
+  void remove(const std::string& name, const std::string& id) override {
+    client_.call({{.verb = Verb::kRemove, .name = name, .id = random_id(), .snapshot = id}});
   }
+
+  void sweep() override { client_.call({{.verb = Verb::kSweep}}); }
 
   std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) override {
     Manifest draft = job;

@@ -22,10 +22,22 @@ constexpr Duration kIdleTime = std::chrono::seconds(60);
 constexpr Duration kUploadIdleTime = std::chrono::minutes(10);
 constexpr Duration kHeartbeatInterval(250);
 
+Security security_from(const Path& key_file, const Path& read_key_file) {
+  const std::optional<Key> key = key_in(key_file);
+  const std::optional<Key> read_key = key_in(read_key_file);
+  if (read_key && (!key || key == read_key)) {
+    throw Error(Outcome::kUsage, "--read-key-file needs --key-file, with a different key",
+                "Make each with `ckpt keygen FILE`, and leave out --insecure.");
+  }
+  if (!key) return std::nullopt;
+  return Security(std::in_place, *key, TlsContext::kRecordsPerKey, read_key);
+}
+
 }  // namespace
 
-Server::Server(const PeerAddress& address, Service& service, Cancellation cancellation)
-    : security_(key_in(address.key_file)),
+Server::Server(const PeerAddress& address, Service& service, Cancellation cancellation,
+               const Path& read_key_file)
+    : security_(security_from(address.key_file, read_key_file)),
       acceptor_(address),
       service_(service),
       cancellation_(cancellation) {}
@@ -104,7 +116,8 @@ void Server::serve(Connection& connection, UniqueFd socket) {
 
 void Server::serve_requests(Channel& channel, const std::string& host) {
   const Mapping buffer = Mapping::anonymous(kRecordBytesMax);
-  Service::Session session{host, buffer.bytes()};
+  Service::Session session{
+      .client = host, .buffer = buffer.bytes(), .may_only_read = channel.has_read_key()};
   // Requests run beside this thread, which meanwhile tells the client that they do.
   WorkerPool worker(1);
   while (!cancellation_.is_requested()) {

@@ -11,7 +11,8 @@ namespace ckpt {
 class Server {
  public:
   /// Starts to listen. `service` must outlive it.
-  Server(const PeerAddress& address, Service& service, Cancellation cancellation = {});
+  Server(const PeerAddress& address, Service& service, Cancellation cancellation = {},
+         const Path& read_key_file = {});
   /// Closes every connection, once the request that it is in has been carried out.
   ~Server();
 

@@ -9,6 +9,7 @@
 #include "core/base/log.h"
 #include "core/format/index.h"
 #include "core/pipeline/pipeline.h"
+#include "core/store/collection.h"
 
 namespace ckpt {
 
@@ -20,13 +21,13 @@ constexpr std::size_t kRemovalsRemembered = 1024;
 
 Error bad_request(const std::string& problem) {
   return {Outcome::kRefused, "the request is malformed: " + problem,
-          "Use the same release of ckpt at both ends."};
+          "Use the same release of ckpt at both ends.", "peer-mismatch"};
 }
 
 Error lost_upload() {
   return {Outcome::kUndone,
           "the server no longer has this upload: it was restarted, or waited too long",
-          "Run the command again."};
+          "Run the command again.", "upload-lost"};
 }
 
 const std::string& checked_id(const std::string& id) {
@@ -53,6 +54,11 @@ Manifest manifest_in(Bytes body) {
 bool is_for_a_part(Verb verb) {
   return verb == Verb::kKnown || verb == Verb::kReuse || verb == Verb::kPut ||
          verb == Verb::kPutIndex || verb == Verb::kGetIndex || verb == Verb::kGet;
+}
+
+bool only_reads(Verb verb) {
+  return verb == Verb::kList || verb == Verb::kOpen || verb == Verb::kGetIndex ||
+         verb == Verb::kGet;
 }
 
 // Each costs a reading of its manifest and index, and older ones seldom have more to offer.
@@ -82,7 +88,7 @@ Service::Service(Storage& storage, Path directory, std::shared_ptr<Repository> s
   lock_ = open_file(upload_records_.parent_path() / "lock", O_RDWR | O_CREAT | O_NOFOLLOW);
   if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     throw Error(Outcome::kRefused, "another server is using " + directory_.string(),
-                "Give each its own --dir.");
+                "Give each its own --dir.", "in-use");
   }
   for (const std::string& id : list_directory(upload_records_)) discard(id);
 }
@@ -97,8 +103,15 @@ Service::Response Service::handle(Session& session, const Request& request, Byte
   } catch (...) {
     const Error error = current_error();
     response = {{static_cast<std::uint32_t>(error.outcome()), error.what(), error.remedy()}, {}};
+    response.reply.error_id = error.id();
   }
   Reply& reply = response.reply;
+  const std::string verb(to_string(request.verb));
+  metrics_.add("ckpt_server_requests_total",
+               {{"verb", verb}, {"result", reply.outcome == 0 ? "ok" : reply.error_id}});
+  metrics_.observe("ckpt_server_request_duration_seconds", {{"verb", verb}}, seconds_since(start));
+  metrics_.add("ckpt_server_received_bytes_total", {}, static_cast<double>(body.size()));
+  metrics_.add("ckpt_server_sent_bytes_total", {}, static_cast<double>(response.body.size()));
   reply.blockers.resize(std::min(reply.blockers.size(), kBlockersMax));
   if (is_for_a_part(request.verb) && reply.outcome == 0) return response;
 
@@ -114,13 +127,16 @@ Service::Response Service::handle(Session& session, const Request& request, Byte
   const std::string& subject = !request.name.empty() ? request.name
                                : !request.id.empty() ? request.id
                                                      : request.arrival.id;
-  log::event(fmt::format("{} {}{}{}: {} ({:.3f} s)", session.client, to_string(request.verb),
-                         request.verb == Verb::kList ? "" : " ", subject, result,
-                         seconds_since(start)));
+  log::event(fmt::format("{} {}{}{}: {} ({:.3f} s)", session.client, verb,
+                         subject.empty() ? "" : " ", subject, result, seconds_since(start)));
   return response;
 }
 
 Service::Response Service::dispatch(Session& session, const Request& request, Bytes body) {
+  if (session.may_only_read && !only_reads(request.verb)) {
+    throw Error(Outcome::kRefused, "this key may only list and read snapshots",
+                "Use the key that the server was given with --key-file.", "not-permitted");
+  }
   switch (request.verb) {
     case Verb::kExamine: {
       const DestinationFacts facts = storage_.examine(location_of(request.name), request.replace);
@@ -162,7 +178,10 @@ Service::Response Service::dispatch(Session& session, const Request& request, By
       target().forget(checked_id(request.id));
       return {};
     case Verb::kList:
-      return {{}, keep(session, list())};
+      return {{}, keep(session, list(request.name))};
+    case Verb::kSweep:
+      snapshots_->sweep();
+      return {};
     case Verb::kRemove:
       remove(request);
       return {};
@@ -174,7 +193,8 @@ Path Service::location_of(const std::string& name) const {
   std::error_code missing;
   if (!is_snapshot_name(name) || std::filesystem::is_symlink(directory_ / name, missing)) {
     throw Error(Outcome::kRefused, fmt::format("\"{}\" cannot be a snapshot's name", name),
-                "Use one that has no slash, does not start with a dot, and is no link.");
+                "Use one that has no slash, does not start with a dot, and is no link.",
+                "bad-path");
   }
   return directory_ / name;
 }
@@ -187,7 +207,7 @@ Path Service::place_of(const std::string& name) const {
 MigrationTarget& Service::target() const {
   if (target_ != nullptr) return *target_;
   throw Error(Outcome::kRefused, "this server takes no migrations",
-              "Start it with --allow-restore.");
+              "Start it with --allow-restore.", "not-permitted");
 }
 
 // The snapshot that is being replaced first, and then the newest.
@@ -214,7 +234,8 @@ Reply Service::begin(const Request& request) {
   const Path location = location_of(request.name);
   std::unique_lock lock(mutex_);
   if (uploads_.size() >= kUploadsMax && !uploads_.contains(request.id)) {
-    throw Error(Outcome::kRefused, "the server is busy with too many uploads", "Try again later.");
+    throw Error(Outcome::kRefused, "the server is busy with too many uploads", "Try again later.",
+                "peer-busy");
   }
   std::shared_ptr<Upload>& entry = uploads_[checked_id(request.id)];
   if (!entry) entry = std::make_shared<Upload>();
@@ -301,6 +322,11 @@ std::string Service::commit(const Request& request, Bytes body) {
     exclusive.unlock();
     discard(request.id);
     if (failure) std::rethrow_exception(failure);
+    if (!is_migration_snapshot(request.name)) {
+      Metrics::Labels labels;
+      for (const KeyValue& label : manifest.labels) labels[label.key] = label.value;
+      metrics_.note_snapshot(series_name_of(request.name), labels);
+    }
     return serialize_manifest(manifest);
   }
 
@@ -351,14 +377,14 @@ void Service::expire_uploads(Duration idle) {
   }
 }
 
-std::string Service::list() {
+std::string Service::list(const std::string& prefix) {
   std::string lines;
-  for (const std::string& name : snapshots_->list()) {
-    if (is_snapshot_name(name)) lines += name + '\n';
+  for (const Listing& listing : snapshots_->list(prefix)) {
+    if (is_snapshot_name(listing.name)) lines += to_line(listing);
   }
   if (lines.size() > kBodyBytesMax) {
     throw Error(Outcome::kRefused, "the server has too many snapshots to list",
-                "Remove some of them there.");
+                "Remove some of them there.", "too-big");
   }
   return lines;
 }
@@ -368,7 +394,7 @@ void Service::remove(const Request& request) {
   const std::string& id = checked_id(request.id);
   const std::lock_guard lock(removal_mutex_);
   if (std::find(removals_.begin(), removals_.end(), id) != removals_.end()) return;
-  snapshots_->remove(location_of(request.name).filename());
+  snapshots_->remove(location_of(request.name).filename(), request.snapshot);
   removals_.push_back(id);
   if (removals_.size() > kRemovalsRemembered) removals_.pop_front();
 }
@@ -387,7 +413,7 @@ Snapshot& Service::open(Session& session, const Request& request) {
   const Hash hash = session.snapshot->manifest.index_hash;
   if (!any && hash != request.hash) {
     throw Error(Outcome::kUndone, request.name + " was replaced while it was being read",
-                "Run the command again.");
+                "Run the command again.", "replaced");
   }
   const std::lock_guard lock(mutex_);
   std::weak_ptr<Snapshot>& entry = open_snapshots_[{request.name, hash}];

@@ -4,6 +4,7 @@
 #include <map>
 #include <shared_mutex>
 
+#include "core/base/metrics.h"
 #include "core/base/units.h"
 #include "core/store/storage.h"
 #include "transport/tcp/protocol.h"
@@ -21,6 +22,7 @@ class Service {
     MutableBytes buffer;
     std::shared_ptr<Snapshot> snapshot;
     std::vector<std::byte> body;
+    bool may_only_read = false;
   };
 
   struct Response {
@@ -39,6 +41,7 @@ class Service {
   Response handle(Session& session, const Request& request, Bytes body) noexcept;
   /// Discards the uploads that nobody has touched for that long.
   void expire_uploads(Duration idle);
+  const Metrics& metrics() const { return metrics_; }
 
  private:
   struct Upload;
@@ -57,7 +60,7 @@ class Service {
   std::string commit(const Request& request, Bytes body);
   void discard(const std::string& id);
 
-  std::string list();
+  std::string list(const std::string& prefix);
   void remove(const Request& request);
 
   Snapshot& open(Session& session, const Request& request);
@@ -70,6 +73,7 @@ class Service {
   UniqueFd lock_;
   MigrationTarget* const target_;
   ArrivalPlaces* const places_;
+  Metrics metrics_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Upload>> uploads_;
   std::map<std::pair<std::string, Hash>, std::weak_ptr<Snapshot>> open_snapshots_;

@@ -1,7 +1,8 @@
 #include "transport/tcp/tls.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <openssl/err.h>
+#include <openssl/sha.h>
 #include <openssl/ssl.h>
 
 #include <array>
@@ -27,8 +28,34 @@ int key_slot() {
   return kSlot;
 }
 
+TlsContext::Keys& keys_of(const SSL* ssl) {
+  return *static_cast<TlsContext::Keys*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), key_slot()));
+}
+
+// A client does not know which of a server's keys it has, and the first release accepts only one
+// identity. So it names its key, as the server's name. That proves nothing; the handshake does.
+std::string name_of(const Key& key) {
+  const std::string text = fmt::format("ckpt key name {:02x}", fmt::join(key, ""));
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
+  return fmt::format("{:02x}", fmt::join(std::span(digest).first(8), ""));
+}
+
+int choose_key(SSL* ssl, int* /*alert*/, void* /*argument*/) {
+  std::optional<Key>& second = keys_of(ssl).for_reading;
+  const unsigned char* names = nullptr;
+  std::size_t size = 0;
+  const bool is_named =
+      second && SSL_client_hello_get0_ext(ssl, TLSEXT_TYPE_server_name, &names, &size) == 1 &&
+      std::string_view(reinterpret_cast<const char*>(names), size).ends_with(name_of(*second));
+  // Once chosen it stays, whatever a second hello says.
+  if (is_named) SSL_set_app_data(ssl, &*second);
+  return SSL_CLIENT_HELLO_SUCCESS;
+}
+
 unsigned copy_key(const SSL* ssl, unsigned char* into, unsigned room) {
-  const auto& key = *static_cast<const Key*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), key_slot()));
+  const auto* chosen = static_cast<const Key*>(SSL_get_app_data(ssl));
+  const Key& key = chosen != nullptr ? *chosen : keys_of(ssl).first;
   if (room < key.size()) return 0;
   std::copy(key.begin(), key.end(), into);
   return key.size();
@@ -64,7 +91,10 @@ class TlsStream final : public ByteStream {
 
   bool shake_hands(TlsContext::Role role) {
     // No certificate is trusted and none is offered, so only the key can complete a handshake.
-    if (role == TlsContext::Role::kClient) SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
+    if (role == TlsContext::Role::kClient) {
+      SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
+      SSL_set_tlsext_host_name(ssl_.get(), name_of(keys_of(ssl_.get()).first).c_str());
+    }
     const auto shake = role == TlsContext::Role::kClient ? SSL_connect : SSL_accept;
     if (shake(ssl_.get()) != 1) {
       log::detail("TLS: " + take_failure());
@@ -73,6 +103,8 @@ class TlsStream final : public ByteStream {
     // OpenSSL counts a handshake on a shared key as a resumed session.
     return SSL_session_reused(ssl_.get()) == 1;
   }
+
+  bool has_read_key() const override { return SSL_get_app_data(ssl_.get()) != nullptr; }
 
   std::size_t read_some(MutableBytes into) override {
     std::size_t size = 0;
@@ -151,13 +183,14 @@ class TlsStream final : public ByteStream {
 
 }  // namespace
 
-TlsContext::TlsContext(const Key& key, std::uint64_t records_per_key)
-    : key_(key),
+TlsContext::TlsContext(const Key& key, std::uint64_t records_per_key, std::optional<Key> read_key)
+    : keys_{key, read_key},
       records_per_key_(records_per_key),
       context_(made(SSL_CTX_new(TLS_method())), SSL_CTX_free) {
   SSL_CTX* context = context_.get();
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
-  SSL_CTX_set_ex_data(context, key_slot(), &key_);
+  SSL_CTX_set_ex_data(context, key_slot(), &keys_);
+  SSL_CTX_set_client_hello_cb(context, choose_key, nullptr);
   SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
   SSL_CTX_set_psk_client_callback(context, offer_key);
   SSL_CTX_set_psk_server_callback(context, find_key);

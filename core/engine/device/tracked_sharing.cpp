@@ -36,8 +36,9 @@ constexpr std::array<Explanation, 5> kExplanations = {{
 void add_obstacles(pid_t pid, tracker::Status status, std::vector<Blocker>& blockers) {
   for (const auto& [obstacle, what, remedy] : kExplanations) {
     if (status.count_of(obstacle) == 0) continue;
-    blockers.push_back(
-        {pid, fmt::format("process {} has {}, which could not be restored", pid, what), remedy});
+    blockers.push_back({pid,
+                        fmt::format("process {} has {}, which could not be restored", pid, what),
+                        remedy, "gpu-memory-shared"});
   }
 }
 

@@ -51,7 +51,8 @@ bool is_consistent(const ChunkTable& table) {
 
 Error tracker_error(pid_t pid, const std::string& problem) {
   return {Outcome::kUndone, fmt::format("the tracker in process {} {}", pid, problem),
-          "Look for the driver's reason in dmesg (NVRM, Xid). --engine stream does without it."};
+          "Look for the driver's reason in dmesg (NVRM, Xid). --engine stream does without it.",
+          "injection-failed"};
 }
 
 std::optional<TrackerLink> TrackerLink::find(const CudaProcess& process) {
@@ -100,7 +101,7 @@ void TrackerLink::connect() {
   const pid_t pid = id_.pid;
   if (status().protocol > tracker::kProtocol) {
     throw Error(Outcome::kRefused, fmt::format("process {} has the tracker of a later ckpt", pid),
-                "Use the ckpt release that started it.");
+                "Use the ckpt release that started it.", "version-mismatch");
   }
   const auto entry = find_symbol(pid, base_, tracker::kEntrySymbol);
   if (!entry) throw tracker_error(pid, "has no entry point");
@@ -130,22 +131,23 @@ Error TrackerLink::failure_of(const tracker::Reply& reply) const {
   if (reply.code == kOutOfMemory) {
     return {Outcome::kUndone,
             fmt::format("process {} is out of GPU memory, or of memory to pin ({})", id_.pid, call),
-            "Free some memory on the GPU."};
+            "Free some memory on the GPU.", "gpu-full"};
   }
   if (reply.code == tracker::kNoHostResources) {
     return {Outcome::kUndone, fmt::format("process {} is out of memory ({})", id_.pid, call),
-            "Raise its memory limit, and its ulimit -v and -n."};
+            "Raise its memory limit, and its ulimit -v and -n.", "no-memory"};
   }
   if (reply.code == tracker::kLenderLives) {
     return {Outcome::kUndone,
             fmt::format("process {} needs GPU memory from a process that was left out", id_.pid),
-            "Give the PID of the job's top process."};
+            "Give the PID of the job's top process.", "gpu-memory-shared"};
   }
   if (reply.code == tracker::kLoanWithoutContext) {
     return {Outcome::kUndone,
             fmt::format("process {} shares memory of a GPU whose primary context it does not use",
                         id_.pid),
-            "Have it call cudaSetDevice or cuDevicePrimaryCtxRetain for that GPU."};
+            "Have it call cudaSetDevice or cuDevicePrimaryCtxRetain for that GPU.",
+            "gpu-memory-shared"};
   }
   if (reply.code == tracker::kWrongBytes) {
     return tracker_error(id_.pid, fmt::format("found that chunk {} of its GPU memory had changed "

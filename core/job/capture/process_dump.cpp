@@ -8,6 +8,7 @@
 #include "core/job/preflight/save_checks.h"
 #include "core/process/needed_files.h"
 #include "core/process/shared_files.h"
+#include "core/process/snapshot_holds.h"
 
 namespace ckpt {
 namespace {
@@ -20,6 +21,10 @@ void ProcessDump::start() {
   prepare_processes();
   start_criu();
   digests_ = read_needed_files(context_.pipeline, survey_.resources.files);
+}
+
+void ProcessDump::wait_for_consent(Duration timeout) {
+  holds_ = exclude_holds(survey_.resources.descriptors, timeout, context_.cancellation());
 }
 
 void ProcessDump::prepare_processes() const {
@@ -72,7 +77,8 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
     if (!is_viable(process.id) || std::ranges::count(frozen.processes, process.id) == 0)
       throw death_of(process.id.pid);
   }
-  JobResources resources = survey_resources(frozen.pids());
+  JobResources& resources = resources_ = survey_resources(frozen.pids());
+  refuse_if_held(resources.descriptors);
   resources.digests = std::move(digests_);
   Blockers blockers = context_.blockers();
   check_frozen(resources, context_.privileges, blockers);

@@ -16,12 +16,19 @@ class ProcessDump {
   void start();
   /// Throws if CRIU cannot run on this host.
   void wait_until_ready() { dump_->wait_until_ready(); }
+  /// Waits until the job allows a snapshot, and keeps it so until release().
+  void wait_for_consent(Duration timeout);
   /// Freezes the job, whose GPUs must be free, and stores its processes and shared files. Returns
   /// the snapshot's manifest, in which their streams follow `gpu_streams`. The job stays frozen.
   /// `with_trial`, it also throws unless CRIU can restore what it has dumped.
   Manifest capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams, bool with_trial);
   /// Thaws the job, and waits for CRIU to end.
-  void release() { dump_->release(); }
+  void release() {
+    dump_->release();
+    holds_.clear();
+  }
+  /// What the job held when capture() froze it.
+  const JobResources& resources() const { return resources_; }
 
  private:
   void prepare_processes() const;
@@ -33,6 +40,8 @@ class ProcessDump {
   Journal& journal_;
   FileDigests digests_;
   Path directory_;
+  JobResources resources_;
+  std::vector<UniqueFd> holds_;
   std::unique_ptr<CriuDump> dump_;
 };
 

@@ -31,12 +31,9 @@ void write_state(const Path& record, std::string_view state) {
 }
 
 HostLock lock_record(const Context& context, const Path& record) {
-  for (WaitNotice notice("another ckpt command to finish with the migration");; notice.tick()) {
-    if (auto lock = HostLock::try_acquire("migration-" + record.filename().string()))
-      return std::move(*lock);
-    context.cancellation().throw_if_requested();
-    std::this_thread::sleep_for(kPollInterval);
-  }
+  return HostLock::acquire("migration-" + record.filename().string(),
+                           "another ckpt command to finish with the migration",
+                           context.cancellation());
 }
 
 bool is_whole(const Journal& journal) {
@@ -56,11 +53,12 @@ bool expect_arrival(const Context& context, const Path& record) {
 void complete_arrival(const Context& context, Journal& journal) {
   const HostLock lock = lock_record(context, journal.arrival);
   if (state_in(journal.arrival) != kPending) {
-    throw Error(Outcome::kUndone, "the migration was called off", "The job runs on at its source.");
+    throw Error(Outcome::kUndone, "the migration was called off", "The job runs on at its source.",
+                "migration-failed");
   }
   if (!is_whole(journal)) {
     throw Error(Outcome::kUndone, "a process of the job died while it was being restored",
-                "See dmesg there.");
+                "See dmesg there.", "job-died");
   }
   write_state(journal.arrival, kPending);  // its age is now that of the READY
 

@@ -55,7 +55,8 @@ bool conclude_migration(const Context& context, Journal& journal, Peer& peer,
                             journal.peer.name(), doubt),
                 fmt::format("`ckpt recover --pid {}` asks again. If you know that it does not run "
                             "there, add --force.",
-                            journal.root));
+                            journal.root),
+                "migration-in-doubt");
   }
   if (decision.state == Decision::State::kAborted) {
     withdraw_commit(context, journal, wait_for_gpu);

@@ -66,7 +66,7 @@ void MigrationHost::restore_frozen(const Arrival& arrival) {
   if (!expect_arrival(context_, record)) {
     if (find_arrival(context_, record)) return;
     throw Error(Outcome::kUndone, "the server was restarted while it restored the job",
-                "Migrate it again.");
+                "Migrate it again.", "migration-failed");
   }
   const std::string name = arriving_snapshot(arrival.id);
   const ScopeExit unpin([&] { memory_.unpin(name); });
@@ -112,10 +112,7 @@ void MigrationHost::give_up_on_old_arrivals() noexcept {
               .string()));
     }
     for (const std::string& name : list_directory(options_.snapshots)) {
-      const std::string id = name.substr(std::min(name.size(), arriving_snapshot("").size()), 16);
-      const bool is_left_over =
-          is_id(id) && (name == arriving_snapshot(id) || name == precopy_snapshot(id));
-      if (is_left_over && age_of(options_.snapshots / name) > kLeftOverTimeMax)
+      if (is_migration_snapshot(name) && age_of(options_.snapshots / name) > kLeftOverTimeMax)
         remove_tree(options_.snapshots / name);
     }
   } catch (const std::exception& error) {

@@ -21,7 +21,7 @@ void check_not_held(const Path& directory, std::span<const HeldFile> files, Bloc
         {file.pid,
          fmt::format("process {} is using the directory {}, which a snapshot would replace",
                      file.pid, directory.string()),
-         fmt::format("Choose another, such as {}.", (directory / "snap").string())});
+         fmt::format("Choose another, such as {}.", (directory / "snap").string()), "in-use"});
   }
 }
 
@@ -38,7 +38,7 @@ DestinationFacts check_destination(const Context& context, SnapshotRef& destinat
       facts.blockers = {
           {journal.root,
            fmt::format("{} is in use for process {}", location.string(), journal.root),
-           "Choose another destination."}};
+           "Choose another destination.", "in-use"}};
     }
   }
   blockers.add(facts.blockers);
@@ -58,7 +58,8 @@ DestinationFacts check_destination(const Context& context, SnapshotRef& destinat
   if (facts.free_bytes >= kMiB && worth_a_try) {
     log::note(shortage + "; it fits only if it compresses");
   } else {
-    blockers.add({0, shortage, "Free some space there, or choose another destination."});
+    blockers.add(
+        {0, shortage, "Free some space there, or choose another destination.", "no-space"});
   }
   return facts;
 }

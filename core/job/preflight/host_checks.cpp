@@ -12,7 +12,7 @@ void check_privileges(const Context& context, bool with_criu, Blockers& blockers
   blockers.add({0,
                 fmt::format("ckpt lacks privileges: it needs root, with CAP_SYS_PTRACE{}",
                             with_criu ? " and CAP_SYS_ADMIN" : ""),
-                "Run it with sudo; in a container, add --privileged."});
+                "Run it with sudo; in a container, add --privileged.", "no-privileges"});
 }
 
 void require_privileges(const Context& context, bool with_criu) {
@@ -40,7 +40,8 @@ void check_restore_margin(const Survey& survey, Blockers& blockers) {
   if (survey.inventory.shortages(margins).empty()) return;
   blockers.add({0, "the GPU is so full that the driver might not be able to put the job back",
                 fmt::format("Free {} of GPU memory for each of the job's processes.",
-                            format_size(kRestoreMarginBytes))});
+                            format_size(kRestoreMarginBytes)),
+                "gpu-full"});
 }
 
 void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
@@ -54,7 +55,7 @@ void check_room_in_ram(const Context& context, const Survey& survey, const std::
                   fmt::format("the GPU's state needs {} of RAM, and the host or the cgroup of "
                               "process {} can spare {}",
                               format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
-                  remedy});
+                  remedy, "no-memory"});
   }
 }
 

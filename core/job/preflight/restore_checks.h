@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/job/context.h"
-#include "core/process/resources.h"
+#include "core/process/saved_files/comparison.h"
 
 // Whether a snapshot's job can run on this host, now, and where. `restore` and a migration's target
 // enforce this list, and `check` prints it.
@@ -12,6 +12,7 @@ struct Placement {
   Inventory inventory;  ///< Empty for a job without CUDA.
   GpuMap gpus;
   std::vector<GpuUse> needs;  ///< Of GPU memory, on the GPUs that the job is to get.
+  FileDifferences files;
 
   /// A blocker for each GPU that is too full for the job, even once `coming_free` is.
   std::vector<Blocker> shortages(const std::vector<GpuUse>& coming_free = {}) const;

@@ -18,7 +18,8 @@ void check_gpu_devices(const Survey& survey, Blockers& blockers) {
       blockers.add({id.pid,
                     fmt::format("process {} has {} open without using CUDA", id.pid, *device),
                     "Have it call nvmlShutdown, perhaps from --before; or have it call cuInit, so "
-                    "that the driver checkpoints it too."});
+                    "that the driver checkpoints it too.",
+                    "undumpable"});
     }
   }
 }

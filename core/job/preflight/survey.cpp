@@ -28,7 +28,8 @@ void check_no_journal(const Context& context, const Survey& survey, Blockers& bl
                                             : "a ckpt command on process {} is unfinished"),
                      member->pid),
          fmt::format("Run `ckpt {} --pid {}` first.", suspended ? "resume" : "recover",
-                     journal.root)});
+                     journal.root),
+         "job-unfinished"});
   }
 }
 
@@ -37,14 +38,14 @@ bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
   const pid_t pid = id.pid;
   const pid_t tracer = tracer_of(pid);
   if (pid == ::getpid()) {
-    blockers.add(
-        {pid, "ckpt is itself part of the job", "Run it from outside the job's processes."});
+    blockers.add({pid, "ckpt is itself part of the job", "Run it from outside the job's processes.",
+                  "wrong-job"});
   } else if (tracer != 0) {
     blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
-                  "Detach that debugger or profiler."});
+                  "Detach that debugger or profiler.", "job-traced"});
   } else if (needs_driver && process_status(pid).value_or(ProcessStatus()).state == 'T') {
     blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
-                  fmt::format("Continue it first: kill -CONT {}", pid)});
+                  fmt::format("Continue it first: kill -CONT {}", pid), "job-stopped"});
   } else {
     return true;
   }
@@ -80,12 +81,13 @@ std::uint64_t Survey::total_bytes() const {
 Survey survey_tree(pid_t pid) {
   const std::optional<ProcessStatus> root = process_status(pid);
   if (!root || !is_alive(root->id)) {
-    throw Error({{pid, fmt::format("there is no process {}", pid), "Check the PID with ps."}});
+    throw Error({{pid, fmt::format("there is no process {}", pid), "Check the PID with ps.",
+                  "no-process"}});
   }
   const std::uint64_t leader = keyed_number(proc_path(pid, "status"), "Tgid").value_or(0);
   if (leader != static_cast<std::uint64_t>(pid)) {
     throw Error({{pid, fmt::format("{} is a thread of process {}", pid, leader),
-                  fmt::format("Use --pid {}.", leader)}});
+                  fmt::format("Use --pid {}.", leader), "no-process"}});
   }
   Survey survey;
   for (const pid_t member : process_tree(pid)) {
@@ -95,7 +97,7 @@ Survey survey_tree(pid_t pid) {
   }
   if (survey.processes.size() > kProcessesMax) {
     throw Error({{pid, fmt::format("the job has more than {} processes", kProcessesMax),
-                  "Save a smaller part of it."}});
+                  "Save a smaller part of it.", "too-big"}});
   }
   return survey;
 }
@@ -137,7 +139,7 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
         blockers.add({id.pid,
                       fmt::format("another tool has left process {} {}", id.pid,
                                   to_string(std::max(state, GpuState::kLocked))),
-                      fmt::format("Run `ckpt recover --pid {}` first.", id.pid)});
+                      fmt::format("Run `ckpt recover --pid {}` first.", id.pid), "job-unfinished"});
       } else if (may_have_fatal_host_memory(id.pid)) {
         const JobLock lock(survey.is_locked ? std::vector<pid_t>() : std::vector{id.pid});
         blockers.add(fatal_host_memory(id.pid, process.driver_thread));
@@ -170,7 +172,7 @@ void refresh_processes(const Context& context, Survey& survey) {
     throw Error(
         Outcome::kUndone,
         fmt::format("process {} started to use CUDA while the job was being paused", id.pid),
-        "Run the command again once the job has started all its processes.");
+        "Run the command again once the job has started all its processes.", "job-changed");
   }
 }
 

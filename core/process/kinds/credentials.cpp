@@ -15,7 +15,8 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
                         fmt::format("process {} belongs to another user, and CRIU needs "
                                     "CAP_SYS_RESOURCE to read its limits",
                                     pid),
-                        "Give ckpt that capability; in a container, add --privileged."});
+                        "Give ckpt that capability; in a container, add --privileged.",
+                        "no-privileges"});
   }
 }
 

@@ -59,6 +59,7 @@ void check_restore(const RestoreCheck& check) {
   for (const NeededNode& node : check.manifest.needed_nodes) {
     struct stat status {};
     if (::stat(node.path.c_str(), &status) == 0 && (status.st_mode & S_IFMT) == node.type) continue;
+    if (!check.manifest.saved_path_of(node.path).empty()) continue;
     const bool is_fifo = S_ISFIFO(node.type);
     check.blockers.add(
         {0,

@@ -89,7 +89,8 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
           {0,
            fmt::format("the job listens at {}, which is not an address of this host",
                        listener.address),
-           "Add that address, or add --clone. A job that listens at 0.0.0.0 runs anywhere."});
+           "Add that address, or add --clone. A job that listens at 0.0.0.0 runs anywhere.",
+           "network-unusable"});
     }
     if (bind_error != EADDRINUSE) continue;
     const std::string name = listener.port == 0
@@ -100,7 +101,8 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
                             ? "End the program that has it. --clone works only with socket files "
                               "in a directory like /tmp."
                             : "If the job is still running, add --clone to run a copy beside it. "
-                              "Otherwise end the program that has the address."});
+                              "Otherwise end the program that has the address.",
+                        "address-in-use"});
   }
   return blockers;
 }
@@ -144,7 +146,7 @@ void free_port(const Listener& listener, Duration patience, const Cancellation& 
     if (!is_blocked_by_time_wait(listener)) return true;
     if (Clock::now() - start <= patience || cancellation.is_requested()) return false;
     throw Error(Outcome::kUndone, "gave up waiting for " + subject,
-                "`ss -tan` shows them. Try again once they are gone, or add --clone.");
+                "`ss -tan` shows them. Try again once they are gone, or add --clone.", "timeout");
   };
   poll_until(is_free, subject, cancellation, 10 * kPollInterval);
 }

@@ -14,15 +14,17 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
         {pid, fmt::format("process {} is in a container or namespace of its own", pid),
          fmt::format("Run ckpt in there, as with `nsenter --all --target {}`. From here, "
                      "only suspend and resume work.",
-                     pid)});
+                     pid),
+         "namespace"});
   } else if (!share_namespace(pid, root, "net")) {
     check.blockers.add({pid,
                         fmt::format("process {} has another network namespace than the job", pid),
-                        "Run all of the job in one."});
+                        "Run all of the job in one.", "namespace"});
   } else if (inner_id(pid) == 1) {
     check.blockers.add(
         {pid, "the job is the first process of its container, and cannot be restored as such",
-         "Start the container with an init (docker run --init), or give a child's PID."});
+         "Start the container with an init (docker run --init), or give a child's PID.",
+         "namespace"});
   }
 }
 

@@ -13,8 +13,9 @@ void check_restore(const RestoreCheck& check) {
   const Redirections& redirections = check.site.redirections;
   const auto refuse = [&](const Path& file, int error_number) {
     const Error error = os_error("write " + file.string(), error_number);
-    check.blockers.add(
-        {0, error.what(), "Give the path of a file, in a directory that you can write to."});
+    check.blockers.add({0, error.what(),
+                        "Give the path of a file, in a directory that you can write to.",
+                        "bad-path"});
   };
   std::error_code missing;
   for (const auto& file : {redirections.standard_output, redirections.standard_error}) {
@@ -31,7 +32,7 @@ void check_restore(const RestoreCheck& check) {
     const auto status = std::filesystem::status(*file, missing);
     if (exists(status) && !is_regular_file(status)) {
       check.blockers.add({0, "the PID file " + file->string() + " is not a regular file",
-                          "Give another path. The command also prints the PID."});
+                          "Give another path. The command also prints the PID.", "bad-path"});
     } else if (::access((file->parent_path() / "").c_str(), W_OK) != 0) {
       refuse(*file, errno);
     }

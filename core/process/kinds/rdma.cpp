@@ -21,5 +21,6 @@ std::optional<ckpt::Blocker> ckpt::rdma_blocker(pid_t pid, const OpenFile& file)
                  fmt::format("process {} holds the RDMA device {} (fd {}), and the state of an "
                              "InfiniBand or RoCE card cannot be saved",
                              pid, file.target, file.fd),
-                 "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none)."};
+                 "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none).",
+                 "undumpable"};
 }

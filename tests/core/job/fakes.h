@@ -368,11 +368,16 @@ class Target final : public Peer {
   explicit Target(World& world) : world_(world) {}
 
   std::string address_of(const std::string& name) const override { return "tcp://peer:1/" + name; }
-  std::vector<std::string> list() override { throw std::logic_error("no verb lists"); }
+  std::vector<Listing> list(const std::string& /*prefix*/) override {
+    throw std::logic_error("no verb lists");
+  }
   Snapshot open(const std::string& /*name*/, Trust /*trust*/) override {
     throw std::logic_error("no verb here reads from the peer");
   }
-  void remove(const std::string& /*name*/) override { throw std::logic_error("no verb removes"); }
+  void remove(const std::string& /*name*/, const std::string& /*id*/) override {
+    throw std::logic_error("no verb removes");
+  }
+  void sweep() override { throw std::logic_error("no verb sweeps"); }
   DestinationFacts examine(const std::string& /*name*/, bool /*replace*/) override {
     world_.step("examine the peer");
     return {.free_bytes = kGiB};

@@ -41,7 +41,7 @@ class DirectoryRepositoryTest : public PipelineTest {
   }
 
   std::string failure_to_remove(const std::string& name) {
-    return failure_of([&] { repository_->remove(name); });
+    return failure_of([&] { repository_->remove(name, ""); });
   }
 
   /// All that is in the directory, other than a server's own.
@@ -87,14 +87,14 @@ TEST_P(RepositoryTest, SpellsAddressesAsTheUserWould) {
 }
 
 TEST_P(RepositoryTest, ListsOnlyCommittedSnapshotsInOrder) {
-  EXPECT_THAT(repository_->list(), IsEmpty());
+  EXPECT_THAT(names_in(*repository_), IsEmpty());
   for (const char* name : {"b c", "a", "staged"}) save(name);
   std::filesystem::rename(directory_ / "staged", directory_ / ".ckpt-partial-00000000000000aa");
   std::filesystem::create_directory_symlink("a", directory_ / "link");
   scratch_.put("store/file", "");
   scratch_.put("store/web/manifest.json", "{}");
   const auto unfinished = repository_->create("unfinished", {});
-  EXPECT_THAT(repository_->list(), ElementsAre("a", "b c"));
+  EXPECT_THAT(names_in(*repository_), ElementsAre("a", "b c"));
 }
 
 TEST_P(RepositoryTest, AnAbandonedSinkLeavesNothing) {
@@ -119,7 +119,7 @@ TEST_P(RepositoryTest, ReplacesOnlyWhenAskedTo) {
 TEST_P(RepositoryTest, RemovingASnapshotHarmsNoneThatSharesItsChunks) {
   save("first");
   save("second", {.precopy = "first"});
-  repository_->remove("first");
+  repository_->remove("first", "");
   EXPECT_THAT(entries(), ElementsAre("second"));
   EXPECT_TRUE(is_intact("second"));
   EXPECT_THAT(failure_to_remove("first"), is_refusal("there is no snapshot"));
@@ -161,8 +161,8 @@ TEST_P(RepositoryTest, KeepsASuspendedJobsState) {
 
 TEST_F(DirectoryRepositoryTest, TakesHiddenNames) {
   save(".snap");
-  EXPECT_THAT(repository_->list(), ElementsAre(".snap"));
-  repository_->remove(".snap");
+  EXPECT_THAT(names_in(*repository_), ElementsAre(".snap"));
+  repository_->remove(".snap", "");
   EXPECT_THAT(entries(), IsEmpty());
 }
 
@@ -177,8 +177,8 @@ TEST_F(DirectoryRepositoryTest, EmptiesAMountPoint) {
       return false;
     Manifest manifest{.processes = {{.pid = 1}}};
     repository_->create("volume", {})->commit(manifest, {});
-    EXPECT_THAT(repository_->list(), ElementsAre("volume"));
-    repository_->remove("volume");
+    EXPECT_THAT(names_in(*repository_), ElementsAre("volume"));
+    repository_->remove("volume", "");
     EXPECT_THAT(list_directory(volume), IsEmpty());
     return true;
   };

@@ -10,17 +10,23 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                        .engine = arguments.pause.engine,
                        .arrival = arrival_of(arguments),
                        .site = site_of(arguments),
-                       .gpus = arguments.gpu_choice()};
+                       .gpus = arguments.gpu_choice(),
+                       .files = arguments.files};
   std::unique_ptr<SnapshotRef> destination;
   if (arguments.to && arguments.to->is_bare_peer()) {
     options.target = services.reach_peer(arguments.credentials.applied_to(arguments.to->peer));
   } else if (arguments.to) {
     destination = services.locations.resolve(*arguments.to);
   }
-  const auto source = arguments.from ? services.locations.resolve(*arguments.from) : nullptr;
   options.destination = destination.get();
-  options.source = source.get();
-  check(services, options);
+  if (arguments.from) {
+    use_source(services, arguments, result, [&](SnapshotRef& source) {
+      options.source = &source;
+      check(services, options);
+    });
+  } else {
+    check(services, options);
+  }
   result.text = "No blockers\n";
 }
 
@@ -34,7 +40,9 @@ Command check_command() {
           std::vector<Parameter>{{"--pid", &Arguments::pid, "A job to be saved"},
                                  {"--to", &Arguments::to,
                                   "Where it is to be saved; or tcp://HOST:PORT, to migrate to"},
-                                 {"--from", &Arguments::from, "A snapshot to be restored"}} +
+                                 {"--from", &Arguments::from, "A snapshot to be restored"},
+                                 {"--files", &Arguments::files, "As for save"},
+                                 {"--restore-files", &Arguments::restore_files, "As for restore"}} +
               restore_parameters(),
           run};
 }

@@ -10,12 +10,16 @@ namespace ckpt {
 namespace {
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
-  const auto source = services.locations.resolve(*arguments.from);
   const auto destination = services.locations.resolve(*arguments.to);
-  copy(services, *source, *destination, arguments.force);
+  use_source(services, arguments, result, [&](SnapshotRef& source) {
+    // What a pipe has been given of one snapshot cannot be taken back.
+    if (arguments.writes_to_pipe() && !result.passed_over->empty())
+      throw Error(result.passed_over->back().error);
+    copy(services, source, *destination, arguments.force);
+    result.text = fmt::format("Copied {} to {}: {}\n", printable(source.name()),
+                              printable(destination->name()), summarize(services));
+  });
   result.location = destination->name();
-  result.text = fmt::format("Copied {} to {}: {}\n", printable(source->name()),
-                            printable(destination->name()), summarize(services));
 }
 
 }  // namespace

@@ -26,13 +26,15 @@ std::string describe(const Manifest& manifest) {
     if (stream.kind == StreamKind::kGpuImage || stream.kind == StreamKind::kDeviceMemory)
       gpu_bytes += stream.bytes;
   }
-  row("Holds", fmt::format("{} of GPU images, {} of host state", format_size(gpu_bytes),
+  row("Holds", fmt::format("{} of GPU images, {} of host state and files", format_size(gpu_bytes),
                            format_size(manifest.raw_bytes() - gpu_bytes)));
   row("Stored", fmt::format("{} in {} pack{}: {} its own, {} shared with a parent",
                             format_size(manifest.stored_bytes()), manifest.packs.size(),
                             manifest.packs.size() == 1 ? "" : "s",
                             format_size(manifest.stored_bytes() - manifest.shared_bytes()),
                             format_size(manifest.shared_bytes())));
+  for (const KeyValue& label : manifest.labels) row("Label", label.key + "=" + label.value);
+  for (const std::string& path : manifest.saved_paths) row("Files", path);
   for (const ProcessInfo& process : manifest.processes) {
     row("Process",
         fmt::format("{} (user {}{}): {}", process.pid, process.uid,
@@ -42,8 +44,10 @@ std::string describe(const Manifest& manifest) {
 }
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
-  const Manifest& manifest = result.manifest.emplace(
-      services.locations.resolve(*arguments.from)->open(Trust::kAnyOwner).manifest);
+  use_source(services, arguments, result, [&](SnapshotRef& source) {
+    result.manifest = source.open(Trust::kAnyOwner).manifest;
+  });
+  const Manifest& manifest = *result.manifest;
   services.report = {manifest.processes[0].pid, manifest.engine};
   services.report.note_sizes(manifest);
 

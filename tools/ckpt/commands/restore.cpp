@@ -12,13 +12,20 @@ namespace {
 constexpr Duration kUsualTimeout = std::chrono::seconds(60);
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
-  restore(services, *services.locations.resolve(*arguments.from),
-          {.site = site_of(arguments),
-           .gpus = arguments.gpu_choice(),
-           .wait_for_gpu = arguments.pause.wait_for_gpu,
-           // A link that is being mended shows no progress.
-           .timeout = arguments.timeout.value_or(std::max(kUsualTimeout, arguments.peer_timeout)),
-           .arrival = arguments.arrival.value_or("")});
+  const RestoreOptions options{
+      .site = site_of(arguments),
+      .gpus = arguments.gpu_choice(),
+      .wait_for_gpu = arguments.pause.wait_for_gpu,
+      // A link that is being mended shows no progress.
+      .timeout = arguments.timeout.value_or(std::max(kUsualTimeout, arguments.peer_timeout)),
+      .arrival = arguments.arrival.value_or(""),
+      .identity = {arguments.values, arguments.signal.number}};
+  use_source(services, arguments, result,
+             [&](SnapshotRef& source) { result.files = restore(services, source, options); });
+  for (const auto& [path, aside] : result.files->moved_aside)
+    log::event(fmt::format("moved {} to {}", path, aside));
+  if (const std::size_t count = result.files->restored.size())
+    log::note(fmt::format("put back {} of the job's files", count));
   log::note("restored " + summarize(services));
   result.text = fmt::format("{}\n", *services.report.pid);
   result.text_is_commentary = false;
@@ -34,7 +41,19 @@ std::vector<Parameter> restore_parameters() {
       {"--gpu", &Arguments::gpus, "The GPUs to use, by number or UUID; one for each that it had"},
       {"--pidfile", &Arguments::pid_file, "Write the job's PID here once it runs"},
       {"--stdout", &Arguments::standard_output, "Append the job's standard output here"},
-      {"--stderr", &Arguments::standard_error, "Append the job's standard error here"}};
+      {"--stderr", &Arguments::standard_error, "Append the job's standard error here"},
+      {"--set", &Arguments::values, "A value for the job to read; repeatable"},
+      {"--signal", &Arguments::signal, "Tell the job's top process with this signal"}};
+}
+
+void use_source(const Services& services, const Arguments& arguments, Result& result,
+                const std::function<void(SnapshotRef&)>& use) {
+  use_newest_whole(services.locations, *arguments.from, result.passed_over.emplace(),
+                   [&](SnapshotRef& source) {
+                     services.report = {};
+                     use(source);
+                     if (!result.location) result.location = source.name();
+                   });
 }
 
 RestoreSite site_of(const Arguments& arguments) {
@@ -43,7 +62,8 @@ RestoreSite site_of(const Arguments& arguments) {
           arguments.network,
           is_arriving,
           {arguments.standard_output, arguments.standard_error, arguments.wait, is_arriving},
-          arguments.pid_file};
+          arguments.pid_file,
+          arguments.restore_files};
 }
 
 Arrival arrival_of(const Arguments& arguments) {
@@ -55,7 +75,9 @@ Arrival arrival_of(const Arguments& arguments) {
           arguments.standard_error.value_or(""),
           arguments.gpus,
           static_cast<std::uint64_t>(arguments.pause.wait_for_gpu.count()),
-          arguments.allowed};
+          arguments.allowed,
+          arguments.values,
+          arguments.signal.number};
 }
 
 Command restore_command() {
@@ -64,7 +86,9 @@ Command restore_command() {
           "ckpt restore --from /nvme/snap",
           Command::Kind::kTouches,
           std::vector<Parameter>{
-              {"--from", &Arguments::from, "The snapshot", Parameter::Need::kRequired},
+              {"--from", &Arguments::from, "The snapshot, or a series", Parameter::Need::kRequired},
+              {"--restore-files", &Arguments::restore_files,
+               "Put back the saved files that differ, and move aside what is there"},
               {"--wait", &Arguments::wait,
                "Stay in the foreground, forward signals, and exit with the job's status"},
               {"--timeout", &Arguments::timeout,

@@ -18,19 +18,30 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
         "--parent counts only for a directory: a server finds parents by itself, and a stream has "
         "none");
   }
-  const auto destination = services.locations.resolve(*arguments.to);
-  save(services, *destination,
-       {.pid = *arguments.pid,
-        .parent = arguments.parent,
-        .stop = arguments.stop,
-        .trial = !arguments.no_trial,
-        .replace = arguments.force,
-        .compression = arguments.compression,
-        .spool = arguments.spool,
-        .pause = arguments.pause});
-  result.location = destination->name();
+  if (arguments.keep && !arguments.every)
+    throw Error(Outcome::kUsage, "--keep is for a series", "Add --every, or run `ckpt prune`.");
+  const SaveOptions options{.pid = *arguments.pid,
+                            .parent = arguments.parent,
+                            .stop = arguments.stop,
+                            .trial = !arguments.no_trial,
+                            .replace = arguments.force,
+                            .compression = arguments.compression,
+                            .spool = arguments.spool,
+                            .pause = arguments.pause,
+                            .files = arguments.files,
+                            .labels = arguments.labels,
+                            .only_process = arguments.process};
+  if (arguments.every) {
+    result.location = save_next(
+        services, services.locations.collect(*arguments.to), options,
+        {arguments.keep.value_or(SeriesOptions().keep), !arguments.has_saved && !arguments.force});
+  } else {
+    const auto destination = services.locations.resolve(*arguments.to);
+    save(services, *destination, options);
+    result.location = destination->name();
+  }
   result.text = fmt::format("Saved {}process {} to {}: {}\n", arguments.stop ? "and stopped " : "",
-                            *arguments.pid, printable(destination->name()), summarize(services));
+                            *arguments.pid, printable(*result.location), summarize(services));
 }
 
 }  // namespace
@@ -47,7 +58,12 @@ Command save_command() {
             "An earlier snapshot, whose chunks need not be written again"},
            {"--stop", &Arguments::stop, "End the job once the snapshot is durable"},
            {"--no-trial", &Arguments::no_trial, "With --stop, skip the trial restore"},
-           {"--force", &Arguments::force, "Replace a snapshot that is there, atomically"}},
+           {"--force", &Arguments::force, "Replace a snapshot that is there, atomically"},
+           {"--files", &Arguments::files, "Also take this file or directory; repeatable"},
+           {"--label", &Arguments::labels, "A label for list and prune; repeatable"},
+           {"--every", &Arguments::every,
+            "Make a series, with a snapshot now and after each such interval"},
+           {"--keep", &Arguments::keep, "How many snapshots of the series stay (default: 2)"}},
           run};
 }
 

@@ -10,12 +10,16 @@ namespace {
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
   services.monitor().begin_phase("verify", "storage");
-  const auto source = services.locations.resolve(*arguments.from);
-  Snapshot snapshot = source->open(Trust::kAnyOwner);
-  services.report.note_sizes(snapshot.manifest);
-
-  verify_snapshot(services.pipeline, snapshot);
-  result.text = fmt::format("{} is intact: {}\n", printable(source->name()), summarize(services));
+  use_source(services, arguments, result, [&](SnapshotRef& source) {
+    Snapshot snapshot = source.open(Trust::kAnyOwner);
+    services.report.note_sizes(snapshot.manifest);
+    verify_snapshot(services.pipeline, snapshot);
+  });
+  // That an older one is whole is no all-clear.
+  for (const PassedOver& newer : *result.passed_over) {
+    if (newer.error.id() != "no-snapshot") throw Error(newer.error);
+  }
+  result.text = fmt::format("{} is intact: {}\n", printable(*result.location), summarize(services));
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING, overload
 
 from ._options import Common, Duration, Gpus, Migrating, Pairs, Placing, Restoring, Saving
@@ -97,7 +96,7 @@ def recover(
 
 def inspect(source: Location, **options: Unpack[Common]) -> Snapshot:
     """Describes a snapshot. Its `json` has the manifest's fields."""
-    return Snapshot({"location": os.fspath(source), **run("inspect", [source], options)})
+    return Snapshot(run("inspect", [source], options))
 
 
 def verify(source: Location, **options: Unpack[Common]) -> Result:

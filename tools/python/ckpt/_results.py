@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
 from ._errors import Json, blockers_in
+
+
+def _unescape(text: str) -> str:
+    """ckpt spells a backslash, a control character or a byte that is not UTF-8 as \\xNN."""
+    raw = re.sub(rb"\\x([0-9a-fA-F]{2})", lambda code: bytes([int(code[1], 16)]), text.encode())
+    return os.fsdecode(raw)
+
+
+def _path(text: str) -> Path:
+    return Path(_unescape(text))
 
 
 class _Record:
@@ -39,7 +49,7 @@ class Result(_Record):
 
 class Saved(Result):
     def __init__(self, json: Json) -> None:
-        self.location: str = json["location"]
+        self.location = _unescape(json["location"])
         self.id: str = json["id"]
         super().__init__(json)
 
@@ -63,15 +73,16 @@ class Restored(Result):
 
     def __init__(self, json: Json) -> None:
         self.pid: int = json["pid"]
-        self.location: str = json["location"]
+        self.location = _unescape(json["location"])
         self.generation: int = json["generation"]
         self.passed_over = tuple(
-            PassedOver(*(item[key] for key in PassedOver._fields))
+            PassedOver(_unescape(item["location"]), item["id"], item["message"], item["remedy"])
             for item in json.get("passed_over", ())
         )
-        self.restored_files = tuple(map(Path, json.get("restored_files", ())))
+        self.restored_files = tuple(map(_path, json.get("restored_files", ())))
         self.moved_aside = tuple(
-            MovedAside(Path(item["path"]), Path(item["to"])) for item in json.get("moved_aside", ())
+            MovedAside(_path(item["path"]), _path(item["to"]))
+            for item in json.get("moved_aside", ())
         )
         self.stdout: Path | None = None
         self.stderr: Path | None = None
@@ -96,10 +107,10 @@ def _parse_time(text: str) -> datetime:
 
 class Snapshot(_Record):
     def __init__(self, json: Json) -> None:
-        self.location: str = json["location"]
+        self.location = _unescape(json["location"])
         self.id: str = json["id"]
         self.created = _parse_time(json["created"])
-        self.labels: Mapping[str, str] = json.get("labels", {})
+        self.labels = {_unescape(k): _unescape(v) for k, v in json.get("labels", {}).items()}
         self.raw_bytes: int = json["raw_bytes"]
         self.stored_bytes: int = json["stored_bytes"]
         super().__init__(json)
@@ -127,5 +138,5 @@ class Job(_Record):
         self.pid: int = json["pid"]
         self.state: str = json["state"]
         self.processes = tuple(map(Process, json["processes"]))
-        self.location: str | None = json.get("location")
+        self.location = _unescape(json["location"]) if "location" in json else None
         super().__init__(json)

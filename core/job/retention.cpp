@@ -1,0 +1,102 @@
+#include "core/job/retention.h"
+
+#include <fmt/chrono.h>
+
+#include <algorithm>
+
+namespace ckpt {
+namespace {
+
+// A restore's own reading needs no name, but `recover` would.
+std::map<Path, pid_t> directories_in_use(const Context& context) {
+  std::map<Path, pid_t> in_use;
+  for (const Journal& journal : context.journals.all()) {
+    if (journal.is_obsolete() && !JobLock::is_held(journal.root)) continue;
+    for (const Path& location : journal.locations()) in_use[location] = journal.root;
+    in_use[journal.source] = journal.root;
+  }
+  return in_use;
+}
+
+bool is_job_state(const Listing& snapshot) {
+  return snapshot.summary.kind == SnapshotKind::kGpuState || is_migration_snapshot(snapshot.name);
+}
+
+}  // namespace
+
+std::vector<Listing> list_snapshots(const Context& context, const Collection& collection,
+                                    const std::vector<KeyValue>& labels) {
+  std::vector<Listing> listed = collection.list();
+  Blockers warnings = context.blockers();
+  std::erase_if(listed, [&](const Listing& one) {
+    if (!one.problem.empty()) {
+      warnings.add({0, one.problem, "It is left out. If it is damaged, remove its directory.",
+                    "unreadable", Blocker::Weight::kWarns});
+      return true;
+    }
+    return !std::ranges::all_of(labels, [&](const KeyValue& label) {
+      return std::ranges::count(one.summary.labels, label) > 0;
+    });
+  });
+  return listed;
+}
+
+void delete_snapshot(const Context& context, Repository& repository, const Listing& snapshot) {
+  if (const std::optional<Path> directory = repository.directory_of(snapshot.name)) {
+    const std::map<Path, pid_t> in_use = directories_in_use(context);
+    if (const auto user = in_use.find(*directory); user != in_use.end()) {
+      throw Error(
+          {{user->second,
+            fmt::format("{} is in use for process {}", directory->string(), user->second),
+            "Wait for the command that uses it, or resume or recover that job.", "in-use"}});
+    }
+  }
+  repository.remove(snapshot.name, snapshot.summary.id);
+}
+
+Pruned prune(const Context& context, Repository& repository, std::vector<Listing> snapshots,
+             const Retention& retention) {
+  // These are no backups, and must not count as the newest.
+  std::erase_if(snapshots, is_job_state);
+  const auto within =
+      std::chrono::ceil<std::chrono::seconds>(retention.within.value_or(Duration(0)));
+  const std::string since =
+      fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr) - within.count()));
+  std::vector<std::size_t> unwanted;
+  for (std::size_t i = 0; i < snapshots.size() && (retention.newest || retention.within); ++i) {
+    const bool is_recent = retention.within && snapshots[i].summary.created >= since;
+    if (!is_recent && snapshots.size() - i > retention.newest.value_or(0)) unwanted.push_back(i);
+  }
+
+  std::vector<std::optional<Error>> failures(unwanted.size());
+  if (!retention.is_dry_run) {
+    context.pipeline.for_each(unwanted.size(), [&](std::size_t i) {
+      try {
+        delete_snapshot(context, repository, snapshots[unwanted[i]]);
+      } catch (const Error& error) {
+        if (error.id() == "not-permitted" || error.id() == "peer-unreachable") throw;
+        // Another command may have removed it.
+        if (error.id() != "no-snapshot" || !repository.list(snapshots[unwanted[i]].name).empty())
+          failures[i] = error;
+      }
+    });
+    repository.sweep();
+  }
+
+  Pruned pruned;
+  Blockers warnings = context.blockers();
+  std::vector<bool> is_gone(snapshots.size());
+  for (std::size_t i = 0; i < unwanted.size(); ++i) {
+    const std::optional<Error>& error = failures[i];
+    is_gone[unwanted[i]] = !error;
+    if (!error) continue;
+    warnings.add({0, error->what(), error->remedy(), error->id(), Blocker::Weight::kWarns});
+    if (!pruned.failure && error->id() != "in-use" && error->id() != "replaced")
+      pruned.failure = error;
+  }
+  for (std::size_t i = 0; i < snapshots.size(); ++i)
+    (is_gone[i] ? pruned.removed : pruned.kept).push_back(std::move(snapshots[i]));
+  return pruned;
+}
+
+}  // namespace ckpt

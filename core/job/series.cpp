@@ -1,0 +1,88 @@
+#include "core/job/series.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/base/log.h"
+#include "core/job/retention.h"
+
+namespace ckpt {
+namespace {
+
+// Its snapshots would soon be all that the series has.
+void refuse_another_job(Repository& repository, const std::string& newest, pid_t pid) {
+  std::vector<std::string> saved;
+  try {
+    saved = repository.open(newest, Trust::kAnyOwner).manifest.processes[0].command;
+  } catch (const Error& error) {
+    if (error.outcome() == Outcome::kDamaged) return;
+    throw;
+  }
+  const std::vector<std::string> running = command_of(pid);
+  if (running.empty() || running == saved) return;
+  throw Error({{pid,
+                fmt::format("{} is of another command than process {} runs",
+                            repository.address_of(newest), pid),
+                "Check the PID, or choose another destination. If it is the same job, add --force.",
+                "wrong-job"}});
+}
+
+}  // namespace
+
+std::string save_next(const Context& context, const Collection& series, SaveOptions save_options,
+                      const SeriesOptions& options) {
+  Repository& repository = *series.repository();
+  const std::vector<Listing> listed = series.list();
+  const std::string name = series.next_name(listed);
+  std::vector<Listing> earlier = series.series_in(listed);
+  std::erase_if(earlier, [](const Listing& one) { return !one.problem.empty(); });
+  if (!earlier.empty()) {
+    if (options.checks_job) refuse_another_job(repository, earlier.back().name, save_options.pid);
+    save_options.parent = repository.directory_of(earlier.back().name);
+  }
+  save_options.replace = false;
+  save(context, *snapshot_in(series.repository(), name), save_options);
+
+  try {
+    prune(context, repository, std::move(earlier), {.newest = options.keep - 1});
+  } catch (const Error& error) {
+    context.blockers().add({0, fmt::format("older snapshots stay: {}", error.what()),
+                            error.remedy(), error.id(), Blocker::Weight::kWarns});
+  }
+  return repository.address_of(name);
+}
+
+void use_newest_whole(const LocationResolver& locations, const Location& location,
+                      std::vector<PassedOver>& passed_over,
+                      const std::function<void(SnapshotRef&)>& use) {
+  std::optional<Error> failure;
+  try {
+    return use(*locations.resolve(location));
+  } catch (const Error& error) {
+    if (error.id() != "no-snapshot" || location.kind == Location::Kind::kPipe) throw;
+    failure = error;
+  }
+  const Collection series = locations.collect(location);
+  // A running series adds snapshots and removes others meanwhile, so it is listed anew each time.
+  for (std::set<std::string> tried;;) {
+    std::vector<Listing> left = series.series_in(series.list());
+    std::erase_if(left, [&](const Listing& one) { return tried.contains(one.name); });
+    if (left.empty()) throw Error(*failure);
+    tried.insert(left.back().name);
+    const std::unique_ptr<SnapshotRef> snapshot =
+        snapshot_in(series.repository(), left.back().name);
+    try {
+      use(*snapshot);
+      return log::note("took " + snapshot->name());
+    } catch (const Error& error) {
+      const bool is_unreadable = error.outcome() == Outcome::kDamaged || error.id() == "io-error";
+      if (!is_unreadable && error.id() != "no-snapshot") throw;
+      log::note(fmt::format("passed over {}: {}", snapshot->name(), error.what()));
+      passed_over.push_back({snapshot->name(), error});
+      failure = error;
+    }
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,236 @@
+#include "core/process/saved_files/capture.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/base/log.h"
+#include "core/process/leases.h"
+
+namespace ckpt {
+namespace {
+
+// A spool has been given no room for files.
+constexpr std::uint64_t kSpooledBytesMax = 64 * kMiB;
+constexpr std::size_t kWarningsMax = 50;
+
+using Inode = std::pair<dev_t, ino_t>;
+
+Inode inode_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
+
+bool lies_within_any(std::string_view path, const std::vector<std::string>& tops) {
+  return std::ranges::any_of(tops, [&](const std::string& top) { return lies_within(path, top); });
+}
+
+// Reads files chunk by chunk on the workers, without harm to a job that holds them.
+class Reader {
+ public:
+  using Take = std::function<void(std::size_t file, Chunk chunk)>;
+
+  Reader(Pipeline& pipeline, const JobResources& job) : pipeline_(pipeline) {
+    for (const HeldFile& file : job.files_and_logs) held_[inode_of(file.status)] = &file;
+  }
+
+  bool changes_unseen(const FoundFile& file) const {
+    const auto held = held_.find(inode_of(file.status));
+    return held != held_.end() && held->second->is_stored_to;
+  }
+
+  /// `take` gets each chunk without its stream.
+  void read(std::span<const FoundFile* const> files, const Take& take) const {
+    std::vector<UniqueFd> open;
+    std::vector<std::tuple<std::size_t, std::uint64_t, FileRange>> parts;
+    for (std::size_t i = 0; i < files.size(); ++i) {
+      const FoundFile& file = *files[i];
+      const auto held = held_.find(inode_of(file.status));
+      // Then ckpt borrows the job's descriptor, and must not move its position.
+      const bool is_leased = held != held_.end() && held->second->lease;
+      if (!is_leased && leases_.would_break(file.status, false)) {
+        throw Error(Outcome::kUndone, "another process has a lease on " + file.path,
+                    "End that process, or leave the file out.", "file-in-use");
+      }
+      const int fd = open.emplace_back(is_leased ? held->second->open() : open_found(file)).get();
+      std::uint64_t sequence = 0;
+      for (const FileRange& range : ranges_of(fd, file.status.st_size, !is_leased))
+        parts.emplace_back(i, sequence++, range);
+    }
+    pipeline_.for_each(parts.size(), [&](std::size_t part) {
+      const auto& [i, sequence, range] = parts[part];
+      const MutableBytes bytes = scratch_chunk().first(range.length);
+      if (read_at(open[i].get(), range.offset, bytes, files[i]->path) < bytes.size()) {
+        throw Error(Outcome::kUndone, files[i]->path + " shrank while it was being saved",
+                    "Stop the program outside the job that writes to it.", "job-changed");
+      }
+      take(i, {0, range.offset, sequence, bytes});
+    });
+  }
+
+ private:
+  Pipeline& pipeline_;
+  std::map<Inode, const HeldFile*> held_;
+  const Leases leases_;
+};
+
+void warn_of_others(const JobResources& job, const std::vector<std::string>& paths,
+                    Blockers& blockers) {
+  std::set<std::string> outputs;
+  for (const Attachment& attachment : job.attachments) {
+    if (is_output(attachment.fd)) outputs.insert(attachment.id);
+  }
+  std::size_t count = 0;
+  for (const HeldFile& file : job.files_and_logs) {
+    if (!file.is_written || file.is_shared_memory() || outputs.contains(file.target) ||
+        lies_within_any(file.path, paths))
+      continue;
+    const bool is_last = ++count > kWarningsMax;
+    blockers.add({file.pid,
+                  fmt::format("the job writes to {}{}, which the snapshot does not hold", file.path,
+                              is_last ? " and perhaps more files" : ""),
+                  "To be able to go back to it as it is now, add --files.", "file-not-saved",
+                  Blocker::Weight::kWarns});
+    if (is_last) return;
+  }
+}
+
+}  // namespace
+
+FileCapture::FileCapture(Pipeline& pipeline, const std::vector<Path>& paths) : pipeline_(pipeline) {
+  if (paths.size() > kSavedPathsMax) {
+    throw Error(Outcome::kRefused,
+                fmt::format("--files was given more than {} times", kSavedPathsMax),
+                "Name their directories.", "too-big");
+  }
+  for (const Path& path : std::set(paths.begin(), paths.end())) {
+    if (!lies_within_any(path.native(), paths_)) paths_.push_back(path);
+  }
+}
+
+std::vector<FoundFile> FileCapture::find() const {
+  std::vector<FoundFile> found;
+  for (const std::string& top : paths_) {
+    walk_tree(top, [&](const FoundFile& file) {
+      pipeline_.cancellation().throw_if_requested();
+      if (found.size() == kSavedFilesMax) {
+        throw Error(Outcome::kRefused,
+                    fmt::format("--files names more than {} files, counting those in {}",
+                                kSavedFilesMax, top),
+                    "Name only the directories that the job writes to.", "too-big");
+      }
+      found.push_back(file);
+      return true;
+    });
+  }
+  return found;
+}
+
+void FileCapture::check(const JobResources& job, const std::optional<Path>& destination,
+                        Blockers& blockers) const {
+  warn_of_others(job, paths_, blockers);
+  bool can_walk = true;
+  for (const std::string& path : paths_) {
+    const auto refuse = [&](const std::string& problem, const char* remedy) {
+      blockers.add({0, fmt::format("--files {} {}", path, problem), remedy, "bad-path"});
+      can_walk = false;
+    };
+    struct stat status {};
+    if (::lstat(path.c_str(), &status) != 0) {
+      refuse("cannot be found: " + std::generic_category().message(errno), "Check the path.");
+    } else if (path == "/" ||
+               (lies_within_any(path, {"/proc", "/sys", "/dev"}) && !is_in_shared_memory(path)) ||
+               !(S_ISREG(status.st_mode) || S_ISDIR(status.st_mode))) {
+      refuse("is not an ordinary file or directory", "Name those that the job writes to.");
+    } else if (destination && lies_within(destination->native(), path)) {
+      refuse("would hold the snapshot itself", "Save to a place outside it.");
+    }
+  }
+  if (can_walk) blockers.attempt([&] { find(); });
+}
+
+void FileCapture::store_ahead(const JobResources& job, ChunkStore& store) {
+  if (paths_.empty()) return;
+  const Reader reader(pipeline_, job);
+  const std::uint64_t start = wall_time();
+  const std::vector<FoundFile> found = find();
+  std::vector<const FoundFile*> waiting;
+  std::set<Inode> seen;
+  for (const FoundFile& file : found) {
+    if (S_ISREG(file.status.st_mode) && settled_at(file.status) <= start &&
+        !reader.changes_unseen(file) && seen.insert(inode_of(file.status)).second)
+      waiting.push_back(&file);
+  }
+  // A file that changes from now on gets another identity, so its entry is never used.
+  const auto try_to_read = [&](std::span<const FoundFile* const> files) {
+    std::vector<std::vector<RecordHeader>> headers(files.size());
+    std::mutex mutex;
+    try {
+      reader.read(files, [&](std::size_t i, const Chunk& chunk) {
+        RecordHeader header = store.store_ahead(chunk.bytes);
+        store.throw_if_failed();
+        header.offset = chunk.offset;
+        header.sequence = chunk.sequence;
+        const std::lock_guard lock(mutex);
+        headers[i].push_back(header);
+      });
+    } catch (const Error& error) {
+      if (error.id() != "job-changed") throw;
+      return false;
+    }
+    for (std::size_t i = 0; i < files.size(); ++i)
+      stored_[identity_of(files[i]->status)] = std::move(headers[i]);
+    return true;
+  };
+  for (std::size_t first = 0; first < waiting.size(); first += kFilesPerBatch) {
+    const auto batch =
+        std::span(waiting).subspan(first, std::min(kFilesPerBatch, waiting.size() - first));
+    if (try_to_read(batch)) continue;
+    for (const FoundFile* file : batch) try_to_read({&file, 1});
+  }
+  store.drain();
+}
+
+void FileCapture::capture(const JobResources& job, ChunkStore& store, ChunkStore& spool,
+                          Manifest& manifest) {
+  if (paths_.empty()) return;
+  const Reader reader(pipeline_, job);
+  const std::uint64_t start = wall_time();
+  const std::vector<FoundFile> found = find();
+  manifest.saved_paths = paths_;
+  std::map<Inode, std::uint32_t> streams;
+  std::vector<const FoundFile*> changed;
+  for (const FoundFile& file : found) {
+    const struct stat& status = file.status;
+    const bool shows_changes = settled_at(status) <= start && !reader.changes_unseen(file);
+    SavedFile& saved = manifest.saved_files.emplace_back(SavedFile{
+        file.path, status.st_mode, status.st_uid, status.st_gid, nanoseconds_of(status.st_atim),
+        nanoseconds_of(status.st_mtim), shows_changes ? nanoseconds_of(status.st_ctim) : 0,
+        status.st_ino, 0, file.target});
+    if (!S_ISREG(status.st_mode)) continue;
+    const auto [entry, is_new] = streams.emplace(inode_of(status), manifest.streams.size());
+    saved.stream = entry->second;
+    if (!is_new) continue;
+    manifest.streams.push_back(
+        {StreamKind::kSavedFile, "", 0, static_cast<std::uint64_t>(status.st_size)});
+    const auto ahead = stored_.find(identity_of(status));
+    if (ahead == stored_.end() || !shows_changes) {
+      changed.push_back(&file);
+      continue;
+    }
+    for (RecordHeader header : ahead->second) {
+      header.stream = saved.stream;
+      store.refer(header);
+    }
+  }
+
+  log::detail(fmt::format("{} of {} files are read in the pause", changed.size(), streams.size()));
+  std::atomic<std::uint64_t> taken = 0;
+  for (std::size_t first = 0; first < changed.size(); first += kFilesPerBatch) {
+    const auto batch =
+        std::span(changed).subspan(first, std::min(kFilesPerBatch, changed.size() - first));
+    reader.read(batch, [&](std::size_t i, Chunk chunk) {
+      chunk.stream = streams.at(inode_of(batch[i]->status));
+      ((taken += chunk.bytes.size()) <= kSpooledBytesMax ? spool : store).store(chunk);
+    });
+  }
+}
+
+}  // namespace ckpt

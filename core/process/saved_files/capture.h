@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/base/blockers.h"
+#include "core/pipeline/chunk_store.h"
+#include "core/process/resources.h"
+#include "core/process/saved_files/tree.h"
+
+namespace ckpt {
+
+/// Takes the files that --files names into a snapshot.
+class FileCapture {
+ public:
+  /// `paths` are absolute, and have no symbolic links.
+  FileCapture(Pipeline& pipeline, const std::vector<Path>& paths);
+
+  /// Adds what keeps them from being saved to `destination`, and a warning for each file that the
+  /// job writes to and that is not among them.
+  void check(const JobResources& job, const std::optional<Path>& destination,
+             Blockers& blockers) const;
+  /// Stores their contents while the job runs, so that the pause reads only what changes.
+  void store_ahead(const JobResources& job, ChunkStore& store);
+  /// Adds them to `manifest` as they are now, with the job frozen. `store` is the one that
+  /// store_ahead() was given. `spool` leads there too, and takes the first changes.
+  void capture(const JobResources& job, ChunkStore& store, ChunkStore& spool, Manifest& manifest);
+
+ private:
+  std::vector<FoundFile> find() const;
+
+  Pipeline& pipeline_;
+  std::vector<std::string> paths_;
+  std::map<FileIdentity, std::vector<RecordHeader>> stored_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "core/process/resources.h"
+#include "core/process/saved_files/tree.h"
+
+namespace ckpt {
+
+/// How the saved paths differ from the snapshot. It points into the manifest.
+struct FileDifferences {
+  std::vector<const SavedFile*> to_make;  ///< Missing or changed; parents first.
+  std::vector<FoundFile> changed;         ///< What stands in the place of some of those.
+  std::vector<FoundFile> appeared;        ///< Without what is in such a directory.
+  /// Directories with another mode or owner.
+  std::vector<const SavedFile*> to_adjust;
+  std::vector<const SavedFile*> touched;  ///< Only their time of modification differs.
+};
+
+/// Changes nothing, and reads each file that is not certain to be the very one that was saved.
+FileDifferences compare_saved_files(Pipeline& pipeline, const Snapshot& snapshot,
+                                    const RestoreSite& site);
+
+/// What keeps the job from running at `site`, and warnings.
+std::vector<Blocker> objections_to(const FileDifferences& differences, const RestoreSite& site);
+
+}  // namespace ckpt

@@ -1,0 +1,216 @@
+#include "core/process/saved_files/placement.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "core/base/log.h"
+
+namespace ckpt {
+namespace {
+
+UniqueFd try_open_parent(const Path& path) {
+  return try_open_without_links(path.parent_path(), O_RDONLY | O_DIRECTORY);
+}
+
+void must(int result, const char* action, const Path& path) {
+  if (result != 0) throw os_error(fmt::format("{} {}", action, path.string()), errno);
+}
+
+// As rename(2), but it replaces nothing.
+int move(const Path& from, const Path& to) {
+  const UniqueFd source = try_open_parent(from);
+  const UniqueFd target = try_open_parent(to);
+  if (!source || !target) return -1;
+  const Path old_name = from.filename();
+  const Path name = to.filename();
+  if (::renameat2(source.get(), old_name.c_str(), target.get(), name.c_str(), RENAME_NOREPLACE) ==
+      0)
+    return 0;
+  // NFS lacks the flag.
+  if (errno != EINVAL || ::faccessat(target.get(), name.c_str(), F_OK, AT_SYMLINK_NOFOLLOW) == 0)
+    return -1;
+  return ::renameat(source.get(), old_name.c_str(), target.get(), name.c_str());
+}
+
+std::function<void()> removal_of(const Path& path, int flags = 0) {
+  return [=] { ::unlinkat(try_open_parent(path).get(), path.filename().c_str(), flags); };
+}
+
+timespec time_of(std::uint64_t nanoseconds) {
+  const std::chrono::nanoseconds time(static_cast<std::int64_t>(nanoseconds));
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(time);
+  return {seconds.count(), (time - seconds).count()};
+}
+
+void set_times(const SavedFile& file) {
+  const std::array times = {time_of(file.accessed), time_of(file.modified)};
+  must(::utimensat(try_open_parent(file.path).get(), Path(file.path).filename().c_str(),
+                   times.data(), AT_SYMLINK_NOFOLLOW),
+       "set the times of", file.path);
+}
+
+// The owner first, since that clears the setuid bit.
+void set_access(const UniqueFd& fd, const SavedFile& file) {
+  must(::fchown(fd.get(), file.uid, file.gid), "set the owner of", file.path);
+  must(::fchmod(fd.get(), file.mode & 07777U), "set the mode of", file.path);
+}
+
+}  // namespace
+
+PlacedFiles::~PlacedFiles() {
+  for (; !undo_.empty(); undo_.pop_back()) undo_.back()();
+}
+
+FileChanges PlacedFiles::keep() {
+  undo_.clear();
+  return std::move(changes_);
+}
+
+UniqueFd PlacedFiles::make_directories(const Path& path, uid_t owner) {
+  if (UniqueFd fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY)) return fd;
+  if (errno == ENOENT) {
+    make_directories(path.parent_path(), owner);
+    undo_.push_back(removal_of(path, AT_REMOVEDIR));
+  }
+  return open_or_make_directory(path, owner);
+}
+
+UniqueFd PlacedFiles::parent_of(const Path& path) {
+  return make_directories(path.parent_path(), snapshot_.manifest.processes[0].uid);
+}
+
+bool PlacedFiles::try_move_aside(const Path& path, const Path& base) {
+  struct stat status {};
+  must(::lstat(base.c_str(), &status), "examine", base);
+  const Path aside = base / fmt::format("{}{}", kAsidePrefix, id_) / path.lexically_relative(base);
+  make_directories(aside.parent_path(), status.st_uid);
+  if (move(path, aside) != 0) return errno == ENOENT;
+  changes_.moved_aside.emplace_back(path, aside);
+  undo_.emplace_back([=] {
+    if (move(aside, path) != 0)
+      log::note(fmt::format("what was {} stays at {}", path.string(), aside.string()));
+  });
+  return true;
+}
+
+void PlacedFiles::move_aside(const Path& path) {
+  const Path top = snapshot_.manifest.saved_path_of(path.native());
+  // It may be on another file system than the top.
+  if ((path == top || !try_move_aside(path, top)) && !try_move_aside(path, path.parent_path()))
+    throw os_error(fmt::format("move {} aside", path.string()), errno);
+}
+
+void PlacedFiles::make_node(const SavedFile& file) {
+  const UniqueFd parent = parent_of(file.path);
+  const Path name = Path(file.path).filename();
+  must(S_ISDIR(file.mode)   ? ::mkdirat(parent.get(), name.c_str(), 0700)
+       : S_ISLNK(file.mode) ? ::symlinkat(file.target.c_str(), parent.get(), name.c_str())
+                            : ::mkfifoat(parent.get(), name.c_str(), 0600),
+       "create", file.path);
+  undo_.push_back(removal_of(file.path, S_ISDIR(file.mode) ? AT_REMOVEDIR : 0));
+  if (S_ISLNK(file.mode)) {
+    must(::fchownat(parent.get(), name.c_str(), file.uid, file.gid, AT_SYMLINK_NOFOLLOW),
+         "set the owner of", file.path);
+  } else if (S_ISFIFO(file.mode)) {
+    set_access(try_open_without_links(file.path, O_RDONLY | O_NONBLOCK), file);
+  }
+}
+
+// Each gets its name only when it is whole.
+void PlacedFiles::make_regular_files(std::span<const SavedFile* const> files) {
+  const auto draft_of = [this](const SavedFile& file) {
+    return Path(file.path).replace_filename(fmt::format(".ckpt-new-{}-{}", id_, file.stream));
+  };
+  std::vector<UniqueFd> drafts;
+  std::vector<std::pair<std::size_t, const Extent*>> parts;
+  for (const SavedFile* file : files) {
+    const UniqueFd parent = parent_of(file->path);
+    const Path draft = draft_of(*file);
+    const int fd = drafts
+                       .emplace_back(::openat(parent.get(), draft.filename().c_str(),
+                                              O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))
+                       .get();
+    if (fd < 0) throw os_error("create " + file->path, errno);
+    undo_.push_back(removal_of(draft));
+    must(::ftruncate(fd, static_cast<off_t>(snapshot_.manifest.streams[file->stream].bytes)),
+         "write", file->path);
+    for (const Extent& extent : extents_of_stream(snapshot_.chunks.extents, file->stream))
+      parts.emplace_back(drafts.size() - 1, &extent);
+  }
+  pipeline_.for_each(parts.size(), [&](std::size_t part) {
+    const auto& [i, extent] = parts[part];
+    write_at(drafts[i].get(), extent->offset,
+             extent->is_zero() ? zero_chunk().first(extent->length)
+                               : pipeline_.read_chunk(*snapshot_.chunks.records, *extent),
+             files[i]->path);
+  });
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    set_access(drafts[i], *files[i]);
+    drafts[i].reset();
+    must(move(draft_of(*files[i]), files[i]->path), "create", files[i]->path);
+    undo_.push_back(removal_of(files[i]->path));
+  }
+}
+
+void PlacedFiles::link(const Path& existing, const Path& path) {
+  must(::linkat(try_open_parent(existing).get(), existing.filename().c_str(), parent_of(path).get(),
+                path.filename().c_str(), 0),
+       "create", path);
+  undo_.push_back(removal_of(path));
+}
+
+void PlacedFiles::adjust(const SavedFile& directory) {
+  const UniqueFd fd = try_open_without_links(directory.path, O_RDONLY | O_DIRECTORY);
+  struct stat before {};
+  must(fd ? ::fstat(fd.get(), &before) : -1, "open", directory.path);
+  undo_.emplace_back([before, path = directory.path] {
+    const UniqueFd again = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
+    if (::fchown(again.get(), before.st_uid, before.st_gid) == 0)
+      ::fchmod(again.get(), before.st_mode & 07777U);
+  });
+  set_access(fd, directory);
+}
+
+void PlacedFiles::place(const FileDifferences& differences, bool replace) {
+  const std::vector<SavedFile>& all = snapshot_.manifest.saved_files;
+  const std::vector<const SavedFile*>& to_make = differences.to_make;
+  if (replace) {
+    for (const FoundFile& file : differences.changed) move_aside(file.path);
+    for (const FoundFile& file : differences.appeared) move_aside(file.path);
+    for (const SavedFile* directory : differences.to_adjust) adjust(*directory);
+  }
+
+  const std::set<const SavedFile*> is_new(to_make.begin(), to_make.end());
+  std::map<std::uint32_t, const SavedFile*> originals;  // by stream, for hard links
+  for (const SavedFile& file : all) {
+    if (S_ISREG(file.mode) && !is_new.contains(&file)) originals.emplace(file.stream, &file);
+  }
+  std::vector<const SavedFile*> regular;
+  std::vector<const SavedFile*> links;
+  for (const SavedFile* file : to_make) {
+    changes_.restored.push_back(file->path);
+    if (S_ISREG(file->mode)) {
+      (originals.emplace(file->stream, file).second ? regular : links).push_back(file);
+    } else {
+      make_node(*file);
+    }
+  }
+  for (std::size_t first = 0; first < regular.size(); first += kFilesPerBatch)
+    make_regular_files(
+        std::span(regular).subspan(first, std::min(kFilesPerBatch, regular.size() - first)));
+  for (const SavedFile* file : links) link(originals.at(file->stream)->path, file->path);
+
+  // New directories have been closed to others until now, and making entries has changed times.
+  for (auto file = all.rbegin(); file != all.rend(); ++file) {
+    const bool was_made = is_new.contains(&*file);
+    if (was_made && S_ISDIR(file->mode)) adjust(*file);
+    if (was_made || (replace && S_ISDIR(file->mode))) set_times(*file);
+  }
+  if (!replace) return;
+  for (const SavedFile* file : differences.touched) set_times(*file);
+}
+
+}  // namespace ckpt

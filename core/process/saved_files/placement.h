@@ -1,0 +1,45 @@
+#pragma once
+
+#include "core/process/saved_files/comparison.h"
+
+namespace ckpt {
+
+/// What a restore has done to the saved paths.
+struct FileChanges {
+  std::vector<std::string> restored;
+  std::vector<std::pair<std::string, std::string>> moved_aside;  ///< From where, to where.
+};
+
+/// Puts a snapshot's files in place. It deletes none of the user's, and follows no symbolic link.
+/// Until keep(), destroying it puts everything back.
+class PlacedFiles {
+ public:
+  /// Keeps the references.
+  PlacedFiles(Pipeline& pipeline, const Snapshot& snapshot)
+      : pipeline_(pipeline), snapshot_(snapshot) {}
+  PlacedFiles(const PlacedFiles&) = delete;
+  PlacedFiles& operator=(const PlacedFiles&) = delete;
+  ~PlacedFiles();
+
+  /// Without `replace`, it only makes what is missing.
+  void place(const FileDifferences& differences, bool replace);
+  FileChanges keep();
+
+ private:
+  void move_aside(const Path& path);
+  bool try_move_aside(const Path& path, const Path& base);
+  UniqueFd make_directories(const Path& path, uid_t owner);
+  UniqueFd parent_of(const Path& path);
+  void make_node(const SavedFile& file);
+  void make_regular_files(std::span<const SavedFile* const> files);
+  void link(const Path& existing, const Path& path);
+  void adjust(const SavedFile& directory);
+
+  Pipeline& pipeline_;
+  const Snapshot& snapshot_;
+  const std::string id_ = random_id();
+  std::vector<std::function<void()>> undo_;
+  FileChanges changes_;
+};
+
+}  // namespace ckpt

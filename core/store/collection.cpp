@@ -1,0 +1,57 @@
+#include "core/store/collection.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace ckpt {
+
+std::string Collection::member_name(std::uint64_t number) const {
+  return fmt::format("{}{}snap-{:06}", name_, name_.empty() ? "" : ".", number);
+}
+
+std::optional<std::uint64_t> Collection::number_of(const std::string& name) const {
+  const std::optional<std::uint64_t> number = leading_number(name.substr(name.rfind('-') + 1));
+  return number && member_name(*number) == name ? number : std::nullopt;
+}
+
+std::vector<Listing> Collection::list() const {
+  std::vector<Listing> listed = repository_->list(name_);
+  const auto is_member = [this](const Listing& one) { return number_of(one.name).has_value(); };
+  if (!name_.empty())
+    std::erase_if(listed, [&](const Listing& one) { return one.name != name_ && !is_member(one); });
+  if (std::ranges::all_of(listed, is_member)) return series_in(std::move(listed));
+  std::ranges::stable_sort(listed, [](const Listing& a, const Listing& b) {
+    return std::tie(a.summary.created, a.summary.frozen) <
+           std::tie(b.summary.created, b.summary.frozen);
+  });
+  return listed;
+}
+
+std::vector<Listing> Collection::series_in(std::vector<Listing> listed) const {
+  std::erase_if(listed, [this](const Listing& one) { return !number_of(one.name); });
+  std::ranges::sort(listed, [](const Listing& a, const Listing& b) {
+    return a.name.size() != b.name.size() ? a.name.size() < b.name.size() : a.name < b.name;
+  });
+  return listed;
+}
+
+std::string Collection::next_name(const std::vector<Listing>& listed) const {
+  std::uint64_t last = 0;
+  for (const Listing& one : listed) {
+    if (one.name == name_) {
+      throw Error(Outcome::kRefused,
+                  repository_->address_of(name_) + " is a snapshot, and not a series",
+                  "Choose another destination.", "destination-taken");
+    }
+    last = std::max(last, number_of(one.name).value_or(0));
+  }
+  return member_name(last + 1);
+}
+
+std::string series_name_of(const std::string& name) {
+  const std::string series = name.substr(0, name.rfind(".snap-"));
+  return Collection(nullptr, series).series_in({{name}}).empty() ? name : series;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,195 @@
+"""Series, labels, list, delete and prune."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import wait_until
+from rig import flip
+
+
+class Series:
+    def __init__(self, rig, job, to, *arguments, every="50ms"):
+        self._results = rig.new_log()
+        with self._results.open("w") as stdout, rig.new_log().open("w") as stderr:
+            command = ["save", "--pid", job.pid, "--to", to, "--every", every, "--json"]
+            self.process = rig.spawn(*command, *arguments, stdout=stdout, stderr=stderr)
+        rig.callback(self.process.wait)
+        rig.callback(self.process.kill)
+
+    def results(self, ok=True):
+        results = map(json.loads, self._results.read_text().split("\n")[:-1])
+        return [result for result in results if result["ok"] == ok]
+
+    def await_more(self, count, ok=True):
+        wanted = len(self.results(ok)) + count
+        wait_until(lambda: len(self.results(ok)) >= wanted, "saves", 60)
+        return self
+
+    def end(self, how=signal.SIGINT):
+        self.process.send_signal(how)
+        assert self.process.wait(60) == 0
+        return [result["location"] for result in self.results()]
+
+
+@pytest.fixture(params=["directory", "server"])
+def place(request, rig):
+    """Gives the location of a name in it. That of "" is the whole."""
+    if request.param == "server":
+        return rig.serve().url
+    rig.path("store").mkdir()
+    return lambda name="": str(rig.path("store") / name)
+
+
+def listed(rig, location, *arguments):
+    return [one["location"] for one in rig.ckpt("list", location, *arguments)["snapshots"]]
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_series_keeps_its_newest_and_each_is_incremental(rig, place, tracked):
+    job = rig.job(tracked)
+    series = Series(rig, job, place("run"), "--keep", 3).await_more(5)
+    saved = series.end()
+    assert listed(rig, place("run"))[-3:] == saved[-3:]
+    assert saved[0] not in listed(rig, place("run"))
+    first, *later = series.results()
+    assert all(save["reused_bytes"] > first["stored_bytes"] / 2 for save in later)
+    rig.assert_unharmed(job)
+    job.end()
+    assert rig.restore(source=place("run"))["location"] == saved[-1]
+    job.check()
+
+
+def test_sigterm_takes_a_last_snapshot_only_with_stop(rig):
+    job = rig.job()
+    assert len(Series(rig, job, rig.path(), every="1h").await_more(1).end(signal.SIGTERM)) == 1
+    assert len(Series(rig, job, rig.path(), "--stop", every="1h").await_more(1).end()) == 1
+    job.check()
+    saved = Series(rig, job, rig.path(), "--stop", every="1h").await_more(1).end(signal.SIGTERM)
+    assert [Path(one).name for one in saved] == ["snap-000003", "snap-000004"]
+    assert not job.alive()
+    job.reap()
+    assert rig.restore()["location"] == saved[-1]
+    rig.assert_unharmed(job)
+
+
+def test_a_series_does_not_save_the_next_owner_of_the_pid(rig):
+    job = rig.job(gpu=0)
+    series = Series(rig, job, rig.path(), every="1s").await_more(1)
+    series.process.send_signal(signal.SIGSTOP)
+    job.end()
+
+    def take_the_pid():
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(job.pid - 1))
+        other = rig.start(["sleep", "1000"], ready=0)
+        return other.pid == job.pid
+
+    wait_until(take_the_pid, "the PID", interval=0.1)
+    series.process.send_signal(signal.SIGCONT)
+    assert series.process.wait(30) == 0
+    assert len(listed(rig, rig.path())) == 1
+    assert Series(rig, job, rig.path()).process.wait(30) == 3
+    assert len(listed(rig, rig.path())) == 1
+
+
+def test_failed_saves_end_no_series_and_cost_no_snapshot(rig, mount):
+    disk, job = mount("200M"), rig.job()
+    series = Series(rig, job, disk / "run", "--keep", 1).await_more(1)
+
+    def fill_the_disk():
+        with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as filler:
+            while filler.write(bytes(1 << 20)):
+                pass
+        return len(series.results(ok=False)) >= 2
+
+    wait_until(fill_the_disk, "failed saves", 60)
+    assert series.results(ok=False)[-1]["error"]["id"] == "no-space"
+    rig.ckpt("verify", series.results()[-1]["location"])
+    (disk / "filler").unlink()
+    series.await_more(1).end()
+    rig.assert_unharmed(job)
+
+
+def test_restore_passes_over_damaged_snapshots(rig):
+    job = rig.job()
+    Series(rig, job, rig.path(), "--keep", 9).await_more(4).end()
+    job.end()
+    *_, whole, bad_pack, bad_index, bad_manifest = sorted(rig.path().glob("snap-*"))
+    flip(bad_manifest / "manifest.json", 900)
+    flip(next(bad_index.glob("*.index")), 100)
+    for pack in bad_pack.glob("*.pack"):
+        if "shared" not in pack.name:
+            pack.write_bytes(os.urandom(pack.stat().st_size))
+    restored = rig.restore()
+    assert restored["location"] == str(whole)
+    assert [(one["location"], one["id"]) for one in restored["passed_over"]] == [
+        (str(path), "damaged") for path in (bad_manifest, bad_index, bad_pack)
+    ]
+    rig.assert_unharmed(job)
+
+
+def test_clones_and_prunes_work_beside_a_running_series(rig, place):
+    job = rig.job()
+    series = Series(rig, job, place("run"), "--keep", 1).await_more(1)
+    for _ in range(5):
+        rig.ckpt("prune", place("run"), "--keep", 1)
+        clone = rig.restore_copy(job, "--clone", source=place("run"))
+        assert clone.alive()
+        clone.end()
+    assert series.results(ok=False) == []
+    series.end()
+    job.check()
+
+
+def test_labels_choose_what_is_listed_and_pruned(rig, place):
+    job, odd = rig.job(gpu=0), 'é "a,b=c" $(x)'
+    for name, model in (("d", "llama"), ("c", odd), ("b", "llama"), ("a", "llama")):
+        rig.save(job, "--label", f"model={model}", "--label", f"name={name}", to=place(name))
+    assert listed(rig, place()) == list(map(place, "dcba"))
+    assert listed(rig, place(), "--label", f"model={odd}") == [place("c")]
+    assert rig.ckpt("inspect", place("c"))["labels"] == {"model": odd, "name": "c"}
+
+    def pruned(*arguments):
+        return [one["location"] for one in rig.ckpt("prune", place(), *arguments)["removed"]]
+
+    assert pruned() == pruned("--keep", 1, "--keep-within", "1d") == []
+    assert pruned("--keep", 1, "--dry-run") == list(map(place, "dcb"))
+    assert pruned("--keep", 1, "--label", "model=llama") == list(map(place, "db"))
+    rig.ckpt("delete", place("c"))
+    assert rig.ckpt("delete", place("c"), code=3)["error"]["id"] == "no-snapshot"
+    assert listed(rig, place()) == [place("a")]
+    rig.ckpt("verify", place("a"))
+
+
+def test_only_snapshots_that_nothing_needs_are_removed(rig):
+    store, job, suspended = rig.path("store"), rig.job(), rig.job()
+    for name in ("annotated", "plain"):
+        rig.save(job, to=store / name)
+    rig.ckpt("suspend", "--pid", suspended.pid, "--to", store / "state")
+    (store / "annotated/notes.txt").write_text("mine")
+    (store / "data").mkdir()
+    (store / "link").symlink_to("annotated")
+    for name in ("", "annotated", "state", "data"):
+        rig.ckpt("delete", store / name, code=3).says()
+    rig.ckpt("prune", store, "--keep", 0, code=None)
+    assert sorted(os.listdir(store)) == ["annotated", "data", "link", "state"]
+    rig.ckpt("verify", store / "annotated")
+    rig.ckpt("resume", "--pid", suspended.pid)
+    rig.assert_unharmed(suspended)
+
+
+def test_ten_thousand_snapshots_are_listed_and_pruned(rig):
+    server = rig.serve(directory=rig.spool / "store")
+    rig.save(rig.start(["sleep", "1000"], ready=0), to=rig.spool / "one")
+    for number in range(10_000):
+        member = server.directory / f"run.snap-{number + 1:06}"
+        shutil.copytree(rig.spool / "one", member, copy_function=os.link)
+    assert len(listed(rig, server.directory)) == len(listed(rig, server.url("run"))) == 10_000
+    rig.ckpt("prune", server.url("run"), "--keep", 9_000)
+    rig.ckpt("prune", server.directory, "--keep", 1)
+    assert len(listed(rig, server.url("run"))) == 1

@@ -1,0 +1,72 @@
+#include "tools/ckpt/metrics_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include "core/base/log.h"
+
+namespace ckpt {
+namespace {
+
+constexpr std::uint64_t kFileBytesMax = 16 * kMiB;
+
+std::string address_of(const Location& location) {
+  if (location.kind == Location::Kind::kDirectory) return location.directory;
+  return location.kind == Location::Kind::kPipe ? "-" : location.peer.name() + "/" + location.name;
+}
+
+void count(Metrics& metrics, const Invocation& invocation, const Result& result) {
+  const std::string name = invocation.command.name;
+  const Metrics::Labels command = {{"command", name}};
+  const Report& report = result.report;
+  metrics.add("ckpt_commands_total",
+              {{"command", name}, {"result", result.error ? result.error->id() : "ok"}});
+  metrics.observe("ckpt_command_duration_seconds", command, result.seconds);
+  if (report.paused_seconds) {
+    metrics.observe("ckpt_pause_seconds", command,
+                    *report.paused_seconds + report.precopy_paused_seconds.value_or(0));
+  }
+  if (result.error) return;
+  if (report.raw_bytes && report.stored_bytes) {
+    const std::uint64_t shared = name == "save" ? report.shared_bytes.value_or(0) : 0;
+    metrics.add("ckpt_raw_bytes_total", command, static_cast<double>(*report.raw_bytes));
+    metrics.add("ckpt_stored_bytes_total", command,
+                static_cast<double>(*report.stored_bytes - shared));
+  }
+  if (name != "save") return;
+  Metrics::Labels labels;
+  for (const KeyValue& label : invocation.arguments.labels) labels[label.key] = label.value;
+  metrics.note_snapshot(address_of(*invocation.arguments.to), labels);
+}
+
+}  // namespace
+
+void update_metrics_file(const Path& file, const std::function<void(Metrics&)>& change) {
+  // Not on the file itself, which is replaced, and which others can open. The collector reads only
+  // names that end in .prom.
+  const UniqueFd lock = try_open(file.string() + ".lock", O_RDWR | O_CREAT | O_NOFOLLOW);
+  if (!lock) throw os_error("write " + file.string(), errno).as(Outcome::kRefused);
+  ::flock(lock.get(), LOCK_EX);
+  Metrics metrics;
+  std::error_code missing;
+  if (exists(std::filesystem::status(file, missing)) &&
+      (std::filesystem::file_size(file, missing) > kFileBytesMax ||
+       !metrics.load(read_text(file).value_or("?")))) {
+    throw Error(Outcome::kRefused, file.string() + " holds something other than ckpt's metrics",
+                "Give --metrics-file a file of its own.", "bad-path");
+  }
+  change(metrics);
+  replace_text(file, metrics.text(), false, 0644);
+}
+
+void record_metrics(const Invocation& invocation, const Result& result) noexcept {
+  const std::optional<Path>& file = invocation.arguments.metrics_file;
+  try {
+    if (file)
+      update_metrics_file(*file, [&](Metrics& metrics) { count(metrics, invocation, result); });
+  } catch (const std::exception& error) {
+    log::note(error.what());
+  }
+}
+
+}  // namespace ckpt
