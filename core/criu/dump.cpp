@@ -1,5 +1,8 @@
 #include "core/criu/dump.h"
 
+#include <algorithm>
+#include <csignal>
+
 #include "core/base/wait.h"
 #include "core/criu/files.h"
 #include "core/criu/passed_descriptors.h"
@@ -31,6 +34,7 @@ class StreamedDump final : public CriuDump {
                const Subject& subject)
       : program_(program),
         pipeline_(pipeline),
+        root_(process_status(subject.root).value_or(ProcessStatus()).id),
         criu_(program, dump_options(directory, subject), Namespaces::of(subject.root)) {}
   ~StreamedDump() override;
 
@@ -47,11 +51,13 @@ class StreamedDump final : public CriuDump {
 
  private:
   void wait_for_exit();
+  void end_if_stuck(const WaitNotice& notice);
   /// Calls `is_over`, which must wait a little, until it says so.
   void watch_until(const std::function<bool()>& is_over);
 
   const CriuProgram program_;
   Pipeline& pipeline_;
+  const ProcessId root_;
   CriuRun criu_;
   ChunkStore* store_ = nullptr;
   std::optional<CriuFileReader> reader_;
@@ -69,7 +75,20 @@ StreamedDump::~StreamedDump() {
 // This cannot be cancelled: the job is frozen until CRIU has gone.
 void StreamedDump::wait_for_exit() {
   WaitNotice notice("CRIU to let go of the job");
-  while (!criu_.process().wait(kPollInterval)) notice.tick();
+  for (; !criu_.process().wait(kPollInterval); notice.tick()) end_if_stuck(notice);
+}
+
+// When a process with threads is killed under it, CRIU may wait for the main thread, which the
+// kernel reports only after the others. It would wait for ever, and the job is lost already.
+void StreamedDump::end_if_stuck(const WaitNotice& notice) {
+  if (notice.stalled_for() < std::chrono::seconds(2)) return;
+  const auto is_awaited_in_vain = [this](pid_t pid) {
+    const std::optional<ProcessStatus> status = process_status(pid);
+    return status && status->has_ended() && threads_of(pid).size() > 1 &&
+           keyed_number(proc_path(pid, "status"), "TracerPid") == criu_.process().pid();
+  };
+  if (!is_viable(root_) || std::ranges::any_of(process_tree(root_.pid), is_awaited_in_vain))
+    criu_.process().signal(SIGKILL);
 }
 
 void StreamedDump::wait_until_ready() {
@@ -89,6 +108,7 @@ void StreamedDump::watch_until(const std::function<bool()>& is_over) {
     store_->throw_if_failed();
     reader_->check();
     notice.tick(pipeline_.monitor().gauges().plain_bytes);
+    end_if_stuck(notice);
   }
 }
 

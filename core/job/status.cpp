@@ -60,7 +60,13 @@ std::vector<JobReport> status_of_host(const Context& context) {
         !std::filesystem::equivalent(proc_path(pid, "exe"), "/proc/self/exe", gone))
       candidates.insert(pid);
   }
-  // Nothing says where a job begins. Its launcher has usually loaded the driver too.
+  // Nothing says where a job begins. Its launcher has usually loaded the driver too, or is the
+  // same program.
+  for (const pid_t pid : std::set(candidates)) {
+    const pid_t parent = process_status(pid).value_or(ProcessStatus()).parent;
+    if (!journaled.contains(pid) && command_of(parent) == command_of(pid))
+      candidates.insert(parent);
+  }
   std::set<pid_t> tops = candidates;
   for (const pid_t pid : candidates) {
     for (const pid_t member : process_tree(pid)) {

@@ -12,6 +12,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/units.h"
+#include "core/os/interrupted_call.h"
 #include "core/os/remote_descriptor.h"
 
 namespace ckpt {
@@ -99,7 +100,10 @@ bool is_in_mask(pid_t pid, const char* mask, std::uint64_t signal) {
 
 // To the main thread if that takes it: the driver's thread runs first, before the GPU is ready.
 void leave_signal(pid_t pid, int signal) {
-  is_in_mask(pid, "SigBlk", signal) ? ::kill(pid, signal) : ::tgkill(pid, pid, signal);
+  const bool is_blocked = is_in_mask(pid, "SigBlk", signal);
+  // Python and its like run a handler only once the call has returned.
+  if (!is_blocked) reenter_waiting_call(pid);
+  is_blocked ? ::kill(pid, signal) : ::tgkill(pid, pid, signal);
 }
 
 }  // namespace

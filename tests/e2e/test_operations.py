@@ -53,8 +53,7 @@ def test_a_failed_canary_sends_no_ready(rig):
         systemd.bind(str(rig.spool / "notify"))
         env = {"NOTIFY_SOCKET": rig.spool / "notify"}
         rig.restore_copy(job, "--clone", "--after", "false", env=env)
-        with pytest.raises(BlockingIOError):
-            systemd.recv(100)
+        assert b"READY" not in systemd.recv(100)
         canary = f'echo $CKPT_PID >{rig.path("pid")}; nsenter --net="$CKPT_NETNS" true'
         clone = rig.restore_copy(job, "--clone", "--after", canary, env=env)
         assert b"READY=1" in systemd.recv(100)

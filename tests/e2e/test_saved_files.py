@@ -114,6 +114,19 @@ def test_a_restore_that_fails_puts_everything_back(rig, run):
     rig.assert_unharmed(job)
 
 
+def test_a_file_that_the_job_has_open_keeps_its_inode(rig, run):
+    path = run / "deep/weights"
+    job, before, inode = rig.python("writing", path, "none"), state_of(run), path.stat().st_ino
+    rig.stop(job, "--files", run)
+    path.write_text("later")
+    rig.restore("--restore-files", "--signal", "RTMIN+9", code=1)
+    assert path.read_text() == "later" and list(run.rglob(".ckpt-*")) == []
+    (moved,) = rig.restore("--restore-files")["moved_aside"]
+    assert Path(moved["to"]).read_text() == "later"
+    assert (state_of(run), path.stat().st_ino) == (before, inode)
+    job.check()
+
+
 def test_a_link_that_has_appeared_is_not_followed(rig, run):
     job, before = rig.job(), state_of(run)
     rig.stop(job, "--files", run / "deep/er", "--files", run / "table.csv")

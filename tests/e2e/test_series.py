@@ -59,7 +59,7 @@ def test_a_series_keeps_its_newest_and_each_is_incremental(rig, place, tracked):
     assert saved[0] not in listed(rig, place("run"))
     first, *later = series.results()
     assert all(save["reused_bytes"] > first["stored_bytes"] / 2 for save in later)
-    rig.assert_unharmed(job)
+    job.check()
     job.end()
     assert rig.restore(source=place("run"))["location"] == saved[-1]
     job.check()

@@ -77,6 +77,9 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
     if (!is_viable(process.id) || std::ranges::count(frozen.processes, process.id) == 0)
       throw death_of(process.id.pid);
   }
+  std::vector<ProcessId> living = {frozen.processes.at(0)};
+  std::copy_if(frozen.processes.begin() + 1, frozen.processes.end(), std::back_inserter(living),
+               is_viable);
   JobResources& resources = resources_ = survey_resources(frozen.pids());
   refuse_if_held(resources.descriptors);
   resources.digests = std::move(digests_);
@@ -96,6 +99,10 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
   dump_->drain(manifest.streams);
   manifest.shared_files =
       store_shared_files(context_.pipeline, resources.files, store, manifest.streams);
+  // CRIU does not notice a kill once it has the pages, and /proc then tells little of the process.
+  for (const ProcessId& process : living) {
+    if (!is_viable(process)) throw death_of(process.pid);
+  }
   return manifest;
 }
 

@@ -58,6 +58,9 @@ class Comparison {
   Comparison(Pipeline& pipeline, const Snapshot& snapshot, bool minds_links)
       : pipeline_(pipeline), snapshot_(snapshot), minds_links_(minds_links) {
     for (const SavedFile& file : snapshot.manifest.saved_files) unmatched_[file.path] = &file;
+    for (const NeededFile& file : snapshot.manifest.needed_files) {
+      if (file.is_written) written_.insert(file.path);
+    }
   }
 
   bool look_at(const FoundFile& found) {
@@ -72,6 +75,9 @@ class Comparison {
       if (!has_same_access(saved, found.status)) differences_.to_adjust.push_back(&saved);
     } else if (!is_same(saved, found)) {
       differences_.changed.push_back(found);
+      if (written_.contains(saved.path) && found.status.st_ino == saved.inode &&
+          found.status.st_nlink == 1 && S_ISREG(saved.mode) && has_same_access(saved, found.status))
+        differences_.still_open.insert(&saved);
       return false;
     } else if (nanoseconds_of(found.status.st_mtim) != saved.modified) {
       differences_.touched.push_back(&saved);
@@ -117,6 +123,7 @@ class Comparison {
   const bool minds_links_;
   const Leases leases_;
   std::map<std::string_view, const SavedFile*> unmatched_;
+  std::set<std::string_view> written_;
   std::map<std::uint32_t, ino_t> kept_;  // by stream
   FileDifferences differences_;
 };

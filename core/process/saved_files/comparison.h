@@ -9,7 +9,9 @@ namespace ckpt {
 struct FileDifferences {
   std::vector<const SavedFile*> to_make;  ///< Missing or changed; parents first.
   std::vector<FoundFile> changed;         ///< What stands in the place of some of those.
-  std::vector<FoundFile> appeared;        ///< Without what is in such a directory.
+  /// Those of `to_make` that are still the very files that the job has open.
+  std::set<const SavedFile*> still_open;
+  std::vector<FoundFile> appeared;  ///< Without what is in such a directory.
   /// Directories with another mode or owner.
   std::vector<const SavedFile*> to_adjust;
   std::vector<const SavedFile*> touched;  ///< Only their time of modification differs.

@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "core/base/log.h"
+#include "core/base/scope_exit.h"
 
 namespace ckpt {
 namespace {
@@ -58,6 +59,29 @@ void set_access(const UniqueFd& fd, const SavedFile& file) {
   must(::fchmod(fd.get(), file.mode & 07777U), "set the mode of", file.path);
 }
 
+UniqueFd open_for_rewriting(const FoundFile& file) {
+  const UniqueFd found = open_found(file);
+  return open_file(fmt::format("/proc/self/fd/{}", found.get()), O_RDWR | O_NONBLOCK);
+}
+
+// Leaves one hole of that size.
+void clear(const UniqueFd& fd, std::uint64_t bytes, const Path& path) {
+  must(::ftruncate(fd.get(), 0), "write", path);
+  must(::ftruncate(fd.get(), static_cast<off_t>(bytes)), "write", path);
+}
+
+// With the size and the times of `status`.
+void copy_content(const UniqueFd& from, const UniqueFd& to, const struct stat& status,
+                  const Path& path) {
+  clear(to, status.st_size, path);
+  for (const FileRange& range : ranges_of(from.get(), status.st_size, true)) {
+    const MutableBytes bytes = scratch_chunk().first(range.length);
+    write_at(to.get(), range.offset, bytes.first(read_at(from.get(), range.offset, bytes, path)),
+             path);
+  }
+  ::futimens(to.get(), std::array{status.st_atim, status.st_mtim}.data());
+}
+
 }  // namespace
 
 PlacedFiles::~PlacedFiles() {
@@ -82,11 +106,16 @@ UniqueFd PlacedFiles::parent_of(const Path& path) {
   return make_directories(path.parent_path(), snapshot_.manifest.processes[0].uid);
 }
 
-bool PlacedFiles::try_move_aside(const Path& path, const Path& base) {
+Path PlacedFiles::aside_for(const Path& path, const Path& base) {
   struct stat status {};
   must(::lstat(base.c_str(), &status), "examine", base);
-  const Path aside = base / fmt::format("{}{}", kAsidePrefix, id_) / path.lexically_relative(base);
+  Path aside = base / fmt::format("{}{}", kAsidePrefix, id_) / path.lexically_relative(base);
   make_directories(aside.parent_path(), status.st_uid);
+  return aside;
+}
+
+bool PlacedFiles::try_move_aside(const Path& path, const Path& base) {
+  const Path aside = aside_for(path, base);
   if (move(path, aside) != 0) return errno == ENOENT;
   changes_.moved_aside.emplace_back(path, aside);
   undo_.emplace_back([=] {
@@ -101,6 +130,51 @@ void PlacedFiles::move_aside(const Path& path) {
   // It may be on another file system than the top.
   if ((path == top || !try_move_aside(path, top)) && !try_move_aside(path, path.parent_path()))
     throw os_error(fmt::format("move {} aside", path.string()), errno);
+}
+
+// SQLite stops writing to a database whose inode has changed. So what goes aside is a copy.
+void PlacedFiles::rewrite(const SavedFile& file, const FoundFile& found) {
+  const Path path = file.path;
+  const Path top = snapshot_.manifest.saved_path_of(file.path);
+  const Path aside = aside_for(path, path == top ? path.parent_path() : top);
+  const UniqueFd fd = open_for_rewriting(found);
+  const UniqueFd copy(::openat(try_open_parent(aside).get(), aside.filename().c_str(),
+                               O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!copy) throw os_error("create " + aside.string(), errno);
+  ScopeExit discard(removal_of(aside));
+  copy_content(fd, copy, found.status, aside);
+  set_access(copy, file);
+  sync_file(copy.get(), aside);
+  FoundFile made{aside};
+  must(::fstat(copy.get(), &made.status), "examine", aside);
+  discard.dismiss();
+  changes_.moved_aside.emplace_back(path, aside);
+  undo_.emplace_back([=] {
+    try {
+      copy_content(open_found(made), open_for_rewriting(found), found.status, path);
+      removal_of(aside)();
+    } catch (const Error&) {
+      log::note(fmt::format("what was {} stays at {}", path.string(), aside.string()));
+    }
+  });
+  fill(std::array{&file}, {&fd, 1});
+}
+
+void PlacedFiles::fill(std::span<const SavedFile* const> files, std::span<const UniqueFd> open) {
+  std::vector<std::pair<std::size_t, const Extent*>> parts;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const std::uint32_t stream = files[i]->stream;
+    clear(open[i], snapshot_.manifest.streams[stream].bytes, files[i]->path);
+    for (const Extent& extent : extents_of_stream(snapshot_.chunks.extents, stream))
+      parts.emplace_back(i, &extent);
+  }
+  pipeline_.for_each(parts.size(), [&](std::size_t part) {
+    const auto& [i, extent] = parts[part];
+    write_at(open[i].get(), extent->offset,
+             extent->is_zero() ? zero_chunk().first(extent->length)
+                               : pipeline_.read_chunk(*snapshot_.chunks.records, *extent),
+             files[i]->path);
+  });
 }
 
 void PlacedFiles::make_node(const SavedFile& file) {
@@ -125,7 +199,6 @@ void PlacedFiles::make_regular_files(std::span<const SavedFile* const> files) {
     return Path(file.path).replace_filename(fmt::format(".ckpt-new-{}-{}", id_, file.stream));
   };
   std::vector<UniqueFd> drafts;
-  std::vector<std::pair<std::size_t, const Extent*>> parts;
   for (const SavedFile* file : files) {
     const UniqueFd parent = parent_of(file->path);
     const Path draft = draft_of(*file);
@@ -135,18 +208,8 @@ void PlacedFiles::make_regular_files(std::span<const SavedFile* const> files) {
                        .get();
     if (fd < 0) throw os_error("create " + file->path, errno);
     undo_.push_back(removal_of(draft));
-    must(::ftruncate(fd, static_cast<off_t>(snapshot_.manifest.streams[file->stream].bytes)),
-         "write", file->path);
-    for (const Extent& extent : extents_of_stream(snapshot_.chunks.extents, file->stream))
-      parts.emplace_back(drafts.size() - 1, &extent);
   }
-  pipeline_.for_each(parts.size(), [&](std::size_t part) {
-    const auto& [i, extent] = parts[part];
-    write_at(drafts[i].get(), extent->offset,
-             extent->is_zero() ? zero_chunk().first(extent->length)
-                               : pipeline_.read_chunk(*snapshot_.chunks.records, *extent),
-             files[i]->path);
-  });
+  fill(files, drafts);
   for (std::size_t i = 0; i < files.size(); ++i) {
     set_access(drafts[i], *files[i]);
     drafts[i].reset();
@@ -178,7 +241,10 @@ void PlacedFiles::place(const FileDifferences& differences, bool replace) {
   const std::vector<SavedFile>& all = snapshot_.manifest.saved_files;
   const std::vector<const SavedFile*>& to_make = differences.to_make;
   if (replace) {
-    for (const FoundFile& file : differences.changed) move_aside(file.path);
+    for (const FoundFile& found : differences.changed) {
+      const auto open = std::ranges::find(differences.still_open, found.path, &SavedFile::path);
+      open != differences.still_open.end() ? rewrite(**open, found) : move_aside(found.path);
+    }
     for (const FoundFile& file : differences.appeared) move_aside(file.path);
     for (const SavedFile* directory : differences.to_adjust) adjust(*directory);
   }
@@ -186,12 +252,14 @@ void PlacedFiles::place(const FileDifferences& differences, bool replace) {
   const std::set<const SavedFile*> is_new(to_make.begin(), to_make.end());
   std::map<std::uint32_t, const SavedFile*> originals;  // by stream, for hard links
   for (const SavedFile& file : all) {
-    if (S_ISREG(file.mode) && !is_new.contains(&file)) originals.emplace(file.stream, &file);
+    if (S_ISREG(file.mode) && (!is_new.contains(&file) || differences.still_open.contains(&file)))
+      originals.emplace(file.stream, &file);
   }
   std::vector<const SavedFile*> regular;
   std::vector<const SavedFile*> links;
   for (const SavedFile* file : to_make) {
     changes_.restored.push_back(file->path);
+    if (differences.still_open.contains(file)) continue;
     if (S_ISREG(file->mode)) {
       (originals.emplace(file->stream, file).second ? regular : links).push_back(file);
     } else {

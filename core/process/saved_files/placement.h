@@ -27,6 +27,9 @@ class PlacedFiles {
 
  private:
   void move_aside(const Path& path);
+  Path aside_for(const Path& path, const Path& base);
+  void rewrite(const SavedFile& file, const FoundFile& found);
+  void fill(std::span<const SavedFile* const> files, std::span<const UniqueFd> open);
   bool try_move_aside(const Path& path, const Path& base);
   UniqueFd make_directories(const Path& path, uid_t owner);
   UniqueFd parent_of(const Path& path);

@@ -110,7 +110,7 @@ class Snapshot(_Record):
         self.location = _unescape(json["location"])
         self.id: str = json["id"]
         self.created = _parse_time(json["created"])
-        self.labels = {_unescape(k): _unescape(v) for k, v in json.get("labels", {}).items()}
+        self.labels = dict[str, str](json.get("labels", {}))
         self.raw_bytes: int = json["raw_bytes"]
         self.stored_bytes: int = json["stored_bytes"]
         super().__init__(json)
