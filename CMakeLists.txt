@@ -36,6 +36,8 @@ find_package(CLI11 REQUIRED)
 find_path(protozero_headers protozero/pbf_reader.hpp REQUIRED)
 find_path(asio_headers asio/io_context.hpp REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
+find_package(pugixml REQUIRED)
+find_path(curl_headers curl/curl.h REQUIRED)  # the library is loaded when it is needed
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing)
 pkg_check_modules(mnl REQUIRED IMPORTED_TARGET libmnl)

@@ -26,12 +26,22 @@ class Bench(Report):
 
     def cycle(self, name: str, to: Path, *flags: object) -> int:
         """Returns the stored bytes."""
-        flags = ("--pid", self._job.pid, "--to", to, "--stop", *flags, *self.trace(f"{name}-save"))
+        key = ["--encrypt-key", self._directory / "key"] if name == "encrypted" else []
+        flags = (
+            "--pid",
+            self._job.pid,
+            "--to",
+            to,
+            "--stop",
+            *flags,
+            *key,
+            *self.trace(f"{name}-save"),
+        )
         saved = self.ckpt(f"{name} save", "save", *flags)
         self.samples[f"{name} pause"].append(saved["paused_seconds"])
         self._job.reap()
         disk.drop_page_cache()
-        self.ckpt(f"{name} restore", "restore", "--from", to, *self.trace(f"{name}-restore"))
+        self.ckpt(f"{name} restore", "restore", "--from", to, *key, *self.trace(f"{name}-restore"))
         self._job.check()
         return int(saved["stored_bytes"])
 
@@ -47,6 +57,8 @@ class Bench(Report):
                     self.samples[f"share {step}"].append(share)
                 self.cycle("incremental", child, "--parent", full)
                 shutil.rmtree(child)
+                self.cycle("encrypted", child)
+                shutil.rmtree(child)
             shutil.rmtree(full)
 
 
@@ -60,6 +72,11 @@ def print_tables(bench: Bench, ways: list[str]) -> None:
     heading("", "Full", "With `--parent`", "Ratio")
     names = "auto pause", "incremental pause"
     row("pause of `save --stop`", *map(bench.cell, names), f"{bench.ratio(*names[::-1]):.2f}")
+    print()
+    heading("", "Plain", "With `--encrypt-key`", "Cost")
+    for step in STEPS:
+        names = f"auto {step}", f"encrypted {step}"
+        row(step, *map(bench.cell, names), f"{bench.ratio(*names[::-1]) - 1:+.0%}")
     others = [way for way in ways if way != "auto"]
     if others:
         print()
@@ -81,6 +98,7 @@ def main() -> None:
         job = Job(command, Path(directory, "job.log"))
         try:
             bench = Bench(options.tree, job.wait_ready(), Path(directory), options.traces)
+            bench.ckpt("keygen", "keygen", Path(directory, "key"))
             # Once on a host, ckpt tests the driver and reads the job's libraries.
             bench.cycle("first", Path(directory, "first"))
             shutil.rmtree(Path(directory, "first"))

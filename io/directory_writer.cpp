@@ -46,7 +46,7 @@ DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool
   // A mount point stays as it is, so it too must pass the test that restoring applies.
   if (is_ours(status) && staging_.parent_path() == location_) ::stat(location_.c_str(), &status);
   if (const auto distrust = distrust_of(location_, status)) throw Error({*distrust});
-  Claim::ours(location_, dependants).write(staging_ / claim_file_name(id_));
+  write_claim(Claim::ours(location_, dependants), staging_ / claim_file_name(id_));
   immediate_ = io_.is_immediate({.in_memory = is_in_memory(staging_)});
 }
 
@@ -168,7 +168,7 @@ std::optional<RecordLocation> DirectoryWriter::copy_in(RecordLocation from, Hash
   const MutableBytes record = kRecord.bytes().first(from.bytes);
   const Path& origin = parents_.path_of(from.pack);
   io_.read_now(PackIo::adopt(origin, open_own_pack(origin)), from.offset, record);
-  if (!ChunkCodec::local().decode_record(record, hash, kPlain.bytes().first(length)))
+  if (!ChunkCodec::local().is_intact(record, hash, kPlain.bytes().first(length)))
     throw damage(origin, "a record fails its check");
   return write_now(*this, restamp_record(record, as_unplaced({})));
 }
@@ -201,8 +201,7 @@ std::optional<RecordLocation> DirectoryWriter::reuse(Hash hash, std::uint32_t le
     thread_local const Mapping kPlain = Mapping::anonymous(kChunkBytesMax);
     const MutableBytes record = kRecord.bytes().first(location->bytes);
     io_.read_now(file_of(*pack), location->offset, record);
-    if (ChunkCodec::local().decode_record(record, hash, kPlain.bytes().first(length)))
-      return location;
+    if (ChunkCodec::local().is_intact(record, hash, kPlain.bytes().first(length))) return location;
     log::note(origin.string() + " is damaged; what cannot be reused from it is stored anew");
   } catch (const Error& error) {
     log::note(fmt::format("what cannot be reused from {} is stored anew: {}", origin.string(),
@@ -354,8 +353,8 @@ void DirectoryWriter::publish_in_place(const Manifest& manifest) const {
   for (const PackInfo& pack : manifest.packs) move(staging_ / pack.name, location_ / pack.name);
   move(staging_ / manifest.index.name, location_ / manifest.index.name);
   // A second copy, since the staging directory still needs one to be swept.
-  if (const auto claim = Claim::read(staging_ / claim_file_name(id_)))
-    claim->write(location_ / claim_file_name(id_));
+  if (const auto claim = read_claim(staging_ / claim_file_name(id_)))
+    write_claim(*claim, location_ / claim_file_name(id_));
   sync_directory(location_);
   move(staging_ / kManifestName, current);
   ScopeExit take_back([&] {

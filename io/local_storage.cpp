@@ -111,13 +111,13 @@ void LocalStorage::sweep_beside(const Path& location) noexcept {
   for (const std::string& name : list_directory(directory)) {
     if (!is_staging_name(name)) continue;
     const std::string id = id_of_staging(name);
-    const std::optional<Claim> claim = Claim::read(directory / name / claim_file_name(id));
+    const std::optional<Claim> claim = read_claim(directory / name / claim_file_name(id));
     if (claim && claim->has_lapsed())
       clean_up(directory == location ? location : directory / claim->location_name, id);
   }
   // One that has swapped its name with `location` left its claim there.
   for (const std::string& name : list_directory(location)) {
-    const auto claim = is_claim_file_name(name) ? Claim::read(location / name) : std::nullopt;
+    const auto claim = is_claim_file_name(name) ? read_claim(location / name) : std::nullopt;
     if (claim && claim->has_lapsed()) clean_up_staging(location, id_of_data_file(name));
   }
 }
@@ -173,7 +173,7 @@ std::unique_ptr<RecordSink> LocalStorage::open_rescue(std::vector<RescueFile> fi
 }
 
 StoredChunks LocalStorage::salvage(const std::vector<Path>& locations, const std::string& id,
-                                   const std::vector<Path>& files) {
+                                   const std::vector<Path>& files, const OpenRecord& open) {
   std::vector<PackFile> packs;
   for (const Path& location : locations) {
     for (const Path& directory : {staging_path(location, id), location}) {
@@ -189,7 +189,7 @@ StoredChunks LocalStorage::salvage(const std::vector<Path>& locations, const std
     }
   }
   for (const Path& file : files) packs.push_back(PackIo::adopt(file, open_file(file, O_RDONLY)));
-  return scan_packs(io_, std::move(packs));
+  return scan_packs(io_, std::move(packs), open);
 }
 
 }  // namespace ckpt

@@ -20,7 +20,7 @@ class LocalStorage final : public Storage {
   Path rescue_path(const Path& location, const std::string& id) override;
   std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) override;
   StoredChunks salvage(const std::vector<Path>& locations, const std::string& id,
-                       const std::vector<Path>& files) override;
+                       const std::vector<Path>& files, const OpenRecord& open) override;
 
  private:
   static void clean_up_staging(const Path& location, const std::string& id);

@@ -40,7 +40,7 @@ Occupant::Occupant(const Path& location) {
         ((is_ignorable_name(entry) || is_leftover(location, entry)) && is_mount_point(location)))
       continue;
     if (is_claim_file_name(entry)) {
-      const std::optional<Claim> claim = Claim::read(location / entry);
+      const std::optional<Claim> claim = read_claim(location / entry);
       has_lapsed_claim = claim && claim->has_lapsed();
       if (has_lapsed_claim) continue;
       is_claimed = true;

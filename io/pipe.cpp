@@ -206,7 +206,7 @@ class PipeSnapshot final : public SnapshotRef {
     return facts;
   }
 
-  std::unique_ptr<SnapshotSink> create(bool /*replace*/) override {
+  std::unique_ptr<SnapshotSink> create(const CreateOptions& /*options*/) override {
     return std::make_unique<PipeSink>(pipeline_);
   }
 

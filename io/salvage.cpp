@@ -63,7 +63,7 @@ class RescueSink final : public RecordSink {
 
 class PackScanner {
  public:
-  explicit PackScanner(PackIo& io) : io_(io) {}
+  PackScanner(PackIo& io, const OpenRecord& open) : io_(io), open_(open) {}
 
   void scan(PackFile file) {
     const auto number = static_cast<std::uint32_t>(packs_.size());
@@ -72,7 +72,10 @@ class PackScanner {
     for (std::uint64_t offset = 0; offset + kRecordAlignment <= size;) {
       const auto header = parse_record_header(read({number, kRecordAlignment, offset}));
       if (header && header->record_bytes() <= size - offset) {
-        add(*header, {number, header->record_bytes(), offset});
+        const RecordLocation location{number, header->record_bytes(), offset};
+        const bool is_encrypted = header->encoding == Encoding::kEncrypted;
+        const auto plain = is_encrypted ? parse_record_header(read_plain(location)) : header;
+        if (plain) add(*plain, location);
         offset += header->record_bytes();
         continue;
       }
@@ -101,7 +104,7 @@ class PackScanner {
 
  private:
   // Empty if the device cannot read it, which only makes the scan look for another copy.
-  Bytes read(RecordLocation location) {
+  MutableBytes read(RecordLocation location) {
     const MutableBytes into = record_.bytes().first(location.bytes);
     try {
       io_.read_now(packs_[location.pack], location.offset, into);
@@ -111,6 +114,20 @@ class PackScanner {
       return {};
     }
     return into;
+  }
+
+  Bytes read_plain(RecordLocation location) {
+    const MutableBytes record = read(location);
+    const std::optional<RecordHeader> header = parse_record_header(record);
+    if (!header || header->encoding != Encoding::kEncrypted) return record;
+    const Path& pack = packs_[location.pack].path;
+    try {
+      return open_ && open_(record, pack) ? record : Bytes();
+    } catch (const Error&) {
+      // The parent may have had another key, and then nothing of it was used.
+      if (!is_shared_pack_name(pack.filename())) throw;
+      return {};
+    }
   }
 
   void add(const RecordHeader& header, RecordLocation location) {
@@ -142,11 +159,12 @@ class PackScanner {
 
   bool is_intact(const Extent& extent) {
     return extent.is_zero() ||
-           ChunkCodec::local().decode_record(read(extent.record), extent.hash,
+           ChunkCodec::local().decode_record(read_plain(extent.record), extent.hash,
                                              plain_.bytes().first(extent.length));
   }
 
   PackIo& io_;
+  const OpenRecord& open_;
   std::vector<PackFile> packs_;
   std::map<std::pair<std::uint32_t, std::uint64_t>, Extent> writes_;
   std::map<Hash, std::vector<RecordLocation>> by_hash_;
@@ -161,8 +179,8 @@ std::unique_ptr<RecordSink> make_rescue_sink(std::vector<RescueFile> files) {
   return std::make_unique<RescueSink>(std::move(files));
 }
 
-StoredChunks scan_packs(PackIo& io, std::vector<PackFile> packs) {
-  PackScanner scanner(io);
+StoredChunks scan_packs(PackIo& io, std::vector<PackFile> packs, const OpenRecord& open) {
+  PackScanner scanner(io, open);
   for (PackFile& pack : packs) scanner.scan(std::move(pack));
   return scanner.finish();
 }

@@ -30,7 +30,8 @@ add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_engine ckpt_io ckpt_process ckpt_transport
   GTest::gmock GTest::gtest_main PkgConfig::zstd ${rapidcheck_library})
 target_compile_definitions(unit_tests PRIVATE
-  CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1")
+  CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1"
+  CKPT_MINIO="${PROJECT_SOURCE_DIR}/.deps/s3/bin/minio")
 target_compile_options(unit_tests PRIVATE -Og)  # these are the slowest files to compile
 add_test(NAME unit COMMAND unit_tests)
 

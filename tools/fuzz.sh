@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-600}
 targets=("${@:2}")
-((${#targets[@]} > 0)) || targets=(manifest index codec pack ring criu text frame)
+((${#targets[@]} > 0)) || targets=(manifest index codec pack ring criu text frame s3 encrypted)
 
 tools/setup/install-deps.sh --lint
 cmake --preset fuzz --log-level=WARNING >/dev/null
@@ -21,6 +21,9 @@ seed pack "$golden"/*.pack
 seed codec "$golden"/*.pack
 seed frame <(echo '{"verb":"get","name":"a","offset":1,"location":{"pack":0,"bytes":0,"offset":0},
   "arrival":{"id":"","gpus":[""]},"outcome":0,"blockers":[{"message":"","remedy":""}]}')
+seed s3 <(echo '<ListBucketResult><IsTruncated>true</IsTruncated><Contents><Key>a</Key><Size>1</Size>
+  <LastModified>2020-01-01T00:00:00.000Z</LastModified></Contents><CommonPrefixes><Prefix>b/</Prefix>
+  </CommonPrefixes><NextContinuationToken>c</NextContinuationToken></ListBucketResult>')
 
 # shellcheck disable=SC2016  # the inner shell expands these
 printf '%s\n' "${targets[@]}" | xargs -P "$(nproc)" -n 1 sh -c '

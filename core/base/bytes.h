@@ -31,6 +31,10 @@ constexpr std::uint64_t minus_or_zero(std::uint64_t value, std::uint64_t amount)
 
 inline Bytes text_bytes(std::string_view text) { return std::as_bytes(std::span(text)); }
 
+inline std::string_view text_of(Bytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
 template <typename T>
 Bytes bytes_of(const T& value) {
   return std::as_bytes(std::span(&value, 1));

@@ -70,6 +70,13 @@ Bytes ChunkCodec::encode_record(Bytes plain, bool compress, RecordHeader& header
   return seal_record(header, buffer);
 }
 
+bool ChunkCodec::is_intact(Bytes record, Hash expected, MutableBytes plain) {
+  const std::optional<RecordHeader> header = parse_record_header(record);
+  return header && header->encoding == Encoding::kEncrypted
+             ? holds_content(record, expected, header->length) && header->length == plain.size()
+             : decode_record(record, expected, plain);
+}
+
 bool ChunkCodec::decode_record(Bytes record, Hash expected, MutableBytes plain, Check check) {
   const std::optional<RecordHeader> header = parse_record_header(record);
   if (!header || header->length != plain.size() || header->hash != expected) return false;
@@ -77,7 +84,7 @@ bool ChunkCodec::decode_record(Bytes record, Hash expected, MutableBytes plain, 
   // memory.
   const bool is_cascade = header->encoding == Encoding::kCascade;
   if (is_cascade) {
-    if (record.size() != header->record_bytes() ||
+    if (!header->fills(record.size()) ||
         !cascade::decode(record.subspan(sizeof *header, header->payload_bytes), plain)) {
       return false;
     }

@@ -35,6 +35,9 @@ class ChunkCodec {
   /// Decodes `record` into `plain`. False unless it is intact, of that length and has that hash.
   [[nodiscard]] bool decode_record(Bytes record, Hash expected, MutableBytes plain,
                                    Check check = Check::kEveryByte);
+  /// As decode_record, but `plain` is only scratch, so an encrypted record can pass by its
+  /// checksum.
+  [[nodiscard]] bool is_intact(Bytes record, Hash expected, MutableBytes plain);
 
   /// The payload of Encoding::kPlanes; nothing if it would not fit in `payload`.
   std::optional<std::size_t> compress(Bytes plain, MutableBytes payload);

@@ -53,6 +53,7 @@ void fields(Summary& summary, Visit visit) {
   visit("labels", summary.labels);
   visit("raw_bytes", summary.raw_bytes);
   visit("stored_bytes", summary.stored_bytes);
+  visit("sealed", Optional(summary.sealed));
 }
 
 /// Bounds what would make the JSON library recurse deeply, take quadratic time or fill the memory.

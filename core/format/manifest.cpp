@@ -13,7 +13,8 @@
 namespace ckpt {
 
 static auto names(StreamKind /*kind*/) {
-  return std::array{"gpu-image", "criu-file", "shared-file", "device-memory", "saved-file"};
+  return std::array{"gpu-image",     "criu-file",  "shared-file",
+                    "device-memory", "saved-file", "encrypted"};
 }
 static auto names(Attachment::Kind /*kind*/) {
   return std::array{"pipe", "terminal", "socket", "log"};
@@ -41,6 +42,7 @@ void fields(PackInfo& pack, Visit visit) {
   visit("name", pack.name);
   visit("bytes", pack.bytes);
   visit("shared", Optional(pack.shared));
+  visit("etag", Optional(pack.etag));
 }
 
 template <typename Visit>
@@ -178,6 +180,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("labels", Optional(manifest.labels));
   visit("saved_paths", Optional(manifest.saved_paths));
   visit("saved_files", Optional(manifest.saved_files));
+  visit("sealed", Optional(manifest.sealed));
   visit("streams", manifest.streams);
   visit("packs", manifest.packs);
   visit("index", manifest.index);
@@ -230,7 +233,7 @@ bool is_sound(const SavedFile& file, const Manifest& manifest) {
 // What breaks the format's limits, or nothing.
 const char* broken_limit(const Manifest& manifest) {
   if (manifest.format < 2 && manifest.needs_format_2())
-    return "format 1 has no device memory, saved files or labels";
+    return "format 1 has no device memory, saved files, labels or encryption";
   if (manifest.processes.empty()) return "it has no process";
   if (manifest.processes.size() > kProcessesMax) return "it has too many processes";
   if (manifest.streams.size() > kStreamsMax) return "it has too many streams";
@@ -269,7 +272,7 @@ bool Manifest::has_device_memory() const {
 }
 
 bool Manifest::needs_format_2() const {
-  return has_device_memory() || !saved_paths.empty() || !labels.empty();
+  return has_device_memory() || !saved_paths.empty() || !labels.empty() || !sealed.empty();
 }
 
 bool lies_within(std::string_view path, std::string_view top) {
@@ -336,8 +339,8 @@ std::string serialize_manifest(const Manifest& manifest) {
 }
 
 Summary summary_of(const Manifest& manifest) {
-  return {manifest.id,     manifest.kind,        manifest.created,       manifest.frozen,
-          manifest.labels, manifest.raw_bytes(), manifest.stored_bytes()};
+  return {manifest.id,     manifest.kind,        manifest.created,        manifest.frozen,
+          manifest.labels, manifest.raw_bytes(), manifest.stored_bytes(), manifest.sealed};
 }
 
 std::optional<Summary> parse_summary(std::string_view start) {

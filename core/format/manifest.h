@@ -12,7 +12,7 @@
 namespace ckpt {
 
 enum class SnapshotKind { kJob, kGpuState };
-enum class StreamKind { kGpuImage, kCriuFile, kSharedFile, kDeviceMemory, kSavedFile };
+enum class StreamKind { kGpuImage, kCriuFile, kSharedFile, kDeviceMemory, kSavedFile, kEncrypted };
 
 struct StreamInfo {
   StreamKind kind = StreamKind::kCriuFile;
@@ -34,6 +34,7 @@ struct PackInfo {
   std::string name;
   std::uint64_t bytes = 0;
   bool shared = false;  ///< Taken over from another snapshot, so some of it may be unused.
+  std::string etag;     ///< What an object store called its content.
 
   bool operator==(const PackInfo&) const = default;
 };
@@ -219,6 +220,7 @@ struct Manifest {
   std::vector<KeyValue> labels;
   std::vector<std::string> saved_paths;  ///< None lies within another.
   std::vector<SavedFile> saved_files;    ///< All at and under those, parents first.
+  std::string sealed;  ///< Empty unless it is encrypted. See core/encryption/envelope.h.
 
   bool has_device_memory() const;
   bool needs_format_2() const;
@@ -241,6 +243,7 @@ struct Summary {
   std::vector<KeyValue> labels;
   std::uint64_t raw_bytes = 0;
   std::uint64_t stored_bytes = 0;
+  std::string sealed;
 
   bool operator==(const Summary&) const = default;
 };

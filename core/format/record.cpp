@@ -10,7 +10,8 @@ std::uint64_t header_check(const RecordHeader& header) {
 }
 
 bool is_coded(Encoding encoding) {
-  return encoding == Encoding::kPlanes || encoding == Encoding::kCascade;
+  return encoding == Encoding::kPlanes || encoding == Encoding::kCascade ||
+         encoding == Encoding::kEncrypted;
 }
 
 std::uint32_t payload_check(Encoding encoding, Bytes payload) {
@@ -24,6 +25,9 @@ bool payload_size_fits(const RecordHeader& header) {
     case Encoding::kPlanes:
     case Encoding::kCascade:
       return header.payload_bytes < header.length;
+    case Encoding::kEncrypted:
+      return header.payload_bytes >= kEncryptionBytes &&
+             header.payload_bytes <= header.length + kEncryptionBytes;
     case Encoding::kZero:
     case Encoding::kDuplicate:
       return header.payload_bytes == 0;
@@ -70,7 +74,7 @@ Bytes restamp_record(MutableBytes record, const RecordHeader& write) {
   header.sequence = write.sequence;
   header.header_check = header_check(header);
   store(record, header);
-  return record;
+  return record.first(header.record_bytes());
 }
 
 bool holds_content(Bytes record, Hash hash, std::uint32_t length) {
@@ -94,7 +98,7 @@ std::optional<RecordHeader> parse_record_header(Bytes bytes) {
 }
 
 std::optional<Bytes> record_payload(const RecordHeader& header, Bytes record) {
-  if (record.size() != header.record_bytes()) return std::nullopt;
+  if (!header.fills(record.size())) return std::nullopt;
   const Bytes payload = record.subspan(sizeof header, header.payload_bytes);
   if (header.payload_check != payload_check(header.encoding, payload) ||
       !is_zero(record.subspan(sizeof header + payload.size()))) {

@@ -14,7 +14,11 @@ enum class Encoding : std::uint32_t {
   kZero = 2,       ///< No payload and no hash: the chunk is all zeros.
   kDuplicate = 3,  ///< No payload: another record with the same hash has the bytes.
   kCascade = 4,    ///< From format 2. See core/codec/cascade.
+  kEncrypted = 5,  ///< From format 2. Holds another record. See core/encryption.
 };
+
+/// What encryption adds to a payload.
+inline constexpr std::uint32_t kEncryptionBytes = 112;
 
 struct RecordHeader {
   static constexpr std::uint32_t kMagic = 0x31524b43;  // "CKR1"
@@ -32,6 +36,10 @@ struct RecordHeader {
 
   /// Header, payload and padding.
   std::uint32_t record_bytes() const;
+  /// Whether the record can have that much room. One that was decrypted may have a page to spare.
+  bool fills(std::size_t bytes) const {
+    return bytes == record_bytes() || bytes == record_bytes() + kRecordAlignment;
+  }
 };
 static_assert(sizeof(RecordHeader) == 64 && std::has_unique_object_representations_v<RecordHeader>);
 

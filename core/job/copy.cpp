@@ -11,7 +11,7 @@ void copy(const Context& context, SnapshotRef& source, SnapshotRef& destination,
   blockers.throw_if_any();
 
   context.monitor().begin_phase("copy", "storage");
-  const SnapshotRef::Copy made = source.copy_to(context.pipeline, *destination.create(replace));
+  const SnapshotRef::Copy made = source.copy_to(context.pipeline, *destination.create({replace}));
   context.report.note_sizes(made.manifest);
   context.report.reused_bytes = made.reused_bytes;
 }

@@ -64,7 +64,7 @@ StoredChunks find_external_chunks(const Context& context, const GpuEngine& engin
   const std::vector<UniqueFd> memory = engine.rescue_memory();
   std::vector<Path> files;
   std::transform(memory.begin(), memory.end(), std::back_inserter(files), path_of);
-  StoredChunks chunks = context.storage.salvage(journal.locations(), journal.id, files);
+  StoredChunks chunks = context.storage.salvage(journal.locations(), journal.id, files, nullptr);
 
   for (const ExternalStream& stream : streams) {
     const auto found = extents_of_stream(chunks.extents, stream.stream);

@@ -100,7 +100,9 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     const std::unique_ptr<Route> route =
         journal.remote.empty()
             ? route_to_directory(context, journal, {compression, options.replace, options.parent})
-            : route_to_remote(context, journal, destination.create(options.replace),
+            : route_to_remote(context, journal,
+                              destination.create(
+                                  {.replace = options.replace, .parent = options.parent_address}),
                               {compression, options.compression, options.stop});
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     ProcessDump dump(context, survey, journal);

@@ -17,6 +17,7 @@ struct SaveOptions {
   std::vector<Path> files;
   std::vector<KeyValue> labels;
   std::optional<ProcessId> only_process;  ///< Refuse if `pid` is not this one.
+  std::string parent_address;             ///< As CreateOptions::parent.
 };
 
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.

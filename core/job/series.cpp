@@ -40,6 +40,7 @@ std::string save_next(const Context& context, const Collection& series, SaveOpti
   if (!earlier.empty()) {
     if (options.checks_job) refuse_another_job(repository, earlier.back().name, save_options.pid);
     save_options.parent = repository.directory_of(earlier.back().name);
+    save_options.parent_address = repository.address_of(earlier.back().name);
   }
   save_options.replace = false;
   save(context, *snapshot_in(series.repository(), name), save_options);

@@ -63,6 +63,8 @@ class RecordSource {
   /// Reads are plain memory copies that finish within read(), so reading ahead gains nothing.
   virtual bool is_immediate() const = 0;
   virtual std::string pack_name(std::uint32_t pack) const = 0;
+  /// The source that reads any range of the packs as it lies there, and decrypts nothing.
+  virtual RecordSource& as_stored() { return *this; }
 };
 
 /// A snapshot under construction, anywhere.

@@ -41,6 +41,7 @@ class RepeatedRecords final : public RecordSource {
 
   bool is_immediate() const override { return false; }
   std::string pack_name(std::uint32_t pack) const override { return source_->pack_name(pack); }
+  RecordSource& as_stored() override { return source_->as_stored(); }
 
  private:
   struct Kept {

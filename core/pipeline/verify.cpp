@@ -59,14 +59,15 @@ void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
     }
     const std::optional<RecordHeader> header = parse_record_header(ahead);
     const bool fits = header && header->record_bytes() <= gap.end - gap.begin;
-    if (fits && header->payload_bytes > 0) {
-      pipeline.read_chunk(source,
-                          extent_of(*header, {gap.pack, header->record_bytes(), gap.begin}));
+    const RecordLocation place{gap.pack, fits ? header->record_bytes() : 0, gap.begin};
+    if (!fits) throw damaged_record(source, place);
+    if (header->payload_bytes > 0 && header->encoding != Encoding::kEncrypted) {
+      pipeline.read_chunk(source, extent_of(*header, place));
       ahead = {};
-    } else if (fits && record_payload(*header, ahead.first(kRecordAlignment))) {
-      ahead = ahead.subspan(kRecordAlignment);
     } else {
-      throw damaged_record(source, {gap.pack, 0, gap.begin});
+      if (ahead.size() < place.bytes) ahead = pipeline.read_record(source, place);
+      if (!record_payload(*header, ahead.first(place.bytes))) throw damaged_record(source, place);
+      ahead = ahead.subspan(place.bytes);
     }
     gap.begin += header->record_bytes();
   }
@@ -74,8 +75,9 @@ void verify_gap(Pipeline& pipeline, RecordSource& source, Gap gap) {
 
 void verify_around(Pipeline& pipeline, Snapshot& snapshot, const std::vector<Extent>& needed) {
   const std::vector<Gap> gaps = gaps_between(needed, snapshot.manifest);
-  pipeline.for_each(
-      gaps.size(), [&](std::size_t i) { verify_gap(pipeline, *snapshot.chunks.records, gaps[i]); });
+  pipeline.for_each(gaps.size(), [&](std::size_t i) {
+    verify_gap(pipeline, snapshot.chunks.records->as_stored(), gaps[i]);
+  });
 }
 
 }  // namespace

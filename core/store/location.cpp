@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "core/base/log.h"
 
 namespace ckpt {
@@ -33,7 +35,33 @@ void warn_if_meant_for_a_peer(const std::string& text) {
   }
 }
 
+// Servers and tools take empty parts and dots in a key in different ways.
+std::optional<Location> parse_bucket_location(std::string_view text) {
+  constexpr std::size_t kKeyBytesMax = 900;  // S3's 1024, less the names of our objects
+  while (text.ends_with('/')) text.remove_suffix(1);
+  const std::string_view bucket = text.substr(0, text.find('/'));
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_';
+  };
+  const std::string parts = fmt::format("/{}/", text);
+  if (!std::ranges::all_of(bucket, is_plain) || text.size() - bucket.size() > kKeyBytesMax ||
+      printable(text) != text)
+    return std::nullopt;
+  for (const char* part : {"//", "/./", "/../"}) {
+    if (parts.find(part) != std::string::npos) return std::nullopt;
+  }
+  return Location{.kind = Location::Kind::kBucket,
+                  .name = std::string(text.substr(std::min(bucket.size() + 1, text.size()))),
+                  .bucket = std::string(bucket)};
+}
+
 }  // namespace
+
+std::string Location::address() const {
+  if (kind == Kind::kDirectory) return directory;
+  if (kind == Kind::kPipe) return "-";
+  return (kind == Kind::kPeer ? peer.name() : "s3://" + bucket) + (name.empty() ? "" : "/" + name);
+}
 
 PeerAddress Credentials::applied_to(PeerAddress address) const {
   if (!key_file && !insecure) {
@@ -64,6 +92,7 @@ std::optional<Location> parse_location(const std::string& text) {
     warn_if_meant_for_a_peer(text);
     return Location{Location::Kind::kDirectory, *path};
   }
+  if (trimmed(text).starts_with("s3://")) return parse_bucket_location(trimmed(text).substr(5));
   if (!trimmed(text).starts_with(kScheme)) return std::nullopt;
   std::string rest(trimmed(text).substr(kScheme.size()));
   while (rest.ends_with('/')) rest.pop_back();
@@ -73,14 +102,25 @@ std::optional<Location> parse_location(const std::string& text) {
   return Location{Location::Kind::kPeer, {}, *peer, rest.substr(std::min(slash + 1, rest.size()))};
 }
 
-std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Location& location) const {
-  if (location.kind == Location::Kind::kDirectory) return resolve(location.directory);
-  if (location.kind == Location::Kind::kPipe) return pipe();
-  if (location.is_bare_peer()) {
-    throw Error(Outcome::kUsage, location.peer.name() + " names no snapshot",
-                fmt::format("Add a name, as in {}/snap.", location.peer.name()));
+std::pair<std::shared_ptr<Repository>, std::string> LocationResolver::locate(
+    const Location& location) const {
+  if (location.kind == Location::Kind::kDirectory)
+    return {directory(location.directory.parent_path()), location.directory.filename()};
+  if (location.kind == Location::Kind::kPipe) return {collect(location).repository(), ""};
+  if (location.name.empty()) {
+    throw Error(Outcome::kUsage, location.address() + " names no snapshot",
+                fmt::format("Add a name, as in {}/snap.", location.address()));
   }
-  return snapshot_in(peer(credentials.applied_to(location.peer)), location.name);
+  if (location.kind == Location::Kind::kPeer)
+    return {peer(credentials.applied_to(location.peer)), location.name};
+  const Path key = location.name;
+  return {bucket(location.bucket, key.parent_path()), key.filename()};
+}
+
+std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Location& location) const {
+  if (location.kind == Location::Kind::kPipe) return pipe();
+  auto [repository, name] = locate(location);
+  return snapshot_in(std::move(repository), std::move(name));
 }
 
 std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Path& snapshot_directory) const {
@@ -90,10 +130,17 @@ std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Path& snapshot_dire
 Collection LocationResolver::collect(const Location& location) const {
   if (location.kind == Location::Kind::kPipe) {
     throw Error(Outcome::kUsage, "a pipe holds no more than one snapshot, and keeps none",
-                "Give a directory or a server.");
+                "Give a directory, a server or a bucket.");
   }
   if (location.kind == Location::Kind::kPeer)
     return {peer(credentials.applied_to(location.peer)), location.name};
+  if (location.kind == Location::Kind::kBucket) {
+    if (!location.name.empty()) {
+      const auto [parent, name] = locate(location);
+      if (std::ranges::count(parent->list(name), name, &Listing::name) > 0) return {parent, name};
+    }
+    return {bucket(location.bucket, location.name), ""};
+  }
   const Path& path = location.directory;
   const bool is_snapshot = ::access((path / "manifest.json").c_str(), F_OK) == 0;
   return is_snapshot ? Collection(directory(path.parent_path()), path.filename())

@@ -23,6 +23,8 @@ struct CreateOptions {
   /// For a migration, the most that it will take. The snapshot then need not be durable at its
   /// commit, since the job's source stays whole until the job runs from it.
   std::uint64_t arriving_bytes = 0;
+  /// In an object store, the address of an earlier snapshot there, whose chunks need no upload.
+  std::string parent;
 };
 
 struct Listing {
@@ -31,8 +33,8 @@ struct Listing {
   std::string problem;  ///< If not empty, why there is no summary.
 };
 
-/// Snapshots by name: in a directory, or on a peer. Any thread may use it, and it must outlive all
-/// that it returns.
+/// Snapshots by name: in a directory, on a peer or in a bucket. Any thread may use it, and it must
+/// outlive all that it returns.
 class Repository {
  public:
   virtual ~Repository() = default;

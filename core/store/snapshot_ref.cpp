@@ -12,8 +12,8 @@ class NamedSnapshot final : public SnapshotRef {
   std::string name() const override { return repository_->address_of(name_); }
   std::optional<Path> directory() const override { return repository_->directory_of(name_); }
   DestinationFacts examine(bool replace) override { return repository_->examine(name_, replace); }
-  std::unique_ptr<SnapshotSink> create(bool replace) override {
-    return repository_->create(name_, {.replace = replace});
+  std::unique_ptr<SnapshotSink> create(const CreateOptions& options) override {
+    return repository_->create(name_, options);
   }
   Snapshot open(Trust trust) override { return repository_->open(name_, trust); }
 
@@ -27,7 +27,8 @@ class NamedSnapshot final : public SnapshotRef {
 Error needs_later_format() {
   return {Outcome::kRefused, "the snapshot needs format 2, and the peer knows only format 1",
           "Upgrade ckpt on the peer. Without that, it takes what --engine stream sends it directly "
-          "with no --files, --label, --set or --signal, and copies of that from a directory.",
+          "with no --files, --label, --set, --signal or --encrypt-key, and copies of that from a "
+          "directory.",
           "version-mismatch"};
 }
 

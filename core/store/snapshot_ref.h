@@ -16,7 +16,7 @@ class SnapshotRef {
 
   /// As those of Repository.
   virtual DestinationFacts examine(bool replace) = 0;
-  virtual std::unique_ptr<SnapshotSink> create(bool replace) = 0;
+  virtual std::unique_ptr<SnapshotSink> create(const CreateOptions& options) = 0;
   virtual Snapshot open(Trust trust) = 0;
 
   struct Copy {

@@ -12,6 +12,9 @@ struct RescueFile {
   bool is_new = false;  ///< It is created when first needed, and must not exist before.
 };
 
+/// Decrypts a record of `pack` in place. False if it is damaged.
+using OpenRecord = std::function<bool(MutableBytes record, const Path& pack)>;
+
 /// Opens snapshot directories. Locations are absolute, with symbolic links resolved. An `id` names
 /// the files of one writing of a snapshot; a copy has another.
 class Storage {
@@ -25,6 +28,11 @@ class Storage {
   virtual std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id,
                                                  bool replace,
                                                  const std::vector<ProcessId>& dependants) = 0;
+  /// The same for a spool, which is never committed.
+  virtual std::unique_ptr<SnapshotWriter> create_spool(const Path& location, const std::string& id,
+                                                       const std::vector<ProcessId>& dependants) {
+    return create(location, id, false, dependants);
+  }
   /// Removes the unfinished snapshots near `location` that nobody needs any more.
   virtual void sweep_beside(const Path& location) noexcept = 0;
   /// Removes what create() and commit() left besides a whole snapshot. Idempotent.
@@ -40,9 +48,9 @@ class Storage {
   /// Appends each record to the first of `files` that takes it.
   virtual std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) = 0;
   /// Finds, without an index, the records of snapshot `id` at `locations`, whether committed or
-  /// not, and those in `files`.
+  /// not, and those in `files`. It passes over encrypted ones if `open` is null.
   virtual StoredChunks salvage(const std::vector<Path>& locations, const std::string& id,
-                               const std::vector<Path>& files) = 0;
+                               const std::vector<Path>& files, const OpenRecord& open) = 0;
 };
 
 }  // namespace ckpt

@@ -4,12 +4,14 @@ CKPT_BUILD names the build or install tree (default: build/release). The GPU is 
 unless CKPT_GPU=real.
 """
 
+import concurrent.futures
 import os
 import subprocess
 
 import pytest
 
 from harness import adopt_orphans
+from minio import Minio
 from rig import REAL_GPU, Rig
 
 
@@ -57,6 +59,23 @@ def state_directory(tmp_path_factory):
 def rig(tmp_path, state_directory):
     with Rig(tmp_path, state_directory) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    # It is another thread's child, so that the rig does not take it for a stray of ckpt's.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        server = thread.submit(Minio, tmp_path_factory.mktemp("minio") / "data").result()
+        yield server
+        server.stop()
+
+
+@pytest.fixture
+def bucket(rig, minio):
+    # A GPU host need not have boto3.
+    from s3_rig import Bucket
+
+    return Bucket(rig, minio)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from harness import Job, descendants, process_state, wait_until
+from minio import without_aws
 from network import Server
 
 SOURCE = Path(__file__).parents[2]
@@ -56,7 +57,10 @@ class Rig(contextlib.ExitStack):
         self.spool = Path(tempfile.mkdtemp(dir="/dev/shm", prefix="ckpt-test-"))
         self.callback(shutil.rmtree, self.spool)
         self.callback(shutil.rmtree, root, ignore_errors=True)
-        self.env = os.environ | {"CKPT_STATE_DIR": str(state), "SIM_GPU_DIR": str(self.gpu)}
+        self.env = without_aws(dict(os.environ)) | {
+            "CKPT_STATE_DIR": str(state),
+            "SIM_GPU_DIR": str(self.gpu),
+        }
         self.env["CKPT_CACHE_DIR"] = str(root / "cache")
         if not REAL_GPU:
             self.env["LD_LIBRARY_PATH"] = str(BUILD / "sim")

@@ -15,11 +15,15 @@
 #include "core/criu/pages.h"
 #include "core/criu/run.h"
 #include "core/criu/tcp.h"
+#include "core/encryption/envelope.h"
 #include "core/engine/ring_transfer.h"
 #include "core/format/index.h"
 #include "core/job/journal.h"
 #include "core/pipeline/memory_pack.h"
+#include "core/store/claim.h"
+#include "core/store/location.h"
 #include "io/salvage.h"
+#include "transport/s3/folder.h"
 #include "transport/tcp/channel.h"
 
 namespace ckpt {
@@ -183,17 +187,52 @@ void fuzz_text(Bytes input) {
   }
 }
 
+// What a store, a source of credentials or the user's files may say.
+void fuzz_s3(Bytes input) {
+  const std::string text = as_text(input);
+  s3::parse_fault(text);
+  s3::parse_page(text);
+  s3::parse_copied_etag(text);
+  s3::parse_role_key(text);
+  s3::parse_json_key(text);
+  s3::writing_of(text);
+  Claim::parse(text);
+  if (const auto endpoint = s3::parse_endpoint(text))
+    require(s3::parse_endpoint(endpoint->url()).value().url() == endpoint->url());
+  if (const auto location = parse_location("s3://" + text))
+    require(parse_location(location->address()).has_value());
+  s3::parse_sections(text, "config");
+}
+
+// The input is an encrypted record's payload, and then a manifest's root.
+void fuzz_encrypted(Bytes input) {
+  static const Keyring kKeyring(Key{1});
+  const auto size = static_cast<std::uint32_t>(input.size());
+  RecordHeader header{.encoding = Encoding::kEncrypted, .length = size, .payload_bytes = size};
+  Data record(header.record_bytes());
+  std::ranges::copy(input, record.begin() + sizeof header);
+  seal_record(header, record);
+  require(!kKeyring.open_record(record));
+  require(!open_summary(kKeyring, {.sealed = as_text(input)}));
+  parse_summary(as_text(input));
+}
+
 }  // namespace
 }  // namespace ckpt
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
   const char* name = std::getenv("CKPT_FUZZ");
   static const auto kTarget =
-      std::map<std::string, void (*)(ckpt::Bytes)>{
-          {"manifest", ckpt::fuzz_manifest}, {"index", ckpt::fuzz_index},
-          {"codec", ckpt::fuzz_codec},       {"pack", ckpt::fuzz_pack},
-          {"ring", ckpt::fuzz_ring},         {"criu", ckpt::fuzz_criu},
-          {"text", ckpt::fuzz_text},         {"frame", ckpt::fuzz_frame}}
+      std::map<std::string, void (*)(ckpt::Bytes)>{{"manifest", ckpt::fuzz_manifest},
+                                                   {"index", ckpt::fuzz_index},
+                                                   {"codec", ckpt::fuzz_codec},
+                                                   {"pack", ckpt::fuzz_pack},
+                                                   {"ring", ckpt::fuzz_ring},
+                                                   {"criu", ckpt::fuzz_criu},
+                                                   {"text", ckpt::fuzz_text},
+                                                   {"frame", ckpt::fuzz_frame},
+                                                   {"s3", ckpt::fuzz_s3},
+                                                   {"encrypted", ckpt::fuzz_encrypted}}
           .at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});

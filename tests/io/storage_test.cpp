@@ -153,7 +153,7 @@ TEST_F(StorageTest, SalvageReadsPastHolesAndPrefersTheIntactCopy) {
   }
   store.drain();
 
-  const StoredChunks found = storage_.salvage({location_}, kId, {});
+  const StoredChunks found = storage_.salvage({location_}, kId, {}, nullptr);
   EXPECT_EQ(found.extents.size(), extents.size());
   EXPECT_TRUE(load_all(*found.records, found.extents, stream_.size()) == stream_);
 }
@@ -170,7 +170,7 @@ TEST_F(StorageTest, ADuplicateRecordStandsForItsOriginal) {
   sink->write(seal_record(duplicate, buffer), [](auto, auto) {});
   store_all(*sink, chunk);
 
-  const StoredChunks found = storage_.salvage({}, kId, {scratch_ / "pack"});
+  const StoredChunks found = storage_.salvage({}, kId, {scratch_ / "pack"}, nullptr);
   const Data& twice = load_all(*found.records, found.extents, 100'000);
   EXPECT_TRUE(std::equal(chunk.begin(), chunk.end(), &twice[50'000]));
 }

@@ -111,7 +111,7 @@ TEST_F(ServerTest, AStreamGoesThereAndBackAndTheSecondTimeIsNotSent) {
   for (const char* name : {"first", "second"}) {
     monitor_.gauges().sent_bytes = 0;
     const auto place = snapshot_in(peer, name);
-    const auto sink = place->create(false);
+    const auto sink = place->create({});
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = stream.size()}}};
     sink->commit(manifest, store_all(*sink, stream));
     Snapshot snapshot = place->open(Trust::kMustBeOurs);

@@ -25,6 +25,7 @@ std::vector<std::string> restore_command_line(const Arguments& server, const Arr
       {"--gpu", fmt::format("{}", fmt::join(arrival.gpus, ","))},
       {"--allow", fmt::format("{}", fmt::join(arrival.allowed, ","))},
       {"--signal", arrival.signal != 0 ? std::to_string(arrival.signal) : ""},
+      {"--encrypt-key", server.encrypt_key_file.value_or("")},
       {"--criu", server.criu.value_or("")},
       {"--threads", server.threads != 0 ? std::to_string(server.threads) : ""},
       {"--host-mem", server.host_memory ? std::to_string(*server.host_memory) : ""},

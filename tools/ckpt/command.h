@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/encryption/key.h"
 #include "core/job/context.h"
 #include "core/process/resources.h"
 #include "core/store/location.h"
@@ -24,7 +25,7 @@ struct Arguments {
   std::optional<Location> to;
   std::optional<Location> from;
   std::optional<Path> path;  ///< Where nothing but a path on this host will do.
-  std::optional<Path> parent;
+  std::optional<Location> parent;
   std::optional<PeerAddress> listen;
   std::optional<Path> pid_file;
   std::optional<Path> standard_output;
@@ -68,6 +69,8 @@ struct Arguments {
   Duration peer_timeout = std::chrono::seconds(60);
   VisibleGpus visible_gpus;
   std::optional<Path> metrics_file;
+  std::optional<Path> encrypt_key_file;
+  std::optional<Key> encrypt_key;  ///< Read at once, since the file may be a pipe.
 
   GpuChoice gpu_choice() const { return {gpus, visible_gpus}; }
 

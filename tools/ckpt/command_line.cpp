@@ -125,10 +125,13 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add_parsed(app, "--key-file", credentials.key_file, absolute, "a path",
              "The key that both nodes have (default: $CKPT_KEY_FILE)")
       ->type_name("PATH");
+  add_parsed(app, "--encrypt-key", arguments.encrypt_key_file, absolute, "a path",
+             "Encrypt snapshots with this key, and read no others (default: $CKPT_ENCRYPT_KEY)")
+      ->type_name("PATH");
   app.add_flag("--insecure", credentials.insecure,
                "Talk to other nodes in plain text, with no key");
   add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_timeout, kDuration,
-             "How long to go on trying a broken link (default: 60s)")
+             "How long to go on trying a broken link or a failing bucket (default: 60s)")
       ->type_name("DURATION");
   app.add_option("--allow", arguments.allowed,
                  "Accept the difference that a blocker with this id names; repeatable")
@@ -164,7 +167,9 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
   }
   if (const auto* location = std::get_if<4>(&parameter.target)) {
     return add_parsed(app, parameter.name, arguments.**location, parse_location,
-                      "a directory, tcp://HOST:PORT/NAME or -", parameter.help)
+                      "a directory, tcp://HOST:PORT/NAME, -, or s3://BUCKET/NAME with a NAME of up "
+                      "to 900 bytes of UTF-8 and no empty, . or .. part",
+                      parameter.help)
         ->type_name("LOCATION");
   }
   if (const auto* address = std::get_if<5>(&parameter.target)) {
@@ -210,6 +215,12 @@ void apply_environment(Invocation& invocation) {
   std::optional<Path>& key_file = invocation.arguments.credentials.key_file;
   if (const Path path = setting("CKPT_KEY_FILE"); !key_file && !path.empty())
     key_file = std::filesystem::absolute(path);
+  std::optional<Path>& encrypt_key_file = invocation.arguments.encrypt_key_file;
+  if (const Path path = setting("CKPT_ENCRYPT_KEY"); !encrypt_key_file && !path.empty())
+    encrypt_key_file = std::filesystem::absolute(path);
+  // `keygen` may be about to make it.
+  if (invocation.command.name != std::string_view("keygen"))
+    invocation.arguments.encrypt_key = key_in(encrypt_key_file.value_or(""));
   std::optional<Path>& criu = invocation.arguments.criu;
   if (const Path path = setting("CKPT_CRIU"); !criu && !path.empty()) criu = path;
   invocation.arguments.visible_gpus = parse_visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"));

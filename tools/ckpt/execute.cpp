@@ -8,6 +8,7 @@
 #include <cerrno>
 
 #include "core/base/log.h"
+#include "core/encryption/encrypted_places.h"
 #include "core/job/capture/spool.h"
 #include "core/os/host.h"
 #include "io/directory_repository.h"
@@ -16,6 +17,7 @@
 #include "tools/ckpt/interrupts.h"
 #include "tools/ckpt/metrics_file.h"
 #include "tools/ckpt/progress_bar.h"
+#include "transport/s3/bucket_repository.h"
 #include "transport/tcp/remote_peer.h"
 
 namespace ckpt {
@@ -59,7 +61,12 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
                                ? arguments.threads
                                : std::min(usable_cores(::getpid()), kUsualThreadsMax);
   Pipeline pipeline(monitor, threads, interrupts().token());
-  LocalStorage storage(arguments.io, monitor, pipeline.records().memory());
+  LocalStorage disks(arguments.io, monitor, pipeline.records().memory());
+  const Encryption encryption(pipeline, arguments.encrypt_key,
+                              std::ranges::count(arguments.allowed, "not-encrypted") > 0);
+  const std::unique_ptr<Storage> encrypted = through(encryption, disks);
+  // A server keeps snapshots as they come. Its key is for the restores that it starts.
+  Storage& storage = invocation.command.name == std::string_view("serve") ? disks : *encrypted;
   JournalStore journals;
   const std::shared_ptr<GpuHost> gpus = nvidia_host();
   const std::unique_ptr<EngineFactory> engines = make_engine_factory(*gpus, pipeline);
@@ -68,12 +75,25 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
     // The key that a journal names may have moved since.
     const std::optional<Path>& given = arguments.credentials.key_file;
     if (given && !address.key_file.empty()) address.key_file = *given;
-    return make_remote_peer(address, pipeline, arguments.peer_timeout);
+    return through(encryption, make_remote_peer(address, pipeline, arguments.peer_timeout));
   };
   const LocationResolver locations{
-      [&](const Path& directory) { return directory_repository(storage, directory); }, reach_peer,
-      [&] { return pipe_snapshot(storage, pipeline, arguments.spool.value_or(kUsualDiskSpool)); },
-      arguments.credentials};
+      [&](const Path& directory) {
+        return through(encryption, directory_repository(disks, directory));
+      },
+      reach_peer,
+      [&] {
+        return through(encryption,
+                       pipe_snapshot(disks, pipeline, arguments.spool.value_or(kUsualDiskSpool)));
+      },
+      arguments.credentials,
+      [&](const std::string& bucket, const std::string& folder) {
+        s3::Bucket::Options options{bucket, arguments.peer_timeout};
+        options.memory =
+            std::min(options.memory, arguments.host_memory.value_or(spare_memory(::getpid()) / 4));
+        return through(encryption,
+                       s3::bucket_repository(pipeline, s3::Settings(), options, folder));
+      }};
 
   std::optional<ProgressBar> bar;
   if (!invocation.output.quiet && can_redraw_lines()) bar.emplace(monitor);

@@ -10,11 +10,6 @@ namespace {
 
 constexpr std::uint64_t kFileBytesMax = 16 * kMiB;
 
-std::string address_of(const Location& location) {
-  if (location.kind == Location::Kind::kDirectory) return location.directory;
-  return location.kind == Location::Kind::kPipe ? "-" : location.peer.name() + "/" + location.name;
-}
-
 void count(Metrics& metrics, const Invocation& invocation, const Result& result) {
   const std::string name = invocation.command.name;
   const Metrics::Labels command = {{"command", name}};
@@ -36,7 +31,7 @@ void count(Metrics& metrics, const Invocation& invocation, const Result& result)
   if (name != "save") return;
   Metrics::Labels labels;
   for (const KeyValue& label : invocation.arguments.labels) labels[label.key] = label.value;
-  metrics.note_snapshot(address_of(*invocation.arguments.to), labels);
+  metrics.note_snapshot(invocation.arguments.to->address(), labels);
 }
 
 }  // namespace

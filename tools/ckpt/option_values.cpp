@@ -72,9 +72,10 @@ void check_option_values(const Arguments& arguments) {
           "Give one such as 10m.");
   require(arguments.keep != 0U, "a series must keep at least one snapshot",
           "Give --keep 1 or more.");
-  require(!arguments.writes_to_pipe() && !arguments.to->is_bare_peer(),
-          "a series needs a directory, or a name on a server",
-          "Give --to DIR or --to tcp://HOST:PORT/NAME.");
+  require(!arguments.writes_to_pipe() &&
+              (arguments.to->kind == Location::Kind::kDirectory || !arguments.to->name.empty()),
+          "a series needs a directory, or a name on a server or in a bucket",
+          "Give --to DIR, tcp://HOST:PORT/NAME or s3://BUCKET/NAME.");
 }
 
 }  // namespace ckpt

@@ -18,9 +18,11 @@ bool has_outcome(const Verdict& verdict, Outcome outcome) {
 
 // A series that would never get a snapshot must not look as if it protected the job.
 bool is_mistake(const Verdict& verdict) {
-  constexpr std::array<std::string_view, 10> kIds = {
-      "bad-key",       "bad-path", "destination-taken", "no-privileges",    "not-permitted",
-      "peer-mismatch", "too-big",  "untrusted",         "version-mismatch", "wrong-job"};
+  constexpr std::array<std::string_view, 19> kIds = {
+      "bad-certificate", "bad-credentials",   "bad-setting",      "key-needed",    "no-bucket",
+      "no-credentials",  "not-encrypted",     "wrong-key",        "wrong-region",  "bad-key",
+      "bad-path",        "destination-taken", "no-privileges",    "not-permitted", "peer-mismatch",
+      "too-big",         "untrusted",         "version-mismatch", "wrong-job"};
   return has_outcome(verdict, Outcome::kUsage) ||
          (has_outcome(verdict, Outcome::kRefused) &&
           std::ranges::count(kIds, verdict.error_id.data()) > 0);

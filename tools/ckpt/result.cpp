@@ -37,6 +37,7 @@ Json describe(const std::vector<Listing>& snapshots) {
                     {"id", printable(summary.id)},
                     {"kind", to_string(summary.kind)},
                     {"created", printable(summary.created)},
+                    {"encrypted", !summary.sealed.empty()},
                     {"labels", describe(summary.labels)},
                     {"raw_bytes", summary.raw_bytes},
                     {"stored_bytes", summary.stored_bytes}});
@@ -69,6 +70,7 @@ void add_manifest(Json& json, const Manifest& manifest) {
     json[key] = std::move(stored[key]);
   }
   json["labels"] = describe(manifest.labels);
+  json["encrypted"] = !manifest.sealed.empty();
 }
 
 void add_job(Json& json, const JobReport& job) {

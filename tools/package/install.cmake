@@ -6,7 +6,7 @@ set(helpers "${PROJECT_BINARY_DIR}/libexec/ckpt")
 set_target_properties(ckpt PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/ckpt")
 install(TARGETS ckpt RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTINATION bin)
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/ckpt
-        PRE_INCLUDE_REGEXES "^lib(fmt|hwy|mnl|uring|xxhash|zstd)" PRE_EXCLUDE_REGEXES ".*")
+        PRE_INCLUDE_REGEXES "^lib(fmt|hwy|mnl|pugixml|uring|xxhash|zstd)" PRE_EXCLUDE_REGEXES ".*")
 
 add_dependencies(ckpt ckpt_tracker)
 install(TARGETS ckpt_tracker LIBRARY DESTINATION lib/ckpt)
@@ -28,8 +28,8 @@ install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt)
 
 set(licenses share/doc/ckpt/licenses)
 set(sources "These libraries come unchanged from their packages. The source is at the address beside each.\n")
-foreach(library libasio-dev libcli11-dev libfmt-dev libhwy-dev libmnl-dev libprotozero-dev liburing-dev
-                libxxhash-dev libzstd-dev nlohmann-json3-dev)
+foreach(library libasio-dev libcli11-dev libfmt-dev libhwy-dev libmnl-dev libprotozero-dev libpugixml-dev
+                liburing-dev libxxhash-dev libzstd-dev nlohmann-json3-dev)
   install(FILES "/usr/share/doc/${library}/copyright" DESTINATION ${licenses} RENAME ${library} OPTIONAL)
   execute_process(COMMAND dpkg-query --show "--showformat=\${source:Package}/\${source:Version}" ${library}
                   OUTPUT_VARIABLE source ERROR_QUIET)
@@ -55,4 +55,5 @@ execute_process(COMMAND getconf GNU_LIBC_VERSION OUTPUT_VARIABLE libc)
 string(REGEX MATCH "[0-9.]+" libc "${libc}")
 string(REGEX MATCH "^[0-9]+" gcc "${CMAKE_CXX_COMPILER_VERSION}")
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= ${libc}), libstdc++6 (>= ${gcc}), libssl3")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libcurl4, ca-certificates")
 include(CPack)

@@ -298,9 +298,10 @@ Service::Response Service::add_to_upload(Session& session, const Request& reques
                  upload->writer->reuse(request.hash, request.length).value_or(RecordLocation())}};
   }
   const std::optional<RecordHeader> header = parse_record_header(body);
-  if (!header || !holds_content(body, header->hash, header->length))
+  if (!header || header->record_bytes() != body.size() ||
+      !holds_content(body, header->hash, header->length))
     throw bad_request("a record fails its check");
-  if (header->encoding == Encoding::kCascade && upload->writer->format() < 2)
+  if (header->encoding >= Encoding::kCascade && upload->writer->format() < 2)
     throw bad_request("a record is of a later format than its upload");
   return {{.location = write_now(*upload->writer, body)}};
 }

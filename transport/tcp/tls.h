@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "core/base/bytes.h"
-#include "transport/tcp/key.h"
+#include "core/encryption/key.h"
 
 struct ssl_ctx_st;
 

@@ -71,7 +71,7 @@ class Fill {
     const MutableBytes slot = ring_.slot(item.slot);
     const Bytes record = slot.first(extent.record.bytes);
     const std::optional<RecordHeader> header = parse_record_header(record);
-    if (!header || header->hash != extent.hash || header->record_bytes() != record.size() ||
+    if (!header || header->hash != extent.hash || !header->fills(record.size()) ||
         !is_zero(record.subspan(sizeof(RecordHeader) + header->payload_bytes))) {
       throw damaged_record(source_, extent.record);
     }

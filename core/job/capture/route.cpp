@@ -126,7 +126,7 @@ std::unique_ptr<Route> route_to_directory(const Context& context, const Journal&
   if (journal.spool.empty())
     return std::make_unique<DirectRoute>(context, std::move(writer), routing.compression);
   return std::make_unique<SpooledRoute>(
-      context, context.storage.create(journal.spool, journal.id, false, journal.processes),
+      context, context.storage.create_spool(journal.spool, journal.id, journal.processes),
       std::move(writer), routing.compression);
 }
 
@@ -134,7 +134,7 @@ std::unique_ptr<Route> route_to_remote(const Context& context, const Journal& jo
                                        std::unique_ptr<SnapshotSink> sink,
                                        const RemoteRouting& routing) {
   return std::make_unique<ForwardedRoute>(
-      context, context.storage.create(journal.spool, journal.id, false, journal.processes),
+      context, context.storage.create_spool(journal.spool, journal.id, journal.processes),
       std::move(sink), routing);
 }
 

@@ -336,9 +336,9 @@ class Disk final : public Storage {
     return real_.open_rescue(std::move(files));
   }
   StoredChunks salvage(const std::vector<Path>& locations, const std::string& id,
-                       const std::vector<Path>& files) override {
+                       const std::vector<Path>& files, const OpenRecord& open) override {
     world_.step("salvage");
-    return real_.salvage(locations, id, files);
+    return real_.salvage(locations, id, files, open);
   }
 
  private:

@@ -2,11 +2,14 @@
 #include <sched.h>
 #include <sys/mount.h>
 
+#include "core/encryption/encrypted_places.h"
 #include "core/pipeline/verify.h"
 #include "core/store/location.h"
 #include "io/local_storage.h"
 #include "tests/support/loopback_server.h"
+#include "tests/support/minio_server.h"
 #include "tests/support/streams.h"
+#include "transport/s3/bucket_repository.h"
 #include "transport/tcp/remote_peer.h"
 
 namespace ckpt {
@@ -63,13 +66,34 @@ class RepositoryTest : public DirectoryRepositoryTest,
                        public testing::WithParamInterface<std::string> {
  protected:
   RepositoryTest() {
-    if (GetParam() != "peer") return;
-    const PeerAddress& address = server_.emplace(storage_, directory_, scratch_ / "key").address();
-    repository_ = make_remote_peer(address, pipeline_, Duration(5000));
+    if (GetParam().ends_with("peer")) {
+      const PeerAddress& peer = server_.emplace(storage_, directory_, scratch_ / "key").address();
+      repository_ = make_remote_peer(peer, pipeline_, Duration(5000));
+      address_ = peer.name();
+    } else if (GetParam().ends_with("bucket")) {
+      directory_ = MinioServer::shared().make_bucket();
+      const s3::Settings settings = MinioServer::shared().settings();
+      bucket_.emplace(pipeline_, settings, s3::Bucket::Options{directory_.filename()});
+      repository_ = s3::bucket_repository(pipeline_, settings, bucket_->options(), "");
+      address_ = bucket_->address_of("");
+    }
+    if (GetParam().starts_with("encrypted")) repository_ = through(encryption_, repository_);
   }
+
+  /// As another program would.
+  void put(const std::string& name, const std::string& text) {
+    bucket_ ? void(bucket_->put(name, text_bytes(text)))
+            : void(scratch_.put("store/" + name, text));
+  }
+
+  Encryption encryption_{pipeline_, Key{1}};
+  std::optional<s3::Bucket> bucket_;
+  std::string address_ = directory_;
 };
 
-INSTANTIATE_TEST_SUITE_P(Each, RepositoryTest, testing::Values("directory", "peer"),
+INSTANTIATE_TEST_SUITE_P(Each, RepositoryTest,
+                         testing::Values("directory", "peer", "bucket", "encrypted_directory",
+                                         "encrypted_peer", "encrypted_bucket"),
                          [](const auto& instance) { return instance.param; });
 
 TEST_P(RepositoryTest, OpensWhatWasCommitted) {
@@ -81,18 +105,21 @@ TEST_P(RepositoryTest, OpensWhatWasCommitted) {
 
 TEST_P(RepositoryTest, SpellsAddressesAsTheUserWould) {
   const auto snapshot = snapshot_in(repository_, "snap");
-  EXPECT_EQ(snapshot->name(),
-            (server_ ? server_->address().name() : directory_.string()) + "/snap");
-  EXPECT_EQ(snapshot->directory(), server_ ? std::nullopt : std::optional(directory_ / "snap"));
+  EXPECT_EQ(snapshot->name(), address_ + "/snap");
+  EXPECT_EQ(snapshot->directory(),
+            server_ || bucket_ ? std::nullopt : std::optional(directory_ / "snap"));
 }
 
 TEST_P(RepositoryTest, ListsOnlyCommittedSnapshotsInOrder) {
   EXPECT_THAT(names_in(*repository_), IsEmpty());
-  for (const char* name : {"b c", "a", "staged"}) save(name);
-  std::filesystem::rename(directory_ / "staged", directory_ / ".ckpt-partial-00000000000000aa");
-  std::filesystem::create_directory_symlink("a", directory_ / "link");
-  scratch_.put("store/file", "");
-  scratch_.put("store/web/manifest.json", "{}");
+  for (const char* name : {"b c", "a"}) save(name);
+  if (!bucket_) {
+    save("staged");
+    std::filesystem::rename(directory_ / "staged", directory_ / ".ckpt-partial-00000000000000aa");
+    std::filesystem::create_directory_symlink("a", directory_ / "link");
+  }
+  put("file", "");
+  put("web/manifest.json", "{}");
   const auto unfinished = repository_->create("unfinished", {});
   EXPECT_THAT(names_in(*repository_), ElementsAre("a", "b c"));
 }
@@ -132,23 +159,28 @@ TEST_P(RepositoryTest, AMissingPrecopyIsPassedOver) {
 
 TEST_P(RepositoryTest, RemovesNothingThatIsNotASnapshot) {
   save("snap");
-  scratch_.put("store/file", "");
-  scratch_.put("store/web/manifest.json", "{}");
-  std::filesystem::create_directory(directory_ / "empty");
-  std::filesystem::create_directory_symlink("snap", directory_ / "link");
+  put("file", "");
+  put("web/manifest.json", "{}");
+  if (!bucket_) {
+    std::filesystem::create_directory(directory_ / "empty");
+    std::filesystem::create_directory_symlink("snap", directory_ / "link");
+  }
+  const std::vector<std::string> before = entries();
   for (const char* name : {"file", "web", "empty", "link", "", ".", "..", "../store/snap"}) {
     EXPECT_THAT(failure_to_remove(name), is_refusal("snapshot")) << name;
   }
-  EXPECT_THAT(entries(), ElementsAre("empty", "file", "link", "snap", "web"));
+  EXPECT_EQ(entries(), before);
   EXPECT_TRUE(is_intact("snap"));
 }
 
 TEST_P(RepositoryTest, KeepsASnapshotThatHoldsForeignFiles) {
   save("snap");
   for (const char* name : {"notes.txt", "00000000000000aa-00000.pack"}) {
-    scratch_.put(Path("store/snap") / name, "");
+    // In a bucket, another writer's objects lie beside the snapshot until it commits.
+    if (bucket_ && name != std::string_view("notes.txt")) continue;
+    put(Path("snap") / name, "");
     EXPECT_THAT(failure_to_remove("snap"), is_refusal(name));
-    EXPECT_TRUE(std::filesystem::remove(directory_ / "snap" / name));
+    EXPECT_GT(std::filesystem::remove_all(directory_ / "snap" / name), 0U);
   }
   EXPECT_TRUE(is_intact("snap"));
 }

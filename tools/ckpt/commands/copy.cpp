@@ -26,7 +26,7 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
 
 Command copy_command() {
   return {"copy",
-          "Copy a snapshot between directories, nodes and pipes",
+          "Copy a snapshot between directories, nodes, buckets and pipes",
           "ckpt copy /nvme/snap tcp://node2:7070/snap --key-file /etc/ckpt/key",
           Command::Kind::kTouches,
           {{"SOURCE", &Arguments::from, "The snapshot", Parameter::Need::kRequired},

@@ -12,8 +12,8 @@ std::string describe(const Manifest& manifest) {
     text += fmt::format("{:<10}{}\n", label, printable(value));
   };
   const HostInfo& host = manifest.host;
-  row("Snapshot",
-      fmt::format("{} ({}, format {})", manifest.id, to_string(manifest.kind), manifest.format));
+  row("Snapshot", fmt::format("{} ({}, format {}{})", manifest.id, to_string(manifest.kind),
+                              manifest.format, manifest.sealed.empty() ? "" : ", encrypted"));
   row("Created", fmt::format("{} on {} by {}", manifest.created, host.name, manifest.writer));
   row("Host", fmt::format("{}, Linux {}{}", host.cpu, host.kernel,
                           host.criu.empty() ? "" : ", CRIU " + host.criu));

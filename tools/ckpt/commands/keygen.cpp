@@ -1,8 +1,8 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
+#include "core/encryption/key.h"
 #include "tools/ckpt/command.h"
-#include "transport/tcp/key.h"
 
 namespace ckpt {
 

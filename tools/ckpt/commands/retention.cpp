@@ -46,18 +46,14 @@ void run_list(const Services& services, const Arguments& arguments, Result& resu
 }
 
 void run_delete(const Services& services, const Arguments& arguments, Result& result) {
-  const Location& location = *arguments.from;
-  const bool is_here = location.kind == Location::Kind::kDirectory;
-  const std::string address = services.locations.resolve(location)->name();
-  const auto repository = is_here ? services.locations.directory(location.directory.parent_path())
-                                  : services.locations.collect(location).repository();
-  Listing snapshot{is_here ? location.directory.filename().string() : location.name};
+  const auto [repository, name] = services.locations.locate(*arguments.from);
+  Listing snapshot{name};
   for (const Listing& listed : repository->list(snapshot.name)) {
     if (listed.name == snapshot.name) snapshot = listed;
   }
   delete_snapshot(services, *repository, snapshot);
   result.removed = with_addresses({snapshot}, *repository);
-  result.text = fmt::format("Deleted {}\n", printable(address));
+  result.text = fmt::format("Deleted {}\n", printable(repository->address_of(name)));
 }
 
 void run_prune(const Services& services, const Arguments& arguments, Result& result) {
@@ -79,7 +75,8 @@ void run_prune(const Services& services, const Arguments& arguments, Result& res
   if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
 }
 
-constexpr Parameter kLocation = {"LOCATION", &Arguments::from, "A directory, a series or a server",
+constexpr Parameter kLocation = {"LOCATION", &Arguments::from,
+                                 "A directory, a series, a server or a bucket",
                                  Parameter::Need::kRequired};
 constexpr Parameter kLabel = {"--label", &Arguments::labels,
                               "Only snapshots with this label; repeatable"};

@@ -13,15 +13,21 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
     throw Error(Outcome::kUsage, "--stop needs a durable snapshot, and a pipe cannot confirm one",
                 "Save without --stop, and end the job once you have stored the stream.");
   }
-  if (arguments.parent && arguments.to->kind != Location::Kind::kDirectory) {
+  const Location::Kind kind = arguments.to->kind;
+  const std::optional<Location>& parent = arguments.parent;
+  const bool is_local = parent && parent->kind == Location::Kind::kDirectory;
+  if (parent && (kind == Location::Kind::kPeer || kind == Location::Kind::kPipe)) {
     log::note(
-        "--parent counts only for a directory: a server finds parents by itself, and a stream has "
-        "none");
+        "--parent counts only for a directory or a bucket: a server finds parents by itself, and a "
+        "stream has none");
+  } else if (parent && parent->kind != kind) {
+    throw Error(Outcome::kUsage, "a snapshot and its parent must be in the same kind of place",
+                "Give two directories, or two s3:// locations.");
   }
   if (arguments.keep && !arguments.every)
     throw Error(Outcome::kUsage, "--keep is for a series", "Add --every, or run `ckpt prune`.");
   const SaveOptions options{.pid = *arguments.pid,
-                            .parent = arguments.parent,
+                            .parent = is_local ? std::optional(parent->directory) : std::nullopt,
                             .stop = arguments.stop,
                             .trial = !arguments.no_trial,
                             .replace = arguments.force,
@@ -30,7 +36,8 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                             .pause = arguments.pause,
                             .files = arguments.files,
                             .labels = arguments.labels,
-                            .only_process = arguments.process};
+                            .only_process = arguments.process,
+                            .parent_address = parent ? parent->address() : ""};
   if (arguments.every) {
     result.location = save_next(
         services, services.locations.collect(*arguments.to), options,
@@ -52,7 +59,8 @@ Command save_command() {
           "ckpt save --pid 4242 --to /nvme/snap --stop",
           Command::Kind::kTouches,
           {{"--pid", &Arguments::pid, "The job's top process", Parameter::Need::kRequired},
-           {"--to", &Arguments::to, "A new or empty directory, tcp://HOST:PORT/NAME, or -",
+           {"--to", &Arguments::to,
+            "A new or empty directory, tcp://HOST:PORT/NAME, s3://BUCKET/NAME, or -",
             Parameter::Need::kRequired},
            {"--parent", &Arguments::parent,
             "An earlier snapshot, whose chunks need not be written again"},

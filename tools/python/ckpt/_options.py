@@ -21,6 +21,7 @@ class Common(TypedDict, total=False):
     before: str | None
     compress: Literal["auto", "always", "never"]
     criu: Location | None
+    encrypt_key: Location | None
     engine: Literal["auto", "device", "stream", "driver"]
     host_mem: int | str | None
     insecure: bool

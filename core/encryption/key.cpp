@@ -1,4 +1,4 @@
-#include "transport/tcp/key.h"
+#include "core/encryption/key.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -13,6 +13,8 @@
 #include "core/base/scope_exit.h"
 
 namespace ckpt {
+
+constexpr const char* kHexDigits = "0123456789abcdefABCDEF";
 
 void generate_key(const Path& path) {
   Key key{};
@@ -32,6 +34,12 @@ void generate_key(const Path& path) {
 std::optional<Key> key_in(const Path& path) {
   if (path.empty()) return std::nullopt;
   const UniqueFd fd = try_open(path, O_RDONLY);
+  if (const std::string name = path.filename();
+      !fd && name.size() == 2 * sizeof(Key) &&
+      name.find_first_not_of(kHexDigits) == std::string::npos) {
+    throw Error(Outcome::kRefused, "a key was given in the place of its file's name",
+                "Put it in a file that only you can read, and name that.", "bad-key");
+  }
   if (!fd) throw os_error("read the key " + path.string(), errno).as(Outcome::kRefused);
   std::string text(4 * kKiB, '\0');
   text.resize(read_up_to(fd.get(), std::as_writable_bytes(std::span(text)), path));
@@ -40,10 +48,9 @@ std::optional<Key> key_in(const Path& path) {
     return std::string_view(" \t\r\n\xef\xbb\xbf\xff\xfe\0", 10).find(c) != std::string_view::npos;
   });
   Key key{};
-  if (text.size() != 2 * key.size() ||
-      text.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
+  if (text.size() != 2 * key.size() || text.find_first_not_of(kHexDigits) != std::string::npos) {
     throw Error(Outcome::kRefused, path.string() + " is not a key",
-                "Make one with `ckpt keygen FILE`, and copy it to both nodes.", "bad-key");
+                "Make one with `ckpt keygen FILE`, and copy it to each node.", "bad-key");
   }
   for (std::size_t i = 0; i < key.size(); ++i) {
     key[i] = static_cast<unsigned char>(leading_number(text.substr(2 * i, 2), 16).value_or(0));

@@ -6,8 +6,8 @@
 
 namespace ckpt {
 
-/// The secret that two peers share. Whoever has it can read every snapshot on a server, and run
-/// programs as root on one that allows restores.
+/// The secret that two peers share, or that snapshots are encrypted with. Whoever has it can read
+/// those snapshots, and run programs as root wherever they are restored.
 using Key = std::array<unsigned char, 32>;
 
 /// Writes a new key to a new, owner-only file.

@@ -1,0 +1,1 @@
+ckpt_library(encryption PUBLIC ckpt_store PRIVATE OpenSSL::Crypto)

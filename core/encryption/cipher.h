@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "core/encryption/key.h"
+#include "core/format/record.h"
+
+// The cryptography of encrypted snapshots. docs/encryption.md has the bytes and the threat model.
+namespace ckpt {
+
+/// Ends every encrypted message, in the clear.
+struct Seal {
+  std::uint64_t key_id = 0;
+  std::array<std::uint64_t, 2> salt{};
+  std::uint64_t number = 0;
+  std::array<std::byte, 16> tag{};
+};
+static_assert(sizeof(Seal) == 48);
+
+/// All that follows from the user's key. Any thread may use it.
+class Keyring {
+ public:
+  explicit Keyring(const Key& key);
+
+  /// Tells a wrong key from damage. It proves nothing.
+  std::uint64_t id() const { return id_; }
+  /// What stands for a chunk's hash in the clear, so that a store can find chunks that it has.
+  Hash name_of(Hash hash) const;
+
+  /// Turns an encrypted record back into the one that was written, in place, with zeros after it.
+  /// False unless it is authentic; its bytes are then garbage.
+  [[nodiscard]] bool open_record(MutableBytes record) const;
+  /// Nothing unless `message` is authentic, and was made for `context`.
+  std::optional<std::string> open_text(std::string message, std::string_view context) const;
+
+ private:
+  friend class Sealer;
+  Key key_for(const Seal& seal) const;
+
+  const Key key_;
+  const Key naming_key_;
+  const std::uint64_t id_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::array<std::uint64_t, 2>, Key> derived_;
+};
+
+/// Encrypts under a new random salt, and so with a key of its own, and numbers its messages. Any
+/// thread may use it, but only in the process that made it.
+class Sealer {
+ public:
+  /// Keeps the reference.
+  explicit Sealer(const Keyring& keyring);
+
+  /// Returns the encrypted record, at the start of `into`, which has room for kRecordBytesMax.
+  Bytes seal_record(Bytes record, MutableBytes into);
+  std::string seal_text(std::string text, std::string_view context);
+
+ private:
+  Seal next_seal();
+
+  const Keyring& keyring_;
+  Seal first_;
+  Key key_{};
+  std::atomic<std::uint64_t> count_ = 0;
+};
+
+/// The seal that ends `message`, if it is long enough to have one.
+std::optional<Seal> seal_of(Bytes message);
+
+/// In lower-case hex.
+std::string sha256_of(Bytes bytes);
+
+}  // namespace ckpt

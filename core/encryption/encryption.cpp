@@ -1,0 +1,171 @@
+#include "core/encryption/encryption.h"
+
+#include "core/base/mapping_pool.h"
+#include "core/encryption/envelope.h"
+#include "core/store/snapshot_ref.h"
+
+namespace ckpt {
+namespace {
+
+class DecryptingSource final : public RecordSource {
+ public:
+  DecryptingSource(Pipeline& pipeline, const Keyring& keyring, std::unique_ptr<RecordSource> stored,
+                   bool passes_plain)
+      : keyring_(keyring), stored_(std::move(stored)), passes_plain_(passes_plain) {
+    if (!stored_->is_immediate()) threads_.emplace(pipeline.threads());
+  }
+
+  void read(RecordLocation location, MutableBytes into, Done done) override {
+    stored_->read(location, into, [=, this](const std::exception_ptr& failure) {
+      if (failure) return done(failure);
+      // Not on the one thread that completes all reads, nor on the workers, which wait for them.
+      const auto finish = [=, this] { done(decrypt(location, into)); };
+      threads_ ? threads_->post(finish) : finish();
+    });
+  }
+
+  void expect(std::vector<RecordLocation> records) override { stored_->expect(std::move(records)); }
+  bool is_immediate() const override { return stored_->is_immediate(); }
+  std::string pack_name(std::uint32_t pack) const override { return stored_->pack_name(pack); }
+  RecordSource& as_stored() override { return stored_->as_stored(); }
+
+ private:
+  std::exception_ptr decrypt(RecordLocation location, MutableBytes record) const noexcept {
+    try {
+      const bool is_plain = load<RecordHeader>(record).encoding != Encoding::kEncrypted;
+      if (is_plain ? passes_plain_ : keyring_.open_record(record)) return nullptr;
+      throw damaged_record(*stored_, location);
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+
+  const Keyring& keyring_;
+  // Declared first, so that it outlives the source's own threads, which post to it.
+  std::optional<WorkerPool> threads_;
+  const std::unique_ptr<RecordSource> stored_;
+  const bool passes_plain_;
+};
+
+template <typename Sink>
+class EncryptingSink : public Sink {
+ public:
+  EncryptingSink(Pipeline& pipeline, const Keyring& keyring, std::unique_ptr<Sink> stored)
+      : pipeline_(pipeline), keyring_(keyring), stored_(std::move(stored)) {
+    if (stored_->format() < 2) throw needs_later_format();
+  }
+
+  // Each caller holds a buffer of its own meanwhile, which bounds the number of these.
+  void write(Bytes record, RecordSink::Done done) override {
+    const auto buffer = std::make_shared<MappingPool::Buffer>();
+    Bytes sealed;
+    try {
+      *buffer = buffers_.acquire(kRecordBytesMax);
+      sealed = sealer_.seal_record(record, (*buffer)->bytes());
+    } catch (...) {
+      return done({}, std::current_exception());
+    }
+    stored_->write(sealed, [buffer, done = std::move(done)](RecordLocation location,
+                                                            const std::exception_ptr& failure) {
+      buffer->reset();
+      done(location, failure);
+    });
+  }
+
+  bool is_immediate() const override { return stored_->is_immediate(); }
+  bool wants_markers() const override { return stored_->wants_markers(); }
+  void check_reusable(Pipeline& pipeline) override { stored_->check_reusable(pipeline); }
+  bool has_checked(Hash hash) const override {
+    return stored_->has_checked(keyring_.name_of(hash));
+  }
+  bool may_have(Hash hash) const override { return stored_->may_have(keyring_.name_of(hash)); }
+  void look_ahead(Hash hash, std::uint32_t length) override {
+    stored_->look_ahead(keyring_.name_of(hash), length);
+  }
+  std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override {
+    return stored_->reuse(keyring_.name_of(hash), length);
+  }
+
+  void commit(Manifest& manifest, std::span<const Extent> extents) override {
+    commit_envelope(pipeline_, keyring_, *stored_, *this, manifest, extents);
+  }
+
+ protected:
+  Pipeline& pipeline_;
+  const Keyring& keyring_;
+  Sealer sealer_{keyring_};
+  MappingPool buffers_;
+  const std::unique_ptr<Sink> stored_;
+};
+
+class EncryptingWriter final : public EncryptingSink<SnapshotWriter> {
+ public:
+  using EncryptingSink::EncryptingSink;
+
+  std::unique_ptr<RecordSource> read_back() override {
+    return std::make_unique<DecryptingSource>(pipeline_, keyring_, stored_->read_back(), false);
+  }
+  std::vector<PackInfo> packs() override { return stored_->packs(); }
+  std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override {
+    return stored_->share_with(parents, check);
+  }
+};
+
+}  // namespace
+
+Encryption::Encryption(Pipeline& pipeline, const std::optional<Key>& key, bool accepts_plain)
+    : pipeline_(pipeline), accepts_plain_(accepts_plain) {
+  if (key) keyring_.emplace(*key);
+}
+
+std::unique_ptr<SnapshotSink> Encryption::encrypting(std::unique_ptr<SnapshotSink> sink) const {
+  if (!keyring_) return sink;
+  return std::make_unique<EncryptingSink<SnapshotSink>>(pipeline_, *keyring_, std::move(sink));
+}
+
+std::unique_ptr<SnapshotWriter> Encryption::encrypting(
+    std::unique_ptr<SnapshotWriter> writer) const {
+  if (!keyring_) return writer;
+  return std::make_unique<EncryptingWriter>(pipeline_, *keyring_, std::move(writer));
+}
+
+const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) const {
+  const std::optional<Seal> seal = seal_of(message);
+  if (keyring_ && (!seal || seal->key_id == keyring_->id())) return *keyring_;
+  throw Error(Outcome::kRefused, name + " is encrypted" + (keyring_ ? " with another key" : ""),
+              "Give the key that it was saved with, by --encrypt-key or CKPT_ENCRYPT_KEY.",
+              keyring_ ? "wrong-key" : "key-needed");
+}
+
+Snapshot Encryption::open(Snapshot stored, const std::string& name) const {
+  if (stored.manifest.sealed.empty()) {
+    if (!keyring_ || accepts_plain_) return stored;
+    throw Error(Outcome::kRefused,
+                name + " is not encrypted, so the key cannot tell who has written it",
+                "If you trust it, add --allow not-encrypted, or give no key.", "not-encrypted");
+  }
+  const Keyring& keyring = keyring_for(text_bytes(sealed_message(stored.manifest.sealed)), name);
+  std::unique_ptr<RecordSource>& records = stored.chunks.records;
+  records = std::make_unique<DecryptingSource>(pipeline_, keyring, std::move(records), false);
+  open_envelope(pipeline_, keyring, stored, name);
+  return stored;
+}
+
+Summary Encryption::open(Summary stored) const {
+  if (!keyring_ || stored.sealed.empty()) return stored;
+  return open_summary(*keyring_, stored).value_or(stored);
+}
+
+std::unique_ptr<RecordSource> Encryption::decrypting_any(
+    std::unique_ptr<RecordSource> source) const {
+  if (!keyring_) return source;
+  return std::make_unique<DecryptingSource>(pipeline_, *keyring_, std::move(source), true);
+}
+
+bool Encryption::open_record(MutableBytes record, const std::string& name) const {
+  const std::optional<RecordHeader> header = parse_record_header(record);
+  const auto message = header ? record_payload(*header, record) : std::nullopt;
+  return message && keyring_for(*message, name).open_record(record);
+}
+
+}  // namespace ckpt

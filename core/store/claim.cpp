@@ -1,0 +1,53 @@
+#include "core/store/claim.h"
+
+#include <sys/stat.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/format/json_fields.h"
+
+namespace ckpt {
+
+template <typename Visit>
+void fields(Claim& claim, Visit visit) {
+  visit("location", claim.location_name);
+  visit("host", claim.host);
+  visit("boot", claim.boot);
+  visit("pid_namespace", claim.pid_namespace);
+  visit("processes", claim.processes);
+}
+
+Claim Claim::ours(const Path& location, std::vector<ProcessId> dependants) {
+  utsname names{};
+  ::uname(&names);
+  struct stat space {};
+  ::stat("/proc/self/ns/pid", &space);
+  dependants.push_back(process_status(::getpid()).value_or(ProcessStatus()).id);
+  // Clones of one image can have either in common, but seldom both.
+  const std::string host = names.nodename + (" " + read_text("/etc/machine-id").value_or(""));
+  return {location.filename(), host, read_text("/proc/sys/kernel/random/boot_id").value_or(""),
+          space.st_ino, std::move(dependants)};
+}
+
+std::optional<Claim> Claim::parse(const std::string& text) {
+  if (!has_modest_shape(text)) return std::nullopt;
+  try {
+    Claim claim;
+    from_json_value(Json::parse(text), claim);
+    return claim;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::string Claim::text() const { return to_json_value(*this).dump(); }
+
+bool Claim::has_lapsed() const {
+  const Claim here = ours({}, {});
+  if (boot != here.boot) return host == here.host;
+  return pid_namespace == here.pid_namespace && std::ranges::none_of(processes, is_alive);
+}
+
+}  // namespace ckpt

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <random>
+
+#include "core/base/wait.h"
+#include "transport/s3/http.h"
+
+namespace ckpt::s3 {
+
+/// Whether the same request may well succeed a little later.
+inline bool is_transient(const HttpReply& reply) {
+  return reply.status == 0 || reply.status == 408 || reply.status == 429 || reply.status == 500 ||
+         (reply.status >= 502 && reply.status <= 504);
+}
+
+/// The pauses between the tries of one request. They grow, and are random so that many requests
+/// do not come back together.
+class Backoff {
+ public:
+  /// Waits and returns true, unless `limit` has passed since the first call.
+  bool pause(Duration limit, const std::function<bool()>& is_unwanted) {
+    if (!first_) first_ = Clock::now();
+    if (Clock::now() - *first_ >= limit) return false;
+    std::random_device random;
+    const auto end = Clock::now() + longest_ / 2 + Duration(random() % (longest_.count() / 2));
+    longest_ = std::min(2 * longest_, Duration(5000));
+    while (Clock::now() < end && !is_unwanted()) std::this_thread::sleep_for(kPollInterval);
+    return !is_unwanted();
+  }
+
+ private:
+  std::optional<Clock::time_point> first_;
+  Duration longest_{50};
+};
+
+}  // namespace ckpt::s3
