@@ -93,6 +93,7 @@ void suspend(const Context& context, const SuspendOptions& options) {
     // 4. Commit the directory. A rollback reads it, and then deletes it.
     if (to_disk) {
       Manifest manifest = describe_job(survey, SnapshotKind::kGpuState, gpu.engine().name());
+      manifest.id = journal.id;
       manifest.streams = std::move(streams);
       route->commit(manifest);
       journal.source = journal.destination;

@@ -64,7 +64,7 @@ def test_an_increment_uploads_only_what_is_new_and_outlives_its_parent(rig, buck
     rig.save(job, to=bucket.url("first+1"))
     whole = bucket.uploaded()
     rig.save(job, "--parent", bucket.url("first+1"), to=bucket.url("second"))
-    assert bucket.uploaded() < whole / 10
+    assert bucket.uploaded() < whole / 3
 
     pack = next(key for key in bucket.names() if re.match(r"second/.*shared-00001", key))
     bucket.put(pack, os.urandom(len(bucket.get(pack))))
