@@ -19,22 +19,6 @@ constexpr const char* kGetCriu =
     "Install CRIU 4.2 or newer (tools/setup/fetch-criu.sh in ckpt's source fetches one), and name "
     "it with --criu or CKPT_CRIU if it is not on PATH.";
 
-Path usual_criu() {
-  std::error_code ignored;
-  const Path prefix =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  std::vector<Path> candidates = {prefix / "libexec/ckpt/criu/criu"};
-  const char* path = std::getenv("PATH");
-  for (const std::string_view directory : split(path != nullptr ? path : "", ":")) {
-    candidates.push_back(Path(directory) / "criu");
-  }
-  candidates.insert(candidates.end(), {"/usr/local/sbin/criu", "/usr/sbin/criu"});
-  for (const Path& candidate : candidates) {
-    if (::access(candidate.c_str(), X_OK) == 0) return candidate;
-  }
-  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu, "criu-unusable");
-}
-
 // What a short run of CRIU printed, and whether it succeeded.
 std::pair<bool, std::string> ask(const Path& program, const char* argument) {
   const OutputCapture output;
@@ -141,6 +125,22 @@ class InstalledCriu final : public Criu {
 };
 
 }  // namespace
+
+Path usual_criu() {
+  std::error_code ignored;
+  const Path prefix =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  std::vector<Path> candidates = {prefix / "libexec/ckpt/criu/criu"};
+  const char* path = std::getenv("PATH");
+  for (const std::string_view directory : split(path != nullptr ? path : "", ":")) {
+    candidates.push_back(Path(directory) / "criu");
+  }
+  candidates.insert(candidates.end(), {"/usr/local/sbin/criu", "/usr/sbin/criu"});
+  for (const Path& candidate : candidates) {
+    if (::access(candidate.c_str(), X_OK) == 0 && std::filesystem::canonical(candidate, ignored).filename() != "ckpt") return candidate;
+  }
+  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu, "criu-unusable");
+}
 
 std::unique_ptr<Criu> installed_criu(std::optional<Path> chosen) {
   return std::make_unique<InstalledCriu>(std::move(chosen));

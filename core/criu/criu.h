@@ -19,6 +19,7 @@ class CriuDump {
     pid_t root = 0;
     bool keeps_connections = false;
     std::set<std::string> external;  ///< What to leave alone, by CRIU's names.
+    bool is_container = false;  ///< CRIU then stays in our namespaces, and saves the job's.
   };
 
   struct Trial {
@@ -61,6 +62,8 @@ class CriuRestore {
     const Namespaces& namespaces;
     StandIns stand_ins;
     std::size_t read_ahead_bytes = 0;
+    std::vector<std::string> container_options;
+    std::function<void(pid_t)> on_namespaces;  ///< Gets a container's first process.
   };
 
   virtual ~CriuRestore() = default;
@@ -92,6 +95,9 @@ class Criu {
   virtual std::unique_ptr<CriuRestore> start_restore(Pipeline& pipeline, const Path& directory,
                                                      const CriuRestore::Subject& subject) = 0;
 };
+
+/// The CRIU that was installed with ckpt, else the system's. Never ckpt's own stand-in.
+Path usual_criu();
 
 /// `chosen` if given, else the CRIU that was installed with ckpt, else the system's.
 std::unique_ptr<Criu> installed_criu(std::optional<Path> chosen);

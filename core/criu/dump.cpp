@@ -13,11 +13,16 @@ namespace ckpt {
 namespace {
 
 CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& subject) {
-  std::vector<std::string> arguments = {"--tree", std::to_string(inner_id(subject.root)),
-                                        "--leave-running", "--skip-in-flight", "--link-remap",
-                                        "--ghost-limit", "1G",
-                                        // To read a build ID, CRIU would break the job's leases.
-                                        "--file-validation", "filesize"};
+  std::vector<std::string> arguments = {
+      "--tree", std::to_string(subject.is_container ? subject.root : inner_id(subject.root)),
+      "--leave-running", "--skip-in-flight", "--ghost-limit", "1G",
+      // To read a build ID, CRIU would break the job's leases.
+      "--file-validation", "filesize"};
+  if (subject.is_container) {
+    arguments.insert(arguments.end(), {"--manage-cgroups=soft", "--empty-ns", "net"});
+  } else {
+    arguments.emplace_back("--link-remap");
+  }
   if (process_status(subject.root).value_or(ProcessStatus()).session != subject.root) {
     arguments.emplace_back("--shell-job");
   }
@@ -35,7 +40,7 @@ class StreamedDump final : public CriuDump {
       : program_(program),
         pipeline_(pipeline),
         root_(process_status(subject.root).value_or(ProcessStatus()).id),
-        criu_(program, dump_options(directory, subject), Namespaces::of(subject.root)) {}
+        criu_(program, dump_options(directory, subject), subject.is_container ? Namespaces() : Namespaces::of(subject.root)) {}
   ~StreamedDump() override;
 
   ProcessId process() const override { return criu_.id(); }

@@ -57,10 +57,11 @@ void start_reading(const Path& path, const std::vector<PageRun>& parts) {
   }
 }
 
-PidMap descendants_by_inner_id() {
+// A container's IDs have nothing to do with CRIU's, which runs outside it.
+PidMap descendants_by_inner_id(bool only_within) {
   PidMap pids;
   for (const pid_t pid : process_tree(::getpid())) {
-    if (pid != ::getpid()) pids[inner_id(pid)] = pid;
+    if (pid != ::getpid() && !(only_within && share_namespace(pid, ::getpid(), "pid"))) pids[inner_id(pid)] = pid;
   }
   return pids;
 }
@@ -74,6 +75,14 @@ void kill_descendants() {
     }
     std::this_thread::sleep_for(Duration(1));
   }
+}
+
+CriuRun::Options options_for(const Path& directory, const CriuRestore::Subject& subject) {
+  CriuRun::Options options = restore_options(directory, subject.snapshot.manifest, subject.stand_ins);
+  const std::vector<std::string>& more = subject.container_options;
+  options.arguments.insert(options.arguments.end(), more.begin(), more.end());
+  if (subject.on_namespaces) options.hooks += ",setup-namespaces";
+  return options;
 }
 
 class StreamedRestore final : public CriuRestore {
@@ -111,6 +120,7 @@ class StreamedRestore final : public CriuRestore {
 
   Pipeline& pipeline_;
   Snapshot& snapshot_;
+  const std::function<void(pid_t)> on_namespaces_;
   std::map<std::string, std::uint32_t> streams_;
   CriuFiles small_files_;
   MemoryPlan plan_;
@@ -125,8 +135,8 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
                                  const Path& directory, const Subject& subject)
     : pipeline_(pipeline),
       snapshot_(subject.snapshot),
-      criu_(program, restore_options(directory, subject.snapshot.manifest, subject.stand_ins),
-            subject.namespaces) {
+      on_namespaces_(subject.on_namespaces),
+      criu_(program, options_for(directory, subject), subject.namespaces) {
   const std::vector<StreamInfo>& streams = snapshot_.manifest.streams;
   for (std::uint32_t i = 0; i < streams.size(); ++i) {
     if (streams[i].kind == StreamKind::kCriuFile) streams_[streams[i].name] = i;
@@ -257,9 +267,12 @@ void StreamedRestore::run(const std::function<void(const PidMap&)>& on_built) {
     const CriuRun::Event event = criu_.next_event();
     if (event.kind == CriuRun::Event::Kind::kFile) serve(event.name);
     if (event.kind == CriuRun::Event::Kind::kExit) break;
-    if (event.kind == CriuRun::Event::Kind::kHook) {
+    if (event.kind == CriuRun::Event::Kind::kHook && event.name == "setup-namespaces") {
+      on_namespaces_(descendants_by_inner_id(true).at(1));
+      criu_.proceed();
+    } else if (event.kind == CriuRun::Event::Kind::kHook) {
       // The processes wait in CRIU's code, with their mappings in place.
-      const PidMap pids = descendants_by_inner_id();
+      const PidMap pids = descendants_by_inner_id(snapshot_.manifest.is_container());
       fill_pages(pids);
       on_built(pids);
       criu_.proceed();

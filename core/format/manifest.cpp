@@ -141,6 +141,15 @@ void fields(SavedFile& file, Visit visit) {
 }
 
 template <typename Visit>
+void fields(ContainerInfo& container, Visit visit) {
+  visit("root", container.root);
+  visit("mounts", container.mounts);
+  visit("own_network", container.has_own_network);
+  visit("deleted", container.deleted);
+  visit("terms", container.terms);
+}
+
+template <typename Visit>
 void fields(Listener& listener, Visit visit) {
   visit("address", listener.address);
   visit("port", listener.port);
@@ -180,6 +189,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("labels", Optional(manifest.labels));
   visit("saved_paths", Optional(manifest.saved_paths));
   visit("saved_files", Optional(manifest.saved_files));
+  visit("container", Optional(manifest.container));
   visit("sealed", Optional(manifest.sealed));
   visit("streams", manifest.streams);
   visit("packs", manifest.packs);
@@ -233,7 +243,7 @@ bool is_sound(const SavedFile& file, const Manifest& manifest) {
 // What breaks the format's limits, or nothing.
 const char* broken_limit(const Manifest& manifest) {
   if (manifest.format < 2 && manifest.needs_format_2())
-    return "format 1 has no device memory, saved files, labels or encryption";
+    return "format 1 has no device memory, saved files, labels, encryption or containers";
   if (manifest.processes.empty()) return "it has no process";
   if (manifest.processes.size() > kProcessesMax) return "it has too many processes";
   if (manifest.streams.size() > kStreamsMax) return "it has too many streams";
@@ -258,7 +268,7 @@ const char* broken_limit(const Manifest& manifest) {
   if (manifest.labels.size() > kLabelsMax) return "it has too many labels";
   if (manifest.saved_paths.size() > kSavedPathsMax || manifest.saved_files.size() > kSavedFilesMax)
     return "it has too many files";
-  if (!std::ranges::all_of(manifest.saved_paths, is_normal)) return "a saved path is bad";
+  if (!std::ranges::all_of(manifest.saved_paths, is_normal) || !std::ranges::all_of(manifest.container.deleted, is_normal)) return "a saved path is bad";
   for (const SavedFile& file : manifest.saved_files) {
     if (!is_sound(file, manifest)) return "a saved file is bad";
   }
@@ -272,7 +282,7 @@ bool Manifest::has_device_memory() const {
 }
 
 bool Manifest::needs_format_2() const {
-  return has_device_memory() || !saved_paths.empty() || !labels.empty() || !sealed.empty();
+  return has_device_memory() || !saved_paths.empty() || !labels.empty() || !sealed.empty() || is_container();
 }
 
 bool lies_within(std::string_view path, std::string_view top) {

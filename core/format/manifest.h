@@ -182,6 +182,17 @@ struct Listener {
   auto operator<=>(const Listener&) const = default;
 };
 
+/// A job that is a whole container. Paths on the host are as they were when it was saved.
+struct ContainerInfo {
+  std::string root;              ///< On the host. Empty for any other job.
+  std::vector<KeyValue> mounts;  ///< From the host: the path in the container, and the source.
+  bool has_own_network = false;
+  std::vector<std::string> deleted;  ///< Paths of its image, but for the saved files among them.
+  std::vector<KeyValue> terms;       ///< See ContainerSpec.
+
+  bool operator==(const ContainerInfo&) const = default;
+};
+
 struct HostInfo {
   std::string name;
   std::string kernel;
@@ -221,7 +232,9 @@ struct Manifest {
   std::vector<std::string> saved_paths;  ///< None lies within another.
   std::vector<SavedFile> saved_files;    ///< All at and under those, parents first.
   std::string sealed;  ///< Empty unless it is encrypted. See core/encryption/envelope.h.
+  ContainerInfo container;
 
+  bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;
   bool needs_format_2() const;
   /// The saved path that `path` is, or lies under; empty if there is none.

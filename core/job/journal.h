@@ -15,7 +15,8 @@ namespace ckpt {
 /// matter. There is a journal exactly while a command is changing a job, or the job is suspended.
 struct Journal {
   JobState state = JobState::kPausing;  ///< Changed only by JournalStore::advance.
-  /// Names the journal: the job's top process, or the first process of its new PID namespace.
+  /// Names the journal: the job's top process, the first process of its new PID namespace, or
+  /// the command that is restoring it as a container.
   pid_t root = 0;
   std::vector<ProcessId> processes;  ///< The top one first.
   std::vector<CudaProcess> cuda;

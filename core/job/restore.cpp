@@ -16,6 +16,7 @@
 #include "core/pipeline/repeated_records.h"
 #include "core/pipeline/stall_watch.h"
 #include "core/pipeline/verify.h"
+#include "core/process/container/layer.h"
 #include "core/process/shared_files.h"
 
 namespace ckpt {
@@ -41,7 +42,7 @@ std::optional<HostLock> lock_identity(const Manifest& manifest, const RestoreSit
 // Clones that start together would each put back the same missing files.
 std::optional<HostLock> lock_saved_files(const Manifest& manifest,
                                          const Cancellation& cancellation) {
-  if (manifest.saved_paths.empty()) return std::nullopt;
+  if (manifest.saved_paths.empty() || manifest.is_container()) return std::nullopt;
   return HostLock::acquire("files-" + to_hex(hash_of(text_bytes(manifest.saved_paths[0]))),
                            "another restore to put back the job's files", cancellation);
 }
@@ -170,14 +171,20 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
 
   // 2. Make the job's files, namespaces and logs. Each undoes itself unless the job runs.
   PlacedFiles files(context.pipeline, snapshot);
-  files.place(placement.files, options.site.replaces_files);
+  const ContainerSite site = options.site.for_container(manifest);
+  std::optional<PlacedLayer> layer;
+  if (manifest.is_container()) {
+    layer.emplace(context.pipeline, snapshot, site);
+  } else {
+    files.place(placement.files, options.site.replaces_files);
+  }
   files_lock.reset();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   placement.namespaces.shown = create_output_files(manifest, options.site.redirections);
   const Namespaces namespaces = Namespaces::create(placement.namespaces);
-  const bool has_own_pids = namespaces.init() != 0;
+  const bool has_own_pids = namespaces.init() != 0 || manifest.is_container();
   Journal journal{.state = JobState::kBuilding,
-                  .root = has_own_pids ? namespaces.init() : manifest.processes[0].pid,
+                  .root = manifest.is_container() ? ::getpid() : has_own_pids ? namespaces.init() : manifest.processes[0].pid,
                   .cuda = cuda_processes_of(manifest, source.name()),
                   .gpus = placement.gpus,
                   .id = manifest.id,
@@ -190,7 +197,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
   }
   const JobLock old_pids_lock(old_pids);
   std::optional<JobLock> new_pids_lock;
-  if (has_own_pids && !options.site.clone)
+  if (namespaces.init() != 0 && !options.site.clone)
     log::note(fmt::format("the job's {} are taken, so it gets a PID namespace of its own",
                           placement.namespaces.own_terminals ? "terminals' numbers" : "PIDs"));
   for (const GpuMove& move : placement.gpus) log::detail(move.from + " becomes " + move.to);
@@ -207,13 +214,18 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     const auto engine = context.engines.for_snapshot(manifest, {journal.cuda, journal.gpus});
     engine->place_near(placement.inventory);
     // The source of a migration is paused meanwhile.
+    if (!manifest.is_container()) {
     prepare_for_restore(manifest, namespaces, is_arriving ? Duration(0) : kPortWaitMax,
                         context.cancellation());
+}
     watch.emplace(context.monitor(), context.cancellation(), options.timeout);
     const Path directory = context.journals.make_work_directory(journal);
-    auto criu =
-        context.criu.start_restore(context.pipeline, directory,
-                                   {snapshot, namespaces, attachments.stand_ins(), read_ahead / 3});
+    std::optional<ContainerBuild> container;
+    if (manifest.is_container()) container.emplace(manifest, site, directory);
+    CriuRestore::Subject subject{snapshot, container ? container->namespaces() : namespaces,
+                                 attachments.stand_ins(), read_ahead / 3};
+    if (container) container->instruct(subject);
+    auto criu = context.criu.start_restore(context.pipeline, directory, subject);
     journal.criu = criu->process();
     context.journals.write(journal);
     engine->prefetch(snapshot.chunks, manifest.streams, read_ahead / 3 * 2);
@@ -222,14 +234,17 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
       note_processes(manifest, pids = built, journal);
       const std::vector<pid_t> tree = Survey{journal.processes}.pids();
       if (has_own_pids) new_pids_lock.emplace(tree);
-      check_restored_files(manifest, tree, std::filesystem::canonical(directory));
+      if (!container) check_restored_files(manifest, tree, std::filesystem::canonical(directory));
       context.journals.write(journal);
     });
     criu.reset();
+    if (container) container->finish(journal.top_process());
     attachments.finish(pids);
     finish_restore(manifest, namespaces, pids);
     context.report.generation = give_identity(journal.processes, manifest.id, options.identity);
     engine->job().processes = journal.cuda;
+    // Once the container runs, it could put links in the way of this.
+    if (layer) layer->keep();
 
     // 4. kStopped, if `recover` could go on from here: it can read only a directory.
     if (source.directory() && !is_arriving) context.journals.advance(journal, JobState::kStopped);

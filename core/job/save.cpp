@@ -14,7 +14,7 @@
 #include "core/job/preflight/save_checks.h"
 #include "core/job/rollback.h"
 #include "core/job/signals.h"
-#include "core/process/saved_files/capture.h"
+#include "core/process/container/layer.h"
 
 namespace ckpt {
 namespace {
@@ -78,7 +78,11 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   const DestinationFacts facts = check_destination(
       context, destination, {options.replace, bytes, survey.resources.files}, blockers);
   blockers.throw_if_any();
-  if (facts.format < 2 && !(options.files.empty() && options.labels.empty()))
+  const bool is_container = survey.resources.is_container;
+  if (is_container && options.stop && options.trial) {
+    blockers.add({0, "a container gets no trial restore", "To be sure of its snapshot, save without --stop and restore a copy first.", "no-trial", Blocker::Weight::kWarns});
+  }
+  if (facts.format < 2 && (is_container || !options.files.empty() || !options.labels.empty()))
     throw needs_later_format();
 
   auto engine = context.engines.choose(engine_for(options.pause.engine, facts), {survey.cuda},
@@ -127,8 +131,11 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     // 4. Freeze and dump the processes, and try to restore them. At a death CRIU lets them go by
     // itself, and the trial's copy ends.
     Manifest manifest =
-        dump.capture(route->host_store(), std::move(gpu_streams), options.stop && options.trial);
+        dump.capture(route->host_store(), std::move(gpu_streams), options.stop && options.trial && !is_container);
     files.capture(dump.resources(), route->late_store(), route->host_store(), manifest);
+    if (is_container && !options.without_layer) {
+      capture_layer(context.pipeline, dump.resources(), route->late_store(), route->host_store(), manifest);
+    }
     manifest.labels = options.labels;
 
     // 5. Unless it is to stop, let the job run on, and then store what had stayed on the GPU. A

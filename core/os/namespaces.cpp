@@ -293,6 +293,27 @@ Namespaces Namespaces::for_trial(pid_t original, const std::set<pid_t>& pids, co
   });
 }
 
+Namespaces Namespaces::with_mount_point(const Path& directory) {
+  Namespaces made;
+  on_new_thread([&] {
+    unshare_with_mounts(0);
+    must(::mount(directory.c_str(), directory.c_str(), nullptr, MS_BIND | MS_REC, nullptr),
+         "mount the container's root");
+    made.handles_.push_back(open_file("/proc/thread-self/ns/mnt", O_RDONLY));
+  });
+  return made;
+}
+
+UniqueFd make_network() {
+  UniqueFd handle;
+  on_new_thread([&] {
+    must(::unshare(CLONE_NEWNET), "create a network for the job");
+    raise_loopback({});
+    handle = open_file("/proc/thread-self/ns/net", O_RDONLY);
+  });
+  return handle;
+}
+
 void Namespaces::run(const std::function<void()>& work) const {
   if (handles_.empty()) return work();
   on_new_thread([&] {

@@ -40,6 +40,9 @@ class Namespaces {
   /// All that is in them ends with this object, or with us.
   static Namespaces for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch);
 
+  /// Our own, but that `directory` is a mount point, as CRIU needs a container's root to be.
+  static Namespaces with_mount_point(const Path& directory);
+
   /// The first process of a PID namespace that create() made, or 0. It is our child, passes signals
   /// on to the job's top process, and ends with that one's status.
   pid_t init() const { return init_; }
@@ -66,6 +69,9 @@ bool share_namespace(pid_t one, pid_t other, const std::string& kind);
 bool is_our_init(pid_t pid);
 /// Whether the process sees our programs and files, so that CRIU can be run beside it.
 bool is_outside_containers(pid_t pid);
+
+/// A new network namespace, with its loopback interface up.
+UniqueFd make_network();
 
 /// Whether the calling thread's network namespace has its loopback interface up.
 bool has_loopback();

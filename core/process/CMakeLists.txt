@@ -1,1 +1,1 @@
-ckpt_library(process PUBLIC ckpt_criu)
+ckpt_library(process PUBLIC ckpt_criu ckpt_encryption)

@@ -1,5 +1,6 @@
 #include "core/process/resources.h"
 
+#include "core/process/container/mounts.h"
 #include "core/process/kinds/table.h"
 
 namespace ckpt {
@@ -24,6 +25,7 @@ JobResources survey_resources(const std::vector<pid_t>& tree) {
     const std::optional<ProcessStatus> status = process_status(pid);
     if (status && !status->has_ended()) resources.statuses[pid] = *status;
   }
+  resources.is_container = is_container(tree[0]);
   for_each_kind(&Kind::find, resources);
   return resources;
 }
@@ -72,7 +74,14 @@ Namespaces::Plan check_for_restore(Pipeline& pipeline, const Snapshot& snapshot,
       .root = manifest.processes[0].pid, .isolated = site.clone, .network = site.network};
   const kinds::RestoreCheck check{pipeline,   snapshot,    manifest, site,
                                   privileges, is_reserved, blockers, plan};
-  for_each_kind(&Kind::check_restore, check);
+  if (!manifest.is_container() && !site.container) {
+    for_each_kind(&Kind::check_restore, check);
+    return plan;
+  }
+  // The other kinds look at this host's files, addresses and PIDs, and a container has its own.
+  for (const Kind* kind : {&kinds::kCpu, &kinds::kClock, &kinds::kContainer, &kinds::kThreads, &kinds::kOutputs})
+    kind->check_restore(check);
+  plan = {};
   return plan;
 }
 

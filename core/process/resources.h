@@ -3,6 +3,7 @@
 #include "core/base/blockers.h"
 #include "core/criu/criu.h"
 #include "core/os/privileges.h"
+#include "core/process/container/site.h"
 #include "core/process/file_digests.h"
 #include "core/process/job_files.h"
 #include "core/process/reattachment.h"
@@ -31,6 +32,9 @@ struct JobResources {
   /// Why the attachments are unknown, as for a job whose namespaces we may not enter. The checks
   /// explain that better, so only dump_subject_of and describe_resources throw it.
   std::optional<Error> attachments_failure;
+  /// The root is a container's first process. Its files are then not listed: their paths mean
+  /// nothing here.
+  bool is_container = false;
 };
 
 /// Looks at each process once, and touches none.
@@ -56,9 +60,13 @@ struct RestoreSite {
   Redirections redirections;
   std::optional<Path> pid_file;
   bool replaces_files = false;  ///< Those that differ from the snapshot's copies.
+  std::optional<ContainerSite> container;  ///< If a runtime has made one ready.
 
   /// Whether it would be a mistake if the job were running on this host already.
-  bool is_only_copy() const { return !clone && !network && !replaces_original; }
+  bool is_only_copy() const { return !clone && !network && !replaces_original && !container; }
+  ContainerSite for_container(const Manifest& manifest) const {
+    return container ? *container : ContainerSite::as_saved(manifest.container, network);
+  }
 };
 
 /// Adds all that keeps the snapshot's job from running at `site`, its GPUs aside, and returns the

@@ -56,6 +56,9 @@ struct Arguments {
   /// Not options: the job of a series, and whether that has had a snapshot of it.
   std::optional<ProcessId> process;
   bool has_saved = false;
+  /// Not options either: what the stand-in for CRIU has from a container's runtime.
+  bool without_layer = false;
+  std::optional<ContainerSite> container;
 
   PauseOptions pause;
   std::vector<std::string> allowed;

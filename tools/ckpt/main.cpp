@@ -8,6 +8,8 @@
 #include "core/criu/run.h"
 #include "core/engine/device/holder.h"
 #include "core/engine/self_test.h"
+#include "tools/ckpt/containers/criu_stand_in.h"
+#include "tools/ckpt/containers/runtime.h"
 #include "tools/ckpt/cuda_checkpoint.h"
 #include "tools/ckpt/execute.h"
 #include "tools/ckpt/periodic.h"
@@ -60,8 +62,11 @@ int main(int argc, char** argv) {
     if (const auto status = ckpt::run_as_criu_hook()) return *status;
     if (const auto status = ckpt::run_as_self_test_subject()) return *status;
     if (const auto status = ckpt::run_as_holder()) return *status;
-    if (argc > 0 && ckpt::Path(words[0]).filename() == "cuda-checkpoint")
+    const ckpt::Path name = ckpt::Path(argc > 0 ? words[0] : "").filename();
+    if (name == "cuda-checkpoint")
       return ckpt::run_as_cuda_checkpoint(words);
+    if (name == "criu") return ckpt::run_as_criu(words);
+    if (name == "ckpt-runtime") return ckpt::run_as_runtime(words);
     return ckpt::run(words);
   } catch (...) {
     const ckpt::Result result{.error = ckpt::current_error()};

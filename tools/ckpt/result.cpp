@@ -1,6 +1,7 @@
 #include "tools/ckpt/result.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <cstdio>
@@ -66,7 +67,7 @@ void add_manifest(Json& json, const Manifest& manifest) {
   Json stored = Json::parse(serialize_manifest(manifest));
   for (const char* key : {"version", "id", "kind", "created", "writer", "hash", "host", "processes",
                           "attachments", "needed_files", "shared_files", "listeners", "streams",
-                          "packs", "saved_paths", "saved_files"}) {
+                          "packs", "saved_paths", "saved_files", "container"}) {
     json[key] = std::move(stored[key]);
   }
   json["labels"] = describe(manifest.labels);
@@ -141,6 +142,7 @@ void print_error(const Error& error) {
 }  // namespace
 
 void print(const Result& result, const Output& output) {
+  if (output.messages_fd) ::dup2(*output.messages_fd, STDERR_FILENO);
   for (const Blocker& warning : result.report.warnings)
     log::warning(warning.message, warning.remedy);
   if (result.error) print_error(*result.error);

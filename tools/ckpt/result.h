@@ -37,6 +37,8 @@ struct Output {
   bool json = false;
   bool quiet = false;
   bool to_standard_error = false;  ///< Results too, and not only errors.
+  /// Takes the place of standard error, which may be a restored container's, from the result on.
+  std::optional<int> messages_fd;
 };
 
 void print(const Result& result, const Output& output);

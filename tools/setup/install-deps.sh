@@ -7,12 +7,12 @@ cd "$(dirname "$0")/../.."
 packages=(g++ clang cmake ninja-build pkg-config liburing-dev libzstd-dev libxxhash-dev libhwy-dev
   libasio-dev libmnl-dev libssl-dev libprotozero-dev libcli11-dev libfmt-dev nlohmann-json3-dev
   libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3 python3-pytest
-  libcurl4-openssl-dev libpugixml-dev python3-pip python3-setuptools python3-wheel
+  libcurl4-openssl-dev libpugixml-dev busybox-static jq python3-pip python3-setuptools python3-wheel
   git util-linux mount e2fsprogs iproute2 openssl dpkg-dev file debian-archive-keyring)
 if [[ ${1:-} == --lint ]]; then
   packages+=(clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
 elif [[ ${1:-} == --test ]]; then
-  packages+=(python3-torch python3-ipykernel python3-absl python3-protobuf python3-six python3-boto3 curl)
+  packages+=(python3-torch python3-ipykernel python3-absl python3-protobuf python3-six python3-boto3 curl netavark)
 fi
 
 missing=()
@@ -54,14 +54,15 @@ if [[ ${1:-} == --test && ! -d .deps/python/tensorboard ]]; then
     --target .deps/python tensorboard==2.14.1
 fi
 
-# Debian has no S3 server.
-if [[ ${1:-} == --test && ! -x .deps/s3/bin/minio ]]; then
+# Debian 12 has no S3 server, and no engines that are recent enough.
+if [[ ${1:-} == --test && ! (-x .deps/s3/bin/minio && -x .deps/engines/bin/containerd) ]]; then
   if ! command -v micromamba >/dev/null; then
-    echo "The tests need MinIO. Install micromamba, or put the program at .deps/s3/bin/minio." >&2
+    echo "The tests need micromamba, to get MinIO, podman and Kubernetes from conda-forge." >&2
     exit 1
   fi
-  echo "Installing MinIO"
+  echo "Fetching MinIO, podman and Kubernetes"
   micromamba create --yes --quiet --prefix "$PWD/.deps/s3" --channel conda-forge minio-server >/dev/null
+  tools/setup/fetch-engines.sh .deps/engines
 fi
 
 # Installing the whole package would start a Prometheus server.

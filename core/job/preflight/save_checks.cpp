@@ -53,6 +53,11 @@ void check_job(const Context& context, Survey& survey, EngineChoice engine, Bloc
 DestinationFacts check_migration(const Context& context, Survey& survey, Peer& target,
                                  const Arrival& arrival, SnapshotRef& destination,
                                  Blockers& blockers) {
+  if (survey.resources.is_container) {
+    blockers.add({0, "a container cannot migrate, since only its engine can make its place on a node",
+                  "Save it, and start a container from the snapshot there.", "namespace"});
+    return {};
+  }
   const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
     survey.resources.digests = read_needed_files(context.pipeline, survey.resources.files);
     Manifest draft = describe_job(survey, SnapshotKind::kJob, "");

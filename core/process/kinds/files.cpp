@@ -7,6 +7,7 @@ namespace ckpt::kinds {
 namespace {
 
 void find(JobResources& resources) {
+  if (resources.is_container) return;
   resources.files_and_logs = find_held_files(resources.descriptors, resources.maps);
   resources.files = without_attachments(resources.files_and_logs, resources.attachments);
 }
@@ -49,7 +50,7 @@ void check_job(const SaveCheck& check) {
 void describe(Pipeline& pipeline, const JobResources& resources, Manifest& manifest) {
   if (auto lost = unreachable_files(resources.files); !lost.empty()) throw Error(std::move(lost));
   manifest.needed_files = describe_needed_files(pipeline, resources.files, resources.digests);
-  manifest.needed_nodes = nodes_of(resources);
+  if (!resources.is_container) manifest.needed_nodes = nodes_of(resources);
 }
 
 void check_restore(const RestoreCheck& check) {

@@ -1,4 +1,4 @@
-// The job's namespaces. CRIU runs in them, and makes none.
+// The namespaces of a job that is not a whole container. CRIU runs in them, and makes none.
 
 #include "core/process/kinds/table.h"
 
@@ -8,12 +8,12 @@ namespace {
 void check_process(const SaveCheck& check, const ProcessStatus& process) {
   const pid_t pid = process.id.pid;
   const pid_t root = check.root();
+  if (check.resources.is_container) return;
   if (!is_outside_containers(pid)) {
     if (pid != root && !is_outside_containers(process.parent)) return;
     check.blockers.add(
         {pid, fmt::format("process {} is in a container or namespace of its own", pid),
-         fmt::format("Run ckpt in there, as with `nsenter --all --target {}`. From here, "
-                     "only suspend and resume work.",
+         fmt::format("Give the PID of the container's first process, or run ckpt in there, as with `nsenter --all --target {}`.",
                      pid),
          "namespace"});
   } else if (!share_namespace(pid, root, "net")) {

@@ -7,7 +7,7 @@
 namespace ckpt::kinds {
 
 /// Each is defined in the file of its name.
-extern const Kind kAttachments, kClock, kConnections, kCpu, kCredentials, kDescriptors, kFiles,
+extern const Kind kAttachments, kClock, kConnections, kContainer, kCpu, kCredentials, kDescriptors, kFiles,
     kHelpers, kIoUring, kIpc, kListeners, kNamespaces, kOriginal, kOutputs, kPids, kQueues, kRdma,
     kRemadeFiles, kSession, kSharedFiles, kTerminals, kThreads;
 
@@ -27,6 +27,7 @@ inline constexpr std::array kTable = {
     &kQueues,       // checked at save
     &kHelpers,      // checked at save
     &kRemadeFiles,  // checked at save
+    &kContainer,    // checked at both; found after kAttachments and kRemadeFiles, and amends them
     &kOriginal,     // checked at restore
     &kListeners,    // checked at restore
     &kFiles,        // checked at both; found after kAttachments, which it leaves out

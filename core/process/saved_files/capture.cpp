@@ -94,7 +94,7 @@ void warn_of_others(const JobResources& job, const std::vector<std::string>& pat
 
 }  // namespace
 
-FileCapture::FileCapture(Pipeline& pipeline, const std::vector<Path>& paths) : pipeline_(pipeline) {
+FileCapture::FileCapture(Pipeline& pipeline, const std::vector<Path>& paths, Filter takes) : pipeline_(pipeline), takes_(std::move(takes)) {
   if (paths.size() > kSavedPathsMax) {
     throw Error(Outcome::kRefused,
                 fmt::format("--files was given more than {} times", kSavedPathsMax),
@@ -110,11 +110,12 @@ std::vector<FoundFile> FileCapture::find() const {
   for (const std::string& top : paths_) {
     walk_tree(top, [&](const FoundFile& file) {
       pipeline_.cancellation().throw_if_requested();
+      if (takes_ && !takes_(file)) return false;
       if (found.size() == kSavedFilesMax) {
         throw Error(Outcome::kRefused,
-                    fmt::format("--files names more than {} files, counting those in {}",
+                    fmt::format("there are more than {} files to save, counting those in {}",
                                 kSavedFilesMax, top),
-                    "Name only the directories that the job writes to.", "too-big");
+                    "Name only the directories that the job writes to. In a container, put the rest in its image or a volume.", "too-big");
       }
       found.push_back(file);
       return true;
@@ -126,6 +127,10 @@ std::vector<FoundFile> FileCapture::find() const {
 void FileCapture::check(const JobResources& job, const std::optional<Path>& destination,
                         Blockers& blockers) const {
   warn_of_others(job, paths_, blockers);
+  if (job.is_container && !paths_.empty()) {
+    blockers.add({0, "--files does not apply to a container",
+                  "Leave it out: what it wrote to its root and to /dev/shm is saved anyway.", "bad-path"});
+  }
   bool can_walk = true;
   for (const std::string& path : paths_) {
     const auto refuse = [&](const std::string& problem, const char* remedy) {

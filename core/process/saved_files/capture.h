@@ -10,8 +10,10 @@ namespace ckpt {
 /// Takes the files that --files names into a snapshot.
 class FileCapture {
  public:
-  /// `paths` are absolute, and have no symbolic links.
-  FileCapture(Pipeline& pipeline, const std::vector<Path>& paths);
+  using Filter = std::function<bool(const FoundFile&)>;
+
+  /// `paths` are absolute, and have no symbolic links. `takes` sees parents first.
+  FileCapture(Pipeline& pipeline, const std::vector<Path>& paths, Filter takes = nullptr);
 
   /// Adds what keeps them from being saved to `destination`, and a warning for each file that the
   /// job writes to and that is not among them.
@@ -27,6 +29,7 @@ class FileCapture {
   std::vector<FoundFile> find() const;
 
   Pipeline& pipeline_;
+  const Filter takes_;
   std::vector<std::string> paths_;
   std::map<FileIdentity, std::vector<RecordHeader>> stored_;
 };

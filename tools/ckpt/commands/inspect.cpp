@@ -34,6 +34,7 @@ std::string describe(const Manifest& manifest) {
                             format_size(manifest.stored_bytes() - manifest.shared_bytes()),
                             format_size(manifest.shared_bytes())));
   for (const KeyValue& label : manifest.labels) row("Label", label.key + "=" + label.value);
+  if (manifest.is_container()) row("Container", manifest.container.root);
   for (const std::string& path : manifest.saved_paths) row("Files", path);
   for (const ProcessInfo& process : manifest.processes) {
     row("Process",

@@ -11,9 +11,8 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
-#include "core/os/subprocess.h"
-#include "core/tracker/protocol.h"
 #include "tools/ckpt/command.h"
+#include "tools/ckpt/job_environment.h"
 
 namespace ckpt {
 
@@ -33,38 +32,6 @@ Options:
 Example:
   ckpt run --track -- torchrun --nproc-per-node 8 train.py
 )";
-
-// These keep the ranks on one node clear of what cannot be restored, or would not outlast a pause.
-constexpr std::array<std::pair<const char*, const char*>, 8> kTrackedDefaults = {{
-    {"NCCL_NVLS_ENABLE", "0"},
-    {"TORCH_SYMM_MEM_DISABLE_MULTICAST", "1"},
-    {"VLLM_ALLREDUCE_USE_SYMM_MEM", "0"},
-    {"NCCL_MNNVL_ENABLE", "0"},
-    {"NCCL_IB_DISABLE", "1"},
-    {"NCCL_NET_PLUGIN", "none"},
-    {"NCCL_RAS_ENABLE", "0"},
-    {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "604800"},
-}};
-
-// Last, so that other preloads still see the job's calls as the job makes them.
-void preload_tracker() {
-  const Path library =
-      own_program().parent_path().parent_path() / "lib/ckpt" / tracker::kLibraryName;
-  if (::access(library.c_str(), R_OK) != 0) {
-    throw Error(Outcome::kRefused, os_error("read " + library.string(), errno).what(),
-                "Install ckpt again, with the lib folder beside its bin folder.", "bad-path");
-  }
-  if (library.string().find_first_of(" :") != std::string::npos) {
-    throw Error(Outcome::kRefused, "LD_PRELOAD cannot name " + library.string(),
-                "Install ckpt where the path has no space and no colon.", "bad-path");
-  }
-  const char* inherited = std::getenv("LD_PRELOAD");
-  std::string preloads;
-  for (const std::string_view other : split(inherited != nullptr ? inherited : "", " :")) {
-    if (Path(other).filename() != tracker::kLibraryName) preloads += std::string(other) + ":";
-  }
-  ::setenv("LD_PRELOAD", (preloads + library.string()).c_str(), 1);
-}
 
 // As on a kernel without it, which every user of io_uring knows how to do without.
 void deny_io_uring() {
@@ -100,17 +67,9 @@ void run_job(std::span<char*> words) {
     throw Error(Outcome::kUsage, "run takes a command, and no options but --track",
                 "See `ckpt run --help`.");
   }
-  if (tracks) {
-    preload_tracker();
-    for (const auto& [name, value] : kTrackedDefaults) ::setenv(name, value, 0);
-  }
+  if (tracks) ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
+  for (const auto& [name, value] : job_defaults(tracks)) ::setenv(name.c_str(), value.c_str(), 0);
   deny_io_uring();
-  ::setenv("UV_USE_IO_URING", "0", 0);
-  // Addresses on the loopback interface are the same wherever the job is restored.
-  ::setenv("GLOO_SOCKET_IFNAME", "lo", 0);
-  ::setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-  // Its watchdog would take the pause for a hang, and abort the job.
-  ::setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);
   ::execvp(words[0], words.data());
   const int error_number = errno;
   log::error(os_error(fmt::format("run {}", words[0]), error_number).what(),

@@ -1,0 +1,120 @@
+#include "core/process/container/mounts.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/os/namespaces.h"
+#include "core/os/procfs.h"
+
+namespace ckpt {
+namespace {
+
+// The kernel spells white space, commas and backslashes as \NNN.
+std::string unescaped(std::string_view text) {
+  std::string plain;
+  while (!text.empty()) {
+    const bool is_code = text.size() >= 4 && text[0] == '\\';
+    plain += is_code ? static_cast<char>(leading_number(text.substr(1, 3), 8).value_or('?')) : text[0];
+    text.remove_prefix(is_code ? 4 : 1);
+  }
+  return plain;
+}
+
+// Empty if no path of ours leads there.
+std::string source_of(const Mount& mount, pid_t pid, const std::vector<Mount>& ours) {
+  struct stat theirs {};
+  if (::stat(proc_path(pid, "root" + mount.point).c_str(), &theirs) != 0) return "";
+  for (const Mount& candidate : ours) {
+    if (candidate.device != mount.device ||
+        (candidate.root != "/" && !lies_within(mount.root, candidate.root)))
+      continue;
+    const Path rest = Path(mount.root).lexically_relative(candidate.root);
+    const Path path = rest == "." ? Path(candidate.point) : candidate.point / rest;
+    struct stat status {};
+    if (::lstat(path.c_str(), &status) == 0 && status.st_ino == theirs.st_ino &&
+        status.st_dev == theirs.st_dev)
+      return path;
+  }
+  return "";
+}
+
+// The rest are the container's own, and CRIU mounts them anew.
+bool is_from_host(const Mount& mount, pid_t pid, const std::vector<Mount>& ours) {
+  if (mount.type == "cgroup2") return false;
+  if (mount.type == "cgroup") return share_namespace(pid, ::getpid(), "cgroup");
+  const bool is_of_a_namespace = mount.type == "proc" || mount.type == "sysfs" ||
+                                 mount.type == "mqueue" || mount.type == "devpts";
+  if (is_of_a_namespace && mount.root == "/") return false;
+  // A hook binds this from a file system that it then takes away.
+  return std::ranges::count(ours, mount.device, &Mount::device) > 0 ||
+         (mount.root != "/" && is_of_gpu_driver(mount.point));
+}
+
+}  // namespace
+
+std::vector<Mount> parse_mounts(std::string_view table) {
+  std::vector<Mount> mounts;
+  for (const std::string_view line : split(table, "\n")) {
+    const std::vector<std::string_view> words = split(line, " ");
+    const auto dash = std::find(words.begin(), words.end(), "-");
+    if (dash - words.begin() < 6 || words.end() - dash < 3) continue;
+    mounts.push_back({leading_number(words[0]).value_or(0), std::string(words[2]),
+                      unescaped(words[3]), unescaped(words[4]), std::string(dash[1]),
+                      std::string(words.back())});
+  }
+  return mounts;
+}
+
+std::vector<Mount> mounts_of(pid_t pid) {
+  return parse_mounts(read_text(proc_path(pid, "mountinfo")).value_or(""));
+}
+
+bool is_container(pid_t pid) {
+  const pid_t us = ::getpid();
+  std::error_code gone;
+  return inner_id(pid) == 1 && !share_namespace(pid, us, "pid") &&
+         !share_namespace(pid, us, "mnt") && share_namespace(pid, us, "user") &&
+         !std::filesystem::equivalent(proc_path(pid, "root"), "/", gone);
+}
+
+ContainerInfo describe_container(pid_t pid) {
+  const std::vector<Mount> ours = mounts_of(::getpid());
+  ContainerInfo container{.has_own_network = !share_namespace(pid, ::getpid(), "net")};
+  for (const Mount& mount : mounts_of(pid)) {
+    if (mount.point == "/") {
+      container.root = source_of(mount, pid, ours);
+    } else if (is_from_host(mount, pid, ours)) {
+      container.mounts.push_back({mount.point, source_of(mount, pid, ours)});
+    }
+  }
+  return container;
+}
+
+std::optional<Path> upper_directory_of(const Path& root) {
+  constexpr std::string_view kOption = "upperdir=";
+  for (const Mount& mount : mounts_of(::getpid())) {
+    if (mount.type != "overlay" || mount.point != root || mount.root != "/") continue;
+    for (const std::string_view option : split(mount.options, ",")) {
+      if (option.starts_with(kOption)) return unescaped(option.substr(kOption.size()));
+    }
+  }
+  return std::nullopt;
+}
+
+bool is_of_gpu_driver(const Path& path) {
+  const std::string name = path.filename();
+  const auto is_under = [&](const char* top) { return lies_within(path.native(), top); };
+  if (is_under("/proc/driver/nvidia") || path.native().starts_with("/dev/nvidia") ||
+      is_under("/lib/firmware/nvidia") || is_under("/usr/lib/firmware/nvidia") ||
+      is_under("/run/nvidia-persistenced") || is_under("/run/nvidia-fabricmanager"))
+    return true;
+  const bool is_library = name.find(".so") != std::string::npos &&
+                          (name.starts_with("libcuda") || name.starts_with("libnv") ||
+                           name.find("_nvidia.") != std::string::npos);
+  return (is_under("/usr") || is_under("/lib") || is_under("/lib64")) &&
+         (is_library || name.starts_with("nvidia-"));
+}
+
+}  // namespace ckpt

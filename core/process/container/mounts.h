@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/base/file.h"
+#include "core/format/manifest.h"
+
+// What a container has from its host, as seen from there.
+namespace ckpt {
+
+/// A line of /proc/PID/mountinfo.
+struct Mount {
+  std::uint64_t id = 0;
+  std::string device;
+  std::string root;  ///< What of the file system it shows.
+  std::string point;
+  std::string type;
+  std::string options;  ///< Of the file system.
+};
+
+std::vector<Mount> parse_mounts(std::string_view table);
+std::vector<Mount> mounts_of(pid_t pid);
+
+/// Whether it is the first process of a container that ckpt can save from here.
+bool is_container(pid_t pid);
+
+/// Its root, its mounts from the host, and its network. The root is empty if we cannot reach it.
+ContainerInfo describe_container(pid_t pid);
+
+/// Where the changes to `root` are, if that is an overlay.
+std::optional<Path> upper_directory_of(const Path& root);
+
+/// Whether NVIDIA's toolkit puts the host's driver or devices at this path in a container.
+bool is_of_gpu_driver(const Path& path);
+
+}  // namespace ckpt

@@ -1,0 +1,158 @@
+#include "core/process/container/site.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <linux/openat2.h>
+#include <sched.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <future>
+
+#include "core/process/container/mounts.h"
+
+namespace ckpt {
+namespace {
+
+bool is_present(const Path& path) { return ::access(path.c_str(), F_OK) == 0; }
+
+// Empty for one that the container can do without, and nothing for one that it cannot.
+std::optional<Path> source_for(const KeyValue& mount, const ContainerSite& site) {
+  const auto& [point, source] = mount;
+  const auto given = site.mounts.find(point);
+  if (given != site.mounts.end() && is_present(given->second)) return given->second;
+  if (lies_within(point, "/sys/fs/cgroup")) return Path();
+  // No runtime knows of what a hook has mounted. Only the driver's own files come from the host
+  // unasked, so that a snapshot gives no access that the new container would lack.
+  if (!is_of_gpu_driver(point)) return std::nullopt;
+  if (lies_within(point, "/proc")) return is_present(point) ? point : "";
+  // The operator that installs a driver in a container keeps it under another root.
+  for (const char* top : {"", "/run/nvidia/driver"}) {
+    if (source.starts_with(top) && is_of_gpu_driver(source.substr(std::strlen(top))) &&
+        is_present(source))
+      return source;
+  }
+  return point.starts_with("/dev/") ? std::optional<Path>("/dev/null") : std::nullopt;
+}
+
+template <typename Work>
+void in_uts_namespace(const Path& path, Work work) {
+  std::async(std::launch::async, [&] {
+    if (::setns(open_file(path, O_RDONLY).get(), CLONE_NEWUTS) != 0 || work() != 0)
+      throw os_error("keep the container's host name", errno);
+  }).get();
+}
+
+// Its links must not lead out of the container.
+UniqueFd open_within(const UniqueFd& root, const Path& directory) {
+  const open_how how{.flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC,
+                     .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS};
+  return UniqueFd(static_cast<int>(::syscall(SYS_openat2, root.get(), directory.c_str(), &how, sizeof how)));
+}
+
+// CRIU has brought back the original's /dev, with its GPUs and that host's numbers.
+void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
+  const UniqueFd root = open_file(proc_path(pid, "root"), O_PATH | O_DIRECTORY);
+  const UniqueFd dev = open_within(root, "/dev");
+  for (const std::string& name : list_directory(fmt::format("/proc/self/fd/{}", dev.get()))) {
+    if (name.starts_with("nvidia")) ::unlinkat(dev.get(), name.c_str(), 0);
+  }
+  for (const DeviceNode& device : devices) {
+    const Path directory = device.path.parent_path();
+    ::mkdirat(open_within(root, directory.parent_path()).get(), directory.filename().c_str(), 0755);
+    const UniqueFd parent = open_within(root, directory);
+    const Path name = device.path.filename();
+    if (::unlinkat(parent.get(), name.c_str(), 0) != 0 && errno == EBUSY) continue;  // it is bound
+    if (::mknodat(parent.get(), name.c_str(), device.mode, device.number) != 0 ||
+        ::fchownat(parent.get(), name.c_str(), device.owner, device.group, AT_SYMLINK_NOFOLLOW) != 0 ||
+        ::fchmodat(parent.get(), name.c_str(), device.mode & 0777U, 0) != 0)
+      throw os_error("give the container " + device.path.string(), errno);
+  }
+}
+
+}  // namespace
+
+ContainerSite ContainerSite::as_saved(const ContainerInfo& container,
+                                      const std::optional<Path>& network) {
+  ContainerSite site{container.root};
+  for (const KeyValue& mount : container.mounts) site.mounts[mount.key] = mount.value;
+  if (network) site.namespaces["net"] = *network;
+  return site;
+}
+
+void check_container_site(const ContainerInfo& container, const ContainerSite& site,
+                          Blockers& blockers) {
+  constexpr const char* kUseRuntime =
+      "Start a container like the original, with the annotation ckpt/restore-from.";
+  if (site.demands_same_terms && (!site.spec || container.terms.empty())) {
+    blockers.add({0, "the snapshot does not say what its container was allowed to do",
+                  "Use one of a pod, or of a container whose config.json lies beside its root.",
+                  "container-mismatch"});
+  } else if (site.demands_same_terms) {
+    for (const KeyValue& term : site.spec->terms) {
+      if (std::ranges::count(container.terms, term) > 0) continue;
+      blockers.add({0, fmt::format("the snapshot is of a container with another {}", term.key),
+                    "Give this one the same, or take a snapshot of one like it.",
+                    "container-mismatch"});
+    }
+  }
+  if (list_directory(site.root).empty()) {
+    blockers.add({0, fmt::format("the container's root {} is gone", site.root.string()),
+                  kUseRuntime, "file-missing"});
+  }
+  for (const KeyValue& mount : container.mounts) {
+    if (source_for(mount, site)) continue;
+    blockers.add({0, fmt::format("the container had a mount at {}, and there is none for it now", mount.key),
+                  is_of_gpu_driver(mount.key) ? "Restore on a host with the same driver." : kUseRuntime,
+                  "container-mismatch"});
+  }
+}
+
+ContainerBuild::ContainerBuild(const Manifest& manifest, const ContainerSite& site,
+                               const Path& directory)
+    : manifest_(manifest),
+      site_(site),
+      empty_directory_(directory / "empty"),
+      namespaces_(Namespaces::with_mount_point(site.root)),
+      null_(open_file("/dev/null", O_RDWR)),
+      host_name_(site.spec ? site.spec->host_name : "") {
+  make_private_directory(empty_directory_);
+  if (manifest.container.has_own_network) {
+    const auto given = site.namespaces.find("net");
+    network_ = given != site.namespaces.end() ? open_file(given->second, O_RDONLY) : make_network();
+  }
+  if (!site.namespaces.contains("uts")) return;
+  utsname names{};
+  in_uts_namespace(site.namespaces.at("uts"), [&] { return ::uname(&names); });
+  host_name_ = names.nodename;
+}
+
+void ContainerBuild::instruct(CriuRestore::Subject& subject) const {
+  std::vector<std::string>& options = subject.container_options = site_.criu_options;
+  options.insert(options.end(), {"--root", site_.root, "--evasive-devices", "--empty-ns", "net"});
+  for (const KeyValue& mount : manifest_.container.mounts) {
+    const Path source = source_for(mount, site_).value_or("");
+    options.push_back(fmt::format("--external=mnt[{}]:{}", mount.key,
+                                  (source.empty() ? empty_directory_ : source).string()));
+  }
+  for (const auto& [kind, path] : site_.namespaces) {
+    if (kind != "net") options.push_back(fmt::format("--join-ns={}:{}", kind, path.string()));
+  }
+  if (network_) subject.stand_ins.by_name[kContainerNetwork] = network_.get();
+  for (const Attachment& attachment : manifest_.attachments) {
+    if (attachment.id.starts_with("file[")) subject.stand_ins.by_name[attachment.id] = null_.get();
+  }
+  subject.on_namespaces = site_.on_namespaces;
+}
+
+void ContainerBuild::finish(pid_t pid) const {
+  if (!host_name_.empty() && !share_namespace(pid, ::getpid(), "uts")) {
+    in_uts_namespace(proc_path(pid, "ns/uts"),
+                     [this] { return ::sethostname(host_name_.data(), host_name_.size()); });
+  }
+  if (site_.spec) renew_devices(pid, site_.spec->devices);
+}
+
+}  // namespace ckpt

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+
+#include "core/base/blockers.h"
+#include "core/criu/criu.h"
+#include "core/process/container/spec.h"
+
+namespace ckpt {
+
+/// What a container's runtime has made ready for it to be restored into.
+struct ContainerSite {
+  Path root;
+  std::map<std::string, Path> mounts;      ///< The source for each path in the container.
+  std::map<std::string, Path> namespaces;  ///< To join, by their names in /proc/PID/ns.
+  std::vector<std::string> criu_options;   ///< For its cgroups and security labels.
+  std::optional<ContainerSpec> spec;
+  bool demands_same_terms = false;
+  /// Gets the first process once its namespaces exist, for the runtime's hooks.
+  std::function<void(pid_t)> on_namespaces;
+
+  /// Without a runtime: the root and the mounts that it had, on this host.
+  static ContainerSite as_saved(const ContainerInfo& container, const std::optional<Path>& network);
+};
+
+/// Adds what keeps the container from being restored at `site`.
+void check_container_site(const ContainerInfo& container, const ContainerSite& site,
+                          Blockers& blockers);
+
+/// Has CRIU rebuild a container at a site, and gives it what is the site's own.
+class ContainerBuild {
+ public:
+  /// Keeps the references. `directory` is private, and must outlast CRIU.
+  ContainerBuild(const Manifest& manifest, const ContainerSite& site, const Path& directory);
+
+  /// For CRIU to run in.
+  const Namespaces& namespaces() const { return namespaces_; }
+  void instruct(CriuRestore::Subject& subject) const;
+  /// The container's first process exists, and is stopped.
+  void finish(pid_t pid) const;
+
+ private:
+  const Manifest& manifest_;
+  const ContainerSite& site_;
+  const Path empty_directory_;
+  const Namespaces namespaces_;
+  UniqueFd network_;
+  UniqueFd null_;
+  std::string host_name_;
+};
+
+/// CRIU's name for a container's network namespace. It is runc's too.
+inline constexpr const char* kContainerNetwork = "extRootNetNS";
+
+}  // namespace ckpt

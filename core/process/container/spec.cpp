@@ -1,0 +1,104 @@
+#include "core/process/container/spec.h"
+
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/encryption/cipher.h"
+#include "core/process/container/mounts.h"
+
+namespace ckpt {
+namespace {
+
+using Json = nlohmann::json;
+
+Json at(const Json& spec, const char* pointer) {
+  const Json::json_pointer place(pointer);
+  return spec.contains(place) ? spec[place] : Json();
+}
+
+// Engines list capabilities, mounts and the like in any order.
+Json without_order(Json json) {
+  if (!json.is_structured()) return json;
+  for (Json& member : json) member = without_order(std::move(member));
+  if (json.is_array()) std::sort(json.begin(), json.end());
+  return json;
+}
+
+bool is_read_only(const Json& mount) {
+  const Json options = at(mount, "/options");
+  return std::count(options.begin(), options.end(), "ro") > 0;
+}
+
+std::vector<KeyValue> terms_of(const Json& spec) {
+  Json mounts = Json::array();
+  for (const Json& mount : at(spec, "/mounts")) {
+    if (!is_of_gpu_driver(mount.at("destination").get<std::string>()))
+      mounts.push_back({{"at", mount.at("destination")}, {"options", at(mount, "/options")}});
+  }
+  Json namespaces = Json::array();
+  for (const Json& one : at(spec, "/linux/namespaces")) namespaces.push_back(one.at("type"));
+  Json devices = Json::array();
+  for (const Json& device : at(spec, "/linux/devices")) {
+    const std::string path = device.at("path");
+    if (!is_of_gpu_driver(path) && !path.starts_with("/dev/dri/")) devices.push_back(path);
+  }
+  const std::map<std::string, Json> terms = {
+      {"image", at(spec, "/annotations/io.kubernetes.cri.image-name")},
+      {"command", at(spec, "/process/args").dump()},
+      {"user", at(spec, "/process/user")},
+      {"set of capabilities", at(spec, "/process/capabilities")},
+      {"right to gain privileges", at(spec, "/process/noNewPrivileges") == true},
+      {"set of limits", at(spec, "/process/rlimits")},
+      {"AppArmor profile", at(spec, "/process/apparmorProfile")},
+      {"SELinux label", at(spec, "/process/selinuxLabel")},
+      {"seccomp profile", at(spec, "/linux/seccomp").dump()},
+      {"right to write to its root", at(spec, "/root/readonly") == true},
+      {"set of masked paths", at(spec, "/linux/maskedPaths")},
+      {"set of read-only paths", at(spec, "/linux/readonlyPaths")},
+      {"set of mounts", mounts},
+      {"set of namespaces", namespaces},
+      {"set of devices", devices}};
+  std::vector<KeyValue> digests;
+  digests.reserve(terms.size());
+  for (const auto& [name, value] : terms)
+    digests.push_back({name, sha256_of(text_bytes(without_order(value).dump()))});
+  return digests;
+}
+
+ContainerSpec read(const Json& json) {
+  ContainerSpec spec{.host_name = json.value("hostname", ""), .terms = terms_of(json)};
+  if (json.contains("annotations")) json["annotations"].get_to(spec.annotations);
+  for (const std::string entry : at(json, "/process/env")) {
+    const std::size_t equals = entry.find('=');
+    if (equals != std::string::npos)
+      spec.environment.push_back({entry.substr(0, equals), entry.substr(equals + 1)});
+  }
+  for (const Json& device : at(json, "/linux/devices")) {
+    const mode_t type = device.at("type") == "b" ? S_IFBLK : device.at("type") == "p" ? S_IFIFO : S_IFCHR;
+    spec.devices.push_back({device.at("path").get<std::string>(),
+                            type | (device.value("fileMode", 0666U) & 0777U),
+                            makedev(device.value("major", 0U), device.value("minor", 0U)),
+                            device.value("uid", 0U), device.value("gid", 0U)});
+  }
+  for (const Json& mount : at(json, "/mounts")) {
+    const std::string source = mount.value("source", "");
+    if (source.starts_with('/') && !is_read_only(mount)) spec.writable_sources.emplace_back(source);
+  }
+  return spec;
+}
+
+}  // namespace
+
+std::optional<ContainerSpec> ContainerSpec::parse(const std::string& text) {
+  try {
+    const Json json = Json::parse(text);
+    return json.contains("ociVersion") ? std::optional(read(json)) : std::nullopt;
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,258 @@
+"""Whole containers under the real runc and podman, with mocks of NVIDIA's hooks."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from containers import ENGINES, IMAGE, Podman, make_image
+from harness import wait_until
+from rig import BUILD, REAL_GPU
+
+HELPERS = BUILD / "libexec/ckpt/bin"
+JOB = "sample_job --gpu-mem 40M --host-mem 8M"
+DRIVER = "/lib/x86_64-linux-gnu/libcuda.so.1"
+RUNC = os.environ.get("CKPT_RUNC", ENGINES / "bin/runc")
+
+pytestmark = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("image")
+    make_image(BUILD, directory / "root", directory / "image.tar")
+    return directory
+
+
+class Container:
+    """A bundle as an engine makes it, with an overlay for its root. Its GPU comes as by CDI."""
+
+    def __init__(self, rig, image, name, script=f"exec {JOB}", gpu_node="nvidia0"):
+        self.rig, self.bundle, self.log = rig, rig.path(name), rig.new_log()
+        self.id = f"ckpt-test-{os.getpid()}-{name}"
+        for directory in ("rootfs", "upper", "work", "shm"):
+            (self.bundle / directory).mkdir(parents=True)
+        layers = f"lowerdir={image}/root,upperdir={self.bundle}/upper,workdir={self.bundle}/work"
+        subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", self.bundle / "rootfs"], check=True)
+        rig.callback(subprocess.run, ["umount", "--lazy", self.bundle / "rootfs"], check=False)
+        rig.callback(self.delete)
+        self.runc("spec")
+        self.spec = spec = json.loads((self.bundle / "config.json").read_text())
+        spec |= {"hostname": name, "root": {"path": "rootfs"}, "annotations": {}}
+        spec["process"] |= {"terminal": False, "rlimits": [], "args": ["sh", "-c", script]}
+        spec["process"]["env"] = ["PATH=/bin", f"SIM_GPU_DIR={rig.gpu}", f"NAME={name}"]
+        spec["mounts"] = [one for one in spec["mounts"] if one["destination"] != "/dev/shm"]
+        self.bind(self.bundle / "shm", "/dev/shm")
+        self.bind(rig.gpu, rig.gpu)
+        self.bind(BUILD / "sim/libcuda.so.1", DRIVER)
+        spec["linux"]["devices"] = [{"path": f"/dev/{gpu_node}", "type": "c", "major": 1, "minor": 5}]
+
+    def bind(self, source, destination):
+        mount = {"destination": str(destination), "source": str(source), "options": ["bind"]}
+        self.spec["mounts"].append(mount | {"type": "bind"})
+
+    def runc(self, *arguments, program=RUNC, code=0, env=None):
+        path = f"{HELPERS}:{Path(RUNC).parent}:{os.environ['PATH']}"
+        with self.log.open("a") as log:
+            status = subprocess.call(
+                list(map(str, [program, "--root", self.rig.path("runc"), *arguments])),
+                cwd=self.bundle,
+                env=self.rig.environment({"PATH": path} | (env or {}), None),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                timeout=120,
+            )
+        assert code in (None, status), self.log.read_text()
+
+    def state(self):
+        command = [RUNC, "--root", self.rig.path("runc"), "state", self.id]
+        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout or "{}")
+
+    @property
+    def pid(self):
+        return self.state()["pid"]
+
+    def start(self, *verb, **options):
+        (self.bundle / "config.json").write_text(json.dumps(self.spec))
+        self.runc(*(verb or ["run", "--detach"]), self.id, **options)
+        if not verb:
+            wait_until(lambda: "ready on the GPU" in self.log.read_text(), "the job")
+        return self
+
+    def start_from(self, location, code=0):
+        """As containerd has the wrapper do it."""
+        tenants = self.rig.path("tenants.json")
+        tenants.write_text(json.dumps({"*": {"locations": [f"{self.rig.root}/{{namespace}}"]}}))
+        self.spec["annotations"] |= {"ckpt/restore-from": str(location), "io.kubernetes.cri.sandbox-namespace": "team"}
+        options = {"program": HELPERS / "ckpt-runtime", "env": {"CKPT_TENANTS": tenants}}
+        self.start("create", "--bundle", self.bundle, code=code, **options)
+        if code == 0:
+            self.runc("start", self.id, **options)
+        return self
+
+    def output_of(self, script):
+        command = [RUNC, "--root", self.rig.path("runc"), "exec", self.id, "sh", "-c", script]
+        return subprocess.check_output(command, text=True)
+
+    def check(self, pid=None):
+        before = self.log.read_text().count("check passed")
+        os.kill(pid or self.pid, signal.SIGUSR1)
+        wait_until(lambda: self.log.read_text().count("check passed") > before, "a check")
+
+    def delete(self):
+        if pid := self.state().get("pid"):
+            os.kill(pid, signal.SIGKILL)
+        self.runc("delete", "--force", self.id, code=None)
+        with contextlib.suppress(ChildProcessError):
+            if pid:
+                os.waitpid(pid, 0)
+
+
+def test_runc_checkpoints_and_restores_through_the_stand_in(rig, image):
+    container = Container(rig, image, "one").start()
+    for _ in range(2):
+        container.runc("checkpoint", "--image-path", rig.path(), container.id)
+        assert container.state() == {}
+        assert rig.ckpt("inspect", rig.path())["engine"] == "stream"
+        assert not any(path.is_dir() for path in rig.path().iterdir())
+        container.start("restore", "--detach", "--image-path", rig.path())
+        container.check()
+    assert container.id in Path(f"/proc/{container.pid}/cgroup").read_text()
+
+
+def test_a_paused_container_is_saved_and_stays_paused(rig, image):
+    container = Container(rig, image, "one").start()
+    container.runc("pause", container.id)
+    container.runc("checkpoint", "--leave-running", "--image-path", rig.path(), container.id)
+    assert container.state()["status"] == "paused"
+    container.runc("resume", container.id)
+    container.check()
+    rig.ckpt("verify", rig.path())
+
+
+def test_a_failed_checkpoint_leaves_the_container_running(rig, image, mount):
+    container = Container(rig, image, "one").start()
+    places = ["--image-path", mount("8M") / "images", "--work-path", rig.path("work")]
+    container.runc("checkpoint", *places, container.id, code=1)
+    assert "space" in (rig.path("work") / "dump.log").read_text()
+    container.check()
+
+
+def test_what_the_stand_in_does_not_handle_goes_to_criu(rig, image):
+    container = Container(rig, image, "one", "exec sample_job --gpu-mem 0 --host-mem 8M")
+    rig.path("runc.conf").write_text("network-lock skip\n")
+    container.spec["annotations"]["org.criu.config"] = str(rig.path("runc.conf"))
+    (container.bundle / "config.json").write_text(json.dumps(container.spec))
+    command = [RUNC, "--root", rig.path("runc"), "run", "--detach", container.id]
+    subprocess.run(command, cwd=container.bundle, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    container.runc("checkpoint", "--tcp-established", "--image-path", rig.path(), container.id)
+    assert list(rig.path().glob("pages-*.img")) and not rig.path("snap/manifest.json").exists()
+    container.start("restore", "--detach", "--tcp-established", "--image-path", rig.path())
+    assert container.state()["status"] == "running"
+
+
+WRITER = (
+    "echo mine >/etc/shipped; rm /etc/unwanted; rm -r /etc/cache; mkdir /etc/cache;"
+    "echo new >/etc/cache/new; ln -s shipped /etc/link; echo shared >/dev/shm/state;"
+    f"exec 3>>/tmp/log 4</dev/shm/state; exec {JOB}"
+)
+LOOK = "cat /etc/link /etc/cache/* /dev/shm/state; ls -A / /etc"
+
+
+def test_a_container_saved_from_the_host_starts_others(rig, image):
+    original = Container(rig, image, "one", WRITER).start()
+    snapshot = rig.path("team/warm")
+    rig.ckpt("save", "--pid", original.pid, "--to", snapshot)
+    original.check()
+    assert not any("busybox" in file["path"] for file in rig.ckpt("inspect", snapshot)["saved_files"])
+    copy = Container(rig, image, "two", WRITER, gpu_node="nvidia3").start_from("warm")
+    assert "ready" not in copy.log.read_text()
+    copy.check()
+    assert copy.output_of(LOOK) == original.output_of(LOOK)
+    assert copy.output_of("hostname; ls /dev/nvidia*").split() == ["two", "/dev/nvidia3"]
+    assert "NAME=two" in Path(f"/proc/{copy.pid}/fd/999").read_text()
+
+
+def test_ckpt_restores_a_container_where_it_was(rig, image):
+    container = Container(rig, image, "one", WRITER).start()
+    pid = container.pid
+    assert rig.ckpt("save", "--pid", pid, "--to", rig.path(), "--stop").ids == ["no-trial"]
+    os.waitpid(pid, 0)
+    job = rig.adopt(rig.restore("--stdout", container.log, "--stderr", container.log)["pid"], container.log)
+    container.check(job.pid)
+    assert Path(f"/proc/{job.pid}/root/etc/link").read_text() == "mine\n"
+    assert socket.gethostname() != "one"
+
+
+def test_what_a_hook_has_mounted_is_bound_anew(rig, image):
+    """NVIDIA's older hook mounts the driver behind the runtime's back."""
+    library = Path(f"/usr/lib/libnvidia-ckpt-test-{os.getpid()}.so.1")
+    library.write_text("old")
+    rig.callback(library.unlink)
+    original = Container(rig, image, "one")
+    inside = original.bundle / "rootfs/lib/libnvidia-ml.so.1"
+    hook = f"touch {inside}; nsenter -m -t $(jq .pid) mount --bind {library} {inside}"
+    original.spec["hooks"] = {"prestart": [{"path": "/bin/sh", "args": ["sh", "-c", hook], "env": ["PATH=/usr/bin"]}]}
+    rig.ckpt("save", "--pid", original.start().pid, "--to", rig.path("team/warm"))
+    library.unlink()
+    library.write_text("this host's")
+    copy = Container(rig, image, "two")
+    ran = rig.path("hook-ran")
+    copy.spec["hooks"] = {"prestart": [{"path": "/usr/bin/touch", "args": ["touch", str(ran)]}]}
+    assert copy.start_from("warm").output_of("cat /lib/libnvidia-ml.so.1") == "this host's"
+    assert ran.exists()
+    copy.check()
+
+
+def test_a_snapshot_gives_a_container_no_more_than_its_own_spec(rig, image):
+    original = Container(rig, image, "one").start()
+    for namespace in ("team", "other"):
+        rig.ckpt("save", "--pid", original.pid, "--to", rig.path(f"{namespace}/warm"))
+    changes = {
+        "set of capabilities": lambda spec: spec["process"]["capabilities"]["bounding"].pop(),
+        "another user": lambda spec: spec["process"].update(user={"uid": 5, "gid": 5}),
+        "seccomp": lambda spec: spec["linux"].update(seccomp={"defaultAction": "SCMP_ACT_ALLOW"}),
+        "masked": lambda spec: spec["linux"]["maskedPaths"].append("/proc/cmdline"),
+        "set of mounts": lambda spec: spec["mounts"][-2]["options"].append("ro"),
+        "write to its root": lambda spec: spec["root"].update(readonly=True),
+    }
+    for number, (reason, change) in enumerate(changes.items()):
+        copy = Container(rig, image, f"copy-{number}")
+        change(copy.spec)
+        assert reason in copy.start_from("warm", code=1).log.read_text()
+        assert copy.state() == {}
+
+    rig.path("team/link").symlink_to("../other/warm")
+    copy = Container(rig, image, "nosy")
+    for location in ("../other/warm", rig.path("other/warm"), "link", "../team-b", "s3://b/team"):
+        copy.log.write_text("")
+        assert "not among the locations" in copy.start_from(location, code=3).log.read_text()
+    copy.bind(rig.path("team"), "/mnt")
+    assert "could write" in copy.start_from("warm", code=3).log.read_text()
+
+
+def test_podman_exports_a_checkpoint_and_imports_it(rig, image):
+    podman = Podman(rig.path("podman"), rig.environment(None, None))
+    rig.callback(podman.end)
+    podman.load(image / "image.tar")
+    gpu = [f"--volume={rig.gpu}:{rig.gpu}", f"--volume={BUILD}/sim/libcuda.so.1:{DRIVER}:ro"]
+    options = ["--detach", "--name=one", "--network=none", f"--env=SIM_GPU_DIR={rig.gpu}", *gpu]
+    podman("run", *options, IMAGE, "sh", "-c", WRITER)
+    wait_until(lambda: "ready on the GPU" in podman("logs", "one"), "the job", interval=0.1)
+    before = podman("exec", "one", "sh", "-c", LOOK)
+    archive = rig.path("checkpoint.tar")
+    podman("container", "checkpoint", "--compress=none", "--export", archive, "one", criu=HELPERS)
+    with tarfile.open(archive) as files:
+        assert "checkpoint/manifest.json" in files.getnames()
+    podman("rm", "one")
+    podman("container", "restore", "--import", archive, "--name=two", criu=HELPERS)
+    podman("kill", "--signal=USR1", "two")
+    wait_until(lambda: "check passed" in podman("logs", "two"), "a check", interval=0.1)
+    assert podman("exec", "two", "sh", "-c", LOOK) == before

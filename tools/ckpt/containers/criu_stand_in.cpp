@@ -1,0 +1,245 @@
+#include "tools/ckpt/containers/criu_stand_in.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "core/base/log.h"
+#include "core/os/subprocess.h"
+#include "core/process/container/mounts.h"
+#include "core/process/identity.h"
+#include "tools/ckpt/containers/criu_rpc.h"
+#include "tools/ckpt/containers/freezer.h"
+#include "tools/ckpt/option_values.h"
+#include "tools/ckpt/worker.h"
+
+namespace ckpt {
+namespace {
+
+constexpr const char* kManifest = "manifest.json";
+// A snapshot is made in a directory of its own, and the runtime's has other files.
+constexpr const char* kDraft = "ckpt-snapshot";
+
+class Caller {
+ public:
+  explicit Caller(int socket) : socket_(socket) {}
+
+  /// With MSG_PEEK, the real CRIU can still read it.
+  std::optional<CriuRequest> receive(int flags) const {
+    const ssize_t size = ::recv(socket_, nullptr, 0, MSG_PEEK | MSG_TRUNC);
+    std::string packet(std::max<ssize_t>(size, 0), '\0');
+    if (size <= 0 || ::recv(socket_, packet.data(), packet.size(), flags) != size) return {};
+    return CriuRequest::parse(packet);
+  }
+
+  void send(const std::string& packet) const {
+    ::send(socket_, packet.data(), packet.size(), MSG_NOSIGNAL);
+  }
+
+  void notify(const std::string& step, pid_t pid) const {
+    send(criu_notice(step, pid));
+    if (receive(0).value_or(CriuRequest()).is_notice_accepted) return;
+    throw Error(Outcome::kUndone, "the container's runtime failed at " + step,
+                "See its message, and those of its hooks.", "hook-failed");
+  }
+
+  /// Empty if the caller has no such descriptor.
+  Path path_of(int fd) const {
+    ucred peer{};
+    socklen_t size = sizeof peer;
+    ::getsockopt(socket_, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    std::error_code gone;
+    return std::filesystem::read_symlink(proc_path(peer.pid, fmt::format("fd/{}", fd)), gone);
+  }
+
+ private:
+  const int socket_;
+};
+
+bool has_terminal(pid_t pid) {
+  return std::ranges::any_of(open_files_of(pid), [](const OpenFile& file) {
+    return file.fd <= STDERR_FILENO && file.target.starts_with("/dev/pts/");
+  });
+}
+
+// Empty if the images are the real CRIU's.
+std::string snapshot_for_restore(const Path& images) {
+  if (std::string named = setting(kRestoreFromVariable); !named.empty()) return named;
+  for (const Path& directory : {images, images / kDraft}) {
+    if (::access((directory / kManifest).c_str(), F_OK) == 0) return directory;
+  }
+  return "";
+}
+
+// Engines take only a flat directory. At each step one of the two is a whole snapshot.
+void move_draft_up(const Path& images) {
+  const Path draft = images / kDraft;
+  for (const std::string& name : list_directory(draft)) {
+    if (name != kManifest) std::filesystem::create_hard_link(draft / name, images / name);
+  }
+  replace_text(images / "inventory.img", "");  // podman looks for it
+  sync_directory(images);
+  std::filesystem::rename(draft / kManifest, images / kManifest);
+  sync_directory(images);
+  remove_tree(draft);
+}
+
+// What an earlier checkpoint has left would be taken for this one, or be packed with it.
+void remove_snapshot_files(const Path& images, const Path& except_those_in) {
+  const std::vector<std::string> kept = list_directory(except_those_in);
+  for (const std::string& name : list_directory(images)) {
+    if ((name == kManifest || name.ends_with(".pack") || name.ends_with(".index")) &&
+        (name == kManifest || std::ranges::count(kept, name) == 0))
+      ::unlink((images / name).c_str());
+  }
+}
+
+// CDI gives a container its GPUs' nodes, and NVIDIA's older hook goes by a variable.
+VisibleGpus gpus_of(const ContainerSpec& spec) {
+  const Path known = "/proc/driver/nvidia/gpus";
+  std::vector<std::string> gpus;
+  for (const std::string& name : list_directory(known)) {
+    const Path facts = known / name / "information";
+    const Path node = fmt::format("/dev/nvidia{}", keyed_number(facts, "Device Minor").value_or(-1));
+    if (std::ranges::count(spec.devices, node, &DeviceNode::path) > 0)
+      gpus.emplace_back(trimmed(keyed_value(facts, "GPU UUID").value_or("")));
+  }
+  if (!gpus.empty()) return gpus;
+  const auto named = std::ranges::find(spec.environment, "NVIDIA_VISIBLE_DEVICES", &KeyValue::key);
+  if (named == spec.environment.end() || named->value == "all" || named->value == "void") return {};
+  return parse_visible_gpus(named->value.c_str());
+}
+
+// A process keeps the environment that it was started with, so it gets the new one as its values.
+void take_identity(const ContainerSpec& spec, Arguments& arguments) {
+  std::size_t bytes = 0;
+  for (const KeyValue& variable : spec.environment) {
+    const std::string text = variable.key + "=" + variable.value;
+    const std::optional<KeyValue> value = parse_key_value(text);
+    if (!value || text.starts_with(kOwnKeyPrefix) || bytes + text.size() >= kValueBytesMax / 2) continue;
+    bytes += text.size() + 1;
+    arguments.values.push_back(*value);
+  }
+  const std::string name = spec.annotation("ckpt/signal");
+  const std::optional<Signal> signal = name.empty() ? Signal() : parse_signal(name);
+  if (!signal) {
+    throw Error(Outcome::kUsage, fmt::format("ckpt/signal is \"{}\", which a job cannot handle", name),
+                "Give one such as USR1.");
+  }
+  arguments.signal = *signal;
+}
+
+Invocation invocation_of(std::vector<std::string> words) {
+  words.insert(words.begin(), "ckpt");
+  std::vector<char*> pointers;
+  pointers.reserve(words.size());
+  for (std::string& word : words) pointers.push_back(word.data());
+  Invocation invocation = parse_command_line(pointers).value();
+  invocation.output.quiet = true;
+  return invocation;
+}
+
+// Returns the job's PID.
+pid_t run_or_throw(Invocation invocation) {
+  const OutputCapture messages;
+  invocation.output.messages_fd = messages.fd();
+  const Verdict verdict = run_once_in_worker(invocation);
+  if (verdict.exit_code == 0) return verdict.job;
+  throw Error(static_cast<Outcome>(verdict.exit_code), std::string(trimmed(messages.text())), "");
+}
+
+void dump(const CriuRequest& request, const Path& images) {
+  Invocation invocation = invocation_of({"save", "--force", "--no-trial", "--pid",
+                                         std::to_string(request.pid), "--to", images / kDraft});
+  invocation.arguments.stop = !request.leaves_running;
+  invocation.arguments.without_layer = true;
+  {
+    const Thaw thaw(request.freezer);
+    run_or_throw(invocation);
+  }
+  remove_snapshot_files(images, images / kDraft);
+  move_draft_up(images);
+}
+
+pid_t restore(const Caller& caller, CriuRequest request, const std::string& snapshot) {
+  Invocation invocation = invocation_of({"restore", "--from", snapshot});
+  Arguments& arguments = invocation.arguments;
+  ContainerSite& site = request.site;
+  site.root = std::filesystem::canonical(site.root);
+  // A runtime works in the container's bundle.
+  site.spec = ContainerSpec::in_bundle(".");
+  site.demands_same_terms = !setting(kRestoreFromVariable).empty();
+  if (request.network_fd >= 0)
+    site.namespaces["net"] = fmt::format("/proc/self/fd/{}", request.network_fd);
+  if (request.wants_notices)
+    site.on_namespaces = [&](pid_t pid) { caller.notify("setup-namespaces", pid); };
+  if (site.spec) {
+    arguments.visible_gpus = gpus_of(*site.spec);
+    take_identity(*site.spec, arguments);
+  }
+  arguments.container = site;
+  const pid_t pid = run_or_throw(invocation);
+  try {
+    if (request.wants_notices) caller.notify("post-restore", pid);
+  } catch (const Error&) {
+    ::kill(pid, SIGKILL);  // the runtime does not know of it, and its snapshot stays
+    throw;
+  }
+  return pid;
+}
+
+int serve(const Caller& caller, const CriuRequest& request, const Path& images) {
+  log::set_level(log::Level::kQuiet);
+  ::unsetenv("CUDA_VISIBLE_DEVICES");
+  std::string problem;
+  pid_t pid = 0;
+  try {
+    if (request.type == CriuRequest::Type::kDump) {
+      dump(request, images);
+    } else {
+      pid = restore(caller, request, snapshot_for_restore(images));
+    }
+  } catch (...) {
+    const Error error = current_error();
+    problem = error.remedy().empty() ? error.what()
+                                     : fmt::format("ckpt: error: {}. {}", error.what(), error.remedy());
+  }
+  const Path work = request.work_fd >= 0 ? caller.path_of(request.work_fd) : images;
+  try {
+    // Runtimes quote the lines that start so.
+    if (!request.log_name.empty())
+      replace_text(work / Path(request.log_name).filename(), problem.empty() ? "" : "Error (ckpt): " + problem + "\n");
+  } catch (const Error& error) {
+    log::detail(error.what());  // the reply has it too
+  }
+  caller.send(criu_reply(request.type, problem, pid));
+  return problem.empty() ? 0 : 1;
+}
+
+}  // namespace
+
+int run_as_criu(std::span<char*> words) {
+  if (words.size() == 3 && words[1] == std::string_view("swrk")) {
+    const int socket = static_cast<int>(leading_number(words[2]).value_or(0));
+    const Caller caller(socket);
+    const CriuRequest request = caller.receive(MSG_PEEK).value_or(CriuRequest());
+    const Path images = caller.path_of(request.images_fd);
+    const bool is_dump = request.type == CriuRequest::Type::kDump && !images.empty();
+    if (is_dump ? !request.needs_criu && is_container(request.pid) && !has_terminal(request.pid)
+                : request.type == CriuRequest::Type::kRestore && !snapshot_for_restore(images).empty()) {
+      caller.receive(0);
+      return serve(caller, request, images);
+    }
+    if (is_dump) remove_snapshot_files(images, {});
+  }
+  const std::string chosen = setting("CKPT_CRIU");
+  std::string program = chosen.empty() ? usual_criu().string() : chosen;
+  words[0] = program.data();
+  ::execvp(words[0], words.data());
+  throw os_error("run " + program, errno);
+}
+
+}  // namespace ckpt

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "core/base/file.h"
+
+namespace ckpt {
+
+/// Thaws a cgroup for as long as this lives, if it is frozen. The driver answers only in a job that
+/// runs, and engines pause a container before its checkpoint.
+class Thaw {
+ public:
+  /// `cgroup` may be empty.
+  explicit Thaw(const Path& cgroup) {
+    if (cgroup.empty()) return;
+    if (read_text(cgroup / "cgroup.freeze") == "1\n") control_ = {cgroup / "cgroup.freeze", "0", "1"};
+    if (read_text(cgroup / "freezer.state").value_or("THAWED\n") != "THAWED\n")
+      control_ = {cgroup / "freezer.state", "THAWED", "FROZEN"};
+    if (control_) set(control_->thawed);
+  }
+  Thaw(const Thaw&) = delete;
+  Thaw& operator=(const Thaw&) = delete;
+  ~Thaw();
+
+ private:
+  struct Control {
+    Path file;
+    std::string thawed;
+    std::string frozen;
+  };
+
+  void set(const std::string& state) const;
+
+  std::optional<Control> control_;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,200 @@
+#include "tools/ckpt/containers/runtime.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/base/log.h"
+#include "core/base/scope_exit.h"
+#include "core/base/wait.h"
+#include "core/os/subprocess.h"
+#include "core/process/container/spec.h"
+#include "tools/ckpt/containers/criu_stand_in.h"
+#include "tools/ckpt/containers/tenants.h"
+#include "tools/ckpt/job_environment.h"
+
+namespace ckpt {
+namespace {
+
+using Json = nlohmann::json;
+using Words = std::vector<std::string>;
+
+constexpr const char* kNamespace = "io.kubernetes.cri.sandbox-namespace";
+constexpr const char* kTrackerInside = "/.ckpt/libckpt_tracker.so";
+
+[[noreturn]] void become(Words command) {
+  std::vector<char*> pointers;
+  for (std::string& word : command) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  ::execvp(pointers[0], pointers.data());
+  throw os_error("run " + command[0], errno);
+}
+
+int run_to_end(const Words& command, std::map<int, int> descriptors) {
+  Subprocess process({.command = command, .descriptors = std::move(descriptors)});
+  for (;;) {
+    if (const std::optional<int> status = process.wait(kPollInterval)) return *status;
+  }
+}
+
+// runc's command line: its own options, a verb, and the verb's.
+struct Call {
+  explicit Call(std::span<char*> words) : all(words.begin(), words.end()) {
+    const std::string chosen = setting("CKPT_RUNC");
+    all[0] = chosen.empty() ? "runc" : chosen;
+    const Words with_value = {"--root", "--log", "--log-format", "--criu", "--rootless"};
+    while (verb_at < all.size() && all[verb_at].starts_with('-'))
+      verb_at += 1 + std::ranges::count(with_value, all[verb_at]);
+  }
+
+  std::string verb() const { return verb_at < all.size() ? all[verb_at] : ""; }
+  std::string option(const std::string& name) const {
+    for (std::size_t i = 1; i + 1 < all.size(); ++i) {
+      if (all[i] == name) return all[i + 1];
+      if (all[i].starts_with(name + "=")) return all[i].substr(name.size() + 1);
+    }
+    return "";
+  }
+  /// The same call, with `words` in the place of the verb.
+  Words with(const Words& words) const {
+    Words changed = all;
+    const auto place = changed.erase(changed.begin() + static_cast<std::ptrdiff_t>(verb_at));
+    changed.insert(place, words.begin(), words.end());
+    return changed;
+  }
+
+  Words all;
+  std::size_t verb_at = 1;
+};
+
+// The first of `choices` is the default.
+std::string choice_of(const ContainerSpec& spec, const char* annotation, const Words& choices) {
+  std::string value(trimmed(spec.annotation(annotation)));
+  if (value.empty()) return choices[0];
+  if (std::ranges::count(choices, value) > 0) return value;
+  throw Error(Outcome::kUsage, fmt::format("the annotation {} is \"{}\"", annotation, value),
+              fmt::format("Give {} or {}.", choices[0], choices[1]));
+}
+
+// As `ckpt run --track` would, but for the filter of io_uring, which would replace the pod's own.
+void add_tracker(const Path& bundle, const ContainerSpec& spec) {
+  const Path file = bundle / ContainerSpec::kFileName;
+  Json json = Json::parse(read_text(file).value_or(""));
+  std::map<std::string, std::string> variables;
+  for (const KeyValue& variable : spec.environment) variables[variable.key] = variable.value;
+  variables.merge(job_defaults(true));
+  variables["LD_PRELOAD"] = preloads_with(variables["LD_PRELOAD"], kTrackerInside);
+  Json& environment = json["process"]["env"] = Json::array();
+  for (const auto& [name, value] : variables) environment.push_back(fmt::format("{}={}", name, value));
+  json["mounts"].push_back({{"destination", kTrackerInside},
+                            {"type", "bind"},
+                            {"source", tracker_library()},
+                            {"options", {"bind", "ro", "nosuid", "nodev"}}});
+  replace_text(file, json.dump());
+}
+
+void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
+  const Tenant tenant = Tenant::of(spec.annotation(kNamespace));
+  const std::string location = tenant.confine(std::string(trimmed(spec.annotation("ckpt/restore-from"))));
+  for (const Path& source : spec.writable_sources) {
+    if (!tenant.is_exposed_by(source)) continue;
+    throw Error(Outcome::kRefused, fmt::format("the pod could write to its snapshots through {}", source.string()),
+                "Mount that read-only, or not at all.", "not-permitted");
+  }
+  if (!call.option("--console-socket").empty()) {
+    throw Error(Outcome::kRefused, "a container with a terminal cannot be restored",
+                "Leave `tty: true` out.", "container-mismatch");
+  }
+  const Path images = bundle / "ckpt-images";
+  make_private_directory(images);
+  const ScopeExit tidy([&] { remove_tree(images); });
+  replace_text(images / "descriptors.json", R"(["/dev/null", "/dev/null", "/dev/null"])");
+  tenant.export_environment();
+  ::setenv(kRestoreFromVariable, location.c_str(), 1);
+  const Words command = call.with({"restore", "--detach", "--image-path", images, "--work-path", images});
+  if (run_to_end(command, {{0, 0}, {1, 1}, {2, 2}}) == 0) return;
+  std::string reason = read_text(images / "restore.log").value_or("");
+  reason.erase(0, std::min(reason.size(), reason.find("error: ") + sizeof "error:"));
+  std::ranges::replace(reason, '\n', ' ');
+  throw Error(Outcome::kUndone,
+              fmt::format("cannot start from {}: {}", location, reason.empty() ? "runc failed" : trimmed(reason)),
+              reason.empty() ? "See the pod's log, and containerd's." : "");
+}
+
+// Returns only if the container has been restored.
+void create(const Call& call) {
+  const Path bundle = std::filesystem::absolute(call.option("--bundle").empty() ? "." : call.option("--bundle"));
+  const std::optional<ContainerSpec> spec = ContainerSpec::in_bundle(bundle);
+  if (!spec || spec->annotation("io.kubernetes.cri.container-type") == "sandbox") become(call.all);
+  const std::string only = spec->annotation("ckpt/container");
+  if (!only.empty() && trimmed(only) != spec->annotation("io.kubernetes.cri.container-name"))
+    become(call.all);
+  if (choice_of(*spec, "ckpt/track", {"false", "true"}) == "true") add_tracker(bundle, *spec);
+  const bool may_start_cold = choice_of(*spec, "ckpt/on-failure", {"fail", "cold-start"}) != "fail";
+  try {
+    if (!trimmed(spec->annotation("ckpt/restore-from")).empty()) return restore(call, bundle, *spec);
+  } catch (const Error& error) {
+    if (!may_start_cold) throw;
+    // Our standard error is the container's.
+    log::note(fmt::format("starting cold: {}. {}", error.what(), error.remedy()));
+  }
+  become(call.all);
+}
+
+// A restored container runs already.
+void start(const Call& call) {
+  const OutputCapture state;
+  run_to_end(call.with({"state"}), {{1, state.fd()}});
+  const Json json = Json::parse(state.text(), nullptr, false);
+  if (!json.is_object() || json.value("status", "created") == "created") become(call.all);
+}
+
+// `ckpt-runtime save ID LOCATION [OPTION...]`, for `kubectl ckpt`.
+void save(const Words& words) {
+  const Path bundle = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io") / words.at(2);
+  const std::optional<ContainerSpec> spec = ContainerSpec::in_bundle(bundle);
+  if (!spec) {
+    throw Error(Outcome::kRefused, "containerd runs no container " + words[2] + " on this node",
+                "Check that the pod is running.", "no-process");
+  }
+  const Tenant tenant = Tenant::of(spec->annotation(kNamespace));
+  const std::string& to = words.at(3);
+  const bool is_absolute = to.starts_with('/') || to == "-" || to.find("://") != std::string::npos;
+  Words command = {own_program(), "save", "--pid", read_text(bundle / "init.pid").value_or(""),
+                   "--to", is_absolute ? to : tenant.confine(to)};
+  command.insert(command.end(), words.begin() + 4, words.end());
+  tenant.export_environment();
+  become(command);
+}
+
+}  // namespace
+
+int run_as_runtime(std::span<char*> words) {
+  const Call call(words);
+  // So that runc finds the stand-in for CRIU.
+  const Path helpers = own_program().parent_path().parent_path() / "libexec/ckpt/bin";
+  ::setenv("PATH", fmt::format("{}:{}", helpers.string(), setting("PATH")).c_str(), 1);
+  try {
+    if (call.verb() == "create") {
+      create(call);
+    } else if (call.verb() == "start") {
+      start(call);
+    } else if (call.verb() == "save" && words.size() >= 4) {
+      save(call.all);
+    } else {
+      become(call.all);
+    }
+    return 0;
+  } catch (const Error& error) {
+    // containerd shows the last such line as the container's reason.
+    const Json entry = {{"level", "error"}, {"msg", printable(fmt::format("ckpt: {} {}", error.what(), error.remedy()))}};
+    if (const UniqueFd file = try_open(call.option("--log"), O_WRONLY | O_APPEND | O_CREAT))
+      write_all(file.get(), text_bytes(entry.dump() + "\n"), "the runtime's log");
+    throw;
+  }
+}
+
+}  // namespace ckpt

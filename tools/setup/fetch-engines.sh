@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Puts the container engines and the Kubernetes that the tests run into DIR. containerd is Debian 14's.
+set -euo pipefail
+dest=$(realpath -m "${1:?usage: fetch-engines.sh DIR}")
+
+micromamba create --yes --quiet --prefix "$dest" --channel conda-forge \
+  kubernetes-{server,node,client}=1.34.3 etcd runc cni-plugins podman >/dev/null
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$work"/{lists/partial,empty}
+# shellcheck disable=SC2016  # apt expands $(REPO_URI), not the shell
+mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
+echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror forky main" >"$work/sources.list"
+apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)"
+  -o "Dir::Etc::SourceList=$work/sources.list" -o "Dir::Etc::SourceParts=$work/empty")
+(cd "$work" && "${apt[@]}" update && "${apt[@]}" download containerd)
+dpkg -x "$work"/containerd_*.deb "$work/root"
+cp "$work"/root/usr/bin/* "$dest/bin"
