@@ -18,7 +18,8 @@ def make_image(tree: Path, root: Path, archive: Path, name: str = IMAGE) -> None
     program = tree / "bin/sample_job"
     (root / "bin").mkdir(parents=True)
     shutil.copy(program, root / "bin")
-    for library in re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", program], text=True)):
+    needs = subprocess.check_output(["ldd", program, tree / "sim/libcuda.so.1"], text=True)
+    for library in re.findall(r"(/\S+) \(", needs):
         (root / library[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, root / library[1:])
     for path in ("etc/shipped", "etc/unwanted", "etc/cache/old"):
@@ -33,7 +34,9 @@ class Podman:
     def __init__(self, directory: Path, env: dict[str, str]) -> None:
         directory.mkdir()
         self._directory = directory
-        (directory / "policy.json").write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
+        (directory / "policy.json").write_text(
+            json.dumps({"default": [{"type": "insecureAcceptAnything"}]})
+        )
         (directory / "containers.conf").write_text(
             "[containers]\ndefault_ulimits = []\nlog_driver = 'k8s-file'\n"
             "[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\nruntime = 'runc'\n"
@@ -48,10 +51,19 @@ class Podman:
         places = [f"--{name}={self._directory / name}" for name in ("root", "runroot", "tmpdir")]
         path = os.pathsep.join([*[str(criu)] * bool(criu), self._env["PATH"]])
         command = [str(ENGINES / "bin/podman"), *places, *map(str, arguments)]
-        return subprocess.check_output(command, env=self._env | {"PATH": path}, text=True, timeout=300)
+        return subprocess.check_output(
+            command, env=self._env | {"PATH": path}, text=True, timeout=300
+        )
 
     def load(self, archive: Path) -> None:
-        self("load", "--quiet", "--signature-policy", self._directory / "policy.json", "--input", archive)
+        self(
+            "load",
+            "--quiet",
+            "--signature-policy",
+            self._directory / "policy.json",
+            "--input",
+            archive,
+        )
 
     def end(self) -> None:
         self("rm", "--all", "--force", "--time=0")

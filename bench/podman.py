@@ -1,4 +1,4 @@
-"""podman's checkpoint and restore of a container, with CRIU and with ckpt's stand-in. Run it as root.
+"""podman's checkpoint and restore, with CRIU and with ckpt's stand-in. Run it as root.
 
 The container is the sample job, with that much host memory and no GPU. Each checkpoint is synced,
 and each restore starts with a cold page cache.
@@ -33,7 +33,10 @@ def main() -> None:
     parser.add_argument("--mebibytes", type=int, default=2048)
     options = parser.parse_args()
     report = Report(options.tree)
-    programs = {"CRIU": options.tree / "libexec/ckpt/criu", "ckpt": options.tree / "libexec/ckpt/bin"}
+    programs = {
+        "CRIU": options.tree / "libexec/ckpt/criu",
+        "ckpt": options.tree / "libexec/ckpt/bin",
+    }
     with tempfile.TemporaryDirectory(dir=options.disk) as name:
         directory = Path(name)
         make_image(options.tree, directory / "root", directory / "image.tar")
@@ -49,7 +52,11 @@ def main() -> None:
         finally:
             podman.end()
     heading("", *programs, "Ratio")
-    for what, unit, scale in (("checkpoint", "s", 1), ("restore", "s", 1), ("size", "GiB", 1 << 30)):
+    for what, unit, scale in (
+        ("checkpoint", "s", 1),
+        ("restore", "s", 1),
+        ("size", "GiB", 1 << 30),
+    ):
         cells = [report.cell(f"{label} {what}", unit, scale) for label in programs]
         row(what, *cells, f"{report.ratio(f'ckpt {what}', f'CRIU {what}'):.2f}")
 

@@ -137,7 +137,9 @@ Path usual_criu() {
   }
   candidates.insert(candidates.end(), {"/usr/local/sbin/criu", "/usr/sbin/criu"});
   for (const Path& candidate : candidates) {
-    if (::access(candidate.c_str(), X_OK) == 0 && std::filesystem::canonical(candidate, ignored).filename() != "ckpt") return candidate;
+    if (::access(candidate.c_str(), X_OK) == 0 &&
+        std::filesystem::canonical(candidate, ignored).filename() != "ckpt")
+      return candidate;
   }
   throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu, "criu-unusable");
 }

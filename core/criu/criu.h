@@ -19,7 +19,7 @@ class CriuDump {
     pid_t root = 0;
     bool keeps_connections = false;
     std::set<std::string> external;  ///< What to leave alone, by CRIU's names.
-    bool is_container = false;  ///< CRIU then stays in our namespaces, and saves the job's.
+    bool is_container = false;       ///< CRIU then stays in our namespaces, and saves the job's.
   };
 
   struct Trial {

@@ -40,7 +40,8 @@ class StreamedDump final : public CriuDump {
       : program_(program),
         pipeline_(pipeline),
         root_(process_status(subject.root).value_or(ProcessStatus()).id),
-        criu_(program, dump_options(directory, subject), subject.is_container ? Namespaces() : Namespaces::of(subject.root)) {}
+        criu_(program, dump_options(directory, subject),
+              subject.is_container ? Namespaces() : Namespaces::of(subject.root)) {}
   ~StreamedDump() override;
 
   ProcessId process() const override { return criu_.id(); }

@@ -61,7 +61,8 @@ void start_reading(const Path& path, const std::vector<PageRun>& parts) {
 PidMap descendants_by_inner_id(bool only_within) {
   PidMap pids;
   for (const pid_t pid : process_tree(::getpid())) {
-    if (pid != ::getpid() && !(only_within && share_namespace(pid, ::getpid(), "pid"))) pids[inner_id(pid)] = pid;
+    if (pid != ::getpid() && !(only_within && share_namespace(pid, ::getpid(), "pid")))
+      pids[inner_id(pid)] = pid;
   }
   return pids;
 }
@@ -78,7 +79,8 @@ void kill_descendants() {
 }
 
 CriuRun::Options options_for(const Path& directory, const CriuRestore::Subject& subject) {
-  CriuRun::Options options = restore_options(directory, subject.snapshot.manifest, subject.stand_ins);
+  CriuRun::Options options =
+      restore_options(directory, subject.snapshot.manifest, subject.stand_ins);
   const std::vector<std::string>& more = subject.container_options;
   options.arguments.insert(options.arguments.end(), more.begin(), more.end());
   if (subject.on_namespaces) options.hooks += ",setup-namespaces";

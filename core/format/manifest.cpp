@@ -268,7 +268,9 @@ const char* broken_limit(const Manifest& manifest) {
   if (manifest.labels.size() > kLabelsMax) return "it has too many labels";
   if (manifest.saved_paths.size() > kSavedPathsMax || manifest.saved_files.size() > kSavedFilesMax)
     return "it has too many files";
-  if (!std::ranges::all_of(manifest.saved_paths, is_normal) || !std::ranges::all_of(manifest.container.deleted, is_normal)) return "a saved path is bad";
+  if (!std::ranges::all_of(manifest.saved_paths, is_normal) ||
+      !std::ranges::all_of(manifest.container.deleted, is_normal))
+    return "a saved path is bad";
   for (const SavedFile& file : manifest.saved_files) {
     if (!is_sound(file, manifest)) return "a saved file is bad";
   }
@@ -282,7 +284,8 @@ bool Manifest::has_device_memory() const {
 }
 
 bool Manifest::needs_format_2() const {
-  return has_device_memory() || !saved_paths.empty() || !labels.empty() || !sealed.empty() || is_container();
+  return has_device_memory() || !saved_paths.empty() || !labels.empty() || !sealed.empty() ||
+         is_container();
 }
 
 bool lies_within(std::string_view path, std::string_view top) {

@@ -184,7 +184,9 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
   const Namespaces namespaces = Namespaces::create(placement.namespaces);
   const bool has_own_pids = namespaces.init() != 0 || manifest.is_container();
   Journal journal{.state = JobState::kBuilding,
-                  .root = manifest.is_container() ? ::getpid() : has_own_pids ? namespaces.init() : manifest.processes[0].pid,
+                  .root = manifest.is_container() ? ::getpid()
+                          : has_own_pids          ? namespaces.init()
+                                                  : manifest.processes[0].pid,
                   .cuda = cuda_processes_of(manifest, source.name()),
                   .gpus = placement.gpus,
                   .id = manifest.id,
@@ -215,9 +217,9 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     engine->place_near(placement.inventory);
     // The source of a migration is paused meanwhile.
     if (!manifest.is_container()) {
-    prepare_for_restore(manifest, namespaces, is_arriving ? Duration(0) : kPortWaitMax,
-                        context.cancellation());
-}
+      prepare_for_restore(manifest, namespaces, is_arriving ? Duration(0) : kPortWaitMax,
+                          context.cancellation());
+    }
     watch.emplace(context.monitor(), context.cancellation(), options.timeout);
     const Path directory = context.journals.make_work_directory(journal);
     std::optional<ContainerBuild> container;

@@ -80,7 +80,9 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   blockers.throw_if_any();
   const bool is_container = survey.resources.is_container;
   if (is_container && options.stop && options.trial) {
-    blockers.add({0, "a container gets no trial restore", "To be sure of its snapshot, save without --stop and restore a copy first.", "no-trial", Blocker::Weight::kWarns});
+    blockers.add({0, "a container gets no trial restore",
+                  "To be sure of its snapshot, save without --stop and restore a copy first.",
+                  "no-trial", Blocker::Weight::kWarns});
   }
   if (facts.format < 2 && (is_container || !options.files.empty() || !options.labels.empty()))
     throw needs_later_format();
@@ -130,11 +132,12 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
 
     // 4. Freeze and dump the processes, and try to restore them. At a death CRIU lets them go by
     // itself, and the trial's copy ends.
-    Manifest manifest =
-        dump.capture(route->host_store(), std::move(gpu_streams), options.stop && options.trial && !is_container);
+    Manifest manifest = dump.capture(route->host_store(), std::move(gpu_streams),
+                                     options.stop && options.trial && !is_container);
     files.capture(dump.resources(), route->late_store(), route->host_store(), manifest);
     if (is_container && !options.without_layer) {
-      capture_layer(context.pipeline, dump.resources(), route->late_store(), route->host_store(), manifest);
+      capture_layer(context.pipeline, dump.resources(), route->late_store(), route->host_store(),
+                    manifest);
     }
     manifest.labels = options.labels;
 

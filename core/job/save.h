@@ -18,7 +18,7 @@ struct SaveOptions {
   std::vector<KeyValue> labels;
   std::optional<ProcessId> only_process;  ///< Refuse if `pid` is not this one.
   std::string parent_address;             ///< As CreateOptions::parent.
-  bool without_layer = false;  ///< A container's engine saves its files itself.
+  bool without_layer = false;             ///< A container's engine saves its files itself.
 };
 
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.

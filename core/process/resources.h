@@ -59,7 +59,7 @@ struct RestoreSite {
   bool replaces_original = false;
   Redirections redirections;
   std::optional<Path> pid_file;
-  bool replaces_files = false;  ///< Those that differ from the snapshot's copies.
+  bool replaces_files = false;             ///< Those that differ from the snapshot's copies.
   std::optional<ContainerSite> container;  ///< If a runtime has made one ready.
 
   /// Whether it would be a mistake if the job were running on this host already.

@@ -182,7 +182,8 @@ class Rig(contextlib.ExitStack):
             outcome = Outcome(process, *process.communicate(timeout=120))
         finally:
             process.kill()
-        assert set(outcome.ids) <= DOCUMENTED_IDS - {"internal"}, outcome.stderr
+        # The last release gives none.
+        assert set(outcome.ids) <= DOCUMENTED_IDS - {"internal"} | {None}, outcome.stderr
         if code is not None:
             assert outcome.code == code, f"exit {outcome.code}: {outcome.stderr}"
             assert outcome["ok"] == (code == 0)

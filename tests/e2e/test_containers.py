@@ -39,7 +39,9 @@ class Container:
         for directory in ("rootfs", "upper", "work", "shm"):
             (self.bundle / directory).mkdir(parents=True)
         layers = f"lowerdir={image}/root,upperdir={self.bundle}/upper,workdir={self.bundle}/work"
-        subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", self.bundle / "rootfs"], check=True)
+        subprocess.run(
+            ["mount", "-t", "overlay", "-o", layers, "overlay", self.bundle / "rootfs"], check=True
+        )
         rig.callback(subprocess.run, ["umount", "--lazy", self.bundle / "rootfs"], check=False)
         rig.callback(self.delete)
         self.runc("spec")
@@ -51,7 +53,9 @@ class Container:
         self.bind(self.bundle / "shm", "/dev/shm")
         self.bind(rig.gpu, rig.gpu)
         self.bind(BUILD / "sim/libcuda.so.1", DRIVER)
-        spec["linux"]["devices"] = [{"path": f"/dev/{gpu_node}", "type": "c", "major": 1, "minor": 5}]
+        spec["linux"]["devices"] = [
+            {"path": f"/dev/{gpu_node}", "type": "c", "major": 1, "minor": 5}
+        ]
 
     def bind(self, source, destination):
         mount = {"destination": str(destination), "source": str(source), "options": ["bind"]}
@@ -83,14 +87,17 @@ class Container:
         (self.bundle / "config.json").write_text(json.dumps(self.spec))
         self.runc(*(verb or ["run", "--detach"]), self.id, **options)
         if not verb:
-            wait_until(lambda: "ready on the GPU" in self.log.read_text(), "the job")
+            wait_until(lambda: "ready on the GPU" in self.log.read_text(), "the job", 3)
         return self
 
     def start_from(self, location, code=0):
         """As containerd has the wrapper do it."""
         tenants = self.rig.path("tenants.json")
         tenants.write_text(json.dumps({"*": {"locations": [f"{self.rig.root}/{{namespace}}"]}}))
-        self.spec["annotations"] |= {"ckpt/restore-from": str(location), "io.kubernetes.cri.sandbox-namespace": "team"}
+        self.spec["annotations"] |= {
+            "ckpt/restore-from": str(location),
+            "io.kubernetes.cri.sandbox-namespace": "team",
+        }
         options = {"program": HELPERS / "ckpt-runtime", "env": {"CKPT_TENANTS": tenants}}
         self.start("create", "--bundle", self.bundle, code=code, **options)
         if code == 0:
@@ -151,7 +158,14 @@ def test_what_the_stand_in_does_not_handle_goes_to_criu(rig, image):
     container.spec["annotations"]["org.criu.config"] = str(rig.path("runc.conf"))
     (container.bundle / "config.json").write_text(json.dumps(container.spec))
     command = [RUNC, "--root", rig.path("runc"), "run", "--detach", container.id]
-    subprocess.run(command, cwd=container.bundle, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    subprocess.run(
+        command,
+        cwd=container.bundle,
+        check=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
     container.runc("checkpoint", "--tcp-established", "--image-path", rig.path(), container.id)
     assert list(rig.path().glob("pages-*.img")) and not rig.path("snap/manifest.json").exists()
     container.start("restore", "--detach", "--tcp-established", "--image-path", rig.path())
@@ -171,7 +185,9 @@ def test_a_container_saved_from_the_host_starts_others(rig, image):
     snapshot = rig.path("team/warm")
     rig.ckpt("save", "--pid", original.pid, "--to", snapshot)
     original.check()
-    assert not any("busybox" in file["path"] for file in rig.ckpt("inspect", snapshot)["saved_files"])
+    assert not any(
+        "busybox" in file["path"] for file in rig.ckpt("inspect", snapshot)["saved_files"]
+    )
     copy = Container(rig, image, "two", WRITER, gpu_node="nvidia3").start_from("warm")
     assert "ready" not in copy.log.read_text()
     copy.check()
@@ -185,7 +201,9 @@ def test_ckpt_restores_a_container_where_it_was(rig, image):
     pid = container.pid
     assert rig.ckpt("save", "--pid", pid, "--to", rig.path(), "--stop").ids == ["no-trial"]
     os.waitpid(pid, 0)
-    job = rig.adopt(rig.restore("--stdout", container.log, "--stderr", container.log)["pid"], container.log)
+    job = rig.adopt(
+        rig.restore("--stdout", container.log, "--stderr", container.log)["pid"], container.log
+    )
     container.check(job.pid)
     assert Path(f"/proc/{job.pid}/root/etc/link").read_text() == "mine\n"
     assert socket.gethostname() != "one"
@@ -199,7 +217,9 @@ def test_what_a_hook_has_mounted_is_bound_anew(rig, image):
     original = Container(rig, image, "one")
     inside = original.bundle / "rootfs/lib/libnvidia-ml.so.1"
     hook = f"touch {inside}; nsenter -m -t $(jq .pid) mount --bind {library} {inside}"
-    original.spec["hooks"] = {"prestart": [{"path": "/bin/sh", "args": ["sh", "-c", hook], "env": ["PATH=/usr/bin"]}]}
+    original.spec["hooks"] = {
+        "prestart": [{"path": "/bin/sh", "args": ["sh", "-c", hook], "env": ["PATH=/usr/bin"]}]
+    }
     rig.ckpt("save", "--pid", original.start().pid, "--to", rig.path("team/warm"))
     library.unlink()
     library.write_text("this host's")

@@ -38,20 +38,40 @@ class Cluster(contextlib.ExitStack):
         self.gpu, self.store = self.root / "gpu", self.root / "store"
         self.gpu.mkdir()
         announce = f"export -p >{self.root}/env.new; mv {self.root}/env{{.new,}}; sleep 900"
-        self._process = subprocess.Popen([Path(__file__).with_name("cluster.sh"), "bash", "-c", announce])
+        self._process = subprocess.Popen(
+            [Path(__file__).with_name("cluster.sh"), "bash", "-c", announce]
+        )
         self.callback(self._process.wait, 60)
         self.callback(self._process.terminate)
 
     def wait_ready(self):
-        wait_until(lambda: (self.root / "env").exists() or self._process.poll(), "the cluster", 300, 0.1)
+        wait_until(
+            lambda: (self.root / "env").exists() or self._process.poll(), "the cluster", 300, 0.1
+        )
         self._init = self._process.pid
         for _ in range(2):
-            self._init = int(Path(f"/proc/{self._init}/task/{self._init}/children").read_text().split()[0])
+            self._init = int(
+                Path(f"/proc/{self._init}/task/{self._init}/children").read_text().split()[0]
+            )
 
     def run(self, *command, text=None, code=0):
-        enter = ["nsenter", "-mnpu", "-t", self._init, "bash", "-c", f'. {self.root}/env; exec "$@"', "-"]
+        enter = [
+            "nsenter",
+            "-mnpu",
+            "-t",
+            self._init,
+            "bash",
+            "-c",
+            f'. {self.root}/env; exec "$@"',
+            "-",
+        ]
         done = subprocess.run(
-            list(map(str, [*enter, *command])), input=text, capture_output=True, text=True, timeout=150, check=False
+            list(map(str, [*enter, *command])),
+            input=text,
+            capture_output=True,
+            text=True,
+            timeout=150,
+            check=False,
         )
         assert code in (None, done.returncode), done.stdout + done.stderr
         return done.stdout
@@ -73,23 +93,36 @@ class Cluster(contextlib.ExitStack):
         try:
             wait_until(lambda: len(found()) == count, f"{count} of {app}", 90, 0.2)
         except TimeoutError as error:
-            raise AssertionError(self.kubectl("describe", "pods", f"--selector=app={app}")) from error
+            raise AssertionError(
+                self.kubectl("describe", "pods", f"--selector=app={app}")
+            ) from error
         return found()
 
     def template(self, app, image=IMAGE, **annotations):
-        places = {"gpu": (self.gpu, self.gpu), "driver": (BUILD / "sim/libcuda.so.1", "/lib/libcuda.so.1")}
+        places = {
+            "gpu": (self.gpu, self.gpu),
+            "driver": (BUILD / "sim/libcuda.so.1", "/lib/libcuda.so.1"),
+        }
         container = {
             "name": "server",
             "image": image,
             "command": ["sh", "-c", SERVER],
             "env": [{"name": "SIM_GPU_DIR", "value": str(self.gpu)}],
             "readinessProbe": {"httpGet": {"path": "/answer", "port": 8000}, "periodSeconds": 1},
-            "volumeMounts": [{"name": name, "mountPath": str(to)} for name, (_, to) in places.items()],
+            "volumeMounts": [
+                {"name": name, "mountPath": str(to)} for name, (_, to) in places.items()
+            ],
         }
-        volumes = [{"name": name, "hostPath": {"path": str(at)}} for name, (at, _) in places.items()]
+        volumes = [
+            {"name": name, "hostPath": {"path": str(at)}} for name, (at, _) in places.items()
+        ]
         annotations = {f"ckpt/{k.replace('_', '-')}": str(v) for k, v in annotations.items()}
         return {
-            "metadata": {"name": app, "labels": {"app": app}, "annotations": {"ckpt/track": "true"} | annotations},
+            "metadata": {
+                "name": app,
+                "labels": {"app": app},
+                "annotations": {"ckpt/track": "true"} | annotations,
+            },
             "spec": {"runtimeClassName": "ckpt", "containers": [container], "volumes": volumes},
         }
 
@@ -111,7 +144,11 @@ def cluster():
     with Cluster() as made:
         root = made.root
         make_image(BUILD, root / "files", root / "job.tar")
-        subprocess.run([MANIFESTS / "build-image.sh", root / "ckpt.tar"], env=os.environ | {"CKPT_BUILD": str(BUILD)}, check=True)
+        subprocess.run(
+            [MANIFESTS / "build-image.sh", root / "ckpt.tar"],
+            env=os.environ | {"CKPT_BUILD": str(BUILD)},
+            check=True,
+        )
         shutil.copytree(MANIFESTS, root / "manifests")
         simulation = {"LD_LIBRARY_PATH": str(BUILD / "sim"), "SIM_GPU_DIR": str(made.gpu)}
         simulation["CKPT_CACHE_DIR"] = simulation["CKPT_STATE_DIR"] = str(root / "state")
@@ -128,13 +165,17 @@ def cluster():
         made.install("base")
         made.create("Pod", made.template("original"))
         (made.original,) = made.wait_for("original", 1)
-        made.saved = json.loads(made.run("kubectl", "ckpt", "save", "team/original", "warm", "--json"))
+        made.saved = json.loads(
+            made.run("kubectl", "ckpt", "save", "team/original", "warm", "--json")
+        )
         yield made
 
 
 def seconds_to_readiness(pod):
     times = {c["type"]: c["lastTransitionTime"] for c in pod["status"]["conditions"]}
-    start, end = (datetime.datetime.fromisoformat(times[step]) for step in ("PodScheduled", "Ready"))
+    start, end = (
+        datetime.datetime.fromisoformat(times[step]) for step in ("PodScheduled", "Ready")
+    )
     return (end - start).total_seconds()
 
 
@@ -145,7 +186,9 @@ def test_a_deployment_scales_out_from_one_warm_pod(cluster, record_property):
     spec = {"replicas": 3, "selector": {"matchLabels": {"app": "copy"}}, "template": template}
     cluster.create("Deployment", {"metadata": {"name": "copy"}, "spec": spec})
     pods = cluster.wait_for("copy", 3)
-    record_property("seconds to readiness", list(map(seconds_to_readiness, [cluster.original, *pods])))
+    record_property(
+        "seconds to readiness", list(map(seconds_to_readiness, [cluster.original, *pods]))
+    )
     assert [cluster.answer_of(pod) for pod in pods] == [answer] * 3
 
     names = [pod["metadata"]["name"] for pod in pods]

@@ -48,7 +48,7 @@ def test_a_job_is_saved_to_a_peer_and_restored_from_there(rig, host):
     rig.restore(source=url)
     assert server.stop() == 0
     rig.assert_unharmed(job)
-    verbs = [line.split()[2] for line in server.log.read_text().splitlines()[1:-1]]
+    verbs = [line.split()[3] for line in server.log.read_text().splitlines()[1:-1]]
     assert verbs == [
         "examine",
         "examine",

@@ -17,7 +17,8 @@ std::map<std::string, std::string> job_defaults(bool is_tracked) {
       // Its watchdog would take the pause for a hang, and abort the job.
       {"TORCH_NCCL_ENABLE_MONITORING", "0"}};
   if (!is_tracked) return defaults;
-  // These keep the ranks on one node clear of what cannot be restored, or would not outlast a pause.
+  // These keep the ranks on one node clear of what cannot be restored, or would not outlast a
+  // pause.
   defaults.insert({{"NCCL_NVLS_ENABLE", "0"},
                    {"TORCH_SYMM_MEM_DISABLE_MULTICAST", "1"},
                    {"VLLM_ALLREDUCE_USE_SYMM_MEM", "0"},

@@ -63,8 +63,7 @@ int main(int argc, char** argv) {
     if (const auto status = ckpt::run_as_self_test_subject()) return *status;
     if (const auto status = ckpt::run_as_holder()) return *status;
     const ckpt::Path name = ckpt::Path(argc > 0 ? words[0] : "").filename();
-    if (name == "cuda-checkpoint")
-      return ckpt::run_as_cuda_checkpoint(words);
+    if (name == "cuda-checkpoint") return ckpt::run_as_cuda_checkpoint(words);
     if (name == "criu") return ckpt::run_as_criu(words);
     if (name == "ckpt-runtime") return ckpt::run_as_runtime(words);
     return ckpt::run(words);

@@ -54,7 +54,8 @@ DestinationFacts check_migration(const Context& context, Survey& survey, Peer& t
                                  const Arrival& arrival, SnapshotRef& destination,
                                  Blockers& blockers) {
   if (survey.resources.is_container) {
-    blockers.add({0, "a container cannot migrate, since only its engine can make its place on a node",
+    blockers.add({0,
+                  "a container cannot migrate, since only its engine can make its place on a node",
                   "Save it, and start a container from the snapshot there.", "namespace"});
     return {};
   }

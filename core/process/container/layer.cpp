@@ -31,7 +31,8 @@ std::string shared_memory_of(const ContainerInfo& container) {
 std::optional<struct stat> status_of(const Path& path) {
   const UniqueFd parent = try_open_without_links(path.parent_path(), O_PATH | O_DIRECTORY);
   struct stat status {};
-  if (::fstatat(parent.get(), path.filename().c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0) return {};
+  if (::fstatat(parent.get(), path.filename().c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0)
+    return {};
   return status;
 }
 
@@ -60,7 +61,8 @@ void capture_layer(Pipeline& pipeline, const JobResources& job, ChunkStore& stor
       container.deleted.push_back(inside);
     }
     for (const std::string& name : list_directory(change)) {
-      if (is_whiteout(change / name)) container.deleted.push_back(fmt::format("{}/{}", inside, name));
+      if (is_whiteout(change / name))
+        container.deleted.push_back(fmt::format("{}/{}", inside, name));
     }
     return true;
   };
@@ -72,7 +74,8 @@ PlacedLayer::PlacedLayer(Pipeline& pipeline, Snapshot& snapshot, const Container
   Manifest& manifest = snapshot.manifest;
   const Path& root = site.root;
   const auto new_top = [&](std::string_view top) {
-    return top == manifest.container.root ? root : std::filesystem::canonical(site.mounts.at("/dev/shm"));
+    return top == manifest.container.root ? root
+                                          : std::filesystem::canonical(site.mounts.at("/dev/shm"));
   };
   std::set<std::string> saved;
   FileDifferences differences;

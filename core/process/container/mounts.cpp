@@ -16,7 +16,8 @@ std::string unescaped(std::string_view text) {
   std::string plain;
   while (!text.empty()) {
     const bool is_code = text.size() >= 4 && text[0] == '\\';
-    plain += is_code ? static_cast<char>(leading_number(text.substr(1, 3), 8).value_or('?')) : text[0];
+    plain +=
+        is_code ? static_cast<char>(leading_number(text.substr(1, 3), 8).value_or('?')) : text[0];
     text.remove_prefix(is_code ? 4 : 1);
   }
   return plain;

@@ -49,7 +49,8 @@ void in_uts_namespace(const Path& path, Work work) {
 UniqueFd open_within(const UniqueFd& root, const Path& directory) {
   const open_how how{.flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC,
                      .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS};
-  return UniqueFd(static_cast<int>(::syscall(SYS_openat2, root.get(), directory.c_str(), &how, sizeof how)));
+  return UniqueFd(
+      static_cast<int>(::syscall(SYS_openat2, root.get(), directory.c_str(), &how, sizeof how)));
 }
 
 // CRIU has brought back the original's /dev, with its GPUs and that host's numbers.
@@ -66,7 +67,8 @@ void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
     const Path name = device.path.filename();
     if (::unlinkat(parent.get(), name.c_str(), 0) != 0 && errno == EBUSY) continue;  // it is bound
     if (::mknodat(parent.get(), name.c_str(), device.mode, device.number) != 0 ||
-        ::fchownat(parent.get(), name.c_str(), device.owner, device.group, AT_SYMLINK_NOFOLLOW) != 0 ||
+        ::fchownat(parent.get(), name.c_str(), device.owner, device.group, AT_SYMLINK_NOFOLLOW) !=
+            0 ||
         ::fchmodat(parent.get(), name.c_str(), device.mode & 0777U, 0) != 0)
       throw os_error("give the container " + device.path.string(), errno);
   }
@@ -104,9 +106,10 @@ void check_container_site(const ContainerInfo& container, const ContainerSite& s
   }
   for (const KeyValue& mount : container.mounts) {
     if (source_for(mount, site)) continue;
-    blockers.add({0, fmt::format("the container had a mount at {}, and there is none for it now", mount.key),
-                  is_of_gpu_driver(mount.key) ? "Restore on a host with the same driver." : kUseRuntime,
-                  "container-mismatch"});
+    blockers.add(
+        {0, fmt::format("the container had a mount at {}, and there is none for it now", mount.key),
+         is_of_gpu_driver(mount.key) ? "Restore on a host with the same driver." : kUseRuntime,
+         "container-mismatch"});
   }
 }
 
@@ -142,7 +145,8 @@ void ContainerBuild::instruct(CriuRestore::Subject& subject) const {
   }
   if (network_) subject.stand_ins.by_name[kContainerNetwork] = network_.get();
   for (const Attachment& attachment : manifest_.attachments) {
-    if (attachment.id.starts_with("file[")) subject.stand_ins.by_name[attachment.id] = null_.get();
+    if (attachment.id.starts_with("file["))
+      subject.stand_ins.by_descriptor.push_back({attachment.pid, attachment.fd, null_.get()});
   }
   subject.on_namespaces = site_.on_namespaces;
 }

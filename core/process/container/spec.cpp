@@ -77,7 +77,9 @@ ContainerSpec read(const Json& json) {
       spec.environment.push_back({entry.substr(0, equals), entry.substr(equals + 1)});
   }
   for (const Json& device : at(json, "/linux/devices")) {
-    const mode_t type = device.at("type") == "b" ? S_IFBLK : device.at("type") == "p" ? S_IFIFO : S_IFCHR;
+    const mode_t type = device.at("type") == "b"   ? S_IFBLK
+                        : device.at("type") == "p" ? S_IFIFO
+                                                   : S_IFCHR;
     spec.devices.push_back({device.at("path").get<std::string>(),
                             type | (device.value("fileMode", 0666U) & 0777U),
                             makedev(device.value("major", 0U), device.value("minor", 0U)),

@@ -64,15 +64,20 @@ void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& m
 
 void check_restore(const RestoreCheck& check) {
   if (check.manifest.is_container()) {
-    check_container_site(check.manifest.container, check.site.for_container(check.manifest), check.blockers);
+    check_container_site(check.manifest.container, check.site.for_container(check.manifest),
+                         check.blockers);
   } else if (check.site.container) {
-    check.blockers.add({0, "the snapshot is not of a container", "Restore it with `ckpt restore`.", "wrong-snapshot"});
+    check.blockers.add({0, "the snapshot is not of a container", "Restore it with `ckpt restore`.",
+                        "wrong-snapshot"});
   }
 }
 
 }  // namespace
 
-const Kind kContainer = {
-    .find = find, .check_job = check_job, .instruct_criu = instruct_criu, .describe = describe, .check_restore = check_restore};
+const Kind kContainer = {.find = find,
+                         .check_job = check_job,
+                         .instruct_criu = instruct_criu,
+                         .describe = describe,
+                         .check_restore = check_restore};
 
 }  // namespace ckpt::kinds

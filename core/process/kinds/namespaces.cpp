@@ -11,11 +11,12 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
   if (check.resources.is_container) return;
   if (!is_outside_containers(pid)) {
     if (pid != root && !is_outside_containers(process.parent)) return;
-    check.blockers.add(
-        {pid, fmt::format("process {} is in a container or namespace of its own", pid),
-         fmt::format("Give the PID of the container's first process, or run ckpt in there, as with `nsenter --all --target {}`.",
-                     pid),
-         "namespace"});
+    check.blockers.add({pid,
+                        fmt::format("process {} is in a container or namespace of its own", pid),
+                        fmt::format("Give the PID of the container's first process, or run ckpt in "
+                                    "there, as with `nsenter --all --target {}`.",
+                                    pid),
+                        "namespace"});
   } else if (!share_namespace(pid, root, "net")) {
     check.blockers.add({pid,
                         fmt::format("process {} has another network namespace than the job", pid),

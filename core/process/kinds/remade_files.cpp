@@ -106,7 +106,8 @@ void finish_restore(const Manifest& manifest, const Namespaces& namespaces, cons
   for (const RemadeFile& file : manifest.remade_files) {
     if (file.kind != kThreadFile) continue;
     UniqueFd ours;
-    const Path path = manifest.is_container() ? proc_path(pids.at(file.pid), "root" + file.path) : Path(file.path);
+    const Path path = manifest.is_container() ? proc_path(pids.at(file.pid), "root" + file.path)
+                                              : Path(file.path);
     namespaces.run([&] { ours = open_file(path, file.flags); });
     ::lseek(ours.get(), static_cast<off_t>(file.value), SEEK_SET);
     replace_descriptor(pids.at(file.pid), file.fd, ours.get(), (file.flags & O_CLOEXEC) != 0);

@@ -7,9 +7,9 @@
 namespace ckpt::kinds {
 
 /// Each is defined in the file of its name.
-extern const Kind kAttachments, kClock, kConnections, kContainer, kCpu, kCredentials, kDescriptors, kFiles,
-    kHelpers, kIoUring, kIpc, kListeners, kNamespaces, kOriginal, kOutputs, kPids, kQueues, kRdma,
-    kRemadeFiles, kSession, kSharedFiles, kTerminals, kThreads;
+extern const Kind kAttachments, kClock, kConnections, kContainer, kCpu, kCredentials, kDescriptors,
+    kFiles, kHelpers, kIoUring, kIpc, kListeners, kNamespaces, kOriginal, kOutputs, kPids, kQueues,
+    kRdma, kRemadeFiles, kSession, kSharedFiles, kTerminals, kThreads;
 
 /// Every step goes through the kinds in this order, so it is also the order of their blockers.
 inline constexpr std::array kTable = {

@@ -94,7 +94,8 @@ void warn_of_others(const JobResources& job, const std::vector<std::string>& pat
 
 }  // namespace
 
-FileCapture::FileCapture(Pipeline& pipeline, const std::vector<Path>& paths, Filter takes) : pipeline_(pipeline), takes_(std::move(takes)) {
+FileCapture::FileCapture(Pipeline& pipeline, const std::vector<Path>& paths, Filter takes)
+    : pipeline_(pipeline), takes_(std::move(takes)) {
   if (paths.size() > kSavedPathsMax) {
     throw Error(Outcome::kRefused,
                 fmt::format("--files was given more than {} times", kSavedPathsMax),
@@ -115,7 +116,9 @@ std::vector<FoundFile> FileCapture::find() const {
         throw Error(Outcome::kRefused,
                     fmt::format("there are more than {} files to save, counting those in {}",
                                 kSavedFilesMax, top),
-                    "Name only the directories that the job writes to. In a container, put the rest in its image or a volume.", "too-big");
+                    "Name only the directories that the job writes to. In a container, put the "
+                    "rest in its image or a volume.",
+                    "too-big");
       }
       found.push_back(file);
       return true;
@@ -129,7 +132,8 @@ void FileCapture::check(const JobResources& job, const std::optional<Path>& dest
   warn_of_others(job, paths_, blockers);
   if (job.is_container && !paths_.empty()) {
     blockers.add({0, "--files does not apply to a container",
-                  "Leave it out: what it wrote to its root and to /dev/shm is saved anyway.", "bad-path"});
+                  "Leave it out: what it wrote to its root and to /dev/shm is saved anyway.",
+                  "bad-path"});
   }
   bool can_walk = true;
   for (const std::string& path : paths_) {

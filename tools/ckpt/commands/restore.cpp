@@ -61,9 +61,11 @@ RestoreSite site_of(const Arguments& arguments) {
   return {arguments.clone,
           arguments.network,
           is_arriving,
-          {arguments.standard_output, arguments.standard_error, arguments.wait || arguments.container, is_arriving},
+          {arguments.standard_output, arguments.standard_error,
+           arguments.wait || arguments.container, is_arriving},
           arguments.pid_file,
-          arguments.restore_files, arguments.container};
+          arguments.restore_files,
+          arguments.container};
 }
 
 Arrival arrival_of(const Arguments& arguments) {

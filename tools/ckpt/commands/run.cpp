@@ -67,7 +67,8 @@ void run_job(std::span<char*> words) {
     throw Error(Outcome::kUsage, "run takes a command, and no options but --track",
                 "See `ckpt run --help`.");
   }
-  if (tracks) ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
+  if (tracks)
+    ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
   for (const auto& [name, value] : job_defaults(tracks)) ::setenv(name.c_str(), value.c_str(), 0);
   deny_io_uring();
   ::execvp(words[0], words.data());

@@ -38,7 +38,7 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                             .labels = arguments.labels,
                             .only_process = arguments.process,
                             .parent_address = parent ? parent->address() : "",
-.without_layer = arguments.without_layer};
+                            .without_layer = arguments.without_layer};
   if (arguments.every) {
     result.location = save_next(
         services, services.locations.collect(*arguments.to), options,

@@ -14,7 +14,14 @@ using Tag = protozero::pbf_tag_type;
 
 // As in CRIU's images/rpc.proto.
 enum class Request : Tag { kType = 1, kOptions = 2, kNotifySuccess = 3 };
-enum class Reply : Tag { kType = 1, kSuccess = 2, kRestore = 4, kNotify = 5, kErrno = 7, kMessage = 9 };
+enum class Reply : Tag {
+  kType = 1,
+  kSuccess = 2,
+  kRestore = 4,
+  kNotify = 5,
+  kErrno = 7,
+  kMessage = 9
+};
 enum class Pair : Tag { kFirst = 1, kSecond = 2 };
 enum class Option : Tag {
   kImagesDirFd = 1,
@@ -45,7 +52,9 @@ enum class Option : Tag {
   kLsmProfile = 53,
 };
 
-std::string text_in(Message pair, Pair member) { return criu_image::child(pair, member).to_string(); }
+std::string text_in(Message pair, Pair member) {
+  return criu_image::child(pair, member).to_string();
+}
 
 void take_number(Option option, std::uint64_t value, CriuRequest& request) {
   constexpr std::uint64_t kIgnoreCgroups = 0;
@@ -67,7 +76,8 @@ void take_number(Option option, std::uint64_t value, CriuRequest& request) {
       request.wants_notices = value != 0;
       break;
     case kManageCgroupsMode:
-      if (value == kIgnoreCgroups) request.site.criu_options.emplace_back("--manage-cgroups=ignore");
+      if (value == kIgnoreCgroups)
+        request.site.criu_options.emplace_back("--manage-cgroups=ignore");
       break;
     // ckpt does these whether it is asked to or not.
     case kExtUnixSk:
@@ -130,7 +140,8 @@ void take_text(Option option, Message value, CriuRequest& request) {
   }
 }
 
-std::string reply_with(CriuRequest::Type type, bool is_success, Reply field, const std::string& value) {
+std::string reply_with(CriuRequest::Type type, bool is_success, Reply field,
+                       const std::string& value) {
   std::string packet;
   protozero::pbf_builder<Reply> reply(packet);
   reply.add_enum(Reply::kType, static_cast<int>(type));
@@ -146,13 +157,16 @@ std::optional<CriuRequest> CriuRequest::parse(std::string_view packet) {
   try {
     const Message message(packet.data(), packet.size());
     const criu_image::Numbers<Request> numbers(message);
-    CriuRequest request{static_cast<Type>(numbers[Request::kType]), numbers[Request::kNotifySuccess] != 0};
+    CriuRequest request{static_cast<Type>(numbers[Request::kType]),
+                        numbers[Request::kNotifySuccess] != 0};
     request.site.criu_options = {"--manage-cgroups=soft"};
-    for (protozero::pbf_message<Option> option(criu_image::child(message, Request::kOptions)); option.next();) {
+    for (protozero::pbf_message<Option> option(criu_image::child(message, Request::kOptions));
+         option.next();) {
+      const Option tag = option.tag();  // reading the value clears it
       if (option.wire_type() == protozero::pbf_wire_type::varint) {
-        take_number(option.tag(), option.get_uint64(), request);
+        take_number(tag, option.get_uint64(), request);
       } else if (option.wire_type() == protozero::pbf_wire_type::length_delimited) {
-        take_text(option.tag(), option.get_view(), request);
+        take_text(tag, option.get_view(), request);
       } else {
         return std::nullopt;
       }

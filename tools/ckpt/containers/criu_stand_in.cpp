@@ -103,7 +103,8 @@ VisibleGpus gpus_of(const ContainerSpec& spec) {
   std::vector<std::string> gpus;
   for (const std::string& name : list_directory(known)) {
     const Path facts = known / name / "information";
-    const Path node = fmt::format("/dev/nvidia{}", keyed_number(facts, "Device Minor").value_or(-1));
+    const Path node =
+        fmt::format("/dev/nvidia{}", keyed_number(facts, "Device Minor").value_or(-1));
     if (std::ranges::count(spec.devices, node, &DeviceNode::path) > 0)
       gpus.emplace_back(trimmed(keyed_value(facts, "GPU UUID").value_or("")));
   }
@@ -119,14 +120,16 @@ void take_identity(const ContainerSpec& spec, Arguments& arguments) {
   for (const KeyValue& variable : spec.environment) {
     const std::string text = variable.key + "=" + variable.value;
     const std::optional<KeyValue> value = parse_key_value(text);
-    if (!value || text.starts_with(kOwnKeyPrefix) || bytes + text.size() >= kValueBytesMax / 2) continue;
+    if (!value || text.starts_with(kOwnKeyPrefix) || bytes + text.size() >= kValueBytesMax / 2)
+      continue;
     bytes += text.size() + 1;
     arguments.values.push_back(*value);
   }
   const std::string name = spec.annotation("ckpt/signal");
   const std::optional<Signal> signal = name.empty() ? Signal() : parse_signal(name);
   if (!signal) {
-    throw Error(Outcome::kUsage, fmt::format("ckpt/signal is \"{}\", which a job cannot handle", name),
+    throw Error(Outcome::kUsage,
+                fmt::format("ckpt/signal is \"{}\", which a job cannot handle", name),
                 "Give one such as USR1.");
   }
   arguments.signal = *signal;
@@ -204,14 +207,16 @@ int serve(const Caller& caller, const CriuRequest& request, const Path& images) 
     }
   } catch (...) {
     const Error error = current_error();
-    problem = error.remedy().empty() ? error.what()
-                                     : fmt::format("ckpt: error: {}. {}", error.what(), error.remedy());
+    problem = error.remedy().empty()
+                  ? error.what()
+                  : fmt::format("ckpt: error: {}. {}", error.what(), error.remedy());
   }
   const Path work = request.work_fd >= 0 ? caller.path_of(request.work_fd) : images;
   try {
     // Runtimes quote the lines that start so.
     if (!request.log_name.empty())
-      replace_text(work / Path(request.log_name).filename(), problem.empty() ? "" : "Error (ckpt): " + problem + "\n");
+      replace_text(work / Path(request.log_name).filename(),
+                   problem.empty() ? "" : "Error (ckpt): " + problem + "\n");
   } catch (const Error& error) {
     log::detail(error.what());  // the reply has it too
   }
@@ -229,7 +234,8 @@ int run_as_criu(std::span<char*> words) {
     const Path images = caller.path_of(request.images_fd);
     const bool is_dump = request.type == CriuRequest::Type::kDump && !images.empty();
     if (is_dump ? !request.needs_criu && is_container(request.pid) && !has_terminal(request.pid)
-                : request.type == CriuRequest::Type::kRestore && !snapshot_for_restore(images).empty()) {
+                : request.type == CriuRequest::Type::kRestore &&
+                      !snapshot_for_restore(images).empty()) {
       caller.receive(0);
       return serve(caller, request, images);
     }

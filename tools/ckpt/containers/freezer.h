@@ -11,7 +11,8 @@ class Thaw {
   /// `cgroup` may be empty.
   explicit Thaw(const Path& cgroup) {
     if (cgroup.empty()) return;
-    if (read_text(cgroup / "cgroup.freeze") == "1\n") control_ = {cgroup / "cgroup.freeze", "0", "1"};
+    if (read_text(cgroup / "cgroup.freeze") == "1\n")
+      control_ = {cgroup / "cgroup.freeze", "0", "1"};
     if (read_text(cgroup / "freezer.state").value_or("THAWED\n") != "THAWED\n")
       control_ = {cgroup / "freezer.state", "THAWED", "FROZEN"};
     if (control_) set(control_->thawed);

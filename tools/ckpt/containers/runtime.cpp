@@ -88,7 +88,8 @@ void add_tracker(const Path& bundle, const ContainerSpec& spec) {
   variables.merge(job_defaults(true));
   variables["LD_PRELOAD"] = preloads_with(variables["LD_PRELOAD"], kTrackerInside);
   Json& environment = json["process"]["env"] = Json::array();
-  for (const auto& [name, value] : variables) environment.push_back(fmt::format("{}={}", name, value));
+  for (const auto& [name, value] : variables)
+    environment.push_back(fmt::format("{}={}", name, value));
   json["mounts"].push_back({{"destination", kTrackerInside},
                             {"type", "bind"},
                             {"source", tracker_library()},
@@ -98,10 +99,12 @@ void add_tracker(const Path& bundle, const ContainerSpec& spec) {
 
 void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
   const Tenant tenant = Tenant::of(spec.annotation(kNamespace));
-  const std::string location = tenant.confine(std::string(trimmed(spec.annotation("ckpt/restore-from"))));
+  const std::string location =
+      tenant.confine(std::string(trimmed(spec.annotation("ckpt/restore-from"))));
   for (const Path& source : spec.writable_sources) {
     if (!tenant.is_exposed_by(source)) continue;
-    throw Error(Outcome::kRefused, fmt::format("the pod could write to its snapshots through {}", source.string()),
+    throw Error(Outcome::kRefused,
+                fmt::format("the pod could write to its snapshots through {}", source.string()),
                 "Mount that read-only, or not at all.", "not-permitted");
   }
   if (!call.option("--console-socket").empty()) {
@@ -114,19 +117,22 @@ void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
   replace_text(images / "descriptors.json", R"(["/dev/null", "/dev/null", "/dev/null"])");
   tenant.export_environment();
   ::setenv(kRestoreFromVariable, location.c_str(), 1);
-  const Words command = call.with({"restore", "--detach", "--image-path", images, "--work-path", images});
+  const Words command =
+      call.with({"restore", "--detach", "--image-path", images, "--work-path", images});
   if (run_to_end(command, {{0, 0}, {1, 1}, {2, 2}}) == 0) return;
   std::string reason = read_text(images / "restore.log").value_or("");
   reason.erase(0, std::min(reason.size(), reason.find("error: ") + sizeof "error:"));
   std::ranges::replace(reason, '\n', ' ');
   throw Error(Outcome::kUndone,
-              fmt::format("cannot start from {}: {}", location, reason.empty() ? "runc failed" : trimmed(reason)),
+              fmt::format("cannot start from {}: {}", location,
+                          reason.empty() ? "runc failed" : trimmed(reason)),
               reason.empty() ? "See the pod's log, and containerd's." : "");
 }
 
 // Returns only if the container has been restored.
 void create(const Call& call) {
-  const Path bundle = std::filesystem::absolute(call.option("--bundle").empty() ? "." : call.option("--bundle"));
+  const Path bundle =
+      std::filesystem::absolute(call.option("--bundle").empty() ? "." : call.option("--bundle"));
   const std::optional<ContainerSpec> spec = ContainerSpec::in_bundle(bundle);
   if (!spec || spec->annotation("io.kubernetes.cri.container-type") == "sandbox") become(call.all);
   const std::string only = spec->annotation("ckpt/container");
@@ -135,7 +141,8 @@ void create(const Call& call) {
   if (choice_of(*spec, "ckpt/track", {"false", "true"}) == "true") add_tracker(bundle, *spec);
   const bool may_start_cold = choice_of(*spec, "ckpt/on-failure", {"fail", "cold-start"}) != "fail";
   try {
-    if (!trimmed(spec->annotation("ckpt/restore-from")).empty()) return restore(call, bundle, *spec);
+    if (!trimmed(spec->annotation("ckpt/restore-from")).empty())
+      return restore(call, bundle, *spec);
   } catch (const Error& error) {
     if (!may_start_cold) throw;
     // Our standard error is the container's.
@@ -163,8 +170,9 @@ void save(const Words& words) {
   const Tenant tenant = Tenant::of(spec->annotation(kNamespace));
   const std::string& to = words.at(3);
   const bool is_absolute = to.starts_with('/') || to == "-" || to.find("://") != std::string::npos;
-  Words command = {own_program(), "save", "--pid", read_text(bundle / "init.pid").value_or(""),
-                   "--to", is_absolute ? to : tenant.confine(to)};
+  Words command = {own_program(), "save",
+                   "--pid",       read_text(bundle / "init.pid").value_or(""),
+                   "--to",        is_absolute ? to : tenant.confine(to)};
   command.insert(command.end(), words.begin() + 4, words.end());
   tenant.export_environment();
   become(command);
@@ -190,7 +198,9 @@ int run_as_runtime(std::span<char*> words) {
     return 0;
   } catch (const Error& error) {
     // containerd shows the last such line as the container's reason.
-    const Json entry = {{"level", "error"}, {"msg", printable(fmt::format("ckpt: {} {}", error.what(), error.remedy()))}};
+    const Json entry = {
+        {"level", "error"},
+        {"msg", printable(fmt::format("ckpt: {} {}", error.what(), error.remedy()))}};
     if (const UniqueFd file = try_open(call.option("--log"), O_WRONLY | O_APPEND | O_CREAT))
       write_all(file.get(), text_bytes(entry.dump() + "\n"), "the runtime's log");
     throw;

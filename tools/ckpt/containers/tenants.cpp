@@ -13,7 +13,8 @@ namespace {
 
 constexpr const char* kUsualSettings = "/etc/ckpt/tenants.json";
 constexpr const char* kDefaults = R"({"*": {"locations": ["/var/lib/ckpt-pods/{namespace}"]}})";
-constexpr const char* kSeeSettings = "The node's administrator sets these in the file tenants.json.";
+constexpr const char* kSeeSettings =
+    "The node's administrator sets these in the file tenants.json.";
 
 std::string expanded(std::string text, const std::string& name) {
   constexpr std::string_view kMark = "{namespace}";
@@ -26,7 +27,8 @@ std::string expanded(std::string text, const std::string& name) {
 
 Tenant Tenant::of(const std::string& name) {
   Tenant tenant{name};
-  if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") != std::string::npos)
+  if (name.empty() ||
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") != std::string::npos)
     return tenant;
   const std::string chosen = setting("CKPT_TENANTS");
   const Path file = chosen.empty() ? kUsualSettings : chosen;
@@ -35,7 +37,8 @@ Tenant Tenant::of(const std::string& name) {
                  kSeeSettings, "bad-setting");
   };
   try {
-    const std::string text = std::filesystem::exists(file) ? read_text(file).value_or("") : kDefaults;
+    const std::string text =
+        std::filesystem::exists(file) ? read_text(file).value_or("") : kDefaults;
     const auto all = nlohmann::json::parse(text);
     const auto own = all.value(all.contains(name) ? name : "*", nlohmann::json::object());
     for (const std::string& entry : own.value("locations", std::vector<std::string>())) {
@@ -62,21 +65,23 @@ std::string Tenant::confine(const std::string& location) const {
   };
   const bool is_relative = !location.starts_with('/') && location.find("://") == std::string::npos;
   const std::optional<Location> parsed = parse_location(
-      is_relative && !locations.empty() ? locations[0] + separator_after(locations[0]) + location : location);
+      is_relative && !locations.empty() ? locations[0] + separator_after(locations[0]) + location
+                                        : location);
   std::string address = parsed ? parsed->address() : "";
   for (const std::string& top : locations) {
     if (address == top || address.starts_with(top + separator_after(top))) return address;
   }
   throw Error(Outcome::kRefused,
-              fmt::format("{} is not among the locations of the namespace \"{}\", which are: {}", location,
-                          name, fmt::join(locations, ", ")),
+              fmt::format("{} is not among the locations of the namespace \"{}\", which are: {}",
+                          location, name, fmt::join(locations, ", ")),
               kSeeSettings, "not-permitted");
 }
 
 bool Tenant::is_exposed_by(const Path& source) const {
   const std::string real = parse_path(source).value_or(source);
   return std::ranges::any_of(locations, [&](const std::string& top) {
-    return top.starts_with('/') && (real == "/" || lies_within(top, real) || lies_within(real, top));
+    return top.starts_with('/') &&
+           (real == "/" || lies_within(top, real) || lies_within(real, top));
   });
 }
 
