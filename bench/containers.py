@@ -44,7 +44,10 @@ class Podman:
             "helper_binaries_dir = ['/usr/lib/podman']\n"
             f"[engine.runtimes]\nrunc = ['{ENGINES}/bin/runc']\n"
         )
-        self._env = env | {"CONTAINERS_CONF": str(directory / "containers.conf")}
+        self._env = env | {
+            "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
+            "CONTAINERS_CONF": str(directory / "containers.conf"),
+        }
 
     def __call__(self, *arguments: object, criu: Path | None = None) -> str:
         """`criu` is the directory in which podman is to find that."""

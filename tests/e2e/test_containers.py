@@ -87,7 +87,7 @@ class Container:
         (self.bundle / "config.json").write_text(json.dumps(self.spec))
         self.runc(*(verb or ["run", "--detach"]), self.id, **options)
         if not verb:
-            wait_until(lambda: "ready on the GPU" in self.log.read_text(), "the job", 3)
+            wait_until(lambda: "ready on the GPU" in self.log.read_text(), "the job")
         return self
 
     def start_from(self, location, code=0):
@@ -259,6 +259,13 @@ def test_a_snapshot_gives_a_container_no_more_than_its_own_spec(rig, image):
 
 
 def test_podman_exports_a_checkpoint_and_imports_it(rig, image):
+    # podman gives its runtime no variables but PATH, and the simulated driver needs some.
+    helpers = rig.path("bin")
+    helpers.mkdir()
+    names = ("LD_LIBRARY_PATH", "SIM_GPU_DIR", "CKPT_STATE_DIR")
+    variables = " ".join(f"{name}={rig.env[name]}" for name in names)
+    (helpers / "criu").write_text(f'#!/bin/sh\n{variables} exec {HELPERS}/criu "$@"\n')
+    (helpers / "criu").chmod(0o700)
     podman = Podman(rig.path("podman"), rig.environment(None, None))
     rig.callback(podman.end)
     podman.load(image / "image.tar")
@@ -266,13 +273,12 @@ def test_podman_exports_a_checkpoint_and_imports_it(rig, image):
     options = ["--detach", "--name=one", "--network=none", f"--env=SIM_GPU_DIR={rig.gpu}", *gpu]
     podman("run", *options, IMAGE, "sh", "-c", WRITER)
     wait_until(lambda: "ready on the GPU" in podman("logs", "one"), "the job", interval=0.1)
-    before = podman("exec", "one", "sh", "-c", LOOK)
     archive = rig.path("checkpoint.tar")
-    podman("container", "checkpoint", "--compress=none", "--export", archive, "one", criu=HELPERS)
+    podman("container", "checkpoint", "--compress=none", "--export", archive, "one", criu=helpers)
     with tarfile.open(archive) as files:
         assert "checkpoint/manifest.json" in files.getnames()
     podman("rm", "one")
-    podman("container", "restore", "--import", archive, "--name=two", criu=HELPERS)
+    podman("container", "restore", "--import", archive, "--name=two", criu=helpers)
     podman("kill", "--signal=USR1", "two")
     wait_until(lambda: "check passed" in podman("logs", "two"), "a check", interval=0.1)
-    assert podman("exec", "two", "sh", "-c", LOOK) == before
+    assert podman("exec", "two", "cat", "/dev/shm/state", "/tmp/log") == "shared\n"

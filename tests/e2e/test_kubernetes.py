@@ -57,7 +57,7 @@ class Cluster(contextlib.ExitStack):
     def run(self, *command, text=None, code=0):
         enter = [
             "nsenter",
-            "-mnpu",
+            *"-m -n -p -u".split(),
             "-t",
             self._init,
             "bash",
@@ -91,7 +91,7 @@ class Cluster(contextlib.ExitStack):
             return [pod for pod in pods if what in json.dumps(pod)]
 
         try:
-            wait_until(lambda: len(found()) == count, f"{count} of {app}", 90, 0.2)
+            wait_until(lambda: len(found()) == count, f"{count} of {app}", 60, 0.2)
         except TimeoutError as error:
             raise AssertionError(
                 self.kubectl("describe", "pods", f"--selector=app={app}")
@@ -159,8 +159,8 @@ def cluster():
         with (root / "env").open("a") as env:
             env.write(f"PATH=$PATH:{root}\n")
         for archive in ("job.tar", "ckpt.tar"):
-            made.run("ctr", "-nk8s.io", "images", "import", root / archive)
-        made.run("ctr", "-nk8s.io", "images", "tag", IMAGE, "localhost/job:other")
+            made.run("ctr", "--namespace=k8s.io", "images", "import", root / archive)
+        made.run("ctr", "--namespace=k8s.io", "images", "tag", IMAGE, "localhost/job:other")
         made.run("kubectl", "create", "namespace", "team")
         made.install("base")
         made.create("Pod", made.template("original"))
@@ -231,7 +231,7 @@ def test_a_snapshot_that_cannot_be_used_gives_its_reason(cluster):
 
 def test_the_kubelets_checkpoint_goes_through_ckpt(cluster):
     url = "https://127.0.0.1:10250/checkpoint/team/original/server"
-    (archive,) = json.loads(cluster.run("curl", "-ksS", "-XPOST", url))["items"]
+    (archive,) = json.loads(cluster.run("curl", "-ksS", "--fail-with-body", "-XPOST", url))["items"]
     cluster.run("cp", archive, cluster.root / "checkpoint.tar")
     with tarfile.open(cluster.root / "checkpoint.tar") as files:
         assert "checkpoint/manifest.json" in files.getnames()
@@ -241,5 +241,5 @@ def test_the_kubelets_checkpoint_goes_through_ckpt(cluster):
 def test_the_daemon_set_takes_ckpt_away_again(cluster):
     cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
     cluster.install("remove")
-    assert "ckpt" not in cluster.run("ls", "/opt", "/etc/containerd/conf.d")
+    assert "ckpt" not in cluster.run("ls", "-l", "/opt", "/usr/local/bin", "/etc/containerd/conf.d")
     assert cluster.run("ls", "/etc/ckpt") == ""

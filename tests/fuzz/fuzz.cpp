@@ -20,9 +20,11 @@
 #include "core/format/index.h"
 #include "core/job/journal.h"
 #include "core/pipeline/memory_pack.h"
+#include "core/process/container/mounts.h"
 #include "core/store/claim.h"
 #include "core/store/location.h"
 #include "io/salvage.h"
+#include "tools/ckpt/containers/criu_rpc.h"
 #include "transport/s3/folder.h"
 #include "transport/tcp/channel.h"
 
@@ -204,6 +206,14 @@ void fuzz_s3(Bytes input) {
   s3::parse_sections(text, "config");
 }
 
+// What a container's runtime may give ckpt.
+void fuzz_container(Bytes input) {
+  const std::string text = as_text(input);
+  CriuRequest::parse(text);
+  parse_mounts(text);
+  ContainerSpec::parse(text);
+}
+
 // The input is an encrypted record's payload, and then a manifest's root.
 void fuzz_encrypted(Bytes input) {
   static const Keyring kKeyring(Key{1});
@@ -222,18 +232,19 @@ void fuzz_encrypted(Bytes input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
   const char* name = std::getenv("CKPT_FUZZ");
-  static const auto kTarget =
-      std::map<std::string, void (*)(ckpt::Bytes)>{{"manifest", ckpt::fuzz_manifest},
-                                                   {"index", ckpt::fuzz_index},
-                                                   {"codec", ckpt::fuzz_codec},
-                                                   {"pack", ckpt::fuzz_pack},
-                                                   {"ring", ckpt::fuzz_ring},
-                                                   {"criu", ckpt::fuzz_criu},
-                                                   {"text", ckpt::fuzz_text},
-                                                   {"frame", ckpt::fuzz_frame},
-                                                   {"s3", ckpt::fuzz_s3},
-                                                   {"encrypted", ckpt::fuzz_encrypted}}
-          .at(name != nullptr ? name : "manifest");
+  static const auto kTarget = std::map<std::string, void (*)(ckpt::Bytes)>{
+      {"manifest", ckpt::fuzz_manifest},
+      {"index", ckpt::fuzz_index},
+      {"codec", ckpt::fuzz_codec},
+      {"pack", ckpt::fuzz_pack},
+      {"ring", ckpt::fuzz_ring},
+      {"criu", ckpt::fuzz_criu},
+      {"text", ckpt::fuzz_text},
+      {"frame", ckpt::fuzz_frame},
+      {"s3", ckpt::fuzz_s3},
+      {"container", ckpt::fuzz_container},
+      {"encrypted",
+       ckpt::fuzz_encrypted}}.at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});
   } catch (const ckpt::Error&) {

@@ -4,6 +4,7 @@
 set -eu
 host=/proc/1/root
 drop_in=$host/etc/containerd/conf.d/ckpt.toml
+stand_in=/opt/ckpt-node/libexec/ckpt/bin/criu
 
 # Running containers are not disturbed.
 restart_containerd() {
@@ -30,6 +31,11 @@ install() {
   fi
   ln -sfn "$tree" $host/opt/ckpt-link
   mv -T $host/opt/ckpt-link $host/opt/ckpt-node
+
+  # containerd asks the first criu on its own PATH for its version before any checkpoint.
+  if [ -z "$(find $host/usr/local/sbin $host/usr/local/bin $host/usr/sbin $host/usr/bin -maxdepth 1 -name criu)" ]; then
+    ln -s $stand_in $host/usr/local/bin/criu
+  fi
 
   umask 077
   mkdir -p $host/etc/ckpt $host/etc/containerd/conf.d
@@ -61,6 +67,7 @@ remove() {
     sleep 2
   done
   [ ! -e $drop_in ] || { rm $drop_in && restart_containerd; }
+  [ "$(readlink $host/usr/local/bin/criu)" != $stand_in ] || rm $host/usr/local/bin/criu
   rm -rf $host/opt/ckpt-node $host/opt/ckpt-????????????????
   for file in /settings/*; do rm -f "$host/etc/ckpt/${file##*/}"; done
 }

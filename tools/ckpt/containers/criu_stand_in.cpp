@@ -11,8 +11,8 @@
 #include "core/os/subprocess.h"
 #include "core/process/container/mounts.h"
 #include "core/process/identity.h"
+#include "tools/ckpt/containers/cgroups.h"
 #include "tools/ckpt/containers/criu_rpc.h"
-#include "tools/ckpt/containers/freezer.h"
 #include "tools/ckpt/option_values.h"
 #include "tools/ckpt/worker.h"
 
@@ -46,13 +46,17 @@ class Caller {
                 "See its message, and those of its hooks.", "hook-failed");
   }
 
-  /// Empty if the caller has no such descriptor.
-  Path path_of(int fd) const {
+  pid_t pid() const {
     ucred peer{};
     socklen_t size = sizeof peer;
     ::getsockopt(socket_, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer.pid;
+  }
+
+  /// Empty if the caller has no such descriptor.
+  Path path_of(int fd) const {
     std::error_code gone;
-    return std::filesystem::read_symlink(proc_path(peer.pid, fmt::format("fd/{}", fd)), gone);
+    return std::filesystem::read_symlink(proc_path(pid(), fmt::format("fd/{}", fd)), gone);
   }
 
  private:
@@ -184,8 +188,22 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
     take_identity(*site.spec, arguments);
   }
   arguments.container = site;
+  // The runtime has put us in the container's cgroups, whose limits on memory and devices are not
+  // meant for ckpt. CRIU moves the job there.
+  const Cgroups containers = cgroups_of(::getpid());
+  const bool leaves_them = std::ranges::count(site.criu_options, "--manage-cgroups=ignore") == 0 &&
+                           std::ranges::any_of(site.criu_options, [](const std::string& option) {
+                             return option.starts_with("--cgroup-root");
+                           });
+  if (leaves_them) join(cgroups_of(caller.pid()));
   const pid_t pid = run_or_throw(invocation);
   try {
+    for (const auto& [controllers, path] : cgroups_of(pid)) {
+      if (path.starts_with(containers.at(controllers))) continue;
+      throw Error(
+          Outcome::kUndone, fmt::format("CRIU has put the container into the cgroup {}", path),
+          "Restore it on a host whose cgroups are set up as the original's were.", "criu-failed");
+    }
     if (request.wants_notices) caller.notify("post-restore", pid);
   } catch (const Error&) {
     ::kill(pid, SIGKILL);  // the runtime does not know of it, and its snapshot stays

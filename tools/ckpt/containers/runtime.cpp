@@ -1,7 +1,7 @@
 #include "tools/ckpt/containers/runtime.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -122,11 +122,11 @@ void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
   if (run_to_end(command, {{0, 0}, {1, 1}, {2, 2}}) == 0) return;
   std::string reason = read_text(images / "restore.log").value_or("");
   reason.erase(0, std::min(reason.size(), reason.find("error: ") + sizeof "error:"));
-  std::ranges::replace(reason, '\n', ' ');
-  throw Error(Outcome::kUndone,
-              fmt::format("cannot start from {}: {}", location,
-                          reason.empty() ? "runc failed" : trimmed(reason)),
-              reason.empty() ? "See the pod's log, and containerd's." : "");
+  reason = fmt::format("{}", fmt::join(split(reason, " \n"), " "));
+  throw Error(
+      Outcome::kUndone,
+      fmt::format("cannot start from {}: {}", location, reason.empty() ? "runc failed" : reason),
+      reason.empty() ? "See the pod's log, and containerd's." : "");
 }
 
 // Returns only if the container has been restored.

@@ -1,8 +1,17 @@
 #pragma once
 
+#include <map>
+
 #include "core/base/file.h"
 
 namespace ckpt {
+
+/// The path in each hierarchy, by its controllers.
+using Cgroups = std::map<std::string, std::string>;
+
+Cgroups cgroups_of(pid_t pid);
+/// Moves this process, in each hierarchy that is mounted here.
+void join(const Cgroups& cgroups);
 
 /// Thaws a cgroup for as long as this lives, if it is frozen. The driver answers only in a job that
 /// runs, and engines pause a container before its checkpoint.

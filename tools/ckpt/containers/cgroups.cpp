@@ -1,0 +1,59 @@
+#include "tools/ckpt/containers/cgroups.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/base/log.h"
+#include "core/base/wait.h"
+#include "core/os/procfs.h"
+#include "core/process/container/mounts.h"
+
+namespace ckpt {
+
+Cgroups cgroups_of(pid_t pid) {
+  const std::string table = read_text(proc_path(pid, "cgroup")).value_or("");
+  Cgroups cgroups;
+  for (std::string_view line : split(table, "\n")) {
+    line.remove_prefix(line.find(':') + 1);
+    cgroups.emplace(line.substr(0, line.find(':')), line.substr(line.find(':') + 1));
+  }
+  return cgroups;
+}
+
+void join(const Cgroups& cgroups) {
+  for (const Mount& mount : mounts_of(::getpid())) {
+    for (const auto& [controllers, path] : cgroups) {
+      const bool is_its_hierarchy =
+          controllers.empty()
+              ? mount.type == "cgroup2"
+              : mount.type == "cgroup" &&
+                    std::ranges::count(split(mount.options, ","), split(controllers, ",")[0]) > 0;
+      if (!is_its_hierarchy || (mount.root != "/" && !lies_within(path, mount.root))) continue;
+      const Path file = mount.point / Path(path).lexically_relative(mount.root) / "cgroup.procs";
+      if (const UniqueFd members = try_open(file, O_WRONLY))
+        write_all(members.get(), text_bytes("0"), file);
+    }
+  }
+}
+
+void Thaw::set(const std::string& state) const {
+  write_all(open_file(control_.value().file, O_WRONLY).get(), text_bytes(state), "the freezer");
+}
+
+Thaw::~Thaw() {
+  if (!control_) return;
+  try {
+    // A runtime takes a cgroup that is still freezing for one that runs.
+    for (int tries = 0; tries < 500; ++tries) {
+      set(control_->frozen);
+      if (read_text(control_->file) != "FREEZING\n") return;
+      std::this_thread::sleep_for(kPollInterval);
+    }
+  } catch (const Error& error) {
+    log::detail(error.what());  // the container has ended
+  }
+}
+
+}  // namespace ckpt
