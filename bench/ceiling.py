@@ -96,14 +96,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.disk) as directory:
         command = memory_job(options.host_only) if options.host_only else torch_job("llama")
         job = Job(command, Path(directory, "job.log"))
+        bench = Bench(options.tree, job, Path(directory), options.traces)
         try:
-            bench = Bench(options.tree, job.wait_ready(), Path(directory), options.traces)
+            job.wait_ready()
             bench.ckpt("keygen", "keygen", Path(directory, "key"))
             # Once on a host, ckpt tests the driver and reads the job's libraries.
             bench.cycle("first", Path(directory, "first"))
             shutil.rmtree(Path(directory, "first"))
             for _ in range(options.runs):
                 bench.round(ways)
+        except KeyboardInterrupt:
+            if f"{ways[-1]} restore" not in bench.samples:
+                raise
+            print("Interrupted; these are the runs so far.\n")
         finally:
             job.end()
     print_tables(bench, ways)

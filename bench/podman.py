@@ -44,7 +44,10 @@ def main() -> None:
         try:
             podman.load(directory / "image.tar")
             job = ["sample_job", "--gpu-mem", "0", "--host-mem", f"{options.mebibytes}M"]
-            podman("run", "--detach", "--name=job", "--network=none", IMAGE, *job)
+            # Plain CRIU would otherwise need iptables, to lock a network that has no way out.
+            (directory / "criu.conf").write_text("network-lock skip\n")
+            network = ["--network=none", f"--annotation=org.criu.config={directory}/criu.conf"]
+            podman("run", "--detach", "--name=job", *network, IMAGE, *job)
             wait_until(lambda: "ready" in podman("logs", "job"), "the job", 120, 0.5)
             for _ in range(options.runs):
                 for label, criu in programs.items():

@@ -84,7 +84,8 @@ class Bench(Report):
             "env",
             f"AWS_ENDPOINT_URL=http://127.0.0.1:{DistantLink(minio.port).server_address[1]}",
         ]
-        self._remote = f":s3,provider=Minio,env_auth,endpoint='{endpoint}':bench"
+        region = minio.env["AWS_REGION"]
+        self._remote = f":s3,provider=Minio,env_auth,region={region},endpoint='{endpoint}':bench"
         self._s5cmd = ["s5cmd", "--log=error", "--endpoint-url", endpoint, "cp"]
 
     def transfer(self, tool: str, upward: bool) -> None:

@@ -137,7 +137,7 @@ def tokens() -> Fingerprint:
         print(os.getpid(), "rate", count / (time.monotonic() - start), flush=True)
         return {}
 
-    return lambda: generate(64)
+    return lambda: generate(32)
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ std::optional<Path> source_for(const KeyValue& mount, const ContainerSite& site)
   const auto given = site.mounts.find(point);
   if (given != site.mounts.end() && is_present(given->second)) return given->second;
   if (lies_within(point, "/sys/fs/cgroup")) return Path();
+  if (source == "/dev/null") return source;  // it masks a file
   // No runtime knows of what a hook has mounted. Only the driver's own files come from the host
   // unasked, so that a snapshot gives no access that the new container would lack.
   if (!is_of_gpu_driver(point)) return std::nullopt;

@@ -151,12 +151,25 @@ void create(const Call& call) {
   become(call.all);
 }
 
+// Empty if runc does not know the container.
+Json state_of(const Call& call) {
+  Words command(call.all.begin(), call.all.begin() + static_cast<std::ptrdiff_t>(call.verb_at));
+  command.insert(command.end(), {"state", call.all.back()});
+  const OutputCapture output;
+  run_to_end(command, {{1, output.fd()}});
+  Json state = Json::parse(output.text(), nullptr, false);
+  return state.is_object() ? state : Json::object();
+}
+
 // A restored container runs already.
 void start(const Call& call) {
-  const OutputCapture state;
-  run_to_end(call.with({"state"}), {{1, state.fd()}});
-  const Json json = Json::parse(state.text(), nullptr, false);
-  if (!json.is_object() || json.value("status", "created") == "created") become(call.all);
+  if (state_of(call).value("status", "created") == "created") become(call.all);
+}
+
+void checkpoint(const Call& call) {
+  Tenant::of(state_of(call).value("annotations", Json::object()).value(kNamespace, ""))
+      .export_environment();
+  become(call.all);
 }
 
 // `ckpt-runtime save ID LOCATION [OPTION...]`, for `kubectl ckpt`.
@@ -190,6 +203,8 @@ int run_as_runtime(std::span<char*> words) {
       create(call);
     } else if (call.verb() == "start") {
       start(call);
+    } else if (call.verb() == "checkpoint") {
+      checkpoint(call);
     } else if (call.verb() == "save" && words.size() >= 4) {
       save(call.all);
     } else {
