@@ -80,7 +80,9 @@ class EncryptedRepository : public Place {
   }
   std::unique_ptr<SnapshotSink> create(const std::string& name,
                                        const CreateOptions& options) override {
-    return encryption_.encrypting(stored_->create(name, options));
+    CreateOptions marked = options;
+    marked.is_encrypted = encryption_.has_key();
+    return encryption_.encrypting(stored_->create(name, marked));
   }
   void remove(const std::string& name, const std::string& id) override {
     stored_->remove(name, id);

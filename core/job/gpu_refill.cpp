@@ -34,6 +34,7 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
   const std::vector<ProcessId>& processes = journal.processes;
   const bool stays_stopped = options.stays_stopped;
   if (engine.job().processes.empty()) {
+    options.before_running();
     if (!stays_stopped) continue_job(journal);
     return;
   }
@@ -43,6 +44,10 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
   ScopeExit kill_while_held([&] { signal_all(processes, SIGKILL); });
   continue_job(journal);
 
+  const auto let_run = [&] {
+    options.before_running();
+    held.clear();
+  };
   Monitor& monitor = context.monitor();
   monitor.begin_phase("gpu_restore", "gpu");
   WaitNotice progress("the driver");
@@ -56,13 +61,13 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
       throw Error(Outcome::kUndone, "the driver cannot restore the job while its threads are held",
                   "Migrate it again.", "driver-failed");
     }
-    if (!stays_stopped && (is_stuck || engine.has_checked_all())) held.clear();
+    if (!stays_stopped && (is_stuck || engine.has_checked_all())) let_run();
   };
   engine.restore(
       {{options.wait_for_gpu, context.cancellation()}, heed_cancellation, release_when_due});
 
   monitor.begin_phase("unlock", "gpu");
-  if (!stays_stopped) held.clear();
+  if (!stays_stopped) let_run();
   engine.unlock();
   engine.disarm();
   engine.expect_state(GpuState::kRunning);

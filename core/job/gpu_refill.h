@@ -7,6 +7,8 @@ namespace ckpt {
 struct RefillOptions {
   Duration wait_for_gpu{0};
   bool stays_stopped = false;  ///< None of the job's code is to run.
+  /// Runs just before the job's own threads do, perhaps more than once.
+  std::function<void()> before_running = [] {};
 };
 
 /// Puts the GPU state that `engine` has prefetched into `processes`, which CRIU has left stopped,

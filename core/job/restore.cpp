@@ -245,15 +245,18 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     finish_restore(manifest, namespaces, pids);
     context.report.generation = give_identity(journal.processes, manifest.id, options.identity);
     engine->job().processes = journal.cuda;
-    // Once the container runs, it could put links in the way of this.
-    if (layer) layer->keep();
 
     // 4. kStopped, if `recover` could go on from here: it can read only a directory.
     if (source.directory() && !is_arriving) context.journals.advance(journal, JobState::kStopped);
 
     // 5. Fill the GPUs. The job runs once every chunk has passed its check, unless it is arriving.
     watch->extend(silence_of_gpus(manifest, options.wait_for_gpu));
-    refill_gpus(context, *engine, journal, {options.wait_for_gpu, is_arriving});
+    // Once the container runs, it could put links in the way of this.
+    const auto keep_layer = [&] {
+      if (layer) layer->keep();
+      layer.reset();
+    };
+    refill_gpus(context, *engine, journal, {options.wait_for_gpu, is_arriving, keep_layer});
     watch.reset();
     if (options.site.pid_file)
       replace_text(*options.site.pid_file, fmt::format("{}\n", journal.top_process()), false, 0644);

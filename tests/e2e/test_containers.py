@@ -166,7 +166,9 @@ def test_what_the_stand_in_does_not_handle_goes_to_criu(rig, image):
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
-    container.runc("checkpoint", "--tcp-established", "--image-path", rig.path(), container.id)
+    checkpoint = ["checkpoint", "--tcp-established", "--image-path", rig.path(), container.id]
+    container.runc(*checkpoint, env={"CKPT_ENCRYPT_KEY": rig.path("key")}, code=1)
+    container.runc(*checkpoint)
     assert list(rig.path().glob("pages-*.img")) and not rig.path("snap/manifest.json").exists()
     container.start("restore", "--detach", "--tcp-established", "--image-path", rig.path())
     assert container.state()["status"] == "running"
@@ -241,6 +243,9 @@ def test_a_snapshot_gives_a_container_no_more_than_its_own_spec(rig, image):
         "seccomp": lambda spec: spec["linux"].update(seccomp={"defaultAction": "SCMP_ACT_ALLOW"}),
         "masked": lambda spec: spec["linux"]["maskedPaths"].append("/proc/cmdline"),
         "set of mounts": lambda spec: spec["mounts"][-2]["options"].append("ro"),
+        "another set of mounts": lambda spec: spec["mounts"].append(
+            {"destination": "/dev/nvidia-x", "source": str(rig.gpu), "options": ["bind"]}
+        ),
         "write to its root": lambda spec: spec["root"].update(readonly=True),
     }
     for number, (reason, change) in enumerate(changes.items()):
@@ -256,6 +261,30 @@ def test_a_snapshot_gives_a_container_no_more_than_its_own_spec(rig, image):
         assert "not among the locations" in copy.start_from(location, code=3).log.read_text()
     copy.bind(rig.path("team"), "/mnt")
     assert "could write" in copy.start_from("warm", code=3).log.read_text()
+
+
+def test_a_snapshot_from_the_hosts_network_does_not_lead_there(rig, image):
+    def in_network_of(pid, name):
+        container = Container(rig, image, name)
+        (network,) = (n for n in container.spec["linux"]["namespaces"] if n["type"] == "network")
+        network["path"] = f"/proc/{pid}/ns/net"
+        return container
+
+    original = in_network_of(os.getpid(), "one").start()
+    rig.ckpt("save", "--pid", original.pid, "--to", rig.path("team/warm"))
+    original.delete()
+    copy = in_network_of(Container(rig, image, "sandbox").start().pid, "two")
+    assert "host's net namespace" in copy.start_from("warm", code=1).log.read_text()
+
+
+def test_a_restore_that_fails_on_the_gpu_leaves_the_root_as_it_was(rig, image):
+    original = Container(rig, image, "one", WRITER).start()
+    rig.ckpt("save", "--pid", original.pid, "--to", rig.path("team/warm"))
+    rig.set("fail-Restore", 999)
+    copy = Container(rig, image, "two", WRITER).start_from("warm", code=1)
+    files = [copy.bundle / "rootfs/etc" / name for name in ("shipped", "unwanted", "cache/old")]
+    assert {file.read_text() for file in files} == {"of the image\n"}
+    assert list((copy.bundle / "shm").iterdir()) == []
 
 
 def test_podman_exports_a_checkpoint_and_imports_it(rig, image):

@@ -81,6 +81,13 @@ def test_a_plain_snapshot_is_refused_unless_allowed(rig, key):
     rig.assert_unharmed(job)
 
 
+def test_no_pack_of_a_plain_parent_is_copied_within_a_bucket(rig, bucket, key):
+    job = rig.job()
+    rig.save(job, to=bucket.url("plain"), env=NO_KEY)
+    rig.save(job, "--parent", bucket.url("plain"), to=bucket.url("child"))
+    assert not any("shared" in path for _, path, _ in bucket.proxy.seen)
+
+
 def test_damage_anywhere_is_found(rig, key):
     rig.stop(rig.job())
     pack = biggest_pack(rig.path())

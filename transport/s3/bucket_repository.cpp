@@ -66,12 +66,12 @@ class BucketRepository final : public Repository {
     const auto parent =
         parse_location(options.precopy.empty() ? options.parent : address_of(options.precopy));
     if (!parent || parent->kind != Location::Kind::kBucket)
-      return start_upload(folder, options.replace, std::nullopt);
+      return start_upload(folder, options, std::nullopt);
     Bucket::Options elsewhere = bucket_.options();
     std::optional<Bucket> other;
     if (std::exchange(elsewhere.name, parent->bucket) != parent->bucket)
       other.emplace(bucket_.pipeline(), settings_, elsewhere);
-    return start_upload(folder, options.replace, Folder(other ? *other : bucket_, parent->name));
+    return start_upload(folder, options, Folder(other ? *other : bucket_, parent->name));
   }
 
   void remove(const std::string& name, const std::string& id) override {

@@ -9,7 +9,8 @@
 
 namespace ckpt::s3 {
 
-Inheritance inherit(const Folder& parent, const Folder& child, const std::string& id) {
+Inheritance inherit(const Folder& parent, const Folder& child, const std::string& id,
+                    bool is_encrypted) {
   Snapshot snapshot;
   try {
     snapshot = open_folder(parent);
@@ -18,6 +19,7 @@ Inheritance inherit(const Folder& parent, const Folder& child, const std::string
     log::note(fmt::format("nothing is reused from {}: {}", parent.address(), error.what()));
     return {};
   }
+  if (snapshot.manifest.sealed.empty() == is_encrypted) return {};
   const std::vector<PackInfo>& packs = snapshot.manifest.packs;
   std::vector<std::uint64_t> needed(packs.size());
   std::set<RecordLocation> seen;

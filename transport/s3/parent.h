@@ -13,6 +13,7 @@ struct Inheritance {
 /// Has the store copy the packs of `parent` into `child`, for the writing `id`. Each snapshot thus
 /// owns all its objects, and nothing is uploaded. It leaves out a pack that has changed since it
 /// was written, and one of which the parent needs less than half.
-Inheritance inherit(const Folder& parent, const Folder& child, const std::string& id);
+Inheritance inherit(const Folder& parent, const Folder& child, const std::string& id,
+                    bool is_encrypted);
 
 }  // namespace ckpt::s3

@@ -39,10 +39,10 @@ class Upload final : public SnapshotSink {
     }
   }
 
-  void begin(const std::optional<Folder>& parent) {
+  void begin(const std::optional<Folder>& parent, bool is_encrypted) {
     bucket_.put(folder_.key_of(claim_name(id_)), text_bytes(Claim::ours(folder_.key(), {}).text()));
     if (!parent) return;
-    Inheritance taken = inherit(*parent, folder_, id_);
+    Inheritance taken = inherit(*parent, folder_, id_, is_encrypted);
     packs_.assign(taken.packs.begin(), taken.packs.end());
     inherited_ = std::move(taken.chunks);
   }
@@ -152,8 +152,7 @@ class Upload final : public SnapshotSink {
       throw taken();
     }
     // See Folder::sweep.
-    if (!bucket_.get(folder_.key_of(claim_name(id_)), 1)) {
-      previous ? void(bucket_.put(key, text_bytes(previous->bytes))) : void(bucket_.erase(key));
+    if (!bucket_.get(folder_.key_of(claim_name(id_)), 1) && withdraw(text, previous, replaced)) {
       may_be_committed_ = false;
       throw swept();
     }
@@ -167,6 +166,22 @@ class Upload final : public SnapshotSink {
     } catch (const Error& error) {
       log::note(fmt::format("some objects are left for `ckpt prune`: {}", error.what()));
     }
+  }
+
+  // False if our manifest must stay: the sweep has seen it, and has removed the previous snapshot.
+  bool withdraw(const std::string& text, const std::optional<Bucket::Text>& previous,
+                const std::string& replaced) {
+    const std::string key = folder_.key_of(Folder::kManifest);
+    const std::optional<Bucket::Text> now = bucket_.get(key);
+    if (!now || now->bytes != text) return true;
+    if (replaced.empty() || !previous) {
+      bucket_.erase(key, now->etag);
+      return true;
+    }
+    if (folder_.contents().lack_for(parse_manifest(previous->bytes, folder_.address())))
+      return false;
+    bucket_.put(key, text_bytes(previous->bytes), {{"if-match", now->etag}});
+    return true;
   }
 
   // Empty for a damaged manifest, whose objects are left to a sweep.
@@ -206,10 +221,10 @@ class Upload final : public SnapshotSink {
 
 }  // namespace
 
-std::unique_ptr<SnapshotSink> start_upload(const Folder& folder, bool replace,
+std::unique_ptr<SnapshotSink> start_upload(const Folder& folder, const CreateOptions& options,
                                            const std::optional<Folder>& parent) {
-  auto upload = std::make_unique<Upload>(folder, replace);
-  upload->begin(parent);
+  auto upload = std::make_unique<Upload>(folder, options.replace);
+  upload->begin(parent, options.is_encrypted);
   return upload;
 }
 

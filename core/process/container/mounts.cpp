@@ -118,4 +118,11 @@ bool is_of_gpu_driver(const Path& path) {
          (is_library || name.starts_with("nvidia-"));
 }
 
+bool is_hosts_gpu_driver(std::string_view source) {
+  // NVIDIA's operator keeps the driver under a root of its own.
+  constexpr std::string_view kOperatorsRoot = "/run/nvidia/driver";
+  return is_of_gpu_driver(
+      source.substr(lies_within(source, kOperatorsRoot) ? kOperatorsRoot.size() : 0));
+}
+
 }  // namespace ckpt

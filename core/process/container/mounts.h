@@ -30,5 +30,7 @@ std::optional<Path> upper_directory_of(const Path& root);
 
 /// Whether NVIDIA's toolkit puts the host's driver or devices at this path in a container.
 bool is_of_gpu_driver(const Path& path);
+/// The same for the source of such a mount.
+bool is_hosts_gpu_driver(std::string_view source);
 
 }  // namespace ckpt

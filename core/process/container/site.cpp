@@ -29,12 +29,7 @@ std::optional<Path> source_for(const KeyValue& mount, const ContainerSite& site)
   // unasked, so that a snapshot gives no access that the new container would lack.
   if (!is_of_gpu_driver(point)) return std::nullopt;
   if (lies_within(point, "/proc")) return is_present(point) ? point : "";
-  // The operator that installs a driver in a container keeps it under another root.
-  for (const char* top : {"", "/run/nvidia/driver"}) {
-    if (source.starts_with(top) && is_of_gpu_driver(source.substr(std::strlen(top))) &&
-        is_present(source))
-      return source;
-  }
+  if (is_hosts_gpu_driver(source) && is_present(source)) return source;
   return point.starts_with("/dev/") ? std::optional<Path>("/dev/null") : std::nullopt;
 }
 
@@ -153,6 +148,13 @@ void ContainerBuild::instruct(CriuRestore::Subject& subject) const {
 }
 
 void ContainerBuild::finish(pid_t pid) const {
+  // CRIU leaves a container in the host's namespace if its original was there.
+  for (const auto& [kind, path] : site_.namespaces) {
+    if (std::filesystem::equivalent(path, proc_path(pid, "ns/" + kind))) continue;
+    throw Error(Outcome::kUndone,
+                fmt::format("the snapshot is of a container in the host's {} namespace", kind),
+                "Give this one the same, or take a snapshot of one like it.", "container-mismatch");
+  }
   if (!host_name_.empty() && !share_namespace(pid, ::getpid(), "uts")) {
     in_uts_namespace(proc_path(pid, "ns/uts"),
                      [this] { return ::sethostname(host_name_.data(), host_name_.size()); });

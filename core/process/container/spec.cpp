@@ -35,7 +35,9 @@ bool is_read_only(const Json& mount) {
 std::vector<KeyValue> terms_of(const Json& spec) {
   Json mounts = Json::array();
   for (const Json& mount : at(spec, "/mounts")) {
-    if (!is_of_gpu_driver(mount.at("destination").get<std::string>()))
+    // A pod chooses where its volumes go, so the place alone does not tell.
+    if (!is_of_gpu_driver(mount.at("destination").get<std::string>()) ||
+        !is_hosts_gpu_driver(mount.value("source", "")))
       mounts.push_back({{"at", mount.at("destination")}, {"options", at(mount, "/options")}});
   }
   Json namespaces = Json::array();

@@ -30,6 +30,8 @@ class Thaw {
   Thaw& operator=(const Thaw&) = delete;
   ~Thaw();
 
+  bool was_frozen() const { return control_.has_value(); }
+
  private:
   struct Control {
     Path file;

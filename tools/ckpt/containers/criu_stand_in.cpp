@@ -20,6 +20,8 @@ namespace ckpt {
 namespace {
 
 constexpr const char* kManifest = "manifest.json";
+// CRIU writes it last. podman looks for it, so ckpt leaves an empty one.
+constexpr const char* kInventory = "inventory.img";
 // A snapshot is made in a directory of its own, and the runtime's has other files.
 constexpr const char* kDraft = "ckpt-snapshot";
 
@@ -72,6 +74,7 @@ bool has_terminal(pid_t pid) {
 // Empty if the images are the real CRIU's.
 std::string snapshot_for_restore(const Path& images) {
   if (std::string named = setting(kRestoreFromVariable); !named.empty()) return named;
+  if (!read_text(images / kInventory).value_or("").empty()) return "";
   for (const Path& directory : {images, images / kDraft}) {
     if (::access((directory / kManifest).c_str(), F_OK) == 0) return directory;
   }
@@ -84,7 +87,6 @@ void move_draft_up(const Path& images) {
   for (const std::string& name : list_directory(draft)) {
     if (name != kManifest) std::filesystem::create_hard_link(draft / name, images / name);
   }
-  replace_text(images / "inventory.img", "");  // podman looks for it
   sync_directory(images);
   std::filesystem::rename(draft / kManifest, images / kManifest);
   sync_directory(images);
@@ -162,13 +164,20 @@ void dump(const CriuRequest& request, const Path& images) {
   Invocation invocation = invocation_of({"save", "--force", "--no-trial", "--pid",
                                          std::to_string(request.pid), "--to", images / kDraft});
   invocation.arguments.stop = !request.leaves_running;
-  invocation.arguments.without_layer = true;
   {
     const Thaw thaw(request.freezer);
+    // The engine takes the files once it is paused again, and they have moved on by then.
+    invocation.arguments.without_layer = !thaw.was_frozen();
     run_or_throw(invocation);
   }
-  remove_snapshot_files(images, images / kDraft);
-  move_draft_up(images);
+  try {
+    replace_text(images / kInventory, "");
+    remove_snapshot_files(images, images / kDraft);
+    move_draft_up(images);
+  } catch (const std::exception&) {
+    // The container has ended, and a restore finds the draft where it is.
+    if (request.leaves_running || snapshot_for_restore(images) != images / kDraft) throw;
+  }
 }
 
 pid_t restore(const Caller& caller, CriuRequest request, const std::string& snapshot) {
@@ -212,6 +221,22 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
   return pid;
 }
 
+// Returns the exit status.
+int answer(const Caller& caller, const CriuRequest& request, const Path& images,
+           const std::string& problem, pid_t pid) {
+  const Path work = request.work_fd >= 0 ? caller.path_of(request.work_fd) : images;
+  try {
+    // Runtimes quote the lines that start so.
+    if (!request.log_name.empty())
+      replace_text(work / Path(request.log_name).filename(),
+                   problem.empty() ? "" : "Error (ckpt): " + problem + "\n");
+  } catch (const Error& error) {
+    log::detail(error.what());  // the reply has it too
+  }
+  caller.send(criu_reply(request.type, problem, pid));
+  return problem.empty() ? 0 : 1;
+}
+
 int serve(const Caller& caller, const CriuRequest& request, const Path& images) {
   log::set_level(log::Level::kQuiet);
   ::unsetenv("CUDA_VISIBLE_DEVICES");
@@ -229,17 +254,7 @@ int serve(const Caller& caller, const CriuRequest& request, const Path& images) 
                   ? error.what()
                   : fmt::format("ckpt: error: {}. {}", error.what(), error.remedy());
   }
-  const Path work = request.work_fd >= 0 ? caller.path_of(request.work_fd) : images;
-  try {
-    // Runtimes quote the lines that start so.
-    if (!request.log_name.empty())
-      replace_text(work / Path(request.log_name).filename(),
-                   problem.empty() ? "" : "Error (ckpt): " + problem + "\n");
-  } catch (const Error& error) {
-    log::detail(error.what());  // the reply has it too
-  }
-  caller.send(criu_reply(request.type, problem, pid));
-  return problem.empty() ? 0 : 1;
+  return answer(caller, request, images, problem, pid);
 }
 
 }  // namespace
@@ -257,7 +272,14 @@ int run_as_criu(std::span<char*> words) {
       caller.receive(0);
       return serve(caller, request, images);
     }
-    if (is_dump) remove_snapshot_files(images, {});
+    if (is_dump && !setting("CKPT_ENCRYPT_KEY").empty()) {
+      caller.receive(0);
+      return answer(caller, request, images,
+                    "ckpt: error: only CRIU itself could make this checkpoint, and it would not be "
+                    "encrypted. Leave out the terminal or the option that needs it, or unset "
+                    "CKPT_ENCRYPT_KEY.",
+                    0);
+    }
   }
   const std::string chosen = setting("CKPT_CRIU");
   std::string program = chosen.empty() ? usual_criu().string() : chosen;
