@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
 # It needs a python3 with PyTorch, Transformers, TensorBoard and pytest, iproute2, and an idle GPU.
+# One test also needs runc, which CKPT_RUNC can name.
 # With CKPT_BUILD set, it tests that tree instead of building one.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -11,4 +12,4 @@ if ! nvidia-smi --list-gpus; then
 fi
 [[ -n ${CKPT_BUILD:-} ]] || tools/build.sh
 CKPT_GPU=real exec python3 -m pytest --quiet --tb=short \
-  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,torch*,everyday,getting_started,job_*,cuda_checkpoint}.py "$@"
+  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,torch*,everyday,runc_job,getting_started,job_*,cuda_checkpoint}.py "$@"

@@ -1,0 +1,63 @@
+"""A Python job in a runc container, with the host's programs and its GPU if there is one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from containers import ENGINES
+from harness import memory_job, torch_job, wait_until
+from rig import BUILD, REAL_GPU, SOURCE
+
+RUNC = os.environ.get("CKPT_RUNC", ENGINES / "bin/runc")
+
+
+def make_bundle(bundle, command):
+    root = bundle / "rootfs"
+    root.mkdir(parents=True)
+    subprocess.run([RUNC, "spec"], cwd=bundle, check=True)
+    spec = json.loads((bundle / "config.json").read_text())
+    spec["root"]["readonly"] = False
+    spec["process"] |= {"terminal": False, "rlimits": [], "args": command}
+    spec["process"]["env"] += [f"{k}={v}" for k, v in os.environ.items() if k.endswith("_PATH")]
+    (root / "tmp").mkdir()
+    for top in map(
+        Path, sorted({"/usr", "/etc", "/bin", "/lib", "/lib64", sys.prefix, str(SOURCE)})
+    ):
+        if top.is_symlink():
+            (root / top.name).symlink_to(os.readlink(top))
+        else:
+            mount = {"destination": str(top), "source": str(top), "options": ["rbind", "ro"]}
+            spec["mounts"].append(mount)
+    spec["linux"]["devices"] = []
+    for node in filter(Path.is_char_device, Path("/dev").glob("nvidia*")):
+        number = node.stat().st_rdev
+        device = {"type": "c", "major": os.major(number), "minor": os.minor(number)}
+        spec["linux"]["devices"].append(device | {"path": str(node)})
+        spec["linux"]["resources"]["devices"].append(device | {"allow": True, "access": "rw"})
+    (bundle / "config.json").write_text(json.dumps(spec))
+
+
+def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig):
+    bundle, log, name = rig.path("bundle"), rig.new_log(), f"ckpt-test-{os.getpid()}"
+    make_bundle(bundle, torch_job("llama") if REAL_GPU else memory_job(64))
+    env = rig.environment({"PATH": f"{BUILD}/libexec/ckpt/bin:{os.environ['PATH']}"}, None)
+
+    def runc(*arguments):
+        command = [RUNC, "--root", rig.path("runc"), *arguments]
+        with log.open("a") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            subprocess.run(command, cwd=bundle, env=env, check=True, timeout=120, **streams)
+
+    def start(*verb):
+        runc(*verb, "--detach", "--pid-file", rig.path("pid"), name)
+        return rig.adopt(int(rig.path("pid").read_text()), log)
+
+    rig.callback(runc, "delete", "--force", name)
+    job = start("run")
+    wait_until(lambda: job.lines("ready") or not job.alive(), "the job", 400)
+    runc("checkpoint", "--image-path", rig.path(), name)
+    job.reap()
+    assert rig.ckpt("inspect", rig.path())["engine"] == ("stream" if REAL_GPU else "none")
+    start("restore", "--image-path", rig.path()).check()
