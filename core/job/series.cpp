@@ -11,14 +11,18 @@ namespace ckpt {
 namespace {
 
 // Its snapshots would soon be all that the series has.
-void refuse_another_job(Repository& repository, const std::string& newest, pid_t pid) {
-  std::vector<std::string> saved;
-  try {
-    saved = repository.open(newest, Trust::kAnyOwner).manifest.processes[0].command;
-  } catch (const Error& error) {
-    if (error.outcome() == Outcome::kDamaged) return;
-    throw;
+void refuse_another_job(Repository& repository, std::vector<Listing> earlier, pid_t pid) {
+  std::optional<std::vector<std::string>> saved;
+  std::string newest;
+  for (; !saved && !earlier.empty(); earlier.pop_back()) {
+    try {
+      newest = earlier.back().name;
+      saved = repository.open(newest, Trust::kAnyOwner).manifest.processes[0].command;
+    } catch (const Error& error) {
+      if (error.id() != "damaged") throw;
+    }
   }
+  if (!saved) return;
   const std::vector<std::string> running = command_of(pid);
   if (running.empty() || running == saved) return;
   throw Error({{pid,
@@ -38,7 +42,7 @@ std::string save_next(const Context& context, const Collection& series, SaveOpti
   std::vector<Listing> earlier = series.series_in(listed);
   std::erase_if(earlier, [](const Listing& one) { return !one.problem.empty(); });
   if (!earlier.empty()) {
-    if (options.checks_job) refuse_another_job(repository, earlier.back().name, save_options.pid);
+    if (options.checks_job) refuse_another_job(repository, earlier, save_options.pid);
     save_options.parent = repository.directory_of(earlier.back().name);
     save_options.parent_address = repository.address_of(earlier.back().name);
   }
@@ -77,7 +81,10 @@ void use_newest_whole(const LocationResolver& locations, const Location& locatio
       use(*snapshot);
       return log::note("took " + snapshot->name());
     } catch (const Error& error) {
-      const bool is_unreadable = error.outcome() == Outcome::kDamaged || error.id() == "io-error";
+      const bool is_unreadable =
+          error.id() == "damaged" ||
+          (error.id() == "io-error" &&
+           std::string_view(error.what()).find(snapshot->name()) != std::string_view::npos);
       if (!is_unreadable && error.id() != "no-snapshot") throw;
       log::note(fmt::format("passed over {}: {}", snapshot->name(), error.what()));
       passed_over.push_back({snapshot->name(), error});

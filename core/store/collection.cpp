@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 
 namespace ckpt {
 
@@ -25,6 +26,19 @@ std::vector<Listing> Collection::list() const {
     return std::tie(a.summary.created, a.summary.frozen) <
            std::tie(b.summary.created, b.summary.frozen);
   });
+  // Among others too, the members of each series take their places in the order of their numbers.
+  std::map<std::string, std::vector<std::size_t>> places;
+  for (std::size_t i = 0; i < listed.size(); ++i) {
+    const std::string series = series_name_of(listed[i].name);
+    if (series != listed[i].name || is_member(listed[i]))
+      places[is_member(listed[i]) ? name_ : series].push_back(i);
+  }
+  for (const auto& [series, indices] : places) {
+    std::vector<Listing> members;
+    for (const std::size_t i : indices) members.push_back(std::move(listed[i]));
+    members = Collection(nullptr, series).series_in(std::move(members));
+    for (std::size_t i = 0; i < members.size(); ++i) listed[indices[i]] = std::move(members[i]);
+  }
   return listed;
 }
 

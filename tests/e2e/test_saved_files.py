@@ -127,6 +127,25 @@ def test_a_file_that_the_job_has_open_keeps_its_inode(rig, run):
     job.check()
 
 
+def test_no_file_is_taken_from_under_another_process(rig, run):
+    path = run / "deep/weights"
+    job = rig.python("writing", path, "none")
+    rig.stop(job, "--files", run)
+    with path.open("ab", buffering=0) as orphans:
+        orphans.write(b"more")
+        rig.restore("--restore-files", code=3).says(str(path), "another process")
+    (run / "new").mkdir()
+    with (run / "new/log").open("w"):
+        rig.restore("--restore-files", "--clone", code=3).says("new/log")
+
+
+def test_a_users_link_does_not_choose_what_root_saves_and_puts_back(rig, run):
+    os.lchown(run / "outside", 1234, 1234)
+    job = rig.job(gpu=0)
+    rig.save(job, "--files", run / "outside", code=2).says("real path")
+    rig.save(job, "--files", run / "latest")
+
+
 def test_a_link_that_has_appeared_is_not_followed(rig, run):
     job, before = rig.job(), state_of(run)
     rig.stop(job, "--files", run / "deep/er", "--files", run / "table.csv")

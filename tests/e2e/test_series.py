@@ -138,6 +138,17 @@ def test_restore_passes_over_damaged_snapshots(rig):
     rig.assert_unharmed(job)
 
 
+def test_a_series_goes_by_its_numbers_among_other_snapshots_too(rig):
+    job = rig.job(gpu=0)
+    names = [rig.path("store") / name for name in ("snap-000002", "best", "snap-000001")]
+    for name in names:
+        rig.save(job, to=name)
+    assert listed(rig, rig.path("store")) == list(map(str, reversed(names)))
+    flip(next(names[0].glob("*.index")), 100)
+    other = rig.start(["sleep", "1000"], ready=0)
+    assert Series(rig, other, rig.path("store")).process.wait(30) == 3
+
+
 def test_clones_and_prunes_work_beside_a_running_series(rig, place):
     job = rig.job()
     # In a bucket, nothing holds a removed snapshot open for its reader.

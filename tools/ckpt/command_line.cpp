@@ -1,6 +1,8 @@
 #include "tools/ckpt/command_line.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <limits>
@@ -13,6 +15,8 @@ namespace {
 
 constexpr const char* kCommon = "Common options";
 constexpr const char* kDuration = "a duration, such as 500ms or 30s";
+constexpr const char* kPathWithoutLures =
+    "a path on this host that has no user's link to what another owns; give the real path";
 
 constexpr Duration kLongestSpan = std::chrono::days(36'500);
 
@@ -69,6 +73,22 @@ std::optional<std::vector<std::string>> parse_list(const std::string& text) {
   return std::vector<std::string>(words.begin(), words.end());
 }
 
+// For what root will write to. Another user's link must not lead that to what is not that user's.
+std::optional<Path> parse_path_without_lures(const std::string& text) {
+  const std::optional<Path> path = parse_path(text);
+  if (!path) return std::nullopt;
+  Path part;
+  for (const Path& name : std::filesystem::absolute(text)) {
+    struct stat link {};
+    struct stat target {};
+    if (::lstat((part /= name).c_str(), &link) == 0 && S_ISLNK(link.st_mode) && link.st_uid != 0 &&
+        link.st_uid != ::geteuid() &&
+        (::stat(part.c_str(), &target) != 0 || target.st_uid != link.st_uid))
+      return std::nullopt;
+  }
+  return path;
+}
+
 template <typename Target>
 CLI::Option* add_path(CLI::App& app, const std::string& name, Target& target, const char* help) {
   return add_parsed(app, name, target, parse_path, "a path on this host", help)->type_name("PATH");
@@ -93,8 +113,9 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   app.add_flag("-q,--quiet", invocation.output.quiet, "Print only answers and errors");
   app.add_flag("-v,--verbose", invocation.verbose, "Print each step, and CRIU's log if it fails");
   add_path(app, "--trace", invocation.trace, "Write a trace that opens in Perfetto");
-  add_path(app, "--metrics-file", arguments.metrics_file,
-           "Count the result in this file, for Prometheus");
+  add_parsed(app, "--metrics-file", arguments.metrics_file, parse_path_without_lures,
+             kPathWithoutLures, "Count the result in this file, for Prometheus")
+      ->type_name("PATH");
   add_parsed(
       app, "--threads", arguments.threads,
       [](const std::string& text) { return parse_between(text, 1U, 256U); }, "between 1 and 256",
@@ -189,7 +210,7 @@ CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments&
   }
   if (const auto* paths = std::get_if<8>(&parameter.target)) {
     const auto take = [&all = arguments.**paths](const Path& path) { all.push_back(path); };
-    return add_repeatable(app, parameter, take, parse_path, "a path on this host")
+    return add_repeatable(app, parameter, take, parse_path_without_lures, kPathWithoutLures)
         ->type_name("PATH");
   }
   if (const auto* pairs = std::get_if<9>(&parameter.target)) {

@@ -157,20 +157,27 @@ std::vector<Blocker> objections_to(const FileDifferences& differences, const Res
       object({0, file.path + " has appeared since the snapshot",
               "--restore-files would move it aside.", "file-appeared", Blocker::Weight::kWarns});
     }
-  } else if (!site.is_only_copy()) {
-    // The original, or another clone, may be running on them.
-    const Leases leases;
-    for (const auto* files : {&differences.changed, &differences.appeared}) {
-      for (const FoundFile& file : *files) {
-        if (!S_ISREG(file.status.st_mode) ||
-            (!leases.would_break(file.status, true) && !is_in_use(open_found(file).get())))
-          continue;
-        object({0,
-                fmt::format("--restore-files would move {} aside, and another process has it",
-                            file.path),
-                "End that process. Clones cannot each have their own files at one path.",
-                "file-in-use"});
-      }
+    return all;
+  }
+  const Leases leases;
+  const auto refuse_if_in_use = [&](const FoundFile& file) {
+    if (S_ISREG(file.status.st_mode) &&
+        (leases.would_break(file.status, true) || is_in_use(open_found(file).get()))) {
+      object(
+          {0,
+           fmt::format("--restore-files would replace {}, and another process has it", file.path),
+           "End that process, which may be left of the job. Clones cannot each have their own "
+           "files at one path.",
+           "file-in-use"});
+    }
+    return true;
+  };
+  // A file that is rewritten must be nobody's. Beside a clone, the original may be running on any.
+  for (const auto* files : {&differences.changed, &differences.appeared}) {
+    for (const FoundFile& file : *files) {
+      if (!site.is_only_copy() ||
+          std::ranges::count(differences.still_open, file.path, &SavedFile::path) > 0)
+        walk_tree(file.path, refuse_if_in_use);
     }
   }
   return all;

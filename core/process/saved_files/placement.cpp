@@ -93,24 +93,34 @@ FileChanges PlacedFiles::keep() {
   return std::move(changes_);
 }
 
-UniqueFd PlacedFiles::make_directories(const Path& path, uid_t owner) {
+UniqueFd PlacedFiles::make_directory(const Path& path, uid_t owner, mode_t mode) {
   if (UniqueFd fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY)) return fd;
-  if (errno == ENOENT) {
-    make_directories(path.parent_path(), owner);
-    undo_.push_back(removal_of(path, AT_REMOVEDIR));
-  }
-  return open_or_make_directory(path, owner);
+  if (errno == ENOENT) undo_.push_back(removal_of(path, AT_REMOVEDIR));
+  UniqueFd fd = open_or_make_directory(path, owner);
+  must(::fchmod(fd.get(), mode), "set the mode of", path);
+  return fd;
 }
 
+// The snapshot does not know whose the missing ones were. Any of the job's users may pass them.
 UniqueFd PlacedFiles::parent_of(const Path& path) {
-  return make_directories(path.parent_path(), snapshot_.manifest.processes[0].uid);
+  if (UniqueFd fd = try_open_parent(path)) return fd;
+  parent_of(path.parent_path());
+  return make_directory(path.parent_path(), ::geteuid(), 0711);
 }
 
+// Each directory on the way is closed to all but the owner of the one that it mirrors.
 Path PlacedFiles::aside_for(const Path& path, const Path& base) {
-  struct stat status {};
-  must(::lstat(base.c_str(), &status), "examine", base);
-  Path aside = base / fmt::format("{}{}", kAsidePrefix, id_) / path.lexically_relative(base);
-  make_directories(aside.parent_path(), status.st_uid);
+  Path original = base;
+  Path aside = base / fmt::format("{}{}", kAsidePrefix, id_);
+  // Now, in case ckpt is killed.
+  log::note("what is replaced goes to " + aside.string());
+  for (const Path& name : path.lexically_relative(base)) {
+    struct stat status {};
+    must(::lstat(original.c_str(), &status), "examine", original);
+    make_directory(aside, status.st_uid, 0700);
+    original /= name;
+    aside /= name;
+  }
   return aside;
 }
 

@@ -31,7 +31,7 @@ class PlacedFiles {
   void rewrite(const SavedFile& file, const FoundFile& found);
   void fill(std::span<const SavedFile* const> files, std::span<const UniqueFd> open);
   bool try_move_aside(const Path& path, const Path& base);
-  UniqueFd make_directories(const Path& path, uid_t owner);
+  UniqueFd make_directory(const Path& path, uid_t owner, mode_t mode);
   UniqueFd parent_of(const Path& path);
   void make_node(const SavedFile& file);
   void make_regular_files(std::span<const SavedFile* const> files);
