@@ -124,7 +124,7 @@ void PackReader::read(RecordLocation location, MutableBytes into, Done done) {
   io_.read(packs_[location.pack], location.offset, into, std::move(done));
 }
 
-void PackReader::expect(std::vector<RecordLocation> records) {
+void PackReader::expect(std::vector<RecordLocation>&& records) {
   std::erase_if(records, [&](const RecordLocation& one) { return packs_[one.pack].in_memory; });
   if (!records.empty()) warmer_.emplace(packs_, std::move(records));
 }

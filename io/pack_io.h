@@ -68,7 +68,7 @@ class PackReader final : public RecordSource {
   PackReader(PackIo& io, std::vector<PackFile> packs);
 
   void read(RecordLocation location, MutableBytes into, Done done) override;
-  void expect(std::vector<RecordLocation> records) override;
+  void expect(std::vector<RecordLocation>&& records) override;
   bool is_immediate() const override { return immediate_; }
   std::string pack_name(std::uint32_t pack) const override { return packs_.at(pack).path; }
 

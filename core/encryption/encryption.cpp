@@ -24,7 +24,9 @@ class DecryptingSource final : public RecordSource {
     });
   }
 
-  void expect(std::vector<RecordLocation> records) override { stored_->expect(std::move(records)); }
+  void expect(std::vector<RecordLocation>&& records) override {
+    stored_->expect(std::move(records));
+  }
   bool is_immediate() const override { return stored_->is_immediate(); }
   std::string pack_name(std::uint32_t pack) const override { return stored_->pack_name(pack); }
   RecordSource& as_stored() override { return stored_->as_stored(); }

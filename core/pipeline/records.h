@@ -59,7 +59,7 @@ class RecordSource {
   /// Fills `into`, page-aligned and `location.bytes` long. Threads and `done` as for RecordSink.
   virtual void read(RecordLocation location, MutableBytes into, Done done) = 0;
   /// Says that these will be read in a while, in this order. Call it once, before any read.
-  virtual void expect(std::vector<RecordLocation> /*records*/) {}
+  virtual void expect(std::vector<RecordLocation>&& /*records*/) {}
   /// Reads are plain memory copies that finish within read(), so reading ahead gains nothing.
   virtual bool is_immediate() const = 0;
   virtual std::string pack_name(std::uint32_t pack) const = 0;
