@@ -50,6 +50,7 @@ void rescue_checkpoint(const Context& context, GpuEngine& engine, const Journal&
   try {
     engine.finish_checkpoint(store);
   } catch (const Error& error) {
+    if (!store.has_failed()) throw error.as(Outcome::kPaused);
     throw Error(Outcome::kPaused,
                 fmt::format("there is no room for the rest of the GPU's state ({})", error.what()),
                 "Free some memory or disk space, or name another disk with --spool.", "no-space");

@@ -65,6 +65,7 @@ class ChunkStore {
 
   /// Drops what has not yet begun.
   void cancel();
+  bool has_failed() const { return tasks_.failed(); }
   void throw_if_failed() const { tasks_.throw_if_failed(); }
   /// Waits for all that was submitted, and returns every extent so far in index order.
   std::vector<Extent> drain();

@@ -7,16 +7,7 @@ Feeder::Feeder(Pipeline& pipeline)
       records_(pipeline.records().memory().size() / kRecordBytesMax, kRecordBytesMax) {}
 
 void Feeder::post(TaskGroup& group, std::function<void()> task) {
-  group.start();
-  thread_.post([&group, task = std::move(task)]() mutable {
-    std::exception_ptr failure;
-    try {
-      std::exchange(task, nullptr)();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    group.finish(failure);
-  });
+  thread_.post(group, std::move(task));
 }
 
 void Feeder::run_on_worker(TaskGroup& group, std::function<void()> task) {

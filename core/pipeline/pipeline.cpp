@@ -58,18 +58,11 @@ std::uint64_t Pipeline::buffer_bytes() const {
 }
 
 void Pipeline::run(TaskGroup& group, std::function<void()> task) {
-  group.start();
   ++monitor_.gauges().tasks_queued;
-  workers_.post([this, &group, task = std::move(task)]() mutable {
+  workers_.post(group, [this, task = std::move(task)] {
     --monitor_.gauges().tasks_queued;
-    std::exception_ptr failure;
-    try {
-      const Counted running(monitor_.gauges().tasks_running);
-      std::exchange(task, nullptr)();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    group.finish(failure);
+    const Counted running(monitor_.gauges().tasks_running);
+    task();
   });
 }
 

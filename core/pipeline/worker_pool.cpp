@@ -1,5 +1,7 @@
 #include "core/pipeline/worker_pool.h"
 
+#include <utility>
+
 #include "core/base/affinity.h"
 #include "core/base/scope_exit.h"
 
@@ -17,6 +19,19 @@ void WorkerPool::post(std::function<void()> task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
   wake_.notify_one();
+}
+
+void WorkerPool::post(TaskGroup& group, std::function<void()> task) {
+  group.start();
+  post([&group, task = std::move(task)]() mutable {
+    std::exception_ptr failure;
+    try {
+      std::exchange(task, nullptr)();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    group.finish(failure);
+  });
 }
 
 void WorkerPool::confine_to(const cpu_set_t& cpus) {

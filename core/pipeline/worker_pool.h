@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "core/pipeline/task_group.h"
+
 namespace ckpt {
 
 /// A fixed set of threads that run tasks in order of arrival. Callers bound the queue.
@@ -20,6 +22,9 @@ class WorkerPool {
 
   /// `task` must not throw.
   void post(std::function<void()> task);
+  /// Queues `task` as part of `group`, which gets its exception. What the task holds is released
+  /// before the group learns of its end.
+  void post(TaskGroup& group, std::function<void()> task);
   /// Keeps the threads, and any that they start, on those of `cpus` that the caller may use. Does
   /// nothing if there are none.
   void confine_to(const cpu_set_t& cpus);
