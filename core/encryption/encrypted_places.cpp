@@ -67,7 +67,11 @@ class EncryptedRepository : public Place {
   }
   std::vector<Listing> list(const std::string& prefix) override {
     std::vector<Listing> listed = stored_->list(prefix);
-    for (Listing& one : listed) one.summary = encryption_.open(std::move(one.summary));
+    for (Listing& one : listed) {
+      std::optional<Summary> opened = encryption_.open(one.summary);
+      one.hides_labels = !opened;
+      if (opened) one.summary = std::move(*opened);
+    }
     return listed;
   }
   Snapshot open(const std::string& name, Trust trust) override {

@@ -153,9 +153,9 @@ Snapshot Encryption::open(Snapshot stored, const std::string& name) const {
   return stored;
 }
 
-Summary Encryption::open(Summary stored) const {
-  if (!keyring_ || stored.sealed.empty()) return stored;
-  return open_summary(*keyring_, stored).value_or(stored);
+std::optional<Summary> Encryption::open(const Summary& stored) const {
+  if (stored.sealed.empty()) return stored;
+  return keyring_ ? open_summary(*keyring_, stored) : std::nullopt;
 }
 
 std::unique_ptr<RecordSource> Encryption::decrypting_any(

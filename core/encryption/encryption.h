@@ -20,8 +20,8 @@ class Encryption {
 
   /// The snapshot that `stored`, which is at `name`, stands for.
   Snapshot open(Snapshot stored, const std::string& name) const;
-  /// What it really holds; or, if the key does not fit, what it shows without one.
-  Summary open(Summary stored) const;
+  /// What it really holds; or nothing, if it is encrypted with another key.
+  std::optional<Summary> open(const Summary& stored) const;
 
   /// For the records of a command that was cut short, which only we could have written. Rescued
   /// ones, and those in a spool in memory, are plain.

@@ -50,7 +50,9 @@ std::optional<Key> key_in(const Path& path) {
   Key key{};
   if (text.size() != 2 * key.size() || text.find_first_not_of(kHexDigits) != std::string::npos) {
     throw Error(Outcome::kRefused, path.string() + " is not a key",
-                "Make one with `ckpt keygen FILE`, and copy it to each node.", "bad-key");
+                "It must hold 64 hex digits, with no comment or quotes. `ckpt keygen FILE` makes a "
+                "new one.",
+                "bad-key");
   }
   for (std::size_t i = 0; i < key.size(); ++i) {
     key[i] = static_cast<unsigned char>(leading_number(text.substr(2 * i, 2), 16).value_or(0));

@@ -22,6 +22,49 @@ bool is_job_state(const Listing& snapshot) {
   return snapshot.summary.kind == SnapshotKind::kGpuState || is_migration_snapshot(snapshot.name);
 }
 
+// A listing has read only the start of its manifest. Its records are not read here either.
+std::optional<Error> damage_to(Repository& repository, const Listing& snapshot) {
+  try {
+    repository.open(snapshot.name, Trust::kAnyOwner);
+  } catch (const Error& error) {
+    if (error.id() == "damaged" || error.id() == "io-error") return error;
+    if (error.id() == "peer-unreachable" || error.id() == "interrupted") throw;
+  }
+  return std::nullopt;
+}
+
+// Of the first `count`, all but the newest and the recent.
+std::vector<std::size_t> unwanted_among(const std::vector<Listing>& snapshots, std::size_t count,
+                                        const Retention& retention) {
+  const auto within =
+      std::chrono::ceil<std::chrono::seconds>(retention.within.value_or(Duration(0)));
+  const std::string since =
+      fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr) - within.count()));
+  std::vector<std::size_t> unwanted;
+  for (std::size_t i = 0; i < count && (retention.newest || retention.within); ++i) {
+    const bool is_recent = retention.within && snapshots[i].summary.created >= since;
+    if (!is_recent && count - i > retention.newest.value_or(0)) unwanted.push_back(i);
+  }
+  return unwanted;
+}
+
+// Damaged snapshots must not push out the last one that opens.
+std::vector<std::size_t> choose_unwanted(const Context& context, Repository& repository,
+                                         const std::vector<Listing>& snapshots,
+                                         Retention retention) {
+  std::size_t count = snapshots.size();
+  std::vector<std::size_t> unwanted = unwanted_among(snapshots, count, retention);
+  if (unwanted.empty() || unwanted.size() == count) return unwanted;
+  for (; count > 0; --count) {
+    const std::optional<Error> damage = damage_to(repository, snapshots[count - 1]);
+    if (!damage) break;
+    context.blockers().add({0, damage->what(), "It stays, and is not counted. Remove it by hand.",
+                            "unreadable", Blocker::Weight::kWarns});
+    retention.newest = std::max(retention.newest.value_or(0), 1U);
+  }
+  return unwanted_among(snapshots, count, retention);
+}
+
 }  // namespace
 
 std::vector<Listing> list_snapshots(const Context& context, const Collection& collection,
@@ -33,6 +76,10 @@ std::vector<Listing> list_snapshots(const Context& context, const Collection& co
       warnings.add({0, one.problem, "It is left out. If it is damaged, remove its directory.",
                     "unreadable", Blocker::Weight::kWarns});
       return true;
+    }
+    if (one.hides_labels && !labels.empty()) {
+      warnings.add({0, "some snapshots are left out, since their labels are encrypted",
+                    "Give their key with --encrypt-key.", "key-needed", Blocker::Weight::kWarns});
     }
     return !std::ranges::all_of(labels, [&](const KeyValue& label) {
       return std::ranges::count(one.summary.labels, label) > 0;
@@ -51,22 +98,24 @@ void delete_snapshot(const Context& context, Repository& repository, const Listi
             "Wait for the command that uses it, or resume or recover that job.", "in-use"}});
     }
   }
-  repository.remove(snapshot.name, snapshot.summary.id);
+  try {
+    repository.remove(snapshot.name, snapshot.summary.id);
+  } catch (const Error& error) {
+    const bool was_listed = !snapshot.summary.created.empty() || !snapshot.problem.empty();
+    if (!was_listed || (error.id() != "no-snapshot" && error.id() != "damaged")) throw;
+    const std::optional<Error> damage = damage_to(repository, snapshot);
+    if (!damage) throw;
+    throw Error(Outcome::kRefused, damage->what(),
+                "ckpt cannot tell what it is, and so leaves it. Remove it by hand.", "unreadable");
+  }
 }
 
 Pruned prune(const Context& context, Repository& repository, std::vector<Listing> snapshots,
              const Retention& retention) {
   // These are no backups, and must not count as the newest.
   std::erase_if(snapshots, is_job_state);
-  const auto within =
-      std::chrono::ceil<std::chrono::seconds>(retention.within.value_or(Duration(0)));
-  const std::string since =
-      fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr) - within.count()));
-  std::vector<std::size_t> unwanted;
-  for (std::size_t i = 0; i < snapshots.size() && (retention.newest || retention.within); ++i) {
-    const bool is_recent = retention.within && snapshots[i].summary.created >= since;
-    if (!is_recent && snapshots.size() - i > retention.newest.value_or(0)) unwanted.push_back(i);
-  }
+  const std::vector<std::size_t> unwanted =
+      choose_unwanted(context, repository, snapshots, retention);
 
   std::vector<std::optional<Error>> failures(unwanted.size());
   if (!retention.is_dry_run) {
@@ -91,7 +140,8 @@ Pruned prune(const Context& context, Repository& repository, std::vector<Listing
     is_gone[unwanted[i]] = !error;
     if (!error) continue;
     warnings.add({0, error->what(), error->remedy(), error->id(), Blocker::Weight::kWarns});
-    if (!pruned.failure && error->id() != "in-use" && error->id() != "replaced")
+    if (!pruned.failure && error->id() != "in-use" && error->id() != "replaced" &&
+        error->id() != "unreadable")
       pruned.failure = error;
   }
   for (std::size_t i = 0; i < snapshots.size(); ++i)

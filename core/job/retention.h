@@ -24,11 +24,12 @@ struct Retention {
 struct Pruned {
   std::vector<Listing> kept;
   std::vector<Listing> removed;
-  std::optional<Error> failure;  ///< The first, other than that a snapshot is in use.
+  std::optional<Error> failure;  ///< The first, other than that a snapshot is in use or unreadable.
 };
 
 /// Removes those of `snapshots`, which are oldest first, that are not to stay, and what dead
-/// commands have left. One that cannot be removed stays, with a warning.
+/// commands have left. One that cannot be removed stays, with a warning. So do the newest if they
+/// are damaged, and they do not count.
 Pruned prune(const Context& context, Repository& repository, std::vector<Listing> snapshots,
              const Retention& retention);
 

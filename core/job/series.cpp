@@ -32,13 +32,26 @@ void refuse_another_job(Repository& repository, std::vector<Listing> earlier, pi
                 "wrong-job"}});
 }
 
+// Something that is no snapshot may be in the way of the next number.
+std::string free_name(const Collection& series, std::vector<Listing> listed) {
+  constexpr int kSkipsMax = 100;
+  std::string next = series.next_name(listed);
+  for (int skips = 0; skips < kSkipsMax; ++skips) {
+    std::string name = series.next_name(listed);
+    const std::vector<Blocker> blockers = series.repository()->examine(name, false).blockers;
+    if (std::ranges::count(blockers, "destination-taken", &Blocker::id) == 0) return name;
+    listed = {{name}};
+  }
+  return next;
+}
+
 }  // namespace
 
 std::string save_next(const Context& context, const Collection& series, SaveOptions save_options,
                       const SeriesOptions& options) {
   Repository& repository = *series.repository();
   const std::vector<Listing> listed = series.list();
-  const std::string name = series.next_name(listed);
+  const std::string name = free_name(series, listed);
   std::vector<Listing> earlier = series.series_in(listed);
   std::erase_if(earlier, [](const Listing& one) { return !one.problem.empty(); });
   if (!earlier.empty()) {

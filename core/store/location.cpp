@@ -88,6 +88,10 @@ std::optional<Path> parse_path(const std::string& text) {
 std::optional<Location> parse_location(const std::string& text) {
   constexpr std::string_view kScheme = "tcp://";
   if (text == "-") return Location{Location::Kind::kPipe};
+  // Path libraries make this of "s3://", and the snapshot would stay on the node that it is to
+  // outlive.
+  if (text.starts_with("s3:/") && !text.starts_with("s3://") && ::access("s3:", F_OK) != 0)
+    return std::nullopt;
   if (const std::optional<Path> path = parse_path(text)) {
     warn_if_meant_for_a_peer(text);
     return Location{Location::Kind::kDirectory, *path};

@@ -31,7 +31,8 @@ struct CreateOptions {
 struct Listing {
   std::string name;
   Summary summary;
-  std::string problem;  ///< If not empty, why there is no summary.
+  std::string problem;        ///< If not empty, why there is no summary.
+  bool hides_labels = false;  ///< It is encrypted, with a key that was not given.
 };
 
 /// Snapshots by name: in a directory, on a peer or in a bucket. Any thread may use it, and it must

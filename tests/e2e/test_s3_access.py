@@ -45,6 +45,34 @@ def test_each_mistake_has_its_own_error(rig, bucket):
     assert id_of_failure(rig, url, {}, "clock is 720") == "clock-skew"
 
 
+def test_a_lost_slash_does_not_keep_the_snapshot_on_this_node(rig):
+    rig.save(rig.job(gpu=0), to="s3:/bucket/snap", code=2).says("s3://BUCKET/NAME")
+
+
+def test_a_key_may_be_limited_to_a_folder_and_lack_the_right_to_delete(rig, bucket):
+    forbidden = set()
+
+    def guard(exchange):
+        path, _, query = urllib.parse.unquote(exchange.path).partition("?")
+        is_within = "prefix=team/" in query or path.startswith(f"/{bucket.name}/team/")
+        if is_within and exchange.command not in forbidden:
+            return exchange.relay()
+        return exchange.answer(403, error_body("AccessDenied"))
+
+    bucket.proxy.respond = guard
+    job = rig.job()
+    rig.save(job, to=bucket.url("team"))
+    rig.ckpt("delete", bucket.url("team"))
+    rig.save(job, to=bucket.url("team/first"))
+    forbidden.add("DELETE")
+    other = rig.start(["sleep", "1000"], ready=0)
+    rig.save(other, "--parent", bucket.url("team/first"), to=bucket.url("team/second"))
+    rig.ckpt("verify", bucket.url("team/second"))
+    forbidden.clear()
+    assert len(rig.ckpt("prune", bucket.url("team"), "--keep", 1)["removed"]) == 1
+    assert id_of_failure(rig, bucket.url("other"), {}, "s3:ListBucket") == "not-permitted"
+
+
 def test_a_private_authority_is_trusted_only_when_named(rig, bucket):
     key, certificate = rig.path("tls.key"), rig.path("tls.pem")
     make = (
@@ -71,7 +99,8 @@ def test_profiles_give_keys_roles_and_programs(rig, bucket):
         f"\ufeff[base]\r\naws_access_key_id = {KEY_ID} \r\naws_secret_access_key={SECRET}\r\n"
     )
     rig.path("config").write_text(
-        f"[profile program]\ncredential_process = cat {rig.path('key.json')}\n"
+        f"[profile program]#main\ncredential_process = true ; cat\n  {rig.path('key.json')}\n"
+        "[profile typo]\nrole_arn = r\nsource_profile = bse\n"
         "[profile role]\nrole_arn = arn:aws:iam::1:role/r\nsource_profile = base\n"
         "[profile loop]\nrole_arn = r\nsource_profile = loop\n"
         "[profile sso]\nsso_session = s\n"
@@ -81,7 +110,12 @@ def test_profiles_give_keys_roles_and_programs(rig, bucket):
     for profile in ("base", "program", "role"):
         rig.ckpt("list", bucket.url(), env={"AWS_PROFILE": profile})
     assert [method for method, _, _ in bucket.proxy.seen].count("POST") == 1
-    for profile, phrase in (("loop", "its own"), ("sso", "export-credentials"), ("x", "no AWS")):
+    for profile, phrase in (
+        ("loop", "its own"),
+        ("sso", "export-credentials"),
+        ("x", "no AWS"),
+        ("typo", "bse"),
+    ):
         id_of_failure(rig, bucket.url(), {"AWS_PROFILE": profile}, phrase)
 
 

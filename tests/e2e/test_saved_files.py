@@ -168,7 +168,7 @@ def test_a_link_that_has_appeared_is_not_followed(rig, run):
 
 def test_unchanged_files_cost_no_space_and_no_pause(rig, run):
     (run / "big").write_bytes(os.urandom(64 * MIB))
-    job = rig.job(gpu=0)
+    job = rig.job(gpu=0, host="1M")  # which it keeps rewriting
     first = rig.save(job, "--files", run, "--verbose")
     assert " 0 of 6 files are read in the pause" in first.stderr
     second = rig.save(job, "--files", run, "--parent", rig.path(), to=rig.path("second"))

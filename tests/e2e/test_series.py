@@ -138,6 +138,47 @@ def test_restore_passes_over_damaged_snapshots(rig):
     rig.assert_unharmed(job)
 
 
+def test_damaged_snapshots_never_push_out_the_last_whole_one(rig):
+    job, store = rig.job(gpu=0), rig.path("store")
+    old, whole, bad_index, bad_manifest = (store / f"snap-00000{n}" for n in range(1, 5))
+    for name in (old, whole, bad_index, bad_manifest):
+        rig.save(job, to=name)
+    flip(next(bad_index.glob("*.index")), 100)
+    flip(bad_manifest / "manifest.json", (bad_manifest / "manifest.json").stat().st_size - 200)
+    pruned = rig.ckpt("prune", store, "--keep", 1)
+    assert [one["location"] for one in pruned["removed"]] == [str(old)]
+    assert [one["id"] for one in pruned["warnings"]] == ["unreadable"] * 2
+    assert rig.ckpt("check", "--from", store, "--clone")["location"] == str(whole)
+    rig.ckpt("delete", bad_manifest, code=3).says("damaged", "by hand")
+    rig.ckpt("delete", store, code=3).says("is a series", "--keep 0")
+
+    (store / "snap-000005").mkdir()
+    (store / "snap-000005/notes.txt").write_text("mine")
+    saved = Series(rig, job, store, "--keep", 1).await_more(1).end()
+    assert saved[0] == str(store / "snap-000006")
+    rig.ckpt("prune", store, "--keep", 0)
+    assert sorted(store.glob("snap-*")) == [bad_manifest, store / "snap-000005"]
+
+
+def test_an_empty_manifest_in_a_bucket_does_not_stop_a_series(rig, bucket):
+    job = rig.job(gpu=0)
+    for name in ("run/snap-000001", "run/snap-000002"):
+        rig.save(job, to=bucket.url(name))
+    bucket.put("run/snap-000002/manifest.json", b"")
+    assert [one["id"] for one in rig.ckpt("list", bucket.url("run"))["warnings"]] == ["unreadable"]
+    assert len(rig.ckpt("verify", bucket.url("run"), code=4)["passed_over"]) == 1
+    assert Series(rig, job, bucket.url("run")).await_more(1).end()[0].endswith("snap-000003")
+
+
+def test_labels_that_no_key_opens_give_a_warning(rig):
+    key = ["--encrypt-key", rig.path("data-key")]
+    rig.ckpt("keygen", key[1])
+    rig.save(rig.job(gpu=0), "--label", "a=b", *key, to=rig.path("store/one"))
+    asking = ["list", rig.path("store"), "--label", "a=b"]
+    assert [one["id"] for one in rig.ckpt(*asking)["warnings"]] == ["key-needed"]
+    assert not rig.ckpt(*asking, *key).get("warnings")
+
+
 def test_a_series_goes_by_its_numbers_among_other_snapshots_too(rig):
     job = rig.job(gpu=0)
     names = [rig.path("store") / name for name in ("snap-000002", "best", "snap-000001")]

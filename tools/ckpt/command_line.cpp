@@ -75,7 +75,7 @@ std::optional<std::vector<std::string>> parse_list(const std::string& text) {
 
 // For what root will write to. Another user's link must not lead that to what is not that user's.
 std::optional<Path> parse_path_without_lures(const std::string& text) {
-  const std::optional<Path> path = parse_path(text);
+  std::optional<Path> path = parse_path(text);
   if (!path) return std::nullopt;
   Path part;
   for (const Path& name : std::filesystem::absolute(text)) {

@@ -82,7 +82,8 @@ HttpReply Bucket::call(Call call) {
     HttpReply reply = try_once(call, key, body_sha256);
     if (reply.is_good() && (!call.is_whole || call.is_whole(reply))) return reply;
     const Fault fault = parse_fault(reply.body).value_or(Fault());
-    if (is_outcome(reply, fault) && call.query.empty()) return {.status = 404};
+    if (is_outcome(reply, fault) && call.query.empty())
+      return {.status = reply.status == 416 ? 416 : 404};
     const bool has_expired = is_among(fault.code, {"ExpiredToken", "TokenRefreshRequired"}) ||
                              (reply.status == 403 && key.expires && time_ >= *key.expires);
     const bool is_passing = is_transient(reply) || may_pass(fault) ||
@@ -97,7 +98,7 @@ HttpReply Bucket::call(Call call) {
       continue;
     cancellation.throw_if_requested();
     throw Error(has_answered_ ? Outcome::kUndone : Outcome::kRefused, error.what(),
-                "Check the endpoint and the network. If the store is only busy, raise "
+                "Check the endpoint, its scheme and the network. If the store is only busy, raise "
                 "--peer-timeout.",
                 "peer-unreachable");
   }
@@ -134,7 +135,8 @@ Error Bucket::error_for(const Call& call, const HttpReply& reply, const Fault& f
   if (is_among(fault.code, {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken",
                             "InvalidTokenId", "ExpiredToken", "TokenRefreshRequired"})) {
     return refusal("the store rejects the access key from " + credentials_.origin(),
-                   "Check the key's ID and secret, and that its session has not expired.",
+                   "Check the key's ID and secret, that they have no quotes around them, and that "
+                   "its session has not expired.",
                    "bad-credentials");
   }
   const std::string request =
@@ -156,6 +158,8 @@ std::optional<Bucket::Text> Bucket::get(const std::string& key, std::uint64_t by
   Call get{.key = key};
   if (bytes_max > 0) get.request.headers["range"] = fmt::format("bytes=0-{}", bytes_max - 1);
   HttpReply reply = call(get);
+  // An empty object has no range.
+  if (reply.status == 416 && bytes_max > 0) return this->get(key);
   if (!reply.is_good()) return std::nullopt;
   return Text{std::move(reply.body), reply.header("etag")};
 }
@@ -234,16 +238,7 @@ Page Bucket::list(const std::string& prefix, bool only_first) {
 }
 
 void Bucket::start(TaskGroup& group, std::function<void()> task) {
-  group.start();
-  threads_.post([&group, task = std::move(task)]() mutable {
-    std::exception_ptr failure;
-    try {
-      std::exchange(task, nullptr)();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    group.finish(failure);
-  });
+  threads_.post(group, std::move(task));
 }
 
 void Bucket::for_each(std::size_t count, const std::function<void(std::size_t)>& task) {

@@ -12,6 +12,15 @@
 namespace ckpt::s3 {
 namespace {
 
+// A key that is limited to "team/*" may list "team/", but not "team".
+void unless_forbidden(const std::function<void()>& listing) {
+  try {
+    listing();
+  } catch (const Error& error) {
+    if (error.id() != "not-permitted") throw;
+  }
+}
+
 class BucketRepository final : public Repository {
  public:
   BucketRepository(Pipeline& pipeline, Settings settings, const Bucket::Options& options,
@@ -25,7 +34,12 @@ class BucketRepository final : public Repository {
   }
 
   std::vector<Listing> list(const std::string& prefix) override {
-    std::vector<std::string> names = top_.contents(prefix).folders;
+    std::vector<std::string> names = {prefix};
+    if (prefix.empty()) {
+      names = top_.contents().folders;
+    } else {
+      unless_forbidden([&] { names = top_.contents(prefix).folders; });
+    }
     std::ranges::sort(names);
     std::vector<Listing> listed(names.size());
     bucket_.for_each(names.size(), [&](std::size_t i) { listed[i] = look_at(names[i]); });
@@ -42,7 +56,8 @@ class BucketRepository final : public Repository {
     Folder::Contents contents;
     Page first;
     bucket_.for_each(2, [&](std::size_t i) {
-      i == 0 ? void(contents = folder.contents()) : void(first = bucket_.list(folder.key(), true));
+      if (i == 0) contents = folder.contents();
+      if (i == 1) unless_forbidden([&] { first = bucket_.list(folder.key(), true); });
     });
     DestinationFacts facts{.free_bytes = kStreamBytesMax};
     const auto refuse = [&](const std::string& problem, const char* remedy) {

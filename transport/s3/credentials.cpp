@@ -88,7 +88,10 @@ AccessKey CredentialChain::find() {
   if (const auto key = from_profile(settings_.profile_name(), 0)) return *key;
   if (const auto key = from_container()) return *key;
   if (const auto key = from_instance()) return *key;
-  throw no_credentials("there are no credentials for S3");
+  const std::string file = settings_.variable("AWS_SHARED_CREDENTIALS_FILE");
+  throw no_credentials(fmt::format(
+      "there are no credentials for S3, in the environment or for the profile \"{}\" in {}",
+      settings_.profile_name(), file.empty() ? "~/.aws" : file));
 }
 
 std::optional<AccessKey> CredentialChain::from_environment() {
@@ -116,7 +119,10 @@ std::optional<AccessKey> CredentialChain::from_profile(const std::string& name, 
                       : source == "Ec2InstanceMetadata"
                           ? from_instance()
                           : from_profile(get("source_profile"), depth + 1);
-    if (!base) throw no_credentials(origin + " has a role, but no credentials to take it with");
+    if (!base) {
+      throw no_credentials(fmt::format("{} has a role, but its source \"{}\" has no credentials",
+                                       origin, source.empty() ? get("source_profile") : source));
+    }
     origin_ = "the role of " + origin;
     return from_role(*base, name);
   }

@@ -32,6 +32,7 @@ struct Curl {
   }
 
   void* library = ::dlopen("libcurl.so.4", RTLD_NOW);
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares that name
 #define CKPT_CURL(name) decltype(&curl_##name) name = find<decltype(curl_##name)>("curl_" #name)
   CKPT_CURL(global_init);
   CKPT_CURL(easy_init);

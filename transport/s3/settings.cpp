@@ -38,6 +38,7 @@ std::map<std::string, Section> parse_sections(std::string_view text, const std::
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
   std::map<std::string, Section> sections;
   Section* section = nullptr;
+  std::string* last_value = nullptr;  // which an indented line may continue
   std::string outer;
   std::size_t outer_indent = 0;
   for (const std::string_view whole : split(text, "\r\n")) {
@@ -45,16 +46,22 @@ std::map<std::string, Section> parse_sections(std::string_view text, const std::
     if (line.empty()) continue;
     const std::size_t indent = whole.find_first_not_of(" \t");
     const std::size_t equals = line.find_first_of("=:");
-    if (line.starts_with('[') && line.ends_with(']')) {
-      const auto words = split(line.substr(1, line.size() - 2), " \t\"");
+    if (line.starts_with('[') && line.find(']') != std::string_view::npos) {
+      const auto words = split(line.substr(1, line.find(']') - 1), " \t\"");
       section = &sections[fmt::format("{}", fmt::join(words, " "))];
       outer.clear();
+      last_value = nullptr;
+    } else if (last_value != nullptr && outer.empty() && indent > outer_indent &&
+               (equals == std::string_view::npos || line.starts_with('-'))) {
+      *last_value += fmt::format(" {}", trimmed(whole));
     } else if (section != nullptr && equals != std::string_view::npos) {
       std::string key(trimmed(line.substr(0, equals)));
       std::ranges::transform(key, key.begin(), [](unsigned char c) { return std::tolower(c); });
-      const std::string_view value = trimmed(line.substr(equals + 1));
+      // In a command, # and ; start no comment.
+      const std::string_view value =
+          trimmed((key == "credential_process" ? trimmed(whole) : line).substr(equals + 1));
       const bool is_nested = !outer.empty() && indent > outer_indent;
-      (*section)[is_nested ? outer + key : key] = value;
+      last_value = &((*section)[is_nested ? outer + key : key] = value);
       if (is_nested) continue;
       outer = value.empty() ? key + "." : "";
       outer_indent = indent;

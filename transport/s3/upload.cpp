@@ -116,19 +116,17 @@ class Upload final : public SnapshotSink {
       if (!extent.is_zero()) numbers.at(extent.record.pack) = 0;
     }
     std::vector<PackInfo> kept;
-    std::vector<std::string> unneeded;
     for (std::size_t i = 0; i < packs_.size(); ++i) {
       if (numbers[i]) {
         numbers[i] = kept.size();
         kept.push_back(packs_[i]);
       } else if (!packs_[i].name.empty()) {
-        unneeded.push_back(folder_.key_of(packs_[i].name));
+        unneeded_.push_back(folder_.key_of(packs_[i].name));
       }
     }
     for (Extent& extent : extents) {
       if (!extent.is_zero()) extent.record.pack = numbers[extent.record.pack].value_or(0);
     }
-    bucket_.erase_all(unneeded);
     return kept;
   }
 
@@ -161,6 +159,7 @@ class Upload final : public SnapshotSink {
       std::vector<std::string> spent = contents.keys_of(replaced);
       // Its writer may still be about to look for that.
       std::erase(spent, folder_.key_of(claim_name(replaced)));
+      spent.insert(spent.end(), unneeded_.begin(), unneeded_.end());
       spent.push_back(folder_.key_of(claim_name(id_)));
       bucket_.erase_all(spent);
     } catch (const Error& error) {
@@ -210,7 +209,8 @@ class Upload final : public SnapshotSink {
   const bool replace_;
   const std::string id_ = random_id();
   std::map<Hash, Extent> inherited_;
-  std::deque<PackInfo> packs_;  // requests refer to them
+  std::deque<PackInfo> packs_;         // requests refer to them
+  std::vector<std::string> unneeded_;  // the keys of packs that the manifest leaves out
   MappingPool buffers_;
   MappingPool::Buffer buffer_;  // of the last pack, until that is sent
   std::uint64_t pack_bytes_ = 0;

@@ -45,13 +45,26 @@ void run_list(const Services& services, const Arguments& arguments, Result& resu
   result.text_is_commentary = false;
 }
 
+void refuse_series(const Services& services, const Location& location) {
+  const Collection collection = services.locations.collect(location);
+  if (collection.series_in(collection.list()).empty()) return;
+  throw Error(Outcome::kRefused, location.address() + " is a series, and not a snapshot",
+              "Name one of its snapshots, or remove them all with `ckpt prune --keep 0`.",
+              "no-snapshot");
+}
+
 void run_delete(const Services& services, const Arguments& arguments, Result& result) {
   const auto [repository, name] = services.locations.locate(*arguments.from);
   Listing snapshot{name};
   for (const Listing& listed : repository->list(snapshot.name)) {
     if (listed.name == snapshot.name) snapshot = listed;
   }
-  delete_snapshot(services, *repository, snapshot);
+  try {
+    delete_snapshot(services, *repository, snapshot);
+  } catch (const Error& error) {
+    if (error.id() == "no-snapshot") refuse_series(services, *arguments.from);
+    throw;
+  }
   result.removed = with_addresses({snapshot}, *repository);
   result.text = fmt::format("Deleted {}\n", printable(repository->address_of(name)));
 }

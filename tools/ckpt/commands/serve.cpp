@@ -35,7 +35,7 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
   Server server(address, service, services.cancellation(), arguments.read_key_file.value_or(""));
   // With a file, the host's other commands show too.
   const auto gather_metrics = [&] {
-    const std::string own = service.metrics().text();
+    std::string own = service.metrics().text();
     std::string all = own;
     try {
       if (!arguments.metrics_file) return own;
