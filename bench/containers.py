@@ -22,8 +22,8 @@ def make_image(tree: Path, root: Path, archive: Path, name: str = IMAGE) -> None
     for library in re.findall(r"(/\S+) \(", needs):
         (root / library[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, root / library[1:])
-    for path in ("etc/shipped", "etc/unwanted", "etc/cache/old"):
-        (root / path).parent.mkdir(exist_ok=True)
+    for path in ("etc/shipped", "etc/unwanted", "etc/cache/old", "etc/models/small/weights"):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text("of the image\n")
     subprocess.run([SOURCE / "tools/kubernetes/pack-image.sh", root, name, archive], check=True)
 

@@ -78,8 +78,10 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
   start.descriptors[1] = start.descriptors[2] = log.get();
   namespaces.run([&] {
     if (!has_loopback()) {
-      throw Error(Outcome::kRefused, "the job's loopback interface is down, and CRIU needs it",
-                  "Run `ip link set lo up` in that network namespace.", "network-unusable");
+      throw Error(Outcome::kRefused, "the loopback interface is down, and CRIU needs it",
+                  "Run `ip link set lo up` in the job's network namespace, or for a container in "
+                  "its engine's.",
+                  "network-unusable");
     }
     process_.emplace(start);
   });

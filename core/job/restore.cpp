@@ -173,7 +173,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
   PlacedFiles files(context.pipeline, snapshot);
   const ContainerSite site = options.site.for_container(manifest);
   std::optional<PlacedLayer> layer;
-  if (manifest.is_container()) {
+  if (options.site.container) {
     layer.emplace(context.pipeline, snapshot, site);
   } else {
     files.place(placement.files, options.site.replaces_files);

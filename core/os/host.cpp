@@ -101,6 +101,13 @@ unsigned usable_cores(pid_t pid, const Path& root) {
   return static_cast<unsigned>(std::max<std::uint64_t>(cores, 1));
 }
 
+bool is_frozen(pid_t pid) {
+  return std::ranges::any_of(cgroup_directories(pid, "freezer", "/"), [](const Path& directory) {
+    return read_text(directory / "freezer.state").value_or("THAWED\n") != "THAWED\n" ||
+           number_in(directory / "cgroup.freeze") == 1;
+  });
+}
+
 std::uint64_t free_memory(pid_t pid, const Path& root) {
   std::uint64_t room = keyed_number(root / "proc/meminfo", "MemAvailable").value_or(0) * kKiB;
   for (const Path& directory : cgroup_directories(pid, "memory", root)) {

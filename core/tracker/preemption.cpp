@@ -32,7 +32,8 @@ std::vector<std::span<Word>> find_push_buffers() {
   std::vector<std::span<Word>> found;
   const std::unique_ptr<FILE, int (*)(FILE*)> maps(std::fopen("/proc/self/maps", "re"),
                                                    std::fclose);
-  for (std::array<char, 256> line{}; maps && std::fgets(line.data(), line.size(), maps.get());) {
+  for (std::array<char, 256> line{};
+       maps && std::fgets(line.data(), line.size(), maps.get()) != nullptr;) {
     char* rest = nullptr;
     const std::uint64_t begin = std::strtoull(line.data(), &rest, 16);
     if (*rest != '-') continue;

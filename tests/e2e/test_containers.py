@@ -139,6 +139,8 @@ def test_a_paused_container_is_saved_and_stays_paused(rig, image):
     container.runc("pause", container.id)
     container.runc("checkpoint", "--leave-running", "--image-path", rig.path(), container.id)
     assert container.state()["status"] == "paused"
+    assert "job-stopped" in rig.ckpt("check", "--pid", container.pid, code=3).ids
+    rig.ckpt("save", "--pid", container.pid, "--to", rig.path("other"), code=3).says("unpause")
     container.runc("resume", container.id)
     container.check()
     rig.ckpt("verify", rig.path())
@@ -150,6 +152,31 @@ def test_a_failed_checkpoint_leaves_the_container_running(rig, image, mount):
     container.runc("checkpoint", *places, container.id, code=1)
     assert "space" in (rig.path("work") / "dump.log").read_text()
     container.check()
+
+
+def test_a_checkpoint_whose_runtime_dies_leaves_the_container_running(rig, image):
+    container = Container(rig, image, "one").start()
+    rig.set("copy-delay-us", 100_000)
+    command = [RUNC, "--root", rig.path("runc"), "checkpoint", "--image-path", rig.path()]
+    env = rig.environment({"PATH": f"{HELPERS}:{os.environ['PATH']}"}, None)
+    with subprocess.Popen([*command, container.id], cwd=container.bundle, env=env) as runtime:
+        wait_until(lambda: list(rig.path().glob(".ckpt-partial*")), "the save to begin")
+        runtime.kill()
+    wait_until(lambda: not list(rig.path().glob(".ckpt-partial*")), "the rollback")
+    rig.set("copy-delay-us", 0)
+    container.check()
+    assert not list(rig.path().rglob("manifest.json"))
+
+
+def test_what_a_container_would_lose_is_refused_beforehand(rig, image):
+    container = Container(rig, image, "one", f"exec 3</etc/unwanted; rm /etc/unwanted; exec {JOB}")
+    options = ["--detach", "--pid-file", rig.path("visitor")]
+    container.start().runc("exec", *options, container.id, *JOB.split())
+    # It has become our child, and the container cannot end until that is reaped.
+    rig.adopt(int(rig.path("visitor").read_text()), container.log)
+    wait_until(lambda: container.log.read_text().count("ready on the GPU") == 2, "the visitor")
+    refusal = rig.ckpt("check", "--pid", container.pid, code=3).says("/etc/unwanted", "`exec`")
+    assert set(refusal.ids) == {"stray-helper", "undumpable"}
 
 
 def test_what_the_stand_in_does_not_handle_goes_to_criu(rig, image):
@@ -177,9 +204,10 @@ def test_what_the_stand_in_does_not_handle_goes_to_criu(rig, image):
 WRITER = (
     "echo mine >/etc/shipped; rm /etc/unwanted; rm -r /etc/cache; mkdir /etc/cache;"
     "echo new >/etc/cache/new; ln -s shipped /etc/link; echo shared >/dev/shm/state;"
+    "rm -r /etc/models; ln -s cache /etc/models;"
     f"exec 3>>/tmp/log 4</dev/shm/state; exec {JOB}"
 )
-LOOK = "cat /etc/link /etc/cache/* /dev/shm/state; ls -A / /etc"
+LOOK = "cat /etc/link /etc/cache/* /etc/models/* /dev/shm/state; ls -A / /etc"
 
 
 def test_a_container_saved_from_the_host_starts_others(rig, image):
@@ -195,6 +223,8 @@ def test_a_container_saved_from_the_host_starts_others(rig, image):
     copy.check()
     assert copy.output_of(LOOK) == original.output_of(LOOK)
     assert copy.output_of("hostname; ls /dev/nvidia*").split() == ["two", "/dev/nvidia3"]
+    own = Path(f"/proc/{copy.pid}/mountinfo").read_text().splitlines()
+    assert all(copy.id in mount for mount in own if " /sys/fs/cgroup/memory " in mount)
     assert "NAME=two" in Path(f"/proc/{copy.pid}/fd/999").read_text()
 
 
@@ -203,9 +233,14 @@ def test_ckpt_restores_a_container_where_it_was(rig, image):
     pid = container.pid
     assert rig.ckpt("save", "--pid", pid, "--to", rig.path(), "--stop").ids == ["no-trial"]
     os.waitpid(pid, 0)
-    job = rig.adopt(
-        rig.restore("--stdout", container.log, "--stderr", container.log)["pid"], container.log
-    )
+    root = container.bundle / "rootfs"
+    for name in ("shipped", "unwanted"):
+        (root / "etc" / name).write_text("newer")
+    logs = ["--stdout", container.log, "--stderr", container.log]
+    rig.restore(*logs, code=3).says("etc/shipped", "--restore-files")
+    job = rig.adopt(rig.restore(*logs, "--restore-files")["pid"], container.log)
+    aside = {file.name: file.read_text() for file in root.glob(".ckpt-aside-*/etc/*")}
+    assert aside == {"shipped": "newer", "unwanted": "newer"}
     container.check(job.pid)
     assert Path(f"/proc/{job.pid}/root/etc/link").read_text() == "mine\n"
     assert socket.gethostname() != "one"
@@ -282,7 +317,10 @@ def test_a_restore_that_fails_on_the_gpu_leaves_the_root_as_it_was(rig, image):
     rig.ckpt("save", "--pid", original.pid, "--to", rig.path("team/warm"))
     rig.set("fail-Restore", 999)
     copy = Container(rig, image, "two", WRITER).start_from("warm", code=1)
-    files = [copy.bundle / "rootfs/etc" / name for name in ("shipped", "unwanted", "cache/old")]
+    files = [
+        copy.bundle / "rootfs/etc" / name
+        for name in ("shipped", "unwanted", "cache/old", "models/small/weights")
+    ]
     assert {file.read_text() for file in files} == {"of the image\n"}
     assert list((copy.bundle / "shm").iterdir()) == []
 
@@ -303,11 +341,13 @@ def test_podman_exports_a_checkpoint_and_imports_it(rig, image):
     podman("run", *options, IMAGE, "sh", "-c", WRITER)
     wait_until(lambda: "ready on the GPU" in podman("logs", "one"), "the job", interval=0.1)
     archive = rig.path("checkpoint.tar")
-    podman("container", "checkpoint", "--compress=none", "--export", archive, "one", criu=helpers)
+    export = ["--print-stats", "--compress=none", "--export", archive]
+    printed = json.loads(podman("container", "checkpoint", *export, "one", criu=helpers))
+    assert printed["container_statistics"][0]["criu_statistics"]["frozen_time"] > 0
     with tarfile.open(archive) as files:
         assert "checkpoint/manifest.json" in files.getnames()
     podman("rm", "one")
-    podman("container", "restore", "--import", archive, "--name=two", criu=helpers)
+    podman("container", "restore", "--print-stats", "--import", archive, "--name=two", criu=helpers)
     podman("kill", "--signal=USR1", "two")
     wait_until(lambda: "check passed" in podman("logs", "two"), "a check", interval=0.1)
     assert podman("exec", "two", "cat", "/dev/shm/state", "/tmp/log") == "shared\n"

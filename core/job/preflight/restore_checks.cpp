@@ -33,7 +33,7 @@ Placement check_restore(const Context& context, const Snapshot& snapshot, const 
   Placement placement{check_for_restore(context.pipeline, snapshot, site, context.privileges,
                                         JobLock::is_held, blockers)};
   blockers.attempt([&] {
-    if (manifest.is_container()) return;
+    if (site.container) return;  // its root is new, and has only what the image has
     placement.files = compare_saved_files(context.pipeline, snapshot, site);
     blockers.add(objections_to(placement.files, site));
   });

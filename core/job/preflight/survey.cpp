@@ -43,6 +43,9 @@ bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
   } else if (tracer != 0) {
     blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
                   "Detach that debugger or profiler.", "job-traced"});
+  } else if (is_frozen(pid)) {
+    blockers.add({pid, fmt::format("process {} is in a frozen cgroup", pid),
+                  "Thaw that, or unpause its container, first.", "job-stopped"});
   } else if (needs_driver && process_status(pid).value_or(ProcessStatus()).state == 'T') {
     blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
                   fmt::format("Continue it first: kill -CONT {}", pid), "job-stopped"});

@@ -1,6 +1,7 @@
 // A job that is a whole container, seen from its host. CRIU then rebuilds its namespaces and
 // mounts, and opens its files within them.
 
+#include <fmt/core.h>
 #include <sys/stat.h>
 
 #include "core/process/container/mounts.h"
@@ -27,8 +28,57 @@ void find(JobResources& resources) {
   });
 }
 
+// CRIU would need a new link to such a file, and one from the image cannot have any.
+void check_replaced_files(const SaveCheck& check) {
+  const auto refuse_if_linked = [&](pid_t pid, const std::string& path, const std::string& entry) {
+    struct stat status {};
+    if (!path.ends_with(" (deleted)") || path.starts_with("/[") ||
+        ::stat(proc_path(pid, entry).c_str(), &status) != 0 || !S_ISREG(status.st_mode) ||
+        status.st_nlink == 0)
+      return;
+    check.blockers.add(
+        {pid,
+         fmt::format("process {} holds {}, which is of the image or has another name", pid, path),
+         "Have it close that file, or restart it. Change such files before the program starts.",
+         "undumpable"});
+  };
+  for (const auto& [pid, files] : check.resources.descriptors) {
+    for (const OpenFile& file : files) {
+      if (file.fd > STDERR_FILENO)
+        refuse_if_linked(pid, file.target, fmt::format("fd/{}", file.fd));
+    }
+  }
+  for (const auto& [pid, map] : check.resources.maps) {
+    for (const MemoryRegion& region : map)
+      refuse_if_linked(pid, region.path,
+                       fmt::format("map_files/{:x}-{:x}", region.begin, region.end));
+  }
+}
+
+// Probes and shells come and go by `exec`, but one that uses CUDA may be the whole job.
+void check_visitors(const SaveCheck& check) {
+  for (const pid_t pid : all_processes()) {
+    if (check.resources.statuses.contains(pid) || !share_namespace(pid, check.root(), "pid") ||
+        std::ranges::none_of(memory_map_of(pid),
+                             [](const MemoryRegion& region) {
+                               return region.path.find("/libcuda.so") != std::string::npos;
+                             }) ||
+        std::ranges::count(process_tree(check.root()), pid) > 0)
+      continue;
+    check.blockers.add(
+        {pid,
+         fmt::format(
+             "process {} uses CUDA in the container, but came from `exec` and would not be saved",
+             pid),
+         "End it, or have the container's own command start it.", "stray-helper",
+         Blocker::Weight::kDiffers});
+  }
+}
+
 void check_job(const SaveCheck& check) {
   if (!check.resources.is_container) return;
+  check_replaced_files(check);
+  check_visitors(check);
   if (describe_container(check.root()).root.empty()) {
     check.blockers.add({check.root(), "the container's root is not mounted where ckpt runs",
                         "Run ckpt in the mount namespace of the container's engine.", "namespace"});

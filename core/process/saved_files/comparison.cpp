@@ -67,7 +67,8 @@ class Comparison {
     pipeline_.cancellation().throw_if_requested();
     const auto entry = unmatched_.find(found.path);
     if (entry == unmatched_.end()) {
-      if (!is_our_output(found.status)) differences_.appeared.push_back(found);
+      if (!is_our_output(found.status) && !may_be_of_the_image(found.path))
+        differences_.appeared.push_back(found);
       return false;
     }
     const SavedFile& saved = *entry->second;
@@ -94,6 +95,16 @@ class Comparison {
   }
 
  private:
+  // A container's snapshot has only the changes to its root.
+  bool may_be_of_the_image(const std::string& path) const {
+    const ContainerInfo& container = snapshot_.manifest.container;
+    if (!snapshot_.manifest.is_container() || !lies_within(path, container.root)) return false;
+    const std::string_view inside = std::string_view(path).substr(container.root.size());
+    return std::ranges::none_of(container.deleted, [&](const std::string& deleted) {
+      return lies_within(inside, deleted);
+    });
+  }
+
   bool is_same(const SavedFile& saved, const FoundFile& found) {
     const struct stat& status = found.status;
     if (!has_same_access(saved, status) || found.target != saved.target) return false;

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <linux/magic.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -57,6 +59,18 @@ void set_times(const SavedFile& file) {
 void set_access(const UniqueFd& fd, const SavedFile& file) {
   must(::fchown(fd.get(), file.uid, file.gid), "set the owner of", file.path);
   must(::fchmod(fd.get(), file.mode & 07777U), "set the mode of", file.path);
+}
+
+void put_access_back(const Path& directory, const struct stat& before) {
+  const UniqueFd fd = try_open_without_links(directory, O_RDONLY | O_DIRECTORY);
+  if (::fchown(fd.get(), before.st_uid, before.st_gid) == 0)
+    ::fchmod(fd.get(), before.st_mode & 07777U);
+}
+
+bool is_directory_in_overlay(const Path& path) {
+  struct statfs system {};
+  const UniqueFd fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
+  return fd && ::fstatfs(fd.get(), &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC;
 }
 
 UniqueFd open_for_rewriting(const FoundFile& file) {
@@ -137,9 +151,29 @@ bool PlacedFiles::try_move_aside(const Path& path, const Path& base) {
 
 void PlacedFiles::move_aside(const Path& path) {
   const Path top = snapshot_.manifest.saved_path_of(path.native());
+  if (path != top) {
+    if (try_move_aside(path, top)) return;
+    if (errno == EXDEV && is_directory_in_overlay(path)) return move_aside_by_entries(path);
+  }
   // It may be on another file system than the top.
-  if ((path == top || !try_move_aside(path, top)) && !try_move_aside(path, path.parent_path()))
+  if (!try_move_aside(path, path.parent_path()))
     throw os_error(fmt::format("move {} aside", path.string()), errno);
+}
+
+// overlayfs renames no directory of a lower layer.
+void PlacedFiles::move_aside_by_entries(const Path& directory) {
+  const UniqueFd fd = try_open_without_links(directory, O_RDONLY | O_DIRECTORY);
+  struct stat before {};
+  must(fd ? ::fstat(fd.get(), &before) : -1, "open", directory);
+  for (const std::string& name : list_directory(fmt::format("/proc/self/fd/{}", fd.get())))
+    move_aside(directory / name);
+  const Path name = directory.filename();
+  must(::unlinkat(try_open_parent(directory).get(), name.c_str(), AT_REMOVEDIR), "remove",
+       directory);
+  undo_.emplace_back([=] {
+    ::mkdirat(try_open_parent(directory).get(), name.c_str(), 0700);
+    put_access_back(directory, before);
+  });
 }
 
 // SQLite stops writing to a database whose inode has changed. So what goes aside is a copy.
@@ -239,11 +273,7 @@ void PlacedFiles::adjust(const SavedFile& directory) {
   const UniqueFd fd = try_open_without_links(directory.path, O_RDONLY | O_DIRECTORY);
   struct stat before {};
   must(fd ? ::fstat(fd.get(), &before) : -1, "open", directory.path);
-  undo_.emplace_back([before, path = directory.path] {
-    const UniqueFd again = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
-    if (::fchown(again.get(), before.st_uid, before.st_gid) == 0)
-      ::fchmod(again.get(), before.st_mode & 07777U);
-  });
+  undo_.emplace_back([before, path = directory.path] { put_access_back(path, before); });
   set_access(fd, directory);
 }
 

@@ -27,6 +27,7 @@ class PlacedFiles {
 
  private:
   void move_aside(const Path& path);
+  void move_aside_by_entries(const Path& directory);
   Path aside_for(const Path& path, const Path& base);
   void rewrite(const SavedFile& file, const FoundFile& found);
   void fill(std::span<const SavedFile* const> files, std::span<const UniqueFd> open);

@@ -22,7 +22,8 @@ Cgroups cgroups_of(pid_t pid) {
   return cgroups;
 }
 
-void join(const Cgroups& cgroups) {
+std::map<std::string, Path> directories_of(const Cgroups& cgroups) {
+  std::map<std::string, Path> directories;
   for (const Mount& mount : mounts_of(::getpid())) {
     for (const auto& [controllers, path] : cgroups) {
       const bool is_its_hierarchy =
@@ -30,11 +31,17 @@ void join(const Cgroups& cgroups) {
               ? mount.type == "cgroup2"
               : mount.type == "cgroup" &&
                     std::ranges::count(split(mount.options, ","), split(controllers, ",")[0]) > 0;
-      if (!is_its_hierarchy || (mount.root != "/" && !lies_within(path, mount.root))) continue;
-      const Path file = mount.point / Path(path).lexically_relative(mount.root) / "cgroup.procs";
-      if (const UniqueFd members = try_open(file, O_WRONLY))
-        write_all(members.get(), text_bytes("0"), file);
+      if (is_its_hierarchy && (mount.root == "/" || lies_within(path, mount.root)))
+        directories[mount.point] = mount.point / Path(path).lexically_relative(mount.root);
     }
+  }
+  return directories;
+}
+
+void join(const Cgroups& cgroups) {
+  for (const auto& [point, directory] : directories_of(cgroups)) {
+    if (const UniqueFd members = try_open(directory / "cgroup.procs", O_WRONLY))
+      write_all(members.get(), text_bytes("0"), directory);
   }
 }
 

@@ -10,6 +10,8 @@ namespace ckpt {
 using Cgroups = std::map<std::string, std::string>;
 
 Cgroups cgroups_of(pid_t pid);
+/// By the mount point of each hierarchy that is mounted here.
+std::map<std::string, Path> directories_of(const Cgroups& cgroups);
 /// Moves this process, in each hierarchy that is mounted here.
 void join(const Cgroups& cgroups);
 

@@ -12,6 +12,9 @@ namespace {
 using criu_image::Message;
 using Tag = protozero::pbf_tag_type;
 
+constexpr std::uint32_t kServiceMagic = 0x55105940;
+constexpr std::uint32_t kStatisticsMagic = 0x57093306;
+
 // As in CRIU's images/rpc.proto.
 enum class Request : Tag { kType = 1, kOptions = 2, kNotifySuccess = 3 };
 enum class Reply : Tag {
@@ -190,6 +193,23 @@ std::string criu_notice(const std::string& step, pid_t pid) {
   builder.add_string(Pair::kFirst, step);
   builder.add_int32(Pair::kSecond, pid);
   return reply_with(CriuRequest::Type::kNotify, true, Reply::kNotify, notice);
+}
+
+// As in CRIU's images/stats.proto, whose fields are nearly all required.
+std::string criu_statistics(CriuRequest::Type type, Clock::duration took) {
+  const bool is_dump = type == CriuRequest::Type::kDump;
+  const Tag last = is_dump ? 9 : 4;
+  const Tag time = is_dump ? 2 : 4;  // frozen_time, restore_time
+  const auto microseconds =
+      std::min<std::uint64_t>(took / std::chrono::microseconds(1), UINT32_MAX);
+  std::string figures;
+  for (Tag field = 1; field <= last; ++field)
+    protozero::pbf_writer(figures).add_uint64(field, field == time ? microseconds : 0);
+  std::string entry;
+  protozero::pbf_builder<Pair>(entry).add_string(is_dump ? Pair::kFirst : Pair::kSecond, figures);
+  const std::array head = {kServiceMagic, kStatisticsMagic,
+                           static_cast<std::uint32_t>(entry.size())};
+  return std::string(reinterpret_cast<const char*>(head.data()), sizeof head) + entry;
 }
 
 }  // namespace ckpt

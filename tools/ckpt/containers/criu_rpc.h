@@ -29,5 +29,8 @@ struct CriuRequest {
 /// `problem` is empty for a success. A restore's has the `pid`.
 std::string criu_reply(CriuRequest::Type type, const std::string& problem, pid_t pid);
 std::string criu_notice(const std::string& step, pid_t pid);
+/// The file that `podman --print-stats` needs. It has the time of the whole, and zeros for the
+/// rest.
+std::string criu_statistics(CriuRequest::Type type, Clock::duration took);
 
 }  // namespace ckpt

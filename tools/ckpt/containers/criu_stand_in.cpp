@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -46,6 +47,14 @@ class Caller {
     if (receive(0).value_or(CriuRequest()).is_notice_accepted) return;
     throw Error(Outcome::kUndone, "the container's runtime failed at " + step,
                 "See its message, and those of its hooks.", "hook-failed");
+  }
+
+  /// Gives this process a SIGTERM if the caller goes, or says anything.
+  void terminate_us_at_hangup() const {
+    ::fcntl(socket_, F_SETOWN, ::getpid());
+    ::fcntl(socket_, F_SETSIG, SIGTERM);
+    ::fcntl(socket_, F_SETFL, ::fcntl(socket_, F_GETFL) | O_ASYNC);
+    if (pollfd state{socket_, 0, 0}; ::poll(&state, 1, 0) > 0) ::kill(::getpid(), SIGTERM);
   }
 
   pid_t pid() const {
@@ -196,7 +205,6 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
     arguments.visible_gpus = gpus_of(*site.spec);
     take_identity(*site.spec, arguments);
   }
-  arguments.container = site;
   // The runtime has put us in the container's cgroups, whose limits on memory and devices are not
   // meant for ckpt. CRIU moves the job there.
   const Cgroups containers = cgroups_of(::getpid());
@@ -204,6 +212,12 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
                            std::ranges::any_of(site.criu_options, [](const std::string& option) {
                              return option.starts_with("--cgroup-root");
                            });
+  // runc offers its own cgroups as those that the container sees, and programs size themselves by
+  // them.
+  for (const auto& [point, directory] : directories_of(containers)) {
+    if (site.mounts.contains(point)) site.mounts[point] = directory;
+  }
+  arguments.container = site;
   if (leaves_them) join(cgroups_of(caller.pid()));
   const pid_t pid = run_or_throw(invocation);
   try {
@@ -223,13 +237,17 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
 
 // Returns the exit status.
 int answer(const Caller& caller, const CriuRequest& request, const Path& images,
-           const std::string& problem, pid_t pid) {
+           const std::string& problem, pid_t pid, Clock::duration took = {}) {
   const Path work = request.work_fd >= 0 ? caller.path_of(request.work_fd) : images;
   try {
     // Runtimes quote the lines that start so.
     if (!request.log_name.empty())
       replace_text(work / Path(request.log_name).filename(),
                    problem.empty() ? "" : "Error (ckpt): " + problem + "\n");
+    if (problem.empty())
+      replace_text(
+          work / (request.type == CriuRequest::Type::kDump ? "stats-dump" : "stats-restore"),
+          criu_statistics(request.type, took));
   } catch (const Error& error) {
     log::detail(error.what());  // the reply has it too
   }
@@ -240,10 +258,13 @@ int answer(const Caller& caller, const CriuRequest& request, const Path& images,
 int serve(const Caller& caller, const CriuRequest& request, const Path& images) {
   log::set_level(log::Level::kQuiet);
   ::unsetenv("CUDA_VISIBLE_DEVICES");
+  const Clock::time_point start = Clock::now();
   std::string problem;
   pid_t pid = 0;
   try {
     if (request.type == CriuRequest::Type::kDump) {
+      // Whoever finds the runtime dead takes the checkpoint for a failure, so the job must run on.
+      caller.terminate_us_at_hangup();
       dump(request, images);
     } else {
       pid = restore(caller, request, snapshot_for_restore(images));
@@ -252,9 +273,9 @@ int serve(const Caller& caller, const CriuRequest& request, const Path& images) 
     const Error error = current_error();
     problem = error.remedy().empty()
                   ? error.what()
-                  : fmt::format("ckpt: error: {}. {}", error.what(), error.remedy());
+                  : fmt::format("ckpt: error: {}\n  {}", error.what(), error.remedy());
   }
-  return answer(caller, request, images, problem, pid);
+  return answer(caller, request, images, problem, pid, Clock::now() - start);
 }
 
 }  // namespace

@@ -122,11 +122,15 @@ void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
   if (run_to_end(command, {{0, 0}, {1, 1}, {2, 2}}) == 0) return;
   std::string reason = read_text(images / "restore.log").value_or("");
   reason.erase(0, std::min(reason.size(), reason.find("error: ") + sizeof "error:"));
-  reason = fmt::format("{}", fmt::join(split(reason, " \n"), " "));
+  // The first line is the cause, and the next its remedy.
+  const std::size_t end = std::min(reason.find('\n'), reason.size());
+  const std::string remedy =
+      fmt::format("{}", fmt::join(split(std::string_view(reason).substr(end), " \n"), " "));
+  reason.resize(end);
   throw Error(
       Outcome::kUndone,
       fmt::format("cannot start from {}: {}", location, reason.empty() ? "runc failed" : reason),
-      reason.empty() ? "See the pod's log, and containerd's." : "");
+      reason.empty() ? "See the pod's log, and containerd's." : remedy);
 }
 
 // Returns only if the container has been restored.
@@ -215,7 +219,8 @@ int run_as_runtime(std::span<char*> words) {
     // containerd shows the last such line as the container's reason.
     const Json entry = {
         {"level", "error"},
-        {"msg", printable(fmt::format("ckpt: {} {}", error.what(), error.remedy()))}};
+        {"msg", printable(fmt::format("ckpt: {}{}{}", error.what(),
+                                      error.remedy().empty() ? "" : ". ", error.remedy()))}};
     if (const UniqueFd file = try_open(call.option("--log"), O_WRONLY | O_APPEND | O_CREAT))
       write_all(file.get(), text_bytes(entry.dump() + "\n"), "the runtime's log");
     throw;
