@@ -94,6 +94,7 @@ void add_memory_kernel(const char* name, Content content, Kernel kernel) {
 void index_of_chunks(benchmark::State& state) {
   const auto count = static_cast<std::uint64_t>(state.range(0));
   std::vector<Extent> extents;
+  extents.reserve(count);
   for (std::uint64_t i = 0; i < count; ++i) {
     extents.push_back({0, kChunkBytesMax, i * kChunkBytesMax, i, {}, {0, kRecordAlignment, 0}});
   }

@@ -116,6 +116,7 @@ Snapshot read_snapshot(PackIo& io, const Path& location, SnapshotDirectory& dire
   snapshot.chunks.extents = parse_index(index, manifest, index_path);
 
   std::vector<PackFile> packs;
+  packs.reserve(manifest.packs.size());
   for (const PackInfo& pack : manifest.packs) {
     packs.push_back(
         PackIo::adopt(location / pack.name, directory.open_sized({pack.name, pack.bytes})));

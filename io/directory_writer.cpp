@@ -135,6 +135,7 @@ PackFile DirectoryWriter::file_of(std::uint32_t pack) {
 std::vector<PackInfo> DirectoryWriter::packs() {
   const std::lock_guard lock(mutex_);
   std::vector<PackInfo> all;
+  all.reserve(packs_.size());
   for (const Pack& pack : packs_)
     all.push_back({pack.file.path.filename(), pack.used, pack.shared});
   return all;

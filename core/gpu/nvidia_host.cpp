@@ -95,7 +95,7 @@ void change_state(const DriverLibrary& cuda, const char* function, pid_t pid, Ar
 
 class NvidiaHost final : public GpuHost {
   template <typename Call>
-  auto after_earlier_calls(pid_t pid, Call call) {
+  auto after_earlier_calls(pid_t pid, const Call& call) {
     load();
     auto result = run_detached([cuda = *cuda_, initialized = initialized_, call,
                                 wait = wait_for_last_call_[pid]]() mutable {

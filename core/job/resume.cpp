@@ -10,6 +10,7 @@ namespace {
 
 GpuMap plan_move(const Inventory& here, const Journal& journal, const GpuChoice& choice) {
   std::vector<GpuInfo> gpus;
+  gpus.reserve(here.gpus.size());
   for (const Gpu& gpu : here.gpus) gpus.push_back(gpu.info);
   return plan_gpu_map(gpus, memory_of(journal.cuda), here, choice);
 }

@@ -76,7 +76,7 @@ PeerAddress Credentials::applied_to(PeerAddress address) const {
 std::optional<Path> parse_path(const std::string& text) {
   if (text.empty() || text == "-" || text.find("://") != std::string::npos) return std::nullopt;
   std::error_code error;
-  const Path given = std::filesystem::absolute(text, error);
+  Path given = std::filesystem::absolute(text, error);
   // What /proc links to, such as a namespace or a pipe, often has no other name.
   if (given.string().starts_with("/proc/") && std::filesystem::is_symlink(given, error))
     return given;

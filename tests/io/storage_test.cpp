@@ -167,7 +167,7 @@ TEST_F(StorageTest, ADuplicateRecordStandsForItsOriginal) {
                          .sequence = 1,
                          .hash = hash_of(chunk)};
   Data buffer(kRecordAlignment);
-  sink->write(seal_record(duplicate, buffer), [](auto, auto) {});
+  sink->write(seal_record(duplicate, buffer), [](auto, const auto&) {});
   store_all(*sink, chunk);
 
   const StoredChunks found = storage_.salvage({}, kId, {scratch_ / "pack"}, nullptr);

@@ -22,7 +22,7 @@ constexpr Duration kLongestSpan = std::chrono::days(36'500);
 
 // `parse` turns text into an optional value.
 template <typename Parse>
-auto parse_or_refuse(const std::string& name, std::string text, Parse parse,
+auto parse_or_refuse(const std::string& name, std::string text, const Parse& parse,
                      const std::string& expected) {
   // As a script or a file with CRLF leaves them.
   text.erase(text.find_last_not_of("\r\n") + 1);
@@ -32,9 +32,10 @@ auto parse_or_refuse(const std::string& name, std::string text, Parse parse,
 }
 
 template <typename Target, typename Parse>
-CLI::Option* add_parsed(CLI::App& app, const std::string& name, Target& target, Parse parse,
+CLI::Option* add_parsed(CLI::App& app, const std::string& name, Target& target, const Parse& parse,
                         const std::string& expected, const std::string& help) {
-  const auto assign = [&target, parse, name, expected](const std::string& text) {
+  const auto assign = [&target, parse = std::decay_t<Parse>(parse), name,
+                       expected](const std::string& text) {
     target = parse_or_refuse(name, text, parse, expected);
   };
   return app.add_option_function<std::string>(name, assign, help);

@@ -29,7 +29,7 @@ void require(bool condition, const std::string& problem, const char* remedy) {
 std::optional<KeyValue> parse_key_value(const std::string& text) {
   const std::size_t equals = text.find('=');
   if (equals == std::string::npos) return std::nullopt;
-  const KeyValue pair{std::string(trimmed(text.substr(0, equals))), text.substr(equals + 1)};
+  KeyValue pair{std::string(trimmed(text.substr(0, equals))), text.substr(equals + 1)};
   const bool is_plain = std::ranges::all_of(pair.key, [](char c) {
     return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
            std::string_view("_./-").find(c) != std::string_view::npos;

@@ -10,7 +10,7 @@ packages=(g++ clang cmake ninja-build pkg-config liburing-dev libzstd-dev libxxh
   libcurl4-openssl-dev libpugixml-dev busybox-static jq python3-pip python3-setuptools python3-wheel
   git util-linux mount e2fsprogs iproute2 openssl dpkg-dev file debian-archive-keyring)
 if [[ ${1:-} == --lint ]]; then
-  packages+=(clang-format clang-tidy libclang-rt-dev shellcheck python3-venv)
+  packages+=(clang-format clang-tidy-22 libclang-rt-dev shellcheck python3-venv)
 elif [[ ${1:-} == --test ]]; then
   packages+=(python3-torch python3-ipykernel python3-absl python3-protobuf python3-six python3-boto3 curl netavark)
 fi

@@ -108,8 +108,7 @@ std::optional<AccessKey> CredentialChain::from_profile(const std::string& name, 
   const auto get = [&](const char* key) { return settings_.of_profile(name, key); };
   const std::string origin = origin_ = fmt::format("the profile \"{}\"", name);
   if (depth > kRolesInChainMax) throw bad_setting(origin + " is its own source_profile");
-  const AccessKey own{get("aws_access_key_id"), get("aws_secret_access_key"),
-                      get("aws_session_token")};
+  AccessKey own{get("aws_access_key_id"), get("aws_secret_access_key"), get("aws_session_token")};
   if (!get("web_identity_token_file").empty())
     return from_web_identity(get("web_identity_token_file"), get("role_arn"));
   if (!get("role_arn").empty() && (depth == 0 || own.id.empty())) {

@@ -146,7 +146,7 @@ Http::Handle Http::take_handle() {
 
 HttpReply Http::send(const HttpRequest& request) {
   curl_slist* headers = curl().slist_append(nullptr, "Expect:");
-  const ScopeExit free_headers([&] { curl().slist_free_all(headers); });
+  const ScopeExit free_headers([&, free_list = curl().slist_free_all] { free_list(headers); });
   for (const auto& [name, value] : request.headers) {
     if (value.find_first_of("\r\n") != std::string::npos) {
       throw Error(Outcome::kRefused, fmt::format("the value for the header {} has two lines", name),

@@ -58,7 +58,7 @@ Thaw::~Thaw() {
       if (read_text(control_->file) != "FREEZING\n") return;
       std::this_thread::sleep_for(kPollInterval);
     }
-  } catch (const Error& error) {
+  } catch (const std::exception& error) {
     log::detail(error.what());  // the container has ended
   }
 }
