@@ -6,6 +6,7 @@ the server's directory is on disk. The job is checked wherever it ends up.
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import Job, memory_job, wait_until
@@ -51,6 +53,19 @@ class Bench(Report):
             with self.wire("iperf"):
                 result = json.loads(subprocess.check_output([*self._here.prefix, *send]))
         self.samples["iperf rate"].append(result["end"]["sum_received"]["bits_per_second"] / 8)
+
+    def fill_new_memory(self, mebibytes: int) -> None:
+        """No restore can be quicker than the kernel is to hand out the job's pages."""
+        cores = len(os.sched_getaffinity(0))
+        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+        with ThreadPoolExecutor(cores) as pool, self.timed("new memory"):
+            parts = list(
+                pool.map(
+                    lambda size: mmap.mmap(-1, size, flags), [(mebibytes << 20) // cores] * cores
+                )
+            )
+        for part in parts:
+            part.close()
 
     def start(self, mebibytes: int) -> Job:
         log = self._directory / "job.log"
@@ -115,6 +130,7 @@ def main() -> None:
         stack.callback(bench.server.stop)
         for _ in range(options.runs):
             bench.iperf()
+            bench.fill_new_memory(options.mebibytes)
             for precopy in (False, True):
                 job = bench.start(options.mebibytes)
                 try:
@@ -134,6 +150,9 @@ def main() -> None:
     rate("`restore`: bf16 data, against iperf3", "iperf rate", "restore rate")
     names = "plain pause", "precopy pauses"
     label = "`--precopy`: all pauses together, against plain `migrate`"
+    row(label, *map(bench.cell, names), f"{bench.ratio(*names[::-1]):.2f}")
+    names = "new memory", "precopy pauses"
+    label = "The same, against only getting that much new memory from the kernel"
     row(label, *map(bench.cell, names), f"{bench.ratio(*names[::-1]):.2f}")
 
 
