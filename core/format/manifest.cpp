@@ -190,6 +190,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("saved_paths", Optional(manifest.saved_paths));
   visit("saved_files", Optional(manifest.saved_files));
   visit("container", Optional(manifest.container));
+  visit("kept_connections", Optional(manifest.has_kept_connections));
   visit("sealed", Optional(manifest.sealed));
   visit("streams", manifest.streams);
   visit("packs", manifest.packs);

@@ -233,6 +233,7 @@ struct Manifest {
   std::vector<SavedFile> saved_files;    ///< All at and under those, parents first.
   std::string sealed;  ///< Empty unless it is encrypted. See core/encryption/envelope.h.
   ContainerInfo container;
+  bool has_kept_connections = false;  ///< See core/process/kept_connections.h.
 
   bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/base/scope_exit.h"
 #include "core/job/gpu_refill.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/preflight/host_checks.h"
@@ -17,6 +18,7 @@
 #include "core/pipeline/stall_watch.h"
 #include "core/pipeline/verify.h"
 #include "core/process/container/layer.h"
+#include "core/process/kept_connections.h"
 #include "core/process/shared_files.h"
 
 namespace ckpt {
@@ -99,6 +101,19 @@ Placement check_before_building(const Context& context, Snapshot& snapshot,
     reserve_gpu_room(context.gpus, placement.needs, {options.wait_for_gpu, context.cancellation()});
   unneeded.get();
   return placement;
+}
+
+std::optional<KeptConnections> take_connections(const Context& context, const Manifest& manifest,
+                                                const RestoreSite& site) {
+  if (!manifest.has_kept_connections) return std::nullopt;
+  auto connections = site.is_only_copy() ? KeptConnections::take(manifest.id) : std::nullopt;
+  if (!connections) {
+    context.blockers().add({0, "the job finds its TCP connections to the outside closed",
+                            "They go to one restore without --clone or --netns, on the same host, "
+                            "within the time that --keep-connections gave.",
+                            "outer-connections", Blocker::Weight::kWarns});
+  }
+  return connections;
 }
 
 // By the PIDs and thread IDs that the snapshot has.
@@ -206,6 +221,12 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
   const Reattachment attachments(manifest, options.site.redirections, namespaces);
   PlacedSharedFiles shared_files(context.pipeline, namespaces);
   shared_files.place(snapshot);
+  std::optional<KeptConnections> connections = take_connections(context, manifest, options.site);
+  const ScopeExit put_back_connections([&] {
+    if (connections) connections->put_back();
+  });
+  StandIns stand_ins = attachments.stand_ins();
+  if (connections) connections->add_to(stand_ins);
 
   context.journals.write(journal);
   std::optional<StallWatch> watch;
@@ -225,7 +246,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     std::optional<ContainerBuild> container;
     if (manifest.is_container()) container.emplace(manifest, site, directory);
     CriuRestore::Subject subject{snapshot, container ? container->namespaces() : namespaces,
-                                 attachments.stand_ins(), read_ahead / 3};
+                                 stand_ins, read_ahead / 3};
     if (container) container->instruct(subject);
     auto criu = context.criu.start_restore(context.pipeline, directory, subject);
     journal.criu = criu->process();
@@ -251,12 +272,13 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
 
     // 5. Fill the GPUs. The job runs once every chunk has passed its check, unless it is arriving.
     watch->extend(silence_of_gpus(manifest, options.wait_for_gpu));
-    // Once the container runs, it could put links in the way of this.
-    const auto keep_layer = [&] {
+    const auto before_running = [&] {
+      if (connections) connections->hand_over();
+      // Once the container runs, it could put links in the way of this.
       if (layer) layer->keep();
       layer.reset();
     };
-    refill_gpus(context, *engine, journal, {options.wait_for_gpu, is_arriving, keep_layer});
+    refill_gpus(context, *engine, journal, {options.wait_for_gpu, is_arriving, before_running});
     watch.reset();
     if (options.site.pid_file)
       replace_text(*options.site.pid_file, fmt::format("{}\n", journal.top_process()), false, 0644);

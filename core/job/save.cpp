@@ -15,6 +15,7 @@
 #include "core/job/rollback.h"
 #include "core/job/signals.h"
 #include "core/process/container/layer.h"
+#include "core/process/kept_connections.h"
 
 namespace ckpt {
 namespace {
@@ -56,6 +57,17 @@ Error despite_snapshot(const Error& error, const SnapshotRef& snapshot, const Jo
   return kept.outcome() == Outcome::kRefused ? as_paused(kept, journal) : kept;
 }
 
+// The job has ended by now, so a failure leaves only the warning that they are closed.
+void keep_connections(const Context& context, KeptConnections& connections, Duration lifetime) {
+  try {
+    connections.keep_for(lifetime);
+    std::erase_if(context.report.warnings,
+                  [](const Blocker& warning) { return warning.id == "outer-connections"; });
+  } catch (const Error& error) {
+    log::note(fmt::format("the job's connections could not be kept: {}", error.what()));
+  }
+}
+
 }  // namespace
 
 // Each step says what is left if the worker dies within it; journal_states.h says what `recover`
@@ -71,6 +83,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   }
   Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);
+  if (options.keep_connections) check_connections_can_be_kept(survey.resources, blockers);
   FileCapture files(context.pipeline, options.files);
   files.check(survey.resources, destination.directory(), blockers);
   if (const auto directory = destination.directory()) context.storage.sweep_beside(*directory);
@@ -99,6 +112,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
                   .remote = destination.directory() ? "" : destination.name()};
   journal.spool = choose_spool(context, options, journal, survey, *engine, facts.in_memory);
 
+  std::optional<KeptConnections> connections;
   // The journal is written, and is kPausing up to step 7.
   run_or_roll_back(context, journal, options.pause.wait_for_gpu, [&] {
     // 2. Get ready. The job runs; a death leaves an unfinished snapshot, hidden, and an idle agent.
@@ -140,6 +154,10 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
                     manifest);
     }
     manifest.labels = options.labels;
+    if (options.keep_connections) {
+      connections.emplace(manifest.id, dump.resources().sockets);
+      manifest.has_kept_connections = connections->count() > 0;
+    }
 
     // 5. Unless it is to stop, let the job run on, and then store what had stayed on the GPU. A
     // death leaves it as in step 3, or running.
@@ -173,6 +191,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
 
   // 8. Delete the spool, and last the journal.
   options.stop ? end_job(context, journal) : context.journals.close(journal, context.storage);
+  if (connections) keep_connections(context, *connections, *options.keep_connections);
 }
 
 }  // namespace ckpt

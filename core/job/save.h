@@ -19,6 +19,8 @@ struct SaveOptions {
   std::optional<ProcessId> only_process;  ///< Refuse if `pid` is not this one.
   std::string parent_address;             ///< As CreateOptions::parent.
   bool without_layer = false;             ///< A container's engine saves its files itself.
+  /// With `stop`: for how long its connections to the outside wait for a restore.
+  std::optional<Duration> keep_connections;
 };
 
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.

@@ -38,6 +38,26 @@ def in_thread(prepare):
     return thread.native_id
 
 
+def plain_server(port_file):
+    """Accepts one connection without SO_REUSEADDR, and leaves it unread."""
+    listener = socket.socket()
+    listener.bind(("127.0.0.1", 0))
+    listener.listen()
+    with open(port_file, "w") as file:
+        print(listener.getsockname()[1], file=file)
+    kept.append(listener)
+
+    def accept():
+        kept.append(listener.accept()[0])
+        kept[-1].sendall(b"accepted")
+
+    threading.Thread(target=accept).start()
+    return lambda: (
+        kept[-1].makefile("rb").read() == b"last words"
+        and kept[-1].getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR) == 0
+    )
+
+
 def full_connection():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ends = [socket.create_connection(listener.getsockname()), listener.accept()[0]]

@@ -46,6 +46,7 @@ struct Arguments {
   std::optional<Duration> timeout;
   std::optional<Duration> every;
   std::optional<Duration> keep_within;
+  std::optional<Duration> keep_connections;
   std::optional<unsigned> keep;
   std::vector<Path> files;
   std::vector<KeyValue> labels;

@@ -8,6 +8,7 @@
 #include "core/criu/run.h"
 #include "core/engine/device/holder.h"
 #include "core/engine/self_test.h"
+#include "core/process/kept_connections.h"
 #include "tools/ckpt/containers/criu_stand_in.h"
 #include "tools/ckpt/containers/runtime.h"
 #include "tools/ckpt/cuda_checkpoint.h"
@@ -62,6 +63,7 @@ int main(int argc, char** argv) {
     if (const auto status = ckpt::run_as_criu_hook()) return *status;
     if (const auto status = ckpt::run_as_self_test_subject()) return *status;
     if (const auto status = ckpt::run_as_holder()) return *status;
+    if (const auto status = ckpt::run_as_keeper()) return *status;
     const ckpt::Path name = ckpt::Path(argc > 0 ? words[0] : "").filename();
     if (name == "cuda-checkpoint") return ckpt::run_as_cuda_checkpoint(words);
     if (name == "criu") return ckpt::run_as_criu(words);

@@ -26,6 +26,10 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
   }
   if (arguments.keep && !arguments.every)
     throw Error(Outcome::kUsage, "--keep is for a series", "Add --every, or run `ckpt prune`.");
+  if (arguments.keep_connections && !arguments.stop) {
+    throw Error(Outcome::kUsage, "--keep-connections is for a job that is ended",
+                "Add --stop, or leave it out: a job that runs on keeps its connections.");
+  }
   const SaveOptions options{.pid = *arguments.pid,
                             .parent = is_local ? std::optional(parent->directory) : std::nullopt,
                             .stop = arguments.stop,
@@ -38,7 +42,8 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                             .labels = arguments.labels,
                             .only_process = arguments.process,
                             .parent_address = parent ? parent->address() : "",
-                            .without_layer = arguments.without_layer};
+                            .without_layer = arguments.without_layer,
+                            .keep_connections = arguments.keep_connections};
   if (arguments.every) {
     result.location = save_next(
         services, services.locations.collect(*arguments.to), options,
@@ -67,6 +72,8 @@ Command save_command() {
             "An earlier snapshot, whose chunks need not be written again"},
            {"--stop", &Arguments::stop, "End the job once the snapshot is durable"},
            {"--no-trial", &Arguments::no_trial, "With --stop, skip the trial restore"},
+           {"--keep-connections", &Arguments::keep_connections,
+            "With --stop, hold its TCP connections this long for a restore on this host"},
            {"--force", &Arguments::force, "Replace a snapshot that is there, atomically"},
            {"--files", &Arguments::files, "Also take this file or directory; repeatable"},
            {"--label", &Arguments::labels, "A label for list and prune; repeatable"},

@@ -40,6 +40,7 @@ class Common(TypedDict, total=False):
 class Saving(Common, total=False):
     files: Location | Iterable[Location]
     force: bool
+    keep_connections: Duration | None
     no_trial: bool
     parent: Location | None
     stop: bool
