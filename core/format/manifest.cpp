@@ -62,6 +62,7 @@ void fields(ProcessInfo& process, Visit visit) {
   visit("driver_thread", process.driver_thread);
   visit("gpu_memory", process.gpu_memory);
   visit("stopped", Optional(process.is_stopped));
+  visit("stop_signal", Optional(process.stop_signal));
 }
 
 template <typename Visit>

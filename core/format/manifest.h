@@ -74,6 +74,7 @@ struct ProcessInfo {
   int driver_thread = 0;  ///< 0 for a process without CUDA.
   std::vector<GpuUse> gpu_memory;
   bool is_stopped = false;  ///< By a signal, before ckpt came.
+  int stop_signal = 0;      ///< Which, if that is known.
 
   bool operator==(const ProcessInfo&) const = default;
 };

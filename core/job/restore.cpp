@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <csignal>
 
 #include "core/base/log.h"
 #include "core/base/scope_exit.h"
@@ -133,6 +134,12 @@ std::vector<CudaProcess> cuda_processes_of(const Manifest& manifest, const std::
   return found;
 }
 
+// So that its parent hears of the same signal. A thread takes its own signals before those of its
+// process, and so before the SIGSTOP from CRIU, which still serves if this one is ignored.
+void repeat_stop_signal(pid_t pid, int signal) {
+  if (signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU) ::tgkill(pid, pid, signal);
+}
+
 // Gives the journal the IDs that we know the new processes by.
 void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journal) {
   for (const ProcessInfo& process : manifest.processes) {
@@ -142,6 +149,7 @@ void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journ
     journal.processes.push_back(status->id);
     if (!process.is_stopped) continue;
     journal.stopped.push_back(status->id);
+    repeat_stop_signal(status->id.pid, process.stop_signal);
     log::note(
         fmt::format("process {} was stopped when it was saved, and stays so", status->id.pid));
   }

@@ -42,12 +42,16 @@ std::optional<ProcessStatus> process_status(pid_t pid) {
   const std::vector<std::string> fields = stat_fields(pid);
   if (fields.size() < 20) return std::nullopt;
   constexpr std::uint64_t kForkedFlag = 0x40;  // PF_FORKNOEXEC
-  return ProcessStatus{{pid, leading_number(fields[19]).value_or(0)},
-                       fields[0][0],
-                       to_pid(fields[1]),
-                       to_pid(fields[2]),
-                       to_pid(fields[3]),
-                       (leading_number(fields[6]).value_or(0) & kForkedFlag) != 0};
+  constexpr std::size_t kExitCode = 49;
+  const bool has_stop_signal = fields[0] == "T" && fields.size() > kExitCode;
+  return ProcessStatus{
+      {pid, leading_number(fields[19]).value_or(0)},
+      fields[0][0],
+      to_pid(fields[1]),
+      to_pid(fields[2]),
+      to_pid(fields[3]),
+      (leading_number(fields[6]).value_or(0) & kForkedFlag) != 0,
+      has_stop_signal ? static_cast<int>(leading_number(fields[kExitCode]).value_or(0)) : 0};
 }
 
 bool is_alive(ProcessId id) {

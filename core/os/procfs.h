@@ -36,6 +36,7 @@ struct ProcessStatus {
   pid_t group = 0;
   pid_t session = 0;  ///< 0 if its leader is outside our PID namespace.
   bool forked_without_exec = false;
+  int stop_signal = 0;  ///< What has stopped it, until its parent has asked. Needs Linux 5.17.
 
   bool has_ended() const { return state == 'Z' || state == 'X'; }
 };

@@ -58,6 +58,18 @@ def plain_server(port_file):
     )
 
 
+def child_stopped_from_terminal():
+    # In a group of its own, since an orphaned one ignores SIGTSTP.
+    child = subprocess.Popen(["sleep", "600"], process_group=0)
+    child.send_signal(signal.SIGTSTP)
+
+    def is_stopped_so():
+        return os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOWAIT).si_status == signal.SIGTSTP
+
+    assert is_stopped_so()
+    return is_stopped_so
+
+
 def full_connection():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ends = [socket.create_connection(listener.getsockname()), listener.accept()[0]]

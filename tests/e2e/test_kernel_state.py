@@ -244,6 +244,13 @@ def test_a_job_that_was_stopped_comes_back_stopped(rig):
     job.check()
 
 
+def test_a_stopped_child_keeps_its_stop_signal(rig):
+    job = rig.holding("child_stopped_from_terminal")
+    rig.stop(job)
+    rig.restore()
+    job.check()
+
+
 def test_the_hosts_criu_configuration_is_left_out(rig):
     rig.path("criu.conf").write_text("no-such-option\n")
     job = rig.job()

@@ -96,7 +96,9 @@ Survey survey_tree(pid_t pid) {
   for (const pid_t member : process_tree(pid)) {
     const std::optional<ProcessStatus> status = process_status(member);
     if (status) survey.processes.push_back(status->id);
-    if (status && status->state == 'T') survey.stopped.push_back(status->id);
+    if (!status || status->state != 'T') continue;
+    survey.stopped.push_back(status->id);
+    survey.stop_signals[member] = status->stop_signal;
   }
   if (survey.processes.size() > kProcessesMax) {
     throw Error({{pid, fmt::format("the job has more than {} processes", kProcessesMax),
@@ -164,6 +166,7 @@ void refresh_processes(const Context& context, Survey& survey) {
   Survey now = survey_tree(survey.processes[0].pid);
   survey.processes = std::move(now.processes);
   survey.stopped = std::move(now.stopped);
+  survey.stop_signals = std::move(now.stop_signals);
   std::promise<Inventory> known;
   known.set_value(survey.inventory);
   const std::shared_future<Inventory> inventory = known.get_future();
@@ -197,6 +200,8 @@ Manifest describe_job(const Survey& survey, SnapshotKind kind, std::string_view 
     std::transform(process.threads.begin(), process.threads.end(), process.threads.begin(),
                    name_of);
     process.is_stopped = std::ranges::count(survey.stopped, pid, &ProcessId::pid) > 0;
+    if (const auto known = survey.stop_signals.find(pid); known != survey.stop_signals.end())
+      process.stop_signal = known->second;
 
     for (const CudaProcess& cuda : survey.cuda) {
       if (cuda.id.pid != pid) continue;

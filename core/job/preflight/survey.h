@@ -9,8 +9,9 @@
 namespace ckpt {
 
 struct Survey {
-  std::vector<ProcessId> processes;  ///< The root first.
-  std::vector<ProcessId> stopped;    ///< Those of them that a signal has stopped.
+  std::vector<ProcessId> processes;   ///< The root first.
+  std::vector<ProcessId> stopped;     ///< Those of them that a signal has stopped.
+  std::map<pid_t, int> stop_signals;  ///< For each of those, as in ProcessStatus.
   std::vector<CudaProcess> cuda;
   bool is_locked = false;      ///< This command has their JobLock.
   bool cuda_is_known = false;  ///< No blocker kept the driver from being asked.
