@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <fmt/core.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -76,6 +77,26 @@ JobSocket examine(pid_t pid, const OpenFile& file, int copy) {
   return socket;
 }
 
+int unread_bytes(const UniqueFd& socket) {
+  int count = 0;
+  ::ioctl(socket.get(), FIONREAD, &count);
+  return count;
+}
+
+// A peek can open the window, and the sender then delivers more. If the first peek were CRIU's, it
+// would miss those bytes at both ends.
+bool grows_when_peeked(const UniqueFd& socket) {
+  const int before = unread_bytes(socket);
+  int offset = -1;
+  socklen_t size = sizeof offset;
+  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEEK_OFF, &offset, &size);
+  // A peek would move the job's offset.
+  if (before == 0 || offset >= 0) return false;
+  ::recv(socket.get(), nullptr, static_cast<std::size_t>(before),
+         MSG_PEEK | MSG_TRUNC | MSG_DONTWAIT);
+  return unread_bytes(socket) > before;
+}
+
 }  // namespace
 
 std::vector<Listener> JobSockets::listeners() const {
@@ -100,6 +121,17 @@ bool has_descriptors_in_flight(const DescriptorTables& tables) {
       return file.target.starts_with("socket:") && file.number("scm_fds") > 0;
     });
   });
+}
+
+void settle_inner_connections(const JobSockets& sockets) {
+  constexpr int kRoundsMax = 8;
+  int grown = 1;
+  for (int round = 0; round < kRoundsMax && grown > 0; ++round) {
+    grown = 0;
+    for (const JobSocket& socket : sockets.all) {
+      if (socket.is_inner && grows_when_peeked(copy_descriptor(socket.pid, socket.fd))) ++grown;
+    }
+  }
 }
 
 JobSockets find_sockets(const DescriptorTables& tables) {

@@ -41,6 +41,9 @@ struct JobSockets {
 /// Whether one of the sockets has a descriptor waiting in it.
 bool has_descriptors_in_flight(const DescriptorTables& tables);
 
+/// Lets the kernel deliver what it can on the job's inner connections, and takes nothing from them.
+void settle_inner_connections(const JobSockets& sockets);
+
 /// All but where the Unix sockets lead.
 JobSockets find_sockets(const DescriptorTables& tables);
 /// Adds that. Throws if the job's network namespace cannot be entered.

@@ -49,6 +49,7 @@ void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>
     // Workers may have been forked meanwhile. Any from now on inherit no devices.
     refresh_processes(context_, survey_);
     prepare_processes();
+    settle_inner_connections(survey_.resources.sockets);
     const std::size_t before = streams.size();
     try {
       return dump_->freeze(store, streams);
