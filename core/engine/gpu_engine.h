@@ -99,7 +99,8 @@ class GpuEngine {
                         std::size_t window_bytes) = 0;
   /// Puts the state back on the GPU, once there is room. External streams need prefetch() first.
   virtual void restore(const RestoreOptions& options) = 0;
-  /// Every chunk that was prefetched has passed its check.
+  /// Every chunk that was prefetched has passed its check. Another thread reports this, so it may
+  /// turn true a moment after restore() has returned.
   virtual bool has_checked_all() const = 0;
   /// Unlocks all that are locked, even if some fail.
   virtual void unlock() = 0;

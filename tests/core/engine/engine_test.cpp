@@ -42,12 +42,16 @@ class Engines : public testing::TestWithParam<Case> {
     remove_tree(root_);
   }
 
-  bool logs(std::string_view text) const {
+  static bool eventually(const std::function<bool()>& holds) {
     for (const auto start = Clock::now(); seconds_since(start) < 30;) {
-      if (read_text(root_ / "log").value_or("").find(text) != std::string::npos) return true;
+      if (holds()) return true;
       std::this_thread::sleep_for(Duration(2));
     }
     return false;
+  }
+  bool logs(std::string_view text) const {
+    return eventually(
+        [&] { return read_text(root_ / "log").value_or("").find(text) != std::string::npos; });
   }
   bool job_is_intact() {
     job_->signal(SIGUSR1);
@@ -73,7 +77,7 @@ class Engines : public testing::TestWithParam<Case> {
   void bring_back(GpuEngine& engine) {
     if (!engine.external_streams().empty()) engine.prefetch(chunks_, streams_, 8 * kMiB);
     engine.restore({});
-    EXPECT_TRUE(engine.has_checked_all());
+    EXPECT_TRUE(eventually([&] { return engine.has_checked_all(); }));
     engine.unlock();
     engine.disarm();
     engine.expect_state(GpuState::kRunning);
