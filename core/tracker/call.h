@@ -51,7 +51,7 @@ struct Call {
 struct Hook {
   std::string_view symbol;      ///< Without _ptsz.
   std::string_view plain_name;  ///< As cuGetProcAddress knows it.
-  int (*answer)(Call&);
+  int (*answer)(Call&);         ///< Null to leave that to the driver.
   Gate::Traffic traffic = Gate::Traffic::kOther;
 };
 

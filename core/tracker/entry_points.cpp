@@ -18,10 +18,21 @@ constexpr std::size_t kStubBytes = 16;
 constexpr int kNotInitialized = 3;
 
 // No lock guards these, since dlsym is called from within allocators and after fork.
-struct Entry {
+struct alignas(32) Entry {
+  void set(void* function, const Hook* its_hook, bool per_thread) {
+    hook = its_hook;
+    is_per_thread = per_thread;
+    is_answered_here = its_hook != nullptr && its_hook->answer != nullptr;
+    traffic = its_hook != nullptr ? its_hook->traffic : Gate::Traffic::kOther;
+    target = function;
+  }
+
   std::atomic<void*> target;  // set last
   std::atomic<const Hook*> hook;
   std::atomic<bool> is_per_thread;
+  // The hook's, here so that a launch need not fetch that.
+  std::atomic<bool> is_answered_here;
+  std::atomic<Gate::Traffic> traffic;
 };
 constinit std::array<Entry, kStubs> entries{};
 constinit std::atomic<std::size_t> found_count = 0;
@@ -56,9 +67,7 @@ void* stub_for(void* function, const Hook* hook, bool is_per_thread) {
     tracker().status.has_ungated = 1;
     return function;
   }
-  entries[i].hook = hook;
-  entries[i].is_per_thread = is_per_thread;
-  entries[i].target = function;
+  entries[i].set(function, hook, is_per_thread);
   return ckpt_stubs + i * kStubBytes;
 }
 
@@ -78,6 +87,18 @@ void* find_driver_function(void* handle, const char* name) {
   return stub_for(function, hook_for_symbol(name), is_per_thread_symbol(name));
 }
 
+[[gnu::noinline]] bool resolve_export(std::uint32_t index) {
+  const char* name = ckpt_exported_names[index];
+  entries[index].set(next_definition(name), hook_for_symbol(name), is_per_thread_symbol(name));
+  return entries[index].target != nullptr;
+}
+
+[[gnu::noinline]] int answer(const Hook& hook, Call call) {
+  driver();  // while no lock of ours is held
+  const Gate::Passage passage(tracker().gate, hook.traffic);
+  return hook.answer(call);
+}
+
 }  // namespace
 
 void* stub_for_proc_address(void* function, const char* name, bool is_per_thread) {
@@ -93,23 +114,19 @@ extern "C" Dlsym ckpt_choose_dlsym(void* handle, const char* name) {
                                                                    : real_dlsym();
 }
 
-/// The stub's number comes as a third floating-point argument, which no function has.
+/// The stub's number comes as a third floating-point argument, which no function has. Between two
+/// launches a framework evicts all of this from the caches, so the usual path calls only the driver.
 extern "C" int ckpt_enter(Call::Word a, Call::Word b, Call::Word c, Call::Word d, Call::Word e,
                           Call::Word f, double x, double y, float number, Call::Stack stack) {
   const auto index = std::bit_cast<std::uint32_t>(number);
   Entry& entry = entries[index];
-  if (entry.target == nullptr) {
-    entry.hook = hook_for_symbol(ckpt_exported_names[index]);
-    entry.is_per_thread = is_per_thread_symbol(ckpt_exported_names[index]);
-    entry.target = next_definition(ckpt_exported_names[index]);
-  }
-  Call call{entry.target, {a, b, c, d, e, f}, {x, y}, stack, entry.is_per_thread};
-  if (call.target == nullptr) return kNotInitialized;
-  const Hook* hook = entry.hook;
-  if (hook != nullptr) driver();  // while no lock of ours is held
-  const Gate::Passage passage(tracker().gate,
-                              hook != nullptr ? hook->traffic : Gate::Traffic::kOther);
-  return hook != nullptr ? hook->answer(call) : call.forward();
+  if (entry.target == nullptr && !resolve_export(index)) [[unlikely]]
+    return kNotInitialized;
+  const Call call{entry.target, {a, b, c, d, e, f}, {x, y}, stack, entry.is_per_thread};
+  if (entry.is_answered_here) [[unlikely]]
+    return answer(*entry.hook, call);
+  const Gate::Passage passage(tracker().gate, entry.traffic);
+  return call.forward();
 }
 
 }  // namespace ckpt::tracker

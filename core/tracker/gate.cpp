@@ -9,8 +9,6 @@ namespace {
 
 constexpr timespec kStep{0, 100'000};
 
-[[gnu::tls_model("initial-exec")]] thread_local unsigned depth = 0;
-
 // Each thread has a stream that goes by 2, and in the functions that end in _ptsz also by 0.
 std::pair<void*, pid_t> key_of(void* stream) {
   if (reinterpret_cast<std::uintptr_t>(stream) <= 2) return {nullptr, ::gettid()};
@@ -19,26 +17,15 @@ std::pair<void*, pid_t> key_of(void* stream) {
 
 }  // namespace
 
-// A call counts itself before it looks, and close() looks after it has closed: one sees the other.
-Gate::Passage::Passage(Gate& gate, Traffic traffic)
-    : gate_(gate), is_rationed_(depth == 0 && traffic != Traffic::kOther) {
-  if (depth++ > 0) return;
-  if (is_rationed_) gate.ration_.enter();
+void Gate::wait_until_open_to(Traffic traffic) {
   for (;;) {
-    ++gate.calls_;
-    const State state = gate.state_;
+    const State state = state_;
     if (state == kOpen || (state == kNoNewCaptures && traffic != Traffic::kNewCapture)) return;
-    --gate.calls_;
-    sleep_while(&gate.state_, state);
+    --calls_;
+    sleep_while(&state_, state);
+    ++calls_;
   }
 }
-
-Gate::Passage::~Passage() {
-  if (is_rationed_) gate_.ration_.leave();
-  if (--depth == 0) --gate_.calls_;
-}
-
-void Gate::exempt_this_thread() { depth = 1; }
 
 void Gate::set(State state) {
   if (state_.exchange(state) > state) wake_all(&state_);

@@ -26,8 +26,6 @@ int proc_address(Call& call) {
   return code;
 }
 
-int forward(Call& call) { return call.forward(); }
-
 template <std::size_t Index, Obstacle Kind>
 int hand_out_range(Call& call) {
   return hooks::hand_out_range(call, Index, Kind);
@@ -103,10 +101,10 @@ constexpr std::array kHooks = {
     same("cuEventSynchronize", hooks::wait_for_event),
     same("cuStreamWaitEvent", hooks::have_stream_wait),
 
-    same("cuLaunchKernel", forward, Traffic::kLaunch),
-    same("cuLaunchKernelEx", forward, Traffic::kLaunch),
-    same("cuLaunchCooperativeKernel", forward, Traffic::kLaunch),
-    same("cuGraphLaunch", forward, Traffic::kLaunch),
+    same("cuLaunchKernel", nullptr, Traffic::kLaunch),
+    same("cuLaunchKernelEx", nullptr, Traffic::kLaunch),
+    same("cuLaunchCooperativeKernel", nullptr, Traffic::kLaunch),
+    same("cuGraphLaunch", nullptr, Traffic::kLaunch),
 };
 
 const Hook* find(std::string_view name, std::string_view Hook::*key) {

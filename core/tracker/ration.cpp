@@ -14,9 +14,7 @@ bool Ration::holds_back() const {
   return until != 0 && captures_ == 0 && now().count() < until;
 }
 
-// A launch counts itself before it looks or takes a credit, so is_launching() cannot miss it.
-void Ration::enter() {
-  ++launching_;
+void Ration::wait_for_leave() {
   if (!holds_back()) return;
   ++waiting_;
   do {
@@ -25,11 +23,6 @@ void Ration::enter() {
     ++launching_;
   } while (credits_.exchange(0) == 0 && holds_back());
   --waiting_;
-}
-
-void Ration::leave() {
-  ++launches_;
-  --launching_;
 }
 
 void Ration::impose(std::chrono::seconds lapse) {

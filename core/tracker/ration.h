@@ -14,8 +14,16 @@ class Ration {
   explicit Ration(const std::atomic<std::size_t>& captures) : captures_(captures) {}
 
   /// For the job's threads, around each launch.
-  void enter();
-  void leave();
+  void enter() {
+    // A launch counts itself before it looks or takes a credit, so is_launching() cannot miss it.
+    ++launching_;
+    if (until_ != 0) [[unlikely]]
+      wait_for_leave();
+  }
+  void leave() {
+    ++launches_;
+    --launching_;
+  }
 
   /// Only for that long, so that a ckpt which hangs cannot hang the job.
   void impose(std::chrono::seconds lapse = std::chrono::seconds(1));
@@ -30,6 +38,7 @@ class Ration {
 
  private:
   bool holds_back() const;
+  void wait_for_leave();
 
   const std::atomic<std::size_t>& captures_;
   std::atomic<std::int64_t> until_ = 0;  // in nanoseconds

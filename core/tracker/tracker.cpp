@@ -15,11 +15,9 @@ extern "C" {
 
 namespace {
 
-constinit std::atomic<Tracker*> instance = nullptr;
-
 // The driver does not work in the child if it had started in the parent, so nothing is lost.
 void forget_in_child() {
-  instance = nullptr;
+  tracker_instance = nullptr;
   ckpt_tracker_status = {.has_ungated = ckpt_tracker_status.has_ungated};
   Descriptor::close_all();
 }
@@ -85,11 +83,10 @@ Failure Tracker::borrow(Handle* handle, Loan loan) {
   return allocations.add_loan(handle, loan, answer[0].get());
 }
 
-Tracker& tracker() {
-  Tracker* found = instance;
-  if (found != nullptr) return *found;
+Tracker& make_tracker() {
+  Tracker* found = nullptr;
   auto* made = new Tracker(ckpt_tracker_status);
-  if (instance.compare_exchange_strong(found, made)) return *made;
+  if (tracker_instance.compare_exchange_strong(found, made)) return *made;
   delete made;
   return *found;
 }

@@ -58,7 +58,13 @@ struct Tracker {
   bool keeps_ram = false;
 };
 
+constinit inline std::atomic<Tracker*> tracker_instance = nullptr;
+Tracker& make_tracker();
+
 /// A child of fork starts with a new one.
-Tracker& tracker();
+inline Tracker& tracker() {
+  Tracker* found = tracker_instance;
+  return found != nullptr ? *found : make_tracker();
+}
 
 }  // namespace ckpt::tracker
