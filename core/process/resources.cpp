@@ -61,8 +61,8 @@ CriuDump::Subject dump_subject_of(const JobResources& resources) {
   return subject;
 }
 
-void describe_resources(Pipeline& pipeline, const JobResources& resources, Manifest& manifest) {
-  for_each_kind(&Kind::describe, pipeline, resources, manifest);
+void describe_resources(const JobResources& resources, Manifest& manifest) {
+  for_each_kind(&Kind::describe, resources, manifest);
 }
 
 Namespaces::Plan check_for_restore(Pipeline& pipeline, const Snapshot& snapshot,

@@ -48,8 +48,9 @@ void check_frozen(const JobResources& resources, const Privileges& privileges, B
 /// Clears away, in the living ones of `processes`, what is in CRIU's way and harmless to change.
 void prepare_for_dump(const std::vector<ProcessId>& processes);
 CriuDump::Subject dump_subject_of(const JobResources& resources);
-/// Notes in `manifest` what a restore must find or connect. Refuses if a file has lost its name.
-void describe_resources(Pipeline& pipeline, const JobResources& resources, Manifest& manifest);
+/// Notes in `manifest` what a restore must find or connect, but for describe_needed_files, which is
+/// slow. Refuses if a file has lost its name.
+void describe_resources(const JobResources& resources, Manifest& manifest);
 
 /// Where and how a job is to come back.
 struct RestoreSite {

@@ -94,9 +94,13 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
   manifest.frozen = frozen_at;
   manifest.host.criu = context_.criu.version();
   manifest.streams = std::move(gpu_streams);
-  describe_resources(context_.pipeline, resources, manifest);
+  describe_resources(resources, manifest);
   // The job's pages are on their way to the store meanwhile.
+  auto needed_files = std::async(with_trial ? std::launch::async : std::launch::deferred, [&] {
+    return describe_needed_files(context_.pipeline, resources.files, resources.digests);
+  });
   if (with_trial) try_restore(context_, *dump_, manifest, frozen.pids(), directory_);
+  manifest.needed_files = needed_files.get();
   dump_->drain(manifest.streams);
   manifest.shared_files =
       store_shared_files(context_.pipeline, resources.files, store, manifest.streams);

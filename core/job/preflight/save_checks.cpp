@@ -62,7 +62,9 @@ DestinationFacts check_migration(const Context& context, Survey& survey, Peer& t
   const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
     survey.resources.digests = read_needed_files(context.pipeline, survey.resources.files);
     Manifest draft = describe_job(survey, SnapshotKind::kJob, "");
-    describe_resources(context.pipeline, survey.resources, draft);
+    describe_resources(survey.resources, draft);
+    draft.needed_files =
+        describe_needed_files(context.pipeline, survey.resources.files, survey.resources.digests);
     blockers.add(target.check(draft, arrival));
   });
   if (!is_reachable) return {};

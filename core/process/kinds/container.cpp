@@ -104,7 +104,7 @@ void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
     subject.external.insert(fmt::format("net[{}]:{}", network.st_ino, kContainerNetwork));
 }
 
-void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& manifest) {
+void describe(const JobResources& resources, Manifest& manifest) {
   if (!resources.is_container) return;
   manifest.container = describe_container(resources.tree[0]);
   // runc's bundles and containerd's have it there.

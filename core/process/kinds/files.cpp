@@ -47,9 +47,8 @@ void check_job(const SaveCheck& check) {
   check.blockers.add(unreachable_files(check.resources.files_and_logs));
 }
 
-void describe(Pipeline& pipeline, const JobResources& resources, Manifest& manifest) {
+void describe(const JobResources& resources, Manifest& manifest) {
   if (auto lost = unreachable_files(resources.files); !lost.empty()) throw Error(std::move(lost));
-  manifest.needed_files = describe_needed_files(pipeline, resources.files, resources.digests);
   if (!resources.is_container) manifest.needed_nodes = nodes_of(resources);
 }
 

@@ -48,7 +48,7 @@ struct Kind {
   /// May be called several times for one process.
   void (*prepare_dump)(ProcessId process) = nullptr;
   void (*instruct_criu)(const JobResources& resources, CriuDump::Subject& subject) = nullptr;
-  void (*describe)(Pipeline& pipeline, const JobResources& resources, Manifest& manifest) = nullptr;
+  void (*describe)(const JobResources& resources, Manifest& manifest) = nullptr;
 
   void (*check_restore)(const RestoreCheck& check) = nullptr;
   /// Runs within the job's namespaces; see Namespaces::run.

@@ -151,7 +151,7 @@ void free_port(const Listener& listener, Duration patience, const Cancellation& 
   poll_until(is_free, subject, cancellation, 10 * kPollInterval);
 }
 
-void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& manifest) {
+void describe(const JobResources& resources, Manifest& manifest) {
   manifest.listeners = resources.sockets.listeners();
 }
 

@@ -98,7 +98,7 @@ void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
   }
 }
 
-void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& manifest) {
+void describe(const JobResources& resources, Manifest& manifest) {
   manifest.remade_files = resources.remade_files;
 }
 

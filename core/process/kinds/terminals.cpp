@@ -5,7 +5,7 @@
 namespace ckpt::kinds {
 namespace {
 
-void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& manifest) {
+void describe(const JobResources& resources, Manifest& manifest) {
   std::set<int> numbers;
   for (const auto& [pid, files] : resources.descriptors) {
     for (const OpenFile& file : files) {

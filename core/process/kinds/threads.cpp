@@ -38,7 +38,7 @@ std::vector<int> available_cpus() {
   return std::async(std::launch::async, widen).get();
 }
 
-void describe(Pipeline& /*pipeline*/, const JobResources& resources, Manifest& manifest) {
+void describe(const JobResources& resources, Manifest& manifest) {
   const std::vector<int> available = available_cpus();
   for (const pid_t pid : resources.tree) {
     for (const pid_t thread : threads_of(pid)) {
