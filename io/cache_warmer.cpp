@@ -2,56 +2,97 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/mman.h>
 
-#include "core/base/mapping.h"
 #include "io/pack_io.h"
 
 namespace ckpt {
 namespace {
 
-// A deeper queue would hold up the reads that the restore is waiting for.
-constexpr unsigned kThreads = 6;
+// A deep queue holds up the small reads that the restore is waiting for, and its first checks make
+// dozens of those, one after the other.
+constexpr unsigned kThreadsAtFirst = 1;
+constexpr unsigned kThreads = 8;
+constexpr std::uint64_t kHugePage = 2 * kMiB;
+
+template <typename Visit>
+void for_each_page(RecordLocation record, Visit visit) {
+  for (auto page = record.offset / kHugePage; page * kHugePage < record.offset + record.bytes;)
+    visit(page++);
+}
 
 }  // namespace
 
-CacheWarmer::CacheWarmer(const std::vector<PackFile>& packs, std::vector<RecordLocation> records)
-    : packs_(packs), records_(std::move(records)), warmers_(kThreads), copiers_(kThreads) {
-  for (const RecordLocation& record : records_) {
-    const auto [entry, is_new] = buffered_.try_emplace(record.pack);
-    if (!is_new) continue;
-    entry->second =
-        try_open(fmt::format("/proc/self/fd/{}", packs[record.pack].fd->get()), O_RDONLY);
-    if (!entry->second) return;
-    ::posix_fadvise(entry->second.get(), 0, 0, POSIX_FADV_RANDOM);
-  }
-  for (unsigned i = 0; i < kThreads; ++i) warmers_.post([this] { warm(); });
+// Through such a mapping the kernel reads whole huge pages. read() would get it small ones, which
+// cost ten times the CPU and halve the disk's rate.
+CacheWarmer::Buffered::Buffered(const PackFile& pack)
+    : fd(open_file(fmt::format("/proc/self/fd/{}", pack.fd->get()), O_RDONLY)),
+      view(Mapping::read_only(fd.get(), file_size(fd.get(), pack.path))),
+      unread(view.bytes().size() / kHugePage + 1) {
+  ::madvise(view.bytes().data(), view.bytes().size(), MADV_HUGEPAGE);
 }
 
-void CacheWarmer::read(RecordLocation location, MutableBytes into) const {
-  const Path& path = packs_[location.pack].path;
-  if (read_at(buffered_.at(location.pack).get(), location.offset, into, path) < into.size())
-    throw damage(path, "it is cut short");
+void CacheWarmer::Buffered::drop(std::uint64_t page) const {
+  const MutableBytes rest = view.bytes().subspan(page * kHugePage);
+  ::madvise(rest.data(), std::min(rest.size(), kHugePage), MADV_DONTNEED);
+  ::posix_fadvise(fd.get(), static_cast<off_t>(page * kHugePage), kHugePage, POSIX_FADV_DONTNEED);
 }
 
-void CacheWarmer::warm() {
+CacheWarmer::CacheWarmer(const std::vector<PackFile>& packs, std::vector<RecordLocation> records,
+                         Monitor& monitor)
+    : packs_(packs),
+      records_(std::move(records)),
+      is_ours_(records_.begin(), records_.end()),
+      monitor_(monitor),
+      warmers_(kThreads),
+      copiers_(kThreads) {
   try {
-    const Mapping scratch = Mapping::anonymous(kRecordBytesMax);
-    for (std::size_t i = next_++; i < records_.size() && !is_stopping_; i = next_++) {
-      std::unique_lock lock(mutex_);
-      const bool is_ours = is_warm_.try_emplace(records_[i], true).second;
-      lock.unlock();
-      if (is_ours) read(records_[i], scratch.bytes().first(records_[i].bytes));
+    for (const RecordLocation& record : records_) {
+      Buffered& pack = buffered_.try_emplace(record.pack, packs[record.pack]).first->second;
+      if (record.offset + record.bytes > pack.view.bytes().size())
+        throw damage(packs[record.pack].path, "it is cut short");
+      for_each_page(record, [&](std::uint64_t page) { ++pack.unread[page]; });
     }
-  } catch (const std::exception&) {
-    is_stopping_ = true;  // whoever wants that record will meet the error
+  } catch (const Error&) {
+    is_stopping_ = true;  // direct reads then succeed, or meet the error too
   }
+  add_warmers(kThreadsAtFirst);
+}
+
+void CacheWarmer::add_warmers(unsigned count) {
+  for (unsigned i = 0; i < count; ++i) warmers_.post([this] { warm_all(); });
+}
+
+// Unlike touching the pages, this reports a file that has shrunk, or a failing disk, without a
+// signal.
+bool CacheWarmer::warm(RecordLocation location) const {
+  const MutableBytes view = buffered_.at(location.pack).view.bytes();
+  return ::madvise(&view[location.offset], location.bytes, MADV_POPULATE_READ) == 0;
+}
+
+void CacheWarmer::warm_all() {
+  for (std::size_t i = next_++; i < records_.size() && !is_stopping_; i = next_++) {
+    const Clock::time_point start = Clock::now();
+    if (!warm(records_[i])) is_stopping_ = true;  // whoever wants that record will meet the error
+    monitor_.trace().request(Stage::kStorage, "read ahead", start, records_[i].bytes);
+  }
+}
+
+void CacheWarmer::read(RecordLocation location, MutableBytes into) {
+  warm(location);  // in case the reader has overtaken the warmers
+  const Path& path = packs_[location.pack].path;
+  Buffered& pack = buffered_.at(location.pack);
+  if (read_at(pack.fd.get(), location.offset, into, path) < into.size())
+    throw damage(path, "it is cut short");
+  for_each_page(location, [&](std::uint64_t page) {
+    if (--pack.unread[page] == 0) pack.drop(page);
+  });
 }
 
 bool CacheWarmer::try_read(RecordLocation location, MutableBytes into, RecordSource::Done& done) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (!std::exchange(is_warm_[location], false)) return false;
-  }
+  if (is_stopping_ || !is_ours_.contains(location)) return false;
+  if (!has_reader_.exchange(true)) add_warmers(kThreads - kThreadsAtFirst);
+  ++monitor_.gauges().storage_requests;
   copiers_.post([this, location, into, done = std::move(done)] {
     std::exception_ptr failure;
     try {
@@ -59,9 +100,9 @@ bool CacheWarmer::try_read(RecordLocation location, MutableBytes into, RecordSou
     } catch (...) {
       failure = std::current_exception();
     }
+    --monitor_.gauges().storage_requests;
+    monitor_.gauges().stored_bytes += location.bytes;
     done(failure);
-    ::posix_fadvise(buffered_.at(location.pack).get(), static_cast<off_t>(location.offset),
-                    location.bytes, POSIX_FADV_DONTNEED);
   });
   return true;
 }

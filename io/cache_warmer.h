@@ -1,8 +1,10 @@
 #pragma once
 
 #include <map>
-#include <mutex>
+#include <set>
 
+#include "core/base/mapping.h"
+#include "core/pipeline/monitor.h"
 #include "core/pipeline/records.h"
 #include "core/pipeline/worker_pool.h"
 
@@ -15,24 +17,39 @@ struct PackFile;
 class CacheWarmer {
  public:
   /// Starts at once, on `records` in their order. `packs` must outlive this.
-  CacheWarmer(const std::vector<PackFile>& packs, std::vector<RecordLocation> records);
+  CacheWarmer(const std::vector<PackFile>& packs, std::vector<RecordLocation> records,
+              Monitor& monitor);
   ~CacheWarmer() { is_stopping_ = true; }
 
-  /// If the record has been read or is being read, takes `done` and does as RecordSource::read.
-  /// Otherwise returns false, and leaves that record to the caller.
+  /// If the record is one of those, takes `done` and does as RecordSource::read. Otherwise, or if
+  /// this kernel cannot warm them, returns false and leaves that record to the caller.
   bool try_read(RecordLocation location, MutableBytes into, RecordSource::Done& done);
 
  private:
-  void warm();
-  void read(RecordLocation location, MutableBytes into) const;
+  /// A pack without direct I/O.
+  struct Buffered {
+    explicit Buffered(const PackFile& pack);
+    /// Takes a huge page out of the cache, so that it does not push out what others need.
+    void drop(std::uint64_t page) const;
+
+    UniqueFd fd;
+    Mapping view;
+    std::vector<std::atomic<int>> unread;  ///< For each huge page, the records that touch it.
+  };
+
+  void add_warmers(unsigned count);
+  void warm_all();
+  bool warm(RecordLocation location) const;
+  void read(RecordLocation location, MutableBytes into);
 
   const std::vector<PackFile>& packs_;
   const std::vector<RecordLocation> records_;
-  std::map<std::uint32_t, UniqueFd> buffered_;
+  const std::set<RecordLocation> is_ours_;
+  Monitor& monitor_;
+  std::map<std::uint32_t, Buffered> buffered_;
   std::atomic<std::size_t> next_ = 0;
   std::atomic<bool> is_stopping_ = false;
-  std::mutex mutex_;
-  std::map<RecordLocation, bool> is_warm_;  // of those that either side has taken
+  std::atomic<bool> has_reader_ = false;
   WorkerPool warmers_;
   WorkerPool copiers_;
 };

@@ -126,7 +126,7 @@ void PackReader::read(RecordLocation location, MutableBytes into, Done done) {
 
 void PackReader::expect(std::vector<RecordLocation>&& records) {
   std::erase_if(records, [&](const RecordLocation& one) { return packs_[one.pack].in_memory; });
-  if (!records.empty()) warmer_.emplace(packs_, std::move(records));
+  if (!records.empty()) warmer_.emplace(packs_, std::move(records), io_.monitor());
 }
 
 }  // namespace ckpt

@@ -34,6 +34,7 @@ class PackIo {
   /// still being written may grow to `bytes_max`.
   static PackFile adopt(Path path, UniqueFd fd, std::uint64_t bytes_max = 0);
 
+  Monitor& monitor() const { return monitor_; }
   /// Throws if io_uring was demanded and is denied.
   void check_mode();
   /// Transfers with `pack` finish within the call.

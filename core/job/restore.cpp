@@ -28,7 +28,8 @@ namespace {
 // A closed connection holds its port for a minute.
 constexpr Duration kPortWaitMax = std::chrono::seconds(70);
 constexpr unsigned kThreadsForEarlyReads = 8;
-constexpr std::uint64_t kEarlyReadBytesMax = 3 * kGiB;
+// What an NVMe drive reads in the one or two seconds that pass before the GPU can take anything.
+constexpr std::uint64_t kEarlyReadBytesMax = 6 * kGiB;
 
 // The checks find a job that runs, but not one that another restore has yet to build.
 std::optional<HostLock> lock_identity(const Manifest& manifest, const RestoreSite& site) {
@@ -66,19 +67,21 @@ Error timed_out(const Context& context, Duration timeout) {
           "timeout"};
 }
 
-// The GPU can take nothing before CRIU is done, and storage would idle until then.
-void start_reading_gpu_state(const Context& context, const Snapshot& snapshot) {
-  // It costs two more copies of those bytes.
+// Storage would idle during the checks, and again while the GPU waits for CRIU.
+void start_reading_early(const Context& context, const Snapshot& snapshot) {
+  // It costs one more copy of those bytes.
   if (context.pipeline.threads() < kThreadsForEarlyReads) return;
   std::uint64_t room = std::min(kEarlyReadBytesMax, context.memory_budget() / 4);
   std::vector<RecordLocation> records;
   std::set<RecordLocation> seen;
-  for (const Extent& extent : snapshot.chunks.extents) {
-    const StreamKind kind = snapshot.manifest.streams[extent.stream].kind;
-    if (kind != StreamKind::kGpuImage && kind != StreamKind::kDeviceMemory) continue;
-    if (extent.record.bytes > room) break;
-    if (extent.is_zero() || !seen.insert(extent.record).second) continue;
-    room -= records.emplace_back(extent.record).bytes;
+  for (const StreamKind kind :
+       {StreamKind::kCriuFile, StreamKind::kGpuImage, StreamKind::kDeviceMemory}) {
+    for (const Extent& extent : snapshot.chunks.extents) {
+      if (snapshot.manifest.streams[extent.stream].kind != kind) continue;
+      if (extent.record.bytes > room) break;
+      if (extent.is_zero() || !seen.insert(extent.record).second) continue;
+      room -= records.emplace_back(extent.record).bytes;
+    }
   }
   snapshot.chunks.records->expect(std::move(records));
 }
@@ -186,7 +189,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
   context.report.note_sizes(manifest);
   require_privileges(context, true);
   const std::optional<HostLock> identity_lock = lock_identity(manifest, options.site);
-  start_reading_gpu_state(context, snapshot);
+  start_reading_early(context, snapshot);
   const std::size_t read_ahead =
       keep_repeated_records(snapshot.chunks, manifest.streams, context.read_ahead_bytes());
   std::optional<HostLock> files_lock = lock_saved_files(manifest, context.cancellation());

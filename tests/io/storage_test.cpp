@@ -57,6 +57,32 @@ TEST_F(StorageTest, RoundTripsAcrossManyPacksInEveryMode) {
   }
 }
 
+TEST_F(StorageTest, RecordsThatAreReadAheadComeWholeOrAsDamage) {
+  PackIo io(IoMode::kAuto, monitor_, pipeline_.records().memory());
+  DirectoryWriter writer(io, location_, kId, false, {});
+  const std::vector<Extent> extents = store_all(writer, stream_);
+  Manifest manifest = manifest_for(stream_);
+  writer.commit(manifest, extents);
+  const auto load_expecting = [&](const std::function<void()>& before, const auto& after) {
+    Snapshot snapshot = storage_.open(location_, Trust::kMustBeOurs);
+    std::set<RecordLocation> records;
+    for (const Extent& extent : snapshot.chunks.extents) {
+      if (!extent.is_zero()) records.insert(extent.record);
+    }
+    before();
+    snapshot.chunks.records->expect({records.begin(), records.end()});
+    after();
+    return load_all(*snapshot.chunks.records, snapshot.chunks.extents, stream_.size());
+  };
+  const Path pack = location_ / manifest.packs[0].name;
+  const auto nothing = [] {};
+  const auto cut = [&] { std::filesystem::resize_file(pack, kRecordAlignment); };
+  EXPECT_TRUE(load_expecting(nothing, nothing) == stream_);
+  EXPECT_THROW(load_expecting(nothing, cut), Error);
+  std::filesystem::resize_file(pack, manifest.packs[0].bytes);
+  EXPECT_THROW(load_expecting(cut, nothing), Error);
+}
+
 TEST(MemoryView, ReadsWhatIsWrittenLaterAndDeclinesHolesAndTheEnd) {
   const Scratch place("/dev/shm");
   const UniqueFd file = open_file(place / "pack", O_RDWR | O_CREAT);
