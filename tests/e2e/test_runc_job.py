@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from containers import ENGINES
 from harness import memory_job, torch_job, wait_until
 from rig import BUILD, REAL_GPU, SOURCE
@@ -13,7 +15,7 @@ from rig import BUILD, REAL_GPU, SOURCE
 RUNC = os.environ.get("CKPT_RUNC", ENGINES / "bin/runc")
 
 
-def make_bundle(bundle, command):
+def make_bundle(bundle, command, volume):
     root = bundle / "rootfs"
     root.mkdir(parents=True)
     subprocess.run([RUNC, "spec"], cwd=bundle, check=True)
@@ -30,6 +32,7 @@ def make_bundle(bundle, command):
         else:
             mount = {"destination": str(top), "source": str(top), "options": ["rbind", "ro"]}
             spec["mounts"].append(mount)
+    spec["mounts"].append({"destination": "/volume", "source": str(volume), "options": ["rbind"]})
     spec["linux"]["devices"] = []
     for node in filter(Path.is_char_device, Path("/dev").glob("nvidia*")):
         number = node.stat().st_rdev
@@ -39,9 +42,15 @@ def make_bundle(bundle, command):
     (bundle / "config.json").write_text(json.dumps(spec))
 
 
-def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig):
+def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig, mount):
     bundle, log, name = rig.path("bundle"), rig.new_log(), f"ckpt-test-{os.getpid()}"
-    make_bundle(bundle, torch_job("llama") if REAL_GPU else memory_job(64))
+    # The runtime names only the volume, and not what is mounted within it.
+    volume = mount("1M")
+    inner = volume / "inner"
+    inner.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", inner], check=True)
+    (inner / "file").write_text("of the host")
+    make_bundle(bundle, torch_job("llama") if REAL_GPU else memory_job(64), volume)
     env = rig.environment({"PATH": f"{BUILD}/libexec/ckpt/bin:{os.environ['PATH']}"}, None)
 
     def runc(*arguments):
@@ -60,4 +69,15 @@ def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig):
     runc("checkpoint", "--image-path", rig.path(), name)
     job.reap()
     assert rig.ckpt("inspect", rig.path())["engine"] == ("stream" if REAL_GPU else "none")
-    start("restore", "--image-path", rig.path()).check()
+    job = start("restore", "--image-path", rig.path())
+    job.check()
+    assert Path(f"/proc/{job.pid}/root/volume/inner/file").read_text() == "of the host"
+
+    runc("delete", "--force", name)
+    job.reap()
+    subprocess.run(["umount", inner], check=True)
+    inner.rmdir()
+    inner.symlink_to("/proc")
+    with pytest.raises(subprocess.CalledProcessError):
+        start("restore", "--image-path", rig.path())
+    assert "a mount at /volume/inner, and there is none" in log.read_text()

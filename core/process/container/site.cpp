@@ -18,6 +18,20 @@ namespace {
 
 bool is_present(const Path& path) { return ::access(path.c_str(), F_OK) == 0; }
 
+// A recursive bind also brings what the host has mounted below its source, and no runtime lists
+// that. Any other path there could be a link of the container's making.
+std::optional<Path> source_below_a_bind(const std::string& point, const ContainerSite& site) {
+  const auto bind = std::find_if(site.mounts.rbegin(), site.mounts.rend(),
+                                 [&](const auto& one) { return lies_within(point, one.first); });
+  if (bind == site.mounts.rend()) return std::nullopt;
+  std::error_code gone;
+  const Path below =
+      std::filesystem::canonical(bind->second, gone) / Path(point).lexically_relative(bind->first);
+  const bool is_mounted =
+      std::ranges::count(mounts_of(::getpid()), below.native(), &Mount::point) > 0;
+  return is_mounted ? std::optional(below) : std::nullopt;
+}
+
 // Empty for one that the container can do without, and nothing for one that it cannot.
 std::optional<Path> source_for(const KeyValue& mount, const ContainerSite& site) {
   const auto& [point, source] = mount;
@@ -25,6 +39,7 @@ std::optional<Path> source_for(const KeyValue& mount, const ContainerSite& site)
   if (given != site.mounts.end() && is_present(given->second)) return given->second;
   if (lies_within(point, "/sys/fs/cgroup")) return Path();
   if (source == "/dev/null") return source;  // it masks a file
+  if (auto below = source_below_a_bind(point, site)) return below;
   // No runtime knows of what a hook has mounted. Only the driver's own files come from the host
   // unasked, so that a snapshot gives no access that the new container would lack.
   if (!is_of_gpu_driver(point)) return std::nullopt;
