@@ -239,6 +239,9 @@ class Rig(contextlib.ExitStack):
             with contextlib.suppress(OSError):
                 group.mkdir()
                 self.callback(group.rmdir)
+                # A command's worker may outlast it by a moment.
+                members = group / "cgroup.procs"
+                self.callback(wait_until, lambda m=members: not m.read_text(), "an empty cgroup")
                 with (group / control).open("r+") as file:
                     file.write(str(limit))
                 self.memory_limit = group / control

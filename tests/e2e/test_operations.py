@@ -139,3 +139,14 @@ def test_keys_and_settings_work_as_people_save_them(rig):
         copy.write_text(text)
         refused = rig.ckpt("list", server.url(), "--key-file", copy, code=3).says("key")
         assert refused["error"]["id"] == "bad-key"
+
+
+def test_a_save_does_not_wait_for_its_workers_exit(rig):
+    job, linger = rig.job(), rig.path("linger")
+    linger.touch()
+    rig.stop(job, fault={"FAULT_LINGER": linger})
+    assert "ckpt" in rig.strays()
+    rig.restore()
+    job.check()
+    linger.unlink()
+    rig.assert_tidy(job)

@@ -7,6 +7,7 @@
 //                 worker, foreground or both: is killed before that call. INT or TERM: the
 //                 foreground gets that signal. job: FAULT_PID is killed.
 //   FAULT_SLOW_US Each pwrite under FAULT_PATH takes this much longer.
+//   FAULT_LINGER  The worker stays in its exit for as long as this file exists.
 //   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
 //                 late: O_DIRECT is, but only by fallocate, as on overlayfs over tmpfs.
 
@@ -129,6 +130,12 @@ ssize_t pread(int fd, void* data, size_t size, off_t offset) {
 
 ssize_t write(int fd, const void* data, size_t size) {
   return fd > 2 && fails("write", path_of(fd)) ? -1 : next(::write, "write")(fd, data, size);
+}
+
+void _Exit(int status) {  // NOLINT(bugprone-reserved-identifier)
+  while (!setting("FAULT_LINGER").empty() && ::access(setting("FAULT_LINGER").c_str(), F_OK) == 0)
+    ::usleep(1000);
+  ::_exit(status);
 }
 
 int fsync(int fd) { return fails("fsync", path_of(fd)) ? -1 : next(::fsync, "fsync")(fd); }

@@ -1,6 +1,7 @@
 #include "tools/ckpt/worker.h"
 
 #include <fmt/core.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -50,7 +51,10 @@ void detach_from(pid_t foreground) {
 }
 
 // Passes signals on to `child` until it ends, reaps any orphans, and returns its wait status.
-int wait_for(pid_t child, int* last_signal = nullptr) {
+// It gives up once `is_done` holds and the child has had a moment to end.
+int wait_for(pid_t child, int* last_signal = nullptr,
+             const std::function<bool()>& is_done = nullptr) {
+  constexpr timespec kMoment{0, 10'000'000};
   const sigset_t signals = awaited_signals();
   for (;;) {
     int status = 0;
@@ -59,16 +63,31 @@ int wait_for(pid_t child, int* last_signal = nullptr) {
       if (ended == child) return status;
     }
     if (ended < 0) return W_EXITCODE(kOwnFailureUnderWait, 0);
-    const int signal = ::sigwaitinfo(&signals, nullptr);
+    const int signal = ::sigtimedwait(&signals, nullptr, is_done && is_done() ? &kMoment : nullptr);
+    if (signal < 0 && errno == EAGAIN) return 0;
     if (signal <= 0 || signal == SIGCHLD) continue;
     ::kill(child, signal);
     if (last_signal != nullptr) *last_signal = signal;
   }
 }
 
+// The last process to leave a GPU spends 50 to 150 ms of its exit in the driver. Neither the
+// command nor whoever reads its output need wait for that.
+void say_done(int pipe, pid_t foreground) {
+  static_cast<void>(std::fflush(nullptr));
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::close(fd);
+  if (::write(pipe, "", 1) == 1 && ::getppid() == foreground) ::kill(foreground, SIGCHLD);
+}
+
+bool has_said_done(int pipe) {
+  int bytes = 0;
+  return ::ioctl(pipe, FIONREAD, &bytes) == 0 && bytes > static_cast<int>(sizeof(Verdict));
+}
+
 // Nothing if the worker died before it had a result.
 template <typename Work>
-std::optional<Verdict> in_worker(const Invocation& invocation, int& signal, Work work) {
+std::optional<Verdict> in_worker(const Invocation& invocation, WorkersExit exit, int& signal,
+                                 Work work) {
   Pipe pipe = make_pipe();
   const pid_t foreground = ::getpid();
   const pid_t worker = ::fork();
@@ -84,11 +103,12 @@ std::optional<Verdict> in_worker(const Invocation& invocation, int& signal, Work
     if (result.error) result.error->id().copy(verdict.error_id.data(), verdict.error_id.size() - 1);
     const bool sent = ::write(pipe.write_end.get(), &verdict, sizeof verdict) == sizeof verdict;
     if (sent) print(result, invocation.output);
+    if (sent && exit == WorkersExit::kLeft) say_done(pipe.write_end.get(), foreground);
     // No exit handlers: a thread may still be blocked in the driver.
     std::_Exit(sent ? 0 : 1);
   }
   pipe.write_end.reset();
-  wait_for(worker, &signal);
+  wait_for(worker, &signal, [&] { return has_said_done(pipe.read_end.get()); });
   Verdict verdict;
   if (::read(pipe.read_end.get(), &verdict, sizeof verdict) != sizeof verdict) return std::nullopt;
   return verdict;
@@ -150,15 +170,16 @@ pid_t our_child_above(pid_t job) {
 
 }  // namespace
 
-Verdict run_once_in_worker(const Invocation& invocation) {
+Verdict run_once_in_worker(const Invocation& invocation, WorkersExit exit) {
   const sigset_t signals = awaited_signals();
   ::sigprocmask(SIG_BLOCK, &signals, nullptr);
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
   int signal = 0;
   std::optional<Verdict> verdict =
-      in_worker(invocation, signal, [&] { return execute(invocation); });
+      in_worker(invocation, exit, signal, [&] { return execute(invocation); });
   if (!verdict)
-    verdict = in_worker(invocation, signal, [&] { return recover_from_dead_worker(invocation); });
+    verdict =
+        in_worker(invocation, exit, signal, [&] { return recover_from_dead_worker(invocation); });
   if (!verdict) {
     const Result result{.error = Error(Outcome::kPaused, "ckpt's worker was killed twice",
                                        "Run `ckpt recover --pid PID`.", "worker-killed")};
@@ -180,9 +201,11 @@ int await_interruption(Duration patience) {
 int run_in_worker(const Invocation& invocation) {
   const bool wait = invocation.arguments.wait;
   if (wait) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  const Verdict verdict = run_once_in_worker(invocation);
-  if (verdict.exit_code == 0 && invocation.command.name == std::string_view("restore") &&
-      !invocation.arguments.arrival) {
+  // A restored job gets its final parent only when the worker has gone.
+  const bool restores = invocation.command.name == std::string_view("restore");
+  const Verdict verdict =
+      run_once_in_worker(invocation, restores ? WorkersExit::kAwaited : WorkersExit::kLeft);
+  if (verdict.exit_code == 0 && restores && !invocation.arguments.arrival) {
     tell_supervisor(
         (wait ? "" : fmt::format("MAINPID={}\n", verdict.job)) +
         (verdict.has_failed_after ? "STATUS=The --after command failed\n" : "READY=1\n"));

@@ -4,6 +4,9 @@
 
 namespace ckpt {
 
+/// Whether to wait for a worker that has printed its result and has only its exit left.
+enum class WorkersExit { kAwaited, kLeft };
+
 /// Runs a command that touches a job in a detached worker, prints its result, and returns the exit
 /// code. If this process is interrupted or killed, the worker rolls back; if the worker is killed,
 /// this process recovers the job. Call it before starting any thread.
@@ -19,7 +22,7 @@ struct Verdict {
 };
 
 /// The part of run_in_worker() that can be repeated. It leaves signals blocked.
-Verdict run_once_in_worker(const Invocation& invocation);
+Verdict run_once_in_worker(const Invocation& invocation, WorkersExit exit = WorkersExit::kAwaited);
 /// Waits for one of the signals that interrupt a command, after the above. 0 if none came.
 int await_interruption(Duration patience);
 
