@@ -10,12 +10,14 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 
 from disk import drop_page_cache
 from harness import (
@@ -33,7 +35,8 @@ from report import Report, heading, make_parser, row
 from stock import Stock
 
 ENGINES = ("stream", "device")
-COST_PAIRS = 4
+COST_PAIRS_MAX = 8
+COST_ROUNDS = 9
 
 
 def anonymous_bytes(job: Job) -> int:
@@ -127,21 +130,31 @@ class Bench(Report):
                 self.swap(f"{engine} jax", job)
 
     def cost(self) -> None:
-        """Processes differ by more than the tracker costs, so several start together."""
-        engines = list(ENGINES) * COST_PAIRS
+        """Processes, cores and moments each differ by more than the tracker costs. So as many jobs
+        as fit take short turns on one core, and each is compared with the others in its round."""
+        engines = list(ENGINES) * min(COST_PAIRS_MAX, total_gpu_bytes() // (16 * GIB))
         random.shuffle(engines)
+        cores = os.sched_getaffinity(0)
         with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(engines)) as pool:
             starts = [self.started(engine, "cost", torch_job("tokens")) for engine in engines]
             jobs = list(pool.map(stack.enter_context, starts))
-            # Cores differ by more than it costs too, and other tenants only ever slow a run down.
-            for job in jobs:
-                os.sched_setaffinity(job.pid, {max(os.sched_getaffinity(0))})
-            for job in jobs * 6:
-                job.check()
-            for engine, job in zip(engines, jobs, strict=True):
-                rates = [float(line[2]) for line in job.lines("rate")[1:]]
-                self.samples[f"{engine} rate"].append(max(rates))
+            for _ in range(COST_ROUNDS):
+                for job in random.sample(jobs, len(jobs)):
+                    os.sched_setaffinity(job.pid, {max(cores)})
+                    job.check()
+                    os.sched_setaffinity(job.pid, cores - {max(cores)})
+            rates = [[float(line[2]) for line in job.lines("rate")[1:]] for job in jobs]
+            usual = [median(one_round) for one_round in zip(*rates, strict=True)]
+            for engine, job, own in zip(engines, jobs, rates, strict=True):
+                share = median(rate / all_ for rate, all_ in zip(own, usual, strict=True))
+                self.samples[f"{engine} rate"].append(share * median(usual))
+                self.samples[f"{engine} rate share"].append(share)
                 self.samples[f"{engine} memory"].append(self.gpu_bytes(job))
+
+    def bypass(self) -> None:
+        job = [sys.executable, Path(__file__).with_name("bypass_job.py")]
+        pairs = json.loads(subprocess.check_output([self.program, "run", "--track", "--", *job]))
+        self.samples["bypass change"] += [pair["bypassed"] / pair["tracked"] - 1 for pair in pairs]
 
     def vllm(self, engine: str) -> None:
         with self.started(engine, "vllm", vllm_job()) as job:
@@ -209,16 +222,21 @@ def print_table(bench: Bench) -> None:
         names = [f"{engine} {what}" for engine in ("stock", *ENGINES)]
         if any(name in bench.samples for name in names):
             row(label, *(bench.cell(n, unit, scale) if n in bench.samples else "" for n in names))
-    for what in ("rate", "cost start"):
+    for what in ("rate share", "cost start"):
         if f"device {what}" in bench.samples:
             print(
                 f"{what}, tracked against untracked:",
                 bench.change(*(f"{e} {what}" for e in ENGINES)),
             )
+    if changes := sorted(bench.samples.get("bypass change", [])):
+        # The ranks that hold the true median 19 times in 20, whatever the distribution.
+        middle, reach = len(changes) // 2, round(len(changes) ** 0.5)
+        low, high = changes[middle - reach], changes[middle + reach]
+        print(f"rate within one process: {median(changes):+.2%} ({low:+.2%} to {high:+.2%})")
 
 
 def main() -> None:
-    parts = ["large", "adamw", "jax", "cost", "ranks", "vllm"]
+    parts = ["large", "adamw", "jax", "cost", "bypass", "ranks", "vllm"]
     parser = make_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
@@ -234,7 +252,8 @@ def main() -> None:
         try:
             bench.warm_up()
             for part in options.parts:
-                for arguments in [()] * options.runs if part == "cost" else zip(options.engines):
+                has_both = part in ("cost", "bypass")
+                for arguments in [()] * options.runs if has_both else zip(options.engines):
                     getattr(bench, part)(*arguments)
                     if options.json:
                         options.json.write_text(json.dumps(bench.samples, indent=1))

@@ -122,7 +122,8 @@ def adamw() -> Fingerprint:
     return fingerprint
 
 
-def tokens() -> Fingerprint:
+def reference_model() -> tuple[torch.nn.Module, Callable[[int], None]]:
+    """With a function that has it generate so many tokens."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.set_default_dtype(torch.bfloat16)
@@ -130,14 +131,24 @@ def tokens() -> Fingerprint:
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=16)).eval()
     prompt = torch.arange(100, 116, device="cuda").unsqueeze(0)
 
-    def generate(count: int) -> dict[str, object]:
-        start = time.monotonic()
+    def generate(count: int) -> None:
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
         model.generate(prompt, **lengths, do_sample=False, pad_token_id=0).tolist()
+
+    return model, generate
+
+
+def tokens() -> Fingerprint:
+    _model, generate = reference_model()
+    count = 10
+
+    def fingerprint() -> dict[str, object]:
+        start = time.monotonic()
+        generate(count)
         print(os.getpid(), "rate", count / (time.monotonic() - start), flush=True)
         return {}
 
-    return lambda: generate(32)
+    return fingerprint
 
 
 def main() -> None:

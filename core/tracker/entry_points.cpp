@@ -115,7 +115,8 @@ extern "C" Dlsym ckpt_choose_dlsym(void* handle, const char* name) {
 }
 
 /// The stub's number comes as a third floating-point argument, which no function has. Between two
-/// launches a framework evicts all of this from the caches, so the usual path calls only the driver.
+/// launches a framework evicts all of this from the caches, so the usual path calls only the
+/// driver.
 extern "C" int ckpt_enter(Call::Word a, Call::Word b, Call::Word c, Call::Word d, Call::Word e,
                           Call::Word f, double x, double y, float number, Call::Stack stack) {
   const auto index = std::bit_cast<std::uint32_t>(number);
