@@ -313,4 +313,12 @@ std::vector<Extent> ChunkStore::drain() {
   return extents_;
 }
 
+void ChunkStore::forget_streams_from(std::uint32_t first) {
+  for (ChunkStore* store = this; store != nullptr; store = store->downstream_.store) {
+    store->drain();
+    const std::lock_guard lock(store->mutex_);
+    std::erase_if(store->extents_, [&](const Extent& extent) { return extent.stream >= first; });
+  }
+}
+
 }  // namespace ckpt

@@ -69,6 +69,9 @@ class ChunkStore {
   void throw_if_failed() const { tasks_.throw_if_failed(); }
   /// Waits for all that was submitted, and returns every extent so far in index order.
   std::vector<Extent> drain();
+  /// Waits likewise, and takes back all writes to streams from `first` on, here and downstream.
+  /// Their contents stay in the sink, so writing those again costs little.
+  void forget_streams_from(std::uint32_t first);
   /// The plain bytes, other than zeros, that needed no new payload.
   std::uint64_t reused_bytes() const { return reused_bytes_; }
 

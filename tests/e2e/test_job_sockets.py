@@ -132,3 +132,30 @@ def test_descriptors_on_their_way_in_both_directions_fail_the_save(rig):
     rig.save(job, "--stop", code=1).says("passing each other descriptors")
     job.check()
     rig.save(job)
+
+
+@pytest.mark.parametrize("way", ["stop", "plain", "server", "migrate"])
+def test_a_dump_that_misses_part_of_an_inner_connection_is_made_again(rig, way):
+    # The first dump loses the connection's bytes, as it does if the kernel moves them meanwhile.
+    criu, spoiled = rig.path("criu"), rig.path("spoiled")
+    spoil = f'[ "$1" = dump ] && mkdir {spoiled} && set -- "${{@/--tcp-established/--tcp-close}}"'
+    criu.write_text(f'#!/bin/bash\n{spoil}\nexec {rig.criu()} "$@"\n')
+    criu.chmod(0o755)
+    path = Path(rig.enter_context(tempfile.TemporaryDirectory()), "socket")
+    job = rig.python("server", path, ready=2)
+    flags = ["--criu", criu, "--verbose"]
+    if way == "migrate":
+        job.note_tree()
+        target = ["--to", rig.serve("--allow-restore").url(), "--clone"]
+        outcome = rig.ckpt("migrate", "--pid", job.pid, *target, *flags)
+        job = rig.adopt(outcome["pid"], job.log)
+    else:
+        place = rig.serve().url("snap") if way == "server" else rig.path()
+        outcome = (rig.stop if way == "stop" else rig.save)(job, *flags, to=place)
+        job.end()
+        rig.ckpt("verify", place)
+        rig.restore(source=place)
+    assert "changed while it was being saved" in outcome.stderr
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(f"/proc/{job.pid}/root{path}")
+        assert ask(client, b"one") == b"unread"

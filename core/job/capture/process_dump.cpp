@@ -44,6 +44,7 @@ void ProcessDump::start_criu() {
 }
 
 // CRIU cannot freeze a tree in which a process is just ending, as data loaders' workers keep doing.
+// Nor can it keep the kernel from delivering between the job's sockets while it reads them.
 void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>& streams) {
   for (int tries = 1;; ++tries) {
     // Workers may have been forked meanwhile. Any from now on inherit no devices.
@@ -54,11 +55,14 @@ void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>
     try {
       return dump_->freeze(store, streams);
     } catch (const Error& error) {
-      if (streams.size() > before || tries == kFreezeTriesMax ||
-          context_.cancellation().is_requested()) {
-        throw;
-      }
+      const bool may_pass = streams.size() == before || error.id() == "job-changed";
+      if (!may_pass || tries == kFreezeTriesMax || context_.cancellation().is_requested()) throw;
       log::detail(error.what());
+    }
+    if (streams.size() > before) {
+      dump_.reset();
+      store.forget_streams_from(static_cast<std::uint32_t>(before));
+      streams.resize(before);
     }
     survey_.resources = survey_resources(survey_.pids());
     start_criu();
