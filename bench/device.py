@@ -152,7 +152,7 @@ class Bench(Report):
                 self.samples[f"{engine} memory"].append(self.gpu_bytes(job))
 
     def bypass(self) -> None:
-        job = [sys.executable, Path(__file__).with_name("bypass_job.py")]
+        job = [sys.executable, str(Path(__file__).with_name("bypass_job.py"))]
         pairs = json.loads(subprocess.check_output([self.program, "run", "--track", "--", *job]))
         self.samples["bypass change"] += [pair["bypassed"] / pair["tracked"] - 1 for pair in pairs]
 

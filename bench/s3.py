@@ -104,15 +104,19 @@ class Bench(Report):
     def restore(self, source: object, tool: str) -> None:
         self.ckpt("", "restore", "--from", source, prefix=self._far * (tool == "far"))
 
-    def round(self) -> None:
-        for tool in ("ckpt", "far", *TOOLS):
+    def round(self, tools: list[str]) -> None:
+        """The tools take turns at each step, since the kernel hands out memory that was freed a
+        moment ago faster than other memory."""
+        for tool in tools:
             disk.drop_page_cache()
             with self.timed(f"{tool} upload"):
                 self.transfer(tool, upward=True)
+        for tool in tools:
             with self.timed(f"{tool} download"):
                 self.transfer(tool, upward=False)
                 os.sync()
             shutil.rmtree(self._copy)
+        for tool in tools:
             with self.timed(f"{tool} restore"):
                 if tool in TOOLS:
                     self.transfer(tool, upward=False)
@@ -120,9 +124,8 @@ class Bench(Report):
             self._job.check()
             self._job.end()
             shutil.rmtree(self._copy, ignore_errors=True)
-            if tool != "ckpt":
-                self.ckpt("", "delete", f"s3://bench/{tool}")
-        self.ckpt("", "delete", "s3://bench/ckpt")
+        for tool in tools:
+            self.ckpt("", "delete", f"s3://bench/{tool}")
 
 
 def main() -> None:
@@ -143,8 +146,9 @@ def main() -> None:
         job = Job(memory_job(options.mebibytes), directory / "job.log")
         stack.callback(job.end)
         bench = Bench(options.tree, job.wait_ready(), directory, minio)
-        for _ in range(options.runs):
-            bench.round()
+        for run in range(options.runs):
+            pair = ["far", "ckpt"] if run % 2 else ["ckpt", "far"]
+            bench.round([TOOLS[0], *pair, TOOLS[1]])
     print(f"{bench.stored_bytes / 1e9:.2f} GB stored\n")
     heading("", *TOOLS, "ckpt", "Against the faster", "ckpt, far away", "Share of its rate")
     for step in ("upload", "download", "restore"):
