@@ -214,8 +214,10 @@ def test_a_death_while_the_job_is_being_ended_leaves_all_of_it_or_none(rig):
 def test_a_worker_that_dies_at_its_last_call_leaves_one_result(rig):
     trial = Trial(rig)
     writes = [call[0] for call in trial.run("resume", {})[1]].count("write")
-    outcome, _ = trial.run("resume", {"FAULT": "worker", "FAULT_AT": f"write:{writes}"})
-    assert (outcome["ok"], "worker was killed" in outcome.stderr) == (True, True)
+    # The one before the last comes just before it prints the result, and the last just after.
+    for call, is_noticed in ((writes - 1, True), (writes, False)):
+        outcome, _ = trial.run("resume", {"FAULT": "worker", "FAULT_AT": f"write:{call}"})
+        assert (outcome["ok"], "worker was killed" in outcome.stderr) == (True, is_noticed)
 
 
 def test_a_dead_restore_whose_snapshot_was_replaced_goes_on_from_a_copy(rig):
