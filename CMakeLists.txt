@@ -52,6 +52,7 @@ function(ckpt_library name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(ckpt_${name} STATIC ${sources})
   target_link_libraries(ckpt_${name} ${ARGN})
+  target_precompile_headers(ckpt_${name} REUSE_FROM common_headers)
   if(BUILD_TESTING)
     add_executable(link_${name} $<TARGET_OBJECTS:ckpt_${name}> $<TARGET_OBJECTS:empty_main>)
     target_link_libraries(link_${name} PRIVATE ckpt_${name})
@@ -60,6 +61,13 @@ function(ckpt_library name)
 endfunction()
 file(CONFIGURE OUTPUT empty_main.cpp CONTENT "int main() {}\n")
 add_library(empty_main OBJECT "${PROJECT_BINARY_DIR}/empty_main.cpp")
+
+# Nearly every file parses these. The linter works without them, and so finds a missing #include.
+add_library(common_headers OBJECT "${PROJECT_BINARY_DIR}/empty_main.cpp")
+target_link_libraries(common_headers PRIVATE fmt::fmt)
+target_precompile_headers(common_headers PRIVATE
+  <algorithm> <chrono> <condition_variable> <deque> <filesystem> <functional> <future> <list> <map>
+  <mutex> <optional> <set> <span> <thread> <variant> <fmt/format.h>)
 
 add_subdirectory(core)
 add_subdirectory(io)
