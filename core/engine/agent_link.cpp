@@ -52,7 +52,7 @@ AgentLink::AgentLink(pid_t pid, std::uint64_t base, std::string file, std::uint6
 
 std::vector<AgentLink> AgentLink::all_in(pid_t pid) {
   std::vector<AgentLink> agents;
-  const std::string prefix = std::string("memfd:") + agent::kFileNamePrefix;
+  const std::string prefix = fmt::format("memfd:{}", agent::kFileNamePrefix);
   for (const MemoryRegion& library : libraries_named(memory_map_of(pid), prefix)) {
     const auto address = find_symbol(pid, library.begin, agent::kHandoverSymbol);
     if (address && read_remote<std::uint64_t>(pid, *address) == Handover::kMagic) {
