@@ -18,8 +18,21 @@ Mapping::Mapping(std::size_t size, int protection, int flags, int fd) {
 }
 
 Mapping Mapping::anonymous(std::size_t size) {
-  Mapping mapping(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
-  if (size > 0) ::madvise(mapping.bytes_.data(), size, MADV_HUGEPAGE);
+  constexpr std::size_t kPage = 4 * kKiB;
+  constexpr std::size_t kHugePage = 2 * kMiB;
+  // The kernel aligns only some sizes, and a buffer of small pages costs the disk a request's
+  // segment for each of them.
+  const std::size_t slack = size >= kHugePage ? kHugePage : 0;
+  Mapping mapping(size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                  -1);
+  if (slack == 0) return mapping;
+  const MutableBytes all = mapping.bytes_;
+  const auto address = reinterpret_cast<std::uintptr_t>(all.data());
+  const std::size_t head = round_up(address, kHugePage) - address;
+  mapping.bytes_ = all.subspan(head, size);
+  if (head > 0) ::munmap(all.data(), head);
+  ::munmap(&all[head + round_up(size, kPage)], slack - head);
+  ::madvise(mapping.bytes_.data(), size, MADV_HUGEPAGE);
   return mapping;
 }
 

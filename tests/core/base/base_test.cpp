@@ -2,10 +2,21 @@
 
 #include "core/base/bytes.h"
 #include "core/base/log.h"
+#include "core/base/mapping.h"
 #include "core/base/units.h"
 
 namespace ckpt {
 namespace {
+
+TEST(Mapping, ABigOneStartsAtAHugePageWhateverItsSize) {
+  std::vector<Mapping> held;
+  for (const std::size_t size : {2 * kMiB, 2 * kMiB + 1, 2 * kMiB + 4096, 5 * kMiB}) {
+    const MutableBytes bytes = held.emplace_back(Mapping::anonymous(size)).bytes();
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(bytes.data()) % (2 * kMiB), 0U) << size;
+    ASSERT_EQ(bytes.size(), size);
+    bytes.front() = bytes.back() = std::byte{1};
+  }
+}
 
 TEST(Units, SizesReadAsPeopleTypeThem) {
   EXPECT_EQ(parse_size("512M"), 512 * kMiB);
