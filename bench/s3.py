@@ -126,6 +126,9 @@ class Bench(Report):
             shutil.rmtree(self._copy, ignore_errors=True)
         for tool in tools:
             self.ckpt("", "delete", f"s3://bench/{tool}")
+        # The server would keep them for minutes, and so fill the RAM.
+        for deleted in self._minio.directory.glob(".minio.sys/tmp/.trash/*"):
+            shutil.rmtree(deleted, ignore_errors=True)
 
 
 def main() -> None:
