@@ -23,7 +23,7 @@ def main() -> None:
     axes.set_yticks(places, [row[0] for row in rows])
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("seconds, median")
+    axes.set_xlabel("seconds")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
