@@ -178,6 +178,22 @@ RemoteCaller::RemoteCaller(pid_t pid, Tracee& thread) : pid_(pid), thread_(threa
   stack_top_ = registers_of(thread).rsp - kRedZoneBytes;
 }
 
+RemoteCaller::~RemoteCaller() {
+  try {
+    // A call that we have given up on still needs its frame.
+    for (; !is_within_call_ && !covered_.empty(); covered_.pop_back())
+      write_remote(pid_, covered_.back().first, covered_.back().second);
+  } catch (const std::exception&) {
+    // The process has ended.
+  }
+}
+
+void RemoteCaller::write_over(std::uint64_t address, Bytes bytes) {
+  std::vector<std::byte> before(bytes.size());
+  if (try_read_remote(pid_, address, before)) covered_.emplace_back(address, std::move(before));
+  write_remote(pid_, address, bytes);
+}
+
 std::uint64_t RemoteCaller::libc_function(std::string_view name) const {
   for (const MemoryRegion& library : c_libraries_in(memory_map_of(pid_))) {
     if (const auto address = find_symbol(pid_, library.begin, name)) return *address;
@@ -188,21 +204,21 @@ std::uint64_t RemoteCaller::libc_function(std::string_view name) const {
 
 std::uint64_t RemoteCaller::push(Bytes bytes) {
   stack_top_ = round_down(stack_top_ - bytes.size(), 64);
-  write_remote(pid_, stack_top_, bytes);
+  write_over(stack_top_, bytes);
   return stack_top_;
 }
 
 std::uint64_t RemoteCaller::write_signal_frame(const user_regs_struct& registers) {
   const std::vector<std::byte> state = extended_state_of(thread_);
   const std::uint64_t state_address = round_down(stack_top_ - state.size(), 64);
-  write_remote(pid_, state_address, state);
+  write_over(state_address, state);
 
   SignalFrame frame{.return_address = sigreturn_, .context = context_of(rewound(registers))};
   frame.context.__fpstate_word = state_address;
   thread_.request(PTRACE_GETSIGMASK, sizeof frame.blocked_signals, &frame.blocked_signals);
   // On entry to a function the stack pointer is 8 past a multiple of 16.
   const std::uint64_t address = round_down(state_address - sizeof frame, 16) - 8;
-  write_remote(pid_, address, bytes_of(frame));
+  write_over(address, bytes_of(frame));
   return address;
 }
 
@@ -224,6 +240,7 @@ std::int64_t RemoteCaller::run(std::uint64_t code, std::uint64_t rax,
   registers.eflags &= ~0x400ULL;  // the direction flag
   // The one step that changes the thread. Before it nothing has happened; after it all will.
   thread_.request(PTRACE_SETREGS, 0, &registers);
+  is_within_call_ = true;
 
   const Clock::time_point deadline = Clock::now() + kCallTimeout;
   std::int64_t last_result = -ENOSYS;
@@ -235,6 +252,7 @@ std::int64_t RemoteCaller::run(std::uint64_t code, std::uint64_t rax,
     if (registers.rsp == frame) last_result = static_cast<std::int64_t>(registers.rax);
   }
   thread_.run_to_system_call(deadline);
+  is_within_call_ = false;
   return last_result;
 }
 

@@ -18,6 +18,10 @@ class RemoteCaller {
  public:
   /// Throws if the process uses a shadow stack.
   RemoteCaller(pid_t pid, Tracee& thread);
+  RemoteCaller(const RemoteCaller&) = delete;
+  RemoteCaller& operator=(const RemoteCaller&) = delete;
+  /// Puts back what it has written over. Below a small stack, such as Go's, lies other data.
+  ~RemoteCaller();
 
   /// The address of a function of libc or libdl.
   std::uint64_t libc_function(std::string_view name) const;
@@ -34,6 +38,7 @@ class RemoteCaller {
                             std::initializer_list<std::uint64_t> arguments);
 
  private:
+  void write_over(std::uint64_t address, Bytes bytes);
   std::uint64_t write_signal_frame(const user_regs_struct& registers);
   /// Returns the result of the last system call that `code` made.
   std::int64_t run(std::uint64_t code, std::uint64_t rax, std::vector<std::uint64_t> arguments);
@@ -43,6 +48,8 @@ class RemoteCaller {
   std::uint64_t sigreturn_ = 0;
   std::uint64_t syscall_ = 0;
   std::uint64_t stack_top_ = 0;
+  std::vector<std::pair<std::uint64_t, std::vector<std::byte>>> covered_;
+  bool is_within_call_ = false;
 };
 
 }  // namespace ckpt

@@ -1,6 +1,7 @@
 #include "core/os/remote_call.h"
 
 #include <gtest/gtest.h>
+#include <sys/ptrace.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -27,7 +28,7 @@ namespace {
   ::_exit(before == after ? 0 : 1);
 }
 
-TEST(RemoteCall, LeavesVectorRegistersWhole) {
+TEST(RemoteCall, LeavesVectorRegistersAndTheMemoryBelowTheStackWhole) {
   Pipe go = make_pipe();
   const Pipe ready = make_pipe();
   const pid_t child = ::fork();
@@ -39,7 +40,13 @@ TEST(RemoteCall, LeavesVectorRegistersWhole) {
   read_up_to(ready.read_end.get(), sign, "a pipe");
   {
     Tracee thread(child);
+    user_regs_struct registers{};
+    thread.request(PTRACE_GETREGS, 0, &registers);
+    using Below = std::array<std::uint8_t, 16384>;
+    const auto below = [&] { return read_remote<Below>(child, registers.rsp - sizeof(Below)); };
+    const Below before = below();
     EXPECT_EQ(RemoteCaller(child, thread).system_call("ask", SYS_getpid, {}), child);
+    EXPECT_TRUE(below() == before);
   }
   go.write_end.reset();
   int status = -1;
