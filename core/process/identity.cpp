@@ -136,6 +136,8 @@ std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::
     Descriptors& table = tables[i];
     const bool is_needed =
         !identity.values.empty() || !table.identities.empty() || !table.wanted_signals.empty();
+    // One that has closed all its descriptors has done so on purpose, as a sandbox does.
+    if (!is_needed && table.taken.empty()) continue;
     try {
       if (table.identities.empty()) table.identities = {unused_descriptor(pid, table.taken)};
       for (const int fd : table.identities) replace_descriptor(pid, fd, file.get(), false);
