@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <linux/magic.h>
 #include <sys/file.h>
+#include <sys/inotify.h>
 #include <sys/statfs.h>
 #include <unistd.h>
 
@@ -53,6 +54,31 @@ bool make_stores_show(const UniqueFd& fd) {
   struct statfs where {};
   return ::fstatfs(fd.get(), &where) == 0 && where.f_type != TMPFS_MAGIC &&
          ::fdatasync(fd.get()) == 0;
+}
+
+// The inodes of whose opening or reading an inotify or fanotify descriptor tells.
+std::set<ino_t> watched_for_reads(const DescriptorTables& tables) {
+  std::set<ino_t> inodes;
+  for (const auto& [pid, files] : tables) {
+    for (const OpenFile& file : files) {
+      for (const std::string_view line : split(file.info, "\n")) {
+        const auto field = [&](std::string_view key) {
+          const std::size_t at = line.find(key);
+          return at == line.npos ? 0 : leading_number(line.substr(at + key.size()), 16).value_or(0);
+        };
+        if ((field(" mask:") & (IN_OPEN | IN_ACCESS | IN_CLOSE_NOWRITE)) != 0)
+          inodes.insert(field(" ino:"));
+      }
+    }
+  }
+  return inodes;
+}
+
+bool is_watched(const HeldFile& file, const std::set<ino_t>& watched) {
+  struct stat directory {};
+  return !watched.empty() && (watched.contains(file.status.st_ino) ||
+                              (::stat(Path(file.path).parent_path().c_str(), &directory) == 0 &&
+                               watched.contains(directory.st_ino)));
 }
 
 bool is_locked(int fd) {
@@ -176,11 +202,15 @@ class Comparison {
 
 }  // namespace
 
-FileDigests read_needed_files(Pipeline& pipeline, const std::vector<HeldFile>& files) {
+FileDigests read_needed_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
+                              const DescriptorTables& tables) {
   FileDigests digests = FileDigests::of_this_host();
+  const std::set<ino_t> watched = watched_for_reads(tables);
   std::vector<FileToRead> unknown;
   std::uint64_t total = 0;
   for (const HeldFile* file : regular_files_in(files)) {
+    // Our reading would leave the job events, for which it would then be refused.
+    if (is_watched(*file, watched)) continue;
     const std::uint64_t bytes = size_of(file->status);
     if (file->is_stored_to) {
       // Then less is left to write in the pause.

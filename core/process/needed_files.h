@@ -8,7 +8,8 @@ namespace ckpt {
 
 /// Reads those of `files` that this host has not read as they are now, up to a limit. Call it while
 /// the job runs, since it can take long.
-FileDigests read_needed_files(Pipeline& pipeline, const std::vector<HeldFile>& files);
+FileDigests read_needed_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
+                              const DescriptorTables& tables);
 
 /// What a restore must find. Of files that `digests` lacks, it reads only a few MiB.
 std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,

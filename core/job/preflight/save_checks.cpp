@@ -60,7 +60,8 @@ DestinationFacts check_migration(const Context& context, Survey& survey, Peer& t
     return {};
   }
   const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
-    survey.resources.digests = read_needed_files(context.pipeline, survey.resources.files);
+    survey.resources.digests =
+        read_needed_files(context.pipeline, survey.resources.files, survey.resources.descriptors);
     Manifest draft = describe_job(survey, SnapshotKind::kJob, "");
     describe_resources(survey.resources, draft);
     draft.needed_files =
