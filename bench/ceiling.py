@@ -6,6 +6,7 @@ Whole commands are timed, and a restore starts with a cold page cache.
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import disk
@@ -24,9 +25,8 @@ class Bench(Report):
     def trace(self, name: str) -> list[object]:
         return ["--trace", self._traces / f"{name}.json"] if self._traces else []
 
-    def cycle(self, name: str, to: Path, *flags: object) -> int:
+    def cycle(self, name: str, to: Path, *flags: object, key: Sequence[object] = ()) -> int:
         """Returns the stored bytes."""
-        key = ["--encrypt-key", self._directory / "key"] if name == "encrypted" else []
         flags = (
             "--pid",
             self._job.pid,
@@ -57,8 +57,6 @@ class Bench(Report):
                     self.samples[f"share {step}"].append(share)
                 self.cycle("incremental", child, "--parent", full)
                 shutil.rmtree(child)
-                self.cycle("encrypted", child)
-                shutil.rmtree(child)
             shutil.rmtree(full)
 
 
@@ -72,11 +70,6 @@ def print_tables(bench: Bench, ways: list[str]) -> None:
     heading("", "Full", "With `--parent`", "Ratio")
     names = "auto pause", "incremental pause"
     row("pause of `save --stop`", *map(bench.cell, names), f"{bench.ratio(*names[::-1]):.2f}")
-    print()
-    heading("", "Plain", "With `--encrypt-key`", "Cost")
-    for step in STEPS:
-        names = f"auto {step}", f"encrypted {step}"
-        row(step, *map(bench.cell, names), f"{bench.ratio(*names[::-1]) - 1:+.0%}")
     others = [way for way in ways if way != "auto"]
     if others:
         print()
@@ -99,7 +92,6 @@ def main() -> None:
         bench = Bench(options.tree, job, Path(directory), options.traces)
         try:
             job.wait_ready()
-            bench.ckpt("keygen", "keygen", Path(directory, "key"))
             # Once on a host, ckpt tests the driver and reads the job's libraries.
             bench.cycle("first", Path(directory, "first"))
             shutil.rmtree(Path(directory, "first"))
