@@ -15,6 +15,8 @@ add_executable(busy_job jobs/busy_job.cpp)
 target_link_libraries(busy_job PRIVATE cuda)
 set_target_properties(busy_job PROPERTIES SKIP_BUILD_RPATH ON)
 
+add_executable(register_job jobs/register_job.cpp)
+
 add_library(kernel_module MODULE sim/kernel_module.cpp)
 set_target_properties(kernel_module PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/sim")
 

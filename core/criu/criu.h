@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/criu/stand_ins.h"
+#include "core/criu/thread_probe.h"
 #include "core/os/namespaces.h"
 #include "core/os/procfs.h"
 #include "core/pipeline/chunk_store.h"
@@ -39,9 +40,12 @@ class CriuDump {
   /// Freezes the job, and starts to store CRIU's files as new streams at the end of `streams`.
   /// Returns once CRIU has seen all of the job. `store` must outlive this object.
   virtual void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) = 0;
-  /// See Namespaces::for_trial.
+  /// What the job's threads said when freeze() asked them.
+  virtual ProbedThreads probed_threads() const = 0;
+  /// See Namespaces::for_trial. Any thread may call this. If it `is_early`, CRIU also learns the
+  /// kernel's features there, and so spares the trial that time.
   virtual Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids,
-                                           const Path& scratch) = 0;
+                                           const Path& scratch, bool is_early) = 0;
   /// Builds a copy of the frozen job without its bulk memory, and ends it before any of its code
   /// has run. Throws if CRIU cannot. Ends the namespaces too, and leaves their init to be reaped.
   virtual void try_restore(const Trial& trial) = 0;

@@ -12,7 +12,8 @@
 namespace ckpt {
 namespace {
 
-CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& subject) {
+CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& subject,
+                              const ThreadProbe& probe) {
   std::vector<std::string> arguments = {
       "--tree", std::to_string(subject.is_container ? subject.root : inner_id(subject.root)),
       "--leave-running", "--skip-in-flight", "--ghost-limit", "1G",
@@ -29,8 +30,8 @@ CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& su
   for (const std::string& name : subject.external) {
     arguments.insert(arguments.end(), {"--external", name});
   }
-  return {CriuRun::Direction::kDump, directory, arguments,
-          "pre-dump,post-dump",      {},        subject.keeps_connections};
+  return {CriuRun::Direction::kDump, directory,           arguments,
+          "pre-dump,post-dump",      probe.descriptors(), subject.keeps_connections};
 }
 
 class StreamedDump final : public CriuDump {
@@ -40,16 +41,18 @@ class StreamedDump final : public CriuDump {
       : program_(program),
         pipeline_(pipeline),
         root_(process_status(subject.root).value_or(ProcessStatus()).id),
-        criu_(program, dump_options(directory, subject),
+        probe_(directory, subject.is_container),
+        criu_(program, dump_options(directory, subject, probe_),
               subject.is_container ? Namespaces() : Namespaces::of(subject.root)) {}
   ~StreamedDump() override;
 
   ProcessId process() const override { return criu_.id(); }
   void wait_until_ready() override;
   void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) override;
-  Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids,
-                                   const Path& scratch) override {
-    return Namespaces::for_trial(root, pids, scratch);
+  ProbedThreads probed_threads() const override { return probe_.findings(); }
+  Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids, const Path& scratch,
+                                   bool is_early) override {
+    return ckpt::make_trial_namespaces(program_, root, pids, scratch, is_early);
   }
   void try_restore(const Trial& trial) override;
   void drain(std::vector<StreamInfo>& streams) override;
@@ -64,6 +67,7 @@ class StreamedDump final : public CriuDump {
   const CriuProgram program_;
   Pipeline& pipeline_;
   const ProcessId root_;
+  const ThreadProbe probe_;
   CriuRun criu_;
   ChunkStore* store_ = nullptr;
   std::optional<CriuFileReader> reader_;

@@ -58,7 +58,7 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
   hook_listener_ = listen_in(directory_, kHookSocket);
   const UniqueFd log = open_file(directory_ / kLogName, O_WRONLY | O_CREAT | O_APPEND);
 
-  // The plugin directory is ours and has none: only one party may drive the GPU.
+  // The plugin directory is ours, and lacks NVIDIA's: only one party may drive the GPU.
   Subprocess::Options start{
       .command = {program.path, dump ? "dump" : "restore", "--no-default-config", "--stream",
                   "--images-dir", ".", "--libdir", directory_, "--action-script",

@@ -1,6 +1,8 @@
 #include "core/criu/trial.h"
 
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 
 #include <cerrno>
 #include <csignal>
@@ -42,6 +44,26 @@ void send(int pipe, Bytes file) {
 }
 
 }  // namespace
+
+Namespaces make_trial_namespaces(const CriuProgram& program, pid_t root,
+                                 const std::set<pid_t>& pids, const Path& scratch, bool is_early) {
+  // CRIU keeps what it has learnt there, but only on a tmpfs, and most containers have none.
+  const Path cache = "/run";
+  struct statfs where {};
+  if (!is_early || ::statfs(cache.c_str(), &where) != 0 || where.f_type == TMPFS_MAGIC)
+    return Namespaces::for_trial(root, pids, scratch, {});
+  Namespaces made = Namespaces::for_trial(root, pids, scratch, cache);
+  std::optional<Subprocess> criu;
+  made.run([&] {
+    criu.emplace(Subprocess::Options{
+        .command = {program.path, "check", "--no-default-config", "--feature", "mnt_id"},
+        .environment = {"CRIU_CONFIG_FILE=/dev/null"},
+        .directory = "/",
+        .own_session = true});
+  });
+  criu->wait(kSilenceMax);
+  return made;
+}
 
 void run_trial(const CriuProgram& program, CriuFiles files, const CriuDump::Trial& trial,
                const Cancellation& cancellation) {

@@ -74,6 +74,19 @@ void fields(ThreadSettings& settings, Visit visit) {
 }
 
 template <typename Visit>
+void fields(ThreadState& state, Visit visit) {
+  visit("thread", state.thread);
+  visit("memory_policy", state.memory_policy);
+  visit("memory_nodes", state.memory_nodes);
+  visit("store_bypass", state.store_bypass);
+  visit("indirect_branch", state.indirect_branch);
+  visit("registers", state.registers);
+  visit("may_use_amx", state.may_use_amx);
+  visit("write_execute_rule", state.write_execute_rule);
+  visit("merges_pages", state.merges_pages);
+}
+
+template <typename Visit>
 void fields(Attachment& attachment, Visit visit) {
   visit("kind", attachment.kind);
   visit("pid", attachment.pid);
@@ -187,6 +200,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("remade_files", Optional(manifest.remade_files));
   visit("terminals", Optional(manifest.terminals));
   visit("thread_settings", Optional(manifest.thread_settings));
+  visit("thread_states", Optional(manifest.thread_states));
   visit("labels", Optional(manifest.labels));
   visit("saved_paths", Optional(manifest.saved_paths));
   visit("saved_files", Optional(manifest.saved_files));

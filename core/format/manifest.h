@@ -65,6 +65,24 @@ struct ThreadSettings {
   bool operator==(const ThreadSettings&) const = default;
 };
 
+/// What a thread has asked of the kernel or holds in registers, that CRIU does not keep and only a
+/// call by the thread itself can bring back. Empty or 0 means the default.
+struct ThreadState {
+  int thread = 0;
+  int memory_policy = 0;  ///< As given to set_mempolicy(2), with its flags.
+  std::vector<int> memory_nodes;
+  int store_bypass = 0;  ///< As given to PR_SET_SPECULATION_CTRL, like the next.
+  int indirect_branch = 0;
+  std::vector<std::uint64_t> registers;  ///< Its XSAVE area, if that has AMX's tiles or later.
+
+  // Of the whole process, in the entry of its main thread.
+  bool may_use_amx = false;
+  int write_execute_rule = 0;  ///< As given to PR_SET_MDWE.
+  bool merges_pages = false;
+
+  bool operator==(const ThreadState&) const = default;
+};
+
 struct ProcessInfo {
   int pid = 0;
   int parent = 0;
@@ -235,6 +253,7 @@ struct Manifest {
   std::string sealed;  ///< Empty unless it is encrypted. See core/encryption/envelope.h.
   ContainerInfo container;
   bool has_kept_connections = false;  ///< See core/process/kept_connections.h.
+  std::vector<ThreadState> thread_states;
 
   bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;

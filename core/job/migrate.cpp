@@ -118,7 +118,7 @@ void migrate(const Context& context, MigrateOptions options) {
     dump.wait_for_consent(options.pause.lock_timeout);
     context.monitor().expect(route->traffic(survey.gpu_bytes(), bytes));
     gpu.lock();
-    Manifest manifest = dump.capture(route->host_store(), gpu.checkpoint(), false);
+    Manifest manifest = dump.capture(route->host_store(), gpu.checkpoint());
     route->commit(manifest);
 
     // 4. The target restores it, runs none of its code, and says READY.

@@ -128,7 +128,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     ProcessDump dump(context, survey, journal);
     route->gpu_store().check_reusable();
     files.store_ahead(survey.resources, route->late_store());
-    dump.start();
+    dump.start(options.stop && options.trial && !is_container);
     gpu.arm({.store = &route->gpu_store(),
              .cycle = journal.id,
              .spare_cores = options.stop && !journal.remote.empty(),
@@ -146,8 +146,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
 
     // 4. Freeze and dump the processes, and try to restore them. At a death CRIU lets them go by
     // itself, and the trial's copy ends.
-    Manifest manifest = dump.capture(route->host_store(), std::move(gpu_streams),
-                                     options.stop && options.trial && !is_container);
+    Manifest manifest = dump.capture(route->host_store(), std::move(gpu_streams));
     files.capture(dump.resources(), route->late_store(), route->host_store(), manifest);
     if (is_container && !options.without_layer) {
       capture_layer(context.pipeline, dump.resources(), route->late_store(), route->host_store(),

@@ -277,13 +277,15 @@ Namespaces Namespaces::create(const Plan& plan) {
   return made;
 }
 
-Namespaces Namespaces::for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch) {
+Namespaces Namespaces::for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch,
+                                 const Path& shadowed) {
   const UniqueFd mounts = share_namespace(original, ::getpid(), "mnt")
                               ? UniqueFd()
                               : open_file(proc_path(original, "ns/mnt"), O_RDONLY);
   return start_init(0, pids, [&] {
     if (mounts) must(::setns(mounts.get(), CLONE_NEWNS), "enter the job's namespaces");
     unshare_with_mounts(CLONE_NEWPID | CLONE_NEWNET);
+    if (!shadowed.empty()) hide_entries(shadowed, {});
     must(::mount("tmpfs", scratch.c_str(), "tmpfs", 0, "mode=700"), "mount a scratch directory");
     empty_terminals();
     raise_loopback({});

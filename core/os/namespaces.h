@@ -37,8 +37,10 @@ class Namespaces {
   static Namespaces create(const Plan& plan);
   /// For a copy of the job of `original` that never runs: free `pids`, no terminals, a network in
   /// which every address is local, and an empty tmpfs at `scratch`. Its other mounts are the job's.
-  /// All that is in them ends with this object, or with us.
-  static Namespaces for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch);
+  /// A directory to be `shadowed` becomes a tmpfs that shows its present entries. All that is in
+  /// them ends with this object, or with us.
+  static Namespaces for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch,
+                              const Path& shadowed);
 
   /// Our own, but that `directory` is a mount point, as CRIU needs a container's root to be.
   static Namespaces with_mount_point(const Path& directory);

@@ -79,8 +79,8 @@ Namespaces::Plan check_for_restore(Pipeline& pipeline, const Snapshot& snapshot,
     return plan;
   }
   // The other kinds look at this host's files, addresses and PIDs, and a container has its own.
-  for (const Kind* kind :
-       {&kinds::kCpu, &kinds::kClock, &kinds::kContainer, &kinds::kThreads, &kinds::kOutputs})
+  for (const Kind* kind : {&kinds::kCpu, &kinds::kClock, &kinds::kContainer, &kinds::kThreads,
+                           &kinds::kThreadStates, &kinds::kOutputs})
     kind->check_restore(check);
   plan = {};
   return plan;

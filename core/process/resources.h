@@ -29,6 +29,7 @@ struct JobResources {
   std::vector<std::pair<pid_t, OpenFile>> off_mounts;  ///< Not to be found by their paths.
   /// The contents of files, as far as they were read before the pause; see read_needed_files.
   FileDigests digests;
+  ProbedThreads probed_threads;  ///< Empty until the job is frozen.
   /// Why the attachments are unknown, as for a job whose namespaces we may not enter. The checks
   /// explain that better, so only dump_subject_of and describe_resources throw it.
   std::optional<Error> attachments_failure;

@@ -18,6 +18,7 @@ import sys
 import termios
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from jobs import answer, say, use_gpu
 
@@ -149,6 +150,66 @@ def thread_settings():
         return found == ({cpu}, everywhere, 777)
 
     return check
+
+
+def memory_policy():
+    """(mode, nodes) of the calling thread."""
+    mode, nodes = ctypes.c_int(), ctypes.c_ulong()
+    assert libc.syscall(239, ctypes.byref(mode), ctypes.byref(nodes), 65, 0, 0) == 0
+    return mode.value, nodes.value
+
+
+def ask_kernel(*settings):
+    """What prctl says of each, after trying to change it. Older kernels lack some."""
+    for _, change in settings:
+        libc.prctl(*change, *[0] * (5 - len(change)))
+    return lambda: [libc.prctl(*ask, *[0] * (5 - len(ask))) for ask, _ in settings]
+
+
+def thread_states():
+    bind, interleave, static = 2, 3, 1 << 15
+    no_store_bypass, no_indirect_branch = ((52, 0), (53, 0, 4)), ((52, 1), (53, 1, 4))
+    no_writable_code, merge_pages = ((66,), (65, 1)), ((68,), (67, 1))
+
+    def set_up(mode, *settings):
+        if mode:
+            assert libc.syscall(238, mode, ctypes.byref(ctypes.c_ulong(1)), 65) == 0
+        answers = ask_kernel(*settings)
+        before = memory_policy(), answers()
+        return lambda: (memory_policy(), answers()) == before
+
+    threads = [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
+    checks = [
+        threads[0].submit(set_up, interleave, no_store_bypass).result(),
+        threads[1].submit(set_up, 0).result(),
+    ]
+    own = set_up(bind | static, no_indirect_branch, no_writable_code, merge_pages)
+    return lambda: own() and all(t.submit(c).result() for t, c in zip(threads, checks, strict=True))
+
+
+def own_key(keyring):
+    assert libc.syscall(248, b"user", b"token", b"secret", 6, ctypes.c_long(int(keyring))) > 0
+    return lambda: True
+
+
+def watched_reads(path):
+    """Holds a file that no save has read yet, and wants to hear whenever it is opened."""
+    with open(path, "w") as file:
+        file.write("weights")
+    kept.append(os.open(path, os.O_RDONLY))
+    fd = libc.inotify_init()
+    libc.inotify_add_watch(fd, os.path.dirname(path).encode(), 0x20)
+    return lambda: os.open(path, os.O_RDONLY) and is_readable(fd)
+
+
+def child_without_descriptors():
+    pid = os.fork()
+    if pid == 0:
+        os.closerange(0, 1024)
+        time.sleep(600)
+    while os.listdir(f"/proc/{pid}/fd"):
+        time.sleep(0.01)
+    return lambda: os.listdir(f"/proc/{pid}/fd") == []
 
 
 def periodic_timer():

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from harness import descendants
+from rig import BUILD
 
 
 def ids(entries):
@@ -27,6 +28,8 @@ def ids(entries):
         "hung_up_terminal",
         "thread_file",
         "thread_settings",
+        "thread_states",
+        "child_without_descriptors",
         "periodic_timer",
         "counting_eventfd",
         "stopped_child",
@@ -107,6 +110,34 @@ def test_a_difference_is_refused_until_it_is_allowed(rig, name):
         helper.end()
     rig.restore()
     job.check()
+
+
+@pytest.mark.parametrize("keyring", [-1, -2], ids=["thread", "process"])
+def test_keys_are_not_lost_unless_that_is_allowed(rig, keyring):
+    job = rig.holding("own_key", keyring)
+    rig.save(job, "--stop", code=1).says("--allow keyring")
+    rig.assert_unharmed(job)
+    assert ids(rig.stop(job, "--allow", "keyring")["warnings"]) == ["keyring"]
+
+
+def test_a_save_causes_none_of_the_events_that_it_refuses(rig):
+    rig.path("watched").mkdir()
+    job = rig.holding("watched_reads", rig.path("watched/weights"))
+    rig.stop(job)
+    rig.restore()
+    job.check()
+
+
+@pytest.mark.parametrize("when", ["held", "released"])
+def test_a_job_keeps_its_widest_registers(rig, when):
+    """They are AMX's tiles where the CPU has them, and else AVX's."""
+    job = rig.start([BUILD / "bin/register_job", when])
+    for _ in range(2):
+        rig.save(job, "--force")
+        job.check()
+        rig.stop(job, "--force")
+        rig.restore()
+        job.check()
 
 
 def test_a_pipe_from_the_jobs_launcher_makes_no_helper_of_its_other_children(rig):

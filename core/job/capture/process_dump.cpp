@@ -4,7 +4,6 @@
 
 #include "core/base/log.h"
 #include "core/gpu/device_users.h"
-#include "core/job/capture/trial.h"
 #include "core/job/preflight/save_checks.h"
 #include "core/process/needed_files.h"
 #include "core/process/shared_files.h"
@@ -17,10 +16,12 @@ constexpr int kFreezeTriesMax = 5;
 
 }  // namespace
 
-void ProcessDump::start() {
+void ProcessDump::start(bool with_trial) {
+  with_trial_ = with_trial;
   prepare_processes();
   start_criu();
-  digests_ = read_needed_files(context_.pipeline, survey_.resources.files);
+  digests_ =
+      read_needed_files(context_.pipeline, survey_.resources.files, survey_.resources.descriptors);
 }
 
 void ProcessDump::wait_for_consent(Duration timeout) {
@@ -35,12 +36,14 @@ void ProcessDump::prepare_processes() const {
 }
 
 void ProcessDump::start_criu() {
+  trial_.reset();
   dump_.reset();
   directory_ = context_.journals.make_work_directory(journal_);
   dump_ =
       context_.criu.start_dump(context_.pipeline, directory_, dump_subject_of(survey_.resources));
   journal_.criu = dump_->process();
   context_.journals.write(journal_);
+  if (with_trial_) trial_.emplace(context_, *dump_, survey_.pids(), directory_);
 }
 
 // CRIU cannot freeze a tree in which a process is just ending, as data loaders' workers keep doing.
@@ -60,6 +63,7 @@ void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>
       log::detail(error.what());
     }
     if (streams.size() > before) {
+      trial_.reset();
       dump_.reset();
       store.forget_streams_from(static_cast<std::uint32_t>(before));
       streams.resize(before);
@@ -69,8 +73,7 @@ void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>
   }
 }
 
-Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams,
-                              bool with_trial) {
+Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams) {
   context_.monitor().begin_phase("criu_dump", "criu");
   const std::uint64_t frozen_at = wall_time();
   freeze_with_retries(store, gpu_streams);
@@ -87,6 +90,7 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
                is_viable);
   JobResources& resources = resources_ = survey_resources(frozen.pids());
   refuse_if_held(resources.descriptors);
+  resources.probed_threads = dump_->probed_threads();
   resources.digests = std::move(digests_);
   Blockers blockers = context_.blockers();
   check_frozen(resources, context_.privileges, blockers);
@@ -100,10 +104,10 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
   manifest.streams = std::move(gpu_streams);
   describe_resources(resources, manifest);
   // The job's pages are on their way to the store meanwhile.
-  auto needed_files = std::async(with_trial ? std::launch::async : std::launch::deferred, [&] {
+  auto needed_files = std::async(trial_ ? std::launch::async : std::launch::deferred, [&] {
     return describe_needed_files(context_.pipeline, resources.files, resources.digests);
   });
-  if (with_trial) try_restore(context_, *dump_, manifest, frozen.pids(), directory_);
+  if (trial_) trial_->run(manifest, frozen.pids());
   manifest.needed_files = needed_files.get();
   dump_->drain(manifest.streams);
   manifest.shared_files =

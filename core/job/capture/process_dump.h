@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/job/capture/trial.h"
 #include "core/job/preflight/survey.h"
 
 namespace ckpt {
@@ -13,15 +14,15 @@ class ProcessDump {
 
   /// Clears away what is harmless to change and in CRIU's way, starts CRIU, names it in the
   /// journal, and reads the files that a restore may have to compare. The job still runs.
-  void start();
+  /// `with_trial`, capture() will throw unless CRIU can restore what it has dumped.
+  void start(bool with_trial = false);
   /// Throws if CRIU cannot run on this host.
   void wait_until_ready() { dump_->wait_until_ready(); }
   /// Waits until the job allows a snapshot, and keeps it so until release().
   void wait_for_consent(Duration timeout);
   /// Freezes the job, whose GPUs must be free, and stores its processes and shared files. Returns
   /// the snapshot's manifest, in which their streams follow `gpu_streams`. The job stays frozen.
-  /// `with_trial`, it also throws unless CRIU can restore what it has dumped.
-  Manifest capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams, bool with_trial);
+  Manifest capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams);
   /// Thaws the job, and waits for CRIU to end.
   void release() {
     dump_->release();
@@ -43,6 +44,8 @@ class ProcessDump {
   JobResources resources_;
   std::vector<UniqueFd> holds_;
   std::unique_ptr<CriuDump> dump_;
+  bool with_trial_ = false;
+  std::optional<TrialRestore> trial_;
 };
 
 }  // namespace ckpt

@@ -67,6 +67,9 @@ inline Blocker undumpable(pid_t pid, const OpenFile& file, const std::string& wh
           remedy, "undumpable"};
 }
 
+/// From the IDs that the snapshot has for the restored job's threads, to ours.
+PidMap restored_threads(const Manifest& manifest, const PidMap& pids);
+
 bool is_message_queue(pid_t pid, const OpenFile& file);
 
 /// Such as /dev/null and /dev/urandom.

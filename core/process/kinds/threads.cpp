@@ -92,11 +92,7 @@ void apply(const ThreadSettings& settings, pid_t thread, const std::vector<int>&
 void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
                     const PidMap& pids) {
   if (manifest.thread_settings.empty()) return;
-  PidMap threads;
-  for (const ProcessInfo& process : manifest.processes) {
-    if (!pids.contains(process.pid)) continue;
-    for (const pid_t thread : threads_of(pids.at(process.pid))) threads[inner_id(thread)] = thread;
-  }
+  PidMap threads = restored_threads(manifest, pids);
   const std::vector<int> available = available_cpus();
   for (const ThreadSettings& settings : manifest.thread_settings) {
     if (threads.contains(settings.thread)) apply(settings, threads[settings.thread], available);
@@ -104,6 +100,15 @@ void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
 }
 
 }  // namespace
+
+PidMap restored_threads(const Manifest& manifest, const PidMap& pids) {
+  PidMap threads;
+  for (const ProcessInfo& process : manifest.processes) {
+    if (!pids.contains(process.pid)) continue;
+    for (const pid_t thread : threads_of(pids.at(process.pid))) threads[inner_id(thread)] = thread;
+  }
+  return threads;
+}
 
 const Kind kThreads = {
     .describe = describe, .check_restore = check_restore, .finish_restore = finish_restore};

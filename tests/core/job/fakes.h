@@ -202,8 +202,9 @@ class Dump final : public CriuDump {
     streams.push_back({StreamKind::kCriuFile, "pages-1.img", 0, kPages.size()});
     world_.step("dump");
   }
+  ProbedThreads probed_threads() const override { return {}; }
   Namespaces make_trial_namespaces(pid_t /*root*/, const std::set<pid_t>& /*pids*/,
-                                   const Path& /*scratch*/) override {
+                                   const Path& /*scratch*/, bool /*is_early*/) override {
     return {};
   }
   void try_restore(const Trial& /*trial*/) override { world_.step("trial"); }

@@ -1,0 +1,79 @@
+#include "core/criu/thread_probe.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "core/base/error.h"
+#include "core/os/procfs.h"
+#include "core/probe/report.h"
+
+// The probe's shared object, as the build made it, is part of this program.
+asm(".pushsection .rodata\n"
+    "ckpt_probe_begin:\n"
+    ".incbin \"" CKPT_PROBE_FILE
+    "\"\n"
+    "ckpt_probe_end:\n"
+    ".popsection\n");
+extern "C" [[gnu::visibility("hidden")]] const std::byte ckpt_probe_begin[];
+extern "C" [[gnu::visibility("hidden")]] const std::byte ckpt_probe_end[];
+
+namespace ckpt {
+namespace {
+
+constexpr int kLibraryDescriptor = 3;
+
+ThreadState state_of(const probe::Thread& facts, Bytes registers) {
+  ThreadState state{.memory_policy = facts.memory_policy,
+                    .store_bypass = facts.store_bypass,
+                    .indirect_branch = facts.indirect_branch,
+                    .may_use_amx = (facts.permitted_features >> probe::kTileData & 1U) != 0,
+                    .write_execute_rule = facts.write_execute_rule,
+                    .merges_pages = facts.merges_pages != 0};
+  for (std::size_t node = 0; node < probe::kNodesMax; ++node) {
+    if ((facts.memory_nodes[node / 64] >> node % 64 & 1U) != 0)
+      state.memory_nodes.push_back(static_cast<int>(node));
+  }
+  for (; registers.size() >= sizeof(std::uint64_t); registers = registers.subspan(8))
+    state.registers.push_back(load<std::uint64_t>(registers));
+  return state;
+}
+
+}  // namespace
+
+// By way of a memfd, since nothing may be run from a directory in /run on many hosts.
+ThreadProbe::ThreadProbe(Path directory, bool is_outside)
+    : directory_(std::move(directory)),
+      is_outside_(is_outside),
+      library_(::memfd_create("ckpt-probe", MFD_CLOEXEC)) {
+  const std::string what = "ckpt's plugin for CRIU";
+  const std::string target = fmt::format("/proc/self/fd/{}", kLibraryDescriptor);
+  if (!library_ || ::symlink(target.c_str(), (directory_ / "probe.so").c_str()) != 0)
+    throw os_error("create " + what, errno);
+  write_all(library_.get(), {ckpt_probe_begin, ckpt_probe_end}, what);
+}
+
+std::map<int, int> ThreadProbe::descriptors() const {
+  return {{kLibraryDescriptor, library_.get()}};
+}
+
+ProbedThreads ThreadProbe::findings() const {
+  const Path path = directory_ / probe::kReportName;
+  const UniqueFd report = open_file(path, O_RDONLY);
+  ProbedThreads found;
+  probe::Thread facts;
+  while (read_up_to(report.get(), std::as_writable_bytes(std::span(&facts, 1)), path) != 0) {
+    std::vector<std::byte> registers(facts.register_bytes);
+    read_up_to(report.get(), registers, path);
+    const ThreadState state = state_of(facts, registers);
+    const pid_t id = is_outside_ ? inner_id(facts.id) : facts.id;
+    if (state != ThreadState()) (found.states[id] = state).thread = id;
+    if (facts.has_keys != 0) found.with_keys.push_back(id);
+  }
+  return found;
+}
+
+}  // namespace ckpt

@@ -1,0 +1,131 @@
+// See report.h. This may depend on libc alone.
+
+#include <dirent.h>
+#include <elf.h>
+#include <linux/keyctl.h>
+#include <sys/prctl.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "core/probe/borrowed_thread.h"
+#include "core/probe/report.h"
+
+namespace ckpt::probe {
+namespace {
+
+using Registers = std::array<std::byte, kRegisterBytesMax>;
+
+// Open from the start, since CRIU changes its directory and its namespaces as it works.
+File report;
+
+// From /proc, which takes less of the pause than two more calls.
+void read_speculation(Thread& facts) {
+  const File file(std::fopen(proc_file(facts.id, "status").data(), "re"));
+  for (std::array<char, 128> line{};
+       file && std::fgets(line.data(), line.size(), file.get()) != nullptr;) {
+    const auto is = [&](const char* text) { return std::strcmp(line.data(), text) == 0; };
+    if (is("Speculation_Store_Bypass:\tthread mitigated\n")) facts.store_bypass = PR_SPEC_DISABLE;
+    if (is("Speculation_Store_Bypass:\tthread force mitigated\n"))
+      facts.store_bypass = PR_SPEC_FORCE_DISABLE;
+    if (is("SpeculationIndirectBranch:\tconditional disabled\n"))
+      facts.indirect_branch = PR_SPEC_DISABLE;
+    if (is("SpeculationIndirectBranch:\tconditional force disabled\n"))
+      facts.indirect_branch = PR_SPEC_FORCE_DISABLE;
+  }
+}
+
+bool has_keys(BorrowedThread& thread, long keyring) {
+  return thread.call(SYS_keyctl, {KEYCTL_READ, static_cast<std::uint64_t>(keyring)}) > 0;
+}
+
+void ask_of_thread(BorrowedThread& thread, Thread& facts) {
+  const std::uint64_t mode = thread.scratch() + sizeof(NodeMask);
+  if (thread.call(SYS_get_mempolicy, {mode, thread.scratch(), kNodesMax}) == 0) {
+    const BorrowedThread::Scratch answer = thread.read_scratch();
+    std::memcpy(&facts.memory_nodes, answer.data(), sizeof(NodeMask));
+    facts.memory_policy = static_cast<std::int32_t>(answer.back());
+  }
+  if (has_keys(thread, KEY_SPEC_THREAD_KEYRING)) facts.has_keys = 1;
+}
+
+void ask_of_process(BorrowedThread& thread, Thread& facts) {
+  const auto setting = [&](std::uint64_t option) {
+    const long value = thread.call(SYS_prctl, {option});
+    return static_cast<std::int32_t>(value > 0 ? value : 0);
+  };
+  if (thread.call(SYS_arch_prctl, {kGetPermittedFeatures, thread.scratch()}) == 0)
+    facts.permitted_features = thread.read_scratch()[0];
+  facts.write_execute_rule = setting(kGetWriteExecuteRule);
+  facts.merges_pages = setting(kGetPageMerging);
+  if (has_keys(thread, KEY_SPEC_PROCESS_KEYRING)) facts.has_keys = 1;
+}
+
+// Returns their size, or 0 if CRIU keeps them all.
+std::uint32_t read_registers(pid_t thread, Registers& registers) {
+  iovec buffer{registers.data(), registers.size()};
+  if (!trace(PTRACE_GETREGSET, thread, long{NT_X86_XSTATE}, &buffer)) return 0;
+  std::uint64_t features = 0;
+  std::memcpy(&features, &registers[kFeaturesInUseAt], sizeof features);
+  return (features & ~kFeaturesThatCriuKeeps) != 0 ? static_cast<std::uint32_t>(buffer.iov_len) : 0;
+}
+
+int start(int /*stage*/) {
+  report.reset(std::fopen(kReportName, "w+e"));
+  return report ? 0 : -1;
+}
+
+// CRIU has frozen the job, and not yet changed it.
+int examine(int pid) {
+  const std::uint64_t instruction = find_system_call(pid);
+  const std::unique_ptr<DIR, Closer> threads(::opendir(proc_file(pid, "task").data()));
+  if (!threads) return -1;
+  Registers registers{};
+  while (const dirent* entry = ::readdir(threads.get())) {
+    Thread facts{.id = static_cast<pid_t>(std::strtol(entry->d_name, nullptr, 10))};
+    if (facts.id == 0) continue;
+    facts.register_bytes = read_registers(facts.id, registers);
+    read_speculation(facts);
+    BorrowedThread thread(facts.id, instruction);
+    ask_of_thread(thread, facts);
+    if (facts.id == pid) ask_of_process(thread, facts);
+    std::fwrite(&facts, sizeof facts, 1, report.get());
+    std::fwrite(registers.data(), 1, facts.register_bytes, report.get());
+  }
+  if (std::fflush(report.get()) == 0 && std::ferror(report.get()) == 0) return 0;
+  std::perror("Error (ckpt's probe): cannot write its report");
+  return -1;
+}
+
+// CRIU is about to let the job go. It has cleared the tiles of each main thread, whose next
+// instruction for them would be fatal.
+void put_back_registers(int /*stage*/, int /*result*/) {
+  std::rewind(report.get());
+  Registers registers{};
+  for (Thread facts; std::fread(&facts, sizeof facts, 1, report.get()) == 1;) {
+    iovec buffer{registers.data(), facts.register_bytes};
+    if (std::fread(registers.data(), facts.register_bytes, 1, report.get()) == 1)
+      trace(PTRACE_SETREGSET, facts.id, long{NT_X86_XSTATE}, &buffer);
+  }
+}
+
+}  // namespace
+
+/// CRIU's cr_plugin_desc_t, up to the hook CHECKPOINT_DEVICES.
+struct Plugin {
+  const char* name = "ckpt-probe";
+  int (*init)(int) = start;
+  void (*exit)(int, int) = put_back_registers;
+  unsigned version = 0x200;
+  unsigned hooks = 12;
+  std::array<void*, 11> unused_hooks{};
+  int (*checkpoint_devices)(int) = examine;
+};
+
+}  // namespace ckpt::probe
+
+extern "C" {
+[[gnu::visibility("default")]] ckpt::probe::Plugin CR_PLUGIN_DESC;
+}

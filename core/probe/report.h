@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+// The probe is a plugin for CRIU's dump. Some of a thread's state shows only to the thread itself
+// or to its tracer, and CRIU is that tracer while the job is frozen.
+namespace ckpt::probe {
+
+/// In CRIU's working directory: a Thread, then its `register_bytes`, for each thread in turn.
+inline constexpr const char* kReportName = "threads.report";
+
+/// The XSAVE features up to PKRU. CRIU loses any later one, such as AMX's tiles.
+inline constexpr std::uint64_t kFeaturesThatCriuKeeps = (1U << 10U) - 1;
+inline constexpr unsigned kTileData = 18;  ///< The feature that a process must ask for.
+inline constexpr std::size_t kFeaturesInUseAt = 512;
+inline constexpr std::size_t kRegisterBytesMax = 16384;
+
+inline constexpr std::size_t kNodesMax = 1024;
+using NodeMask = std::array<std::uint64_t, kNodesMax / 64>;
+
+/// Whatever the kernel lacks, or the thread cannot be asked, stays 0.
+struct Thread {
+  std::int32_t id = 0;  ///< As CRIU knows it.
+  std::int32_t memory_policy = 0;
+  NodeMask memory_nodes{};
+  std::int32_t store_bypass = 0;  ///< PR_SPEC_DISABLE or PR_SPEC_FORCE_DISABLE, like the next.
+  std::int32_t indirect_branch = 0;
+  std::uint32_t has_keys = 0;
+  /// Its XSAVE area, if that has a feature which CRIU loses.
+  std::uint32_t register_bytes = 0;
+
+  // These are of the whole process, and only its main thread has them.
+  std::uint64_t permitted_features = 0;
+  std::int32_t write_execute_rule = 0;
+  std::int32_t merges_pages = 0;
+};
+
+// What older headers lack.
+inline constexpr int kGetPermittedFeatures = 0x1022;  // ARCH_GET_XCOMP_PERM
+inline constexpr int kPermitFeature = 0x1023;         // ARCH_REQ_XCOMP_PERM
+inline constexpr int kSetWriteExecuteRule = 65;       // PR_SET_MDWE
+inline constexpr int kGetWriteExecuteRule = 66;
+inline constexpr int kSetPageMerging = 67;  // PR_SET_MEMORY_MERGE
+inline constexpr int kGetPageMerging = 68;
+
+}  // namespace ckpt::probe

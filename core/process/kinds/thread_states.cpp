@@ -1,0 +1,157 @@
+// What core/probe learns of each thread, and only the thread itself can set again.
+
+#include <fmt/ranges.h>
+#include <linux/mempolicy.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#include "core/base/log.h"
+#include "core/os/tracee.h"
+#include "core/probe/borrowed_thread.h"
+#include "core/probe/report.h"
+#include "core/process/kinds/table.h"
+
+namespace ckpt::kinds {
+namespace {
+
+using probe::BorrowedThread;
+
+void check_frozen(const SaveCheck& check) {
+  for (const pid_t thread : check.resources.probed_threads.with_keys) {
+    check.blockers.add(
+        {0, fmt::format("thread {} has keys in a keyring of its own, which would be lost", thread),
+         "Have the job keep them in the user's keyring.", "keyring", Blocker::Weight::kDiffers});
+  }
+}
+
+void describe(const JobResources& resources, Manifest& manifest) {
+  for (const auto& [thread, state] : resources.probed_threads.states)
+    manifest.thread_states.push_back(state);
+}
+
+std::vector<int> missing_nodes(const ThreadState& state) {
+  // Those count within whatever nodes there are.
+  if ((state.memory_policy & MPOL_F_RELATIVE_NODES) != 0) return {};
+  probe::NodeMask allowed{};
+  ::syscall(SYS_get_mempolicy, nullptr, allowed.data(), probe::kNodesMax, 0, MPOL_F_MEMS_ALLOWED);
+  std::vector<int> missing = state.memory_nodes;
+  std::erase_if(missing, [&](std::size_t node) {
+    return node < probe::kNodesMax && (allowed[node / 64] >> node % 64 & 1U) != 0;
+  });
+  return missing;
+}
+
+void check_restore(const RestoreCheck& check) {
+  for (const ThreadState& state : check.manifest.thread_states) {
+    const std::vector<int> missing = missing_nodes(state);
+    if (missing.empty()) continue;
+    check.blockers.add({0,
+                        fmt::format("the threads that took memory from NUMA node {} lose that "
+                                    "policy, since this host or cpuset lacks it",
+                                    fmt::join(missing, ", ")),
+                        "Run the restore under numactl, if their speed depends on it.",
+                        "nodes-missing", Blocker::Weight::kWarns});
+  }
+}
+
+Error failure(long result, pid_t thread, const char* what) {
+  return os_error(fmt::format("give thread {} its {}", thread, what), static_cast<int>(-result));
+}
+
+// A host that lacks one of these can still run the job.
+void give_preferences(const ThreadState& state, pid_t id, BorrowedThread& thread) {
+  const auto give = [&](const char* what, long number, std::array<std::uint64_t, 5> arguments) {
+    const long result = thread.call(number, arguments);
+    if (result < 0) log::note(failure(result, id, what).what());
+  };
+  const auto word = [](int value) { return static_cast<std::uint64_t>(value); };
+  if (state.memory_policy != 0 && missing_nodes(state).empty()) {
+    BorrowedThread::Scratch nodes{};
+    for (const std::size_t node : state.memory_nodes) {
+      if (node < probe::kNodesMax) nodes[node / 64] |= std::uint64_t{1} << node % 64;
+    }
+    thread.write_scratch(nodes);
+    give("memory policy", SYS_set_mempolicy,
+         {word(state.memory_policy), thread.scratch(), probe::kNodesMax + 1});
+  }
+  for (const auto& [control, value] : {std::pair(PR_SPEC_STORE_BYPASS, state.store_bypass),
+                                       std::pair(PR_SPEC_INDIRECT_BRANCH, state.indirect_branch)}) {
+    if (value != 0)
+      give("ban on speculation", SYS_prctl, {PR_SET_SPECULATION_CTRL, word(control), word(value)});
+  }
+  if (state.merges_pages) give("merging of pages", SYS_prctl, {probe::kSetPageMerging, 1});
+  if (state.write_execute_rule != 0) {
+    give("ban on writable code", SYS_prctl,
+         {probe::kSetWriteExecuteRule, word(state.write_execute_rule)});
+  }
+}
+
+// The kernel has no room for a thread's tiles until the thread has used them.
+void use_tiles_once(const Tracee& tracee, std::uint64_t instruction) {
+  // ldtilecfg (%rdi); tilezero %tmm0; syscall
+  constexpr std::string_view kCode("\xc4\xe2\x78\x49\x07\xc4\xe2\x7b\x49\xc0\x0f\x05\0\0\0\0", 16);
+  constexpr std::uint64_t kPage = 4 * kKiB;
+  const pid_t id = tracee.id();
+  const long page = BorrowedThread(id, instruction)
+                        .call(SYS_mmap, {0, kPage, PROT_READ | PROT_EXEC,
+                                         MAP_PRIVATE | MAP_ANONYMOUS, ~std::uint64_t{0}});
+  if (page < 0) throw failure(page, id, "AMX tiles");
+  const auto code = static_cast<std::uint64_t>(page);
+  for (const std::size_t at : {0, 8})
+    probe::trace(PTRACE_POKETEXT, id, code + at, load<long>(text_bytes(kCode.substr(at))));
+  {
+    BorrowedThread thread(id, code);
+    // Palette 1, and one tile of one row of four bytes.
+    thread.write_scratch({1, 0, 4, 0, 0, 0, 1});
+    thread.call(SYS_getpid, {thread.scratch()});
+  }
+  BorrowedThread(id, instruction).call(SYS_munmap, {code, kPage});
+}
+
+void give_registers(const ThreadState& state, const Tracee& tracee, std::uint64_t instruction) {
+  std::vector<std::uint64_t> registers(probe::kRegisterBytesMax / sizeof(std::uint64_t));
+  iovec buffer{registers.data(), probe::kRegisterBytesMax};
+  // For the size, which a newer CPU adds to.
+  tracee.request(PTRACE_GETREGSET, NT_X86_XSTATE, &buffer);
+  std::copy_n(state.registers.begin(), std::min(state.registers.size(), registers.size()),
+              registers.begin());
+  if ((registers[probe::kFeaturesInUseAt / sizeof(std::uint64_t)] >> probe::kTileData & 1U) != 0)
+    use_tiles_once(tracee, instruction);
+  tracee.request(PTRACE_SETREGSET, NT_X86_XSTATE, &buffer);
+}
+
+void give_state(const ThreadState& state, pid_t id) {
+  const Tracee tracee(id, Tracee::Fate::kDiesWithUs);
+  const std::uint64_t instruction = probe::find_system_call(id);
+  {
+    BorrowedThread thread(id, instruction);
+    if (state.may_use_amx) {
+      const long result = thread.call(SYS_arch_prctl, {probe::kPermitFeature, probe::kTileData});
+      if (result < 0) throw failure(result, id, "permission to use AMX");
+    }
+    give_preferences(state, id, thread);
+  }
+  if (!state.registers.empty()) give_registers(state, tracee, instruction);
+}
+
+void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
+                    const PidMap& pids) {
+  if (manifest.thread_states.empty()) return;
+  PidMap threads = restored_threads(manifest, pids);
+  // Other threads need the main thread's permission, and may have lower IDs.
+  for (const bool permits : {true, false}) {
+    for (const ThreadState& state : manifest.thread_states) {
+      if (state.may_use_amx == permits && threads.contains(state.thread))
+        give_state(state, threads[state.thread]);
+    }
+  }
+}
+
+}  // namespace
+
+const Kind kThreadStates = {.check_queues = check_frozen,
+                            .describe = describe,
+                            .check_restore = check_restore,
+                            .finish_restore = finish_restore};
+
+}  // namespace ckpt::kinds
