@@ -2,7 +2,8 @@
 
 SUITE is test/zdtm/static in a copy of CRIU's source, after `make -k -C test/zdtm`. Each test runs
 as root, with PIDs, mounts, IPC, host name and network of its own. CRIU gets the options that the
-test asks for. ckpt gets its defaults, and --keep-connections where CRIU gets --tcp-established.
+test asks for. ckpt gets its defaults, and --keep-connections where CRIU gets --tcp-established
+and `check` warns of outer connections.
 """
 
 import contextlib
@@ -79,7 +80,7 @@ class Test:
 
 def under_criu(test: Test, images: Path) -> tuple[str, str]:
     images.mkdir()
-    common = "--no-default-config", "--network-lock=skip", "--images-dir", images
+    common = "--no-default-config", "--images-dir", images
     step = run(CRIU, "dump", *common, "--tree", test.pid, *test.options("dopts"))
     if step.returncode == 0:
         test.wait_until_gone()
@@ -89,7 +90,8 @@ def under_criu(test: Test, images: Path) -> tuple[str, str]:
 
 
 def under_ckpt(test: Test, snapshot: Path, ckpt: str) -> tuple[str, str]:
-    keep = ["--keep-connections", "1m"] * ("--tcp-established" in test.options("dopts"))
+    has_peers = "outer-connections" in run(ckpt, "check", "--json", "--pid", test.pid).stdout
+    keep = ["--keep-connections", "1m"] * (has_peers and "--tcp-established" in test.options("dopts"))
     step = run(ckpt, "save", "--quiet", "--pid", test.pid, "--to", snapshot, "--stop", *keep)
     if step.returncode != 0:
         when = "beforehand" if step.returncode == 3 else "in the pause"
