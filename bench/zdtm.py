@@ -91,7 +91,9 @@ def under_criu(test: Test, images: Path) -> tuple[str, str]:
 
 def under_ckpt(test: Test, snapshot: Path, ckpt: str) -> tuple[str, str]:
     has_peers = "outer-connections" in run(ckpt, "check", "--json", "--pid", test.pid).stdout
-    keep = ["--keep-connections", "1m"] * (has_peers and "--tcp-established" in test.options("dopts"))
+    keep = ["--keep-connections", "1m"] * (
+        has_peers and "--tcp-established" in test.options("dopts")
+    )
     step = run(ckpt, "save", "--quiet", "--pid", test.pid, "--to", snapshot, "--stop", *keep)
     if step.returncode != 0:
         when = "beforehand" if step.returncode == 3 else "in the pause"

@@ -32,7 +32,9 @@ ThreadState state_of(const probe::Thread& facts, Bytes registers) {
                     .indirect_branch = facts.indirect_branch,
                     .may_use_amx = (facts.permitted_features >> probe::kTileData & 1U) != 0,
                     .write_execute_rule = facts.write_execute_rule,
-                    .merges_pages = facts.merges_pages != 0};
+                    .merges_pages = facts.merges_pages != 0,
+                    .future_locks = facts.future_locks,
+                    .protection_keys = facts.protection_keys};
   for (std::size_t node = 0; node < probe::kNodesMax; ++node) {
     if ((facts.memory_nodes[node / 64] >> node % 64 & 1U) != 0)
       state.memory_nodes.push_back(static_cast<int>(node));

@@ -74,6 +74,14 @@ void fields(ThreadSettings& settings, Visit visit) {
 }
 
 template <typename Visit>
+void fields(KeyedRange& range, Visit visit) {
+  visit("begin", range.begin);
+  visit("end", range.end);
+  visit("protection", range.protection);
+  visit("key", range.key);
+}
+
+template <typename Visit>
 void fields(ThreadState& state, Visit visit) {
   visit("thread", state.thread);
   visit("memory_policy", state.memory_policy);
@@ -84,6 +92,9 @@ void fields(ThreadState& state, Visit visit) {
   visit("may_use_amx", state.may_use_amx);
   visit("write_execute_rule", state.write_execute_rule);
   visit("merges_pages", state.merges_pages);
+  visit("future_locks", state.future_locks);
+  visit("protection_keys", state.protection_keys);
+  visit("keyed_ranges", state.keyed_ranges);
 }
 
 template <typename Visit>

@@ -65,6 +65,16 @@ struct ThreadSettings {
   bool operator==(const ThreadSettings&) const = default;
 };
 
+/// Memory that has a protection key. The last two are as given to pkey_mprotect(2).
+struct KeyedRange {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+  int protection = 0;
+  int key = 0;
+
+  bool operator==(const KeyedRange&) const = default;
+};
+
 /// What a thread has asked of the kernel or holds in registers, that CRIU does not keep and only a
 /// call by the thread itself can bring back. Empty or 0 means the default.
 struct ThreadState {
@@ -79,6 +89,9 @@ struct ThreadState {
   bool may_use_amx = false;
   int write_execute_rule = 0;  ///< As given to PR_SET_MDWE.
   bool merges_pages = false;
+  int future_locks = 0;     ///< As given to mlockall(2).
+  int protection_keys = 0;  ///< A bit for each that it has allocated.
+  std::vector<KeyedRange> keyed_ranges;
 
   bool operator==(const ThreadState&) const = default;
 };

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <elf.h>
 #include <linux/keyctl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 
 #include <cstdio>
@@ -51,6 +52,32 @@ void ask_of_thread(BorrowedThread& thread, Thread& facts) {
   if (has_keys(thread, KEY_SPEC_THREAD_KEYRING)) facts.has_keys = 1;
 }
 
+// The kernel does not tell, but a new page shows it.
+std::int32_t future_locks_of(BorrowedThread& thread) {
+  const long mapped =
+      thread.call(SYS_mmap, {0, kPageBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS});
+  if (mapped < 0) return mapped == -EAGAIN ? MCL_FUTURE : 0;
+  const auto page = static_cast<std::uint64_t>(mapped);
+  std::int32_t flags = 0;
+  if (thread.call(SYS_madvise, {page, kPageBytes, MADV_DONTNEED}) == -EINVAL) {
+    thread.call(SYS_mincore, {page, kPageBytes, thread.scratch()});
+    flags = MCL_FUTURE | ((thread.read_scratch()[0] & 1U) != 0 ? 0 : MCL_ONFAULT);
+  }
+  thread.call(SYS_munmap, {page, kPageBytes});
+  return flags;
+}
+
+// The kernel checks a key before it finds that no process has memory at this address.
+std::int32_t protection_keys_of(BorrowedThread& thread) {
+  constexpr std::uint64_t kNowhere = std::uint64_t{1} << 62U;
+  std::int32_t keys = 0;
+  for (unsigned key = 1; key < kProtectionKeysMax; ++key) {
+    if (thread.call(SYS_pkey_mprotect, {kNowhere, kPageBytes, PROT_NONE, key}) == -ENOMEM)
+      keys |= 1 << key;
+  }
+  return keys;
+}
+
 void ask_of_process(BorrowedThread& thread, Thread& facts) {
   const auto setting = [&](std::uint64_t option) {
     const long value = thread.call(SYS_prctl, {option});
@@ -60,6 +87,8 @@ void ask_of_process(BorrowedThread& thread, Thread& facts) {
     facts.permitted_features = thread.read_scratch()[0];
   facts.write_execute_rule = setting(kGetWriteExecuteRule);
   facts.merges_pages = setting(kGetPageMerging);
+  facts.future_locks = future_locks_of(thread);
+  facts.protection_keys = protection_keys_of(thread);
   if (has_keys(thread, KEY_SPEC_PROCESS_KEYRING)) facts.has_keys = 1;
 }
 

@@ -16,6 +16,8 @@ inline constexpr unsigned kTileData = 18;  ///< The feature that a process must 
 inline constexpr std::size_t kFeaturesInUseAt = 512;
 inline constexpr std::size_t kRegisterBytesMax = 16384;
 
+inline constexpr unsigned kProtectionKeysMax = 16;
+inline constexpr std::uint64_t kPageBytes = 4096;
 inline constexpr std::size_t kNodesMax = 1024;
 using NodeMask = std::array<std::uint64_t, kNodesMax / 64>;
 
@@ -34,6 +36,8 @@ struct Thread {
   std::uint64_t permitted_features = 0;
   std::int32_t write_execute_rule = 0;
   std::int32_t merges_pages = 0;
+  std::int32_t future_locks = 0;
+  std::int32_t protection_keys = 0;
 };
 
 // What older headers lack.

@@ -8,6 +8,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import re
 import resource
 import select
 import signal
@@ -185,6 +186,33 @@ def thread_states():
     ]
     own = set_up(bind | static, no_indirect_branch, no_writable_code, merge_pages)
     return lambda: own() and all(t.submit(c).result() for t, c in zip(threads, checks, strict=True))
+
+
+def details_of(page):
+    """Its lines in smaps that tell of keys and locks."""
+    start = f"{ctypes.addressof(ctypes.c_char.from_buffer(page)):x}-"
+    with open("/proc/self/smaps") as file:
+        entry = file.read().partition("\n" + start)[2]
+    key = re.search(r"ProtectionKey: +(\d+)", entry)
+    flags = re.search(r"VmFlags:(.*)", entry)[1].split()
+    return int(key[1]) if key else -1, {"lo", "lf"} & set(flags)
+
+
+def protection_keys():
+    """Where the CPU has none, every call fails alike before and after."""
+    no_writes = 2
+    first, second = libc.pkey_alloc(0, 0), libc.pkey_alloc(0, no_writes)
+    libc.pkey_free(first)
+    page = mmap.mmap(-1, 4096)
+    libc.pkey_mprotect(ctypes.byref(ctypes.c_char.from_buffer(page)), 4096, 3, second)
+    before = details_of(page), libc.pkey_get(second), first
+    return lambda: (details_of(page), libc.pkey_get(second), libc.pkey_alloc(0, 0)) == before
+
+
+def future_locks(flags):
+    assert libc.mlockall(int(flags)) == 0
+    before = details_of(mmap.mmap(-1, 4096))
+    return lambda: "lo" in before[1] and details_of(mmap.mmap(-1, 4096)) == before
 
 
 def own_key(keyring):

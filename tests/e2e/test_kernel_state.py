@@ -29,6 +29,9 @@ def ids(entries):
         "thread_file",
         "thread_settings",
         "thread_states",
+        "protection_keys",
+        "future_locks 2",
+        "future_locks 6",
         "child_without_descriptors",
         "periodic_timer",
         "counting_eventfd",
@@ -38,7 +41,7 @@ def ids(entries):
     ],
 )
 def test_it_comes_back(rig, kind):
-    job = rig.holding(kind)
+    job = rig.holding(*kind.split())
     rig.save(job)
     assert rig.stop(job, "--force").get("warnings", []) == []
     assert rig.restore()["pid"] == job.pid

@@ -24,9 +24,35 @@ void check_frozen(const SaveCheck& check) {
   }
 }
 
+std::vector<KeyedRange> keyed_ranges_of(pid_t pid, int keys) {
+  constexpr std::string_view kLabel = "ProtectionKey:";
+  const std::vector<MemoryRegion> map = memory_map_of(pid);
+  const std::string details = read_text(proc_path(pid, "smaps")).value_or("");
+  std::vector<KeyedRange> ranges;
+  auto next = map.begin();
+  for (const std::string_view line : split(details, "\n")) {
+    if (!line.starts_with(kLabel) || next == map.end()) continue;
+    const MemoryRegion& region = *next++;
+    const auto key = static_cast<int>(leading_number(line.substr(kLabel.size())).value_or(0));
+    const auto may = [&](char what, int flag) {
+      return region.permissions.find(what) != std::string::npos ? flag : 0;
+    };
+    if ((keys >> key & 1) != 0) {
+      ranges.push_back({region.begin, region.end,
+                        may('r', PROT_READ) | may('w', PROT_WRITE) | may('x', PROT_EXEC), key});
+    }
+  }
+  return ranges;
+}
+
 void describe(const JobResources& resources, Manifest& manifest) {
-  for (const auto& [thread, state] : resources.probed_threads.states)
-    manifest.thread_states.push_back(state);
+  for (auto [thread, state] : resources.probed_threads.states) {
+    for (const pid_t pid : resources.tree) {
+      if (state.protection_keys != 0 && inner_id(pid) == thread)
+        state.keyed_ranges = keyed_ranges_of(pid, state.protection_keys);
+    }
+    manifest.thread_states.push_back(std::move(state));
+  }
 }
 
 std::vector<int> missing_nodes(const ThreadState& state) {
@@ -54,6 +80,8 @@ void check_restore(const RestoreCheck& check) {
   }
 }
 
+std::uint64_t word(int value) { return static_cast<std::uint64_t>(value); }
+
 Error failure(long result, pid_t thread, const char* what) {
   return os_error(fmt::format("give thread {} its {}", thread, what), static_cast<int>(-result));
 }
@@ -64,7 +92,6 @@ void give_preferences(const ThreadState& state, pid_t id, BorrowedThread& thread
     const long result = thread.call(number, arguments);
     if (result < 0) log::note(failure(result, id, what).what());
   };
-  const auto word = [](int value) { return static_cast<std::uint64_t>(value); };
   if (state.memory_policy != 0 && missing_nodes(state).empty()) {
     BorrowedThread::Scratch nodes{};
     for (const std::size_t node : state.memory_nodes) {
@@ -79,6 +106,7 @@ void give_preferences(const ThreadState& state, pid_t id, BorrowedThread& thread
     if (value != 0)
       give("ban on speculation", SYS_prctl, {PR_SET_SPECULATION_CTRL, word(control), word(value)});
   }
+  if (state.future_locks != 0) give("lock on new pages", SYS_mlockall, {word(state.future_locks)});
   if (state.merges_pages) give("merging of pages", SYS_prctl, {probe::kSetPageMerging, 1});
   if (state.write_execute_rule != 0) {
     give("ban on writable code", SYS_prctl,
@@ -90,10 +118,9 @@ void give_preferences(const ThreadState& state, pid_t id, BorrowedThread& thread
 void use_tiles_once(const Tracee& tracee, std::uint64_t instruction) {
   // ldtilecfg (%rdi); tilezero %tmm0; syscall
   constexpr std::string_view kCode("\xc4\xe2\x78\x49\x07\xc4\xe2\x7b\x49\xc0\x0f\x05\0\0\0\0", 16);
-  constexpr std::uint64_t kPage = 4 * kKiB;
   const pid_t id = tracee.id();
   const long page = BorrowedThread(id, instruction)
-                        .call(SYS_mmap, {0, kPage, PROT_READ | PROT_EXEC,
+                        .call(SYS_mmap, {0, probe::kPageBytes, PROT_READ | PROT_EXEC,
                                          MAP_PRIVATE | MAP_ANONYMOUS, ~std::uint64_t{0}});
   if (page < 0) throw failure(page, id, "AMX tiles");
   const auto code = static_cast<std::uint64_t>(page);
@@ -105,33 +132,48 @@ void use_tiles_once(const Tracee& tracee, std::uint64_t instruction) {
     thread.write_scratch({1, 0, 4, 0, 0, 0, 1});
     thread.call(SYS_getpid, {thread.scratch()});
   }
-  BorrowedThread(id, instruction).call(SYS_munmap, {code, kPage});
+  BorrowedThread(id, instruction).call(SYS_munmap, {code, probe::kPageBytes});
 }
 
-void give_registers(const ThreadState& state, const Tracee& tracee, std::uint64_t instruction) {
-  std::vector<std::uint64_t> registers(probe::kRegisterBytesMax / sizeof(std::uint64_t));
-  iovec buffer{registers.data(), probe::kRegisterBytesMax};
-  // For the size, which a newer CPU adds to.
-  tracee.request(PTRACE_GETREGSET, NT_X86_XSTATE, &buffer);
-  std::copy_n(state.registers.begin(), std::min(state.registers.size(), registers.size()),
-              registers.begin());
-  if ((registers[probe::kFeaturesInUseAt / sizeof(std::uint64_t)] >> probe::kTileData & 1U) != 0)
-    use_tiles_once(tracee, instruction);
-  tracee.request(PTRACE_SETREGSET, NT_X86_XSTATE, &buffer);
+// The kernel hands out the lowest free key, so those in between are taken and given back.
+void give_protection_keys(const ThreadState& state, pid_t id, BorrowedThread& thread) {
+  const auto must = [&](long result) {
+    if (result < 0) throw failure(result, id, "protection keys");
+    return static_cast<unsigned>(result);
+  };
+  const std::uint64_t wanted = word(state.protection_keys);
+  std::uint64_t taken = 0;
+  while ((wanted & ~taken) != 0) taken |= std::uint64_t{1} << must(thread.call(SYS_pkey_alloc, {}));
+  for (unsigned key = 1; key < probe::kProtectionKeysMax; ++key) {
+    if (((taken & ~wanted) >> key & 1U) != 0) must(thread.call(SYS_pkey_free, {key}));
+  }
+  for (const KeyedRange& range : state.keyed_ranges) {
+    must(thread.call(SYS_pkey_mprotect, {range.begin, range.end - range.begin,
+                                         word(range.protection), word(range.key)}));
+  }
 }
 
 void give_state(const ThreadState& state, pid_t id) {
   const Tracee tracee(id, Tracee::Fate::kDiesWithUs);
   const std::uint64_t instruction = probe::find_system_call(id);
+  std::vector<std::uint64_t> registers(probe::kRegisterBytesMax / sizeof(std::uint64_t));
+  iovec buffer{registers.data(), probe::kRegisterBytesMax};
+  tracee.request(PTRACE_GETREGSET, NT_X86_XSTATE, &buffer);
   {
     BorrowedThread thread(id, instruction);
     if (state.may_use_amx) {
       const long result = thread.call(SYS_arch_prctl, {probe::kPermitFeature, probe::kTileData});
       if (result < 0) throw failure(result, id, "permission to use AMX");
     }
+    give_protection_keys(state, id, thread);
     give_preferences(state, id, thread);
   }
-  if (!state.registers.empty()) give_registers(state, tracee, instruction);
+  std::copy_n(state.registers.begin(), std::min(state.registers.size(), registers.size()),
+              registers.begin());
+  if ((registers[probe::kFeaturesInUseAt / sizeof(std::uint64_t)] >> probe::kTileData & 1U) != 0)
+    use_tiles_once(tracee, instruction);
+  // Taking a key also changes the thread's rights to it, which are in a register.
+  tracee.request(PTRACE_SETREGSET, NT_X86_XSTATE, &buffer);
 }
 
 void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
