@@ -16,7 +16,9 @@ FLAGS = {"with": [], "without": ["--no-trial"]}
 def measure(report: Report, job: Job, place: str, directory: Path, runs: int) -> None:
     with tempfile.TemporaryDirectory(dir=directory) as scratch:
         snapshot = Path(scratch, "snapshot")
-        for name in ["with"] + [f"{place} {how}" for how in FLAGS] * runs:
+        # Each goes first as often as the other, since a disk remembers what it has just done.
+        turns = [how for run in range(runs) for how in sorted(FLAGS, reverse=run % 2 == 1)]
+        for name in ["with"] + [f"{place} {how}" for how in turns]:
             flags = FLAGS[name.split()[-1]]
             report.ckpt(name, "save", "--pid", job.pid, "--to", snapshot, "--stop", *flags)
             job.reap()
@@ -40,14 +42,15 @@ def main() -> None:
                 measure(report, job, place, directory, options.runs)
         finally:
             job.end()
-    heading("`save --stop` to", "`--no-trial`", "Default", "Cost")
+    heading("`save --stop` to", "`--no-trial`", "Default", "Cost", "Between the means")
     for place in places:
         base, default = f"{place} without", f"{place} with"
         row(
             place,
             report.cell(base),
             report.cell(default),
-            f"{report.ratio(default, base) - 1:+.0%}",
+            f"{report.ratio(default, base) - 1:+.1%}",
+            report.change(base, default),
         )
 
 
