@@ -15,6 +15,9 @@ namespace {
 constexpr Duration kBriefTimeout = std::chrono::seconds(3);
 constexpr Duration kCopyPatience = std::chrono::seconds(60);
 
+// S3 gives each about 90 MB/s, less the time until its answer starts, and a core can take in eight.
+unsigned connections_for(unsigned cores) { return std::clamp(8 * cores, 32U, 128U); }
+
 bool is_among(const std::string& code, std::initializer_list<std::string_view> codes) {
   return std::ranges::count(codes, code) > 0;
 }
@@ -38,7 +41,8 @@ Bucket::Bucket(Pipeline& pipeline, Settings settings, Options options)
       options_(std::move(options)),
       endpoint_(settings_.endpoint_of_bucket(options_.name)),
       http_(settings_.authorities()),
-      credentials_(settings_, http_, pipeline.cancellation()) {}
+      credentials_(settings_, http_, pipeline.cancellation()),
+      threads_(connections_for(pipeline.threads())) {}
 
 Bucket::Tidying::Tidying(Bucket& bucket) : bucket_(bucket) { bucket.is_tidying_ = true; }
 

@@ -18,15 +18,13 @@ class Bucket {
     std::uint64_t memory = 512 * kMiB;            ///< For each upload or download.
   };
 
-  /// S3 gives each about 90 MB/s.
-  static constexpr unsigned kConnections = 32;
-
   Bucket(Pipeline& pipeline, Settings settings, Options options);
 
   /// As the user would spell it.
   std::string address_of(const std::string& key) const;
   const Options& options() const { return options_; }
   Pipeline& pipeline() const { return pipeline_; }
+  unsigned connections() const { return threads_.size(); }
 
   struct Text {
     std::string bytes;
@@ -50,7 +48,7 @@ class Bucket {
   /// The store's time at its last answer, in seconds since 1970.
   std::int64_t time() const { return time_; }
 
-  /// Runs `task` as part of `group`, on one of kConnections threads. It must not wait for another.
+  /// Runs `task` as part of `group`, on a connection's thread. It must not wait for another.
   void start(TaskGroup& group, std::function<void()> task);
   /// Runs `task(i)` for each i below `count` like that, and waits. Stops at the first failure.
   void for_each(std::size_t count, const std::function<void(std::size_t)>& task);
@@ -90,7 +88,7 @@ class Bucket {
   std::atomic<std::int64_t> time_ = 0;
   std::atomic<bool> has_answered_ = false;
   std::atomic<bool> is_tidying_ = false;
-  WorkerPool threads_{kConnections};
+  WorkerPool threads_;
 };
 
 }  // namespace ckpt::s3

@@ -10,11 +10,19 @@
 namespace ckpt::s3 {
 namespace {
 
-constexpr std::uint64_t kBlockBytesMax = 8 * kMiB + kRecordBytesMax;
+// The first blocks are all asked for at once, and a connection is slow. They grow by this share of
+// what lies before them, so that they arrive one after another, and the first arrives soon.
+constexpr std::uint64_t kGrowthDivisor = 16;
 // Reading over a gap of this size takes less time than a request.
 constexpr std::uint64_t kGapBytesMax = 512 * kKiB;
 // A block that so many reads have not touched is no longer being waited for.
 constexpr std::uint64_t kReadsUntilIdle = 512;
+
+// Big blocks waste less time on requests, but every connection needs room for one.
+std::uint64_t block_bytes_for(const Bucket& bucket) {
+  return std::clamp<std::uint64_t>(bucket.options().memory * 7 / 8 / bucket.connections(),
+                                   2 * kRecordBytesMax, 5 * kRecordBytesMax);
+}
 
 struct InPackOrder {
   bool operator()(const RecordLocation& a, const RecordLocation& b) const {
@@ -31,8 +39,9 @@ class Download final : public RecordSource {
   Download(Folder folder, const Manifest& manifest, std::span<const Extent> extents)
       : folder_(std::move(folder)),
         manifest_{.packs = manifest.packs, .index = manifest.index},
-        capacity_(std::max<std::size_t>(4, folder_.bucket().options().memory / kBlockBytesMax)) {
-    plan(extents);
+        block_bytes_(block_bytes_for(folder_.bucket())),
+        capacity_(std::max<std::size_t>(4, folder_.bucket().options().memory / block_bytes_)) {
+    plan(extents, manifest.streams);
   }
   ~Download() override { is_closing_ = true; }
 
@@ -80,19 +89,29 @@ class Download final : public RecordSource {
 
   struct Record {
     std::size_t block = 0;
+    std::uint64_t needed_before = 0;  // bytes
+    StreamKind kind = StreamKind::kCriuFile;
     bool was_read = false;
   };
 
-  void plan(std::span<const Extent> extents) {
+  void plan(std::span<const Extent> extents, const std::vector<StreamInfo>& streams) {
+    std::uint64_t needed = 0;
     for (const Extent& extent : extents) {
-      if (!extent.is_zero()) records_.try_emplace(extent.record);
+      const Record record{.needed_before = needed, .kind = streams.at(extent.stream).kind};
+      if (extent.is_zero() || !records_.try_emplace(extent.record, record).second) continue;
+      needed += extent.record.bytes;
+      count_unread(record, 1);
     }
+    std::uint64_t block_bytes_max = 0;
     for (auto& [place, record] : records_) {
       const std::uint64_t end = place.offset + place.bytes;
       if (blocks_.empty() || blocks_.back().pack != place.pack ||
           place.offset > blocks_.back().end + kGapBytesMax ||
-          end - blocks_.back().begin > kBlockBytesMax)
+          end - blocks_.back().begin > block_bytes_max) {
         blocks_.push_back({place.pack, place.offset});
+        block_bytes_max =
+            std::min(block_bytes_, kRecordBytesMax + record.needed_before / kGrowthDivisor);
+      }
       blocks_.back().end = std::max(blocks_.back().end, end);
       ++blocks_.back().unread;
       record.block = blocks_.size() - 1;
@@ -113,15 +132,30 @@ class Download final : public RecordSource {
     block.last_use = ++reads_;
     if (std::exchange(record->second.was_read, true)) return &block;
     --block.unread;
+    count_unread(record->second, -1);
     if (block.state == State::kUntouched && make_room(0)) load(block);
     const std::size_t turn = block.turn.value_or(0);
-    for (std::size_t i = turn + 1; i < std::min(order_.size(), turn + capacity_ / 2); ++i) {
+    const std::size_t end = std::min(order_.size(), turn + blocks_ahead());
+    for (std::size_t i = turn + 1; i < end; ++i) {
       Block& next = *order_[i];
       next.last_use = reads_;
       if (next.state == State::kUntouched && next.unread > 0 && make_room(kReadsUntilIdle))
         load(next);
     }
     return &block;
+  }
+
+  void count_unread(const Record& record, int change) {
+    using enum StreamKind;
+    // An encrypted one could be of either.
+    if (record.kind == kEncrypted || record.kind == kCriuFile) unread_of_criu_ += change;
+    if (record.kind == kEncrypted || record.kind == kGpuImage || record.kind == kDeviceMemory)
+      unread_of_gpus_ += change;
+  }
+
+  // A restore reads for the GPU and for CRIU at once, and either may stall while the other goes on.
+  std::size_t blocks_ahead() const {
+    return unread_of_gpus_ > 0 && unread_of_criu_ > 0 ? capacity_ / 2 : capacity_ * 7 / 8;
   }
 
   bool make_room(std::uint64_t idle_reads) {
@@ -147,7 +181,7 @@ class Download final : public RecordSource {
   }
 
   void load(Block& block) {
-    block.buffer = buffers_.acquire(kBlockBytesMax);
+    block.buffer = buffers_.acquire(block_bytes_);
     block.state = State::kLoading;
     held_.insert(&block);
     folder_.bucket().start(requests_, [this, &block, buffer = block.buffer] {
@@ -184,6 +218,7 @@ class Download final : public RecordSource {
 
   const Folder folder_;
   const Manifest manifest_;
+  const std::uint64_t block_bytes_;
   const std::size_t capacity_;
   MappingPool buffers_;
   std::mutex mutex_;
@@ -192,6 +227,8 @@ class Download final : public RecordSource {
   std::vector<Block*> order_;
   std::set<Block*> held_;
   std::uint64_t reads_ = 0;
+  std::int64_t unread_of_gpus_ = 0;  // records
+  std::int64_t unread_of_criu_ = 0;
   std::atomic<bool> is_closing_ = false;
   TaskGroup requests_;
 };

@@ -71,14 +71,17 @@ class Upload final : public SnapshotSink {
 
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
     send_pack();
-    requests_.wait();
-    requests_.throw_if_failed();
     std::vector<Extent> renumbered(extents.begin(), extents.end());
-    manifest.format = kFormatVersion;
-    manifest.packs = keep_needed_packs(renumbered);
+    const std::vector<std::size_t> kept = keep_needed_packs(renumbered);
     const std::vector<std::byte> index = serialize_index(renumbered);
     describe_index(manifest, id_, index);
+    // While the last packs are on their way.
     bucket_.put(folder_.key_of(manifest.index.name), index);
+    requests_.wait();
+    requests_.throw_if_failed();
+    manifest.format = kFormatVersion;
+    manifest.packs.clear();
+    for (const std::size_t pack : kept) manifest.packs.push_back(packs_[pack]);
     publish(manifest);
   }
 
@@ -88,7 +91,7 @@ class Upload final : public SnapshotSink {
     if (!buffer_) {
       pack_bytes_ = pack_bytes_after(packs_.size());
       const std::uint64_t buffers_max = std::clamp<std::uint64_t>(
-          bucket_.options().memory / (pack_bytes_ + kRecordBytesMax), 2, Bucket::kConnections + 1);
+          bucket_.options().memory / (pack_bytes_ + kRecordBytesMax), 2, bucket_.connections() + 1);
       while (!requests_.wait_briefly(buffers_max - 1)) requests_.throw_if_failed();
       buffer_ = buffers_.acquire(pack_bytes_ + kRecordBytesMax);
       packs_.push_back({fmt::format("{}-{:05}.pack", id_, packs_.size())});
@@ -110,16 +113,16 @@ class Upload final : public SnapshotSink {
     });
   }
 
-  std::vector<PackInfo> keep_needed_packs(std::vector<Extent>& extents) {
+  std::vector<std::size_t> keep_needed_packs(std::vector<Extent>& extents) {
     std::vector<std::optional<std::uint32_t>> numbers(packs_.size());
     for (const Extent& extent : extents) {
       if (!extent.is_zero()) numbers.at(extent.record.pack) = 0;
     }
-    std::vector<PackInfo> kept;
+    std::vector<std::size_t> kept;
     for (std::size_t i = 0; i < packs_.size(); ++i) {
       if (numbers[i]) {
         numbers[i] = kept.size();
-        kept.push_back(packs_[i]);
+        kept.push_back(i);
       } else if (!packs_[i].name.empty()) {
         unneeded_.push_back(folder_.key_of(packs_[i].name));
       }
