@@ -5,6 +5,8 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
+#include <thread>
+
 #include "core/base/log.h"
 #include "core/os/tracee.h"
 #include "core/probe/borrowed_thread.h"
@@ -153,7 +155,15 @@ void give_protection_keys(const ThreadState& state, pid_t id, BorrowedThread& th
   }
 }
 
+// CRIU's SIGSTOP may still be pending. A borrowed thread would keep it from the other threads.
+void wait_for_stop(pid_t thread) {
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(5);
+  while (process_status(thread).value_or(ProcessStatus()).state == 'R' && Clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+}
+
 void give_state(const ThreadState& state, pid_t id) {
+  wait_for_stop(id);
   const Tracee tracee(id, Tracee::Fate::kDiesWithUs);
   const std::uint64_t instruction = probe::find_system_call(id);
   std::vector<std::uint64_t> registers(probe::kRegisterBytesMax / sizeof(std::uint64_t));
