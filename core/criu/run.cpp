@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstdlib>
 
 #include "core/base/log.h"
@@ -164,6 +165,28 @@ Error CriuRun::failure() const {
                       direction_ == Direction::kDump ? "dump" : "restore",
                       line.empty() ? "it ended without saying why" : line),
           "That line names what is in the way; --verbose prints CRIU's whole log.", "criu-failed"};
+}
+
+void end_criu_and_its_work(const Path& directory) {
+  struct stat log {};
+  if (::stat((directory / kLogName).c_str(), &log) != 0) return;
+  // Each process that CRIU makes writes to its log until it is complete.
+  const auto is_log = [&](const OpenFile& file) {
+    return file.status.st_ino == log.st_ino && file.status.st_dev == log.st_dev &&
+           (file.flags & O_APPEND) != 0;
+  };
+  const auto are_gone = [&] {
+    bool found = false;
+    for (const pid_t pid : all_processes()) {
+      const std::optional<ProcessStatus> status = process_status(pid);
+      if (!status || pid == ::getpid() || std::ranges::none_of(open_files_of(pid), is_log))
+        continue;
+      send_signal(status->id, SIGKILL);
+      found = true;
+    }
+    return !found;
+  };
+  poll_until(are_gone, "a half-built job to end", Cancellation(), Duration(1));
 }
 
 std::string telling_log_line(std::string_view log) {

@@ -74,6 +74,10 @@ class CriuRun {
   std::optional<Subprocess> process_;
 };
 
+/// Kills the CRIU that restores from `directory`, and all that it has half built, and waits for
+/// their end. It finds them even if CRIU has died and left them waiting for ever.
+void end_criu_and_its_work(const Path& directory);
+
 /// The line of a CRIU log that best explains a failure; empty if there is none.
 std::string telling_log_line(std::string_view log);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/criu/run.h"
 #include "core/format/json_fields.h"
 
 namespace ckpt {
@@ -135,6 +136,11 @@ Path JournalStore::make_work_directory(const Journal& journal) const {
   return directory;
 }
 
+void JournalStore::end_unnamed_processes(const Journal& journal) const {
+  if (journal.state == JobState::kBuilding && journal.processes.empty())
+    end_criu_and_its_work(path_for(journal.root, ".work"));
+}
+
 void JournalStore::close(const Journal& journal, Storage& storage) noexcept {
   for (const Path& location : journal.locations()) storage.clean_up(location, journal.id);
   if (journal.disposable) storage.remove(journal.destination, journal.id);
@@ -165,7 +171,9 @@ void JournalStore::sweep(Storage& storage) {
     const auto lock = HostLock::try_acquire(lock_name(seen.root));
     // Read again: its command may have gone on, or ended, before we had the lock.
     const auto journal = parse_journal(read_text(path_for(seen.root, kSuffix)).value_or(""));
-    if (lock && journal && journal->is_obsolete()) close(*journal, storage);
+    if (!lock || !journal || !journal->is_obsolete()) continue;
+    end_unnamed_processes(*journal);
+    close(*journal, storage);
   }
   HostLock::sweep();
 }

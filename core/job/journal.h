@@ -70,6 +70,8 @@ class JournalStore {
 
   /// An empty directory for CRIU's sockets and log, which goes with the journal.
   Path make_work_directory(const Journal& journal) const;
+  /// Ends what a restore has built before the journal could name it, if there is any.
+  void end_unnamed_processes(const Journal& journal) const;
 };
 
 /// Keeps other ckpt commands away from some processes, for as long as it lives.

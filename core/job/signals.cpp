@@ -57,6 +57,7 @@ void end_job(const Context& context, const Journal& journal) {
     }
   }
   signal_all(doomed, SIGKILL);
+  context.journals.end_unnamed_processes(journal);
   // There is nothing left to undo, and an exit code must not say that there was.
   wait_until_gone(doomed, "the job's processes to end", Cancellation());
   context.journals.close(journal, context.storage);

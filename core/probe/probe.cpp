@@ -131,7 +131,7 @@ int examine(int pid) {
 // CRIU is about to let the job go. It has cleared the tiles of each main thread, whose next
 // instruction for them would be fatal.
 void put_back_registers(int /*stage*/, int /*result*/) {
-  std::rewind(report.get());
+  if (std::fseek(report.get(), 0, SEEK_SET) != 0) return;
   Registers registers{};
   for (Thread facts; std::fread(&facts, sizeof facts, 1, report.get()) == 1;) {
     iovec buffer{registers.data(), facts.register_bytes};

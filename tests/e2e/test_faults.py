@@ -161,6 +161,23 @@ def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
     assert fired == wanted
 
 
+def test_no_half_built_process_stays_when_criu_and_the_worker_die_together(rig):
+    job = rig.job(children=1)
+    rig.stop(job)
+    killer, criu = rig.path("killer"), rig.path("criu")
+    worker = "$(cut -d' ' -f4 /proc/$PPID/stat)"
+    killer.write_text(
+        f"#!/bin/sh\n[ $CRTOOLS_SCRIPT_ACTION != post-restore ] || kill -9 {worker} $PPID\n"
+    )
+    criu.write_text(f'#!/bin/sh\nexec {rig.criu()} "$@" --action-script {killer}\n')
+    for script in (killer, criu):
+        script.chmod(0o700)
+    rig.restore("--criu", criu, code=1).says("worker was killed")
+    job.reap()
+    assert rig.restore()["pid"] == job.pid
+    rig.assert_unharmed(job)
+
+
 @pytest.mark.parametrize("scenario", ["stop", "spooled", "to-disk"])
 def test_a_disk_error_at_any_kind_of_call_is_undone(rig, scenario):
     trial = Trial(rig)
