@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <fmt/core.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -51,6 +52,16 @@ Listener end_of(int socket, Ask ask) {
   return end;
 }
 
+// As getpeername, but also for a connection that is being opened.
+int get_peer_or_goal(int socket, sockaddr* address, socklen_t* size) {
+  tcp_info info{};
+  socklen_t info_size = sizeof info;
+  ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &info_size);
+  if (info.tcpi_state != TCP_SYN_SENT) return ::getpeername(socket, address, size);
+  *size = option_of(socket, SO_DOMAIN) == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERNAME, address, size);
+}
+
 std::string target_of(std::uint32_t inode) { return fmt::format("socket:[{}]", inode); }
 
 bool is_made_by_job(const JobSocket& socket, const DescriptorTables& tables) {
@@ -70,7 +81,7 @@ JobSocket examine(pid_t pid, const OpenFile& file, int copy) {
                    option_of(copy, SO_PROTOCOL),
                    end_of(copy, ::getsockname)};
   if (socket.near.port != 0 && socket.near.type == SOCK_STREAM)
-    socket.far = end_of(copy, ::getpeername);
+    socket.far = end_of(copy, get_peer_or_goal);
   socket.is_listening = option_of(copy, SO_ACCEPTCONN) != 0;
   pollfd state{copy, POLLIN, 0};
   socket.has_input = ::poll(&state, 1, 0) > 0 && (state.revents & POLLIN) != 0;

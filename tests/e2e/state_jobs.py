@@ -215,6 +215,13 @@ def future_locks(flags):
     return lambda: "lo" in before[1] and details_of(mmap.mmap(-1, 4096)) == before
 
 
+def connecting(port):
+    client = socket.socket()
+    client.setblocking(False)
+    client.connect_ex(("127.0.0.1", int(port)))
+    return lambda: client.fileno() >= 0
+
+
 def own_key(keyring):
     assert libc.syscall(248, b"user", b"token", b"secret", 6, ctypes.c_long(int(keyring))) > 0
     return lambda: True

@@ -160,6 +160,16 @@ def test_a_loss_that_the_protocol_permits_is_a_warning(rig):
     job.check()
 
 
+def test_a_connection_that_is_being_opened_is_not_lost_in_silence(rig):
+    # A listener whose queue is full does not answer.
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server:
+        rig.enter_context(socket.create_connection(server.getsockname()))
+        job = rig.holding("connecting", server.getsockname()[1])
+        assert ids(rig.stop(job)["warnings"]) == ["outer-connections"]
+    rig.restore()
+    job.check()
+
+
 def test_a_file_that_was_replaced_is_compared_in_full(rig):
     weights, original = rig.path("weights"), rig.path("original")
     data = bytearray(os.urandom(40 << 20))
