@@ -30,6 +30,8 @@ ThreadState state_of(const probe::Thread& facts, Bytes registers) {
   ThreadState state{.memory_policy = facts.memory_policy,
                     .store_bypass = facts.store_bypass,
                     .indirect_branch = facts.indirect_branch,
+                    .memory_error_rule = facts.memory_error_rule,
+                    .traps_cycle_counter = facts.traps_cycle_counter != 0,
                     .may_use_amx = (facts.permitted_features >> probe::kTileData & 1U) != 0,
                     .write_execute_rule = facts.write_execute_rule,
                     .merges_pages = facts.merges_pages != 0,
@@ -74,6 +76,7 @@ ProbedThreads ThreadProbe::findings() const {
     const pid_t id = is_outside_ ? inner_id(facts.id) : facts.id;
     if (state != ThreadState()) (found.states[id] = state).thread = id;
     if (facts.has_keys != 0) found.with_keys.push_back(id);
+    if (facts.has_landlock != 0) found.with_landlock.push_back(id);
   }
   return found;
 }

@@ -12,6 +12,7 @@ namespace ckpt {
 struct ProbedThreads {
   std::map<pid_t, ThreadState> states;
   std::vector<pid_t> with_keys;  ///< In a keyring of the thread's or its process's own.
+  std::vector<pid_t> with_landlock;
 };
 
 /// Makes core/probe a plugin of the CRIU that will dump from the private `directory`.

@@ -88,6 +88,8 @@ void fields(ThreadState& state, Visit visit) {
   visit("memory_nodes", state.memory_nodes);
   visit("store_bypass", state.store_bypass);
   visit("indirect_branch", state.indirect_branch);
+  visit("memory_error_rule", state.memory_error_rule);
+  visit("traps_cycle_counter", state.traps_cycle_counter);
   visit("registers", state.registers);
   visit("may_use_amx", state.may_use_amx);
   visit("write_execute_rule", state.write_execute_rule);

@@ -83,6 +83,8 @@ struct ThreadState {
   std::vector<int> memory_nodes;
   int store_bypass = 0;  ///< As given to PR_SET_SPECULATION_CTRL, like the next.
   int indirect_branch = 0;
+  int memory_error_rule = 2;  ///< As given to PR_MCE_KILL_SET, to which 2 is the default.
+  bool traps_cycle_counter = false;
   std::vector<std::uint64_t> registers;  ///< Its XSAVE area, if that has AMX's tiles or later.
 
   // Of the whole process, in the entry of its main thread.

@@ -131,16 +131,17 @@ class BorrowedThread {
   }
 
  private:
-  // The wait status, or 0 if the thread was killed.
+  // The wait status, or 0 if the thread has ended.
   int run_to_stop(int request) {
     int status = 0;
     if (!trace(request, id_, 0L, 0L)) return 0;
     while (::waitpid(id_, &status, __WALL) < 0) {
       if (errno != EINTR) return 0;
     }
+    is_borrowed_ = WIFSTOPPED(status);
     // No mask holds that signal off.
     was_told_to_stop_ |= status >> 8 == SIGSTOP;
-    return WIFSTOPPED(status) ? status : 0;
+    return is_borrowed_ ? status : 0;
   }
 
   pid_t id_;

@@ -12,6 +12,7 @@
 #include <memory>
 
 #include "core/probe/borrowed_thread.h"
+#include "core/probe/landlock.h"
 #include "core/probe/report.h"
 
 namespace ckpt::probe {
@@ -22,8 +23,9 @@ using Registers = std::array<std::byte, kRegisterBytesMax>;
 // Open from the start, since CRIU changes its directory and its namespaces as it works.
 File report;
 
-// From /proc, which takes less of the pause than two more calls.
-void read_speculation(Thread& facts) {
+// From /proc, which takes less of the pause than more calls. Returns its no_new_privs bit.
+bool read_status(Thread& facts) {
+  bool is_confined = false;
   const File file(std::fopen(proc_file(facts.id, "status").data(), "re"));
   for (std::array<char, 128> line{};
        file && std::fgets(line.data(), line.size(), file.get()) != nullptr;) {
@@ -35,7 +37,21 @@ void read_speculation(Thread& facts) {
       facts.indirect_branch = PR_SPEC_DISABLE;
     if (is("SpeculationIndirectBranch:\tconditional force disabled\n"))
       facts.indirect_branch = PR_SPEC_FORCE_DISABLE;
+    is_confined |= is("NoNewPrivs:\t1\n");
   }
+  return is_confined;
+}
+
+// Such a thread could take our calls, or CRIU's, for its own, and be killed for them.
+bool dispatches_system_calls(pid_t thread) {
+  constexpr int kGetDispatch = 0x4211;  // PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG
+  std::array<std::uint64_t, 4> config{};
+  if (!trace(kGetDispatch, thread, sizeof config, &config) || config[0] == 0) return false;
+  std::fprintf(stderr,
+               "Error (ckpt's probe): thread %d handles system calls itself, which cannot be "
+               "saved. Have it turn PR_SET_SYSCALL_USER_DISPATCH off for the save.\n",
+               thread);
+  return true;
 }
 
 bool has_keys(BorrowedThread& thread, long keyring) {
@@ -49,6 +65,11 @@ void ask_of_thread(BorrowedThread& thread, Thread& facts) {
     std::memcpy(&facts.memory_nodes, answer.data(), sizeof(NodeMask));
     facts.memory_policy = static_cast<std::int32_t>(answer.back());
   }
+  if (const long rule = thread.call(SYS_prctl, {PR_MCE_KILL_GET}); rule >= 0)
+    facts.memory_error_rule = static_cast<std::int32_t>(rule);
+  if (thread.call(SYS_prctl, {PR_GET_TSC, thread.scratch()}) == 0 &&
+      static_cast<std::int32_t>(thread.read_scratch()[0]) == PR_TSC_SIGSEGV)
+    facts.traps_cycle_counter = 1;
   if (has_keys(thread, KEY_SPEC_THREAD_KEYRING)) facts.has_keys = 1;
 }
 
@@ -112,14 +133,21 @@ int examine(int pid) {
   const std::unique_ptr<DIR, Closer> threads(::opendir(proc_file(pid, "task").data()));
   if (!threads) return -1;
   Registers registers{};
+  bool is_main_confined = false;
+  // The main thread comes first.
   while (const dirent* entry = ::readdir(threads.get())) {
     Thread facts{.id = static_cast<pid_t>(std::strtol(entry->d_name, nullptr, 10))};
     if (facts.id == 0) continue;
+    if (dispatches_system_calls(facts.id)) return -1;
     facts.register_bytes = read_registers(facts.id, registers);
-    read_speculation(facts);
+    const bool is_confined = read_status(facts);
     BorrowedThread thread(facts.id, instruction);
     ask_of_thread(thread, facts);
     if (facts.id == pid) ask_of_process(thread, facts);
+    // That is too slow to ask of every thread. Users of Landlock set this bit first.
+    if (is_confined && !is_main_confined && has_landlock(thread, pid, instruction))
+      facts.has_landlock = 1;
+    if (facts.id == pid) is_main_confined = is_confined;
     std::fwrite(&facts, sizeof facts, 1, report.get());
     std::fwrite(registers.data(), 1, facts.register_bytes, report.get());
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/prctl.h>
+
 #include <array>
 #include <cstdint>
 
@@ -21,14 +23,17 @@ inline constexpr std::uint64_t kPageBytes = 4096;
 inline constexpr std::size_t kNodesMax = 1024;
 using NodeMask = std::array<std::uint64_t, kNodesMax / 64>;
 
-/// Whatever the kernel lacks, or the thread cannot be asked, stays 0.
+/// Whatever the kernel lacks, or the thread cannot be asked, stays as it is here.
 struct Thread {
   std::int32_t id = 0;  ///< As CRIU knows it.
   std::int32_t memory_policy = 0;
   NodeMask memory_nodes{};
   std::int32_t store_bypass = 0;  ///< PR_SPEC_DISABLE or PR_SPEC_FORCE_DISABLE, like the next.
   std::int32_t indirect_branch = 0;
+  std::int32_t memory_error_rule = PR_MCE_KILL_DEFAULT;
+  std::uint32_t traps_cycle_counter = 0;
   std::uint32_t has_keys = 0;
+  std::uint32_t has_landlock = 0;
   /// Its XSAVE area, if that has a feature which CRIU loses.
   std::uint32_t register_bytes = 0;
 

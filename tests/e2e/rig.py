@@ -21,6 +21,7 @@ from network import Server
 SOURCE = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release")).absolute()
 CKPT = BUILD / "bin/ckpt"
+KERNEL = tuple(map(int, os.uname().release.split(".")[:2]))
 REAL_GPU = os.environ.get("CKPT_GPU") == "real"
 TRACK = [CKPT, "run", "--track", "--"]
 DOCUMENTED_IDS = {

@@ -171,6 +171,7 @@ def thread_states():
     bind, interleave, static = 2, 3, 1 << 15
     no_store_bypass, no_indirect_branch = ((52, 0), (53, 0, 4)), ((52, 1), (53, 1, 4))
     no_writable_code, merge_pages = ((66,), (65, 1)), ((68,), (67, 1))
+    early_kill, late_kill = ((34,), (33, 1, 1)), ((34,), (33, 1, 0))
 
     def set_up(mode, *settings):
         if mode:
@@ -181,11 +182,62 @@ def thread_states():
 
     threads = [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
     checks = [
-        threads[0].submit(set_up, interleave, no_store_bypass).result(),
+        threads[0].submit(set_up, interleave, no_store_bypass, late_kill).result(),
         threads[1].submit(set_up, 0).result(),
     ]
-    own = set_up(bind | static, no_indirect_branch, no_writable_code, merge_pages)
+    own = set_up(bind | static, no_indirect_branch, no_writable_code, merge_pages, early_kill)
     return lambda: own() and all(t.submit(c).result() for t, c in zip(threads, checks, strict=True))
+
+
+def child_without_cycle_counter():
+    """A child, since reading the clock would now be fatal."""
+    ours, theirs = socket.socketpair()
+    if os.fork() == 0:
+        rule = ctypes.c_int()
+        libc.prctl(26, 2, 0, 0, 0)
+        while os.read(theirs.fileno(), 1) and libc.prctl(25, ctypes.byref(rule), 0, 0, 0) == 0:
+            os.write(theirs.fileno(), bytes([rule.value]))
+        os._exit(1)
+    theirs.close()
+
+    def check():
+        ours.send(b"?")
+        return ours.recv(1) == b"\2"
+
+    assert check()
+    return check
+
+
+def no_new_privileges():
+    """As in a restricted pod. Nothing may stay behind of the search for Landlock."""
+    assert libc.prctl(38, 1, 0, 0, 0) == 0
+    threads = os.listdir("/proc/self/task")
+
+    def links():
+        return [os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")]
+
+    return lambda: os.listdir("/proc/self/task") == threads and "landlock" not in str(links())
+
+
+def landlocked(which):
+    def confine():
+        make_block_devices = ctypes.c_uint64(1 << 11)
+        rules = libc.syscall(444, ctypes.byref(make_block_devices), 8, 0)
+        assert libc.prctl(38, 1, 0, 0, 0) == 0
+        assert libc.syscall(446, rules, 0) == 0
+        os.close(rules)
+
+    kept.append(ThreadPoolExecutor(1))
+    confine() if which == "process" else kept[-1].submit(confine).result()
+    return lambda: True
+
+
+def own_system_calls():
+    """It has the means to handle them itself, though it exempts all its code."""
+    blocks = ctypes.c_char(1)
+    everywhere = ctypes.c_ulong(1), ctypes.c_ulong(1 << 62)
+    assert libc.prctl(59, 1, *everywhere, ctypes.byref(blocks)) == 0
+    return lambda: blocks.value == b"\1"
 
 
 def details_of(page):

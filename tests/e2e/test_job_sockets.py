@@ -1,7 +1,6 @@
 """A job listens again, and keeps the connections inside it."""
 
 import contextlib
-import os
 import shutil
 import socket
 import tempfile
@@ -11,6 +10,7 @@ import pytest
 
 from harness import wait_until
 from network import two_nodes
+from rig import KERNEL
 
 
 def ask(client, line):
@@ -91,7 +91,7 @@ def test_a_clone_has_socket_files_of_its_own_where_they_are_temporary(rig):
 
 
 def test_a_criu_that_cannot_dump_sockets_here_is_refused(rig):
-    if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 16):
+    if KERNEL < (6, 16):
         pytest.skip("any CRIU can, on this kernel")
     rig.path("criu").write_text("#!/bin/sh\necho Version: 4.1.1\n")
     rig.path("criu").chmod(0o755)

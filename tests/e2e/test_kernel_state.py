@@ -10,7 +10,7 @@ import time
 import pytest
 
 from harness import descendants
-from rig import BUILD
+from rig import BUILD, KERNEL
 
 
 def ids(entries):
@@ -29,6 +29,8 @@ def ids(entries):
         "thread_file",
         "thread_settings",
         "thread_states",
+        "child_without_cycle_counter",
+        "no_new_privileges",
         "protection_keys",
         "future_locks 2",
         "future_locks 6",
@@ -121,6 +123,24 @@ def test_keys_are_not_lost_unless_that_is_allowed(rig, keyring):
     rig.save(job, "--stop", code=1).says("--allow keyring")
     rig.assert_unharmed(job)
     assert ids(rig.stop(job, "--allow", "keyring")["warnings"]) == ["keyring"]
+
+
+@pytest.mark.skipif(ctypes.CDLL(None).syscall(444, 0, 0, 1) < 0, reason="needs Landlock")
+@pytest.mark.parametrize("which", ["process", "thread"])
+def test_a_sandbox_is_not_lost_unless_that_is_allowed(rig, which):
+    job = rig.holding("landlocked", which)
+    rig.save(job, "--stop", code=1).says("--allow landlock")
+    rig.assert_unharmed(job)
+    assert ids(rig.stop(job, "--allow", "landlock")["warnings"]) == ["landlock"]
+    rig.restore()
+    job.check()
+
+
+@pytest.mark.skipif(KERNEL < (6, 4), reason="older kernels do not show it")
+def test_a_job_that_handles_its_own_system_calls_is_refused(rig):
+    job = rig.holding("own_system_calls")
+    rig.save(job, "--stop", code=1).says("PR_SET_SYSCALL_USER_DISPATCH")
+    rig.assert_unharmed(job)
 
 
 def test_a_save_causes_none_of_the_events_that_it_refuses(rig):

@@ -24,6 +24,14 @@ void check_frozen(const SaveCheck& check) {
         {0, fmt::format("thread {} has keys in a keyring of its own, which would be lost", thread),
          "Have the job keep them in the user's keyring.", "keyring", Blocker::Weight::kDiffers});
   }
+  for (const pid_t thread : check.resources.probed_threads.with_landlock) {
+    check.blockers.add({0,
+                        fmt::format("thread {} would come back without its Landlock rules, which "
+                                    "the kernel does not show",
+                                    thread),
+                        "Have the job apply them after the restore.", "landlock",
+                        Blocker::Weight::kDiffers});
+  }
 }
 
 std::vector<KeyedRange> keyed_ranges_of(pid_t pid, int keys) {
@@ -108,6 +116,12 @@ void give_preferences(const ThreadState& state, pid_t id, BorrowedThread& thread
     if (value != 0)
       give("ban on speculation", SYS_prctl, {PR_SET_SPECULATION_CTRL, word(control), word(value)});
   }
+  if (state.memory_error_rule != PR_MCE_KILL_DEFAULT) {
+    give("rule for memory errors", SYS_prctl,
+         {PR_MCE_KILL, PR_MCE_KILL_SET, word(state.memory_error_rule)});
+  }
+  if (state.traps_cycle_counter)
+    give("ban on the cycle counter", SYS_prctl, {PR_SET_TSC, PR_TSC_SIGSEGV});
   if (state.future_locks != 0) give("lock on new pages", SYS_mlockall, {word(state.future_locks)});
   if (state.merges_pages) give("merging of pages", SYS_prctl, {probe::kSetPageMerging, 1});
   if (state.write_execute_rule != 0) {
