@@ -2,10 +2,13 @@
 
 Both tools must be on the PATH. The server keeps its objects on tmpfs, and this host's copies are on
 disk, with a cold page cache. A download is synced, as ckpt's is, unless it is only to be restored.
+The proxy that makes the distance takes cores from ckpt, so it also runs without its limits.
 """
 
 import contextlib
 import fcntl
+import itertools
+import math
 import os
 import shutil
 import socket
@@ -22,18 +25,21 @@ from minio import Minio, without_aws
 from report import Report, heading, make_parser, row
 
 TOOLS = ("rclone", "s5cmd")
-DELAY, RATE, STEP = 0.03, 80e6, 1 << 20
+STEPS = ("upload", "download", "restore")
+# Seconds for each request, and bytes a second for each connection.
+LINKS = {"far": (0.03, 80e6), "near": (0, math.inf)}
+STEP = 1 << 20
 
 
-class DistantLink(socketserver.ThreadingTCPServer):
-    """Passes connections on to a port, with DELAY for each request and RATE for each connection."""
+class Link(socketserver.ThreadingTCPServer):
+    """Passes connections on to a port, with one of LINKS."""
 
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, delay: float, rate: float) -> None:
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
-        self._port = port
+        self._port, self._delay, self._rate = port, delay, rate
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def finish_request(self, client: object, _address: object) -> None:
@@ -45,9 +51,8 @@ class DistantLink(socketserver.ThreadingTCPServer):
             self._pass(server, client, was_asked, True)
             asking.join()
 
-    @staticmethod
     def _pass(
-        source: socket.socket, sink: socket.socket, was_asked: threading.Event, answers: bool
+        self, source: socket.socket, sink: socket.socket, was_asked: threading.Event, answers: bool
     ) -> None:
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         read_end, write_end = os.pipe()
@@ -60,9 +65,10 @@ class DistantLink(socketserver.ThreadingTCPServer):
                     was_asked.set()
                 elif was_asked.is_set():
                     was_asked.clear()
-                    time.sleep(DELAY)
-                due = max(due + size / RATE, time.monotonic())
-                time.sleep(max(due - time.monotonic(), 0))
+                    time.sleep(self._delay)
+                due = max(due + size / self._rate, time.monotonic())
+                if (wait := due - time.monotonic()) > 0:
+                    time.sleep(wait)
                 while size:
                     size -= os.splice(read_end, sink.fileno(), size)
         with contextlib.suppress(OSError):
@@ -80,10 +86,10 @@ class Bench(Report):
         self.stored_bytes = int(saved["stored_bytes"])
         job.reap()
         endpoint = minio.env["AWS_ENDPOINT_URL"]
-        self._far = [
-            "env",
-            f"AWS_ENDPOINT_URL=http://127.0.0.1:{DistantLink(minio.port).server_address[1]}",
-        ]
+        self._prefixes: dict[str, list[str]] = {}
+        for name, limits in LINKS.items():
+            port = Link(minio.port, *limits).server_address[1]
+            self._prefixes[name] = ["env", f"AWS_ENDPOINT_URL=http://127.0.0.1:{port}"]
         region = minio.env["AWS_REGION"]
         self._remote = f":s3,provider=Minio,env_auth,region={region},endpoint='{endpoint}':bench"
         self._s5cmd = ["s5cmd", "--log=error", "--endpoint-url", endpoint, "cp"]
@@ -97,12 +103,12 @@ class Bench(Report):
             command = self._s5cmd
             ends = [f"{local}/", "s3://bench/s5cmd/" if upward else "s3://bench/ckpt/*"]
         else:
-            command = [*self._far * (tool == "far"), str(self.program), "copy", "--quiet"]
+            command = [*self._prefixes.get(tool, []), str(self.program), "copy", "--quiet"]
             ends = [str(local), f"s3://bench/{tool}"]
         subprocess.run([*command, *(ends if upward else ends[::-1])], check=True)
 
     def restore(self, source: object, tool: str) -> None:
-        self.ckpt("", "restore", "--from", source, prefix=self._far * (tool == "far"))
+        self.ckpt("", "restore", "--from", source, prefix=self._prefixes.get(tool, []))
 
     def round(self, tools: list[str]) -> None:
         """The tools take turns at each step, since the kernel hands out memory that was freed a
@@ -134,6 +140,7 @@ class Bench(Report):
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--mebibytes", type=int, default=2000)
+    parser.set_defaults(runs=6)
     options = parser.parse_args()
     os.umask(0o077)
     with contextlib.ExitStack() as stack:
@@ -149,16 +156,20 @@ def main() -> None:
         job = Job(memory_job(options.mebibytes), directory / "job.log")
         stack.callback(job.end)
         bench = Bench(options.tree, job.wait_ready(), directory, minio)
-        for run in range(options.runs):
-            pair = ["far", "ckpt"] if run % 2 else ["ckpt", "far"]
-            bench.round([TOOLS[0], *pair, TOOLS[1]])
+        orders = itertools.cycle(itertools.permutations(["ckpt", *LINKS]))
+        for _ in range(options.runs):
+            bench.round([TOOLS[0], *next(orders), TOOLS[1]])
     print(f"{bench.stored_bytes / 1e9:.2f} GB stored\n")
-    heading("", *TOOLS, "ckpt", "Against the faster", "ckpt, far away", "Share of its rate")
-    for step in ("upload", "download", "restore"):
+    heading("", *TOOLS, "ckpt", "Against the faster")
+    for step in STEPS:
         gain = min(bench.ratio(f"{tool} {step}", f"ckpt {step}") for tool in TOOLS)
-        share = bench.ratio(f"ckpt {step}", f"far {step}")
-        cells = [bench.cell(f"{tool} {step}") for tool in (*TOOLS, "ckpt")]
-        row(step, *cells, f"{gain:.2f}x", bench.cell(f"far {step}"), f"{share:.0%}")
+        row(step, *(bench.cell(f"{tool} {step}") for tool in (*TOOLS, "ckpt")), f"{gain:.2f}x")
+    print()
+    heading("", "Proxy without limits", "Far away", "Share of that rate", "Of the direct rate")
+    for step in STEPS:
+        shares = [bench.ratio(f"{way} {step}", f"far {step}") for way in ("near", "ckpt")]
+        cells = [bench.cell(f"{way} {step}") for way in ("near", "far")]
+        row(step, *cells, *(f"{share:.0%}" for share in shares))
 
 
 if __name__ == "__main__":
