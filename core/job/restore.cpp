@@ -15,6 +15,7 @@
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/restore_checks.h"
 #include "core/job/signals.h"
+#include "core/os/host.h"
 #include "core/pipeline/repeated_records.h"
 #include "core/pipeline/stall_watch.h"
 #include "core/pipeline/verify.h"
@@ -65,6 +66,19 @@ Error timed_out(const Context& context, Duration timeout) {
                       context.monitor().progress().phase),
           "The snapshot is unharmed. If its storage is merely slow, give a longer --timeout.",
           "timeout"};
+}
+
+// Whichever step meets such a death sees only that a process has gone. The kernel's count is the
+// whole host's, so the step's own remedy stays.
+Error with_memory_as_cause(const Error& error) {
+  if (error.outcome() != Outcome::kUndone && error.outcome() != Outcome::kDied) return error;
+  return {Outcome::kUndone,
+          fmt::format("the kernel killed a process for lack of memory, and the restore failed: {}",
+                      error.what()),
+          fmt::format("The snapshot is unharmed. Free memory, or raise the limit of the cgroup "
+                      "that it is restored in. If dmesg names another program: {}",
+                      error.remedy()),
+          "no-memory"};
 }
 
 // Storage would idle during the checks, and again while the GPU waits for CRIU.
@@ -241,6 +255,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
 
   context.journals.write(journal);
   std::optional<StallWatch> watch;
+  const std::uint64_t earlier_kills = out_of_memory_kills();
   try {
     // 3. kBuilding: CRIU builds the processes, stopped, while the GPU's state is read ahead.
     context.monitor().begin_phase("criu_restore", "criu");
@@ -297,9 +312,11 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     // 6. kArrived: a migrating job keeps its journal until its source decides.
     if (is_arriving) complete_arrival(context, journal);
   } catch (...) {
-    end_half_built_job(
-        context, journal,
-        watch && watch->has_struck() ? timed_out(context, options.timeout) : current_error());
+    Error error = current_error();
+    if (watch && watch->has_struck()) error = timed_out(context, options.timeout);
+    if (out_of_memory_kills() != earlier_kills && !context.cancellation().is_requested())
+      error = with_memory_as_cause(error);
+    end_half_built_job(context, journal, error);
   }
   shared_files.keep();
   if (!is_arriving) context.journals.close(journal, context.storage);

@@ -131,6 +131,8 @@ std::uint64_t spare_memory(pid_t pid, const Path& root) {
   return minus_or_zero(room, std::max(room / 10, 64 * kMiB));
 }
 
+std::uint64_t out_of_memory_kills() { return keyed_number("/proc/vmstat", "oom_kill").value_or(0); }
+
 std::uint64_t resident_memory(pid_t pid) {
   std::uint64_t total = 0;
   for (const char* key : {"RssAnon", "RssShmem", "VmSwap"}) {

@@ -26,6 +26,9 @@ void require_memory(std::uint64_t bytes, const std::string& purpose);
 /// The memory that the process could still take without nearing the host's limit or its cgroups'.
 std::uint64_t spare_memory(pid_t pid, const Path& root = "/");
 
+/// How many processes the kernel has killed for lack of memory, in any cgroup, since it started.
+std::uint64_t out_of_memory_kills();
+
 /// The anonymous and shared memory that the process has resident: about what CRIU will dump.
 std::uint64_t resident_memory(pid_t pid);
 

@@ -24,6 +24,17 @@ def test_a_job_close_to_its_memory_limit_is_saved_from_outside_and_refused_insid
     rig.assert_unharmed(job)
 
 
+def test_a_restore_under_too_low_a_memory_limit_names_it(rig):
+    job = rig.job(host="900M")
+    rig.stop(job)
+    outcome = rig.restore(prefix=rig.limit_memory(700 << 20), code=1)
+    outcome.says("lack of memory")
+    assert outcome.ids == ["no-memory"]
+    job.reap()
+    rig.restore()
+    job.check()
+
+
 @pytest.mark.parametrize(
     ("call", "engine"), [(MEMFD_CREATE, "driver"), (CLONE3, "driver"), (REBOOT, "stream")]
 )
