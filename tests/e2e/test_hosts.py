@@ -24,12 +24,21 @@ def test_a_job_close_to_its_memory_limit_is_saved_from_outside_and_refused_insid
     rig.assert_unharmed(job)
 
 
-def test_a_restore_under_too_low_a_memory_limit_names_it(rig):
+@pytest.mark.parametrize("victim", ["job", "worker"])
+def test_a_restore_under_too_low_a_memory_limit_names_it(rig, victim):
     job = rig.job(host="900M")
     rig.stop(job)
-    outcome = rig.restore(prefix=rig.limit_memory(700 << 20), code=1)
+    own, workers = (1000, 0) if victim == "job" else (0, 1000)
+    criu = rig.path("criu")
+    criu.write_text(
+        f"#!/bin/sh\necho {own} >/proc/$$/oom_score_adj\n"
+        f'echo {workers} >/proc/$PPID/oom_score_adj\nexec {rig.criu()} "$@"\n'
+    )
+    criu.chmod(0o700)
+    outcome = rig.restore("--criu", criu, prefix=rig.limit_memory(700 << 20), code=1)
     outcome.says("lack of memory")
-    assert outcome.ids == ["no-memory"]
+    # The kernel may take the worker too, before the dead job's memory is free.
+    assert outcome.ids == ["worker-killed"] or (victim, outcome.ids) == ("job", ["no-memory"])
     job.reap()
     rig.restore()
     job.check()

@@ -12,6 +12,7 @@
 
 #include "core/base/log.h"
 #include "core/job/recover.h"
+#include "core/os/host.h"
 #include "core/os/subprocess.h"
 #include "tools/ckpt/execute.h"
 #include "tools/ckpt/interrupts.h"
@@ -121,11 +122,17 @@ std::optional<pid_t> job_of(const Invocation& invocation) {
   return find_interrupted_restore(JournalStore(), invocation.arguments.from->directory);
 }
 
-Result recover_from_dead_worker(const Invocation& interrupted) {
-  const std::string cause = "ckpt's worker was killed";
-  const Error undone(Outcome::kUndone, cause + "; the command was undone",
-                     "See dmesg for an out-of-memory kill, and run the command again.",
-                     "worker-killed");
+Result recover_from_dead_worker(const Invocation& interrupted, bool was_memory_short) {
+  // Only "probably", since the kernel's count of such kills is the whole host's.
+  const std::string cause = was_memory_short
+                                ? "ckpt's worker was killed, probably for lack of memory"
+                                : "ckpt's worker was killed";
+  const Error undone(
+      Outcome::kUndone, cause + "; the command was undone",
+      was_memory_short
+          ? "Free memory, or raise the limit of ckpt's cgroup, and run the command again."
+          : "See dmesg for an out-of-memory kill, and run the command again.",
+      "worker-killed");
   Invocation invocation = interrupted;
   invocation.command = recover_command();
 
@@ -175,11 +182,14 @@ Verdict run_once_in_worker(const Invocation& invocation, WorkersExit exit) {
   ::sigprocmask(SIG_BLOCK, &signals, nullptr);
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
   int signal = 0;
+  const std::uint64_t earlier_kills = out_of_memory_kills();
   std::optional<Verdict> verdict =
       in_worker(invocation, exit, signal, [&] { return execute(invocation); });
-  if (!verdict)
-    verdict =
-        in_worker(invocation, exit, signal, [&] { return recover_from_dead_worker(invocation); });
+  if (!verdict) {
+    verdict = in_worker(invocation, exit, signal, [&] {
+      return recover_from_dead_worker(invocation, out_of_memory_kills() != earlier_kills);
+    });
+  }
   if (!verdict) {
     const Result result{.error = Error(Outcome::kPaused, "ckpt's worker was killed twice",
                                        "Run `ckpt recover --pid PID`.", "worker-killed")};
