@@ -123,6 +123,13 @@ class Rig(contextlib.ExitStack):
         bundled = BUILD / "libexec/ckpt/criu/criu"
         return bundled if bundled.exists() else shutil.which("criu")
 
+    def wrap_criu(self, script):
+        """Flags for a CRIU that first runs the Bash `script`, which may change its arguments."""
+        program = self.path("criu")
+        program.write_text(f'#!/bin/bash\n{script}\nexec {self.criu()} "$@"\n')
+        program.chmod(0o755)
+        return ["--criu", program]
+
     def ranks(self, count, *ways, prefix=TRACK):
         """See ranks.py."""
         program = Path(__file__).with_name("ranks.py")

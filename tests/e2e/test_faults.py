@@ -164,15 +164,14 @@ def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
 def test_no_half_built_process_stays_when_criu_and_the_worker_die_together(rig):
     job = rig.job(children=1)
     rig.stop(job)
-    killer, criu = rig.path("killer"), rig.path("criu")
+    killer = rig.path("killer")
     worker = "$(cut -d' ' -f4 /proc/$PPID/stat)"
     killer.write_text(
         f"#!/bin/sh\n[ $CRTOOLS_SCRIPT_ACTION != post-restore ] || kill -9 {worker} $PPID\n"
     )
-    criu.write_text(f'#!/bin/sh\nexec {rig.criu()} "$@" --action-script {killer}\n')
-    for script in (killer, criu):
-        script.chmod(0o700)
-    rig.restore("--criu", criu, code=1).says("worker was killed")
+    killer.chmod(0o700)
+    criu = rig.wrap_criu(f'set -- "$@" --action-script {killer}')
+    rig.restore(*criu, code=1).says("worker was killed")
     job.reap()
     assert rig.restore()["pid"] == job.pid
     rig.assert_unharmed(job)

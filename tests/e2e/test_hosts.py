@@ -29,13 +29,10 @@ def test_a_restore_under_too_low_a_memory_limit_names_it(rig, victim):
     job = rig.job(host="900M")
     rig.stop(job)
     own, workers = (1000, 0) if victim == "job" else (0, 1000)
-    criu = rig.path("criu")
-    criu.write_text(
-        f"#!/bin/sh\necho {own} >/proc/$$/oom_score_adj\n"
-        f'echo {workers} >/proc/$PPID/oom_score_adj\nexec {rig.criu()} "$@"\n'
+    criu = rig.wrap_criu(
+        f"echo {own} >/proc/$$/oom_score_adj; echo {workers} >/proc/$PPID/oom_score_adj"
     )
-    criu.chmod(0o700)
-    outcome = rig.restore("--criu", criu, prefix=rig.limit_memory(700 << 20), code=1)
+    outcome = rig.restore(*criu, prefix=rig.limit_memory(700 << 20), code=1)
     outcome.says("lack of memory")
     # The kernel may take the worker too, before the dead job's memory is free.
     assert outcome.ids == ["worker-killed"] or (victim, outcome.ids) == ("job", ["no-memory"])

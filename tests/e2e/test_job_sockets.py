@@ -137,13 +137,11 @@ def test_descriptors_on_their_way_in_both_directions_fail_the_save(rig):
 @pytest.mark.parametrize("way", ["stop", "plain", "server", "migrate"])
 def test_a_dump_that_misses_part_of_an_inner_connection_is_made_again(rig, way):
     # The first dump loses the connection's bytes, as it does if the kernel moves them meanwhile.
-    criu, spoiled = rig.path("criu"), rig.path("spoiled")
+    spoiled = rig.path("spoiled")
     spoil = f'[ "$1" = dump ] && mkdir {spoiled} && set -- "${{@/--tcp-established/--tcp-close}}"'
-    criu.write_text(f'#!/bin/bash\n{spoil}\nexec {rig.criu()} "$@"\n')
-    criu.chmod(0o755)
     path = Path(rig.enter_context(tempfile.TemporaryDirectory()), "socket")
     job = rig.python("server", path, ready=2)
-    flags = ["--criu", criu, "--verbose"]
+    flags = [*rig.wrap_criu(spoil), "--verbose"]
     if way == "migrate":
         job.note_tree()
         target = ["--to", rig.serve("--allow-restore").url(), "--clone"]

@@ -233,12 +233,7 @@ def test_a_fifo_that_is_gone_is_found_by_check(rig):
 
 def broken_criu(rig, on_restore):
     """A CRIU that runs the shell command `on_restore` in place of a restore."""
-    program = rig.path("criu")
-    program.write_text(
-        f'#!/bin/sh\ncase " $* " in *" restore "*) {on_restore};; esac\nexec {rig.criu()} "$@"\n'
-    )
-    program.chmod(0o755)
-    return ["--criu", program]
+    return rig.wrap_criu(f'case " $* " in *" restore "*) {on_restore};; esac')
 
 
 def test_a_job_is_ended_only_if_its_trial_restore_works(rig):
