@@ -116,6 +116,7 @@ class StreamedRestore final : public CriuRestore {
                                               std::size_t window_bytes) const;
   void load_small_files();
   void plan_filling(std::size_t read_ahead_bytes);
+  void announce_pages_of_criu() const;
   void fill_pages(const PidMap& pids);
   void serve(const std::string& name);
   void send_big_file(int pipe, const std::string& name) const;
@@ -193,6 +194,7 @@ void StreamedRestore::load_small_files() {
 
 void StreamedRestore::plan_filling(std::size_t read_ahead_bytes) {
   plan_ = plan_memory(small_files_);
+  announce_pages_of_criu();
   for (const auto& file : plan_.file_pages) {
     pipeline_.run(file_read_ahead_, [&file] { start_reading(file.first, file.second); });
   }
@@ -208,6 +210,19 @@ void StreamedRestore::plan_filling(std::size_t read_ahead_bytes) {
     filling.loader = start_loading(filling.stream, *filling.runs, read_ahead_bytes);
     read_ahead_bytes = minus_or_zero(read_ahead_bytes, filling.loader->window_bytes());
   }
+}
+
+// They lie all over their files, and CRIU needs them before any of ours.
+void StreamedRestore::announce_pages_of_criu() const {
+  std::vector<RecordSource::Detour> detours;
+  for (const auto& [name, plan] : plan_.pages_files) {
+    if (!streams_.contains(name)) continue;
+    for (const Piece& piece : pieces_touching(pieces_of(streams_.at(name)), plan.by_criu)) {
+      if (piece.extent != nullptr)
+        detours.push_back({piece.extent->record, !pieces_touching({piece}, plan.by_ckpt).empty()});
+    }
+  }
+  snapshot_.chunks.records->as_stored().expect_detours(detours);
 }
 
 void StreamedRestore::send_big_file(int pipe, const std::string& name) const {

@@ -150,6 +150,7 @@ Snapshot Encryption::open(Snapshot stored, const std::string& name) const {
   std::unique_ptr<RecordSource>& records = stored.chunks.records;
   records = std::make_unique<DecryptingSource>(pipeline_, keyring, std::move(records), false);
   open_envelope(pipeline_, keyring, stored, name);
+  records->as_stored().describe(stored.chunks.extents, stored.manifest.streams);
   return stored;
 }
 

@@ -54,12 +54,23 @@ class RecordSource {
  public:
   using Done = std::function<void(std::exception_ptr)>;
 
+  struct Detour {
+    RecordLocation record;
+    bool is_read_again = false;  ///< In its turn.
+  };
+
   virtual ~RecordSource() = default;
 
   /// Fills `into`, page-aligned and `location.bytes` long. Threads and `done` as for RecordSink.
   virtual void read(RecordLocation location, MutableBytes into, Done done) = 0;
+  /// Says which streams the records make up, where encryption hid that from the source. No read
+  /// may be under way.
+  virtual void describe(std::span<const Extent> /*extents*/,
+                        std::span<const StreamInfo> /*streams*/) {}
   /// Says that these will be read in a while, in this order. Call it once, before any read.
   virtual void expect(std::vector<RecordLocation>&& /*records*/) {}
+  /// Says that these will be read in a moment, out of their streams' order.
+  virtual void expect_detours(std::span<const Detour> /*detours*/) {}
   /// Reads are plain memory copies that finish within read(), so reading ahead gains nothing.
   virtual bool is_immediate() const = 0;
   virtual std::string pack_name(std::uint32_t pack) const = 0;

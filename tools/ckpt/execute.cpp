@@ -89,8 +89,8 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
       arguments.credentials,
       [&](const std::string& bucket, const std::string& folder) {
         s3::Bucket::Options options{bucket, arguments.peer_timeout};
-        options.memory =
-            std::min(options.memory, arguments.host_memory.value_or(spare_memory(::getpid()) / 4));
+        options.memory = std::min(s3::Bucket::memory_for(threads),
+                                  arguments.host_memory.value_or(spare_memory(::getpid()) / 4));
         return through(encryption,
                        s3::bucket_repository(pipeline, s3::Settings(), options, folder));
       }};

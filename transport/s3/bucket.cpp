@@ -15,8 +15,9 @@ namespace {
 constexpr Duration kBriefTimeout = std::chrono::seconds(3);
 constexpr Duration kCopyPatience = std::chrono::seconds(60);
 
-// S3 gives each about 90 MB/s, less the time until its answer starts, and a core can take in eight.
-unsigned connections_for(unsigned cores) { return std::clamp(8 * cores, 32U, 128U); }
+// S3 gives each about 90 MB/s, less the time until its answer starts, and a core can take in
+// twelve. Some more stand by for what cannot wait.
+unsigned connections_for(unsigned cores) { return std::clamp(16 * cores, 48U, 256U); }
 
 bool is_among(const std::string& code, std::initializer_list<std::string_view> codes) {
   return std::ranges::count(codes, code) > 0;
@@ -43,6 +44,10 @@ Bucket::Bucket(Pipeline& pipeline, Settings settings, Options options)
       http_(settings_.authorities()),
       credentials_(settings_, http_, pipeline.cancellation()),
       threads_(connections_for(pipeline.threads())) {}
+
+std::uint64_t Bucket::memory_for(unsigned threads) {
+  return std::max(Options().memory, connections_for(threads) * 4 * kMiB);
+}
 
 Bucket::Tidying::Tidying(Bucket& bucket) : bucket_(bucket) { bucket.is_tidying_ = true; }
 

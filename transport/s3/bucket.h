@@ -18,6 +18,9 @@ class Bucket {
     std::uint64_t memory = 512 * kMiB;            ///< For each upload or download.
   };
 
+  /// The memory that keeps busy all the connections of a pipeline with so many threads.
+  static std::uint64_t memory_for(unsigned threads);
+
   Bucket(Pipeline& pipeline, Settings settings, Options options);
 
   /// As the user would spell it.

@@ -1,0 +1,146 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "core/encryption/encrypted_places.h"
+#include "tests/support/minio_server.h"
+#include "tests/support/streams.h"
+#include "transport/s3/arena.h"
+#include "transport/s3/bucket_repository.h"
+
+namespace ckpt::s3 {
+namespace {
+
+TEST(Arena, LendsNoByteTwiceAndJoinsWhatComesBack) {
+  Arena arena(10);
+  std::vector<Arena::Piece> pieces = {arena.take(3), arena.take(3), arena.take(4)};
+  EXPECT_EQ(pieces[0]->data() + 3, pieces[1]->data());
+  EXPECT_EQ(pieces[1]->data() + 3, pieces[2]->data());
+  EXPECT_EQ(arena.take(1), nullptr);
+  pieces[0] = pieces[2] = nullptr;
+  EXPECT_EQ(arena.take(5), nullptr);
+  pieces[1] = nullptr;
+  EXPECT_NE(arena.take(10), nullptr);
+}
+
+/// Far from the store, a restore is as fast as its requests are few. Each stream here is bigger
+/// than the memory for reading ahead.
+class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bool> {
+ protected:
+  static constexpr std::uint32_t kGpu = 0;
+  static constexpr std::uint32_t kCriu = 1;
+  static constexpr std::size_t kChunk = 28 * kKiB;
+  static constexpr std::size_t kChunks = 1000;  // in each stream
+  static constexpr std::size_t kFewRequests = 60;
+
+  ReadAheadTest() {
+    const Path directory = MinioServer::shared().make_bucket();
+    repository_ = bucket_repository(pipeline_, MinioServer::shared().settings(),
+                                    {.name = directory.filename(), .memory = 20 * kMiB}, "");
+    if (GetParam()) repository_ = through(encryption_, repository_);
+    const auto sink = repository_->create("snap", {});
+    ChunkStore store(pipeline_, *sink, Compression::kNever);
+    for (const std::uint32_t stream : {kGpu, kCriu}) {
+      for (std::size_t i = 0; i < kChunks; ++i)
+        store.submit({stream, i * kChunk, i, chunk(stream, i)}, nullptr);
+    }
+    Manifest manifest{.processes = {{.pid = 1}},
+                      .streams = {{StreamKind::kGpuImage, "gpu", 1, kChunks * kChunk},
+                                  {StreamKind::kCriuFile, "pages-1.img", 0, kChunks * kChunk}}};
+    sink->commit(manifest, store.drain());
+    snapshot_ = repository_->open("snap", Trust::kAnyOwner);
+    bytes_before_ = monitor_.gauges().stored_bytes;
+    requests_before_ = requests();
+  }
+
+  Bytes chunk(std::uint32_t stream, std::size_t i) const {
+    return Bytes(noise_).subspan(stream * kChunks + i, kChunk);
+  }
+  const Extent& extent(std::uint32_t stream, std::size_t i) const {
+    return snapshot_.chunks.extents[stream * kChunks + i];
+  }
+  RecordSource& source() const { return *snapshot_.chunks.records; }
+
+  void read(std::uint32_t stream, std::size_t begin, std::size_t end) {
+    for (std::size_t i = begin; i < end; ++i) {
+      ASSERT_TRUE(
+          std::ranges::equal(pipeline_.read_chunk(source(), extent(stream, i)), chunk(stream, i)));
+    }
+  }
+
+  std::size_t requests() {
+    const std::string trace = monitor_.trace().to_json();
+    std::size_t count = 0;
+    for (std::size_t at = 0; (at = trace.find("\"get\"", at)) != std::string::npos; ++at) ++count;
+    return count - requests_before_;
+  }
+
+  /// As a multiple of all the records' size.
+  double traffic() {
+    const std::uint64_t size = 2 * kChunks * extent(kGpu, 0).record.bytes;
+    return static_cast<double>(monitor_.gauges().stored_bytes - bytes_before_) /
+           static_cast<double>(size);
+  }
+
+  const Data noise_ = synthetic(Content::kNoise, kChunk + 2 * kChunks);
+  Encryption encryption_{pipeline_, Key{1}};
+  std::shared_ptr<Repository> repository_;
+  Snapshot snapshot_;
+  std::uint64_t bytes_before_ = 0;
+  std::size_t requests_before_ = 0;
+};
+
+INSTANTIATE_TEST_SUITE_P(PlainAndEncrypted, ReadAheadTest, testing::Bool());
+
+TEST_P(ReadAheadTest, AStalledReaderLosesNothingAndHoldsUpNoOther) {
+  read(kCriu, 0, 1);
+  read(kGpu, 0, 700);
+  read(kCriu, 1, kChunks);
+  read(kGpu, 700, kChunks);
+  EXPECT_LT(requests(), kFewRequests);
+  EXPECT_LT(traffic(), 1.1);
+}
+
+TEST_P(ReadAheadTest, WhatIsExpectedComesBeforeItIsRead) {
+  source().expect({extent(kCriu, 0).record, extent(kGpu, 0).record});
+  const auto deadline = Clock::now() + std::chrono::seconds(20);
+  while (traffic() < 0.2 && Clock::now() < deadline) std::this_thread::sleep_for(Duration(1));
+  EXPECT_THAT(traffic(), testing::AllOf(testing::Ge(0.2), testing::Lt(0.4)));
+  read(kGpu, 0, kChunks);
+  read(kCriu, 0, kChunks);
+  EXPECT_LT(traffic(), 1.1);
+}
+
+TEST_P(ReadAheadTest, DetoursDoNotLeadItAstray) {
+  constexpr std::size_t kStride = 111;
+  std::vector<RecordSource::Detour> detours;
+  for (std::size_t i = 0; i < kChunks; i += kStride)
+    detours.push_back({extent(kCriu, i).record, true});
+  source().as_stored().expect_detours(detours);
+  for (std::size_t i = 0; i < kChunks; i += kStride) read(kCriu, i, i + 1);
+  EXPECT_EQ(requests(), detours.size());
+  EXPECT_LT(traffic(), 0.01);
+  read(kCriu, 0, kChunks);
+  EXPECT_LT(requests(), kFewRequests);
+}
+
+TEST_P(ReadAheadTest, AReaderThatSkipsIsFollowed) {
+  read(kGpu, 0, 1);
+  read(kGpu, 700, kChunks);
+  read(kCriu, 0, kChunks);
+  // The first reads after the skip find no room for their block.
+  EXPECT_LT(requests(), 3 * kFewRequests);
+}
+
+TEST_P(ReadAheadTest, NoOrderMultipliesTheTraffic) {
+  std::vector<std::size_t> order(2 * kChunks);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, std::mt19937(testing::UnitTest::GetInstance()->random_seed()));
+  pipeline_.for_each(order.size(), [&](std::size_t i) {
+    read(order[i] / kChunks, order[i] % kChunks, order[i] % kChunks + 1);
+  });
+  EXPECT_LT(traffic(), 2.1);
+}
+
+}  // namespace
+}  // namespace ckpt::s3
