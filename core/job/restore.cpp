@@ -108,7 +108,6 @@ Placement check_before_building(const Context& context, Snapshot& snapshot,
   });
   const bool uses_cuda = !snapshot.manifest.host.driver.empty();
   context.journals.sweep(context.storage);
-  keep_pids_free(pids_of(snapshot.manifest));
   Blockers blockers = context.blockers();
   // Now, so that the driver starts up beside CRIU.
   if (uses_cuda) blockers.attempt([&] { context.gpus.load(); });
@@ -203,6 +202,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
   context.report.note_sizes(manifest);
   require_privileges(context, true);
   const std::optional<HostLock> identity_lock = lock_identity(manifest, options.site);
+  keep_pids_free(pids_of(manifest));
   start_reading_early(context, snapshot);
   const std::size_t read_ahead =
       keep_repeated_records(snapshot.chunks, manifest.streams, context.read_ahead_bytes());

@@ -1,5 +1,6 @@
 #include "core/pipeline/worker_pool.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/base/affinity.h"
@@ -7,9 +8,10 @@
 
 namespace ckpt {
 
-WorkerPool::WorkerPool(unsigned threads) {
+WorkerPool::WorkerPool(unsigned first, unsigned most) : most_(most) {
   ScopeExit undo([this] { stop(); });
-  for (unsigned i = 0; i < threads; ++i) threads_.emplace_back([this] { work(); });
+  const std::lock_guard lock(mutex_);
+  for (unsigned i = 0; i < first; ++i) threads_.emplace_back([this] { work(); });
   undo.dismiss();
 }
 
@@ -35,18 +37,32 @@ void WorkerPool::post(TaskGroup& group, std::function<void()> task) {
 }
 
 void WorkerPool::confine_to(const cpu_set_t& cpus) {
+  const std::lock_guard lock(mutex_);
   for (std::thread& thread : threads_) keep_on(thread.native_handle(), cpus);
 }
 
 void WorkerPool::work() {
-  for (;;) {
-    std::unique_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  for (;; --busy_) {
     wake_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
     if (tasks_.empty()) return;
-    const std::function<void()> task = std::move(tasks_.front());
+    std::function<void()> task = std::move(tasks_.front());
     tasks_.pop_front();
+    ++busy_;
+    grow();
     lock.unlock();
-    task();
+    std::exchange(task, nullptr)();
+    lock.lock();
+  }
+}
+
+// One is kept free, for the next task to find.
+void WorkerPool::grow() {
+  try {
+    while (!stopping_ && threads_.size() < std::min<std::size_t>(most_, busy_ + tasks_.size() + 1))
+      threads_.emplace_back([this] { work(); });
+  } catch (const std::system_error&) {
+    return;  // at a limit on threads, the others do the work
   }
 }
 

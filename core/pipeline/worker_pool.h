@@ -13,10 +13,13 @@
 
 namespace ckpt {
 
-/// A fixed set of threads that run tasks in order of arrival. Callers bound the queue.
+/// Threads that run tasks in order of arrival. Callers bound the queue.
 class WorkerPool {
  public:
-  explicit WorkerPool(unsigned threads);
+  explicit WorkerPool(unsigned threads) : WorkerPool(threads, threads) {}
+  /// Starts with `first` threads. They start the others as tasks queue up, so that none inherits
+  /// the namespaces or the signal mask of whoever posts.
+  WorkerPool(unsigned first, unsigned most);
   /// Runs what is still queued.
   ~WorkerPool();
 
@@ -28,16 +31,20 @@ class WorkerPool {
   /// Keeps the threads, and any that they start, on those of `cpus` that the caller may use. Does
   /// nothing if there are none.
   void confine_to(const cpu_set_t& cpus);
-  unsigned size() const { return static_cast<unsigned>(threads_.size()); }
+  /// The most threads that it can have.
+  unsigned size() const { return most_; }
 
  private:
   void work();
+  void grow();
   void stop();
 
+  const unsigned most_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<std::function<void()>> tasks_;
   bool stopping_ = false;
+  std::size_t busy_ = 0;
   std::vector<std::thread> threads_;
 };
 

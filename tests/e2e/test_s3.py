@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,14 @@ def test_a_job_goes_through_a_bucket_with_no_local_copy(rig, bucket, tracked):
     assert not any(saved["id"] in key for key in bucket.names())
     rig.ckpt("delete", url)
     assert bucket.names() == []
+    job.check()
+
+
+def test_the_connections_of_a_big_host_do_not_take_the_jobs_pid(rig, bucket):
+    job = rig.job()
+    rig.stop(job, to=bucket.url("snap"))
+    Path("/proc/sys/kernel/ns_last_pid").write_text(str(job.pid - 60))
+    assert rig.restore("--threads", 16, source=bucket.url("snap"))["pid"] == job.pid
     job.check()
 
 

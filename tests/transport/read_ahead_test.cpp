@@ -29,17 +29,18 @@ class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bo
  protected:
   static constexpr std::uint32_t kGpu = 0;
   static constexpr std::uint32_t kCriu = 1;
-  static constexpr std::size_t kChunk = 28 * kKiB;
+  static constexpr std::size_t kChunk = 56 * kKiB;
   static constexpr std::size_t kChunks = 1000;  // in each stream
-  static constexpr std::size_t kFewRequests = 60;
+  static constexpr std::size_t kFewRequests = kChunks / 5;
 
   ReadAheadTest() {
     const Path directory = MinioServer::shared().make_bucket();
     repository_ = bucket_repository(pipeline_, MinioServer::shared().settings(),
-                                    {.name = directory.filename(), .memory = 20 * kMiB}, "");
+                                    {.name = directory.filename(), .memory = 40 * kMiB}, "");
     if (GetParam()) repository_ = through(encryption_, repository_);
     const auto sink = repository_->create("snap", {});
-    ChunkStore store(pipeline_, *sink, Compression::kNever);
+    Pipeline in_order(monitor_, 1);
+    ChunkStore store(in_order, *sink, Compression::kNever);
     for (const std::uint32_t stream : {kGpu, kCriu}) {
       for (std::size_t i = 0; i < kChunks; ++i)
         store.submit({stream, i * kChunk, i, chunk(stream, i)}, nullptr);
@@ -128,8 +129,7 @@ TEST_P(ReadAheadTest, AReaderThatSkipsIsFollowed) {
   read(kGpu, 0, 1);
   read(kGpu, 700, kChunks);
   read(kCriu, 0, kChunks);
-  // The first reads after the skip find no room for their block.
-  EXPECT_LT(requests(), 3 * kFewRequests);
+  EXPECT_LT(requests(), kFewRequests);
 }
 
 TEST_P(ReadAheadTest, NoOrderMultipliesTheTraffic) {

@@ -70,7 +70,8 @@ BlockPlan::BlockPlan(std::span<const Extent> extents, std::span<const StreamInfo
              b.place.offset > a.place.offset + a.place.bytes + kGapBytesMax ||
              b.place.offset + b.place.bytes - first.place.offset > bytes_max;
     });
-    const std::span<const Need> run(rest.begin(), last_to_fit + (last_to_fit != rest.end()));
+    const std::span<const Need> run(rest.begin(),
+                                    last_to_fit == rest.end() ? rest.end() : last_to_fit + 1);
     by_turn.emplace(std::ranges::min(run, {}, &Need::turn).turn, run);
     rest = rest.subspan(run.size());
   }

@@ -43,10 +43,11 @@ Bucket::Bucket(Pipeline& pipeline, Settings settings, Options options)
       endpoint_(settings_.endpoint_of_bucket(options_.name)),
       http_(settings_.authorities()),
       credentials_(settings_, http_, pipeline.cancellation()),
-      threads_(connections_for(pipeline.threads())) {}
+      // Not all at once, since they could take the PIDs of a job that has yet to be read.
+      threads_(1, connections_for(pipeline.threads())) {}
 
 std::uint64_t Bucket::memory_for(unsigned threads) {
-  return std::max(Options().memory, connections_for(threads) * 4 * kMiB);
+  return std::max(Options().memory, 4 * kMiB * connections_for(threads));
 }
 
 Bucket::Tidying::Tidying(Bucket& bucket) : bucket_(bucket) { bucket.is_tidying_ = true; }

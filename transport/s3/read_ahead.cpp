@@ -18,10 +18,13 @@ constexpr std::uint64_t kReadsUntilIdle = 64;
 unsigned connections_ahead(const Bucket& bucket) { return bucket.connections() * 3 / 4; }
 std::uint64_t bytes_ahead(std::uint64_t memory) { return memory / 8 * 7; }
 
-// Big blocks waste less time on requests, but every connection needs room for one.
+// Big blocks waste less time on requests, but every connection needs room for one, and the rest of
+// the memory for two.
 std::uint64_t block_bytes_for(const Bucket& bucket) {
-  return std::clamp<std::uint64_t>(bytes_ahead(bucket.options().memory) / connections_ahead(bucket),
-                                   2 * kRecordBytesMax, 5 * kRecordBytesMax);
+  const std::uint64_t memory = bucket.options().memory;
+  const std::uint64_t usual = std::clamp<std::uint64_t>(
+      bytes_ahead(memory) / connections_ahead(bucket), 2 * kRecordBytesMax, 5 * kRecordBytesMax);
+  return std::clamp<std::uint64_t>((memory - bytes_ahead(memory)) / 2, kRecordBytesMax, usual);
 }
 
 class ReadAhead final : public RecordSource {
@@ -30,7 +33,7 @@ class ReadAhead final : public RecordSource {
       : folder_(std::move(folder)),
         manifest_{.packs = manifest.packs, .index = manifest.index},
         block_bytes_(block_bytes_for(folder_.bucket())),
-        memory_(std::max(4 * block_bytes_, folder_.bucket().options().memory)),
+        memory_(std::max(8 * block_bytes_, folder_.bucket().options().memory)),
         room_ahead_(bytes_ahead(memory_.size())) {
     describe(extents, manifest.streams);
   }
