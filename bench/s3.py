@@ -1,26 +1,23 @@
-"""`copy` and `restore` with a real S3 server on loopback, beside rclone and s5cmd. Run it as root.
+"""Times ckpt with a real S3 server on loopback, beside rclone and s5cmd. Run it as root.
 
 Both tools must be on the PATH. The server keeps its objects on tmpfs, and this host's copies are on
 disk, with a cold page cache. A download is synced, as ckpt's is, unless it is only to be restored.
 The proxy that makes the distance takes cores from ckpt, so it also runs without its limits.
+The job is the reference job, which needs a GPU, or else one with that many MiB of host memory.
 """
 
 import contextlib
-import fcntl
-import itertools
 import math
 import os
 import shutil
-import socket
-import socketserver
 import subprocess
 import tempfile
-import threading
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import disk
-from harness import Job, memory_job
+from far_link import FarLink
+from harness import Job, memory_job, torch_job
 from minio import Minio, without_aws
 from report import Report, heading, make_parser, row
 
@@ -28,57 +25,12 @@ TOOLS = ("rclone", "s5cmd")
 STEPS = ("upload", "download", "restore")
 # Seconds for each request, and bytes a second for each connection.
 LINKS = {"far": (0.03, 80e6), "near": (0, math.inf)}
-STEP = 1 << 20
-
-
-class Link(socketserver.ThreadingTCPServer):
-    """Passes connections on to a port, with one of LINKS."""
-
-    daemon_threads = True
-    request_queue_size = 256
-
-    def __init__(self, port: int, delay: float, rate: float) -> None:
-        super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
-        self._port, self._delay, self._rate = port, delay, rate
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def finish_request(self, client: object, _address: object) -> None:
-        assert isinstance(client, socket.socket)
-        was_asked = threading.Event()
-        with socket.create_connection(("127.0.0.1", self._port)) as server:
-            asking = threading.Thread(target=self._pass, args=[client, server, was_asked, False])
-            asking.start()
-            self._pass(server, client, was_asked, True)
-            asking.join()
-
-    def _pass(
-        self, source: socket.socket, sink: socket.socket, was_asked: threading.Event, answers: bool
-    ) -> None:
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        read_end, write_end = os.pipe()
-        fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, STEP)
-        due = 0.0
-        with contextlib.suppress(OSError):
-            # By splice, so that the link takes little of the cores.
-            while size := os.splice(source.fileno(), write_end, STEP):
-                if not answers:
-                    was_asked.set()
-                elif was_asked.is_set():
-                    was_asked.clear()
-                    time.sleep(self._delay)
-                due = max(due + size / self._rate, time.monotonic())
-                if (wait := due - time.monotonic()) > 0:
-                    time.sleep(wait)
-                while size:
-                    size -= os.splice(read_end, sink.fileno(), size)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
-        os.close(read_end)
-        os.close(write_end)
 
 
 class Bench(Report):
-    def __init__(self, tree: Path, job: Job, directory: Path, minio: Minio) -> None:
+    def __init__(
+        self, tree: Path, job: Job, directory: Path, minio: Minio, ports: dict[str, int]
+    ) -> None:
         super().__init__(tree)
         self._job, self._minio = job, minio
         self._snapshot, self._copy = directory / "snapshot", directory / "copy"
@@ -86,10 +38,10 @@ class Bench(Report):
         self.stored_bytes = int(saved["stored_bytes"])
         job.reap()
         endpoint = minio.env["AWS_ENDPOINT_URL"]
-        self._prefixes: dict[str, list[str]] = {}
-        for name, limits in LINKS.items():
-            port = Link(minio.port, *limits).server_address[1]
-            self._prefixes[name] = ["env", f"AWS_ENDPOINT_URL=http://127.0.0.1:{port}"]
+        self._prefixes = {
+            name: ["env", f"AWS_ENDPOINT_URL=http://127.0.0.1:{port}"]
+            for name, port in ports.items()
+        }
         region = minio.env["AWS_REGION"]
         self._remote = f":s3,provider=Minio,env_auth,region={region},endpoint='{endpoint}':bench"
         self._s5cmd = ["s5cmd", "--log=error", "--endpoint-url", endpoint, "cp"]
@@ -110,6 +62,11 @@ class Bench(Report):
     def restore(self, source: object, tool: str) -> None:
         self.ckpt("", "restore", "--from", source, prefix=self._prefixes.get(tool, []))
 
+    def save(self, tool: str) -> None:
+        flags = "--pid", self._job.pid, "--to", "s3://bench/saved", "--stop"
+        self.ckpt(f"{tool} save", "save", *flags, prefix=self._prefixes.get(tool, []))
+        self.ckpt("", "delete", "s3://bench/saved")
+
     def round(self, tools: list[str]) -> None:
         """The tools take turns at each step, since the kernel hands out memory that was freed a
         moment ago faster than other memory."""
@@ -128,7 +85,11 @@ class Bench(Report):
                     self.transfer(tool, upward=False)
                 self.restore(self._copy if tool in TOOLS else f"s3://bench/{tool}", tool)
             self._job.check()
-            self._job.end()
+            if tool in TOOLS:
+                self._job.end()
+            else:
+                self.save(tool)
+                self._job.reap()
             shutil.rmtree(self._copy, ignore_errors=True)
         for tool in tools:
             self.ckpt("", "delete", f"s3://bench/{tool}")
@@ -137,10 +98,26 @@ class Bench(Report):
             shutil.rmtree(deleted, ignore_errors=True)
 
 
+def print_tables(bench: Bench, tools: Sequence[str]) -> None:
+    print(f"{bench.stored_bytes / 1e9:.2f} GB stored\n")
+    if tools:
+        heading("", *tools, "ckpt", "Against the faster")
+        for step in STEPS:
+            gain = min(bench.ratio(f"{tool} {step}", f"ckpt {step}") for tool in tools)
+            row(step, *(bench.cell(f"{tool} {step}") for tool in (*tools, "ckpt")), f"{gain:.2f}x")
+        print()
+    heading("", "Direct", "Proxy without limits", "Far away", "Of the direct rate")
+    for step in (*STEPS, "save"):
+        cells = [bench.cell(f"{way} {step}") for way in ("ckpt", "near", "far")]
+        row(step, *cells, f"{bench.ratio(f'ckpt {step}', f'far {step}'):.0%}")
+
+
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--mebibytes", type=int, default=2000)
-    parser.set_defaults(runs=6)
+    parser.add_argument("--host-only", type=int, metavar="MIB")
+    parser.add_argument("--track", action="store_true", help="start the job with the tracker")
+    parser.add_argument("--encrypt", action="store_true")
+    parser.add_argument("--against", nargs="*", choices=TOOLS, default=TOOLS)
     options = parser.parse_args()
     os.umask(0o077)
     with contextlib.ExitStack() as stack:
@@ -153,23 +130,25 @@ def main() -> None:
         environment = without_aws(dict(os.environ)) | minio.env
         os.environ.clear()
         os.environ.update(environment)
-        job = Job(memory_job(options.mebibytes), directory / "job.log")
+        program = options.tree / "bin/ckpt"
+        if options.encrypt:
+            subprocess.run([program, "keygen", "--quiet", directory / "key"], check=True)
+            os.environ["CKPT_ENCRYPT_KEY"] = str(directory / "key")
+        links = {name: FarLink(minio.port, *limits) for name, limits in LINKS.items()}
+        for link in links.values():
+            stack.callback(link.stop)
+        command = memory_job(options.host_only) if options.host_only else torch_job("llama")
+        job = Job(
+            [*[program, "run", "--track", "--"] * options.track, *command], directory / "job.log"
+        )
         stack.callback(job.end)
-        bench = Bench(options.tree, job.wait_ready(), directory, minio)
-        orders = itertools.cycle(itertools.permutations(["ckpt", *LINKS]))
+        ports = {name: link.port for name, link in links.items()}
+        bench = Bench(options.tree, job.wait_ready(), directory, minio, ports)
+        ways = ["ckpt", *LINKS]
         for _ in range(options.runs):
-            bench.round([TOOLS[0], *next(orders), TOOLS[1]])
-    print(f"{bench.stored_bytes / 1e9:.2f} GB stored\n")
-    heading("", *TOOLS, "ckpt", "Against the faster")
-    for step in STEPS:
-        gain = min(bench.ratio(f"{tool} {step}", f"ckpt {step}") for tool in TOOLS)
-        row(step, *(bench.cell(f"{tool} {step}") for tool in (*TOOLS, "ckpt")), f"{gain:.2f}x")
-    print()
-    heading("", "Proxy without limits", "Far away", "Share of that rate", "Of the direct rate")
-    for step in STEPS:
-        shares = [bench.ratio(f"{way} {step}", f"far {step}") for way in ("near", "ckpt")]
-        cells = [bench.cell(f"{way} {step}") for way in ("near", "far")]
-        row(step, *cells, *(f"{share:.0%}" for share in shares))
+            bench.round([*options.against[:1], *ways, *options.against[1:]])
+            ways.append(ways.pop(0))
+    print_tables(bench, options.against)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
 # It needs a python3 with PyTorch, Transformers, TensorBoard and pytest, iproute2, and an idle GPU.
-# One test also needs runc, which CKPT_RUNC can name.
+# Some tests also need runc, which CKPT_RUNC can name, or the MinIO of `install-deps.sh --test`.
 # With CKPT_BUILD set, it tests that tree instead of building one.
 set -euo pipefail
 cd "$(dirname "$0")/.."

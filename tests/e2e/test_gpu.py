@@ -9,6 +9,7 @@ import time
 import pytest
 
 from harness import GIB, Job, memory_in_use, torch_job, wait_until, watching_memory
+from rig import TRACK
 from stock import Stock
 
 pytestmark = pytest.mark.gpu
@@ -137,6 +138,25 @@ def test_a_job_migrates(rig, flags):
     moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--clone", *flags)
     assert not job.alive()
     rig.adopt(moved["pid"], job.log, 2).check()
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_reference_job_goes_through_a_bucket(rig, minio, tracked, record_property):
+    bucket = f"gpu-{tracked}".lower()
+    minio.make_bucket(bucket)
+    rig.callback(shutil.rmtree, minio.directory / bucket)
+    rig.ckpt("keygen", rig.path("key"))
+    rig.env |= minio.env | {"CKPT_ENCRYPT_KEY": str(rig.path("key"))}
+    job = rig.start([*TRACK * tracked, *torch_job("llama")])
+    first, second = f"s3://{bucket}/first", f"s3://{bucket}/second"
+    whole = rig.save(job, to=first)["sent_bytes"]
+    job.check()
+    added = rig.stop(job, "--parent", first, to=second)["sent_bytes"]
+    record_property("share of the bytes uploaded again:", round(added / whole, 3))
+    assert added < whole / 4
+    rig.ckpt("delete", first)
+    rig.restore(source=second)
+    job.check()
 
 
 def test_the_drivers_own_restore_works_or_waits(rig):
