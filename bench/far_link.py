@@ -22,7 +22,7 @@ class FarLink:
             self.port: int = listener.getsockname()[1]
             # In one process, hundreds of threads would wait for Python's lock.
             self._processes = [
-                multiprocessing.get_context("fork").Process(target=self._accept, args=[listener])
+                multiprocessing.get_context("fork").Process(target=self._run, args=[listener])
                 for _ in os.sched_getaffinity(0)
             ]
             for process in self._processes:
@@ -32,6 +32,13 @@ class FarLink:
         for process in self._processes:
             process.kill()
             process.join()
+
+    def _run(self, listener: socket.socket) -> None:
+        """Ends with the parent, however that ends."""
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
