@@ -29,6 +29,7 @@ class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bo
  protected:
   static constexpr std::uint32_t kGpu = 0;
   static constexpr std::uint32_t kCriu = 1;
+  static constexpr std::uint32_t kFile = 2;
   static constexpr std::size_t kChunk = 56 * kKiB;
   static constexpr std::size_t kChunks = 1000;  // in each stream
   static constexpr std::size_t kFewRequests = kChunks / 5;
@@ -41,13 +42,14 @@ class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bo
     const auto sink = repository_->create("snap", {});
     Pipeline in_order(monitor_, 1);
     ChunkStore store(in_order, *sink, Compression::kNever);
-    for (const std::uint32_t stream : {kGpu, kCriu}) {
+    for (const std::uint32_t stream : {kGpu, kCriu, kFile}) {
       for (std::size_t i = 0; i < kChunks; ++i)
         store.submit({stream, i * kChunk, i, chunk(stream, i)}, nullptr);
     }
     Manifest manifest{.processes = {{.pid = 1}},
                       .streams = {{StreamKind::kGpuImage, "gpu", 1, kChunks * kChunk},
-                                  {StreamKind::kCriuFile, "pages-1.img", 0, kChunks * kChunk}}};
+                                  {StreamKind::kCriuFile, "pages-1.img", 0, kChunks * kChunk},
+                                  {StreamKind::kSavedFile, "0", 0, kChunks * kChunk}}};
     sink->commit(manifest, store.drain());
     snapshot_ = repository_->open("snap", Trust::kAnyOwner);
     bytes_before_ = monitor_.gauges().stored_bytes;
@@ -61,6 +63,13 @@ class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bo
     return snapshot_.chunks.extents[stream * kChunks + i];
   }
   RecordSource& source() const { return *snapshot_.chunks.records; }
+
+  /// Whether the traffic gets there, without a further read.
+  bool traffic_reaches(double least) {
+    const auto deadline = Clock::now() + std::chrono::seconds(20);
+    while (traffic() < least && Clock::now() < deadline) std::this_thread::sleep_for(Duration(1));
+    return traffic() >= least;
+  }
 
   void read(std::uint32_t stream, std::size_t begin, std::size_t end) {
     for (std::size_t i = begin; i < end; ++i) {
@@ -76,14 +85,14 @@ class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bo
     return count - requests_before_;
   }
 
-  /// As a multiple of all the records' size.
+  /// As a multiple of the size of the GPU's and CRIU's records.
   double traffic() {
     const std::uint64_t size = 2 * kChunks * extent(kGpu, 0).record.bytes;
     return static_cast<double>(monitor_.gauges().stored_bytes - bytes_before_) /
            static_cast<double>(size);
   }
 
-  const Data noise_ = synthetic(Content::kNoise, kChunk + 2 * kChunks);
+  const Data noise_ = synthetic(Content::kNoise, kChunk + 3 * kChunks);
   Encryption encryption_{pipeline_, Key{1}};
   std::shared_ptr<Repository> repository_;
   Snapshot snapshot_;
@@ -104,9 +113,8 @@ TEST_P(ReadAheadTest, AStalledReaderLosesNothingAndHoldsUpNoOther) {
 
 TEST_P(ReadAheadTest, WhatIsExpectedComesBeforeItIsRead) {
   source().expect({extent(kCriu, 0).record, extent(kGpu, 0).record});
-  const auto deadline = Clock::now() + std::chrono::seconds(20);
-  while (traffic() < 0.2 && Clock::now() < deadline) std::this_thread::sleep_for(Duration(1));
-  EXPECT_THAT(traffic(), testing::AllOf(testing::Ge(0.2), testing::Lt(0.4)));
+  EXPECT_TRUE(traffic_reaches(0.2));
+  EXPECT_LT(traffic(), 0.4);
   read(kGpu, 0, kChunks);
   read(kCriu, 0, kChunks);
   EXPECT_LT(traffic(), 1.1);
@@ -130,6 +138,14 @@ TEST_P(ReadAheadTest, AReaderThatSkipsIsFollowed) {
   read(kGpu, 700, kChunks);
   read(kCriu, 0, kChunks);
   EXPECT_LT(requests(), kFewRequests);
+}
+
+TEST_P(ReadAheadTest, FilesThatAreNotNeededGiveUpTheirRoom) {
+  read(kFile, 0, 1);
+  ASSERT_TRUE(traffic_reaches(0.25));
+  read(kGpu, 0, 200);
+  // The files have taken 0.3 at most, and those reads 0.1.
+  EXPECT_TRUE(traffic_reaches(0.55));
 }
 
 TEST_P(ReadAheadTest, NoOrderMultipliesTheTraffic) {

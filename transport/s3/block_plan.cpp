@@ -42,8 +42,7 @@ std::vector<Need> first_needs(std::span<const Extent> extents, const std::vector
 
 BlockPlan::BlockPlan(std::span<const Extent> extents, std::span<const StreamInfo> streams,
                      std::uint64_t block_bytes) {
-  constexpr std::size_t kOfFiles = 0;
-  constexpr std::size_t kOfCriu = 1;
+  constexpr std::size_t kOfCriu = kOfFiles + 1;
   readers = kOfCriu + 1;
   std::vector<Lane> lanes;
   for (const StreamInfo& stream : streams) {

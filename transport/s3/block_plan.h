@@ -25,7 +25,9 @@ struct BlockPlan {
     std::uint64_t bytes() const { return end - begin; }
   };
 
-  BlockPlan() = default;
+  /// The reader of the job's files. A restore reads only those that have changed.
+  static constexpr std::size_t kOfFiles = 0;
+
   /// `extents` are in index order. No block exceeds `block_bytes`, which must hold any record.
   BlockPlan(std::span<const Extent> extents, std::span<const StreamInfo> streams,
             std::uint64_t block_bytes);

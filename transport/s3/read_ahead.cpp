@@ -45,6 +45,7 @@ class ReadAhead final : public RecordSource {
     blocks_.clear();
     read_.clear();
     busy_.clear();
+    last_read_of_files_ = 0;
     BlockPlan plan(extents, streams, block_bytes_);
     block_of_ = std::move(plan.block_of);
     readers_.assign(plan.readers, {});
@@ -156,9 +157,20 @@ class ReadAhead final : public RecordSource {
   bool count_read(Block& block, RecordLocation record) {
     Reader& reader = readers_[block.reader];
     block.last_wanted = ++reader.reads;
+    age_files(block.reader);
     if (!read_.insert(record).second) return false;
     if (--block.unread == 0 && (reader.bytes_left -= block.bytes()) == 0) busy_.erase(block.reader);
     return true;
+  }
+
+  // Their reader does not stall, but may stop anywhere for good. So the others' reads count for it.
+  void age_files(std::size_t reader) {
+    std::uint64_t& now = readers_[BlockPlan::kOfFiles].reads;
+    if (reader == BlockPlan::kOfFiles) {
+      last_read_of_files_ = now;
+    } else if (++now - last_read_of_files_ > kReadsUntilIdle) {
+      busy_.erase(BlockPlan::kOfFiles);
+    }
   }
 
   // Any reader may stall while the others go on, so each has its part of the room. What one does
@@ -179,7 +191,8 @@ class ReadAhead final : public RecordSource {
     for (std::size_t i = position; i < std::min(blocks_.size(), position + kBlocksAheadMax); ++i) {
       Block& block = blocks_[i];
       // Only one that reads alone, as in a copy, goes on to the next reader's blocks.
-      if (block.unread == 0 || (block.reader != reader && busy_.size() > 1)) continue;
+      const bool may_go_on = busy_.size() == 1 && block.reader != BlockPlan::kOfFiles;
+      if (block.unread == 0 || (block.reader != reader && !may_go_on)) continue;
       block.last_wanted = readers_[block.reader].reads;
       const bool goes_on = block.bytes() <= share &&
                            (block.state != State::kUntouched ||
@@ -191,8 +204,8 @@ class ReadAhead final : public RecordSource {
   bool release_an_idle_block() {
     const auto idle = std::ranges::find_if(held_, [this](const Block* block) {
       const Reader& reader = readers_[block->reader];
-      const bool is_ahead =
-          block->turn >= reader.position && block->turn < reader.position + kBlocksAheadMax;
+      const bool is_ahead = busy_.contains(block->reader) && block->turn >= reader.position &&
+                            block->turn < reader.position + kBlocksAheadMax;
       return block->state == State::kLoaded && !is_ahead &&
              reader.reads - block->last_wanted > kReadsUntilIdle;
     });
@@ -272,6 +285,7 @@ class ReadAhead final : public RecordSource {
   std::vector<Reader> readers_;
   std::set<std::size_t> busy_;  // the readers that have begun and not finished
   std::set<Block*> held_;
+  std::uint64_t last_read_of_files_ = 0;
   unsigned loading_ = 0;
   std::atomic<bool> is_closing_ = false;
   TaskGroup requests_;
