@@ -55,8 +55,9 @@ def test_the_connections_of_a_big_host_do_not_take_the_jobs_pid(rig, bucket):
     job = rig.job()
     rig.stop(job, to=bucket.url("snap"))
     Path("/proc/sys/kernel/ns_last_pid").write_text(str(job.pid - 60))
-    assert rig.restore("--threads", 16, source=bucket.url("snap"))["pid"] == job.pid
-    job.check()
+    restored = rig.restore_copy(job, "--threads", 16, source=bucket.url("snap"))
+    assert restored.pid == job.pid
+    restored.check()
 
 
 def test_downloaded_objects_are_a_snapshot(rig, bucket, snapshot):
