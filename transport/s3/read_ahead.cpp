@@ -53,7 +53,7 @@ class ReadAhead final : public RecordSource {
       Reader& reader = readers_[planned.reader];
       if (reader.bytes_left == 0) reader.position = blocks_.size();
       reader.bytes_left += planned.bytes();
-      blocks_.push_back({planned, planned.records, blocks_.size()});
+      blocks_.push_back({planned, planned.records});
     }
   }
 
@@ -119,7 +119,6 @@ class ReadAhead final : public RecordSource {
 
   struct Block : BlockPlan::Block {
     std::size_t unread = 0;  // records
-    std::size_t turn = 0;    // in blocks_
     State state = State::kUntouched;
     std::uint64_t last_wanted = 0;  // by its reader's count of reads
     Arena::Piece buffer;
@@ -204,8 +203,9 @@ class ReadAhead final : public RecordSource {
   bool release_an_idle_block() {
     const auto idle = std::ranges::find_if(held_, [this](const Block* block) {
       const Reader& reader = readers_[block->reader];
-      const bool is_ahead = busy_.contains(block->reader) && block->turn >= reader.position &&
-                            block->turn < reader.position + kBlocksAheadMax;
+      const auto turn = static_cast<std::size_t>(block - blocks_.data());
+      const bool is_ahead = busy_.contains(block->reader) && turn >= reader.position &&
+                            turn < reader.position + kBlocksAheadMax;
       return block->state == State::kLoaded && !is_ahead &&
              reader.reads - block->last_wanted > kReadsUntilIdle;
     });
@@ -284,7 +284,7 @@ class ReadAhead final : public RecordSource {
   std::set<RecordLocation> read_;
   std::vector<Reader> readers_;
   std::set<std::size_t> busy_;  // the readers that have begun and not finished
-  std::set<Block*> held_;
+  std::set<Block*> held_;       // of blocks_
   std::uint64_t last_read_of_files_ = 0;
   unsigned loading_ = 0;
   std::atomic<bool> is_closing_ = false;
