@@ -46,7 +46,7 @@ DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool
   // A mount point stays as it is, so it too must pass the test that restoring applies.
   if (is_ours(status) && staging_.parent_path() == location_) ::stat(location_.c_str(), &status);
   if (const auto distrust = distrust_of(location_, status)) throw Error({*distrust});
-  write_claim(Claim::ours(location_, dependants), staging_ / claim_file_name(id_));
+  write_claim(Claim::ours(location_, dependants), staging_ / claim_file_name(id_), staging_);
   immediate_ = io_.is_immediate({.in_memory = is_in_memory(staging_)});
 }
 
@@ -355,7 +355,7 @@ void DirectoryWriter::publish_in_place(const Manifest& manifest) const {
   move(staging_ / manifest.index.name, location_ / manifest.index.name);
   // A second copy, since the staging directory still needs one to be swept.
   if (const auto claim = read_claim(staging_ / claim_file_name(id_)))
-    write_claim(*claim, location_ / claim_file_name(id_));
+    write_claim(*claim, location_ / claim_file_name(id_), staging_);
   sync_directory(location_);
   move(staging_ / kManifestName, current);
   ScopeExit take_back([&] {

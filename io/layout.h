@@ -13,6 +13,8 @@ namespace ckpt {
 inline constexpr const char* kManifestName = "manifest.json";
 /// In a staging directory, while its snapshot replaces another in place.
 inline constexpr const char* kPreviousManifestName = "previous.json";
+/// In a staging directory, while a claim is being written.
+inline constexpr const char* kClaimDraftName = "claim.new";
 
 std::string pack_file_name(const std::string& id, const std::string& label);
 bool is_shared_pack_name(const std::string& name);

@@ -57,14 +57,15 @@ void remove_data_files(const Path& location, Predicate is_selected) {
 }
 
 // It may by now be the directory that the snapshot replaced, in which a user has just put a file.
-void remove_staging(const Path& staging, const Path& location) {
+void remove_staging(const Path& staging, const Path& location, const std::string& id) {
   bool is_all_ours = true;
   for (const std::string& name : list_directory(staging)) {
     if (is_our_file_name(name)) continue;
     is_all_ours &= ::renameat2(AT_FDCWD, (staging / name).c_str(), AT_FDCWD,
                                (location / name).c_str(), RENAME_NOREPLACE) == 0;
   }
-  is_all_ours ? remove_tree(staging)
+  // The claim goes last, so that a sweep can finish this.
+  is_all_ours ? remove_tree(staging, claim_file_name(id))
               : remove_data_files(staging, [](const std::string& /*name*/) { return true; });
 }
 
@@ -110,15 +111,11 @@ void LocalStorage::sweep_beside(const Path& location) noexcept {
   const Path directory = staging_path(location, "").parent_path();
   for (const std::string& name : list_directory(directory)) {
     if (!is_staging_name(name)) continue;
-    const std::string id = id_of_staging(name);
-    const std::optional<Claim> claim = read_claim(directory / name / claim_file_name(id));
-    if (claim && claim->has_lapsed())
-      clean_up(directory == location ? location : directory / claim->location_name, id);
-  }
-  // One that has swapped its name with `location` left its claim there.
-  for (const std::string& name : list_directory(location)) {
-    const auto claim = is_claim_file_name(name) ? read_claim(location / name) : std::nullopt;
-    if (claim && claim->has_lapsed()) clean_up_staging(location, id_of_data_file(name));
+    if (const std::optional<Path> abandoned = abandoned_location(directory / name)) {
+      clean_up(directory == location ? location : *abandoned, id_of_staging(name));
+    } else {
+      remove_if_void(directory / name);
+    }
   }
 }
 
@@ -145,7 +142,7 @@ void LocalStorage::clean_up_staging(const Path& location, const std::string& id)
     remove_data_files(pinned, [&](const std::string& name) { return name.starts_with(id); });
   }
 
-  remove_staging(staging, location);
+  remove_staging(staging, location, id);
 }
 
 void LocalStorage::remove(const Path& location, const std::string& id) noexcept {

@@ -68,8 +68,8 @@ Occupant::Occupant(const Path& location) {
 }
 
 bool is_our_file_name(const std::string& name) {
-  return name == kManifestName || name == kPreviousManifestName || is_data_file_name(name) ||
-         is_claim_file_name(name);
+  return name == kManifestName || name == kPreviousManifestName || name == kClaimDraftName ||
+         is_data_file_name(name) || is_claim_file_name(name);
 }
 
 }  // namespace ckpt

@@ -198,9 +198,14 @@ UniqueFd open_or_make_directory(const Path& path, uid_t owner) {
   return fd;
 }
 
-void remove_tree(const Path& path) noexcept {
+void remove_tree(const Path& path, std::string_view last) noexcept {
   unlink_big_files_in(path);
   std::error_code ignored;
+  if (!last.empty() && !std::filesystem::is_symlink(path, ignored)) {
+    for (const std::string& name : list_directory(path)) {
+      if (name != last) std::filesystem::remove_all(path / name, ignored);
+    }
+  }
   std::filesystem::remove_all(path, ignored);
 }
 

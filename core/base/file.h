@@ -78,8 +78,9 @@ void make_directories_durably(const Path& path);
 /// Opens a directory as try_open_without_links does. It and its parents are first made if missing,
 /// for `owner` alone.
 UniqueFd open_or_make_directory(const Path& path, uid_t owner);
-/// Removes a file or a tree, as far as it can.
-void remove_tree(const Path& path) noexcept;
+/// Removes a file or a tree, as far as it can. The entry of `path` named `last` outlasts the
+/// others.
+void remove_tree(const Path& path, std::string_view last = {}) noexcept;
 
 /// The non-empty parts of `text` between any of `separators`.
 std::vector<std::string_view> split(std::string_view text, std::string_view separators);

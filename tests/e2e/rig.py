@@ -31,6 +31,22 @@ DOCUMENTED_IDS = {
 }
 
 
+def kill_at_once(pids):
+    """Returns when all have ended. None gets to react to another's death."""
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+
+    def has_ended(pid):
+        # The main thread is a zombie before the other threads have let go of the files.
+        with contextlib.suppress(OSError):
+            return process_state(pid) == "Z" and len(os.listdir(f"/proc/{pid}/task")) == 1
+        return True
+
+    wait_until(lambda: all(not process_state(pid) or has_ended(pid) for pid in pids), "their end")
+
+
 class Outcome(dict):
     """ckpt's JSON object, and how the command ended."""
 

@@ -1,13 +1,15 @@
 """Promise: a command destroys nothing but the snapshot that it was told to replace."""
 
+import itertools
 import os
-import signal
+import shutil
 import subprocess
+import time
 
 import pytest
 
 from harness import descendants, wait_until
-from rig import CKPT
+from rig import CKPT, kill_at_once
 
 pytestmark = pytest.mark.simulated
 
@@ -115,15 +117,82 @@ def test_readers_see_one_snapshot_or_the_other_while_it_is_replaced(rig):
     assert writer.returncode == 0
 
 
+def left_by_a_dead_copy(rig, store):
+    dead, _ = start_copy(rig, store / "dead", rig.path())
+    kill_at_once(descendants(dead.pid))
+    dead.wait()
+    (left,) = store.iterdir()
+    return left
+
+
+def killed_at_each_step(rig, store, *command, **fault):
+    """Runs the command on `store` as it is now, and yields after each death."""
+    before = shutil.copytree(store, rig.path("before"))
+    for step in itertools.count(1):
+        shutil.rmtree(store)
+        shutil.copytree(before, store)
+        kill = {"FAULT": "both", "FAULT_AT": step, "FAULT_PATH": store, "FAULT_REMOVAL": 1}
+        if rig.ckpt(*command, fault=kill | fault, code=None).code == 0:
+            assert step > 10
+            return
+        assert rig.path("faults.log.fired").exists()
+        wait_until(lambda: not rig.strays(), "the worker to end")
+        yield
+
+
+def prune_hours_later(rig, store):
+    """Only what holds no data may wait that long."""
+    rig.ckpt("prune", store, "--keep", 5)
+    for left in store.glob(".ckpt-partial-*"):
+        assert os.listdir(left) in ([], ["claim.new"])
+        os.utime(left, (time.time() - 2 * 3600,) * 2)
+    rig.ckpt("prune", store, "--keep", 5)
+
+
+@pytest.mark.parametrize("way", ["new", "swapped", "in place"])
+def test_a_copy_killed_at_any_step_is_swept_and_blocks_nothing(rig, way):
+    rig.save(rig.job(gpu=0, host="1M"))
+    store = rig.path("store")
+    store.mkdir()
+    copy = ["copy", "--force", rig.path(), store / "snap"]
+    if way != "new":
+        rig.ckpt(*copy)
+    for _ in killed_at_each_step(rig, store, *copy, FAULT_DENY="exchange" * (way == "in place")):
+        prune_hours_later(rig, store)
+        assert set(os.listdir(store)) <= {"snap"}, rig.watched_calls()[-1]
+        if way != "new":
+            rig.ckpt("verify", store / "snap")
+        rig.ckpt(*copy)
+
+
+def test_a_sweep_killed_at_any_step_is_finished_by_the_next(rig):
+    rig.save(rig.job(gpu=0, host="1M"))
+    store = rig.path("store")
+    left = left_by_a_dead_copy(rig, store)
+    for number in range(20):
+        (left / f"{left.name[-16:]}-{number:05}.pack").touch()
+    for _ in killed_at_each_step(rig, store, "prune", store, "--keep", 5):
+        prune_hours_later(rig, store)
+        assert os.listdir(store) == []
+
+
+def test_a_sweep_spares_unclaimed_directories_that_are_new_or_hold_data(rig):
+    store = rig.path("store")
+    new, old = (store / f".ckpt-partial-{digit * 16}" for digit in "ab")
+    kept = [new / "claim.new", old / "claim.new", old / f"{'b' * 16}-00000.pack"]
+    for file in kept:
+        file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        file.touch()
+    os.utime(old, (0, 0))
+    rig.ckpt("prune", store, "--keep", 5)
+    assert all(file.exists() for file in kept)
+
+
 def test_a_save_sweeps_what_dead_commands_left_and_nothing_else(rig):
     job, paused = rig.job(), rig.job()
     rig.save(job)
     store = rig.path("store")
-    dead, _ = start_copy(rig, store / "dead", rig.path())
-    for pid in reversed(descendants(dead.pid)):
-        os.kill(pid, signal.SIGKILL)
-    dead.wait()
-    (left,) = store.iterdir()
+    left = left_by_a_dead_copy(rig, store)
     rig.save(job, to=store / "first")
     assert not left.exists()
 

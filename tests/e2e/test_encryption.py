@@ -1,13 +1,11 @@
 """--encrypt-key. tests/core/encryption has the forgeries."""
 
-import os
-import signal
 from pathlib import Path
 
 import pytest
 
 from harness import descendants, wait_until
-from rig import biggest_pack, flip
+from rig import biggest_pack, flip, kill_at_once
 
 SECRET = "the-quick-brown-secret"
 
@@ -137,8 +135,7 @@ def test_a_killed_command_is_recovered_with_the_key_and_unharmed_without(rig, ke
         return any(pack.open("rb").read(4) == b"CKR1" for pack in rig.root.rglob("*.pack"))
 
     wait_until(has_written, "some records")
-    for pid in descendants(command.pid)[:2]:
-        os.kill(pid, signal.SIGKILL)
+    kill_at_once(descendants(command.pid)[:2])
     command.wait()
     rig.set("copy-delay-us", 0)
     for env in (NO_KEY, {"CKPT_ENCRYPT_KEY": rig.path("other-key")}):

@@ -6,6 +6,7 @@
 //                 FAULT_STICKY, so do all later writes. Only such calls are then counted.
 //                 worker, foreground or both: is killed before that call. INT or TERM: the
 //                 foreground gets that signal. job: FAULT_PID is killed.
+//   FAULT_REMOVAL If set, the calls that remove a file or a directory are watched too.
 //   FAULT_SLOW_US Each pwrite under FAULT_PATH takes this much longer.
 //   FAULT_LINGER  The worker stays in its exit for as long as this file exists.
 //   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
@@ -112,6 +113,11 @@ bool fails(const std::string& function, const std::string& path, const std::stri
   return (due || (stuck && function != "pread")) && error_number != 0;
 }
 
+void watch_removal(int directory, const std::string& name) {
+  if (setting("FAULT_REMOVAL").empty()) return;
+  fails("remove", name.starts_with('/') ? name : path_of(directory) + "/" + name);
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved names
@@ -165,6 +171,21 @@ int renameat2(int from_directory, const char* from, int to_directory, const char
   }
   if (fails("exchange", from, to)) return -1;
   return next(::renameat2, "renameat2")(from_directory, from, to_directory, to, flags);
+}
+
+int remove(const char* path) {
+  watch_removal(AT_FDCWD, path);
+  return next(::remove, "remove")(path);
+}
+
+int unlink(const char* path) {
+  watch_removal(AT_FDCWD, path);
+  return next(::unlink, "unlink")(path);
+}
+
+int unlinkat(int directory, const char* name, int flags) {
+  watch_removal(directory, name);
+  return next(::unlinkat, "unlinkat")(directory, name, flags);
 }
 
 int fcntl(int fd, int command, ...) {
