@@ -47,6 +47,20 @@ def kill_at_once(pids):
     wait_until(lambda: all(not process_state(pid) or has_ended(pid) for pid in pids), "their end")
 
 
+def holdings(job):
+    """The number of descriptors, and of threads, of each process."""
+    return [len(os.listdir(f"/proc/{pid}/{kind}")) for pid in job.pids for kind in ("fd", "task")]
+
+
+def assert_holds_no_more(job, before):
+    """A tracker's thread and socket outlast the command that they served by a moment."""
+
+    def excess():
+        return [now - then for now, then in zip(holdings(job), before, strict=True)]
+
+    wait_until(lambda: max(excess()) <= 0, f"the job to give up {excess()}", 10)
+
+
 class Outcome(dict):
     """ckpt's JSON object, and how the command ended."""
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from harness import descendants, number_in, wait_until
-from rig import BUILD, REAL_GPU, TRACK, biggest_pack, flip
+from rig import BUILD, REAL_GPU, TRACK, assert_holds_no_more, biggest_pack, flip, holdings
 
 MIB = 1 << 20
 
@@ -275,14 +275,12 @@ def test_an_allocation_waits_for_the_shadows_rather_than_fail(rig):
 
 
 def test_many_cycles_leave_nothing_in_the_job(rig):
-    def holdings():
-        process = f"/proc/{job.pid}"
-        return len(os.listdir(f"{process}/fd")), len(os.listdir(f"{process}/task"))
-
     job = rig.job(tracked=True, gpu="8M", host="1M")
-    seen = []
+    seen, gpu_bytes = [], []
     for _ in range(3):
         rig.save(job, "--force")
-        seen.append((holdings(), rig.ckpt("status", "--pid", job.pid)["processes"][0]["gpu_bytes"]))
-    assert seen[1] == seen[2]
+        gpu_bytes.append(rig.ckpt("status", "--pid", job.pid)["processes"][0]["gpu_bytes"])
+        seen.append(holdings(job))
+    assert gpu_bytes[1] == gpu_bytes[2]
+    assert_holds_no_more(job, seen[1])
     assert descendants(job.pid) == [job.pid]

@@ -8,14 +8,10 @@ import time
 import pytest
 
 from harness import wait_until
-from rig import TRACK
+from rig import TRACK, assert_holds_no_more, holdings
 
 WAYS = ["descriptor", "host", "ipc", "abandoned", "unopened", "in_flight", "events", "segment"]
 ALL = [*WAYS, "collectives"]
-
-
-def holdings(job):
-    return [len(os.listdir(f"/proc/{pid}/fd")) for pid in job.pids]
 
 
 @pytest.mark.parametrize("way", [*ALL, "big_ipc"])
@@ -36,9 +32,9 @@ def test_suspend_and_resume(rig, flags):
         rig.ckpt("suspend", "--pid", job.pid, *flags, *[rig.path()] * (flags == ["--to"]))
         assert not rig.gpus_in_use()
         rig.ckpt("resume", "--pid", job.pid)
-        seen.append(holdings(job))
         rig.assert_unharmed(job)
-    assert seen[1] == seen[2]
+        seen.append(holdings(job))
+    assert_holds_no_more(job, seen[1])
 
 
 def test_a_clone_shares_nothing_with_the_original(rig):
