@@ -190,17 +190,16 @@ void end_criu_and_its_work(const Path& directory) {
 }
 
 std::string telling_log_line(std::string_view log) {
-  // The first error is the cause; the later ones are its callers giving up.
+  std::string_view last;
   for (const std::string_view line : split(log, "\n")) {
-    const std::size_t error = line.find("Error (");
     const auto has = [&](const char* text) { return line.find(text) != std::string_view::npos; };
     // CRIU goes on after these two, which most containers cause.
-    if (error == std::string_view::npos || has("RLIMIT_NOFILE") || has("Unable to create tun"))
-      continue;
-    return std::string(line.substr(error));
+    if (has("RLIMIT_NOFILE") || has("Unable to create tun")) continue;
+    // The first error is the cause; the later ones are its callers giving up.
+    if (has("Error (")) return std::string(line.substr(line.find("Error (")));
+    last = line;
   }
-  const auto lines = split(log, "\n");
-  return lines.empty() ? "" : std::string(lines.back());
+  return std::string(last);
 }
 
 std::optional<std::string> parse_file_request(Bytes message) {

@@ -32,6 +32,12 @@ TEST(CriuLog, TheFirstRealErrorIsTheTellingOne) {
             "Error (c.c:3): Can't dump file 5");
 }
 
+TEST(CriuLog, AHarmlessErrorIsNeverTheTellingOne) {
+  const std::string harmless = "Error (a.c:1): rlimit: Can't setup RLIMIT_NOFILE\n";
+  EXPECT_EQ(telling_log_line(harmless), "");
+  EXPECT_EQ(telling_log_line("Segmentation fault\n" + harmless), "Segmentation fault");
+}
+
 class MemoryPlanTest : public PipelineTest {
  protected:
   MemoryPlanTest() {
