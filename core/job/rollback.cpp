@@ -10,6 +10,7 @@
 #include "core/job/preflight/survey.h"
 #include "core/job/salvage.h"
 #include "core/job/signals.h"
+#include "core/os/host.h"
 #include "core/pipeline/repeated_records.h"
 
 namespace ckpt {
@@ -67,6 +68,13 @@ void restore_gpu_state(const Context& context, Journal& journal, const RollbackO
   engine->expect_state(GpuState::kRunning);
 }
 
+// Only "probably", since the kernel's count of such kills is the whole host's.
+Error with_memory_as_cause(const Error& death) {
+  return {death.outcome(), fmt::format("{}, probably for lack of memory", death.what()),
+          fmt::format("{} Free memory first, or raise the limit of its cgroup.", death.remedy()),
+          death.id()};
+}
+
 }  // namespace
 
 void roll_back(const Context& context, Journal& journal, const RollbackOptions& options) {
@@ -106,6 +114,7 @@ GpuWait rollback_wait(const Context& context, Duration wait_for_gpu) {
 
 void run_or_roll_back(const Context& context, Journal& journal, Duration wait_for_gpu,
                       const std::function<void()>& steps) {
+  const std::uint64_t earlier_kills = out_of_memory_kills();
   try {
     context.journals.write(journal);
     steps();
@@ -117,7 +126,9 @@ void run_or_roll_back(const Context& context, Journal& journal, Duration wait_fo
     try {
       roll_back(context, journal, {rollback_wait(context, wait_for_gpu)});
     } catch (...) {
-      const Error second = as_paused(current_error(), journal);
+      Error second = as_paused(current_error(), journal);
+      if (second.outcome() == Outcome::kDied && out_of_memory_kills() != earlier_kills)
+        second = with_memory_as_cause(second);
       if (std::string_view(second.what()).find(cause.what()) != std::string_view::npos)
         throw Error(second);
       throw Error(second.outcome(), fmt::format("{}; {}", cause.what(), second.what()),

@@ -15,6 +15,7 @@
 
 #include "core/base/error.h"
 #include "core/base/scope_exit.h"
+#include "core/os/oom_victim.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
@@ -78,6 +79,7 @@ Subprocess::Subprocess(const Options& options) {
   }
   arguments.push_back(nullptr);
   environment.push_back(nullptr);
+  const FormerOomScore inherited;
   if (const int error_number = ::posix_spawnp(&pid_, arguments[0], &actions, &attributes,
                                               arguments.data(), environment.data())) {
     const std::string place = options.directory.empty() ? "" : " in " + options.directory.string();

@@ -1,5 +1,8 @@
 """Promise: no limit on a job, and no trouble with a host's GPUs, makes a command cost the job."""
 
+import sys
+from pathlib import Path
+
 import pytest
 
 from harness import Job
@@ -9,6 +12,12 @@ from test_cuda_checkpoint import alias
 pytestmark = pytest.mark.simulated
 
 MEMFD_CREATE, CLONE3, REBOOT = 319, 435, 169
+HOG = """
+import os, select, sys
+victims, held = [os.pidfd_open(int(pid)) for pid in sys.argv[1:]], []
+while len(held) < 2000 and not select.select(victims, [], [], 0.003)[0]:
+    held.append(b"x" * (1 << 20))
+"""
 
 
 @pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
@@ -39,6 +48,37 @@ def test_a_restore_under_too_low_a_memory_limit_names_it(rig, victim):
     job.reap()
     rig.restore()
     job.check()
+
+
+def hog_memory_during_the_dump(rig, job):
+    """Flags for a CRIU that first takes memory until the worker or the job is killed."""
+    hog = rig.path("hog.py")
+    hog.write_text(HOG)
+    return rig.wrap_criu(
+        f'if [ "$1" = dump ]; then cat /proc/$$/oom_score_adj >{rig.path("score")}; '
+        f"{sys.executable} {hog} $PPID {job.pid}; exit 1; fi"
+    )
+
+
+@pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
+def test_when_memory_runs_out_in_a_save_the_worker_goes_and_not_the_job(rig, tracked):
+    limited = rig.limit_memory(4 << 30)
+    job = rig.start([*limited, *TRACK * tracked, *rig.sample_command(host="1200M")])
+    rig.leave_headroom(900 << 20)
+    outcome = rig.save(job, *hog_memory_during_the_dump(rig, job), prefix=limited, code=1)
+    outcome.says("lack of memory")
+    assert outcome.ids == ["worker-killed"]
+    assert rig.path("score").read_text() == Path("/proc/self/oom_score_adj").read_text()
+    rig.assert_unharmed(job)
+
+
+def test_a_job_that_is_killed_for_lack_of_memory_in_a_save_is_reported_so(rig):
+    limited = rig.limit_memory(4 << 30)
+    job = rig.start([*limited, *rig.sample_command(host="1200M")])
+    Path(f"/proc/{job.pid}/oom_score_adj").write_text("1000")
+    rig.leave_headroom(900 << 20)
+    outcome = rig.save(job, *hog_memory_during_the_dump(rig, job), prefix=limited, code=6)
+    outcome.says("has died, probably for lack of memory")
 
 
 @pytest.mark.parametrize(

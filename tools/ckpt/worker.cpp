@@ -13,6 +13,7 @@
 #include "core/base/log.h"
 #include "core/job/recover.h"
 #include "core/os/host.h"
+#include "core/os/oom_victim.h"
 #include "core/os/subprocess.h"
 #include "tools/ckpt/execute.h"
 #include "tools/ckpt/interrupts.h"
@@ -115,6 +116,11 @@ std::optional<Verdict> in_worker(const Invocation& invocation, WorkersExit exit,
   return verdict;
 }
 
+// Such a command can be undone if its worker dies. The others are the job's way back.
+bool takes_a_running_job(std::string_view command) {
+  return command == "save" || command == "suspend" || command == "migrate";
+}
+
 // The job that the dead worker had in hand, if it got that far.
 std::optional<pid_t> job_of(const Invocation& invocation) {
   if (invocation.arguments.pid) return invocation.arguments.pid;
@@ -183,8 +189,10 @@ Verdict run_once_in_worker(const Invocation& invocation, WorkersExit exit) {
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
   int signal = 0;
   const std::uint64_t earlier_kills = out_of_memory_kills();
-  std::optional<Verdict> verdict =
-      in_worker(invocation, exit, signal, [&] { return execute(invocation); });
+  std::optional<Verdict> verdict = in_worker(invocation, exit, signal, [&] {
+    if (takes_a_running_job(invocation.command.name)) volunteer_as_oom_victim();
+    return execute(invocation);
+  });
   if (!verdict) {
     verdict = in_worker(invocation, exit, signal, [&] {
       return recover_from_dead_worker(invocation, out_of_memory_kills() != earlier_kills);
