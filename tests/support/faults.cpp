@@ -63,10 +63,11 @@ pid_t foreground = 0;
   if (setting("FAULT_DENY") == "uring") deny_io_uring();
 }
 
+// A thread that has entered other namespaces may have no /proc/self to ask.
 std::string path_of(int fd) {
   std::array<char, 4096> path{};
   const std::string link = "/proc/self/fd/" + std::to_string(fd);
-  return ::readlink(link.c_str(), path.data(), path.size() - 1) > 0 ? path.data() : "";
+  return ::readlink(link.c_str(), path.data(), path.size() - 1) > 0 ? path.data() : "-";
 }
 
 void record(const std::string& line) {
