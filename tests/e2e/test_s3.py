@@ -52,9 +52,13 @@ def test_a_job_goes_through_a_bucket_with_no_local_copy(rig, bucket, tracked):
 
 
 def test_the_connections_of_a_big_host_do_not_take_the_jobs_pid(rig, bucket):
+    last_pid = Path("/proc/sys/kernel/ns_last_pid")
+    # ckpt needs some free PIDs before it knows the job's, and the lowest belong to the host.
+    last_pid.write_text(str(max(int(last_pid.read_text()), 2000)))
     job = rig.job()
     rig.stop(job, to=bucket.url("snap"))
-    Path("/proc/sys/kernel/ns_last_pid").write_text(str(job.pid - 60))
+    free = [pid for pid in range(1, job.pid) if not Path(f"/proc/{pid}").exists()]
+    last_pid.write_text(str(free[-60]))
     restored = rig.restore_copy(job, "--threads", 16, source=bucket.url("snap"))
     assert restored.pid == job.pid
     restored.check()
