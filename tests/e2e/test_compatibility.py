@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import rig as rig_module
-from harness import memory_job, wait_until
-from rig import BUILD, SOURCE, biggest_pack, flip
+from harness import wait_until
+from rig import BUILD, SOURCE, TRACK, biggest_pack, flip
 
 RELEASE = Path(os.environ.get("CKPT_RELEASE") or SOURCE / ".deps/releases/last").absolute()
 STAND_IN = "libexec/ckpt/bin/cuda-checkpoint"
@@ -125,6 +125,38 @@ def test_a_job_that_it_suspended_resumes(rig, flags):
         rig.assert_unharmed(job)
 
 
+def tracked_ranks(rig):
+    """With the release's tracker in them."""
+    return rig.ranks(2, "descriptor", "ipc", prefix=[RELEASE / "bin/ckpt", *TRACK[1:]])
+
+
+@pytest.mark.parametrize("flags", [[], ["--keep-buffer"], ["--to"]], ids=str)
+def test_a_tracked_job_that_it_suspended_resumes(rig, flags):
+    job = tracked_ranks(rig)
+    for tree in (RELEASE, BUILD):
+        with using(tree):
+            rig.ckpt("suspend", "--pid", job.pid, *flags, *[rig.path()] * (flags == ["--to"]))
+        assert rig.ckpt("resume", "--pid", job.pid)["engine"] == "device"
+        rig.assert_unharmed(job)
+
+
+def test_its_tracked_and_encrypted_snapshot_with_files_restores_and_serves_as_a_parent(rig):
+    job, table = tracked_ranks(rig), rig.path("out/table.csv")
+    table.parent.mkdir()
+    table.write_text("as saved")
+    with using(RELEASE):
+        rig.ckpt("keygen", rig.path("key"))
+        rig.env["CKPT_ENCRYPT_KEY"] = rig.path("key")
+        rig.stop(job, "--files", table.parent)
+    table.unlink()
+    assert rig.restore()["engine"] == "device"
+    assert table.read_text() == "as saved"
+    job.check()
+    assert rig.stop(job, "--parent", rig.path(), to=rig.path("child"))["shared_bytes"] > 0
+    rig.restore(source=rig.path("child"))
+    rig.assert_unharmed(job)
+
+
 def test_a_process_that_its_stand_in_checkpointed_is_restored(rig):
     job = small_job(rig)
     for tree, state in ((RELEASE, "checkpointed\n"), (BUILD, "running\n")):
@@ -206,36 +238,6 @@ def test_a_job_migrates(rig, client, server, flags):
     rig.assert_tidy()
 
 
-def test_an_old_node_gets_format_1_of_a_tracked_job_and_of_a_new_snapshot(rig):
-    job = rig.job(tracked=True, host="2M")
-    with using(RELEASE):
-        node = rig.serve()
-    rig.save(job, "--engine", "device", to=node.url("direct"), code=3).says("Upgrade ckpt")
-    assert rig.save(job, "--compress", "always", to=node.url("direct"))["engine"] == "stream"
-    rig.save(job, to=rig.path("device"))
-    rig.ckpt("copy", rig.path("device"), node.url("device"), code=3).says("format 2")
-    job.end()
-
-    job = rig.start(memory_job(16))
-    rig.stop(job, "--compress", "always")
-    assert any(b"CKR1\4" in pack.read_bytes() for pack in rig.path().glob("*.pack"))
-    rig.ckpt("copy", rig.path(), node.url("copy"))
-    with using(RELEASE):
-        rig.ckpt("verify", rig.path(), code=4).says("version 2")
-        rig.ckpt("verify", node.url("direct"))
-        rig.restore(source=node.url("copy"))
-    job.check()
-
-
-def test_an_old_client_reuses_nothing_that_it_could_not_read(rig):
-    job = rig.start(memory_job(16))
-    node = rig.serve()
-    rig.save(job, "--compress", "always", to=node.url("new"))
-    with using(RELEASE):
-        rig.save(job, to=node.url("old"))
-        rig.ckpt("verify", node.url("old"))
-
-
 # Flags
 
 OPTION = re.compile(r"^ +(-[-\w,]+)(?: (\S+))?", re.M)
@@ -243,8 +245,11 @@ EXAMPLES = {
     "ADDRESS:PORT": ["127.0.0.1:0"],
     "COMMAND": ["true"],
     "DURATION": ["0", "1h30m"],
+    "ID": ["0"],
+    "NAME": ["USR1"],
     "ID,...": ["0,1"],
     "INT:POSITIVE": ["1"],
+    "KEY=VALUE": ["a=b"],
     "LOCATION": ["snap", "tcp://127.0.0.1:1/snap", "-"],
     "N": ["1", "256"],
     "PATH": ["file"],
@@ -412,7 +417,7 @@ def test_exit_codes_and_json_fields_remain(rig):
 
 def test_run_still_passes_on_the_status_and_sets_the_same_variables(rig):
     old, new = (
-        run(rig, tree / "bin/ckpt", "run", "--", "sh", "-c", "env; exit 42")
+        run(rig, tree / "bin/ckpt", "run", "--", "sh", "-c", "env; exit 42; torchrun train.py")
         for tree in (RELEASE, BUILD)
     )
     assert old.returncode == new.returncode == 42

@@ -5,7 +5,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-commit=3ce9732ace07662bcf15df3c69bcb7fbe3ba2a2d # 0.1.0
+commit=e669448a52c1a21d58915ff2feb1e04b6803e500 # format 2, tracker protocol 1
 release=$PWD/.deps/releases/$commit
 
 fail() {
@@ -41,9 +41,11 @@ if [[ ! -e $release/complete ]]; then
   cmake --build "$release/build" --parallel "$(nproc)" --target ckpt >"$release/build.log" ||
     fail "the build failed: $(tail -n 40 "$release/build.log")"
 
-  extra=$(readelf --dynamic "$release/build/core/libckpt_agent.so" |
-    awk '/NEEDED/ && !/libc\.so|ld-linux/ { print $NF }')
-  [[ -z $extra ]] || fail "the agent must depend on libc alone, but this build needs $extra."
+  for library in core/agent/libckpt_agent.so lib/ckpt/libckpt_tracker.so; do
+    extra=$(readelf --dynamic "$release/build/$library" |
+      awk '/NEEDED/ && !/libc\.so|ld-linux/ { print $NF }')
+    [[ -z $extra ]] || fail "$library must depend on libc alone, but this build needs $extra."
+  done
   touch "$release/complete"
 fi
 ln -sfn "$commit/build" .deps/releases/last
