@@ -13,14 +13,13 @@ namespace ckpt {
 
 namespace {
 
-constexpr std::uint64_t kFirstDriverWithIpc = 610;
+constexpr std::uint64_t kFirstDriverWithJobFiles = 610;
 constexpr const char* kRemedy =
     "Start all of the job with `ckpt run --track -- COMMAND`. Or have --before destroy its NCCL "
     "communicators and close its IPC handles.";
 
-constexpr std::string_view kIpcFile = "/dev/shm/cuda.shm.";
 // The last is of the tracker's making.
-constexpr std::array<std::string_view, 3> kSharedFiles = {kIpcFile, "/dev/shm/nccl-",
+constexpr std::array<std::string_view, 3> kSharedFiles = {"/dev/shm/cuda.shm.", "/dev/shm/nccl-",
                                                           "/memfd:ckpt-shared-"};
 
 // What a process has that CUDA IPC or NCCL would also give to its partners.
@@ -42,9 +41,9 @@ struct Links {
     }
   }
 
-  std::optional<std::string> shared_with(const Links& other, bool allows_ipc) const {
+  std::optional<std::string> shared_with(const Links& other) const {
     for (const std::string& file : files) {
-      if (other.files.contains(file) && !(allows_ipc && file.starts_with(kIpcFile))) return file;
+      if (other.files.contains(file)) return file;
     }
     // An exported allocation is a descriptor that one process has passed to the other. Copies of
     // one process also have descriptors in common, such as NVML's.
@@ -61,23 +60,31 @@ struct Links {
   }
 };
 
-}  // namespace
-
-std::optional<std::string> job_file_of(pid_t pid) {
+bool has_job_file(pid_t pid) {
   constexpr std::string_view kStart = "CUDA_CHECKPOINT_JOB_FILE=";
   const std::string environment = read_text(proc_path(pid, "environ")).value_or("");
-  for (const std::string_view entry : split(environment, std::string_view("\0", 1))) {
-    if (entry.starts_with(kStart) && entry != kStart)
-      return std::string(entry.substr(kStart.size()));
-  }
-  return std::nullopt;
+  return std::ranges::any_of(
+      split(environment, std::string_view("\0", 1)),
+      [&](std::string_view entry) { return entry.starts_with(kStart) && entry != kStart; });
 }
 
-bool has_common_job_file(const std::vector<CudaProcess>& cuda, const Inventory& inventory) {
-  if (cuda.empty() || leading_number(inventory.driver_version) < kFirstDriverWithIpc) return false;
-  const std::optional<std::string> file = job_file_of(cuda[0].id.pid);
-  return file && std::ranges::all_of(
-                     cuda, [&](const CudaProcess& one) { return job_file_of(one.id.pid) == file; });
+}  // namespace
+
+std::vector<Blocker> job_files(const std::vector<CudaProcess>& cuda, const Inventory& inventory) {
+  if (leading_number(inventory.driver_version) < kFirstDriverWithJobFiles) return {};
+  std::vector<Blocker> blockers;
+  for (const CudaProcess& process : cuda) {
+    const pid_t pid = process.id.pid;
+    if (!has_job_file(pid)) continue;
+    blockers.push_back({pid,
+                        fmt::format("process {} has CUDA_CHECKPOINT_JOB_FILE set, and ckpt cannot "
+                                    "save what the driver keeps in that file",
+                                    pid),
+                        "Start the job without that variable. If it shares GPU memory, start it "
+                        "with `ckpt run --track -- COMMAND`.",
+                        "gpu-memory-shared"});
+  }
+  return blockers;
 }
 
 std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<pid_t>& pids) {
@@ -96,8 +103,7 @@ std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<pid_t>
 std::vector<Blocker> unrestorable_imports(GpuHost& host, const std::vector<CudaProcess>& cuda,
                                           const Inventory& inventory, const TrackedSharing& known) {
   if (!known.blockers.empty()) return known.blockers;
-  // A process on its own can have imported only from the outside.
-  if (cuda.size() > 1 && has_common_job_file(cuda, inventory)) return {};
+  if (std::vector<Blocker> files = job_files(cuda, inventory); !files.empty()) return files;
   std::vector<pid_t> pids;
   for (const CudaProcess& process : cuda) {
     if (!known.partners.contains(process.id.pid)) pids.push_back(process.id.pid);
@@ -113,7 +119,6 @@ std::vector<Blocker> signs_of_sharing(const std::vector<CudaProcess>& cuda,
   }
   for (const CudaProcess& process : cuda) outsiders.erase(process.id.pid);
   if (cuda.size() + outsiders.size() < 2) return {};
-  const bool has_job_file = has_common_job_file(cuda, inventory);
   std::vector<Blocker> blockers;
   std::vector<Links> earlier(outsiders.begin(), outsiders.end());
   for (const CudaProcess& process : cuda) {
@@ -121,7 +126,7 @@ std::vector<Blocker> signs_of_sharing(const std::vector<CudaProcess>& cuda,
     for (const Links& other : earlier) {
       if (known.tracked.contains(links.pid) && known.tracked.contains(other.pid)) continue;
       const bool is_outside = outsiders.contains(other.pid);
-      const std::optional<std::string> link = links.shared_with(other, has_job_file && !is_outside);
+      const std::optional<std::string> link = links.shared_with(other);
       if (!link) continue;
       const std::string why =
           is_outside ? fmt::format("and {} is not part of the job", other.pid)

@@ -6,7 +6,7 @@
 #include "core/gpu/gpu_host.h"
 
 // Driver 580 checkpoints a process that has opened another's GPU memory, and can then never restore
-// it. From driver 610, it can do so for CUDA IPC between processes that have the same job file.
+// it. Driver 610 can, by way of a job file, which a snapshot does not hold.
 namespace ckpt {
 
 /// What the trackers in a job's processes know of its shared memory.
@@ -16,15 +16,13 @@ struct TrackedSharing {
   std::vector<Blocker> blockers;
 };
 
-/// CUDA_CHECKPOINT_JOB_FILE, as the process was started with it.
-std::optional<std::string> job_file_of(pid_t pid);
-/// Whether the driver can restore CUDA IPC among these.
-bool has_common_job_file(const std::vector<CudaProcess>& cuda, const Inventory& inventory);
+/// A blocker for each process whose driver keeps part of its state in a job file.
+std::vector<Blocker> job_files(const std::vector<CudaProcess>& cuda, const Inventory& inventory);
 
 /// A blocker for each process that has opened another's GPU memory.
 std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<pid_t>& pids);
 
-/// The trackers' blockers, and one for each import that neither they nor a job file account for.
+/// The trackers' blockers, and one for each job file, and for each import that they do not know.
 std::vector<Blocker> unrestorable_imports(GpuHost& host, const std::vector<CudaProcess>& cuda,
                                           const Inventory& inventory, const TrackedSharing& known);
 

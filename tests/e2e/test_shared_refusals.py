@@ -66,27 +66,15 @@ def test_infiniband(rig):
     job.check()
 
 
-def with_job_file(rig, name="job-file"):
-    rig.path(name).touch()
-    return ["env", f"CUDA_CHECKPOINT_JOB_FILE={rig.path(name)}"]
-
-
-def test_from_driver_610_a_job_file_covers_legacy_ipc_one_process_at_a_time(rig):
+@pytest.mark.parametrize("kind", [["ipc", "open"], ["ipc", "unopened"]], ids=str)
+def test_from_driver_610_a_job_file_is_refused(rig, kind):
     rig.set("driver", "610.10")
-    rig.set("copy-delay-us", 20_000)
-    job = rig.python("ipc", "open", ready=2, prefix=with_job_file(rig))
-    for command in ("suspend", "resume"):
-        rig.ckpt(command, "--pid", job.pid, env=KERNEL_MODULE)
+    job = rig.python(*kind, ready=2, prefix=["env", f"CUDA_CHECKPOINT_JOB_FILE={rig.path('job')}"])
+    assert_refused(rig, job.pid, "CUDA_CHECKPOINT_JOB_FILE")
     rig.assert_unharmed(job)
 
 
-@pytest.mark.parametrize("flaw", ["old driver", "two files", "one process", "nccl"])
-def test_a_job_file_covers_nothing_else(rig, flaw):
-    rig.set("driver", "580.10" if flaw == "old driver" else "610.10")
-    kind = {
-        "nccl": ["ranks", f"/dev/shm/nccl-{rig.spool.name}"],
-        "two files": ["ipc", "open", "", *with_job_file(rig, "other")],
-    }.get(flaw, ["ipc", "open"])
-    job = rig.python(*kind, ready=2, prefix=with_job_file(rig))
-    assert_refused(rig, job.pids[flaw == "one process"], "GPU memory")
+def test_an_earlier_driver_takes_no_notice_of_a_job_file(rig):
+    job = rig.python("on_gpus", 0, prefix=["env", f"CUDA_CHECKPOINT_JOB_FILE={rig.path('job')}"])
+    rig.save(job)
     rig.assert_unharmed(job)
