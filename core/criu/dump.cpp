@@ -8,6 +8,7 @@
 #include "core/criu/passed_descriptors.h"
 #include "core/criu/tcp.h"
 #include "core/criu/trial.h"
+#include "core/os/shelter.h"
 
 namespace ckpt {
 namespace {
@@ -43,7 +44,10 @@ class StreamedDump final : public CriuDump {
         root_(process_status(subject.root).value_or(ProcessStatus()).id),
         probe_(directory, subject.is_container),
         criu_(program, dump_options(directory, subject, probe_),
-              subject.is_container ? Namespaces() : Namespaces::of(subject.root)) {}
+              subject.is_container ? Namespaces() : Namespaces::of(subject.root)) {
+    // Killing CRIU while it is inside the job can kill the job.
+    Shelter(subject.root).take_in(criu_.process().pid());
+  }
   ~StreamedDump() override;
 
   ProcessId process() const override { return criu_.id(); }

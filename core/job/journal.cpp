@@ -7,6 +7,7 @@
 
 #include "core/criu/run.h"
 #include "core/format/json_fields.h"
+#include "core/os/freezer.h"
 
 namespace ckpt {
 
@@ -58,6 +59,7 @@ void fields(Journal& journal, Visit visit) {
   visit("arrival", journal.arrival);
   visit("disposable", journal.disposable);
   visit("stopped", Optional(journal.stopped));
+  visit("freezers", Optional(journal.freezers));
 }
 
 namespace {
@@ -142,6 +144,7 @@ void JournalStore::end_unnamed_processes(const Journal& journal) const {
 }
 
 void JournalStore::close(const Journal& journal, Storage& storage) noexcept {
+  for (const Path& freezer : journal.freezers) thaw(freezer);
   for (const Path& location : journal.locations()) storage.clean_up(location, journal.id);
   if (journal.disposable) storage.remove(journal.destination, journal.id);
   for (const char* suffix : {".work", ".journal.new", ".journal"})

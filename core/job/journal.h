@@ -38,6 +38,7 @@ struct Journal {
   Path arrival;
   bool disposable = false;         ///< The snapshot is of no use once the job runs.
   std::vector<ProcessId> stopped;  ///< Those that were before ckpt came, and are to stay so.
+  std::vector<Path> freezers;      ///< The cgroups that may be holding it: see freeze_job().
 
   pid_t top_process() const { return processes.empty() ? root : processes[0].pid; }
   /// Every location at which chunks may have been written.

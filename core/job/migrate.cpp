@@ -125,10 +125,11 @@ void migrate(const Context& context, MigrateOptions options) {
     context.monitor().begin_phase("remote_restore", "peer");
     peer->prepare(options.arrival);
 
-    // 5. kStopped: pass the job from CRIU to SIGSTOP, which outlives ckpt.
+    // 5. kStopped: pass the job from CRIU to SIGSTOP and the freezer, which outlive ckpt.
     context.journals.advance(journal, JobState::kStopped);
     stop_processes(
         journal.processes, [&] { dump.release(); }, context.cancellation());
+    freeze_job(context, journal);
     context.cancellation().throw_if_requested();
     gpu.report_pause();
 

@@ -1,5 +1,6 @@
 #include "core/job/signals.h"
 
+#include <fmt/core.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -8,6 +9,7 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "core/os/freezer.h"
 #include "core/os/remote_call.h"
 
 namespace ckpt {
@@ -23,6 +25,18 @@ void have_reaped(pid_t parent, std::size_t children) {
     caller.system_call("reap a child", SYS_wait4, {~std::uint64_t{0}, 0, WNOHANG | __WALL, 0});
 }
 
+// Version 1 of the freezer shows a stopped thread as D.
+bool is_still(pid_t thread, std::string_view states = "T") {
+  const std::optional<ProcessStatus> status = process_status(thread);
+  return !status || status->has_ended() || states.find(status->state) != std::string_view::npos;
+}
+
+Error continued_by_another(pid_t pid) {
+  return {Outcome::kUndone,
+          fmt::format("something sent SIGCONT to process {} while ckpt was stopping it", pid),
+          "Run the command again.", "job-changed"};
+}
+
 }  // namespace
 
 void signal_all(const std::vector<ProcessId>& processes, int signal) {
@@ -33,6 +47,7 @@ void continue_job(const Journal& journal) {
   for (const ProcessId& id : journal.processes) {
     if (std::ranges::count(journal.stopped, id) == 0) send_signal(id, SIGCONT);
   }
+  for (const Path& freezer : journal.freezers) thaw(freezer);
 }
 
 void wait_until_gone(const std::vector<ProcessId>& processes, const std::string& what,
@@ -57,6 +72,8 @@ void end_job(const Context& context, const Journal& journal) {
     }
   }
   signal_all(doomed, SIGKILL);
+  // In version 1 of cgroups, a frozen process does not even die.
+  for (const Path& freezer : journal.freezers) thaw(freezer);
   context.journals.end_unnamed_processes(journal);
   // There is nothing left to undo, and an exit code must not say that there was.
   wait_until_gone(doomed, "the job's processes to end", Cancellation());
@@ -94,14 +111,28 @@ void stop_processes(const std::vector<ProcessId>& processes, const std::function
                     const Cancellation& cancellation) {
   signal_all(processes, SIGSTOP);
   let_go();
+  // The threads have nothing to do but stop.
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(10);
   for (const ProcessId& id : processes) {
     for (const pid_t thread : threads_of(id.pid)) {
-      const auto is_still = [thread] {
-        const std::optional<ProcessStatus> status = process_status(thread);
-        return !status || status->state == 'T' || status->has_ended();
-      };
-      poll_until(is_still, "the job to stop", cancellation, Duration(1));
+      poll_until([&] { return is_still(thread) || Clock::now() > deadline; }, "the job to stop",
+                 cancellation, Duration(1));
+      if (!is_still(thread)) throw continued_by_another(id.pid);
     }
+  }
+}
+
+void freeze_job(const Context& context, Journal& journal) {
+  for (const ProcessId& id : journal.processes) {
+    const std::optional<Path> freezer =
+        freezer_for(id.pid, std::to_string(journal.root) + "-" + journal.id);
+    if (!freezer || !is_viable(id)) continue;
+    if (std::ranges::count(journal.freezers, *freezer) == 0) {
+      journal.freezers.push_back(*freezer);
+      context.journals.write(journal);
+    }
+    freeze(id.pid, *freezer, context.cancellation());
+    if (!is_still(id.pid, "TD")) throw continued_by_another(id.pid);
   }
 }
 

@@ -9,7 +9,7 @@ namespace ckpt {
 
 void signal_all(const std::vector<ProcessId>& processes, int signal);
 
-/// Sends SIGCONT to those that ckpt has stopped.
+/// Thaws the job, and sends SIGCONT to the processes that ckpt has stopped.
 void continue_job(const Journal& journal);
 
 /// `what` tells the user what the wait is for.
@@ -28,5 +28,9 @@ void end_descendants(const std::vector<ProcessId>& processes) noexcept;
 /// act. The signal comes before any of their code.
 void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go,
                     const Cancellation& cancellation);
+
+/// Puts a stopped job where not even SIGCONT makes it run, as far as cgroups can be made here. Only
+/// continue_job() and end_job() let it go. Throws if it has been continued already.
+void freeze_job(const Context& context, Journal& journal);
 
 }  // namespace ckpt

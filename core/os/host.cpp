@@ -1,6 +1,5 @@
 #include "core/os/host.h"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -158,14 +157,6 @@ std::optional<cpu_set_t> cpus_near_device(const std::string& bus_id, const Path&
   }
   if (CPU_COUNT(&cpus) == 0) return std::nullopt;
   return cpus;
-}
-
-void move_to_cgroup_of(pid_t member, pid_t newcomer) {
-  const auto group = keyed_value(proc_path(member, "cgroup"), "0:");
-  if (!group || group == keyed_value(proc_path(newcomer, "cgroup"), "0:")) return;
-  const UniqueFd members = try_open("/sys/fs/cgroup" + *group + "/cgroup.procs", O_WRONLY);
-  const std::string text = std::to_string(newcomer);
-  static_cast<void>(members && ::write(members.get(), text.data(), text.size()) < 0);
 }
 
 }  // namespace ckpt

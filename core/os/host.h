@@ -37,9 +37,6 @@ std::uint64_t resident_memory(pid_t pid);
 /// these CPUs get their buffers on that node too.
 std::optional<cpu_set_t> cpus_near_device(const std::string& bus_id, const Path& root = "/");
 
-/// Puts `newcomer` in the cgroup (version 2) of `member`, if that can be done from here.
-void move_to_cgroup_of(pid_t member, pid_t newcomer);
-
 /// Whether its cgroup is frozen, as that of a paused container is.
 bool is_frozen(pid_t pid);
 

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -123,6 +124,9 @@ std::uint32_t read_registers(pid_t thread, Registers& registers) {
 }
 
 int start(int /*stage*/) {
+  // CRIU is about to enter the job, which its death could kill. ckpt cancels it by other means.
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
+    static_cast<void>(std::signal(signal, SIG_IGN));
   report.reset(std::fopen(kReportName, "w+e"));
   return report ? 0 : -1;
 }

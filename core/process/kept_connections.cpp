@@ -10,6 +10,7 @@
 
 #include "core/base/log.h"
 #include "core/format/json_fields.h"
+#include "core/os/shelter.h"
 #include "core/os/state_directory.h"
 #include "core/os/subprocess.h"
 
@@ -119,6 +120,8 @@ void KeptConnections::start_keeper() {
   int number = kFirstSocket;
   for (const UniqueFd& socket : sockets_) options.descriptors[number++] = socket.get();
   Subprocess keeper(options);
+  // The job has ended, so the keeper need only last as long as the system's first process.
+  Shelter(1).take_in(keeper.pid());
   const Record record{process_status(keeper.pid()).value_or(ProcessStatus()).id, until_,
                       connections_};
   replace_text(record_, to_json_value(record).dump());

@@ -7,13 +7,16 @@ import contextlib
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
+from cgroups import after, hierarchy, without_cgroups
 from harness import descendants, memory_job, process_state, wait_until
 from network import two_nodes
 from power_loss import assert_whole_or_absent
+from rig import TRACK
 from wire import Wire
 
 EVERY = bool(os.environ.get("CKPT_EVERY_MESSAGE"))
@@ -123,11 +126,12 @@ def test_a_restore_that_fails_at_the_target_is_undone(rig):
 class Trial:
     """One migration, with a fault at one of its messages."""
 
-    def __init__(self, rig, server, fault=None, at=None, live=False):
+    def __init__(self, rig, server, fault=None, at=None, live=False, prefix=()):
         """`live` is for a tracked job with --precopy."""
         self.rig, self.server, self.fault, self.at = rig, server, fault, at
         self.messages = []
-        self.job = rig.job(live, gpu="6M", host="1M", children=1)
+        command = rig.sample_command(gpu="6M", host="1M", children=1)
+        self.job = rig.start([*prefix, *TRACK * live, *command], ready=2)
         self.wire = Wire(server.port, self.meddle)
         rig.callback(self.wire.close)
         rig.callback(self.end)
@@ -135,6 +139,7 @@ class Trial:
             *("migrate", "--pid", self.job.pid, "--to", self.wire.url, "--clone", "--insecure"),
             *("--peer-timeout", "10s" if fault == "blip" else "100ms"),
             *["--precopy"] * live,
+            prefix=prefix,
         )
         self.errors = self.client.communicate(timeout=60)[1]
 
@@ -221,6 +226,32 @@ def test_in_doubt_both_stay_frozen_until_an_operator_chooses(rig, operator_at):
         trial.mend()
         assert rig.ckpt("recover", "--pid", source)["pid"] == target
         assert copies() == [assert_one_survivor(rig, trial.job).pid] == [target]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("version", [1, 2])
+def test_sigcont_runs_neither_copy_of_a_job_in_doubt(rig, version):
+    prefix = after(rig, f"umount {hierarchy(2)}") if version == 1 and hierarchy(1) else []
+    server = rig.serve("--allow-restore", "--insecure", prefix=prefix)
+    trial = Trial(rig, server, "cut", ("decide", False, 0), prefix=prefix)
+    assert trial.client.returncode == 7
+    written = trial.job.log.read_text()
+    for pid in copies():
+        for member in descendants(pid):
+            os.kill(member, signal.SIGCONT)
+    time.sleep(0.5)
+    assert trial.job.log.read_text() == written
+    trial.mend()
+    moved = rig.ckpt("recover", "--pid", trial.job.pid, prefix=prefix)
+    assert copies() == [assert_one_survivor(rig, trial.job).pid] == [moved["pid"]]
+    assert "ckpt-frozen" not in Path(f"/proc/{moved['pid']}/cgroup").read_text()
+
+
+def test_a_migration_without_a_freezer_is_refused(rig):
+    server, job = rig.serve("--allow-restore", prefix=without_cgroups(rig)), rig.job()
+    migrate(rig, job, server.url(), "--clone", code=3).says("SIGCONT", "--allow no-cgroups")
+    moved = migrate(rig, job, server.url(), "--clone", "--allow", "no-cgroups")
+    rig.adopt(moved["pid"], job.log).check()
 
 
 @pytest.mark.simulated

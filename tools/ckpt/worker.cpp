@@ -16,6 +16,7 @@
 #include "core/os/oom_victim.h"
 #include "core/os/subprocess.h"
 #include "tools/ckpt/execute.h"
+#include "tools/ckpt/guardian.h"
 #include "tools/ckpt/interrupts.h"
 #include "tools/ckpt/metrics_file.h"
 #include "tools/ckpt/supervisor.h"
@@ -44,7 +45,7 @@ sigset_t awaited_signals() {
 void detach_from(pid_t foreground) {
   // A group of its own keeps the terminal's signals, and a supervisor's kill of the group, away.
   ::setpgid(0, 0);
-  interrupt_on(forwarded_signals());
+  interrupt_worker_on(forwarded_signals(), foreground);
   ignore_signals({SIGPIPE, SIGTTOU, SIGTTIN, SIGTSTP, SIGXFSZ});
   const sigset_t signals = awaited_signals();
   ::sigprocmask(SIG_UNBLOCK, &signals, nullptr);
@@ -89,7 +90,7 @@ bool has_said_done(int pipe) {
 // Nothing if the worker died before it had a result.
 template <typename Work>
 std::optional<Verdict> in_worker(const Invocation& invocation, WorkersExit exit, int& signal,
-                                 Work work) {
+                                 const std::optional<Guardian>& guardian, Work work) {
   Pipe pipe = make_pipe();
   const pid_t foreground = ::getpid();
   const pid_t worker = ::fork();
@@ -97,6 +98,7 @@ std::optional<Verdict> in_worker(const Invocation& invocation, WorkersExit exit,
   if (worker == 0) {
     detach_from(foreground);
     const Result result = work();
+    if (guardian) guardian->dismiss();
     // Sent before the result is printed, so that no second worker prints another.
     Verdict verdict{result.exit_code(),
                     result.report.pid.value_or(0),
@@ -173,6 +175,13 @@ Result recover_from_dead_worker(const Invocation& interrupted, bool was_memory_s
   return result;
 }
 
+// A job that is suspended was so before the command, or is so by its wish.
+void recover_from_dead_cgroup(const Invocation& interrupted) {
+  const std::optional<Journal> journal = JournalStore().find(interrupted.arguments.pid.value());
+  if (journal && journal->state != JobState::kSuspended)
+    recover_from_dead_worker(interrupted, false);
+}
+
 // The job itself, or the first process of its PID namespace.
 pid_t our_child_above(pid_t job) {
   const pid_t parent = process_status(job).value_or(ProcessStatus()).parent;
@@ -189,16 +198,20 @@ Verdict run_once_in_worker(const Invocation& invocation, WorkersExit exit) {
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
   int signal = 0;
   const std::uint64_t earlier_kills = out_of_memory_kills();
-  std::optional<Verdict> verdict = in_worker(invocation, exit, signal, [&] {
+  std::optional<Guardian> guardian;
+  if (const std::optional<pid_t> job = invocation.arguments.pid)
+    guardian.emplace(*job, [&] { recover_from_dead_cgroup(invocation); });
+  std::optional<Verdict> verdict = in_worker(invocation, exit, signal, guardian, [&] {
     if (takes_a_running_job(invocation.command.name)) volunteer_as_oom_victim();
     return execute(invocation);
   });
   if (!verdict) {
-    verdict = in_worker(invocation, exit, signal, [&] {
+    verdict = in_worker(invocation, exit, signal, guardian, [&] {
       return recover_from_dead_worker(invocation, out_of_memory_kills() != earlier_kills);
     });
   }
   if (!verdict) {
+    if (guardian) guardian->dismiss();
     const Result result{.error = Error(Outcome::kPaused, "ckpt's worker was killed twice",
                                        "Run `ckpt recover --pid PID`.", "worker-killed")};
     record_metrics(invocation, result);

@@ -9,7 +9,8 @@ enum class WorkersExit { kAwaited, kLeft };
 
 /// Runs a command that touches a job in a detached worker, prints its result, and returns the exit
 /// code. If this process is interrupted or killed, the worker rolls back; if the worker is killed,
-/// this process recovers the job. Call it before starting any thread.
+/// this process recovers the job; if their cgroup is, a Guardian does. Call it before starting any
+/// thread.
 int run_in_worker(const Invocation& invocation);
 
 /// What came of a command in a worker.

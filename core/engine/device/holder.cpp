@@ -11,7 +11,7 @@
 
 #include "core/base/error.h"
 #include "core/base/wait.h"
-#include "core/os/host.h"
+#include "core/os/shelter.h"
 #include "core/tracker/message.h"
 
 namespace ckpt {
@@ -49,8 +49,7 @@ Holder::Holder(ProcessId job) {
       .directory = "/",
       .own_session = true});
   id_ = process_status(process_->pid()).value_or(ProcessStatus()).id;
-  // A supervisor that kills all of ckpt's cgroup must not kill the job's state with it.
-  move_to_cgroup_of(job.pid, id_.pid);
+  Shelter(job.pid).take_in(id_.pid);
 }
 
 std::unique_ptr<Holder> Holder::find(ProcessId holder) {

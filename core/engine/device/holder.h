@@ -21,7 +21,7 @@ class Holder {
     std::vector<UniqueFd> descriptors;
   };
 
-  /// Starts one, in the job's cgroup.
+  /// Starts one, in the job's Shelter.
   explicit Holder(ProcessId job);
   /// One that another ckpt has started. Null if it has ended.
   static std::unique_ptr<Holder> find(ProcessId holder);

@@ -51,6 +51,7 @@ bool expect_arrival(const Context& context, const Path& record) {
 }
 
 void complete_arrival(const Context& context, Journal& journal) {
+  freeze_job(context, journal);
   const HostLock lock = lock_record(context, journal.arrival);
   if (state_in(journal.arrival) != kPending) {
     throw Error(Outcome::kUndone, "the migration was called off", "The job runs on at its source.",

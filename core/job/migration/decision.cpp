@@ -66,7 +66,8 @@ bool conclude_migration(const Context& context, Journal& journal, Peer& peer,
   context.report.peer = journal.peer.name();
   context.report.pid = decision.pid;
   forget_migration(context, journal.peer, journal.id);
-  end_descendants(journal.processes);
+  // Parents would have to be thawed to reap their children, and a SIGCONT could then run them.
+  if (journal.freezers.empty()) end_descendants(journal.processes);
   end_job(context, journal);
   return true;
 }

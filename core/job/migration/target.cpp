@@ -1,6 +1,7 @@
 #include "core/job/migration/target.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include "core/base/log.h"
 #include "core/base/scope_exit.h"
@@ -43,6 +44,8 @@ std::vector<Blocker> MigrationHost::check(const Manifest& job, const Arrival& ar
                          if_given(arrival.pid_file)};
   const Placement placement =
       check_restore(context_, {job, {}}, site, {arrival.gpus, options_.allowed_gpus}, blockers);
+  // The job will join this process's cgroup.
+  check_freezer(::getpid(), blockers);
   // With --wait-gpu the user expects the memory to come free.
   if (arrival.wait_for_gpu_ms == 0) blockers.add(placement.shortages(gpu_needs(job)));
   return blockers.list();

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include "core/agent/protocol.h"
+#include "core/os/freezer.h"
 #include "core/os/host.h"
+#include "core/os/shelter.h"
 
 namespace ckpt {
 
@@ -57,6 +59,24 @@ void check_room_in_ram(const Context& context, const Survey& survey, const std::
                               format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
                   remedy, "no-memory"});
   }
+}
+
+void check_shelter(pid_t job, Blockers& blockers) {
+  if (Shelter(job).is_reachable()) return;
+  blockers.add({job,
+                "CRIU cannot leave ckpt's cgroup, so a kill of that cgroup could kill the job too",
+                "Run ckpt in the job's cgroup, or where the host's /sys/fs/cgroup can be written.",
+                "no-cgroups", Blocker::Weight::kDiffers});
+}
+
+void check_freezer(pid_t pid, Blockers& blockers) {
+  if (freezer_for(pid, "")) return;
+  blockers.add({0,
+                fmt::format("ckpt cannot freeze the job on {}, so a SIGCONT could make both copies "
+                            "run",
+                            describe_host().name),
+                "Run ckpt where /sys/fs/cgroup can be written; in a container, add --privileged.",
+                "no-cgroups", Blocker::Weight::kDiffers});
 }
 
 void check_room_for_buffers(const Context& context, const Survey& survey, Blockers& blockers) {

@@ -22,6 +22,12 @@ inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise
 void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
                        Blockers& blockers);
 
+/// Adds a blocker if a kill of ckpt's cgroup would spare the job, but take processes that it needs.
+void check_shelter(pid_t job, Blockers& blockers);
+
+/// Adds a blocker if no cgroup can hold `pid` still, as each copy of a migrating job must be.
+void check_freezer(pid_t pid, Blockers& blockers);
+
 /// In a cgroup that ckpt shares with the job, the kernel would kill the job to make room for it.
 void check_room_for_buffers(const Context& context, const Survey& survey, Blockers& blockers);
 

@@ -52,25 +52,33 @@ Journal reconstruct_journal(const Context& context, pid_t pid, bool takes_risk) 
   return journal;
 }
 
-}  // namespace
-
-std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid, bool takes_risk) {
-  require_privileges(context, false);
-  // The worker of a command that was just killed may still be rolling back.
-  poll_until([&] { return !JobLock::is_held(pid); },
-             fmt::format("another ckpt command to finish with process {}", pid),
-             context.cancellation());
+bool try_to_lock(const Context& context, pid_t pid, std::optional<JobLock>& lock) {
   context.journals.sweep(context.storage);
-
   std::vector<pid_t> pids = process_tree(pid);
   if (const std::optional<Journal> journal = context.journals.find(pid)) {
     pids = {journal->root};
     for (const ProcessId& id : journal->processes) pids.push_back(id.pid);
   }
-  JobLock lock(pids);
+  try {
+    lock.emplace(pids);
+  } catch (const Error& error) {
+    if (error.id() != "in-use") throw;
+  }
+  return lock.has_value();
+}
+
+}  // namespace
+
+std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid, bool takes_risk) {
+  require_privileges(context, false);
+  // The worker or the guardian of a command that was just killed may still be rolling back.
+  std::optional<JobLock> lock;
+  poll_until([&] { return !JobLock::is_held(pid) && try_to_lock(context, pid, lock); },
+             fmt::format("another ckpt command to finish with process {}", pid),
+             context.cancellation());
   std::optional<Journal> journal = context.journals.find(pid);
   context.report.pid = journal ? journal->top_process() : pid;
-  return {std::move(lock),
+  return {std::move(lock.value()),
           journal ? std::move(*journal) : reconstruct_journal(context, pid, takes_risk)};
 }
 

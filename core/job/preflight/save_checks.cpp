@@ -37,6 +37,7 @@ void check_job(const Context& context, Survey& survey, EngineChoice engine, Bloc
   check_for_save(survey.resources, context.privileges, blockers);
   check_gpu_devices(survey, blockers);
   check_room_for_buffers(context, survey, blockers);
+  check_shelter(survey.processes.at(0).pid, blockers);
   if (engine == EngineChoice::kDevice && !survey.cuda.empty() && survey.sharing.tracked.empty())
     blockers.add(untracked_job(survey.cuda[0].id.pid));
   if ((engine == EngineChoice::kStream || engine == EngineChoice::kDriver) &&
@@ -59,6 +60,7 @@ DestinationFacts check_migration(const Context& context, Survey& survey, Peer& t
                   "Save it, and start a container from the snapshot there.", "namespace"});
     return {};
   }
+  if (!survey.processes.empty()) check_freezer(survey.processes[0].pid, blockers);
   const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
     survey.resources.digests =
         read_needed_files(context.pipeline, survey.resources.files, survey.resources.descriptors);

@@ -1,0 +1,51 @@
+#include "core/os/cgroups.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/os/procfs.h"
+#include "core/process/container/mounts.h"
+
+namespace ckpt {
+namespace {
+
+bool is_hierarchy_of(const Mount& mount, const Cgroup& cgroup) {
+  if (cgroup.controllers.empty()) return mount.type == "cgroup2";
+  return mount.type == "cgroup" &&
+         std::ranges::count(split(mount.options, ","), split(cgroup.controllers, ",")[0]) > 0;
+}
+
+}  // namespace
+
+std::vector<Cgroup> Cgroup::all_of(pid_t pid) {
+  const std::string table = read_text(proc_path(pid, "cgroup")).value_or("");
+  const std::vector<Mount> mounts = mounts_of(::getpid());
+  std::vector<Cgroup> cgroups;
+  for (std::string_view line : split(table, "\n")) {
+    line.remove_prefix(line.find(':') + 1);
+    Cgroup cgroup{std::string(line.substr(0, line.find(':'))),
+                  std::string(line.substr(line.find(':') + 1))};
+    for (const Mount& mount : mounts) {
+      // A mount that another one covers stays in the table.
+      if (!is_hierarchy_of(mount, cgroup) || !cgroup.directory.empty() ||
+          ::access((mount.point + "/cgroup.procs").c_str(), F_OK) != 0)
+        continue;
+      cgroup.top = mount.point;
+      const Path below = Path(cgroup.path).lexically_relative(mount.root);
+      if (!below.empty() && *below.begin() != "..")
+        cgroup.directory = below == "." ? cgroup.top : cgroup.top / below;
+    }
+    cgroups.push_back(std::move(cgroup));
+  }
+  return cgroups;
+}
+
+bool move_to_cgroup(const Path& directory, pid_t pid) {
+  const UniqueFd members = try_open(directory / "cgroup.procs", O_WRONLY);
+  const std::string text = std::to_string(pid);
+  return members && ::write(members.get(), text.data(), text.size()) > 0;
+}
+
+}  // namespace ckpt
