@@ -9,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
 
 #include "core/base/log.h"
 #include "tools/ckpt/command.h"
@@ -44,15 +45,17 @@ void deny_io_uring() {
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   }};
   const sock_fprog program{filter.size(), filter.data()};
-  // Without the flag, some kernels slow a filtered process down with mitigations.
-  const auto install = [&] {
-    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW,
-                     &program) == 0;
+  const auto install = [&](unsigned flags) {
+    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program) == 0;
   };
-  // An ordinary user may install a filter only after giving up setuid programs.
-  if (!install() && (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || !install())) {
-    throw os_error("turn io_uring off with seccomp", errno);
+  // Without the flag, some kernels slow a filtered process down with mitigations. gVisor lacks it.
+  for (const unsigned flags : {unsigned{SECCOMP_FILTER_FLAG_SPEC_ALLOW}, 0U}) {
+    if (install(flags)) return;
+    // An ordinary user may install a filter only after giving up setuid programs.
+    if (errno == EACCES && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && install(flags)) return;
   }
+  // The job can run without, and a save refuses it only if it does open an io_uring.
+  log::note(os_error("turn io_uring off with seccomp", errno).what());
 }
 
 }  // namespace
@@ -69,7 +72,13 @@ void run_job(std::span<char*> words) {
   }
   if (tracks)
     ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
-  for (const auto& [name, value] : job_defaults(tracks)) ::setenv(name.c_str(), value.c_str(), 0);
+  Launch launch{{words.begin(), words.end()}};
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    const std::string name(*variable, std::strcspn(*variable, "="));
+    launch.variables.emplace(name, setting(name.c_str()));
+  }
+  for (const auto& [name, value] : job_defaults(launch, tracks))
+    ::setenv(name.c_str(), value.c_str(), 0);
   deny_io_uring();
   ::execvp(words[0], words.data());
   const int error_number = errno;

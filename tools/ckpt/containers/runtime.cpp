@@ -85,7 +85,7 @@ void add_tracker(const Path& bundle, const ContainerSpec& spec) {
   Json json = Json::parse(read_text(file).value_or(""));
   std::map<std::string, std::string> variables;
   for (const KeyValue& variable : spec.environment) variables[variable.key] = variable.value;
-  variables.merge(job_defaults(true));
+  variables.merge(job_defaults({{}, variables}, true));
   variables["LD_PRELOAD"] = preloads_with(variables["LD_PRELOAD"], kTrackerInside);
   Json& environment = json["process"]["env"] = Json::array();
   for (const auto& [name, value] : variables)
