@@ -61,7 +61,9 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
       throw Error(Outcome::kUndone, "the driver cannot restore the job while its threads are held",
                   "Migrate it again.", "driver-failed");
     }
-    if (!stays_stopped && (is_stuck || engine.has_checked_all())) let_run();
+    if (stays_stopped || held.empty() || !(is_stuck || engine.has_checked_all())) return;
+    if (!engine.has_checked_all()) options.check_all();
+    let_run();
   };
   engine.restore(
       {{options.wait_for_gpu, context.cancellation()}, heed_cancellation, release_when_due});

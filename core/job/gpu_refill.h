@@ -9,6 +9,8 @@ struct RefillOptions {
   bool stays_stopped = false;  ///< None of the job's code is to run.
   /// Runs just before the job's own threads do, perhaps more than once.
   std::function<void()> before_running = [] {};
+  /// Checks every chunk without the driver, for when that cannot go on until the job's threads do.
+  std::function<void()> check_all;
 };
 
 /// Puts the GPU state that `engine` has prefetched into `processes`, which CRIU has left stopped,

@@ -304,7 +304,9 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
       if (layer) layer->keep();
       layer.reset();
     };
-    refill_gpus(context, *engine, journal, {options.wait_for_gpu, is_arriving, before_running});
+    refill_gpus(context, *engine, journal, {options.wait_for_gpu, is_arriving, before_running, [&] {
+                                              verify_gpu_state(context.pipeline, snapshot);
+                                            }});
     watch.reset();
     if (options.site.pid_file)
       replace_text(*options.site.pid_file, fmt::format("{}\n", journal.top_process()), false, 0644);

@@ -14,9 +14,11 @@ struct Gap {
 };
 
 // The records that hold some of a stream's final content, each once, in the order of the packs.
-std::vector<Extent> needed_records(const Snapshot& snapshot) {
+std::vector<Extent> needed_records(const Snapshot& snapshot,
+                                   bool (*is_wanted)(StreamKind) = nullptr) {
   std::vector<Extent> records;
   for (std::uint32_t stream = 0; stream < snapshot.manifest.streams.size(); ++stream) {
+    if (is_wanted != nullptr && !is_wanted(snapshot.manifest.streams[stream].kind)) continue;
     for (const Piece& piece : resolve_pieces(extents_of_stream(snapshot.chunks.extents, stream),
                                              snapshot.manifest.streams[stream].bytes)) {
       if (piece.extent != nullptr) records.push_back(*piece.extent);
@@ -80,21 +82,31 @@ void verify_around(Pipeline& pipeline, Snapshot& snapshot, const std::vector<Ext
   });
 }
 
+void verify_records(Pipeline& pipeline, Snapshot& snapshot, const std::vector<Extent>& records) {
+  pipeline.for_each(records.size(), [&](std::size_t i) {
+    pipeline.monitor().gauges().plain_bytes +=
+        pipeline.read_chunk(*snapshot.chunks.records, records[i]).size();
+  });
+}
+
 }  // namespace
 
 void verify_unneeded_records(Pipeline& pipeline, Snapshot& snapshot) {
   verify_around(pipeline, snapshot, needed_records(snapshot));
 }
 
+void verify_gpu_state(Pipeline& pipeline, Snapshot& snapshot) {
+  verify_records(pipeline, snapshot, needed_records(snapshot, [](StreamKind kind) {
+                   return kind == StreamKind::kGpuImage || kind == StreamKind::kDeviceMemory;
+                 }));
+}
+
 void verify_snapshot(Pipeline& pipeline, Snapshot& snapshot) {
-  RecordSource& source = *snapshot.chunks.records;
   const std::vector<Extent> records = needed_records(snapshot);
   std::uint64_t total = 0;
   for (const Extent& record : records) total += record.length;
   pipeline.monitor().expect(total);
-  pipeline.for_each(records.size(), [&](std::size_t i) {
-    pipeline.monitor().gauges().plain_bytes += pipeline.read_chunk(source, records[i]).size();
-  });
+  verify_records(pipeline, snapshot, records);
   verify_around(pipeline, snapshot, records);
 }
 
