@@ -1,6 +1,6 @@
 # The simulated driver, in a directory of its own for LD_LIBRARY_PATH.
 add_library(cuda SHARED sim/api.cpp sim/checkpoint.cpp sim/device.cpp sim/kernel_twins.cpp
-  sim/sharing_api.cpp sim/virtual_memory.cpp ../core/codec/cascade/cascade.cpp
+  sim/preemption.cpp sim/sharing_api.cpp sim/virtual_memory.cpp ../core/codec/cascade/cascade.cpp
   ../core/codec/cascade/levels.cpp ../core/codec/planes.cpp)
 target_link_libraries(cuda PRIVATE PkgConfig::hwy PkgConfig::xxhash)
 add_library(nvidia-ml SHARED sim/nvml.cpp)
@@ -14,6 +14,12 @@ target_link_options(cuda PRIVATE "LINKER:-z,now,-z,relro,-Bsymbolic")
 add_executable(busy_job jobs/busy_job.cpp)
 target_link_libraries(busy_job PRIVATE cuda)
 set_target_properties(busy_job PROPERTIES SKIP_BUILD_RPATH ON)
+
+# Gets past the tracker's symbols: see test_gate.py.
+add_library(stray_calls MODULE jobs/stray_calls.cpp)
+target_link_libraries(stray_calls PRIVATE cuda)
+set_target_properties(stray_calls PROPERTIES SKIP_BUILD_RPATH ON
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 
 add_executable(register_job jobs/register_job.cpp)
 

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <span>
 
+#include "core/agent/imports.h"
+
 namespace ckpt::agent {
 
 /// Points some of one library's imports at other functions, by rewriting its GOT.
@@ -21,14 +23,11 @@ class ImportPatch {
 
  private:
   struct Slot {
-    void** address = nullptr;
+    Import import;
     void* original = nullptr;
     void* hook = nullptr;
-    bool read_only = false;
   };
   struct Search;
-
-  static bool write(const Slot& slot, void* value);
 
   std::array<Slot, 16> slots_{};
   std::size_t count_ = 0;

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "core/gpu/sharing.h"
+#include "core/engine/device/preemption_repair.h"
+#include "core/gpu/device_users.h"
 #include "core/os/host.h"
 
 namespace ckpt {
@@ -55,6 +56,7 @@ void DriverEngine::restore(const RestoreOptions& options) {
   if (absent.empty()) return;
   const std::vector<HostLock> room = reserve_room(absent, options.wait);
   if (options.tick) options.tick();
+  for (const CudaProcess& process : absent) reopen_nvml_devices(process);
   if (options.before_driver) options.before_driver();
   call_each(absent, "copy to the GPU", options.tick,
             [&](pid_t pid) { return host_.restore(pid, job_.map); });
@@ -63,6 +65,7 @@ void DriverEngine::restore(const RestoreOptions& options) {
 void DriverEngine::unlock() {
   call_each(in_state(living(), GpuState::kLocked, nullptr), "unlock the job", nullptr,
             [&](pid_t pid) { return host_.unlock(pid); });
+  for (const CudaProcess& process : living()) repair_preemption_of_running(process, job_.tolerance);
 }
 
 void DriverEngine::expect_state(GpuState state) {
@@ -91,8 +94,8 @@ std::vector<CudaProcess> DriverEngine::living() const {
 }
 
 template <typename Result>
-void DriverEngine::wait_for(const std::vector<std::shared_future<Result>>& calls, const char* what,
-                            const Tick& tick) {
+void DriverEngine::await(const std::vector<std::shared_future<Result>>& calls, const char* what,
+                         const Tick& tick) {
   WaitNotice notice(fmt::format("the driver to {} (it cannot while the job is stopped)", what));
   const Clock::time_point start = Clock::now();
   for (const auto& call : calls) {
@@ -102,12 +105,6 @@ void DriverEngine::wait_for(const std::vector<std::shared_future<Result>>& calls
     }
   }
   if (!calls.empty()) pipeline_.monitor().trace().span(Stage::kGpu, what, start);
-}
-
-template <typename Result>
-void DriverEngine::await(const std::vector<std::shared_future<Result>>& calls, const char* what,
-                         const Tick& tick) {
-  wait_for(calls, what, tick);
   // Only now, so that no call is under way when one's failure is acted on.
   for (const auto& call : calls) call.get();
 }
@@ -130,11 +127,7 @@ void DriverEngine::call_each(const std::vector<CudaProcess>& processes, const ch
                              const std::function<std::shared_future<void>(pid_t)>& call) {
   std::vector<std::shared_future<void>> calls;
   calls.reserve(processes.size());
-  const bool takes_turns = processes.size() > 1 && job_file_of(processes[0].id.pid);
-  for (const CudaProcess& process : processes) {
-    if (takes_turns && !calls.empty()) wait_for(calls, what, tick);
-    calls.push_back(call(process.id.pid));
-  }
+  for (const CudaProcess& process : processes) calls.push_back(call(process.id.pid));
   await(calls, what, tick);
 }
 

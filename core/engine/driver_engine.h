@@ -43,7 +43,7 @@ class DriverEngine : public GpuEngine {
   /// way is over.
   std::vector<CudaProcess> in_state(const std::vector<CudaProcess>& among, GpuState state,
                                     const Tick& tick);
-  /// Makes `call` for each of `processes`, at once unless they have a job file, and waits for all.
+  /// Makes `call` for each of `processes`, all at once, and waits for all.
   void call_each(const std::vector<CudaProcess>& processes, const char* what, const Tick& tick,
                  const std::function<std::shared_future<void>(pid_t)>& call);
 
@@ -54,10 +54,7 @@ class DriverEngine : public GpuEngine {
  private:
   std::map<std::uint32_t, cpu_set_t> near_cpus_;  // by stream
 
-  template <typename Result>
-  void wait_for(const std::vector<std::shared_future<Result>>& calls, const char* what,
-                const Tick& tick);
-  /// The same, and then throws the first failure.
+  /// Waits for all, and then throws the first failure.
   template <typename Result>
   void await(const std::vector<std::shared_future<Result>>& calls, const char* what,
              const Tick& tick);

@@ -7,6 +7,7 @@
 
 #include "core/base/log.h"
 #include "core/engine/device/device_engine.h"
+#include "core/engine/device/preemption_repair.h"
 #include "core/engine/device/tracked_sharing.h"
 #include "core/engine/injected_calls.h"
 #include "core/engine/self_test.h"
@@ -43,7 +44,8 @@ void settle_trackers(const GpuJob& job) {
 
 class Factory final : public EngineFactory {
  public:
-  Factory(GpuHost& host, Pipeline& pipeline) : host_(host), pipeline_(pipeline) {}
+  Factory(GpuHost& host, Pipeline& pipeline, Tolerance tolerance)
+      : host_(host), pipeline_(pipeline), tolerance_(std::move(tolerance)) {}
 
   std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
                                     const Inventory& inventory) override {
@@ -103,6 +105,8 @@ class Factory final : public EngineFactory {
     if (!tracker) return residue;
     const tracker::Status status = tracker->status();
     residue.is_gated = status.is_paused != 0;
+    residue.lacks_preemption = status.preemption == tracker::PreemptionState::kLost;
+    if (status.unrepairable_contexts > 0) residue.obstacle = unrepairable_preemption(pid);
     residue.kept_bytes += std::min(status.ram_bytes, kStreamBytesMax);
     for (const tracker::GpuStatus& gpu : status.gpus) {
       residue.image_bytes += std::min(gpu.absent_bytes, kStreamBytesMax);
@@ -117,8 +121,9 @@ class Factory final : public EngineFactory {
 
  private:
   template <typename Engine>
-  std::unique_ptr<GpuEngine> make(const GpuJob& job) {
-    return std::make_unique<Engine>(host_, pipeline_, job);
+  std::unique_ptr<GpuEngine> make(GpuJob job) {
+    job.tolerance = tolerance_;
+    return std::make_unique<Engine>(host_, pipeline_, std::move(job));
   }
 
   std::optional<std::string> objection_to_agent(const GpuJob& job, const Inventory& inventory) {
@@ -136,6 +141,7 @@ class Factory final : public EngineFactory {
 
   GpuHost& host_;
   Pipeline& pipeline_;
+  const Tolerance tolerance_;
 };
 
 }  // namespace
@@ -154,8 +160,9 @@ Blocker needs_device_engine(pid_t pid) {
       "gpu-memory-shared"};
 }
 
-std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline) {
-  return std::make_unique<Factory>(host, pipeline);
+std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline,
+                                                   const Tolerance& tolerance) {
+  return std::make_unique<Factory>(host, pipeline, tolerance);
 }
 
 }  // namespace ckpt

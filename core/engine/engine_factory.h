@@ -29,6 +29,8 @@ struct EngineResidue {
   pid_t driver_thread = 0;        ///< Known if it is external.
   bool is_gated = false;     ///< The tracker holds back its CUDA calls, whatever the driver says.
   bool has_reserve = false;  ///< The tracker has set aside the GPU memory that a restore needs.
+  bool lacks_preemption = false;    ///< The driver has restored it, and unlock() would mend that.
+  std::optional<Blocker> obstacle;  ///< What its tracker knows that a restore would do to it.
 };
 
 /// The only code that names engines. Use it from one thread.
@@ -53,7 +55,8 @@ class EngineFactory {
   virtual TrackedSharing sharing_among(const std::vector<CudaProcess>& cuda) = 0;
 };
 
-/// Both must outlive it and its engines.
-std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline);
+/// All must outlive it and its engines.
+std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline,
+                                                   const Tolerance& tolerance = {});
 
 }  // namespace ckpt

@@ -3,6 +3,7 @@
 #include <functional>
 #include <string_view>
 
+#include "core/base/blockers.h"
 #include "core/gpu/cuda_process.h"
 #include "core/gpu/reservation.h"
 #include "core/pipeline/chunk_store.h"
@@ -14,6 +15,7 @@ struct GpuJob {
   std::vector<CudaProcess> processes;
   GpuMap map;
   std::string objection;  ///< To a faster engine, if ckpt has fallen back from one.
+  Tolerance tolerance;    ///< For what goes wrong only as the job comes back.
 };
 
 /// Where the next checkpoint is to go.

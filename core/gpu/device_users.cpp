@@ -15,8 +15,22 @@ namespace ckpt {
 
 namespace {
 
+constexpr std::string_view kShelvedLink = "/memfd:ckpt-device:";
+constexpr std::string_view kShelvedName = kShelvedLink.substr(kShelvedLink.find(':') + 1);
+
 bool is_gpu_device(const std::string& path) {
-  return path.find("/dev/nvidia") != std::string::npos;
+  return path.find("/dev/nvidia") != std::string::npos && !path.starts_with(kShelvedLink);
+}
+
+std::uint64_t push_text(RemoteCaller& caller, const std::string& text) {
+  return caller.push(text_bytes({text.c_str(), text.size() + 1}));
+}
+
+// The number is never free, so no other thread can get it.
+void put_in_place_of(const OpenFile& file, RemoteCaller& caller, std::uint64_t fd) {
+  caller.system_call("replace a descriptor of the GPU's", SYS_dup3,
+                     {fd, static_cast<std::uint64_t>(file.fd),
+                      static_cast<std::uint64_t>(file.flags & O_CLOEXEC)});
 }
 
 std::vector<MemoryRegion> mapped_devices_of(pid_t pid) {
@@ -46,11 +60,7 @@ void replace_devices(pid_t pid) {
   // The numbers stay taken, since the driver's library still believes that they are its own.
   const std::uint64_t null = caller.system_call(
       purpose, SYS_open, {caller.push(bytes_of("/dev/null")), O_RDWR | O_CLOEXEC});
-  for (const OpenFile& file : open_devices_of(pid)) {
-    caller.system_call(purpose, SYS_dup3,
-                       {null, static_cast<std::uint64_t>(file.fd),
-                        static_cast<std::uint64_t>(file.flags & O_CLOEXEC)});
-  }
+  for (const OpenFile& file : open_devices_of(pid)) put_in_place_of(file, caller, null);
   caller.system_call(purpose, SYS_close, {null});
 }
 
@@ -110,6 +120,54 @@ void drop_gpu_devices(ProcessId id) {
     if (gpu_device_held_by(id.pid)) replace_devices(id.pid);
   } catch (const Error&) {
     if (is_viable(id)) throw;
+  }
+}
+
+void shelve_nvml_devices(const CudaProcess& process) {
+  const pid_t pid = process.id.pid;
+  if (!process_status(pid).value_or(ProcessStatus()).forked_without_exec) return;
+  const std::vector<OpenFile> devices = open_devices_of(pid);
+  // Graphics and video keep state that would be lost, and they map the devices too.
+  if (devices.empty() || !mapped_devices_of(pid).empty() ||
+      libraries_named(memory_map_of(pid), "libnvidia-ml.so").empty())
+    return;
+  const char* purpose = "close NVML's devices";
+  Tracee thread(process.driver_thread);
+  RemoteCaller caller(pid, thread);
+  for (const OpenFile& file : devices) {
+    const std::uint64_t name = push_text(caller, std::string(kShelvedName) + file.target);
+    const std::uint64_t fd = caller.system_call(purpose, SYS_memfd_create, {name, MFD_CLOEXEC});
+    put_in_place_of(file, caller, fd);
+    caller.system_call(purpose, SYS_close, {fd});
+  }
+}
+
+void reopen_nvml_devices(const CudaProcess& process) {
+  const pid_t pid = process.id.pid;
+  std::vector<OpenFile> shelved = open_files_of(pid);
+  std::erase_if(shelved,
+                [](const OpenFile& file) { return !file.target.starts_with(kShelvedLink); });
+  if (shelved.empty()) return;
+  const char* purpose = "open NVML's devices";
+  Tracee thread(process.driver_thread);
+  RemoteCaller caller(pid, thread);
+  for (const OpenFile& file : shelved) {
+    const auto open = [&](const std::string& path) {
+      const std::uint64_t access = path.starts_with("/dev/nvidia-caps/") ? O_RDONLY : O_RDWR;
+      return caller.system_call(purpose, SYS_open, {push_text(caller, path), access | O_CLOEXEC});
+    };
+    const std::string device = file.target.substr(
+        kShelvedLink.size(), file.target.rfind(" (deleted)") - kShelvedLink.size());
+    std::uint64_t fd = 0;
+    try {
+      fd = open(device);
+    } catch (const Error&) {
+      // The job may have other GPUs now, which NVML opens by itself.
+      if (device.ends_with("/nvidiactl")) throw;
+      fd = open("/dev/null");
+    }
+    put_in_place_of(file, caller, fd);
+    caller.system_call(purpose, SYS_close, {fd});
   }
 }
 

@@ -29,4 +29,12 @@ bool is_forked_worker(pid_t pid, const std::vector<CudaProcess>& cuda, const Inv
 /// cannot dump them. Does nothing if the process has ended.
 void drop_gpu_devices(ProcessId id);
 
+/// A CUDA process that was forked with NVML open, as vLLM's workers are, keeps NVML's descriptors
+/// through the driver's checkpoint, which CRIU cannot dump. They hold no state by then, but the
+/// driver's Restore uses them again. So this puts in the place of each a memfd that names its
+/// device.
+void shelve_nvml_devices(const CudaProcess& process);
+/// Opens those devices again. It must come before the driver's Restore.
+void reopen_nvml_devices(const CudaProcess& process);
+
 }  // namespace ckpt

@@ -39,6 +39,18 @@ struct Control {
   std::uint32_t status = 0;
 };
 
+/// NVOS00_PARAMETERS
+struct Release {
+  Handle client = 0;
+  Handle parent = 0;
+  Handle object = 0;
+  std::uint32_t status = 0;
+};
+
+/// Each generation of GPUs has a class of its own for channels, and all end alike.
+constexpr bool is_channel(Class kind) { return (static_cast<std::uint32_t>(kind) & 0xffU) == 0x6f; }
+
+inline constexpr unsigned long kRelease = _IOWR('F', 0x29, Release);
 inline constexpr unsigned long kAllocate = _IOWR('F', 0x2b, Allocation);
 inline constexpr unsigned long kControl = _IOWR('F', 0x2a, Control);
 

@@ -89,9 +89,8 @@ void checkpoint(const Context& context, pid_t pid) {
       context.engines.choose(EngineChoice::kAutoWithoutDevice, {survey.cuda}, survey.inventory);
   Blockers blockers;
   blockers.add(context.engines.sharing_among(survey.cuda).blockers);
-  // The caller takes the job's other processes in turn, as a job file demands.
-  if (!has_common_job_file(survey.cuda, survey.inventory))
-    blockers.add(imported_gpu_memory(context.gpus, {pid}));
+  blockers.add(job_files(survey.cuda, survey.inventory));
+  blockers.add(imported_gpu_memory(context.gpus, {pid}));
   blockers.throw_if_any();
   context.engines.arm(engine, EngineChoice::kAutoWithoutDevice, {}, survey.inventory);
   disarm_after(*engine, [&] { engine->checkpoint(nullptr); });
@@ -119,6 +118,8 @@ void unlock(const Context& context, pid_t pid) {
   await_answer(context.gpus.unlock(pid), context.cancellation());
   if (!context.privileges.trace) return;
   forget_gpu_needs(survey_tree(pid).processes[0]);
+  if (context.engines.residue_in(pid).lacks_preemption)
+    context.engines.adopt({survey_process(context, pid).cuda})->unlock();
   const std::optional<Journal> journal = context.journals.find(pid);
   if (!journal || journal->state != JobState::kSuspended || journal->disposable) return;
   if (JobLock::is_held(journal->root)) return;

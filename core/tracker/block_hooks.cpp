@@ -159,11 +159,20 @@ int reset_primary_context(Call& call) {
   return release_primary_context(call);
 }
 
+int create_context(Call& call) {
+  if (const int code = call.forward()) return code;
+  const std::lock_guard lock(tracker().mutex);
+  tracker().gpus.add_context(*call.argument<void**>(0));
+  return 0;
+}
+
 int destroy_context(Call& call) {
-  const int code = call.forward();
-  const std::lock_guard lock(tracker().gate.captures_mutex());
-  if (code == 0) tracker().gate.forget_captures(call.argument<void*>(0));
-  return code;
+  if (const int code = call.forward()) return code;
+  const std::lock_guard captures(tracker().gate.captures_mutex());
+  tracker().gate.forget_captures(call.argument<void*>(0));
+  const std::lock_guard lock(tracker().mutex);
+  tracker().gpus.forget_context(call.argument<void*>(0));
+  return 0;
 }
 
 int memory_info(Call& call) {

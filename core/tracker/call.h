@@ -49,7 +49,7 @@ struct Call {
 
 /// Answers one of the driver's functions in its place, within the gate.
 struct Hook {
-  std::string_view symbol;      ///< Without _ptsz.
+  std::string_view symbol;      ///< Without _ptsz or _ptds.
   std::string_view plain_name;  ///< As cuGetProcAddress knows it.
   int (*answer)(Call&);         ///< Null to leave that to the driver.
   Gate::Traffic traffic = Gate::Traffic::kOther;

@@ -5,6 +5,7 @@
 #include "core/tracker/futex.h"
 #include "core/tracker/kernel_check.h"
 #include "core/tracker/ram_transfer.h"
+#include "core/tracker/rebinding.h"
 
 namespace ckpt::tracker {
 
@@ -108,6 +109,7 @@ Failure Commands::carry_out(Exchange& exchange) {
     case Command::kResume:
       if (tracker_.status.is_paused != 0) tracker_.allocations.close_windows();
       marked_launches_.reset();
+      tracker_.preemption.accept_failure();
       tracker_.status.is_paused = 0;
       tracker_.gate.open();
       break;
@@ -161,7 +163,7 @@ Failure Commands::carry_out(Exchange& exchange) {
     case Command::kAttach:
       return attach(exchange);
     case Command::kRestorePreemption:
-      if (const Failure failure = tracker_.gpus.restore_preemption())
+      if (const Failure failure = tracker_.preemption.restore(tracker_.gpus.all_contexts()))
         return {kCannotPreempt, failure.call};
       break;
   }
@@ -187,6 +189,7 @@ bool Commands::wait_for_progress(std::chrono::milliseconds patience) {
 }
 
 Failure Commands::prepare(const Request& request) {
+  if (tracker_.status.is_paused == 0) rebind_imports();
   const std::lock_guard contexts(tracker_.contexts_mutex);
   std::unique_lock lock(tracker_.mutex);
   for (int number = 0; number < static_cast<int>(kGpusMax); ++number) {

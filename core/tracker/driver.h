@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 // The part of the CUDA driver's API that the tracker itself calls. The layouts and numbers are
 // those of cuda.h.
@@ -57,13 +58,29 @@ struct Properties {
   std::uint16_t usage = 0;
   std::uint32_t reserved = 0;
 };
-static_assert(sizeof(Access) == 12 && sizeof(Properties) == 32);
+
+/// CUDA_MEMCPY3D_PEER, and CUDA_MEMCPY3D, in which the contexts are null.
+struct Copy3d {
+  struct Side {
+    std::size_t x, y, z, level;
+    int memory_type;
+    void* host;
+    Address address;
+    void* array;
+    void* context;
+    std::size_t pitch, height;
+  } from, to;
+  std::size_t width, height, depth;
+};
+static_assert(sizeof(Access) == 12 && sizeof(Properties) == 32 && sizeof(Copy3d) == 200);
 
 inline constexpr unsigned kUntimedEvent = 2;
 
 /// glibc's dlsym, and not the tracker's.
 using Dlsym = void* (*)(void*, const char*);
 Dlsym real_dlsym();
+/// glibc's own function, whatever is preloaded. Null if it has none of that name.
+void* libc_symbol(std::string_view name);
 /// The driver's own function, if the driver is loaded and has it.
 void* driver_symbol(const char* name);
 
@@ -117,6 +134,10 @@ struct Driver {
       launch{"cuLaunchKernel"};
   Function<Address, Address, Size, void*> copy{"cuMemcpyDtoDAsync_v2"};
   Function<Address, const void*, Size, void*> copy_in{"cuMemcpyHtoDAsync_v2"};
+  Function<void*, Address, Size> copy_out{"cuMemcpyDtoH_v2"};
+  Function<Address, void*, Address, void*, Size, void*> copy_between{"cuMemcpyPeerAsync"};
+  Function<const Copy3d*, void*> copy_box_between{"cuMemcpy3DPeerAsync"};
+  Function<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};
   Function<Address, unsigned, Size, void*> fill_words{"cuMemsetD32Async"};
   Function<void**, unsigned> create_stream{"cuStreamCreate"};
   Function<void*> destroy_stream{"cuStreamDestroy_v2"};

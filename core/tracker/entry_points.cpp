@@ -3,12 +3,14 @@
 #include <dlfcn.h>
 
 #include "core/tracker/hooks.h"
+#include "core/tracker/rebinding.h"
 #include "core/tracker/tracker.h"
 
 // stubs.S has these. Stub i calls ckpt_enter with i, and the first ones are exported.
 extern "C" [[gnu::visibility("hidden")]] char ckpt_stubs[];
 extern "C" [[gnu::visibility("hidden")]] const char* const ckpt_exported_names[];
 extern "C" [[gnu::visibility("hidden")]] const std::uint32_t ckpt_exported_count;
+extern "C" [[gnu::visibility("hidden")]] void* ckpt_dlsym(void* handle, const char* name);
 
 namespace ckpt::tracker {
 namespace {
@@ -37,22 +39,8 @@ struct alignas(32) Entry {
 constinit std::array<Entry, kStubs> entries{};
 constinit std::atomic<std::size_t> found_count = 0;
 
-// These touch no GPU. A job may need the first kind to checkpoint itself, and the runtime asks
-// the last three several times for each launch.
-bool needs_no_gate(std::string_view name) {
-  return name.starts_with("cuCheckpointProcess") || name.starts_with("cuGetError") ||
-         name == "cuCtxGetCurrent" || name == "cuCtxGetDevice" ||
-         name == "cuDevicePrimaryCtxGetState";
-}
-
 bool is_stub(const void* address) {
   return address >= ckpt_stubs && address < ckpt_stubs + kStubs * kStubBytes;
-}
-
-bool is_in_driver(const void* address) {
-  Dl_info info{};
-  return ::dladdr(address, &info) != 0 && info.dli_fname != nullptr &&
-         std::strstr(info.dli_fname, "libcuda.so") != nullptr;
 }
 
 void* stub_for(void* function, const Hook* hook, bool is_per_thread) {
@@ -84,7 +72,16 @@ void* find_driver_function(void* handle, const char* name) {
   void* function = real_dlsym()(handle, name);
   if (is_stub(function)) return next_definition(name) != nullptr ? function : nullptr;
   if (function == nullptr || !is_in_driver(function)) return function;
-  return stub_for(function, hook_for_symbol(name), is_per_thread_symbol(name));
+  return stub_for_symbol(function, name);
+}
+
+// Other preloads ask for glibc's dlsym, and would find the driver's own functions with it.
+bool is_way_round(const char* name, const void* caller) {
+  return std::strcmp(name, "dlsym") == 0 && !is_in_driver(caller);
+}
+
+void* give_own_dlsym(void* /*handle*/, const char* /*name*/) {
+  return reinterpret_cast<void*>(ckpt_dlsym);
 }
 
 [[gnu::noinline]] bool resolve_export(std::uint32_t index) {
@@ -101,17 +98,53 @@ void* find_driver_function(void* handle, const char* name) {
 
 }  // namespace
 
+// The exceptions touch no GPU. A job may need the first kind to checkpoint itself, and the runtime
+// asks the last three several times for each launch.
+bool needs_gate(const char* name) {
+  if (name[0] != 'c' || name[1] != 'u' || name[2] < 'A' || name[2] > 'Z') return false;
+  const std::string_view whole = name;
+  return !whole.starts_with("cuCheckpointProcess") && !whole.starts_with("cuGetError") &&
+         whole != "cuCtxGetCurrent" && whole != "cuCtxGetDevice" &&
+         whole != "cuDevicePrimaryCtxGetState";
+}
+
+bool is_in_driver(const void* address) {
+  Dl_info info{};
+  return ::dladdr(address, &info) != 0 && info.dli_fname != nullptr &&
+         std::strstr(info.dli_fname, "libcuda.so") != nullptr;
+}
+
 void* stub_for_proc_address(void* function, const char* name, bool is_per_thread) {
-  if (needs_no_gate(name)) return function;
+  if (!needs_gate(name)) return function;
   return stub_for(function, hook_for_plain_name(name), is_per_thread);
 }
 
-/// The function that is to answer a call of dlsym. glibc's is jumped to, so that it sees the
-/// caller.
-extern "C" Dlsym ckpt_choose_dlsym(void* handle, const char* name) {
-  const bool is_drivers = name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
-  return is_drivers && handle != RTLD_NEXT && !needs_no_gate(name) ? find_driver_function
-                                                                   : real_dlsym();
+void* stub_for_symbol(void* function, const char* name) {
+  return stub_for(function, hook_for_symbol(name), is_per_thread_symbol(name));
+}
+
+// These three name the function that is to answer a call of the job's: see stubs.S.
+
+extern "C" Dlsym ckpt_choose_dlsym(void* handle, const char* name, void* /*unused*/,
+                                   const void* caller) {
+  rebind_deep_imports();
+  if (is_way_round(name, caller)) return give_own_dlsym;
+  return needs_gate(name) && handle != RTLD_NEXT ? find_driver_function : real_dlsym();
+}
+
+// The driver's symbols have no versions, so dlvsym itself finds none of them.
+extern "C" void* ckpt_choose_dlvsym(void* /*handle*/, const char* name, const char* /*version*/,
+                                    const void* caller) {
+  static constinit std::atomic<void*> real = nullptr;
+  if (real == nullptr) real = libc_symbol("dlvsym");
+  return is_way_round(name, caller) ? reinterpret_cast<void*>(give_own_dlsym) : real.load();
+}
+
+extern "C" void* ckpt_choose_dlopen(const char* /*path*/, int flags) {
+  static constinit std::atomic<void*> next = nullptr;
+  if (next == nullptr) next = real_dlsym()(RTLD_NEXT, "dlopen");
+  if ((flags & RTLD_DEEPBIND) != 0) expect_deep_binding();
+  return next;
 }
 
 /// The stub's number comes as a third floating-point argument, which no function has. Between two

@@ -17,22 +17,27 @@ namespace {
 // Room for the kernels, and for the margin that the driver's Restore needs.
 constexpr std::uint64_t kReserveBytes = 32 * kMiB;
 
+void* active_primary_context(int gpu) {
+  unsigned flags = 0;
+  int is_active = 0;
+  void* context = nullptr;
+  if (driver().primary_state(gpu, &flags, &is_active) || is_active == 0 ||
+      driver().retain_primary(&context, gpu)) {
+    return nullptr;
+  }
+  // It is the job's to destroy.
+  driver().release_primary(gpu).ignore();
+  return context;
+}
+
 }  // namespace
 
 bool Gpus::attach(int number) {
   if (static_cast<std::size_t>(number) >= kGpusMax) return false;
   if (gpus_[number].context != nullptr) return true;
-  unsigned flags = 0;
-  int is_active = 0;
-  void* context = nullptr;
-  if (driver().primary_state(number, &flags, &is_active) || is_active == 0 ||
-      driver().retain_primary(&context, number)) {
-    return false;
-  }
-  // It is the job's to destroy.
-  driver().release_primary(number).ignore();
-  gpus_[number].context = context;
-  preemption_.note_new_contexts();
+  gpus_[number].context = active_primary_context(number);
+  if (gpus_[number].context == nullptr) return false;
+  attached_ |= std::uint64_t{1} << static_cast<unsigned>(number);
   driver().gpu_uuid(status_.gpus[number].uuid.data(), number).ignore();
   take_reserve(number);
   return true;
@@ -56,6 +61,7 @@ std::optional<int> Gpus::current() {
 void Gpus::detach(int number) {
   release_reserve(number);
   gpus_[number] = {};
+  attached_ &= ~(std::uint64_t{1} << static_cast<unsigned>(number));
   for (Gpu& other : gpus_) other.peers[number] = false;
 }
 
@@ -116,14 +122,12 @@ Failure Gpus::describe() {
   return {};
 }
 
-Failure Gpus::restore_preemption() {
-  if (!preemption_.is_lost()) return {};
-  for (const Gpu& gpu : gpus_) {
-    if (gpu.context == nullptr) continue;
-    CKPT_TRY(driver().set_context(gpu.context));
-    CKPT_TRY(preemption_.set_trap_handler());
+std::vector<void*> Gpus::all_contexts() const {
+  std::vector<void*> contexts = other_contexts_;
+  for (int number = 0; number < static_cast<int>(kGpusMax); ++number) {
+    if (void* context = active_primary_context(number)) contexts.push_back(context);
   }
-  return preemption_.finish();
+  return contexts;
 }
 
 Failure load_kernels(void* context, std::array<void*, gpu::kKernels>& kernels) {

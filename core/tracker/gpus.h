@@ -1,10 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <bitset>
 #include <optional>
+#include <vector>
 
 #include "core/tracker/driver.h"
-#include "core/tracker/preemption.h"
 #include "core/tracker/protocol.h"
 
 namespace ckpt::tracker {
@@ -28,7 +29,7 @@ struct Gpu {
 /// Not thread-safe.
 class Gpus {
  public:
-  Gpus(Status& status, Preemption& preemption) : status_(status), preemption_(preemption) {}
+  explicit Gpus(Status& status) : status_(status) {}
 
   Gpu& operator[](std::size_t number) { return gpus_[number]; }
 
@@ -54,15 +55,24 @@ class Gpus {
   void release_reserves();
   /// Notes in the status which GPUs these now are, and their memory. Changes the thread's context.
   Failure describe();
-  /// While the job has no work. Changes the thread's context.
-  Failure restore_preemption();
+
+  /// Whether a GPU other than that one is attached. Any thread may ask.
+  bool has_any_but(int number) const {
+    return (attached_ & ~(std::uint64_t{1} << static_cast<unsigned>(number))) != 0;
+  }
+  /// For the contexts from cuCtxCreate.
+  void add_context(void* context) { other_contexts_.push_back(context); }
+  void forget_context(void* context) { std::erase(other_contexts_, context); }
+  /// Those, and every primary context that is active.
+  std::vector<void*> all_contexts() const;
 
  private:
   void take_reserve(int number);
   void release_reserve(std::size_t number);
 
   Status& status_;
-  Preemption& preemption_;
+  std::atomic<std::uint64_t> attached_ = 0;  // a bit for each GPU
+  std::vector<void*> other_contexts_;
   std::array<Gpu, kGpusMax> gpus_{};
 };
 

@@ -9,7 +9,7 @@ namespace {
 
 using Traffic = Gate::Traffic;
 
-constexpr std::string_view kPerThreadSuffix = "_ptsz";
+constexpr std::size_t kSuffixLength = 5;
 constexpr std::uint64_t kPerThreadFlag = 2;
 
 int proc_address(Call& call) {
@@ -29,6 +29,11 @@ int proc_address(Call& call) {
 template <std::size_t Index, Obstacle Kind>
 int hand_out_range(Call& call) {
   return hooks::hand_out_range(call, Index, Kind);
+}
+
+template <auto Copy, std::size_t... Stream>
+int copy(Call& call) {
+  return Copy(call, {Stream...});
 }
 
 constexpr Hook same(std::string_view name, int (*answer)(Call&),
@@ -54,12 +59,26 @@ constexpr std::array kHooks = {
     same("cuDevicePrimaryCtxRelease_v2", hooks::release_primary_context),
     same("cuDevicePrimaryCtxReset", hooks::reset_primary_context),
     same("cuDevicePrimaryCtxReset_v2", hooks::reset_primary_context),
+    same("cuCtxCreate", hooks::create_context),
+    same("cuCtxCreate_v2", hooks::create_context),
+    same("cuCtxCreate_v3", hooks::create_context),
+    same("cuCtxCreate_v4", hooks::create_context),
     same("cuCtxDestroy", hooks::destroy_context),
     same("cuCtxDestroy_v2", hooks::destroy_context),
     Hook{"cuMemGetInfo_v2", "cuMemGetInfo", hooks::memory_info},
     Hook{"cuMemAllocPitch_v2", "cuMemAllocPitch", hooks::retry_without_shadows},
     same("cuMemAllocAsync", hooks::retry_without_shadows),
     same("cuMemAllocFromPoolAsync", hooks::retry_without_shadows),
+
+    same("cuMemcpy", copy<hooks::copy>),
+    same("cuMemcpyAsync", copy<hooks::copy, 3>),
+    Hook{"cuMemcpyDtoD_v2", "cuMemcpyDtoD", copy<hooks::copy>},
+    Hook{"cuMemcpyDtoDAsync_v2", "cuMemcpyDtoDAsync", copy<hooks::copy, 3>},
+    Hook{"cuMemcpy2D_v2", "cuMemcpy2D", copy<hooks::copy_2d>},
+    Hook{"cuMemcpy2DUnaligned_v2", "cuMemcpy2DUnaligned", copy<hooks::copy_2d>},
+    Hook{"cuMemcpy2DAsync_v2", "cuMemcpy2DAsync", copy<hooks::copy_2d, 1>},
+    Hook{"cuMemcpy3D_v2", "cuMemcpy3D", copy<hooks::copy_3d>},
+    Hook{"cuMemcpy3DAsync_v2", "cuMemcpy3DAsync", copy<hooks::copy_3d, 1>},
 
     same("cuStreamBeginCapture", hooks::begin_capture, Traffic::kNewCapture),
     same("cuStreamBeginCapture_v2", hooks::begin_capture, Traffic::kNewCapture),
@@ -114,10 +133,12 @@ const Hook* find(std::string_view name, std::string_view Hook::*key) {
 
 }  // namespace
 
-bool is_per_thread_symbol(std::string_view symbol) { return symbol.ends_with(kPerThreadSuffix); }
+bool is_per_thread_symbol(std::string_view symbol) {
+  return symbol.ends_with("_ptsz") || symbol.ends_with("_ptds");
+}
 
 const Hook* hook_for_symbol(std::string_view symbol) {
-  if (is_per_thread_symbol(symbol)) symbol.remove_suffix(kPerThreadSuffix.size());
+  if (is_per_thread_symbol(symbol)) symbol.remove_suffix(kSuffixLength);
   return find(symbol, &Hook::symbol);
 }
 

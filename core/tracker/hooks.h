@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "core/tracker/call.h"
 #include "core/tracker/protocol.h"
 
@@ -27,6 +29,7 @@ int enable_peer_access(Call& call);
 int disable_peer_access(Call& call);
 int release_primary_context(Call& call);
 int reset_primary_context(Call& call);
+int create_context(Call& call);
 int destroy_context(Call& call);
 int memory_info(Call& call);
 /// For a call that takes GPU memory: a save's shadows must not make it fail.
@@ -34,6 +37,11 @@ int retry_without_shadows(Call& call);
 int begin_capture(Call& call);
 int end_capture(Call& call);
 int destroy_stream(Call& call);
+
+// copy_hooks.cpp: copies between GPUs without peer access. `stream` is that argument's index.
+int copy(Call& call, std::optional<std::size_t> stream);
+int copy_2d(Call& call, std::optional<std::size_t> stream);
+int copy_3d(Call& call, std::optional<std::size_t> stream);
 
 // virtual_memory_hooks.cpp: the job's own handles and mappings.
 int create(Call& call);

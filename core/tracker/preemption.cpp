@@ -28,6 +28,18 @@ constexpr std::size_t kFirstOrdersWords = 4 * kWindowWords;
 // More than the GPU reads ahead.
 constexpr std::size_t kPaddingBytes = 16 * kKiB;
 
+// The driver writes the orders within a few requests of setting the mode.
+constexpr int kLooksMax = 16;
+
+struct SwitchModes {  // NV2080_CTRL_GR_GET_CTXSW_MODES_PARAMS
+  static constexpr std::uint32_t kCommand = 0x20801235;
+
+  kernel_module::Handle channel = 0;
+  std::array<std::uint32_t, 3> other{};
+  std::uint32_t compute = 0;
+  std::uint32_t graphics = 0;
+};
+
 std::vector<std::span<Word>> find_push_buffers() {
   std::vector<std::span<Word>> found;
   const std::unique_ptr<FILE, int (*)(FILE*)> maps(std::fopen("/proc/self/maps", "re"),
@@ -40,7 +52,7 @@ std::vector<std::span<Word>> find_push_buffers() {
     const std::uint64_t end = std::strtoull(rest + 1, &rest, 16);
     if (end > kernel_module::kDriversOwnEnd) break;
     if (kernel_module::is_push_buffer(begin, end) && std::string_view(rest).starts_with(" rw-s") &&
-        std::string_view(rest).ends_with(" /dev/nvidiactl\n")) {
+        std::string_view(rest).ends_with("/dev/nvidiactl\n")) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr): /proc speaks in numbers
       found.emplace_back(reinterpret_cast<Word*>(begin), (end - begin) / sizeof(Word));
     }
@@ -103,50 +115,97 @@ class Barrier {
 
 }  // namespace
 
-void Preemption::follow(int fd, unsigned long request, const void* argument) {
-  using namespace kernel_module;
-  if (is_request(request, kAllocate)) {
-    const auto& made = *static_cast<const kernel_module::Allocation*>(argument);
-    if (made.kind != Class::kChannelGroup) return;
-    const std::lock_guard lock(mutex_);
-    for (Group& group : groups_) {
-      if (group.mode.group == made.object)
-        group = {group.mode, group.subdevice, made.client, fd, true};
+std::optional<bool> Preemption::Group::has_its_mode() const {
+  SwitchModes modes{.channel = channel};
+  if (!kernel_module::control(fd, client, subdevice, modes)) return std::nullopt;
+  return modes.compute == mode.compute;
+}
+
+void Preemption::note_allocation(int fd, const kernel_module::Allocation& made) {
+  for (Group& group : groups_) {
+    if (made.kind == kernel_module::Class::kChannelGroup && made.object == group.mode.group) {
+      group.client = made.client;
+      group.fd = fd;
+      group.is_lost = true;
     }
-  } else if (is_request(request, kControl)) {
-    const auto& done = *static_cast<const Control*>(argument);
-    if (done.command != Mode::kCommand || done.parameter_bytes != sizeof(Mode)) return;
-    const Group group{*static_cast<const Mode*>(done.parameters), done.object, done.client, fd};
-    const std::lock_guard lock(mutex_);
-    std::erase_if(groups_, [&](const Group& old) { return old.mode.group == group.mode.group; });
-    groups_.push_back(group);
+    if (kernel_module::is_channel(made.kind) && made.parent == group.mode.group &&
+        made.client == group.client)
+      group.channel = made.object;
   }
 }
 
-void Preemption::note_new_contexts() {
-  const std::lock_guard lock(mutex_);
-  if (groups_.empty()) return;
+void Preemption::note_mode(int fd, const kernel_module::Control& done) {
+  const Mode& mode = *static_cast<const Mode*>(done.parameters);
+  auto group = std::ranges::find(groups_, mode.group, [](Group& one) { return one.mode.group; });
+  if (group == groups_.end()) group = groups_.emplace(group);
+  group->mode = mode;
+  group->subdevice = done.object;
+  group->client = done.client;
+  group->fd = fd;
+  group->is_lost = false;
+  group->looks_left = kLooksMax;
+}
+
+// The orders must be read while the driver is still making the context. The buffer is a ring, and
+// loading a big library's kernels overwrites all of it before the job has allocated anything.
+void Preemption::look_for_trap_setup(Group& group) {
+  --group.looks_left;
   for (const std::span<Word> words : find_push_buffers()) {
+    const auto is_taken = [&](const Group& other) {
+      return &other != &group && other.buffer.data() == words.data();
+    };
+    if (std::ranges::any_of(groups_, is_taken)) continue;
     const std::vector<Word> first(words.begin(), words.begin() + kFirstOrdersWords);
     const auto setup = push_buffer::find_trap_setup(first);
     if (!setup) continue;
-    std::erase_if(buffers_, [&](const Buffer& old) { return old.words.data() == words.data(); });
-    buffers_.push_back({words, *setup});
+    group.buffer = words;
+    group.setup = *setup;
+    group.looks_left = 0;
+    return;
   }
 }
 
-bool Preemption::is_lost() {
+void Preemption::publish() {
+  is_looking_ =
+      std::ranges::any_of(groups_, [](const Group& group) { return group.looks_left > 0; });
+  status_.preemption = std::ranges::any_of(groups_, &Group::is_lost) ? PreemptionState::kLost
+                                                                     : PreemptionState::kSettled;
+  status_.unrepairable_contexts = static_cast<std::uint32_t>(
+      std::ranges::count_if(groups_, [](const Group& group) { return group.buffer.empty(); }));
+}
+
+void Preemption::follow(int fd, unsigned long request, const void* argument) {
+  using namespace kernel_module;
+  const auto& done = *static_cast<const Control*>(argument);
+  const bool is_mode = is_request(request, kControl) && done.command == Mode::kCommand &&
+                       done.parameter_bytes == sizeof(Mode) && done.status == 0;
+  // NVML makes such requests all the time, and a thread that is saved within one must hold no lock.
+  if (is_request(request, kControl) && !is_mode && !is_looking_) return;
   const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(groups_, &Group::is_lost);
+  if (is_request(request, kAllocate)) {
+    note_allocation(fd, *static_cast<const kernel_module::Allocation*>(argument));
+  } else if (is_request(request, kRelease)) {
+    // A checkpoint frees the whole client, and so this is the end of a context.
+    const auto& freed = *static_cast<const Release*>(argument);
+    std::erase_if(groups_, [&](const Group& group) {
+      return group.client == freed.client && group.mode.group == freed.object;
+    });
+  } else if (is_mode) {
+    note_mode(fd, done);
+  }
+  for (Group& group : groups_) {
+    if (group.looks_left > 0) look_for_trap_setup(group);
+  }
+  publish();
 }
 
 // A restore starts each channel afresh, so the copy is most likely near the start of one.
 bool Preemption::replace(const push_buffer::InlineCopy& copy) {
   const std::lock_guard lock(mutex_);
-  std::vector<Buffer> mapped;
+  std::vector<std::pair<std::span<Word>, push_buffer::TrapSetup>> mapped;
   for (const std::span<Word> words : find_push_buffers()) {
-    for (const Buffer& buffer : buffers_) {
-      if (buffer.words.data() == words.data()) mapped.push_back({words, buffer.setup});
+    for (const Group& group : groups_) {
+      if (group.buffer.data() == words.data()) mapped.emplace_back(words, group.setup);
     }
   }
   for (std::size_t depth = 0; depth < kChannelWords; depth += kWindowWords) {
@@ -180,25 +239,62 @@ Failure Preemption::set_trap_handler() {
   push_buffer::Payload mark{};
   mark.fill(static_cast<Word>(now().count()));
   const std::vector<std::byte> padding(kPaddingBytes);
-  Barrier barrier;
-  CKPT_TRY(barrier.put_in(stream));
-  CKPT_TRY(driver().copy_in(scratch, padding.data(), padding.size(), stream));
-  CKPT_TRY(driver().copy_in(scratch, mark.data(), sizeof mark, stream));
-  return barrier.claim() && replace(push_buffer::inline_copy(scratch, mark)) ? Failure()
-                                                                             : kUnknownOrders;
+  {
+    Barrier barrier;
+    CKPT_TRY(barrier.put_in(stream));
+    CKPT_TRY(driver().copy_in(scratch, padding.data(), padding.size(), stream));
+    CKPT_TRY(driver().copy_in(scratch, mark.data(), sizeof mark, stream));
+    if (!barrier.claim() || !replace(push_buffer::inline_copy(scratch, mark)))
+      return kUnknownOrders;
+  }
+  // If the mark has arrived, the GPU had read the copy before it was replaced.
+  push_buffer::Payload found{};
+  CKPT_TRY(driver().copy_out(found.data(), scratch, sizeof found));
+  return found == mark ? Failure{kNotSupported, "the trap handler"} : Failure();
 }
 
-Failure Preemption::finish() {
+Failure Preemption::restore(std::span<void* const> contexts) {
+  has_failed_ = true;
+  // A copy, since each request to the kernel module comes back to follow().
   std::unique_lock lock(mutex_);
-  std::vector<Group> groups = groups_;
+  std::vector<Group> lost = groups_;
   lock.unlock();
-  // Each request comes back to follow().
-  for (Group& group : groups) {
-    if (group.is_lost &&
-        !kernel_module::control(group.fd, group.client, group.subdevice, group.mode))
-      return {kNotSupported, "the preemption mode"};
+  std::erase_if(lost,
+                [](const Group& group) { return !group.is_lost || group.has_its_mode() == true; });
+  // The mode without the handler would hang the context at its first interruption.
+  if (lost.size() > contexts.size()) return {kNotSupported, "a context of an unknown kind"};
+  for (void* context : lost.empty() ? contexts.first(0) : contexts) {
+    CKPT_TRY(driver().set_context(context));
+    // The first try can take too long on a busy GPU.
+    if (set_trap_handler()) {
+      CKPT_TRY(set_trap_handler());
+    }
   }
+  for (Group& group : lost) {
+    if (!kernel_module::control(group.fd, group.client, group.subdevice, group.mode) ||
+        group.has_its_mode() == false) {
+      lock.lock();
+      for (Group& one : groups_) one.is_lost = true;
+      publish();
+      return {kNotSupported, "the preemption mode"};
+    }
+  }
+  settle();
   return {};
+}
+
+void Preemption::accept_failure() {
+  if (has_failed_) settle();
+}
+
+void Preemption::settle() {
+  const std::lock_guard lock(mutex_);
+  has_failed_ = false;
+  for (Group& group : groups_) {
+    group.is_lost = false;
+    group.looks_left = 0;
+  }
+  publish();
 }
 
 }  // namespace ckpt::tracker
@@ -213,6 +309,7 @@ extern "C" [[gnu::visibility("default")]] int ioctl(int fd, unsigned long reques
   va_end(rest);
   const int result = reinterpret_cast<decltype(&ioctl)>(next.load())(fd, request, argument);
   if (result == 0 && (kernel_module::is_request(request, kernel_module::kAllocate) ||
+                      kernel_module::is_request(request, kernel_module::kRelease) ||
                       kernel_module::is_request(request, kernel_module::kControl))) {
     tracker::tracker().preemption.follow(fd, request, argument);
   }

@@ -50,7 +50,14 @@ enum class Obstacle : std::uint32_t {
   kDriversHostMemory,  ///< From cuMemCreate, and not made by the tracker.
   kDriversImport,      ///< Another process's memory or event, and not by way of a tracker.
 };
-inline constexpr std::size_t kObstaclesMax = 16;
+inline constexpr std::size_t kObstaclesMax = 14;
+
+/// See preemption.h.
+enum class PreemptionState : std::uint32_t {
+  kUnreported,  ///< By a tracker that is older than this field.
+  kSettled,     ///< The process has it, or was let run after the repair had failed.
+  kLost,
+};
 
 /// A process that has GPU memory of this one's open, or the other way round.
 struct Partner {
@@ -77,6 +84,8 @@ struct Status {
   std::uint32_t partner_count = 0;
   std::uint32_t detached_loans = 0;                      ///< Since kDetach.
   std::array<std::uint32_t, kObstaclesMax> obstacles{};  ///< How many of each.
+  PreemptionState preemption = PreemptionState::kSettled;
+  std::uint32_t unrepairable_contexts = 0;  ///< Whose preemption could not be restored.
 
   std::uint32_t& count_of(Obstacle kind) { return obstacles[static_cast<std::size_t>(kind)]; }
 };

@@ -46,22 +46,34 @@ ckpt_exported_count:
         stub
         .endr
 
+// The loader goes by its caller's address. So these ask who is to answer, with the three arguments
+// and that address, and then jump there.
+        .irp    name, dlopen, dlsym, dlvsym
         .balign 16
-        .globl  dlsym
-        .type   dlsym, @function
-dlsym:
+        .globl  \name
+        .type   \name, @function
+\name:
         .cfi_startproc
         sub     $24, %rsp
         .cfi_adjust_cfa_offset 24
         mov     %rdi, (%rsp)
         mov     %rsi, 8(%rsp)
-        call    ckpt_choose_dlsym
+        mov     %rdx, 16(%rsp)
+        mov     24(%rsp), %rcx
+        call    ckpt_choose_\name
         mov     (%rsp), %rdi
         mov     8(%rsp), %rsi
+        mov     16(%rsp), %rdx
         add     $24, %rsp
         .cfi_adjust_cfa_offset -24
         jmp     *%rax
         .cfi_endproc
-        .size   dlsym, . - dlsym
+        .size   \name, . - \name
+        .endr
+
+// The tracker's own dlsym, whatever is preloaded in front of it.
+        .globl  ckpt_dlsym
+        .hidden ckpt_dlsym
+        .set    ckpt_dlsym, dlsym
 
         .section .note.GNU-stack, "", @progbits

@@ -4,6 +4,7 @@
 #include "core/tracker/gate.h"
 #include "core/tracker/host_memory.h"
 #include "core/tracker/lender.h"
+#include "core/tracker/preemption.h"
 #include "core/tracker/ram_arena.h"
 #include "core/tracker/shared_events.h"
 #include "core/tracker/survey.h"
@@ -32,7 +33,7 @@ struct Tracker {
 
   Status& status;
   Gate gate;
-  Preemption preemption;
+  Preemption preemption{status};
 
   /// For the members below. The closed gate does as well.
   std::mutex mutex;
@@ -42,7 +43,7 @@ struct Tracker {
   Allocations allocations{status, borrower};
   HostMemory host_memory;
   SharedEvents events;
-  Gpus gpus{status, preemption};
+  Gpus gpus{status};
   Blocks blocks{allocations, gpus};
   /// Freed when nothing could wait for the GPU: asynchronously, or during a capture.
   std::vector<Block> doomed;

@@ -129,5 +129,26 @@ def peers():
     }
 
 
+def copies_between_gpus():
+    """Without peer access, in each direction and shape. PyTorch makes the first kind."""
+    size, data, found = c_size_t(64), bytes(range(64)), ctypes.create_string_buffer(64)
+    use(0)
+    first = c_uint64(allocate(4 * MIB)[1])
+    cuda.cuMemcpyHtoD_v2(first, data, size)
+    use(1)
+    second = c_uint64(allocate(4 * MIB)[1])
+
+    def side(address):
+        return 0, 0, 0, 0, 2, 0, address, 0, 0, 16, 2
+
+    box = (c_uint64 * 25)(*side(second.value + 64), *side(first.value + 64), 16, 2, 2)
+    codes = [cuda.cuMemcpyDtoDAsync_v2(second, first, size, None)]
+    codes.append(cuda.cuMemcpy(c_uint64(second.value + 64), second, size))
+    codes.append(cuda.cuMemcpy3DAsync_v2(box, None))
+    use(0)
+    codes.append(cuda.cuMemcpyDtoH_v2(found, c_uint64(first.value + 64), size))
+    return codes, found.raw == data
+
+
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]]()))

@@ -57,6 +57,81 @@ def on_gpus(*numbers):
     answer(use_gpu(numbers[0]))
 
 
+def threaded(count):
+    """Its threads wake now and then, so that one which has been derailed soon shows it."""
+
+    def doze():
+        while True:
+            time.sleep(0.5)
+
+    threading.stack_size(64 << 10)
+    threads = [threading.Thread(target=doze) for _ in range(int(count))]
+    for thread in threads:
+        thread.start()
+    answer(use_gpu(), lambda: all(thread.is_alive() for thread in threads))
+
+
+def spinning(seconds):
+    """Each check runs a kernel for about that long. It first sends the GPU more orders than the
+    driver's buffer holds, as loading NCCL does, and allocates nothing big before that."""
+    import torch
+
+    cuda, context, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+    size = ctypes.c_size_t(16 << 10)
+    assert cuda.cuInit(0) == 0
+    assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert cuda.cuCtxSetCurrent(context) == 0
+    assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), size) == 0
+    for _ in range(1000):
+        assert cuda.cuMemcpyHtoDAsync_v2(pointer, bytes(size.value), size, None) == 0
+    ones = torch.ones(1 << 20, device="cuda")
+
+    def spin():
+        torch.cuda._sleep(int(seconds) * 1_700_000_000)
+        say("spinning")
+        return ones.sum().item() == 1 << 20
+
+    spin()
+    answer(spin)
+
+
+def stray_calls(library, way, binding):
+    """Counts in a word on the GPU without a pause, by way of tests/jobs/stray_calls.cpp."""
+    on_gpu = use_gpu()
+    cuda, context, word = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+    cuda.cuCtxGetCurrent(ctypes.byref(context))
+    assert cuda.cuMemAlloc_v2(ctypes.byref(word), ctypes.c_size_t(2 << 20)) == 0
+    write = getattr(ctypes.CDLL(library, getattr(os, binding)), way)
+
+    def count():
+        cuda.cuCtxSetCurrent(context)
+        number = 0
+        while write(word, number) == 0:
+            number += 1
+
+    counter = threading.Thread(target=count)
+    counter.start()
+    answer(on_gpu, counter.is_alive)
+
+
+def holding_a_drivers_lock(trace, mebibytes):
+    """Holds a lock that the driver's Restore needs, until it finds `trace` and writes to it."""
+    on_gpu = use_gpu()
+    cuda, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    for left in reversed(range(int(mebibytes))):
+        data = os.urandom(1 << 20) if left else b"the last bytes on the GPU" * 1000
+        assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(len(data))) == 0
+        assert cuda.cuMemcpyHtoD_v2(pointer, data, ctypes.c_size_t(len(data))) == 0
+    del data
+    cuda.sim_hold_lock(1)
+    say("ready")
+    while not os.path.exists(trace):
+        time.sleep(0.005)
+    Path(trace).write_text("ran")
+    cuda.sim_hold_lock(0)
+    answer(on_gpu)
+
+
 def on_two_gpus():
     """Each check reads its memory from the context that is then current, as a peer if need be."""
     cuda = ctypes.CDLL("libcuda.so.1")
@@ -210,6 +285,32 @@ def helper(library):
 def nvml_then_fork():
     assert ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
     on_gpus(0, 0)
+
+
+def worker_forked_with_nvml():
+    """As in vLLM, the child starts NVML again and uses the GPU. The parent ends its own."""
+    nvml, device = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+    memory = (ctypes.c_uint64 * 5)(40 | 2 << 24)
+
+    def has_devices():
+        return any("memfd" not in link and "/dev/nvidia" in link for link in open_files())
+
+    def open_files():
+        return [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+
+    def work():
+        assert nvml.nvmlInit_v2() == 0
+        assert nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(device)) == 0
+        answer(
+            use_gpu(),
+            lambda: nvml.nvmlDeviceGetMemoryInfo_v2(device, memory) == 0,
+            lambda: has_devices() and not any("ckpt-device" in link for link in open_files()),
+        )
+
+    assert nvml.nvmlInit_v2() == 0
+    fork(work)
+    assert nvml.nvmlShutdown() == 0
+    answer()
 
 
 def ranks(path):

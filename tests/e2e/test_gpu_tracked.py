@@ -1,11 +1,13 @@
 """Real frameworks under `ckpt run --track`, on a real GPU. Run with tools/test-gpu.sh."""
 
 import importlib.util
+import os
 import shutil
+import signal
 
 import pytest
 
-from harness import GIB, array_job, torch_job, vllm_job, watching_memory
+from harness import GIB, array_job, torch_job, vllm_job, wait_until, watching_memory
 from rig import TRACK
 
 pytestmark = pytest.mark.gpu
@@ -81,3 +83,26 @@ def test_a_save_to_disk_takes_under_1_gib_of_host_memory(rig, flags, record_prop
         rig.save(job, *flags, spool=False)
     record_property("extra MiB:", (max(readings) - readings[0]) >> 20)
     assert max(readings) - readings[0] < GIB
+
+
+def test_a_neighbour_can_interrupt_a_long_kernel_after_every_verb(rig):
+    job, neighbour = rig.python("spinning", 2, prefix=TRACK), rig.python("spinning", 0)
+
+    def assert_preemptible():
+        launches, checks = len(job.lines("spinning")), len(job.lines("check"))
+        os.kill(job.pid, signal.SIGUSR1)
+        wait_until(lambda: len(job.lines("spinning")) > launches, "the kernel to start")
+        neighbour.check()
+        assert len(job.lines("check")) == checks
+        wait_until(lambda: len(job.lines("check")) > checks, "the kernel to end")
+        assert job.lines("check")[-1][2] == "passed"
+
+    for flags in ([], ["--engine", "stream"], ["--engine", "driver"]):
+        rig.ckpt("suspend", "--pid", job.pid, *flags)
+        rig.ckpt("resume", "--pid", job.pid)
+        assert_preemptible()
+    rig.save(job)
+    assert_preemptible()
+    rig.stop(job, "--force")
+    rig.restore()
+    assert_preemptible()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, wait_until
-from rig import BUILD, CKPT, REAL_GPU
+from rig import BUILD, CKPT, REAL_GPU, TRACK
 
 
 def devices_of(pid):
@@ -109,6 +109,16 @@ def test_an_inherited_nvml_descriptor_is_no_sign_of_sharing(rig):
     for command in ("suspend", "resume"):
         rig.ckpt(command, "--pid", job.pid)
     job.check()
+
+
+@pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
+def test_a_cuda_process_that_was_forked_with_nvml_open_is_saved(rig, tracked):
+    job = rig.python("worker_forked_with_nvml", ready=2, prefix=TRACK * tracked)
+    rig.save(job)
+    job.check()
+    rig.stop(job, "--force")
+    rig.restore()
+    rig.assert_unharmed(job)
 
 
 def test_io_uring_needs_ckpt_run(rig):

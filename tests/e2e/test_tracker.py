@@ -80,6 +80,30 @@ def test_peer_access_covers_earlier_and_later_allocations(rig):
 
 
 @pytest.mark.simulated
+@pytest.mark.parametrize("prefix", [[], TRACK], ids=["untracked", "tracked"])
+def test_plain_copies_between_gpus_need_no_peer_access(rig, prefix):
+    rig.set("count", 2)
+    assert answers(rig, prefix, "copies_between_gpus") == [[0] * 4, True]
+
+
+@pytest.mark.parametrize(
+    ("way", "binding"),
+    [
+        ("write_linked", "RTLD_DEEPBIND"),
+        ("write_looked_up", "RTLD_DEEPBIND"),
+        ("write_by_glibc", "RTLD_LOCAL"),
+        pytest.param("write_newer", "RTLD_LOCAL", marks=pytest.mark.simulated),
+    ],
+)
+def test_no_way_to_the_driver_gets_past_a_pause(rig, way, binding):
+    job = rig.python("stray_calls", BUILD / "lib/libstray_calls.so", way, binding, prefix=TRACK)
+    assert rig.save(job)["engine"] == "device"
+    for verb in ("suspend", "resume"):
+        rig.ckpt(verb, "--pid", job.pid)
+    job.check()
+
+
+@pytest.mark.simulated
 def test_a_capture_ends_with_its_context(rig):
     rig.set("total", 256 << 20)
     assert answers(rig, TRACK, "reset_in_capture") == [[0] * 8, 0]

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "tests/sim/calls.h"
+#include "tests/sim/preemption.h"
 #include "tests/sim/sim_gpu.h"
 
 namespace sim {
@@ -336,7 +337,51 @@ int cuMemcpyDtoH_v2(char* to, Address from, std::size_t bytes) {
 }
 
 int cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t bytes, void* stream) {
-  return enqueue(stream, {[=, gpu = gpu_of(current)] { device->copy(to, from, bytes, gpu); }});
+  return enqueue(stream, {[=, gpu = gpu_of(current)] { device->copy(to, from, bytes, gpu, gpu); }});
+}
+
+int cuMemcpy(Address to, Address from, std::size_t bytes) {
+  return cuMemcpyDtoDAsync_v2(to, from, bytes, nullptr);
+}
+
+int cuMemcpyPeerAsync(Address to, const int* to_context, Address from, const int* from_context,
+                      std::size_t bytes, void* stream) {
+  return enqueue(
+      stream, {[=] { device->copy(to, from, bytes, gpu_of(to_context), gpu_of(from_context)); }});
+}
+
+int cuMemcpy3DPeerAsync(const ckpt::tracker::Copy3d* box, void* stream) {
+  int status = kOk;
+  for (std::size_t row = 0; row < box->depth * box->height; ++row) {
+    const auto start = [&](const ckpt::tracker::Copy3d::Side& side) {
+      const std::size_t y = (side.z + row / box->height) * side.height + side.y + row % box->height;
+      return side.address + y * side.pitch + side.x;
+    };
+    const auto context = [](const ckpt::tracker::Copy3d::Side& side) {
+      return side.context != nullptr ? static_cast<int*>(side.context) : current;
+    };
+    status = cuMemcpyPeerAsync(start(box->to), context(box->to), start(box->from),
+                               context(box->from), box->width, stream);
+  }
+  return status;
+}
+
+int cuMemcpy3DAsync_v2(const ckpt::tracker::Copy3d* box, void* stream) {
+  return cuMemcpy3DPeerAsync(box, stream);
+}
+
+int cuMemcpyHtoDAsync_v2(Address to, const char* from, std::size_t bytes, void* stream) {
+  const std::vector<char> copy(from, from + bytes);
+  const auto orders = preemption::queue_copy(to, copy);
+  return enqueue(stream, {[=, gpu = gpu_of(current)] {
+                   if (preemption::carry_out(orders))
+                     std::ranges::copy(copy, device->reach(to, gpu).begin());
+                 }});
+}
+
+// As if from a later driver: the tracker exports no such symbol.
+int cuMemsetFromTheFuture(Address to, unsigned word) {
+  return cuMemcpyHtoD_v2(to, reinterpret_cast<const char*>(&word), sizeof word);
 }
 
 int cuMemsetD32Async(Address to, unsigned word, std::size_t count, void* stream) {

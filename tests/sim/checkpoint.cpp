@@ -19,12 +19,16 @@
 #include <vector>
 
 #include "tests/sim/device.h"
+#include "tests/sim/preemption.h"
 #include "tests/sim/sim_gpu.h"
 
 namespace sim {
 namespace {
 
 constexpr std::uint64_t kMiB = 1U << 20U;
+
+// Like malloc's, it may be held by a thread of the job's when the job is saved.
+std::mutex shared_with_job;
 
 enum Call : int { kLock, kCheckpoint, kRestore, kUnlock, kGetState, kGetThread };
 constexpr std::array kCallNames = {"Lock",   "Checkpoint", "Restore",
@@ -67,24 +71,6 @@ int with_address(Operation operation, int socket, pid_t pid) {
                    offsetof(sockaddr_un, sun_path) + 1 + name.size());
 }
 
-// As driver 610 is documented, the processes of one job file must be called one at a time.
-class JobFileTurn {
- public:
-  JobFileTurn() {
-    if (const char* path = std::getenv("CUDA_CHECKPOINT_JOB_FILE"))
-      fd_ = ::open(path, O_RDONLY | O_CLOEXEC);
-  }
-  JobFileTurn(const JobFileTurn&) = delete;
-  JobFileTurn& operator=(const JobFileTurn&) = delete;
-  ~JobFileTurn() { ::close(fd_); }
-
-  bool has_file() const { return fd_ >= 0; }
-  bool is_ours() const { return !has_file() || ::flock(fd_, LOCK_EX | LOCK_NB) == 0; }
-
- private:
-  int fd_ = -1;
-};
-
 class Checkpointer {
  public:
   explicit Checkpointer(Device& owner)
@@ -125,8 +111,6 @@ class Checkpointer {
                                     Device::kRunning};
     if (device_.state != kNeeds.at(call)) return kIllegalState;
     if (call == kLock) return lock_when_idle(value);
-    const JobFileTurn turn;
-    if (!turn.is_ours()) return kIllegalState;
     const int status = call == kCheckpoint ? checkpoint()
                        : call == kRestore  ? restore(message)
                                            : kOk;
@@ -199,6 +183,7 @@ class Checkpointer {
       if (delay > 0) ::usleep(delay);
     }
     device_.close();
+    preemption::checkpoint();
     ::rename((directory() / "occupy-after-checkpoint").c_str(), (directory() / "occupied").c_str());
     return kOk;
   }
@@ -217,13 +202,15 @@ class Checkpointer {
 
   int restore(const Message& message) {
     if (has_host_memory_) return kUnknown;
-    const bool has_ipc = has(imports_of("self")) && !JobFileTurn().has_file();
+    const bool has_ipc = has(imports_of("self"));
     if (has_imports_ || has_ipc || (!lost_ && !follow_map(message))) return kInvalidValue;
     const std::uint64_t size = image_bytes();
     if (lost_) return kOperatingSystem;
     lost_ = size + kHiddenBytes > free_bytes(device_.places[device_.first_gpu]);
     if (lost_) return kOutOfMemory;
     device_.open();
+    preemption::restore(device_.control_device);
+    const std::lock_guard jobs_lock(shared_with_job);
     std::vector<Range> copies = copies_for(size);
     if (has("restore-backwards")) std::reverse(copies.begin(), copies.end());
     std::vector<char> staging(6'000'000);
@@ -300,6 +287,10 @@ void serve_checkpoints(Device& owner) {
 }
 
 extern "C" {
+
+void sim_hold_lock(int is_held) {
+  is_held != 0 ? shared_with_job.lock() : shared_with_job.unlock();
+}
 
 int cuCheckpointProcessLock(int pid, const int* timeout_ms) {
   return ask(pid, {kLock, *timeout_ms});

@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "tests/sim/preemption.h"
 #include "tests/sim/sim_gpu.h"
 
 namespace sim {
@@ -34,6 +35,7 @@ bool is_initialized = false;
 Device::Device(unsigned gpu) : first_gpu(gpu), places(gpu_count()) {
   std::iota(places.begin(), places.end(), 0);
   open();
+  preemption::make_context(control_device);
   serve_checkpoints(*this);
 }
 
@@ -82,10 +84,10 @@ std::span<char> Device::reach(Address address, int gpu) {
   return {};
 }
 
-void Device::copy(Address to, Address from, std::uint64_t bytes, int gpu) {
+void Device::copy(Address to, Address from, std::uint64_t bytes, int gpu, int from_gpu) {
   for (std::uint64_t done = 0; done < bytes && fault == kOk;) {
     const std::span<char> target = reach(to + done, gpu);
-    const std::span<char> source = reach(from + done, gpu);
+    const std::span<char> source = reach(from + done, from_gpu);
     const std::size_t size = std::min({target.size(), source.size(), bytes - done});
     std::copy_n(source.begin(), size, target.begin());
     done += size;

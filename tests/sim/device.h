@@ -40,7 +40,8 @@ struct Device {
   std::pair<Address, std::uint64_t> plain_range(Address address) const;
   /// The bytes from `address` on that GPU `gpu` can reach in one piece. A fault sticks.
   std::span<char> reach(Address address, int gpu);
-  void copy(Address to, Address from, std::uint64_t bytes, int gpu);
+  /// Each end is reached from its own GPU, which differ only in a copy that names both contexts.
+  void copy(Address to, Address from, std::uint64_t bytes, int gpu, int from_gpu);
   /// After a fault, a word that satisfies every wait.
   std::atomic_ref<std::uint32_t> word_at(Address address, int gpu);
   void enqueue(void* stream, Work work);

@@ -1,4 +1,5 @@
 // Preloaded into ckpt, this answers what it asks NVIDIA's kernel module about imported memory.
+// Preloaded into a job behind the tracker, it keeps the job's preemption mode.
 
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
@@ -20,8 +21,14 @@ constexpr std::uint32_t kDeviceClass = 0x80;
 constexpr std::uint32_t kListDevices = 0x204;  // a command has the place of `object`
 constexpr std::size_t kWordsPerProcess = 18;
 
+constexpr std::uint32_t kSetPreemptionMode = 0x20801210;
+constexpr std::uint32_t kGetSwitchModes = 0x20801235;
+constexpr std::uint32_t kReportMemory = 0x2080018e;
+
+std::string mode_control() { return "preemption-mode-" + sim::identity_of("self"); }
+
 void allocate(Request& request) {
-  request.object = request.parent + 1;
+  if (request.object == 0) request.object = request.parent + 1;
   request.status = request.kind == kDeviceClass && request.parameters[0] != 0 ? 1 : 0;
 }
 
@@ -48,7 +55,12 @@ extern "C" int ioctl(int fd, unsigned long request, ...) noexcept {
     allocate(asked);
   } else if (asked.object == kListDevices) {
     asked.parameters[0] = 1;
-  } else {
+  } else if (asked.object == kSetPreemptionMode) {
+    if (!sim::has("mode-ignored"))
+      std::ofstream(sim::directory() / mode_control()) << asked.parameters[3] << '\n';
+  } else if (asked.object == kGetSwitchModes) {
+    asked.parameters[4] = static_cast<std::uint32_t>(sim::number(mode_control()));
+  } else if (asked.object == kReportMemory) {
     report_memory(asked);
   }
   return 0;

@@ -16,6 +16,8 @@ struct ComputeProcess {
   unsigned gpu_instance, compute_instance;
 };
 
+int control_device = -1;
+
 int answer(const std::string& text, char* into, unsigned size) {
   into[text.copy(into, size - 1)] = '\0';
   return 0;
@@ -25,7 +27,12 @@ int answer(const std::string& text, char* into, unsigned size) {
 
 extern "C" {
 
-int nvmlInit_v2() { return sim::has("") && sim::open_control_device() >= 0 ? 0 : 9; }
+int nvmlInit_v2() {
+  if (control_device < 0 && sim::has("")) control_device = sim::open_control_device();
+  return control_device >= 0 ? 0 : 9;
+}
+
+int nvmlShutdown() { return ::close(std::exchange(control_device, -1)); }
 
 int nvmlSystemGetDriverVersion(char* into, unsigned size) {
   return answer(sim::text("driver", "580.0.sim"), into, size);

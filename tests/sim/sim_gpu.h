@@ -29,6 +29,11 @@
 //   copy-delay-us               slows each copy
 //   touch-image                 the driver writes to its image without memcpy
 //   restore-backwards           Restore reads the image out of order
+//   preemption                  see preemption.h; a process then has the files trap-handler-ID and
+//                               preemption-mode-ID while the GPU can interrupt it
+//   unknown-orders              a new context's trap handler is set in some other way
+//   orders-read-early           the GPU has read a copy before anything can replace it
+//   mode-ignored                the kernel module takes a preemption mode, and does not set it
 //
 // Every checkpoint call is appended to `calls`, and the size of every payload that a kernel
 // writes or reads to `encoded` or `decoded`. For each of those, `places` gets the host's number for

@@ -69,7 +69,8 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
   Storage& storage = invocation.command.name == std::string_view("serve") ? disks : *encrypted;
   JournalStore journals;
   const std::shared_ptr<GpuHost> gpus = nvidia_host();
-  const std::unique_ptr<EngineFactory> engines = make_engine_factory(*gpus, pipeline);
+  const std::unique_ptr<EngineFactory> engines =
+      make_engine_factory(*gpus, pipeline, {arguments.allowed, &result.report.warnings});
   const std::unique_ptr<Criu> criu = installed_criu(arguments.criu);
   const ReachPeer reach_peer = [&](PeerAddress address) {
     // The key that a journal names may have moved since.

@@ -311,17 +311,22 @@ std::vector<HostLock> DeviceEngine::reserve_room(const std::vector<CudaProcess>&
   return {};
 }
 
-void DeviceEngine::bring_back_tracked(const RestoreOptions& options) {
+void DeviceEngine::bring_back_tracked(const RestoreOptions& options, Blockers& unpreemptible) {
   const std::vector<CudaProcess> gated = paused();
   if (gated.empty()) return;
   if (!room_) reserve_room({}, options.wait);
   if (options.before_driver) options.before_driver();
   call_each(in_state(gated, GpuState::kLocked, options.tick), "unlock the job", options.tick,
             [&](pid_t pid) { return host_.unlock(pid); });
+  std::mutex mutex;
   const std::vector<CudaProcess> usable = in_state(gated, GpuState::kRunning, options.tick);
   for_each_tracked(options.tick, [&](TrackedProcess& one) {
     if (std::ranges::count(usable, one.process().id, &CudaProcess::id) == 0) return;
-    if (sharers_of(one.process(), job_.processes) > 1) one.restore_preemption();
+    if (const auto failure =
+            one.restore_preemption(sharers_of(one.process(), job_.processes) > 1)) {
+      const std::lock_guard lock(mutex);
+      unpreemptible.add(*failure);
+    }
     one.bring_back(chunks_, threads_for(one));
   });
 
@@ -346,9 +351,12 @@ void DeviceEngine::restore(const RestoreOptions& options) {
     }
   });
   note_death(death, [&] { StreamEngine::restore(options); });
-  despite_deaths(death, [&] { bring_back_tracked(options); });
-  has_checked_tracked_ = true;
+  Blockers unpreemptible({}, job_.tolerance);
+  despite_deaths(death, [&] { bring_back_tracked(options, unpreemptible); });
   if (death) std::rethrow_exception(death);
+  // Only now, so that the job waits with all its memory, and depends on nothing outside it.
+  unpreemptible.throw_if_any();
+  has_checked_tracked_ = true;
 }
 
 bool DeviceEngine::has_checked_all() const {

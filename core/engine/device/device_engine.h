@@ -48,7 +48,7 @@ class DeviceEngine final : public StreamEngine {
   /// Runs `step` for each of tracked() at once, and waits for all.
   void for_each_tracked(const Tick& tick, const std::function<void(TrackedProcess&)>& step);
   void despite_deaths(std::exception_ptr& death, const std::function<void()>& step);
-  void bring_back_tracked(const RestoreOptions& options);
+  void bring_back_tracked(const RestoreOptions& options, Blockers& unpreemptible);
   bool load_kernels(Duration patience, const Tick& tick);
   void settle(Clock::time_point deadline, const Tick& tick);
   bool try_to_quiesce(Duration patience, const Tick& tick);

@@ -7,6 +7,7 @@
 
 #include "core/base/affinity.h"
 #include "core/base/log.h"
+#include "core/engine/device/preemption_repair.h"
 #include "core/tracker/message.h"
 
 namespace ckpt {
@@ -14,9 +15,6 @@ namespace {
 
 using tracker::Command;
 using tracker::Place;
-
-// A job that had some way round the gate would most likely show it in a transfer this long.
-constexpr Duration kRehashAfter(150);
 
 // Shows a step in the trace, for as long as it lives.
 class Traced {
@@ -110,7 +108,6 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
                            bool is_alone) {
   std::optional<Traced> step(std::in_place, pipeline_, "hash on the GPU");
   table_ = link_.call_for_table(Command::kSurvey);
-  const Clock::time_point surveyed = Clock::now();
   if (plan.store != nullptr) stream_bytes_ = table_.chunks.size() * kChunkBytesMax;
   if (plan.late_store != nullptr && !table_.chunks.empty()) {
     auto gpus = status().gpus;
@@ -122,7 +119,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
   }
 
   step.emplace(pipeline_, "encode on the GPU");
-  tracker::Request release{.command = Command::kRelease};
+  tracker::Request release{.command = Command::kRelease, .rehash = 1};
   plan.cycle.copy(release.cycle.data(), release.cycle.size());
   if (plan.store == nullptr) {
     link_.call({.command = Command::kSaveToRam,
@@ -142,7 +139,6 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
     release.place = Place::kInStore;
   }
   step.emplace(pipeline_, "free the GPU's memory");
-  release.rehash = Clock::now() - surveyed > kRehashAfter ? 1 : 0;
   link_.call(release);
   link_.end_session(true);
 }
@@ -183,14 +179,9 @@ void TrackedProcess::expect_chunks() {
   });
 }
 
-void TrackedProcess::restore_preemption() {
+std::optional<Blocker> TrackedProcess::restore_preemption(bool has_company) {
   const Traced step(pipeline_, "restore preemption");
-  if (link_.call({Command::kRestorePreemption}, {}, tracker::kCannotPreempt).reply.code == 0)
-    return;
-  log::warning(fmt::format("the GPU can no longer interrupt the kernels of process {}, so any that "
-                           "waits for another process on that GPU will fail",
-                           process_.id.pid),
-               "Give each rank a GPU of its own.");
+  return repair_preemption(link_, process_.id.pid, has_company);
 }
 
 void TrackedProcess::bring_back(const StoredChunks* chunks, unsigned threads) {

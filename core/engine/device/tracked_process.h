@@ -47,8 +47,8 @@ class TrackedProcess {
 
   /// Gets ready for an external stream, while the driver is busy.
   void expect_chunks();
-  /// For a process that shares its GPU, once the driver has restored it. Only warns if it cannot.
-  void restore_preemption();
+  /// Once the driver has restored it: see repair_preemption().
+  std::optional<Blocker> restore_preemption(bool has_company);
   /// Gives the job its memory again, checked. `chunks` is needed only if it is external.
   void bring_back(const StoredChunks* chunks, unsigned threads);
   /// Undoes detach(), after the bring_back() of `all`, which may each do this at the same time.

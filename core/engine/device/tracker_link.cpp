@@ -49,6 +49,10 @@ bool is_consistent(const ChunkTable& table) {
 
 }  // namespace
 
+std::string failed_call(const tracker::Reply& reply) {
+  return printable({reply.call.data(), ::strnlen(reply.call.data(), reply.call.size())});
+}
+
 Error tracker_error(pid_t pid, const std::string& problem) {
   return {Outcome::kUndone, fmt::format("the tracker in process {} {}", pid, problem),
           "Look for the driver's reason in dmesg (NVRM, Xid). --engine stream does without it.",
@@ -126,8 +130,7 @@ void TrackerLink::connect() {
 }
 
 Error TrackerLink::failure_of(const tracker::Reply& reply) const {
-  const std::string call =
-      printable({reply.call.data(), ::strnlen(reply.call.data(), reply.call.size())});
+  const std::string call = failed_call(reply);
   if (reply.code == kOutOfMemory) {
     return {Outcome::kUndone,
             fmt::format("process {} is out of GPU memory, or of memory to pin ({})", id_.pid, call),

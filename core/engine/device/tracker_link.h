@@ -78,6 +78,9 @@ class TrackerLink {
   const std::atomic<bool>* give_up_ = nullptr;
 };
 
+/// What a reply says that the tracker failed at.
+std::string failed_call(const tracker::Reply& reply);
+
 /// The tracker in process `pid` has done something that it cannot.
 Error tracker_error(pid_t pid, const std::string& problem);
 

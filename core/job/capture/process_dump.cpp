@@ -75,6 +75,7 @@ void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>
 
 Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams) {
   context_.monitor().begin_phase("criu_dump", "criu");
+  for (const CudaProcess& process : survey_.cuda) shelve_nvml_devices(process);
   const std::uint64_t frozen_at = wall_time();
   freeze_with_retries(store, gpu_streams);
 

@@ -140,6 +140,7 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
       const auto& [process, state] = *found;
       const EngineResidue residue = context.engines.residue_in(id.pid);
       has_reserve = has_reserve || residue.has_reserve;
+      if (residue.obstacle) blockers.add(*residue.obstacle);
       if (state != GpuState::kRunning || residue.is_gated) {
         blockers.add({id.pid,
                       fmt::format("another tool has left process {} {}", id.pid,
