@@ -98,8 +98,8 @@ FileDigests FileDigests::of_this_host() {
   return digests;
 }
 
-Hash FileDigests::find(const struct stat& status) const {
-  const auto found = known_.find(identity_of(status));
+Hash FileDigests::find(const FileIdentity& identity) const {
+  const auto found = known_.find(identity);
   return found != known_.end() ? found->second : Hash();
 }
 

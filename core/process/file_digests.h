@@ -36,7 +36,12 @@ class FileDigests {
   static FileDigests of_this_host();
 
   /// Zero if it is unknown.
-  Hash find(const struct stat& status) const;
+  Hash find(const FileIdentity& identity) const;
+  Hash find(const struct stat& status) const { return find(identity_of(status)); }
+  /// For the digest of something other than one file. `identity` must change whenever that does.
+  void remember(const FileIdentity& identity, Hash digest) {
+    store({{identity, known_[identity] = digest}});
+  }
   /// Reads the files and returns their digests. It keeps those that stayed as they were.
   std::vector<Hash> learn(Pipeline& pipeline, const std::vector<FileToRead>& files);
 
