@@ -38,6 +38,20 @@ std::vector<Path> cgroup_directories(pid_t pid, std::string_view controller, con
   return directories;
 }
 
+std::optional<cpu_set_t> cpus_listed_in(const Path& file) {
+  const std::string list = read_text(file).value_or("");
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  for (const std::string_view range : split(list, ",\n")) {
+    const std::uint64_t last = leading_number(range.substr(range.find('-') + 1)).value_or(0);
+    for (auto cpu = leading_number(range).value_or(1); cpu <= last && cpu < CPU_SETSIZE; ++cpu) {
+      CPU_SET(cpu, &cpus);
+    }
+  }
+  if (CPU_COUNT(&cpus) == 0) return std::nullopt;
+  return cpus;
+}
+
 // What is left under one cgroup's limit, counting its page cache as free.
 std::optional<std::uint64_t> room_in_cgroup(const Path& directory) {
   const bool version_1 = ::access((directory / "memory.limit_in_bytes").c_str(), F_OK) == 0;
@@ -146,17 +160,17 @@ std::optional<cpu_set_t> cpus_near_device(const std::string& bus_id, const Path&
   if (!node || read_text(nodes / "online").value_or("").find_first_of("-,") == std::string::npos) {
     return std::nullopt;
   }
-  const std::string list = read_text(nodes / fmt::format("node{}/cpulist", *node)).value_or("");
-  cpu_set_t cpus;
-  CPU_ZERO(&cpus);
-  for (const std::string_view range : split(list, ",\n")) {
-    const std::uint64_t last = leading_number(range.substr(range.find('-') + 1)).value_or(0);
-    for (auto cpu = leading_number(range).value_or(1); cpu <= last && cpu < CPU_SETSIZE; ++cpu) {
-      CPU_SET(cpu, &cpus);
+  return cpus_listed_in(nodes / fmt::format("node{}/cpulist", *node));
+}
+
+std::optional<cpu_set_t> cpuset_of(pid_t pid) {
+  std::optional<cpu_set_t> innermost;
+  for (const Path& directory : cgroup_directories(pid, "cpuset", "/")) {
+    for (const char* name : {"cpuset.effective_cpus", "cpuset.cpus.effective"}) {
+      if (const auto cpus = cpus_listed_in(directory / name)) innermost = cpus;
     }
   }
-  if (CPU_COUNT(&cpus) == 0) return std::nullopt;
-  return cpus;
+  return innermost;
 }
 
 }  // namespace ckpt

@@ -19,6 +19,9 @@ HostInfo describe_host();
 /// The CPUs in the process's affinity mask, or fewer if its cgroup has a quota.
 unsigned usable_cores(pid_t pid, const Path& root = "/");
 
+/// The CPUs that the process's cgroup allows, if that has a cpuset that we can see.
+std::optional<cpu_set_t> cpuset_of(pid_t pid);
+
 /// The memory that the process could still take before it meets the host's limit or its cgroups'.
 std::uint64_t free_memory(pid_t pid, const Path& root = "/");
 /// Refuses unless we could take `bytes` more, so that we need not be killed to find out.
