@@ -166,7 +166,7 @@ void PlacedSharedFiles::place(Snapshot& snapshot) {
   std::sort(needed.begin(), needed.end(),
             [](const NeededFile& a, const NeededFile& b) { return a.path < b.path; });
   for (const NeededFile& directory : needed) {
-    if (!is_in_shared_memory(directory.path)) continue;
+    if (!directory.is_directory || !is_in_shared_memory(directory.path)) continue;
     namespaces_.run([&] {
       if (::access(directory.path.c_str(), F_OK) == 0) return;
       ::fchmod(open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid).get(),
