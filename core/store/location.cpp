@@ -12,6 +12,20 @@ namespace ckpt {
 
 namespace {
 
+// The library resolves links only up to the first part that is missing, and a ".." after that can
+// lead back to more of them.
+Path without_links(Path path) {
+  constexpr int kRoundsMax = 40;
+  for (int round = 0; round < kRoundsMax; ++round) {
+    std::error_code error;
+    Path resolved = std::filesystem::weakly_canonical(path, error);
+    if (error) resolved = path.lexically_normal();
+    if (!resolved.has_filename()) resolved = resolved.parent_path();
+    if (std::exchange(path, resolved) == resolved) break;
+  }
+  return path;
+}
+
 // `resume` deletes its directory, and the next `suspend` may come through the same link. Another
 // user's link must not choose where root creates one.
 Path past_dangling_link(const Path& path) {
@@ -19,9 +33,8 @@ Path past_dangling_link(const Path& path) {
   if (::lstat(path.c_str(), &link) != 0 || !S_ISLNK(link.st_mode) || link.st_uid != ::geteuid())
     return path;
   std::error_code error;
-  const Path target = std::filesystem::weakly_canonical(
-      path.parent_path() / std::filesystem::read_symlink(path, error), error);
-  return error ? path : target.has_filename() ? target : target.parent_path();
+  const Path target = std::filesystem::read_symlink(path, error);
+  return error ? path : without_links(path.parent_path() / target);
 }
 
 // Such as "node2:7070/snap" or "tcp:/node2:7070/snap", which are also names of directories.
@@ -80,9 +93,7 @@ std::optional<Path> parse_path(const std::string& text) {
   // What /proc links to, such as a namespace or a pipe, often has no other name.
   if (given.string().starts_with("/proc/") && std::filesystem::is_symlink(given, error))
     return given;
-  Path path = std::filesystem::weakly_canonical(given, error);
-  if (error) path = given.lexically_normal();
-  return past_dangling_link(path.has_filename() ? path : path.parent_path());
+  return past_dangling_link(without_links(given));
 }
 
 std::optional<Location> parse_location(const std::string& text) {
