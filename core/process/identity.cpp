@@ -12,6 +12,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/units.h"
+#include "core/format/json_fields.h"
 #include "core/os/interrupted_call.h"
 #include "core/os/remote_descriptor.h"
 
@@ -21,6 +22,9 @@ namespace {
 constexpr const char* kFileName = "ckpt-identity";
 constexpr std::string_view kNoticePrefix = "/memfd:ckpt-notify-";
 constexpr const char* kGenerationKey = "CKPT_GENERATION";
+constexpr const char* kEscapedPrefix = "CKPT_ESCAPED_";
+// The kernel starts no program with a bigger environment.
+constexpr std::uint64_t kEnvironmentBytesMax = 6 * kMiB;
 // Far from the numbers that the job gets next, and within what select() takes.
 constexpr int kUsualDescriptor = 999;
 
@@ -50,9 +54,11 @@ struct Descriptors {
 };
 
 Values read_values(pid_t pid, int fd) {
-  std::string text(2 * kValueBytesMax, '\0');
-  text.resize(read_at(copy_descriptor(pid, fd).get(), 0, std::as_writable_bytes(std::span(text)),
-                      "the job's values"));
+  const UniqueFd file = copy_descriptor(pid, fd);
+  const char* what = "the job's values";
+  // An escaped byte takes four.
+  std::string text(std::min(file_size(file.get(), what), 4 * kEnvironmentBytesMax), '\0');
+  text.resize(read_at(file.get(), 0, std::as_writable_bytes(std::span(text)), what));
   Values values;
   for (const std::string_view line : split(text, "\n")) {
     const std::size_t equals = line.find('=');
@@ -62,12 +68,24 @@ Values read_values(pid_t pid, int fd) {
   return values;
 }
 
-UniqueFd write_values(const Values& values) {
+// A value that does not fit on a line is escaped, and another key says so.
+void set_value(Values& values, const KeyValue& pair) {
+  const std::string key = printable(pair.key);
+  const bool is_plain = printable(pair.value) == pair.value;
+  values[key] = is_plain ? pair.value : escape_bytes(pair.value);
+  if (is_plain) {
+    values.erase(kEscapedPrefix + key);
+  } else {
+    values[kEscapedPrefix + key] = "1";
+  }
+}
+
+UniqueFd write_values(const Values& values, bool is_limited) {
   std::string own;
   std::string users;
   for (const auto& [key, value] : values)
     (key.starts_with(kOwnKeyPrefix) ? own : users) += fmt::format("{}={}\n", key, value);
-  if (users.size() > kValueBytesMax) {
+  if (is_limited && users.size() > kValueBytesMax) {
     throw Error(
         Outcome::kUndone,
         "the job's values, with those of earlier restores, exceed " + format_size(kValueBytesMax),
@@ -125,17 +143,23 @@ std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::
       values = read_values(id.pid, table.identities[0]);
   }
   const std::uint64_t generation = leading_number(values[kGenerationKey]).value_or(0) + 1;
+  if (identity.environment) {
+    values.clear();
+    for (const KeyValue& variable : *identity.environment) {
+      if (!variable.key.starts_with(kOwnKeyPrefix)) set_value(values, variable);
+    }
+  }
   values[kGenerationKey] = std::to_string(generation);
   values["CKPT_INSTANCE"] = random_id();
   values["CKPT_SNAPSHOT"] = snapshot_id;
-  for (const KeyValue& pair : identity.values) values[pair.key] = pair.value;
+  for (const KeyValue& pair : identity.values) set_value(values, pair);
 
-  const UniqueFd file = write_values(values);
+  const UniqueFd file = write_values(values, !identity.values.empty());
   for (std::size_t i = 0; i < processes.size(); ++i) {
     const pid_t pid = processes[i].pid;
     Descriptors& table = tables[i];
-    const bool is_needed =
-        !identity.values.empty() || !table.identities.empty() || !table.wanted_signals.empty();
+    const bool is_needed = identity.environment || !identity.values.empty() ||
+                           !table.identities.empty() || !table.wanted_signals.empty();
     // One that has closed all its descriptors has done so on purpose, as a sandbox does.
     if (!is_needed && table.taken.empty()) continue;
     try {

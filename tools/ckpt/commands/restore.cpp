@@ -12,7 +12,7 @@ namespace {
 constexpr Duration kUsualTimeout = std::chrono::seconds(60);
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
-  const RestoreOptions options{
+  RestoreOptions options{
       .site = site_of(arguments),
       .gpus = arguments.gpu_choice(),
       .wait_for_gpu = arguments.pause.wait_for_gpu,
@@ -20,6 +20,9 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
       .timeout = arguments.timeout.value_or(std::max(kUsualTimeout, arguments.peer_timeout)),
       .arrival = arguments.arrival.value_or(""),
       .identity = {arguments.values, arguments.signal.number}};
+  // A process keeps the environment that it was started with, so it gets the new one as its values.
+  if (arguments.container && arguments.container->spec)
+    options.identity.environment = arguments.container->spec->environment;
   use_source(services, arguments, result,
              [&](SnapshotRef& source) { result.files = restore(services, source, options); });
   for (const auto& [path, aside] : result.files->moved_aside)

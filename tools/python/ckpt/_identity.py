@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import stat
 import sys
@@ -16,6 +17,8 @@ from typing import TypeVar
 from . import _memfd
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
+
+_ESCAPED = "CKPT_ESCAPED_"
 
 _callbacks: list[Callable[[], object]] = []
 _announced_instance: str | None = None
@@ -37,6 +40,11 @@ def _status_field(process: str, name: bytes) -> str:
     return status.partition(b"\n" + name + b":")[2].split()[0].decode()
 
 
+def _unescaped(value: str) -> str:
+    plain = re.sub(rb"\\x([0-9a-f]{2})", lambda code: bytes([int(code[1], 16)]), value.encode())
+    return plain.decode(errors="replace")
+
+
 def values() -> dict[str, str]:
     """CKPT_GENERATION, CKPT_INSTANCE, CKPT_SNAPSHOT and the values of `restore --set`.
 
@@ -51,7 +59,12 @@ def values() -> dict[str, str]:
             return {}
     # Not splitlines(), which also splits at characters that a value may have.
     lines = (line.partition("=") for line in identity.decode(errors="replace").split("\n"))
-    return {key: value for key, equals, value in lines if equals}
+    found = {key: value for key, equals, value in lines if equals}
+    return {
+        key: _unescaped(value) if _ESCAPED + key in found else value
+        for key, value in found.items()
+        if not key.startswith(_ESCAPED)
+    }
 
 
 def generation() -> int:
