@@ -29,10 +29,13 @@ struct HeldFile {
   std::string target;         ///< As /proc names it, with " (deleted)" after a name that is gone.
   bool is_stored_to = false;  ///< It is mapped shared and writable.
   std::optional<std::pair<pid_t, int>> lease;  ///< The descriptor that has a write lease on it.
+  bool is_of_host = false;  ///< In a /dev/shm that a container shares with its host.
 
   /// For reading at given offsets, without breaking that lease. Empty, with errno set, on failure.
   UniqueFd open() const;
-  bool is_shared_memory() const { return S_ISREG(status.st_mode) && is_in_shared_memory(path); }
+  bool is_shared_memory() const {
+    return S_ISREG(status.st_mode) && is_in_shared_memory(path) && !is_of_host;
+  }
 };
 
 /// What the processes have open, mapped or as their directory, each once, without virtual files.

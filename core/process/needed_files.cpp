@@ -90,12 +90,12 @@ bool is_locked(int fd) {
 }
 
 // What is wrong with it, short of its content.
-std::optional<std::string> outward_change(const NeededFile& file, bool follows_links,
-                                          struct stat& status) {
-  if (!follows_links && !try_open_without_links(file.path, O_PATH) && errno == ELOOP) {
+std::optional<std::string> outward_change(const NeededFile& file, const Path& place,
+                                          bool follows_links, struct stat& status) {
+  if (!follows_links && !try_open_without_links(place, O_PATH) && errno == ELOOP) {
     return "now lies behind a symbolic link";
   }
-  if (::stat(file.path.c_str(), &status) != 0) return "is missing";
+  if (::stat(place.c_str(), &status) != 0) return "is missing";
   if (file.is_directory ? !S_ISDIR(status.st_mode) : !S_ISREG(status.st_mode)) {
     return "is now another kind of file";
   }
@@ -109,13 +109,14 @@ std::optional<std::string> outward_change(const NeededFile& file, bool follows_l
 
 class Comparison {
  public:
-  Comparison(const Manifest& manifest, bool beside_original)
-      : follows_links_(manifest.is_all_root()), beside_original_(beside_original) {}
+  Comparison(bool follows_links, bool beside_original)
+      : follows_links_(follows_links), beside_original_(beside_original) {}
 
   /// What the snapshot `has_copy` of is compared elsewhere.
-  void look_at(const NeededFile& file, bool has_copy) {
+  void look_at(const NeededFile& file, const Path& place, bool has_copy) {
+    places_[&file] = place;
     struct stat status {};
-    const auto change = outward_change(file, follows_links_, status);
+    const auto change = outward_change(file, place, follows_links_, status);
     if (change && has_copy) return;
     if (change) {
       blockers_.push_back({0, needs(file, *change), kPutBack, "file-missing"});
@@ -149,8 +150,9 @@ class Comparison {
   static std::string needs(const NeededFile& file, const std::string& which) {
     return fmt::format("the job needs {}, which {}", file.path, which);
   }
-  static UniqueFd open(const NeededFile& file) {
-    return try_open(file.path, O_RDONLY | O_NONBLOCK | O_NOCTTY);
+  UniqueFd open(const NeededFile& file) const {
+    return (follows_links_ ? try_open : try_open_without_links)(places_.at(&file),
+                                                                O_RDONLY | O_NONBLOCK | O_NOCTTY);
   }
 
   void has_changed(const NeededFile& file) {
@@ -196,6 +198,7 @@ class Comparison {
   const bool follows_links_;
   const bool beside_original_;
   const Leases leases_;
+  std::map<const NeededFile*, Path> places_;
   std::vector<std::pair<const NeededFile*, struct stat>> unread_;
   std::vector<Blocker> blockers_;
 };
@@ -273,12 +276,18 @@ std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
 
 std::vector<Blocker> unusable_files(Pipeline& pipeline, const Manifest& manifest,
                                     bool beside_original) {
-  Comparison comparison(manifest, beside_original);
+  Comparison comparison(manifest.is_all_root(), beside_original);
   for (const NeededFile& file : manifest.needed_files) {
     // A directory in /dev/shm is made along with the shared files.
     if (!is_in_shared_memory(file.path))
-      comparison.look_at(file, !manifest.saved_path_of(file.path).empty());
+      comparison.look_at(file, file.path, !manifest.saved_path_of(file.path).empty());
   }
+  return comparison.finish(pipeline);
+}
+
+std::vector<Blocker> unusable_files(Pipeline& pipeline, const std::vector<RelocatedFile>& files) {
+  Comparison comparison(false, false);
+  for (const auto& [file, place] : files) comparison.look_at(*file, place, false);
   return comparison.finish(pipeline);
 }
 

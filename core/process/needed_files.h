@@ -22,4 +22,13 @@ std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
 std::vector<Blocker> unusable_files(Pipeline& pipeline, const Manifest& manifest,
                                     bool beside_original);
 
+/// A file that the job knows by another path than we do.
+struct RelocatedFile {
+  const NeededFile* file = nullptr;
+  Path place;  ///< No part of it may be a symbolic link.
+};
+
+/// The same for these, which other processes may have open: containers share volumes on purpose.
+std::vector<Blocker> unusable_files(Pipeline& pipeline, const std::vector<RelocatedFile>& files);
+
 }  // namespace ckpt

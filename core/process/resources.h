@@ -33,8 +33,8 @@ struct JobResources {
   /// Why the attachments are unknown, as for a job whose namespaces we may not enter. The checks
   /// explain that better, so only dump_subject_of and describe_resources throw it.
   std::optional<Error> attachments_failure;
-  /// The root is a container's first process. Its files are then not listed: their paths mean
-  /// nothing here.
+  /// The root is a container's first process. The paths in `files` then mean nothing here, and
+  /// `files_and_logs` is empty.
   bool is_container = false;
 };
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/xattr.h>
 
 #include <algorithm>
 
@@ -11,21 +10,9 @@
 namespace ckpt {
 namespace {
 
-// Then nothing shows through of what the image has at that path.
-bool hides_the_image(const Path& upper) {
-  char opaque = 0;
-  ::lgetxattr(upper.c_str(), "trusted.overlay.opaque", &opaque, 1);
-  return opaque == 'y' || ::lgetxattr(upper.c_str(), "trusted.overlay.redirect", nullptr, 0) > 0;
-}
-
 bool is_whiteout(const Path& upper) {
   struct stat status {};
   return ::lstat(upper.c_str(), &status) == 0 && S_ISCHR(status.st_mode) && status.st_rdev == 0;
-}
-
-std::string shared_memory_of(const ContainerInfo& container) {
-  const auto mount = std::ranges::find(container.mounts, "/dev/shm", &KeyValue::key);
-  return mount != container.mounts.end() && mount->value != "/dev/shm" ? mount->value : "";
 }
 
 std::optional<struct stat> status_of(const Path& path) {
@@ -56,7 +43,7 @@ void capture_layer(Pipeline& pipeline, const JobResources& job, ChunkStore& stor
     const Path change = upper->native() + inside;
     if (struct stat status{}; ::lstat(change.c_str(), &status) != 0) return false;
     if (!S_ISDIR(file.status.st_mode)) return true;
-    if (!inside.empty() && hides_the_image(change)) {
+    if (!inside.empty() && hides_lower_layers(change)) {
       whole = file.path;
       container.deleted.push_back(inside);
     }

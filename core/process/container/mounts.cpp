@@ -1,6 +1,10 @@
 #include "core/process/container/mounts.h"
 
+#include <fcntl.h>
+#include <linux/openat2.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -53,6 +57,20 @@ bool is_from_host(const Mount& mount, pid_t pid, const std::vector<Mount>& ours)
          (mount.root != "/" && is_of_gpu_driver(mount.point));
 }
 
+// The rest of each of the overlay's options that starts with `prefix`.
+std::vector<std::string> overlay_options(const Path& root, std::string_view prefix) {
+  std::vector<std::string> values;
+  for (const Mount& mount : mounts_of(::getpid())) {
+    if (mount.point != root) continue;
+    values.clear();  // it covers the mount before it
+    if (mount.type != "overlay" || mount.root != "/") continue;
+    for (const std::string_view option : split(mount.options, ",")) {
+      if (option.starts_with(prefix)) values.push_back(unescaped(option.substr(prefix.size())));
+    }
+  }
+  return values;
+}
+
 }  // namespace
 
 std::vector<Mount> parse_mounts(std::string_view table) {
@@ -93,15 +111,40 @@ ContainerInfo describe_container(pid_t pid) {
   return container;
 }
 
+std::string shared_memory_of(const ContainerInfo& container) {
+  const auto mount = std::ranges::find(container.mounts, "/dev/shm", &KeyValue::key);
+  return mount != container.mounts.end() && mount->value != "/dev/shm" ? mount->value : "";
+}
+
 std::optional<Path> upper_directory_of(const Path& root) {
-  constexpr std::string_view kOption = "upperdir=";
-  for (const Mount& mount : mounts_of(::getpid())) {
-    if (mount.type != "overlay" || mount.point != root || mount.root != "/") continue;
-    for (const std::string_view option : split(mount.options, ",")) {
-      if (option.starts_with(kOption)) return unescaped(option.substr(kOption.size()));
-    }
+  const std::vector<std::string> given = overlay_options(root, "upperdir=");
+  return given.empty() ? std::nullopt : std::optional<Path>(given[0]);
+}
+
+std::vector<Path> lower_directories_of(const Path& root) {
+  // To keep the options of many layers short, engines name them from the directory of all layers.
+  const Path store = upper_directory_of(root).value_or("").parent_path().parent_path();
+  std::vector<Path> layers;
+  for (const std::string& list : overlay_options(root, "lowerdir=")) {
+    for (const std::string_view layer : split(list, ":")) layers.push_back(store / layer);
   }
-  return std::nullopt;
+  for (const std::string& layer : overlay_options(root, "lowerdir+="))
+    layers.push_back(store / layer);
+  return layers;
+}
+
+bool hides_lower_layers(const Path& directory) {
+  char opaque = 0;
+  ::lgetxattr(directory.c_str(), "trusted.overlay.opaque", &opaque, 1);
+  return opaque == 'y' ||
+         ::lgetxattr(directory.c_str(), "trusted.overlay.redirect", nullptr, 0) > 0;
+}
+
+UniqueFd open_within(const UniqueFd& root, const Path& path, int flags) {
+  const open_how how{.flags = static_cast<std::uint64_t>(flags | O_CLOEXEC),
+                     .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS};
+  return UniqueFd(
+      static_cast<int>(::syscall(SYS_openat2, root.get(), path.c_str(), &how, sizeof how)));
 }
 
 bool is_of_gpu_driver(const Path& path) {

@@ -2,10 +2,8 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <linux/openat2.h>
 #include <sched.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -32,22 +30,6 @@ std::optional<Path> source_below_a_bind(const std::string& point, const Containe
   return is_mounted ? std::optional(below) : std::nullopt;
 }
 
-// Empty for one that the container can do without, and nothing for one that it cannot.
-std::optional<Path> source_for(const KeyValue& mount, const ContainerSite& site) {
-  const auto& [point, source] = mount;
-  const auto given = site.mounts.find(point);
-  if (given != site.mounts.end() && is_present(given->second)) return given->second;
-  if (lies_within(point, "/sys/fs/cgroup")) return Path();
-  if (source == "/dev/null") return source;  // it masks a file
-  if (auto below = source_below_a_bind(point, site)) return below;
-  // No runtime knows of what a hook has mounted. Only the driver's own files come from the host
-  // unasked, so that a snapshot gives no access that the new container would lack.
-  if (!is_of_gpu_driver(point)) return std::nullopt;
-  if (lies_within(point, "/proc")) return is_present(point) ? point : "";
-  if (is_hosts_gpu_driver(source) && is_present(source)) return source;
-  return point.starts_with("/dev/") ? std::optional<Path>("/dev/null") : std::nullopt;
-}
-
 template <typename Work>
 void in_uts_namespace(const Path& path, Work work) {
   std::async(std::launch::async, [&] {
@@ -56,25 +38,22 @@ void in_uts_namespace(const Path& path, Work work) {
   }).get();
 }
 
-// Its links must not lead out of the container.
-UniqueFd open_within(const UniqueFd& root, const Path& directory) {
-  const open_how how{.flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC,
-                     .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS};
-  return UniqueFd(
-      static_cast<int>(::syscall(SYS_openat2, root.get(), directory.c_str(), &how, sizeof how)));
+UniqueFd open_directory(const UniqueFd& root, const Path& directory) {
+  return open_within(root, directory, O_RDONLY | O_DIRECTORY);
 }
 
 // CRIU has brought back the original's /dev, with its GPUs and that host's numbers.
 void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
   const UniqueFd root = open_file(proc_path(pid, "root"), O_PATH | O_DIRECTORY);
-  const UniqueFd dev = open_within(root, "/dev");
+  const UniqueFd dev = open_directory(root, "/dev");
   for (const std::string& name : list_directory(fmt::format("/proc/self/fd/{}", dev.get()))) {
     if (name.starts_with("nvidia")) ::unlinkat(dev.get(), name.c_str(), 0);
   }
   for (const DeviceNode& device : devices) {
     const Path directory = device.path.parent_path();
-    ::mkdirat(open_within(root, directory.parent_path()).get(), directory.filename().c_str(), 0755);
-    const UniqueFd parent = open_within(root, directory);
+    ::mkdirat(open_directory(root, directory.parent_path()).get(), directory.filename().c_str(),
+              0755);
+    const UniqueFd parent = open_directory(root, directory);
     const Path name = device.path.filename();
     if (::unlinkat(parent.get(), name.c_str(), 0) != 0 && errno == EBUSY) continue;  // it is bound
     if (::mknodat(parent.get(), name.c_str(), device.mode, device.number) != 0 ||
@@ -82,6 +61,24 @@ void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
             0 ||
         ::fchmodat(parent.get(), name.c_str(), device.mode & 0777U, 0) != 0)
       throw os_error("give the container " + device.path.string(), errno);
+  }
+}
+
+int oom_score_of(pid_t pid) {
+  return std::stoi(read_text(proc_path(pid, "oom_score_adj")).value_or("0"));
+}
+
+// CRIU has given each process its old score, or ours if that was 0. One that had asked to be killed
+// before the rest keeps that wish. Without a score in the spec, a container has its runtime's.
+void renew_oom_scores(pid_t first, std::optional<int> wanted) {
+  const int score = wanted.value_or(oom_score_of(::getpid()));
+  const int former = oom_score_of(first);
+  for (const pid_t pid : process_tree(first)) {
+    if (process_status(pid).value_or(ProcessStatus()).has_ended()) continue;
+    const int own = oom_score_of(pid);
+    write_all(open_file(proc_path(pid, "oom_score_adj"), O_WRONLY).get(),
+              text_bytes(std::to_string(own > former ? std::max(own, score) : score)),
+              "the container's oom_score_adj");
   }
 }
 
@@ -95,6 +92,21 @@ ContainerSite ContainerSite::as_saved(const ContainerInfo& container,
   return site;
 }
 
+std::optional<Path> ContainerSite::source_for(const KeyValue& mount) const {
+  const auto& [point, source] = mount;
+  const auto given = mounts.find(point);
+  if (given != mounts.end() && is_present(given->second)) return given->second;
+  if (lies_within(point, "/sys/fs/cgroup")) return Path();
+  if (source == "/dev/null") return source;  // it masks a file
+  if (auto below = source_below_a_bind(point, *this)) return below;
+  // No runtime knows of what a hook has mounted. Only the driver's own files come from the host
+  // unasked, so that a snapshot gives no access that the new container would lack.
+  if (!is_of_gpu_driver(point)) return std::nullopt;
+  if (lies_within(point, "/proc")) return is_present(point) ? point : "";
+  if (is_hosts_gpu_driver(source) && is_present(source)) return source;
+  return point.starts_with("/dev/") ? std::optional<Path>("/dev/null") : std::nullopt;
+}
+
 void check_container_site(const ContainerInfo& container, const ContainerSite& site,
                           Blockers& blockers) {
   constexpr const char* kUseRuntime =
@@ -105,7 +117,8 @@ void check_container_site(const ContainerInfo& container, const ContainerSite& s
                   "container-mismatch"});
   } else if (site.demands_same_terms) {
     for (const KeyValue& term : site.spec->terms) {
-      if (std::ranges::count(container.terms, term) > 0) continue;
+      const auto saved = std::ranges::find(container.terms, term.key, &KeyValue::key);
+      if (saved == container.terms.end() || *saved == term) continue;  // older snapshots have fewer
       blockers.add({0, fmt::format("the snapshot is of a container with another {}", term.key),
                     "Give this one the same, or take a snapshot of one like it.",
                     "container-mismatch"});
@@ -116,7 +129,7 @@ void check_container_site(const ContainerInfo& container, const ContainerSite& s
                   kUseRuntime, "file-missing"});
   }
   for (const KeyValue& mount : container.mounts) {
-    if (source_for(mount, site)) continue;
+    if (site.source_for(mount)) continue;
     blockers.add(
         {0, fmt::format("the container had a mount at {}, and there is none for it now", mount.key),
          is_of_gpu_driver(mount.key) ? "Restore on a host with the same driver." : kUseRuntime,
@@ -147,7 +160,7 @@ void ContainerBuild::instruct(CriuRestore::Subject& subject) const {
   std::vector<std::string>& options = subject.container_options = site_.criu_options;
   options.insert(options.end(), {"--root", site_.root, "--evasive-devices", "--empty-ns", "net"});
   for (const KeyValue& mount : manifest_.container.mounts) {
-    const Path source = source_for(mount, site_).value_or("");
+    const Path source = site_.source_for(mount).value_or("");
     options.push_back(fmt::format("--external=mnt[{}]:{}", mount.key,
                                   (source.empty() ? empty_directory_ : source).string()));
   }
@@ -174,7 +187,9 @@ void ContainerBuild::finish(pid_t pid) const {
     in_uts_namespace(proc_path(pid, "ns/uts"),
                      [this] { return ::sethostname(host_name_.data(), host_name_.size()); });
   }
-  if (site_.spec) renew_devices(pid, site_.spec->devices);
+  if (!site_.spec) return;
+  renew_devices(pid, site_.spec->devices);
+  renew_oom_scores(pid, site_.spec->oom_score);
 }
 
 }  // namespace ckpt

@@ -21,6 +21,10 @@ struct ContainerSite {
 
   /// Without a runtime: the root and the mounts that it had, on this host.
   static ContainerSite as_saved(const ContainerInfo& container, const std::optional<Path>& network);
+
+  /// What is to be mounted in the place of one of ContainerInfo::mounts. Empty for one that the
+  /// container can do without, and nothing for one that it cannot and that is not here.
+  std::optional<Path> source_for(const KeyValue& mount) const;
 };
 
 /// Adds what keeps the container from being restored at `site`.

@@ -50,6 +50,9 @@ std::vector<KeyValue> terms_of(const Json& spec) {
   const std::map<std::string, Json> terms = {
       {"image", at(spec, "/annotations/io.kubernetes.cri.image-name")},
       {"command", at(spec, "/process/args").dump()},
+      {"working directory", at(spec, "/process/cwd")},
+      {"scheduling policy", at(spec, "/process/scheduler")},
+      {"I/O priority", at(spec, "/process/ioPriority")},
       {"user", at(spec, "/process/user")},
       {"set of capabilities", at(spec, "/process/capabilities")},
       {"right to gain privileges", at(spec, "/process/noNewPrivileges") == true},
@@ -73,6 +76,8 @@ std::vector<KeyValue> terms_of(const Json& spec) {
 ContainerSpec read(const Json& json) {
   ContainerSpec spec{.host_name = json.value("hostname", ""), .terms = terms_of(json)};
   if (json.contains("annotations")) json["annotations"].get_to(spec.annotations);
+  if (const Json score = at(json, "/process/oomScoreAdj"); !score.is_null())
+    spec.oom_score = score.get<int>();
   for (const std::string entry : at(json, "/process/env")) {
     const std::size_t equals = entry.find('=');
     if (equals != std::string::npos)

@@ -20,11 +20,17 @@ struct DeviceNode {
 /// What ckpt needs of the config.json that an engine gives a runtime.
 struct ContainerSpec {
   static constexpr const char* kFileName = "config.json";
+  static constexpr const char* kImageName = "io.kubernetes.cri.image-name";
+  static constexpr const char* kNamespace = "io.kubernetes.cri.sandbox-namespace";
 
   /// Nothing if `text` is not one.
   static std::optional<ContainerSpec> parse(const std::string& text);
   static std::optional<ContainerSpec> in_bundle(const Path& bundle) {
     return parse(read_text(bundle / kFileName).value_or(""));
+  }
+  /// runc's bundles and containerd's have it there.
+  static std::optional<ContainerSpec> beside_root(const Path& root) {
+    return root.empty() ? std::nullopt : in_bundle(root.parent_path());
   }
 
   std::string annotation(const std::string& name) const {
@@ -34,6 +40,7 @@ struct ContainerSpec {
   std::map<std::string, std::string> annotations;
   std::vector<KeyValue> environment;
   std::string host_name;
+  std::optional<int> oom_score;  ///< For oom_score_adj.
   std::vector<DeviceNode> devices;
   std::vector<Path> writable_sources;  ///< Of its mounts from the host.
   /// All that decides what the container runs and what it may do, other than its GPUs. A restored

@@ -3,7 +3,11 @@
 
 #include <fmt/core.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "core/base/wait.h"
+#include "core/process/container/held_files.h"
+#include "core/process/container/image.h"
 #include "core/process/container/mounts.h"
 #include "core/process/container/site.h"
 #include "core/process/kinds/table.h"
@@ -13,6 +17,7 @@ namespace {
 
 void find(JobResources& resources) {
   if (!resources.is_container) return;
+  resources.files = held_files_of_container(resources);
   // Whatever a restore opens by a path, it opens on the host.
   std::erase_if(resources.attachments,
                 [](const Attachment& one) { return one.kind == Attachment::Kind::kLog; });
@@ -55,21 +60,33 @@ void check_replaced_files(const SaveCheck& check) {
   }
 }
 
-// Probes and shells come and go by `exec`, but one that uses CUDA may be the whole job.
+// A process from `exec` has its parent outside, and so cannot be saved. Those of probes end soon.
 void check_visitors(const SaveCheck& check) {
+  constexpr std::uint64_t kProbeSecondsMax = 10;
+  const auto is_young = [](ProcessId id) {
+    const std::uint64_t now = leading_number(read_text("/proc/uptime").value_or("")).value_or(0);
+    return now < id.start_time / ::sysconf(_SC_CLK_TCK) + kProbeSecondsMax;
+  };
   for (const pid_t pid : all_processes()) {
-    if (check.resources.statuses.contains(pid) || !share_namespace(pid, check.root(), "pid") ||
-        std::ranges::none_of(memory_map_of(pid),
-                             [](const MemoryRegion& region) {
-                               return region.path.find("/libcuda.so") != std::string::npos;
-                             }) ||
+    // Not share_namespace, which says yes for a process that we may not look at.
+    std::error_code hidden;
+    if (check.resources.statuses.contains(pid) ||
+        !std::filesystem::equivalent(proc_path(pid, "ns/pid"), proc_path(check.root(), "ns/pid"),
+                                     hidden) ||
         std::ranges::count(process_tree(check.root()), pid) > 0)
       continue;
+    const ProcessId id = process_status(pid).value_or(ProcessStatus()).id;
+    const bool uses_cuda = std::ranges::any_of(memory_map_of(pid), [](const MemoryRegion& region) {
+      return region.path.find("/libcuda.so") != std::string::npos;
+    });
+    poll_until([&] { return uses_cuda || !is_viable(id) || !is_young(id); },
+               fmt::format("process {}, which came from `exec`, to end", pid), Cancellation());
+    // An orphan has become a child of the container's first process.
+    if (!is_viable(id) || std::ranges::count(process_tree(check.root()), pid) > 0) continue;
     check.blockers.add(
         {pid,
-         fmt::format(
-             "process {} uses CUDA in the container, but came from `exec` and would not be saved",
-             pid),
+         fmt::format("process {} {} in the container, but came from `exec` and would not be saved",
+                     pid, uses_cuda ? "uses CUDA" : "runs"),
          "End it, or have the container's own command start it.", "stray-helper",
          Blocker::Weight::kDiffers});
   }
@@ -107,15 +124,35 @@ void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
 void describe(const JobResources& resources, Manifest& manifest) {
   if (!resources.is_container) return;
   manifest.container = describe_container(resources.tree[0]);
-  // runc's bundles and containerd's have it there.
-  if (const auto spec = ContainerSpec::in_bundle(Path(manifest.container.root).parent_path()))
+  if (const auto spec = ContainerSpec::beside_root(manifest.container.root))
     manifest.container.terms = spec->terms;
+}
+
+// Without a runtime, a container gets the very root and mounts that it had. An overlay is one
+// container's, but several may run in a plain directory.
+void check_original(const RestoreCheck& check) {
+  const Path root = check.manifest.container.root;
+  for (const pid_t pid : all_processes()) {
+    std::error_code gone;
+    if (!std::filesystem::equivalent(proc_path(pid, "root"), root, gone) || !is_container(pid) ||
+        (!upper_directory_of(root) && command_of(pid) != check.manifest.processes[0].command))
+      continue;
+    check.blockers.add(
+        {pid, fmt::format("the container is still running: process {} has its root", pid),
+         "End it first. To run a copy beside it, start a new container with the annotation "
+         "ckpt/restore-from.",
+         "job-running"});
+  }
 }
 
 void check_restore(const RestoreCheck& check) {
   if (check.manifest.is_container()) {
-    check_container_site(check.manifest.container, check.site.for_container(check.manifest),
-                         check.blockers);
+    const ContainerSite site = check.site.for_container(check.manifest);
+    if (!check.site.container) check_original(check);
+    check_container_site(check.manifest.container, site, check.blockers);
+    if (!check.blockers.empty()) return;  // the rest is slow, and would say the same again
+    check_image(check.pipeline, check.manifest.container, site, check.blockers);
+    check.blockers.add(unusable_files_of_container(check.pipeline, check.manifest, site));
   } else if (check.site.container) {
     check.blockers.add({0, "the snapshot is not of a container", "Restore it with `ckpt restore`.",
                         "wrong-snapshot"});

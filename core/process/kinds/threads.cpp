@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <future>
 
+#include "core/os/host.h"
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
@@ -17,14 +18,18 @@ constexpr int kOfThread = 1;  // IOPRIO_WHO_PROCESS
 // No class, as newer kernels report it, and the best-effort default, as older ones do.
 constexpr std::array<long, 2> kUsualIoPriorities = {0, 2 << 13 | 4};
 
-std::vector<int> cpus_of(pid_t thread) {
-  cpu_set_t mask{};
-  ::sched_getaffinity(thread, sizeof mask, &mask);
+std::vector<int> cpus_in(const cpu_set_t& mask) {
   std::vector<int> cpus;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
   }
   return cpus;
+}
+
+std::vector<int> cpus_of(pid_t thread) {
+  cpu_set_t mask{};
+  ::sched_getaffinity(thread, sizeof mask, &mask);
+  return cpus_in(mask);
 }
 
 // All that our cpuset has, whichever of them this command was started on.
@@ -38,8 +43,14 @@ std::vector<int> available_cpus() {
   return std::async(std::launch::async, widen).get();
 }
 
+// A container's cpuset is its engine's choice, and each copy has its own.
+std::vector<int> cpus_for_job(pid_t root, bool is_container) {
+  const std::optional<cpu_set_t> cpuset = is_container ? cpuset_of(root) : std::nullopt;
+  return cpuset ? cpus_in(*cpuset) : available_cpus();
+}
+
 void describe(const JobResources& resources, Manifest& manifest) {
-  const std::vector<int> available = available_cpus();
+  const std::vector<int> available = cpus_for_job(resources.tree[0], resources.is_container);
   for (const pid_t pid : resources.tree) {
     for (const pid_t thread : threads_of(pid)) {
       ThreadSettings settings{.cpus = cpus_of(thread)};
@@ -93,7 +104,8 @@ void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
                     const PidMap& pids) {
   if (manifest.thread_settings.empty()) return;
   PidMap threads = restored_threads(manifest, pids);
-  const std::vector<int> available = available_cpus();
+  const std::vector<int> available =
+      cpus_for_job(pids.at(manifest.processes[0].pid), manifest.is_container());
   for (const ThreadSettings& settings : manifest.thread_settings) {
     if (threads.contains(settings.thread)) apply(settings, threads[settings.thread], available);
   }
