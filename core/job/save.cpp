@@ -14,6 +14,7 @@
 #include "core/job/preflight/save_checks.h"
 #include "core/job/rollback.h"
 #include "core/job/signals.h"
+#include "core/process/container/image.h"
 #include "core/process/container/layer.h"
 #include "core/process/kept_connections.h"
 
@@ -99,6 +100,9 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   }
   if (facts.format < 2 && (is_container || !options.files.empty() || !options.labels.empty()))
     throw needs_later_format();
+  const std::optional<KeyValue> image = is_container && !options.without_layer
+                                            ? image_term_of(context.pipeline, options.pid)
+                                            : std::nullopt;
 
   auto engine = context.engines.choose(engine_for(options.pause.engine, facts), {survey.cuda},
                                        survey.inventory);
@@ -152,6 +156,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
       capture_layer(context.pipeline, dump.resources(), route->late_store(), route->host_store(),
                     manifest);
     }
+    if (image) manifest.container.terms.push_back(*image);
     manifest.labels = options.labels;
     if (options.keep_connections) {
       connections.emplace(manifest.id, dump.resources().sockets);
