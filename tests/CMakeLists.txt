@@ -67,7 +67,8 @@ if(NOT CKPT_SANITIZE)
 endif()
 
 # Compiled in every build, so that it cannot rot; tools/fuzz.sh links and runs it.
-add_library(fuzz_targets OBJECT fuzz/fuzz.cpp ../tools/ckpt/containers/criu_rpc.cpp)
+add_library(fuzz_targets OBJECT fuzz/fuzz.cpp ../tools/ckpt/containers/criu_rpc.cpp
+  ../tools/ckpt/containers/tenant_settings.cpp)
 target_link_libraries(fuzz_targets PUBLIC ckpt_io ckpt_job ckpt_transport)
 if(CKPT_SANITIZE MATCHES fuzzer)
   add_executable(fuzz)

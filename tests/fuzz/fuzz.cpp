@@ -25,6 +25,7 @@
 #include "core/store/location.h"
 #include "io/salvage.h"
 #include "tools/ckpt/containers/criu_rpc.h"
+#include "tools/ckpt/containers/tenant_settings.h"
 #include "transport/s3/folder.h"
 #include "transport/tcp/channel.h"
 
@@ -206,12 +207,13 @@ void fuzz_s3(Bytes input) {
   s3::parse_sections(text, "config");
 }
 
-// What a container's runtime may give ckpt.
+// What a container's runtime, or a node's administrator, may give ckpt.
 void fuzz_container(Bytes input) {
   const std::string text = as_text(input);
   CriuRequest::parse(text);
   parse_mounts(text);
   ContainerSpec::parse(text);
+  TenantSettings::parse(text, "tenants.json").entry_for("team");
 }
 
 // The input is an encrypted record's payload, and then a manifest's root.

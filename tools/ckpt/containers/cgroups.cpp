@@ -1,13 +1,15 @@
 #include "tools/ckpt/containers/cgroups.h"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 
 #include "core/base/log.h"
 #include "core/base/wait.h"
-#include "core/os/procfs.h"
 #include "core/process/container/mounts.h"
 
 namespace ckpt {
@@ -43,6 +45,24 @@ void join(const Cgroups& cgroups) {
     if (const UniqueFd members = try_open(directory / "cgroup.procs", O_WRONLY))
       write_all(members.get(), text_bytes("0"), directory);
   }
+}
+
+Placeholder::Placeholder() {
+  const pid_t parent = ::getpid();
+  const pid_t child = ::fork();
+  if (child < 0) throw os_error("leave a process in the container's cgroup", errno);
+  if (child == 0) {
+    ::close_range(0, ~0U, 0);  // the runtime waits for the ends of its socket and pipes
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    while (::getppid() == parent) ::pause();
+    ::_exit(0);
+  }
+  child_ = process_status(child).value_or(ProcessStatus{{child}}).id;
+}
+
+Placeholder::~Placeholder() {
+  send_signal(child_, SIGKILL);
+  ::waitpid(child_.pid, nullptr, 0);
 }
 
 void Thaw::set(const std::string& state) const {

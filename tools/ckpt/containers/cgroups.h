@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "core/base/file.h"
+#include "core/os/procfs.h"
 
 namespace ckpt {
 
@@ -14,6 +14,19 @@ Cgroups cgroups_of(pid_t pid);
 std::map<std::string, Path> directories_of(const Cgroups& cgroups);
 /// Moves this process, in each hierarchy that is mounted here.
 void join(const Cgroups& cgroups);
+
+/// An idle child that stays in this process's present cgroups for as long as this lives. systemd
+/// ends a scope that is empty, and its limits and its filter of devices go with it.
+class Placeholder {
+ public:
+  Placeholder();
+  Placeholder(const Placeholder&) = delete;
+  Placeholder& operator=(const Placeholder&) = delete;
+  ~Placeholder();
+
+ private:
+  ProcessId child_;
+};
 
 /// Thaws a cgroup for as long as this lives, if it is frozen. The driver answers only in a job that
 /// runs, and engines pause a container before its checkpoint.

@@ -11,9 +11,9 @@
 #include "core/base/log.h"
 #include "core/os/subprocess.h"
 #include "core/process/container/mounts.h"
-#include "core/process/identity.h"
 #include "tools/ckpt/containers/cgroups.h"
 #include "tools/ckpt/containers/criu_rpc.h"
+#include "tools/ckpt/containers/tenants.h"
 #include "tools/ckpt/option_values.h"
 #include "tools/ckpt/worker.h"
 
@@ -129,16 +129,15 @@ VisibleGpus gpus_of(const ContainerSpec& spec) {
   return parse_visible_gpus(named->value.c_str());
 }
 
-// A process keeps the environment that it was started with, so it gets the new one as its values.
-void take_identity(const ContainerSpec& spec, Arguments& arguments) {
-  std::size_t bytes = 0;
-  for (const KeyValue& variable : spec.environment) {
-    const std::string text = variable.key + "=" + variable.value;
-    const std::optional<KeyValue> value = parse_key_value(text);
-    if (!value || text.starts_with(kOwnKeyPrefix) || bytes + text.size() >= kValueBytesMax / 2)
-      continue;
-    bytes += text.size() + 1;
-    arguments.values.push_back(*value);
+void take_annotations(const ContainerSpec& spec, Arguments& arguments) {
+  const std::string allowed = spec.annotation("ckpt/allow");
+  for (const std::string_view id : split(allowed, ", \n")) {
+    // The other differences are not for a pod's author to accept.
+    if (id != "file-changed" && id != "file-unverified") {
+      throw Error(Outcome::kUsage, fmt::format("ckpt/allow has \"{}\"", id),
+                  "Give file-changed, file-unverified or both.");
+    }
+    arguments.allowed.emplace_back(id);
   }
   const std::string name = spec.annotation("ckpt/signal");
   const std::optional<Signal> signal = name.empty() ? Signal() : parse_signal(name);
@@ -170,8 +169,8 @@ pid_t run_or_throw(Invocation invocation) {
 }
 
 void dump(const CriuRequest& request, const Path& images) {
-  Invocation invocation = invocation_of({"save", "--force", "--no-trial", "--pid",
-                                         std::to_string(request.pid), "--to", images / kDraft});
+  Invocation invocation = invocation_of(
+      {"save", "--force", "--pid", std::to_string(request.pid), "--to", images / kDraft});
   invocation.arguments.stop = !request.leaves_running;
   {
     const Thaw thaw(request.freezer);
@@ -203,7 +202,7 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
     site.on_namespaces = [&](pid_t pid) { caller.notify("setup-namespaces", pid); };
   if (site.spec) {
     arguments.visible_gpus = gpus_of(*site.spec);
-    take_identity(*site.spec, arguments);
+    take_annotations(*site.spec, arguments);
   }
   // The runtime has put us in the container's cgroups, whose limits on memory and devices are not
   // meant for ckpt. CRIU moves the job there.
@@ -218,11 +217,17 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
     if (site.mounts.contains(point)) site.mounts[point] = directory;
   }
   arguments.container = site;
-  if (leaves_them) join(cgroups_of(caller.pid()));
+  std::optional<Placeholder> placeholder;
+  if (leaves_them) {
+    placeholder.emplace();
+    join(cgroups_of(caller.pid()));
+  }
   const pid_t pid = run_or_throw(invocation);
+  placeholder.reset();
   try {
     for (const auto& [controllers, path] : cgroups_of(pid)) {
-      if (path.starts_with(containers.at(controllers))) continue;
+      if (containers.at(controllers) == "/" || lies_within(path, containers.at(controllers)))
+        continue;
       throw Error(
           Outcome::kUndone, fmt::format("CRIU has put the container into the cgroup {}", path),
           "Restore it on a host whose cgroups are set up as the original's were.", "criu-failed");
@@ -255,6 +260,35 @@ int answer(const Caller& caller, const CriuRequest& request, const Path& images,
   return problem.empty() ? 0 : 1;
 }
 
+std::string report_of(const Error& error) {
+  return error.remedy().empty()
+             ? error.what()
+             : fmt::format("ckpt: error: {}\n  {}", error.what(), error.remedy());
+}
+
+// Why a checkpoint must not be made although ckpt or CRIU could make it; empty if it may.
+std::string objection_to_dump(const CriuRequest& request, bool is_ours) {
+  try {
+    // Pods of every RuntimeClass come here, and not only those that the wrapper runs.
+    const auto spec = ContainerSpec::beside_root(request.site.root);
+    if (spec && !spec->annotation("io.kubernetes.cri.sandbox-id").empty() &&
+        Tenant::of(spec->annotation(ContainerSpec::kNamespace)).has_key()) {
+      throw Error(Outcome::kRefused,
+                  "the pod's namespace has a key, and containerd would add the container's files "
+                  "and variables to the checkpoint in the clear",
+                  "Use `kubectl ckpt save`, which encrypts all of a snapshot.");
+    }
+    if (!is_ours && std::getenv("CKPT_ENCRYPT_KEY") != nullptr) {
+      throw Error(Outcome::kRefused,
+                  "only CRIU itself could make this checkpoint, and it would not be encrypted",
+                  "Leave out the terminal or the option that needs it, or unset CKPT_ENCRYPT_KEY.");
+    }
+    return "";
+  } catch (...) {
+    return report_of(current_error());
+  }
+}
+
 int serve(const Caller& caller, const CriuRequest& request, const Path& images) {
   log::set_level(log::Level::kQuiet);
   ::unsetenv("CUDA_VISIBLE_DEVICES");
@@ -270,10 +304,7 @@ int serve(const Caller& caller, const CriuRequest& request, const Path& images) 
       pid = restore(caller, request, snapshot_for_restore(images));
     }
   } catch (...) {
-    const Error error = current_error();
-    problem = error.remedy().empty()
-                  ? error.what()
-                  : fmt::format("ckpt: error: {}\n  {}", error.what(), error.remedy());
+    problem = report_of(current_error());
   }
   return answer(caller, request, images, problem, pid, Clock::now() - start);
 }
@@ -287,19 +318,15 @@ int run_as_criu(std::span<char*> words) {
     const CriuRequest request = caller.receive(MSG_PEEK).value_or(CriuRequest());
     const Path images = caller.path_of(request.images_fd);
     const bool is_dump = request.type == CriuRequest::Type::kDump && !images.empty();
-    if (is_dump ? !request.needs_criu && is_container(request.pid) && !has_terminal(request.pid)
-                : request.type == CriuRequest::Type::kRestore &&
-                      !snapshot_for_restore(images).empty()) {
+    const bool is_ours =
+        is_dump
+            ? !request.needs_criu && is_container(request.pid) && !has_terminal(request.pid)
+            : request.type == CriuRequest::Type::kRestore && !snapshot_for_restore(images).empty();
+    const std::string objection = is_dump ? objection_to_dump(request, is_ours) : "";
+    if (is_ours || !objection.empty()) {
       caller.receive(0);
-      return serve(caller, request, images);
-    }
-    if (is_dump && !setting("CKPT_ENCRYPT_KEY").empty()) {
-      caller.receive(0);
-      return answer(caller, request, images,
-                    "ckpt: error: only CRIU itself could make this checkpoint, and it would not be "
-                    "encrypted. Leave out the terminal or the option that needs it, or unset "
-                    "CKPT_ENCRYPT_KEY.",
-                    0);
+      return objection.empty() ? serve(caller, request, images)
+                               : answer(caller, request, images, objection, 0);
     }
   }
   const std::string chosen = setting("CKPT_CRIU");

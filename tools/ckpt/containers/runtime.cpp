@@ -14,16 +14,13 @@
 #include "core/process/container/spec.h"
 #include "tools/ckpt/containers/criu_stand_in.h"
 #include "tools/ckpt/containers/tenants.h"
-#include "tools/ckpt/job_environment.h"
+#include "tools/ckpt/containers/tracking.h"
 
 namespace ckpt {
 namespace {
 
 using Json = nlohmann::json;
 using Words = std::vector<std::string>;
-
-constexpr const char* kNamespace = "io.kubernetes.cri.sandbox-namespace";
-constexpr const char* kTrackerInside = "/.ckpt/libckpt_tracker.so";
 
 [[noreturn]] void become(Words command) {
   std::vector<char*> pointers;
@@ -79,26 +76,8 @@ std::string choice_of(const ContainerSpec& spec, const char* annotation, const W
               fmt::format("Give {} or {}.", choices[0], choices[1]));
 }
 
-// As `ckpt run --track` would, but for the filter of io_uring, which would replace the pod's own.
-void add_tracker(const Path& bundle, const ContainerSpec& spec) {
-  const Path file = bundle / ContainerSpec::kFileName;
-  Json json = Json::parse(read_text(file).value_or(""));
-  std::map<std::string, std::string> variables;
-  for (const KeyValue& variable : spec.environment) variables[variable.key] = variable.value;
-  variables.merge(job_defaults({{}, variables}, true));
-  variables["LD_PRELOAD"] = preloads_with(variables["LD_PRELOAD"], kTrackerInside);
-  Json& environment = json["process"]["env"] = Json::array();
-  for (const auto& [name, value] : variables)
-    environment.push_back(fmt::format("{}={}", name, value));
-  json["mounts"].push_back({{"destination", kTrackerInside},
-                            {"type", "bind"},
-                            {"source", tracker_library()},
-                            {"options", {"bind", "ro", "nosuid", "nodev"}}});
-  replace_text(file, json.dump());
-}
-
 void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
-  const Tenant tenant = Tenant::of(spec.annotation(kNamespace));
+  const Tenant tenant = Tenant::of(spec.annotation(ContainerSpec::kNamespace));
   const std::string location =
       tenant.confine(std::string(trimmed(spec.annotation("ckpt/restore-from"))));
   for (const Path& source : spec.writable_sources) {
@@ -171,7 +150,12 @@ void start(const Call& call) {
 }
 
 void checkpoint(const Call& call) {
-  Tenant::of(state_of(call).value("annotations", Json::object()).value(kNamespace, ""))
+  const Json state = state_of(call);
+  if (state.empty()) {
+    throw Error(Outcome::kRefused, "runc does not know the container " + call.all.back(),
+                "Check that it is running, and give its ID last.", "no-process");
+  }
+  Tenant::of(state.value("annotations", Json::object()).value(ContainerSpec::kNamespace, ""))
       .export_environment();
   become(call.all);
 }
@@ -184,7 +168,7 @@ void save(const Words& words) {
     throw Error(Outcome::kRefused, "containerd runs no container " + words[2] + " on this node",
                 "Check that the pod is running.", "no-process");
   }
-  const Tenant tenant = Tenant::of(spec->annotation(kNamespace));
+  const Tenant tenant = Tenant::of(spec->annotation(ContainerSpec::kNamespace));
   const std::string& to = words.at(3);
   const bool is_absolute = to.starts_with('/') || to == "-" || to.find("://") != std::string::npos;
   Words command = {own_program(), "save",
@@ -211,6 +195,8 @@ int run_as_runtime(std::span<char*> words) {
       checkpoint(call);
     } else if (call.verb() == "save" && words.size() >= 4) {
       save(call.all);
+    } else if (call.verb() == "check-settings" && words.size() == 3) {
+      check_node_settings(call.all[2]);
     } else {
       become(call.all);
     }

@@ -8,7 +8,7 @@ namespace ckpt {
 
 /// What the node's administrator allows the pods of one namespace. See docs/kubernetes.md.
 struct Tenant {
-  /// Refuses a file of settings that is malformed. Without the file, it has the defaults.
+  /// Refuses a file of settings that is malformed. Without the usual file, it has the defaults.
   static Tenant of(const std::string& name);
 
   /// `location` as the commands take it. A relative one is within the first of `locations`.
@@ -16,6 +16,7 @@ struct Tenant {
   std::string confine(const std::string& location) const;
   /// Whether a mount of `source` would let a pod write to one of `locations`.
   bool is_exposed_by(const Path& source) const;
+  bool has_key() const;
   /// Gives this process the tenant's keys and credentials.
   void export_environment() const;
 
@@ -23,5 +24,8 @@ struct Tenant {
   std::vector<std::string> locations;
   std::map<std::string, std::string> environment;
 };
+
+/// Refuses unless the files in `directory` would do as those of /etc/ckpt.
+void check_node_settings(const Path& directory);
 
 }  // namespace ckpt
