@@ -23,6 +23,8 @@ spec:
       labels: {app: ckpt}
     spec:
       hostPID: true
+      # Time to roll back, if the pod is deleted while containerd restarts.
+      terminationGracePeriodSeconds: 150
       automountServiceAccountToken: false
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}
