@@ -91,13 +91,15 @@ class Container:
         return self
 
     def start_from(self, location, code=0):
+        self.spec["annotations"]["ckpt/restore-from"] = str(location)
+        return self.start_as_pod(code)
+
+    def start_as_pod(self, code=0):
         """As containerd has the wrapper do it."""
         tenants = self.rig.path("tenants.json")
-        tenants.write_text(json.dumps({"*": {"locations": [f"{self.rig.root}/{{namespace}}"]}}))
-        self.spec["annotations"] |= {
-            "ckpt/restore-from": str(location),
-            "io.kubernetes.cri.sandbox-namespace": "team",
-        }
+        if not tenants.exists():
+            tenants.write_text(json.dumps({"*": {"locations": [f"{self.rig.root}/{{namespace}}"]}}))
+        self.spec["annotations"]["io.kubernetes.cri.sandbox-namespace"] = "team"
         options = {"program": HELPERS / "ckpt-runtime", "env": {"CKPT_TENANTS": tenants}}
         self.start("create", "--bundle", self.bundle, code=code, **options)
         if code == 0:
@@ -281,6 +283,7 @@ def test_a_snapshot_gives_a_container_no_more_than_its_own_spec(rig, image):
         "another set of mounts": lambda spec: spec["mounts"].append(
             {"destination": "/dev/nvidia-x", "source": str(rig.gpu), "options": ["bind"]}
         ),
+        "working directory": lambda spec: spec["process"].update(cwd="/etc"),
         "write to its root": lambda spec: spec["root"].update(readonly=True),
     }
     for number, (reason, change) in enumerate(changes.items()):

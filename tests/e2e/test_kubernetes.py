@@ -238,6 +238,18 @@ def test_the_kubelets_checkpoint_goes_through_ckpt(cluster):
     assert cluster.answer_of(cluster.original)
 
 
+def test_a_tag_that_has_moved_does_not_run_the_old_code(cluster):
+    (cluster.root / "files/etc/shipped").write_text("of the IMAGE\n")
+    archive = cluster.root / "moved.tar"
+    subprocess.run(
+        [MANIFESTS / "pack-image.sh", cluster.root / "files", IMAGE, archive], check=True
+    )
+    cluster.run("ctr", "--namespace=k8s.io", "images", "import", archive)
+    cluster.create("Pod", cluster.template("moved", restore_from="warm"))
+    cluster.wait_for("moved", 1, "StartError")
+    assert "its files differ" in cluster.kubectl("describe", "pod/moved")
+
+
 def test_the_daemon_set_takes_ckpt_away_again(cluster):
     cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
     cluster.install("remove")

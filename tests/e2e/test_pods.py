@@ -1,0 +1,356 @@
+"""What a container from a snapshot must not take over from its original, or from another tenant."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from harness import descendants, wait_until
+from rig import REAL_GPU, SOURCE
+from test_compatibility import RELEASE
+from test_containers import HELPERS, JOB, WRITER, Container, image  # noqa: F401
+
+pytestmark = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
+
+
+@pytest.fixture
+def files(request):
+    """The image's."""
+    return request.getfixturevalue("image")
+
+
+def warm(rig, container):
+    rig.ckpt("save", "--pid", container.start().pid, "--to", rig.path("team/warm"))
+    return container
+
+
+def rewrite(path, text):
+    """Leaves the size and the time as they were, as a reproducible build does."""
+    status = path.stat()
+    assert len(text) == status.st_size
+    path.write_text(text)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_a_volumes_file_is_compared_by_its_content(rig, files):
+    def with_volume(name):
+        volume = rig.path(f"volume-{name}")
+        volume.mkdir()
+        (volume / "weights").write_text("old")
+        (volume / "log").write_text(name)
+        container = Container(rig, files, name, f"exec 3</data/weights 4>>/data/log; exec {JOB}")
+        container.bind(volume, "/data")
+        return container
+
+    original = warm(rig, with_volume("one"))
+    with_volume("same").start_from("warm").check()
+    copy = with_volume("other")
+    rewrite(rig.path("volume-other/weights"), "new")
+    assert "/data/weights, which has changed" in copy.start_from("warm", code=1).log.read_text()
+    copy.spec["annotations"]["ckpt/allow"] = "not-encrypted"
+    assert "ckpt/allow" in copy.start_from("warm", code=1).log.read_text()
+    copy.spec["annotations"]["ckpt/allow"] = "file-changed"
+    copy.start_from("warm").check()
+
+    original.delete()
+    rewrite(rig.path("volume-one/weights"), "new")
+    assert "file-changed" in rig.restore(source=rig.path("team/warm"), code=3).ids
+
+
+def test_a_file_in_the_hosts_shared_memory_is_compared_too(rig, files):
+    def sharing(name):
+        container = Container(rig, files, name, f"exec 3<{file}; exec {JOB}")
+        (mount,) = (one for one in container.spec["mounts"] if one["destination"] == "/dev/shm")
+        mount["source"] = "/dev/shm"
+        return container
+
+    file = Path(f"/dev/shm/ckpt-test-{os.getpid()}")
+    file.write_text("old")
+    rig.callback(file.unlink)
+    warm(rig, sharing("one"))
+    sharing("same").start_from("warm").check()
+    rewrite(file, "new")
+    assert "has changed" in sharing("other").start_from("warm", code=1).log.read_text()
+
+
+@pytest.mark.skipif(not RELEASE.exists(), reason="run tools/setup/build-release.sh")
+def test_a_snapshot_of_the_release_starts_a_container(rig, files):
+    """It has no digests, and fewer terms."""
+    original = Container(rig, files, "one", WRITER).start()
+    save = [RELEASE / "bin/ckpt", "save", "--pid", original.pid, "--to", rig.path("team/warm")]
+    subprocess.run(list(map(str, save)), env=rig.environment(None, None), check=True)
+    Container(rig, files, "two", WRITER).start_from("warm").check()
+
+
+def test_a_new_image_under_the_old_name_is_refused(rig, files):
+    """The job has read the file that differs, and closed it."""
+    script = f"read -r code </etc/shipped; exec {JOB}"
+    warm(rig, Container(rig, files, "one", script))
+    rebuilt = rig.path("rebuilt")
+    shutil.copytree(files / "root", rebuilt / "root", symlinks=True)
+    Container(rig, rebuilt, "same", script).start_from("warm").delete()
+    rewrite(rebuilt / "root/etc/shipped", "of the IMAGE\n")
+    copy = Container(rig, rebuilt, "other", script).start_from("warm", code=1)
+    assert "another image" in copy.log.read_text()
+
+
+def test_changes_to_a_root_that_is_no_overlay_are_not_lost_silently(rig, files):
+    def in_directory(name):
+        container = Container(rig, files, name, f"echo mine >/etc/shipped; exec {JOB}")
+        shutil.copytree(files / "root", container.bundle / "plain", symlinks=True)
+        container.spec["root"]["path"] = "plain"
+        return container
+
+    warm(rig, in_directory("one"))
+    copy = in_directory("two")
+    assert "other files" in copy.start_from("warm", code=1).log.read_text()
+    (copy.bundle / "plain/etc/shipped").write_text("mine\n")
+    copy.start_from("warm").check()
+
+
+@pytest.mark.parametrize(("old", "new"), [(900, 300), (300, None)])
+def test_a_copy_has_its_own_oom_score(rig, files, old, new):
+    script = f"sleep 600 & sleep 601 & echo 1000 >/proc/$!/oom_score_adj; exec {JOB}"
+    original = Container(rig, files, "one", script)
+    original.spec["process"]["oomScoreAdj"] = old
+    warm(rig, original)
+    copy = Container(rig, files, "two", script)
+    copy.spec["process"]["oomScoreAdj"] = new
+    scores = [
+        int(Path(f"/proc/{pid}/oom_score_adj").read_text())
+        for pid in descendants(copy.start_from("warm").pid)
+    ]
+    wanted = new or int(Path("/proc/self/oom_score_adj").read_text())
+    assert sorted(scores) == [wanted, wanted, 1000]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_a_copy_has_its_own_cpus(rig, files):
+    def on_cpus(name, cpus):
+        container = Container(rig, files, name)
+        container.spec["linux"]["resources"]["cpu"] = {"cpus": ",".join(map(str, cpus))}
+        return container
+
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    warm(rig, on_cpus("one", [first]))
+    for name, cpus in (("more", {first, second}), ("other", {second})):
+        assert os.sched_getaffinity(on_cpus(name, cpus).start_from("warm").pid) == cpus
+
+
+def test_a_process_from_exec_is_refused_unless_it_ends_as_a_probe_does(rig, files):
+    container = Container(rig, files, "one").start()
+    for seconds, code in ((2, 0), (600, 3)):
+        options = ["--detach", "--pid-file", rig.path("visitor")]
+        container.runc("exec", *options, container.id, "sleep", seconds)
+        rig.adopt(int(rig.path("visitor").read_text()), container.log)
+        save = ["save", "--force", "--pid", container.pid, "--to", rig.path()]
+        assert ("stray-helper" in rig.ckpt(*save, code=code).ids) == (code != 0)
+    rig.ckpt(*save, "--allow", "stray-helper")
+
+
+def test_a_copy_has_all_its_own_variables_and_no_others(rig, files):
+    def values_of(container):
+        script = (
+            "import json, ckpt, ckpt._identity as i; read = i._identity_of;"
+            f"i._identity_of = lambda _: read('{container.pid}'); print(json.dumps(ckpt.values()))"
+        )
+        path = {"PYTHONPATH": SOURCE / "tools/python"}
+        values = json.loads(subprocess.check_output([sys.executable, "-Bc", script], env=path))
+        return {key: value for key, value in values.items() if not key.startswith("CKPT_")}
+
+    warm(rig, Container(rig, files, "one"))
+    awkward = {"CERT": "a\nB=c\\x41\r\n", "TAB": "\t", "odd:name": "é", "BIG": "x" * 100_000}
+    for name, variables in (
+        ("two", {"CERT": "one line", "ONLY_HERE": "1"}),
+        ("three", awkward | {"LAST": "c:\\x41"}),
+    ):
+        copy = Container(rig, files, name)
+        copy.spec["process"]["env"] += [f"{key}={value}" for key, value in variables.items()]
+        wanted = dict(entry.split("=", 1) for entry in copy.spec["process"]["env"])
+        assert values_of(copy.start_from("warm")) == wanted
+        rig.ckpt("save", "--force", "--pid", copy.pid, "--to", rig.path("team/warm"))
+
+
+def test_a_container_is_not_restored_beside_itself(rig, files):
+    original = warm(rig, Container(rig, files, "one"))
+    pid, snapshot = original.pid, rig.path("team/warm")
+    logs = ["--stdout", original.log, "--stderr", original.log]
+
+    def restore(*options):
+        outcome = rig.restore(*logs, *options, source=snapshot, code=None)
+        if outcome.code == 0:
+            rig.adopt(outcome["pid"], original.log)
+        return outcome
+
+    for options in ([], ["--clone"], ["--netns", f"/proc/{pid}/ns/net"], ["--restore-files"]):
+        assert "job-running" in restore(*options).ids
+    original.check()
+    Container(rig, files, "two").start_from("warm")
+    os.kill(pid, 9)
+    os.waitpid(pid, 0)
+    assert restore().code == 0
+    assert "job-running" in restore().ids
+
+
+@contextlib.contextmanager
+def scope_that_ends_when_empty(groups, limit_file, limit):
+    """As systemd, which removes a scope's cgroups once the last process has left them."""
+    is_over = threading.Event()
+
+    def watch():
+        def is_started():
+            with contextlib.suppress(OSError):
+                return int(limit_file.read_text().replace("max", "0")) == limit
+            return is_over.is_set()
+
+        # runc sets the limits after it has put its `criu` in the scope.
+        wait_until(is_started, "the scope", 120, 0.001)
+        members = limit_file.with_name("cgroup.procs")
+        while members.read_text():
+            if is_over.wait(0.001):
+                return
+        for group in groups.values():
+            with contextlib.suppress(OSError):
+                group.rmdir()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        watching = thread.submit(watch)
+        try:
+            yield
+        finally:
+            is_over.set()
+        watching.result()
+
+
+def cgroups_called(name, table):
+    """By controller, below those that `table` has. With version 2 runc makes a sibling."""
+    rows = [line.split(":", 2)[1:] for line in table.splitlines()]
+    top = Path("/sys/fs/cgroup")
+    if len(rows) == 1:
+        return {"memory": top / Path(rows[0][1][1:]).parent / name}
+    return {kind: top / kind.removeprefix("name=") / path[1:] / name for kind, path in rows if kind}
+
+
+def test_a_copy_keeps_the_limits_of_a_scope_that_ends_when_it_is_empty(rig, files):
+    original = Container(rig, files, "one")
+    original.spec["linux"]["resources"]["memory"] = {"limit": 900 << 20}
+    fuse = {"allow": True, "type": "c", "major": 10, "minor": 229, "access": "rw"}
+    original.spec["linux"]["resources"]["devices"].append(fuse)
+    warm(rig, original)
+    copy = Container(rig, files, "two")
+    copy.spec["linux"]["resources"]["memory"] = {"limit": 500 << 20}
+    groups = cgroups_called(copy.id, Path("/proc/self/cgroup").read_text())
+    limit = groups["memory"] / ("memory.limit_in_bytes" if len(groups) > 1 else "memory.max")
+    with scope_that_ends_when_empty(groups, limit, 500 << 20):
+        copy.start_from("warm").check()
+    assert int(limit.read_text()) == 500 << 20
+    assert (groups["memory"] / "cgroup.procs").read_text().split() == [str(copy.pid)]
+    if "devices" in groups:
+        allowed = (groups["devices"] / "devices.list").read_text()
+        assert "10:229" not in allowed and "a *:*" not in allowed
+
+
+@pytest.mark.parametrize("libc", ["new", "old", "musl", "none"])
+def test_the_tracker_goes_only_into_an_image_that_can_load_it(rig, files, libc):
+    pod = Container(rig, files, "one", "echo preload=$LD_PRELOAD.; exec sleep 600")
+    glibc = pod.bundle / "rootfs/lib/x86_64-linux-gnu/libc.so.6"
+    if libc == "old":
+        glibc.write_bytes(glibc.read_bytes().replace(b"GLIBC_2.34\0", b"GLIBC_2.33\0"))
+    elif libc == "musl":
+        (pod.bundle / "rootfs/lib/ld-musl-x86_64.so.1").touch()
+    elif libc == "none":
+        glibc.unlink()
+    pod.spec["annotations"]["ckpt/track"] = "true"
+    pod.start_as_pod()
+    wait_until(lambda: "preload=" in pod.log.read_text(), "the pod")
+    log = pod.log.read_text()
+    assert ("preload=." in log) == ("without the tracker" in log) == (libc != "new")
+
+
+def test_no_spelling_of_a_location_leaves_the_tenant(rig, files):
+    locations = [str(rig.path("team")), "s3://bucket/team", "tcp://127.0.0.1:1/team"]
+    settings = {"locations": locations, "env": {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}}
+    settings["env"]["AWS_EC2_METADATA_DISABLED"] = "true"
+    rig.path("tenants.json").write_text(json.dumps({"team": settings}))
+    original = Container(rig, files, "one").start()
+    rig.ckpt("save", "--pid", original.pid, "--to", rig.path("other/warm"))
+    rig.path("team/files").mkdir(parents=True)
+    for file in rig.path("other/warm").iterdir():
+        rig.path(f"team/files/{file.name}").symlink_to(file)
+    links = {"link": "../other", "direct": "../other/warm", "loop": "loop", "later": "../absent"}
+    for name, target in (links | {"chain": "missing/../link/warm"}).items():
+        rig.path(f"team/{name}").symlink_to(target)
+    copy = Container(rig, files, "nosy")
+    for location in (
+        *("missing/../link/warm", "loop/../link/warm", "x" * 300 + "/../link/warm", "chain"),
+        *("direct /", ".. /", "missing/../direct\0", "later/warm", "files"),
+        *("s3://bucket/team/../other", "s3://bucket/team/..\\other", "s3://bucket/team-b/warm"),
+        *("tcp://127.0.0.1:1/team./../other", "tcp://127.0.0.1:1/teams"),
+    ):
+        copy.log.write_text("")
+        assert "not among the locations" in copy.start_from(location, code=3).log.read_text()
+
+
+def test_a_slip_in_the_tenants_file_never_turns_encryption_off(rig, files):
+    rig.ckpt("keygen", rig.path("key"))
+    pod = Container(rig, files, "one")
+    pod.spec["annotations"]["io.kubernetes.cri.sandbox-namespace"] = "team"
+    pod.start()
+    tenants, key = rig.path("tenants.json"), json.dumps(str(rig.path("key")))
+    good = (
+        '{"*": {"locations": ["/a/{namespace}"]},\n'
+        f'"team": {{"locations": ["/b"], "env": {{"CKPT_ENCRYPT_KEY": {key}, "TZ": "secret"}}}}}}'
+    )
+
+    def checkpoint(content, code):
+        tenants.write_bytes(content.encode() if isinstance(content, str) else content)
+        pod.log.write_text("")
+        options = {"program": HELPERS / "ckpt-runtime", "env": {"CKPT_TENANTS": tenants}}
+        verb = ["checkpoint", "--leave-running", "--image-path", rig.path(), pod.id]
+        pod.runc(*verb, code=code, **options)
+        return pod.log.read_text()
+
+    for content, cause in (
+        (good.replace('"env"', '"evn"'), '"evn"'),
+        (good.replace('"team"', '"taem"'), '"taem"'),
+        (good.replace('"team"', '"Team "'), "name of a namespace"),
+        (good.replace("CKPT_ENCRYPT_KEY", "CKPT_ENCRYPTION_KEY"), "CKPT_ENCRYPTION_KEY"),
+        (good.replace("CKPT_ENCRYPT_KEY", "cpkt_encyrpt_key"), "cpkt_encyrpt_key"),
+        (good.replace(key, '" "'), "blank"),
+        (good.replace(key, "null"), "not a string"),
+        (good.replace("{namespace}", "{namespce}"), "braces"),
+        (good[:-1] + ', "team": {}}', "twice"),
+        (good[:-1] + ",}", "line 2, after a trailing comma"),
+        (good[:-1], "too soon"),
+        ("// ours\n" + good, "comment"),
+        (good.encode("utf-16"), "UTF-8"),
+        ("", "empty"),
+    ):
+        said = checkpoint(content, 3)
+        assert cause in said and "secret" not in said
+        assert not rig.path().exists()
+    checkpoint("\ufeff" + good.replace("\n", "\r\n") + "\r\n", 0)
+    assert rig.ckpt("verify", rig.path(), code=3).ids[0] == "key-needed"
+
+
+def test_the_kubelet_gets_no_checkpoint_of_a_namespace_with_a_key(rig, files):
+    """containerd would add the root's changes in the clear. This pod is of another RuntimeClass."""
+    rig.ckpt("keygen", rig.path("key"))
+    tenants = rig.path("tenants.json")
+    tenants.write_text(json.dumps({"team": {"env": {"CKPT_ENCRYPT_KEY": str(rig.path("key"))}}}))
+    pod = Container(rig, files, "one")
+    pod.spec["annotations"] = {
+        "io.kubernetes.cri.sandbox-namespace": "team",
+        "io.kubernetes.cri.sandbox-id": "0",
+    }
+    verb = ["checkpoint", "--image-path", rig.path(), "--work-path", rig.path("work"), pod.id]
+    pod.start().runc(*verb, env={"CKPT_TENANTS": tenants}, code=1)
+    assert "in the clear" in rig.path("work/dump.log").read_text()
+    pod.check()
