@@ -124,6 +124,7 @@ void fields(NeededFile& file, Visit visit) {
   visit("changed", Optional(file.changed));
   visit("content", Optional(file.content));
   visit("stored_to", Optional(file.is_stored_to));
+  visit("times_tell", Optional(file.times_tell));
 }
 
 template <typename Visit>
@@ -151,6 +152,8 @@ void fields(SharedFile& file, Visit visit) {
   visit("uid", file.uid);
   visit("gid", file.gid);
   visit("written", file.is_written);
+  visit("knows_attributes", Optional(file.knows_attributes));
+  visit("attributes", Optional(file.attributes));
 }
 
 template <typename Visit>
@@ -165,6 +168,8 @@ void fields(SavedFile& file, Visit visit) {
   visit("inode", file.inode);
   visit("stream", file.stream);
   visit("target", file.target);
+  visit("times_tell", Optional(file.times_tell));
+  visit("attribute_set", Optional(file.attribute_set));
 }
 
 template <typename Visit>
@@ -217,9 +222,12 @@ void fields(Manifest& manifest, Visit visit) {
   visit("labels", Optional(manifest.labels));
   visit("saved_paths", Optional(manifest.saved_paths));
   visit("saved_files", Optional(manifest.saved_files));
+  visit("directories", Optional(manifest.directories));
+  visit("attribute_sets", Optional(manifest.attribute_sets));
   visit("container", Optional(manifest.container));
   visit("kept_connections", Optional(manifest.has_kept_connections));
   visit("sealed", Optional(manifest.sealed));
+  visit("voucher", Optional(manifest.voucher));
   visit("streams", manifest.streams);
   visit("packs", manifest.packs);
   visit("index", manifest.index);
@@ -265,6 +273,7 @@ bool is_sound(const SavedFile& file, const Manifest& manifest) {
   const bool has_content = file.stream < manifest.streams.size() &&
                            manifest.streams[file.stream].kind == StreamKind::kSavedFile;
   return is_normal(file.path) && !manifest.saved_path_of(file.path).empty() &&
+         file.attribute_set <= manifest.attribute_sets.size() &&
          (S_ISREG(file.mode) ? has_content
                              : S_ISDIR(file.mode) || S_ISLNK(file.mode) || S_ISFIFO(file.mode));
 }
@@ -302,6 +311,10 @@ const char* broken_limit(const Manifest& manifest) {
     return "a saved path is bad";
   for (const SavedFile& file : manifest.saved_files) {
     if (!is_sound(file, manifest)) return "a saved file is bad";
+  }
+  for (const SavedFile& directory : manifest.directories) {
+    if (!is_normal(directory.path) || directory.attribute_set > manifest.attribute_sets.size())
+      return "a directory is bad";
   }
   return nullptr;
 }

@@ -14,6 +14,16 @@ namespace ckpt {
 enum class SnapshotKind { kJob, kGpuState };
 enum class StreamKind { kGpuImage, kCriuFile, kSharedFile, kDeviceMemory, kSavedFile, kEncrypted };
 
+struct KeyValue {
+  std::string key;
+  std::string value;
+
+  auto operator<=>(const KeyValue&) const = default;
+};
+
+/// A file's extended attributes, its ACLs among them, by name.
+using Attributes = std::vector<KeyValue>;
+
 struct StreamInfo {
   StreamKind kind = StreamKind::kCriuFile;
   std::string name;
@@ -141,6 +151,7 @@ struct NeededFile {
   std::uint64_t changed = 0;   ///< The inode's time of change; 0 if only `sample` was taken.
   Hash content;                ///< Of all its bytes; zero if they were not read.
   bool is_stored_to = false;   ///< Through a shared mapping, which need not change its times.
+  bool times_tell = false;     ///< Any later write has changed `changed`.
 
   bool operator==(const NeededFile&) const = default;
 };
@@ -180,6 +191,8 @@ struct SharedFile {
   std::uint32_t uid = 0;
   std::uint32_t gid = 0;
   bool is_written = false;
+  bool knows_attributes = false;
+  Attributes attributes;
 
   bool operator==(const SharedFile&) const = default;
 };
@@ -192,19 +205,15 @@ struct SavedFile {
   std::uint32_t gid = 0;
   std::uint64_t accessed = 0;  ///< Nanoseconds since 1970, in two's complement.
   std::uint64_t modified = 0;
-  std::uint64_t changed = 0;  ///< 0 if the content could change without this doing so.
+  std::uint64_t changed = 0;  ///< 0 unless `times_tell`.
   std::uint64_t inode = 0;
   std::uint32_t stream = 0;  ///< Of a regular file. Hard links have the same.
   std::string target;        ///< Of a symbolic link.
+  bool times_tell = false;   ///< Any later write has changed `changed`.
+  /// Its place in the manifest's `attribute_sets`, from 1. 0 if they are unknown.
+  std::uint32_t attribute_set = 0;
 
   bool operator==(const SavedFile&) const = default;
-};
-
-struct KeyValue {
-  std::string key;
-  std::string value;
-
-  bool operator==(const KeyValue&) const = default;
 };
 
 /// A socket address that the job is bound to, and needs again.
@@ -269,6 +278,11 @@ struct Manifest {
   ContainerInfo container;
   bool has_kept_connections = false;  ///< See core/process/kept_connections.h.
   std::vector<ThreadState> thread_states;
+  std::vector<Attributes> attribute_sets;  ///< Each once, since most files have the same.
+  /// Directories that a restore makes if they are missing: those above the saved paths, and those
+  /// that the job holds in /dev/shm.
+  std::vector<SavedFile> directories;
+  std::string voucher;  ///< In a bucket, for the packs' ETags and the index. See Notary.
 
   bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;
