@@ -10,6 +10,7 @@
 
 #include "core/os/procfs.h"
 #include "core/pipeline/stream_loader.h"
+#include "core/process/file_access.h"
 
 namespace ckpt {
 
@@ -57,8 +58,7 @@ UniqueFd open_existing(const SharedFile& file) {
 
 bool is_as_saved(int fd, const Snapshot& snapshot, const SharedFile& file) {
   struct stat status {};
-  if (::fstat(fd, &status) != 0 || status.st_mode != (S_IFREG | file.mode) ||
-      status.st_uid != file.uid ||
+  if (::fstat(fd, &status) != 0 || !access_of(file).is_met_by(access_of(fd, file.names[0])) ||
       static_cast<std::uint64_t>(status.st_size) != snapshot.manifest.streams[file.stream].bytes) {
     return false;
   }
@@ -93,6 +93,8 @@ std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector
 
     const UniqueFd fd = file.open();
     if (!fd) throw os_error("open " + file.path, errno);
+    stored.back().knows_attributes = true;
+    stored.back().attributes = *access_of(fd.get(), file.path).attributes;
     pipeline.for_each(round_up(size, kChunkBytesMax) / kChunkBytesMax, [&](std::size_t i) {
       const std::uint64_t offset = i * kChunkBytesMax;
       const MutableBytes bytes = scratch_chunk().first(std::min(size - offset, kChunkBytesMax));
@@ -145,10 +147,8 @@ UniqueFd PlacedSharedFiles::create(Snapshot& snapshot, const SharedFile& file) c
   const std::string& name = file.names[0];
   const std::uint64_t size = snapshot.manifest.streams[file.stream].bytes;
   UniqueFd fd(::openat(open_parent(name, file).get(), ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
-  if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
-      ::fchown(fd.get(), file.uid, file.gid) != 0 || ::fchmod(fd.get(), file.mode) != 0) {
+  if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(size)) != 0)
     throw os_error("create " + name, errno);
-  }
   std::vector<Piece> pieces =
       resolve_pieces(extents_of_stream(snapshot.chunks.extents, file.stream), size);
   std::erase_if(pieces, [](const Piece& piece) { return piece.extent == nullptr; });
@@ -157,6 +157,7 @@ UniqueFd PlacedSharedFiles::create(Snapshot& snapshot, const SharedFile& file) c
     ::lseek(fd.get(), static_cast<off_t>(offset), SEEK_SET);
     write_all(fd.get(), bytes, name);
   });
+  set_access(fd.get(), access_of(file), name);
   return fd;
 }
 
@@ -169,8 +170,11 @@ void PlacedSharedFiles::place(Snapshot& snapshot) {
     if (!directory.is_directory || !is_in_shared_memory(directory.path)) continue;
     namespaces_.run([&] {
       if (::access(directory.path.c_str(), F_OK) == 0) return;
-      ::fchmod(open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid).get(),
-               directory.mode);
+      const UniqueFd fd =
+          open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid);
+      if (const auto access = access_of_directory(snapshot.manifest, directory.path))
+        return set_access(fd.get(), *access, directory.path);
+      ::fchmod(fd.get(), directory.mode);
     });
   }
   for (const SharedFile& file : snapshot.manifest.shared_files) {

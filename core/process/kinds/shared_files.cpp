@@ -3,10 +3,19 @@
 
 #include "core/process/shared_files.h"
 
+#include "core/process/file_access.h"
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
 namespace {
+
+void describe(const JobResources& resources, Manifest& manifest) {
+  for (const HeldFile& file : resources.files) {
+    if (S_ISDIR(file.status.st_mode) && is_in_shared_memory(file.path) &&
+        Path(file.path).has_filename())
+      note_directory(manifest, file.path, file.open().get());
+  }
+}
 
 void check_restore(const RestoreCheck& check) {
   // A clone gets a /dev/shm of its own.
@@ -15,6 +24,6 @@ void check_restore(const RestoreCheck& check) {
 
 }  // namespace
 
-const Kind kSharedFiles = {.check_restore = check_restore};
+const Kind kSharedFiles = {.describe = describe, .check_restore = check_restore};
 
 }  // namespace ckpt::kinds

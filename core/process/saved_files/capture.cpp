@@ -1,10 +1,12 @@
 #include "core/process/saved_files/capture.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/process/file_times.h"
 #include "core/process/leases.h"
 
 namespace ckpt {
@@ -31,13 +33,14 @@ class Reader {
     for (const HeldFile& file : job.files_and_logs) held_[inode_of(file.status)] = &file;
   }
 
-  bool changes_unseen(const FoundFile& file) const {
+  bool is_stored_to(const FoundFile& file) const {
     const auto held = held_.find(inode_of(file.status));
     return held != held_.end() && held->second->is_stored_to;
   }
 
-  /// `take` gets each chunk without its stream.
-  void read(std::span<const FoundFile* const> files, const Take& take) const {
+  /// `take` gets each chunk without its stream. `prepare` gets each file before it is read.
+  void read(std::span<const FoundFile* const> files, const Take& take,
+            const std::function<void(std::size_t file, int fd)>& prepare = nullptr) const {
     std::vector<UniqueFd> open;
     std::vector<std::tuple<std::size_t, std::uint64_t, FileRange>> parts;
     for (std::size_t i = 0; i < files.size(); ++i) {
@@ -50,6 +53,7 @@ class Reader {
                     "End that process, or leave the file out.", "file-in-use");
       }
       const int fd = open.emplace_back(is_leased ? held->second->open() : open_found(file)).get();
+      if (prepare) prepare(i, fd);
       std::uint64_t sequence = 0;
       for (const FileRange& range : ranges_of(fd, file.status.st_size, !is_leased))
         parts.emplace_back(i, sequence++, range);
@@ -89,6 +93,16 @@ void warn_of_others(const JobResources& job, const std::vector<std::string>& pat
                   "To be able to go back to it as it is now, add --files.", "file-not-saved",
                   Blocker::Weight::kWarns});
     if (is_last) return;
+  }
+}
+
+// A closed directory may be all that guards the files in it.
+void note_directories_above(const std::vector<std::string>& paths, Manifest& manifest) {
+  for (const Path path : paths) {
+    for (Path above = path.parent_path(); above.has_filename(); above = above.parent_path()) {
+      if (const UniqueFd fd = try_open_without_links(above, O_RDONLY | O_DIRECTORY))
+        note_directory(manifest, above, fd.get());
+    }
   }
 }
 
@@ -164,28 +178,33 @@ void FileCapture::store_ahead(const JobResources& job, ChunkStore& store) {
   std::set<Inode> seen;
   for (const FoundFile& file : found) {
     if (S_ISREG(file.status.st_mode) && settled_at(file.status) <= start &&
-        !reader.changes_unseen(file) && seen.insert(inode_of(file.status)).second)
+        !reader.is_stored_to(file) && seen.insert(inode_of(file.status)).second)
       waiting.push_back(&file);
   }
-  // A file that changes from now on gets another identity, so its entry is never used.
+  // A file that changes from now on gets another identity, so its entry is never used. One whose
+  // times would not tell gets none. The pause reads it again, and stores only what has changed.
   const auto try_to_read = [&](std::span<const FoundFile* const> files) {
     std::vector<std::vector<RecordHeader>> headers(files.size());
+    std::vector<bool> times_tell(files.size());
     std::mutex mutex;
+    const auto take = [&](std::size_t i, const Chunk& chunk) {
+      RecordHeader header = store.store_ahead(chunk.bytes);
+      store.throw_if_failed();
+      header.offset = chunk.offset;
+      header.sequence = chunk.sequence;
+      const std::lock_guard lock(mutex);
+      headers[i].push_back(header);
+    };
     try {
-      reader.read(files, [&](std::size_t i, const Chunk& chunk) {
-        RecordHeader header = store.store_ahead(chunk.bytes);
-        store.throw_if_failed();
-        header.offset = chunk.offset;
-        header.sequence = chunk.sequence;
-        const std::lock_guard lock(mutex);
-        headers[i].push_back(header);
-      });
+      reader.read(files, take,
+                  [&](std::size_t i, int fd) { times_tell[i] = make_writes_show(fd); });
     } catch (const Error& error) {
       if (error.id() != "job-changed") throw;
       return false;
     }
-    for (std::size_t i = 0; i < files.size(); ++i)
-      stored_[identity_of(files[i]->status)] = std::move(headers[i]);
+    for (std::size_t i = 0; i < files.size(); ++i) {
+      if (times_tell[i]) stored_[identity_of(files[i]->status)] = std::move(headers[i]);
+    }
     return true;
   };
   for (std::size_t first = 0; first < waiting.size(); first += kFilesPerBatch) {
@@ -201,26 +220,29 @@ void FileCapture::capture(const JobResources& job, ChunkStore& store, ChunkStore
                           Manifest& manifest) {
   if (paths_.empty()) return;
   const Reader reader(pipeline_, job);
-  const std::uint64_t start = wall_time();
-  const std::vector<FoundFile> found = find();
+  std::vector<FoundFile> found = find();
   manifest.saved_paths = paths_;
+  if (!job.is_container) note_directories_above(paths_, manifest);
+  AttributeSets attribute_sets(manifest);
   std::map<Inode, std::uint32_t> streams;
   std::vector<const FoundFile*> changed;
-  for (const FoundFile& file : found) {
+  for (FoundFile& file : found) {
     const struct stat& status = file.status;
-    const bool shows_changes = settled_at(status) <= start && !reader.changes_unseen(file);
+    const auto ahead = stored_.find(identity_of(status));
+    const bool times_tell = ahead != stored_.end();
+    // Each container gets labels of its own.
+    if (job.is_container) std::erase_if(file.attributes, is_security_label);
     SavedFile& saved = manifest.saved_files.emplace_back(SavedFile{
         file.path, status.st_mode, status.st_uid, status.st_gid, nanoseconds_of(status.st_atim),
-        nanoseconds_of(status.st_mtim), shows_changes ? nanoseconds_of(status.st_ctim) : 0,
-        status.st_ino, 0, file.target});
+        nanoseconds_of(status.st_mtim), times_tell ? nanoseconds_of(status.st_ctim) : 0,
+        status.st_ino, 0, file.target, times_tell, attribute_sets.number_of(file.attributes)});
     if (!S_ISREG(status.st_mode)) continue;
     const auto [entry, is_new] = streams.emplace(inode_of(status), manifest.streams.size());
     saved.stream = entry->second;
     if (!is_new) continue;
     manifest.streams.push_back(
         {StreamKind::kSavedFile, "", 0, static_cast<std::uint64_t>(status.st_size)});
-    const auto ahead = stored_.find(identity_of(status));
-    if (ahead == stored_.end() || !shows_changes) {
+    if (!times_tell) {
       changed.push_back(&file);
       continue;
     }

@@ -31,6 +31,7 @@ class FileCapture {
   Pipeline& pipeline_;
   const Filter takes_;
   std::vector<std::string> paths_;
+  /// Only files whose times tell of any write since.
   std::map<FileIdentity, std::vector<RecordHeader>> stored_;
 };
 

@@ -13,10 +13,6 @@ namespace {
 
 constexpr std::size_t kNamedMax = 50;
 
-bool has_same_access(const SavedFile& saved, const struct stat& status) {
-  return status.st_mode == saved.mode && status.st_uid == saved.uid && status.st_gid == saved.gid;
-}
-
 // As with `ckpt restore >run/restore.log`.
 bool is_our_output(const struct stat& status) {
   return std::ranges::any_of(std::array{STDOUT_FILENO, STDERR_FILENO}, [&](int fd) {
@@ -73,11 +69,11 @@ class Comparison {
     }
     const SavedFile& saved = *entry->second;
     if (S_ISDIR(saved.mode) && S_ISDIR(found.status.st_mode)) {
-      if (!has_same_access(saved, found.status)) differences_.to_adjust.push_back(&saved);
+      if (!has_same_access(saved, found)) differences_.to_adjust.push_back(&saved);
     } else if (!is_same(saved, found)) {
       differences_.changed.push_back(found);
       if (written_.contains(saved.path) && found.status.st_ino == saved.inode &&
-          found.status.st_nlink == 1 && S_ISREG(saved.mode) && has_same_access(saved, found.status))
+          found.status.st_nlink == 1 && S_ISREG(saved.mode) && has_same_access(saved, found))
         differences_.still_open.insert(&saved);
       return false;
     } else if (nanoseconds_of(found.status.st_mtim) != saved.modified) {
@@ -105,9 +101,14 @@ class Comparison {
     });
   }
 
+  bool has_same_access(const SavedFile& saved, const FoundFile& found) const {
+    return access_of(saved, snapshot_.manifest)
+        .is_met_by(access_of(found.status, found.attributes));
+  }
+
   bool is_same(const SavedFile& saved, const FoundFile& found) {
     const struct stat& status = found.status;
-    if (!has_same_access(saved, status) || found.target != saved.target) return false;
+    if (!has_same_access(saved, found) || found.target != saved.target) return false;
     if (!S_ISREG(saved.mode)) return true;
     if (static_cast<std::uint64_t>(status.st_size) !=
         snapshot_.manifest.streams[saved.stream].bytes)
@@ -116,7 +117,8 @@ class Comparison {
       if (other->second == status.st_ino) return true;
       if (minds_links_) return false;
     }
-    if (status.st_ino != saved.inode || nanoseconds_of(status.st_ctim) != saved.changed) {
+    if (!saved.times_tell || status.st_ino != saved.inode ||
+        nanoseconds_of(status.st_ctim) != saved.changed) {
       if (leases_.would_break(status, false)) {
         throw Error(Outcome::kRefused, "another process has a lease on " + found.path,
                     "End that process.", "file-in-use");

@@ -12,7 +12,7 @@ struct FileDifferences {
   /// Those of `to_make` that are still the very files that the job has open.
   std::set<const SavedFile*> still_open;
   std::vector<FoundFile> appeared;  ///< Without what is in such a directory.
-  /// Directories with another mode or owner.
+  /// Directories with another mode, owner or attributes.
   std::vector<const SavedFile*> to_adjust;
   std::vector<const SavedFile*> touched;  ///< Only their time of modification differs.
 };

@@ -55,16 +55,18 @@ void set_times(const SavedFile& file) {
        "set the times of", file.path);
 }
 
-// The owner first, since that clears the setuid bit.
-void set_access(const UniqueFd& fd, const SavedFile& file) {
-  must(::fchown(fd.get(), file.uid, file.gid), "set the owner of", file.path);
-  must(::fchmod(fd.get(), file.mode & 07777U), "set the mode of", file.path);
+void put_access_back(const Path& directory, const Access& before) {
+  try {
+    set_access(try_open_without_links(directory, O_RDONLY | O_DIRECTORY).get(), before, directory);
+  } catch (const Error& error) {
+    log::note(error.what());
+  }
 }
 
-void put_access_back(const Path& directory, const struct stat& before) {
-  const UniqueFd fd = try_open_without_links(directory, O_RDONLY | O_DIRECTORY);
-  if (::fchown(fd.get(), before.st_uid, before.st_gid) == 0)
-    ::fchmod(fd.get(), before.st_mode & 07777U);
+UniqueFd open_directory(const Path& path) {
+  UniqueFd fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
+  must(fd ? 0 : -1, "open", path);
+  return fd;
 }
 
 bool is_directory_in_overlay(const Path& path) {
@@ -115,11 +117,19 @@ UniqueFd PlacedFiles::make_directory(const Path& path, uid_t owner, mode_t mode)
   return fd;
 }
 
-// The snapshot does not know whose the missing ones were. Any of the job's users may pass them.
+void PlacedFiles::give_access(const UniqueFd& fd, const SavedFile& file) const {
+  set_access(fd.get(), access_of(file, snapshot_.manifest), file.path);
+}
+
+// Where the snapshot does not know whose a missing one was, any of the job's users may pass it.
 UniqueFd PlacedFiles::parent_of(const Path& path) {
   if (UniqueFd fd = try_open_parent(path)) return fd;
-  parent_of(path.parent_path());
-  return make_directory(path.parent_path(), ::geteuid(), 0711);
+  const Path parent = path.parent_path();
+  parent_of(parent);
+  UniqueFd fd = make_directory(parent, ::geteuid(), 0711);
+  if (const std::optional<Access> access = access_of_directory(snapshot_.manifest, parent))
+    set_access(fd.get(), *access, parent);
+  return fd;
 }
 
 // Each directory on the way is closed to all but the owner of the one that it mirrors.
@@ -162,9 +172,8 @@ void PlacedFiles::move_aside(const Path& path) {
 
 // overlayfs renames no directory of a lower layer.
 void PlacedFiles::move_aside_by_entries(const Path& directory) {
-  const UniqueFd fd = try_open_without_links(directory, O_RDONLY | O_DIRECTORY);
-  struct stat before {};
-  must(fd ? ::fstat(fd.get(), &before) : -1, "open", directory);
+  const UniqueFd fd = open_directory(directory);
+  const Access before = access_of(fd.get(), directory);
   for (const std::string& name : list_directory(fmt::format("/proc/self/fd/{}", fd.get())))
     move_aside(directory / name);
   const Path name = directory.filename();
@@ -187,7 +196,8 @@ void PlacedFiles::rewrite(const SavedFile& file, const FoundFile& found) {
   if (!copy) throw os_error("create " + aside.string(), errno);
   ScopeExit discard(removal_of(aside));
   copy_content(fd, copy, found.status, aside);
-  set_access(copy, file);
+  const Access access = access_of(found.status, found.attributes);
+  set_access(copy.get(), access, aside);
   sync_file(copy.get(), aside);
   FoundFile made{aside};
   must(::fstat(copy.get(), &made.status), "examine", aside);
@@ -195,13 +205,16 @@ void PlacedFiles::rewrite(const SavedFile& file, const FoundFile& found) {
   changes_.moved_aside.emplace_back(path, aside);
   undo_.emplace_back([=] {
     try {
-      copy_content(open_found(made), open_for_rewriting(found), found.status, path);
+      const UniqueFd original = open_for_rewriting(found);
+      copy_content(open_found(made), original, found.status, path);
+      set_access(original.get(), access, path);
       removal_of(aside)();
     } catch (const Error&) {
       log::note(fmt::format("what was {} stays at {}", path.string(), aside.string()));
     }
   });
   fill(std::array{&file}, {&fd, 1});
+  set_access(fd.get(), access, path);
 }
 
 void PlacedFiles::fill(std::span<const SavedFile* const> files, std::span<const UniqueFd> open) {
@@ -233,7 +246,7 @@ void PlacedFiles::make_node(const SavedFile& file) {
     must(::fchownat(parent.get(), name.c_str(), file.uid, file.gid, AT_SYMLINK_NOFOLLOW),
          "set the owner of", file.path);
   } else if (S_ISFIFO(file.mode)) {
-    set_access(try_open_without_links(file.path, O_RDONLY | O_NONBLOCK), file);
+    give_access(try_open_without_links(file.path, O_RDONLY | O_NONBLOCK), file);
   }
 }
 
@@ -255,7 +268,7 @@ void PlacedFiles::make_regular_files(std::span<const SavedFile* const> files) {
   }
   fill(files, drafts);
   for (std::size_t i = 0; i < files.size(); ++i) {
-    set_access(drafts[i], *files[i]);
+    give_access(drafts[i], *files[i]);
     drafts[i].reset();
     must(move(draft_of(*files[i]), files[i]->path), "create", files[i]->path);
     undo_.push_back(removal_of(files[i]->path));
@@ -270,11 +283,10 @@ void PlacedFiles::link(const Path& existing, const Path& path) {
 }
 
 void PlacedFiles::adjust(const SavedFile& directory) {
-  const UniqueFd fd = try_open_without_links(directory.path, O_RDONLY | O_DIRECTORY);
-  struct stat before {};
-  must(fd ? ::fstat(fd.get(), &before) : -1, "open", directory.path);
+  const UniqueFd fd = open_directory(directory.path);
+  const Access before = access_of(fd.get(), directory.path);
   undo_.emplace_back([before, path = directory.path] { put_access_back(path, before); });
-  set_access(fd, directory);
+  give_access(fd, directory);
 }
 
 void PlacedFiles::place(const FileDifferences& differences, bool replace) {

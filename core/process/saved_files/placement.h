@@ -33,6 +33,7 @@ class PlacedFiles {
   void fill(std::span<const SavedFile* const> files, std::span<const UniqueFd> open);
   bool try_move_aside(const Path& path, const Path& base);
   UniqueFd make_directory(const Path& path, uid_t owner, mode_t mode);
+  void give_access(const UniqueFd& fd, const SavedFile& file) const;
   UniqueFd parent_of(const Path& path);
   void make_node(const SavedFile& file);
   void make_regular_files(std::span<const SavedFile* const> files);

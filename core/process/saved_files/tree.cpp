@@ -38,6 +38,9 @@ void walk_entry(const UniqueFd& parent, const Path& path,
     file.target.resize(std::max<ssize_t>(
         0, ::readlinkat(parent.get(), name.c_str(), file.target.data(), PATH_MAX)));
     file.target.shrink_to_fit();
+  } else {
+    file.attributes =
+        attributes_at(fmt::format("/proc/self/fd/{}/{}", parent.get(), name.native()), file.path);
   }
   if (!visit(file) || !S_ISDIR(mode)) return;
   const UniqueFd directory = open_directory(path);

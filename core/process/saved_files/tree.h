@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "core/base/file.h"
+#include "core/process/file_access.h"
 
 // Looking at the paths that --files names. Their owner may change them at any time, so nothing
 // here follows a symbolic link.
@@ -19,6 +19,7 @@ struct FoundFile {
   std::string path;
   struct stat status {};
   std::string target;  ///< Of a symbolic link.
+  Attributes attributes;
 };
 
 /// Calls `visit` for `top`, if it exists, and for what is in each directory for which that returns
