@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/base/log.h"
+#include "core/process/file_times.h"
 
 namespace ckpt {
 namespace {
@@ -15,7 +16,7 @@ constexpr std::size_t kEntriesMax = 16384;
 // Not where CKPT_STATE_DIR says: it belongs to the host, whichever set of jobs a command is for.
 Path cache_file() {
   const std::string chosen = setting("CKPT_CACHE_DIR");
-  return Path(chosen.empty() ? "/var/cache/ckpt" : chosen) / "digests-1";
+  return Path(chosen.empty() ? "/var/cache/ckpt" : chosen) / "digests-2";
 }
 
 struct stat status_of(const FileToRead& file) {
@@ -113,12 +114,16 @@ std::vector<Hash> FileDigests::learn(Pipeline& pipeline, const std::vector<FileT
   }
   std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(wait, kWaitMax)));
   const std::uint64_t start = wall_time();
+  std::vector<char> times_tell(files.size());
+  pipeline.for_each(files.size(), [&](std::size_t i) {
+    times_tell[i] = static_cast<char>(make_writes_show(files[i].fd.get()));
+  });
   std::vector<Hash> digests = digests_of(pipeline, files);
 
   std::vector<Entry> learnt;
   for (std::size_t i = 0; i < files.size(); ++i) {
     const FileIdentity identity = identity_of(before[i]);
-    if (digests[i] == Hash() || settled_at(before[i]) > start ||
+    if (digests[i] == Hash() || times_tell[i] == 0 || settled_at(before[i]) > start ||
         identity != identity_of(status_of(files[i])))
       continue;
     learnt.push_back({identity, known_[identity] = digests[i]});

@@ -2,10 +2,8 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/inotify.h>
-#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +11,7 @@
 #include <set>
 
 #include "core/base/log.h"
+#include "core/process/file_times.h"
 #include "core/process/leases.h"
 
 namespace ckpt {
@@ -47,13 +46,6 @@ Hash sample_of(const UniqueFd& fd, std::uint64_t size) {
   const bool is_read = ::pread(fd.get(), sample.data(), half, 0) >= 0 &&
                        ::pread(fd.get(), &sample[half], half, last) >= 0;
   return is_read ? hash_of(sample) : Hash();
-}
-
-// Only a store to a clean page changes a file's times, and in tmpfs pages never become clean.
-bool make_stores_show(const UniqueFd& fd) {
-  struct statfs where {};
-  return ::fstatfs(fd.get(), &where) == 0 && where.f_type != TMPFS_MAGIC &&
-         ::fdatasync(fd.get()) == 0;
 }
 
 // The inodes of whose opening or reading an inotify or fanotify descriptor tells.
@@ -135,7 +127,7 @@ class Comparison {
     std::vector<FileToRead> files;
     std::vector<const NeededFile*> saved;
     for (const auto& [file, status] : unread_) {
-      if (!file->is_stored_to && known.find(status) == file->content) continue;
+      if (known.find(status) == file->content) continue;
       files.push_back({file->path, open(*file)});
       saved.push_back(file);
     }
@@ -180,7 +172,7 @@ class Comparison {
     const bool is_untouched =
         has_its_inode && has_its_time && nanoseconds_of(status.st_ctim) == file.changed;
     if (file.content != Hash()) {
-      if (!is_untouched || file.is_stored_to) unread_.emplace_back(&file, status);
+      if (!is_untouched || !file.times_tell) unread_.emplace_back(&file, status);
     } else if (is_untouched || (file.changed == 0 && has_its_time)) {
       return;
     } else if ((has_its_inode && !has_its_time && file.bytes > kSampleBytes) ||
@@ -217,9 +209,11 @@ FileDigests read_needed_files(Pipeline& pipeline, const std::vector<HeldFile>& f
     const std::uint64_t bytes = size_of(file->status);
     if (file->is_stored_to) {
       // Then less is left to write in the pause.
-      if (bytes > kReadInPauseMax) make_stores_show(file->open());
-    } else if (digests.find(file->status) == Hash() && (total += bytes) <= kReadBeforePauseMax) {
-      unknown.push_back({file->path, file->open()});
+      if (bytes > kReadInPauseMax) make_writes_show(file->open().get());
+    } else if (digests.find(file->status) == Hash()) {
+      UniqueFd fd = file->open();
+      if (can_show_writes(fd.get()) && (total += bytes) <= kReadBeforePauseMax)
+        unknown.push_back({file->path, std::move(fd)});
     }
   }
   if (total > 4 * kGiB) {
@@ -256,11 +250,13 @@ std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
   std::vector<NeededFile*> waiting;
   std::uint64_t total = 0;
   for (std::size_t i = 0; i < needed.size(); ++i) {
-    if (needed[i].content != Hash()) continue;
+    needed[i].times_tell = needed[i].content != Hash();
+    if (needed[i].times_tell) continue;
     UniqueFd fd = regular[i]->open();
-    if ((total += needed[i].bytes) > kReadInPauseMax &&
-        (!needed[i].is_stored_to || make_stores_show(fd)))
-      continue;
+    // However big it is, a file is read if nothing else would tell of a change.
+    needed[i].times_tell =
+        (total += needed[i].bytes) > kReadInPauseMax && make_writes_show(fd.get());
+    if (needed[i].times_tell) continue;
     unknown.push_back({needed[i].path, std::move(fd)});
     waiting.push_back(&needed[i]);
   }

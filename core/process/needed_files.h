@@ -11,7 +11,8 @@ namespace ckpt {
 FileDigests read_needed_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
                               const DescriptorTables& tables);
 
-/// What a restore must find. Of files that `digests` lacks, it reads only a few MiB.
+/// What a restore must find. Of files that `digests` lacks, it reads only a few MiB, and
+/// those whose times cannot tell of a write.
 std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
                                               const std::vector<HeldFile>& files,
                                               const FileDigests& digests);
