@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "io/claim.h"
+#include "io/directory_lock.h"
 #include "io/directory_reader.h"
 #include "io/layout.h"
 #include "io/occupant.h"
@@ -21,10 +22,21 @@ Error replaced(const Path& location) {
           "Run the command again.", "replaced"};
 }
 
+// A disk without room for the lock is one from which snapshots must be removed. No save can publish
+// there meanwhile.
+std::optional<DirectoryLock> lock_for_removal(const Path& location) {
+  try {
+    return DirectoryLock(location);
+  } catch (const Error& error) {
+    if (error.id() != "no-space") throw;
+    return std::nullopt;
+  }
+}
+
 // The files of another ID may be all that an interrupted save has left of a job.
 void refuse_foreign_files(const Path& location, const std::string& id) {
   for (const std::string& name : list_directory(location)) {
-    if (is_ignorable_name(name) && is_mount_point(location)) continue;
+    if (is_lock_name(name) || (is_ignorable_name(name) && is_mount_point(location))) continue;
     std::error_code error;
     if ((name == kManifestName || is_data_file_name(name, id) || is_claim_file_name(name)) &&
         std::filesystem::is_regular_file(location / name, error))
@@ -63,7 +75,8 @@ void remove_in_place(const Path& location, const std::string& id) {
   delete_staging_directory(staging);
 }
 
-void remove_by_rename(const Path& location, const Manifest& manifest, const std::string& id) {
+void remove_by_rename(const Path& location, const Manifest& manifest, const std::string& id,
+                      std::optional<DirectoryLock>& lock) {
   const Path staging = staging_path(location, kRemovalMark + random_id());
   if (::rename(location.c_str(), staging.c_str()) != 0)
     throw os_error("remove " + location.string(), errno);
@@ -74,6 +87,7 @@ void remove_by_rename(const Path& location, const Manifest& manifest, const std:
     throw replaced(location);
   }
   sync_directory(staging.parent_path());
+  lock.reset();
   delete_data_files(staging, id);
   delete_staging_directory(staging);
 }
@@ -93,15 +107,17 @@ void finish_removals_in(const Path& directory) {
     if (::lstat((directory / name).c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
         !is_ours(status))
       continue;
-    // A removal that is still under way has this.
-    const UniqueFd lock = lock_directory(directory / name);
+    // A removal that has yet to see what it has renamed has this.
+    lock_for_removal(directory / name);
     delete_data_files(directory / name, "");
     delete_staging_directory(directory / name);
   }
 }
 
 void remove_snapshot_directory(const Path& location, const std::string& wanted_id) {
-  const UniqueFd lock = lock_directory(location);
+  // Not for what is no snapshot, which is not ours to put a file in.
+  if (!try_read_manifest(location)) throw nothing_to_remove(location);
+  std::optional<DirectoryLock> lock = lock_for_removal(location);
   const std::optional<Manifest> manifest = try_read_manifest(location);
   if (!manifest || !is_data_file_name(manifest->index.name)) throw nothing_to_remove(location);
   if (!wanted_id.empty() && manifest->id != wanted_id) throw replaced(location);
@@ -115,7 +131,7 @@ void remove_snapshot_directory(const Path& location, const std::string& wanted_i
   if (is_mount_point(location)) {
     remove_in_place(location, id);
   } else {
-    remove_by_rename(location, *manifest, id);
+    remove_by_rename(location, *manifest, id, lock);
   }
 }
 

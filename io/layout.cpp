@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 namespace ckpt {
@@ -33,6 +32,9 @@ bool is_staging_name(const std::string& name) { return name.starts_with(kStaging
 std::string id_of_staging(const std::string& name) {
   return name.substr(std::string_view(kStagingPrefix).size());
 }
+
+// NFS renames a file that is deleted while it is open.
+bool is_lock_name(const std::string& name) { return name == kLockName || name.starts_with(".nfs"); }
 
 bool is_ignorable_name(const std::string& name) {
   return name == "lost+found" || is_staging_name(name);
@@ -70,20 +72,6 @@ bool is_mount_point(const Path& location) {
   }
   return (self.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0 ||
          self.stx_dev_major != parent.stx_dev_major || self.stx_dev_minor != parent.stx_dev_minor;
-}
-
-UniqueFd lock_directory(const Path& location) {
-  for (;;) {
-    UniqueFd fd = try_open(location, O_RDONLY | O_DIRECTORY);
-    // Other users could hold the lock for ever on a directory that they can open.
-    struct stat locked {};
-    if (::fstat(fd.get(), &locked) != 0 || (locked.st_mode & 044U) != 0) return fd;
-    ::flock(fd.get(), LOCK_EX);
-    // Its last holder may have put another directory in its place.
-    struct stat now {};
-    if (::stat(location.c_str(), &now) != 0) return {};
-    if (now.st_ino == locked.st_ino) return fd;
-  }
 }
 
 Path staging_path(const Path& location, const std::string& id) {

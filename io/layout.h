@@ -15,6 +15,8 @@ inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr const char* kPreviousManifestName = "previous.json";
 /// In a staging directory, while a claim is being written.
 inline constexpr const char* kClaimDraftName = "claim.new";
+/// In a snapshot's directory, for a DirectoryLock.
+inline constexpr const char* kLockName = ".ckpt-lock";
 
 std::string pack_file_name(const std::string& id, const std::string& label);
 bool is_shared_pack_name(const std::string& name);
@@ -27,6 +29,8 @@ std::string id_of_data_file(const std::string& name);
 bool is_staging_name(const std::string& name);
 /// The ID in such a name.
 std::string id_of_staging(const std::string& name);
+/// Whether it is the file of a DirectoryLock, or what is left of one for a moment.
+bool is_lock_name(const std::string& name);
 /// Entries that make a directory no less empty: lost+found, and our own staging directories.
 bool is_ignorable_name(const std::string& name);
 
@@ -39,8 +43,6 @@ std::optional<Blocker> distrust_of(const Path& location, const struct stat& stat
 
 /// Whether `location` is a directory that rename(2) cannot replace.
 bool is_mount_point(const Path& location);
-/// Opens `location`, and keeps others from publishing or tidying in it. Empty if it is absent.
-UniqueFd lock_directory(const Path& location);
 
 /// The hidden directory in which snapshot `id` is built: beside `location`, or, if that is a mount
 /// point, inside it.

@@ -10,7 +10,9 @@
 #include <cstdio>
 #include <set>
 
+#include "core/base/log.h"
 #include "io/claim.h"
+#include "io/directory_lock.h"
 #include "io/directory_reader.h"
 #include "io/directory_writer.h"
 #include "io/layout.h"
@@ -53,6 +55,23 @@ template <typename Predicate>
 void remove_data_files(const Path& location, Predicate is_selected) {
   for (const std::string& name : list_directory(location)) {
     if (is_data_file_name(name) && is_selected(name)) ::unlink((location / name).c_str());
+  }
+}
+
+// Publishing in place leaves the files of the snapshot that lost, old or new, beside the winner.
+void remove_files_of_loser(const Path& location, const std::string& id) {
+  // Another save may be replacing the snapshot, and its files are not ours to judge.
+  const DirectoryLock lock(location);
+  const Path pinned = lock.pinned();
+  const std::optional<Manifest> manifest = try_read_manifest(pinned);
+  if (manifest && manifest->index.name.starts_with(id)) {
+    std::set<std::string> used = {manifest->index.name};
+    for (const PackInfo& pack : manifest->packs) used.insert(pack.name);
+    remove_data_files(pinned, [&](const std::string& name) { return !used.contains(name); });
+  } else if (manifest ||
+             (::access((pinned / kManifestName).c_str(), F_OK) != 0 && errno == ENOENT)) {
+    // Not if the manifest is merely unreadable: it may be ours.
+    remove_data_files(pinned, [&](const std::string& name) { return name.starts_with(id); });
   }
 }
 
@@ -127,21 +146,11 @@ void LocalStorage::clean_up(const Path& location, const std::string& id) noexcep
 void LocalStorage::clean_up_staging(const Path& location, const std::string& id) {
   const Path staging = staging_path(location, id);
   if (!is_present(staging)) return;
-  // Another save may be replacing the snapshot, and its files are not ours to judge.
-  const UniqueFd directory = lock_directory(location);
-  const Path pinned = fmt::format("/proc/self/fd/{}/", directory.get());
-  // Publishing in place leaves the files of the snapshot that lost, old or new, beside the winner.
-  const std::optional<Manifest> manifest = try_read_manifest(pinned);
-  if (manifest && manifest->index.name.starts_with(id)) {
-    std::set<std::string> used = {manifest->index.name};
-    for (const PackInfo& pack : manifest->packs) used.insert(pack.name);
-    remove_data_files(pinned, [&](const std::string& name) { return !used.contains(name); });
-  } else if (manifest ||
-             (::access((pinned / kManifestName).c_str(), F_OK) != 0 && errno == ENOENT)) {
-    // Not if the manifest is merely unreadable: it may be ours.
-    remove_data_files(pinned, [&](const std::string& name) { return name.starts_with(id); });
+  try {
+    remove_files_of_loser(location, id);
+  } catch (const Error& error) {
+    log::note(error.what());  // the next save there removes them
   }
-
   remove_staging(staging, location, id);
 }
 
@@ -154,7 +163,9 @@ void LocalStorage::remove(const Path& location, const std::string& id) noexcept 
     was_here = was_here || name.starts_with(id);
     return name.starts_with(id);
   });
-  if (was_here) ::rmdir(location.c_str());
+  if (!was_here) return;
+  ::unlink((location / kLockName).c_str());  // of a command that was killed
+  ::rmdir(location.c_str());
 }
 
 Snapshot LocalStorage::open(const Path& location, Trust trust) {

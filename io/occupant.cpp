@@ -36,7 +36,7 @@ Occupant::Occupant(const Path& location) {
   const std::string manifest = manifest_text(location / kManifestName);
   bool has_lapsed_claim = false;
   for (const std::string& entry : list_directory(location)) {
-    if (is_staging_name(entry) ||
+    if (is_staging_name(entry) || is_lock_name(entry) ||
         ((is_ignorable_name(entry) || is_leftover(location, entry)) && is_mount_point(location)))
       continue;
     if (is_claim_file_name(entry)) {
@@ -69,7 +69,7 @@ Occupant::Occupant(const Path& location) {
 
 bool is_our_file_name(const std::string& name) {
   return name == kManifestName || name == kPreviousManifestName || name == kClaimDraftName ||
-         is_data_file_name(name) || is_claim_file_name(name);
+         is_data_file_name(name) || is_claim_file_name(name) || is_lock_name(name);
 }
 
 }  // namespace ckpt

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/base/cancellation.h"
-#include "core/base/file.h"
+#include "core/os/lock_file.h"
 
 namespace ckpt {
 
@@ -26,15 +26,10 @@ class HostLock {
   /// Removes the files of locks whose holders were killed.
   static void sweep();
 
-  HostLock(HostLock&&) = default;
-  HostLock& operator=(HostLock&&) = delete;
-  ~HostLock();
-
  private:
-  HostLock(Path path, UniqueFd fd) : path_(std::move(path)), fd_(std::move(fd)) {}
+  explicit HostLock(LockFile file) : file_(std::move(file)) {}
 
-  Path path_;
-  UniqueFd fd_;
+  LockFile file_;
 };
 
 }  // namespace ckpt

@@ -13,6 +13,7 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/os/output_file.h"
 #include "core/os/remote_descriptor.h"
 #include "core/process/job_files.h"
 #include "core/process/remade_files.h"
@@ -67,10 +68,7 @@ UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
 }
 
 UniqueFd open_redirection(const std::optional<Path>& path) {
-  if (!path) return {};
-  UniqueFd fd(::open(path->c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0666));
-  if (!fd) throw os_error("open " + path->string(), errno).as(Outcome::kRefused);
-  return fd;
+  return path ? open_output(*path, O_APPEND) : UniqueFd();
 }
 
 // CRIU cannot dump a file that was opened through another namespace's mounts, so for a job to be

@@ -84,6 +84,11 @@ class Peer : public Repository, public MigrationTarget {};
 /// Makes no connection until the peer is asked something.
 using ReachPeer = std::function<std::shared_ptr<Peer>(const PeerAddress&)>;
 
+/// Where in its directory a server keeps what is not a snapshot.
+inline Path server_state_in(const Path& directory) { return directory / ".ckpt-serve"; }
+/// The LockFile that it holds while it runs.
+inline Path server_lock_in(const Path& directory) { return server_state_in(directory) / "lock"; }
+
 /// Whether `name` can be a snapshot's in a server's directory, and so cannot lead out of it.
 bool is_snapshot_name(std::string_view name);
 /// Whether it is 16 lower-case hex digits, as random_id() gives.

@@ -4,11 +4,28 @@
 #include <sys/file.h>
 
 #include "core/base/log.h"
+#include "core/base/wait.h"
 
 namespace ckpt {
 namespace {
 
 constexpr std::uint64_t kFileBytesMax = 16 * kMiB;
+
+// Not on the file itself, which is replaced, and which others can open. The collector reads only
+// names that end in .prom.
+UniqueFd lock_beside(const Path& file) {
+  // A command needs it for a millisecond, and whoever can write beside the file can keep it.
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(2);
+  const std::string path = file.string() + ".lock";
+  for (; Clock::now() < deadline; std::this_thread::sleep_for(kPollInterval)) {
+    UniqueFd lock = try_open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_NONBLOCK);
+    if (!lock && errno != EWOULDBLOCK)
+      throw os_error("write " + file.string(), errno).as(Outcome::kRefused);
+    if (lock && (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)) return lock;
+  }
+  throw Error(Outcome::kRefused, file.string() + " is not updated: another process holds " + path,
+              "End that process.", "in-use");
+}
 
 void count(Metrics& metrics, const Invocation& invocation, const Result& result) {
   const std::string name = invocation.command.name;
@@ -37,11 +54,7 @@ void count(Metrics& metrics, const Invocation& invocation, const Result& result)
 }  // namespace
 
 void update_metrics_file(const Path& file, const std::function<void(Metrics&)>& change) {
-  // Not on the file itself, which is replaced, and which others can open. The collector reads only
-  // names that end in .prom.
-  const UniqueFd lock = try_open(file.string() + ".lock", O_RDWR | O_CREAT | O_NOFOLLOW);
-  if (!lock) throw os_error("write " + file.string(), errno).as(Outcome::kRefused);
-  ::flock(lock.get(), LOCK_EX);
+  const UniqueFd lock = lock_beside(file);
   Metrics metrics;
   std::error_code missing;
   if (exists(std::filesystem::status(file, missing)) &&

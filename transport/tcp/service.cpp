@@ -1,8 +1,6 @@
 #include "transport/tcp/service.h"
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/file.h>
 
 #include <algorithm>
 
@@ -85,11 +83,12 @@ Service::Service(Storage& storage, Path directory, std::shared_ptr<Repository> s
   make_directories_durably(directory_);
   make_private_directory(upload_records_.parent_path());
   make_private_directory(upload_records_);
-  lock_ = open_file(upload_records_.parent_path() / "lock", O_RDWR | O_CREAT | O_NOFOLLOW);
-  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  std::optional<LockFile> lock = LockFile::try_acquire(server_lock_in(directory_));
+  if (!lock) {
     throw Error(Outcome::kRefused, "another server is using " + directory_.string(),
                 "Give each its own --dir.", "in-use");
   }
+  lock_.emplace(std::move(*lock));
   for (const std::string& id : list_directory(upload_records_)) discard(id);
 }
 
@@ -294,8 +293,11 @@ Service::Response Service::add_to_upload(Session& session, const Request& reques
     return {{}, session.body};
   }
   if (request.verb == Verb::kReuse) {
-    return {{.location =
-                 upload->writer->reuse(request.hash, request.length).value_or(RecordLocation())}};
+    const RecordLocation location =
+        upload->writer->reuse(request.hash, request.length).value_or(RecordLocation());
+    const MutableBytes record = session.buffer.first(request.with_record ? location.bytes : 0);
+    if (!record.empty()) read_now(*upload->writer->read_back(), location, record);
+    return {{.location = location}, record};
   }
   const std::optional<RecordHeader> header = parse_record_header(body);
   if (!header || header->record_bytes() != body.size() ||

@@ -6,6 +6,7 @@
 
 #include "core/base/metrics.h"
 #include "core/base/units.h"
+#include "core/os/lock_file.h"
 #include "core/store/storage.h"
 #include "transport/tcp/protocol.h"
 
@@ -70,7 +71,7 @@ class Service {
   const Path directory_;
   const std::shared_ptr<Repository> snapshots_;
   const Path upload_records_;  // a file per upload, which names its snapshot
-  UniqueFd lock_;
+  std::optional<LockFile> lock_;
   MigrationTarget* const target_;
   ArrivalPlaces* const places_;
   Metrics metrics_;
@@ -80,8 +81,5 @@ class Service {
   std::mutex removal_mutex_;
   std::deque<std::string> removals_;  // the IDs of the latest that succeeded
 };
-
-/// Where in its directory a server keeps what is not a snapshot.
-inline Path server_state_in(const Path& directory) { return directory / ".ckpt-serve"; }
 
 }  // namespace ckpt

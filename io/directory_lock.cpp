@@ -1,0 +1,51 @@
+#include "io/directory_lock.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+
+#include "core/base/wait.h"
+#include "io/layout.h"
+
+namespace ckpt {
+namespace {
+
+// A holder only renames and deletes files, and a paused job may be waiting.
+constexpr Duration kPatience = std::chrono::seconds(10);
+
+}  // namespace
+
+DirectoryLock::DirectoryLock(const Path& location) {
+  for (WaitNotice notice("another command to finish with " + location.string());
+       !try_acquire(location); notice.tick()) {
+    if (notice.stalled_for() > kPatience) {
+      throw Error(Outcome::kUndone,
+                  fmt::format("another process keeps {} locked", (location / kLockName).string()),
+                  "Let it finish or end it, on whichever host it runs, and try again.", "in-use");
+    }
+    std::this_thread::sleep_for(kPollInterval);
+  }
+}
+
+Path DirectoryLock::pinned() const { return fmt::format("/proc/self/fd/{}/", directory_.get()); }
+
+bool DirectoryLock::try_acquire(const Path& location) {
+  directory_ = try_open(location, O_RDONLY | O_DIRECTORY);
+  if (!directory_) return true;
+  // Its last holder may have put another directory in its place, or removed it.
+  const auto is_in_place = [&] {
+    std::error_code gone;
+    return std::filesystem::equivalent(pinned(), location, gone);
+  };
+  try {
+    std::optional<LockFile> file = LockFile::try_acquire(pinned() / kLockName);
+    if (!file || !is_in_place()) return false;
+    file_.emplace(std::move(*file));
+    return true;
+  } catch (const Error& error) {
+    if (!is_in_place()) return false;
+    throw Error(error.outcome(), fmt::format("in {}: {}", location.string(), error.what()),
+                error.remedy(), error.id());
+  }
+}
+
+}  // namespace ckpt
