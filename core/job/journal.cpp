@@ -60,6 +60,7 @@ void fields(Journal& journal, Visit visit) {
   visit("disposable", journal.disposable);
   visit("stopped", Optional(journal.stopped));
   visit("freezers", Optional(journal.freezers));
+  visit("key_id", Optional(journal.key_id));
 }
 
 namespace {
@@ -154,6 +155,8 @@ void JournalStore::close(const Journal& journal, Storage& storage) noexcept {
 bool Journal::is_obsolete() const {
   return !is_alive(criu) && std::none_of(processes.begin(), processes.end(), is_alive);
 }
+
+bool Journal::is_in_force() const { return !is_obsolete() || JobLock::is_held(root); }
 
 JobLock::JobLock(const std::vector<pid_t>& pids) {
   for (const pid_t pid : std::set(pids.begin(), pids.end())) {

@@ -39,12 +39,15 @@ struct Journal {
   bool disposable = false;         ///< The snapshot is of no use once the job runs.
   std::vector<ProcessId> stopped;  ///< Those that were before ckpt came, and are to stay so.
   std::vector<Path> freezers;      ///< The cgroups that may be holding it: see freeze_job().
+  std::uint64_t key_id = 0;        ///< Storage::key_id() of the command that writes chunks.
 
   pid_t top_process() const { return processes.empty() ? root : processes[0].pid; }
   /// Every location at which chunks may have been written.
   std::vector<Path> locations() const;
   /// Every process that it speaks of has ended.
   bool is_obsolete() const;
+  /// A process of it lives, or a command is at work on it.
+  bool is_in_force() const;
 };
 
 std::string serialize_journal(const Journal& journal);

@@ -3,10 +3,12 @@
 import os
 import shutil
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from harness import wait_until
 from rig import biggest_pack, flip
 
 MIB = 1 << 20
@@ -217,3 +219,38 @@ def test_paths_that_cannot_be_saved_are_refused(rig, run):
         os.link(run / "empty", run / f"deep/{number}")
     rig.save(job, "--files", run, code=3).says("more than 50000 files")
     rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize("where", ["state", "new/state", "deep/er/empty"])
+def test_a_suspended_jobs_state_is_not_moved_aside(rig, where):
+    run = rig.path("run")
+    (run / "deep/er/empty").mkdir(parents=True)
+    job, other = rig.job(gpu=0), rig.job()
+    rig.stop(job, "--files", run)
+    rig.ckpt("suspend", "--pid", other.pid, "--to", run / where)
+    # The second time as from another host, which has no journal of it.
+    for env in ({}, {"CKPT_STATE_DIR": rig.path("elsewhere")}):
+        refused = rig.restore("--restore-files", env=env, code=3).says(str(run / where))
+        assert refused.ids[0] == "in-use"
+    rig.ckpt("resume", "--pid", other.pid)
+    other.check()
+    rig.restore("--restore-files")
+    job.check()
+
+
+@pytest.mark.parametrize("user", ["restore", "server", "copy"])
+def test_no_other_directory_in_use_is_moved_aside(rig, user):
+    run, source = rig.path("run"), rig.path()
+    run.mkdir()
+    rig.stop(rig.job(gpu=0), "--files", run)
+    if user == "restore":
+        source = source.rename(run / "snap")
+    elif user == "server":
+        rig.serve(directory=run / "store")
+    else:
+        copy = rig.spawn("copy", "-", run / "snap", stdin=subprocess.PIPE)
+        rig.callback(copy.communicate, timeout=30)
+        wait_until(lambda: list(run.glob(".ckpt-partial-*/*.claim")), "the copy to begin")
+    before = os.listdir(run)
+    assert rig.restore("--restore-files", source=source, code=3).ids[0] == "in-use"
+    assert os.listdir(run) == before
