@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "core/job/preflight/places_in_use.h"
+
 namespace ckpt {
 namespace {
 
@@ -36,6 +38,7 @@ Placement check_restore(const Context& context, const Snapshot& snapshot, const 
     if (site.container) return;  // its root is new, and has only what the image has
     placement.files = compare_saved_files(context.pipeline, snapshot, site);
     blockers.add(objections_to(placement.files, site));
+    if (site.replaces_files) blockers.add(places_in_the_way(context, snapshot, placement.files));
   });
   if (!manifest.host.driver.empty()) {
     blockers.attempt([&] { place_on_gpus(context, manifest, gpus, placement, blockers); });
