@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -14,6 +15,7 @@
 #include "core/format/index.h"
 #include "core/pipeline/pipeline.h"
 #include "io/claim.h"
+#include "io/directory_lock.h"
 #include "io/layout.h"
 #include "io/occupant.h"
 
@@ -40,6 +42,9 @@ DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool
       staging_(staging_path(location_, id_)) {
   make_directories_durably(staging_.parent_path());
   make_private_directory(staging_);
+  // The mode masks an inherited ACL, but only until somebody lets a group read the snapshot.
+  for (const char* acl : {"system.posix_acl_default", "system.posix_acl_access"})
+    ::lremovexattr(staging_.c_str(), acl);
   struct stat status {};
   if (::lstat(staging_.c_str(), &status) != 0)
     throw os_error("examine " + staging_.string(), errno);
@@ -202,7 +207,10 @@ std::optional<RecordLocation> DirectoryWriter::reuse(Hash hash, std::uint32_t le
     thread_local const Mapping kPlain = Mapping::anonymous(kChunkBytesMax);
     const MutableBytes record = kRecord.bytes().first(location->bytes);
     io_.read_now(file_of(*pack), location->offset, record);
-    if (ChunkCodec::local().is_intact(record, hash, kPlain.bytes().first(length))) return location;
+    if (notary_ != nullptr
+            ? notary_->vouches_for(record, hash, length)
+            : ChunkCodec::local().is_intact(record, hash, kPlain.bytes().first(length)))
+      return location;
     log::note(origin.string() + " is damaged; what cannot be reused from it is stored anew");
   } catch (const Error& error) {
     log::note(fmt::format("what cannot be reused from {} is stored anew: {}", origin.string(),
@@ -315,7 +323,7 @@ void DirectoryWriter::publish(const Manifest& manifest) const {
   // Another save's claim lasts only a moment beyond its commit, if its job runs on.
   const Clock::time_point deadline = Clock::now() + std::chrono::seconds(5);
   for (;; std::this_thread::sleep_for(kPollInterval)) {
-    const UniqueFd lock = lock_directory(location_);
+    const DirectoryLock lock(location_);
     const Occupant occupant(location_);
     if (replace_ && occupant.is_claimed && Clock::now() < deadline) continue;
     if (occupant.protection) throw Error({*occupant.protection}).as(Outcome::kUndone);

@@ -23,6 +23,7 @@ class DirectoryWriter final : public SnapshotWriter {
   std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override;
   std::uint32_t format() const override { return format_; }
   void limit_format(std::uint32_t format) override { format_ = std::min(format_, format); }
+  void check_parents_with(const Notary& notary) override { notary_ = &notary; }
   void reuse_by_copying() override { copies_records_ = true; }
   void check_reusable(Pipeline& pipeline) override;
   bool has_checked(Hash hash) const override { return checked_ && checked_->contains(hash); }
@@ -66,6 +67,7 @@ class DirectoryWriter final : public SnapshotWriter {
 
   ParentChunks parents_;
   bool checks_parents_ = true;
+  const Notary* notary_ = nullptr;
   bool copies_records_ = false;
   std::optional<std::map<Hash, RecordLocation>> checked_;
   std::mutex sharing_mutex_;

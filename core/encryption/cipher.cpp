@@ -130,6 +130,15 @@ std::optional<std::string> Keyring::open_text(std::string message, std::string_v
   return gcm.agrees_with(*seal) ? std::optional(std::move(message)) : std::nullopt;
 }
 
+bool Keyring::vouches_for(MutableBytes record, Hash hash, std::uint32_t length) const {
+  return holds_content(record, hash, length) && open_record(record);
+}
+
+std::string Keyring::voucher_for(Bytes facts) const {
+  return fmt::format("{:02x}",
+                     fmt::join(derive(key_, "voucher", text_bytes(sha256_of(facts))), ""));
+}
+
 Sealer::Sealer(const Keyring& keyring) : keyring_(keyring), first_{keyring.id()} {
   must(RAND_bytes(reinterpret_cast<unsigned char*>(first_.salt.data()), sizeof first_.salt));
   key_ = keyring.key_for(first_);

@@ -6,6 +6,7 @@
 
 #include "core/encryption/key.h"
 #include "core/format/record.h"
+#include "core/pipeline/records.h"
 
 // The cryptography of encrypted snapshots. docs/encryption.md has the bytes and the threat model.
 namespace ckpt {
@@ -20,7 +21,7 @@ struct Seal {
 static_assert(sizeof(Seal) == 48);
 
 /// All that follows from the user's key. Any thread may use it.
-class Keyring {
+class Keyring final : public Notary {
  public:
   explicit Keyring(const Key& key);
 
@@ -34,6 +35,9 @@ class Keyring {
   [[nodiscard]] bool open_record(MutableBytes record) const;
   /// Nothing unless `message` is authentic, and was made for `context`.
   std::optional<std::string> open_text(std::string message, std::string_view context) const;
+
+  bool vouches_for(MutableBytes record, Hash hash, std::uint32_t length) const override;
+  std::string voucher_for(Bytes facts) const override;
 
  private:
   friend class Sealer;

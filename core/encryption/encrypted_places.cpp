@@ -3,22 +3,29 @@
 namespace ckpt {
 namespace {
 
+// /proc/swaps has a heading, and then a line for each area.
+bool can_swap() { return split(read_text("/proc/swaps").value_or(""), "\n").size() > 1; }
+
 class EncryptedStorage final : public Storage {
  public:
   EncryptedStorage(const Encryption& encryption, Storage& stored)
       : encryption_(encryption), stored_(stored) {}
 
+  std::uint64_t key_id() const override {
+    return encryption_.has_key() ? encryption_.keyring()->id() : 0;
+  }
   DestinationFacts examine(const Path& location, bool replace) override {
     return stored_.examine(location, replace);
   }
   std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id, bool replace,
                                          const std::vector<ProcessId>& dependants) override {
-    return encryption_.encrypting(stored_.create(location, id, replace, dependants));
+    return encryption_.encrypting(stored_.create(location, id, replace, dependants), location);
   }
-  // One in memory is as safe as the job's own memory.
+  // One in memory is as safe as the job's own, unless the GPU's state could go from it to a disk.
   std::unique_ptr<SnapshotWriter> create_spool(const Path& location, const std::string& id,
                                                const std::vector<ProcessId>& dependants) override {
-    const bool is_plain = !encryption_.has_key() || stored_.examine(location, false).in_memory;
+    const bool is_plain =
+        !encryption_.has_key() || (stored_.examine(location, false).in_memory && !can_swap());
     return (is_plain ? stored_ : *this).create(location, id, false, dependants);
   }
   void sweep_beside(const Path& location) noexcept override { stored_.sweep_beside(location); }
@@ -28,15 +35,15 @@ class EncryptedStorage final : public Storage {
   void remove(const Path& location, const std::string& id) noexcept override {
     stored_.remove(location, id);
   }
+  // Its callers know which ID they want, so the name does not matter.
   Snapshot open(const Path& location, Trust trust) override {
-    return encryption_.open(stored_.open(location, trust), location);
+    return encryption_.open(stored_.open(location, trust), location, std::nullopt);
   }
   Path rescue_path(const Path& location, const std::string& id) override {
     return stored_.rescue_path(location, id);
   }
-  // Plain, or a `recover` with the wrong key would leave the job's state under two.
   std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) override {
-    return stored_.open_rescue(std::move(files));
+    return encryption_.encrypting_records(stored_.open_rescue(std::move(files)));
   }
   StoredChunks salvage(const std::vector<Path>& locations, const std::string& id,
                        const std::vector<Path>& files, const OpenRecord& /*open*/) override {
@@ -75,7 +82,7 @@ class EncryptedRepository : public Place {
     return listed;
   }
   Snapshot open(const std::string& name, Trust trust) override {
-    return encryption_.open(stored_->open(name, trust), address_of(name));
+    return encryption_.open(stored_->open(name, trust), address_of(name), address_of(name));
   }
   DestinationFacts examine(const std::string& name, bool replace) override {
     DestinationFacts facts = stored_->examine(name, replace);
@@ -85,8 +92,8 @@ class EncryptedRepository : public Place {
   std::unique_ptr<SnapshotSink> create(const std::string& name,
                                        const CreateOptions& options) override {
     CreateOptions marked = options;
-    marked.is_encrypted = encryption_.has_key();
-    return encryption_.encrypting(stored_->create(name, marked));
+    marked.notary = encryption_.keyring();
+    return encryption_.encrypting(stored_->create(name, marked), address_of(name));
   }
   void remove(const std::string& name, const std::string& id) override {
     stored_->remove(name, id);
@@ -117,11 +124,12 @@ class EncryptedPipe final : public SnapshotRef {
 
   std::string name() const override { return stored_->name(); }
   DestinationFacts examine(bool replace) override { return stored_->examine(replace); }
+  // Unbound, since its reader chooses the name, and need not have the key.
   std::unique_ptr<SnapshotSink> create(const CreateOptions& options) override {
-    return encryption_.encrypting(stored_->create(options));
+    return encryption_.encrypting(stored_->create(options), "");
   }
   Snapshot open(Trust trust) override {
-    return encryption_.open(stored_->open(trust), "the snapshot on standard input");
+    return encryption_.open(stored_->open(trust), "the snapshot on standard input", name());
   }
   // What vouches for the records comes last, so with a key they must land first.
   Copy copy_to(Pipeline& pipeline, SnapshotSink& sink) override {

@@ -1,6 +1,9 @@
 #include "core/encryption/encryption.h"
 
+#include <fmt/core.h>
+
 #include "core/base/mapping_pool.h"
+#include "core/encryption/binding.h"
 #include "core/encryption/envelope.h"
 #include "core/store/snapshot_ref.h"
 
@@ -50,10 +53,10 @@ class DecryptingSource final : public RecordSource {
 };
 
 template <typename Sink>
-class EncryptingSink : public Sink {
+class SealingSink : public Sink {
  public:
-  EncryptingSink(Pipeline& pipeline, const Keyring& keyring, std::unique_ptr<Sink> stored)
-      : pipeline_(pipeline), keyring_(keyring), stored_(std::move(stored)) {
+  SealingSink(const Keyring& keyring, std::unique_ptr<Sink> stored)
+      : keyring_(keyring), stored_(std::move(stored)) {
     if (stored_->format() < 2) throw needs_later_format();
   }
 
@@ -88,16 +91,31 @@ class EncryptingSink : public Sink {
     return stored_->reuse(keyring_.name_of(hash), length);
   }
 
-  void commit(Manifest& manifest, std::span<const Extent> extents) override {
-    commit_envelope(pipeline_, keyring_, *stored_, *this, manifest, extents);
-  }
-
  protected:
-  Pipeline& pipeline_;
   const Keyring& keyring_;
   Sealer sealer_{keyring_};
   MappingPool buffers_;
   const std::unique_ptr<Sink> stored_;
+};
+
+template <typename Sink>
+class EncryptingSink : public SealingSink<Sink> {
+ public:
+  EncryptingSink(Pipeline& pipeline, const Keyring& keyring, std::unique_ptr<Sink> stored,
+                 const std::string& address)
+      : SealingSink<Sink>(keyring, std::move(stored)),
+        pipeline_(pipeline),
+        binding_(binding_for(address)) {}
+
+  void commit(Manifest& manifest, std::span<const Extent> extents) override {
+    commit_envelope(pipeline_, this->keyring_, *this->stored_, *this, manifest, extents, binding_);
+  }
+
+ protected:
+  Pipeline& pipeline_;
+
+ private:
+  const std::string binding_;
 };
 
 class EncryptingWriter final : public EncryptingSink<SnapshotWriter> {
@@ -109,26 +127,34 @@ class EncryptingWriter final : public EncryptingSink<SnapshotWriter> {
   }
   std::vector<PackInfo> packs() override { return stored_->packs(); }
   std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override {
+    stored_->check_parents_with(keyring_);
     return stored_->share_with(parents, check);
   }
 };
 
 }  // namespace
 
-Encryption::Encryption(Pipeline& pipeline, const std::optional<Key>& key, bool accepts_plain)
-    : pipeline_(pipeline), accepts_plain_(accepts_plain) {
+Encryption::Encryption(Pipeline& pipeline, const std::optional<Key>& key, Allowances allowances)
+    : pipeline_(pipeline), allowances_(allowances) {
   if (key) keyring_.emplace(*key);
 }
 
-std::unique_ptr<SnapshotSink> Encryption::encrypting(std::unique_ptr<SnapshotSink> sink) const {
+std::unique_ptr<SnapshotSink> Encryption::encrypting(std::unique_ptr<SnapshotSink> sink,
+                                                     const std::string& address) const {
   if (!keyring_) return sink;
-  return std::make_unique<EncryptingSink<SnapshotSink>>(pipeline_, *keyring_, std::move(sink));
+  return std::make_unique<EncryptingSink<SnapshotSink>>(pipeline_, *keyring_, std::move(sink),
+                                                        address);
 }
 
-std::unique_ptr<SnapshotWriter> Encryption::encrypting(
-    std::unique_ptr<SnapshotWriter> writer) const {
+std::unique_ptr<SnapshotWriter> Encryption::encrypting(std::unique_ptr<SnapshotWriter> writer,
+                                                       const std::string& address) const {
   if (!keyring_) return writer;
-  return std::make_unique<EncryptingWriter>(pipeline_, *keyring_, std::move(writer));
+  return std::make_unique<EncryptingWriter>(pipeline_, *keyring_, std::move(writer), address);
+}
+
+std::unique_ptr<RecordSink> Encryption::encrypting_records(std::unique_ptr<RecordSink> sink) const {
+  if (!keyring_) return sink;
+  return std::make_unique<SealingSink<RecordSink>>(*keyring_, std::move(sink));
 }
 
 const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) const {
@@ -139,9 +165,10 @@ const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) c
               keyring_ ? "wrong-key" : "key-needed");
 }
 
-Snapshot Encryption::open(Snapshot stored, const std::string& name) const {
+Snapshot Encryption::open(Snapshot stored, const std::string& name,
+                          const std::optional<std::string>& address) const {
   if (stored.manifest.sealed.empty()) {
-    if (!keyring_ || accepts_plain_) return stored;
+    if (!keyring_ || allowances_.plain) return stored;
     throw Error(Outcome::kRefused,
                 name + " is not encrypted, so the key cannot tell who has written it",
                 "If you trust it, add --allow not-encrypted, or give no key.", "not-encrypted");
@@ -149,7 +176,14 @@ Snapshot Encryption::open(Snapshot stored, const std::string& name) const {
   const Keyring& keyring = keyring_for(text_bytes(sealed_message(stored.manifest.sealed)), name);
   std::unique_ptr<RecordSource>& records = stored.chunks.records;
   records = std::make_unique<DecryptingSource>(pipeline_, keyring, std::move(records), false);
-  open_envelope(pipeline_, keyring, stored, name);
+  const std::string binding = open_envelope(pipeline_, keyring, stored, name);
+  if (address && !allowances_.renamed && !may_be_at(binding, *address)) {
+    throw Error(Outcome::kRefused,
+                fmt::format("{} was saved as {}, at {}", name, binding, stored.manifest.created),
+                "If you have moved it there yourself, add --allow renamed. With that, `ckpt copy` "
+                "makes a snapshot that knows its new name.",
+                "renamed");
+  }
   records->as_stored().describe(stored.chunks.extents, stored.manifest.streams);
   return stored;
 }

@@ -10,21 +10,34 @@ namespace ckpt {
 /// snapshots through and refuses the others. It must outlive all that it returns.
 class Encryption {
  public:
-  /// With a key, a plain snapshot is refused unless `accepts_plain`.
-  Encryption(Pipeline& pipeline, const std::optional<Key>& key, bool accepts_plain = false);
+  /// What the user takes although a key was given.
+  struct Allowances {
+    bool plain;
+    bool renamed;
+  };
+
+  Encryption(Pipeline& pipeline, const std::optional<Key>& key, Allowances allowances = {});
 
   bool has_key() const { return keyring_.has_value(); }
+  /// Null without a key.
+  const Keyring* keyring() const { return keyring_ ? &*keyring_ : nullptr; }
 
-  std::unique_ptr<SnapshotSink> encrypting(std::unique_ptr<SnapshotSink> sink) const;
-  std::unique_ptr<SnapshotWriter> encrypting(std::unique_ptr<SnapshotWriter> writer) const;
+  /// The snapshot is bound to `address`, unless that is empty.
+  std::unique_ptr<SnapshotSink> encrypting(std::unique_ptr<SnapshotSink> sink,
+                                           const std::string& address) const;
+  std::unique_ptr<SnapshotWriter> encrypting(std::unique_ptr<SnapshotWriter> writer,
+                                             const std::string& address) const;
+  std::unique_ptr<RecordSink> encrypting_records(std::unique_ptr<RecordSink> sink) const;
 
-  /// The snapshot that `stored`, which is at `name`, stands for.
-  Snapshot open(Snapshot stored, const std::string& name) const;
+  /// The snapshot that `stored` stands for. Errors call it `name`. Refuses one that is bound to
+  /// another address than `address`, if that is given.
+  Snapshot open(Snapshot stored, const std::string& name,
+                const std::optional<std::string>& address) const;
   /// What it really holds; or nothing, if it is encrypted with another key.
   std::optional<Summary> open(const Summary& stored) const;
 
-  /// For the records of a command that was cut short, which only we could have written. Rescued
-  /// ones, and those in a spool in memory, are plain.
+  /// For the records of a command that was cut short, which only we could have written. Those in a
+  /// spool in memory may be plain.
   std::unique_ptr<RecordSource> decrypting_any(std::unique_ptr<RecordSource> source) const;
   /// Refuses a record of another key. False if it is damaged.
   [[nodiscard]] bool open_record(MutableBytes record, const std::string& name) const;
@@ -34,7 +47,7 @@ class Encryption {
 
   Pipeline& pipeline_;
   std::optional<Keyring> keyring_;
-  const bool accepts_plain_;
+  const Allowances allowances_;
 };
 
 }  // namespace ckpt

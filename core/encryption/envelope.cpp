@@ -21,6 +21,7 @@ struct Root {
   std::uint64_t manifest_bytes = 0;
   std::uint64_t description_bytes = 0;  // the manifest and then the index
   std::string description_sha256;
+  std::string binding;
 };
 
 template <typename Visit>
@@ -29,6 +30,7 @@ void fields(Root& root, Visit visit) {
   visit("manifest_bytes", root.manifest_bytes);
   visit("description_bytes", root.description_bytes);
   visit("description_sha256", root.description_sha256);
+  visit("address", Optional(root.binding));
 }
 
 std::string context_of(const Summary& stored) {
@@ -83,7 +85,8 @@ std::vector<std::byte> read_description(Pipeline& pipeline, Snapshot& envelope, 
 }  // namespace
 
 void commit_envelope(Pipeline& pipeline, const Keyring& keyring, SnapshotSink& stored,
-                     RecordSink& sealing, Manifest& manifest, std::span<const Extent> extents) {
+                     RecordSink& sealing, Manifest& manifest, std::span<const Extent> extents,
+                     const std::string& binding) {
   std::vector<Extent> inner(extents.begin(), extents.end());
   // In the packs' order, which tells nothing new.
   std::map<std::pair<std::uint32_t, std::uint64_t>, Extent> records;
@@ -99,6 +102,7 @@ void commit_envelope(Pipeline& pipeline, const Keyring& keyring, SnapshotSink& s
   describe_index(manifest, random_id(), index);
   std::string description = serialize_manifest(manifest);
   Root root{summary_of(manifest), description.size(), description.size() + index.size()};
+  root.binding = binding;
   root.description_sha256 = sha256_of(text_bytes(description.append(text_of(index))));
 
   Manifest envelope{
@@ -132,8 +136,8 @@ void commit_envelope(Pipeline& pipeline, const Keyring& keyring, SnapshotSink& s
   take_storage_of(envelope, manifest);
 }
 
-void open_envelope(Pipeline& pipeline, const Keyring& keyring, Snapshot& snapshot,
-                   const std::string& name) {
+std::string open_envelope(Pipeline& pipeline, const Keyring& keyring, Snapshot& snapshot,
+                          const std::string& name) {
   const std::optional<Root> root = open_root(keyring, summary_of(snapshot.manifest));
   if (!root) throw damage(name, "its manifest has been changed");
   const std::vector<std::byte> description = read_description(pipeline, snapshot, *root, name);
@@ -153,6 +157,7 @@ void open_envelope(Pipeline& pipeline, const Keyring& keyring, Snapshot& snapsho
   take_storage_of(snapshot.manifest, manifest);
   snapshot.manifest = std::move(manifest);
   snapshot.chunks.extents = std::move(extents);
+  return root->binding;
 }
 
 std::optional<Summary> open_summary(const Keyring& keyring, const Summary& stored) {

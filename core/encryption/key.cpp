@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 
 #include "core/base/error.h"
 #include "core/base/log.h"
@@ -15,6 +16,14 @@
 namespace ckpt {
 
 constexpr const char* kHexDigits = "0123456789abcdefABCDEF";
+
+std::optional<Path> encryption_key_of_environment() {
+  constexpr const char* kVariable = "CKPT_ENCRYPT_KEY";
+  if (std::getenv(kVariable) == nullptr) return std::nullopt;
+  if (const Path path = setting(kVariable); !path.empty()) return std::filesystem::absolute(path);
+  throw Error(Outcome::kRefused, "CKPT_ENCRYPT_KEY is set, but blank",
+              "Set it to the path of the key. To do without encryption, unset it.", "bad-key");
+}
 
 void generate_key(const Path& path) {
   Key key{};

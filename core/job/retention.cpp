@@ -11,7 +11,7 @@ namespace {
 std::map<Path, pid_t> directories_in_use(const Context& context) {
   std::map<Path, pid_t> in_use;
   for (const Journal& journal : context.journals.all()) {
-    if (journal.is_obsolete() && !JobLock::is_held(journal.root)) continue;
+    if (!journal.is_in_force()) continue;
     for (const Path& location : journal.locations()) in_use[location] = journal.root;
     in_use[journal.source] = journal.root;
   }
@@ -27,7 +27,8 @@ std::optional<Error> damage_to(Repository& repository, const Listing& snapshot) 
   try {
     repository.open(snapshot.name, Trust::kAnyOwner);
   } catch (const Error& error) {
-    if (error.id() == "damaged" || error.id() == "io-error") return error;
+    if (error.id() == "damaged" || error.id() == "io-error" || error.id() == "renamed")
+      return error;
     if (error.id() == "peer-unreachable" || error.id() == "interrupted") throw;
   }
   return std::nullopt;

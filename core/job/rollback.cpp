@@ -115,6 +115,7 @@ GpuWait rollback_wait(const Context& context, Duration wait_for_gpu) {
 void run_or_roll_back(const Context& context, Journal& journal, Duration wait_for_gpu,
                       const std::function<void()>& steps) {
   const std::uint64_t earlier_kills = out_of_memory_kills();
+  journal.key_id = context.storage.key_id();
   try {
     context.journals.write(journal);
     steps();

@@ -35,11 +35,30 @@ StoredChunks open_checked(const Context& context, const Path& location, const st
   return std::move(snapshot.chunks);
 }
 
+// What is rescued must be neither plain nor under a second key, if the command had one.
+void require_its_key(const Context& context, Journal& journal) {
+  const std::uint64_t given = context.storage.key_id();
+  // With a source, the checkpoint was finished.
+  if (given == journal.key_id || journal.locations().empty() || !journal.source.empty()) return;
+  if (journal.key_id != 0) {
+    throw Error(
+        Outcome::kRefused,
+        fmt::format("the job's GPU state is encrypted{}", given != 0 ? " with another key" : ""),
+        "Give the key of the command that was cut short, by --encrypt-key or CKPT_ENCRYPT_KEY.",
+        given != 0 ? "wrong-key" : "key-needed");
+  }
+  // Not every journal names its key. This refuses the records of another.
+  context.storage.salvage(journal.locations(), journal.id, {}, nullptr);
+  journal.key_id = given;
+  context.journals.write(journal);
+}
+
 }  // namespace
 
-void rescue_checkpoint(const Context& context, GpuEngine& engine, const Journal& journal) {
+void rescue_checkpoint(const Context& context, GpuEngine& engine, Journal& journal) {
   const std::vector<UniqueFd> memory = engine.rescue_memory();
   if (memory.empty()) return;
+  require_its_key(context, journal);
   std::vector<RescueFile> files = {{path_of(memory[0]), context.memory_budget()}};
   for (const Path& location : journal.locations()) {
     if (context.storage.examine(location, true).in_memory) continue;

@@ -6,8 +6,9 @@
 namespace ckpt {
 
 /// Keeps what is left of an abandoned checkpoint: in memory that the job holds, which does not
-/// depend on the storage that may just have failed, and beyond the budget in files.
-void rescue_checkpoint(const Context& context, GpuEngine& engine, const Journal& journal);
+/// depend on the storage that may just have failed, and beyond the budget in files. Refuses unless
+/// the storage has the key of the command that began it.
+void rescue_checkpoint(const Context& context, GpuEngine& engine, Journal& journal);
 
 /// The chunks of the engine's external streams, of which there must be some: from `from`, or from
 /// wherever the journal says. A missing one never passes for zeros.

@@ -95,7 +95,7 @@ void use_newest_whole(const LocationResolver& locations, const Location& locatio
       return log::note("took " + snapshot->name());
     } catch (const Error& error) {
       const bool is_unreadable =
-          error.id() == "damaged" ||
+          error.id() == "damaged" || error.id() == "renamed" ||
           (error.id() == "io-error" &&
            std::string_view(error.what()).find(snapshot->name()) != std::string_view::npos);
       if (!is_unreadable && error.id() != "no-snapshot") throw;

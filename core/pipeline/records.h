@@ -17,6 +17,19 @@ namespace ckpt {
 
 class Pipeline;
 
+/// Tells what was stored with the user's key from what only has the right checksums. Any thread may
+/// use it.
+class Notary {
+ public:
+  virtual ~Notary() = default;
+
+  /// Whether `record` is encrypted, authentic, and of that content. Its bytes are garbage
+  /// afterwards.
+  virtual bool vouches_for(MutableBytes record, Hash hash, std::uint32_t length) const = 0;
+  /// Text that nobody could make for `facts` without the key.
+  virtual std::string voucher_for(Bytes facts) const = 0;
+};
+
 class RecordSink {
  public:
   /// Gets the record's place, or why it was not written. Must not throw.
@@ -99,6 +112,8 @@ class SnapshotWriter : public SnapshotSink {
   /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
   /// on trust, which suits a snapshot that is checked before anything depends on it. Call it first.
   virtual std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) = 0;
+  /// Where it checks a parent's record, it then asks `notary`, which must outlive it.
+  virtual void check_parents_with(const Notary& /*notary*/) {}
   /// For one in memory: reuse() then copies single records from a parent on disk, and not packs.
   virtual void reuse_by_copying() {}
   /// Makes it a snapshot that an older release can read. Call it before share_with().

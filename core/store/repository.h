@@ -25,7 +25,8 @@ struct CreateOptions {
   std::uint64_t arriving_bytes = 0;
   /// In an object store, the address of an earlier snapshot there, whose chunks need no upload.
   std::string parent;
-  bool is_encrypted = false;  ///< Then nothing of a plain parent may come to lie with it.
+  /// For an encrypted one, which takes over only what this vouches for. It must outlive the sink.
+  const Notary* notary = nullptr;
 };
 
 struct Listing {

@@ -21,6 +21,9 @@ class Storage {
  public:
   virtual ~Storage() = default;
 
+  /// Names the key with which it encrypts; 0 for none.
+  virtual std::uint64_t key_id() const { return 0; }
+
   /// Whether a snapshot could be put at `location`. Changes nothing.
   virtual DestinationFacts examine(const Path& location, bool replace) = 0;
   /// `dependants` may come to have their only GPU state there. While one of them lives, nothing

@@ -1,25 +1,15 @@
 """Promise: a manifest that claims too much gets a clear answer, within little memory."""
 
-import ctypes
 import json
 import os
 
 import pytest
 
-
-class Hash(ctypes.Structure):
-    _fields_ = (("low", ctypes.c_uint64), ("high", ctypes.c_uint64))
+from checksums import manifest_text
 
 
 def write_manifest(path, manifest):
-    """With a checksum that is right."""
-    function = ctypes.CDLL("libxxhash.so.0").XXH3_128bits
-    function.restype = Hash
-    head, tail = dict(list(manifest.items())[:3]), dict(list(manifest.items())[3:])
-    opening = json.dumps(head | {"checksum": "0" * 32}, indent=2).removesuffix("\n}")
-    text = f"{opening},{json.dumps(tail, separators=(',', ':'))[1:]}".encode()
-    digest = function(text, ctypes.c_size_t(len(text)))
-    path.write_bytes(text.replace(b"0" * 32, b"%016x%016x" % (digest.high, digest.low), 1))
+    path.write_bytes(manifest_text(manifest))
 
 
 def stream(manifest, prefix):

@@ -238,11 +238,11 @@ void apply_environment(Invocation& invocation) {
   if (const Path path = setting("CKPT_KEY_FILE"); !key_file && !path.empty())
     key_file = std::filesystem::absolute(path);
   std::optional<Path>& encrypt_key_file = invocation.arguments.encrypt_key_file;
-  if (const Path path = setting("CKPT_ENCRYPT_KEY"); !encrypt_key_file && !path.empty())
-    encrypt_key_file = std::filesystem::absolute(path);
   // `keygen` may be about to make it.
-  if (invocation.command.name != std::string_view("keygen"))
+  if (invocation.command.name != std::string_view("keygen")) {
+    if (!encrypt_key_file) encrypt_key_file = encryption_key_of_environment();
     invocation.arguments.encrypt_key = key_in(encrypt_key_file.value_or(""));
+  }
   std::optional<Path>& criu = invocation.arguments.criu;
   if (const Path path = setting("CKPT_CRIU"); !criu && !path.empty()) criu = path;
   invocation.arguments.visible_gpus = parse_visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"));

@@ -66,7 +66,8 @@ class EncryptionTest : public PipelineTest {
   Scratch scratch_;
   Mapping aligned_ = Mapping::anonymous(kRecordBytesMax);
   LocalStorage storage_{IoMode::kSync, monitor_, {}};
-  Encryption encryption_{pipeline_, Key{1}};
+  // The forgeries are under another name, which must not be what gives them away.
+  Encryption encryption_{pipeline_, Key{1}, {.plain = false, .renamed = true}};
   std::shared_ptr<Repository> stored_ = directory_repository(storage_, scratch_ / "store");
   std::shared_ptr<Repository> encrypted_ = through(encryption_, stored_);
 };
