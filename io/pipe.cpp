@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <poll.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
@@ -41,17 +42,21 @@ RecordLocation append_to(std::vector<PackInfo>& packs, std::uint64_t bytes) {
           std::exchange(packs.back().bytes, packs.back().bytes + bytes)};
 }
 
-void wait_for(int fd, short event, const char* subject, const Cancellation& cancellation) {
+// False if `patience` runs out.
+bool wait_for(int fd, short event, const char* subject, const Cancellation& cancellation,
+              std::optional<Duration> patience = std::nullopt) {
   WaitNotice notice(subject);
-  for (pollfd watched{fd, event, 0};; notice.tick()) {
+  for (pollfd watched{fd, event, 0}; !patience || notice.stalled_for() < *patience; notice.tick()) {
     cancellation.throw_if_requested();
-    if (::poll(&watched, 1, static_cast<int>(kPollInterval.count())) > 0) return;
+    if (::poll(&watched, 1, static_cast<int>(kPollInterval.count())) > 0) return true;
   }
+  return false;
 }
 
 class PipeSink final : public SnapshotSink {
  public:
-  explicit PipeSink(Pipeline& pipeline) : pipeline_(pipeline) {
+  PipeSink(Pipeline& pipeline, std::optional<Duration> patience)
+      : pipeline_(pipeline), patience_(patience) {
     // Opened anew, so that not blocking is no concern of others who have the pipe.
     if (std::filesystem::is_fifo("/proc/self/fd/1"))
       pipe_ = try_open("/proc/self/fd/1", O_WRONLY | O_NONBLOCK);
@@ -91,8 +96,15 @@ class PipeSink final : public SnapshotSink {
   void send(Bytes bytes) {
     const int fd = pipe_ ? pipe_.get() : STDOUT_FILENO;
     while (!bytes.empty()) {
-      wait_for(fd, POLLOUT, "the reader of standard output", pipeline_.cancellation());
-      const ssize_t count = ::write(fd, bytes.data(), bytes.size());
+      is_stalled_ = is_stalled_ || !wait_for(fd, POLLOUT, "the reader of standard output",
+                                             pipeline_.cancellation(), patience_);
+      if (is_stalled_) {
+        throw Error(Outcome::kUndone, "the reader of standard output has stopped reading",
+                    "See why it is stuck. If it is only slow, raise --peer-timeout.",
+                    "peer-unreachable");
+      }
+      const ssize_t count = is_socket_ ? ::send(fd, bytes.data(), bytes.size(), MSG_DONTWAIT)
+                                       : ::write(fd, bytes.data(), bytes.size());
       if (count < 0 && errno != EAGAIN && errno != EINTR) {
         throw Error(Outcome::kUndone, os_error("write to standard output", errno).what(),
                     "See why the program or file behind it failed.", "io-error");
@@ -104,6 +116,9 @@ class PipeSink final : public SnapshotSink {
   }
 
   Pipeline& pipeline_;
+  const std::optional<Duration> patience_;
+  const bool is_socket_ = std::filesystem::is_socket("/proc/self/fd/1");
+  bool is_stalled_ = false;
   UniqueFd pipe_;
   std::vector<PackInfo> packs_;
   WorkerPool writer_{1};
@@ -168,7 +183,10 @@ class PipeReader {
     auto& [hash, place] = received_[append_to(packs_, record.size())];
     hash = header->hash;
     pipeline_.monitor().gauges().plain_bytes += header->length;
-    if (const auto existing = sink_.reuse(header->hash, header->length)) {
+    // Without the key, the sink's copy of an encrypted record cannot be told from a forged one.
+    if (const auto existing = header->encoding == Encoding::kEncrypted
+                                  ? std::nullopt
+                                  : sink_.reuse(header->hash, header->length)) {
       place = *existing;
       reused_bytes_ += header->length;
       return;
@@ -192,8 +210,8 @@ class PipeReader {
 
 class PipeSnapshot final : public SnapshotRef {
  public:
-  PipeSnapshot(Storage& storage, Pipeline& pipeline, Path landing)
-      : storage_(storage), pipeline_(pipeline), landing_(std::move(landing)) {}
+  PipeSnapshot(Storage& storage, Pipeline& pipeline, Path landing, std::optional<Duration> patience)
+      : storage_(storage), pipeline_(pipeline), landing_(std::move(landing)), patience_(patience) {}
 
   std::string name() const override { return "-"; }
 
@@ -207,7 +225,7 @@ class PipeSnapshot final : public SnapshotRef {
   }
 
   std::unique_ptr<SnapshotSink> create(const CreateOptions& /*options*/) override {
-    return std::make_unique<PipeSink>(pipeline_);
+    return std::make_unique<PipeSink>(pipeline_, patience_);
   }
 
   Snapshot open(Trust trust) override {
@@ -231,13 +249,14 @@ class PipeSnapshot final : public SnapshotRef {
   Storage& storage_;
   Pipeline& pipeline_;
   const Path landing_;
+  const std::optional<Duration> patience_;
 };
 
 }  // namespace
 
 std::unique_ptr<SnapshotRef> pipe_snapshot(Storage& storage, Pipeline& pipeline,
-                                           const Path& landing) {
-  return std::make_unique<PipeSnapshot>(storage, pipeline, landing);
+                                           const Path& landing, std::optional<Duration> patience) {
+  return std::make_unique<PipeSnapshot>(storage, pipeline, landing, patience);
 }
 
 }  // namespace ckpt

@@ -281,3 +281,27 @@ def test_ctrl_c_ends_the_wait_for_a_busy_store(rig, bucket):
     save.send_signal(signal.SIGINT)
     assert Outcome(save, *save.communicate(timeout=30)).ids[0] == "interrupted"
     job.check()
+
+
+@pytest.mark.parametrize("header", ["If-None-Match", "If-Match"])
+def test_a_store_that_ignores_a_condition_is_refused_before_the_pause(rig, bucket, header):
+    def ignore_it(exchange):
+        if header not in exchange.headers or exchange.command != "PUT":
+            return exchange.relay()
+        bucket.put(exchange.path.split("/", 2)[2], exchange.body)
+        return exchange.answer(200, headers={"etag": '"1"'})
+
+    bucket.proxy.respond = ignore_it
+    job = rig.job()
+    refused = rig.save(job, "--stop", "--force", to=bucket.url("snap"), code=3)
+    refused.says(header.lower(), "conditional writes")
+    assert "lock" not in refused["phases"] and "paused_seconds" not in refused
+    assert bucket.names() == []
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL", "AWS_CA_BUNDLE"])
+def test_a_blank_variable_does_not_widen_where_a_snapshot_may_go(rig, bucket, variable):
+    # Whatever is meant for AWS ends at the proxy.
+    env = {variable: " ", "https_proxy": bucket.proxy.url, "no_proxy": "127.0.0.1"}
+    rig.ckpt("list", bucket.url(), env=env, code=3).says(f"{variable} is set, but blank")

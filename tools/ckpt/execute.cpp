@@ -11,6 +11,7 @@
 #include "core/encryption/encrypted_places.h"
 #include "core/job/capture/spool.h"
 #include "core/os/host.h"
+#include "core/os/output_file.h"
 #include "io/directory_repository.h"
 #include "io/local_storage.h"
 #include "io/pipe.h"
@@ -34,18 +35,12 @@ void raise_open_file_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-UniqueFd open_trace(const Path& path) {
-  UniqueFd fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  if (!fd) throw os_error("write " + path.string(), errno).as(Outcome::kRefused);
-  return fd;
-}
-
-// A full disk under the metrics must not cost a snapshot.
+// A full disk under the metrics, or a lock on them, must not cost a snapshot.
 void check_metrics_file(const Path& file) {
   try {
     update_metrics_file(file, [](Metrics& /*metrics*/) {});
   } catch (const Error& error) {
-    if (error.id() != "no-space" && error.id() != "io-error") throw;
+    if (error.id() != "no-space" && error.id() != "io-error" && error.id() != "in-use") throw;
   }
 }
 
@@ -62,8 +57,9 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
                                : std::min(usable_cores(::getpid()), kUsualThreadsMax);
   Pipeline pipeline(monitor, threads, interrupts().token());
   LocalStorage disks(arguments.io, monitor, pipeline.records().memory());
+  const auto allows = [&](const char* id) { return std::ranges::count(arguments.allowed, id) > 0; };
   const Encryption encryption(pipeline, arguments.encrypt_key,
-                              std::ranges::count(arguments.allowed, "not-encrypted") > 0);
+                              {.plain = allows("not-encrypted"), .renamed = allows("renamed")});
   const std::unique_ptr<Storage> encrypted = through(encryption, disks);
   // A server keeps snapshots as they come. Its key is for the restores that it starts.
   Storage& storage = invocation.command.name == std::string_view("serve") ? disks : *encrypted;
@@ -84,16 +80,22 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
       },
       reach_peer,
       [&] {
-        return through(encryption,
-                       pipe_snapshot(disks, pipeline, arguments.spool.value_or(kUsualDiskSpool)));
+        // Only a job cannot wait for as long as the reader likes.
+        std::optional<Duration> patience;
+        if (arguments.pid)
+          patience = std::max<Duration>(arguments.peer_timeout, std::chrono::seconds(1));
+        return through(
+            encryption,
+            pipe_snapshot(disks, pipeline, arguments.spool.value_or(kUsualDiskSpool), patience));
       },
       arguments.credentials,
       [&](const std::string& bucket, const std::string& folder) {
+        const s3::Settings settings;
+        s3::refuse_blank_guards(settings);
         s3::Bucket::Options options{bucket, arguments.peer_timeout};
         options.memory = std::min(s3::Bucket::memory_for(threads),
                                   arguments.host_memory.value_or(spare_memory(::getpid()) / 4));
-        return through(encryption,
-                       s3::bucket_repository(pipeline, s3::Settings(), options, folder));
+        return through(encryption, s3::bucket_repository(pipeline, settings, options, folder));
       }};
 
   std::optional<ProgressBar> bar;
@@ -115,7 +117,7 @@ Result execute(const Invocation& invocation) {
   UniqueFd trace;
   bool has_begun = false;
   try {
-    if (invocation.trace) trace = open_trace(*invocation.trace);
+    if (invocation.trace) trace = open_output(*invocation.trace, O_TRUNC);
     if (const std::optional<Path>& file = invocation.arguments.metrics_file)
       check_metrics_file(*file);
     invocation.hooks.run_before(invocation.command.name, invocation.arguments.pid);

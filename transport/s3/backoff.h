@@ -17,19 +17,17 @@ inline bool is_transient(const HttpReply& reply) {
 /// do not come back together.
 class Backoff {
  public:
-  /// Waits and returns true, unless `limit` has passed since the first call.
-  bool pause(Duration limit, const std::function<bool()>& is_unwanted) {
-    if (!first_) first_ = Clock::now();
-    if (Clock::now() - *first_ >= limit) return false;
+  /// Waits, and returns whether it is still before `deadline`.
+  bool pause(Clock::time_point deadline, const std::function<bool()>& is_unwanted) {
     std::random_device random;
-    const auto end = Clock::now() + longest_ / 2 + Duration(random() % (longest_.count() / 2));
+    const auto end = std::min(
+        deadline, Clock::now() + longest_ / 2 + Duration(random() % (longest_.count() / 2)));
     longest_ = std::min(2 * longest_, Duration(5000));
     while (Clock::now() < end && !is_unwanted()) std::this_thread::sleep_for(kPollInterval);
-    return !is_unwanted();
+    return end < deadline && !is_unwanted();
   }
 
  private:
-  std::optional<Clock::time_point> first_;
   Duration longest_{50};
 };
 

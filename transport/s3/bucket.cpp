@@ -14,6 +14,8 @@ namespace {
 // An endpoint that has never answered is more likely wrong than busy.
 constexpr Duration kBriefTimeout = std::chrono::seconds(3);
 constexpr Duration kCopyPatience = std::chrono::seconds(60);
+// Even with no time for a second try, the first needs some.
+constexpr Duration kPatienceMin = std::chrono::seconds(1);
 
 // S3 gives each about 90 MB/s, less the time until its answer starts, and a core can take in
 // twelve. Some more stand by for what cannot wait.
@@ -42,7 +44,8 @@ Bucket::Bucket(Pipeline& pipeline, Settings settings, Options options)
       options_(std::move(options)),
       endpoint_(settings_.endpoint_of_bucket(options_.name)),
       http_(settings_.authorities()),
-      credentials_(settings_, http_, pipeline.cancellation()),
+      credentials_(settings_, http_, pipeline.cancellation(),
+                   std::max(options_.timeout, kPatienceMin)),
       // Not all at once, since they could take the PIDs of a job that has yet to be read.
       threads_(1, connections_for(pipeline.threads())) {}
 
@@ -79,14 +82,23 @@ HttpReply Bucket::call(Call call) {
   const Cancellation cancellation =
       is_tidying ? pipeline_.cancellation().renewed() : pipeline_.cancellation();
   HttpRequest& request = call.request;
-  request.is_unwanted = [cancellation, is_unwanted = request.is_unwanted] {
-    return cancellation.is_requested() || (is_unwanted && is_unwanted());
+  request.is_unwanted = [this, cancellation, is_unwanted = request.is_unwanted] {
+    return is_lost_ || cancellation.is_requested() || (is_unwanted && is_unwanted());
   };
   // TLS already guards the body, at a fraction of the cost.
   const std::string body_sha256 = endpoint_.scheme == "https" && !request.body.empty()
                                       ? "UNSIGNED-PAYLOAD"
                                       : sha256_of(request.body);
-  for (Backoff backoff;; request.patience += request.patience / 2) {
+  const auto time_allowed = [&] {
+    return is_tidying || !has_answered_ ? std::min(options_.timeout, kBriefTimeout)
+                                        : options_.timeout;
+  };
+  Duration patience = request.patience;
+  request.patience =
+      std::min(patience, std::max(is_tidying ? time_allowed() : options_.timeout, kPatienceMin));
+  // A later try moves bytes into the socket's buffers, so only the first tells when things stopped.
+  std::optional<Clock::time_point> stuck_since;
+  for (Backoff backoff;;) {
     cancellation.throw_if_requested();
     const AccessKey key = credentials_.current();
     HttpReply reply = try_once(call, key, body_sha256);
@@ -102,16 +114,27 @@ HttpReply Bucket::call(Call call) {
     const Error error = error_for(call, reply, fault);
     if (!is_passing) throw Error(error);
     log::detail(error.what());
-    const bool is_brief = is_tidying || !has_answered_;
-    if (backoff.pause(is_brief ? std::min(options_.timeout, kBriefTimeout) : options_.timeout,
-                      request.is_unwanted))
-      continue;
-    cancellation.throw_if_requested();
-    throw Error(has_answered_ ? Outcome::kUndone : Outcome::kRefused, error.what(),
-                "Check the endpoint, its scheme and the network. If the store is only busy, raise "
-                "--peer-timeout.",
-                "peer-unreachable");
+    if (!stuck_since) stuck_since = reply.moved_at;
+    const Clock::time_point deadline = *stuck_since + time_allowed();
+    if (!backoff.pause(deadline, request.is_unwanted)) {
+      cancellation.throw_if_requested();
+      give_up(error, !is_tidying && !request.is_unwanted());
+    }
+    patience += patience / 2;
+    request.patience =
+        std::clamp(std::chrono::ceil<Duration>(deadline - Clock::now()), kPollInterval, patience);
   }
+}
+
+void Bucket::give_up(const Error& cause, bool for_good) {
+  const Error error(has_answered_ ? Outcome::kUndone : Outcome::kRefused, cause.what(),
+                    "Check the endpoint, its scheme and the network. If the store is only busy, "
+                    "raise --peer-timeout.",
+                    "peer-unreachable");
+  const std::lock_guard lock(loss_mutex_);
+  if (for_good && !loss_) loss_ = error;
+  is_lost_ = loss_.has_value();
+  throw Error(loss_.value_or(error));
 }
 
 Error Bucket::error_for(const Call& call, const HttpReply& reply, const Fault& fault) {

@@ -8,13 +8,16 @@
 
 namespace ckpt::s3 {
 
+/// Well formed, and that of no object.
+inline constexpr const char* kNoSuchEtag = "\"00000000000000000000000000000000\"";
+
 /// The requests to one bucket, signed, and repeated while they fail for a passing reason. Any
 /// thread may use it. What a method does not return as an outcome, it throws.
 class Bucket {
  public:
   struct Options {
     std::string name;
-    Duration timeout = std::chrono::seconds(60);  ///< For repeating one request.
+    Duration timeout = std::chrono::seconds(60);  ///< For a request that gets nowhere.
     std::uint64_t memory = 512 * kMiB;            ///< For each upload or download.
   };
 
@@ -48,6 +51,8 @@ class Bucket {
   void erase_all(const std::vector<std::string>& keys);
   /// The keys that start with `prefix`, with those that go on past a slash as folders.
   Page list(const std::string& prefix, bool only_first = false);
+  /// Whether a request has used up the timeout. All others then fail at once.
+  bool is_lost() const { return is_lost_; }
   /// The store's time at its last answer, in seconds since 1970.
   std::int64_t time() const { return time_; }
 
@@ -80,6 +85,7 @@ class Bucket {
   /// The good answer, or status 404 if the object is absent or fails a condition.
   HttpReply call(Call call);
   HttpReply try_once(const Call& call, const AccessKey& key, const std::string& body_sha256);
+  [[noreturn]] void give_up(const Error& cause, bool for_good);
   Error error_for(const Call& call, const HttpReply& reply, const Fault& fault);
 
   Pipeline& pipeline_;
@@ -91,6 +97,9 @@ class Bucket {
   std::atomic<std::int64_t> time_ = 0;
   std::atomic<bool> has_answered_ = false;
   std::atomic<bool> is_tidying_ = false;
+  std::atomic<bool> is_lost_ = false;
+  std::mutex loss_mutex_;
+  std::optional<Error> loss_;
   WorkerPool threads_;
 };
 

@@ -242,13 +242,16 @@ std::optional<AccessKey> CredentialChain::from_instance() {
 
 HttpReply CredentialChain::ask(HttpRequest request) {
   request.is_unwanted = [this] { return cancellation_.is_requested(); };
+  // A paused job may be waiting for the key to be renewed.
+  request.patience = std::min(request.patience, timeout_);
+  const auto deadline = Clock::now() + std::min<Duration>(timeout_, std::chrono::seconds(5));
   for (Backoff backoff;;) {
     HttpReply reply = http_.send(request);
     cancellation_.throw_if_requested();
     const std::string code = parse_fault(reply.body).value_or(Fault()).code;
     const bool may_pass =
         is_transient(reply) || code == "Throttling" || code == "IDPCommunicationError";
-    if (!may_pass || !backoff.pause(std::chrono::seconds(5), request.is_unwanted)) return reply;
+    if (!may_pass || !backoff.pause(deadline, request.is_unwanted)) return reply;
   }
 }
 

@@ -9,8 +9,8 @@ namespace ckpt::s3 {
 /// it. It keeps the references.
 class CredentialChain {
  public:
-  CredentialChain(const Settings& settings, Http& http, Cancellation cancellation)
-      : settings_(settings), http_(http), cancellation_(cancellation) {}
+  CredentialChain(const Settings& settings, Http& http, Cancellation cancellation, Duration timeout)
+      : settings_(settings), http_(http), cancellation_(cancellation), timeout_(timeout) {}
 
   AccessKey current();
   /// The store says that `key` has expired. Returns whether there is another by now.
@@ -38,6 +38,7 @@ class CredentialChain {
   const Settings& settings_;
   Http& http_;
   const Cancellation cancellation_;
+  const Duration timeout_;
   std::recursive_mutex mutex_;
   AccessKey key_;
   std::int64_t renewal_time_ = 0;

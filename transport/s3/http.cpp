@@ -39,7 +39,13 @@ struct Curl {
   CKPT_CURL(easy_cleanup);
   CKPT_CURL(easy_reset);
   CKPT_CURL(easy_setopt);
-  CKPT_CURL(easy_perform);
+  CKPT_CURL(multi_init);
+  CKPT_CURL(multi_cleanup);
+  CKPT_CURL(multi_add_handle);
+  CKPT_CURL(multi_remove_handle);
+  CKPT_CURL(multi_perform);
+  CKPT_CURL(multi_poll);
+  CKPT_CURL(multi_info_read);
   CKPT_CURL(easy_getinfo);
   CKPT_CURL(easy_strerror);
   CKPT_CURL(easy_escape);
@@ -106,9 +112,24 @@ int on_progress(Transfer* transfer, curl_off_t /*total*/, curl_off_t down, curl_
     transfer->moved = down + up;
     transfer->moved_at = Clock::now();
   }
-  const HttpRequest& request = transfer->request;
-  return static_cast<int>(Clock::now() - transfer->moved_at > request.patience ||
-                          (request.is_unwanted && request.is_unwanted()));
+  return 0;
+}
+
+// curl_easy_perform would look at a stalled transfer only once a second.
+CURLcode perform(CURLM* multi, const Transfer& transfer) {
+  constexpr int kLookMilliseconds = 50;
+  const HttpRequest& request = transfer.request;
+  if (curl().multi_add_handle(multi, transfer.handle) != CURLM_OK) return CURLE_OUT_OF_MEMORY;
+  const ScopeExit remove(
+      [&, remove_handle = curl().multi_remove_handle] { remove_handle(multi, transfer.handle); });
+  for (int count = 0; curl().multi_perform(multi, &count) == CURLM_OK;) {
+    if (const CURLMsg* end = curl().multi_info_read(multi, &count)) return end->data.result;
+    if (Clock::now() - transfer.moved_at > request.patience ||
+        (request.is_unwanted && request.is_unwanted()))
+      return CURLE_ABORTED_BY_CALLBACK;
+    curl().multi_poll(multi, nullptr, 0, kLookMilliseconds, nullptr);
+  }
+  return CURLE_OUT_OF_MEMORY;
 }
 
 int on_socket(void* /*unused*/, curl_socket_t fd, curlsocktype /*purpose*/) {
@@ -138,7 +159,10 @@ Http::Http(Path authorities) : authorities_(std::move(authorities)) { curl(); }
 
 Http::Handle Http::take_handle() {
   const std::lock_guard lock(mutex_);
-  if (idle_.empty()) idle_.emplace_back(curl().easy_init(), curl().easy_cleanup);
+  if (idle_.empty()) {
+    return {{curl().multi_init(), [](void* multi) { curl().multi_cleanup(multi); }},
+            {curl().easy_init(), curl().easy_cleanup}};
+  }
   Handle handle = std::move(idle_.back());
   idle_.pop_back();
   return handle;
@@ -156,9 +180,9 @@ HttpReply Http::send(const HttpRequest& request) {
   }
   std::array<char, CURL_ERROR_SIZE> details{};
   Handle handle = take_handle();
-  Transfer transfer{request, handle.get()};
+  Transfer transfer{request, handle.easy.get()};
   const auto set = [&](CURLoption option, auto value) {
-    curl().easy_setopt(handle.get(), option, value);
+    curl().easy_setopt(handle.easy.get(), option, value);
   };
   set(CURLOPT_URL, request.url.c_str());
   set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
@@ -187,16 +211,18 @@ HttpReply Http::send(const HttpRequest& request) {
   if (request.avoids_proxy) set(CURLOPT_NOPROXY, "*");
   if (!authorities_.empty()) set(CURLOPT_CAINFO, authorities_.c_str());
 
-  const CURLcode code = curl().easy_perform(handle.get());
+  const CURLcode code = perform(handle.multi.get(), transfer);
   if (code != CURLE_OK) {
     const std::string problem = code == CURLE_ABORTED_BY_CALLBACK ? "the transfer stalled"
                                 : details[0] != '\0'              ? details.data()
                                                                   : curl().easy_strerror(code);
     throw_if_lasting(code, request.url, problem);
-    return {.body = problem};  // the next try gets another connection
+    return {.body = problem,
+            .moved_at = transfer.moved_at};  // the next try gets another connection
   }
-  curl().easy_getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &transfer.reply.status);
-  curl().easy_reset(handle.get());
+  curl().easy_getinfo(handle.easy.get(), CURLINFO_RESPONSE_CODE, &transfer.reply.status);
+  transfer.reply.moved_at = transfer.moved_at;
+  curl().easy_reset(handle.easy.get());
   const std::lock_guard lock(mutex_);
   idle_.push_back(std::move(handle));
   return std::move(transfer.reply);

@@ -29,7 +29,8 @@ struct HttpReply {
   long status = 0;  ///< 0 if no whole answer came, for the reason in `body`.
   Headers headers;
   std::string body;
-  std::size_t received = 0;  ///< Of `into`.
+  std::size_t received = 0;    ///< Of `into`.
+  Clock::time_point moved_at;  ///< When the transfer last made progress.
 
   bool is_good() const { return status / 100 == 2; }
   std::string header(const std::string& name) const {
@@ -49,7 +50,11 @@ class Http {
   HttpReply send(const HttpRequest& request);
 
  private:
-  using Handle = std::unique_ptr<void, void (*)(void*)>;
+  struct Handle {
+    /// Keeps the connection, and lets us choose how often to look at a transfer.
+    std::unique_ptr<void, void (*)(void*)> multi;
+    std::unique_ptr<void, void (*)(void*)> easy;
+  };
   Handle take_handle();
 
   const Path authorities_;

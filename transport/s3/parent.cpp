@@ -5,12 +5,32 @@
 #include <set>
 
 #include "core/base/log.h"
+#include "core/format/index.h"
 #include "transport/s3/download.h"
 
 namespace ckpt::s3 {
+namespace {
+
+bool copies_only_on_condition(const Folder& child, const std::string& id) {
+  Bucket& bucket = child.bucket();
+  const std::string probe = child.key_of(id + "-probe.pack");
+  if (!bucket.copy(bucket.options().name + "/" + child.key_of(claim_name(id)), kNoSuchEtag, probe))
+    return true;
+  bucket.erase(probe);
+  return false;
+}
+
+}  // namespace
+
+std::string voucher_for(const Notary& notary, const Manifest& manifest, Bytes index) {
+  std::string facts;
+  for (const PackInfo& pack : manifest.packs)
+    facts += fmt::format("{} {} {}\n", pack.bytes, pack.etag.size(), pack.etag);
+  return notary.voucher_for(text_bytes(facts.append("\n").append(text_of(index))));
+}
 
 Inheritance inherit(const Folder& parent, const Folder& child, const std::string& id,
-                    bool is_encrypted) {
+                    const Notary* notary) {
   Snapshot snapshot;
   try {
     snapshot = open_folder(parent);
@@ -19,8 +39,21 @@ Inheritance inherit(const Folder& parent, const Folder& child, const std::string
     log::note(fmt::format("nothing is reused from {}: {}", parent.address(), error.what()));
     return {};
   }
-  if (snapshot.manifest.sealed.empty() == is_encrypted) return {};
-  const std::vector<PackInfo>& packs = snapshot.manifest.packs;
+  const Manifest& manifest = snapshot.manifest;
+  if (manifest.sealed.empty() != (notary == nullptr)) return {};
+  if (notary != nullptr &&
+      manifest.voucher !=
+          voucher_for(*notary, manifest, serialize_index(snapshot.chunks.extents))) {
+    log::note(fmt::format("nothing is reused from {}: the key does not vouch for its packs",
+                          parent.address()));
+    return {};
+  }
+  if (!copies_only_on_condition(child, id)) {
+    log::note(fmt::format("nothing is reused from {}: the store would copy a pack that has changed",
+                          parent.address()));
+    return {};
+  }
+  const std::vector<PackInfo>& packs = manifest.packs;
   std::vector<std::uint64_t> needed(packs.size());
   std::set<RecordLocation> seen;
   for (const Extent& extent : snapshot.chunks.extents) {

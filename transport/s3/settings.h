@@ -30,18 +30,22 @@ class Settings {
 
   std::string region() const;
   Path authorities() const { return get("AWS_CA_BUNDLE", "ca_bundle"); }
-  /// Of "s3" or "sts".
+  /// Of "s3" or "sts". Empty if it is AWS's.
+  std::string custom_endpoint(const std::string& service) const;
   Endpoint endpoint_of(const std::string& service) const;
   Endpoint endpoint_of_bucket(const std::string& bucket) const;
 
  private:
   std::map<std::string, Section> read(const char* variable, const char* usual_name) const;
-  std::string custom_endpoint(const std::string& service) const;
 
   Environment environment_;
   std::string profile_;
   std::map<std::string, Section> sections_;  // by their names in the config file
 };
+
+/// Refuses a variable of this process that is set but blank, where doing without it would send a
+/// snapshot to AWS and not to the user's store, or trust more authorities than the user's.
+void refuse_blank_guards(const Settings& settings);
 
 Error bad_setting(const std::string& problem);
 

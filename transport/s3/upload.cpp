@@ -21,14 +21,18 @@ std::uint64_t pack_bytes_after(std::size_t packs) {
 
 class Upload final : public SnapshotSink {
  public:
-  Upload(Folder folder, bool replace)
-      : folder_(std::move(folder)), bucket_(folder_.bucket()), replace_(replace) {}
+  Upload(Folder folder, const CreateOptions& options)
+      : folder_(std::move(folder)),
+        bucket_(folder_.bucket()),
+        replace_(options.replace),
+        notary_(options.notary) {}
 
   ~Upload() override {
     requests_.fail(std::make_exception_ptr(os_error("upload", ECANCELED)));
     packer_.reset();
     requests_.wait();
-    if (may_be_committed_) return;
+    // A paused job must not wait for a lost store a second time.
+    if (may_be_committed_ || bucket_.is_lost()) return;
     try {
       const Bucket::Tidying tidying(bucket_);
       bucket_.erase_all(folder_.contents(id_ + "-").keys_of(id_));
@@ -39,10 +43,10 @@ class Upload final : public SnapshotSink {
     }
   }
 
-  void begin(const std::optional<Folder>& parent, bool is_encrypted) {
-    bucket_.put(folder_.key_of(claim_name(id_)), text_bytes(Claim::ours(folder_.key(), {}).text()));
+  void begin(const std::optional<Folder>& parent) {
+    put_claim();
     if (!parent) return;
-    Inheritance taken = inherit(*parent, folder_, id_, is_encrypted);
+    Inheritance taken = inherit(*parent, folder_, id_, notary_);
     packs_.assign(taken.packs.begin(), taken.packs.end());
     inherited_ = std::move(taken.chunks);
   }
@@ -82,10 +86,29 @@ class Upload final : public SnapshotSink {
     manifest.format = kFormatVersion;
     manifest.packs.clear();
     for (const std::size_t pack : kept) manifest.packs.push_back(packs_[pack]);
+    manifest.voucher = notary_ != nullptr ? voucher_for(*notary_, manifest, index) : "";
     publish(manifest);
   }
 
  private:
+  // And then again, on conditions that do not hold. The commit relies on the store to heed them.
+  void put_claim() {
+    const std::string key = folder_.key_of(claim_name(id_));
+    const std::string claim = Claim::ours(folder_.key(), {}).text();
+    bucket_.put(key, text_bytes(claim));
+    for (const auto& [header, value] : Headers{{"if-none-match", "*"}, {"if-match", kNoSuchEtag}}) {
+      if ((header == "if-match" && !replace_) ||
+          !bucket_.put(key, text_bytes(claim), {{header, value}}))
+        continue;
+      throw Error(Outcome::kRefused,
+                  fmt::format("the store of {} ignores the header {}, so two saves to one name "
+                              "could destroy each other",
+                              folder_.address(), header),
+                  "Upgrade the store, or any proxy before it, to one with S3's conditional writes.",
+                  "store-failed");
+    }
+  }
+
   RecordLocation append(Bytes record) {
     requests_.throw_if_failed();
     if (!buffer_) {
@@ -210,6 +233,7 @@ class Upload final : public SnapshotSink {
   const Folder folder_;
   Bucket& bucket_;
   const bool replace_;
+  const Notary* const notary_;
   const std::string id_ = random_id();
   std::map<Hash, Extent> inherited_;
   std::deque<PackInfo> packs_;         // requests refer to them
@@ -226,8 +250,8 @@ class Upload final : public SnapshotSink {
 
 std::unique_ptr<SnapshotSink> start_upload(const Folder& folder, const CreateOptions& options,
                                            const std::optional<Folder>& parent) {
-  auto upload = std::make_unique<Upload>(folder, options.replace);
-  upload->begin(parent, options.is_encrypted);
+  auto upload = std::make_unique<Upload>(folder, options);
+  upload->begin(parent);
   return upload;
 }
 

@@ -50,9 +50,10 @@ struct Channel::Link final : ByteStream {
     start([&result](const std::error_code& error, const auto&... /*more*/) { result = error; });
     io.restart();
     try {
-      for (const Clock::time_point since = Clock::now(); !result; io.run_for(kPollInterval)) {
+      for (waiting_since = Clock::now(); !result; io.run_for(kPollInterval)) {
         tick();
-        if (Clock::now() - since > timeout) throw LinkError("the other end has gone silent");
+        if (Clock::now() - waiting_since > timeout)
+          throw LinkError("the other end has gone silent");
       }
     } catch (...) {
       std::error_code ignored;
@@ -124,6 +125,7 @@ struct Channel::Link final : ByteStream {
   const Security& tls;
   Duration timeout;
   Tick tick;
+  Clock::time_point waiting_since;
   asio::io_context io{1};
   Tcp::socket socket{io};
   std::unique_ptr<ByteStream> secured;
@@ -136,6 +138,8 @@ Channel::Channel(const Security& security, Duration timeout, Tick tick)
 Channel::~Channel() = default;
 
 bool Channel::has_read_key() const { return link_->stream().has_read_key(); }
+
+Clock::time_point Channel::waiting_since() const { return link_->waiting_since; }
 
 void Channel::set_timeout(Duration timeout) { link_->timeout = timeout; }
 

@@ -33,6 +33,9 @@ class Channel {
 
   bool has_read_key() const;
 
+  /// When its latest wait began, and so since when nothing has moved if that wait failed.
+  Clock::time_point waiting_since() const;
+
   void set_timeout(Duration timeout);
   void send(const std::string& head, Bytes body);
   /// The body goes to `buffer` if it fits.

@@ -14,9 +14,16 @@ namespace {
 // A working server says so several times a second.
 constexpr Duration kSilenceMax = std::chrono::seconds(10);
 constexpr Duration kSilenceMaxOnce = std::chrono::seconds(3);
+constexpr Duration kSilenceMin = std::chrono::seconds(1);
 constexpr Duration kShortTry = std::chrono::seconds(5);
 constexpr Duration kFirstPausesMax(80);
 constexpr Duration kPauseMax(500);
+
+// A paused job may be waiting for these.
+bool is_part_of_upload(Verb verb) {
+  return verb == Verb::kReuse || verb == Verb::kPut || verb == Verb::kPutIndex ||
+         verb == Verb::kCommit;
+}
 
 }  // namespace
 
@@ -64,6 +71,11 @@ Client::Answer Client::call(Call call) {
   return answer;
 }
 
+bool Client::is_lost() {
+  const std::lock_guard lock(mutex_);
+  return lost_.has_value();
+}
+
 std::string Client::waiting_for(Verb verb) const {
   return fmt::format("{} to answer \"{}\"", options_.address.name(), to_string(verb));
 }
@@ -95,8 +107,17 @@ void Client::serve_queue() {
   }
 }
 
-// A server that is stuck on its disk still says that it is at work, and a paused job may be
-// waiting.
+// A server that is stuck on its disk still says that it is at work.
+void Client::throw_if_stuck(Verb verb, Clock::time_point sent_at) {
+  const Clock::duration idle = Clock::now() - std::max(sent_at, answered_at_.load());
+  if (!is_part_of_upload(verb) || idle <= std::max(options_.deadline, kSilenceMin)) return;
+  const std::lock_guard lock(mutex_);
+  throw Error(
+      lost_.emplace(Outcome::kUndone, options_.address.name() + " does not finish the request",
+                    "See that server's log and disk. If it is only slow, raise --peer-timeout.",
+                    "peer-unreachable"));
+}
+
 void Client::throw_if_abandoned(const Attempt& attempt) {
   if (attempt.retry == RetryPolicy::kUsual) {
     options_.cancellation.throw_if_requested();
@@ -118,13 +139,13 @@ Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const 
   // A channel outlives this call, and `current` is then the next one's.
   const Channel::Tick tick = [this, &current] { throw_if_abandoned(current); };
 
-  const Duration silence =
-      std::clamp(options_.deadline, Duration(1000),
-                 call.retry == RetryPolicy::kOnce ? kSilenceMaxOnce : kSilenceMax);
+  Duration silence = std::clamp(options_.deadline, kSilenceMin,
+                                call.retry == RetryPolicy::kOnce ? kSilenceMaxOnce : kSilenceMax);
   std::optional<Clock::time_point> broke_at;
   for (Duration pause(10);; pause = std::min(2 * pause, kPauseMax)) {
     tick();
     const bool is_fresh = !channel;
+    const Clock::time_point tried_at = Clock::now();
     try {
       if (is_fresh) channel.emplace(security_, silence, tick).connect(options_.address);
       channel->set_timeout(silence);
@@ -134,14 +155,16 @@ Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const 
       tick();
       throw at_peer(error);
     } catch (const LinkError& error) {
+      const Clock::time_point moved_at =
+          channel ? std::max(tried_at, channel->waiting_since()) : tried_at;
       channel.reset();
       // The server closes connections that have been idle.
-      if (!is_fresh) continue;
+      if (!is_fresh && Clock::now() - moved_at < silence) continue;
       // A crowded server may hang up on a handshake.
       const bool never_reached =
           call.retry == RetryPolicy::kUsual && !has_answered_ &&
           (pause > kFirstPausesMax || Clock::now() - current.start > silence);
-      if (!broke_at) broke_at = Clock::now();
+      if (!broke_at) broke_at = moved_at;
       if (never_reached || call.retry == RetryPolicy::kOnce ||
           options_.cancellation.is_requested() || Clock::now() - *broke_at >= options_.deadline) {
         const std::lock_guard lock(mutex_);
@@ -156,7 +179,12 @@ Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const 
         log::note(fmt::format("the link to {} broke; trying again", options_.address.name()));
       log::detail(error.what());
     }
-    pause_before_retry(pause);
+    const auto time_left = [&] {
+      return std::max(kPollInterval,
+                      std::chrono::ceil<Duration>(*broke_at + options_.deadline - Clock::now()));
+    };
+    pause_before_retry(std::min(pause, time_left()));
+    silence = std::min(silence, time_left());
   }
 }
 
@@ -173,8 +201,10 @@ Client::Answer Client::exchange(Channel& channel, const Call& call) {
   channel.send(head, call.body);
   monitor_.gauges().sent_bytes += sizeof(FrameHeader) + head.size() + call.body.size();
   Frame frame;
-  while ((frame = channel.receive(call.into)).head.empty()) {
-  }
+  const Clock::time_point sent_at = Clock::now();
+  while ((frame = channel.receive(call.into)).head.empty())
+    throw_if_stuck(call.request.verb, sent_at);
+  answered_at_ = Clock::now();
   std::optional<Reply> reply = parse_reply(frame.head);
   if (!reply) throw LinkError("the server's answer is malformed");
   if (reply->outcome != 0) {

@@ -17,7 +17,7 @@ class Client {
   struct Options {
     PeerAddress address;
     unsigned connections = 1;
-    /// How long it goes on trying once the link has broken.
+    /// How long it goes on trying once nothing moves.
     Duration deadline{};
     Cancellation cancellation;
   };
@@ -50,6 +50,8 @@ class Client {
   void submit(Call call, Done done);
   /// Waits for the answer. Throws the server's error, or a lost link's.
   Answer call(Call call);
+  /// Whether it has given up on the server.
+  bool is_lost();
   /// What a WaitNotice calls the wait for an answer.
   std::string waiting_for(Verb verb) const;
 
@@ -65,12 +67,14 @@ class Client {
   Answer send_with_retries(std::optional<Channel>& channel, const Call& call, Attempt& current);
   void throw_if_abandoned(const Attempt& attempt);
   Answer exchange(Channel& channel, const Call& call);
+  void throw_if_stuck(Verb verb, Clock::time_point sent_at);
   Error at_peer(const Error& error) const;
 
   const Options options_;
   Monitor& monitor_;
   const Security security_;
   std::atomic<bool> has_answered_ = false;
+  std::atomic<Clock::time_point> answered_at_ = Clock::time_point();
   std::mutex mutex_;
   std::condition_variable wake_;
   std::optional<Error> lost_;

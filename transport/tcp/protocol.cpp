@@ -64,6 +64,7 @@ void fields(Request& request, Visit visit) {
   visit("arrival", Optional(request.arrival));
   visit("format", Optional(request.format));
   visit("snapshot", Optional(request.snapshot));
+  visit("with_record", Optional(request.with_record));
 }
 
 template <typename Visit>

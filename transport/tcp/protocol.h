@@ -76,6 +76,7 @@ struct Request {
   std::uint32_t format = 1;  ///< The latest that the client knows.
   std::uint64_t arriving_bytes = 0;
   std::string snapshot;  ///< The ID in its manifest.
+  bool with_record = false;
 };
 
 struct Reply {

@@ -32,8 +32,11 @@ void fetch_in_parts(Client& client, Request request, MutableBytes into) {
 
 class Upload final : public SnapshotSink {
  public:
-  Upload(Client& client, std::string label, Request begin)
-      : client_(client), label_(std::move(label)), name_(begin.name) {
+  Upload(Client& client, std::string label, Request begin, const Notary* notary)
+      : client_(client),
+        label_(std::move(label)),
+        name_(begin.name),
+        queries_(client, id_, 2 * kConnectionsMax, notary) {
     begin.id = id_;
     begin.format = kFormatVersion;
     const Reply reply = client.call({begin}).reply;
@@ -46,7 +49,8 @@ class Upload final : public SnapshotSink {
   ~Upload() override {
     queries_.stop();
     try {
-      if (!committed_)
+      // A paused job must not wait for a lost server a second time.
+      if (!committed_ && !client_.is_lost())
         client_.call(
             {.request = {.verb = Verb::kDiscard, .id = id_}, .retry = Client::RetryPolicy::kOnce});
     } catch (const std::exception& error) {
@@ -108,7 +112,7 @@ class Upload final : public SnapshotSink {
   const std::string name_;
   const std::string id_ = random_id();
   std::vector<std::uint64_t> known_;  // the low halves of the hashes that the server has, ascending
-  ReuseQueries queries_{client_, id_, 2 * kConnectionsMax};
+  ReuseQueries queries_;
   std::uint32_t format_ = 1;
   bool committed_ = false;
 };
@@ -184,12 +188,15 @@ class RemotePeer final : public Peer {
 
   std::unique_ptr<SnapshotSink> create(const std::string& name,
                                        const CreateOptions& options) override {
+    // A migration's target authenticates every record before the source gives up the job.
+    const Notary* notary = options.arriving_bytes > 0 ? nullptr : options.notary;
     auto upload = std::make_unique<Upload>(client_, address_of(name),
                                            Request{.verb = Verb::kBegin,
                                                    .name = name,
                                                    .replace = options.replace,
                                                    .unchecked = !options.precopy.empty(),
-                                                   .arriving_bytes = options.arriving_bytes});
+                                                   .arriving_bytes = options.arriving_bytes},
+                                           notary);
     if (!options.precopy.empty()) upload->reserve(precopied_extents(options.precopy));
     return upload;
   }

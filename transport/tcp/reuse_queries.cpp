@@ -1,9 +1,15 @@
 #include "transport/tcp/reuse_queries.h"
 
+#include "core/base/log.h"
+
 namespace ckpt {
 
-ReuseQueries::ReuseQueries(Client& client, std::string upload_id, unsigned in_flight_max)
-    : client_(client), upload_id_(std::move(upload_id)), in_flight_max_(in_flight_max) {}
+ReuseQueries::ReuseQueries(Client& client, std::string upload_id, unsigned in_flight_max,
+                           const Notary* notary)
+    : client_(client),
+      upload_id_(std::move(upload_id)),
+      in_flight_max_(in_flight_max),
+      notary_(notary) {}
 
 // The client heeds the cancellation, by failing the requests under way.
 template <typename Condition>
@@ -40,6 +46,17 @@ void ReuseQueries::stop() {
   wait_until(lock, [this] { return in_flight_ == 0; });
 }
 
+RecordLocation ReuseQueries::accepted(const Key& key, Client::Answer offer) const {
+  const RecordLocation location = offer.reply.location;
+  if (notary_ == nullptr) return location;
+  if (offer.body.empty()) return {};
+  if (offer.body.size() == location.bytes &&
+      notary_->vouches_for(offer.body, key.first, key.second))
+    return location;
+  log::note("a snapshot on the server is damaged; what cannot be reused from it is stored anew");
+  return {};
+}
+
 void ReuseQueries::send_queued() {
   for (; !queued_.empty() && in_flight_ < in_flight_max_; queued_.pop_front())
     send(queued_.front());
@@ -48,16 +65,20 @@ void ReuseQueries::send_queued() {
 void ReuseQueries::send(const Key& key) {
   Query& query = queries_.at(key);
   if (failure_ || std::exchange(query.is_sent, true)) return;
-  client_.submit(
-      {{.verb = Verb::kReuse, .id = upload_id_, .hash = key.first, .length = key.second}},
-      [this, &query](const Client::Answer& received, const std::exception_ptr& failure) {
-        const std::lock_guard lock(mutex_);
-        if (!failure) query.answer = received.reply.location;
-        if (failure && !failure_) failure_ = copy_of_error(failure);
-        --in_flight_;
-        send_queued();
-        answered_.notify_all();
-      });
+  client_.submit({{.verb = Verb::kReuse,
+                   .id = upload_id_,
+                   .hash = key.first,
+                   .length = key.second,
+                   .with_record = notary_ != nullptr}},
+                 [this, key, &query](Client::Answer received, const std::exception_ptr& failure) {
+                   const RecordLocation location = accepted(key, std::move(received));
+                   const std::lock_guard lock(mutex_);
+                   if (!failure) query.answer = location;
+                   if (failure && !failure_) failure_ = copy_of_error(failure);
+                   --in_flight_;
+                   send_queued();
+                   answered_.notify_all();
+                 });
   ++in_flight_;
 }
 

@@ -10,7 +10,8 @@ namespace ckpt {
 /// a time. Any thread may use it.
 class ReuseQueries {
  public:
-  ReuseQueries(Client& client, std::string upload_id, unsigned in_flight_max);
+  /// With a `notary`, it fetches each record that the server offers, and takes only authentic ones.
+  ReuseQueries(Client& client, std::string upload_id, unsigned in_flight_max, const Notary* notary);
   ~ReuseQueries() { stop(); }
 
   /// Queues the request, and does not wait.
@@ -30,6 +31,7 @@ class ReuseQueries {
     std::optional<RecordLocation> answer;  // of no bytes if the server lacks the content
   };
 
+  RecordLocation accepted(const Key& key, Client::Answer offer) const;
   // These three need the mutex held.
   void send(const Key& key);
   void send_queued();
@@ -39,6 +41,7 @@ class ReuseQueries {
   Client& client_;
   const std::string upload_id_;
   const unsigned in_flight_max_;
+  const Notary* const notary_;
   std::mutex mutex_;
   std::condition_variable answered_;
   std::map<Key, Query> queries_;
