@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "core/encryption/binding.h"
 #include "core/os/subprocess.h"
 #include "core/process/container/mounts.h"
 #include "tools/ckpt/containers/cgroups.h"
@@ -24,7 +25,7 @@ constexpr const char* kManifest = "manifest.json";
 // CRIU writes it last. podman looks for it, so ckpt leaves an empty one.
 constexpr const char* kInventory = "inventory.img";
 // A snapshot is made in a directory of its own, and the runtime's has other files.
-constexpr const char* kDraft = "ckpt-snapshot";
+constexpr const char* kDraft = kEngineDraftName;
 
 class Caller {
  public:
