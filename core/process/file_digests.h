@@ -14,7 +14,7 @@ inline std::uint64_t nanoseconds_of(const timespec& time) {
          static_cast<std::uint64_t>(time.tv_nsec);
 }
 
-/// What changes with every write to a file, from settled_at() on.
+/// What changes with every write to a file, from settled_at() and make_writes_show() on.
 using FileIdentity = std::array<std::uint64_t, 5>;
 FileIdentity identity_of(const struct stat& status);
 /// From when on another write is sure to give the file another time.
@@ -42,7 +42,8 @@ class FileDigests {
   void remember(const FileIdentity& identity, Hash digest) {
     store({{identity, known_[identity] = digest}});
   }
-  /// Reads the files and returns their digests. It keeps those that stayed as they were.
+  /// Reads the files and returns their digests. It keeps those that stayed as they were, and
+  /// whose times will tell of any write.
   std::vector<Hash> learn(Pipeline& pipeline, const std::vector<FileToRead>& files);
 
  private:
