@@ -11,6 +11,7 @@
 #include <functional>
 
 #include "core/base/error.h"
+#include "core/base/log.h"
 
 namespace ckpt {
 namespace {
@@ -85,6 +86,12 @@ void set_attributes(int fd, const Attributes& wanted, const std::string& what) {
     if (errno != ENOTSUP) throw os_error(fmt::format("set {} of {}", name, what), errno);
     // Such a file system gives all its files one label.
     if (is_security_label(attribute)) continue;
+    // These guard nothing, and are not worth a job.
+    if (name.starts_with("user.")) {
+      log::note(fmt::format("some files lose the attribute {}, which their file system cannot keep",
+                            name));
+      continue;
+    }
     throw Error(
         Outcome::kRefused,
         fmt::format("{} had the attribute {}, which its file system cannot keep", what, name),
