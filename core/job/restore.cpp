@@ -13,6 +13,7 @@
 #include "core/job/gpu_refill.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/preflight/host_checks.h"
+#include "core/job/preflight/places_in_use.h"
 #include "core/job/preflight/restore_checks.h"
 #include "core/job/signals.h"
 #include "core/os/host.h"
@@ -117,6 +118,10 @@ Placement check_before_building(const Context& context, Snapshot& snapshot,
   if (uses_cuda)
     reserve_gpu_room(context.gpus, placement.needs, {options.wait_for_gpu, context.cancellation()});
   unneeded.get();
+  // Again, since a job may have been suspended meanwhile, to make room on the GPU.
+  if (options.site.replaces_files)
+    blockers.add(places_in_the_way(context, snapshot, placement.files));
+  blockers.throw_if_any();
   return placement;
 }
 
