@@ -82,6 +82,14 @@ void fields(KeyedRange& range, Visit visit) {
 }
 
 template <typename Visit>
+void fields(BoundRange& range, Visit visit) {
+  visit("begin", range.begin);
+  visit("end", range.end);
+  visit("policy", range.policy);
+  visit("nodes", range.nodes);
+}
+
+template <typename Visit>
 void fields(ThreadState& state, Visit visit) {
   visit("thread", state.thread);
   visit("memory_policy", state.memory_policy);
@@ -97,6 +105,7 @@ void fields(ThreadState& state, Visit visit) {
   visit("future_locks", state.future_locks);
   visit("protection_keys", state.protection_keys);
   visit("keyed_ranges", state.keyed_ranges);
+  visit("bound_ranges", Optional(state.bound_ranges));
 }
 
 template <typename Visit>

@@ -85,6 +85,16 @@ struct KeyedRange {
   bool operator==(const KeyedRange&) const = default;
 };
 
+/// Memory that has a NUMA policy of its own, as given to mbind(2).
+struct BoundRange {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+  int policy = 0;
+  std::vector<int> nodes;
+
+  bool operator==(const BoundRange&) const = default;
+};
+
 /// What a thread has asked of the kernel or holds in registers, that CRIU does not keep and only a
 /// call by the thread itself can bring back. Empty or 0 means the default.
 struct ThreadState {
@@ -104,6 +114,7 @@ struct ThreadState {
   int future_locks = 0;     ///< As given to mlockall(2).
   int protection_keys = 0;  ///< A bit for each that it has allocated.
   std::vector<KeyedRange> keyed_ranges;
+  std::vector<BoundRange> bound_ranges;
 
   bool operator==(const ThreadState&) const = default;
 };
