@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <sys/utsname.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -105,6 +106,14 @@ class InstalledCriu final : public Criu {
   std::unique_ptr<CriuRestore> start_restore(Pipeline& pipeline, const Path& directory,
                                              const CriuRestore::Subject& subject) override {
     return start_streamed_restore(program(), pipeline, directory, subject);
+  }
+
+  void check_makes_trials(pid_t root) override {
+    const pid_t init = Namespaces::for_trial(root, {}, {}, {}).init();
+    ::waitpid(init, nullptr, 0);
+    // Within a user namespace, capabilities tell little of what CRIU may do.
+    const std::string users = read_text("/proc/self/uid_map").value_or("");
+    if (!users.empty() && users.find("4294967295") == std::string::npos) check_kernel();
   }
 
  private:

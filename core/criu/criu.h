@@ -30,6 +30,8 @@ class CriuDump {
     Path scratch;
     Path directory;  ///< Private, for CRIU's sockets and log.
     StandIns stand_ins;
+    std::vector<std::string> container_options;  ///< As for a restore.
+    bool sets_clock = true;                      ///< That takes CAP_SYS_TIME.
   };
 
   virtual ~CriuDump() = default;
@@ -47,7 +49,8 @@ class CriuDump {
   virtual Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids,
                                            const Path& scratch, bool is_early) = 0;
   /// Builds a copy of the frozen job without its bulk memory, and ends it before any of its code
-  /// has run. Throws if CRIU cannot. Ends the namespaces too, and leaves their init to be reaped.
+  /// has run. Throws if CRIU cannot, or if the real job would not fit within its memory limit. Ends
+  /// the namespaces too, and leaves their init to be reaped.
   virtual void try_restore(const Trial& trial) = 0;
   /// Returns once every byte is copied out of the job, which stays frozen, and gives the `streams`
   /// that freeze() added their sizes.
@@ -98,6 +101,8 @@ class Criu {
   /// Also starts to read CRIU's files.
   virtual std::unique_ptr<CriuRestore> start_restore(Pipeline& pipeline, const Path& directory,
                                                      const CriuRestore::Subject& subject) = 0;
+  /// Throws if CriuDump::try_restore could not be used here on the job of `root`.
+  virtual void check_makes_trials(pid_t root) = 0;
 };
 
 /// The CRIU that was installed with ckpt, else the system's. Never ckpt's own stand-in.

@@ -1,5 +1,7 @@
 #include "core/criu/dump.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <csignal>
 
@@ -8,6 +10,7 @@
 #include "core/criu/passed_descriptors.h"
 #include "core/criu/tcp.h"
 #include "core/criu/trial.h"
+#include "core/os/host.h"
 #include "core/os/shelter.h"
 
 namespace ckpt {
@@ -63,6 +66,7 @@ class StreamedDump final : public CriuDump {
   void release() override;
 
  private:
+  void check_fits_in_memory(const PidMap& pids);
   void wait_for_exit();
   void end_if_stuck(const WaitNotice& notice);
   /// Calls `is_over`, which must wait a little, until it says so.
@@ -75,7 +79,7 @@ class StreamedDump final : public CriuDump {
   CriuRun criu_;
   ChunkStore* store_ = nullptr;
   std::optional<CriuFileReader> reader_;
-  std::vector<std::uint32_t> streams_;
+  std::vector<std::pair<std::string, std::uint32_t>> streams_;
   bool ready_ = false;
 };
 
@@ -131,14 +135,15 @@ void StreamedDump::freeze(ChunkStore& store, std::vector<StreamInfo>& streams) {
   wait_until_ready();
   criu_.proceed();
   store_ = &store;
-  reader_.emplace(pipeline_, store);
+  reader_.emplace(pipeline_, store, root_.pid);
   watch_until([&] {
     const CriuRun::Event event = criu_.next_event();
     if (event.kind == CriuRun::Event::Kind::kExit) throw criu_.failure();
     if (event.kind == CriuRun::Event::Kind::kFile) {
-      streams_.push_back(static_cast<std::uint32_t>(streams.size()));
+      const auto stream = static_cast<std::uint32_t>(streams.size());
+      streams_.emplace_back(event.name, stream);
       streams.push_back({StreamKind::kCriuFile, event.name});
-      reader_->start(event.name, streams_.back(), criu_.take_pipe());
+      reader_->start(event.name, stream, criu_.take_pipe());
     }
     return event.kind == CriuRun::Event::Kind::kHook;
   });
@@ -150,13 +155,51 @@ void StreamedDump::freeze(ChunkStore& store, std::vector<StreamInfo>& streams) {
 
 void StreamedDump::try_restore(const Trial& trial) {
   run_trial(program_, reader_->kept(), trial, pipeline_.cancellation());
+  check_fits_in_memory(trial.pids);
+}
+
+// A restore cannot share all that processes can, such as the pages of workers whose parent has
+// ended. Only if that could matter does this wait for the pages, whose chunks tell the rest.
+void StreamedDump::check_fits_in_memory(const PidMap& pids) {
+  if (pids.size() < 2) return;
+  const std::uint64_t room = free_memory(root_.pid);
+  std::uint64_t mapped = 0;
+  for (const auto& [inner, pid] : pids)
+    mapped += kKiB * keyed_number(proc_path(pid, "status"), "RssAnon").value_or(0);
+  if (mapped <= room) return;
+  std::uint64_t taken = 0;
+  for (const auto& [inner, pid] : pids) {
+    for (const char* key : {"Pss_Anon", "SwapPss"})
+      taken += kKiB * keyed_number(proc_path(pid, "smaps_rollup"), key).value_or(0);
+  }
+  // Little is shared, apart from what the two counts disagree on.
+  if (mapped <= taken + std::max(room, mapped / 64)) return;
+
+  watch_until([&] { return reader_->finish(); });
+  const std::vector<Extent> extents = store_->drain();
+  const std::map streams(streams_.begin(), streams_.end());
+  CriuFiles files = reader_->kept();
+  const std::uint64_t needed = plan_memory(files, [&](const std::string& name) {
+                                 const auto stream = streams.find(name);
+                                 if (stream == streams.end()) return std::vector<Piece>();
+                                 return resolve_pieces(extents_of_stream(extents, stream->second),
+                                                       reader_->size_of(stream->second));
+                               }).private_bytes;
+  if (needed <= taken + room) return;
+  throw Error(Outcome::kUndone,
+              fmt::format("the job runs on, since its processes could not share all their memory "
+                          "again: they would need {} more, and their limit leaves {}",
+                          format_size(needed - taken), format_size(room)),
+              "Raise the job's memory limit. --no-trial ends the job all the same, for a restore "
+              "where there is more room.",
+              "no-memory");
 }
 
 void StreamedDump::drain(std::vector<StreamInfo>& streams) {
   watch_until([&] { return reader_->finish(); });
   // Had CRIU died, the job would have run while its pages were being read.
   if (criu_.process().wait(Duration(0))) throw criu_.failure();
-  for (const std::uint32_t stream : streams_) streams[stream].bytes = reader_->size_of(stream);
+  for (const auto& [name, stream] : streams_) streams[stream].bytes = reader_->size_of(stream);
   reader_.reset();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <protozero/types.hpp>
 
 // The fields that ckpt uses of CRIU's messages. Each enum is a message in the named file of CRIU's
@@ -10,7 +11,7 @@ using Tag = protozero::pbf_tag_type;
 
 // core.proto
 enum class CoreEntry : Tag { kThreadCore = 5 };
-enum class TaskKobjIdsEntry : Tag { kFilesId = 2 };
+enum class TaskKobjIdsEntry : Tag { kFilesId = 2, kTimeNsId = 12 };
 enum class ThreadCoreEntry : Tag { kRseqEntry = 15 };
 
 // fdinfo.proto
@@ -37,12 +38,29 @@ enum class FownEntry : Tag { kUid = 1, kEuid = 2, kSignum = 3, kPidType = 4, kPi
 enum class ImgStreamerRequestEntry : Tag { kFilename = 1 };
 enum class ImgStreamerReplyEntry : Tag { kExists = 1 };
 
+// inventory.proto
+enum class InventoryEntry : Tag { kRootIds = 3 };
+
 // memfd.proto
 enum class MemfdFileEntry : Tag { kInodeId = 5 };
 enum class MemfdInodeEntry : Tag { kShmid = 5, kInodeId = 7 };
 
 // mm.proto
-enum class MmEntry : Tag { kVmas = 14 };
+enum class MmEntry : Tag { kMmStartStack = 5, kExeFileId = 12, kVmas = 14 };
+
+// mnt.proto
+enum class MntEntry : Tag {
+  kFstype = 1,
+  kMntId = 2,
+  kRootDev = 3,
+  kParentMntId = 4,
+  kFlags = 5,
+  kRoot = 6,
+  kMountpoint = 7,
+  kSource = 8,
+  kOptions = 9,
+  kExtKey = 18
+};
 
 // packet-sock.proto
 enum class PacketSockEntry : Tag { kIfindex = 5, kMclist = 16 };
@@ -58,7 +76,7 @@ enum class PagemapEntry : Tag {
 };
 
 // pstree.proto
-enum class PstreeEntry : Tag { kPid = 1, kPgid = 3, kSid = 4 };
+enum class PstreeEntry : Tag { kPid = 1, kPpid = 2, kPgid = 3, kSid = 4, kThreads = 5 };
 
 // regfile.proto
 enum class RegFileEntry : Tag {
@@ -67,6 +85,7 @@ enum class RegFileEntry : Tag {
   kPos = 3,
   kFown = 5,
   kName = 6,
+  kMntId = 7,
   kSize = 8,
   kExt = 9,
   kMode = 10,
@@ -154,7 +173,21 @@ enum class VmaEntry : Tag {
   kProt = 5,
   kFlags = 6,
   kStatus = 7,
+  kMadv = 9,
   kFdflags = 10
 };
+
+// What VmaEntry::kStatus says of an area: the VMA_ flags of CRIU's criu/include/image.h.
+inline constexpr std::uint64_t kRegular = 0x1;
+inline constexpr std::uint64_t kVdso = 0x8;
+inline constexpr std::uint64_t kHeap = 0x20;
+inline constexpr std::uint64_t kFilePrivate = 0x40;
+inline constexpr std::uint64_t kFileShared = 0x80;
+inline constexpr std::uint64_t kAnonymousShared = 0x100;
+inline constexpr std::uint64_t kAnonymousPrivate = 0x200;
+inline constexpr std::uint64_t kAioRing = 0x2000;
+inline constexpr std::uint64_t kMemfd = 0x4000;
+inline constexpr std::uint64_t kGuard = 0x10000;
+inline constexpr std::uint64_t kNoProtWrite = 0x20000000;
 
 }  // namespace ckpt::criu_image

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 
+#include "core/base/wait.h"
 #include "core/os/subprocess.h"
 
 namespace ckpt {
@@ -32,8 +33,8 @@ std::int64_t pipes_to_spare() {
 
 }  // namespace
 
-CriuFileReader::CriuFileReader(Pipeline& pipeline, ChunkStore& store)
-    : pipeline_(pipeline), store_(store), spare_pipes_(pipes_to_spare()) {}
+CriuFileReader::CriuFileReader(Pipeline& pipeline, ChunkStore& store, pid_t root)
+    : pipeline_(pipeline), store_(store), spare_pipes_(pipes_to_spare()), common_pages_(root) {}
 
 CriuFileReader::~CriuFileReader() { closed_ = true; }
 
@@ -56,7 +57,7 @@ void CriuFileReader::start(const std::string& name, std::uint32_t stream, Unique
       copy_pages(from.get(), file, name);
     } else {
       copy_and_keep(from.get(), file, *kept, name.starts_with("ghost-") ? 1 : kStreamBytesMax);
-      if (name.starts_with("pagemap-")) note_cuts(*kept);
+      if (name.starts_with("pagemap-")) note_cuts(name, *kept);
       count_down();
     }
     pipeline_.monitor().trace().request(Stage::kCriu, "file", start, file.size);
@@ -107,13 +108,45 @@ CriuFileReader::Part CriuFileReader::take_part(int pipe) const {
   return {std::make_shared<UniqueFd>(std::move(part.read_end)), bytes};
 }
 
-void CriuFileReader::submit(Part part, File& file) {
+void CriuFileReader::wait_for_room() {
   while (!chunks_.wait_briefly(std::size_t{2} * pipeline_.threads())) throw_if_closed();
+}
+
+void CriuFileReader::submit(Part part, File& file, CommonPages::Original* original) {
+  wait_for_room();
   const Chunk chunk{file.stream, std::exchange(file.size, file.size + part.bytes), file.chunks++};
-  pipeline_.run(chunks_, [this, part = std::move(part), chunk] {
+  pipeline_.run(chunks_, [this, part = std::move(part), chunk, original] {
     const MutableBytes bytes = scratch_chunk().first(part.bytes);
     read_up_to(part.pipe->get(), bytes, "from CRIU");
-    store_.store({chunk.stream, chunk.offset, chunk.sequence, bytes});
+    const RecordHeader header = store_.store({chunk.stream, chunk.offset, chunk.sequence, bytes});
+    if (original != nullptr) original->stored.set_value(header);
+  });
+}
+
+// Of two writes to the same place in a stream, the later counts.
+void CriuFileReader::submit_window(const Part& part, File& file, pid_t process,
+                                   const PageWindow& window) {
+  const CommonPages::Match match = common_pages_.find(process, window);
+  if (match.original == nullptr || match.is_first) return submit(part, file, match.original);
+  while (!is_ready(match.original->header, kPollInterval)) {
+    throw_if_closed();
+    chunks_.throw_if_failed();
+  }
+  wait_for_room();
+  RecordHeader header = match.original->header.get();
+  header.stream = file.stream;
+  header.offset = std::exchange(file.size, file.size + part.bytes);
+  header.sequence = std::exchange(file.chunks, file.chunks + 1 + match.differences.size());
+  store_.submit_known(header, nullptr);
+  if (match.differences.empty()) return;
+  pipeline_.run(chunks_, [this, part, header, differences = match.differences] {
+    const MutableBytes bytes = scratch_chunk().first(differences.back().end);
+    read_up_to(part.pipe->get(), bytes, "from CRIU");
+    std::uint64_t sequence = header.sequence;
+    for (const AddressRange& range : differences) {
+      store_.store({header.stream, header.offset + range.begin, ++sequence,
+                    bytes.subspan(range.begin, range.bytes())});
+    }
   });
 }
 
@@ -132,13 +165,14 @@ void CriuFileReader::copy_and_keep(int pipe, File& file, std::vector<std::byte>&
   }
 }
 
-void CriuFileReader::note_cuts(Bytes pagemap) {
+void CriuFileReader::note_cuts(const std::string& name, Bytes pagemap) {
   std::optional<PageCuts> cuts = cuts_by_address(pagemap);
+  const auto pid = static_cast<pid_t>(leading_number(name.substr(name.find('-') + 1)).value_or(0));
   const std::lock_guard lock(mutex_);
-  if (cuts) cuts_[cuts->pages_file] = std::move(cuts->offsets);
+  if (cuts) cuts_[cuts->pages_file] = {pid, std::move(cuts->windows)};
 }
 
-std::vector<std::uint64_t> CriuFileReader::wait_for_cuts(const std::string& name) {
+CriuFileReader::Cuts CriuFileReader::wait_for_cuts(const std::string& name) {
   std::unique_lock lock(mutex_);
   while (!progress_.wait_for(lock, kPollInterval,
                              [&] { return cuts_.contains(name) || files_to_keep_ == 0; })) {
@@ -162,10 +196,11 @@ void CriuFileReader::copy_pages(int pipe, File& file, const std::string& name) {
     pop();
   }
   if (waiting.empty()) return;
-  const std::vector<std::uint64_t> cuts = wait_for_cuts(name);
+  const auto [process, windows] = wait_for_cuts(name);
   while (!waiting.empty()) {
-    const auto cut = std::upper_bound(cuts.begin(), cuts.end(), file.size);
-    const std::size_t wanted = std::min(cut != cuts.end() ? *cut - file.size : kMiB, kMiB);
+    const auto cut = std::ranges::upper_bound(windows, file.size, {}, &PageWindow::offset);
+    const std::size_t wanted =
+        std::min(cut != windows.end() ? cut->offset - file.size : kMiB, kMiB);
     Pipe chunk = make_wide_pipe();
     std::size_t bytes = 0;
     while (bytes < wanted && !waiting.empty()) {
@@ -177,7 +212,10 @@ void CriuFileReader::copy_pages(int pipe, File& file, const std::string& name) {
       if (part.bytes > 0) break;
       pop();
     }
-    submit({std::make_shared<UniqueFd>(std::move(chunk.read_end)), bytes}, file);
+    const Part part{std::make_shared<UniqueFd>(std::move(chunk.read_end)), bytes};
+    const bool is_whole = cut != windows.begin() && (cut - 1)->offset == file.size &&
+                          (cut - 1)->pages.count() * kPageBytes == bytes;
+    is_whole ? submit_window(part, file, process, *(cut - 1)) : submit(part, file);
   }
 }
 

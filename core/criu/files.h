@@ -5,7 +5,7 @@
 #include <deque>
 
 #include "core/base/thread_group.h"
-#include "core/criu/pages.h"
+#include "core/criu/common_pages.h"
 #include "core/pipeline/chunk_store.h"
 
 namespace ckpt {
@@ -14,7 +14,8 @@ namespace ckpt {
 /// from one thread. Destroying it closes the pipes.
 class CriuFileReader {
  public:
-  CriuFileReader(Pipeline& pipeline, ChunkStore& store);
+  /// `root` is the top process of the job that CRIU dumps.
+  CriuFileReader(Pipeline& pipeline, ChunkStore& store, pid_t root);
   ~CriuFileReader();
 
   void start(const std::string& name, std::uint32_t stream, UniqueFd pipe);
@@ -45,13 +46,20 @@ class CriuFileReader {
     std::size_t bytes = 0;
   };
 
+  struct Cuts {
+    pid_t process = 0;  ///< 0 for shared memory.
+    std::vector<PageWindow> windows;
+  };
+
   void copy_and_keep(int pipe, File& file, std::vector<std::byte>& kept, std::size_t bytes_max);
   void count_down();
-  void note_cuts(Bytes pagemap);
+  void note_cuts(const std::string& name, Bytes pagemap);
   void copy_pages(int pipe, File& file, const std::string& name);
-  std::vector<std::uint64_t> wait_for_cuts(const std::string& name);
+  Cuts wait_for_cuts(const std::string& name);
   Part take_part(int pipe) const;
-  void submit(Part part, File& file);
+  void wait_for_room();
+  void submit(Part part, File& file, CommonPages::Original* original = nullptr);
+  void submit_window(const Part& part, File& file, pid_t process, const PageWindow& window);
   std::size_t move_bytes(int from, int to, std::size_t bytes_max) const;
   void throw_if_closed() const;
 
@@ -63,7 +71,8 @@ class CriuFileReader {
   CriuFiles kept_;
   std::mutex mutex_;
   std::condition_variable progress_;
-  std::map<std::string, std::vector<std::uint64_t>> cuts_;
+  std::map<std::string, Cuts> cuts_;
+  CommonPages common_pages_;
   int files_to_keep_ = 1;  // those being read, and one until CRIU is done
   TaskGroup chunks_;
   ThreadGroup readers_;

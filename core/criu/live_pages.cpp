@@ -1,33 +1,20 @@
 #include "core/criu/live_pages.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
-#include <array>
-
-#include "core/criu/pages.h"
+#include "core/criu/page_frames.h"
+#include "core/os/memory_reader.h"
 #include "core/os/remote_memory.h"
 
 namespace ckpt {
 namespace {
 
-constexpr std::uint64_t kPage = 4 * kKiB;
-
-// The bits of an entry of /proc/PID/pagemap.
-constexpr std::uint64_t kPresent = std::uint64_t{1} << 63U;
-constexpr std::uint64_t kSwapped = std::uint64_t{1} << 62U;
-constexpr std::uint64_t kOfFile = std::uint64_t{1} << 61U;
-constexpr std::uint64_t kExclusive = std::uint64_t{1} << 56U;
-
-struct Range {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-};
+using namespace page_frames;
 
 // The memory whose pages make one chunk.
 struct Window {
   bool is_shared = false;
-  std::vector<Range> ranges;
+  std::vector<AddressRange> ranges;
 };
 
 // CRIU dumps shared memory by its own offsets, and all else by address.
@@ -56,29 +43,33 @@ std::vector<Window> windows_of(pid_t pid) {
 }
 
 // Empty if the process has changed its mappings meanwhile.
-Bytes read_window(pid_t pid, int pagemap, const Window& window) {
+Bytes read_window(pid_t pid, int pagemap, const MemoryReader& memory, const Window& window) {
   const MutableBytes chunk = scratch_chunk();
   std::size_t filled = 0;
   const auto is_dumped = [&](std::uint64_t entry) {
     return (entry & (kPresent | kSwapped)) != 0 && (window.is_shared || (entry & kOfFile) == 0);
   };
   for (const auto [begin, end] : window.ranges) {
-    std::array<std::uint64_t, kPageWindowBytes / kPage> all{};
-    const std::span entries = std::span(all).first((end - begin) / kPage);
-    if (::pread(pagemap, entries.data(), entries.size_bytes(),
-                static_cast<off_t>(begin / kPage * sizeof entries[0])) < 0) {
-      return {};
-    }
+    Entries all{};
+    const std::span entries = std::span(all).first((end - begin) / kPageBytes);
+    if (!read_entries(pagemap, begin, entries)) return {};
+    const bool may_be_forked =
+        !window.is_shared && std::ranges::any_of(entries, [&](std::uint64_t entry) {
+          return is_dumped(entry) && (entry & kExclusive) == 0;
+        });
     for (std::size_t first = 0, last = 0; first < entries.size(); first = ++last) {
       while (last < entries.size() && is_dumped(entries[last])) ++last;
-      const MutableBytes run = chunk.subspan(filled, (last - first) * kPage);
-      if (!run.empty() && !try_read_remote(pid, begin + first * kPage, run)) return {};
+      const MutableBytes run = chunk.subspan(filled, (last - first) * kPageBytes);
+      const std::uint64_t address = begin + first * kPageBytes;
+      if (!run.empty() &&
+          !(may_be_forked ? memory.read(address, run) : try_read_remote(pid, address, run)))
+        return {};
       for (std::size_t i = first; i < last; ++i) {
-        const Bytes page = run.subspan((i - first) * kPage, kPage);
+        const Bytes page = run.subspan((i - first) * kPageBytes, kPageBytes);
         // Memory that has only been read is the kernel's page of zeros, which CRIU leaves out.
         if (!window.is_shared && (entries[i] & kExclusive) == 0 && is_zero(page)) continue;
-        if (page.data() != &chunk[filled]) std::memmove(&chunk[filled], page.data(), kPage);
-        filled += kPage;
+        if (page.data() != &chunk[filled]) std::memmove(&chunk[filled], page.data(), kPageBytes);
+        filled += kPageBytes;
       }
     }
   }
@@ -91,10 +82,11 @@ void store_pages_ahead(Pipeline& pipeline, pid_t pid, ChunkStore& store,
                        const std::function<bool()>& is_enough) {
   const UniqueFd pagemap = try_open(proc_path(pid, "pagemap"), O_RDONLY);
   if (!pagemap) return;
+  const MemoryReader memory(pid);
   const std::vector<Window> windows = windows_of(pid);
   pipeline.for_each(windows.size(), [&](std::size_t i) {
     if (is_enough()) return;
-    if (const Bytes pages = read_window(pid, pagemap.get(), windows[i]); !pages.empty())
+    if (const Bytes pages = read_window(pid, pagemap.get(), memory, windows[i]); !pages.empty())
       store.store_ahead(pages);
     store.throw_if_failed();
   });

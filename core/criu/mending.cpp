@@ -55,12 +55,15 @@ void mend_files(CriuFiles& files, const Manifest& manifest, const StandIns& stan
 }
 
 CriuRun::Options restore_options(const Path& directory, const Manifest& manifest,
-                                 const StandIns& stand_ins) {
+                                 const StandIns& stand_ins,
+                                 const std::vector<std::string>& container_options) {
   CriuRun::Options options{.direction = CriuRun::Direction::kRestore,
                            .directory = directory,
                            .arguments = {"--restore-detached", "--leave-stopped"},
                            .hooks = "post-restore",
                            .keeps_connections = has_connections(manifest)};
+  options.arguments.insert(options.arguments.end(), container_options.begin(),
+                           container_options.end());
   int number = 3;
   for (const auto& [name, fd] : stand_ins.inherited()) {
     options.arguments.insert(options.arguments.end(),

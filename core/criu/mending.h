@@ -15,6 +15,7 @@ void mend_files(CriuFiles& files, const Manifest& manifest, const StandIns& stan
 
 /// CRIU waits at its hook once the processes exist, and later leaves them stopped.
 CriuRun::Options restore_options(const Path& directory, const Manifest& manifest,
-                                 const StandIns& stand_ins);
+                                 const StandIns& stand_ins,
+                                 const std::vector<std::string>& container_options);
 
 }  // namespace ckpt

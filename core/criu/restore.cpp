@@ -1,6 +1,8 @@
 #include "core/criu/restore.h"
 
 #include <fcntl.h>
+#include <linux/keyctl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -12,6 +14,7 @@
 #include "core/base/thread_group.h"
 #include "core/criu/memory_filler.h"
 #include "core/criu/mending.h"
+#include "core/criu/page_gathering.h"
 #include "core/os/host.h"
 #include "core/os/procfs.h"
 
@@ -78,11 +81,19 @@ void kill_descendants() {
   }
 }
 
+// A job inherits the session keyring of whoever starts CRIU, and with it the use of those keys.
+void keep_our_keys_from(const Manifest& manifest) {
+  const auto is_ours = [](const ProcessInfo& process) { return process.uid == ::geteuid(); };
+  if (!manifest.is_container() && std::ranges::all_of(manifest.processes, is_ours)) return;
+  // Where that call is missing or filtered, the job cannot reach any keys either.
+  if (::syscall(SYS_keyctl, KEYCTL_JOIN_SESSION_KEYRING, nullptr) < 0 && errno != ENOSYS &&
+      errno != EPERM)
+    throw os_error("give the job a session keyring", errno);
+}
+
 CriuRun::Options options_for(const Path& directory, const CriuRestore::Subject& subject) {
-  CriuRun::Options options =
-      restore_options(directory, subject.snapshot.manifest, subject.stand_ins);
-  const std::vector<std::string>& more = subject.container_options;
-  options.arguments.insert(options.arguments.end(), more.begin(), more.end());
+  CriuRun::Options options = restore_options(directory, subject.snapshot.manifest,
+                                             subject.stand_ins, subject.container_options);
   if (subject.on_namespaces) options.hooks += ",setup-namespaces";
   return options;
 }
@@ -111,6 +122,7 @@ class StreamedRestore final : public CriuRestore {
   };
 
   std::vector<Piece> pieces_of(std::uint32_t stream) const;
+  PiecesOfFile pieces_by_name() const;
   std::unique_ptr<StreamLoader> start_loading(std::uint32_t stream,
                                               const std::vector<PageRun>& runs,
                                               std::size_t window_bytes) const;
@@ -119,7 +131,7 @@ class StreamedRestore final : public CriuRestore {
   void announce_pages_of_criu() const;
   void fill_pages(const PidMap& pids);
   void serve(const std::string& name);
-  void send_big_file(int pipe, const std::string& name) const;
+  void send_big_file(int pipe, const std::string& name);
 
   Pipeline& pipeline_;
   Snapshot& snapshot_;
@@ -128,6 +140,7 @@ class StreamedRestore final : public CriuRestore {
   CriuFiles small_files_;
   MemoryPlan plan_;
   std::vector<Filling> fillings_;
+  RandomState random_;
   CriuRun criu_;
   TaskGroup file_read_ahead_;
   ThreadGroup writers_;
@@ -158,6 +171,12 @@ StreamedRestore::Teardown::~Teardown() {
 std::vector<Piece> StreamedRestore::pieces_of(std::uint32_t stream) const {
   return resolve_pieces(extents_of_stream(snapshot_.chunks.extents, stream),
                         snapshot_.manifest.streams[stream].bytes);
+}
+
+PiecesOfFile StreamedRestore::pieces_by_name() const {
+  return [this](const std::string& name) {
+    return streams_.contains(name) ? pieces_of(streams_.at(name)) : std::vector<Piece>();
+  };
 }
 
 std::unique_ptr<StreamLoader> StreamedRestore::start_loading(std::uint32_t stream,
@@ -193,17 +212,18 @@ void StreamedRestore::load_small_files() {
 }
 
 void StreamedRestore::plan_filling(std::size_t read_ahead_bytes) {
-  plan_ = plan_memory(small_files_);
+  plan_ = plan_memory(small_files_, pieces_by_name());
   announce_pages_of_criu();
   for (const auto& file : plan_.file_pages) {
     pipeline_.run(file_read_ahead_, [&file] { start_reading(file.first, file.second); });
   }
   for (auto& [name, plan] : plan_.pages_files) {
+    if (plan.by_ckpt.empty()) continue;
     const auto stream = streams_.find(name);
     const PageRun& last = plan.by_ckpt.back();
     if (stream == streams_.end() ||
         last.offset + last.bytes > snapshot_.manifest.streams[stream->second].bytes) {
-      throw damage(name + " in the snapshot", "it is shorter than its pagemap says");
+      throw short_pages_file(name);
     }
     Filling& filling = fillings_.emplace_back(Filling{&plan.by_ckpt, stream->second});
     if (read_ahead_bytes < kRecordBytesMax) continue;
@@ -216,8 +236,10 @@ void StreamedRestore::plan_filling(std::size_t read_ahead_bytes) {
 void StreamedRestore::announce_pages_of_criu() const {
   std::vector<RecordSource::Detour> detours;
   for (const auto& [name, plan] : plan_.pages_files) {
-    if (!streams_.contains(name)) continue;
-    for (const Piece& piece : pieces_touching(pieces_of(streams_.at(name)), plan.by_criu)) {
+    if (!streams_.contains(name) || plan.by_ckpt.empty()) continue;
+    std::vector<PageRun> own = plan.by_criu;
+    std::erase_if(own, [&](const PageRun& run) { return run.file != plan.by_ckpt[0].file; });
+    for (const Piece& piece : pieces_touching(pieces_of(streams_.at(name)), own)) {
       if (piece.extent != nullptr)
         detours.push_back({piece.extent->record, !pieces_touching({piece}, plan.by_ckpt).empty()});
     }
@@ -225,21 +247,28 @@ void StreamedRestore::announce_pages_of_criu() const {
   snapshot_.chunks.records->as_stored().expect_detours(detours);
 }
 
-void StreamedRestore::send_big_file(int pipe, const std::string& name) const {
+void StreamedRestore::send_big_file(int pipe, const std::string& name) {
   // CRIU copies pages out of their pipe, but splices some other files onwards.
   const bool lend = name.starts_with("pages-") &&
                     ::fcntl(pipe, F_SETPIPE_SZ, kPipeBytes) == static_cast<int>(kPipeBytes);
-  const auto plan = plan_.pages_files.find(name);
-  const std::vector<PageRun> whole = {{0, kStreamBytesMax}};
-  const std::vector<PageRun>& runs = plan != plan_.pages_files.end() ? plan->second.by_criu : whole;
   bool open = true;
-  load_in_order(
-      *start_loading(streams_.at(name), runs, kWindowBytes),
-      std::min(pipeline_.threads() + 1, kSlotsMax), [&](std::uint64_t offset, Bytes bytes) {
-        for_each_overlap(runs, offset, bytes.size(), [&](const PageRun& run) {
-          open = open && write_to_pipe(pipe, bytes.subspan(run.offset - offset, run.bytes), lend);
-        });
-      });
+  const auto send = [&](std::uint64_t /*offset*/, Bytes bytes) {
+    open = open && write_to_pipe(pipe, bytes, lend);
+  };
+  // CRIU fills all processes at once, and their memory limit may leave little room.
+  const std::size_t processes = std::max<std::size_t>(snapshot_.manifest.processes.size(), 1);
+  const std::size_t window = std::max(kWindowBytes / processes, 2 * kRecordBytesMax);
+  const unsigned slots =
+      std::min(std::max<unsigned>(pipeline_.threads() / processes, 1) + 1, kSlotsMax);
+  const auto plan = plan_.pages_files.find(name);
+  if (plan == plan_.pages_files.end())
+    return load_in_order(*start_loading(streams_.at(name), {{0, kStreamBytesMax}}, window), slots,
+                         send);
+  gather_pages(pipeline_, *snapshot_.chunks.records, plan->second.by_criu, pieces_by_name(), window,
+               slots, [&](std::uint64_t address, Bytes pages) {
+                 random_.search(address, pages);
+                 send(address, pages);
+               });
 }
 
 void StreamedRestore::serve(const std::string& name) {
@@ -262,13 +291,19 @@ void StreamedRestore::serve(const std::string& name) {
 
 void StreamedRestore::fill_pages(const PidMap& pids) {
   const Clock::time_point start = Clock::now();
+  for (const auto& [pid, calls] : plan_.calls) make_memory_calls(pids.at(pid), calls);
   for (Filling& filling : fillings_) {
     if (!filling.loader)
       filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
     for (PageRun& run : *filling.runs) run.pid = pids.at(run.pid);
-    fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, pipeline_.threads(),
-                pipeline_.cancellation());
+    fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, random_,
+                pipeline_.threads(), pipeline_.cancellation());
   }
+  PidMap jobs;  // without CRIU's own
+  for (const ProcessInfo& process : snapshot_.manifest.processes) {
+    if (const auto pid = pids.find(process.pid); pid != pids.end()) jobs.insert(*pid);
+  }
+  random_.renew(plan_, jobs);
   pipeline_.monitor().trace().span(Stage::kCriu, "fill memory", start);
 }
 
@@ -308,6 +343,7 @@ void StreamedRestore::run(const std::function<void(const PidMap&)>& on_built) {
 std::unique_ptr<CriuRestore> start_streamed_restore(const CriuProgram& program, Pipeline& pipeline,
                                                     const Path& directory,
                                                     const CriuRestore::Subject& subject) {
+  keep_our_keys_from(subject.snapshot.manifest);
   return std::make_unique<StreamedRestore>(program, pipeline, directory, subject);
 }
 

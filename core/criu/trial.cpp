@@ -1,5 +1,6 @@
 #include "core/criu/trial.h"
 
+#include <fmt/core.h>
 #include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
@@ -26,8 +27,9 @@ Error failed_trial(const std::string& cause) {
           "trial-failed"};
 }
 
-void make_nodes(const std::map<Path, mode_t>& nodes) {
-  for (const auto& [path, type] : nodes) {
+void make_nodes(const Path& directory, const std::map<Path, mode_t>& nodes) {
+  for (const auto& [name, type] : nodes) {
+    const Path path = directory / name;
     const int result = S_ISDIR(type)
                            ? ::mkdir(path.c_str(), 0700)
                            : ::mknod(path.c_str(), (S_ISFIFO(type) ? type : S_IFREG) | 0700U, 0);
@@ -68,14 +70,27 @@ Namespaces make_trial_namespaces(const CriuProgram& program, pid_t root,
 void run_trial(const CriuProgram& program, CriuFiles files, const CriuDump::Trial& trial,
                const Cancellation& cancellation) {
   mend_files(files, trial.manifest, trial.stand_ins);
-  const std::map<Path, mode_t> nodes = make_harmless(files, trial.pids, trial.scratch);
-  trial.namespaces.run([&] { make_nodes(nodes); });
+  plan_memory(files);
+  if (!trial.sets_clock) leave_clock(files, trial.manifest.processes[0].pid);
+  const bool is_container = trial.manifest.is_container();
+  const std::map<Path, mode_t> nodes =
+      make_harmless(files, trial.pids, is_container ? std::nullopt : std::optional(trial.scratch));
+  trial.namespaces.run([&] { make_nodes(trial.scratch, nodes); });
 
-  CriuRun criu(program, restore_options(trial.directory, trial.manifest, trial.stand_ins),
-               trial.namespaces);
+  CriuRun::Options options =
+      restore_options(trial.directory, trial.manifest, trial.stand_ins, trial.container_options);
+  if (is_container)
+    options.arguments.push_back(
+        fmt::format("--external=mnt[{}]:{}", kScratchMount, trial.scratch.string()));
+  CriuRun criu(program, options, trial.namespaces);
   ThreadGroup writers;
   // The copy ends with its namespace's first process, which in turn waits for CRIU to be reaped.
   const ScopeExit end_copy([&] {
+    // It would otherwise leave the directory in which it has put a container's mounts together.
+    if (is_container) {
+      criu.hang_up();
+      criu.process().wait(std::chrono::seconds(2));
+    }
     ::kill(trial.namespaces.init(), SIGKILL);
     criu.process().kill();
   });

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 #include <sys/mman.h>
 
+#include "core/base/error.h"
 #include "core/criu/image_edit.h"
 #include "core/criu/stand_ins.h"
 #include "core/os/remote_memory.h"
@@ -12,12 +13,6 @@ namespace ckpt {
 namespace {
 
 using namespace criu_image;
-
-constexpr std::uint64_t kPage = 4 * kKiB;
-// The VMA_ flags of CRIU's criu/include/image.h.
-constexpr std::uint64_t kVdso = 0x8;
-constexpr std::uint64_t kFileShared = 0x80;
-constexpr std::uint64_t kAioRing = 0x2000;
 
 std::vector<Message> areas_of(const CriuFiles& files, pid_t pid) {
   const std::vector<Message> memory = messages_of(files, fmt::format("mm-{}.img", pid));
@@ -46,7 +41,7 @@ void keep_essential_pages(CriuFiles& files, pid_t pid, pid_t original) {
     using enum PagemapEntry;
     constexpr std::uint64_t kPresent = 4;
     Edit<PagemapEntry> entry;
-    entry.set(kVaddr, area[VmaEntry::kStart]).set(kCompatNrPages, bytes / kPage);
+    entry.set(kVaddr, area[VmaEntry::kStart]).set(kCompatNrPages, bytes / kPageBytes);
     append_entry(pagemap->second, text_bytes(entry.set(kFlags, kPresent).text()));
   }
 }
@@ -116,7 +111,36 @@ bool is_about_outsider(const std::string& path, const PidMap& pids) {
   return pid && !pids.contains(static_cast<pid_t>(*pid));
 }
 
-std::map<Path, mode_t> move_files(CriuFiles& files, const PidMap& pids, const Path& scratch) {
+// Where the copy sees the scratch directory.
+struct Scratch {
+  Path path;
+  std::optional<std::uint64_t> mount;  // in a container
+};
+
+// A container gets it as one more mount from the host. That needs a directory to cover, and this
+// is one that every container has and none keeps open.
+Scratch mount_scratch(CriuFiles& files) {
+  using enum MntEntry;
+  constexpr std::uint64_t kTmpfs = 5;
+  const Scratch scratch{"/proc/tty", INT32_MAX};
+  for (auto& [name, image] : files) {
+    if (!name.starts_with("mountpoints-")) continue;
+    for (const Message& mount : messages_of(files, name)) {
+      if (child(mount, kMountpoint).to_string() != scratch.path.parent_path()) continue;
+      Edit<MntEntry> entry;
+      entry.set(kFstype, kTmpfs).set(kMntId, *scratch.mount).set(kRootDev, *scratch.mount);
+      entry.set(kParentMntId, Numbers<MntEntry>(mount)[kMntId]).set(kFlags, 0).set(kRoot, "/");
+      entry.set(kMountpoint, scratch.path).set(kSource, "tmpfs").set(kOptions, "");
+      append_entry(image, text_bytes(entry.set(kExtKey, kScratchMount).text()));
+      return scratch;
+    }
+  }
+  throw Error(Outcome::kUndone, "a container without /proc cannot have a trial restore",
+              "Mount /proc in it. --no-trial ends it without knowing that it can come back.",
+              "no-trial");
+}
+
+std::map<Path, mode_t> move_files(CriuFiles& files, const PidMap& pids, const Scratch& scratch) {
   using enum RegFileEntry;
   const std::set<std::uint64_t> claimed = take_claimed_files(files, pids);
   const Remaps remaps = take_remaps(files);
@@ -138,10 +162,16 @@ std::map<Path, mode_t> move_files(CriuFiles& files, const PidMap& pids, const Pa
     const Numbers<RegFileEntry> field(file);
     const bool is_ghost = remaps.ghosts.contains(field[kId]);
     if (!is_ghost && !moved.contains(child(file, kName).to_string())) return std::nullopt;
-    const Path path = scratch / std::to_string(field[kId]);
-    if (!is_ghost) needed[path] = field[kMode] & S_IFMT;
+    const Path name = std::to_string(field[kId]);
+    if (!is_ghost) needed[name] = field[kMode] & S_IFMT;
     Edit<RegFileEntry> edit(file);
-    return edit.set(kName, path).set(kPos, 0).erase(kSize).erase(kMode).erase(kBuildId).text();
+    if (scratch.mount) edit.set(kMntId, 2 * *scratch.mount);  // as a sint32 is encoded
+    return edit.set(kName, scratch.path / name)
+        .set(kPos, 0)
+        .erase(kSize)
+        .erase(kMode)
+        .erase(kBuildId)
+        .text();
   });
   return needed;
 }
@@ -172,7 +202,26 @@ void move_sockets(CriuFiles& files) {
 
 }  // namespace
 
-std::map<Path, mode_t> make_harmless(CriuFiles& files, const PidMap& pids, const Path& scratch) {
+void leave_clock(CriuFiles& files, pid_t root) {
+  std::erase_if(files, [](const auto& file) { return file.first.starts_with("timens-"); });
+  // This image alone has one magic number, and not two.
+  constexpr std::ptrdiff_t kMissingMagic = 4;
+  std::vector<std::byte>& image = files["inventory.img"];
+  image.insert(image.begin(), kMissingMagic, std::byte{0});
+  // CRIU makes the namespaces in which the job differed from itself.
+  for (const Message& ids : messages_of(files, fmt::format("ids-{}.img", root))) {
+    using enum TaskKobjIdsEntry;
+    change_messages(files, "inventory.img", [&](Message inventory) {
+      Edit<TaskKobjIdsEntry> own(child(inventory, InventoryEntry::kRootIds));
+      own.set(kTimeNsId, Numbers<TaskKobjIdsEntry>(ids)[kTimeNsId]);
+      return Edit<InventoryEntry>(inventory).set(InventoryEntry::kRootIds, own.text()).text();
+    });
+  }
+  image.erase(image.begin(), image.begin() + kMissingMagic);
+}
+
+std::map<Path, mode_t> make_harmless(CriuFiles& files, const PidMap& pids,
+                                     const std::optional<Path>& scratch) {
   for (auto& [name, image] : files) {
     if (name.starts_with("pagemap-shmem-")) drop_pages(files, image);
     if (name.starts_with("ghost-file-")) image.resize(kMagicBytes + first_entry_of(image).size());
@@ -182,7 +231,7 @@ std::map<Path, mode_t> make_harmless(CriuFiles& files, const PidMap& pids, const
     unlock_memory(files, pid);
   }
   move_sockets(files);
-  return move_files(files, pids, scratch);
+  return move_files(files, pids, scratch ? Scratch{*scratch} : mount_scratch(files));
 }
 
 }  // namespace ckpt

@@ -1,5 +1,6 @@
 #include "core/job/check.h"
 
+#include "core/job/capture/trial.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/restore_checks.h"
@@ -20,6 +21,7 @@ void check(const Context& context, const CheckOptions& options) {
       survey = survey_tree(*options.pid);
       check_job(context, survey, options.engine, blockers);
       if (options.target) return;
+      if (options.trial) check_trial(context, survey.resources, blockers);
       FileCapture(context.pipeline, options.files)
           .check(survey.resources,
                  options.destination != nullptr ? options.destination->directory() : std::nullopt,

@@ -17,6 +17,7 @@ struct CheckOptions {
   RestoreSite site;
   GpuChoice gpus;
   std::vector<Path> files;
+  bool trial = true;  ///< As SaveOptions::trial, for a save of the job that would end it.
 };
 
 /// `ckpt check`: throws a refusal that lists every blocker, if there is any.

@@ -84,6 +84,8 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   }
   Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);
+  if (options.trial && (options.stop || options.stops_later))
+    check_trial(context, survey.resources, blockers);
   if (options.keep_connections) check_connections_can_be_kept(survey.resources, blockers);
   FileCapture files(context.pipeline, options.files);
   files.check(survey.resources, destination.directory(), blockers);
@@ -93,11 +95,6 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
       context, destination, {options.replace, bytes, survey.resources.files}, blockers);
   blockers.throw_if_any();
   const bool is_container = survey.resources.is_container;
-  if (is_container && options.stop && options.trial) {
-    blockers.add({0, "a container gets no trial restore",
-                  "To be sure of its snapshot, save without --stop and restore a copy first.",
-                  "no-trial", Blocker::Weight::kWarns});
-  }
   if (facts.format < 2 && (is_container || !options.files.empty() || !options.labels.empty()))
     throw needs_later_format();
   const std::optional<KeyValue> image = is_container && !options.without_layer
@@ -132,7 +129,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     ProcessDump dump(context, survey, journal);
     route->gpu_store().check_reusable();
     files.store_ahead(survey.resources, route->late_store());
-    dump.start(options.stop && options.trial && !is_container);
+    dump.start(options.stop && options.trial);
     gpu.arm({.store = &route->gpu_store(),
              .cycle = journal.id,
              .spare_cores = options.stop && !journal.remote.empty(),

@@ -21,6 +21,7 @@ struct SaveOptions {
   bool without_layer = false;             ///< A container's engine saves its files itself.
   /// With `stop`: for how long its connections to the outside wait for a restore.
   std::optional<Duration> keep_connections;
+  bool stops_later = false;  ///< It is the first of a series whose last is to have `stop`.
 };
 
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.

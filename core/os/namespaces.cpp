@@ -140,6 +140,13 @@ void empty_terminals() {
        "mount the job's /dev/pts");
 }
 
+// Most containers may change no setting, and few jobs need these.
+void loosen(const char* setting, std::string_view value) {
+  const UniqueFd file = try_open(setting, O_WRONLY);
+  if (!file || ::write(file.get(), value.data(), value.size()) < 0)
+    log::detail(os_error(fmt::format("set {} for the trial", setting), errno).what());
+}
+
 void make_every_address_local() {
   struct Request {
     rtmsg route;
@@ -155,8 +162,7 @@ void make_every_address_local() {
     Netlink(NETLINK_ROUTE).create(RTM_NEWROUTE, bytes_of(request));
   }
   // A route is enough for an IPv4 socket to bind, but not for one of IPv6.
-  if (const UniqueFd setting = try_open("/proc/sys/net/ipv6/ip_nonlocal_bind", O_WRONLY))
-    write_all(setting.get(), text_bytes("1"), "a setting of the trial's network");
+  loosen("/proc/sys/net/ipv6/ip_nonlocal_bind", "1");
 }
 
 void unshare_with_mounts(int others) {
@@ -286,12 +292,12 @@ Namespaces Namespaces::for_trial(pid_t original, const std::set<pid_t>& pids, co
     if (mounts) must(::setns(mounts.get(), CLONE_NEWNS), "enter the job's namespaces");
     unshare_with_mounts(CLONE_NEWPID | CLONE_NEWNET);
     if (!shadowed.empty()) hide_entries(shadowed, {});
-    must(::mount("tmpfs", scratch.c_str(), "tmpfs", 0, "mode=700"), "mount a scratch directory");
+    if (!scratch.empty())
+      must(::mount("tmpfs", scratch.c_str(), "tmpfs", 0, "mode=700"), "mount a scratch directory");
     empty_terminals();
     raise_loopback({});
     make_every_address_local();
-    const char* groups = "/proc/sys/net/ipv4/ping_group_range";
-    write_all(open_file(groups, O_WRONLY).get(), text_bytes("0 2147483647"), groups);
+    loosen("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
   });
 }
 

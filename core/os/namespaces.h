@@ -36,9 +36,9 @@ class Namespaces {
   /// A new PID namespace lasts as long as this object, and then as long as the job's top process.
   static Namespaces create(const Plan& plan);
   /// For a copy of the job of `original` that never runs: free `pids`, no terminals, a network in
-  /// which every address is local, and an empty tmpfs at `scratch`. Its other mounts are the job's.
-  /// A directory to be `shadowed` becomes a tmpfs that shows its present entries. All that is in
-  /// them ends with this object, or with us.
+  /// which every address is local, and an empty tmpfs at `scratch` if given. Its other mounts are
+  /// the job's. A directory to be `shadowed` becomes a tmpfs that shows its present entries. All
+  /// that is in them ends with this object, or with us.
   static Namespaces for_trial(pid_t original, const std::set<pid_t>& pids, const Path& scratch,
                               const Path& shadowed);
 

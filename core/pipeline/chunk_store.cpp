@@ -42,15 +42,16 @@ ChunkStore::ChunkStore(Pipeline& pipeline, RecordSink& sink, Compression compres
 
 void ChunkStore::submit(const Chunk& chunk, Done done) {
   pipeline_.run(tasks_, [this, chunk, done = std::move(done)] {
-    if (feeder_ == nullptr) return store(chunk, done);
+    if (feeder_ == nullptr) return void(store(chunk, done));
     const RecordHeader header = describe(chunk);
     put_on_feeder(header, done, chunk_writer(header, chunk.bytes));
   });
 }
 
-void ChunkStore::store(const Chunk& chunk, const Done& done) {
+RecordHeader ChunkStore::store(const Chunk& chunk, const Done& done) {
   const RecordHeader header = describe(chunk);
   put(header, done, chunk_writer(header, chunk.bytes));
+  return header;
 }
 
 RecordHeader ChunkStore::store_ahead(Bytes bytes) {

@@ -39,8 +39,9 @@ class ChunkStore {
 
   /// Queues `chunk`, whose bytes must stay valid until `done` runs.
   void submit(const Chunk& chunk, Done done);
-  /// Encodes `chunk` on this thread, which may wait for a buffer, and queues its record.
-  void store(const Chunk& chunk, const Done& done = nullptr);
+  /// Encodes `chunk` on this thread, which may wait for a buffer, and queues its record. Returns
+  /// its header, with which submit_known() can write the same content elsewhere.
+  RecordHeader store(const Chunk& chunk, const Done& done = nullptr);
   /// Queues a chunk that has been hashed and encoded elsewhere. Its payload follows the header's
   /// place in `record`, which becomes the record, and must stay valid until `done` runs.
   void submit_encoded(const RecordHeader& header, MutableBytes record, Done done);

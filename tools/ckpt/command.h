@@ -54,9 +54,11 @@ struct Arguments {
   Signal signal;
   std::optional<PeerAddress> metrics_address;
   std::optional<Path> read_key_file;
-  /// Not options: the job of a series, and whether that has had a snapshot of it.
+  /// Not options: the job of a series, whether that has had a snapshot of it, and whether its
+  /// last is to end it.
   std::optional<ProcessId> process;
   bool has_saved = false;
+  bool stops_at_end = false;
   /// Not options either: what the stand-in for CRIU has from a container's runtime.
   bool without_layer = false;
   std::optional<ContainerSite> container;

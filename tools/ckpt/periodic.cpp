@@ -18,11 +18,11 @@ bool has_outcome(const Verdict& verdict, Outcome outcome) {
 
 // A series that would never get a snapshot must not look as if it protected the job.
 bool is_mistake(const Verdict& verdict) {
-  constexpr std::array<std::string_view, 19> kIds = {
+  constexpr std::array<std::string_view, 20> kIds = {
       "bad-certificate", "bad-credentials",   "bad-setting",      "key-needed",    "no-bucket",
       "no-credentials",  "not-encrypted",     "wrong-key",        "wrong-region",  "bad-key",
       "bad-path",        "destination-taken", "no-privileges",    "not-permitted", "peer-mismatch",
-      "too-big",         "untrusted",         "version-mismatch", "wrong-job"};
+      "too-big",         "untrusted",         "version-mismatch", "wrong-job",     "no-trial"};
   return has_outcome(verdict, Outcome::kUsage) ||
          (has_outcome(verdict, Outcome::kRefused) &&
           std::ranges::count(kIds, verdict.error_id.data()) > 0);
@@ -51,7 +51,7 @@ Invocation recovery_for(Invocation invocation) {
 int run_periodically(Invocation invocation) {
   Arguments& arguments = invocation.arguments;
   const ProcessId job = *(arguments.process = survey_tree(*arguments.pid).processes[0]);
-  const bool stops_at_end = std::exchange(arguments.stop, false);
+  arguments.stops_at_end = std::exchange(arguments.stop, false);
   log::show_times();
   bool is_paused = false;
   int signal = 0;
@@ -78,7 +78,8 @@ int run_periodically(Invocation invocation) {
     log::note("the job has ended");
     return 0;
   }
-  if (signal != SIGTERM || !stops_at_end) return is_paused ? static_cast<int>(Outcome::kPaused) : 0;
+  if (signal != SIGTERM || !arguments.stops_at_end)
+    return is_paused ? static_cast<int>(Outcome::kPaused) : 0;
   if (is_paused) recover();
   arguments.stop = true;
   return run_once_in_worker(invocation).exit_code;

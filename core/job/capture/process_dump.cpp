@@ -43,7 +43,7 @@ void ProcessDump::start_criu() {
       context_.criu.start_dump(context_.pipeline, directory_, dump_subject_of(survey_.resources));
   journal_.criu = dump_->process();
   context_.journals.write(journal_);
-  if (with_trial_) trial_.emplace(context_, *dump_, survey_.pids(), directory_);
+  if (with_trial_) trial_.emplace(context_, *dump_, survey_.resources, directory_);
 }
 
 // CRIU cannot freeze a tree in which a process is just ending, as data loaders' workers keep doing.

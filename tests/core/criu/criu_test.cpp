@@ -65,7 +65,8 @@ TEST_F(MemoryPlanTest, GivesEachPageToExactlyOneSide) {
     for (const PageRun& run : runs) EXPECT_EQ(run.offset, std::exchange(end, end + run.bytes));
     EXPECT_EQ(end, files_.at(name).size());
   }
-  EXPECT_TRUE(plan_memory(files_).pages_files.empty()) << "CRIU still sees pages that ckpt took";
+  for (const auto& [name, division] : plan_memory(files_).pages_files)
+    EXPECT_TRUE(division.by_ckpt.empty()) << "CRIU still sees pages that ckpt took";
 }
 
 TEST_F(MemoryPlanTest, LeavesAllToCriuIfAPagemapHasAnUnknownField) {

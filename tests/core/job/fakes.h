@@ -245,6 +245,7 @@ class FakeCriu final : public Criu {
   std::string version() override { return "4.2"; }
   void check_kernel() override {}
   void check_dumps_sockets() override {}
+  void check_makes_trials(pid_t /*root*/) override {}
   std::unique_ptr<CriuDump> start_dump(Pipeline& /*pipeline*/, const Path& /*directory*/,
                                        const CriuDump::Subject& /*subject*/) override {
     world_.step("start CRIU");

@@ -11,7 +11,8 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                        .arrival = arrival_of(arguments),
                        .site = site_of(arguments),
                        .gpus = arguments.gpu_choice(),
-                       .files = arguments.files};
+                       .files = arguments.files,
+                       .trial = !arguments.no_trial};
   std::unique_ptr<SnapshotRef> destination;
   if (arguments.to && arguments.to->is_bare_peer()) {
     options.target = services.reach_peer(arguments.credentials.applied_to(arguments.to->peer));
@@ -42,6 +43,8 @@ Command check_command() {
                                   "Where it is to be saved; or tcp://HOST:PORT, to migrate to"},
                                  {"--from", &Arguments::from, "A snapshot to be restored"},
                                  {"--files", &Arguments::files, "As for save"},
+                                 {"--no-trial", &Arguments::no_trial,
+                                  "The job is to run on, or to be ended without a trial restore"},
                                  {"--restore-files", &Arguments::restore_files, "As for restore"}} +
               restore_parameters(),
           run};

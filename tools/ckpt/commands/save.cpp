@@ -43,7 +43,8 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                             .only_process = arguments.process,
                             .parent_address = parent ? parent->address() : "",
                             .without_layer = arguments.without_layer,
-                            .keep_connections = arguments.keep_connections};
+                            .keep_connections = arguments.keep_connections,
+                            .stops_later = arguments.stops_at_end && !arguments.has_saved};
   if (arguments.every) {
     result.location = save_next(
         services, services.locations.collect(*arguments.to), options,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, overload
 
-from ._options import Common, Duration, Gpus, Migrating, Pairs, Placing, Restoring, Saving
+from ._options import Checking, Common, Duration, Gpus, Migrating, Pairs, Restoring, Saving
 from ._program import Capture, Location, run, run_into
 from ._results import Job, Migrated, Pruned, Restored, Result, Saved, Snapshot
 from ._series import Series
@@ -71,7 +71,7 @@ def check(
     to: Location | None = None,
     *,
     source: Location | None = None,
-    **options: Unpack[Placing],
+    **options: Unpack[Checking],
 ) -> Result:
     """Raises Refused, with every blocker, if something is in the way. Changes nothing."""
     return Result(run("check", (), {"pid": pid, "to": to, "from": source, **options}))

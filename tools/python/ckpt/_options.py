@@ -57,6 +57,10 @@ class Placing(Common, total=False):
     stdout: Location | None
 
 
+class Checking(Placing, total=False):
+    no_trial: bool
+
+
 class Restoring(Placing, total=False):
     timeout: Duration | None
 
