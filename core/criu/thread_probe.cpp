@@ -26,8 +26,17 @@ namespace {
 
 constexpr int kLibraryDescriptor = 3;
 
+std::vector<int> nodes_in(const probe::NodeMask& mask) {
+  std::vector<int> nodes;
+  for (std::size_t node = 0; node < probe::kNodesMax; ++node) {
+    if ((mask[node / 64] >> node % 64 & 1U) != 0) nodes.push_back(static_cast<int>(node));
+  }
+  return nodes;
+}
+
 ThreadState state_of(const probe::Thread& facts, Bytes registers) {
   ThreadState state{.memory_policy = facts.memory_policy,
+                    .memory_nodes = nodes_in(facts.memory_nodes),
                     .store_bypass = facts.store_bypass,
                     .indirect_branch = facts.indirect_branch,
                     .memory_error_rule = facts.memory_error_rule,
@@ -37,10 +46,6 @@ ThreadState state_of(const probe::Thread& facts, Bytes registers) {
                     .merges_pages = facts.merges_pages != 0,
                     .future_locks = facts.future_locks,
                     .protection_keys = facts.protection_keys};
-  for (std::size_t node = 0; node < probe::kNodesMax; ++node) {
-    if ((facts.memory_nodes[node / 64] >> node % 64 & 1U) != 0)
-      state.memory_nodes.push_back(static_cast<int>(node));
-  }
   for (; registers.size() >= sizeof(std::uint64_t); registers = registers.subspan(8))
     state.registers.push_back(load<std::uint64_t>(registers));
   return state;
@@ -72,7 +77,11 @@ ProbedThreads ThreadProbe::findings() const {
   while (read_up_to(report.get(), std::as_writable_bytes(std::span(&facts, 1)), path) != 0) {
     std::vector<std::byte> registers(facts.register_bytes);
     read_up_to(report.get(), registers, path);
-    const ThreadState state = state_of(facts, registers);
+    std::vector<probe::BoundArea> areas(facts.bound_areas);
+    read_up_to(report.get(), std::as_writable_bytes(std::span(areas)), path);
+    ThreadState state = state_of(facts, registers);
+    for (const auto& [begin, end, policy, nodes] : areas)
+      state.bound_ranges.push_back({begin, end, static_cast<int>(policy), nodes_in(nodes)});
     const pid_t id = is_outside_ ? inner_id(facts.id) : facts.id;
     if (state != ThreadState()) (found.states[id] = state).thread = id;
     if (facts.has_keys != 0) found.with_keys.push_back(id);

@@ -3,9 +3,11 @@
 #include <dirent.h>
 #include <elf.h>
 #include <linux/keyctl.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
+#include <climits>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -59,13 +61,37 @@ bool has_keys(BorrowedThread& thread, long keyring) {
   return thread.call(SYS_keyctl, {KEYCTL_READ, static_cast<std::uint64_t>(keyring)}) > 0;
 }
 
-void ask_of_thread(BorrowedThread& thread, Thread& facts) {
+// Of the area at `address`, or with 0 of the thread.
+std::int32_t memory_policy(BorrowedThread& thread, std::uint64_t address, NodeMask& nodes) {
   const std::uint64_t mode = thread.scratch() + sizeof(NodeMask);
-  if (thread.call(SYS_get_mempolicy, {mode, thread.scratch(), kNodesMax}) == 0) {
-    const BorrowedThread::Scratch answer = thread.read_scratch();
-    std::memcpy(&facts.memory_nodes, answer.data(), sizeof(NodeMask));
-    facts.memory_policy = static_cast<std::int32_t>(answer.back());
+  const std::uint64_t flags = address != 0 ? MPOL_F_ADDR : 0;
+  if (thread.call(SYS_get_mempolicy, {mode, thread.scratch(), kNodesMax, address, flags}) != 0)
+    return 0;
+  const BorrowedThread::Scratch answer = thread.read_scratch();
+  std::memcpy(&nodes, answer.data(), sizeof(NodeMask));
+  return static_cast<std::int32_t>(answer.back());
+}
+
+// Each question lengthens the pause, so it leaves out the many areas of programs and libraries.
+std::uint32_t report_bound_areas(BorrowedThread& thread, pid_t pid) {
+  std::uint32_t count = 0;
+  const File map(std::fopen(proc_file(pid, "maps").data(), "re"));
+  for (std::array<char, PATH_MAX + 128> line{};
+       map && std::fgets(line.data(), line.size(), map.get()) != nullptr;) {
+    char* rest = line.data();
+    BoundArea area{.begin = std::strtoull(rest, &rest, 16)};
+    if (*rest != '-') continue;
+    area.end = std::strtoull(rest + 1, &rest, 16);
+    const bool is_shared = std::strlen(rest) > 4 && rest[4] == 's';
+    if (!is_shared && std::strchr(rest, '/') != nullptr) continue;
+    area.policy = memory_policy(thread, area.begin, area.nodes);
+    if (area.policy != 0) count += std::fwrite(&area, sizeof area, 1, report.get());
   }
+  return count;
+}
+
+void ask_of_thread(BorrowedThread& thread, Thread& facts) {
+  facts.memory_policy = memory_policy(thread, 0, facts.memory_nodes);
   if (const long rule = thread.call(SYS_prctl, {PR_MCE_KILL_GET}); rule >= 0)
     facts.memory_error_rule = static_cast<std::int32_t>(rule);
   if (thread.call(SYS_prctl, {PR_GET_TSC, thread.scratch()}) == 0 &&
@@ -152,8 +178,13 @@ int examine(int pid) {
     if (is_confined && !is_main_confined && has_landlock(thread, pid, instruction))
       facts.has_landlock = 1;
     if (facts.id == pid) is_main_confined = is_confined;
+    const long place = std::ftell(report.get());
     std::fwrite(&facts, sizeof facts, 1, report.get());
     std::fwrite(registers.data(), 1, facts.register_bytes, report.get());
+    if (facts.id != pid || (facts.bound_areas = report_bound_areas(thread, pid)) == 0) continue;
+    if (std::fseek(report.get(), place, SEEK_SET) != 0) return -1;
+    std::fwrite(&facts, sizeof facts, 1, report.get());
+    if (std::fseek(report.get(), 0, SEEK_END) != 0) return -1;
   }
   if (std::fflush(report.get()) == 0 && std::ferror(report.get()) == 0) return 0;
   std::perror("Error (ckpt's probe): cannot write its report");
@@ -169,6 +200,8 @@ void put_back_registers(int /*stage*/, int /*result*/) {
     iovec buffer{registers.data(), facts.register_bytes};
     if (std::fread(registers.data(), facts.register_bytes, 1, report.get()) == 1)
       trace(PTRACE_SETREGSET, facts.id, long{NT_X86_XSTATE}, &buffer);
+    const auto areas = static_cast<long>(facts.bound_areas * sizeof(BoundArea));
+    if (std::fseek(report.get(), areas, SEEK_CUR) != 0) return;
   }
 }
 

@@ -9,7 +9,8 @@
 // or to its tracer, and CRIU is that tracer while the job is frozen.
 namespace ckpt::probe {
 
-/// In CRIU's working directory: a Thread, then its `register_bytes`, for each thread in turn.
+/// In CRIU's working directory: for each thread in turn, a Thread, its `register_bytes`, and its
+/// `bound_areas`.
 inline constexpr const char* kReportName = "threads.report";
 
 /// The XSAVE features up to PKRU. CRIU loses any later one, such as AMX's tiles.
@@ -22,6 +23,14 @@ inline constexpr unsigned kProtectionKeysMax = 16;
 inline constexpr std::uint64_t kPageBytes = 4096;
 inline constexpr std::size_t kNodesMax = 1024;
 using NodeMask = std::array<std::uint64_t, kNodesMax / 64>;
+
+/// An area with a NUMA policy of its own.
+struct BoundArea {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+  std::int64_t policy = 0;
+  NodeMask nodes{};
+};
 
 /// Whatever the kernel lacks, or the thread cannot be asked, stays as it is here.
 struct Thread {
@@ -43,6 +52,7 @@ struct Thread {
   std::int32_t merges_pages = 0;
   std::int32_t future_locks = 0;
   std::int32_t protection_keys = 0;
+  std::uint32_t bound_areas = 0;
 };
 
 // What older headers lack.

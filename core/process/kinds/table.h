@@ -7,9 +7,10 @@
 namespace ckpt::kinds {
 
 /// Each is defined in the file of its name.
-extern const Kind kAttachments, kClock, kConnections, kContainer, kCpu, kCredentials, kDescriptors,
-    kFiles, kHelpers, kIoUring, kIpc, kListeners, kNamespaces, kOriginal, kOutputs, kPids, kQueues,
-    kRdma, kRemadeFiles, kSession, kSharedFiles, kTerminals, kThreads, kThreadStates;
+extern const Kind kAddresses, kAttachments, kClock, kConnections, kContainer, kCpu, kCredentials,
+    kDescriptors, kFiles, kHelpers, kIoUring, kIpc, kListeners, kNamespaces, kOriginal, kOutputs,
+    kPids, kQueues, kRdma, kRemadeFiles, kSession, kSharedFiles, kTerminals, kThreads,
+    kThreadStates;
 
 /// Every step goes through the kinds in this order, so it is also the order of their blockers.
 inline constexpr std::array kTable = {
@@ -18,6 +19,7 @@ inline constexpr std::array kTable = {
     &kNamespaces,    // checked at save
     &kSession,       // checked at save
     &kCredentials,   // checked at save
+    &kAddresses,     // checked at save
     &kIoUring,       // checked at save
     &kDescriptors,   // checked at save
     &kIpc,           // checked at save

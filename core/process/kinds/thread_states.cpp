@@ -18,6 +18,20 @@ namespace {
 
 using probe::BorrowedThread;
 
+// It keeps other programs off the cores of a thread, as a guard against their spying.
+void check_core_scheduling(const SaveCheck& check, const ProcessStatus& process) {
+  for (const pid_t thread : threads_of(process.id.pid)) {
+    std::uint64_t cookie = 0;
+    if (::prctl(PR_SCHED_CORE, PR_SCHED_CORE_GET, thread, 0, &cookie) != 0 || cookie == 0) continue;
+    return check.blockers.add(
+        {process.id.pid,
+         fmt::format("process {} uses core scheduling, and would come back without it",
+                     process.id.pid),
+         "Accept that, and have it set again after the restore.", "core-scheduling",
+         Blocker::Weight::kDiffers});
+  }
+}
+
 void check_frozen(const SaveCheck& check) {
   for (const pid_t thread : check.resources.probed_threads.with_keys) {
     check.blockers.add(
@@ -65,28 +79,32 @@ void describe(const JobResources& resources, Manifest& manifest) {
   }
 }
 
-std::vector<int> missing_nodes(const ThreadState& state) {
+std::vector<int> missing_nodes(int policy, std::vector<int> nodes) {
   // Those count within whatever nodes there are.
-  if ((state.memory_policy & MPOL_F_RELATIVE_NODES) != 0) return {};
+  if ((policy & MPOL_F_RELATIVE_NODES) != 0) return {};
   probe::NodeMask allowed{};
   ::syscall(SYS_get_mempolicy, nullptr, allowed.data(), probe::kNodesMax, 0, MPOL_F_MEMS_ALLOWED);
-  std::vector<int> missing = state.memory_nodes;
-  std::erase_if(missing, [&](std::size_t node) {
+  std::erase_if(nodes, [&](std::size_t node) {
     return node < probe::kNodesMax && (allowed[node / 64] >> node % 64 & 1U) != 0;
   });
-  return missing;
+  return nodes;
 }
 
 void check_restore(const RestoreCheck& check) {
-  for (const ThreadState& state : check.manifest.thread_states) {
-    const std::vector<int> missing = missing_nodes(state);
-    if (missing.empty()) continue;
+  const auto warn_if_missing = [&](const char* whose, int policy, const std::vector<int>& nodes) {
+    const std::vector<int> missing = missing_nodes(policy, nodes);
+    if (missing.empty()) return;
     check.blockers.add({0,
-                        fmt::format("the threads that took memory from NUMA node {} lose that "
+                        fmt::format("the {} that took memory from NUMA node {} lose that "
                                     "policy, since this host or cpuset lacks it",
-                                    fmt::join(missing, ", ")),
+                                    whose, fmt::join(missing, ", ")),
                         "Run the restore under numactl, if their speed depends on it.",
                         "nodes-missing", Blocker::Weight::kWarns});
+  };
+  for (const ThreadState& state : check.manifest.thread_states) {
+    warn_if_missing("threads", state.memory_policy, state.memory_nodes);
+    for (const BoundRange& range : state.bound_ranges)
+      warn_if_missing("mappings", range.policy, range.nodes);
   }
 }
 
@@ -102,14 +120,23 @@ void give_preferences(const ThreadState& state, pid_t id, BorrowedThread& thread
     const long result = thread.call(number, arguments);
     if (result < 0) log::note(failure(result, id, what).what());
   };
-  if (state.memory_policy != 0 && missing_nodes(state).empty()) {
-    BorrowedThread::Scratch nodes{};
-    for (const std::size_t node : state.memory_nodes) {
-      if (node < probe::kNodesMax) nodes[node / 64] |= std::uint64_t{1} << node % 64;
+  const auto pass_nodes = [&](int policy, const std::vector<int>& nodes) {
+    if (policy == 0 || !missing_nodes(policy, nodes).empty()) return false;
+    BorrowedThread::Scratch mask{};
+    for (const std::size_t node : nodes) {
+      if (node < probe::kNodesMax) mask[node / 64] |= std::uint64_t{1} << node % 64;
     }
-    thread.write_scratch(nodes);
+    thread.write_scratch(mask);
+    return true;
+  };
+  if (pass_nodes(state.memory_policy, state.memory_nodes)) {
     give("memory policy", SYS_set_mempolicy,
          {word(state.memory_policy), thread.scratch(), probe::kNodesMax + 1});
+  }
+  for (const auto& [begin, end, policy, nodes] : state.bound_ranges) {
+    if (!pass_nodes(policy, nodes)) continue;
+    give("policy for a mapping", SYS_mbind,
+         {begin, end - begin, word(policy), thread.scratch(), probe::kNodesMax + 1});
   }
   for (const auto& [control, value] : {std::pair(PR_SPEC_STORE_BYPASS, state.store_bypass),
                                        std::pair(PR_SPEC_INDIRECT_BRANCH, state.indirect_branch)}) {
@@ -215,7 +242,8 @@ void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
 
 }  // namespace
 
-const Kind kThreadStates = {.check_queues = check_frozen,
+const Kind kThreadStates = {.check_process = check_core_scheduling,
+                            .check_queues = check_frozen,
                             .describe = describe,
                             .check_restore = check_restore,
                             .finish_restore = finish_restore};
