@@ -233,7 +233,7 @@ def test_a_container_saved_from_the_host_starts_others(rig, image):
 def test_ckpt_restores_a_container_where_it_was(rig, image):
     container = Container(rig, image, "one", WRITER).start()
     pid = container.pid
-    assert rig.ckpt("save", "--pid", pid, "--to", rig.path(), "--stop").ids == ["no-trial"]
+    assert rig.ckpt("save", "--pid", pid, "--to", rig.path(), "--stop").ids == []
     os.waitpid(pid, 0)
     root = container.bundle / "rootfs"
     for name in ("shipped", "unwanted"):

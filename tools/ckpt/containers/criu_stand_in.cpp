@@ -173,6 +173,7 @@ void dump(const CriuRequest& request, const Path& images) {
   Invocation invocation = invocation_of(
       {"save", "--force", "--pid", std::to_string(request.pid), "--to", images / kDraft});
   invocation.arguments.stop = !request.leaves_running;
+  invocation.arguments.no_trial = setting("CKPT_NO_TRIAL") == "1";
   {
     const Thaw thaw(request.freezer);
     // The engine takes the files once it is paused again, and they have moved on by then.
