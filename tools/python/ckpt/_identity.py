@@ -119,7 +119,9 @@ def on_restore(callback: Callback) -> Callback:
 
 
 def reseed() -> None:
-    """Gives new seeds to the global generators of random, NumPy and PyTorch, if imported."""
+    """Gives new seeds to the global generators of random, ssl, NumPy and PyTorch, if imported."""
+    if add := getattr(sys.modules.get("_ssl"), "RAND_add", None):
+        add(os.urandom(48), 48.0)
     for module, function, size in (
         ("random", "seed", 16),
         ("numpy.random", "seed", 4),
