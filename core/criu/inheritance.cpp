@@ -27,6 +27,7 @@ struct Stretch {
   std::vector<Content> best;  // those that most of it and its children want, each once
   bool is_wanted_twice = false;
   std::optional<Content> held;  // when it forks
+  bool is_guess = false;  // that is one child's page, in case the others' turn out to be equal
   bool inherits = false;
   bool bequeaths = false;
 
@@ -116,16 +117,21 @@ void count_wishes(Stretch& now) {
   now.is_wanted_twice = most > 1;
 }
 
-void choose_what_to_hold(Stretch& now, const std::optional<Content>& offered) {
+// `parent` is null if it can inherit nothing.
+void choose_what_to_hold(Stretch& now, const Stretch* parent) {
   const auto among_best = [&](const std::optional<Content>& content) {
     return content && std::ranges::binary_search(now.best, content->name, {}, &Content::name);
   };
-  if (among_best(offered)) {
-    now.held = now.own && now.own->name == offered->name ? now.own : offered;
-  } else if (among_best(now.own)) {
+  const bool takes_offer = parent != nullptr && among_best(parent->held);
+  if (among_best(now.own) &&
+      (!takes_offer || parent->is_guess || parent->held->name == now.own->name)) {
     now.held = now.own;
-  } else if (now.is_wanted_twice) {
+  } else if (takes_offer) {
+    now.held = parent->held;
+    now.is_guess = parent->is_guess && !now.is_wanted_twice;
+  } else if (now.is_wanted_twice || now.best.size() > 1) {
     now.held = now.best[0];
+    now.is_guess = !now.is_wanted_twice;
   }
 }
 
@@ -163,10 +169,9 @@ void supply_stretch(Family& family, AddressRange range) {
   for (std::size_t i = 0; i < family.size(); ++i) {
     Stretch& now = family[i].now;
     Stretch& parent = family[family[i].parent].now;
-    const std::optional<Content> offered =
-        i > 0 && now.can_inherit(parent) ? parent.held : std::nullopt;
-    choose_what_to_hold(now, offered);
-    now.inherits = offered && now.held;
+    const bool is_offered = i > 0 && now.can_inherit(parent) && parent.held;
+    choose_what_to_hold(now, is_offered ? &parent : nullptr);
+    now.inherits = is_offered && now.held;
     parent.bequeaths = parent.bequeaths || now.inherits;
   }
   for (const Member& member : family) note_supply(member, family[member.parent].now, range);

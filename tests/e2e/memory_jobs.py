@@ -6,6 +6,7 @@ Each function returns the check of whichever process it returns in.
 import ctypes
 import mmap
 import os
+import random
 import resource
 import signal
 import ssl
@@ -117,6 +118,53 @@ def workers(way):
         return is_same
 
     return check
+
+
+def tangled(seed):
+    """A family of twelve, each of whom maps, writes, protects and frees at random between forks."""
+    start, pages = 1 << 45, 2048
+    choose = random.Random(seed)
+
+    def meddle(times):
+        for _ in range(times):
+            first = choose.randrange(pages)
+            count = min(choose.choice([1, 3, 40, 300, 900]), pages - first)
+            at, size = start + first * PAGE, count * PAGE
+            deed = choose.choice(["map", "write", "write", "zero", "protect", "drop", "unmap"])
+            if deed == "map":
+                reserve(size, WRITABLE, PRIVATE | FIXED | choose.choice([0, NO_RESERVE]), at=at)
+            if deed in ("map", "write", "zero") and libc.mprotect(at, size, WRITABLE) == 0:
+                ctypes.memmove(at, bytes(size) if deed == "zero" else choose.randbytes(size), size)
+            elif deed == "protect":
+                libc.mprotect(
+                    at, size, choose.choice([0, mmap.PROT_READ, WRITABLE | mmap.PROT_EXEC])
+                )
+            elif deed == "drop":
+                libc.madvise(ctypes.c_long(at), ctypes.c_long(size), mmap.MADV_DONTNEED)
+            elif deed == "unmap":
+                libc.munmap(ctypes.c_long(at), ctypes.c_long(size))
+
+    def state():
+        with open("/proc/self/mem", "rb") as memory:
+            return [
+                (begin, end, how, zlib.crc32(os.pread(memory.fileno(), end - begin, begin)))
+                for begin, end, how in protections_within(start, start + pages * PAGE)
+            ]
+
+    def raise_children(counts):
+        for child in range(counts[0] if counts else 0):
+            if os.fork() == 0:
+                choose.seed(choose.random() + child)
+                meddle(choose.randrange(4))
+                return raise_children(counts[1:] if child < 2 else [])
+            meddle(choose.randrange(3))
+        return meddle(choose.randrange(6))
+
+    reserve(pages * PAGE, WRITABLE, PRIVATE | FIXED, at=start)
+    ctypes.memmove(start, choose.randbytes(pages * PAGE), pages * PAGE)
+    raise_children([5, 3])
+    before = state()
+    return lambda: state() == before
 
 
 def orphans():

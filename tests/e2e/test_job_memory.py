@@ -1,5 +1,9 @@
-"""Promise: a job comes back within the memory that it had, and no two copies draw the same keys."""
+"""Promise: a job comes back within the memory that it had, and no two copies draw the same keys.
 
+CKPT_FAMILIES=N tries that many random families of processes, and not two.
+"""
+
+import os
 import resource
 import shutil
 import ssl
@@ -40,16 +44,30 @@ def test_forked_workers_are_saved_once_and_share_their_memory_again(rig, way, re
     job.check()
 
 
-def test_clones_and_migrated_workers_share_their_memory_too(rig):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CKPT_FAMILIES", "2"))))
+def test_each_of_a_tangled_family_gets_its_own_bytes_and_protections(rig, seed):
+    job = rig.start([*PROGRAM, "tangled", seed], ready=12)
+    for name in ("first", "second"):
+        rig.stop(job, to=rig.path(name))
+        rig.restore(source=rig.path(name))
+        job.check()
+
+
+def test_the_workers_of_a_clone_share_their_memory_too(rig):
     job = rig.start([*PROGRAM, "workers", "freed"], ready=9)
     before = memory_of(job.pid)
     rig.save(job)
-    clone = rig.restore_copy(job, "--clone")
-    assert memory_of(clone.pid) < 1.2 * before
-    clone.end()
+    assert memory_of(rig.restore_copy(job, "--clone").pid) < 1.2 * before
+
+
+def test_migrating_workers_share_their_memory_on_both_hosts(rig):
+    # Reading a page in the usual way gives its process a copy, and those would not fit.
+    job = rig.start([*rig.limit_memory(3 * SHARED), *PROGRAM, "workers", "allocated"], ready=9)
+    before = memory_of(job.pid)
     server = rig.serve("--allow-restore")
     moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--precopy")
     survivor = rig.adopt(moved["pid"], job.log, 9)
+    assert len(survivor.pids) == 9
     assert memory_of(survivor.pid) < 1.2 * before
     survivor.check()
 

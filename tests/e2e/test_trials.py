@@ -84,7 +84,7 @@ def test_a_container_is_ended_only_if_its_trial_restore_works(rig, image):
 
     def traces():
         files = [*container.bundle.glob("upper/**/*"), *rig.path("volume").iterdir()]
-        # CRIU makes a directory in its /tmp for a moment, whenever it builds a container.
+        # The dump itself makes a directory in its /tmp for a moment.
         return {(str(file), file.is_dir() or file.lstat().st_ctime_ns) for file in files}
 
     before = traces()
