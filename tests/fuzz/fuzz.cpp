@@ -135,7 +135,7 @@ void fuzz_criu(Bytes input) {
   std::size_t start = 0;
   for (const char* name :
        {"pagemap-1.img", "mm-1.img", "core-1.img", "files.img", "memfd.img", "pagemap-shmem-1.img",
-        "pstree.img", "tty-info.img", "tcp-stream-1.img"}) {
+        "pstree.img", "tty-info.img", "tcp-stream-1.img", "pagemap-2.img", "mm-2.img"}) {
     if (start > text.size()) break;
     const std::size_t end = std::min(text.find("NEXT", start), text.size());
     files[name] = Data(input.data() + start, input.data() + end);
