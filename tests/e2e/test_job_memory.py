@@ -53,6 +53,19 @@ def test_each_of_a_tangled_family_gets_its_own_bytes_and_protections(rig, seed):
         job.check()
 
 
+def test_an_encrypted_increment_and_its_copy_keep_what_workers_share(rig):
+    rig.ckpt("keygen", rig.path("key"))
+    rig.env["CKPT_ENCRYPT_KEY"] = str(rig.path("key"))
+    job = rig.start([*PROGRAM, "workers", "scattered"], ready=9)
+    before = memory_of(job.pid)
+    rig.save(job, to=rig.path("first"))
+    rig.stop(job, "--parent", rig.path("first"), to=rig.path("second"))
+    rig.ckpt("copy", rig.path("second"), rig.path())
+    rig.restore()
+    assert memory_of(job.pid) < 1.2 * before
+    job.check()
+
+
 def test_the_workers_of_a_clone_share_their_memory_too(rig):
     job = rig.start([*PROGRAM, "workers", "freed"], ready=9)
     before = memory_of(job.pid)
