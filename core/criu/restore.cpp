@@ -98,6 +98,28 @@ CriuRun::Options options_for(const Path& directory, const CriuRestore::Subject& 
   return options;
 }
 
+// A semaphore. That of GCC 12's library can miss a release.
+class Turns {
+ public:
+  explicit Turns(std::size_t count) : free_(count) {}
+
+  void acquire() {
+    std::unique_lock lock(mutex_);
+    freed_.wait(lock, [this] { return free_ > 0; });
+    --free_;
+  }
+  void release() {
+    const std::lock_guard lock(mutex_);
+    ++free_;
+    freed_.notify_one();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  std::size_t free_;
+};
+
 class StreamedRestore final : public CriuRestore {
  public:
   StreamedRestore(const CriuProgram& program, Pipeline& pipeline, const Path& directory,
@@ -141,6 +163,9 @@ class StreamedRestore final : public CriuRestore {
   MemoryPlan plan_;
   std::vector<Filling> fillings_;
   RandomState random_;
+  // CRIU fills all processes at once, and their memory limit may leave little room for buffers.
+  const std::size_t pages_window_bytes_;
+  Turns turns_;
   CriuRun criu_;
   TaskGroup file_read_ahead_;
   ThreadGroup writers_;
@@ -152,6 +177,9 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
     : pipeline_(pipeline),
       snapshot_(subject.snapshot),
       on_namespaces_(subject.on_namespaces),
+      pages_window_bytes_(
+          std::clamp(subject.read_ahead_bytes / 8, 2 * kRecordBytesMax, kWindowBytes)),
+      turns_(std::max<std::size_t>(subject.read_ahead_bytes / pages_window_bytes_, 1)),
       criu_(program, options_for(directory, subject), subject.namespaces) {
   const std::vector<StreamInfo>& streams = snapshot_.manifest.streams;
   for (std::uint32_t i = 0; i < streams.size(); ++i) {
@@ -255,16 +283,20 @@ void StreamedRestore::send_big_file(int pipe, const std::string& name) {
   const auto send = [&](std::uint64_t /*offset*/, Bytes bytes) {
     open = open && write_to_pipe(pipe, bytes, lend);
   };
-  // CRIU fills all processes at once, and their memory limit may leave little room.
-  const std::size_t processes = std::max<std::size_t>(snapshot_.manifest.processes.size(), 1);
-  const std::size_t window = std::max(kWindowBytes / processes, 2 * kRecordBytesMax);
-  const unsigned slots =
-      std::min(std::max<unsigned>(pipeline_.threads() / processes, 1) + 1, kSlotsMax);
+  const unsigned slots = std::min(pipeline_.threads() + 1, kSlotsMax);
   const auto plan = plan_.pages_files.find(name);
-  if (plan == plan_.pages_files.end())
-    return load_in_order(*start_loading(streams_.at(name), {{0, kStreamBytesMax}}, window), slots,
-                         send);
-  gather_pages(pipeline_, *snapshot_.chunks.records, plan->second.by_criu, pieces_by_name(), window,
+  if (plan == plan_.pages_files.end()) {
+    return load_in_order(*start_loading(streams_.at(name), {{0, kStreamBytesMax}}, kWindowBytes),
+                         slots, send);
+  }
+  const std::vector<PageRun>& runs = plan->second.by_criu;
+  // A process may have to fill shared memory before it reads its own pages, so that waits for none.
+  const bool takes_turn = !runs.empty() && runs[0].pid != 0;
+  if (takes_turn) turns_.acquire();
+  const ScopeExit end_turn([&] {
+    if (takes_turn) turns_.release();
+  });
+  gather_pages(pipeline_, *snapshot_.chunks.records, runs, pieces_by_name(), pages_window_bytes_,
                slots, [&](std::uint64_t address, Bytes pages) {
                  random_.search(address, pages);
                  send(address, pages);
@@ -294,7 +326,7 @@ void StreamedRestore::fill_pages(const PidMap& pids) {
   for (const auto& [pid, calls] : plan_.calls) make_memory_calls(pids.at(pid), calls);
   for (Filling& filling : fillings_) {
     if (!filling.loader)
-      filling.loader = start_loading(filling.stream, *filling.runs, kWindowBytes);
+      filling.loader = start_loading(filling.stream, *filling.runs, pages_window_bytes_);
     for (PageRun& run : *filling.runs) run.pid = pids.at(run.pid);
     fill_memory(*std::exchange(filling.loader, nullptr), *filling.runs, random_,
                 pipeline_.threads(), pipeline_.cancellation());

@@ -30,7 +30,7 @@ def memory_of(pid):
 )
 def test_forked_workers_are_saved_once_and_share_their_memory_again(rig, way, record_property):
     processes = 11 if way == "grandchildren" else 9
-    limited = rig.limit_memory(SHARED + 256 * MIB)
+    limited = rig.limit_memory(SHARED + 160 * MIB)
     job = rig.start([*limited, *PROGRAM, "workers", way], ready=processes)
     before = memory_of(job.pid)
     saved = rig.stop(job)
