@@ -16,6 +16,7 @@
 #include "core/job/preflight/places_in_use.h"
 #include "core/job/preflight/restore_checks.h"
 #include "core/job/signals.h"
+#include "core/os/cgroups.h"
 #include "core/os/host.h"
 #include "core/pipeline/repeated_records.h"
 #include "core/pipeline/stall_watch.h"
@@ -80,6 +81,22 @@ Error with_memory_as_cause(const Error& error) {
                       "that it is restored in. If dmesg names another program: {}",
                       error.remedy()),
           "no-memory"};
+}
+
+// A job that lived close to its cgroup's limit has left no room there for ckpt's buffers.
+bool barely_fits(const Snapshot& snapshot) {
+  constexpr std::uint64_t kOwnBytesMax = 256 * kMiB;
+  std::set<RecordLocation> seen;
+  std::uint64_t least = 0;
+  std::uint64_t most = 0;
+  for (const Extent& extent : snapshot.chunks.extents) {
+    if (snapshot.manifest.streams[extent.stream].kind != StreamKind::kCriuFile || extent.is_zero())
+      continue;
+    most += extent.length;
+    if (seen.insert(extent.record).second) least += extent.length;
+  }
+  const std::uint64_t room = free_memory(::getpid());
+  return least <= room + kOwnBytesMax / 4 && room < most + kOwnBytesMax;
 }
 
 // Storage would idle during the checks, and again while the GPU waits for CRIU.
@@ -207,6 +224,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
   context.report.note_sizes(manifest);
   require_privileges(context, true);
   const std::optional<HostLock> identity_lock = lock_identity(manifest, options.site);
+  const bool needs_all_our_room = barely_fits(snapshot);
   keep_pids_free(pids_of(manifest));
   start_reading_early(context, snapshot);
   const std::size_t read_ahead =
@@ -280,6 +298,8 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
                                  stand_ins, read_ahead / 3};
     if (container) container->instruct(subject);
     auto criu = context.criu.start_restore(context.pipeline, directory, subject);
+    // CRIU has started in our cgroup, and so the job will be there.
+    if (needs_all_our_room) leave_memory_limit();
     journal.criu = criu->process();
     context.journals.write(journal);
     engine->prefetch(snapshot.chunks, manifest.streams, read_ahead / 3 * 2);

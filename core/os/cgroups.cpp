@@ -5,8 +5,9 @@
 
 #include <algorithm>
 
+#include "core/format/manifest.h"
+#include "core/os/mounts.h"
 #include "core/os/procfs.h"
-#include "core/process/container/mounts.h"
 
 namespace ckpt {
 namespace {
@@ -40,6 +41,24 @@ std::vector<Cgroup> Cgroup::all_of(pid_t pid) {
     cgroups.push_back(std::move(cgroup));
   }
   return cgroups;
+}
+
+bool Cgroup::has(std::string_view controller) const {
+  return controllers.empty() || std::ranges::count(split(controllers, ","), controller) > 0;
+}
+
+// Paths start at our cgroup namespace's root, and one outside it begins with "/..".
+bool Cgroup::contains(const Cgroup& other) const {
+  if (path == other.path) return true;
+  return path == "/" ? !lies_within(other.path, "/..") : lies_within(other.path, path);
+}
+
+void leave_memory_limit() {
+  const std::vector<Cgroup> ours = Cgroup::all_of(::getpid());
+  // The kernel lists version 2 last, and it lacks the controllers that version 1 has.
+  const auto memory =
+      std::ranges::find_if(ours, [](const Cgroup& one) { return one.has("memory"); });
+  if (memory != ours.end() && !memory->top.empty()) move_to_cgroup(memory->top, ::getpid());
 }
 
 bool move_to_cgroup(const Path& directory, pid_t pid) {

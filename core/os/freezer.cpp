@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 
 #include "core/base/log.h"
@@ -20,19 +19,24 @@ bool is_version_1(const Path& freezer) {
   return ::access((freezer / "freezer.state").c_str(), F_OK) == 0;
 }
 
-void set_frozen(const Path& freezer, bool is_frozen) {
-  const bool is_old = is_version_1(freezer);
-  const Path control = freezer / (is_old ? "freezer.state" : "cgroup.freeze");
+}  // namespace
+
+bool is_set_frozen(const Path& cgroup) {
+  return read_text(cgroup / "freezer.state").value_or("THAWED\n") != "THAWED\n" ||
+         read_text(cgroup / "cgroup.freeze") == "1\n";
+}
+
+void set_frozen(const Path& cgroup, bool is_frozen) {
+  const bool is_old = is_version_1(cgroup);
+  const Path control = cgroup / (is_old ? "freezer.state" : "cgroup.freeze");
   const char* word = is_frozen ? (is_old ? "FROZEN" : "1") : (is_old ? "THAWED" : "0");
   write_all(open_file(control, O_WRONLY).get(), text_bytes(word), control);
 }
 
-bool has_frozen(const Path& freezer) {
-  return is_version_1(freezer) ? read_text(freezer / "freezer.state") == "FROZEN\n"
-                               : keyed_number(freezer / "cgroup.events", "frozen") == 1;
+bool has_frozen(const Path& cgroup) {
+  return is_version_1(cgroup) ? read_text(cgroup / "freezer.state") == "FROZEN\n"
+                              : keyed_number(cgroup / "cgroup.events", "frozen") == 1;
 }
-
-}  // namespace
 
 std::optional<Path> freezer_for(pid_t pid, const std::string& name) {
   std::optional<Path> found;
@@ -41,7 +45,7 @@ std::optional<Path> freezer_for(pid_t pid, const std::string& name) {
     const Path freezer = cgroup.directory / ("ckpt-frozen-" + name);
     // Version 2 is preferred, since SIGKILL still ends a process that it has frozen.
     if (cgroup.controllers.empty()) return freezer;
-    if (std::ranges::count(split(cgroup.controllers, ","), "freezer") > 0) found = freezer;
+    if (cgroup.has("freezer")) found = freezer;
   }
   return found;
 }

@@ -10,6 +10,12 @@
 // that one still hold. Unlike SIGSTOP it outlasts SIGCONT, and unlike ptrace it outlasts ckpt.
 namespace ckpt {
 
+/// For the directory of any cgroup, of either version. Its processes freeze a moment after it is
+/// set.
+bool is_set_frozen(const Path& cgroup);
+void set_frozen(const Path& cgroup, bool is_frozen);
+bool has_frozen(const Path& cgroup);
+
 /// Where the process's freezer called `name` would be. Nothing if none can be made from here.
 std::optional<Path> freezer_for(pid_t pid, const std::string& name);
 

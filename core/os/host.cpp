@@ -8,6 +8,7 @@
 
 #include "core/base/error.h"
 #include "core/base/units.h"
+#include "core/os/freezer.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
@@ -115,10 +116,7 @@ unsigned usable_cores(pid_t pid, const Path& root) {
 }
 
 bool is_frozen(pid_t pid) {
-  return std::ranges::any_of(cgroup_directories(pid, "freezer", "/"), [](const Path& directory) {
-    return read_text(directory / "freezer.state").value_or("THAWED\n") != "THAWED\n" ||
-           number_in(directory / "cgroup.freeze") == 1;
-  });
+  return std::ranges::any_of(cgroup_directories(pid, "freezer", "/"), is_set_frozen);
 }
 
 std::uint64_t free_memory(pid_t pid, const Path& root) {

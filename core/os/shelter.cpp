@@ -4,26 +4,15 @@
 
 #include <algorithm>
 
-#include "core/format/manifest.h"
 #include "core/os/cgroups.h"
 
 namespace ckpt {
-namespace {
-
-// Paths start at our cgroup namespace's root, and one outside it begins with "/..".
-bool contains(const Cgroup& outer, const Cgroup& inner) {
-  if (outer.path == inner.path) return true;
-  if (outer.path == "/") return !lies_within(inner.path, "/..");
-  return lies_within(inner.path, outer.path);
-}
-
-}  // namespace
 
 Shelter::Shelter(pid_t job) {
   const std::vector<Cgroup> jobs = Cgroup::all_of(job);
   for (const Cgroup& ours : Cgroup::all_of(::getpid())) {
     const auto theirs = std::ranges::find(jobs, ours.controllers, &Cgroup::controllers);
-    if (theirs == jobs.end() || contains(ours, *theirs)) continue;
+    if (theirs == jobs.end() || ours.contains(*theirs)) continue;
     // The top first, since the job may be close to the limits of its own cgroup.
     std::vector<Path>& ways = ways_out_.emplace_back(std::vector{ours.top, theirs->directory});
     std::erase_if(ways, [&](const Path& way) {

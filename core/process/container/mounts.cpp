@@ -15,18 +15,6 @@
 namespace ckpt {
 namespace {
 
-// The kernel spells white space, commas and backslashes as \NNN.
-std::string unescaped(std::string_view text) {
-  std::string plain;
-  while (!text.empty()) {
-    const bool is_code = text.size() >= 4 && text[0] == '\\';
-    plain +=
-        is_code ? static_cast<char>(leading_number(text.substr(1, 3), 8).value_or('?')) : text[0];
-    text.remove_prefix(is_code ? 4 : 1);
-  }
-  return plain;
-}
-
 // Empty if no path of ours leads there.
 std::string source_of(const Mount& mount, pid_t pid, const std::vector<Mount>& ours) {
   struct stat theirs {};
@@ -65,30 +53,14 @@ std::vector<std::string> overlay_options(const Path& root, std::string_view pref
     values.clear();  // it covers the mount before it
     if (mount.type != "overlay" || mount.root != "/") continue;
     for (const std::string_view option : split(mount.options, ",")) {
-      if (option.starts_with(prefix)) values.push_back(unescaped(option.substr(prefix.size())));
+      if (option.starts_with(prefix))
+        values.push_back(unescape_mount_text(option.substr(prefix.size())));
     }
   }
   return values;
 }
 
 }  // namespace
-
-std::vector<Mount> parse_mounts(std::string_view table) {
-  std::vector<Mount> mounts;
-  for (const std::string_view line : split(table, "\n")) {
-    const std::vector<std::string_view> words = split(line, " ");
-    const auto dash = std::find(words.begin(), words.end(), "-");
-    if (dash - words.begin() < 6 || words.end() - dash < 3) continue;
-    mounts.push_back({leading_number(words[0]).value_or(0), std::string(words[2]),
-                      unescaped(words[3]), unescaped(words[4]), std::string(dash[1]),
-                      std::string(words.back())});
-  }
-  return mounts;
-}
-
-std::vector<Mount> mounts_of(pid_t pid) {
-  return parse_mounts(read_text(proc_path(pid, "mountinfo")).value_or(""));
-}
 
 bool is_container(pid_t pid) {
   const pid_t us = ::getpid();

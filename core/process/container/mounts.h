@@ -2,22 +2,10 @@
 
 #include "core/base/file.h"
 #include "core/format/manifest.h"
+#include "core/os/mounts.h"
 
 // What a container has from its host, as seen from there.
 namespace ckpt {
-
-/// A line of /proc/PID/mountinfo.
-struct Mount {
-  std::uint64_t id = 0;
-  std::string device;
-  std::string root;  ///< What of the file system it shows.
-  std::string point;
-  std::string type;
-  std::string options;  ///< Of the file system.
-};
-
-std::vector<Mount> parse_mounts(std::string_view table);
-std::vector<Mount> mounts_of(pid_t pid);
 
 /// Whether it is the first process of a container that ckpt can save from here.
 bool is_container(pid_t pid);

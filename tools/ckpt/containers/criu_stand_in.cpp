@@ -10,6 +10,7 @@
 
 #include "core/base/log.h"
 #include "core/encryption/binding.h"
+#include "core/os/cgroups.h"
 #include "core/os/subprocess.h"
 #include "core/process/container/mounts.h"
 #include "tools/ckpt/containers/cgroups.h"
@@ -208,31 +209,33 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
   }
   // The runtime has put us in the container's cgroups, whose limits on memory and devices are not
   // meant for ckpt. CRIU moves the job there.
-  const Cgroups containers = cgroups_of(::getpid());
+  const std::vector<Cgroup> containers = Cgroup::all_of(::getpid());
   const bool leaves_them = std::ranges::count(site.criu_options, "--manage-cgroups=ignore") == 0 &&
                            std::ranges::any_of(site.criu_options, [](const std::string& option) {
                              return option.starts_with("--cgroup-root");
                            });
   // runc offers its own cgroups as those that the container sees, and programs size themselves by
   // them.
-  for (const auto& [point, directory] : directories_of(containers)) {
-    if (site.mounts.contains(point)) site.mounts[point] = directory;
+  for (const Cgroup& cgroup : containers) {
+    if (!cgroup.directory.empty() && site.mounts.contains(cgroup.top))
+      site.mounts[cgroup.top] = cgroup.directory;
   }
   arguments.container = site;
   std::optional<Placeholder> placeholder;
   if (leaves_them) {
     placeholder.emplace();
-    join(cgroups_of(caller.pid()));
+    join_cgroups_of(caller.pid());
   }
   const pid_t pid = run_or_throw(invocation);
   placeholder.reset();
   try {
-    for (const auto& [controllers, path] : cgroups_of(pid)) {
-      if (containers.at(controllers) == "/" || lies_within(path, containers.at(controllers)))
-        continue;
-      throw Error(
-          Outcome::kUndone, fmt::format("CRIU has put the container into the cgroup {}", path),
-          "Restore it on a host whose cgroups are set up as the original's were.", "criu-failed");
+    for (const Cgroup& found : Cgroup::all_of(pid)) {
+      const auto meant = std::ranges::find(containers, found.controllers, &Cgroup::controllers);
+      if (meant == containers.end() || meant->contains(found)) continue;
+      throw Error(Outcome::kUndone,
+                  fmt::format("CRIU has put the container into the cgroup {}", found.path),
+                  "Restore it on a host whose cgroups are set up as the original's were.",
+                  "criu-failed");
     }
     if (request.wants_notices) caller.notify("post-restore", pid);
   } catch (const Error&) {
