@@ -50,6 +50,16 @@ def test_a_restore_under_too_low_a_memory_limit_names_it(rig, victim):
     job.check()
 
 
+def test_a_job_comes_back_under_a_limit_that_leaves_no_room_for_ckpt(rig):
+    limited = rig.limit_memory(2 << 30)
+    job = rig.start([*limited, *rig.sample_command(gpu=0, host="300M")])
+    rig.leave_headroom(24 << 20)
+    rig.stop(job)
+    rig.restore(prefix=limited)
+    assert "ckpt-test-" in Path(f"/proc/{job.pid}/cgroup").read_text()
+    rig.assert_unharmed(job)
+
+
 def hog_memory_during_the_dump(rig, job):
     """Flags for a CRIU that first takes memory until the worker or the job is killed."""
     hog = rig.path("hog.py")

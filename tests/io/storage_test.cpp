@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "core/codec/chunk_codec.h"
+#include "core/encryption/encryption.h"
 #include "core/pipeline/forwarder.h"
 #include "core/pipeline/verify.h"
 #include "io/directory_writer.h"
@@ -230,6 +231,30 @@ TEST_F(StorageTest, TheGoldenSnapshotOfFormat1StillOpens) {
   const Data& bytes = load_all(*snapshot.chunks.records,
                                extents_of_stream(snapshot.chunks.extents, 0), image.bytes);
   EXPECT_EQ(to_hex(hash_of(bytes)), "840d013a02c4927aa1d3daa5943e4fb2");
+}
+
+TEST_F(StorageTest, TheGoldenSnapshotsOfFormat2StillOpen) {
+  const Path golden = Path(CKPT_GOLDEN_SNAPSHOT).parent_path() / "format-2";
+  std::vector<std::uint32_t> on_gpu(kMiB);
+  for (std::uint32_t i = 0; i < 8192; ++i) on_gpu[i] = 0x3f803f80 + i % 61;
+  for (const std::string name : {"tracked", "encrypted"}) {
+    const Encryption encryption(pipeline_,
+                                name == "encrypted" ? key_in(golden / "key") : std::nullopt);
+    Snapshot snapshot = encryption.open(storage_.open(golden / name, Trust::kAnyOwner), name, name);
+    verify_snapshot(pipeline_, snapshot);
+    const Manifest& manifest = snapshot.manifest;
+    const auto hash_of_stream = [&](StreamKind kind) {
+      const auto stream = std::ranges::find(manifest.streams, kind, &StreamInfo::kind);
+      const auto number = static_cast<std::uint32_t>(stream - manifest.streams.begin());
+      return hash_of(load_all(*snapshot.chunks.records,
+                              extents_of_stream(snapshot.chunks.extents, number),
+                              manifest.streams.at(number).bytes));
+    };
+    EXPECT_EQ(manifest.labels, (std::vector<KeyValue>{{"step", "1"}}));
+    EXPECT_EQ(manifest.saved_files.size(), 4U);
+    EXPECT_EQ(hash_of_stream(StreamKind::kDeviceMemory), hash_of(std::as_bytes(std::span(on_gpu))));
+    EXPECT_EQ(hash_of_stream(StreamKind::kSavedFile), hash_of(text_bytes("step,loss\n1,2.5\n")));
+  }
 }
 
 TEST_F(StorageTest, ChunksAreMatchedByContentWhereverTheyLieAndStoredOnce) {

@@ -89,7 +89,8 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
           {0,
            fmt::format("the job listens at {}, which is not an address of this host",
                        listener.address),
-           "Add that address, or add --clone. A job that listens at 0.0.0.0 runs anywhere.",
+           "Add that address, or add --clone. A job that listens at 0.0.0.0 runs anywhere, "
+           "and so does one that is started with GLOO_SOCKET_IFNAME=lo and NCCL_SOCKET_IFNAME=lo.",
            "network-unusable"});
     }
     if (bind_error != EADDRINUSE) continue;
