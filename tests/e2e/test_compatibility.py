@@ -152,7 +152,7 @@ def test_its_tracked_and_encrypted_snapshot_with_files_restores_and_serves_as_a_
     assert rig.restore()["engine"] == "device"
     assert table.read_text() == "as saved"
     job.check()
-    assert rig.stop(job, "--parent", rig.path(), to=rig.path("child"))["shared_bytes"] > 0
+    assert rig.stop(job, "--parent", rig.path(), to=rig.path("child"))["reused_bytes"] > 0
     rig.restore(source=rig.path("child"))
     rig.assert_unharmed(job)
 

@@ -236,6 +236,13 @@ def test_a_worker_that_dies_at_its_last_call_leaves_one_result(rig):
         assert (outcome["ok"], "worker was killed" in outcome.stderr) == (True, is_noticed)
 
 
+def test_a_suspend_to_disk_whose_worker_is_killed_is_undone(rig):
+    job = rig.job(gpu="300M")
+    fault = {"FAULT": "worker", "FAULT_AT": "pwrite:20"}
+    rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path(), "--io", "sync", fault=fault, code=1)
+    rig.assert_unharmed(job)
+
+
 def test_a_dead_restore_whose_snapshot_was_replaced_goes_on_from_a_copy(rig):
     rig.save(rig.job(), to=rig.path("other"))
     job = rig.job(gpu="300M")

@@ -150,6 +150,8 @@ Result recover_from_dead_worker(const Invocation& interrupted, bool was_memory_s
   invocation.arguments.pid = job_of(interrupted);
   invocation.arguments.force = false;
   const std::string_view command = interrupted.command.name;
+  // That directory is unfinished, and `recover` would take it for a good copy.
+  if (command == "suspend") invocation.arguments.path.reset();
   if (!invocation.arguments.pid) return {.error = undone};
 
   log::note(cause + "; recovering the job");
