@@ -42,7 +42,7 @@ std::optional<Path> freezer_for(pid_t pid, const std::string& name) {
   std::optional<Path> found;
   for (const Cgroup& cgroup : Cgroup::all_of(pid)) {
     if (cgroup.directory.empty() || ::access(cgroup.directory.c_str(), W_OK) != 0) continue;
-    const Path freezer = cgroup.directory / ("ckpt-frozen-" + name);
+    Path freezer = cgroup.directory / ("ckpt-frozen-" + name);
     // Version 2 is preferred, since SIGKILL still ends a process that it has frozen.
     if (cgroup.controllers.empty()) return freezer;
     if (cgroup.has("freezer")) found = freezer;

@@ -104,6 +104,15 @@ def test_no_way_to_the_driver_gets_past_a_pause(rig, way, binding):
 
 
 @pytest.mark.simulated
+def test_a_write_that_gets_past_even_a_short_pause_costs_only_the_save(rig):
+    job = rig.python("on_gpus", 0, prefix=TRACK)
+    rig.set("stray-write")
+    rig.save(job, code=1).says("had changed while the job was paused")
+    assert rig.ckpt("status", "--pid", job.pid)["state"] == "running"
+    rig.assert_tidy(job)
+
+
+@pytest.mark.simulated
 def test_a_capture_ends_with_its_context(rig):
     rig.set("total", 256 << 20)
     assert answers(rig, TRACK, "reset_in_capture") == [[0] * 8, 0]

@@ -23,7 +23,11 @@ extern "C" {
 int cuMemExportToShareableHandle(int* fd, Handle handle, int type, std::uint64_t /*flags*/) {
   if (const int failure = injected_failure("cuMemExportToShareableHandle")) return failure;
   if (type != kPosixDescriptor) return kOk;
-  return on_device([&](const Device& gpu) { return gpu.mapped.export_handle(fd, handle); });
+  return on_device([&](const Device& gpu) {
+    if (has("stray-write") && gpu.mapped.find(handle) != nullptr)
+      ++gpu.mapped.find(handle)->data[0];
+    return gpu.mapped.export_handle(fd, handle);
+  });
 }
 
 int cuMemImportFromShareableHandle(Handle* handle, std::intptr_t fd, int type) {
