@@ -159,6 +159,14 @@ def test_sigterm_to_each_of_ckpts_processes_undoes_a_save(rig):
     rig.assert_unharmed(job)
 
 
+def test_criu_outlives_a_sigterm_while_it_holds_the_job(rig):
+    job, sender = rig.job(), rig.path("sender")
+    sender.write_text("#!/bin/sh\n[ $CRTOOLS_SCRIPT_ACTION != post-dump ] || kill -TERM $PPID\n")
+    sender.chmod(0o700)
+    rig.save(job, *rig.wrap_criu(f'[ "$1" != dump ] || set -- "$@" --action-script {sender}'))
+    rig.assert_unharmed(job)
+
+
 def test_a_cgroup_that_cannot_be_left_is_refused(rig):
     unit, hidden = Unit(rig, 2), without_cgroups(rig)
     job = rig.start([*hidden, *rig.sample_command()])
