@@ -20,7 +20,8 @@ DirectoryLock::DirectoryLock(const Path& location) {
     if (notice.stalled_for() > kPatience) {
       throw Error(Outcome::kUndone,
                   fmt::format("another process keeps {} locked", (location / kLockName).string()),
-                  "Let it finish or end it, on whichever host it runs, and try again.", "in-use");
+                  "Let it finish or end it, on whichever host it runs, and try again.",
+                  ErrorId::kInUse);
     }
     std::this_thread::sleep_for(kPollInterval);
   }

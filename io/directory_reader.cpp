@@ -69,7 +69,7 @@ class SnapshotDirectory {
             std::filesystem::is_regular_file(location_, missing)
                 ? "Give a directory. A file that `--to -` wrote is read with `- <FILE`."
                 : "Give the directory that `ckpt save --to` wrote.",
-            "no-snapshot"};
+            ErrorId::kNoSnapshot};
   }
 
   UniqueFd open(const std::string& name) const {
@@ -94,7 +94,7 @@ class SnapshotDirectory {
                       path.string(), status.st_uid, status.st_mode & 07777U),
           fmt::format("If you trust it, run: chown -R {0} '{1}' && chmod -R go-rwx '{1}'",
                       ::geteuid(), location_.string()),
-          "untrusted");
+          ErrorId::kUntrusted);
     }
     return status;
   }
@@ -154,7 +154,8 @@ std::optional<Summary> read_summary(const Path& location) {
     const std::vector<std::string> names = list_directory(location);
     const bool has_data =
         std::ranges::any_of(names, [](const std::string& name) { return is_data_file_name(name); });
-    if (error.id() == "no-privileges" || (has_data && error.id() != "no-snapshot")) throw;
+    if (error.id() == ErrorId::kNoPrivileges || (has_data && error.id() != ErrorId::kNoSnapshot))
+      throw;
     return std::nullopt;
   }
 }

@@ -19,7 +19,7 @@ constexpr const char* kRemovalMark = "removed-";
 
 Error replaced(const Path& location) {
   return {Outcome::kUndone, location.string() + " was replaced while it was being removed",
-          "Run the command again.", "replaced"};
+          "Run the command again.", ErrorId::kReplaced};
 }
 
 // A disk without room for the lock is one from which snapshots must be removed. No save can publish
@@ -28,7 +28,7 @@ std::optional<DirectoryLock> lock_for_removal(const Path& location) {
   try {
     return DirectoryLock(location);
   } catch (const Error& error) {
-    if (error.id() != "no-space") throw;
+    if (error.id() != ErrorId::kNoSpace) throw;
     return std::nullopt;
   }
 }
@@ -44,7 +44,7 @@ void refuse_foreign_files(const Path& location, const std::string& id) {
     throw Error(
         Outcome::kRefused,
         fmt::format("{} holds {}, which is not part of the snapshot", location.string(), name),
-        "Move that away first.", "destination-taken");
+        "Move that away first.", ErrorId::kDestinationTaken);
   }
 }
 
@@ -97,7 +97,7 @@ void remove_by_rename(const Path& location, const Manifest& manifest, const std:
 Error nothing_to_remove(const Path& location) {
   return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location.string()),
           "Check the name. A link, or a snapshot whose manifest is damaged, is removed by hand.",
-          "no-snapshot"};
+          ErrorId::kNoSnapshot};
 }
 
 void finish_removals_in(const Path& directory) {
@@ -123,7 +123,8 @@ void remove_snapshot_directory(const Path& location, const std::string& wanted_i
   if (!wanted_id.empty() && manifest->id != wanted_id) throw replaced(location);
   if (manifest->kind == SnapshotKind::kGpuState) {
     throw Error(Outcome::kRefused, location.string() + " holds the GPU state of a suspended job",
-                "`ckpt resume` removes it. If the job has ended, remove it by hand.", "in-use");
+                "`ckpt resume` removes it. If the job has ended, remove it by hand.",
+                ErrorId::kInUse);
   }
   if (const auto protection = Occupant(location).protection) throw Error({*protection});
   const std::string id = id_of_data_file(manifest->index.name);

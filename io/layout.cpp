@@ -60,7 +60,7 @@ std::optional<Blocker> distrust_of(const Path& location, const struct stat& stat
                   "could not be restored",
                   location.string(), status.st_uid, status.st_mode & 07777U),
       "Choose a new directory, on a file system that keeps root's ownership and modes.",
-      "untrusted"};
+      ErrorId::kUntrusted};
 }
 
 bool is_mount_point(const Path& location) {

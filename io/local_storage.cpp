@@ -33,19 +33,19 @@ std::optional<Blocker> conflict_at(const Path& location, bool replace) {
   std::error_code error;
   if (!std::filesystem::is_directory(location, error)) {
     return Blocker{0, name + " exists and is not a directory", "Choose another destination.",
-                   "destination-taken"};
+                   ErrorId::kDestinationTaken};
   }
   const Occupant occupant(location);
   if (occupant.protection) return occupant.protection;
   if (occupant.foreign_entry) {
     return Blocker{0, fmt::format("{} is not empty: it holds {}", name, *occupant.foreign_entry),
                    "Choose an empty or new directory. --force replaces only a snapshot.",
-                   "destination-taken"};
+                   ErrorId::kDestinationTaken};
   }
   if (occupant.has_snapshot && !replace) {
     return Blocker{0, name + " already holds a snapshot",
                    "Choose another destination, or add --force to replace it.",
-                   "destination-taken"};
+                   ErrorId::kDestinationTaken};
   }
   return std::nullopt;
 }

@@ -51,7 +51,7 @@ Occupant::Occupant(const Path& location) {
                       location.string(), pid),
           fmt::format("Choose another destination. If that job runs or has ended, delete {}.",
                       entry),
-          "in-use"};
+          ErrorId::kInUse};
     } else if (entry == kManifestName ? !manifest.empty() : is_data_file_name(entry)) {
       has_snapshot = true;
     } else {
@@ -63,7 +63,7 @@ Occupant::Occupant(const Path& location) {
   if (describes_gpu_state(manifest)) {
     protection = {0, location.string() + " holds the GPU state of a suspended job",
                   "Choose another destination. If that job has ended, remove the directory.",
-                  "in-use"};
+                  ErrorId::kInUse};
   }
 }
 

@@ -55,7 +55,7 @@ PackFile PackIo::adopt(Path path, UniqueFd fd, std::uint64_t bytes_max) {
 void PackIo::check_mode() {
   if (mode_ == IoMode::kUring && !make_uring_queue({})) {
     throw Error(Outcome::kRefused, uring_denial(errno), "Use --io auto, or allow io_uring.",
-                "no-privileges");
+                ErrorId::kNoPrivileges);
   }
 }
 

@@ -101,13 +101,13 @@ class PipeSink final : public SnapshotSink {
       if (is_stalled_) {
         throw Error(Outcome::kUndone, "the reader of standard output has stopped reading",
                     "See why it is stuck. If it is only slow, raise --peer-timeout.",
-                    "peer-unreachable");
+                    ErrorId::kPeerUnreachable);
       }
       const ssize_t count = is_socket_ ? ::send(fd, bytes.data(), bytes.size(), MSG_DONTWAIT)
                                        : ::write(fd, bytes.data(), bytes.size());
       if (count < 0 && errno != EAGAIN && errno != EINTR) {
         throw Error(Outcome::kUndone, os_error("write to standard output", errno).what(),
-                    "See why the program or file behind it failed.", "io-error");
+                    "See why the program or file behind it failed.", ErrorId::kIoError);
       }
       const auto sent = static_cast<std::size_t>(std::max<ssize_t>(count, 0));
       pipeline_.monitor().gauges().sent_bytes += sent;
@@ -219,7 +219,7 @@ class PipeSnapshot final : public SnapshotRef {
     DestinationFacts facts{.free_bytes = kStreamBytesMax};
     if (::isatty(STDOUT_FILENO) != 0) {
       facts.blockers.push_back(
-          {0, "standard output is a terminal", "Send it to a pipe or a file.", "bad-path"});
+          {0, "standard output is a terminal", "Send it to a pipe or a file.", ErrorId::kBadPath});
     }
     return facts;
   }
@@ -239,7 +239,7 @@ class PipeSnapshot final : public SnapshotRef {
   Copy copy_to(Pipeline& pipeline, SnapshotSink& sink) override {
     if (::isatty(STDIN_FILENO) != 0) {
       throw Error(Outcome::kRefused, "standard input is a terminal", "Send a snapshot there.",
-                  "bad-path");
+                  ErrorId::kBadPath);
     }
     ::fcntl(STDIN_FILENO, F_SETPIPE_SZ, kMiB);
     return PipeReader(pipeline, sink).run();

@@ -1,5 +1,7 @@
 #include "core/base/blockers.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -17,7 +19,8 @@ void Blockers::add(Blocker blocker) {
     return;
   }
   if (std::exchange(blocker.weight, kBlocks) == kDiffers)
-    blocker.remedy += " To accept the difference, add --allow " + blocker.id + ".";
+    blocker.remedy +=
+        fmt::format(" To accept the difference, add --allow {}.", to_string(blocker.id));
   found_.push_back(std::move(blocker));
 }
 

@@ -10,7 +10,7 @@ namespace ckpt {
 
 /// What a command goes on in spite of, and where it notes that.
 struct Tolerance {
-  std::vector<std::string> allowed;  ///< The ids of differences that the user accepts.
+  std::vector<ErrorId> allowed;  ///< The differences that the user accepts.
   std::vector<Blocker>* warnings = nullptr;
 };
 

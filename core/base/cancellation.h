@@ -27,7 +27,7 @@ class Cancellation {
   bool is_requested() const { return source_ != nullptr && source_->requests_ > ignored_; }
   void throw_if_requested() const {
     if (is_requested())
-      throw Error(Outcome::kUndone, "interrupted", "Run the command again.", "interrupted");
+      throw Error(Outcome::kUndone, "interrupted", "Run the command again.", ErrorId::kInterrupted);
   }
 
   /// Asks the whole command to give up, as an interruption would.

@@ -37,43 +37,46 @@ const char* remedy_for(int error_number) {
   }
 }
 
-const char* id_for(int error_number) {
+ErrorId id_for(int error_number) {
   switch (error_number) {
     case ENOSPC:
     case EDQUOT:
     case EFBIG:
-      return "no-space";
+      return ErrorId::kNoSpace;
     case EACCES:
     case EPERM:
-      return "no-privileges";
+      return ErrorId::kNoPrivileges;
     case ENOENT:
     case ENOTDIR:
     case EISDIR:
     case EROFS:
     case ELOOP:
-      return "bad-path";
+      return ErrorId::kBadPath;
     case EIO:
-      return "io-error";
+      return ErrorId::kIoError;
     case ENOMEM:
-      return "no-memory";
+      return ErrorId::kNoMemory;
     case ESRCH:
-      return "no-process";
+      return ErrorId::kNoProcess;
     default:
-      return "system-error";
+      return ErrorId::kSystemError;
   }
 }
 
-const char* id_for(Outcome outcome) {
-  return outcome == Outcome::kUsage ? "usage" : outcome == Outcome::kDamaged ? "damaged" : "other";
+ErrorId id_for(Outcome outcome) {
+  return outcome == Outcome::kUsage     ? ErrorId::kUsage
+         : outcome == Outcome::kDamaged ? ErrorId::kDamaged
+                                        : ErrorId::kOther;
 }
 
 }  // namespace
 
-Error::Error(Outcome outcome, const std::string& message, std::string remedy, std::string id)
+Error::Error(Outcome outcome, const std::string& message, std::string remedy,
+             std::optional<ErrorId> id)
     : std::runtime_error(message),
       outcome_(outcome),
       remedy_(std::move(remedy)),
-      id_(id.empty() ? id_for(outcome) : std::move(id)) {}
+      id_(id.value_or(id_for(outcome))) {}
 
 Error::Error(std::vector<Blocker> blockers)
     : Error(Outcome::kRefused, blockers.at(0).message, blockers.at(0).remedy, blockers.at(0).id) {
@@ -109,7 +112,7 @@ Error current_error() {
             id_for(error.code().value())};
   } catch (const std::exception& error) {
     return {Outcome::kUndone, fmt::format("internal error: {}", error.what()),
-            "Report this as a bug, with the output of --verbose.", "internal"};
+            "Report this as a bug, with the output of --verbose.", ErrorId::kInternal};
   }
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <exception>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "core/base/error_id.h"
 
 namespace ckpt {
 
@@ -29,21 +32,22 @@ struct Blocker {
   int pid = 0;  ///< 0 where the host or the snapshot is at fault.
   std::string message;
   std::string remedy;
-  std::string id;  ///< A stable word for scripts and for --allow.
+  ErrorId id = ErrorId::kOther;
   Weight weight = Weight::kBlocks;
 };
 
 /// Bad luck, as opposed to a bug: a cause for the user, and what to do about it.
 class Error : public std::runtime_error {
  public:
-  /// `id` is one of those in docs/monitoring.md. Without one, it gets that of its outcome.
-  Error(Outcome outcome, const std::string& message, std::string remedy, std::string id = "");
+  /// Without an `id`, it gets that of its outcome.
+  Error(Outcome outcome, const std::string& message, std::string remedy,
+        std::optional<ErrorId> id = {});
   /// A refusal that leads with the first of `blockers`, which must not be empty.
   explicit Error(std::vector<Blocker> blockers);
 
   Outcome outcome() const { return outcome_; }
   const std::string& remedy() const { return remedy_; }
-  const std::string& id() const { return id_; }
+  ErrorId id() const { return id_; }
   const std::vector<Blocker>& blockers() const { return blockers_; }
 
   /// The same cause with another meaning for the job.
@@ -52,7 +56,7 @@ class Error : public std::runtime_error {
  private:
   Outcome outcome_;
   std::string remedy_;
-  std::string id_;
+  ErrorId id_;
   std::vector<Blocker> blockers_;
 };
 

@@ -44,16 +44,16 @@ CriuProgram find_criu(const std::optional<Path>& chosen) {
     criu.version = version_of(criu.path);
   } catch (const Error& error) {
     throw Error(Outcome::kRefused, fmt::format("CRIU is missing: {}", error.what()), kGetCriu,
-                "criu-unusable");
+                ErrorId::kCriuUnusable);
   }
   if (criu.version.empty()) {
     throw Error(Outcome::kRefused, criu.path.string() + " is not a working CRIU", kGetCriu,
-                "criu-unusable");
+                ErrorId::kCriuUnusable);
   }
   if (leading_number(criu.version).value_or(0) < 4) {
     throw Error(Outcome::kRefused,
                 fmt::format("CRIU {} at {} is too old", criu.version, criu.path.string()), kGetCriu,
-                "criu-unusable");
+                ErrorId::kCriuUnusable);
   }
   return criu;
 }
@@ -69,7 +69,7 @@ void check_criu_dumps_sockets(const CriuProgram& program) {
   throw Error(Outcome::kRefused,
               fmt::format("the job has TCP or UDP sockets, which CRIU {} cannot dump on Linux {}",
                           program.version, host.release),
-              kGetCriu, "criu-unusable");
+              kGetCriu, ErrorId::kCriuUnusable);
 }
 
 void check_criu_works(const CriuProgram& program) {
@@ -77,7 +77,7 @@ void check_criu_works(const CriuProgram& program) {
   if (succeeded) return;
   throw Error(Outcome::kRefused, "CRIU cannot work on this host: " + telling_log_line(text),
               "Run as root, on a kernel with CONFIG_CHECKPOINT_RESTORE; `criu check` says more.",
-              "criu-unusable");
+              ErrorId::kCriuUnusable);
 }
 
 bool has_failed(const std::shared_future<CriuProgram>& lookup) {
@@ -150,7 +150,7 @@ Path usual_criu() {
         std::filesystem::canonical(candidate, ignored).filename() != "ckpt")
       return candidate;
   }
-  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu, "criu-unusable");
+  throw Error(Outcome::kRefused, "CRIU is not installed", kGetCriu, ErrorId::kCriuUnusable);
 }
 
 std::unique_ptr<Criu> installed_criu(std::optional<Path> chosen) {

@@ -192,7 +192,7 @@ void StreamedDump::check_fits_in_memory(const PidMap& pids) {
                           format_size(needed - taken), format_size(room)),
               "Raise the job's memory limit. --no-trial ends the job all the same, for a restore "
               "where there is more room.",
-              "no-memory");
+              ErrorId::kNoMemory);
 }
 
 void StreamedDump::drain(std::vector<StreamInfo>& streams) {

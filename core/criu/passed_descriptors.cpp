@@ -76,7 +76,7 @@ void check_passed_descriptors(const CriuFiles& files) {
     throw Error(Outcome::kUndone,
                 "two of the job's processes were passing each other descriptors over one socket, "
                 "which CRIU would mix up",
-                "Run the command again when they have received them.", "job-changed");
+                "Run the command again when they have received them.", ErrorId::kJobChanged);
   }
 }
 

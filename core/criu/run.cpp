@@ -82,7 +82,7 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
       throw Error(Outcome::kRefused, "the loopback interface is down, and CRIU needs it",
                   "Run `ip link set lo up` in the job's network namespace, or for a container in "
                   "its engine's.",
-                  "network-unusable");
+                  ErrorId::kNetworkUnusable);
     }
     process_.emplace(start);
   });
@@ -122,7 +122,7 @@ CriuRun::Event CriuRun::read_request() {
   const auto name = parse_file_request(body.first(read_up_to(stream_.get(), body, what)));
   if (!name) {
     throw Error(Outcome::kUndone, "CRIU sent a request that ckpt does not understand",
-                "Use CRIU 4.1 or 4.2.", "criu-failed");
+                "Use CRIU 4.1 or 4.2.", ErrorId::kCriuFailed);
   }
   return {Event::Kind::kFile, *name};
 }
@@ -164,7 +164,8 @@ Error CriuRun::failure() const {
           fmt::format("CRIU could not {} the job: {}",
                       direction_ == Direction::kDump ? "dump" : "restore",
                       line.empty() ? "it ended without saying why" : line),
-          "That line names what is in the way; --verbose prints CRIU's whole log.", "criu-failed"};
+          "That line names what is in the way; --verbose prints CRIU's whole log.",
+          ErrorId::kCriuFailed};
 }
 
 void end_criu_and_its_work(const Path& directory) {

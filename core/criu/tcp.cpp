@@ -132,7 +132,7 @@ void check_inner_connections(const CriuFiles& files) {
                 fmt::format("the job's connection from port {} to its own port {} changed while "
                             "it was being saved",
                             ends[0], ends[2]),
-                "Run the command again, or quieten the job with --before.", "job-changed");
+                "Run the command again, or quieten the job with --before.", ErrorId::kJobChanged);
   }
 }
 

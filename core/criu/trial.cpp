@@ -24,7 +24,7 @@ Error failed_trial(const std::string& cause) {
   return {Outcome::kUndone, "the snapshot failed its trial restore, so the job runs on: " + cause,
           "Remove that cause from the job; --verbose prints CRIU's whole log. --no-trial ends the "
           "job without knowing that it can come back.",
-          "trial-failed"};
+          ErrorId::kTrialFailed};
 }
 
 void make_nodes(const Path& directory, const std::map<Path, mode_t>& nodes) {

@@ -137,7 +137,7 @@ Scratch mount_scratch(CriuFiles& files) {
   }
   throw Error(Outcome::kUndone, "a container without /proc cannot have a trial restore",
               "Mount /proc in it. --no-trial ends it without knowing that it can come back.",
-              "no-trial");
+              ErrorId::kNoTrial);
 }
 
 std::map<Path, mode_t> move_files(CriuFiles& files, const PidMap& pids, const Scratch& scratch) {

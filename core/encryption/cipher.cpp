@@ -19,7 +19,7 @@ static_assert(sizeof(RecordHeader) + sizeof(Seal) == kEncryptionBytes);
 void must(int result) {
   if (result > 0) return;
   throw Error(Outcome::kUndone, "OpenSSL cannot provide AES-256-GCM, HKDF or random bytes",
-              "Check the host's OpenSSL configuration.", "system-error");
+              "Check the host's OpenSSL configuration.", ErrorId::kSystemError);
 }
 
 Key derive(const Key& key, std::string_view purpose, Bytes salt = {}) {

@@ -162,16 +162,16 @@ const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) c
   if (keyring_ && (!seal || seal->key_id == keyring_->id())) return *keyring_;
   throw Error(Outcome::kRefused, name + " is encrypted" + (keyring_ ? " with another key" : ""),
               "Give the key that it was saved with, by --encrypt-key or CKPT_ENCRYPT_KEY.",
-              keyring_ ? "wrong-key" : "key-needed");
+              keyring_ ? ErrorId::kWrongKey : ErrorId::kKeyNeeded);
 }
 
 Snapshot Encryption::open(Snapshot stored, const std::string& name,
                           const std::optional<std::string>& address) const {
   if (stored.manifest.sealed.empty()) {
     if (!keyring_ || allowances_.plain) return stored;
-    throw Error(Outcome::kRefused,
-                name + " is not encrypted, so the key cannot tell who has written it",
-                "If you trust it, add --allow not-encrypted, or give no key.", "not-encrypted");
+    throw Error(
+        Outcome::kRefused, name + " is not encrypted, so the key cannot tell who has written it",
+        "If you trust it, add --allow not-encrypted, or give no key.", ErrorId::kNotEncrypted);
   }
   const Keyring& keyring = keyring_for(text_bytes(sealed_message(stored.manifest.sealed)), name);
   std::unique_ptr<RecordSource>& records = stored.chunks.records;
@@ -182,7 +182,7 @@ Snapshot Encryption::open(Snapshot stored, const std::string& name,
                 fmt::format("{} was saved as {}, at {}", name, binding, stored.manifest.created),
                 "If you have moved it there yourself, add --allow renamed. With that, `ckpt copy` "
                 "makes a snapshot that knows its new name.",
-                "renamed");
+                ErrorId::kRenamed);
   }
   records->as_stored().describe(stored.chunks.extents, stored.manifest.streams);
   return stored;

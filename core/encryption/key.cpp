@@ -22,7 +22,8 @@ std::optional<Path> encryption_key_of_environment() {
   if (std::getenv(kVariable) == nullptr) return std::nullopt;
   if (const Path path = setting(kVariable); !path.empty()) return std::filesystem::absolute(path);
   throw Error(Outcome::kRefused, "CKPT_ENCRYPT_KEY is set, but blank",
-              "Set it to the path of the key. To do without encryption, unset it.", "bad-key");
+              "Set it to the path of the key. To do without encryption, unset it.",
+              ErrorId::kBadKey);
 }
 
 void generate_key(const Path& path) {
@@ -31,7 +32,7 @@ void generate_key(const Path& path) {
   const UniqueFd fd = try_open(path, O_WRONLY | O_CREAT | O_EXCL);
   if (!fd && errno == EEXIST) {
     throw Error(Outcome::kRefused, path.string() + " exists",
-                "Choose another name, or delete it first.", "destination-taken");
+                "Choose another name, or delete it first.", ErrorId::kDestinationTaken);
   }
   if (!fd) throw os_error("create " + path.string(), errno);
   ScopeExit discard([&] { ::unlink(path.c_str()); });
@@ -47,7 +48,7 @@ std::optional<Key> key_in(const Path& path) {
       !fd && name.size() == 2 * sizeof(Key) &&
       name.find_first_not_of(kHexDigits) == std::string::npos) {
     throw Error(Outcome::kRefused, "a key was given in the place of its file's name",
-                "Put it in a file that only you can read, and name that.", "bad-key");
+                "Put it in a file that only you can read, and name that.", ErrorId::kBadKey);
   }
   if (!fd) throw os_error("read the key " + path.string(), errno).as(Outcome::kRefused);
   std::string text(4 * kKiB, '\0');
@@ -61,7 +62,7 @@ std::optional<Key> key_in(const Path& path) {
     throw Error(Outcome::kRefused, path.string() + " is not a key",
                 "It must hold 64 hex digits, with no comment or quotes. `ckpt keygen FILE` makes a "
                 "new one.",
-                "bad-key");
+                ErrorId::kBadKey);
   }
   for (std::size_t i = 0; i < key.size(); ++i) {
     key[i] = static_cast<unsigned char>(leading_number(text.substr(2 * i, 2), 16).value_or(0));

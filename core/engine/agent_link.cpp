@@ -40,7 +40,7 @@ std::string path_to_load(std::uint64_t fd) {
 
 Error agent_error(pid_t pid, const std::string& problem) {
   return {Outcome::kUndone, fmt::format("the agent in process {} {}", pid, problem),
-          "Use --engine driver.", "injection-failed"};
+          "Use --engine driver.", ErrorId::kInjectionFailed};
 }
 
 Bytes c_string(const std::string& text) { return text_bytes({text.c_str(), text.size() + 1}); }
@@ -107,7 +107,7 @@ AgentLink AgentLink::attach(pid_t pid, pid_t driver_thread) {
     if (busy) {
       throw Error(Outcome::kPaused,
                   fmt::format("another release of ckpt left process {} in mid-transfer", pid),
-                  "Run `ckpt recover` of that release.", "job-unfinished");
+                  "Run `ckpt recover` of that release.", ErrorId::kJobUnfinished);
     }
   }
 

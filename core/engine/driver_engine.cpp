@@ -78,12 +78,12 @@ void DriverEngine::expect_state(GpuState state) {
       throw Error(
           Outcome::kUndone,
           fmt::format("another tool has left process {} {}", process.id.pid, to_string(*actual)),
-          "Let that tool finish.", "job-unfinished");
+          "Let that tool finish.", ErrorId::kJobUnfinished);
     }
     throw Error(Outcome::kDied,
                 fmt::format("the driver has lost the GPU state of process {}", process.id.pid),
                 "Look for the driver's reason in dmesg, and restore the job from a snapshot.",
-                "job-died");
+                ErrorId::kJobDied);
   }
 }
 

@@ -58,7 +58,7 @@ class Factory final : public EngineFactory {
         if (!partners.empty()) {
           throw Error(Outcome::kRefused,
                       "the job shares GPU memory, and the device engine is in doubt: " + *objection,
-                      "Add --engine device to use it all the same.", "gpu-memory-shared");
+                      "Add --engine device to use it all the same.", ErrorId::kGpuMemoryShared);
         }
         note_fallback(job, "driver", *objection);
         return make<DriverEngine>(job);
@@ -149,7 +149,7 @@ class Factory final : public EngineFactory {
 Blocker untracked_job(pid_t pid) {
   return {pid, fmt::format("the device engine needs the tracker, which process {} lacks", pid),
           "Start the job with `ckpt run --track -- COMMAND`, or leave out --engine device.",
-          "not-tracked"};
+          ErrorId::kNotTracked};
 }
 
 Blocker needs_device_engine(pid_t pid) {
@@ -157,7 +157,7 @@ Blocker needs_device_engine(pid_t pid) {
       pid,
       fmt::format("process {} shares GPU memory, which only the device engine can restore", pid),
       "Use ckpt's own commands, without --engine. If there is a peer, upgrade its ckpt.",
-      "gpu-memory-shared"};
+      ErrorId::kGpuMemoryShared};
 }
 
 std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline,

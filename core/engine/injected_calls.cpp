@@ -62,7 +62,7 @@ void require_injected_calls(const std::vector<CudaProcess>& processes) {
     if (const auto objection = seccomp_objection(process.driver_thread, kCalls)) {
       throw Error(Outcome::kRefused, fmt::format("process {} {}", process.id.pid, *objection),
                   "Use --engine driver, which makes no calls in the job, or loosen the filter.",
-                  "injection-failed");
+                  ErrorId::kInjectionFailed);
     }
   }
 }

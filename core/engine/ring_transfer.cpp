@@ -10,7 +10,7 @@ using agent::Ring;
 Error broken_ring() {
   return {Outcome::kUndone, "the job has overwritten the memory that it shares with ckpt",
           "Look for a stray write in the job; --engine driver shares no memory.",
-          "injection-failed"};
+          ErrorId::kInjectionFailed};
 }
 
 void rethrow_if_ended(const std::shared_future<void>& thread) {

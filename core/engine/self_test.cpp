@@ -92,7 +92,7 @@ void run_self_test(GpuHost& host, const Gpu& gpu, const Cancellation& cancellati
   if (!wait_readable(output.read_end.get(), kTimeout) ||
       ::read(output.read_end.get(), &ready, 1) != 1) {
     throw Error(Outcome::kUndone, "its process got no CUDA context; is the GPU full?", "",
-                "driver-failed");
+                ErrorId::kDriverFailed);
   }
   std::exception_ptr failure;
   try {

@@ -396,7 +396,7 @@ std::string serialize_manifest(const Manifest& manifest) {
                            : broken_limit(manifest);
   if (broken != nullptr) {
     throw Error(Outcome::kUndone, fmt::format("the snapshot cannot be stored: {}", broken),
-                "Save a smaller job; docs/format.md lists the limits.", "too-big");
+                "Save a smaller job; docs/format.md lists the limits.", ErrorId::kTooBig);
   }
   text.replace(opening().size(), kChecksumDigits, checksum_of(text));
   return text;
@@ -430,7 +430,7 @@ Manifest parse_manifest(std::string_view text, const std::string& name) {
     throw Error(Outcome::kDamaged,
                 fmt::format("{} has format version {}; this ckpt reads versions 1 to {}", name,
                             *version, kFormatVersion),
-                "Use the ckpt release that wrote it, or a later one.", "version-mismatch");
+                "Use the ckpt release that wrote it, or a later one.", ErrorId::kVersionMismatch);
   }
   if (!version || !text.starts_with(opening(*version)) ||
       text.size() < opening().size() + kChecksumDigits ||

@@ -17,7 +17,7 @@ class DriverLibrary {
       throw Error(Outcome::kRefused, std::string("cannot load the NVIDIA driver: ") + ::dlerror(),
                   "Install driver 570 or newer. In a container, set "
                   "NVIDIA_DRIVER_CAPABILITIES=compute,utility.",
-                  "no-driver");
+                  ErrorId::kNoDriver);
     }
   }
 
@@ -31,7 +31,7 @@ class DriverLibrary {
     void* address = ::dlsym(handle_, function);
     if (address == nullptr) {
       throw Error(Outcome::kRefused, name_ + " has no " + function,
-                  "Install NVIDIA driver 570 or newer.", "no-driver");
+                  "Install NVIDIA driver 570 or newer.", ErrorId::kNoDriver);
     }
     return address;
   }

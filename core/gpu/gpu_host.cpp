@@ -19,13 +19,13 @@ std::string_view to_string(GpuState state) {
 Error death_of(pid_t pid) {
   return {Outcome::kDied, fmt::format("process {} of the job has died", pid),
           "Look for the reason in the job's log and in dmesg, and restore it from a snapshot.",
-          "job-died"};
+          ErrorId::kJobDied};
 }
 
 Error lock_timeout_of(pid_t pid) {
   return {Outcome::kUndone,
           fmt::format("GPU work of process {} did not finish within the lock timeout", pid),
-          "Raise --lock-timeout, or wait until the kernel ends.", "lock-timeout"};
+          "Raise --lock-timeout, or wait until the kernel ends.", ErrorId::kLockTimeout};
 }
 
 }  // namespace ckpt

@@ -51,7 +51,7 @@ class Planner {
       throw Error(
           Outcome::kRefused,
           fmt::format("--gpu names {} GPUs, and the job uses {}", chosen.size(), used_.size()),
-          "Name one for each.", "gpu-mismatch");
+          "Name one for each.", ErrorId::kGpuMismatch);
     }
     for (std::size_t i = 0; i < used_.size(); ++i) {
       const Gpu* gpu = named(chosen[i], here_);
@@ -60,7 +60,7 @@ class Planner {
                     gpu != nullptr
                         ? fmt::format("--gpu {} is named twice", chosen[i])
                         : fmt::format("--gpu {} is not one of {}", chosen[i], list_of(here_)),
-                    "Give numbers or UUIDs as `nvidia-smi -L` lists them.", "gpu-mismatch");
+                    "Give numbers or UUIDs as `nvidia-smi -L` lists them.", ErrorId::kGpuMismatch);
       }
       if (gpu->info.name != used_[i]->name)
         throw none_like(*used_[i], "--gpu names " + gpu->info.name);
@@ -92,7 +92,7 @@ class Planner {
       throw Error(Outcome::kRefused,
                   fmt::format("driver {} cannot move a job to other GPUs", here_.driver_version),
                   "Bring the job back on the GPUs that it had; moving needs driver 580.",
-                  "gpu-mismatch");
+                  ErrorId::kGpuMismatch);
     }
     place(unused_, visible_among(here_, {}));
     GpuMap map;
@@ -104,7 +104,7 @@ class Planner {
                         "could see, and this host has {}",
                         saved_.size(), list_of(here_)),
             "Restore where as many are visible, or run jobs in a container that sees only theirs.",
-            "gpu-mismatch");
+            ErrorId::kGpuMismatch);
       }
       map.push_back({gpu.uuid, places_[gpu.uuid]});
     }
@@ -115,7 +115,7 @@ class Planner {
   static Error none_like(const GpuInfo& gpu, const std::string& instead) {
     return {Outcome::kRefused,
             fmt::format("the job was saved on {} ({}), and {}", gpu.name, gpu.uuid, instead),
-            "Restore on as many GPUs of the same model.", "gpu-mismatch"};
+            "Restore on as many GPUs of the same model.", ErrorId::kGpuMismatch};
   }
 
   void assign(const GpuInfo& from, const Gpu& to) {

@@ -90,7 +90,7 @@ std::vector<Blocker> fatal_host_memory(pid_t pid, pid_t driver_thread) {
                         fmt::format("process {} has {} of host memory from {}, which the driver "
                                     "could not bring back",
                                     pid, format_size(bytes), source),
-                        remedy, "undumpable"});
+                        remedy, ErrorId::kUndumpable});
   };
   add(found.created_bytes, "cuMemCreate",
       "Start the job with `ckpt run --track -- COMMAND`, or with NCCL_CUMEM_HOST_ENABLE=0.");

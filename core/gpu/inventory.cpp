@@ -57,14 +57,15 @@ std::vector<Blocker> Inventory::shortages(const std::vector<GpuUse>& needs) cons
     const Gpu* gpu = find(uuid);
     if (gpu == nullptr) {
       blockers.push_back({0, fmt::format("the job needs {}, which is not on this host", uuid),
-                          "Bring the job back on the GPU that it was using.", "gpu-mismatch"});
+                          "Bring the job back on the GPU that it was using.",
+                          ErrorId::kGpuMismatch});
     } else if (gpu->free_bytes < bytes) {
       blockers.push_back({0,
                           fmt::format("{} has {} of GPU memory free, and the job needs {}", uuid,
                                       format_size(gpu->free_bytes), format_size(bytes)),
                           "Free memory on that GPU (nvidia-smi shows who has it), or wait for it "
                           "with --wait-gpu.",
-                          "gpu-full"});
+                          ErrorId::kGpuFull});
     }
   }
   return blockers;

@@ -66,14 +66,14 @@ void check(const DriverLibrary& cuda, int status, std::string_view function, pid
             pid),
         "Run the job without torch.profiler, Nsight or other CUPTI tools. Stopping them is not "
         "enough.",
-        "undumpable");
+        ErrorId::kUndumpable);
   }
   if (function == "Checkpoint" && status == kNotSupported) {
     throw Error(Outcome::kUndone,
                 fmt::format("process {} holds managed (UVM) memory, or GPU memory that it shares "
                             "with another process, which the driver cannot checkpoint",
                             pid),
-                "Run the job without cudaMallocManaged and CUDA IPC.", "gpu-memory-shared");
+                "Run the job without cudaMallocManaged and CUDA IPC.", ErrorId::kGpuMemoryShared);
   }
   const char* name = "unknown error";
   cuda.call("cuGetErrorName", status, &name);
@@ -81,10 +81,11 @@ void check(const DriverLibrary& cuda, int status, std::string_view function, pid
                                           pid, name != nullptr ? name : "unknown error", status);
   if (function == "Restore" && (status == kOutOfMemory || status == kOperatingSystem)) {
     throw Error(Outcome::kDied, message + "; the driver does not let it be tried again",
-                "End the job, make room on the GPU, and restore it from a snapshot.", "job-died");
+                "End the job, make room on the GPU, and restore it from a snapshot.",
+                ErrorId::kJobDied);
   }
   throw Error(Outcome::kUndone, message, "Look for the driver's reason in dmesg (NVRM, Xid).",
-              "driver-failed");
+              ErrorId::kDriverFailed);
 }
 
 template <typename Arguments>
@@ -103,7 +104,7 @@ class NvidiaHost final : public GpuHost {
       if (const int status = initialized.get()) {
         throw Error(Outcome::kRefused, fmt::format("cuInit failed with error {}", status),
                     "Check that nvidia-smi works here, and that ckpt can open /dev/nvidia*.",
-                    "driver-failed");
+                    ErrorId::kDriverFailed);
       }
       return call(cuda);
     });
@@ -137,7 +138,8 @@ class NvidiaHost final : public GpuHost {
       throw Error(Outcome::kRefused,
                   fmt::format("the driver has process {} in the state {}, which ckpt does not know",
                               pid, state),
-                  "Let the tool that put it there finish, or upgrade ckpt.", "driver-failed");
+                  "Let the tool that put it there finish, or upgrade ckpt.",
+                  ErrorId::kDriverFailed);
     });
   }
 

@@ -32,7 +32,7 @@ template <typename... Arguments>
 void ask(const DriverLibrary& nvml, const char* function, Arguments... arguments) {
   if (const int status = nvml.call(function, arguments...)) {
     throw Error(Outcome::kRefused, fmt::format("{} failed with error {}", function, status),
-                "Check that nvidia-smi works here.", "driver-failed");
+                "Check that nvidia-smi works here.", ErrorId::kDriverFailed);
   }
 }
 
@@ -82,12 +82,12 @@ void add(const DriverLibrary& nvml, Device device, unsigned number, Inventory& i
     describe(nvml, device, gpu);
   } catch (const Error& error) {
     fault = {0, fmt::format("GPU {} does not answer: {}", number, error.what()), error.remedy(),
-             "driver-failed"};
+             ErrorId::kDriverFailed};
   }
   // NVML does not tell how much room a part has, and a Restore without room loses the job.
   if (is_divided(nvml, device)) {
     fault = {0, fmt::format("GPU {} is divided by MIG, which ckpt does not support", number),
-             "Run the job on a whole GPU.", "mig"};
+             "Run the job on a whole GPU.", ErrorId::kMig};
   }
   fault ? inventory.unusable.push_back({gpu, *fault}) : inventory.gpus.push_back(gpu);
 }

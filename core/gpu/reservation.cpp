@@ -37,7 +37,7 @@ std::vector<HostLock> reserve_gpu_room(GpuHost& host, const std::vector<GpuUse>&
     wait.cancellation.throw_if_requested();
     if (is_late && wait.patience > Duration(0)) {
       throw Error({{0, "another ckpt command is still putting a job on the GPU",
-                    "Wait until it has finished, or raise --wait-gpu.", "in-use"}});
+                    "Wait until it has finished, or raise --wait-gpu.", ErrorId::kInUse}});
     }
     lock_notice.tick();
   }

@@ -82,7 +82,7 @@ std::vector<Blocker> job_files(const std::vector<CudaProcess>& cuda, const Inven
                                     pid),
                         "Start the job without that variable. If it shares GPU memory, start it "
                         "with `ckpt run --track -- COMMAND`.",
-                        "gpu-memory-shared"});
+                        ErrorId::kGpuMemoryShared});
   }
   return blockers;
 }
@@ -95,7 +95,7 @@ std::vector<Blocker> imported_gpu_memory(GpuHost& host, const std::vector<pid_t>
                         fmt::format("process {} has opened {} of another process's GPU memory, "
                                     "which the driver could not restore",
                                     pid, format_size(bytes)),
-                        kRemedy, "gpu-memory-shared"});
+                        kRemedy, ErrorId::kGpuMemoryShared});
   }
   return blockers;
 }
@@ -134,7 +134,7 @@ std::vector<Blocker> signs_of_sharing(const std::vector<CudaProcess>& cuda,
       blockers.push_back({links.pid,
                           fmt::format("processes {} and {} share GPU memory through {}, {}",
                                       links.pid, other.pid, *link, why),
-                          is_outside ? kIncludeAllSharers : kRemedy, "gpu-memory-shared"});
+                          is_outside ? kIncludeAllSharers : kRemedy, ErrorId::kGpuMemoryShared});
       break;
     }
     earlier.push_back(std::move(links));

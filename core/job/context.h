@@ -6,7 +6,7 @@
 #include "core/base/blockers.h"
 #include "core/criu/criu.h"
 #include "core/engine/engine_factory.h"
-#include "core/job/journal.h"
+#include "core/job/journal/journal.h"
 #include "core/os/privileges.h"
 
 namespace ckpt {
@@ -47,7 +47,7 @@ struct Context {
   /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
   std::optional<std::uint64_t> host_memory;
   Report& report;
-  std::vector<std::string> allowed;  ///< The ids that --allow names.
+  std::vector<ErrorId> allowed;  ///< The differences that --allow names.
 
   /// Whose warnings go to the report.
   Blockers blockers() const { return Blockers(cancellation(), {allowed, &report.warnings}); }

@@ -133,7 +133,7 @@ void require_memory(std::uint64_t bytes, const std::string& purpose) {
   throw Error(Outcome::kRefused,
               fmt::format("ckpt needs {} of RAM for {}, and the host or its cgroup has {} free",
                           format_size(bytes), purpose, format_size(room)),
-              "Raise the memory limit, or run ckpt outside that cgroup.", "no-memory");
+              "Raise the memory limit, or run ckpt outside that cgroup.", ErrorId::kNoMemory);
 }
 
 std::uint64_t spare_memory(pid_t pid, const Path& root) {

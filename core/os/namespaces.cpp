@@ -88,7 +88,8 @@ UniqueFd open_network(const Path& path) {
   on_new_thread([&] {
     if (::setns(handle.get(), CLONE_NEWNET) == 0) return;
     throw Error(Outcome::kRefused, path.string() + " is not a network namespace that ckpt can join",
-                "Give a path such as /run/netns/NAME or /proc/PID/ns/net.", "network-unusable");
+                "Give a path such as /run/netns/NAME or /proc/PID/ns/net.",
+                ErrorId::kNetworkUnusable);
   });
   return handle;
 }
@@ -266,7 +267,8 @@ Namespaces Namespaces::start_init(pid_t root, const std::set<pid_t>& pids,
   std::string failure(512, '\0');
   failure.resize(read_up_to(ours.get(), std::as_writable_bytes(std::span(failure)), kInitName));
   if (!failure.empty())
-    throw Error(Outcome::kRefused, failure, "In a container, add --privileged.", "no-privileges");
+    throw Error(Outcome::kRefused, failure, "In a container, add --privileged.",
+                ErrorId::kNoPrivileges);
   Namespaces made = of(init->pid());
   made.init_ = init->pid();
   made.init_link_ = std::move(ours);

@@ -25,7 +25,7 @@ UniqueFd open_output(const Path& path, int flags) {
                                               : " is leased to another process"),
                 lacks_reader ? "Start its reader first, or give another path."
                              : "End that process, or give another path.",
-                "bad-path");
+                ErrorId::kBadPath);
   }
 }
 

@@ -167,7 +167,7 @@ user_regs_struct registers_of(const Tracee& thread) {
 RemoteCaller::RemoteCaller(pid_t pid, Tracee& thread) : pid_(pid), thread_(thread) {
   const auto unsupported = [&](const char* reason) {
     return Error(Outcome::kUndone, fmt::format("cannot call into process {}: {}", pid, reason),
-                 "Use --engine driver.", "injection-failed");
+                 "Use --engine driver.", ErrorId::kInjectionFailed);
   };
   const Path status = proc_path(thread.id(), "status");
   if (keyed_value(status, "x86_Thread_features").value_or("").find("shstk") != std::string::npos) {
@@ -199,7 +199,7 @@ std::uint64_t RemoteCaller::libc_function(std::string_view name) const {
     if (const auto address = find_symbol(pid_, library.begin, name)) return *address;
   }
   throw Error(Outcome::kUndone, fmt::format("process {} has no glibc with {}", pid_, name),
-              "Use --engine driver.", "injection-failed");
+              "Use --engine driver.", ErrorId::kInjectionFailed);
 }
 
 std::uint64_t RemoteCaller::push(Bytes bytes) {

@@ -31,7 +31,7 @@ int signal_to_deliver(int status) {
 Error timed_out(pid_t thread) {
   return {Outcome::kUndone, fmt::format("thread {} of the job does not respond", thread),
           fmt::format("See what it waits for in /proc/{}/stack, and try again.", thread),
-          "injection-failed"};
+          ErrorId::kInjectionFailed};
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ Tracee::Tracee(pid_t thread, Fate fate) : thread_(thread) {
     const pid_t tracer = tracer_of(thread);
     if (tracer == 0) throw Error(error);
     throw Error(Outcome::kUndone, fmt::format("thread {} is traced by process {}", thread, tracer),
-                "Detach that debugger or profiler.", "job-traced");
+                "Detach that debugger or profiler.", ErrorId::kJobTraced);
   }
   interrupt();
   // The thread's filter would judge the calls that we make in it. This takes CAP_SYS_ADMIN.

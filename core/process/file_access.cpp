@@ -95,7 +95,7 @@ void set_attributes(int fd, const Attributes& wanted, const std::string& what) {
     throw Error(
         Outcome::kRefused,
         fmt::format("{} had the attribute {}, which its file system cannot keep", what, name),
-        "Mount a file system there that can, as the original's could.", "bad-path");
+        "Mount a file system there that can, as the original's could.", ErrorId::kBadPath);
   }
 }
 

@@ -89,7 +89,7 @@ UniqueFd write_values(const Values& values, bool is_limited) {
     throw Error(
         Outcome::kUndone,
         "the job's values, with those of earlier restores, exceed " + format_size(kValueBytesMax),
-        "Pass the path of a file instead.", "too-big");
+        "Pass the path of a file instead.", ErrorId::kTooBig);
   }
   UniqueFd fd(::memfd_create(kFileName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd) throw os_error("create the file for the job's values", errno);
@@ -133,7 +133,7 @@ std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::
   if (signal != 0 && !is_in_mask(top, "SigCgt", signal) && !is_in_mask(top, "SigBlk", signal)) {
     throw Error(Outcome::kUndone,
                 fmt::format("the job's top process has no handler for signal {}", signal),
-                "Give --signal one that it handles, or leave that out.", "signal-unhandled");
+                "Give --signal one that it handles, or leave that out.", ErrorId::kSignalUnhandled);
   }
   std::vector<Descriptors> tables;
   Values values;

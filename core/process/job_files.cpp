@@ -109,7 +109,7 @@ std::vector<Blocker> unreachable_files(const std::vector<HeldFile>& files) {
                         fmt::format("process {} holds {}, which was deleted or replaced while it "
                                     "has another link",
                                     file.pid, file.path),
-                        "Close it in the job, or delete its other links.", "undumpable"});
+                        "Close it in the job, or delete its other links.", ErrorId::kUndumpable});
   }
   return blockers;
 }
@@ -130,7 +130,7 @@ void check_restored_files(const Manifest& manifest, const std::vector<pid_t>& tr
     }
     throw Error(Outcome::kUndone,
                 fmt::format("the job was given {}, which it did not have", file.path),
-                "Remove the symbolic link that leads there.", "file-missing");
+                "Remove the symbolic link that leads there.", ErrorId::kFileMissing);
   }
 }
 

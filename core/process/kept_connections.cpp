@@ -152,7 +152,7 @@ void check_connections_can_be_kept(const JobResources& resources, Blockers& bloc
   if (!resources.is_container && share_namespace(resources.tree[0], ::getpid(), "net")) return;
   blockers.add({resources.tree[0],
                 "the connections of a container, or of another network namespace, cannot be kept",
-                "Leave out --keep-connections.", "network-unusable"});
+                "Leave out --keep-connections.", ErrorId::kNetworkUnusable});
 }
 
 std::optional<int> run_as_keeper() {

@@ -111,10 +111,10 @@ class Comparison {
     const auto change = outward_change(file, place, follows_links_, status);
     if (change && has_copy) return;
     if (change) {
-      blockers_.push_back({0, needs(file, *change), kPutBack, "file-missing"});
+      blockers_.push_back({0, needs(file, *change), kPutBack, ErrorId::kFileMissing});
     } else if (leases_.would_break(status, file.is_written)) {
-      blockers_.push_back(
-          {0, needs(file, "another process has a lease on"), "End that process.", "file-in-use"});
+      blockers_.push_back({0, needs(file, "another process has a lease on"), "End that process.",
+                           ErrorId::kFileInUse});
     } else if (!file.is_directory) {
       check_use(file);
       if (!has_copy) check_content(file, status);
@@ -148,8 +148,8 @@ class Comparison {
   }
 
   void has_changed(const NeededFile& file) {
-    blockers_.push_back(
-        {0, needs(file, "has changed"), kPutBack, "file-changed", Blocker::Weight::kDiffers});
+    blockers_.push_back({0, needs(file, "has changed"), kPutBack, ErrorId::kFileChanged,
+                         Blocker::Weight::kDiffers});
   }
 
   void check_use(const NeededFile& file) {
@@ -163,7 +163,7 @@ class Comparison {
          fmt::format("the job {} {}, and another process has it",
                      file.is_locked ? "locks" : "writes to", file.path),
          "End that process. A job that is to be cloned should not hold such a file.",
-         "file-in-use"});
+         ErrorId::kFileInUse});
   }
 
   void check_content(const NeededFile& file, const struct stat& status) {
@@ -182,7 +182,7 @@ class Comparison {
       blockers_.push_back(
           {0,
            needs(file, "was replaced or touched since, and which the save could not read in full"),
-           "Make sure that it has the same content.", "file-unverified",
+           "Make sure that it has the same content.", ErrorId::kFileUnverified,
            Blocker::Weight::kDiffers});
     }
   }

@@ -62,7 +62,7 @@ UniqueFd open_log(const Attachment& log, std::uint32_t owner) {
   }
   if (!fd || ::fcntl(fd.get(), F_SETFL, O_APPEND) != 0) {
     throw Error(Outcome::kRefused, os_error("open the job's log " + log.id, errno).what(),
-                kMissingLogRemedy, "file-missing");
+                kMissingLogRemedy, ErrorId::kFileMissing);
   }
   return fd;
 }
@@ -124,7 +124,7 @@ std::vector<Blocker> logs_without_directory(const Manifest& manifest,
         ::access(Path(log.id).parent_path().c_str(), F_OK) == 0)
       continue;
     blockers.push_back({0, "the directory of the job's log " + log.id + " is missing",
-                        kMissingLogRemedy, "file-missing"});
+                        kMissingLogRemedy, ErrorId::kFileMissing});
   }
   return blockers;
 }

@@ -100,7 +100,7 @@ std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector
       const MutableBytes bytes = scratch_chunk().first(std::min(size - offset, kChunkBytesMax));
       if (read_at(fd.get(), offset, bytes, file.path) < bytes.size()) {
         throw Error(Outcome::kUndone, file.path + " shrank while it was being saved",
-                    "Stop the program outside the job that writes to it.", "job-changed");
+                    "Stop the program outside the job that writes to it.", ErrorId::kJobChanged);
       }
       store.store({stream, offset, i, bytes});
     });
@@ -120,7 +120,8 @@ std::vector<Blocker> conflicting_shared_files(const Snapshot& snapshot) {
          fmt::format("the job's {} {}", file.names.back(),
                      file.is_written ? "is in use by another process, and has changed"
                                      : "has been changed by someone else"),
-         "Move it away, or add --clone to give the job a /dev/shm of its own.", "file-changed"});
+         "Move it away, or add --clone to give the job a /dev/shm of its own.",
+         ErrorId::kFileChanged});
   }
 
   return blockers;

@@ -17,7 +17,7 @@ constexpr Duration kFirstPatience = std::chrono::seconds(1);
 
 Error job_is_busy(pid_t pid) {
   return {Outcome::kUndone, fmt::format("process {} has asked not to be saved just now", pid),
-          "Try again, or raise --lock-timeout.", "job-busy"};
+          "Try again, or raise --lock-timeout.", ErrorId::kJobBusy};
 }
 
 bool set_lock(const UniqueFd& file, short type, off_t byte) {

@@ -56,7 +56,7 @@ std::string Collection::next_name(const std::vector<Listing>& listed) const {
     if (one.name == name_) {
       throw Error(Outcome::kRefused,
                   repository_->address_of(name_) + " is a snapshot, and not a series",
-                  "Choose another destination.", "destination-taken");
+                  "Choose another destination.", ErrorId::kDestinationTaken);
     }
     last = std::max(last, number_of(one.name).value_or(0));
   }

@@ -27,7 +27,7 @@ struct Arrival {
   Path standard_error;
   std::vector<std::string> gpus;
   std::uint64_t wait_for_gpu_ms = 0;
-  std::vector<std::string> allowed;  ///< The ids of differences that the user accepts.
+  std::vector<ErrorId> allowed;  ///< The differences that the user accepts.
   std::vector<KeyValue> values;
   int signal = 0;
 };

@@ -29,7 +29,7 @@ Error needs_later_format() {
           "Upgrade ckpt on the peer. Without that, it takes what --engine stream sends it directly "
           "with no --files, --label, --set, --signal or --encrypt-key, and copies of that from a "
           "directory.",
-          "version-mismatch"};
+          ErrorId::kVersionMismatch};
 }
 
 SnapshotRef::Copy SnapshotRef::copy_to(Pipeline& pipeline, SnapshotSink& sink) {

@@ -18,7 +18,7 @@
 #include "core/encryption/envelope.h"
 #include "core/engine/ring_transfer.h"
 #include "core/format/index.h"
-#include "core/job/journal.h"
+#include "core/job/journal/journal.h"
 #include "core/pipeline/memory_pack.h"
 #include "core/process/container/mounts.h"
 #include "core/store/claim.h"

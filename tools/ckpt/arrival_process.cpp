@@ -14,6 +14,8 @@ namespace {
 std::vector<std::string> restore_command_line(const Arguments& server, const Arrival& arrival,
                                               const Path& snapshot, const Path& record) {
   constexpr std::array kIoModes = {"auto", "uring", "sync"};
+  std::vector<std::string> allowed;
+  for (const ErrorId id : arrival.allowed) allowed.emplace_back(to_string(id));
   const std::map<std::string, std::string> options = {
       {"--from", snapshot},
       {"--arrival", record},
@@ -23,7 +25,7 @@ std::vector<std::string> restore_command_line(const Arguments& server, const Arr
       {"--stdout", arrival.standard_output},
       {"--stderr", arrival.standard_error},
       {"--gpu", fmt::format("{}", fmt::join(arrival.gpus, ","))},
-      {"--allow", fmt::format("{}", fmt::join(arrival.allowed, ","))},
+      {"--allow", fmt::format("{}", fmt::join(allowed, ","))},
       {"--signal", arrival.signal != 0 ? std::to_string(arrival.signal) : ""},
       {"--encrypt-key", server.encrypt_key_file.value_or("")},
       {"--criu", server.criu.value_or("")},
@@ -44,10 +46,10 @@ Error error_in(const std::string& json, int status) {
   const Json result = Json::parse(json, nullptr, false);
   if (!result.is_object() || !result.contains("error")) {
     return {Outcome::kUndone, fmt::format("its `ckpt restore` ended with status {}", status),
-            "See the server's log.", "migration-failed"};
+            "See the server's log.", ErrorId::kMigrationFailed};
   }
   return {Outcome::kUndone, result["error"].value("message", ""),
-          result["error"].value("remedy", ""), result["error"].value("id", "")};
+          result["error"].value("remedy", ""), parse_error_id(result["error"].value("id", ""))};
 }
 
 }  // namespace

@@ -64,7 +64,7 @@ struct Arguments {
   std::optional<ContainerSite> container;
 
   PauseOptions pause;
-  std::vector<std::string> allowed;
+  std::vector<ErrorId> allowed;
   Compression compression = Compression::kAuto;
   std::optional<Path> spool;
   std::optional<Path> criu;

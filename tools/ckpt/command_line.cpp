@@ -155,8 +155,14 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_timeout, kDuration,
              "How long to go on trying a broken link or a failing bucket (default: 60s)")
       ->type_name("DURATION");
-  app.add_option("--allow", arguments.allowed,
-                 "Accept the difference that a blocker with this id names; repeatable")
+  const auto allow = [&](const std::vector<std::string>& texts) {
+    // A script may name one that only a later release knows.
+    for (const std::string& text : texts) {
+      if (const auto id = parse_error_id(trimmed(text))) arguments.allowed.push_back(*id);
+    }
+  };
+  app.add_option_function<std::vector<std::string>>(
+         "--allow", allow, "Accept the difference that a blocker with this id names; repeatable")
       ->type_name("ID")
       ->delimiter(',')
       ->allow_extra_args(false);

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
-#include "core/job/single_step.h"
+#include "core/job/verbs/single_step.h"
 #include "tools/ckpt/execute.h"
 
 namespace ckpt {

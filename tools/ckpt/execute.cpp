@@ -40,7 +40,9 @@ void check_metrics_file(const Path& file) {
   try {
     update_metrics_file(file, [](Metrics& /*metrics*/) {});
   } catch (const Error& error) {
-    if (error.id() != "no-space" && error.id() != "io-error" && error.id() != "in-use") throw;
+    if (error.id() != ErrorId::kNoSpace && error.id() != ErrorId::kIoError &&
+        error.id() != ErrorId::kInUse)
+      throw;
   }
 }
 
@@ -57,9 +59,10 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
                                : std::min(usable_cores(::getpid()), kUsualThreadsMax);
   Pipeline pipeline(monitor, threads, interrupts().token());
   LocalStorage disks(arguments.io, monitor, pipeline.records().memory());
-  const auto allows = [&](const char* id) { return std::ranges::count(arguments.allowed, id) > 0; };
-  const Encryption encryption(pipeline, arguments.encrypt_key,
-                              {.plain = allows("not-encrypted"), .renamed = allows("renamed")});
+  const auto allows = [&](ErrorId id) { return std::ranges::count(arguments.allowed, id) > 0; };
+  const Encryption encryption(
+      pipeline, arguments.encrypt_key,
+      {.plain = allows(ErrorId::kNotEncrypted), .renamed = allows(ErrorId::kRenamed)});
   const std::unique_ptr<Storage> encrypted = through(encryption, disks);
   // A server keeps snapshots as they come. Its key is for the restores that it starts.
   Storage& storage = invocation.command.name == std::string_view("serve") ? disks : *encrypted;

@@ -44,7 +44,7 @@ void Hooks::run_before(const std::string& command, std::optional<pid_t> pid) con
   if (const int status = run_hook(before, "before", command, pid, "", {})) {
     throw Error(Outcome::kRefused,
                 fmt::format("the --before command failed with status {}", status),
-                "See its output above. ckpt has not touched the job.", "hook-failed");
+                "See its output above. ckpt has not touched the job.", ErrorId::kHookFailed);
   }
 }
 
@@ -53,11 +53,12 @@ std::optional<int> Hooks::run_after(const std::string& command, std::optional<pi
   if (after.empty()) return std::nullopt;
   int status = 127;
   try {
-    status = run_hook(after, "after", command, result.report.pid ? result.report.pid : pid,
-                      result.report.peer.value_or(""),
-                      {fmt::format("CKPT_EXIT_CODE={}", result.exit_code()),
-                       "CKPT_ERROR_ID=" + (result.error ? result.error->id() : ""),
-                       "CKPT_LOCATION=" + result.location.value_or("")});
+    status = run_hook(
+        after, "after", command, result.report.pid ? result.report.pid : pid,
+        result.report.peer.value_or(""),
+        {fmt::format("CKPT_EXIT_CODE={}", result.exit_code()),
+         fmt::format("CKPT_ERROR_ID={}", result.error ? to_string(result.error->id()) : ""),
+         "CKPT_LOCATION=" + result.location.value_or("")});
   } catch (const Error& error) {
     log::error(error.what(), error.remedy());
   }

@@ -51,11 +51,12 @@ Path tracker_library() {
   Path library = own_program().parent_path().parent_path() / "lib/ckpt" / tracker::kLibraryName;
   if (::access(library.c_str(), R_OK) != 0) {
     throw Error(Outcome::kRefused, os_error("read " + library.string(), errno).what(),
-                "Install ckpt again, with the lib folder beside its bin folder.", "bad-path");
+                "Install ckpt again, with the lib folder beside its bin folder.",
+                ErrorId::kBadPath);
   }
   if (library.string().find_first_of(" :") != std::string::npos) {
     throw Error(Outcome::kRefused, "LD_PRELOAD cannot name " + library.string(),
-                "Install ckpt where the path has no space and no colon.", "bad-path");
+                "Install ckpt where the path has no space and no colon.", ErrorId::kBadPath);
   }
   return library;
 }

@@ -24,7 +24,7 @@ UniqueFd lock_beside(const Path& file) {
     if (lock && (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)) return lock;
   }
   throw Error(Outcome::kRefused, file.string() + " is not updated: another process holds " + path,
-              "End that process.", "in-use");
+              "End that process.", ErrorId::kInUse);
 }
 
 void count(Metrics& metrics, const Invocation& invocation, const Result& result) {
@@ -32,7 +32,7 @@ void count(Metrics& metrics, const Invocation& invocation, const Result& result)
   const Metrics::Labels command = {{"command", name}};
   const Report& report = result.report;
   metrics.add("ckpt_commands_total",
-              {{"command", name}, {"result", result.error ? result.error->id() : "ok"}});
+              {{"command", name}, {"result", result.error ? to_string(result.error->id()) : "ok"}});
   metrics.observe("ckpt_command_duration_seconds", command, result.seconds);
   if (report.paused_seconds) {
     metrics.observe("ckpt_pause_seconds", command,
@@ -61,7 +61,7 @@ void update_metrics_file(const Path& file, const std::function<void(Metrics&)>& 
       (std::filesystem::file_size(file, missing) > kFileBytesMax ||
        !metrics.load(read_text(file).value_or("?")))) {
     throw Error(Outcome::kRefused, file.string() + " holds something other than ckpt's metrics",
-                "Give --metrics-file a file of its own.", "bad-path");
+                "Give --metrics-file a file of its own.", ErrorId::kBadPath);
   }
   change(metrics);
   replace_text(file, metrics.text(), false, 0644);

@@ -18,14 +18,16 @@ bool has_outcome(const Verdict& verdict, Outcome outcome) {
 
 // A series that would never get a snapshot must not look as if it protected the job.
 bool is_mistake(const Verdict& verdict) {
-  constexpr std::array<std::string_view, 20> kIds = {
-      "bad-certificate", "bad-credentials",   "bad-setting",      "key-needed",    "no-bucket",
-      "no-credentials",  "not-encrypted",     "wrong-key",        "wrong-region",  "bad-key",
-      "bad-path",        "destination-taken", "no-privileges",    "not-permitted", "peer-mismatch",
-      "too-big",         "untrusted",         "version-mismatch", "wrong-job",     "no-trial"};
-  return has_outcome(verdict, Outcome::kUsage) ||
-         (has_outcome(verdict, Outcome::kRefused) &&
-          std::ranges::count(kIds, verdict.error_id.data()) > 0);
+  constexpr std::array kIds = {
+      ErrorId::kBadCertificate, ErrorId::kBadCredentials, ErrorId::kBadSetting,
+      ErrorId::kKeyNeeded,      ErrorId::kNoBucket,       ErrorId::kNoCredentials,
+      ErrorId::kNotEncrypted,   ErrorId::kWrongKey,       ErrorId::kWrongRegion,
+      ErrorId::kBadKey,         ErrorId::kBadPath,        ErrorId::kDestinationTaken,
+      ErrorId::kNoPrivileges,   ErrorId::kNotPermitted,   ErrorId::kPeerMismatch,
+      ErrorId::kTooBig,         ErrorId::kUntrusted,      ErrorId::kVersionMismatch,
+      ErrorId::kWrongJob,       ErrorId::kNoTrial};
+  return has_outcome(verdict, Outcome::kUsage) || (has_outcome(verdict, Outcome::kRefused) &&
+                                                   std::ranges::count(kIds, verdict.error_id) > 0);
 }
 
 // The signal that cut the wait short, or 0.

@@ -16,7 +16,7 @@ double to_milliseconds(double seconds) { return std::round(seconds * 1000) / 100
 Json describe(const Blocker& blocker) {
   Json json = {{"message", printable(blocker.message)}, {"remedy", printable(blocker.remedy)}};
   if (blocker.pid != 0) json["pid"] = blocker.pid;
-  json["id"] = blocker.id.empty() ? "other" : printable(blocker.id);
+  json["id"] = to_string(blocker.id);
   return json;
 }
 

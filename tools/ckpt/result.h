@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "core/job/series.h"
-#include "core/job/status.h"
+#include "core/job/verbs/series.h"
+#include "core/job/verbs/status.h"
 #include "core/process/saved_files/placement.h"
 
 namespace ckpt {

@@ -11,7 +11,7 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
-#include "core/job/recover.h"
+#include "core/job/verbs/recover.h"
 #include "core/os/host.h"
 #include "core/os/oom_victim.h"
 #include "core/os/subprocess.h"
@@ -104,7 +104,7 @@ std::optional<Verdict> in_worker(const Invocation& invocation, WorkersExit exit,
                     result.report.pid.value_or(0),
                     {},
                     result.after_status.value_or(0) != 0};
-    if (result.error) result.error->id().copy(verdict.error_id.data(), verdict.error_id.size() - 1);
+    if (result.error) verdict.error_id = result.error->id();
     const bool sent = ::write(pipe.write_end.get(), &verdict, sizeof verdict) == sizeof verdict;
     if (sent) print(result, invocation.output);
     if (sent && exit == WorkersExit::kLeft) say_done(pipe.write_end.get(), foreground);
@@ -140,7 +140,7 @@ Result recover_from_dead_worker(const Invocation& interrupted, bool was_memory_s
       was_memory_short
           ? "Free memory, or raise the limit of ckpt's cgroup, and run the command again."
           : "See dmesg for an out-of-memory kill, and run the command again.",
-      "worker-killed");
+      ErrorId::kWorkerKilled);
   Invocation invocation = interrupted;
   invocation.command = recover_command();
 
@@ -163,14 +163,15 @@ Result recover_from_dead_worker(const Invocation& interrupted, bool was_memory_s
   } else if (!result.error && !result.report.peer && command != "resume" && command != "recover") {
     result.error = undone;
   } else if (result.error && result.error->outcome() == Outcome::kRefused && command == "migrate") {
-    result.error =
-        Error(Outcome::kUnknown, cause + ", and the job is no longer here",
-              "The log of the peer's server says whether it runs there.", "migration-in-doubt");
+    result.error = Error(Outcome::kUnknown, cause + ", and the job is no longer here",
+                         "The log of the peer's server says whether it runs there.",
+                         ErrorId::kMigrationInDoubt);
   } else if (result.error && result.error->outcome() == Outcome::kRefused &&
              interrupted.arguments.stop &&
              !is_alive(process_status(*invocation.arguments.pid).value_or(ProcessStatus()).id)) {
-    result.error = Error(Outcome::kDied, cause + ", and the job is gone",
-                         "If `ckpt verify` finds the snapshot intact, restore it.", "job-died");
+    result.error =
+        Error(Outcome::kDied, cause + ", and the job is gone",
+              "If `ckpt verify` finds the snapshot intact, restore it.", ErrorId::kJobDied);
   }
   record_metrics(interrupted, result);
   result.after_status = interrupted.hooks.run_after(interrupted.command.name, {}, result);
@@ -215,7 +216,7 @@ Verdict run_once_in_worker(const Invocation& invocation, WorkersExit exit) {
   if (!verdict) {
     if (guardian) guardian->dismiss();
     const Result result{.error = Error(Outcome::kPaused, "ckpt's worker was killed twice",
-                                       "Run `ckpt recover --pid PID`.", "worker-killed")};
+                                       "Run `ckpt recover --pid PID`.", ErrorId::kWorkerKilled)};
     record_metrics(invocation, result);
     print(result, invocation.output);
     verdict = {result.exit_code()};

@@ -17,7 +17,7 @@ int run_in_worker(const Invocation& invocation);
 struct Verdict {
   int exit_code = 0;
   pid_t job = 0;
-  std::array<char, 32> error_id{};
+  ErrorId error_id = ErrorId::kOther;
   bool has_failed_after = false;
   int signal = 0;  ///< The last that this process got meanwhile, and passed on.
 };

@@ -130,7 +130,7 @@ void Bucket::give_up(const Error& cause, bool for_good) {
   const Error error(has_answered_ ? Outcome::kUndone : Outcome::kRefused, cause.what(),
                     "Check the endpoint, its scheme and the network. If the store is only busy, "
                     "raise --peer-timeout.",
-                    "peer-unreachable");
+                    ErrorId::kPeerUnreachable);
   const std::lock_guard lock(loss_mutex_);
   if (for_good && !loss_) loss_ = error;
   is_lost_ = loss_.has_value();
@@ -143,7 +143,7 @@ Error Bucket::error_for(const Call& call, const HttpReply& reply, const Fault& f
                                    : !fault.code.empty() ? fault.code + ": " + fault.message
                                    : reply.is_good()     ? "the answer is not what S3 gives"
                                                          : fmt::format("status {}", reply.status));
-  const auto refusal = [&](const std::string& problem, const std::string& remedy, const char* id) {
+  const auto refusal = [&](const std::string& problem, const std::string& remedy, ErrorId id) {
     return Error(Outcome::kRefused, fmt::format("{} ({})", problem, said), remedy, id);
   };
   const std::string bucket = address_of("");
@@ -151,26 +151,26 @@ Error Bucket::error_for(const Call& call, const HttpReply& reply, const Fault& f
       fault.region.empty() ? reply.header("x-amz-bucket-region") : fault.region;
   if (fault.code == "NoSuchBucket") {
     return refusal(fmt::format("there is no bucket {} at {}", bucket, endpoint_.host),
-                   "Check its name and the endpoint, or create it.", "no-bucket");
+                   "Check its name and the endpoint, or create it.", ErrorId::kNoBucket);
   }
   if (fault.code == "RequestTimeTooSkewed") {
     return refusal(fmt::format("this host's clock is {} s off the store's",
                                std::abs(std::time(nullptr) - time_)),
-                   "Set the clock, as with `timedatectl set-ntp true`.", "clock-skew");
+                   "Set the clock, as with `timedatectl set-ntp true`.", ErrorId::kClockSkew);
   }
   if (reply.status == 301 || reply.status == 307 ||
       is_among(fault.code, {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException",
                             "InvalidRegion"})) {
     return refusal(fmt::format("{} is not in the region {}", bucket, settings_.region()),
                    fmt::format("Set AWS_REGION to {}.", region.empty() ? "its region" : region),
-                   "wrong-region");
+                   ErrorId::kWrongRegion);
   }
   if (is_among(fault.code, {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken",
                             "InvalidTokenId", "ExpiredToken", "TokenRefreshRequired"})) {
     return refusal("the store rejects the access key from " + credentials_.origin(),
                    "Check the key's ID and secret, that they have no quotes around them, and that "
                    "its session has not expired.",
-                   "bad-credentials");
+                   ErrorId::kBadCredentials);
   }
   const std::string request =
       fmt::format("{} {}", call.query.empty() ? call.request.method : "LIST", address_of(call.key));
@@ -178,13 +178,14 @@ Error Bucket::error_for(const Call& call, const HttpReply& reply, const Fault& f
     return refusal(fmt::format("the key from {} may not {}", credentials_.origin(), request),
                    "Allow it s3:ListBucket and s3:GetObject, and to write also s3:PutObject and "
                    "s3:DeleteObject.",
-                   "not-permitted");
+                   ErrorId::kNotPermitted);
   }
   if (reply.status == 507 || fault.code.ends_with("QuotaExceeded"))
-    return refusal(bucket + " is full", "Remove some snapshots, or raise its quota.", "no-space");
+    return refusal(bucket + " is full", "Remove some snapshots, or raise its quota.",
+                   ErrorId::kNoSpace);
   return refusal(fmt::format("{} failed at {}", request, endpoint_.host),
                  "Check that the endpoint is that of an S3 service, and see its log.",
-                 "store-failed");
+                 ErrorId::kStoreFailed);
 }
 
 std::optional<Bucket::Text> Bucket::get(const std::string& key, std::uint64_t bytes_max) {
@@ -238,7 +239,7 @@ bool Bucket::erase(const std::string& key, const std::string& etag) {
   try {
     return call(erase).is_good() || !get(key, 1);
   } catch (const Error& error) {
-    if (error.id() != "store-failed") throw;
+    if (error.id() != ErrorId::kStoreFailed) throw;
     return this->erase(key);  // not every store has conditional deletes
   }
 }

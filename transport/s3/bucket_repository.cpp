@@ -17,7 +17,7 @@ void unless_forbidden(const std::function<void()>& listing) {
   try {
     listing();
   } catch (const Error& error) {
-    if (error.id() != "not-permitted") throw;
+    if (error.id() != ErrorId::kNotPermitted) throw;
   }
 }
 
@@ -61,7 +61,7 @@ class BucketRepository final : public Repository {
     });
     DestinationFacts facts{.free_bytes = kStreamBytesMax};
     const auto refuse = [&](const std::string& problem, const char* remedy) {
-      facts.blockers.push_back({0, folder.address() + problem, remedy, "destination-taken"});
+      facts.blockers.push_back({0, folder.address() + problem, remedy, ErrorId::kDestinationTaken});
     };
     if (!first.objects.empty() && first.objects[0].key == folder.key()) {
       refuse(" is an object, and not a snapshot", "Choose another destination.");
@@ -98,16 +98,16 @@ class BucketRepository final : public Repository {
     if (const auto foreign = contents.foreign_entry()) {
       throw Error(Outcome::kRefused,
                   fmt::format("{} holds {} besides a snapshot", folder.address(), *foreign),
-                  "Move that away first.", "bad-path");
+                  "Move that away first.", ErrorId::kBadPath);
     }
     if (manifest.kind == SnapshotKind::kGpuState) {
       throw Error(Outcome::kRefused, folder.address() + " holds the state of a suspended job",
-                  "If that job is gone, remove it with another tool.", "in-use");
+                  "If that job is gone, remove it with another tool.", ErrorId::kInUse);
     }
     if ((!id.empty() && manifest.id != id) ||
         !bucket_.erase(folder.key_of(Folder::kManifest), committed->object.etag)) {
       throw Error(Outcome::kRefused, folder.address() + " has just been replaced",
-                  "Run the command again.", "replaced");
+                  "Run the command again.", ErrorId::kReplaced);
     }
     bucket_.erase_all(contents.keys_of(writing_of(manifest.index.name)));
   }
@@ -135,7 +135,7 @@ class BucketRepository final : public Repository {
   Folder folder_of(const std::string& name) {
     if (name.empty() || name == "." || name == ".." || name.find('/') != std::string::npos) {
       throw Error(Outcome::kRefused, fmt::format("\"{}\" cannot be a snapshot's name", name),
-                  "Add a name, as in s3://BUCKET/NAME.", "bad-path");
+                  "Add a name, as in s3://BUCKET/NAME.", ErrorId::kBadPath);
     }
     return {bucket_, top_.key_of(name)};
   }

@@ -22,7 +22,7 @@ Error no_credentials(const std::string& problem) {
   return {Outcome::kRefused, problem,
           "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or check the role. "
           "Note that sudo drops those variables, and has root's ~/.aws.",
-          "no-credentials"};
+          ErrorId::kNoCredentials};
 }
 
 // As the AWS tools do, this lets a token go in plain text only to this host or a container agent.
@@ -132,7 +132,7 @@ std::optional<AccessKey> CredentialChain::from_profile(const std::string& name, 
   throw Error(Outcome::kRefused, origin + " uses single sign-on, which ckpt cannot do itself",
               "Use a profile whose credential_process is `aws configure export-credentials "
               "--profile NAME`.",
-              "no-credentials");
+              ErrorId::kNoCredentials);
 }
 
 std::string CredentialChain::session_name() const {

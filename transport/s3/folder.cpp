@@ -90,7 +90,7 @@ std::optional<Folder::Committed> Folder::committed() const {
 
 Error Folder::no_snapshot() const {
   return {Outcome::kRefused, "there is no snapshot at " + address(),
-          "See what there is with `ckpt list`.", "no-snapshot"};
+          "See what there is with `ckpt list`.", ErrorId::kNoSnapshot};
 }
 
 Error Folder::loss(const Manifest& manifest, const std::string& problem) const {
@@ -98,7 +98,7 @@ Error Folder::loss(const Manifest& manifest, const std::string& problem) const {
   if (now && now->manifest.index == manifest.index) return damage(address(), problem);
   return {Outcome::kUndone,
           fmt::format("{} was {} while it was being read", address(), now ? "replaced" : "removed"),
-          "Run the command again.", now ? "replaced" : "no-snapshot"};
+          "Run the command again.", now ? ErrorId::kReplaced : ErrorId::kNoSnapshot};
 }
 
 bool Folder::is_dead(const Contents& contents, const std::string& id) const {

@@ -28,7 +28,7 @@ struct Curl {
     void* symbol = library != nullptr ? ::dlsym(library, name) : nullptr;
     if (symbol != nullptr) return reinterpret_cast<Function*>(symbol);
     throw Error(Outcome::kRefused, "s3:// needs libcurl.so.4, which cannot be loaded",
-                "Install libcurl4.", "system-error");
+                "Install libcurl4.", ErrorId::kSystemError);
   }
 
   void* library = ::dlopen("libcurl.so.4", RTLD_NOW);
@@ -142,14 +142,14 @@ void throw_if_lasting(CURLcode code, const std::string& url, const std::string& 
   if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
     throw Error(Outcome::kRefused, fmt::format("cannot trust {}: {}", origin, problem),
                 "Check the address, or name its authority's certificate in AWS_CA_BUNDLE.",
-                "bad-certificate");
+                ErrorId::kBadCertificate);
   }
   if (code == CURLE_URL_MALFORMAT || code == CURLE_UNSUPPORTED_PROTOCOL ||
       code == CURLE_WRITE_ERROR) {
     throw Error(Outcome::kRefused,
                 fmt::format("cannot use {}: {}", origin,
                             code == CURLE_WRITE_ERROR ? "its answer is too long" : problem),
-                "Check that the endpoint is that of an S3 service.", "store-failed");
+                "Check that the endpoint is that of an S3 service.", ErrorId::kStoreFailed);
   }
 }
 
@@ -174,7 +174,7 @@ HttpReply Http::send(const HttpRequest& request) {
   for (const auto& [name, value] : request.headers) {
     if (value.find_first_of("\r\n") != std::string::npos) {
       throw Error(Outcome::kRefused, fmt::format("the value for the header {} has two lines", name),
-                  "Check the credentials and the files that they come from.", "bad-setting");
+                  "Check the credentials and the files that they come from.", ErrorId::kBadSetting);
     }
     headers = curl().slist_append(headers, fmt::format("{}: {}", name, value).c_str());
   }

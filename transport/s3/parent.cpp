@@ -35,7 +35,7 @@ Inheritance inherit(const Folder& parent, const Folder& child, const std::string
   try {
     snapshot = open_folder(parent);
   } catch (const Error& error) {
-    if (error.id() == "interrupted" || error.id() == "peer-unreachable") throw;
+    if (error.id() == ErrorId::kInterrupted || error.id() == ErrorId::kPeerUnreachable) throw;
     log::note(fmt::format("nothing is reused from {}: {}", parent.address(), error.what()));
     return {};
   }

@@ -31,14 +31,14 @@ std::string_view without_comment(std::string_view line) {
 
 Error bad_setting(const std::string& problem) {
   return {Outcome::kRefused, problem, "Correct it in the AWS_* variables or the files in ~/.aws.",
-          "bad-setting"};
+          ErrorId::kBadSetting};
 }
 
 void refuse_blank_guards(const Settings& settings) {
   const auto refuse_if_set = [](const char* variable) {
     if (std::getenv(variable) == nullptr) return;
     throw Error(Outcome::kRefused, fmt::format("{} is set, but blank", variable),
-                "Give it a value, or unset it.", "bad-setting");
+                "Give it a value, or unset it.", ErrorId::kBadSetting);
   };
   if (settings.authorities().empty()) refuse_if_set("AWS_CA_BUNDLE");
   if (!settings.custom_endpoint("s3").empty()) return;

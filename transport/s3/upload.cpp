@@ -105,7 +105,7 @@ class Upload final : public SnapshotSink {
                               "could destroy each other",
                               folder_.address(), header),
                   "Upgrade the store, or any proxy before it, to one with S3's conditional writes.",
-                  "store-failed");
+                  ErrorId::kStoreFailed);
     }
   }
 
@@ -221,13 +221,13 @@ class Upload final : public SnapshotSink {
   Error taken() const {
     return {Outcome::kUndone, "another command has put a snapshot at " + folder_.address(),
             "Choose another destination, or run the command again with --force.",
-            "destination-taken"};
+            ErrorId::kDestinationTaken};
   }
 
   Error swept() const {
     return {Outcome::kUndone, "a part of the upload to " + folder_.address() + " has been removed",
             "Run the command again. `prune` removes an upload that has been silent for an hour.",
-            "upload-lost"};
+            ErrorId::kUploadLost};
   }
 
   const Folder folder_;

@@ -17,7 +17,7 @@ namespace {
 using Tcp = asio::ip::tcp;
 
 Error mismatch(const std::string& problem, const std::string& remedy) {
-  return {Outcome::kRefused, problem, remedy, "peer-mismatch"};
+  return {Outcome::kRefused, problem, remedy, ErrorId::kPeerMismatch};
 }
 
 void check_greeting(const Greeting& theirs, const Greeting& ours) {
@@ -118,7 +118,7 @@ struct Channel::Link final : ByteStream {
     secured = tls->secure(*this, role);
     if (!secured) {
       throw Error(Outcome::kRefused, "the other end has another key",
-                  "Give both ends copies of one --key-file.", "bad-key");
+                  "Give both ends copies of one --key-file.", ErrorId::kBadKey);
     }
   }
 
@@ -207,7 +207,7 @@ Acceptor::Acceptor(const PeerAddress& address) : socket_(std::make_unique<Socket
   } catch (const std::system_error& error) {
     throw Error(Outcome::kRefused,
                 fmt::format("cannot listen at {}: {}", address.name(), error.code().message()),
-                "Give an address of this host, and a port that is free.", "address-in-use");
+                "Give an address of this host, and a port that is free.", ErrorId::kAddressInUse);
   }
 }
 

@@ -115,7 +115,7 @@ void Client::throw_if_stuck(Verb verb, Clock::time_point sent_at) {
   throw Error(
       lost_.emplace(Outcome::kUndone, options_.address.name() + " does not finish the request",
                     "See that server's log and disk. If it is only slow, raise --peer-timeout.",
-                    "peer-unreachable"));
+                    ErrorId::kPeerUnreachable));
 }
 
 void Client::throw_if_abandoned(const Attempt& attempt) {
@@ -130,7 +130,7 @@ void Client::throw_if_abandoned(const Attempt& attempt) {
   if (Clock::now() - attempt.start <= kShortTry + (goes_on ? options_.deadline : Duration(0)))
     return;
   throw Error(Outcome::kUndone, options_.address.name() + " does not finish the request",
-              "See that server's log and disk.", "peer-unreachable");
+              "See that server's log and disk.", ErrorId::kPeerUnreachable);
 }
 
 Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const Call& call,
@@ -173,7 +173,7 @@ Client::Answer Client::send_with_retries(std::optional<Channel>& channel, const 
             fmt::format("cannot reach {}: {}", options_.address.name(), error.what()),
             "Check the network, and that `ckpt serve` runs there. --peer-timeout sets how long a "
             "broken link is tried again.",
-            "peer-unreachable"));
+            ErrorId::kPeerUnreachable));
       }
       if (has_answered_)
         log::note(fmt::format("the link to {} broke; trying again", options_.address.name()));

@@ -89,7 +89,7 @@ struct Reply {
   RecordLocation location;
   Decision decision;
   std::uint32_t format = 1;  ///< The latest that the server knows.
-  std::string error_id;
+  ErrorId error_id = ErrorId::kOther;
 };
 
 std::string to_head(const Request& request);

@@ -19,13 +19,13 @@ constexpr std::size_t kRemovalsRemembered = 1024;
 
 Error bad_request(const std::string& problem) {
   return {Outcome::kRefused, "the request is malformed: " + problem,
-          "Use the same release of ckpt at both ends.", "peer-mismatch"};
+          "Use the same release of ckpt at both ends.", ErrorId::kPeerMismatch};
 }
 
 Error lost_upload() {
   return {Outcome::kUndone,
           "the server no longer has this upload: it was restarted, or waited too long",
-          "Run the command again.", "upload-lost"};
+          "Run the command again.", ErrorId::kUploadLost};
 }
 
 const std::string& checked_id(const std::string& id) {
@@ -86,7 +86,7 @@ Service::Service(Storage& storage, Path directory, std::shared_ptr<Repository> s
   std::optional<LockFile> lock = LockFile::try_acquire(server_lock_in(directory_));
   if (!lock) {
     throw Error(Outcome::kRefused, "another server is using " + directory_.string(),
-                "Give each its own --dir.", "in-use");
+                "Give each its own --dir.", ErrorId::kInUse);
   }
   lock_.emplace(std::move(*lock));
   for (const std::string& id : list_directory(upload_records_)) discard(id);
@@ -107,7 +107,7 @@ Service::Response Service::handle(Session& session, const Request& request, Byte
   Reply& reply = response.reply;
   const std::string verb(to_string(request.verb));
   metrics_.add("ckpt_server_requests_total",
-               {{"verb", verb}, {"result", reply.outcome == 0 ? "ok" : reply.error_id}});
+               {{"verb", verb}, {"result", reply.outcome == 0 ? "ok" : to_string(reply.error_id)}});
   metrics_.observe("ckpt_server_request_duration_seconds", {{"verb", verb}}, seconds_since(start));
   metrics_.add("ckpt_server_received_bytes_total", {}, static_cast<double>(body.size()));
   metrics_.add("ckpt_server_sent_bytes_total", {}, static_cast<double>(response.body.size()));
@@ -134,7 +134,7 @@ Service::Response Service::handle(Session& session, const Request& request, Byte
 Service::Response Service::dispatch(Session& session, const Request& request, Bytes body) {
   if (session.may_only_read && !only_reads(request.verb)) {
     throw Error(Outcome::kRefused, "this key may only list and read snapshots",
-                "Use the key that the server was given with --key-file.", "not-permitted");
+                "Use the key that the server was given with --key-file.", ErrorId::kNotPermitted);
   }
   switch (request.verb) {
     case Verb::kExamine: {
@@ -193,7 +193,7 @@ Path Service::location_of(const std::string& name) const {
   if (!is_snapshot_name(name) || std::filesystem::is_symlink(directory_ / name, missing)) {
     throw Error(Outcome::kRefused, fmt::format("\"{}\" cannot be a snapshot's name", name),
                 "Use one that has no slash, does not start with a dot, and is no link.",
-                "bad-path");
+                ErrorId::kBadPath);
   }
   return directory_ / name;
 }
@@ -206,7 +206,7 @@ Path Service::place_of(const std::string& name) const {
 MigrationTarget& Service::target() const {
   if (target_ != nullptr) return *target_;
   throw Error(Outcome::kRefused, "this server takes no migrations",
-              "Start it with --allow-restore.", "not-permitted");
+              "Start it with --allow-restore.", ErrorId::kNotPermitted);
 }
 
 // The snapshot that is being replaced first, and then the newest.
@@ -234,7 +234,7 @@ Reply Service::begin(const Request& request) {
   std::unique_lock lock(mutex_);
   if (uploads_.size() >= kUploadsMax && !uploads_.contains(request.id)) {
     throw Error(Outcome::kRefused, "the server is busy with too many uploads", "Try again later.",
-                "peer-busy");
+                ErrorId::kPeerBusy);
   }
   std::shared_ptr<Upload>& entry = uploads_[checked_id(request.id)];
   if (!entry) entry = std::make_shared<Upload>();
@@ -387,7 +387,7 @@ std::string Service::list(const std::string& prefix) {
   }
   if (lines.size() > kBodyBytesMax) {
     throw Error(Outcome::kRefused, "the server has too many snapshots to list",
-                "Remove some of them there.", "too-big");
+                "Remove some of them there.", ErrorId::kTooBig);
   }
   return lines;
 }
@@ -416,7 +416,7 @@ Snapshot& Service::open(Session& session, const Request& request) {
   const Hash hash = session.snapshot->manifest.index_hash;
   if (!any && hash != request.hash) {
     throw Error(Outcome::kUndone, request.name + " was replaced while it was being read",
-                "Run the command again.", "replaced");
+                "Run the command again.", ErrorId::kReplaced);
   }
   const std::lock_guard lock(mutex_);
   std::weak_ptr<Snapshot>& entry = open_snapshots_[{request.name, hash}];

@@ -18,7 +18,7 @@ Blocker no_preemption(pid_t pid, std::string message, Blocker::Weight weight) {
   return {pid, std::move(message),
           "Without that, a long kernel ends the process with Xid 109 if another one uses its GPU. "
           "It is safe only with a GPU to itself.",
-          "no-preemption", weight};
+          ErrorId::kNoPreemption, weight};
 }
 
 }  // namespace

@@ -152,7 +152,8 @@ void TrackedProcess::hand_to_holder() {
   }
   if (!is_viable(process_.holder)) {
     throw Error(Outcome::kUndone, "the process that was to hold the job's GPU memory has ended",
-                "See dmesg for an out-of-memory kill, and run the command again.", "holder-died");
+                "See dmesg for an out-of-memory kill, and run the command again.",
+                ErrorId::kHolderDied);
   }
 }
 

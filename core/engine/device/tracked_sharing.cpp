@@ -38,7 +38,7 @@ void add_obstacles(pid_t pid, tracker::Status status, std::vector<Blocker>& bloc
     if (status.count_of(obstacle) == 0) continue;
     blockers.push_back({pid,
                         fmt::format("process {} has {}, which could not be restored", pid, what),
-                        remedy, "gpu-memory-shared"});
+                        remedy, ErrorId::kGpuMemoryShared});
   }
 }
 

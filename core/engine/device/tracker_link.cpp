@@ -56,7 +56,7 @@ std::string failed_call(const tracker::Reply& reply) {
 Error tracker_error(pid_t pid, const std::string& problem) {
   return {Outcome::kUndone, fmt::format("the tracker in process {} {}", pid, problem),
           "Look for the driver's reason in dmesg (NVRM, Xid). --engine stream does without it.",
-          "injection-failed"};
+          ErrorId::kInjectionFailed};
 }
 
 std::optional<TrackerLink> TrackerLink::find(const CudaProcess& process) {
@@ -105,7 +105,7 @@ void TrackerLink::connect() {
   const pid_t pid = id_.pid;
   if (status().protocol > tracker::kProtocol) {
     throw Error(Outcome::kRefused, fmt::format("process {} has the tracker of a later ckpt", pid),
-                "Use the ckpt release that started it.", "version-mismatch");
+                "Use the ckpt release that started it.", ErrorId::kVersionMismatch);
   }
   const auto entry = find_symbol(pid, base_, tracker::kEntrySymbol);
   if (!entry) throw tracker_error(pid, "has no entry point");
@@ -134,23 +134,23 @@ Error TrackerLink::failure_of(const tracker::Reply& reply) const {
   if (reply.code == kOutOfMemory) {
     return {Outcome::kUndone,
             fmt::format("process {} is out of GPU memory, or of memory to pin ({})", id_.pid, call),
-            "Free some memory on the GPU.", "gpu-full"};
+            "Free some memory on the GPU.", ErrorId::kGpuFull};
   }
   if (reply.code == tracker::kNoHostResources) {
     return {Outcome::kUndone, fmt::format("process {} is out of memory ({})", id_.pid, call),
-            "Raise its memory limit, and its ulimit -v and -n.", "no-memory"};
+            "Raise its memory limit, and its ulimit -v and -n.", ErrorId::kNoMemory};
   }
   if (reply.code == tracker::kLenderLives) {
     return {Outcome::kUndone,
             fmt::format("process {} needs GPU memory from a process that was left out", id_.pid),
-            "Give the PID of the job's top process.", "gpu-memory-shared"};
+            "Give the PID of the job's top process.", ErrorId::kGpuMemoryShared};
   }
   if (reply.code == tracker::kLoanWithoutContext) {
     return {Outcome::kUndone,
             fmt::format("process {} shares memory of a GPU whose primary context it does not use",
                         id_.pid),
             "Have it call cudaSetDevice or cuDevicePrimaryCtxRetain for that GPU.",
-            "gpu-memory-shared"};
+            ErrorId::kGpuMemoryShared};
   }
   if (reply.code == tracker::kWrongBytes) {
     return tracker_error(id_.pid, fmt::format("found that chunk {} of its GPU memory had changed "

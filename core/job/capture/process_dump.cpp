@@ -58,7 +58,7 @@ void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>
     try {
       return dump_->freeze(store, streams);
     } catch (const Error& error) {
-      const bool may_pass = streams.size() == before || error.id() == "job-changed";
+      const bool may_pass = streams.size() == before || error.id() == ErrorId::kJobChanged;
       if (!may_pass || tries == kFreezeTriesMax || context_.cancellation().is_requested()) throw;
       log::detail(error.what());
     }

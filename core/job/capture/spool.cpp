@@ -37,7 +37,7 @@ Path require_spool(const Context& context, const SpoolNeed& need) {
                   need.chosen ? need.chosen->string()
                               : fmt::format("{} or {}", kUsualSpool, kUsualDiskSpool),
                   format_size(need.bytes)),
-      "Name another directory with --spool, or raise --host-mem.", "no-space");
+      "Name another directory with --spool, or raise --host-mem.", ErrorId::kNoSpace);
 }
 
 }  // namespace ckpt

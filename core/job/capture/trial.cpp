@@ -17,7 +17,7 @@ Blocker no_trial(const Error& cause) {
           "Run ckpt as root with CAP_NET_ADMIN, outside any user namespace; in a container, add "
           "--privileged. "
           "--no-trial ends the job without knowing that it can come back.",
-          "no-trial"};
+          ErrorId::kNoTrial};
 }
 
 // The process whose mounts CRIU needs. It builds those of a container from ours.
@@ -117,7 +117,8 @@ void TrialRestore::run(const Manifest& manifest, const std::vector<pid_t>& tree)
     return run_at(*site, manifest, tree);
   } catch (const Error& error) {
     // The job has run on since that site was made, and may have PIDs and mounts that it lacks.
-    if ((site && error.id() != "trial-failed") || context_.cancellation().is_requested()) throw;
+    if ((site && error.id() != ErrorId::kTrialFailed) || context_.cancellation().is_requested())
+      throw;
     log::detail(error.what());
   }
   try {

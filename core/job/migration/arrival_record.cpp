@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "core/job/signals.h"
+#include "core/job/journal/signals.h"
 
 namespace ckpt {
 
@@ -55,11 +55,11 @@ void complete_arrival(const Context& context, Journal& journal) {
   const HostLock lock = lock_record(context, journal.arrival);
   if (state_in(journal.arrival) != kPending) {
     throw Error(Outcome::kUndone, "the migration was called off", "The job runs on at its source.",
-                "migration-failed");
+                ErrorId::kMigrationFailed);
   }
   if (!is_whole(journal)) {
     throw Error(Outcome::kUndone, "a process of the job died while it was being restored",
-                "See dmesg there.", "job-died");
+                "See dmesg there.", ErrorId::kJobDied);
   }
   write_state(journal.arrival, kPending);  // its age is now that of the READY
 

@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
-#include "core/job/rollback.h"
-#include "core/job/signals.h"
+#include "core/job/journal/rollback.h"
+#include "core/job/journal/signals.h"
 
 namespace ckpt {
 
@@ -56,7 +56,7 @@ bool conclude_migration(const Context& context, Journal& journal, Peer& peer,
                 fmt::format("`ckpt recover --pid {}` asks again. If you know that it does not run "
                             "there, add --force.",
                             journal.root),
-                "migration-in-doubt");
+                ErrorId::kMigrationInDoubt);
   }
   if (decision.state == Decision::State::kAborted) {
     withdraw_commit(context, journal, wait_for_gpu);

@@ -69,7 +69,7 @@ void MigrationHost::restore_frozen(const Arrival& arrival) {
   if (!expect_arrival(context_, record)) {
     if (find_arrival(context_, record)) return;
     throw Error(Outcome::kUndone, "the server was restarted while it restored the job",
-                "Migrate it again.", "migration-failed");
+                "Migrate it again.", ErrorId::kMigrationFailed);
   }
   const std::string name = arriving_snapshot(arrival.id);
   const ScopeExit unpin([&] { memory_.unpin(name); });

@@ -21,7 +21,8 @@ void check_not_held(const Path& directory, std::span<const HeldFile> files, Bloc
         {file.pid,
          fmt::format("process {} is using the directory {}, which a snapshot would replace",
                      file.pid, directory.string()),
-         fmt::format("Choose another, such as {}.", (directory / "snap").string()), "in-use"});
+         fmt::format("Choose another, such as {}.", (directory / "snap").string()),
+         ErrorId::kInUse});
   }
 }
 
@@ -38,7 +39,7 @@ DestinationFacts check_destination(const Context& context, SnapshotRef& destinat
       facts.blockers = {
           {journal.root,
            fmt::format("{} is in use for process {}", location.string(), journal.root),
-           "Choose another destination.", "in-use"}};
+           "Choose another destination.", ErrorId::kInUse}};
     }
   }
   blockers.add(facts.blockers);
@@ -59,7 +60,7 @@ DestinationFacts check_destination(const Context& context, SnapshotRef& destinat
     log::note(shortage + "; it fits only if it compresses");
   } else {
     blockers.add(
-        {0, shortage, "Free some space there, or choose another destination.", "no-space"});
+        {0, shortage, "Free some space there, or choose another destination.", ErrorId::kNoSpace});
   }
   return facts;
 }

@@ -14,7 +14,7 @@ void check_privileges(const Context& context, bool with_criu, Blockers& blockers
   blockers.add({0,
                 fmt::format("ckpt lacks privileges: it needs root, with CAP_SYS_PTRACE{}",
                             with_criu ? " and CAP_SYS_ADMIN" : ""),
-                "Run it with sudo; in a container, add --privileged.", "no-privileges"});
+                "Run it with sudo; in a container, add --privileged.", ErrorId::kNoPrivileges});
 }
 
 void require_privileges(const Context& context, bool with_criu) {
@@ -43,7 +43,7 @@ void check_restore_margin(const Survey& survey, Blockers& blockers) {
   blockers.add({0, "the GPU is so full that the driver might not be able to put the job back",
                 fmt::format("Free {} of GPU memory for each of the job's processes.",
                             format_size(kRestoreMarginBytes)),
-                "gpu-full"});
+                ErrorId::kGpuFull});
 }
 
 void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
@@ -57,7 +57,7 @@ void check_room_in_ram(const Context& context, const Survey& survey, const std::
                   fmt::format("the GPU's state needs {} of RAM, and the host or the cgroup of "
                               "process {} can spare {}",
                               format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
-                  remedy, "no-memory"});
+                  remedy, ErrorId::kNoMemory});
   }
 }
 
@@ -66,7 +66,7 @@ void check_shelter(pid_t job, Blockers& blockers) {
   blockers.add({job,
                 "CRIU cannot leave ckpt's cgroup, so a kill of that cgroup could kill the job too",
                 "Run ckpt in the job's cgroup, or where the host's /sys/fs/cgroup can be written.",
-                "no-cgroups", Blocker::Weight::kDiffers});
+                ErrorId::kNoCgroups, Blocker::Weight::kDiffers});
 }
 
 void check_freezer(pid_t pid, Blockers& blockers) {
@@ -76,7 +76,7 @@ void check_freezer(pid_t pid, Blockers& blockers) {
                             "run",
                             describe_host().name),
                 "Run ckpt where /sys/fs/cgroup can be written; in a container, add --privileged.",
-                "no-cgroups", Blocker::Weight::kDiffers});
+                ErrorId::kNoCgroups, Blocker::Weight::kDiffers});
 }
 
 void check_room_for_buffers(const Context& context, const Survey& survey, Blockers& blockers) {

@@ -62,7 +62,7 @@ bool try_to_lock(const Context& context, pid_t pid, std::optional<JobLock>& lock
   try {
     lock.emplace(pids);
   } catch (const Error& error) {
-    if (error.id() != "in-use") throw;
+    if (error.id() != ErrorId::kInUse) throw;
   }
   return lock.has_value();
 }

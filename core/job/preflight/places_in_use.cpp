@@ -31,7 +31,7 @@ class Users {
         return fmt::format("it may hold the only GPU state of process {}", journal.root);
     }
     const std::vector<Blocker> blockers = storage_.examine(directory, true).blockers;
-    const auto claim = std::ranges::find(blockers, "in-use", &Blocker::id);
+    const auto claim = std::ranges::find(blockers, ErrorId::kInUse, &Blocker::id);
     return claim != blockers.end() ? std::optional(claim->message) : std::nullopt;
   }
 
@@ -70,7 +70,7 @@ std::vector<Blocker> places_in_the_way(const Context& context, const Snapshot& s
         {0, fmt::format("--restore-files would disturb {}: {}", directory.string(), *reason),
          "Resume that job, or let that command end. Copy a snapshot to a place outside the saved "
          "paths, and restore it from there.",
-         "in-use"});
+         ErrorId::kInUse});
   }
   return blockers;
 }

@@ -14,7 +14,7 @@ void place_on_gpus(const Context& context, const Manifest& manifest, const GpuCh
     blockers.add({0,
                   fmt::format("the job was saved with NVIDIA driver {}, and this host has {}",
                               manifest.host.driver, here.driver_version),
-                  "Restore on a host with the same driver.", "driver-mismatch"});
+                  "Restore on a host with the same driver.", ErrorId::kDriverMismatch});
   }
   placement.gpus = plan_gpu_map(manifest.host.gpus, gpu_needs(manifest), here, choice);
   placement.needs = moved(gpu_needs(manifest), placement.gpus);
@@ -28,7 +28,7 @@ Placement check_restore(const Context& context, const Snapshot& snapshot, const 
   if (manifest.kind != SnapshotKind::kJob) {
     blockers.add({0, "this is the GPU state of a suspended job, not a whole job",
                   fmt::format("Use `ckpt resume --pid {}`.", manifest.processes[0].pid),
-                  "wrong-snapshot"});
+                  ErrorId::kWrongSnapshot});
     return {};
   }
   context.criu.find_in_background();
@@ -43,8 +43,8 @@ Placement check_restore(const Context& context, const Snapshot& snapshot, const 
   if (!manifest.host.driver.empty()) {
     blockers.attempt([&] { place_on_gpus(context, manifest, gpus, placement, blockers); });
   } else if (!gpus.chosen.empty()) {
-    blockers.add(
-        {0, "--gpu was given, and the job does not use CUDA", "Leave it out.", "gpu-mismatch"});
+    blockers.add({0, "--gpu was given, and the job does not use CUDA", "Leave it out.",
+                  ErrorId::kGpuMismatch});
   }
   blockers.attempt([&] { context.criu.version(); });
   return placement;

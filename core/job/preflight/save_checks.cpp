@@ -19,7 +19,7 @@ void check_gpu_devices(const Survey& survey, Blockers& blockers) {
                     fmt::format("process {} has {} open without using CUDA", id.pid, *device),
                     "Have it call nvmlShutdown, perhaps from --before; or have it call cuInit, so "
                     "that the driver checkpoints it too.",
-                    "undumpable"});
+                    ErrorId::kUndumpable});
     }
   }
 }
@@ -57,7 +57,7 @@ DestinationFacts check_migration(const Context& context, Survey& survey, Peer& t
   if (survey.resources.is_container) {
     blockers.add({0,
                   "a container cannot migrate, since only its engine can make its place on a node",
-                  "Save it, and start a container from the snapshot there.", "namespace"});
+                  "Save it, and start a container from the snapshot there.", ErrorId::kNamespace});
     return {};
   }
   if (!survey.processes.empty()) check_freezer(survey.processes[0].pid, blockers);

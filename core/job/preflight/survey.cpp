@@ -29,7 +29,7 @@ void check_no_journal(const Context& context, const Survey& survey, Blockers& bl
                      member->pid),
          fmt::format("Run `ckpt {} --pid {}` first.", suspended ? "resume" : "recover",
                      journal.root),
-         "job-unfinished"});
+         ErrorId::kJobUnfinished});
   }
 }
 
@@ -39,16 +39,16 @@ bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
   const pid_t tracer = tracer_of(pid);
   if (pid == ::getpid()) {
     blockers.add({pid, "ckpt is itself part of the job", "Run it from outside the job's processes.",
-                  "wrong-job"});
+                  ErrorId::kWrongJob});
   } else if (tracer != 0) {
     blockers.add({pid, fmt::format("process {} is traced by process {}", pid, tracer),
-                  "Detach that debugger or profiler.", "job-traced"});
+                  "Detach that debugger or profiler.", ErrorId::kJobTraced});
   } else if (is_frozen(pid)) {
     blockers.add({pid, fmt::format("process {} is in a frozen cgroup", pid),
-                  "Thaw that, or unpause its container, first.", "job-stopped"});
+                  "Thaw that, or unpause its container, first.", ErrorId::kJobStopped});
   } else if (needs_driver && process_status(pid).value_or(ProcessStatus()).state == 'T') {
     blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
-                  fmt::format("Continue it first: kill -CONT {}", pid), "job-stopped"});
+                  fmt::format("Continue it first: kill -CONT {}", pid), ErrorId::kJobStopped});
   } else {
     return true;
   }
@@ -85,12 +85,12 @@ Survey survey_tree(pid_t pid) {
   const std::optional<ProcessStatus> root = process_status(pid);
   if (!root || !is_alive(root->id)) {
     throw Error({{pid, fmt::format("there is no process {}", pid), "Check the PID with ps.",
-                  "no-process"}});
+                  ErrorId::kNoProcess}});
   }
   const std::uint64_t leader = keyed_number(proc_path(pid, "status"), "Tgid").value_or(0);
   if (leader != static_cast<std::uint64_t>(pid)) {
     throw Error({{pid, fmt::format("{} is a thread of process {}", pid, leader),
-                  fmt::format("Use --pid {}.", leader), "no-process"}});
+                  fmt::format("Use --pid {}.", leader), ErrorId::kNoProcess}});
   }
   Survey survey;
   for (const pid_t member : process_tree(pid)) {
@@ -102,7 +102,7 @@ Survey survey_tree(pid_t pid) {
   }
   if (survey.processes.size() > kProcessesMax) {
     throw Error({{pid, fmt::format("the job has more than {} processes", kProcessesMax),
-                  "Save a smaller part of it.", "too-big"}});
+                  "Save a smaller part of it.", ErrorId::kTooBig}});
   }
   return survey;
 }
@@ -145,7 +145,8 @@ void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) 
         blockers.add({id.pid,
                       fmt::format("another tool has left process {} {}", id.pid,
                                   to_string(std::max(state, GpuState::kLocked))),
-                      fmt::format("Run `ckpt recover --pid {}` first.", id.pid), "job-unfinished"});
+                      fmt::format("Run `ckpt recover --pid {}` first.", id.pid),
+                      ErrorId::kJobUnfinished});
       } else if (may_have_fatal_host_memory(id.pid)) {
         const JobLock lock(survey.is_locked ? std::vector<pid_t>() : std::vector{id.pid});
         blockers.add(fatal_host_memory(id.pid, process.driver_thread));
@@ -179,7 +180,7 @@ void refresh_processes(const Context& context, Survey& survey) {
     throw Error(
         Outcome::kUndone,
         fmt::format("process {} started to use CUDA while the job was being paused", id.pid),
-        "Run the command again once the job has started all its processes.", "job-changed");
+        "Run the command again once the job has started all its processes.", ErrorId::kJobChanged);
   }
 }
 

@@ -121,7 +121,7 @@ void check_image(Pipeline& pipeline, const ContainerInfo& container, const Conta
                            : "the container's root has other files than the original's had, and a "
                              "snapshot holds the changes only to a root that is an overlay",
                 "Give this one the image that the original had, or take a new snapshot.",
-                "container-mismatch"});
+                ErrorId::kContainerMismatch});
 }
 
 }  // namespace ckpt

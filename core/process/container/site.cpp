@@ -114,26 +114,26 @@ void check_container_site(const ContainerInfo& container, const ContainerSite& s
   if (site.demands_same_terms && (!site.spec || container.terms.empty())) {
     blockers.add({0, "the snapshot does not say what its container was allowed to do",
                   "Use one of a pod, or of a container whose config.json lies beside its root.",
-                  "container-mismatch"});
+                  ErrorId::kContainerMismatch});
   } else if (site.demands_same_terms) {
     for (const KeyValue& term : site.spec->terms) {
       const auto saved = std::ranges::find(container.terms, term.key, &KeyValue::key);
       if (saved == container.terms.end() || *saved == term) continue;  // older snapshots have fewer
       blockers.add({0, fmt::format("the snapshot is of a container with another {}", term.key),
                     "Give this one the same, or take a snapshot of one like it.",
-                    "container-mismatch"});
+                    ErrorId::kContainerMismatch});
     }
   }
   if (list_directory(site.root).empty()) {
     blockers.add({0, fmt::format("the container's root {} is gone", site.root.string()),
-                  kUseRuntime, "file-missing"});
+                  kUseRuntime, ErrorId::kFileMissing});
   }
   for (const KeyValue& mount : container.mounts) {
     if (site.source_for(mount)) continue;
     blockers.add(
         {0, fmt::format("the container had a mount at {}, and there is none for it now", mount.key),
          is_of_gpu_driver(mount.key) ? "Restore on a host with the same driver." : kUseRuntime,
-         "container-mismatch"});
+         ErrorId::kContainerMismatch});
   }
 }
 
@@ -181,7 +181,8 @@ void ContainerBuild::finish(pid_t pid) const {
     if (std::filesystem::equivalent(path, proc_path(pid, "ns/" + kind))) continue;
     throw Error(Outcome::kUndone,
                 fmt::format("the snapshot is of a container in the host's {} namespace", kind),
-                "Give this one the same, or take a snapshot of one like it.", "container-mismatch");
+                "Give this one the same, or take a snapshot of one like it.",
+                ErrorId::kContainerMismatch);
   }
   if (!host_name_.empty() && !share_namespace(pid, ::getpid(), "uts")) {
     in_uts_namespace(proc_path(pid, "ns/uts"),

@@ -25,7 +25,7 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
        fmt::format("process {} may have {} of addresses, and CRIU needs {} more to dump it", pid,
                    format_size(*limit), format_size(needed - *limit)),
        fmt::format("Raise its limit: prlimit --pid {} --as={}", pid, round_up(needed + kMiB, kMiB)),
-       "undumpable"});
+       ErrorId::kUndumpable});
 }
 
 }  // namespace

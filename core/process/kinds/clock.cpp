@@ -11,7 +11,7 @@ void check_restore(const RestoreCheck& check) {
   if (!check.privileges.clock && ::access("/proc/self/ns/time", F_OK) == 0) {
     check.blockers.add(
         {0, "ckpt lacks CAP_SYS_TIME, which CRIU needs to give the job its clock back",
-         "Run it with sudo; in a container, add --cap-add SYS_TIME.", "no-privileges"});
+         "Run it with sudo; in a container, add --cap-add SYS_TIME.", ErrorId::kNoPrivileges});
   }
 }
 

@@ -45,7 +45,7 @@ void check_replaced_files(const SaveCheck& check) {
         {pid,
          fmt::format("process {} holds {}, which is of the image or has another name", pid, path),
          "Have it close that file, or restart it. Change such files before the program starts.",
-         "undumpable"});
+         ErrorId::kUndumpable});
   };
   for (const auto& [pid, files] : check.resources.descriptors) {
     for (const OpenFile& file : files) {
@@ -87,7 +87,7 @@ void check_visitors(const SaveCheck& check) {
         {pid,
          fmt::format("process {} {} in the container, but came from `exec` and would not be saved",
                      pid, uses_cuda ? "uses CUDA" : "runs"),
-         "End it, or have the container's own command start it.", "stray-helper",
+         "End it, or have the container's own command start it.", ErrorId::kStrayHelper,
          Blocker::Weight::kDiffers});
   }
 }
@@ -98,12 +98,13 @@ void check_job(const SaveCheck& check) {
   check_visitors(check);
   if (describe_container(check.root()).root.empty()) {
     check.blockers.add({check.root(), "the container's root is not mounted where ckpt runs",
-                        "Run ckpt in the mount namespace of the container's engine.", "namespace"});
+                        "Run ckpt in the mount namespace of the container's engine.",
+                        ErrorId::kNamespace});
   }
   if (std::ranges::count(check.resources.attachments, Attachment::Kind::kTerminal,
                          &Attachment::kind) > 0) {
     check.blockers.add({check.root(), "the container has a terminal",
-                        "Start it without one: no -t, and no `tty: true`.", "undumpable"});
+                        "Start it without one: no -t, and no `tty: true`.", ErrorId::kUndumpable});
   }
 }
 
@@ -141,7 +142,7 @@ void check_original(const RestoreCheck& check) {
         {pid, fmt::format("the container is still running: process {} has its root", pid),
          "End it first. To run a copy beside it, start a new container with the annotation "
          "ckpt/restore-from.",
-         "job-running"});
+         ErrorId::kJobRunning});
   }
 }
 
@@ -155,7 +156,7 @@ void check_restore(const RestoreCheck& check) {
     check.blockers.add(unusable_files_of_container(check.pipeline, check.manifest, site));
   } else if (check.site.container) {
     check.blockers.add({0, "the snapshot is not of a container", "Restore it with `ckpt restore`.",
-                        "wrong-snapshot"});
+                        ErrorId::kWrongSnapshot});
   }
 }
 

@@ -19,7 +19,7 @@ void check_restore(const RestoreCheck& check) {
       {0,
        fmt::format("the job was saved on the CPU \"{}\", and this host's \"{}\" lacks{}",
                    manifest.host.cpu, here.cpu, missing),
-       "Restore on a host with the same CPU, or a newer one.", "cpu-mismatch"});
+       "Restore on a host with the same CPU, or a newer one.", ErrorId::kCpuMismatch});
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
                                     "CAP_SYS_RESOURCE to read its limits",
                                     pid),
                         "Give ckpt that capability; in a container, add --privileged.",
-                        "no-privileges"});
+                        ErrorId::kNoPrivileges});
   }
 }
 

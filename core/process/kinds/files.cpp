@@ -65,7 +65,7 @@ void check_restore(const RestoreCheck& check) {
         {0,
          fmt::format("the job needs {}{}, which is missing", is_fifo ? "the FIFO " : "", node.path),
          is_fifo ? "Make it again with mkfifo." : "Restore on a host that has it.",
-         "file-missing"});
+         ErrorId::kFileMissing});
   }
 }
 

@@ -88,7 +88,7 @@ void check_job(const SaveCheck& check) {
                      "not be saved",
                      pid, command[0], sign),
          "End it, or start the job under a subreaper such as `tini -s` and save that.",
-         "stray-helper", Blocker::Weight::kDiffers});
+         ErrorId::kStrayHelper, Blocker::Weight::kDiffers});
   }
 }
 

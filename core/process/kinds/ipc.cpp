@@ -56,15 +56,16 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
                         fmt::format("process {} has System V shared memory attached, which CRIU "
                                     "cannot dump",
                                     pid),
-                        "Detach it in the job, or use shm_open in its place.", "sysv-memory"});
+                        "Detach it in the job, or use shm_open in its place.",
+                        ErrorId::kSysvMemory});
   }
   if (const std::optional<int> id = semaphores_taken_by(process)) {
     check.blockers.add({pid,
                         fmt::format("process {} may hold the System V semaphore {} with SEM_UNDO, "
                                     "which the kernel releases when the job is ended",
                                     pid, *id),
-                        "Save the job while it does not use that semaphore.", "semaphore-undo",
-                        Blocker::Weight::kDiffers});
+                        "Save the job while it does not use that semaphore.",
+                        ErrorId::kSemaphoreUndo, Blocker::Weight::kDiffers});
   }
 }
 

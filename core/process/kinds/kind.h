@@ -64,7 +64,7 @@ inline Blocker undumpable(pid_t pid, const OpenFile& file, const std::string& wh
                           const std::string& remedy) {
   return {pid,
           fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", pid, what, file.fd),
-          remedy, "undumpable"};
+          remedy, ErrorId::kUndumpable};
 }
 
 /// From the IDs that the snapshot has for the restored job's threads, to ours.

@@ -91,7 +91,7 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
                        listener.address),
            "Add that address, or add --clone. A job that listens at 0.0.0.0 runs anywhere, "
            "and so does one that is started with GLOO_SOCKET_IFNAME=lo and NCCL_SOCKET_IFNAME=lo.",
-           "network-unusable"});
+           ErrorId::kNetworkUnusable});
     }
     if (bind_error != EADDRINUSE) continue;
     const std::string name = listener.port == 0
@@ -103,7 +103,7 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
                               "in a directory like /tmp."
                             : "If the job is still running, add --clone to run a copy beside it. "
                               "Otherwise end the program that has the address.",
-                        "address-in-use"});
+                        ErrorId::kAddressInUse});
   }
   return blockers;
 }
@@ -147,7 +147,8 @@ void free_port(const Listener& listener, Duration patience, const Cancellation& 
     if (!is_blocked_by_time_wait(listener)) return true;
     if (Clock::now() - start <= patience || cancellation.is_requested()) return false;
     throw Error(Outcome::kUndone, "gave up waiting for " + subject,
-                "`ss -tan` shows them. Try again once they are gone, or add --clone.", "timeout");
+                "`ss -tan` shows them. Try again once they are gone, or add --clone.",
+                ErrorId::kTimeout);
   };
   poll_until(is_free, subject, cancellation, 10 * kPollInterval);
 }

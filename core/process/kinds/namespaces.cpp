@@ -16,16 +16,16 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
                         fmt::format("Give the PID of the container's first process, or run ckpt in "
                                     "there, as with `nsenter --all --target {}`.",
                                     pid),
-                        "namespace"});
+                        ErrorId::kNamespace});
   } else if (!share_namespace(pid, root, "net")) {
     check.blockers.add({pid,
                         fmt::format("process {} has another network namespace than the job", pid),
-                        "Run all of the job in one.", "namespace"});
+                        "Run all of the job in one.", ErrorId::kNamespace});
   } else if (inner_id(pid) == 1) {
     check.blockers.add(
         {pid, "the job is the first process of its container, and cannot be restored as such",
          "Start the container with an init (docker run --init), or give a child's PID.",
-         "namespace"});
+         ErrorId::kNamespace});
   }
 }
 

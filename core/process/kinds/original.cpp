@@ -27,7 +27,7 @@ void check_restore(const RestoreCheck& check) {
   check.blockers.add(
       {pid,
        fmt::format("the job is still running: its PID {} is taken by {}", pid, root.command[0]),
-       "End it first, or add --clone to run a copy beside it.", "job-running"});
+       "End it first, or add --clone to run a copy beside it.", ErrorId::kJobRunning});
 }
 
 }  // namespace

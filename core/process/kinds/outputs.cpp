@@ -15,7 +15,7 @@ void check_restore(const RestoreCheck& check) {
     const Error error = os_error("write " + file.string(), error_number);
     check.blockers.add({0, error.what(),
                         "Give the path of a file, in a directory that you can write to.",
-                        "bad-path"});
+                        ErrorId::kBadPath});
   };
   std::error_code missing;
   for (const auto& file : {redirections.standard_output, redirections.standard_error}) {
@@ -32,7 +32,8 @@ void check_restore(const RestoreCheck& check) {
     const auto status = std::filesystem::status(*file, missing);
     if (exists(status) && !is_regular_file(status)) {
       check.blockers.add({0, "the PID file " + file->string() + " is not a regular file",
-                          "Give another path. The command also prints the PID.", "bad-path"});
+                          "Give another path. The command also prints the PID.",
+                          ErrorId::kBadPath});
     } else if (::access((file->parent_path() / "").c_str(), W_OK) != 0) {
       refuse(*file, errno);
     }

@@ -32,7 +32,7 @@ void check_socket(const SaveCheck& check, const JobSocket& socket) {
     check.blockers.add({0, "the job's TCP connections to the outside are not saved",
                         "A restored job finds them closed, and must connect again. For a restore "
                         "on this host, `save --stop --keep-connections 10m` holds them open.",
-                        "outer-connections", kWarns});
+                        ErrorId::kOuterConnections, kWarns});
   }
   if (!socket.has_input || socket.domain == AF_UNIX || socket.is_inner) return;
   if (socket.domain == AF_NETLINK) {
@@ -43,16 +43,17 @@ void check_socket(const SaveCheck& check, const JobSocket& socket) {
                         fmt::format("process {} has yet to accept the job's own connection to port "
                                     "{}, which would come back closed",
                                     pid, socket.near.port),
-                        "Run the command again once it has.", "unaccepted-connection", kDiffers});
+                        "Run the command again once it has.", ErrorId::kUnacceptedConnection,
+                        kDiffers});
   } else if (socket.is_listening) {
     check.blockers.add(
         {pid, fmt::format("connections that wait at port {} are not saved", socket.near.port),
-         "Their clients must connect again.", "waiting-connections", kWarns});
+         "Their clients must connect again.", ErrorId::kWaitingConnections, kWarns});
   } else if (socket.near.type != SOCK_STREAM) {
     check.blockers.add(
         {pid,
          fmt::format("the unread datagrams of process {} (fd {}) are not saved", pid, socket.fd),
-         "To a restored job, they seem lost on the network.", "unread-datagrams", kWarns});
+         "To a restored job, they seem lost on the network.", ErrorId::kUnreadDatagrams, kWarns});
   }
 }
 
@@ -72,7 +73,7 @@ void check_queues(const SaveCheck& check) {
                             fmt::format("process {} has unread events about files (fd {}), which "
                                         "would be lost",
                                         pid, file.fd),
-                            "Run the command again once it has read them.", "queued-events",
+                            "Run the command again once it has read them.", ErrorId::kQueuedEvents,
                             kDiffers});
       } else if ((file.flags & O_ACCMODE) != O_WRONLY && outer.erase(file.target) > 0 &&
                  has_input(pid, file.fd)) {
@@ -80,8 +81,8 @@ void check_queues(const SaveCheck& check) {
                             fmt::format("the unread input that process {} has from outside the job "
                                         "(fd {}) is not saved",
                                         pid, file.fd),
-                            "A restored job is no longer connected to its sender.", "unread-input",
-                            kWarns});
+                            "A restored job is no longer connected to its sender.",
+                            ErrorId::kUnreadInput, kWarns});
       }
     }
   }

@@ -22,5 +22,5 @@ std::optional<ckpt::Blocker> ckpt::rdma_blocker(pid_t pid, const OpenFile& file)
                              "InfiniBand or RoCE card cannot be saved",
                              pid, file.target, file.fd),
                  "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none).",
-                 "undumpable"};
+                 ErrorId::kUndumpable};
 }

@@ -88,7 +88,8 @@ void check_job(const SaveCheck& check) {
                         fmt::format("process {} holds {} (fd {}), whose file system is not "
                                     "mounted there",
                                     pid, file.target, file.fd),
-                        "Mount it at that place, or close the file in the job.", "file-unmounted"});
+                        "Mount it at that place, or close the file in the job.",
+                        ErrorId::kFileUnmounted});
   }
 }
 

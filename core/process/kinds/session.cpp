@@ -19,7 +19,7 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
     return;
   check.blockers.add({pid,
                       fmt::format("the session of process {} began outside this container", pid),
-                      "Start the job with setsid.", "namespace"});
+                      "Start the job with setsid.", ErrorId::kNamespace});
 }
 
 void prepare_dump(ProcessId id) {

@@ -27,7 +27,7 @@ void check_core_scheduling(const SaveCheck& check, const ProcessStatus& process)
         {process.id.pid,
          fmt::format("process {} uses core scheduling, and would come back without it",
                      process.id.pid),
-         "Accept that, and have it set again after the restore.", "core-scheduling",
+         "Accept that, and have it set again after the restore.", ErrorId::kCoreScheduling,
          Blocker::Weight::kDiffers});
   }
 }
@@ -36,14 +36,15 @@ void check_frozen(const SaveCheck& check) {
   for (const pid_t thread : check.resources.probed_threads.with_keys) {
     check.blockers.add(
         {0, fmt::format("thread {} has keys in a keyring of its own, which would be lost", thread),
-         "Have the job keep them in the user's keyring.", "keyring", Blocker::Weight::kDiffers});
+         "Have the job keep them in the user's keyring.", ErrorId::kKeyring,
+         Blocker::Weight::kDiffers});
   }
   for (const pid_t thread : check.resources.probed_threads.with_landlock) {
     check.blockers.add({0,
                         fmt::format("thread {} would come back without its Landlock rules, which "
                                     "the kernel does not show",
                                     thread),
-                        "Have the job apply them after the restore.", "landlock",
+                        "Have the job apply them after the restore.", ErrorId::kLandlock,
                         Blocker::Weight::kDiffers});
   }
 }
@@ -99,7 +100,7 @@ void check_restore(const RestoreCheck& check) {
                                     "policy, since this host or cpuset lacks it",
                                     whose, fmt::join(missing, ", ")),
                         "Run the restore under numactl, if their speed depends on it.",
-                        "nodes-missing", Blocker::Weight::kWarns});
+                        ErrorId::kNodesMissing, Blocker::Weight::kWarns});
   };
   for (const ThreadState& state : check.manifest.thread_states) {
     warn_if_missing("threads", state.memory_policy, state.memory_nodes);

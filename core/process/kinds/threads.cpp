@@ -80,8 +80,8 @@ void check_restore(const RestoreCheck& check) {
                       fmt::format("the threads that were bound to CPU {} are no longer bound, "
                                   "since this host or cpuset lacks it",
                                   fmt::join(missing, ", ")),
-                      "Bind them again with taskset, if their speed depends on it.", "cpus-missing",
-                      Blocker::Weight::kWarns});
+                      "Bind them again with taskset, if their speed depends on it.",
+                      ErrorId::kCpusMissing, Blocker::Weight::kWarns});
 }
 
 void apply(const ThreadSettings& settings, pid_t thread, const std::vector<int>& available) {

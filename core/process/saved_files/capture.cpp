@@ -50,7 +50,7 @@ class Reader {
       const bool is_leased = held != held_.end() && held->second->lease;
       if (!is_leased && leases_.would_break(file.status, false)) {
         throw Error(Outcome::kUndone, "another process has a lease on " + file.path,
-                    "End that process, or leave the file out.", "file-in-use");
+                    "End that process, or leave the file out.", ErrorId::kFileInUse);
       }
       const int fd = open.emplace_back(is_leased ? held->second->open() : open_found(file)).get();
       if (prepare) prepare(i, fd);
@@ -63,7 +63,7 @@ class Reader {
       const MutableBytes bytes = scratch_chunk().first(range.length);
       if (read_at(open[i].get(), range.offset, bytes, files[i]->path) < bytes.size()) {
         throw Error(Outcome::kUndone, files[i]->path + " shrank while it was being saved",
-                    "Stop the program outside the job that writes to it.", "job-changed");
+                    "Stop the program outside the job that writes to it.", ErrorId::kJobChanged);
       }
       take(i, {0, range.offset, sequence, bytes});
     });
@@ -90,7 +90,7 @@ void warn_of_others(const JobResources& job, const std::vector<std::string>& pat
     blockers.add({file.pid,
                   fmt::format("the job writes to {}{}, which the snapshot does not hold", file.path,
                               is_last ? " and perhaps more files" : ""),
-                  "To be able to go back to it as it is now, add --files.", "file-not-saved",
+                  "To be able to go back to it as it is now, add --files.", ErrorId::kFileNotSaved,
                   Blocker::Weight::kWarns});
     if (is_last) return;
   }
@@ -113,7 +113,7 @@ FileCapture::FileCapture(Pipeline& pipeline, const std::vector<Path>& paths, Fil
   if (paths.size() > kSavedPathsMax) {
     throw Error(Outcome::kRefused,
                 fmt::format("--files was given more than {} times", kSavedPathsMax),
-                "Name their directories.", "too-big");
+                "Name their directories.", ErrorId::kTooBig);
   }
   for (const Path& path : std::set(paths.begin(), paths.end())) {
     if (!lies_within_any(path.native(), paths_)) paths_.push_back(path);
@@ -132,7 +132,7 @@ std::vector<FoundFile> FileCapture::find() const {
                                 kSavedFilesMax, top),
                     "Name only the directories that the job writes to. In a container, put the "
                     "rest in its image or a volume.",
-                    "too-big");
+                    ErrorId::kTooBig);
       }
       found.push_back(file);
       return true;
@@ -147,12 +147,12 @@ void FileCapture::check(const JobResources& job, const std::optional<Path>& dest
   if (job.is_container && !paths_.empty()) {
     blockers.add({0, "--files does not apply to a container",
                   "Leave it out: what it wrote to its root and to /dev/shm is saved anyway.",
-                  "bad-path"});
+                  ErrorId::kBadPath});
   }
   bool can_walk = true;
   for (const std::string& path : paths_) {
     const auto refuse = [&](const std::string& problem, const char* remedy) {
-      blockers.add({0, fmt::format("--files {} {}", path, problem), remedy, "bad-path"});
+      blockers.add({0, fmt::format("--files {} {}", path, problem), remedy, ErrorId::kBadPath});
       can_walk = false;
     };
     struct stat status {};
@@ -199,7 +199,7 @@ void FileCapture::store_ahead(const JobResources& job, ChunkStore& store) {
       reader.read(files, take,
                   [&](std::size_t i, int fd) { times_tell[i] = make_writes_show(fd); });
     } catch (const Error& error) {
-      if (error.id() != "job-changed") throw;
+      if (error.id() != ErrorId::kJobChanged) throw;
       return false;
     }
     for (std::size_t i = 0; i < files.size(); ++i) {

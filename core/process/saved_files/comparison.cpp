@@ -121,7 +121,7 @@ class Comparison {
         nanoseconds_of(status.st_ctim) != saved.changed) {
       if (leases_.would_break(status, false)) {
         throw Error(Outcome::kRefused, "another process has a lease on " + found.path,
-                    "End that process.", "file-in-use");
+                    "End that process.", ErrorId::kFileInUse);
       }
       if (!has_saved_content(pipeline_, found,
                              extents_of_stream(snapshot_.chunks.extents, saved.stream)))
@@ -162,13 +162,14 @@ std::vector<Blocker> objections_to(const FileDifferences& differences, const Res
     const auto refuse = [&](const std::string& path) {
       object({0, path + " differs from the snapshot's copy",
               "Add --restore-files, which moves it aside and puts the copy in its place.",
-              "file-differs"});
+              ErrorId::kFileDiffers});
     };
     for (const FoundFile& file : differences.changed) refuse(file.path);
     for (const SavedFile* directory : differences.to_adjust) refuse(directory->path);
     for (const FoundFile& file : differences.appeared) {
       object({0, file.path + " has appeared since the snapshot",
-              "--restore-files would move it aside.", "file-appeared", Blocker::Weight::kWarns});
+              "--restore-files would move it aside.", ErrorId::kFileAppeared,
+              Blocker::Weight::kWarns});
     }
     return all;
   }
@@ -181,7 +182,7 @@ std::vector<Blocker> objections_to(const FileDifferences& differences, const Res
            fmt::format("--restore-files would replace {}, and another process has it", file.path),
            "End that process, which may be left of the job. Clones cannot each have their own "
            "files at one path.",
-           "file-in-use"});
+           ErrorId::kFileInUse});
     }
     return true;
   };

@@ -20,7 +20,7 @@ UniqueFd open_directory(const Path& path) {
   if (errno != ELOOP) throw os_error("open " + path.string(), errno);
   throw Error(Outcome::kRefused,
               fmt::format("a symbolic link has appeared in the path {}", path.string()),
-              "Remove the link. ckpt follows none among a job's files.", "bad-path");
+              "Remove the link. ckpt follows none among a job's files.", ErrorId::kBadPath);
 }
 
 void walk_entry(const UniqueFd& parent, const Path& path,
@@ -82,7 +82,7 @@ UniqueFd open_found(const FoundFile& file) {
   struct stat now {};
   if (::fstat(fd.get(), &now) != 0 || now.st_ino != file.status.st_ino || !S_ISREG(now.st_mode)) {
     throw Error(Outcome::kUndone, file.path + " was replaced or deleted while ckpt was reading it",
-                "Stop the program outside the job that changes it.", "job-changed");
+                "Stop the program outside the job that changes it.", ErrorId::kJobChanged);
   }
   return fd;
 }

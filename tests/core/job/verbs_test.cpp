@@ -8,12 +8,12 @@
 #include <sys/wait.h>
 
 #include "core/base/log.h"
-#include "core/job/migrate.h"
-#include "core/job/recover.h"
-#include "core/job/restore.h"
-#include "core/job/resume.h"
-#include "core/job/save.h"
-#include "core/job/suspend.h"
+#include "core/job/verbs/migrate.h"
+#include "core/job/verbs/recover.h"
+#include "core/job/verbs/restore.h"
+#include "core/job/verbs/resume.h"
+#include "core/job/verbs/save.h"
+#include "core/job/verbs/suspend.h"
 #include "io/directory_repository.h"
 #include "tests/core/job/fakes.h"
 

@@ -1,4 +1,4 @@
-#include "core/job/check.h"
+#include "core/job/verbs/check.h"
 
 #include "tools/ckpt/command.h"
 

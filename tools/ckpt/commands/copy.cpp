@@ -1,4 +1,4 @@
-#include "core/job/copy.h"
+#include "core/job/verbs/copy.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "core/job/migrate.h"
+#include "core/job/verbs/migrate.h"
 
 #include <fmt/core.h>
 

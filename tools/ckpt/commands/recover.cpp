@@ -1,4 +1,4 @@
-#include "core/job/recover.h"
+#include "core/job/verbs/recover.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "core/job/restore.h"
+#include "core/job/verbs/restore.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "core/job/resume.h"
+#include "core/job/verbs/resume.h"
 
 #include <fmt/core.h>
 

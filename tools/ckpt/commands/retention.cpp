@@ -1,6 +1,6 @@
 // `list`, `delete` and `prune`.
 
-#include "core/job/retention.h"
+#include "core/job/verbs/retention.h"
 
 #include <fmt/core.h>
 
@@ -19,7 +19,7 @@ Collection collection_at(const Services& services, const Location& location) {
       !std::filesystem::is_directory(location.directory, missing) &&
       missing != std::errc::permission_denied) {
     throw Error(Outcome::kRefused, location.directory.string() + " is not a directory",
-                "Check the path.", "bad-path");
+                "Check the path.", ErrorId::kBadPath);
   }
   return services.locations.collect(location);
 }
@@ -50,7 +50,7 @@ void refuse_series(const Services& services, const Location& location) {
   if (collection.series_in(collection.list()).empty()) return;
   throw Error(Outcome::kRefused, location.address() + " is a series, and not a snapshot",
               "Name one of its snapshots, or remove them all with `ckpt prune --keep 0`.",
-              "no-snapshot");
+              ErrorId::kNoSnapshot);
 }
 
 void run_delete(const Services& services, const Arguments& arguments, Result& result) {
@@ -62,7 +62,7 @@ void run_delete(const Services& services, const Arguments& arguments, Result& re
   try {
     delete_snapshot(services, *repository, snapshot);
   } catch (const Error& error) {
-    if (error.id() == "no-snapshot") refuse_series(services, *arguments.from);
+    if (error.id() == ErrorId::kNoSnapshot) refuse_series(services, *arguments.from);
     throw;
   }
   result.removed = with_addresses({snapshot}, *repository);

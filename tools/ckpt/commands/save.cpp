@@ -1,4 +1,4 @@
-#include "core/job/save.h"
+#include "core/job/verbs/save.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "core/job/suspend.h"
+#include "core/job/verbs/suspend.h"
 
 #include <fmt/core.h>
 

@@ -17,7 +17,7 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
   });
   // That an older one is whole is no all-clear.
   for (const PassedOver& newer : *result.passed_over) {
-    if (newer.error.id() != "no-snapshot") throw Error(newer.error);
+    if (newer.error.id() != ErrorId::kNoSnapshot) throw Error(newer.error);
   }
   result.text = fmt::format("{} is intact: {}\n", printable(*result.location), summarize(services));
 }

@@ -48,7 +48,7 @@ class Caller {
     send(criu_notice(step, pid));
     if (receive(0).value_or(CriuRequest()).is_notice_accepted) return;
     throw Error(Outcome::kUndone, "the container's runtime failed at " + step,
-                "See its message, and those of its hooks.", "hook-failed");
+                "See its message, and those of its hooks.", ErrorId::kHookFailed);
   }
 
   /// Gives this process a SIGTERM if the caller goes, or says anything.
@@ -133,13 +133,14 @@ VisibleGpus gpus_of(const ContainerSpec& spec) {
 
 void take_annotations(const ContainerSpec& spec, Arguments& arguments) {
   const std::string allowed = spec.annotation("ckpt/allow");
-  for (const std::string_view id : split(allowed, ", \n")) {
+  for (const std::string_view word : split(allowed, ", \n")) {
+    const std::optional<ErrorId> id = parse_error_id(word);
     // The other differences are not for a pod's author to accept.
-    if (id != "file-changed" && id != "file-unverified") {
-      throw Error(Outcome::kUsage, fmt::format("ckpt/allow has \"{}\"", id),
+    if (id != ErrorId::kFileChanged && id != ErrorId::kFileUnverified) {
+      throw Error(Outcome::kUsage, fmt::format("ckpt/allow has \"{}\"", word),
                   "Give file-changed, file-unverified or both.");
     }
-    arguments.allowed.emplace_back(id);
+    arguments.allowed.push_back(*id);
   }
   const std::string name = spec.annotation("ckpt/signal");
   const std::optional<Signal> signal = name.empty() ? Signal() : parse_signal(name);
@@ -235,7 +236,7 @@ pid_t restore(const Caller& caller, CriuRequest request, const std::string& snap
       throw Error(Outcome::kUndone,
                   fmt::format("CRIU has put the container into the cgroup {}", found.path),
                   "Restore it on a host whose cgroups are set up as the original's were.",
-                  "criu-failed");
+                  ErrorId::kCriuFailed);
     }
     if (request.wants_notices) caller.notify("post-restore", pid);
   } catch (const Error&) {

@@ -84,11 +84,11 @@ void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
     if (!tenant.is_exposed_by(source)) continue;
     throw Error(Outcome::kRefused,
                 fmt::format("the pod could write to its snapshots through {}", source.string()),
-                "Mount that read-only, or not at all.", "not-permitted");
+                "Mount that read-only, or not at all.", ErrorId::kNotPermitted);
   }
   if (!call.option("--console-socket").empty()) {
     throw Error(Outcome::kRefused, "a container with a terminal cannot be restored",
-                "Leave `tty: true` out.", "container-mismatch");
+                "Leave `tty: true` out.", ErrorId::kContainerMismatch);
   }
   const Path images = bundle / "ckpt-images";
   make_private_directory(images);
@@ -153,7 +153,7 @@ void checkpoint(const Call& call) {
   const Json state = state_of(call);
   if (state.empty()) {
     throw Error(Outcome::kRefused, "runc does not know the container " + call.all.back(),
-                "Check that it is running, and give its ID last.", "no-process");
+                "Check that it is running, and give its ID last.", ErrorId::kNoProcess);
   }
   Tenant::of(state.value("annotations", Json::object()).value(ContainerSpec::kNamespace, ""))
       .export_environment();
@@ -166,7 +166,7 @@ void save(const Words& words) {
   const std::optional<ContainerSpec> spec = ContainerSpec::in_bundle(bundle);
   if (!spec) {
     throw Error(Outcome::kRefused, "containerd runs no container " + words[2] + " on this node",
-                "Check that the pod is running.", "no-process");
+                "Check that the pod is running.", ErrorId::kNoProcess);
   }
   const Tenant tenant = Tenant::of(spec->annotation(ContainerSpec::kNamespace));
   const std::string& to = words.at(3);

@@ -158,9 +158,9 @@ TenantSettings TenantSettings::parse(std::string_view text, const Path& file) {
       settings.entries[name] = read_entry(entry);
     }
   } catch (const Flaw& flaw) {
-    throw Error(Outcome::kRefused,
-                fmt::format("{} is malformed{}: {}", file.string(), place, flaw.what()),
-                "The node's administrator must correct it; see docs/kubernetes.md.", "bad-setting");
+    throw Error(
+        Outcome::kRefused, fmt::format("{} is malformed{}: {}", file.string(), place, flaw.what()),
+        "The node's administrator must correct it; see docs/kubernetes.md.", ErrorId::kBadSetting);
   }
   return settings;
 }
@@ -179,7 +179,7 @@ Entry TenantSettings::entry_for(const std::string& name) const {
                     other),
         fmt::format(R"(The node's administrator must correct that name, or give "{}" an entry.)",
                     name),
-        "bad-setting");
+        ErrorId::kBadSetting);
   }
   for (std::string& location : entry.locations) location = expanded(location, name);
   for (auto& [variable, value] : entry.environment) value = expanded(value, name);

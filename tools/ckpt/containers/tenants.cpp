@@ -92,7 +92,8 @@ std::string Tenant::confine(const std::string& location) const {
   throw Error(Outcome::kRefused,
               fmt::format("{} is not among the locations of the namespace \"{}\", which are: {}",
                           printable(location), name, fmt::join(locations, ", ")),
-              "The node's administrator sets these in the file tenants.json.", "not-permitted");
+              "The node's administrator sets these in the file tenants.json.",
+              ErrorId::kNotPermitted);
 }
 
 bool Tenant::has_key() const { return environment.contains(TenantSettings::kKeyVariable); }

@@ -1,4 +1,4 @@
-#include "core/job/retention.h"
+#include "core/job/verbs/retention.h"
 
 #include <fmt/chrono.h>
 
@@ -27,9 +27,10 @@ std::optional<Error> damage_to(Repository& repository, const Listing& snapshot) 
   try {
     repository.open(snapshot.name, Trust::kAnyOwner);
   } catch (const Error& error) {
-    if (error.id() == "damaged" || error.id() == "io-error" || error.id() == "renamed")
+    if (error.id() == ErrorId::kDamaged || error.id() == ErrorId::kIoError ||
+        error.id() == ErrorId::kRenamed)
       return error;
-    if (error.id() == "peer-unreachable" || error.id() == "interrupted") throw;
+    if (error.id() == ErrorId::kPeerUnreachable || error.id() == ErrorId::kInterrupted) throw;
   }
   return std::nullopt;
 }
@@ -60,7 +61,7 @@ std::vector<std::size_t> choose_unwanted(const Context& context, Repository& rep
     const std::optional<Error> damage = damage_to(repository, snapshots[count - 1]);
     if (!damage) break;
     context.blockers().add({0, damage->what(), "It stays, and is not counted. Remove it by hand.",
-                            "unreadable", Blocker::Weight::kWarns});
+                            ErrorId::kUnreadable, Blocker::Weight::kWarns});
     retention.newest = std::max(retention.newest.value_or(0), 1U);
   }
   return unwanted_among(snapshots, count, retention);
@@ -75,12 +76,13 @@ std::vector<Listing> list_snapshots(const Context& context, const Collection& co
   std::erase_if(listed, [&](const Listing& one) {
     if (!one.problem.empty()) {
       warnings.add({0, one.problem, "It is left out. If it is damaged, remove its directory.",
-                    "unreadable", Blocker::Weight::kWarns});
+                    ErrorId::kUnreadable, Blocker::Weight::kWarns});
       return true;
     }
     if (one.hides_labels && !labels.empty()) {
       warnings.add({0, "some snapshots are left out, since their labels are encrypted",
-                    "Give their key with --encrypt-key.", "key-needed", Blocker::Weight::kWarns});
+                    "Give their key with --encrypt-key.", ErrorId::kKeyNeeded,
+                    Blocker::Weight::kWarns});
     }
     return !std::ranges::all_of(labels, [&](const KeyValue& label) {
       return std::ranges::count(one.summary.labels, label) > 0;
@@ -96,18 +98,20 @@ void delete_snapshot(const Context& context, Repository& repository, const Listi
       throw Error(
           {{user->second,
             fmt::format("{} is in use for process {}", directory->string(), user->second),
-            "Wait for the command that uses it, or resume or recover that job.", "in-use"}});
+            "Wait for the command that uses it, or resume or recover that job.", ErrorId::kInUse}});
     }
   }
   try {
     repository.remove(snapshot.name, snapshot.summary.id);
   } catch (const Error& error) {
     const bool was_listed = !snapshot.summary.created.empty() || !snapshot.problem.empty();
-    if (!was_listed || (error.id() != "no-snapshot" && error.id() != "damaged")) throw;
+    if (!was_listed || (error.id() != ErrorId::kNoSnapshot && error.id() != ErrorId::kDamaged))
+      throw;
     const std::optional<Error> damage = damage_to(repository, snapshot);
     if (!damage) throw;
     throw Error(Outcome::kRefused, damage->what(),
-                "ckpt cannot tell what it is, and so leaves it. Remove it by hand.", "unreadable");
+                "ckpt cannot tell what it is, and so leaves it. Remove it by hand.",
+                ErrorId::kUnreadable);
   }
 }
 
@@ -124,9 +128,10 @@ Pruned prune(const Context& context, Repository& repository, std::vector<Listing
       try {
         delete_snapshot(context, repository, snapshots[unwanted[i]]);
       } catch (const Error& error) {
-        if (error.id() == "not-permitted" || error.id() == "peer-unreachable") throw;
+        if (error.id() == ErrorId::kNotPermitted || error.id() == ErrorId::kPeerUnreachable) throw;
         // Another command may have removed it.
-        if (error.id() != "no-snapshot" || !repository.list(snapshots[unwanted[i]].name).empty())
+        if (error.id() != ErrorId::kNoSnapshot ||
+            !repository.list(snapshots[unwanted[i]].name).empty())
           failures[i] = error;
       }
     });
@@ -141,8 +146,8 @@ Pruned prune(const Context& context, Repository& repository, std::vector<Listing
     is_gone[unwanted[i]] = !error;
     if (!error) continue;
     warnings.add({0, error->what(), error->remedy(), error->id(), Blocker::Weight::kWarns});
-    if (!pruned.failure && error->id() != "in-use" && error->id() != "replaced" &&
-        error->id() != "unreadable")
+    if (!pruned.failure && error->id() != ErrorId::kInUse && error->id() != ErrorId::kReplaced &&
+        error->id() != ErrorId::kUnreadable)
       pruned.failure = error;
   }
   for (std::size_t i = 0; i < snapshots.size(); ++i)

@@ -1,4 +1,4 @@
-#include "core/job/status.h"
+#include "core/job/verbs/status.h"
 
 #include <algorithm>
 
@@ -81,7 +81,7 @@ std::vector<JobReport> status_of_host(const Context& context) {
           job.processes, [](const ProcessReport& one) { return one.state != "no-cuda"; });
       if (uses_gpu || journaled.contains(pid)) jobs.push_back(std::move(job));
     } catch (const Error& error) {
-      if (error.id() != "no-process") throw;
+      if (error.id() != ErrorId::kNoProcess) throw;
     }
   }
   return jobs;

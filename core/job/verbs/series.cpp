@@ -1,11 +1,11 @@
-#include "core/job/series.h"
+#include "core/job/verbs/series.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "core/base/log.h"
-#include "core/job/retention.h"
+#include "core/job/verbs/retention.h"
 
 namespace ckpt {
 namespace {
@@ -19,7 +19,7 @@ void refuse_another_job(Repository& repository, std::vector<Listing> earlier, pi
       newest = earlier.back().name;
       saved = repository.open(newest, Trust::kAnyOwner).manifest.processes[0].command;
     } catch (const Error& error) {
-      if (error.id() != "damaged") throw;
+      if (error.id() != ErrorId::kDamaged) throw;
     }
   }
   if (!saved) return;
@@ -29,7 +29,7 @@ void refuse_another_job(Repository& repository, std::vector<Listing> earlier, pi
                 fmt::format("{} is of another command than process {} runs",
                             repository.address_of(newest), pid),
                 "Check the PID, or choose another destination. If it is the same job, add --force.",
-                "wrong-job"}});
+                ErrorId::kWrongJob}});
 }
 
 // Something that is no snapshot may be in the way of the next number.
@@ -39,7 +39,7 @@ std::string free_name(const Collection& series, std::vector<Listing> listed) {
   for (int skips = 0; skips < kSkipsMax; ++skips) {
     std::string name = series.next_name(listed);
     const std::vector<Blocker> blockers = series.repository()->examine(name, false).blockers;
-    if (std::ranges::count(blockers, "destination-taken", &Blocker::id) == 0) return name;
+    if (std::ranges::count(blockers, ErrorId::kDestinationTaken, &Blocker::id) == 0) return name;
     listed = {{name}};
   }
   return next;
@@ -78,7 +78,7 @@ void use_newest_whole(const LocationResolver& locations, const Location& locatio
   try {
     return use(*locations.resolve(location));
   } catch (const Error& error) {
-    if (error.id() != "no-snapshot" || location.kind == Location::Kind::kPipe) throw;
+    if (error.id() != ErrorId::kNoSnapshot || location.kind == Location::Kind::kPipe) throw;
     failure = error;
   }
   const Collection series = locations.collect(location);
@@ -95,10 +95,10 @@ void use_newest_whole(const LocationResolver& locations, const Location& locatio
       return log::note("took " + snapshot->name());
     } catch (const Error& error) {
       const bool is_unreadable =
-          error.id() == "damaged" || error.id() == "renamed" ||
-          (error.id() == "io-error" &&
+          error.id() == ErrorId::kDamaged || error.id() == ErrorId::kRenamed ||
+          (error.id() == ErrorId::kIoError &&
            std::string_view(error.what()).find(snapshot->name()) != std::string_view::npos);
-      if (!is_unreadable && error.id() != "no-snapshot") throw;
+      if (!is_unreadable && error.id() != ErrorId::kNoSnapshot) throw;
       log::note(fmt::format("passed over {}: {}", snapshot->name(), error.what()));
       passed_over.push_back({snapshot->name(), error});
       failure = error;

@@ -1,12 +1,12 @@
-#include "core/job/suspend.h"
+#include "core/job/verbs/suspend.h"
 
 #include <fmt/core.h>
 
 #include "core/job/capture/gpu_pause.h"
 #include "core/job/capture/route.h"
+#include "core/job/journal/rollback.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
-#include "core/job/rollback.h"
 
 namespace ckpt {
 namespace {
@@ -25,9 +25,9 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
   Blockers blockers = context.blockers();
   survey_gpu_use(context, survey, blockers);
   if (survey.cuda.empty() && blockers.empty()) {
-    blockers.add({options.pid,
-                  fmt::format("process {} and its children do not use CUDA", options.pid),
-                  "Give the PID of the job that holds the GPU; nvidia-smi shows it.", "wrong-job"});
+    blockers.add(
+        {options.pid, fmt::format("process {} and its children do not use CUDA", options.pid),
+         "Give the PID of the job that holds the GPU; nvidia-smi shows it.", ErrorId::kWrongJob});
   }
   check_no_rdma(survey, blockers);
   DestinationFacts facts;
@@ -50,7 +50,7 @@ void require_streaming(GpuEngine& engine) {
   throw Error(Outcome::kRefused,
               "only the stream engine can suspend to a directory" +
                   (objection.empty() ? "" : ", and it cannot be used: " + objection),
-              "Suspend to RAM, without --to, or use `ckpt save --stop`.", "wrong-engine");
+              "Suspend to RAM, without --to, or use `ckpt save --stop`.", ErrorId::kWrongEngine);
 }
 
 }  // namespace

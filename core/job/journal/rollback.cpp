@@ -1,15 +1,15 @@
-#include "core/job/rollback.h"
+#include "core/job/journal/rollback.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/job/journal/salvage.h"
+#include "core/job/journal/signals.h"
 #include "core/job/migration/decision.h"
 #include "core/job/preflight/gpu_needs.h"
 #include "core/job/preflight/survey.h"
-#include "core/job/salvage.h"
-#include "core/job/signals.h"
 #include "core/os/host.h"
 #include "core/pipeline/repeated_records.h"
 

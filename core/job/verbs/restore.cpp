@@ -1,4 +1,4 @@
-#include "core/job/restore.h"
+#include "core/job/verbs/restore.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -10,12 +10,12 @@
 
 #include "core/base/log.h"
 #include "core/base/scope_exit.h"
-#include "core/job/gpu_refill.h"
+#include "core/job/journal/signals.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/places_in_use.h"
 #include "core/job/preflight/restore_checks.h"
-#include "core/job/signals.h"
+#include "core/job/rebuild/gpu_refill.h"
 #include "core/os/cgroups.h"
 #include "core/os/host.h"
 #include "core/pipeline/repeated_records.h"
@@ -43,7 +43,7 @@ std::optional<HostLock> lock_identity(const Manifest& manifest, const RestoreSit
       fmt::format("restore-{}-{}", root.pid, to_hex(hash_of(text_bytes(command)))));
   if (lock) return lock;
   throw Error({{0, "another ckpt command is restoring this job",
-                "Wait for it, or add --clone to run a copy beside it.", "job-running"}});
+                "Wait for it, or add --clone to run a copy beside it.", ErrorId::kJobRunning}});
 }
 
 // Clones that start together would each put back the same missing files.
@@ -67,7 +67,7 @@ Error timed_out(const Context& context, Duration timeout) {
                       std::chrono::duration<double>(timeout).count(),
                       context.monitor().progress().phase),
           "The snapshot is unharmed. If its storage is merely slow, give a longer --timeout.",
-          "timeout"};
+          ErrorId::kTimeout};
 }
 
 // Whichever step meets such a death sees only that a process has gone. The kernel's count is the
@@ -80,7 +80,7 @@ Error with_memory_as_cause(const Error& error) {
           fmt::format("The snapshot is unharmed. Free memory, or raise the limit of the cgroup "
                       "that it is restored in. If dmesg names another program: {}",
                       error.remedy()),
-          "no-memory"};
+          ErrorId::kNoMemory};
 }
 
 // A job that lived close to its cgroup's limit has left no room there for ckpt's buffers.
@@ -150,7 +150,7 @@ std::optional<KeptConnections> take_connections(const Context& context, const Ma
     context.blockers().add({0, "the job finds its TCP connections to the outside closed",
                             "They go to one restore without --clone or --netns, on the same host, "
                             "within the time that --keep-connections gave.",
-                            "outer-connections", Blocker::Weight::kWarns});
+                            ErrorId::kOuterConnections, Blocker::Weight::kWarns});
   }
   return connections;
 }
@@ -210,7 +210,7 @@ void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journ
 
 }  // namespace
 
-// A step that throws ends whatever exists of the job. If the worker dies, journal_states.h says
+// A step that throws ends whatever exists of the job. If the worker dies, journal/states.h says
 // what `recover` does.
 FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOptions& options) {
   const bool is_arriving = !options.arrival.empty();

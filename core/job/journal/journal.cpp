@@ -1,4 +1,4 @@
-#include "core/job/journal.h"
+#include "core/job/journal/journal.h"
 
 #include <fmt/core.h>
 
@@ -163,7 +163,7 @@ JobLock::JobLock(const std::vector<pid_t>& pids) {
     std::optional<HostLock> lock = HostLock::try_acquire(lock_name(pid));
     if (!lock) {
       throw Error({{pid, fmt::format("another ckpt command is working on process {}", pid),
-                    "Wait until it has finished.", "in-use"}});
+                    "Wait until it has finished.", ErrorId::kInUse}});
     }
     locks_.push_back(std::move(*lock));
   }

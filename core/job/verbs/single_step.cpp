@@ -1,4 +1,4 @@
-#include "core/job/single_step.h"
+#include "core/job/verbs/single_step.h"
 
 #include <fmt/core.h>
 
@@ -38,11 +38,11 @@ void refuse_fatal_host_memory(const Context& context, pid_t pid) {
 void refuse_if_hopeless(pid_t pid, const EngineResidue& residue) {
   if (residue.is_external) {
     throw Error(Outcome::kRefused, "ckpt has put the process's GPU state on disk",
-                fmt::format("Run `ckpt resume --pid {}`.", pid), "wrong-state");
+                fmt::format("Run `ckpt resume --pid {}`.", pid), ErrorId::kWrongState);
   }
   if (residue.is_gated) {
     throw Error(Outcome::kRefused, "ckpt's device engine has suspended the process",
-                fmt::format("Run `ckpt resume --pid {}`.", pid), "wrong-state");
+                fmt::format("Run `ckpt resume --pid {}`.", pid), ErrorId::kWrongState);
   }
 }
 
@@ -139,7 +139,7 @@ GpuState driver_state_of(const Context& context, pid_t pid) {
   if (const auto state = await_answer(context.gpus.state(pid), context.cancellation()))
     return *state;
   throw Error(Outcome::kRefused, fmt::format("process {} does not use CUDA", pid),
-              "Give the PID that nvidia-smi shows.", "wrong-job");
+              "Give the PID that nvidia-smi shows.", ErrorId::kWrongJob);
 }
 
 void take_step(const Context& context, DriverStep step, const StepOptions& options) {
@@ -151,7 +151,8 @@ void take_step(const Context& context, DriverStep step, const StepOptions& optio
     throw Error(Outcome::kRefused,
                 fmt::format("cannot {} process {}: it is {}", kDriverStepNames.at(number), pid,
                             to_string(state)),
-                "The actions go in the order lock, checkpoint, restore, unlock.", "wrong-state");
+                "The actions go in the order lock, checkpoint, restore, unlock.",
+                ErrorId::kWrongState);
   }
   switch (step) {
     case DriverStep::kLock:

@@ -1,18 +1,18 @@
-#include "core/job/migrate.h"
+#include "core/job/verbs/migrate.h"
 
 #include "core/base/scope_exit.h"
 #include "core/job/capture/gpu_pause.h"
 #include "core/job/capture/process_dump.h"
 #include "core/job/capture/route.h"
 #include "core/job/capture/spool.h"
+#include "core/job/journal/rollback.h"
+#include "core/job/journal/signals.h"
 #include "core/job/migration/decision.h"
 #include "core/job/migration/precopy.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/save_checks.h"
-#include "core/job/rollback.h"
-#include "core/job/save.h"
-#include "core/job/signals.h"
+#include "core/job/verbs/save.h"
 
 namespace ckpt {
 namespace {
@@ -141,7 +141,7 @@ void migrate(const Context& context, MigrateOptions options) {
   context.monitor().begin_phase("hand_over", "ckpt");
   if (!conclude_migration(context, journal, *peer, options.pause.wait_for_gpu)) {
     throw Error(Outcome::kUndone, "the job did not start at " + options.target.name(),
-                "See that server's log. The job runs on here.", "migration-failed");
+                "See that server's log. The job runs on here.", ErrorId::kMigrationFailed);
   }
 }
 

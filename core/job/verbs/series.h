@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/job/save.h"
+#include "core/job/verbs/save.h"
 #include "core/store/location.h"
 
 // A job's numbered snapshots.

@@ -1,4 +1,4 @@
-#include "core/job/salvage.h"
+#include "core/job/journal/salvage.h"
 
 #include <fmt/core.h>
 #include <unistd.h>
@@ -23,7 +23,7 @@ StoredChunks open_checked(const Context& context, const Path& location, const st
       throw Error(Outcome::kRefused,
                   fmt::format("{} holds the state of another cycle ({}; the job's is {})",
                               location.string(), snapshot.manifest.id, cycle),
-                  kUseGoodCopy, "wrong-snapshot");
+                  kUseGoodCopy, ErrorId::kWrongSnapshot);
     }
     // The driver cannot be called off once it waits for a chunk.
     context.monitor().begin_phase("verify", "storage");
@@ -45,7 +45,7 @@ void require_its_key(const Context& context, Journal& journal) {
         Outcome::kRefused,
         fmt::format("the job's GPU state is encrypted{}", given != 0 ? " with another key" : ""),
         "Give the key of the command that was cut short, by --encrypt-key or CKPT_ENCRYPT_KEY.",
-        given != 0 ? "wrong-key" : "key-needed");
+        given != 0 ? ErrorId::kWrongKey : ErrorId::kKeyNeeded);
   }
   // Not every journal names its key. This refuses the records of another.
   context.storage.salvage(journal.locations(), journal.id, {}, nullptr);
@@ -72,7 +72,8 @@ void rescue_checkpoint(const Context& context, GpuEngine& engine, Journal& journ
     if (!store.has_failed()) throw error.as(Outcome::kPaused);
     throw Error(Outcome::kPaused,
                 fmt::format("there is no room for the rest of the GPU's state ({})", error.what()),
-                "Free some memory or disk space, or name another disk with --spool.", "no-space");
+                "Free some memory or disk space, or name another disk with --spool.",
+                ErrorId::kNoSpace);
   }
 }
 
@@ -95,7 +96,7 @@ StoredChunks find_external_chunks(const Context& context, const GpuEngine& engin
                 fmt::format("only {} of the {} chunks of process {}'s GPU state were found",
                             found.size(), expected, stream.pid),
                 "Put back the files that were moved or deleted, or name a copy with --from.",
-                "damaged");
+                ErrorId::kDamaged);
   }
   return chunks;
 }

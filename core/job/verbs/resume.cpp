@@ -1,9 +1,9 @@
-#include "core/job/resume.h"
+#include "core/job/verbs/resume.h"
 
 #include <fmt/core.h>
 
+#include "core/job/journal/rollback.h"
 #include "core/job/preflight/paused_job.h"
-#include "core/job/rollback.h"
 
 namespace ckpt {
 namespace {
@@ -21,12 +21,13 @@ void resume(const Context& context, const ResumeOptions& options) {
   const pid_t pid = options.pid;
   auto [lock, journal] = lock_paused_job(context, pid);
   if (journal.state != JobState::kSuspended) {
-    throw Error({{pid, fmt::format("a ckpt command on process {} is unfinished", pid),
-                  fmt::format("Run `ckpt recover --pid {}`.", journal.root), "job-unfinished"}});
+    throw Error(
+        {{pid, fmt::format("a ckpt command on process {} is unfinished", pid),
+          fmt::format("Run `ckpt recover --pid {}`.", journal.root), ErrorId::kJobUnfinished}});
   }
   if (journal.cuda.empty()) {
     throw Error({{pid, fmt::format("process {} and its children do not use CUDA", pid),
-                  "Give the PID that was suspended.", "wrong-job"}});
+                  "Give the PID that was suspended.", ErrorId::kWrongJob}});
   }
   if (!options.gpus.chosen.empty())
     journal.gpus = plan_move(context.gpus.inventory(), journal, options.gpus);

@@ -1,11 +1,11 @@
-#include "core/job/gpu_refill.h"
+#include "core/job/rebuild/gpu_refill.h"
 
 #include <algorithm>
 #include <csignal>
 #include <list>
 
 #include "core/base/scope_exit.h"
-#include "core/job/signals.h"
+#include "core/job/journal/signals.h"
 #include "core/os/tracee.h"
 
 namespace ckpt {
@@ -59,7 +59,7 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
         progress.stalled_for() > kHoldStallLimit && monitor.gauges().storage_requests == 0;
     if (is_stuck && stays_stopped) {
       throw Error(Outcome::kUndone, "the driver cannot restore the job while its threads are held",
-                  "Migrate it again.", "driver-failed");
+                  "Migrate it again.", ErrorId::kDriverFailed);
     }
     if (stays_stopped || held.empty() || !(is_stuck || engine.has_checked_all())) return;
     if (!engine.has_checked_all()) options.check_all();

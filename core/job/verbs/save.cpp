@@ -1,4 +1,4 @@
-#include "core/job/save.h"
+#include "core/job/verbs/save.h"
 
 #include <fmt/core.h>
 
@@ -9,11 +9,11 @@
 #include "core/job/capture/process_dump.h"
 #include "core/job/capture/route.h"
 #include "core/job/capture/spool.h"
+#include "core/job/journal/rollback.h"
+#include "core/job/journal/signals.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/save_checks.h"
-#include "core/job/rollback.h"
-#include "core/job/signals.h"
 #include "core/process/container/image.h"
 #include "core/process/container/layer.h"
 #include "core/process/kept_connections.h"
@@ -63,7 +63,7 @@ void keep_connections(const Context& context, KeptConnections& connections, Dura
   try {
     connections.keep_for(lifetime);
     std::erase_if(context.report.warnings,
-                  [](const Blocker& warning) { return warning.id == "outer-connections"; });
+                  [](const Blocker& warning) { return warning.id == ErrorId::kOuterConnections; });
   } catch (const Error& error) {
     log::note(fmt::format("the job's connections could not be kept: {}", error.what()));
   }
@@ -71,7 +71,7 @@ void keep_connections(const Context& context, KeptConnections& connections, Dura
 
 }  // namespace
 
-// Each step says what is left if the worker dies within it; journal_states.h says what `recover`
+// Each step says what is left if the worker dies within it; journal/states.h says what `recover`
 // then does. A step that throws is undone in the same way, by run_or_roll_back.
 void save(const Context& context, SnapshotRef& destination, const SaveOptions& options) {
   // 1. Look. There is no journal yet, and a death leaves nothing.
@@ -80,7 +80,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   if (options.only_process && survey.processes[0] != options.only_process) {
     throw Error({{options.pid,
                   fmt::format("the job has ended, and another process has its PID {}", options.pid),
-                  "Restore the job.", "no-process"}});
+                  "Restore the job.", ErrorId::kNoProcess}});
   }
   Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);

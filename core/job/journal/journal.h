@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/gpu/cuda_process.h"
-#include "core/job/journal_states.h"
+#include "core/job/journal/states.h"
 #include "core/os/state_directory.h"
 #include "core/store/peer.h"
 #include "core/store/storage.h"

@@ -1,4 +1,4 @@
-#include "core/job/signals.h"
+#include "core/job/journal/signals.h"
 
 #include <fmt/core.h>
 #include <sys/ptrace.h>
@@ -34,7 +34,7 @@ bool is_still(pid_t thread, std::string_view states = "T") {
 Error continued_by_another(pid_t pid) {
   return {Outcome::kUndone,
           fmt::format("something sent SIGCONT to process {} while ckpt was stopping it", pid),
-          "Run the command again.", "job-changed"};
+          "Run the command again.", ErrorId::kJobChanged};
 }
 
 }  // namespace

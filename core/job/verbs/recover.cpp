@@ -1,14 +1,14 @@
-#include "core/job/recover.h"
+#include "core/job/verbs/recover.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
+#include "core/job/journal/rollback.h"
+#include "core/job/journal/signals.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/migration/decision.h"
 #include "core/job/preflight/paused_job.h"
-#include "core/job/rollback.h"
-#include "core/job/signals.h"
 
 namespace ckpt {
 namespace {
@@ -18,7 +18,7 @@ void start_arrived_job(const Context& context, const Journal& journal, bool forc
     throw Error(
         Outcome::kUnknown, "the job has migrated here, and awaits the word of its source",
         "Run `ckpt recover` there. If you know that it does not run there, add --force here.",
-        "migration-in-doubt");
+        ErrorId::kMigrationInDoubt);
   }
   if (decide_arrival(context, journal.arrival, true).state != Decision::State::kRunning) {
     throw death_of(journal.top_process());
@@ -32,7 +32,8 @@ void start_arrived_job(const Context& context, const Journal& journal, bool forc
                                                        : journal.source;
   throw Error(Outcome::kDied,
               fmt::format("the job is not running: it is in the snapshot {}", snapshot.string()),
-              fmt::format("Run `ckpt restore --from '{}'`.", snapshot.string()), "job-in-snapshot");
+              fmt::format("Run `ckpt restore --from '{}'`.", snapshot.string()),
+              ErrorId::kJobInSnapshot);
 }
 
 void roll_back_with_spool(const Context& context, Journal& journal, const RecoverOptions& options) {
