@@ -18,6 +18,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 include_directories("${PROJECT_SOURCE_DIR}")
@@ -47,12 +48,13 @@ pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy>=1.0.1)
 
 # Makes the current folder, with its subfolders, the library ckpt_NAME. Arguments are as for
 # target_link_libraries. Each library is also linked alone, so that using a folder that it does not
-# name fails the build.
+# name fails the build. Its files are compiled as one, because most of the time for each would go to
+# the same headers. So a name in an anonymous namespace must be the only one in its library.
 function(ckpt_library name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(ckpt_${name} STATIC ${sources})
   target_link_libraries(ckpt_${name} ${ARGN})
-  target_precompile_headers(ckpt_${name} REUSE_FROM common_headers)
+  set_target_properties(ckpt_${name} PROPERTIES UNITY_BUILD ON)
   if(BUILD_TESTING)
     add_executable(link_${name} $<TARGET_OBJECTS:ckpt_${name}> $<TARGET_OBJECTS:empty_main>)
     target_link_libraries(link_${name} PRIVATE ckpt_${name})
@@ -61,13 +63,6 @@ function(ckpt_library name)
 endfunction()
 file(CONFIGURE OUTPUT empty_main.cpp CONTENT "int main() {}\n")
 add_library(empty_main OBJECT "${PROJECT_BINARY_DIR}/empty_main.cpp")
-
-# Nearly every file parses these. The linter works without them, and so finds a missing #include.
-add_library(common_headers OBJECT "${PROJECT_BINARY_DIR}/empty_main.cpp")
-target_link_libraries(common_headers PRIVATE fmt::fmt)
-target_precompile_headers(common_headers PRIVATE
-  <algorithm> <chrono> <condition_variable> <deque> <filesystem> <functional> <future> <list> <map>
-  <mutex> <optional> <set> <span> <thread> <variant> <fmt/format.h>)
 
 add_subdirectory(core)
 add_subdirectory(io)

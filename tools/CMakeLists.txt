@@ -1,9 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ckpt/*.cpp)
 add_executable(ckpt ${sources})
 target_link_libraries(ckpt PRIVATE ckpt_job ckpt_io ckpt_transport CLI11::CLI11)
-target_precompile_headers(ckpt REUSE_FROM common_headers)
-set_source_files_properties(ckpt/command_line.cpp ckpt/cuda_checkpoint.cpp PROPERTIES
-  COMPILE_OPTIONS -Os SKIP_PRECOMPILE_HEADERS ON)  # they run once, and are slow to compile
 
 add_executable(sample_job demo/sample_job.cpp)
 target_link_libraries(sample_job PRIVATE ckpt_base ${CMAKE_DL_LIBS})

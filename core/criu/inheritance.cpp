@@ -49,9 +49,9 @@ struct Member {
   Stretch now;
 };
 
-using Family = std::vector<Member>;
+using Relatives = std::vector<Member>;
 
-std::vector<std::uint64_t> bounds_in(const Family& family) {
+std::vector<std::uint64_t> bounds_in(const Relatives& family) {
   std::vector<std::uint64_t> bounds;
   for (const Member& member : family) {
     const auto earlier = std::ssize(bounds);
@@ -74,7 +74,7 @@ std::vector<std::uint64_t> bounds_in(const Family& family) {
   return bounds;
 }
 
-ContentName name_of(const Family& family, std::size_t position, std::uint64_t offset,
+ContentName name_of(const Relatives& family, std::size_t position, std::uint64_t offset,
                     std::uint64_t bytes) {
   const std::vector<Piece>& pieces = family[position].pieces;
   const auto piece = std::ranges::partition_point(
@@ -85,7 +85,7 @@ ContentName name_of(const Family& family, std::size_t position, std::uint64_t of
   return {.chunk = piece->extent->hash, .offset = offset - piece->extent->offset};
 }
 
-void look_at(Family& family, std::size_t position, AddressRange range) {
+void look_at(Relatives& family, std::size_t position, AddressRange range) {
   const AddressSpace& space = *family[position].space;
   Stretch& now = family[position].now = {.area = range_at(space.areas, range.begin)};
   const Pages* pages = range_at(space.pagemap.entries, range.begin);
@@ -157,7 +157,7 @@ void note_supply(const Member& member, const Stretch& parent, AddressRange range
 }
 
 // The fewest changes down a tree, as Fitch and Hartigan find them: wishes go up, and choices down.
-void supply_stretch(Family& family, AddressRange range) {
+void supply_stretch(Relatives& family, AddressRange range) {
   for (std::size_t i = 0; i < family.size(); ++i) look_at(family, i, range);
   for (std::size_t i = family.size(); i-- > 0;) {
     Stretch& now = family[i].now;
@@ -182,7 +182,7 @@ void supply_stretch(Family& family, AddressRange range) {
 std::vector<PageSupply> supply_pages(const std::vector<AddressSpace>& spaces,
                                      const PiecesOfFile& pieces_of) {
   std::vector<PageSupply> supplies(spaces.size());
-  std::vector<Family> families;
+  std::vector<Relatives> families;
   std::map<const AddressSpace*, std::pair<std::size_t, std::size_t>> places;
   for (std::size_t i = 0; i < spaces.size(); ++i) {
     if (!spaces[i].is_forked) families.emplace_back();
@@ -192,7 +192,7 @@ std::vector<PageSupply> supply_pages(const std::vector<AddressSpace>& spaces,
     places[&spaces[i]] = {family, families[family].size()};
     families[family].push_back({&spaces[i], &supplies[i], parent});
   }
-  for (Family& family : families) {
+  for (Relatives& family : families) {
     for (Member& member : family) {
       if (pieces_of && family.size() > 1)
         member.pieces = pieces_of(pages_file(member.space->pagemap.file));

@@ -9,8 +9,6 @@
 namespace ckpt {
 namespace {
 
-using agent::Command;
-
 // Beyond this, a transfer gains little and takes cores from the job.
 constexpr unsigned kCopyThreadsMax = 12;
 
@@ -49,10 +47,10 @@ unsigned StreamEngine::copy_threads(const CudaProcess& process, bool shares_with
 }
 
 void StreamEngine::arm_agent(const CudaProcess& process, agent::Request request) const {
-  request.helpers = copy_threads(process, request.command == Command::kArmRing) - 1;
+  request.helpers = copy_threads(process, request.command == agent::Command::kArmRing) - 1;
   request.helper_cpus = cpus_near(process);
   agent_of(process).send(request);
-  if (request.command != Command::kArmRing || !request.capture) return;
+  if (request.command != agent::Command::kArmRing || !request.capture) return;
   // A page counts against the memory limit of whoever asks for it first. In a restore, that is
   // ckpt.
   if (::fallocate(agent_of(process).ring_memory().get(), 0, 0, agent::Ring::kBytes) != 0)
@@ -61,10 +59,10 @@ void StreamEngine::arm_agent(const CudaProcess& process, agent::Request request)
 
 void StreamEngine::arm(const CheckpointPlan& plan) {
   plan_ = plan;
-  agent::Request request{Command::kArmRam, true, plan.keep_buffer};
+  agent::Request request{agent::Command::kArmRam, true, plan.keep_buffer};
   if (plan.store != nullptr) {
     free_kept_memory(job_.processes);
-    request.command = Command::kArmRing;
+    request.command = agent::Command::kArmRing;
     plan.cycle.copy(request.cycle.data(), request.cycle.size());
   }
   for (const CudaProcess& process : job_.processes) arm_agent(process, request);
@@ -73,7 +71,7 @@ void StreamEngine::arm(const CheckpointPlan& plan) {
 void StreamEngine::free_kept_memory(const std::vector<CudaProcess>& processes) {
   for (const CudaProcess& process : processes) {
     if (is_viable(process.id) && AgentLink::find(process.id.pid))
-      AgentLink::attach(process.id.pid, process.driver_thread).send({Command::kFreeMemory});
+      AgentLink::attach(process.id.pid, process.driver_thread).send({agent::Command::kFreeMemory});
   }
 }
 
@@ -81,7 +79,7 @@ void StreamEngine::disarm() { disarm_agents(); }
 
 void StreamEngine::disarm_agents() {
   feeds_.clear();
-  for (const CudaProcess& process : armed()) agent_of(process).send({Command::kDisarm});
+  for (const CudaProcess& process : armed()) agent_of(process).send({agent::Command::kDisarm});
 }
 
 // Runs `step` for the processes whose rings are capturing, and empties those rings into `store`.
@@ -165,7 +163,8 @@ void StreamEngine::restore(const RestoreOptions& options) {
   for (const CudaProcess& process : job_.processes) {
     const AgentStatus status = agent_status_of(process);
     if (status.image_bytes > 0 && !status.armed) {
-      arm_agent(process, {.command = status.diverted ? Command::kArmRing : Command::kArmRam});
+      arm_agent(process,
+                {.command = status.diverted ? agent::Command::kArmRing : agent::Command::kArmRam});
     }
     if (status.diverted) {
       feeds_.at(process.stream).start(map_ring(agent_of(process).ring_memory().get()));

@@ -15,8 +15,6 @@
 namespace ckpt {
 namespace {
 
-using Kind = Attachment::Kind;
-
 bool has_other_end(pid_t pid, int pipe) {
   const UniqueFd copy = copy_descriptor(pid, pipe);
   pollfd state{copy.get(), 0, 0};
@@ -86,16 +84,16 @@ class AttachmentFinder {
 
   std::optional<Attachment> classify(pid_t pid, const OpenFile& file) const {
     const std::string& target = file.target;
-    const auto as = [&](Kind kind, const std::string& id) {
+    const auto as = [&](Attachment::Kind kind, const std::string& id) {
       return Attachment{kind, inner_id(pid), file.fd, file.flags, id};
     };
     if (target.starts_with("pipe:") && !(read_.contains(target) && written_.contains(target))) {
       // CRIU restores a pipe that ends within the job, with what is still unread in it.
       if (has_other_end(pid, file.fd) && (!is_any_in_flight_ || is_held_outside(target)))
-        return as(Kind::kPipe, target);
+        return as(Attachment::Kind::kPipe, target);
     }
     if (const auto socket = outer_sockets_.find(target); socket != outer_sockets_.end())
-      return Attachment{Kind::kSocket,
+      return Attachment{Attachment::Kind::kSocket,
                         inner_id(pid),
                         file.fd,
                         file.flags,
@@ -106,11 +104,12 @@ class AttachmentFinder {
     const struct stat& status = file.status;
     if (S_ISCHR(status.st_mode) && is_terminal(target) && !target.ends_with("/ptmx") &&
         !own_terminals_.contains(target == "/dev/tty" ? terminal_behind(pid, file.fd) : target)) {
-      return as(Kind::kTerminal, fmt::format("tty[{:x}:{:x}]", status.st_rdev, status.st_dev));
+      return as(Attachment::Kind::kTerminal,
+                fmt::format("tty[{:x}:{:x}]", status.st_rdev, status.st_dev));
     }
     if (S_ISREG(status.st_mode) && status.st_nlink > 0 && logs_.contains(target) &&
         !not_logs_.contains(target)) {
-      return as(Kind::kLog, target);
+      return as(Attachment::Kind::kLog, target);
     }
     return std::nullopt;
   }

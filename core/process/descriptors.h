@@ -4,6 +4,10 @@
 
 namespace ckpt {
 
+using Inode = std::pair<dev_t, ino_t>;
+
+inline Inode inode_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
+
 /// What one process had open.
 struct DescriptorTable {
   pid_t pid = 0;

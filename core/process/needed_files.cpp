@@ -99,9 +99,9 @@ std::optional<std::string> outward_change(const NeededFile& file, const Path& pl
   return std::nullopt;
 }
 
-class Comparison {
+class FileCheck {
  public:
-  Comparison(bool follows_links, bool beside_original)
+  FileCheck(bool follows_links, bool beside_original)
       : follows_links_(follows_links), beside_original_(beside_original) {}
 
   /// What the snapshot `has_copy` of is compared elsewhere.
@@ -272,7 +272,7 @@ std::vector<NeededFile> describe_needed_files(Pipeline& pipeline,
 
 std::vector<Blocker> unusable_files(Pipeline& pipeline, const Manifest& manifest,
                                     bool beside_original) {
-  Comparison comparison(manifest.is_all_root(), beside_original);
+  FileCheck comparison(manifest.is_all_root(), beside_original);
   for (const NeededFile& file : manifest.needed_files) {
     // A directory in /dev/shm is made along with the shared files.
     if (!is_in_shared_memory(file.path))
@@ -282,7 +282,7 @@ std::vector<Blocker> unusable_files(Pipeline& pipeline, const Manifest& manifest
 }
 
 std::vector<Blocker> unusable_files(Pipeline& pipeline, const std::vector<RelocatedFile>& files) {
-  Comparison comparison(false, false);
+  FileCheck comparison(false, false);
   for (const auto& [file, place] : files) comparison.look_at(*file, place, false);
   return comparison.finish(pipeline);
 }

@@ -22,8 +22,6 @@ namespace ckpt {
 
 namespace {
 
-using Kind = Attachment::Kind;
-
 constexpr const char* kMissingLogRemedy =
     "Create its directory, or send the output elsewhere with --stdout and --stderr.";
 
@@ -34,8 +32,8 @@ int stream_of(const Attachment& attachment, const std::vector<Attachment>& all, 
     return other.pid == root && is_output(other.fd) && other.id == attachment.id;
   };
   // A child may have been given a file of its own to write to.
-  const bool is_own =
-      attachment.kind == Kind::kLog && std::none_of(all.begin(), all.end(), is_jobs_output);
+  const bool is_own = attachment.kind == Attachment::Kind::kLog &&
+                      std::none_of(all.begin(), all.end(), is_jobs_output);
   return is_output(attachment.fd) && !is_own ? attachment.fd : -1;
 }
 
@@ -46,7 +44,7 @@ std::vector<Attachment> continued_logs(const Manifest& manifest, const Redirecti
     const int stream = stream_of(attachment, manifest.attachments, manifest.processes[0].pid);
     const bool is_redirected = (stream == STDOUT_FILENO && redirections.standard_output) ||
                                (stream == STDERR_FILENO && redirections.standard_error);
-    if (attachment.kind == Kind::kLog && !is_redirected) logs.push_back(attachment);
+    if (attachment.kind == Attachment::Kind::kLog && !is_redirected) logs.push_back(attachment);
   }
   return logs;
 }
@@ -167,15 +165,15 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
     };
     if ((fd == STDOUT_FILENO ? output_ : error_) &&
         std::none_of(attachments_.begin(), attachments_.end(), is_it)) {
-      attachments_.push_back({Kind::kPipe, root_, fd, O_WRONLY, ""});
+      attachments_.push_back({Attachment::Kind::kPipe, root_, fd, O_WRONLY, ""});
     }
   }
   const std::vector<Attachment> logs = continued_logs(manifest, redirections);
   std::set<std::string> seen;
   for (const Attachment& attachment : attachments_) {
-    if (attachment.kind == Kind::kPipe || !seen.insert(attachment.id).second) continue;
+    if (attachment.kind == Attachment::Kind::kPipe || !seen.insert(attachment.id).second) continue;
     const int fd = opened_.emplace_back(stand_in_for(attachment, logs, manifest)).get();
-    if (attachment.kind == Kind::kSocket && attachment.socket_type == SOCK_DGRAM) {
+    if (attachment.kind == Attachment::Kind::kSocket && attachment.socket_type == SOCK_DGRAM) {
       // As a socket, CRIU would wait for ever for its peer.
       stand_ins_.by_descriptor.push_back({attachment.pid, attachment.fd, fd});
     } else {
@@ -188,13 +186,13 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
 
 UniqueFd Reattachment::stand_in_for(const Attachment& attachment,
                                     const std::vector<Attachment>& logs, const Manifest& manifest) {
-  if (attachment.kind == Kind::kLog) {
+  if (attachment.kind == Attachment::Kind::kLog) {
     const bool needed = std::any_of(logs.begin(), logs.end(),
                                     [&](const Attachment& log) { return log.id == attachment.id; });
     return needed ? open_log(attachment, manifest.processes[0].uid)
                   : open_file("/dev/null", O_WRONLY);
   }
-  if (attachment.kind == Kind::kSocket) {
+  if (attachment.kind == Attachment::Kind::kSocket) {
     const int type = attachment.socket_type | SOCK_CLOEXEC |
                      ((attachment.flags & O_NONBLOCK) != 0 ? SOCK_NONBLOCK : 0);
     if (UniqueFd fd = connect_again(attachment.peer, type, manifest.processes[0].uid)) return fd;
@@ -223,7 +221,7 @@ const UniqueFd& Reattachment::redirection_of(const Attachment& attachment) const
 // Our descriptor that is to take the attachment's place, or -1 if CRIU's choice stands.
 int Reattachment::target_of(const Attachment& attachment) const {
   if (const UniqueFd& redirection = redirection_of(attachment)) return redirection.get();
-  if (attachment.kind == Kind::kLog) return -1;
+  if (attachment.kind == Attachment::Kind::kLog) return -1;
   if (standard_streams_.empty() && attachment.fd <= STDERR_FILENO) return null_.get();
   if (attachment.fd == STDIN_FILENO && !share_input_) return null_.get();
   if (attachment.fd <= STDERR_FILENO) return standard_streams_[attachment.fd].get();
@@ -233,7 +231,7 @@ int Reattachment::target_of(const Attachment& attachment) const {
       return target_of(other);
     }
   }
-  return attachment.kind == Kind::kSocket ? -1 : null_.get();
+  return attachment.kind == Attachment::Kind::kSocket ? -1 : null_.get();
 }
 
 void Reattachment::finish(const PidMap& pids) const {

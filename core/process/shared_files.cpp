@@ -27,10 +27,6 @@ bool is_same_file(const struct stat& a, const struct stat& b) {
   return a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
-using Inode = std::pair<dev_t, ino_t>;
-
-Inode inode_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
-
 // A semaphore is mapped under a temporary name and then linked to its own, in the same directory.
 std::map<Inode, std::vector<std::string>> names_beside(const std::vector<HeldFile>& files) {
   std::map<Path, pid_t> directories;

@@ -9,10 +9,10 @@
 namespace ckpt {
 namespace {
 
-constexpr std::string_view kSuffix = ".gpus";
+constexpr std::string_view kNeedsSuffix = ".gpus";
 
 std::string note_name(ProcessId id) {
-  return fmt::format("{}-{}{}", id.pid, id.start_time, kSuffix);
+  return fmt::format("{}-{}{}", id.pid, id.start_time, kNeedsSuffix);
 }
 
 VisibleGpus visible_to(pid_t pid) {
@@ -52,7 +52,7 @@ std::optional<std::vector<GpuUse>> noted_gpu_needs(ProcessId id) {
 
 void forget_gpu_needs(ProcessId id) {
   for (const std::string& name : list_directory(state_directory())) {
-    if (!name.ends_with(kSuffix)) continue;
+    if (!name.ends_with(kNeedsSuffix)) continue;
     const auto holder = process_status(static_cast<pid_t>(leading_number(name).value_or(0)));
     if (name == note_name(id) || !holder || name != note_name(holder->id))
       remove_tree(state_directory() / name);

@@ -72,7 +72,7 @@ Error timed_out(const Context& context, Duration timeout) {
 
 // Whichever step meets such a death sees only that a process has gone. The kernel's count is the
 // whole host's, so the step's own remedy stays.
-Error with_memory_as_cause(const Error& error) {
+Error blamed_on_memory(const Error& error) {
   if (error.outcome() != Outcome::kUndone && error.outcome() != Outcome::kDied) return error;
   return {Outcome::kUndone,
           fmt::format("the kernel killed a process for lack of memory, and the restore failed: {}",
@@ -342,7 +342,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     Error error = current_error();
     if (watch && watch->has_struck()) error = timed_out(context, options.timeout);
     if (out_of_memory_kills() != earlier_kills && !context.cancellation().is_requested())
-      error = with_memory_as_cause(error);
+      error = blamed_on_memory(error);
     end_half_built_job(context, journal, error);
   }
   shared_files.keep();

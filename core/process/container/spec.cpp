@@ -12,42 +12,41 @@
 namespace ckpt {
 namespace {
 
-using Json = nlohmann::json;
-
-Json at(const Json& spec, const char* pointer) {
-  const Json::json_pointer place(pointer);
-  return spec.contains(place) ? spec[place] : Json();
+nlohmann::json at(const nlohmann::json& spec, const char* pointer) {
+  const nlohmann::json::json_pointer place(pointer);
+  return spec.contains(place) ? spec[place] : nlohmann::json();
 }
 
 // Engines list capabilities, mounts and the like in any order.
-Json without_order(Json json) {
+nlohmann::json without_order(nlohmann::json json) {
   if (!json.is_structured()) return json;
-  for (Json& member : json) member = without_order(std::move(member));
+  for (nlohmann::json& member : json) member = without_order(std::move(member));
   if (json.is_array()) std::sort(json.begin(), json.end());
   return json;
 }
 
-bool is_read_only(const Json& mount) {
-  const Json options = at(mount, "/options");
+bool is_read_only(const nlohmann::json& mount) {
+  const nlohmann::json options = at(mount, "/options");
   return std::count(options.begin(), options.end(), "ro") > 0;
 }
 
-std::vector<KeyValue> terms_of(const Json& spec) {
-  Json mounts = Json::array();
-  for (const Json& mount : at(spec, "/mounts")) {
+std::vector<KeyValue> terms_of(const nlohmann::json& spec) {
+  nlohmann::json mounts = nlohmann::json::array();
+  for (const nlohmann::json& mount : at(spec, "/mounts")) {
     // A pod chooses where its volumes go, so the place alone does not tell.
     if (!is_of_gpu_driver(mount.at("destination").get<std::string>()) ||
         !is_hosts_gpu_driver(mount.value("source", "")))
       mounts.push_back({{"at", mount.at("destination")}, {"options", at(mount, "/options")}});
   }
-  Json namespaces = Json::array();
-  for (const Json& one : at(spec, "/linux/namespaces")) namespaces.push_back(one.at("type"));
-  Json devices = Json::array();
-  for (const Json& device : at(spec, "/linux/devices")) {
+  nlohmann::json namespaces = nlohmann::json::array();
+  for (const nlohmann::json& one : at(spec, "/linux/namespaces"))
+    namespaces.push_back(one.at("type"));
+  nlohmann::json devices = nlohmann::json::array();
+  for (const nlohmann::json& device : at(spec, "/linux/devices")) {
     const std::string path = device.at("path");
     if (!is_of_gpu_driver(path) && !path.starts_with("/dev/dri/")) devices.push_back(path);
   }
-  const std::map<std::string, Json> terms = {
+  const std::map<std::string, nlohmann::json> terms = {
       {"image", at(spec, "/annotations/io.kubernetes.cri.image-name")},
       {"command", at(spec, "/process/args").dump()},
       {"working directory", at(spec, "/process/cwd")},
@@ -73,17 +72,17 @@ std::vector<KeyValue> terms_of(const Json& spec) {
   return digests;
 }
 
-ContainerSpec read(const Json& json) {
+ContainerSpec read(const nlohmann::json& json) {
   ContainerSpec spec{.host_name = json.value("hostname", ""), .terms = terms_of(json)};
   if (json.contains("annotations")) json["annotations"].get_to(spec.annotations);
-  if (const Json score = at(json, "/process/oomScoreAdj"); !score.is_null())
+  if (const nlohmann::json score = at(json, "/process/oomScoreAdj"); !score.is_null())
     spec.oom_score = score.get<int>();
   for (const std::string entry : at(json, "/process/env")) {
     const std::size_t equals = entry.find('=');
     if (equals != std::string::npos)
       spec.environment.push_back({entry.substr(0, equals), entry.substr(equals + 1)});
   }
-  for (const Json& device : at(json, "/linux/devices")) {
+  for (const nlohmann::json& device : at(json, "/linux/devices")) {
     const mode_t type = device.at("type") == "b"   ? S_IFBLK
                         : device.at("type") == "p" ? S_IFIFO
                                                    : S_IFCHR;
@@ -92,7 +91,7 @@ ContainerSpec read(const Json& json) {
                             makedev(device.value("major", 0U), device.value("minor", 0U)),
                             device.value("uid", 0U), device.value("gid", 0U)});
   }
-  for (const Json& mount : at(json, "/mounts")) {
+  for (const nlohmann::json& mount : at(json, "/mounts")) {
     const std::string source = mount.value("source", "");
     if (source.starts_with('/') && !is_read_only(mount)) spec.writable_sources.emplace_back(source);
   }
@@ -103,9 +102,9 @@ ContainerSpec read(const Json& json) {
 
 std::optional<ContainerSpec> ContainerSpec::parse(const std::string& text) {
   try {
-    const Json json = Json::parse(text);
+    const nlohmann::json json = nlohmann::json::parse(text);
     return json.contains("ociVersion") ? std::optional(read(json)) : std::nullopt;
-  } catch (const Json::exception&) {
+  } catch (const nlohmann::json::exception&) {
     return std::nullopt;
   }
 }

@@ -4,7 +4,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace addresses {
 
 void check_process(const SaveCheck& check, const ProcessStatus& process) {
   // CRIU maps its code there, and an iovec for each private page, whether that is in use or not.
@@ -28,8 +28,8 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
        ErrorId::kUndumpable});
 }
 
-}  // namespace
+}  // namespace addresses
 
-const Kind kAddresses = {.check_process = check_process};
+const Kind kAddresses = {.check_process = addresses::check_process};
 
 }  // namespace ckpt::kinds

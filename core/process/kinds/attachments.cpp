@@ -3,7 +3,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace attachments {
 
 void find(JobResources& resources) {
   resources.attachments = find_attachments(resources.descriptors, resources.sockets);
@@ -27,8 +27,10 @@ void describe(const JobResources& resources, Manifest& manifest) {
   manifest.attachments = attachments_of(resources);
 }
 
-}  // namespace
+}  // namespace attachments
 
-const Kind kAttachments = {.find = find, .instruct_criu = instruct_criu, .describe = describe};
+const Kind kAttachments = {.find = attachments::find,
+                           .instruct_criu = attachments::instruct_criu,
+                           .describe = attachments::describe};
 
 }  // namespace ckpt::kinds

@@ -5,7 +5,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace clock {
 
 void check_restore(const RestoreCheck& check) {
   if (!check.privileges.clock && ::access("/proc/self/ns/time", F_OK) == 0) {
@@ -15,8 +15,8 @@ void check_restore(const RestoreCheck& check) {
   }
 }
 
-}  // namespace
+}  // namespace clock
 
-const Kind kClock = {.check_restore = check_restore};
+const Kind kClock = {.check_restore = clock::check_restore};
 
 }  // namespace ckpt::kinds

@@ -3,7 +3,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace connections {
 
 void find(JobResources& resources) {
   resources.sockets = find_sockets(resources.descriptors);
@@ -18,8 +18,8 @@ void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
   subject.keeps_connections = resources.sockets.has_inner_connections;
 }
 
-}  // namespace
+}  // namespace connections
 
-const Kind kConnections = {.find = find, .instruct_criu = instruct_criu};
+const Kind kConnections = {.find = connections::find, .instruct_criu = connections::instruct_criu};
 
 }  // namespace ckpt::kinds

@@ -13,7 +13,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace container {
 
 void find(JobResources& resources) {
   if (!resources.is_container) return;
@@ -160,12 +160,12 @@ void check_restore(const RestoreCheck& check) {
   }
 }
 
-}  // namespace
+}  // namespace container
 
-const Kind kContainer = {.find = find,
-                         .check_job = check_job,
-                         .instruct_criu = instruct_criu,
-                         .describe = describe,
-                         .check_restore = check_restore};
+const Kind kContainer = {.find = container::find,
+                         .check_job = container::check_job,
+                         .instruct_criu = container::instruct_criu,
+                         .describe = container::describe,
+                         .check_restore = container::check_restore};
 
 }  // namespace ckpt::kinds

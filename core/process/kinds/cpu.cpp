@@ -4,7 +4,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace cpu {
 
 void check_restore(const RestoreCheck& check) {
   const Manifest& manifest = check.manifest;
@@ -22,8 +22,8 @@ void check_restore(const RestoreCheck& check) {
        "Restore on a host with the same CPU, or a newer one.", ErrorId::kCpuMismatch});
 }
 
-}  // namespace
+}  // namespace cpu
 
-const Kind kCpu = {.check_restore = check_restore};
+const Kind kCpu = {.check_restore = cpu::check_restore};
 
 }  // namespace ckpt::kinds

@@ -5,7 +5,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace credentials {
 
 void check_process(const SaveCheck& check, const ProcessStatus& process) {
   const pid_t pid = process.id.pid;
@@ -20,8 +20,8 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
   }
 }
 
-}  // namespace
+}  // namespace credentials
 
-const Kind kCredentials = {.check_process = check_process};
+const Kind kCredentials = {.check_process = credentials::check_process};
 
 }  // namespace ckpt::kinds

@@ -7,7 +7,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace descriptors {
 
 constexpr std::string_view kAnonymous = "anon_inode:";
 // io_uring is refused with a remedy of its own.
@@ -63,8 +63,9 @@ void check_job(const SaveCheck& check) {
   }
 }
 
-}  // namespace
+}  // namespace descriptors
 
-const Kind kDescriptors = {.check_descriptor = check_descriptor, .check_job = check_job};
+const Kind kDescriptors = {.check_descriptor = descriptors::check_descriptor,
+                           .check_job = descriptors::check_job};
 
 }  // namespace ckpt::kinds

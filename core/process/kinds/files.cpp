@@ -4,7 +4,7 @@
 #include "core/process/needed_files.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace files {
 
 void find(JobResources& resources) {
   if (resources.is_container) return;
@@ -69,12 +69,12 @@ void check_restore(const RestoreCheck& check) {
   }
 }
 
-}  // namespace
+}  // namespace files
 
-const Kind kFiles = {.find = find,
-                     .check_descriptor = check_descriptor,
-                     .check_job = check_job,
-                     .describe = describe,
-                     .check_restore = check_restore};
+const Kind kFiles = {.find = files::find,
+                     .check_descriptor = files::check_descriptor,
+                     .check_job = files::check_job,
+                     .describe = files::describe,
+                     .check_restore = files::check_restore};
 
 }  // namespace ckpt::kinds

@@ -3,7 +3,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace helpers {
 
 // What another process is unlikely to hold unless it had it from the job: the far ends of the job's
 // socket pairs and pipes, its standard streams aside.
@@ -92,8 +92,8 @@ void check_job(const SaveCheck& check) {
   }
 }
 
-}  // namespace
+}  // namespace helpers
 
-const Kind kHelpers = {.check_job = check_job};
+const Kind kHelpers = {.check_job = helpers::check_job};
 
 }  // namespace ckpt::kinds

@@ -3,7 +3,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace io_uring {
 
 void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
   if (file.target != "anon_inode:[io_uring]") return;
@@ -12,8 +12,8 @@ void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
                  "Start the job with `ckpt run -- COMMAND`, which turns io_uring off."));
 }
 
-}  // namespace
+}  // namespace io_uring
 
-const Kind kIoUring = {.check_descriptor = check_descriptor};
+const Kind kIoUring = {.check_descriptor = io_uring::check_descriptor};
 
 }  // namespace ckpt::kinds

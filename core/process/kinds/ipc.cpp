@@ -11,7 +11,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace ipc {
 
 // A process gets its list of what to undo with its first SEM_UNDO, or with its second thread.
 bool has_undo_list(pid_t pid) {
@@ -75,7 +75,7 @@ void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
       undumpable(pid, file, "the POSIX message queue " + file.target, "Close it in the job."));
 }
 
-}  // namespace
+}  // namespace ipc
 
 bool is_message_queue(pid_t pid, const OpenFile& file) {
   constexpr long kQueueFileSystem = 0x19800202;
@@ -86,6 +86,6 @@ bool is_message_queue(pid_t pid, const OpenFile& file) {
          where.f_type == kQueueFileSystem;
 }
 
-const Kind kIpc = {.check_process = check_process, .check_descriptor = check_descriptor};
+const Kind kIpc = {.check_process = ipc::check_process, .check_descriptor = ipc::check_descriptor};
 
 }  // namespace ckpt::kinds

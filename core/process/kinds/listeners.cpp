@@ -12,7 +12,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace listeners {
 
 bool is_socket_file(const Listener& listener) { return listener.address.starts_with('/'); }
 
@@ -167,9 +167,10 @@ void prepare_restore(const Manifest& manifest, Duration patience,
   for (const Listener& listener : manifest.listeners) free_port(listener, patience, cancellation);
 }
 
-}  // namespace
+}  // namespace listeners
 
-const Kind kListeners = {
-    .describe = describe, .check_restore = check_restore, .prepare_restore = prepare_restore};
+const Kind kListeners = {.describe = listeners::describe,
+                         .check_restore = listeners::check_restore,
+                         .prepare_restore = listeners::prepare_restore};
 
 }  // namespace ckpt::kinds

@@ -3,7 +3,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace namespaces {
 
 void check_process(const SaveCheck& check, const ProcessStatus& process) {
   const pid_t pid = process.id.pid;
@@ -29,8 +29,8 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
   }
 }
 
-}  // namespace
+}  // namespace namespaces
 
-const Kind kNamespaces = {.check_process = check_process};
+const Kind kNamespaces = {.check_process = namespaces::check_process};
 
 }  // namespace ckpt::kinds

@@ -3,7 +3,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace original {
 
 // Where its PIDs were taken, an earlier restore has put it in a namespace. A clone has a network of
 // its own too.
@@ -30,8 +30,8 @@ void check_restore(const RestoreCheck& check) {
        "End it first, or add --clone to run a copy beside it.", ErrorId::kJobRunning});
 }
 
-}  // namespace
+}  // namespace original
 
-const Kind kOriginal = {.check_restore = check_restore};
+const Kind kOriginal = {.check_restore = original::check_restore};
 
 }  // namespace ckpt::kinds

@@ -7,7 +7,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace outputs {
 
 void check_restore(const RestoreCheck& check) {
   const Redirections& redirections = check.site.redirections;
@@ -41,8 +41,8 @@ void check_restore(const RestoreCheck& check) {
   check.blockers.add(logs_without_directory(check.manifest, redirections));
 }
 
-}  // namespace
+}  // namespace outputs
 
-const Kind kOutputs = {.check_restore = check_restore};
+const Kind kOutputs = {.check_restore = outputs::check_restore};
 
 }  // namespace ckpt::kinds

@@ -6,7 +6,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace pids {
 
 bool are_free(const std::set<pid_t>& pids, const std::function<bool(pid_t)>& is_reserved) {
   // A job that has just ended holds them until its parent has noticed.
@@ -33,8 +33,8 @@ void check_restore(const RestoreCheck& check) {
     check.plan.free_pids = std::move(pids);
 }
 
-}  // namespace
+}  // namespace pids
 
-const Kind kPids = {.check_restore = check_restore};
+const Kind kPids = {.check_restore = pids::check_restore};
 
 }  // namespace ckpt::kinds

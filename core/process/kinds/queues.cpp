@@ -7,7 +7,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace queues {
 
 using enum Blocker::Weight;
 
@@ -88,8 +88,8 @@ void check_queues(const SaveCheck& check) {
   }
 }
 
-}  // namespace
+}  // namespace queues
 
-const Kind kQueues = {.check_queues = check_queues};
+const Kind kQueues = {.check_queues = queues::check_queues};
 
 }  // namespace ckpt::kinds

@@ -3,15 +3,15 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace rdma {
 
 void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
   if (const std::optional<Blocker> blocker = rdma_blocker(pid, file)) check.blockers.add(*blocker);
 }
 
-}  // namespace
+}  // namespace rdma
 
-const Kind kRdma = {.check_descriptor = check_descriptor};
+const Kind kRdma = {.check_descriptor = rdma::check_descriptor};
 
 }  // namespace ckpt::kinds
 

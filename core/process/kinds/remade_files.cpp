@@ -10,7 +10,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace remade_files {
 
 using enum RemadeFile::Kind;
 
@@ -121,13 +121,13 @@ UniqueFd make_semaphore(const RemadeFile& file) {
   return fd;
 }
 
-}  // namespace
+}  // namespace remade_files
 
-const Kind kRemadeFiles = {.find = find,
-                           .check_job = check_job,
-                           .instruct_criu = instruct_criu,
-                           .describe = describe,
-                           .finish_restore = finish_restore};
+const Kind kRemadeFiles = {.find = remade_files::find,
+                           .check_job = remade_files::check_job,
+                           .instruct_criu = remade_files::instruct_criu,
+                           .describe = remade_files::describe,
+                           .finish_restore = remade_files::finish_restore};
 
 }  // namespace ckpt::kinds
 
@@ -138,8 +138,9 @@ void ckpt::stand_in_for_remade_files(const Manifest& manifest, StandIns& stand_i
       stand_ins.paths[file.id] = file.path;
       continue;
     }
-    opened.push_back(file.kind == RemadeFile::Kind::kSemaphore ? kinds::make_semaphore(file)
-                                                               : open_file("/dev/null", O_RDONLY));
+    opened.push_back(file.kind == RemadeFile::Kind::kSemaphore
+                         ? kinds::remade_files::make_semaphore(file)
+                         : open_file("/dev/null", O_RDONLY));
     stand_ins.by_descriptor.push_back({file.pid, file.fd, opened.back().get()});
   }
 }

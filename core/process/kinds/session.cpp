@@ -7,7 +7,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace session {
 
 void check_process(const SaveCheck& check, const ProcessStatus& process) {
   const pid_t pid = process.id.pid;
@@ -35,8 +35,9 @@ void prepare_dump(ProcessId id) {
   }
 }
 
-}  // namespace
+}  // namespace session
 
-const Kind kSession = {.check_process = check_process, .prepare_dump = prepare_dump};
+const Kind kSession = {.check_process = session::check_process,
+                       .prepare_dump = session::prepare_dump};
 
 }  // namespace ckpt::kinds

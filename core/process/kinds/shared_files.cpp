@@ -7,7 +7,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace shared_files {
 
 void describe(const JobResources& resources, Manifest& manifest) {
   for (const HeldFile& file : resources.files) {
@@ -22,8 +22,9 @@ void check_restore(const RestoreCheck& check) {
   if (!check.site.clone) check.blockers.add(conflicting_shared_files(check.snapshot));
 }
 
-}  // namespace
+}  // namespace shared_files
 
-const Kind kSharedFiles = {.describe = describe, .check_restore = check_restore};
+const Kind kSharedFiles = {.describe = shared_files::describe,
+                           .check_restore = shared_files::check_restore};
 
 }  // namespace ckpt::kinds

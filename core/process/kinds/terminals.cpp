@@ -3,7 +3,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace terminals {
 
 void describe(const JobResources& resources, Manifest& manifest) {
   std::set<int> numbers;
@@ -24,8 +24,9 @@ void check_restore(const RestoreCheck& check) {
   if (check.plan.own_terminals) check.plan.free_pids = pids_of(check.manifest);
 }
 
-}  // namespace
+}  // namespace terminals
 
-const Kind kTerminals = {.describe = describe, .check_restore = check_restore};
+const Kind kTerminals = {.describe = terminals::describe,
+                         .check_restore = terminals::check_restore};
 
 }  // namespace ckpt::kinds

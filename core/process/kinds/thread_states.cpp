@@ -14,7 +14,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace thread_states {
 
 using probe::BorrowedThread;
 
@@ -241,12 +241,12 @@ void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
   }
 }
 
-}  // namespace
+}  // namespace thread_states
 
-const Kind kThreadStates = {.check_process = check_core_scheduling,
-                            .check_queues = check_frozen,
-                            .describe = describe,
-                            .check_restore = check_restore,
-                            .finish_restore = finish_restore};
+const Kind kThreadStates = {.check_process = thread_states::check_core_scheduling,
+                            .check_queues = thread_states::check_frozen,
+                            .describe = thread_states::describe,
+                            .check_restore = thread_states::check_restore,
+                            .finish_restore = thread_states::finish_restore};
 
 }  // namespace ckpt::kinds

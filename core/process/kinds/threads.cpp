@@ -11,7 +11,7 @@
 #include "core/process/kinds/table.h"
 
 namespace ckpt::kinds {
-namespace {
+namespace threads {
 
 constexpr std::uint64_t kUsualTimerSlack = 50'000;
 constexpr int kOfThread = 1;  // IOPRIO_WHO_PROCESS
@@ -111,7 +111,7 @@ void finish_restore(const Manifest& manifest, const Namespaces& /*namespaces*/,
   }
 }
 
-}  // namespace
+}  // namespace threads
 
 PidMap restored_threads(const Manifest& manifest, const PidMap& pids) {
   PidMap threads;
@@ -122,7 +122,8 @@ PidMap restored_threads(const Manifest& manifest, const PidMap& pids) {
   return threads;
 }
 
-const Kind kThreads = {
-    .describe = describe, .check_restore = check_restore, .finish_restore = finish_restore};
+const Kind kThreads = {.describe = threads::describe,
+                       .check_restore = threads::check_restore,
+                       .finish_restore = threads::finish_restore};
 
 }  // namespace ckpt::kinds

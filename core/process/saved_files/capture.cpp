@@ -16,10 +16,6 @@ namespace {
 constexpr std::uint64_t kSpooledBytesMax = 64 * kMiB;
 constexpr std::size_t kWarningsMax = 50;
 
-using Inode = std::pair<dev_t, ino_t>;
-
-Inode inode_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
-
 bool lies_within_any(std::string_view path, const std::vector<std::string>& tops) {
   return std::ranges::any_of(tops, [&](const std::string& top) { return lies_within(path, top); });
 }

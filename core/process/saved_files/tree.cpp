@@ -14,7 +14,7 @@ namespace ckpt {
 namespace {
 
 // Empty if it is gone.
-UniqueFd open_directory(const Path& path) {
+UniqueFd open_if_present(const Path& path) {
   UniqueFd fd = try_open_without_links(path, O_RDONLY | O_DIRECTORY);
   if (fd || errno == ENOENT) return fd;
   if (errno != ELOOP) throw os_error("open " + path.string(), errno);
@@ -43,7 +43,7 @@ void walk_entry(const UniqueFd& parent, const Path& path,
         attributes_at(fmt::format("/proc/self/fd/{}/{}", parent.get(), name.native()), file.path);
   }
   if (!visit(file) || !S_ISDIR(mode)) return;
-  const UniqueFd directory = open_directory(path);
+  const UniqueFd directory = open_if_present(path);
   for (const std::string& entry :
        list_directory(fmt::format("/proc/self/fd/{}", directory.get()))) {
     if (!entry.starts_with(kAsidePrefix)) walk_entry(directory, path / entry, visit);
@@ -53,7 +53,7 @@ void walk_entry(const UniqueFd& parent, const Path& path,
 }  // namespace
 
 void walk_tree(const Path& top, const std::function<bool(const FoundFile&)>& visit) {
-  if (const UniqueFd parent = open_directory(top.parent_path())) walk_entry(parent, top, visit);
+  if (const UniqueFd parent = open_if_present(top.parent_path())) walk_entry(parent, top, visit);
 }
 
 std::vector<FileRange> ranges_of(int fd, std::uint64_t size, bool skip_holes) {
