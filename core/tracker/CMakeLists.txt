@@ -7,11 +7,11 @@ add_custom_command(OUTPUT "${ptx}" DEPENDS "${kernels}" DEPFILE "${ptx}.d"
           -Xclang -target-feature -Xclang +ptx60 -std=c++20 -O3 -fno-strict-aliasing
           -Wall -Wno-unknown-cuda-version
           "-I${PROJECT_SOURCE_DIR}" -MD -MF "${ptx}.d" -S "${kernels}" -o "${ptx}")
-set_source_files_properties(gpus.cpp PROPERTIES
+set_source_files_properties(memory/gpus.cpp PROPERTIES
   COMPILE_DEFINITIONS CKPT_KERNELS_FILE="${ptx}" OBJECT_DEPENDS "${ptx}")
 
 # The tracker runs inside other people's programs, so it may depend on libc alone.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.S)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.S)
 add_library(ckpt_tracker MODULE ${sources})
 target_compile_definitions(ckpt_tracker PRIVATE CKPT_STUB_COUNT=4096)
 target_compile_options(ckpt_tracker PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions -fno-rtti>)

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include "core/tracker/owned.h"
+#include "core/tracker/memory/owned.h"
 #include "core/tracker/protocol.h"
 
 extern "C" [[gnu::visibility("hidden")]] std::byte __ehdr_start[];

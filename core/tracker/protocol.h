@@ -37,7 +37,7 @@ struct GpuStatus {
   std::array<std::uint8_t, 16> uuid{};
   std::uint64_t tracked_bytes = 0;
   std::uint64_t absent_bytes = 0;   ///< The part of those that has no GPU memory now.
-  std::uint64_t reserve_bytes = 0;  ///< Besides those, held until kPrepare.
+  std::uint64_t reserve_bytes = 0;  ///< Besides those, set aside until kPrepare.
   std::uint64_t free_bytes = 0;     ///< These two are as of kSurvey.
   std::uint64_t total_bytes = 0;
 };
@@ -54,8 +54,8 @@ inline constexpr std::size_t kObstaclesMax = 14;
 
 /// See preemption.h.
 enum class PreemptionState : std::uint32_t {
-  kUnreported,  ///< By a tracker that is older than this field.
-  kSettled,     ///< The process has it, or was let run after the repair had failed.
+  kUnreported,  ///< The tracker is older than this field.
+  kSettled,     ///< The process can be preempted, or was let run after the repair had failed.
   kLost,
 };
 
@@ -75,7 +75,7 @@ struct Status {
   std::uint32_t has_ungated = 0;  ///< The job has a way to the driver that a pause would not close.
   std::uint32_t is_busy = 0;      ///< A session is under way.
   Place place = Place::kOnGpu;
-  std::array<char, 16> cycle{};  ///< The ID of the snapshot that has the bytes.
+  std::array<char, 16> snapshot_id{};  ///< Of the snapshot that has the bytes.
   std::uint64_t chunk_count = 0;
   std::uint64_t ram_bytes = 0;
   std::array<GpuStatus, kGpusMax> gpus{};  ///< By the job's numbers for them.
@@ -114,7 +114,8 @@ static_assert(gpu::kChunkBytes == kChunkBytesMax &&
 enum class Command : std::uint32_t {
   kHello,  ///< Comes first. Waits until any earlier session is over. Moves the session to `cpus`.
   /// Gives up the reserve and loads the kernels, unless the GPU work that is under way takes more
-  /// than `milliseconds`, or that is 0. The job still runs. After kSettle, its launches stay held.
+  /// than `milliseconds`, or that is 0. The job still runs. After kSettle, its launches stay
+  /// blocked.
   kPrepare,
   kPause,  ///< Blocks the job's CUDA calls and waits for those under way, for `milliseconds`.
   kResume,
@@ -133,7 +134,7 @@ enum class Command : std::uint32_t {
   kLoadFromRam,  ///< As kRecreate and kDecode together.
   kVerify,       ///< Fills in the other chunks, and compares every hash. Then the place is kOnGpu.
   kFreeRam,
-  /// Holds back the job's launches for a second, or until kPause or kResume, except for `count`,
+  /// Blocks the job's launches for a second, or until kPause or kResume, except for `count`,
   /// which is 0 or 1. Answers whether the GPUs have finished those before.
   kSettle,
   kDetach,     ///< Lets go of the memory that other processes have lent to this one.
@@ -170,7 +171,7 @@ struct Request {
   Place place = Place::kOnGpu;
   std::uint32_t threads = 1;
   cpu_set_t cpus{};  ///< For those threads. Empty: anywhere.
-  std::array<char, 16> cycle{};
+  std::array<char, 16> snapshot_id{};
   Items items{};
   Loans loans{};
 };

@@ -1,23 +1,29 @@
 #pragma once
 
-#include "core/tracker/blocks.h"
-#include "core/tracker/gate.h"
-#include "core/tracker/host_memory.h"
-#include "core/tracker/lender.h"
-#include "core/tracker/preemption.h"
-#include "core/tracker/ram_arena.h"
-#include "core/tracker/shared_events.h"
-#include "core/tracker/survey.h"
+#include "core/tracker/hooks/gate.h"
+#include "core/tracker/memory/blocks.h"
+#include "core/tracker/memory/host_memory.h"
+#include "core/tracker/memory/ram_arena.h"
+#include "core/tracker/memory/survey.h"
+#include "core/tracker/session/preemption.h"
+#include "core/tracker/sharing/lender.h"
+#include "core/tracker/sharing/shared_events.h"
 
 // The library that `ckpt run --track` preloads. It owns the job's big GPU allocations, so that it
 // can move their bytes itself and give the memory up. It needs nothing but libc, and is never
 // destroyed, since the job may call the driver until its very end.
+//
+//   hooks/     How the job's calls reach the tracker, the gate that they pass, and its answers.
+//   memory/    The memory that the tracker owns, and the record of what it contains.
+//   sharing/   Memory and events that the trackers of a job lend to each other.
+//   session/   The thread that carries out ckpt's commands.
 namespace ckpt::tracker {
 
 struct Tracker {
   explicit Tracker(Status& published) : status(published) {}
 
-  /// Whether a save is still reading the old memory. That begins only while the gate is closed.
+  /// Whether a save is still reading shadows, the old copies of the job's memory. Shadows are made
+  /// only while the gate is closed.
   bool has_shadows() const;
   /// Call it without `mutex`.
   void wait_for_shadows() const;
@@ -35,7 +41,7 @@ struct Tracker {
   Gate gate;
   Preemption preemption{status};
 
-  /// For the members below. The closed gate does as well.
+  /// Guards the members below. While the gate is closed, the session may use them without it.
   std::mutex mutex;
   Partners partners{status};
   Borrower borrower{mutex, partners};
@@ -45,14 +51,15 @@ struct Tracker {
   SharedEvents events;
   Gpus gpus{status};
   Blocks blocks{allocations, gpus};
-  /// Freed when nothing could wait for the GPU: asynchronously, or during a capture.
+  /// Blocks that the job has freed asynchronously or during a graph capture, when the tracker could
+  /// not wait for the GPU to finish with them.
   std::vector<Block> doomed;
 
-  /// Held to destroy a context, and to use one while the job runs. Taken before `mutex`.
+  /// Keeps the job from destroying a context that the tracker is using. Lock it before `mutex`.
   std::mutex contexts_mutex;
   std::array<std::atomic<std::uint64_t>, kGpusMax> shadow_bytes{};
 
-  /// Held throughout a session, for the members below.
+  /// Locked throughout a session. It guards the members below.
   std::mutex session_mutex;
   Survey survey;
   RamArena ram;

@@ -1,4 +1,4 @@
-#include "core/tracker/push_buffer.h"
+#include "core/tracker/session/push_buffer.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,147 @@
+#include "core/tracker/hooks/hooks.h"
+
+#include <algorithm>
+
+#include "core/tracker/hooks/entry_points.h"
+
+namespace ckpt::tracker {
+namespace {
+
+using Traffic = Gate::Traffic;
+
+constexpr std::size_t kSuffixLength = 5;
+constexpr std::uint64_t kPerThreadFlag = 2;
+
+int proc_address(Call& call) {
+  const int code = call.forward();
+  void** function = call.argument<void**>(1);
+  if (code != 0) return code;
+  const std::string_view name = call.argument<const char*>(0);
+  // From 13.1 these take one more argument, and so are hooked under the names of their symbols.
+  const bool is_second = call.argument<int>(2) >= 13010;
+  const char* known_as = is_second && name == "cuMulticastBindMem"    ? "cuMulticastBindMem_v2"
+                         : is_second && name == "cuMulticastBindAddr" ? "cuMulticastBindAddr_v2"
+                                                                      : name.data();
+  *function = stub_for_proc_address(*function, known_as, (call.registers[3] & kPerThreadFlag) != 0);
+  return code;
+}
+
+template <std::size_t Index, Obstacle Kind>
+int hand_out_range(Call& call) {
+  return hooks::hand_out_range(call, Index, Kind);
+}
+
+template <auto Copy, std::size_t... Stream>
+int copy(Call& call) {
+  return Copy(call, {Stream...});
+}
+
+constexpr Hook same(std::string_view name, int (*answer)(Call&),
+                    Traffic traffic = Traffic::kOther) {
+  return {name, name, answer, traffic};
+}
+
+// Symbols without _v2 that are missing here take 32-bit pointers, which no 64-bit job uses.
+constexpr std::array kHooks = {
+    same("cuGetProcAddress", proc_address),
+    same("cuGetProcAddress_v2", proc_address),
+
+    Hook{"cuMemAlloc_v2", "cuMemAlloc", hooks::allocate},
+    Hook{"cuMemFree_v2", "cuMemFree", hooks::free},
+    same("cuMemFreeAsync", hooks::free_later),
+    Hook{"cuMemGetAddressRange_v2", "cuMemGetAddressRange", hooks::address_range},
+    same("cuPointerGetAttribute", hooks::get_pointer_attribute),
+    same("cuPointerGetAttributes", hooks::get_pointer_attributes),
+    same("cuPointerSetAttribute", hooks::set_pointer_attribute),
+    same("cuCtxEnablePeerAccess", hooks::enable_peer_access),
+    same("cuCtxDisablePeerAccess", hooks::disable_peer_access),
+    same("cuDevicePrimaryCtxRelease", hooks::release_primary_context),
+    same("cuDevicePrimaryCtxRelease_v2", hooks::release_primary_context),
+    same("cuDevicePrimaryCtxReset", hooks::reset_primary_context),
+    same("cuDevicePrimaryCtxReset_v2", hooks::reset_primary_context),
+    same("cuCtxCreate", hooks::create_context),
+    same("cuCtxCreate_v2", hooks::create_context),
+    same("cuCtxCreate_v3", hooks::create_context),
+    same("cuCtxCreate_v4", hooks::create_context),
+    same("cuCtxDestroy", hooks::destroy_context),
+    same("cuCtxDestroy_v2", hooks::destroy_context),
+    Hook{"cuMemGetInfo_v2", "cuMemGetInfo", hooks::memory_info},
+    Hook{"cuMemAllocPitch_v2", "cuMemAllocPitch", hooks::retry_without_shadows},
+    same("cuMemAllocAsync", hooks::retry_without_shadows),
+    same("cuMemAllocFromPoolAsync", hooks::retry_without_shadows),
+
+    same("cuMemcpy", copy<hooks::copy>),
+    same("cuMemcpyAsync", copy<hooks::copy, 3>),
+    Hook{"cuMemcpyDtoD_v2", "cuMemcpyDtoD", copy<hooks::copy>},
+    Hook{"cuMemcpyDtoDAsync_v2", "cuMemcpyDtoDAsync", copy<hooks::copy, 3>},
+    Hook{"cuMemcpy2D_v2", "cuMemcpy2D", copy<hooks::copy_2d>},
+    Hook{"cuMemcpy2DUnaligned_v2", "cuMemcpy2DUnaligned", copy<hooks::copy_2d>},
+    Hook{"cuMemcpy2DAsync_v2", "cuMemcpy2DAsync", copy<hooks::copy_2d, 1>},
+    Hook{"cuMemcpy3D_v2", "cuMemcpy3D", copy<hooks::copy_3d>},
+    Hook{"cuMemcpy3DAsync_v2", "cuMemcpy3DAsync", copy<hooks::copy_3d, 1>},
+
+    same("cuStreamBeginCapture", hooks::begin_capture, Traffic::kNewCapture),
+    same("cuStreamBeginCapture_v2", hooks::begin_capture, Traffic::kNewCapture),
+    same("cuStreamBeginCaptureToGraph", hooks::begin_capture, Traffic::kNewCapture),
+    same("cuStreamEndCapture", hooks::end_capture),
+    same("cuStreamDestroy", hooks::destroy_stream),
+    same("cuStreamDestroy_v2", hooks::destroy_stream),
+
+    same("cuMemCreate", hooks::create),
+    same("cuMemRelease", hooks::release),
+    same("cuMemAddressReserve", hooks::reserve),
+    same("cuMemAddressFree", hooks::unreserve),
+    same("cuMemMap", hooks::map),
+    same("cuMemUnmap", hooks::unmap),
+    same("cuMemSetAccess", hooks::set_access),
+    same("cuMemRetainAllocationHandle", hooks::retain_handle),
+    same("cuMemGetAllocationPropertiesFromHandle", hooks::properties_of),
+    same("cuMemExportToShareableHandle", hooks::export_handle),
+    same("cuMemImportFromShareableHandle", hooks::import_handle),
+    same("cuMemGetHandleForAddressRange", hand_out_range<1, Obstacle::kDmaBuffer>),
+    same("cuMulticastCreate", hooks::create_multicast),
+    same("cuMulticastBindMem", [](Call& call) { return hooks::bind_handle(call, 2); }),
+    same("cuMulticastBindMem_v2", [](Call& call) { return hooks::bind_handle(call, 3); }),
+    same("cuMulticastBindAddr", hand_out_range<2, Obstacle::kMulticast>),
+    same("cuMulticastBindAddr_v2", hand_out_range<3, Obstacle::kMulticast>),
+
+    same("cuIpcGetMemHandle", hooks::get_memory_handle),
+    same("cuIpcOpenMemHandle", hooks::open_memory_handle),
+    same("cuIpcOpenMemHandle_v2", hooks::open_memory_handle),
+    same("cuIpcCloseMemHandle", hooks::close_memory_handle),
+    same("cuIpcGetEventHandle", hooks::get_event_handle),
+    same("cuIpcOpenEventHandle", hooks::open_event_handle),
+    same("cuEventCreate", hooks::create_event),
+    same("cuEventDestroy", hooks::destroy_event),
+    same("cuEventDestroy_v2", hooks::destroy_event),
+    same("cuEventRecord", hooks::record_event),
+    same("cuEventRecordWithFlags", hooks::record_event),
+    same("cuEventQuery", hooks::query_event),
+    same("cuEventSynchronize", hooks::wait_for_event),
+    same("cuStreamWaitEvent", hooks::have_stream_wait),
+
+    same("cuLaunchKernel", nullptr, Traffic::kLaunch),
+    same("cuLaunchKernelEx", nullptr, Traffic::kLaunch),
+    same("cuLaunchCooperativeKernel", nullptr, Traffic::kLaunch),
+    same("cuGraphLaunch", nullptr, Traffic::kLaunch),
+};
+
+const Hook* find(std::string_view name, std::string_view Hook::*key) {
+  const auto* hook = std::ranges::find(kHooks, name, key);
+  return hook != kHooks.end() ? hook : nullptr;
+}
+
+}  // namespace
+
+bool is_per_thread_symbol(std::string_view symbol) {
+  return symbol.ends_with("_ptsz") || symbol.ends_with("_ptds");
+}
+
+const Hook* hook_for_symbol(std::string_view symbol) {
+  if (is_per_thread_symbol(symbol)) symbol.remove_suffix(kSuffixLength);
+  return find(symbol, &Hook::symbol);
+}
+
+const Hook* hook_for_plain_name(std::string_view name) { return find(name, &Hook::plain_name); }
+
+}  // namespace ckpt::tracker

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+
+#include "core/tracker/memory/allocations.h"
+#include "core/tracker/memory/owned.h"
+
+namespace ckpt::tracker {
+
+/// The memory that a checkpoint moves, and the hash of each of its chunks. It stays in the job, and
+/// so in its snapshot, as the record of what must come back.
+struct Survey {
+  /// The gate must be closed, and the job's GPU work finished.
+  Failure take(Allocations& all, Gpus& gpus);
+  /// Hashes again. At a difference, sets `wrong` and fails with kWrongBytes.
+  Failure compare(Gpus& gpus, std::uint32_t& wrong) const;
+
+  /// Gives each allocation new memory, with its zeros in place. `done` counts them.
+  Failure recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const;
+
+  std::uint32_t gpu_of(std::uint32_t chunk) const {
+    return allocations[chunks[chunk].allocation].gpu;
+  }
+  /// Where the chunk starts within its allocation.
+  std::uint64_t offset_of(std::uint32_t chunk) const {
+    return std::uint64_t{chunk - allocations[chunks[chunk].allocation].first_chunk} *
+           gpu::kChunkBytes;
+  }
+  Address address_of(std::uint32_t chunk) const {
+    return members[chunks[chunk].allocation].address + offset_of(chunk);
+  }
+  /// Its bytes have to cross PCIe: it is neither zeros nor a repeat.
+  bool needs_transfer(std::uint32_t chunk) const {
+    return chunks[chunk].digest.is_zero == 0 && chunks[chunk].original == chunk;
+  }
+
+  /// These point into Allocations, and so are good only while the gate is closed.
+  std::vector<Allocations::Movable> members;
+  std::vector<AllocationInfo> allocations;
+  std::vector<ChunkInfo> chunks;
+};
+
+}  // namespace ckpt::tracker

@@ -1,0 +1,420 @@
+#include "core/tracker/session/commands.h"
+
+#include <algorithm>
+
+#include "core/tracker/futex.h"
+#include "core/tracker/hooks/rebinding.h"
+#include "core/tracker/session/kernel_check.h"
+#include "core/tracker/session/ram_transfer.h"
+
+namespace ckpt::tracker {
+
+Commands::~Commands() {
+  tracker_.gate.launch_limit().lift();
+  queues_.reset();
+  shadows_.clear();
+  if (sampler_) ring_.reset();  // while the sampler keeps its context alive
+  sampler_.reset();
+  // Before the ring, whose unpinning waits for the job's kernels.
+  for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
+  ring_.reset();
+  for (int gpu = 0; gpu < static_cast<int>(kGpusMax); ++gpu) {
+    if (!retained_[gpu]) continue;
+    const std::lock_guard contexts(tracker_.contexts_mutex);
+    driver().release_primary(gpu).ignore();
+    tracker_.forget_if_ended(gpu);
+  }
+  if (tracker_.status.is_paused != 0) return;
+  {
+    const std::lock_guard lock(tracker_.mutex);
+    tracker_.gpus.take_reserves();
+  }
+  survey_ = {};
+  if (!tracker_.keeps_ram) free_ram();
+}
+
+void Commands::free_ram() {
+  tracker_.ram.clear();
+  tracker_.status.ram_bytes = 0;
+}
+
+// A command out of its order could overwrite or free the job's only state.
+bool Commands::allows(const Exchange& exchange) const {
+  const Request& request = exchange.request;
+  const bool is_on_gpu = tracker_.status.place == Place::kOnGpu;
+  const bool is_paused = tracker_.status.is_paused != 0;
+  const bool has_range = request.count <= kDescriptorsMax &&
+                         std::uint64_t{request.first} + request.count <= survey_.members.size();
+  if (sampler_ && request.command != Command::kSample && request.command != Command::kOpenRing &&
+      request.command != Command::kEncode) {
+    return false;
+  }
+  switch (request.command) {
+    case Command::kHello:
+    case Command::kDescribe:
+      return true;
+    case Command::kSample:
+      return !is_paused && shadows_.empty();
+    case Command::kPrepare:
+    case Command::kPause:
+    case Command::kFreeRam:
+      return is_on_gpu;
+    case Command::kResume:
+      return is_on_gpu && tracker_.status.detached_loans == 0;
+    case Command::kSettle:
+      return !is_paused;
+    case Command::kRestorePreemption:
+      return is_paused;
+    case Command::kNextLoans:
+    case Command::kAttach:
+      return is_paused && tracker_.status.detached_loans > 0;
+    case Command::kLend:
+      return is_on_gpu && request.count <= kDescriptorsMax;
+    case Command::kDetach:
+    case Command::kSurvey:
+    case Command::kSaveToRam:
+    case Command::kRelease:
+      return is_paused && is_on_gpu;
+    case Command::kExport:
+      return is_paused && is_on_gpu && has_range;
+    case Command::kOpenRing:
+      return exchange.received.size() == 1 && !survey_.chunks.empty();
+    case Command::kEncode:
+      return ring_ && is_on_gpu;
+    case Command::kDecode:
+      return ring_ && tracker_.status.place == Place::kInStore;
+    case Command::kTakeBack:
+      return tracker_.status.place == Place::kHeld && has_range &&
+             exchange.received.size() == request.count;
+    case Command::kLoadFromRam:
+      return tracker_.status.place == Place::kInRam;
+    case Command::kRecreate:
+    case Command::kVerify:
+      return !is_on_gpu;
+  }
+  return false;
+}
+
+Failure Commands::carry_out(Exchange& exchange) {
+  if (!allows(exchange)) return {kBadRequest, "the order of commands"};
+  const Request& request = exchange.request;
+  switch (request.command) {
+    case Command::kHello:
+      keep_on(::pthread_self(), request.cpus);
+      break;
+    case Command::kPrepare:
+      return prepare(request);
+    case Command::kPause:
+      return pause(request);
+    case Command::kResume:
+      if (tracker_.status.is_paused != 0) tracker_.allocations.close_windows();
+      marked_launches_.reset();
+      tracker_.preemption.accept_failure();
+      tracker_.status.is_paused = 0;
+      tracker_.gate.open();
+      break;
+    case Command::kSurvey:
+      return take_survey(exchange.reply);
+    case Command::kSample:
+      if (!sampler_) sampler_.emplace(tracker_);
+      CKPT_TRY(sampler_->take(request.first, *queues_, survey_));
+      return describe(exchange.reply);
+    case Command::kDescribe:
+      return describe(exchange.reply);
+    case Command::kOpenRing:
+      return ring_.emplace().open(tracker_.gpus[survey_.gpu_of(0)], request.count * kSlotBytes,
+                                  exchange.received[0].get());
+    case Command::kEncode:
+    case Command::kDecode:
+      return code(request, exchange.reply);
+    case Command::kSaveToRam: {
+      tracker_.keeps_ram = request.keep_ram != 0;
+      const Failure failure = save_to_ram(tracker_, request);
+      tracker_.status.ram_bytes = tracker_.ram.bytes_in_use();
+      return failure;
+    }
+    case Command::kExport:
+      return export_memory(exchange);
+    case Command::kRelease:
+      return release(request, exchange.reply);
+    case Command::kTakeBack:
+      return take_back(exchange);
+    case Command::kRecreate:
+      return recreate();
+    case Command::kLoadFromRam:
+      return load_from_ram(tracker_, request);
+    case Command::kVerify:
+      return verify(exchange.reply);
+    case Command::kFreeRam:
+      free_ram();
+      break;
+    case Command::kSettle:
+      tracker_.gate.launch_limit().impose();
+      if (request.count > 0) tracker_.gate.launch_limit().allow_one();
+      exchange.reply.is_settled = has_settled() ? 1 : 0;
+      break;
+    case Command::kDetach:
+      return detach();
+    case Command::kNextLoans:
+      list_next_loans(exchange.reply);
+      break;
+    case Command::kLend:
+      return lend(exchange);
+    case Command::kAttach:
+      return attach(exchange);
+    case Command::kRestorePreemption:
+      if (const Failure failure = tracker_.preemption.restore(tracker_.gpus.all_contexts()))
+        return {kCannotPreempt, failure.call};
+      break;
+  }
+  return {};
+}
+
+// Loading a kernel can wait for the job's work, and a collective can last for ever.
+bool Commands::wait_for_progress(std::chrono::milliseconds patience) {
+  constexpr std::chrono::seconds kTimeToCompile(20);
+  if (patience.count() == 0) return false;
+  if (tracker_.gate.launch_limit().is_imposed())
+    tracker_.gate.launch_limit().impose(kTimeToCompile);
+  {
+    const std::lock_guard captures(tracker_.gate.captures_mutex());
+    if (tracker_.gate.has_captures()) return true;
+    const std::lock_guard lock(tracker_.mutex);
+    tracker_.gpus.mark_work();
+  }
+  for (const auto deadline = now() + patience; now() < deadline; ::usleep(200)) {
+    const std::lock_guard lock(tracker_.mutex);
+    if (tracker_.gpus.has_done_marked_work()) return true;
+  }
+  return false;
+}
+
+Failure Commands::prepare(const Request& request) {
+  if (tracker_.status.is_paused == 0) rebind_imports();
+  const std::lock_guard contexts(tracker_.contexts_mutex);
+  std::unique_lock lock(tracker_.mutex);
+  for (int number = 0; number < static_cast<int>(kGpusMax); ++number) {
+    // A process that only borrows memory has GPU work to wait for too.
+    if (tracker_.status.gpus[number].tracked_bytes > 0 || tracker_.status.id != 0)
+      tracker_.gpus.attach(number);
+  }
+  tracker_.gpus.release_reserves();
+  for (std::size_t number = 0; number < kGpusMax; ++number) {
+    Gpu& gpu = tracker_.gpus[number];
+    if (gpu.context == nullptr || gpu.has_kernels()) continue;
+    // The driver loads its compiler, and a thread of the job's may be allocating within a dlopen.
+    lock.unlock();
+    if (!wait_for_progress(std::chrono::milliseconds(request.milliseconds)))
+      return {kTimedOut, "the job's work"};
+    Failure failure = load_kernels(gpu.context, gpu.kernels);
+    if (!failure) failure = check_kernels(tracker_.gpus, static_cast<std::uint32_t>(number));
+    if (failure) {
+      gpu.kernels = {};
+      return failure;
+    }
+    lock.lock();
+  }
+  return {};
+}
+
+// Any of the mutexes may be held by a thread that waits for the very work in question.
+bool Commands::has_settled() {
+  const LaunchLimit& limit = tracker_.gate.launch_limit();
+  if (limit.is_launching() || tracker_.gate.has_captures()) return false;
+  const std::uint64_t launches = limit.launches();
+  if (marked_launches_ == launches && is_marked_work_done_) return true;
+  const std::unique_lock contexts(tracker_.contexts_mutex, std::try_to_lock);
+  const std::unique_lock captures(tracker_.gate.captures_mutex(), std::try_to_lock);
+  std::unique_lock gpus(tracker_.mutex, std::try_to_lock);
+  if (!contexts || !captures || !gpus || tracker_.gate.has_captures()) return false;
+  if (std::exchange(marked_launches_, launches) != launches) tracker_.gpus.mark_work();
+  return is_marked_work_done_ = tracker_.gpus.has_done_marked_work();
+}
+
+Failure Commands::pause(const Request& request) {
+  // `is_paused` is set before the gate closes, so a ckpt that reads 0 knows that the gate is open.
+  tracker_.status.is_paused = 1;
+  if (tracker_.gate.close(std::chrono::milliseconds(request.milliseconds), socket_)) return {};
+  tracker_.status.is_paused = 0;
+  return {kTimedOut, "the pause"};
+}
+
+Failure Commands::take_survey(Reply& reply) {
+  for (const Block& block : std::exchange(tracker_.doomed, {})) tracker_.blocks.free(block);
+  tracker_.gpus.release_reserves();
+  tracker_.gpus.enter_any();
+  CKPT_TRY(tracker_.allocations.open_windows());
+  CKPT_TRY(survey_.take(tracker_.allocations, tracker_.gpus));
+  CKPT_TRY(tracker_.gpus.describe());
+  return describe(reply);
+}
+
+Failure Commands::describe(Reply& reply) const {
+  reply.allocations = reinterpret_cast<std::uint64_t>(survey_.allocations.data());
+  reply.chunks = reinterpret_cast<std::uint64_t>(survey_.chunks.data());
+  reply.allocation_count = static_cast<std::uint32_t>(survey_.allocations.size());
+  reply.chunk_count = static_cast<std::uint32_t>(survey_.chunks.size());
+  return {};
+}
+
+Failure Commands::code(const Request& request, Reply& reply) {
+  const bool is_encoding = request.command == Command::kEncode;
+  reply.items = request.items;
+  const auto items =
+      std::span(reply.items).first(std::min<std::size_t>(request.count, reply.items.size()));
+  const auto offset_of = [](const Item& item) { return item.slot * kSlotBytes + kPayloadOffset; };
+  gpu::CodeCall call{.compress = request.compress};
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const Item& item = items[i];
+    if (item.chunk >= survey_.chunks.size() || offset_of(item) >= ring_->bytes().size() ||
+        item.payload_bytes > gpu::kChunkBytes) {
+      return {kBadRequest, "an item"};
+    }
+    const auto shadow = shadows_.find(survey_.chunks[item.chunk].allocation);
+    const bool is_shadowed = is_encoding && shadow != shadows_.end();
+    if (!is_shadowed && !sampler_ && tracker_.status.is_paused == 0)
+      return {kBadRequest, "a chunk in use"};
+    call.transfers[call.count++] = {is_shadowed
+                                        ? shadow->second.address() + survey_.offset_of(item.chunk)
+                                        : survey_.address_of(item.chunk),
+                                    ring_->address() + offset_of(item), item.payload_bytes};
+    const std::uint32_t gpu = survey_.gpu_of(item.chunk);
+    const bool has_company = i + 1 < items.size() && items[i + 1].chunk < survey_.chunks.size() &&
+                             survey_.gpu_of(items[i + 1].chunk) == gpu;
+    if (has_company) continue;
+    CKPT_TRY(is_encoding ? queues_->encode(gpu, call) : queues_->decode(gpu, call));
+    call.count = 0;
+  }
+  CKPT_TRY(queues_->wait());
+  for (Item& item : is_encoding ? items : items.first(0))
+    item.payload_bytes = encoded_bytes(ring_->bytes().subspan(offset_of(item)));
+  return {};
+}
+
+Failure Commands::export_memory(Exchange& exchange) {
+  for (std::uint32_t i = 0; i < exchange.request.count; ++i) {
+    int fd = -1;
+    CKPT_TRY(survey_.members[exchange.request.first + i].allocation->export_to(&fd));
+    exchange.to_send.emplace_back(fd);
+  }
+  return {};
+}
+
+Failure Commands::release(const Request& request, Reply& reply) {
+  // A write that got past the gate would be lost once the memory is freed. Found now, it only
+  // fails the save.
+  if (request.rehash != 0) {
+    CKPT_TRY(survey_.compare(tracker_.gpus, reply.chunk));
+  }
+  if (survey_.chunks.empty()) return {};
+  Status& status = tracker_.status;
+  status.snapshot_id = request.snapshot_id;
+  status.chunk_count = survey_.chunks.size();
+  status.place = request.place;
+  for (const auto& member : survey_.members) {
+    CKPT_TRY(tracker_.allocations.evict(*member.allocation));
+  }
+  return {};
+}
+
+// The old memory cannot be exported a second time, nor checkpointed, so the job never gets it back.
+Failure Commands::take_back(const Exchange& exchange) {
+  const Request& request = exchange.request;
+  std::map<std::uint32_t, ImportedMemory> old;
+  Queues queues(tracker_.gpus);
+  for (std::uint32_t i = 0; i < request.count; ++i) {
+    const std::uint32_t number = request.first + i;
+    const auto& [allocation, address] = survey_.members[number];
+    const std::uint32_t gpu = survey_.allocations[number].gpu;
+    CKPT_TRY(driver().set_context(tracker_.gpus[gpu].context));
+    CKPT_TRY(
+        old[number].open(exchange.received[i].get(), allocation->bytes, static_cast<int>(gpu)));
+    CKPT_TRY(tracker_.allocations.recreate(*allocation));
+    CKPT_TRY(queues.copy(gpu, address, old[number].address(), allocation->bytes));
+  }
+  CKPT_TRY(queues.wait());
+  for (std::uint32_t i = 0; i < request.count; ++i) {
+    if ((request.shadows >> i & 1U) == 0) continue;
+    const std::uint32_t number = request.first + i;
+    const std::uint32_t gpu = survey_.allocations[number].gpu;
+    void* context = nullptr;
+    if (!retained_[gpu]) {
+      CKPT_TRY(driver().retain_primary(&context, static_cast<int>(gpu)));
+    }
+    retained_[gpu] = true;
+    shadows_.insert(old.extract(number));
+    tracker_.shadow_bytes[gpu] += survey_.members[number].allocation->bytes;
+  }
+  return {};
+}
+
+Failure Commands::recreate() {
+  // The new memory has nothing in it, which a later ckpt could not tell from having taken it back.
+  if (tracker_.status.place == Place::kHeld) tracker_.status.place = Place::kInStore;
+  std::atomic<std::size_t> done = 0;
+  return survey_.recreate(tracker_.allocations, tracker_.gpus, done);
+}
+
+Failure Commands::verify(Reply& reply) {
+  Status& status = tracker_.status;
+  if (std::ranges::any_of(status.gpus, [](const GpuStatus& gpu) { return gpu.absent_bytes > 0; }))
+    return {kBadRequest, "memory that is absent"};
+  for (std::uint32_t i = 0; status.place != Place::kHeld && i < survey_.chunks.size(); ++i) {
+    const std::uint32_t original = survey_.chunks[i].original;
+    if (original == i) continue;
+    CKPT_TRY(queues_->copy(survey_.gpu_of(i), survey_.address_of(i), survey_.address_of(original),
+                           gpu::kChunkBytes));
+  }
+  CKPT_TRY(queues_->wait());
+  CKPT_TRY(survey_.compare(tracker_.gpus, reply.chunk));
+  CKPT_TRY(tracker_.gpus.describe());
+  status.place = Place::kOnGpu;
+  // Nothing but shadows may keep the job from destroying a context once it runs.
+  if (shadows_.empty()) {
+    queues_.emplace(tracker_.gpus);
+    ring_.reset();
+  }
+  return {};
+}
+
+Failure Commands::detach() {
+  tracker_.gpus.enter_any();
+  // The doomed blocks go first. Some may be loans, and a loan must not end while it is detached.
+  for (const Block& block : std::exchange(tracker_.doomed, {})) tracker_.blocks.free(block);
+  return tracker_.allocations.detach_loans();
+}
+
+void Commands::list_next_loans(Reply& reply) {
+  for (const Allocation* allocation : tracker_.allocations.next_detached()) {
+    reply.lender = allocation->loan.lender;
+    reply.loans[reply.loan_count++] = allocation->loan.handle;
+  }
+}
+
+Failure Commands::lend(Exchange& exchange) {
+  const std::lock_guard lock(tracker_.mutex);
+  tracker_.gpus.enter_any();
+  for (const Handle handle : std::span(exchange.request.loans).first(exchange.request.count)) {
+    const Allocation* allocation = tracker_.allocations.find(handle);
+    if (allocation == nullptr || allocation->claims == 0) return {kBadRequest, "a loan"};
+    int fd = -1;
+    CKPT_TRY(allocation->export_to(&fd));
+    exchange.to_send.emplace_back(fd);
+  }
+  return {};
+}
+
+Failure Commands::attach(const Exchange& exchange) {
+  const std::vector<Allocation*> loans = tracker_.allocations.next_detached();
+  const bool gives_up = exchange.request.count == 0;
+  if (gives_up && !tracker_.borrower.has_ended(loans[0]->loan.lender)) return {kLenderLives};
+  if (!gives_up && exchange.received.size() != loans.size())
+    return {kNoHostResources, "descriptors"};
+  tracker_.gpus.enter_any();
+  for (std::size_t i = 0; i < loans.size(); ++i) {
+    CKPT_TRY(tracker_.allocations.attach(*loans[i], gives_up ? -1 : exchange.received[i].get()));
+  }
+  return {};
+}
+
+}  // namespace ckpt::tracker
