@@ -71,7 +71,7 @@ void* map_image(std::size_t size) {
   const ImageRange last = count > 0 ? images().back() : ImageRange();
   ckpt_handover.images[count] = {reinterpret_cast<std::uint64_t>(address), size,
                                  last.stream_offset + last.bytes, diverted ? 1U : 0U};
-  ckpt_handover.cycle = armed_by.cycle;
+  ckpt_handover.snapshot_id = armed_by.snapshot_id;
   if (count == 0) ckpt_handover.chunk_count = 0;
   __atomic_store_n(&ckpt_handover.image_count, count + 1, __ATOMIC_RELEASE);
   return address;
@@ -219,7 +219,7 @@ int adopt(const Handover& predecessor) {
   if (ckpt_handover.activity == Activity::kRetired) ckpt_handover.image_count = 0;
   ckpt_handover.activity = Activity::kIdle;
   if (predecessor.image_count == 0) return 0;
-  ckpt_handover.cycle = predecessor.cycle;
+  ckpt_handover.snapshot_id = predecessor.snapshot_id;
   ckpt_handover.chunk_count = predecessor.chunk_count;
   ckpt_handover.driver_thread = predecessor.driver_thread;
   ckpt_handover.images = predecessor.images;

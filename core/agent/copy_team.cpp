@@ -82,7 +82,7 @@ bool CopyTeam::run(const Copy& copy) {
   for (unsigned i = 0; i < posted; ++i) helpers_[i].bell.ring();
 
   bool wrote = perform(part_of(copy, 0, share));
-  // A helper that is asleep or off its core must not hold up the driver.
+  // A helper that is asleep or off its core must not delay the driver.
   for (unsigned i = 0; i < posted; ++i) helpers_[i].try_part();
   for (unsigned i = 0; i < posted; ++i) {
     spin_until([&] { return helpers_[i].state == Helper::State::kIdle; });

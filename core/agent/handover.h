@@ -11,7 +11,7 @@ namespace ckpt::agent {
 inline constexpr const char* kFileNamePrefix = "ckpt-agent-";
 inline constexpr const char* kHandoverSymbol = "ckpt_handover";
 
-/// One of the mappings that the driver made to hold the GPU's state.
+/// One of the mappings that the driver made for the GPU's state.
 struct ImageRange {
   std::uint64_t address = 0;
   std::uint64_t bytes = 0;
@@ -32,8 +32,8 @@ struct Handover {
   /// armed or copying. The images stay mapped.
   std::uint64_t retire = 0;
   Activity activity = Activity::kIdle;
-  std::uint32_t copying = 0;     ///< The driver is within a diverted copy, perhaps waiting.
-  std::array<char, 16> cycle{};  ///< The id of the snapshot that has the diverted bytes.
+  std::uint32_t copying = 0;           ///< The driver is within a diverted copy, perhaps waiting.
+  std::array<char, 16> snapshot_id{};  ///< The id of the snapshot that has the diverted bytes.
   std::uint64_t chunk_count = 0;
   std::uint64_t kept_bytes = 0;     ///< RAM kept for the next image; `retire` frees it.
   std::uint32_t driver_thread = 0;  ///< As the job's PID namespace sees it.

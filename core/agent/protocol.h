@@ -37,12 +37,12 @@ struct Request {
   bool keep_buffer = false;  ///< kArmRam with `capture`: keep the image's memory after the Restore.
   std::uint32_t helpers = 0;
   cpu_set_t helper_cpus{};  ///< Empty: anywhere.
-  std::array<char, 16> cycle{};
+  std::array<char, 16> snapshot_id{};
   std::uint64_t predecessor = 0;   ///< The address of its Handover.
   std::int32_t error_number = -1;  ///< The answer: 0, or an errno.
 };
 
-/// Descriptors of the job while a ring is armed. Because the job holds them, they outlive ckpt.
+/// Descriptors of the job while a ring is armed. Because they are the job's, they outlive ckpt.
 struct Descriptors {
   std::int32_t ring = -1;
   std::int32_t rescue = -1;  ///< An empty memfd, for records that their sink could not take.

@@ -25,7 +25,7 @@ std::byte* map_on_huge_pages(std::size_t size) {
   if (head > 0) ::munmap(mapped, head);
   ::munmap(aligned + size, kHugePage - head);
   ::madvise(aligned, size, MADV_HUGEPAGE);
-  // A forked child cannot use the image, and sharing it would make the next cycle copy it.
+  // A forked child cannot use the image, and sharing it would make the next checkpoint copy it.
   ::madvise(aligned, size, MADV_DONTFORK);
   return aligned;
 }

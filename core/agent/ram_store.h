@@ -33,7 +33,7 @@ class RamStore {
 
   std::byte* image_ = nullptr;
   std::size_t size_ = 0;
-  std::size_t reused_bytes_ = 0;  // this much of the image holds an earlier cycle's bytes
+  std::size_t reused_bytes_ = 0;  // this much of the image holds an earlier checkpoint's bytes
   std::size_t zero_run_start_ = 0;
   std::atomic<std::size_t> written_up_to_ = 0;
   std::atomic<std::size_t> next_to_fault_ = 0;

@@ -11,7 +11,7 @@ class RingClient {
   RingClient() = default;
   RingClient(Ring& ring, CopyTeam& team) : ring_(&ring), team_(&team) {}
 
-  /// Hands over the bytes that the driver would have put at `offset` of its image.
+  /// Sends the bytes that the driver would have put at `offset` of its image.
   void put(std::uint64_t offset, const std::byte* from, std::size_t size);
   /// Gets the bytes at `offset` of the image.
   void get(std::uint64_t offset, std::byte* to, std::size_t size);

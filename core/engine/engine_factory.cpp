@@ -6,11 +6,11 @@
 #include <algorithm>
 
 #include "core/base/log.h"
-#include "core/engine/device/device_engine.h"
 #include "core/engine/device/preemption_repair.h"
 #include "core/engine/device/tracked_sharing.h"
 #include "core/engine/injected_calls.h"
 #include "core/engine/self_test.h"
+#include "core/engine/stream/agent_stream.h"
 
 namespace ckpt {
 namespace {
@@ -20,10 +20,6 @@ void note_fallback(GpuJob& job, std::string_view engine, const std::string& reas
   log::note(fmt::format("using the slower {} engine: {}", engine, reason));
 }
 
-bool is_auto(EngineChoice choice) {
-  return choice == EngineChoice::kAuto || choice == EngineChoice::kAutoWithoutDevice;
-}
-
 bool has_tracker(const GpuJob& job) {
   return std::ranges::any_of(job.processes, [](const CudaProcess& process) {
     return is_viable(process.id) && TrackerLink::find(process).has_value();
@@ -31,7 +27,7 @@ bool has_tracker(const GpuJob& job) {
 }
 
 // For an engine that does not use trackers, so that CRIU finds none of their threads or buffers.
-void settle_trackers(const GpuJob& job) {
+void clear_trackers(const GpuJob& job) {
   for (const CudaProcess& process : job.processes) {
     std::optional<TrackerLink> link = TrackerLink::find(process);
     if (!link) continue;
@@ -43,17 +39,19 @@ void settle_trackers(const GpuJob& job) {
 }
 
 class Factory final : public EngineFactory {
+  using enum EngineChoice;
+
  public:
   Factory(GpuHost& host, Pipeline& pipeline, Tolerance tolerance)
       : host_(host), pipeline_(pipeline), tolerance_(std::move(tolerance)) {}
 
   std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
                                     const Inventory& inventory) override {
-    const bool may_use_device = choice == EngineChoice::kAuto || choice == EngineChoice::kDevice;
+    const bool may_use_device = !job.is_locked && (choice == kAuto || choice == kDevice);
     const std::set<pid_t> partners = tracked_sharing(job.processes).partners;
     if (!partners.empty() && !may_use_device) throw Error({needs_device_engine(*partners.begin())});
-    if (job.processes.empty() || choice == EngineChoice::kDriver) return make<DriverEngine>(job);
-    if (is_auto(choice)) {
+    if (job.processes.empty() || choice == kDriver) return compose(kDriver, job);
+    if (choice == kAuto) {
       if (const std::optional<std::string> objection = objection_to_agent(job, inventory)) {
         if (!partners.empty()) {
           throw Error(Outcome::kRefused,
@@ -61,40 +59,41 @@ class Factory final : public EngineFactory {
                       "Add --engine device to use it all the same.", ErrorId::kGpuMemoryShared);
         }
         note_fallback(job, "driver", *objection);
-        return make<DriverEngine>(job);
+        return compose(kDriver, job);
       }
     }
-    if (may_use_device && has_tracker(job)) return make<DeviceEngine>(job);
-    if (choice == EngineChoice::kDevice) throw Error({untracked_job(job.processes[0].id.pid)});
-    return make<StreamEngine>(job);
+    if (may_use_device && has_tracker(job)) return compose(kDevice, job);
+    if (choice == kDevice) throw Error({untracked_job(job.processes[0].id.pid)});
+    return compose(kStream, job);
   }
 
   void arm(std::unique_ptr<GpuEngine>& engine, EngineChoice choice, const CheckpointPlan& plan,
            const Inventory& inventory) override {
-    const bool is_device = dynamic_cast<DeviceEngine*>(engine.get()) != nullptr;
-    engine->place_near(inventory);
+    const bool is_device = engine->device() != nullptr;
+    engine->job().place_near(inventory, pipeline_);
     try {
-      if (engine->can_stream()) require_injected_calls(engine->job().processes);
-      if (!is_device && choice != EngineChoice::kAutoWithoutDevice) settle_trackers(engine->job());
+      if (engine->image().can_stream()) require_injected_calls(engine->job().processes);
+      if (!is_device && !engine->job().is_locked) clear_trackers(engine->job());
       engine->arm(plan);
     } catch (const Error& error) {
-      if (!is_auto(choice) || !engine->can_stream() || pipeline_.cancellation().is_requested())
+      if (choice != kAuto || !engine->image().can_stream() ||
+          pipeline_.cancellation().is_requested())
         throw;
       if (!tracked_sharing(engine->job().processes).partners.empty()) throw;
       note_fallback(engine->job(), is_device ? "stream" : "driver", error.what());
       engine->disarm();
-      engine = is_device ? make<StreamEngine>(engine->job()) : make<DriverEngine>(engine->job());
+      engine = compose(is_device ? kStream : kDriver, engine->job());
       if (is_device) return arm(engine, choice, plan, inventory);
     }
-    if (!engine->can_stream()) StreamEngine::free_kept_memory(engine->job().processes);
+    if (!engine->image().can_stream()) AgentStream::free_kept_memory(engine->job().processes);
   }
 
   std::unique_ptr<GpuEngine> adopt(GpuJob job) override {
-    return has_tracker(job) ? make<DeviceEngine>(job) : make<StreamEngine>(job);
+    return compose(has_tracker(job) ? kDevice : kStream, job);
   }
 
   std::unique_ptr<GpuEngine> for_snapshot(const Manifest& manifest, GpuJob job) override {
-    return manifest.has_device_memory() ? make<DeviceEngine>(job) : make<StreamEngine>(job);
+    return compose(manifest.has_device_memory() ? kDevice : kStream, job);
   }
 
   EngineResidue residue_in(pid_t pid) override {
@@ -120,10 +119,14 @@ class Factory final : public EngineFactory {
   }
 
  private:
-  template <typename Engine>
-  std::unique_ptr<GpuEngine> make(GpuJob job) {
-    job.tolerance = tolerance_;
-    return std::make_unique<Engine>(host_, pipeline_, std::move(job));
+  std::unique_ptr<GpuEngine> compose(EngineChoice kind, const GpuJob& processes) {
+    auto job = std::make_unique<GpuJob>(processes);
+    job->tolerance = tolerance_;
+    std::unique_ptr<ImageMover> image = std::make_unique<DriverCopy>();
+    if (kind != kDriver) image = std::make_unique<AgentStream>(pipeline_, *job);
+    auto device = kind == kDevice ? std::make_unique<DeviceMover>(pipeline_, *job) : nullptr;
+    return std::make_unique<GpuEngine>(host_, pipeline_, std::move(job), std::move(image),
+                                       std::move(device));
   }
 
   std::optional<std::string> objection_to_agent(const GpuJob& job, const Inventory& inventory) {
@@ -156,8 +159,7 @@ Blocker needs_device_engine(pid_t pid) {
   return {
       pid,
       fmt::format("process {} shares GPU memory, which only the device engine can restore", pid),
-      "Use ckpt's own commands, without --engine. If there is a peer, upgrade its ckpt.",
-      ErrorId::kGpuMemoryShared};
+      "Use ckpt's own commands, without --engine.", ErrorId::kGpuMemoryShared};
 }
 
 std::unique_ptr<EngineFactory> make_engine_factory(GpuHost& host, Pipeline& pipeline,

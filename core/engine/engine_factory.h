@@ -6,15 +6,7 @@
 namespace ckpt {
 
 /// What --engine asks for.
-enum class EngineChoice {
-  kAuto,
-  kStream,
-  kDriver,
-  kDevice,
-  /// As kAuto, where the device engine is of no use: the driver has already locked the job, or the
-  /// destination knows only format 1.
-  kAutoWithoutDevice
-};
+enum class EngineChoice { kAuto, kStream, kDriver, kDevice };
 
 /// Why --engine device cannot be had.
 Blocker untracked_job(pid_t pid);
@@ -27,19 +19,19 @@ struct EngineResidue {
   std::uint64_t image_bytes = 0;  ///< The GPU state that an engine has taken off the GPU.
   bool is_external = false;       ///< That state is not in the process.
   pid_t driver_thread = 0;        ///< Known if it is external.
-  bool is_gated = false;     ///< The tracker holds back its CUDA calls, whatever the driver says.
+  bool is_gated = false;          ///< The tracker blocks its CUDA calls, whatever the driver says.
   bool has_reserve = false;  ///< The tracker has set aside the GPU memory that a restore needs.
   bool lacks_preemption = false;    ///< The driver has restored it, and unlock() would mend that.
   std::optional<Blocker> obstacle;  ///< What its tracker knows that a restore would do to it.
 };
 
-/// The only code that names engines. Use it from one thread.
+/// Decides which movers an engine is composed of. Use it from one thread.
 class EngineFactory {
  public:
   virtual ~EngineFactory() = default;
 
-  /// An engine for a running job: the one asked for, or under `auto` the fastest that is safe with
-  /// this driver. It says why if that is a slower one. Does not touch the job.
+  /// An engine for a job on its GPUs: the one asked for, or under `auto` the fastest that is safe
+  /// with this driver. It says why if that is a slower one. Does not touch the job.
   virtual std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
                                             const Inventory& inventory) = 0;
   /// Places and arms `engine`. If that fails under `auto`, says why and puts a slower one there.

@@ -1,119 +1,96 @@
 #pragma once
 
-#include <functional>
 #include <string_view>
 
-#include "core/base/blockers.h"
-#include "core/gpu/cuda_process.h"
+#include "core/engine/device/device_mover.h"
+#include "core/engine/image_mover.h"
 #include "core/gpu/reservation.h"
-#include "core/pipeline/chunk_store.h"
 
 namespace ckpt {
 
-/// A job's CUDA processes, and where a restore is to put them.
-struct GpuJob {
-  std::vector<CudaProcess> processes;
-  GpuMap map;
-  std::string objection;  ///< To a faster engine, if ckpt has fallen back from one.
-  Tolerance tolerance;    ///< For what goes wrong only as the job comes back.
+/// How a job's GPU state is to come back. Any hook may be null, and may throw to give up.
+struct Refill {
+  /// What happens if a process dies before the job is unlocked. The error is thrown either way.
+  enum class OnDeath { kLeaveOthersPaused, kLetOthersRun };
+
+  GpuWait wait;
+  Tick before_driver;  ///< Runs just before the driver is asked, the point of no return.
+  Tick tick;
+  Tick before_unlock;  ///< The state is back, and every chunk has passed its check.
+  Tick after_unlock;   ///< The job's CUDA calls go on, and the movers are still in it.
+  OnDeath on_death = OnDeath::kLeaveOthersPaused;
 };
 
-/// Where the next checkpoint is to go.
-struct CheckpointPlan {
-  /// Null for the job's own RAM. An engine that cannot stream always uses that.
-  ChunkStore* store = nullptr;
-  std::string cycle;         ///< The ID of the snapshot that `store` writes.
-  bool keep_buffer = false;  ///< In RAM: keep that memory after the restore, for the next time.
-  bool spare_cores = false;  ///< The job waits for a slower stage in any case.
-  /// If the job is to run on: the snapshot's own store, which may be slow or far away. What stays
-  /// on the GPU meanwhile needs no safe copy, so an engine may put it here instead, and later.
-  ChunkStore* late_store = nullptr;
-  bool compress = true;  ///< On the GPU, where that costs no time.
-};
-
-/// GPU state that a living process lacks, and must be given from outside.
-struct ExternalStream {
-  pid_t pid = 0;
-  std::uint32_t stream = 0;
-  std::uint64_t bytes = 0;
-  std::uint64_t chunk_count = 0;
-  std::string cycle;  ///< The ID of the snapshot that has it.
-};
-
-/// Takes a job's GPU state to a sink, and back from a source, for all its processes in parallel.
+/// Takes a job's GPU state to a sink and back. It is the driver's cycle and the movers of memory,
+/// and decides only in which order they act:
 ///
-///   arm, lock, checkpoint       The GPUs are then free, and CRIU can dump the processes.
-///   prefetch, restore, unlock   The job runs. disarm then removes what is left of ckpt from it.
+///   driver   DriverCycle, DriverCopy
+///   stream   DriverCycle, AgentStream
+///   device   DriverCycle, AgentStream, and a DeviceMover for the tracked memory
 ///
-/// Nothing is undone when an engine is destroyed. The second row starts from what the driver and
-/// the processes say, so another engine, in another ckpt, can take it from any point of either row,
-/// after finish_checkpoint. Processes that have died are passed over. Use it from one thread.
+/// After arm, lock and checkpoint the GPUs are free, and CRIU can dump the processes. After
+/// prefetch and refill the job runs, with nothing of ckpt's left in it.
+///
+/// Nothing is undone when an engine is destroyed. A refill starts from what the driver and the
+/// processes say, so another engine, in another ckpt, can take it from any point, after the image
+/// mover's finish_checkpoint. Processes that have died are passed over. Use it from one thread.
 class GpuEngine {
  public:
-  /// Called every poll interval during a long step. It may throw to give the step up.
-  using Tick = std::function<void()>;
-
-  struct RestoreOptions {
-    GpuWait wait;
-    Tick before_driver;  ///< Runs just before the driver is asked, the point of no return.
-    Tick tick;
-  };
-
-  virtual ~GpuEngine() = default;
+  /// The movers are those of `job`. `host` and `pipeline` must outlive the engine.
+  GpuEngine(GpuHost& host, Pipeline& pipeline, std::unique_ptr<GpuJob> job,
+            std::unique_ptr<ImageMover> image, std::unique_ptr<DeviceMover> device = nullptr);
 
   /// As the manifest and the JSON have it.
-  virtual std::string_view name() const = 0;
-  /// Whether it can take the state to a store, as opposed to the job's RAM only.
-  virtual bool can_stream() const = 0;
-  /// Whether it can take processes that have opened each other's tracked memory.
-  virtual bool can_share() const { return false; }
-  virtual GpuJob& job() = 0;
-  /// About how much it could leave for save_late_chunks(), if the plan allows that. Nothing for an
-  /// engine that never does.
-  virtual std::optional<std::uint64_t> bytes_to_save_late(const Inventory& /*inventory*/) const {
-    return std::nullopt;
-  }
-  /// Runs the pipeline and the engine's helpers near the job's GPUs.
-  virtual void place_near(const Inventory& inventory) = 0;
+  std::string_view name() const;
+  GpuJob& job() const { return *job_; }
+  DriverCycle& driver() { return driver_; }
+  ImageMover& image() const { return *image_; }
+  /// Null unless this is the device engine, which alone can take processes that share GPU memory.
+  DeviceMover* device() const { return device_.get(); }
 
   /// Gets ready while the job still runs. The plan's stores must outlive the engine. The journal
   /// must have job() as this leaves it before the checkpoint.
-  virtual void arm(const CheckpointPlan& plan) = 0;
-  /// Gives the plan's store what it can of the state while the job runs, until `is_enough`, which
-  /// any thread may call. The checkpoint then moves only what has changed since.
-  virtual void store_ahead(const std::function<bool()>& /*is_enough*/) {}
+  void arm(const CheckpointPlan& plan);
   /// Lets the job's GPU work finish, and blocks its CUDA calls. A `timeout` of 0 is no limit.
-  virtual void lock(Duration timeout) = 0;
-  /// Takes the state off the GPU; what is streamed has been written when this returns. Returns the
-  /// streams by their numbers. One is empty if its bytes stayed in the job.
-  virtual std::vector<StreamInfo> checkpoint(const Tick& tick) = 0;
+  void lock(Duration timeout);
+  /// Takes the state off the GPU.
+  Checkpoint checkpoint(const Tick& tick);
 
-  /// Memory that the job holds, for the rest of a checkpoint that was given up. None if there is no
-  /// such checkpoint.
-  virtual std::vector<UniqueFd> rescue_memory() const = 0;
-  /// Lets such a checkpoint run to its end, into `store`.
-  virtual void finish_checkpoint(ChunkStore& store) = 0;
-  virtual std::vector<ExternalStream> external_streams() const = 0;
-
+  /// What the movers must be given, by prefetch(), before a refill.
+  std::vector<ExternalStream> external_streams() const;
   /// Starts to read the GPU's among `streams`. The processes need not exist yet. `chunks` must
   /// outlive the engine.
-  virtual void prefetch(const StoredChunks& chunks, std::span<const StreamInfo> streams,
-                        std::size_t window_bytes) = 0;
-  /// Puts the state back on the GPU, once there is room. External streams need prefetch() first.
-  virtual void restore(const RestoreOptions& options) = 0;
-  /// Every chunk that was prefetched has passed its check. Another thread reports this, so it may
-  /// turn true a moment after restore() has returned.
-  virtual bool has_checked_all() const = 0;
-  /// Unlocks all that are locked, even if some fail.
-  virtual void unlock() = 0;
-  /// The streams of checkpoint() are not complete before save_late_chunks().
-  virtual bool has_late_chunks() const { return false; }
-  /// Puts them in the plan's late store, after unlock() and before disarm().
-  virtual void save_late_chunks(const Tick& /*tick*/) {}
-  virtual void disarm() = 0;
+  void prefetch(const StoredChunks& chunks, std::span<const StreamInfo> streams,
+                std::size_t window_bytes);
+  /// Every chunk that was prefetched has passed its check. For a refill's tick.
+  bool has_checked_all() const;
+  /// Puts the state back once there is room, and lets the job run: the three steps below, in order.
+  /// Throws unless every process then runs.
+  void refill(const Refill& how);
 
-  /// Throws a kDied error unless every process is alive and in `state`.
-  virtual void expect_state(GpuState state) = 0;
+  /// For callers that leave the driver's other steps to another tool, or change their mind.
+  void restore(const Refill& how);
+  void unlock();
+  void disarm();
+
+ private:
+  using Room = std::optional<std::vector<HostLock>>;
+
+  bool finish_gpu_work(Duration patience);
+  Room reserve_room(const std::vector<CudaProcess>& checkpointed, const GpuWait& wait);
+  void bring_back_tracked(const Refill& how, Room& room, Blockers& unpreemptible);
+  void expect_running();
+
+  GpuHost& host_;
+  Pipeline& pipeline_;
+  const std::unique_ptr<GpuJob> job_;
+  DriverCycle driver_;
+  const std::unique_ptr<ImageMover> image_;
+  const std::unique_ptr<DeviceMover> device_;
+  const Tick heed_cancellation_ = [this] { pipeline_.cancellation().throw_if_requested(); };
+  Duration lock_timeout_{0};
+  bool is_armed_ = false;
+  bool is_restored_ = false;
 };
 
 }  // namespace ckpt

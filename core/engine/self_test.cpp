@@ -10,7 +10,8 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
-#include "core/engine/stream_engine.h"
+#include "core/engine/gpu_engine.h"
+#include "core/engine/stream/agent_stream.h"
 #include "core/gpu/driver_library.h"
 #include "core/os/subprocess.h"
 #include "core/pipeline/memory_pack.h"
@@ -35,7 +36,7 @@ std::vector<std::uint64_t> pattern() {
   return words;
 }
 
-bool hold_pattern_until_asked() {
+bool keep_pattern_until_asked() {
   const DriverLibrary cuda("libcuda.so.1");
   const std::vector<std::uint64_t> words = pattern();
   const std::size_t size = words.size() * sizeof words[0];
@@ -51,9 +52,9 @@ bool hold_pattern_until_asked() {
          cuda.call("cuMemcpyDtoH_v2", found.data(), memory, size) == 0 && found == words;
 }
 
-void cycle(GpuHost& host, pid_t pid, const Cancellation& cancellation) {
+void checkpoint_and_restore(GpuHost& host, pid_t pid, const Cancellation& cancellation) {
   const Clock::time_point deadline = Clock::now() + kTimeout;
-  const GpuEngine::Tick tick = [&] {
+  const Tick tick = [&] {
     cancellation.throw_if_requested();
     if (Clock::now() > deadline) throw os_error("finish the self-test", ETIMEDOUT);
   };
@@ -63,13 +64,15 @@ void cycle(GpuHost& host, pid_t pid, const Cancellation& cancellation) {
   MemoryPack& sink = *pack;
   StoredChunks chunks{{}, std::move(pack)};
   ChunkStore store(pipeline, sink, Compression::kNever);
-  StreamEngine engine(host, pipeline,
-                      {{{process_status(pid).value().id, host.driver_thread(pid).get(),
-                         host.inventory().use_of(pid)}}});
+  auto job = std::make_unique<GpuJob>();
+  job->processes = {{process_status(pid).value().id, host.driver_thread(pid).get(),
+                     host.inventory().use_of(pid)}};
+  auto agent = std::make_unique<AgentStream>(pipeline, *job);
+  GpuEngine engine(host, pipeline, std::move(job), std::move(agent));
 
-  engine.arm({.store = &store, .cycle = random_id()});
+  engine.arm({.store = &store, .snapshot_id = random_id()});
   engine.lock(kTimeout);
-  const std::vector<StreamInfo> streams = engine.checkpoint(tick);
+  const std::vector<StreamInfo> streams = engine.checkpoint(tick).streams;
   chunks.extents = store.drain();
   if (streams[0].bytes < kPatternWords * sizeof(std::uint64_t)) {
     throw Unfit{"the driver does not keep its image where the agent looks"};
@@ -96,7 +99,7 @@ void run_self_test(GpuHost& host, const Gpu& gpu, const Cancellation& cancellati
   }
   std::exception_ptr failure;
   try {
-    cycle(host, subject.pid(), cancellation);
+    checkpoint_and_restore(host, subject.pid(), cancellation);
   } catch (const Error&) {
     failure = std::current_exception();
   }
@@ -154,7 +157,7 @@ std::optional<int> run_as_self_test_subject() {
   // If ckpt dies, nobody would feed the agent, and the process could never end.
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   try {
-    return hold_pattern_until_asked() ? 0 : 1;
+    return keep_pattern_until_asked() ? 0 : 1;
   } catch (const Error&) {
     return 1;
   }

@@ -13,7 +13,7 @@ struct CudaProcess {
   std::uint32_t stream = 0;  ///< Of its GPU image, if that is streamed.
   ProcessId holder;          ///< Keeps its tracked memory on the card during a save.
 
-  /// An image holds the GPU memory in use, and a little more.
+  /// An image has the GPU memory in use, and a little more.
   std::uint64_t image_bytes_estimate() const {
     std::uint64_t total = 0;
     for (const GpuUse& use : memory) total += use.bytes;
@@ -28,7 +28,7 @@ inline std::vector<pid_t> pids_of(const std::vector<CudaProcess>& processes) {
   return pids;
 }
 
-/// The GPU memory that `processes` hold, one after the other.
+/// The GPU memory that `processes` use, one after the other.
 inline std::vector<GpuUse> memory_of(const std::vector<CudaProcess>& processes) {
   std::vector<GpuUse> all;
   for (const CudaProcess& one : processes)

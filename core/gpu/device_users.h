@@ -6,7 +6,7 @@
 #include "core/gpu/cuda_process.h"
 #include "core/gpu/gpu_host.h"
 
-// Which of a job's processes use the GPU, and which only hold its device files.
+// Which of a job's processes use the GPU, and which only have its device files open.
 namespace ckpt {
 
 /// The process and its state, if it runs CUDA itself. `known` are the job's CUDA processes so far,
@@ -30,7 +30,7 @@ bool is_forked_worker(pid_t pid, const std::vector<CudaProcess>& cuda, const Inv
 void drop_gpu_devices(ProcessId id);
 
 /// A CUDA process that was forked with NVML open, as vLLM's workers are, keeps NVML's descriptors
-/// through the driver's checkpoint, which CRIU cannot dump. They hold no state by then, but the
+/// through the driver's checkpoint, which CRIU cannot dump. They have no state by then, but the
 /// driver's Restore uses them again. So this puts in the place of each a memfd that names its
 /// device.
 void shelve_nvml_devices(const CudaProcess& process);

@@ -13,7 +13,7 @@
 
 namespace ckpt {
 
-/// By the driver's numbers. From driver 615 on, another tool can hold a process in the last two.
+/// By the driver's numbers. From driver 615 on, another tool can keep a process in the last two.
 enum class GpuState { kRunning, kLocked, kCheckpointed, kFailed, kCheckpointing, kRestoring };
 std::string_view to_string(GpuState state);
 

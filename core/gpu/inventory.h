@@ -34,7 +34,7 @@ struct UnusableGpu {
 /// This host's GPUs at one moment.
 struct Inventory {
   const Gpu* find(const std::string& uuid) const;
-  /// The memory that `pid` holds. Where NVML's PIDs are not ours, as in some containers, that of
+  /// The memory that `pid` uses. Where NVML's PIDs are not ours, as in some containers, that of
   /// all unknown processes together: see share_out.
   std::vector<GpuUse> use_of(pid_t pid) const;
   /// Whether NVML knows the process by our PID, on some GPU.

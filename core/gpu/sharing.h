@@ -6,7 +6,7 @@
 #include "core/gpu/gpu_host.h"
 
 // Driver 580 checkpoints a process that has opened another's GPU memory, and can then never restore
-// it. Driver 610 can, by way of a job file, which a snapshot does not hold.
+// it. Driver 610 can, by way of a job file, which a snapshot does not include.
 namespace ckpt {
 
 /// What the trackers in a job's processes know of its shared memory.

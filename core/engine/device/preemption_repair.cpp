@@ -45,7 +45,7 @@ void repair_preemption_of_running(const CudaProcess& process, const Tolerance& t
   std::optional<TrackerLink> link = TrackerLink::find(process);
   if (!link || link->status().is_paused != 0 || link->status().preemption != PreemptionState::kLost)
     return;
-  // A call under way may be waiting for one that the gate holds up, so the gate opens in between.
+  // A call under way may be waiting for one that the gate blocks, so the gate opens in between.
   tracker::Request pause{.command = Command::kPause, .milliseconds = 250};
   for (WaitNotice notice("the job's CUDA calls to return");
        link->call(pause, {}, tracker::kTimedOut).reply.code != 0; notice.tick()) {

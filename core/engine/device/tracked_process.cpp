@@ -61,7 +61,7 @@ bool TrackedProcess::is_external() const {
 
 void TrackedProcess::prepare(const CheckpointPlan& plan, Duration patience) {
   if (status().has_ungated != 0)
-    throw tracker_error(process_.id.pid, "cannot hold back all of the job's calls");
+    throw tracker_error(process_.id.pid, "cannot block all of the job's calls");
   if (plan.late_store != nullptr) {
     holder_ = std::make_unique<Holder>(process_.id);
     process_.holder = holder_->process();
@@ -88,12 +88,12 @@ void TrackedProcess::store_ahead(const CheckpointPlan& plan,
 }
 
 bool TrackedProcess::settle(bool step) {
-  is_rationed_ = true;
+  has_launch_limit_ = true;
   return link_.call({.command = Command::kSettle, .count = step ? 1U : 0U}).reply.is_settled != 0;
 }
 
 bool TrackedProcess::pause(Duration patience) {
-  const Traced step(pipeline_, "hold back the job's calls");
+  const Traced step(pipeline_, "block the job's calls");
   const tracker::Request request{.command = Command::kPause,
                                  .milliseconds = static_cast<std::uint32_t>(patience.count())};
   return link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
@@ -120,7 +120,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
 
   step.emplace(pipeline_, "encode on the GPU");
   tracker::Request release{.command = Command::kRelease, .rehash = 1};
-  plan.cycle.copy(release.cycle.data(), release.cycle.size());
+  plan.snapshot_id.copy(release.snapshot_id.data(), release.snapshot_id.size());
   if (plan.store == nullptr) {
     link_.call({.command = Command::kSaveToRam,
                 .keep_ram = plan.keep_buffer ? 1U : 0U,
@@ -130,7 +130,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
   } else if (hold_) {
     drain_chunks(transfer(), hold_->early_chunks, *plan.store, plan.compress);
     step.emplace(pipeline_, "export");
-    hand_to_holder();
+    give_to_holder();
     release.place = Place::kHeld;
   } else {
     std::vector<std::uint32_t> all(table_.chunks.size());
@@ -143,7 +143,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
   link_.end_session(true);
 }
 
-void TrackedProcess::hand_to_holder() {
+void TrackedProcess::give_to_holder() {
   for (const auto [first, count] : hold_->batches) {
     TrackerLink::Answer answer =
         link_.call({.command = Command::kExport, .first = first, .count = count});
@@ -241,7 +241,7 @@ void TrackedProcess::attach(std::span<TrackedProcess* const> all) {
 void TrackedProcess::resume() {
   const tracker::Status now = status();
   if (now.place != Place::kOnGpu || now.detached_loans > 0) return;
-  if (std::exchange(is_rationed_, false) || now.is_paused != 0) link_.call({Command::kResume});
+  if (std::exchange(has_launch_limit_, false) || now.is_paused != 0) link_.call({Command::kResume});
 }
 
 void TrackedProcess::drain_late(const CheckpointPlan& plan) {

@@ -3,11 +3,11 @@
 #include "core/engine/device/chunk_transfer.h"
 #include "core/engine/device/hold_plan.h"
 #include "core/engine/device/holder.h"
-#include "core/engine/gpu_engine.h"
+#include "core/engine/gpu_job.h"
 
 namespace ckpt {
 
-/// The device engine's steps for the tracked memory of one process. The driver must be running it,
+/// DeviceMover's steps for the tracked memory of one process. The driver must be running it,
 /// as opposed to locked. Each step may run on another thread, and ends soon after `give_up` is set.
 class TrackedProcess {
  public:
@@ -35,7 +35,7 @@ class TrackedProcess {
   bool load_kernels(Duration patience);
   /// While the process runs. Does nothing until load_kernels() has succeeded.
   void store_ahead(const CheckpointPlan& plan, const std::function<bool()>& is_enough);
-  /// Holds back its launches, but for one with `step`. Returns whether its GPU work has finished.
+  /// Blocks its launches, but for one with `step`. Returns whether its GPU work has finished.
   bool settle(bool step);
   /// False if the job's calls did not finish within `patience`. It then runs.
   bool pause(Duration patience);
@@ -66,7 +66,7 @@ class TrackedProcess {
   }
   TrackerLink::Answer call_in_turn(const tracker::Request& request,
                                    std::span<const int> descriptors = {});
-  void hand_to_holder();
+  void give_to_holder();
   void take_back_from_holder();
 
   Pipeline& pipeline_;
@@ -77,7 +77,7 @@ class TrackedProcess {
   const std::atomic<bool>& give_up_;
   std::mutex turn_;
   bool has_kernels_ = false;
-  bool is_rationed_ = false;
+  bool has_launch_limit_ = false;
   std::unique_ptr<Holder> holder_;
   ChunkTable table_;
   std::optional<HoldPlan> hold_;

@@ -19,7 +19,7 @@ constexpr std::chrono::microseconds kExitPollInterval(200);
 
 template <typename Entry>
 std::vector<Entry> read_table(pid_t pid, std::uint64_t address, std::uint32_t count) {
-  if (count > kExtentsMax) throw tracker_error(pid, "reports more memory than a snapshot can hold");
+  if (count > kExtentsMax) throw tracker_error(pid, "reports more memory than a snapshot can have");
   std::vector<Entry> entries(count);
   if (count > 0) read_remote(pid, address, std::as_writable_bytes(std::span(entries)));
   return entries;

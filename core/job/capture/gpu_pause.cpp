@@ -11,7 +11,7 @@ namespace ckpt {
 
 void GpuPause::arm(const CheckpointPlan& plan) {
   context_.engines.arm(engine_, options_.engine, plan, survey_.inventory);
-  is_streaming_ = plan.store != nullptr && engine_->can_stream();
+  is_streaming_ = plan.store != nullptr && engine_->image().can_stream();
   if (plan.store != nullptr && !is_streaming_) {
     Blockers blockers;
     check_room_in_ram(context_, survey_, kUseStreamEngine, blockers);
@@ -35,7 +35,7 @@ void GpuPause::lock() {
   Blockers blockers;
   const TrackedSharing sharing = context_.engines.sharing_among(survey_.cuda);
   blockers.add(unrestorable_imports(context_.gpus, survey_.cuda, survey_.inventory, sharing));
-  if (!sharing.partners.empty() && !engine_->can_share())
+  if (!sharing.partners.empty() && engine_->device() == nullptr)
     blockers.add(needs_device_engine(*sharing.partners.begin()));
   check_restore_margin(survey_, blockers);
   if (!is_streaming_) check_room_in_ram(context_, survey_, "Raise the memory limit.", blockers);
@@ -48,10 +48,11 @@ std::vector<StreamInfo> GpuPause::checkpoint() {
   const auto heed_cancellation = [&] { context_.cancellation().throw_if_requested(); };
   heed_cancellation();
   context_.monitor().begin_phase("gpu_checkpoint", "gpu");
-  std::vector<StreamInfo> streams = engine_->checkpoint(heed_cancellation);
-  // The device engine may have left memory on the card.
-  if (!engine_->can_share()) narrow_hidden_use();
-  return streams;
+  Checkpoint taken = engine_->checkpoint(heed_cancellation);
+  store_late_chunks_ = std::move(taken.store_late_chunks);
+  // A holder may keep tracked memory on the card, so the drop in its use would say too little.
+  if (engine_->device() == nullptr) narrow_hidden_use();
+  return std::move(taken.streams);
 }
 
 void GpuPause::narrow_hidden_use() {
@@ -68,28 +69,27 @@ void GpuPause::narrow_hidden_use() {
 
 std::optional<Error> GpuPause::restore(const StoredChunks& chunks,
                                        std::span<const StreamInfo> streams) {
-  Monitor& monitor = context_.monitor();
-  try {
-    if (!survey_.cuda.empty()) {
-      monitor.begin_phase("gpu_restore", "gpu");
-      monitor.expect(is_streaming_ ? survey_.gpu_bytes() : 0);
-      engine_->prefetch(chunks, streams, context_.read_ahead_bytes());
-      engine_->restore({{options_.wait_for_gpu, context_.cancellation()}});
-      monitor.begin_phase("unlock", "gpu");
-      engine_->unlock();
-    }
+  if (survey_.cuda.empty()) {
     report_pause();
-    if (engine_->has_late_chunks()) {
-      monitor.begin_phase("gpu_drain", "gpu");
-      engine_->save_late_chunks([&] { context_.cancellation().throw_if_requested(); });
-    }
-    engine_->disarm();
-    engine_->expect_state(GpuState::kRunning);
+    return std::nullopt;
+  }
+  const auto complete_streams = [&] {
+    report_pause();
+    if (!store_late_chunks_) return;
+    context_.monitor().begin_phase("gpu_drain", "gpu");
+    store_late_chunks_([&] { context_.cancellation().throw_if_requested(); });
+    store_late_chunks_ = nullptr;
+  };
+  try {
+    context_.monitor().expect(is_streaming_ ? survey_.gpu_bytes() : 0);
+    engine_->prefetch(chunks, streams, context_.read_ahead_bytes());
+    engine_->refill({.wait = {options_.wait_for_gpu, context_.cancellation()},
+                     .after_unlock = complete_streams});
     return std::nullopt;
   } catch (const Error& error) {
     // Anything else may mean that the snapshot cannot be read back.
     if (error.outcome() != Outcome::kRefused && error.outcome() != Outcome::kDied) throw;
-    if (engine_->has_late_chunks()) throw;
+    if (store_late_chunks_) throw;
     return error;
   }
 }

@@ -5,7 +5,7 @@
 namespace ckpt {
 
 /// The steps that take a job off its GPUs and put it back, in order. None is undone when this is
-/// destroyed: that is for run_or_roll_back. For a job without CUDA they only time the pause.
+/// destroyed: that is for a rollback. For a job without CUDA they only time the pause.
 class GpuPause {
  public:
   /// Keeps the references, and does nothing yet.
@@ -40,6 +40,7 @@ class GpuPause {
   Survey& survey_;
   Journal& journal_;
   std::unique_ptr<GpuEngine> engine_;
+  std::function<void(const Tick&)> store_late_chunks_;  // null once the streams are complete
   bool is_streaming_ = false;
   Clock::time_point paused_at_;
 };

@@ -37,9 +37,12 @@ struct Journal {
   /// The record of the migration that is bringing the job here.
   Path arrival;
   bool disposable = false;         ///< The snapshot is of no use once the job runs.
-  std::vector<ProcessId> stopped;  ///< Those that were before ckpt came, and are to stay so.
-  std::vector<Path> freezers;      ///< The cgroups that may be holding it: see freeze_job().
+  std::vector<ProcessId> stopped;  ///< Those that were stopped before ckpt came, and stay so.
+  std::vector<Path> freezers;      ///< The cgroups that may have it frozen: see freeze_job().
   std::uint64_t key_id = 0;        ///< Storage::key_id() of the command that writes chunks.
+
+  /// The host's count of out-of-memory kills when this process began the command. Not stored.
+  std::optional<std::uint64_t> earlier_memory_kills;
 
   pid_t top_process() const { return processes.empty() ? root : processes[0].pid; }
   /// Every location at which chunks may have been written.

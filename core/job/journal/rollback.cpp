@@ -38,7 +38,7 @@ void restore_gpu_state(const Context& context, Journal& journal, const RollbackO
   context.gpus.load();  // first, so that it starts up beside the steps below
   StoredChunks chunks;
   const auto engine = context.engines.adopt({journal.cuda, journal.gpus});
-  engine->place_near(context.gpus.inventory());
+  engine->job().place_near(context.gpus.inventory(), context.pipeline);
   rescue_checkpoint(context, *engine, journal);
   for (const CudaProcess& process : journal.cuda) {
     if (is_viable(process.id) && context.engines.residue_in(process.id.pid).image_bytes > 0)
@@ -46,26 +46,18 @@ void restore_gpu_state(const Context& context, Journal& journal, const RollbackO
   }
   prefetch_external_state(context, *engine, journal, options.from, chunks);
 
-  context.monitor().begin_phase("gpu_restore", "gpu");
   const auto leave_suspension = [&] {
     if (journal.state != JobState::kSuspended) return;
     options.wait.cancellation.throw_if_requested();
     context.journals.advance(journal, JobState::kPausing);
   };
-  std::optional<Error> loss;
-  try {
-    engine->restore({options.wait, leave_suspension});
-  } catch (const Error& error) {
-    // One process's death must not keep the others paused.
-    if (error.outcome() != Outcome::kDied) throw;
-    loss = error;
-  }
-  context.monitor().begin_phase("unlock", "gpu");
-  engine->unlock();
-  for (const CudaProcess& process : journal.cuda) forget_gpu_needs(process.id);
-  if (engine->external_streams().empty()) engine->disarm();
-  if (loss) throw Error(*loss);
-  engine->expect_state(GpuState::kRunning);
+  const auto forget_needs = [&] {
+    for (const CudaProcess& process : journal.cuda) forget_gpu_needs(process.id);
+  };
+  engine->refill({.wait = options.wait,
+                  .before_driver = leave_suspension,
+                  .after_unlock = forget_needs,
+                  .on_death = Refill::OnDeath::kLetOthersRun});
 }
 
 // Only "probably", since the kernel's count of such kills is the whole host's.
@@ -78,7 +70,7 @@ Error with_memory_as_cause(const Error& death) {
 }  // namespace
 
 void roll_back(const Context& context, Journal& journal, const RollbackOptions& options) {
-  // First, since the other copy may hold the very GPU that this one needs.
+  // A migration is called off first, since the target's copy may be on the GPU that this one needs.
   const bool called_off = !journal.peer.host.empty() && call_off_migration(context, journal);
   try {
     context.monitor().begin_phase("prepare", "ckpt");
@@ -103,7 +95,7 @@ void roll_back(const Context& context, Journal& journal, const RollbackOptions& 
   context.journals.close(journal, context.storage);
   if (!journal.processes.empty() && !is_viable(journal.processes[0]))
     throw death_of(journal.top_process());
-  // Only now is the snapshot at the peer not the last of the job.
+  // Until the job ran here, the peer's snapshot might have been all that was left of it.
   if (called_off) forget_migration(context, journal.peer, journal.id);
 }
 
@@ -112,30 +104,46 @@ GpuWait rollback_wait(const Context& context, Duration wait_for_gpu) {
   return {cancellation.is_requested() ? Duration(0) : wait_for_gpu, cancellation.renewed()};
 }
 
+void begin_command(const Context& context, Journal& journal) {
+  journal.earlier_memory_kills = out_of_memory_kills();
+  journal.key_id = context.storage.key_id();
+  context.journals.write(journal);
+}
+
+void abort_command(const Context& context, Journal& journal, Duration wait_for_gpu) {
+  try {
+    roll_back(context, journal, {rollback_wait(context, wait_for_gpu)});
+  } catch (...) {
+    const Error error = as_paused(current_error(), journal);
+    const bool has_kernel_killed =
+        journal.earlier_memory_kills && out_of_memory_kills() != journal.earlier_memory_kills;
+    throw error.outcome() == Outcome::kDied && has_kernel_killed ? with_memory_as_cause(error)
+                                                                 : error;
+  }
+}
+
+Error abort_after(const Error& cause, const Context& context, Journal& journal,
+                  Duration wait_for_gpu) {
+  // The command has already tried to bring the job back, and that is what failed.
+  if (cause.outcome() == Outcome::kPaused) return cause;
+  log::detail(fmt::format("rolling back: {}", cause.what()));
+  try {
+    abort_command(context, journal, wait_for_gpu);
+  } catch (const Error& second) {
+    if (std::string_view(second.what()).find(cause.what()) != std::string_view::npos) return second;
+    return {second.outcome(), fmt::format("{}; {}", cause.what(), second.what()), second.remedy(),
+            cause.id()};
+  }
+  return cause.outcome() == Outcome::kRefused ? cause : cause.as(Outcome::kUndone);
+}
+
 void run_or_roll_back(const Context& context, Journal& journal, Duration wait_for_gpu,
                       const std::function<void()>& steps) {
-  const std::uint64_t earlier_kills = out_of_memory_kills();
-  journal.key_id = context.storage.key_id();
   try {
-    context.journals.write(journal);
+    begin_command(context, journal);
     steps();
   } catch (...) {
-    const Error cause = current_error();
-    // Such a failure is itself one of a rollback.
-    if (cause.outcome() == Outcome::kPaused) throw;
-    log::detail(fmt::format("rolling back: {}", cause.what()));
-    try {
-      roll_back(context, journal, {rollback_wait(context, wait_for_gpu)});
-    } catch (...) {
-      Error second = as_paused(current_error(), journal);
-      if (second.outcome() == Outcome::kDied && out_of_memory_kills() != earlier_kills)
-        second = with_memory_as_cause(second);
-      if (std::string_view(second.what()).find(cause.what()) != std::string_view::npos)
-        throw Error(second);
-      throw Error(second.outcome(), fmt::format("{}; {}", cause.what(), second.what()),
-                  second.remedy(), cause.id());
-    }
-    throw cause.outcome() == Outcome::kRefused ? cause : cause.as(Outcome::kUndone);
+    throw abort_after(current_error(), context, journal, wait_for_gpu);
   }
 }
 

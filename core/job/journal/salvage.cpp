@@ -15,14 +15,14 @@ constexpr const char* kUseGoodCopy =
 
 Path path_of(const UniqueFd& fd) { return fmt::format("/proc/self/fd/{}", fd.get()); }
 
-StoredChunks open_checked(const Context& context, const Path& location, const std::string& cycle) {
+StoredChunks open_checked(const Context& context, const Path& location, const std::string& id) {
   Snapshot snapshot;
   try {
     snapshot = context.storage.open(location, Trust::kMustBeOurs);
-    if (snapshot.manifest.id != cycle) {
+    if (snapshot.manifest.id != id) {
       throw Error(Outcome::kRefused,
-                  fmt::format("{} holds the state of another cycle ({}; the job's is {})",
-                              location.string(), snapshot.manifest.id, cycle),
+                  fmt::format("{} holds the state of another snapshot ({}; the job's is {})",
+                              location.string(), snapshot.manifest.id, id),
                   kUseGoodCopy, ErrorId::kWrongSnapshot);
     }
     // The driver cannot be called off once it waits for a chunk.
@@ -35,7 +35,7 @@ StoredChunks open_checked(const Context& context, const Path& location, const st
   return std::move(snapshot.chunks);
 }
 
-// What is rescued must be neither plain nor under a second key, if the command had one.
+// If the command that was cut short encrypted its chunks, the rest must get the same key.
 void require_its_key(const Context& context, Journal& journal) {
   const std::uint64_t given = context.storage.key_id();
   // With a source, the checkpoint was finished.
@@ -47,7 +47,8 @@ void require_its_key(const Context& context, Journal& journal) {
         "Give the key of the command that was cut short, by --encrypt-key or CKPT_ENCRYPT_KEY.",
         given != 0 ? ErrorId::kWrongKey : ErrorId::kKeyNeeded);
   }
-  // Not every journal names its key. This refuses the records of another.
+  // An earlier release's journal does not name its key. salvage() throws if the chunks that are
+  // already written have another one.
   context.storage.salvage(journal.locations(), journal.id, {}, nullptr);
   journal.key_id = given;
   context.journals.write(journal);
@@ -56,7 +57,7 @@ void require_its_key(const Context& context, Journal& journal) {
 }  // namespace
 
 void rescue_checkpoint(const Context& context, GpuEngine& engine, Journal& journal) {
-  const std::vector<UniqueFd> memory = engine.rescue_memory();
+  const std::vector<UniqueFd> memory = engine.image().rescue_memory();
   if (memory.empty()) return;
   require_its_key(context, journal);
   std::vector<RescueFile> files = {{path_of(memory[0]), context.memory_budget()}};
@@ -67,7 +68,7 @@ void rescue_checkpoint(const Context& context, GpuEngine& engine, Journal& journ
   const std::unique_ptr<RecordSink> sink = context.storage.open_rescue(std::move(files));
   ChunkStore store(context.pipeline, *sink, Compression::kAlways);
   try {
-    engine.finish_checkpoint(store);
+    engine.image().finish_checkpoint(engine.driver(), store);
   } catch (const Error& error) {
     if (!store.has_failed()) throw error.as(Outcome::kPaused);
     throw Error(Outcome::kPaused,
@@ -81,8 +82,8 @@ StoredChunks find_external_chunks(const Context& context, const GpuEngine& engin
                                   const Journal& journal, const std::optional<Path>& from) {
   const std::vector<ExternalStream> streams = engine.external_streams();
   if (from || !journal.source.empty())
-    return open_checked(context, from.value_or(journal.source), streams.at(0).cycle);
-  const std::vector<UniqueFd> memory = engine.rescue_memory();
+    return open_checked(context, from.value_or(journal.source), streams.at(0).snapshot_id);
+  const std::vector<UniqueFd> memory = engine.image().rescue_memory();
   std::vector<Path> files;
   std::transform(memory.begin(), memory.end(), std::back_inserter(files), path_of);
   StoredChunks chunks = context.storage.salvage(journal.locations(), journal.id, files, nullptr);

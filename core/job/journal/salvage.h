@@ -5,7 +5,7 @@
 // Keeping and finding the GPU state of a job whose command did not finish.
 namespace ckpt {
 
-/// Keeps what is left of an abandoned checkpoint: in memory that the job holds, which does not
+/// Keeps what is left of an abandoned checkpoint: in memory of the job's, which does not
 /// depend on the storage that may just have failed, and beyond the budget in files. Refuses unless
 /// the storage has the key of the command that began it.
 void rescue_checkpoint(const Context& context, GpuEngine& engine, Journal& journal);

@@ -24,7 +24,7 @@ void end_job(const Context& context, const Journal& journal);
 /// the job's code runs. What this fails to do, end_job does.
 void end_descendants(const std::vector<ProcessId>& processes) noexcept;
 
-/// Sends SIGSTOP to `processes`, which something holds still until `let_go`, and waits for it to
+/// Sends SIGSTOP to `processes`, which a tracer keeps still until `let_go`, and waits for it to
 /// act. The signal comes before any of their code.
 void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go,
                     const Cancellation& cancellation);

@@ -33,7 +33,7 @@ struct StateRule {
 /// In the order of JobState. `save`, `suspend` and `migrate` start at kPausing, and `restore` at
 /// kBuilding. From any state, the journal is closed once the job runs or is gone.
 inline constexpr std::array<StateRule, 7> kStateRules = {{
-    // kPausing: the job may be locked, off its GPUs or held by CRIU, and is to run on. Each chunk
+    // kPausing: the job may be locked, off its GPUs or frozen by CRIU, and is to run on. Each chunk
     // of its GPU state is on the GPU, in the job, or in one of the journal's directories.
     {"pausing",
      "interrupted",

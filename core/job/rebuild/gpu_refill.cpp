@@ -11,20 +11,21 @@
 namespace ckpt {
 namespace {
 
-// A held thread may own a lock, such as malloc's, that the driver's thread needs.
-constexpr std::chrono::seconds kHoldStallLimit(10);
+// A seized thread may own a lock, such as malloc's, that the driver's thread needs.
+constexpr std::chrono::seconds kSeizedStallLimit(10);
 
-std::list<Tracee> hold_all_but_the_driver(const std::vector<ProcessId>& processes,
-                                          const std::vector<CudaProcess>& cuda, Tracee::Fate fate) {
-  std::list<Tracee> held;
+std::list<Tracee> seize_all_but_the_driver(const std::vector<ProcessId>& processes,
+                                           const std::vector<CudaProcess>& cuda,
+                                           Tracee::Fate fate) {
+  std::list<Tracee> seized;
   for (const ProcessId& id : processes) {
     if (!is_alive(id)) continue;
     for (const pid_t thread : threads_of(id.pid)) {
       if (std::ranges::count(cuda, thread, &CudaProcess::driver_thread) == 0)
-        held.emplace_back(thread, fate);
+        seized.emplace_back(thread, fate);
     }
   }
-  return held;
+  return seized;
 }
 
 }  // namespace
@@ -38,46 +39,42 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
     if (!stays_stopped) continue_job(journal);
     return;
   }
-  std::list<Tracee> held =
-      hold_all_but_the_driver(processes, engine.job().processes,
-                              stays_stopped ? Tracee::Fate::kDiesWithUs : Tracee::Fate::kGoesFree);
-  ScopeExit kill_while_held([&] { signal_all(processes, SIGKILL); });
+  std::list<Tracee> seized =
+      seize_all_but_the_driver(processes, engine.job().processes,
+                               stays_stopped ? Tracee::Fate::kDiesWithUs : Tracee::Fate::kGoesFree);
+  ScopeExit kill_while_seized([&] { signal_all(processes, SIGKILL); });
   continue_job(journal);
 
   const auto let_run = [&] {
     options.before_running();
-    held.clear();
+    seized.clear();
   };
   Monitor& monitor = context.monitor();
-  monitor.begin_phase("gpu_restore", "gpu");
   WaitNotice progress("the driver");
   const auto heed_cancellation = [&] { context.cancellation().throw_if_requested(); };
   const auto release_when_due = [&] {
     heed_cancellation();
     progress.tick(monitor.gauges().plain_bytes + monitor.gauges().stored_bytes);
     const bool is_stuck =
-        progress.stalled_for() > kHoldStallLimit && monitor.gauges().storage_requests == 0;
+        progress.stalled_for() > kSeizedStallLimit && monitor.gauges().storage_requests == 0;
     if (is_stuck && stays_stopped) {
-      throw Error(Outcome::kUndone, "the driver cannot restore the job while its threads are held",
+      throw Error(Outcome::kUndone,
+                  "the driver cannot restore the job while its threads are stopped",
                   "Migrate it again.", ErrorId::kDriverFailed);
     }
-    if (stays_stopped || held.empty() || !(is_stuck || engine.has_checked_all())) return;
+    if (stays_stopped || seized.empty() || !(is_stuck || engine.has_checked_all())) return;
     if (!engine.has_checked_all()) options.check_all();
     let_run();
   };
-  engine.restore(
-      {{options.wait_for_gpu, context.cancellation()}, heed_cancellation, release_when_due});
-
-  monitor.begin_phase("unlock", "gpu");
-  if (!stays_stopped) let_run();
-  engine.unlock();
-  engine.disarm();
-  engine.expect_state(GpuState::kRunning);
+  engine.refill({.wait = {options.wait_for_gpu, context.cancellation()},
+                 .before_driver = heed_cancellation,
+                 .tick = release_when_due,
+                 .before_unlock = stays_stopped ? Tick() : let_run});
   if (stays_stopped) {
     stop_processes(
-        processes, [&] { held.clear(); }, context.cancellation());
+        processes, [&] { seized.clear(); }, context.cancellation());
   }
-  kill_while_held.dismiss();
+  kill_while_seized.dismiss();
 }
 
 }  // namespace ckpt

@@ -85,14 +85,14 @@ void checkpoint(const Context& context, pid_t pid) {
   if (survey.cuda.empty())
     return await_answer(context.gpus.checkpoint(pid), context.cancellation());
   note_gpu_needs(survey.cuda[0]);
-  auto engine =
-      context.engines.choose(EngineChoice::kAutoWithoutDevice, {survey.cuda}, survey.inventory);
+  auto engine = context.engines.choose(
+      EngineChoice::kAuto, {.processes = survey.cuda, .is_locked = true}, survey.inventory);
   Blockers blockers;
   blockers.add(context.engines.sharing_among(survey.cuda).blockers);
   blockers.add(job_files(survey.cuda, survey.inventory));
   blockers.add(imported_gpu_memory(context.gpus, {pid}));
   blockers.throw_if_any();
-  context.engines.arm(engine, EngineChoice::kAutoWithoutDevice, {}, survey.inventory);
+  context.engines.arm(engine, EngineChoice::kAuto, {}, survey.inventory);
   disarm_after(*engine, [&] { engine->checkpoint(nullptr); });
   narrow_shares(survey.inventory, context.gpus.inventory(), {image_bound_of(context, pid)},
                 survey.cuda);

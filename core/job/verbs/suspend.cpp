@@ -45,7 +45,7 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
 }
 
 void require_streaming(GpuEngine& engine) {
-  if (engine.can_stream()) return;
+  if (engine.image().can_stream()) return;
   const std::string& objection = engine.job().objection;
   throw Error(Outcome::kRefused,
               "only the stream engine can suspend to a directory" +
@@ -79,7 +79,7 @@ void suspend(const Context& context, const SuspendOptions& options) {
     const auto route = to_disk ? route_to_directory(context, journal, {compression}) : nullptr;
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     gpu.arm({.store = to_disk ? &route->gpu_store() : nullptr,
-             .cycle = journal.id,
+             .snapshot_id = journal.id,
              .keep_buffer = options.keep_buffer,
              .compress = compression != Compression::kNever});
     if (to_disk) require_streaming(gpu.engine());
@@ -100,7 +100,7 @@ void suspend(const Context& context, const SuspendOptions& options) {
     }
 
     // 5. kSuspended: the journal stays until `resume`.
-    gpu.engine().expect_state(GpuState::kCheckpointed);
+    gpu.engine().driver().expect_state(GpuState::kCheckpointed);
     context.journals.advance(journal, JobState::kSuspended);
   });
 }

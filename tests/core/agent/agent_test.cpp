@@ -4,7 +4,7 @@
 #include "core/agent/ram_store.h"
 #include "core/agent/ring_client.h"
 #include "core/base/scope_exit.h"
-#include "core/engine/ring_transfer.h"
+#include "core/engine/stream/ring_transfer.h"
 #include "tests/support/streams.h"
 
 namespace ckpt::agent {
@@ -101,7 +101,7 @@ TEST_F(RingTest, AChunkThatReachesBeyondItsSlotIsNotRead) {
   EXPECT_EQ(ring_.released, 0U);
 }
 
-TEST_F(AgentTest, AKeptBufferShowsNothingOfItsLastCycle) {
+TEST_F(AgentTest, AKeptBufferShowsNothingOfItsLastCheckpoint) {
   RamStore store;
   const ScopeExit free([&] { store.free_all(); });
   const Data noise = synthetic(Content::kNoise, 3 * kMiB);

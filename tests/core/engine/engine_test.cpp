@@ -42,9 +42,9 @@ class Engines : public testing::TestWithParam<Case> {
     remove_tree(root_);
   }
 
-  static bool eventually(const std::function<bool()>& holds) {
+  static bool eventually(const std::function<bool()>& is_true) {
     for (const auto start = Clock::now(); seconds_since(start) < 30;) {
-      if (holds()) return true;
+      if (is_true()) return true;
       std::this_thread::sleep_for(Duration(2));
     }
     return false;
@@ -63,7 +63,7 @@ class Engines : public testing::TestWithParam<Case> {
     auto engine = factory_->choose(GetParam().choice, gpu_job_, host_->inventory());
     factory_->arm(engine, GetParam().choice,
                   {.store = GetParam().to_store ? &store_ : nullptr,
-                   .cycle = "0123456789abcdef",
+                   .snapshot_id = "0123456789abcdef",
                    .late_store = GetParam().runs_on ? &store_ : nullptr},
                   host_->inventory());
     gpu_job_ = engine->job();
@@ -71,16 +71,14 @@ class Engines : public testing::TestWithParam<Case> {
   }
   void checkpoint(GpuEngine& engine) {
     engine.lock(Duration(0));
-    streams_ = engine.checkpoint(nullptr);
+    taken_ = engine.checkpoint(nullptr);
     chunks_.extents = store_.drain();
   }
   void bring_back(GpuEngine& engine) {
-    if (!engine.external_streams().empty()) engine.prefetch(chunks_, streams_, 8 * kMiB);
-    engine.restore({});
-    EXPECT_TRUE(eventually([&] { return engine.has_checked_all(); }));
-    engine.unlock();
-    engine.disarm();
-    engine.expect_state(GpuState::kRunning);
+    if (!engine.external_streams().empty()) engine.prefetch(chunks_, taken_.streams, 8 * kMiB);
+    engine.refill({.before_unlock = [&] {
+      EXPECT_TRUE(eventually([&] { return engine.has_checked_all(); }));
+    }});
     EXPECT_TRUE(engine.external_streams().empty());
   }
 
@@ -93,13 +91,13 @@ class Engines : public testing::TestWithParam<Case> {
   const std::unique_ptr<EngineFactory> factory_ = make_engine_factory(*host_, pipeline_);
   StoredChunks chunks_{{}, std::make_unique<MemoryPack>()};
   ChunkStore store_{pipeline_, dynamic_cast<MemoryPack&>(*chunks_.records), Compression::kAlways};
-  std::vector<StreamInfo> streams_;
+  Checkpoint taken_;
 };
 
 TEST_P(Engines, ACheckpointFreesTheGpuAndARestoreBringsEveryByteBack) {
   const auto engine = armed_engine();
   checkpoint(*engine);
-  engine->expect_state(GpuState::kCheckpointed);
+  engine->driver().expect_state(GpuState::kCheckpointed);
   EXPECT_FALSE(uses_gpu());
   bring_back(*engine);
   EXPECT_TRUE(uses_gpu());
@@ -113,30 +111,30 @@ TEST_P(Engines, ItSaysExactlyWhatIsOutsideTheJob) {
   std::uint64_t bytes = 0;
   std::uint64_t chunks = 0;
   for (const ExternalStream& stream : engine->external_streams()) {
-    EXPECT_EQ(stream.bytes, streams_.at(stream.stream).bytes);
-    EXPECT_EQ(stream.cycle, "0123456789abcdef");
+    EXPECT_EQ(stream.bytes, taken_.streams.at(stream.stream).bytes);
+    EXPECT_EQ(stream.snapshot_id, "0123456789abcdef");
     bytes += stream.bytes;
     chunks += stream.chunk_count;
   }
   EXPECT_EQ(chunks, chunks_.extents.size());
   EXPECT_EQ(bytes >= 40 * kMiB,
-            GetParam().to_store && engine->can_stream() && !engine->has_late_chunks());
+            GetParam().to_store && engine->image().can_stream() && !taken_.store_late_chunks);
   EXPECT_EQ(factory_->residue_in(job_->pid()).is_external, bytes > 0);
 }
 
 TEST_P(Engines, ItsStreamsAreCompleteOnceTheLateChunksAreSaved) {
   const auto engine = armed_engine();
   checkpoint(*engine);
-  EXPECT_EQ(engine->has_late_chunks(), GetParam().runs_on);
-  engine->prefetch(chunks_, streams_, 8 * kMiB);
+  EXPECT_EQ(taken_.store_late_chunks != nullptr, GetParam().runs_on);
+  engine->prefetch(chunks_, taken_.streams, 8 * kMiB);
   engine->restore({});
   engine->unlock();
-  engine->save_late_chunks(nullptr);
-  EXPECT_FALSE(engine->has_late_chunks());
-  std::vector<std::uint64_t> ends(streams_.size());
+  if (taken_.store_late_chunks) taken_.store_late_chunks(nullptr);
+  EXPECT_FALSE(engine->device() != nullptr && engine->device()->has_late_chunks());
+  std::vector<std::uint64_t> ends(taken_.streams.size());
   for (const Extent& extent : store_.drain())
     ends.at(extent.stream) = std::max(ends.at(extent.stream), extent.offset + extent.length);
-  for (std::size_t i = 0; i < ends.size(); ++i) EXPECT_EQ(ends[i], streams_[i].bytes);
+  for (std::size_t i = 0; i < ends.size(); ++i) EXPECT_EQ(ends[i], taken_.streams[i].bytes);
 }
 
 TEST_P(Engines, AnotherEngineTakesOverAfterAnyStep) {
@@ -146,7 +144,7 @@ TEST_P(Engines, AnotherEngineTakesOverAfterAnyStep) {
     if (steps == 2) checkpoint(*engine);
     engine.reset();
     engine = factory_->adopt(gpu_job_);
-    engine->finish_checkpoint(store_);
+    engine->image().finish_checkpoint(engine->driver(), store_);
     bring_back(*engine);
   }
   EXPECT_TRUE(job_is_intact());
@@ -177,8 +175,45 @@ TEST_P(Engines, AProcessThatHasDiedIsPassedOverAndReported) {
   EXPECT_TRUE(engine->external_streams().empty());
   engine->restore({});
   engine->unlock();
-  EXPECT_THROW(engine->expect_state(GpuState::kRunning), Error);
+  EXPECT_THROW(engine->driver().expect_state(GpuState::kRunning), Error);
 }
+
+class TrackedMemory : public Engines {};
+
+TEST_P(TrackedMemory, LeavesTheGpuAndComesBackWithoutAStepOfTheDriver) {
+  DeviceMover mover(pipeline_, gpu_job_);
+  const CudaProcess& process = gpu_job_.processes.at(0);
+  mover.arm({});
+  // The simulated GPU has no work under way.
+  mover.pause(
+      Duration(0), [](Duration /*patience*/) { return true; }, [&] { mover.resume(); });
+  mover.evict(nullptr);
+  EXPECT_GE(mover.evicted(process, process.memory.at(0)).absent, 40 * kMiB);
+  EXPECT_EQ(host_->state(job_->pid()).get(), GpuState::kRunning);
+  Blockers unpreemptible;
+  mover.bring_back(mover.paused(), nullptr, unpreemptible);
+  mover.resume();
+  mover.disarm();
+  EXPECT_TRUE(unpreemptible.empty());
+  EXPECT_TRUE(job_is_intact());
+}
+
+TEST_P(TrackedMemory, ThatCannotWaitOnTheGpuIsBlamedOnTheTrueCause) {
+  const auto obstacle = [&] {
+    return DeviceMover(pipeline_, gpu_job_).estimate_late_chunks(host_->inventory()).obstacle;
+  };
+  GpuUse& use = gpu_job_.processes.at(0).memory.at(0);
+  use.bytes = kGiB;
+  EXPECT_EQ(obstacle(), "much of the job's GPU memory is not tracked");
+  use.bytes = 48 * kMiB;
+  replace_text(root_ / "occupied", std::to_string(16 * kGiB - 512 * kMiB));
+  EXPECT_EQ(obstacle(), "the GPU has little room to spare");
+  gpu_job_.processes.push_back({.stream = 1});
+  EXPECT_EQ(obstacle(), "the memory of several CUDA processes cannot wait on the GPU");
+}
+
+INSTANTIATE_TEST_SUITE_P(, TrackedMemory, testing::Values(Case{"Alone", EngineChoice::kDevice}),
+                         [](const auto& test) { return test.param.name; });
 
 INSTANTIATE_TEST_SUITE_P(, Engines,
                          testing::Values(Case{"Driver", EngineChoice::kDriver, true},

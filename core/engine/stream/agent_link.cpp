@@ -1,4 +1,4 @@
-#include "core/engine/agent_link.h"
+#include "core/engine/stream/agent_link.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -132,7 +132,7 @@ AgentStatus AgentLink::status() const {
   const Handover block = handover();
   AgentStatus status{block.activity == Activity::kArmed,
                      block.copying != 0,
-                     {block.cycle.begin(), block.cycle.end()},
+                     {block.snapshot_id.begin(), block.snapshot_id.end()},
                      block.chunk_count,
                      thread_by_inner_id(pid_, static_cast<pid_t>(block.driver_thread))};
   status.kept_bytes = std::min(block.kept_bytes, kStreamBytesMax);

@@ -1,4 +1,4 @@
-#include "core/engine/agent_link.h"
+#include "core/engine/stream/agent_link.h"
 
 // The agent's shared object, as the build made it, is part of this program.
 asm(".pushsection .rodata\n"

@@ -1,4 +1,4 @@
-#include "core/engine/ring_transfer.h"
+#include "core/engine/stream/ring_transfer.h"
 
 #include <fcntl.h>
 

@@ -1,8 +1,9 @@
-#include "core/engine/stream_engine.h"
+#include "core/engine/stream/agent_stream.h"
 
 #include <fcntl.h>
 
 #include <algorithm>
+#include <list>
 
 #include "core/os/host.h"
 
@@ -14,7 +15,7 @@ constexpr unsigned kCopyThreadsMax = 12;
 
 }  // namespace
 
-AgentStatus StreamEngine::agent_status_of(const CudaProcess& process) const {
+AgentStatus AgentStream::agent_status_of(const CudaProcess& process) const {
   if (!is_viable(process.id)) return {};
   if (!agents_.contains(process.id.pid)) {
     const std::optional<AgentLink> found = AgentLink::find(process.id.pid);
@@ -24,14 +25,14 @@ AgentStatus StreamEngine::agent_status_of(const CudaProcess& process) const {
   return agents_.at(process.id.pid).status();
 }
 
-const AgentLink& StreamEngine::agent_of(const CudaProcess& process) const {
+const AgentLink& AgentStream::agent_of(const CudaProcess& process) const {
   const pid_t pid = process.id.pid;
   if (!agents_.contains(pid) || !agents_.at(pid).is_attached())
     agents_.insert_or_assign(pid, AgentLink::attach(pid, process.driver_thread));
   return agents_.at(pid);
 }
 
-std::vector<CudaProcess> StreamEngine::armed() const {
+std::vector<CudaProcess> AgentStream::armed() const {
   std::vector<CudaProcess> found = job_.processes;
   std::erase_if(found,
                 [this](const CudaProcess& process) { return !agent_status_of(process).armed; });
@@ -39,16 +40,16 @@ std::vector<CudaProcess> StreamEngine::armed() const {
 }
 
 // Spinning on every core would stall the copy whenever anything else has to run.
-unsigned StreamEngine::copy_threads(const CudaProcess& process, bool shares_with_codec) const {
+unsigned AgentStream::copy_threads(const CudaProcess& process, bool shares_with_codec) const {
   const unsigned cores = std::min(usable_cores(process.id.pid), pipeline_.threads());
   const unsigned share =
       !shares_with_codec ? cores - cores / 4 : cores / (plan_.spare_cores ? 8 : 2);
   return std::clamp(share / static_cast<unsigned>(job_.processes.size()), 1U, kCopyThreadsMax);
 }
 
-void StreamEngine::arm_agent(const CudaProcess& process, agent::Request request) const {
+void AgentStream::arm_agent(const CudaProcess& process, agent::Request request) const {
   request.helpers = copy_threads(process, request.command == agent::Command::kArmRing) - 1;
-  request.helper_cpus = cpus_near(process);
+  request.helper_cpus = job_.cpus_near(process);
   agent_of(process).send(request);
   if (request.command != agent::Command::kArmRing || !request.capture) return;
   // A page counts against the memory limit of whoever asks for it first. In a restore, that is
@@ -57,33 +58,31 @@ void StreamEngine::arm_agent(const CudaProcess& process, agent::Request request)
     throw os_error("make memory to share with the job", errno);
 }
 
-void StreamEngine::arm(const CheckpointPlan& plan) {
+void AgentStream::arm(const CheckpointPlan& plan) {
   plan_ = plan;
   agent::Request request{agent::Command::kArmRam, true, plan.keep_buffer};
   if (plan.store != nullptr) {
     free_kept_memory(job_.processes);
     request.command = agent::Command::kArmRing;
-    plan.cycle.copy(request.cycle.data(), request.cycle.size());
+    plan.snapshot_id.copy(request.snapshot_id.data(), request.snapshot_id.size());
   }
   for (const CudaProcess& process : job_.processes) arm_agent(process, request);
 }
 
-void StreamEngine::free_kept_memory(const std::vector<CudaProcess>& processes) {
+void AgentStream::free_kept_memory(const std::vector<CudaProcess>& processes) {
   for (const CudaProcess& process : processes) {
     if (is_viable(process.id) && AgentLink::find(process.id.pid))
       AgentLink::attach(process.id.pid, process.driver_thread).send({agent::Command::kFreeMemory});
   }
 }
 
-void StreamEngine::disarm() { disarm_agents(); }
-
-void StreamEngine::disarm_agents() {
+void AgentStream::disarm() {
   feeds_.clear();
   for (const CudaProcess& process : armed()) agent_of(process).send({agent::Command::kDisarm});
 }
 
 // Runs `step` for the processes whose rings are capturing, and empties those rings into `store`.
-void StreamEngine::drain_during(
+void AgentStream::drain_during(
     ChunkStore* store, const Tick& tick,
     const std::function<void(const std::vector<CudaProcess>&, const Tick&)>& step) {
   std::list<RingDrain> drains;
@@ -110,25 +109,25 @@ void StreamEngine::drain_during(
   }
 }
 
-std::vector<StreamInfo> StreamEngine::checkpoint(const Tick& tick) {
+Checkpoint AgentStream::checkpoint(DriverCycle& driver, const Tick& tick) {
   std::vector<StreamInfo> streams;
   drain_during(plan_.store, tick, [&](const auto& /*capturing*/, const Tick& watch) {
-    streams = DriverEngine::checkpoint(watch);
+    streams = driver.checkpoint(watch);
   });
-  for (const ExternalStream& image : StreamEngine::external_streams())
+  for (const ExternalStream& image : external_streams())
     streams.at(image.stream).bytes = image.bytes;
   // CRIU must find no thread, descriptor or shared mapping of the agent's.
-  disarm_agents();
-  return streams;
+  disarm();
+  return {std::move(streams)};
 }
 
-void StreamEngine::finish_checkpoint(ChunkStore& store) {
+void AgentStream::finish_checkpoint(DriverCycle& driver, ChunkStore& store) {
   drain_during(&store, nullptr, [&](const std::vector<CudaProcess>& capturing, const Tick& watch) {
-    in_state(capturing, GpuState::kCheckpointed, watch);
+    driver.in_state(capturing, GpuState::kCheckpointed, watch);
   });
 }
 
-std::vector<UniqueFd> StreamEngine::rescue_memory() const {
+std::vector<UniqueFd> AgentStream::rescue_memory() const {
   std::vector<UniqueFd> files;
   for (const CudaProcess& process : armed()) {
     if (UniqueFd fd = agent_of(process).rescue_memory()) files.push_back(std::move(fd));
@@ -136,19 +135,19 @@ std::vector<UniqueFd> StreamEngine::rescue_memory() const {
   return files;
 }
 
-std::vector<ExternalStream> StreamEngine::external_streams() const {
+std::vector<ExternalStream> AgentStream::external_streams() const {
   std::vector<ExternalStream> streams;
   for (const CudaProcess& process : job_.processes) {
     const AgentStatus agent = agent_status_of(process);
     if (!agent.diverted) continue;
     streams.push_back(
-        {process.id.pid, process.stream, agent.image_bytes, agent.chunk_count, agent.cycle});
+        {process.id.pid, process.stream, agent.image_bytes, agent.chunk_count, agent.snapshot_id});
   }
   return streams;
 }
 
-void StreamEngine::prefetch(const StoredChunks& chunks, std::span<const StreamInfo> streams,
-                            std::size_t window_bytes) {
+void AgentStream::prefetch(const StoredChunks& chunks, std::span<const StreamInfo> streams,
+                           std::size_t window_bytes) {
   for (const CudaProcess& process : job_.processes) {
     const std::uint32_t stream = process.stream;
     if (stream >= streams.size() || streams[stream].bytes == 0) continue;
@@ -158,7 +157,7 @@ void StreamEngine::prefetch(const StoredChunks& chunks, std::span<const StreamIn
   }
 }
 
-void StreamEngine::restore(const RestoreOptions& options) {
+void AgentStream::restore(DriverCycle& driver, const DriverCycle::RestoreHooks& hooks) {
   // An agent that waits for bytes blocks every driver call, so they are all fed first.
   for (const CudaProcess& process : job_.processes) {
     const AgentStatus status = agent_status_of(process);
@@ -170,13 +169,13 @@ void StreamEngine::restore(const RestoreOptions& options) {
       feeds_.at(process.stream).start(map_ring(agent_of(process).ring_memory().get()));
     }
   }
-  DriverEngine::restore({options.wait, options.before_driver, [&] {
-                           for (auto& [stream, feed] : feeds_) feed.throw_if_failed();
-                           if (options.tick) options.tick();
-                         }});
+  driver.restore({hooks.reserve_room, hooks.before_driver, [&] {
+                    for (auto& [stream, feed] : feeds_) feed.throw_if_failed();
+                    if (hooks.tick) hooks.tick();
+                  }});
 }
 
-bool StreamEngine::has_checked_all() const {
+bool AgentStream::has_checked_all() const {
   return std::all_of(feeds_.begin(), feeds_.end(),
                      [](const auto& entry) { return entry.second.has_offered_all(); });
 }

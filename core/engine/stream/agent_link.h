@@ -17,7 +17,7 @@ Bytes agent_library();
 struct AgentStatus {
   bool armed = false;
   bool copying = false;
-  std::string cycle;
+  std::string snapshot_id;
   std::uint64_t chunk_count = 0;
   pid_t driver_thread = 0;
   std::uint64_t image_bytes = 0;
@@ -26,7 +26,7 @@ struct AgentStatus {
 };
 
 /// ckpt's handle on the agent in one process. It owns nothing there: the agent stays, armed or
-/// not, when this goes, since it may hold the job's only state.
+/// not, when this goes, since it may have the job's only state.
 class AgentLink {
  public:
   /// The agent that is in charge of the process, if any. Does not touch the process.

@@ -1,0 +1,301 @@
+#include "core/engine/device/device_mover.h"
+
+#include <fmt/core.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/base/affinity.h"
+#include "core/base/blockers.h"
+#include "core/base/scope_exit.h"
+#include "core/engine/device/settling.h"
+#include "core/engine/device/tracked_process.h"
+#include "core/gpu/gpu_host.h"
+#include "core/os/host.h"
+
+namespace ckpt {
+namespace {
+
+using tracker::GpuStatus;
+
+// The first tries are short, since a call under way may be waiting for one that the gate blocks.
+// Later ones are long enough for a deep queue of GPU work.
+constexpr Duration kFirstPatience(250);
+constexpr Duration kLongestPatience = std::chrono::hours(1);
+constexpr Duration kLoadPatience(500);
+// A rank may be a thousand launches behind, which it must make one by one.
+constexpr int kSettlePatienceFactor = 8;
+constexpr std::chrono::microseconds kSettlePollInterval(100);
+
+std::uint64_t bytes_on(const tracker::Status& status, const CudaProcess& process, const GpuUse& use,
+                       std::uint64_t GpuStatus::*which) {
+  std::string digits = use.uuid;
+  std::erase(digits, '-');
+  std::uint64_t total = 0;
+  for (const GpuStatus& gpu : status.gpus) {
+    const std::string uuid = fmt::format("{:02x}", fmt::join(gpu.uuid, ""));
+    if (process.memory.size() == 1 || digits.ends_with(uuid)) total += gpu.*which;
+  }
+  return total;
+}
+
+unsigned sharers_of(const CudaProcess& process, const std::vector<CudaProcess>& all) {
+  const auto shares = [&](const CudaProcess& other) {
+    return other.id == process.id ||
+           std::ranges::find_first_of(other.memory, process.memory, {}, &GpuUse::uuid,
+                                      &GpuUse::uuid) != other.memory.end();
+  };
+  return static_cast<unsigned>(std::ranges::count_if(all, shares));
+}
+
+}  // namespace
+
+DeviceMover::DeviceMover(Pipeline& pipeline, GpuJob& job) : pipeline_(pipeline), job_(job) {}
+DeviceMover::~DeviceMover() = default;
+
+std::vector<TrackedProcess*> DeviceMover::tracked() const {
+  std::vector<TrackedProcess*> found;
+  for (const CudaProcess& process : job_.living()) {
+    if (!tracked_.contains(process.stream)) {
+      std::optional<TrackerLink> link = TrackerLink::find(process);
+      const auto stream = static_cast<std::uint32_t>(job_.processes.size() + process.stream);
+      tracked_.emplace(process.stream, link ? std::make_unique<TrackedProcess>(
+                                                  pipeline_, process, std::move(*link), stream,
+                                                  job_.cpus_near(process), give_up_)
+                                            : nullptr);
+    }
+    if (const auto& one = tracked_.at(process.stream)) found.push_back(one.get());
+  }
+  return found;
+}
+
+std::vector<CudaProcess> DeviceMover::paused() const {
+  std::vector<CudaProcess> found;
+  for (const TrackedProcess* one : tracked()) {
+    if (one->status().is_paused != 0) found.push_back(one->process());
+  }
+  return found;
+}
+
+void DeviceMover::for_each_tracked(const Tick& tick,
+                                   const std::function<void(TrackedProcess&)>& step) {
+  give_up_ = false;
+  std::vector<std::future<void>> steps;
+  ScopeExit give_up([this] { give_up_ = true; });
+  for (TrackedProcess* one : tracked()) {
+    steps.push_back(std::async(std::launch::async, [one, &step] {
+      keep_on(::pthread_self(), one->cpus());
+      step(*one);
+    }));
+  }
+  for (const std::future<void>& one : steps) {
+    while (!is_ready(one, kPollInterval)) {
+      if (tick) tick();
+    }
+  }
+  give_up.dismiss();
+  std::exception_ptr death;
+  for (std::future<void>& one : steps) note_death(death, [&] { one.get(); });
+  if (death) std::rethrow_exception(death);
+}
+
+bool DeviceMover::all_tracked(const std::function<bool(TrackedProcess&)>& step) {
+  std::atomic<bool> is_true_of_all = true;
+  for_each_tracked(heed_cancellation_, [&](TrackedProcess& one) {
+    if (!step(one)) is_true_of_all = false;
+  });
+  return is_true_of_all;
+}
+
+unsigned DeviceMover::threads_for(const TrackedProcess& process) const {
+  const unsigned cores = std::min(usable_cores(process.process().id.pid), pipeline_.threads());
+  return std::max(cores / static_cast<unsigned>(tracked_.size()), 1U);
+}
+
+EvictedBytes DeviceMover::evicted(const CudaProcess& process, const GpuUse& use) const {
+  for (const TrackedProcess* one : tracked()) {
+    if (one->process().id != process.id) continue;
+    const std::uint64_t absent = bytes_on(one->status(), process, use, &GpuStatus::absent_bytes);
+    return {absent, one->is_held() ? absent : 0};
+  }
+  return {};
+}
+
+LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory) const {
+  std::uint64_t used = 0;
+  std::uint64_t movable = 0;
+  std::uint64_t late = 0;
+  for (const TrackedProcess* one : tracked()) {
+    for (const GpuUse& use : one->process().memory) {
+      const Gpu* gpu = inventory.find(use.uuid);
+      if (gpu == nullptr) continue;
+      const std::uint64_t bytes =
+          bytes_on(one->status(), one->process(), use, &GpuStatus::tracked_bytes);
+      used += use.bytes;
+      movable += bytes;
+      late += std::min(bytes, room_for_shadows(gpu->free_bytes, gpu->info.total_bytes));
+    }
+  }
+  if (!is_alone()) return {0, "the memory of several CUDA processes cannot wait on the GPU"};
+  return {late, movable - late > minus_or_zero(used, movable)
+                    ? "the GPU has little room to spare"
+                    : "much of the job's GPU memory is not tracked"};
+}
+
+void DeviceMover::arm(const CheckpointPlan& plan) {
+  plan_ = plan;
+  for_each_tracked(heed_cancellation_, [&](TrackedProcess& one) {
+    one.prepare(plan, is_alone() ? kLoadPatience : Duration(0));
+  });
+  for (const TrackedProcess* one : tracked())
+    std::ranges::find(job_.processes, one->process().id, &CudaProcess::id)->holder =
+        one->process().holder;
+}
+
+void DeviceMover::store_ahead(const std::function<bool()>& is_enough) {
+  if (!std::ranges::all_of(tracked(), &TrackedProcess::has_kernels)) {
+    settle(Clock::now() + kSettlePatienceFactor * kFirstPatience);
+    all_tracked([](TrackedProcess& one) { return one.load_kernels(kLoadPatience); });
+    resume();
+  }
+  for_each_tracked(heed_cancellation_,
+                   [&](TrackedProcess& one) { one.store_ahead(plan_, is_enough); });
+}
+
+// Brings the processes level, so that all are idle at once. If that has not happened by `deadline`,
+// the step that follows times out and is tried again.
+void DeviceMover::settle(Clock::time_point deadline) {
+  const Clock::time_point start = Clock::now();
+  const std::vector<TrackedProcess*> all = tracked();
+  Settling settling(all.size(), start);
+  std::mutex mutex;
+  std::atomic<bool> has_failed = false;
+  for_each_tracked(heed_cancellation_, [&](TrackedProcess& one) {
+    const auto number = static_cast<std::size_t>(std::ranges::find(all, &one) - all.begin());
+    ScopeExit stop_the_others([&] { has_failed = true; });
+    std::unique_lock lock(mutex);
+    while (!settling.is_over() && !has_failed && !give_up_ && Clock::now() < deadline) {
+      const bool step = settling.begin_poll(number, Clock::now());
+      lock.unlock();
+      const bool is_idle = one.settle(step);
+      lock.lock();
+      settling.end_poll(number, is_idle, Clock::now());
+      lock.unlock();
+      std::this_thread::sleep_for(kSettlePollInterval);
+      lock.lock();
+    }
+    stop_the_others.dismiss();
+  });
+  pipeline_.monitor().trace().span(Stage::kGpu, "bring the processes level", start);
+}
+
+void DeviceMover::pause(Duration timeout, const std::function<bool(Duration)>& finish_gpu_work,
+                        const std::function<void()>& let_run) {
+  const Clock::time_point start = Clock::now();
+  const auto left = [&] {
+    if (timeout == Duration(0)) return kLongestPatience;
+    return timeout - std::chrono::duration_cast<Duration>(Clock::now() - start);
+  };
+  Duration patience = kFirstPatience;
+  for (int tries = 1;; ++tries) {
+    if (left() <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
+    // One process alone seldom waits for a launch that it has yet to make.
+    if (!is_alone() || tries > 1)
+      settle(Clock::now() + std::min(kSettlePatienceFactor * patience, left()));
+    const Duration now_patience = std::clamp(left(), Duration(1), patience);
+    if (all_tracked([&](TrackedProcess& one) { return one.load_kernels(now_patience); }) &&
+        all_tracked([&](TrackedProcess& one) { return one.pause(now_patience); }) &&
+        finish_gpu_work(now_patience))
+      return;
+    let_run();
+    std::this_thread::sleep_for(kPollInterval);
+    if (tries % 2 == 0) patience = std::min(4 * patience, kLongestPatience);
+  }
+}
+
+std::vector<pid_t> DeviceMover::detach(const Tick& tick) {
+  std::vector<pid_t> sharing;
+  for (const TrackedProcess* one : tracked()) {
+    if (one->status().id != 0) sharing.push_back(one->process().id.pid);
+  }
+  if (!sharing.empty()) for_each_tracked(tick, [](TrackedProcess& one) { one.detach(); });
+  return sharing;
+}
+
+void DeviceMover::evict(const Tick& tick) {
+  for_each_tracked(tick, [&](TrackedProcess& one) {
+    one.evict(plan_, threads_for(one), sharers_of(one.process(), job_.processes), is_alone());
+  });
+}
+
+void DeviceMover::add_streams(std::vector<StreamInfo>& streams) const {
+  for (std::size_t i = 0; i < job_.processes.size(); ++i) {
+    const int pid = streams[i].pid;
+    streams.push_back({StreamKind::kDeviceMemory, fmt::format("device-{}", pid), pid});
+  }
+  for (const TrackedProcess* one : tracked()) streams[one->stream()].bytes = one->stream_bytes();
+}
+
+std::vector<ExternalStream> DeviceMover::external_streams() const {
+  std::vector<ExternalStream> streams;
+  for (const TrackedProcess* one : tracked()) {
+    if (!one->is_external()) continue;
+    const tracker::Status status = one->status();
+    streams.push_back({one->process().id.pid,
+                       one->stream(),
+                       status.chunk_count * kChunkBytesMax,
+                       status.chunk_count,
+                       {status.snapshot_id.begin(), status.snapshot_id.end()}});
+  }
+  return streams;
+}
+
+void DeviceMover::expect_chunks() {
+  for (TrackedProcess* one : tracked()) {
+    if (one->is_external()) one->expect_chunks();
+  }
+}
+
+void DeviceMover::bring_back(const std::vector<CudaProcess>& usable, const Tick& tick,
+                             Blockers& unpreemptible) {
+  std::mutex mutex;
+  for_each_tracked(tick, [&](TrackedProcess& one) {
+    if (std::ranges::count(usable, one.process().id, &CudaProcess::id) == 0) return;
+    if (const auto failure =
+            one.restore_preemption(sharers_of(one.process(), job_.processes) > 1)) {
+      const std::lock_guard lock(mutex);
+      unpreemptible.add(*failure);
+    }
+    one.bring_back(chunks_, threads_for(one));
+  });
+
+  std::vector<TrackedProcess*> whole = tracked();
+  if (std::ranges::all_of(whole, [](const auto* one) { return one->status().detached_loans == 0; }))
+    return;
+  std::erase_if(whole, [&](const TrackedProcess* one) {
+    return one->status().is_paused != 0 &&
+           std::ranges::count(usable, one->process().id, &CudaProcess::id) == 0;
+  });
+  for_each_tracked(tick, [&](TrackedProcess& one) {
+    if (std::ranges::count(whole, &one) > 0) one.attach(whole);
+  });
+}
+
+void DeviceMover::resume() {
+  for_each_tracked(nullptr, [](TrackedProcess& one) { one.resume(); });
+}
+
+bool DeviceMover::has_late_chunks() const {
+  return std::ranges::any_of(
+      tracked_, [](const auto& entry) { return entry.second && entry.second->has_late_chunks(); });
+}
+
+void DeviceMover::store_late_chunks(const Tick& tick) {
+  for_each_tracked(tick, [&](TrackedProcess& one) { one.drain_late(plan_); });
+}
+
+void DeviceMover::disarm() {
+  for (TrackedProcess* one : tracked()) one->leave();
+}
+
+}  // namespace ckpt
