@@ -16,7 +16,7 @@
 #include "core/criu/run.h"
 #include "core/criu/tcp.h"
 #include "core/encryption/envelope.h"
-#include "core/engine/ring_transfer.h"
+#include "core/engine/stream/ring_transfer.h"
 #include "core/format/index.h"
 #include "core/job/journal/journal.h"
 #include "core/pipeline/memory_pack.h"

@@ -28,7 +28,7 @@ void precopy(const Context& context, const Survey& survey, GpuEngine& engine, Ro
   context.monitor().expect(route.traffic(survey.gpu_bytes(), survey.total_bytes()));
   for (std::uint64_t last = UINT64_MAX;;) {
     const std::uint64_t before = sending.bytes_ahead();
-    engine.store_ahead(has_spooled_enough);
+    if (engine.device() != nullptr) engine.device()->store_ahead(has_spooled_enough);
     for (const pid_t pid : process_tree(survey.processes[0].pid))
       store_pages_ahead(context.pipeline, pid, sending, has_sent_enough);
     spool.drain();

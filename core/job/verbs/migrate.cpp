@@ -58,7 +58,7 @@ void migrate(const Context& context, MigrateOptions options) {
   // 2. The GPU memory of a job that is not tracked can be read only in a pause. So --precopy takes
   // a short one to spool a snapshot, and sends that while the job runs.
   const bool needs_first_pause = options.precopy && !preflight->survey.cuda.empty() &&
-                                 !choose_engine(context, options, *preflight)->can_share();
+                                 choose_engine(context, options, *preflight)->device() == nullptr;
   const std::string first = needs_first_pause ? precopy_snapshot(id) : "";
   ScopeExit discard_precopy([&] {
     if (needs_first_pause) forget_migration(context, options.target, id);
@@ -77,10 +77,10 @@ void migrate(const Context& context, MigrateOptions options) {
   Survey& survey = preflight->survey;
   const std::uint64_t bytes = survey.total_bytes();
   auto engine = choose_engine(context, options, *preflight);
-  const std::uint64_t in_job = engine->can_stream() ? 0 : survey.gpu_bytes();
+  const std::uint64_t in_job = engine->image().can_stream() ? 0 : survey.gpu_bytes();
   const std::uint64_t spooled =
       survey.gpu_bytes() - in_job +
-      (options.precopy && engine->can_share() ? precopy_bytes_max(survey.gpu_bytes()) : 0);
+      (options.precopy && engine->device() != nullptr ? precopy_bytes_max(survey.gpu_bytes()) : 0);
   Journal journal{.state = JobState::kPausing,
                   .root = options.pid,
                   .processes = survey.processes,
@@ -105,7 +105,7 @@ void migrate(const Context& context, MigrateOptions options) {
     ProcessDump dump(context, survey, journal);
     if (!options.precopy) dump.start();
     gpu.arm({.store = &route->gpu_store(),
-             .cycle = id,
+             .snapshot_id = id,
              .spare_cores = true,
              .compress = options.compression != Compression::kNever});
     if (options.precopy) {

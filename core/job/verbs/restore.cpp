@@ -284,7 +284,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     context.monitor().begin_phase("criu_restore", "criu");
     context.monitor().expect(manifest.raw_bytes());
     const auto engine = context.engines.for_snapshot(manifest, {journal.cuda, journal.gpus});
-    engine->place_near(placement.inventory);
+    engine->job().place_near(placement.inventory, context.pipeline);
     // The source of a migration is paused meanwhile.
     if (!manifest.is_container()) {
       prepare_for_restore(manifest, namespaces, is_arriving ? Duration(0) : kPortWaitMax,

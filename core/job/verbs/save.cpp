@@ -24,20 +24,22 @@ namespace {
 // A peer or a pipe always needs one. A disk gets one if that lets the job run on sooner.
 Path choose_spool(const Context& context, const SaveOptions& options, const Journal& journal,
                   const Survey& survey, const GpuEngine& engine, bool is_in_memory) {
-  const std::uint64_t in_job = engine.can_stream() ? 0 : survey.gpu_bytes();
-  const std::optional<std::uint64_t> late = engine.bytes_to_save_late(survey.inventory);
-  const SpoolNeed need{options.spool, journal.id,
-                       options.stop ? survey.gpu_bytes() - in_job
-                                    : minus_or_zero(survey.total_bytes(), late.value_or(0)),
-                       in_job};
+  const std::uint64_t in_job = engine.image().can_stream() ? 0 : survey.gpu_bytes();
+  const DeviceMover* device = engine.device();
+  const LateEstimate late =
+      device != nullptr ? device->estimate_late_chunks(survey.inventory) : LateEstimate();
+  const SpoolNeed need{
+      options.spool, journal.id,
+      options.stop ? survey.gpu_bytes() - in_job : minus_or_zero(survey.total_bytes(), late.bytes),
+      in_job};
   if (!journal.remote.empty()) return require_spool(context, need);
   if (options.stop || is_in_memory) return {};
   // An engine that can let the data wait on the GPU takes host memory only if the user offers it.
-  if (late && !options.spool && !context.host_memory) {
-    if (*late < survey.gpu_bytes() / 2 && !options.parent) {
-      log::note(
-          "the GPU has little room to spare, so the job stays paused while it is written; "
-          "--spool /dev/shm would shorten that");
+  if (device != nullptr && !options.spool && !context.host_memory) {
+    if (late.bytes < survey.gpu_bytes() / 2 && !options.parent) {
+      log::note(fmt::format(
+          "{}, so the job stays paused while it is written; --spool /dev/shm would shorten that",
+          late.obstacle));
     }
     return {};
   }
@@ -131,7 +133,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
     files.store_ahead(survey.resources, route->late_store());
     dump.start(options.stop && options.trial);
     gpu.arm({.store = &route->gpu_store(),
-             .cycle = journal.id,
+             .snapshot_id = journal.id,
              .spare_cores = options.stop && !journal.remote.empty(),
              .late_store = options.stop ? nullptr : &route->late_store(),
              .compress = compression != Compression::kNever});

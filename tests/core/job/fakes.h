@@ -5,7 +5,6 @@
 
 #include <csignal>
 
-#include "core/engine/driver_engine.h"
 #include "core/job/context.h"
 #include "core/os/subprocess.h"
 #include "io/local_storage.h"
@@ -30,7 +29,7 @@ struct World {
   GpuState gpu = GpuState::kRunning;
   bool is_external = false;  ///< The GPU's state is in a store, and nowhere else.
   bool is_half_built = false;
-  std::array<char, 16> cycle{};
+  std::array<char, 16> snapshot_id{};
   enum class Target { kNothing, kReady, kRunning, kAborted } target = Target::kNothing;
 
   /// A point between calls, at which nothing can fail.
@@ -109,10 +108,10 @@ class Host final : public GpuHost {
 };
 
 /// Streams the state as one chunk. The job is lost if that chunk is.
-class Engine final : public DriverEngine {
+class Mover final : public DriverCopy {
  public:
-  Engine(World& world, GpuHost& host, Pipeline& pipeline, GpuJob job)
-      : DriverEngine(host, pipeline, std::move(job)), world_(world) {}
+  Mover(World& world, Pipeline& pipeline, const GpuJob& job)
+      : world_(world), pipeline_(pipeline), job_(job) {}
 
   bool can_stream() const override { return true; }
   void arm(const CheckpointPlan& plan) override {
@@ -120,41 +119,47 @@ class Engine final : public DriverEngine {
     plan_ = plan;
   }
 
-  std::vector<StreamInfo> checkpoint(const Tick& tick) override {
-    std::vector<StreamInfo> streams = DriverEngine::checkpoint(tick);
-    if (plan_.store == nullptr) return streams;
+  Checkpoint checkpoint(DriverCycle& driver, const Tick& tick) override {
+    std::vector<StreamInfo> streams = driver.checkpoint(tick);
+    if (plan_.store == nullptr) return {streams};
     plan_.store->store({.bytes = text_bytes(kGpuBytes)});
     plan_.store->drain();
-    plan_.cycle.copy(world_.cycle.data(), world_.cycle.size());
+    plan_.snapshot_id.copy(world_.snapshot_id.data(), world_.snapshot_id.size());
     world_.is_external = true;
     world_.step("stream");
     streams[0].bytes = kGpuBytes.size();
-    return streams;
+    return {streams};
   }
 
   std::vector<ExternalStream> external_streams() const override {
-    if (!world_.is_external || living().empty()) return {};
-    return {{world_.job.pid, 0, kGpuBytes.size(), 1, {world_.cycle.begin(), world_.cycle.end()}}};
+    if (!world_.is_external || job_.living().empty()) return {};
+    return {{world_.job.pid,
+             0,
+             kGpuBytes.size(),
+             1,
+             {world_.snapshot_id.begin(), world_.snapshot_id.end()}}};
   }
   void prefetch(const StoredChunks& chunks, std::span<const StreamInfo> /*streams*/,
                 std::size_t /*window_bytes*/) override {
     chunks_ = &chunks;
   }
 
-  void restore(const RestoreOptions& options) override {
+  void restore(DriverCycle& driver, const DriverCycle::RestoreHooks& hooks) override {
     const auto feed = [&] {
-      if (options.before_driver) options.before_driver();
+      if (hooks.before_driver) hooks.before_driver();
       if (!world_.is_external) return;
       world_.step("feed");
       const Bytes found = pipeline_.read_chunk(*chunks_->records, chunks_->extents.at(0));
       world_.is_external = !std::ranges::equal(found, text_bytes(kGpuBytes));
     };
-    DriverEngine::restore({options.wait, feed, options.tick});
+    driver.restore({hooks.reserve_room, feed, hooks.tick});
   }
   void disarm() override { world_.step("disarm"); }
 
  private:
   World& world_;
+  Pipeline& pipeline_;
+  const GpuJob& job_;
   CheckpointPlan plan_;
   const StoredChunks* chunks_ = nullptr;
 };
@@ -166,16 +171,18 @@ class Engines final : public EngineFactory {
 
   std::unique_ptr<GpuEngine> choose(EngineChoice choice, GpuJob job,
                                     const Inventory& /*inventory*/) override {
-    if (choice == EngineChoice::kDriver)
-      return std::make_unique<DriverEngine>(host_, pipeline_, job);
-    return adopt(job);
+    if (choice != EngineChoice::kDriver) return adopt(job);
+    return std::make_unique<GpuEngine>(host_, pipeline_, std::make_unique<GpuJob>(job),
+                                       std::make_unique<DriverCopy>());
   }
   void arm(std::unique_ptr<GpuEngine>& engine, EngineChoice /*choice*/, const CheckpointPlan& plan,
            const Inventory& /*inventory*/) override {
     engine->arm(plan);
   }
   std::unique_ptr<GpuEngine> adopt(GpuJob job) override {
-    return std::make_unique<Engine>(world_, host_, pipeline_, std::move(job));
+    auto owned = std::make_unique<GpuJob>(std::move(job));
+    auto mover = std::make_unique<Mover>(world_, pipeline_, *owned);
+    return std::make_unique<GpuEngine>(host_, pipeline_, std::move(owned), std::move(mover));
   }
   std::unique_ptr<GpuEngine> for_snapshot(const Manifest& /*manifest*/, GpuJob job) override {
     return adopt(std::move(job));
@@ -226,7 +233,7 @@ class Restore final : public CriuRestore {
     send_signal(world_.job, SIGSTOP);
     world_.is_half_built = world_.is_external = true;
     world_.gpu = GpuState::kCheckpointed;
-    manifest_.id.copy(world_.cycle.data(), world_.cycle.size());
+    manifest_.id.copy(world_.snapshot_id.data(), world_.snapshot_id.size());
     on_built({{manifest_.processes[0].pid, world_.job.pid}});
     world_.is_half_built = false;
     world_.step("finish building");
