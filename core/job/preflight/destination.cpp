@@ -74,7 +74,7 @@ Compression compression_for(Compression chosen, const DestinationFacts& destinat
 EngineChoice engine_for(EngineChoice chosen, const DestinationFacts& destination) {
   if (destination.format >= 2) return chosen;
   if (chosen == EngineChoice::kDevice) throw needs_later_format();
-  return chosen == EngineChoice::kAuto ? EngineChoice::kAutoWithoutDevice : chosen;
+  return chosen == EngineChoice::kAuto ? EngineChoice::kStream : chosen;
 }
 
 }  // namespace ckpt
