@@ -15,7 +15,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-KERNEL_BENCH = Path(__file__).parents[1] / "build/release/bin/kernel_bench"
+from benchmark import BUILD, heading, row
+
+KERNEL_BENCH = BUILD / "bin/kernel_bench"
 RUNS = 5
 
 
@@ -50,9 +52,9 @@ def ours(name: str, data: bytes, *options: str) -> dict[str, tuple[float, float]
         flags.append("--benchmark_enable_random_interleaving=true")
         report = json.loads(subprocess.check_output([str(KERNEL_BENCH), *flags, str(path)]))
     return {
-        row["name"].partition("/")[0]: (row["ratio"], row["bytes_per_second"] / 1e9)
-        for row in report["benchmarks"]
-        if row.get("aggregate_name") == "median"
+        entry["name"].partition("/")[0]: (entry["ratio"], entry["bytes_per_second"] / 1e9)
+        for entry in report["benchmarks"]
+        if entry.get("aggregate_name") == "median"
     }
 
 
@@ -81,12 +83,12 @@ def print_row(
     name: str, codec: str, found: dict[str, tuple[float, float]], suffix: str = ""
 ) -> None:
     ratio, rate = found["encode" + suffix]
-    print(f"| {name} | {codec} | {ratio:.3f} | {rate:.2f} | {found['decode' + suffix][1]:.2f} |")
+    row(name, codec, f"{ratio:.3f}", f"{rate:.2f}", f"{found['decode' + suffix][1]:.2f}")
 
 
 def main() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    print("| Data | Codec | Ratio | Encode GB/s | Decode GB/s |\n|---|---|---|---|---|")
+    heading("Data", "Codec", "Ratio", "Encode GB/s", "Decode GB/s")
     for name, data in inputs().items():
         found = ours(name, data)
         print_row(name, "ckpt", found)
@@ -95,9 +97,11 @@ def main() -> None:
             narrow = ours(name, data, "--avx2")
             print_row("", "ckpt, AVX2 only", narrow)
             print_row("", "ckpt, format 1, AVX2 only", narrow, "_format_1")
-        print("| | zstd level 1 | {:.3f} | {:.2f} | |".format(*found["zstd"]))
+        ratio, rate = found["zstd"]
+        row("", "zstd level 1", f"{ratio:.3f}", f"{rate:.2f}", "")
         if name == "bf16":
-            print("| | ZipNN | {:.3f} | {:.2f} | {:.2f} |".format(*zipnn(data)), flush=True)
+            ratio, encode, decode = zipnn(data)
+            row("", "ZipNN", f"{ratio:.3f}", f"{encode:.2f}", f"{decode:.2f}")
 
 
 if __name__ == "__main__":

@@ -10,124 +10,81 @@ import os
 import random
 import shutil
 import subprocess
-import sys
-import tempfile
-import time
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from disk import drop_page_cache
-from harness import (
-    GIB,
-    Job,
-    array_job,
-    number_in,
-    ranks_job,
-    torch_job,
-    vllm_job,
-    wait_until,
-    watching_memory,
-)
-from report import Report, heading, make_parser, row
-from stock import Stock
+from benchmark import Benchmark, drop_page_cache, heading, make_parser, print_gpu, row
+from harness import GIB, Job, script, torch_job, wait_until, watching_memory
 
 ENGINES = ("stream", "device")
 COST_PAIRS_MAX = 8
 COST_ROUNDS = 9
 
 
-def anonymous_bytes(job: Job) -> int:
-    return number_in(f"/proc/{job.pid}/status", "RssAnon") * 1024
-
-
-class Bench(Report):
+class Engines(Benchmark):
     """Each sample is named "ENGINE WHAT"."""
 
-    def __init__(self, tree: Path, disk: Path, tmpfs: Path, runs: int) -> None:
-        super().__init__(tree)
-        self._disk, self._tmpfs, self._runs = disk, tmpfs, range(runs)
+    def start_for(self, engine: str, name: str, command: list[str]) -> Job:
+        with self.timed(f"{engine} {name} start"):
+            return self.start(command, run=["--track"] * (engine == "device")).wait_ready()
 
     @contextlib.contextmanager
     def started(self, engine: str, name: str, command: list[str]) -> Iterator[Job]:
-        run = [str(self.program), "run", *["--track"] * (engine == "device"), "--"]
-        log = self._disk / f"{uuid.uuid4()}.log"
-        start = time.monotonic()
-        job = Job([*run, *command], log)
-        try:
-            job.wait_ready()
-            self.samples[f"{engine} {name} start"].append(time.monotonic() - start)
-            yield job
-        finally:
-            job.end()
-            for snapshot in (*self._tmpfs.iterdir(), self._disk / "snapshot"):
-                shutil.rmtree(snapshot, ignore_errors=True)
+        yield self.start_for(engine, name, command)
+        self.end_jobs()
+        for snapshot in (*self.tmpfs.iterdir(), self.disk / "snapshot"):
+            shutil.rmtree(snapshot, ignore_errors=True)
 
     def gpu_bytes(self, job: Job) -> int:
         processes = self.ckpt("status", "status", "--pid", job.pid)["processes"]
         return sum(int(process["gpu_bytes"]) for process in processes)
 
-    def swap(self, name: str, job: Job, *flags: str) -> int:
+    def swap_by_engine(self, name: str, job: Job, *flags: str) -> int:
         """Returns the job's anonymous memory while it was suspended."""
-        with self.timed(name):
-            result = self.ckpt(f"{name} suspend", "suspend", "--pid", job.pid, *flags)
-            held = anonymous_bytes(job)
-            self.ckpt(f"{name} resume", "resume", "--pid", job.pid)
-        if not name.startswith((result["engine"], "warm-up")):
+        held: list[int] = []
+        result = self.swap(name, job, *flags, meanwhile=lambda: held.append(job.anonymous_bytes()))
+        if not name.startswith(result["engine"]):
             raise RuntimeError(f"{name} used the {result['engine']} engine")
-        job.check()
-        return held
+        return held[0]
 
-    def stock_swap(self, name: str, job: Job) -> None:
-        stock = Stock.installed_with(self.tree)
-        with self.timed(f"stock {name}"):
-            stock.suspend(job.pid)
-            stock.resume(job.pid)
-        job.check()
-
-    def save(self, name: str, job: Job, to: Path, *flags: object) -> None:
+    def watched_save(self, name: str, job: Job, to: Path, *flags: object) -> None:
         with watching_memory() as memory:
-            result = self.ckpt(name, "save", "--pid", job.pid, "--to", to, "--force", *flags)
-        self.samples[f"{name} pause"].append(result["paused_seconds"])
+            self.save(name, job, to, "--force", *flags)
         self.samples[f"{name} memory"].append(max(memory) - memory[0])
-        job.check()
-
-    def restore(self, name: str, job: Job, snapshot: Path) -> None:
-        job.end()
-        self.ckpt(name, "restore", "--from", snapshot)
         job.check()
 
     def large(self, engine: str) -> None:
         with self.started(engine, "large", torch_job("llama", "80")) as job:
-            idle = anonymous_bytes(job)
-            for _ in self._runs:
-                held = self.swap(f"{engine} first", job, "--keep-buffer")
+            idle = job.anonymous_bytes()
+            for _ in self.runs:
+                held = self.swap_by_engine(f"{engine} first", job, "--keep-buffer")
                 self.samples[f"{engine} held"].append((held - idle) / self.gpu_bytes(job))
-                self.swap(f"{engine} kept", job, "--keep-buffer")
+                self.swap_by_engine(f"{engine} kept", job, "--keep-buffer")
                 self.swap("warm-up", job)
-                wait_until(lambda: anonymous_bytes(job) < idle + GIB, "RAM to be freed")
+                wait_until(lambda: job.anonymous_bytes() < idle + GIB, "RAM to be freed")
             if engine == "stream":
-                self.stock_swap("kept", job)
-            parent, child = self._tmpfs / "parent", self._tmpfs / "child"
-            self.save(f"{engine} full", job, parent)
-            for _ in self._runs:
-                self.save(f"{engine} incremental", job, child, "--parent", parent)
-            for _ in self._runs:
+                self.stock_swap("stock kept", job)
+            parent, child = self.tmpfs / "parent", self.tmpfs / "child"
+            self.watched_save(f"{engine} full", job, parent)
+            for _ in self.runs:
+                self.watched_save(f"{engine} incremental", job, child, "--parent", parent)
+            for _ in self.runs:
+                job.end()
                 self.restore(f"{engine} restore", job, child)
 
     def adamw(self, engine: str) -> None:
         with self.started(engine, "adamw", torch_job("adamw")) as job:
             self.samples[f"{engine} adamw size"].append(self.gpu_bytes(job))
-            for _ in self._runs:
-                self.save(f"{engine} adamw", job, self._disk / "snapshot")
+            for _ in self.runs:
+                self.watched_save(f"{engine} adamw", job, self.disk / "snapshot")
 
     def jax(self, engine: str) -> None:
         reserve = ["env", f"XLA_PYTHON_CLIENT_MEM_FRACTION={60 * GIB / total_gpu_bytes():.3f}"]
-        with self.started(engine, "jax", [*reserve, *array_job("jax")]) as job:
-            for _ in self._runs:
-                self.swap(f"{engine} jax", job)
+        with self.started(engine, "jax", [*reserve, *script("array_job", "jax")]) as job:
+            for _ in self.runs:
+                self.swap_by_engine(f"{engine} jax", job)
 
     def cost(self) -> None:
         """Processes, cores and moments each differ by more than the tracker costs. So as many jobs
@@ -135,9 +92,8 @@ class Bench(Report):
         engines = list(ENGINES) * min(COST_PAIRS_MAX, total_gpu_bytes() // (16 * GIB))
         random.shuffle(engines)
         cores = os.sched_getaffinity(0)
-        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(engines)) as pool:
-            starts = [self.started(engine, "cost", torch_job("tokens")) for engine in engines]
-            jobs = list(pool.map(stack.enter_context, starts))
+        with ThreadPoolExecutor(len(engines)) as pool:
+            jobs = list(pool.map(lambda e: self.start_for(e, "cost", torch_job("tokens")), engines))
             for _ in range(COST_ROUNDS):
                 for job in random.sample(jobs, len(jobs)):
                     os.sched_setaffinity(job.pid, {max(cores)})
@@ -150,34 +106,36 @@ class Bench(Report):
                 self.samples[f"{engine} rate"].append(share * median(usual))
                 self.samples[f"{engine} rate share"].append(share)
                 self.samples[f"{engine} memory"].append(self.gpu_bytes(job))
+        self.end_jobs()
 
     def bypass(self) -> None:
-        job = [sys.executable, str(Path(__file__).with_name("bypass_job.py"))]
-        pairs = json.loads(subprocess.check_output([self.program, "run", "--track", "--", *job]))
+        command = self.under_run(["--track"], script("bypass_job"))
+        pairs = json.loads(subprocess.check_output(command))
         self.samples["bypass change"] += [pair["bypassed"] / pair["tracked"] - 1 for pair in pairs]
 
     def vllm(self, engine: str) -> None:
-        with self.started(engine, "vllm", vllm_job()) as job:
+        with self.started(engine, "vllm", script("vllm_job")) as job:
             self.swap("warm-up", job, "--keep-buffer")
-            for _ in self._runs:
-                self.swap(f"{engine} vllm kept", job, "--keep-buffer")
-            self.save(f"{engine} vllm", job, self._tmpfs / "snapshot")
-            for _ in self._runs:
-                self.restore(f"{engine} vllm restore", job, self._tmpfs / "snapshot")
-            self.save(f"{engine} vllm disk", job, self._disk / "snapshot")
-            for _ in self._runs:
+            for _ in self.runs:
+                self.swap_by_engine(f"{engine} vllm kept", job, "--keep-buffer")
+            self.watched_save(f"{engine} vllm", job, self.tmpfs / "snapshot")
+            for _ in self.runs:
+                job.end()
+                self.restore(f"{engine} vllm restore", job, self.tmpfs / "snapshot")
+            self.watched_save(f"{engine} vllm disk", job, self.disk / "snapshot")
+            for _ in self.runs:
                 job.end()
                 drop_page_cache()
                 with self.timed(f"{engine} vllm answer"):
-                    self.restore("restore", job, self._disk / "snapshot")
+                    self.restore("restore", job, self.disk / "snapshot")
 
     def ranks(self, engine: str) -> None:
         """No other engine can take two ranks."""
         for count in (1, 2) if engine == "device" else (1,):
-            with self.started(engine, "ranks", ranks_job(count, 24)) as job:
+            with self.started(engine, "ranks", script("ranks_job", count, 24)) as job:
                 self.swap("warm-up", job, "--keep-buffer")
-                for _ in self._runs:
-                    self.swap(f"{engine} ranks-{count}", job, "--keep-buffer")
+                for _ in self.runs:
+                    self.swap_by_engine(f"{engine} ranks-{count}", job, "--keep-buffer")
 
     def warm_up(self) -> None:
         """The driver's self-test and the compiling of the kernels happen once on a host."""
@@ -216,7 +174,7 @@ ROWS = [
 ]
 
 
-def print_table(bench: Bench) -> None:
+def print_table(bench: Benchmark) -> None:
     heading("", "Stock", "Stream engine", "Device engine")
     for label, what, unit, scale in ROWS:
         names = [f"{engine} {what}" for engine in ("stock", *ENGINES)]
@@ -240,23 +198,16 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
-    parser.add_argument("--json", type=Path, help="also write every sample here")
     options = parser.parse_args()
-    subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
-
-    with (
-        tempfile.TemporaryDirectory(dir=options.disk) as disk,
-        tempfile.TemporaryDirectory(dir=options.tmpfs) as tmpfs,
-    ):
-        bench = Bench(options.tree, Path(disk), Path(tmpfs), options.runs)
+    print_gpu()
+    with Engines(options) as bench:
         try:
             bench.warm_up()
             for part in options.parts:
                 has_both = part in ("cost", "bypass")
                 for arguments in [()] * options.runs if has_both else zip(options.engines):
                     getattr(bench, part)(*arguments)
-                    if options.json:
-                        options.json.write_text(json.dumps(bench.samples, indent=1))
+                    bench.write_json()
         finally:
             print_table(bench)
 

@@ -11,11 +11,6 @@ BLOCK = 2 << 20
 DEPTH = 32
 
 
-def drop_page_cache() -> None:
-    os.sync()
-    Path("/proc/sys/vm/drop_caches").write_text("3")
-
-
 def ceiling(directory: Path, size: int) -> tuple[float, float]:
     """Bytes per second, written and synced, then read: direct I/O with a deep queue."""
     path = directory / "ceiling"

@@ -4,35 +4,34 @@ The two nodes are network namespaces on this host. The job is memory_job.py, the
 the server's directory is on disk. The job is checked wherever it ends up.
 """
 
+import argparse
 import contextlib
 import json
 import mmap
 import os
 import shutil
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+from benchmark import Benchmark, heading, make_parser
 from harness import Job, memory_job, wait_until
-from network import Node, Server, two_nodes
-from report import Report, heading, make_parser, row
+from network import two_nodes
 
 # As many as ckpt opens.
 CONNECTIONS = min(max(len(os.sched_getaffinity(0)), 6), 16)
 
 
-class Bench(Report):
-    def __init__(self, tree: Path, here: Node, there: Node, directory: Path) -> None:
-        super().__init__(tree)
-        self._here, self._there, self._directory = here, there, directory
-        self._key = ["--key-file", directory / "key"]
-        self.ckpt("keygen", "keygen", directory / "key")
-        command = [*there.prefix, self.program, "serve", "--allow-restore", *self._key]
-        self.server = Server(command, directory / "store", directory / "server.log", there.address)
+class Link(Benchmark):
+    def __init__(self, options: argparse.Namespace) -> None:
+        super().__init__(options)
+        nodes = two_nodes("1gbit", options.delay, options.loss)
+        self._here, self._there = self.enter_context(nodes)
+        key = self.make_key()
+        self._key = ["--key-file", key]
+        self._server = self.serve(key, self._there.address, self._there.prefix)
 
     @contextlib.contextmanager
     def wire(self, name: str) -> Iterator[None]:
@@ -67,24 +66,19 @@ class Bench(Report):
         for part in parts:
             part.close()
 
-    def start(self, mebibytes: int) -> Job:
-        log = self._directory / "job.log"
-        log.unlink(missing_ok=True)
-        return Job([*self._here.prefix, *memory_job(mebibytes)], log).wait_ready()
+    def start_here(self) -> Job:
+        return self.start([*self._here.prefix, *memory_job(self.options.mebibytes)]).wait_ready()
 
-    def save(self, job: Job) -> None:
-        url, prefix = self.server.url("snapshot"), self._here.prefix
+    def save_and_restore(self, job: Job) -> None:
+        url, prefix = self._server.url("snapshot"), self._here.prefix
         with self.wire("save"):
-            flags = ["--pid", job.pid, "--to", url, "--stop", *self._key]
-            saved = self.ckpt("saving", "save", *flags, prefix=prefix)
-        job.reap()
-        self.ckpt("restore", "restore", "--from", url, *self._key, prefix=prefix)
-        job.check()
+            saved = self.stop("saving", job, url, *self._key, prefix=prefix)
+        self.restore("restore", job, url, *self._key, prefix=prefix)
         for name in ("save", "restore"):
             self.samples[f"{name} rate"].append(saved["raw_bytes"] / self.samples[name][-1])
-        shutil.rmtree(self.server.directory / "snapshot")
+        shutil.rmtree(self._server.directory / "snapshot")
 
-    def migrate(self, job: Job, precopy: bool) -> None:
+    def move(self, job: Job, precopy: bool) -> None:
         before = self._there.bytes_received()
 
         def change_during_the_first_copy() -> None:
@@ -96,21 +90,15 @@ class Bench(Report):
             job.change()
 
         changer = threading.Thread(target=change_during_the_first_copy)
-        flags = ["--pid", job.pid, "--to", self.server.url(), *self._key]
+        flags = ["--to", self._server.url(), *self._key]
         if precopy:
             changer.start()
             flags.append("--precopy")
-        moved = self.ckpt("migrate", "migrate", *flags, prefix=self._here.prefix)
+        self.migrate("precopy" if precopy else "plain", job, *flags, prefix=self._here.prefix)
         if precopy:
             changer.join()
             if not job.lines("changed"):
                 raise RuntimeError("the job did not change in time")
-        pause = moved["paused_seconds"] + moved.get("precopy_paused_seconds", 0)
-        self.samples["precopy pauses" if precopy else "plain pause"].append(pause)
-        job.reap()
-        arrived = Job(moved["pid"], job.log)
-        arrived.check()
-        arrived.end()
         time.sleep(1)  # for its memory to be freed
 
 
@@ -120,40 +108,27 @@ def main() -> None:
     parser.add_argument("--delay", type=float, default=0, metavar="MS", help="of a round trip")
     parser.add_argument("--loss", type=float, default=0, metavar="PERCENT", help="each way")
     options = parser.parse_args()
-    with contextlib.ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.disk)))
-        bench = Bench(
-            options.tree,
-            *stack.enter_context(two_nodes("1gbit", options.delay, options.loss)),
-            directory,
-        )
-        stack.callback(bench.server.stop)
-        for _ in range(options.runs):
+    with Link(options) as bench:
+        for _ in bench.runs:
             bench.iperf()
             bench.fill_new_memory(options.mebibytes)
-            for precopy in (False, True):
-                job = bench.start(options.mebibytes)
-                try:
-                    if not precopy:
-                        bench.save(job)
-                    bench.migrate(job, precopy)
-                finally:
-                    job.end()
-
-    def rate(label: str, baseline: str, name: str) -> None:
-        cells = [bench.cell(n, "MB/s", 1e6) for n in (baseline, name)]
-        row(label, *cells, f"{bench.ratio(name, baseline):.2f}")
+            job = bench.start_here()
+            bench.save_and_restore(job)
+            bench.move(job, precopy=False)
+            bench.move(bench.start_here(), precopy=True)
 
     heading("", "Baseline", "ckpt", "Ratio")
-    rate("`save --stop`: on the wire, against iperf3", "iperf wire", "save wire")
-    rate("`save --stop`: bf16 data, against iperf3", "iperf rate", "save rate")
-    rate("`restore`: bf16 data, against iperf3", "iperf rate", "restore rate")
-    names = "plain pause", "precopy pauses"
-    label = "`--precopy`: all pauses together, against plain `migrate`"
-    row(label, *map(bench.cell, names), f"{bench.ratio(*names[::-1]):.2f}")
-    names = "new memory", "precopy pauses"
-    label = "The same, against only getting that much new memory from the kernel"
-    row(label, *map(bench.cell, names), f"{bench.ratio(*names[::-1]):.2f}")
+    for label, base, name in (
+        ("`save --stop`: on the wire, against iperf3", "iperf wire", "save wire"),
+        ("`save --stop`: bf16 data, against iperf3", "iperf rate", "save rate"),
+        ("`restore`: bf16 data, against iperf3", "iperf rate", "restore rate"),
+    ):
+        bench.ratio_row(label, base, name, "MB/s", 1e6)
+    for label, base in (
+        ("`--precopy`: all pauses together, against plain `migrate`", "plain pause"),
+        ("The same, against only getting that much new memory from the kernel", "new memory"),
+    ):
+        bench.ratio_row(label, base, "precopy pause")
 
 
 if __name__ == "__main__":

@@ -6,20 +6,15 @@ The proxy that makes the distance takes cores from ckpt, so it also runs without
 The job is the reference job, which needs a GPU, or else one with that many MiB of host memory.
 """
 
-import contextlib
 import math
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
-import disk
+from benchmark import Benchmark, drop_page_cache, heading, make_parser, reference_job, row
 from far_link import FarLink
-from harness import Job, memory_job, torch_job
 from minio import Minio, without_aws
-from report import Report, heading, make_parser, row
 
 TOOLS = ("rclone", "s5cmd")
 STEPS = ("upload", "download", "restore")
@@ -27,21 +22,28 @@ STEPS = ("upload", "download", "restore")
 LINKS = {"far": (0.03, 80e6), "near": (0, math.inf)}
 
 
-class Bench(Report):
-    def __init__(
-        self, tree: Path, job: Job, directory: Path, minio: Minio, ports: dict[str, int]
-    ) -> None:
-        super().__init__(tree)
-        self._job, self._minio = job, minio
-        self._snapshot, self._copy = directory / "snapshot", directory / "copy"
-        saved = self.ckpt("save", "save", "--pid", job.pid, "--to", self._snapshot, "--stop")
-        self.stored_bytes = int(saved["stored_bytes"])
-        job.reap()
+class Transfers(Benchmark):
+    def prepare(self) -> None:
+        """Starts the server and the proxies, and saves the job."""
+        self._minio = minio = Minio(self.tmpfs / "s3")
+        self.callback(minio.stop)
+        minio.make_bucket("bench")
+        environment = without_aws(dict(os.environ)) | minio.env
+        os.environ.clear()
+        os.environ.update(environment)
+        if self.options.encrypt:
+            os.environ["CKPT_ENCRYPT_KEY"] = str(self.make_key())
+        self._prefixes: dict[str, list[str]] = {}
+        for name, limits in LINKS.items():
+            link = FarLink(minio.port, *limits)
+            self.callback(link.stop)
+            self._prefixes[name] = ["env", f"AWS_ENDPOINT_URL=http://127.0.0.1:{link.port}"]
+
+        run = ["--track"] if self.options.track else None
+        self._job = self.start(reference_job(self.options), run).wait_ready()
+        self._snapshot, self._copy = self.disk / "snapshot", self.disk / "copy"
+        self.stored_bytes = self.stop("save", self._job, self._snapshot)["stored_bytes"]
         endpoint = minio.env["AWS_ENDPOINT_URL"]
-        self._prefixes = {
-            name: ["env", f"AWS_ENDPOINT_URL=http://127.0.0.1:{port}"]
-            for name, port in ports.items()
-        }
         region = minio.env["AWS_REGION"]
         self._remote = f":s3,provider=Minio,env_auth,region={region},endpoint='{endpoint}':bench"
         self._s5cmd = ["s5cmd", "--log=error", "--endpoint-url", endpoint, "cp"]
@@ -55,23 +57,18 @@ class Bench(Report):
             command = self._s5cmd
             ends = [f"{local}/", "s3://bench/s5cmd/" if upward else "s3://bench/ckpt/*"]
         else:
-            command = [*self._prefixes.get(tool, []), str(self.program), "copy", "--quiet"]
             ends = [str(local), f"s3://bench/{tool}"]
-        subprocess.run([*command, *(ends if upward else ends[::-1])], check=True)
-
-    def restore(self, source: object, tool: str) -> None:
-        self.ckpt("", "restore", "--from", source, prefix=self._prefixes.get(tool, []))
-
-    def save(self, tool: str) -> None:
-        flags = "--pid", self._job.pid, "--to", "s3://bench/saved", "--stop"
-        self.ckpt(f"{tool} save", "save", *flags, prefix=self._prefixes.get(tool, []))
-        self.ckpt("", "delete", "s3://bench/saved")
+        ends = ends if upward else ends[::-1]
+        if tool in TOOLS:
+            subprocess.run([*command, *ends], check=True)
+        else:
+            self.ckpt("copy", "copy", *ends, prefix=self._prefixes.get(tool, []))
 
     def round(self, tools: list[str]) -> None:
         """The tools take turns at each step, since the kernel hands out memory that was freed a
         moment ago faster than other memory."""
         for tool in tools:
-            disk.drop_page_cache()
+            drop_page_cache()
             with self.timed(f"{tool} upload"):
                 self.transfer(tool, upward=True)
         for tool in tools:
@@ -80,25 +77,27 @@ class Bench(Report):
                 os.sync()
             shutil.rmtree(self._copy)
         for tool in tools:
+            prefix = self._prefixes.get(tool, [])
             with self.timed(f"{tool} restore"):
                 if tool in TOOLS:
                     self.transfer(tool, upward=False)
-                self.restore(self._copy if tool in TOOLS else f"s3://bench/{tool}", tool)
+                source = self._copy if tool in TOOLS else f"s3://bench/{tool}"
+                self.ckpt("restore", "restore", "--from", source, prefix=prefix)
             self._job.check()
             if tool in TOOLS:
                 self._job.end()
             else:
-                self.save(tool)
-                self._job.reap()
+                self.stop(f"{tool} save", self._job, "s3://bench/saved", prefix=prefix)
+                self.ckpt("delete", "delete", "s3://bench/saved")
             shutil.rmtree(self._copy, ignore_errors=True)
         for tool in tools:
-            self.ckpt("", "delete", f"s3://bench/{tool}")
+            self.ckpt("delete", "delete", f"s3://bench/{tool}")
         # The server would keep them for minutes, and so fill the RAM.
         for deleted in self._minio.directory.glob(".minio.sys/tmp/.trash/*"):
             shutil.rmtree(deleted, ignore_errors=True)
 
 
-def print_tables(bench: Bench, tools: Sequence[str]) -> None:
+def print_tables(bench: Transfers, tools: Sequence[str]) -> None:
     print(f"{bench.stored_bytes / 1e9:.2f} GB stored\n")
     if tools:
         heading("", *tools, "ckpt", "Against the faster")
@@ -113,39 +112,16 @@ def print_tables(bench: Bench, tools: Sequence[str]) -> None:
 
 
 def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--host-only", type=int, metavar="MIB")
+    parser = make_parser(__doc__, host_only=True)
     parser.add_argument("--track", action="store_true", help="start the job with the tracker")
     parser.add_argument("--encrypt", action="store_true")
     parser.add_argument("--against", nargs="*", choices=TOOLS, default=TOOLS)
     options = parser.parse_args()
     os.umask(0o077)
-    with contextlib.ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.disk)))
-        minio = Minio(
-            Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.tmpfs)), "s3")
-        )
-        stack.callback(minio.stop)
-        minio.make_bucket("bench")
-        environment = without_aws(dict(os.environ)) | minio.env
-        os.environ.clear()
-        os.environ.update(environment)
-        program = options.tree / "bin/ckpt"
-        if options.encrypt:
-            subprocess.run([program, "keygen", "--quiet", directory / "key"], check=True)
-            os.environ["CKPT_ENCRYPT_KEY"] = str(directory / "key")
-        links = {name: FarLink(minio.port, *limits) for name, limits in LINKS.items()}
-        for link in links.values():
-            stack.callback(link.stop)
-        command = memory_job(options.host_only) if options.host_only else torch_job("llama")
-        job = Job(
-            [*[program, "run", "--track", "--"] * options.track, *command], directory / "job.log"
-        )
-        stack.callback(job.end)
-        ports = {name: link.port for name, link in links.items()}
-        bench = Bench(options.tree, job.wait_ready(), directory, minio, ports)
+    with Transfers(options) as bench:
+        bench.prepare()
         ways = ["ckpt", *LINKS]
-        for _ in range(options.runs):
+        for _ in bench.runs:
             bench.round([*options.against[:1], *ways, *options.against[1:]])
             ways.append(ways.pop(0))
     print_tables(bench, options.against)

@@ -4,54 +4,27 @@ The job is the reference job, which needs a GPU, or else one with that many MiB 
 """
 
 import shutil
-import tempfile
-from pathlib import Path
 
-from harness import Job, memory_job, torch_job
-from report import Report, heading, make_parser, row
+from benchmark import Benchmark, heading, make_parser, reference_job
 
 FLAGS = {"with": [], "without": ["--no-trial"]}
 
 
-def measure(report: Report, job: Job, place: str, directory: Path, runs: int) -> None:
-    with tempfile.TemporaryDirectory(dir=directory) as scratch:
-        snapshot = Path(scratch, "snapshot")
-        # Each goes first as often as the other, since a disk remembers what it has just done.
-        turns = [how for run in range(runs) for how in sorted(FLAGS, reverse=run % 2 == 1)]
-        for name in ["with"] + [f"{place} {how}" for how in turns]:
-            flags = FLAGS[name.split()[-1]]
-            report.ckpt(name, "save", "--pid", job.pid, "--to", snapshot, "--stop", *flags)
-            job.reap()
-            report.ckpt("restore", "restore", "--from", snapshot)
-            job.check()
-            shutil.rmtree(snapshot)
-
-
 def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--host-only", type=int, metavar="MIB")
-    options = parser.parse_args()
-    report = Report(options.tree)
-    places = {"disk": options.disk, "tmpfs": options.tmpfs}
-    with tempfile.NamedTemporaryFile(dir=options.disk) as log:
-        command = memory_job(options.host_only) if options.host_only else torch_job("llama")
-        job = Job(command, Path(log.name))
-        try:
-            job.wait_ready()
-            for place, directory in places.items():
-                measure(report, job, place, directory, options.runs)
-        finally:
-            job.end()
+    options = make_parser(__doc__, host_only=True).parse_args()
+    with Benchmark(options) as bench:
+        job = bench.start(reference_job(options)).wait_ready()
+        # Each goes first as often as the other, since a disk remembers what it has just done.
+        turns = [how for run in bench.runs for how in sorted(FLAGS, reverse=run % 2 == 1)]
+        for place, directory in bench.places.items():
+            snapshot = directory / "snapshot"
+            for name in ["with"] + [f"{place} {how}" for how in turns]:
+                bench.stop(name, job, snapshot, *FLAGS[name.split()[-1]])
+                bench.restore("restore", job, snapshot)
+                shutil.rmtree(snapshot)
     heading("`save --stop` to", "`--no-trial`", "Default", "Cost", "Between the means")
-    for place in places:
-        base, default = f"{place} without", f"{place} with"
-        row(
-            place,
-            report.cell(base),
-            report.cell(default),
-            f"{report.ratio(default, base) - 1:+.1%}",
-            report.change(base, default),
-        )
+    for place in bench.places:
+        bench.cost_row(place, f"{place} without", f"{place} with")
 
 
 if __name__ == "__main__":

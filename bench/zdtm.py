@@ -14,16 +14,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from report import make_parser
+from benchmark import absolute, make_parser
+from harness import SOURCE, SUPPORT
 
-CRIU = Path(__file__).parents[1] / ".deps/criu/criu"
-UNSHARE = "unshare --pid --mount-proc --ipc --net --uts --fork --kill-child"
+CRIU = SOURCE / ".deps/criu/criu"
 # Namespaces do not keep these from changing the host.
 CHANGES_HOST = re.compile(r"cgroup|apparmor|selinux|binfmt|hugetlb|^rtc|uprobes")
 SECONDS = 60
@@ -107,28 +106,18 @@ def under_ckpt(test: Test, snapshot: Path, ckpt: str) -> tuple[str, str]:
 
 
 def work(program: Path, tool: str) -> None:
+    os.setsid()
     os.chdir(program.parent)
-    run("ip", "link", "set", "lo", "up").check_returncode()
-    for place in ("/dev/shm", "/run", "/var/tmp"):
-        run("mount", "-t", "tmpfs", "tmpfs", place).check_returncode()
+    run("mount", "-t", "tmpfs", "tmpfs", "/var/tmp").check_returncode()
     run("mount", "-t", "devpts", "-o", "newinstance,ptmxmode=666", "devpts", "/dev/pts")
     test, snapshot = Test(program), Path("/var/tmp/snapshot")
     result = under_criu(test, snapshot) if tool == "criu" else under_ckpt(test, snapshot, tool)
     print(json.dumps(result))
 
 
-def be_init(program: Path, tool: str) -> None:
-    """Reaps the namespace's orphans until the worker has ended, or its time is up."""
-    os.setsid()
-    worker = subprocess.Popen([sys.executable, __file__, "--work", program, tool])
-    threading.Timer(SECONDS, os._exit, [1]).start()
-    while os.waitpid(-1, 0)[0] != worker.pid:
-        pass
-    os._exit(0)
-
-
 def outcome(program: Path, tool: object) -> tuple[str, str]:
-    done = run(*UNSHARE.split(), sys.executable, __file__, "--init", program, tool)
+    isolated = ["timeout", "--signal=KILL", SECONDS, SUPPORT / "isolate.sh"]
+    done = run(*isolated, sys.executable, __file__, "--work", program, tool)
     try:
         verdict, detail = json.loads(done.stdout)
     except ValueError:
@@ -138,7 +127,7 @@ def outcome(program: Path, tool: object) -> tuple[str, str]:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("suite", type=lambda path: Path(path).absolute(), metavar="SUITE")
+    parser.add_argument("suite", type=absolute, metavar="SUITE")
     parser.add_argument("names", nargs="*", metavar="TEST")
     options = parser.parse_args()
     listed = run("make", "-s", "-C", options.suite, "--eval=names: ; @echo $(TST)", "names")
@@ -161,9 +150,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--init"]:
-        be_init(Path(sys.argv[2]), sys.argv[3])
-    elif sys.argv[1:2] == ["--work"]:
+    if sys.argv[1:2] == ["--work"]:
         work(Path(sys.argv[2]), sys.argv[3])
     else:
         main()

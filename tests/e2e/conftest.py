@@ -10,10 +10,10 @@ import subprocess
 
 import pytest
 
+from containers import RUNC, make_image
 from harness import adopt_orphans
-from minio import Minio
-from rig import REAL_GPU, Rig
-
+from minio import MINIO, Minio
+from rig import BUILD, REAL_GPU, Rig, need
 
 def pytest_runtest_setup(item):
     if os.geteuid() != 0 and not item.get_closest_marker("unprivileged"):
@@ -23,7 +23,6 @@ def pytest_runtest_setup(item):
     if not REAL_GPU and item.get_closest_marker("gpu"):
         pytest.skip("needs a real GPU: run tools/test-gpu.sh")
 
-
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     """Shows the ends of a failed test's job logs, which the rig is about to delete."""
@@ -31,7 +30,6 @@ def pytest_runtest_makereport(item):
     if report.when == "call" and report.failed and "rig" in item.funcargs:
         for log in sorted(item.funcargs["rig"].root.glob("job-*.log")):
             report.sections.append((log.name, log.read_text(errors="replace")[-10000:]))
-
 
 def pytest_terminal_summary(terminalreporter):
     if not REAL_GPU:
@@ -47,28 +45,33 @@ def pytest_terminal_summary(terminalreporter):
         name = report.nodeid.partition("::test_")[2]
         terminalreporter.line(f"{report.outcome:7}{report.duration:5.0f} s  {name}  {figures}")
 
-
 @pytest.fixture(scope="session")
 def state_directory(tmp_path_factory):
     """Shared, so that the self-test runs once."""
     adopt_orphans()
     return tmp_path_factory.mktemp("state")
 
-
 @pytest.fixture
 def rig(tmp_path, state_directory):
     with Rig(tmp_path, state_directory) as made:
         yield made
 
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    """A container's files in "root", and as "image.tar"."""
+    need(RUNC)
+    directory = tmp_path_factory.mktemp("image")
+    make_image(BUILD, directory / "root", directory / "image.tar")
+    return directory
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
+    need(MINIO)
     # It is another thread's child, so that the rig does not take it for a stray of ckpt's.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         server = thread.submit(Minio, tmp_path_factory.mktemp("minio") / "data").result()
         yield server
         server.stop()
-
 
 @pytest.fixture
 def bucket(rig, minio):
@@ -76,7 +79,6 @@ def bucket(rig, minio):
     from s3_rig import Bucket
 
     return Bucket(rig, minio)
-
 
 @pytest.fixture
 def mount(rig):

@@ -11,23 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from containers import ENGINES, IMAGE, Podman, make_image
-from harness import wait_until
-from rig import BUILD, REAL_GPU
+from containers import IMAGE, PODMAN, RUNC, Podman
+from harness import unique_name, wait_until
+from rig import BUILD, REAL_GPU, need
 
 HELPERS = BUILD / "libexec/ckpt/bin"
 JOB = "sample_job --gpu-mem 40M --host-mem 8M"
 DRIVER = "/lib/x86_64-linux-gnu/libcuda.so.1"
-RUNC = os.environ.get("CKPT_RUNC", ENGINES / "bin/runc")
 
 pytestmark = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
-
-
-@pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("image")
-    make_image(BUILD, directory / "root", directory / "image.tar")
-    return directory
 
 
 class Container:
@@ -35,7 +27,7 @@ class Container:
 
     def __init__(self, rig, image, name, script=f"exec {JOB}", gpu_node="nvidia0"):
         self.rig, self.bundle, self.log = rig, rig.path(name), rig.new_log()
-        self.id = f"ckpt-test-{os.getpid()}-{name}"
+        self.id = f"{unique_name()}-{name}"
         for directory in ("rootfs", "upper", "work", "shm"):
             (self.bundle / directory).mkdir(parents=True)
         layers = f"lowerdir={image}/root,upperdir={self.bundle}/upper,workdir={self.bundle}/work"
@@ -250,7 +242,7 @@ def test_ckpt_restores_a_container_where_it_was(rig, image):
 
 def test_what_a_hook_has_mounted_is_bound_anew(rig, image):
     """NVIDIA's older hook mounts the driver behind the runtime's back."""
-    library = Path(f"/usr/lib/libnvidia-ckpt-test-{os.getpid()}.so.1")
+    library = Path(f"/usr/lib/libnvidia-{unique_name()}.so.1")
     library.write_text("old")
     rig.callback(library.unlink)
     original = Container(rig, image, "one")
@@ -329,6 +321,7 @@ def test_a_restore_that_fails_on_the_gpu_leaves_the_root_as_it_was(rig, image):
 
 
 def test_podman_exports_a_checkpoint_and_imports_it(rig, image):
+    need(PODMAN)
     # podman gives its runtime no variables but PATH, and the simulated driver needs some.
     helpers = rig.path("bin")
     helpers.mkdir()

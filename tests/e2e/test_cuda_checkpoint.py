@@ -1,11 +1,12 @@
 """ckpt under the name of NVIDIA's utility."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from harness import Job, process_state
+from harness import Job, criu_of, process_state
 from rig import BUILD
 
 ALIAS = BUILD / "libexec/ckpt/bin/cuda-checkpoint"
@@ -72,8 +73,7 @@ def test_plain_criu_can_dump_and_restore_in_between(rig):
     job = rig.start(rig.sample_command())
     alias(rig, job, "--toggle")
     rig.path("images").mkdir()
-    bundled = BUILD / "libexec/ckpt/criu/criu"
-    criu = [bundled if bundled.exists() else "criu", "-D", rig.path("images"), "--libdir", rig.gpu]
+    criu = [criu_of(BUILD), "-D", rig.path("images"), "--libdir", rig.gpu]
     subprocess.run([*criu, "dump", "--tree", str(job.pid), "--ghost-limit", "1G"], check=True)
     job.reap()
     assert process_state(job.pid) == ""
@@ -97,7 +97,7 @@ def test_a_traced_process_takes_the_drivers_own_path(rig, traced_for):
     job = rig.job()
     alias(rig, job, "--action", "lock")
     for action in ("checkpoint", "restore"):
-        tracer = action in traced_for and rig.start(["python3", "-c", TRACER, job.pid])
+        tracer = action in traced_for and rig.start([sys.executable, "-c", TRACER, job.pid])
         alias(rig, job, "--action", action)
         if tracer:
             tracer.end()

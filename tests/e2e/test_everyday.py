@@ -14,11 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import script, wait_until
 from rig import CKPT, REAL_GPU, SOURCE
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
@@ -36,7 +35,7 @@ def start(rig, *arguments, wait=True):
     temporary = rig.enter_context(tempfile.TemporaryDirectory(prefix="ckpt-test-"))
     path = [str(SOURCE / "tools/python"), *sys.path]
     env = rig.environment({"PYTHONPATH": os.pathsep.join(path), "TMPDIR": temporary}, None)
-    command = [sys.executable, Path(__file__).with_name("everyday_jobs.py"), *arguments]
+    command = script("everyday_jobs", *arguments)
     return rig.start(command, ready=int(wait), env=env)
 
 

@@ -1,6 +1,5 @@
 """What only a real GPU can show. Run with tools/test-gpu.sh."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -8,9 +7,8 @@ import time
 
 import pytest
 
-from harness import GIB, Job, memory_in_use, torch_job, wait_until, watching_memory
+from harness import GIB, SUPPORT, Job, memory_in_use, torch_job, wait_until, watching_memory
 from rig import TRACK
-from stock import Stock
 
 pytestmark = pytest.mark.gpu
 
@@ -163,7 +161,7 @@ def test_the_drivers_own_restore_works_or_waits(rig):
     job = rig.job(gpu="512M")
     script = "import sys, stock; stock.Stock(None).resume(int(sys.argv[1]))"
     command = [sys.executable, "-c", script, str(job.pid)]
-    options = {"cwd": os.path.dirname(sys.modules[Stock.__module__].__file__)}
+    options = {"cwd": SUPPORT}
     rig.ckpt("suspend", "--pid", job.pid)
     subprocess.run(command, check=True, timeout=60, **options)
     job.check()

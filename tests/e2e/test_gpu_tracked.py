@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from harness import GIB, array_job, torch_job, vllm_job, wait_until, watching_memory
+from harness import GIB, script, torch_job, wait_until, watching_memory
 from rig import TRACK
 
 pytestmark = pytest.mark.gpu
@@ -21,9 +21,9 @@ JOBS = {
     ),
     "async": ("torch", ["env", f"{ALLOCATOR}=backend:cudaMallocAsync", *torch_job("eager")]),
     "compiled": ("torch", torch_job("compiled")),
-    "jax": ("jax", array_job("jax")),
-    "cupy": ("cupy", array_job("cupy")),
-    "vllm": ("vllm", vllm_job()),
+    "jax": ("jax", script("array_job", "jax")),
+    "cupy": ("cupy", script("array_job", "cupy")),
+    "vllm": ("vllm", script("vllm_job")),
 }
 
 

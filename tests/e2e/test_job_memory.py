@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, number_in
+from harness import descendants, number_in, script
 from memory_jobs import MIB, SHARED
 
-PROGRAM = [sys.executable, Path(__file__).with_name("memory_jobs.py")]
+PROGRAM = script("memory_jobs")
 
 
 def memory_of(pid):

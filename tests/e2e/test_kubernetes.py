@@ -13,11 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from containers import IMAGE, make_image
-from harness import adopt_orphans, wait_until
-from rig import BUILD, REAL_GPU, SOURCE, biggest_pack, flip
+from containers import ENGINES, IMAGE, make_image
+from harness import SUPPORT, adopt_orphans, wait_until
+from rig import BUILD, REAL_GPU, SOURCE, biggest_pack, flip, need
 
-pytestmark = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
+pytestmark = [
+    pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts"),
+]
 
 MANIFESTS = SOURCE / "tools/kubernetes"
 SERVER = """
@@ -38,9 +40,7 @@ class Cluster(contextlib.ExitStack):
         self.gpu, self.store = self.root / "gpu", self.root / "store"
         self.gpu.mkdir()
         announce = f"export -p >{self.root}/env.new; mv {self.root}/env{{.new,}}; sleep 900"
-        self._process = subprocess.Popen(
-            [Path(__file__).with_name("cluster.sh"), "bash", "-c", announce]
-        )
+        self._process = subprocess.Popen([SUPPORT / "cluster.sh", "bash", "-c", announce])
         self.callback(self._process.wait, 60)
         self.callback(self._process.terminate)
 
@@ -140,6 +140,7 @@ class Cluster(contextlib.ExitStack):
 
 @pytest.fixture(scope="module")
 def cluster():
+    need(ENGINES / "bin/kubelet")
     adopt_orphans()
     with Cluster() as made:
         root = made.root

@@ -10,7 +10,7 @@ import pytest
 
 from containers import ENGINES
 from harness import descendants, wait_until
-from rig import BUILD, REAL_GPU, SOURCE
+from rig import BUILD, REAL_GPU, SOURCE, need
 
 pytestmark = pytest.mark.skipif(REAL_GPU, reason="needs containerd")
 
@@ -52,6 +52,7 @@ esac
 
 class Node:
     def __init__(self, rig, config):
+        need(ENGINES / "bin/containerd")
         self.rig, self.image = rig, rig.path("image")
         for directory in ("bin", "dev", "proc", "tmp", "settings", "opt/ckpt"):
             (self.image / directory).mkdir(parents=True)

@@ -12,18 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, wait_until
+from harness import descendants, unique_name, wait_until
 from rig import REAL_GPU, SOURCE
 from test_compatibility import RELEASE
-from test_containers import HELPERS, JOB, WRITER, Container, image  # noqa: F401
+from test_containers import HELPERS, JOB, WRITER, Container
 
 pytestmark = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
-
-
-@pytest.fixture
-def files(request):
-    """The image's."""
-    return request.getfixturevalue("image")
 
 
 def warm(rig, container):
@@ -39,13 +33,13 @@ def rewrite(path, text):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def test_a_volumes_file_is_compared_by_its_content(rig, files):
+def test_a_volumes_file_is_compared_by_its_content(rig, image):
     def with_volume(name):
         volume = rig.path(f"volume-{name}")
         volume.mkdir()
         (volume / "weights").write_text("old")
         (volume / "log").write_text(name)
-        container = Container(rig, files, name, f"exec 3</data/weights 4>>/data/log; exec {JOB}")
+        container = Container(rig, image, name, f"exec 3</data/weights 4>>/data/log; exec {JOB}")
         container.bind(volume, "/data")
         return container
 
@@ -64,14 +58,14 @@ def test_a_volumes_file_is_compared_by_its_content(rig, files):
     assert "file-changed" in rig.restore(source=rig.path("team/warm"), code=3).ids
 
 
-def test_a_file_in_the_hosts_shared_memory_is_compared_too(rig, files):
+def test_a_file_in_the_hosts_shared_memory_is_compared_too(rig, image):
     def sharing(name):
-        container = Container(rig, files, name, f"exec 3<{file}; exec {JOB}")
+        container = Container(rig, image, name, f"exec 3<{file}; exec {JOB}")
         (mount,) = (one for one in container.spec["mounts"] if one["destination"] == "/dev/shm")
         mount["source"] = "/dev/shm"
         return container
 
-    file = Path(f"/dev/shm/ckpt-test-{os.getpid()}")
+    file = Path(f"/dev/shm/{unique_name()}")
     file.write_text("old")
     rig.callback(file.unlink)
     warm(rig, sharing("one"))
@@ -81,30 +75,30 @@ def test_a_file_in_the_hosts_shared_memory_is_compared_too(rig, files):
 
 
 @pytest.mark.skipif(not RELEASE.exists(), reason="run tools/setup/build-release.sh")
-def test_a_snapshot_of_the_release_starts_a_container(rig, files):
+def test_a_snapshot_of_the_release_starts_a_container(rig, image):
     """It has no digests, and fewer terms."""
-    original = Container(rig, files, "one", WRITER).start()
+    original = Container(rig, image, "one", WRITER).start()
     save = [RELEASE / "bin/ckpt", "save", "--pid", original.pid, "--to", rig.path("team/warm")]
     subprocess.run(list(map(str, save)), env=rig.environment(None, None), check=True)
-    Container(rig, files, "two", WRITER).start_from("warm").check()
+    Container(rig, image, "two", WRITER).start_from("warm").check()
 
 
-def test_a_new_image_under_the_old_name_is_refused(rig, files):
+def test_a_new_image_under_the_old_name_is_refused(rig, image):
     """The job has read the file that differs, and closed it."""
     script = f"read -r code </etc/shipped; exec {JOB}"
-    warm(rig, Container(rig, files, "one", script))
+    warm(rig, Container(rig, image, "one", script))
     rebuilt = rig.path("rebuilt")
-    shutil.copytree(files / "root", rebuilt / "root", symlinks=True)
+    shutil.copytree(image / "root", rebuilt / "root", symlinks=True)
     Container(rig, rebuilt, "same", script).start_from("warm").delete()
     rewrite(rebuilt / "root/etc/shipped", "of the IMAGE\n")
     copy = Container(rig, rebuilt, "other", script).start_from("warm", code=1)
     assert "another image" in copy.log.read_text()
 
 
-def test_changes_to_a_root_that_is_no_overlay_are_not_lost_silently(rig, files):
+def test_changes_to_a_root_that_is_no_overlay_are_not_lost_silently(rig, image):
     def in_directory(name):
-        container = Container(rig, files, name, f"echo mine >/etc/shipped; exec {JOB}")
-        shutil.copytree(files / "root", container.bundle / "plain", symlinks=True)
+        container = Container(rig, image, name, f"echo mine >/etc/shipped; exec {JOB}")
+        shutil.copytree(image / "root", container.bundle / "plain", symlinks=True)
         container.spec["root"]["path"] = "plain"
         return container
 
@@ -116,12 +110,12 @@ def test_changes_to_a_root_that_is_no_overlay_are_not_lost_silently(rig, files):
 
 
 @pytest.mark.parametrize(("old", "new"), [(900, 300), (300, None)])
-def test_a_copy_has_its_own_oom_score(rig, files, old, new):
+def test_a_copy_has_its_own_oom_score(rig, image, old, new):
     script = f"sleep 600 & sleep 601 & echo 1000 >/proc/$!/oom_score_adj; exec {JOB}"
-    original = Container(rig, files, "one", script)
+    original = Container(rig, image, "one", script)
     original.spec["process"]["oomScoreAdj"] = old
     warm(rig, original)
-    copy = Container(rig, files, "two", script)
+    copy = Container(rig, image, "two", script)
     copy.spec["process"]["oomScoreAdj"] = new
     scores = [
         int(Path(f"/proc/{pid}/oom_score_adj").read_text())
@@ -132,9 +126,9 @@ def test_a_copy_has_its_own_oom_score(rig, files, old, new):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
-def test_a_copy_has_its_own_cpus(rig, files):
+def test_a_copy_has_its_own_cpus(rig, image):
     def on_cpus(name, cpus):
-        container = Container(rig, files, name)
+        container = Container(rig, image, name)
         container.spec["linux"]["resources"]["cpu"] = {"cpus": ",".join(map(str, cpus))}
         return container
 
@@ -144,8 +138,8 @@ def test_a_copy_has_its_own_cpus(rig, files):
         assert os.sched_getaffinity(on_cpus(name, cpus).start_from("warm").pid) == cpus
 
 
-def test_a_process_from_exec_is_refused_unless_it_ends_as_a_probe_does(rig, files):
-    container = Container(rig, files, "one").start()
+def test_a_process_from_exec_is_refused_unless_it_ends_as_a_probe_does(rig, image):
+    container = Container(rig, image, "one").start()
     for seconds, code in ((2, 0), (600, 3)):
         options = ["--detach", "--pid-file", rig.path("visitor")]
         container.runc("exec", *options, container.id, "sleep", seconds)
@@ -155,7 +149,7 @@ def test_a_process_from_exec_is_refused_unless_it_ends_as_a_probe_does(rig, file
     rig.ckpt(*save, "--allow", "stray-helper")
 
 
-def test_a_copy_has_all_its_own_variables_and_no_others(rig, files):
+def test_a_copy_has_all_its_own_variables_and_no_others(rig, image):
     def values_of(container):
         script = (
             "import json, ckpt, ckpt._identity as i; read = i._identity_of;"
@@ -165,21 +159,21 @@ def test_a_copy_has_all_its_own_variables_and_no_others(rig, files):
         values = json.loads(subprocess.check_output([sys.executable, "-Bc", script], env=path))
         return {key: value for key, value in values.items() if not key.startswith("CKPT_")}
 
-    warm(rig, Container(rig, files, "one"))
+    warm(rig, Container(rig, image, "one"))
     awkward = {"CERT": "a\nB=c\\x41\r\n", "TAB": "\t", "odd:name": "é", "BIG": "x" * 100_000}
     for name, variables in (
         ("two", {"CERT": "one line", "ONLY_HERE": "1"}),
         ("three", awkward | {"LAST": "c:\\x41"}),
     ):
-        copy = Container(rig, files, name)
+        copy = Container(rig, image, name)
         copy.spec["process"]["env"] += [f"{key}={value}" for key, value in variables.items()]
         wanted = dict(entry.split("=", 1) for entry in copy.spec["process"]["env"])
         assert values_of(copy.start_from("warm")) == wanted
         rig.ckpt("save", "--force", "--pid", copy.pid, "--to", rig.path("team/warm"))
 
 
-def test_a_container_is_not_restored_beside_itself(rig, files):
-    original = warm(rig, Container(rig, files, "one"))
+def test_a_container_is_not_restored_beside_itself(rig, image):
+    original = warm(rig, Container(rig, image, "one"))
     pid, snapshot = original.pid, rig.path("team/warm")
     logs = ["--stdout", original.log, "--stderr", original.log]
 
@@ -192,7 +186,7 @@ def test_a_container_is_not_restored_beside_itself(rig, files):
     for options in ([], ["--clone"], ["--netns", f"/proc/{pid}/ns/net"], ["--restore-files"]):
         assert "job-running" in restore(*options).ids
     original.check()
-    Container(rig, files, "two").start_from("warm")
+    Container(rig, image, "two").start_from("warm")
     os.kill(pid, 9)
     os.waitpid(pid, 0)
     assert restore().code == 0
@@ -238,13 +232,13 @@ def cgroups_called(name, table):
     return {kind: top / kind.removeprefix("name=") / path[1:] / name for kind, path in rows if kind}
 
 
-def test_a_copy_keeps_the_limits_of_a_scope_that_ends_when_it_is_empty(rig, files):
-    original = Container(rig, files, "one")
+def test_a_copy_keeps_the_limits_of_a_scope_that_ends_when_it_is_empty(rig, image):
+    original = Container(rig, image, "one")
     original.spec["linux"]["resources"]["memory"] = {"limit": 900 << 20}
     fuse = {"allow": True, "type": "c", "major": 10, "minor": 229, "access": "rw"}
     original.spec["linux"]["resources"]["devices"].append(fuse)
     warm(rig, original)
-    copy = Container(rig, files, "two")
+    copy = Container(rig, image, "two")
     copy.spec["linux"]["resources"]["memory"] = {"limit": 500 << 20}
     groups = cgroups_called(copy.id, Path("/proc/self/cgroup").read_text())
     limit = groups["memory"] / ("memory.limit_in_bytes" if len(groups) > 1 else "memory.max")
@@ -258,8 +252,8 @@ def test_a_copy_keeps_the_limits_of_a_scope_that_ends_when_it_is_empty(rig, file
 
 
 @pytest.mark.parametrize("libc", ["new", "old", "musl", "none"])
-def test_the_tracker_goes_only_into_an_image_that_can_load_it(rig, files, libc):
-    pod = Container(rig, files, "one", "echo preload=$LD_PRELOAD.; exec sleep 600")
+def test_the_tracker_goes_only_into_an_image_that_can_load_it(rig, image, libc):
+    pod = Container(rig, image, "one", "echo preload=$LD_PRELOAD.; exec sleep 600")
     glibc = pod.bundle / "rootfs/lib/x86_64-linux-gnu/libc.so.6"
     if libc == "old":
         glibc.write_bytes(glibc.read_bytes().replace(b"GLIBC_2.34\0", b"GLIBC_2.33\0"))
@@ -274,12 +268,12 @@ def test_the_tracker_goes_only_into_an_image_that_can_load_it(rig, files, libc):
     assert ("preload=." in log) == ("without the tracker" in log) == (libc != "new")
 
 
-def test_no_spelling_of_a_location_leaves_the_tenant(rig, files):
+def test_no_spelling_of_a_location_leaves_the_tenant(rig, image):
     locations = [str(rig.path("team")), "s3://bucket/team", "tcp://127.0.0.1:1/team"]
     settings = {"locations": locations, "env": {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}}
     settings["env"]["AWS_EC2_METADATA_DISABLED"] = "true"
     rig.path("tenants.json").write_text(json.dumps({"team": settings}))
-    original = Container(rig, files, "one").start()
+    original = Container(rig, image, "one").start()
     rig.ckpt("save", "--pid", original.pid, "--to", rig.path("other/warm"))
     rig.path("team/files").mkdir(parents=True)
     for file in rig.path("other/warm").iterdir():
@@ -287,7 +281,7 @@ def test_no_spelling_of_a_location_leaves_the_tenant(rig, files):
     links = {"link": "../other", "direct": "../other/warm", "loop": "loop", "later": "../absent"}
     for name, target in (links | {"chain": "missing/../link/warm"}).items():
         rig.path(f"team/{name}").symlink_to(target)
-    copy = Container(rig, files, "nosy")
+    copy = Container(rig, image, "nosy")
     for location in (
         *("missing/../link/warm", "loop/../link/warm", "x" * 300 + "/../link/warm", "chain"),
         *("direct /", ".. /", "missing/../direct\0", "later/warm", "files"),
@@ -298,9 +292,9 @@ def test_no_spelling_of_a_location_leaves_the_tenant(rig, files):
         assert "not among the locations" in copy.start_from(location, code=3).log.read_text()
 
 
-def test_a_slip_in_the_tenants_file_never_turns_encryption_off(rig, files):
+def test_a_slip_in_the_tenants_file_never_turns_encryption_off(rig, image):
     rig.ckpt("keygen", rig.path("key"))
-    pod = Container(rig, files, "one")
+    pod = Container(rig, image, "one")
     pod.spec["annotations"]["io.kubernetes.cri.sandbox-namespace"] = "team"
     pod.start()
     tenants, key = rig.path("tenants.json"), json.dumps(str(rig.path("key")))
@@ -340,12 +334,12 @@ def test_a_slip_in_the_tenants_file_never_turns_encryption_off(rig, files):
     assert rig.ckpt("verify", rig.path(), code=3).ids[0] == "key-needed"
 
 
-def test_the_kubelet_gets_no_checkpoint_of_a_namespace_with_a_key(rig, files):
+def test_the_kubelet_gets_no_checkpoint_of_a_namespace_with_a_key(rig, image):
     """containerd would add the root's changes in the clear. This pod is of another RuntimeClass."""
     rig.ckpt("keygen", rig.path("key"))
     tenants = rig.path("tenants.json")
     tenants.write_text(json.dumps({"team": {"env": {"CKPT_ENCRYPT_KEY": str(rig.path("key"))}}}))
-    pod = Container(rig, files, "one")
+    pod = Container(rig, image, "one")
     pod.spec["annotations"] = {
         "io.kubernetes.cri.sandbox-namespace": "team",
         "io.kubernetes.cri.sandbox-id": "0",

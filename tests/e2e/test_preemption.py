@@ -1,10 +1,10 @@
 """Promise: after any verb the GPU can interrupt a tracked process, or the verb does not exit 0."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
+from harness import script
 from rig import BUILD
 from test_cuda_checkpoint import alias
 
@@ -15,7 +15,7 @@ def start(rig, *gpus, kind="on_gpus"):
     """The simulated kernel module must come behind the tracker, where the real one is."""
     rig.set("preemption")
     preload = f"{BUILD}/lib/ckpt/libckpt_tracker.so:{BUILD}/sim/libkernel_module.so"
-    command = [sys.executable, Path(__file__).with_name("jobs.py"), kind, *gpus]
+    command = script("jobs", kind, *gpus)
     return rig.start(["env", f"LD_PRELOAD={preload}", *command], ready=max(len(gpus), 1))
 
 

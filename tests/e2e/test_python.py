@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import script, wait_until
 from rig import CKPT, SOURCE, biggest_pack, flip
 
 PACKAGE = SOURCE / "tools/python"
@@ -36,7 +36,7 @@ def environment(rig, monkeypatch):
 
 
 def start(rig, kind, **options):
-    return rig.start([sys.executable, Path(__file__).with_name("python_jobs.py"), kind], **options)
+    return rig.start(script("python_jobs", kind), **options)
 
 
 def stop(job, to="snap", **options):
@@ -46,9 +46,9 @@ def stop(job, to="snap", **options):
     return saved
 
 
-def fake_program(rig, script):
+def fake_program(rig, text):
     program = rig.path("fake")
-    program.write_text(f"#!/bin/sh\n{script}\n")
+    program.write_text(f"#!/bin/sh\n{text}\n")
     program.chmod(0o755)
     return program
 
@@ -68,9 +68,9 @@ def test_pip_installs_it(rig, origin):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", "site", requirement], check=True)
 
-    script = "import ckpt, importlib.metadata as m; print(m.version('ckpt'), m.requires('ckpt'))"
+    code = "import ckpt, importlib.metadata as m; print(m.version('ckpt'), m.requires('ckpt'))"
     # Without the site's packages, which it must not need.
-    printed = subprocess.check_output([sys.executable, "-ES", "-c", script], cwd="site", text=True)
+    printed = subprocess.check_output([sys.executable, "-ES", "-c", code], cwd="site", text=True)
     version = subprocess.check_output([CKPT, "--version"], text=True).split()[1]
     assert printed == f"{version} None\n"
     assert rig.path("site/ckpt/py.typed").exists()

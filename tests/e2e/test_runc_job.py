@@ -8,11 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from containers import ENGINES
-from harness import memory_job, torch_job, wait_until
-from rig import BUILD, REAL_GPU, SOURCE
-
-RUNC = os.environ.get("CKPT_RUNC", ENGINES / "bin/runc")
+from containers import RUNC
+from harness import memory_job, torch_job, unique_name, wait_until
+from rig import BUILD, REAL_GPU, SOURCE, need
 
 
 def make_bundle(bundle, command, volume):
@@ -43,7 +41,8 @@ def make_bundle(bundle, command, volume):
 
 
 def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig, mount):
-    bundle, log, name = rig.path("bundle"), rig.new_log(), f"ckpt-test-{os.getpid()}"
+    need(RUNC)
+    bundle, log, name = rig.path("bundle"), rig.new_log(), unique_name()
     # The runtime names only the volume, and not what is mounted within it.
     volume = mount("1M")
     inner = volume / "inner"

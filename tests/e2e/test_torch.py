@@ -1,13 +1,11 @@
 """PyTorch jobs go on as if nothing had happened. Without a GPU they run on the CPU."""
 
 import importlib.util
-import sys
 import urllib.request
-from pathlib import Path
 
 import pytest
 
-from harness import descendants
+from harness import descendants, script
 from rig import CKPT, REAL_GPU, TRACK
 from steps import assert_same_as_uninterrupted, go_on
 
@@ -15,8 +13,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 
 
 def start(rig, kind, prefix=()):
-    command = [*prefix, sys.executable, Path(__file__).with_name("torch_jobs.py"), kind]
-    return rig.start(command)
+    return rig.start([*prefix, *script("torch_jobs", kind)])
 
 
 @pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])

@@ -8,10 +8,10 @@ import os
 import random
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
+from harness import SUPPORT
 from rig import REAL_GPU, TRACK
 from steps import assert_same_as_uninterrupted, go_on
 
@@ -30,7 +30,7 @@ ON_ONE_GPU = {
 
 def start(rig, kind, prefix=TRACK):
     launcher = [] if kind == "tensor" else TORCHRUN
-    command = [*prefix, sys.executable, *launcher, Path(__file__).with_name("torch_ranks.py"), kind]
+    command = [*prefix, sys.executable, *launcher, SUPPORT / "torch_ranks.py", kind]
     env = rig.environment(ON_ONE_GPU | {"NCCL_NVLS_ENABLE": 0, "TMPDIR": rig.root}, None)
     return rig.start(command, env=env)
 

@@ -5,10 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from harness import script
 from rig import BUILD, CKPT, TRACK
 
 TRACKER = BUILD / "lib/ckpt/libckpt_tracker.so"
@@ -63,8 +63,7 @@ def output(rig, *command, **env):
 
 
 def answers(rig, prefix, topic):
-    program = Path(__file__).with_name("driver_answers.py")
-    return json.loads(output(rig, *prefix, sys.executable, program, topic))
+    return json.loads(output(rig, *prefix, *script("driver_answers", topic)))
 
 
 @pytest.mark.parametrize("topic", ANSWERS)
@@ -135,8 +134,8 @@ def test_it_needs_nothing_but_libc():
 
 @pytest.mark.unprivileged
 def test_without_a_driver_its_functions_cannot_be_found(rig):
-    script = "import ctypes; print([hasattr(ctypes.CDLL(None), n) for n in ('cuInit', 'puts')])"
-    assert output(rig, *TRACK, sys.executable, "-c", script) == "[False, True]\n"
+    code = "import ctypes; print([hasattr(ctypes.CDLL(None), n) for n in ('cuInit', 'puts')])"
+    assert output(rig, *TRACK, sys.executable, "-c", code) == "[False, True]\n"
 
 
 @pytest.mark.simulated

@@ -7,13 +7,11 @@ import sys
 
 import pytest
 
-import test_containers
 from harness import wait_until
 from rig import CKPT, REAL_GPU
 from test_containers import JOB, WRITER, Container
 from test_kernel_state import broken_criu
 
-image = test_containers.image
 with_mocked_mounts = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
 
 

@@ -8,17 +8,24 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import Job, descendants, process_state, wait_until
+from harness import (
+    SOURCE,
+    Job,
+    criu_of,
+    descendants,
+    process_state,
+    script,
+    unique_name,
+    wait_until,
+)
 from minio import without_aws
 from network import Server
 
-SOURCE = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release")).absolute()
 CKPT = BUILD / "bin/ckpt"
 KERNEL = tuple(map(int, os.uname().release.split(".")[:2]))
@@ -29,6 +36,13 @@ DOCUMENTED_IDS = {
     for page in ("monitoring", "commands")
     for word in re.findall(r"`([a-z-]+)`", (SOURCE / f"docs/{page}.md").read_text())
 }
+
+
+def need(program):
+    """Skips a test whose server or engine is missing. In CI a skip would hide that, so it fails."""
+    if not Path(program).exists():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"needs {Path(program).name}: see tools/setup/install-deps.sh --test")
 
 
 def kill_at_once(pids):
@@ -142,28 +156,22 @@ class Rig(contextlib.ExitStack):
 
     def python(self, *arguments, ready=1, prefix=()):
         """See jobs.py."""
-        program = Path(__file__).with_name("jobs.py")
-        return self.start([*prefix, sys.executable, program, *arguments], ready=ready)
+        return self.start([*prefix, *script("jobs", *arguments)], ready=ready)
 
     def holding(self, *arguments):
         """See state_jobs.py."""
-        return self.start([sys.executable, Path(__file__).with_name("state_jobs.py"), *arguments])
+        return self.start(script("state_jobs", *arguments))
 
-    def criu(self):
-        bundled = BUILD / "libexec/ckpt/criu/criu"
-        return bundled if bundled.exists() else shutil.which("criu")
-
-    def wrap_criu(self, script):
-        """Flags for a CRIU that first runs the Bash `script`, which may change its arguments."""
+    def wrap_criu(self, prelude):
+        """Flags for a CRIU that first runs the Bash `prelude`, which may change its arguments."""
         program = self.path("criu")
-        program.write_text(f'#!/bin/bash\n{script}\nexec {self.criu()} "$@"\n')
+        program.write_text(f'#!/bin/bash\n{prelude}\nexec {criu_of(BUILD)} "$@"\n')
         program.chmod(0o755)
         return ["--criu", program]
 
     def ranks(self, count, *ways, prefix=TRACK):
         """See ranks.py."""
-        program = Path(__file__).with_name("ranks.py")
-        return self.start([*prefix, sys.executable, program, count, *ways], ready=count)
+        return self.start([*prefix, *script("ranks", count, *ways)], ready=count)
 
     def adopt(self, pid, log, processes=1):
         job = Job(pid, log)
@@ -273,7 +281,7 @@ class Rig(contextlib.ExitStack):
     def limit_memory(self, limit):
         """A command prefix that runs the rest in a new cgroup."""
         for parent, control in (("memory", "memory.limit_in_bytes"), ("", "memory.max")):
-            group = Path("/sys/fs/cgroup", parent, f"ckpt-test-{os.getpid()}")
+            group = Path("/sys/fs/cgroup", parent, unique_name())
             with contextlib.suppress(OSError):
                 group.mkdir()
                 self.callback(group.rmdir)

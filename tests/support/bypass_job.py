@@ -19,7 +19,7 @@ from torch_job import reference_model
 
 PAIRS = 120
 TOKENS = 8
-FUNCTIONS = Path(__file__).parents[1] / "core/tracker/hooks/driver_functions.inc"
+FUNCTIONS = Path(__file__).parents[2] / "core/tracker/hooks/driver_functions.inc"
 # The CUDA runtime asks for each function as of one of these.
 VERSIONS = (2000, 3020, 4000, 7000, 10000, 11000, 11030, 11070, 12000, 12030, 12080, 13000)
 Address = ctypes.c_void_p

@@ -1,7 +1,6 @@
 """Servers and links, for the benchmarks and the end-to-end tests."""
 
 import contextlib
-import os
 import re
 import signal
 import subprocess
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import wait_until
+from harness import unique_name, wait_until
 
 
 class Server:
@@ -79,7 +78,7 @@ def two_nodes(
     rate: str, delay_ms: float = 0, loss_percent: float = 0
 ) -> Iterator[tuple[Node, Node]]:
     """Joined by a veth pair named "link0", shaped to `rate` in both directions."""
-    nodes = [Node(f"ckpt-{os.getpid()}-{number}", number) for number in (1, 2)]
+    nodes = [Node(unique_name(), number) for number in (1, 2)]
     with contextlib.ExitStack() as stack:
         for node in nodes:
             subprocess.run(["ip", "netns", "add", node.name], check=True)

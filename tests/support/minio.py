@@ -5,9 +5,9 @@ import socket
 import subprocess
 from pathlib import Path
 
-from harness import wait_until
+from harness import SOURCE, wait_until
 
-PROGRAM = Path(__file__).parents[1] / ".deps/s3/bin/minio"
+MINIO = SOURCE / ".deps/s3/bin/minio"
 KEY_ID, SECRET = "tester", "secret/for+tests"
 
 
@@ -22,7 +22,7 @@ def without_aws(environment: dict[str, str]) -> dict[str, str]:
 
 
 class Minio:
-    def __init__(self, directory: Path, program: Path = PROGRAM) -> None:
+    def __init__(self, directory: Path) -> None:
         self.directory = directory
         directory.mkdir()
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -35,7 +35,7 @@ class Minio:
         }
         settings = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": SECRET, "SITE_REGION": "eu-test-1"}
         settings |= {"UPDATE": "off", "BROWSER": "off"}
-        command = ["setpriv", "--pdeathsig", "KILL", str(program), "server", str(directory)]
+        command = ["setpriv", "--pdeathsig", "KILL", str(MINIO), "server", str(directory)]
         command += ["--address", f"127.0.0.1:{self.port}", "--certs-dir", f"{directory}/.certs"]
         self.process = subprocess.Popen(
             command,

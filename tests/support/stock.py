@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,12 +12,6 @@ class Stock:
         # Initialised once and outside the timings, which favours the baseline.
         self._cuda = ctypes.CDLL("libcuda.so.1")
         self._call("cuInit", 0)
-
-    @classmethod
-    def installed_with(cls, tree: Path) -> "Stock":
-        """With the CRIU that the ckpt in `tree` uses."""
-        bundled = tree / "libexec/ckpt/criu/criu"
-        return cls(bundled if bundled.exists() else Path(shutil.which("criu") or "criu"))
 
     def _call(self, function: str, *arguments: object) -> None:
         status = getattr(self._cuda, function)(*arguments)

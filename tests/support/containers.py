@@ -7,9 +7,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
-SOURCE = Path(__file__).parents[1]
+from harness import SOURCE
+
 # Where tools/setup/install-deps.sh puts them.
 ENGINES = SOURCE / ".deps/engines"
+RUNC = Path(os.environ.get("CKPT_RUNC", ENGINES / "bin/runc"))
+PODMAN = ENGINES / "bin/podman"
 IMAGE = "localhost/job:test"
 
 
@@ -42,7 +45,7 @@ class Podman:
             "[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\nruntime = 'runc'\n"
             f"lock_type = 'file'\nconmon_path = ['{ENGINES}/bin/conmon']\n"
             "helper_binaries_dir = ['/usr/lib/podman']\n"
-            f"[engine.runtimes]\nrunc = ['{ENGINES}/bin/runc']\n"
+            f"[engine.runtimes]\nrunc = ['{RUNC}']\n"
         )
         self._env = env | {
             "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
@@ -53,7 +56,7 @@ class Podman:
         """`criu` is the directory in which podman is to find that."""
         places = [f"--{name}={self._directory / name}" for name in ("root", "runroot", "tmpdir")]
         path = os.pathsep.join([*[str(criu)] * bool(criu), self._env["PATH"]])
-        command = [str(ENGINES / "bin/podman"), *places, *map(str, arguments)]
+        command = [str(PODMAN), *places, *map(str, arguments)]
         return subprocess.check_output(
             command, env=self._env | {"PATH": path}, text=True, timeout=300
         )

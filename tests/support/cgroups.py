@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import unique_name, wait_until
 
 TOP = Path("/sys/fs/cgroup")
 
@@ -34,7 +34,7 @@ def without_cgroups(rig):
 
 class Unit:
     def __init__(self, rig, version):
-        self.directory = hierarchy(version) / f"ckpt-unit-{os.getpid()}"
+        self.directory = hierarchy(version) / unique_name()
         self.directory.mkdir()
         rig.callback(self.directory.rmdir)
         rig.callback(self.wait_until_empty)

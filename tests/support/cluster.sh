@@ -27,8 +27,9 @@ if [[ $$ != 1 || -z ${CLUSTER_DIR:-} ]]; then
   findmnt -rn -t cgroup,cgroup2 -o TARGET,FSTYPE,FS-OPTIONS >"$dir/cgroups"
   while read -r target _ options; do # Below our own cgroups, so that their limits still hold.
     own=$target$(awk -F: -v o="$options," 'index(o, "," $2 ",") || !$1 { print $3; exit }' /proc/self/cgroup)
-    mkdir "$own/cluster-$$" && groups+=("$own/cluster-$$")
-    [[ $options != *cpuset* ]] || cp "$own"/cpuset.{cpus,mems} "$own/cluster-$$"
+    group=$own/cluster-${dir##*/}
+    mkdir "$group" && groups+=("$group")
+    [[ $options != *cpuset* ]] || cp "$own"/cpuset.{cpus,mems} "$group"
   done <"$dir/cgroups"
   (for group in "${groups[@]}"; do echo 0 >"$group/cgroup.procs"; done
     exec env --default-signal=INT,QUIT "CLUSTER_DIR=$dir" setpriv --pdeathsig KILL \

@@ -3,16 +3,20 @@
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 GIB = 1 << 30
+SUPPORT = Path(__file__).parent
+SOURCE = SUPPORT.parents[1]
 Reading = TypeVar("Reading")
 
 
@@ -55,25 +59,28 @@ def number_in(path: str, key: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(key + ":"))
 
 
-def torch_job(*arguments: str) -> list[str]:
-    return [sys.executable, str(Path(__file__).with_name("torch_job.py")), *arguments]
+def unique_name() -> str:
+    """For what the whole host shares, such as a cgroup. A PID is unique only in its namespace."""
+    return f"ckpt-test-{uuid.uuid4().hex[:12]}"
 
 
-def ranks_job(ranks: int, gibibytes: int) -> list[str]:
-    program = Path(__file__).with_name("ranks_job.py")
-    return [sys.executable, str(program), str(ranks), str(gibibytes)]
+def criu_of(tree: Path) -> Path:
+    """The CRIU that the ckpt in `tree` uses."""
+    bundled = tree / "libexec/ckpt/criu/criu"
+    return bundled if bundled.exists() else Path(shutil.which("criu") or "criu")
 
 
-def array_job(framework: str) -> list[str]:
-    return [sys.executable, str(Path(__file__).with_name("array_job.py")), framework]
+def script(name: str, *arguments: object) -> list[str]:
+    """The command for one of the Python programs in this folder."""
+    return [sys.executable, str(SUPPORT / f"{name}.py"), *map(str, arguments)]
 
 
-def vllm_job() -> list[str]:
-    return [sys.executable, str(Path(__file__).with_name("vllm_job.py"))]
+def torch_job(*arguments: object) -> list[str]:
+    return script("torch_job", *arguments)
 
 
 def memory_job(mebibytes: int) -> list[str]:
-    return [sys.executable, str(Path(__file__).with_name("memory_job.py")), str(mebibytes)]
+    return script("memory_job", mebibytes)
 
 
 class Job:
@@ -112,6 +119,9 @@ class Job:
 
     def alive(self) -> bool:
         return process_state(self.pid) not in ("", "Z")
+
+    def anonymous_bytes(self) -> int:
+        return number_in(f"/proc/{self.pid}/status", "RssAnon") * 1024
 
     def check(self) -> None:
         """Raises unless every process is running and finds its state unchanged."""
