@@ -6,5 +6,5 @@ cd "$(dirname "$0")/.."
 tools/setup/install-deps.sh --test
 tools/build.sh
 tools/setup/build-release.sh
-ctest --test-dir build/release --output-on-failure
-/usr/bin/python3 -m pytest --quiet tests/e2e
+ctest --test-dir build/release --output-on-failure --parallel "$(nproc)"
+/usr/bin/python3 -m pytest --quiet --numprocesses auto tests/e2e

@@ -15,6 +15,9 @@ from harness import adopt_orphans
 from minio import MINIO, Minio
 from rig import BUILD, REAL_GPU, Rig, need
 
+pytest_plugins = ["side_by_side"]
+
+
 def pytest_runtest_setup(item):
     if os.geteuid() != 0 and not item.get_closest_marker("unprivileged"):
         pytest.skip("needs root")
@@ -23,6 +26,7 @@ def pytest_runtest_setup(item):
     if not REAL_GPU and item.get_closest_marker("gpu"):
         pytest.skip("needs a real GPU: run tools/test-gpu.sh")
 
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     """Shows the ends of a failed test's job logs, which the rig is about to delete."""
@@ -30,6 +34,7 @@ def pytest_runtest_makereport(item):
     if report.when == "call" and report.failed and "rig" in item.funcargs:
         for log in sorted(item.funcargs["rig"].root.glob("job-*.log")):
             report.sections.append((log.name, log.read_text(errors="replace")[-10000:]))
+
 
 def pytest_terminal_summary(terminalreporter):
     if not REAL_GPU:
@@ -45,16 +50,19 @@ def pytest_terminal_summary(terminalreporter):
         name = report.nodeid.partition("::test_")[2]
         terminalreporter.line(f"{report.outcome:7}{report.duration:5.0f} s  {name}  {figures}")
 
+
 @pytest.fixture(scope="session")
 def state_directory(tmp_path_factory):
     """Shared, so that the self-test runs once."""
     adopt_orphans()
     return tmp_path_factory.mktemp("state")
 
+
 @pytest.fixture
 def rig(tmp_path, state_directory):
     with Rig(tmp_path, state_directory) as made:
         yield made
+
 
 @pytest.fixture(scope="session")
 def image(tmp_path_factory):
@@ -63,6 +71,7 @@ def image(tmp_path_factory):
     directory = tmp_path_factory.mktemp("image")
     make_image(BUILD, directory / "root", directory / "image.tar")
     return directory
+
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
@@ -73,12 +82,14 @@ def minio(tmp_path_factory):
         yield server
         server.stop()
 
+
 @pytest.fixture
 def bucket(rig, minio):
     # A GPU host need not have boto3.
     from s3_rig import Bucket
 
     return Bucket(rig, minio)
+
 
 @pytest.fixture
 def mount(rig):

@@ -33,6 +33,7 @@ def test_a_job_close_to_its_memory_limit_is_saved_from_outside_and_refused_insid
     rig.assert_unharmed(job)
 
 
+@pytest.mark.out_of_memory
 @pytest.mark.parametrize("victim", ["job", "worker"])
 def test_a_restore_under_too_low_a_memory_limit_names_it(rig, victim):
     job = rig.job(host="900M")
@@ -70,6 +71,7 @@ def hog_memory_during_the_dump(rig, job):
     )
 
 
+@pytest.mark.out_of_memory
 @pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
 def test_when_memory_runs_out_in_a_save_the_worker_goes_and_not_the_job(rig, tracked):
     limited = rig.limit_memory(4 << 30)
@@ -82,6 +84,7 @@ def test_when_memory_runs_out_in_a_save_the_worker_goes_and_not_the_job(rig, tra
     rig.assert_unharmed(job)
 
 
+@pytest.mark.out_of_memory
 def test_a_job_that_is_killed_for_lack_of_memory_in_a_save_is_reported_so(rig):
     limited = rig.limit_memory(4 << 30)
     job = rig.start([*limited, *rig.sample_command(host="1200M")])

@@ -19,6 +19,8 @@ from rig import BUILD, REAL_GPU, SOURCE, biggest_pack, flip, need
 
 pytestmark = [
     pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts"),
+    pytest.mark.xdist_group("cluster"),
+    pytest.mark.long(150),
 ]
 
 MANIFESTS = SOURCE / "tools/kubernetes"

@@ -12,7 +12,8 @@ packages=(g++ clang cmake ninja-build pkg-config liburing-dev libzstd-dev libxxh
 if [[ ${1:-} == --lint ]]; then
   packages+=(clang-format clang-tidy-22 libclang-rt-dev shellcheck python3-venv)
 elif [[ ${1:-} == --test ]]; then
-  packages+=(python3-torch python3-ipykernel python3-absl python3-protobuf python3-six python3-boto3 curl netavark)
+  packages+=(python3-pytest-xdist python3-torch python3-ipykernel python3-absl python3-protobuf python3-six
+    python3-boto3 curl netavark)
 fi
 
 missing=()
