@@ -1,6 +1,7 @@
 #pragma once
 
 #include <arpa/inet.h>
+#include <gtest/gtest.h>
 #include <sys/socket.h>
 
 #include "core/os/subprocess.h"
@@ -12,6 +13,18 @@ namespace ckpt {
 /// A real S3 server on loopback, from tools/setup/install-deps.sh. One serves all tests.
 class MinioServer {
  public:
+  /// If not, the running test is skipped, and a fixture's constructor should return. In CI a skip
+  /// would hide that nothing was tested, so there the test fails.
+  static bool is_installed() {
+    if (std::filesystem::exists(CKPT_MINIO)) return true;
+    [] {
+      constexpr const char* kReason = "needs minio: see tools/setup/install-deps.sh --test";
+      if (const char* ci = std::getenv("CI"); ci != nullptr && *ci != 0) FAIL() << kReason;
+      GTEST_SKIP() << kReason;
+    }();
+    return false;
+  }
+
   static MinioServer& shared() {
     static MinioServer server;
     return server;

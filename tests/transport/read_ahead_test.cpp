@@ -35,6 +35,7 @@ class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bo
   static constexpr std::size_t kFewRequests = kChunks / 5;
 
   ReadAheadTest() {
+    if (!MinioServer::is_installed()) return;
     const Path directory = MinioServer::shared().make_bucket();
     repository_ = bucket_repository(pipeline_, MinioServer::shared().settings(),
                                     {.name = directory.filename(), .memory = 40 * kMiB}, "");

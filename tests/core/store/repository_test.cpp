@@ -71,6 +71,7 @@ class RepositoryTest : public DirectoryRepositoryTest,
       repository_ = make_remote_peer(peer, pipeline_, Duration(5000));
       address_ = peer.name();
     } else if (GetParam().ends_with("bucket")) {
+      if (!MinioServer::is_installed()) return;
       directory_ = MinioServer::shared().make_bucket();
       const s3::Settings settings = MinioServer::shared().settings();
       bucket_.emplace(pipeline_, settings, s3::Bucket::Options{directory_.filename()});
