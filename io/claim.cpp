@@ -32,17 +32,17 @@ void write_claim(const Claim& claim, const Path& file, const Path& staging) {
   if (::rename(draft.c_str(), file.c_str()) != 0) throw os_error("create " + file.string(), errno);
 }
 
-std::optional<Path> abandoned_location(const Path& staging) {
+std::optional<Path> abandoned_directory(const Path& staging) {
   if (std::error_code gone; std::filesystem::is_symlink(staging, gone)) return std::nullopt;
-  const Path directory = staging.parent_path();
+  const Path folder = staging.parent_path();
   const std::string file = claim_file_name(id_of_staging(staging.filename()));
   if (const auto claim = read_claim(staging / file)) {
-    return claim->has_lapsed() ? std::optional(directory / claim->location_name) : std::nullopt;
+    return claim->has_lapsed() ? std::optional(folder / claim->location_name) : std::nullopt;
   }
-  // One that has swapped its name with its location left its claim there.
-  for (const std::string& name : list_directory(directory)) {
-    const auto claim = read_claim(directory / name / file);
-    if (claim && claim->location_name == name && claim->has_lapsed()) return directory / name;
+  // One that has swapped its name with its directory left its claim there.
+  for (const std::string& name : list_directory(folder)) {
+    const auto claim = read_claim(folder / name / file);
+    if (claim && claim->location_name == name && claim->has_lapsed()) return folder / name;
   }
   return std::nullopt;
 }

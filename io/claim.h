@@ -10,8 +10,8 @@ std::optional<Claim> read_claim(const Path& file);
 /// `staging`.
 void write_claim(const Claim& claim, const Path& file, const Path& staging);
 
-/// The location that `staging` was made for, if its claim has lapsed.
-std::optional<Path> abandoned_location(const Path& staging);
+/// The directory that `staging` was made for, if its claim has lapsed.
+std::optional<Path> abandoned_directory(const Path& staging);
 /// Removes `staging` if its command died before claiming it or after emptying it, long ago.
 void remove_if_void(const Path& staging);
 

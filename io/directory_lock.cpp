@@ -14,12 +14,12 @@ constexpr Duration kPatience = std::chrono::seconds(10);
 
 }  // namespace
 
-DirectoryLock::DirectoryLock(const Path& location) {
-  for (WaitNotice notice("another command to finish with " + location.string());
-       !try_acquire(location); notice.tick()) {
+DirectoryLock::DirectoryLock(const Path& directory) {
+  for (WaitNotice notice("another command to finish with " + directory.string());
+       !try_acquire(directory); notice.tick()) {
     if (notice.stalled_for() > kPatience) {
       throw Error(Outcome::kUndone,
-                  fmt::format("another process keeps {} locked", (location / kLockName).string()),
+                  fmt::format("another process keeps {} locked", (directory / kLockName).string()),
                   "Let it finish or end it, on whichever host it runs, and try again.",
                   ErrorId::kInUse);
     }
@@ -29,13 +29,13 @@ DirectoryLock::DirectoryLock(const Path& location) {
 
 Path DirectoryLock::pinned() const { return fmt::format("/proc/self/fd/{}/", directory_.get()); }
 
-bool DirectoryLock::try_acquire(const Path& location) {
-  directory_ = try_open(location, O_RDONLY | O_DIRECTORY);
+bool DirectoryLock::try_acquire(const Path& directory) {
+  directory_ = try_open(directory, O_RDONLY | O_DIRECTORY);
   if (!directory_) return true;
   // Its last holder may have put another directory in its place, or removed it.
   const auto is_in_place = [&] {
     std::error_code gone;
-    return std::filesystem::equivalent(pinned(), location, gone);
+    return std::filesystem::equivalent(pinned(), directory, gone);
   };
   try {
     std::optional<LockFile> file = LockFile::try_acquire(pinned() / kLockName);
@@ -44,7 +44,7 @@ bool DirectoryLock::try_acquire(const Path& location) {
     return true;
   } catch (const Error& error) {
     if (!is_in_place()) return false;
-    throw Error(error.outcome(), fmt::format("in {}: {}", location.string(), error.what()),
+    throw Error(error.outcome(), fmt::format("in {}: {}", directory.string(), error.what()),
                 error.remedy(), error.id());
   }
 }

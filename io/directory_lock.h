@@ -8,8 +8,8 @@ namespace ckpt {
 /// lock is a file in it: one on the directory itself would be local to each client of NFS.
 class DirectoryLock {
  public:
-  /// Locks nothing if `location` is absent. Throws if another command keeps it for seconds.
-  explicit DirectoryLock(const Path& location);
+  /// Locks nothing if `directory` is absent. Throws if another command keeps it for seconds.
+  explicit DirectoryLock(const Path& directory);
 
   /// Whether there is a directory.
   explicit operator bool() const { return static_cast<bool>(directory_); }
@@ -17,7 +17,7 @@ class DirectoryLock {
   Path pinned() const;
 
  private:
-  bool try_acquire(const Path& location);
+  bool try_acquire(const Path& directory);
 
   UniqueFd directory_;
   std::optional<LockFile> file_;

@@ -19,31 +19,31 @@ namespace {
 // swapped between the check and the use.
 class SnapshotDirectory {
  public:
-  SnapshotDirectory(const Path& location, Trust trust)
-      : location_(location), trust_(trust), fd_(try_open(location, O_RDONLY | O_DIRECTORY)) {
+  SnapshotDirectory(const Path& directory, Trust trust)
+      : directory_(directory), trust_(trust), fd_(try_open(directory, O_RDONLY | O_DIRECTORY)) {
     if (!fd_ && (errno == ENOENT || errno == ENOTDIR)) throw no_snapshot();
-    if (!fd_) throw os_error("open " + location.string(), errno).as(Outcome::kRefused);
-    checked_status(fd_, location_);
+    if (!fd_) throw os_error("open " + directory.string(), errno).as(Outcome::kRefused);
+    checked_status(fd_, directory_);
   }
 
-  /// Whether a save has put another snapshot at the location since this was opened.
+  /// Whether a save has put another snapshot at the directory since this was opened.
   bool is_replaced() const {
     struct stat now {};
     struct stat then {};
-    if (::stat((manifest_ ? location_ / kManifestName : location_).c_str(), &now) != 0)
+    if (::stat((manifest_ ? directory_ / kManifestName : directory_).c_str(), &now) != 0)
       return false;
     return ::fstat((manifest_ ? manifest_ : fd_).get(), &then) == 0 && now.st_ino != then.st_ino;
   }
 
   Manifest read_manifest() {
-    const std::vector<std::string> names = list_directory(location_);
+    const std::vector<std::string> names = list_directory(directory_);
     if (std::none_of(names.begin(), names.end(), [&](const std::string& name) {
           return name == kManifestName ||
-                 (is_data_file_name(name) && !is_leftover(location_, name));
+                 (is_data_file_name(name) && !is_leftover(directory_, name));
         })) {
       throw no_snapshot();
     }
-    const Path path = location_ / kManifestName;
+    const Path path = directory_ / kManifestName;
     const UniqueFd& fd = manifest_ = open(kManifestName);
     const std::uint64_t size = file_size(fd.get(), path);
     if (size > kManifestBytesMax) throw damage(path, "it is too big");
@@ -56,7 +56,7 @@ class SnapshotDirectory {
     UniqueFd fd = open(file.name);
     const std::uint64_t size = file_size(fd.get(), file.name);
     if (size != file.bytes) {
-      throw damage(location_ / file.name,
+      throw damage(directory_ / file.name,
                    fmt::format("it has {} bytes and should have {}", size, file.bytes));
     }
     return fd;
@@ -65,15 +65,15 @@ class SnapshotDirectory {
  private:
   Error no_snapshot() const {
     std::error_code missing;
-    return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location_.string()),
-            std::filesystem::is_regular_file(location_, missing)
+    return {Outcome::kRefused, fmt::format("there is no snapshot at {}", directory_.string()),
+            std::filesystem::is_regular_file(directory_, missing)
                 ? "Give a directory. A file that `--to -` wrote is read with `- <FILE`."
                 : "Give the directory that `ckpt save --to` wrote.",
             ErrorId::kNoSnapshot};
   }
 
   UniqueFd open(const std::string& name) const {
-    const Path path = location_ / name;
+    const Path path = directory_ / name;
     // O_NONBLOCK, or a FIFO in a file's place would hang the command.
     UniqueFd fd(::openat(fd_.get(), name.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
     if (!fd && errno == ENOENT) throw damage(path, "it is missing");
@@ -86,31 +86,31 @@ class SnapshotDirectory {
   struct stat checked_status(const UniqueFd& fd, const Path& path) const {
     struct stat status {};
     if (::fstat(fd.get(), &status) != 0) throw os_error("examine " + path.string(), errno);
-    if (trust_ == Trust::kMustBeOurs && !is_ours(status)) {
+    if (trust_ != Trust::kAnyOwner && !is_ours(status)) {
       throw Error(
           Outcome::kRefused,
           fmt::format("another user could have written {} (owner {}, mode {:o}), and restoring a "
                       "snapshot runs its code",
                       path.string(), status.st_uid, status.st_mode & 07777U),
           fmt::format("If you trust it, run: chown -R {0} '{1}' && chmod -R go-rwx '{1}'",
-                      ::geteuid(), location_.string()),
+                      ::geteuid(), directory_.string()),
           ErrorId::kUntrusted);
     }
     return status;
   }
 
-  Path location_;
+  Path directory_;
   Trust trust_;
   UniqueFd fd_;
   UniqueFd manifest_;  // open, so that no later one gets its inode number
 };
 
-Snapshot read_snapshot(PackIo& io, const Path& location, SnapshotDirectory& directory) {
-  Snapshot snapshot{directory.read_manifest(), {}};
+Snapshot read_snapshot(PackIo& io, const Path& directory, SnapshotDirectory& files) {
+  Snapshot snapshot{files.read_manifest(), {}};
   const Manifest& manifest = snapshot.manifest;
 
-  const Path index_path = location / manifest.index.name;
-  const UniqueFd index_fd = directory.open_sized(manifest.index);
+  const Path index_path = directory / manifest.index.name;
+  const UniqueFd index_fd = files.open_sized(manifest.index);
   std::vector<std::byte> index = make_index_buffer(manifest);
   index.resize(read_up_to(index_fd.get(), index, index_path));
   snapshot.chunks.extents = parse_index(index, manifest, index_path);
@@ -119,7 +119,7 @@ Snapshot read_snapshot(PackIo& io, const Path& location, SnapshotDirectory& dire
   packs.reserve(manifest.packs.size());
   for (const PackInfo& pack : manifest.packs) {
     packs.push_back(
-        PackIo::adopt(location / pack.name, directory.open_sized({pack.name, pack.bytes})));
+        PackIo::adopt(directory / pack.name, files.open_sized({pack.name, pack.bytes})));
   }
   snapshot.chunks.records = std::make_unique<PackReader>(io, std::move(packs));
   return snapshot;
@@ -127,31 +127,31 @@ Snapshot read_snapshot(PackIo& io, const Path& location, SnapshotDirectory& dire
 
 }  // namespace
 
-Snapshot open_directory(PackIo& io, const Path& location, Trust trust) {
+Snapshot open_directory(PackIo& io, const Path& directory, Trust trust) {
   // Once its files are open, a snapshot can be read to its end whatever becomes of their names.
   constexpr int kTriesMax = 100;
   for (int tries = 1;; ++tries) {
-    SnapshotDirectory directory(location, trust);
+    SnapshotDirectory files(directory, trust);
     try {
-      return read_snapshot(io, location, directory);
+      return read_snapshot(io, directory, files);
     } catch (const Error&) {
-      if (tries == kTriesMax || !directory.is_replaced()) throw;
+      if (tries == kTriesMax || !files.is_replaced()) throw;
     }
   }
 }
 
-std::optional<Summary> read_summary(const Path& location) {
-  const Path path = location / kManifestName;
+std::optional<Summary> read_summary(const Path& directory) {
+  const Path path = directory / kManifestName;
   if (const UniqueFd fd = try_open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY)) {
     std::string start(kSummaryBytesMax, '\0');
     start.resize(read_at(fd.get(), 0, std::as_writable_bytes(std::span(start)), path));
     if (auto summary = parse_summary(start)) return summary;
   }
   try {
-    return summary_of(SnapshotDirectory(location, Trust::kAnyOwner).read_manifest());
+    return summary_of(SnapshotDirectory(directory, Trust::kAnyOwner).read_manifest());
   } catch (const Error& error) {
     // Other programs have files called manifest.json too, and a snapshot may just be going.
-    const std::vector<std::string> names = list_directory(location);
+    const std::vector<std::string> names = list_directory(directory);
     const bool has_data =
         std::ranges::any_of(names, [](const std::string& name) { return is_data_file_name(name); });
     if (error.id() == ErrorId::kNoPrivileges || (has_data && error.id() != ErrorId::kNoSnapshot))
@@ -160,9 +160,9 @@ std::optional<Summary> read_summary(const Path& location) {
   }
 }
 
-std::optional<Manifest> try_read_manifest(const Path& location) noexcept {
+std::optional<Manifest> try_read_manifest(const Path& directory) noexcept {
   try {
-    return SnapshotDirectory(location, Trust::kAnyOwner).read_manifest();
+    return SnapshotDirectory(directory, Trust::kAnyOwner).read_manifest();
   } catch (const std::exception&) {
     return std::nullopt;
   }

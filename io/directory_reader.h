@@ -4,13 +4,13 @@
 
 namespace ckpt {
 
-/// Opens the snapshot directory at `location`, as Storage::open does.
-Snapshot open_directory(PackIo& io, const Path& location, Trust trust);
+/// Opens the snapshot directory at `directory`, as Repository::open does.
+Snapshot open_directory(PackIo& io, const Path& directory, Trust trust);
 
 /// Nothing if no snapshot is there. Throws if its manifest cannot be read.
-std::optional<Summary> read_summary(const Path& location);
+std::optional<Summary> read_summary(const Path& directory);
 
-/// The manifest alone, if `location` has an intact one.
-std::optional<Manifest> try_read_manifest(const Path& location) noexcept;
+/// The manifest alone, if `directory` has an intact one.
+std::optional<Manifest> try_read_manifest(const Path& directory) noexcept;
 
 }  // namespace ckpt

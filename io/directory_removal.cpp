@@ -17,16 +17,16 @@ namespace {
 
 constexpr const char* kRemovalMark = "removed-";
 
-Error replaced(const Path& location) {
-  return {Outcome::kUndone, location.string() + " was replaced while it was being removed",
+Error replaced(const Path& directory) {
+  return {Outcome::kUndone, directory.string() + " was replaced while it was being removed",
           "Run the command again.", ErrorId::kReplaced};
 }
 
 // A disk without room for the lock is one from which snapshots must be removed. No save can publish
 // there meanwhile.
-std::optional<DirectoryLock> lock_for_removal(const Path& location) {
+std::optional<DirectoryLock> lock_for_removal(const Path& directory) {
   try {
-    return DirectoryLock(location);
+    return DirectoryLock(directory);
   } catch (const Error& error) {
     if (error.id() != ErrorId::kNoSpace) throw;
     return std::nullopt;
@@ -34,16 +34,16 @@ std::optional<DirectoryLock> lock_for_removal(const Path& location) {
 }
 
 // The files of another ID may be all that an interrupted save has left of a job.
-void refuse_foreign_files(const Path& location, const std::string& id) {
-  for (const std::string& name : list_directory(location)) {
-    if (is_lock_name(name) || (is_ignorable_name(name) && is_mount_point(location))) continue;
+void refuse_foreign_files(const Path& directory, const std::string& id) {
+  for (const std::string& name : list_directory(directory)) {
+    if (is_lock_name(name) || (is_ignorable_name(name) && is_mount_point(directory))) continue;
     std::error_code error;
     if ((name == kManifestName || is_data_file_name(name, id) || is_claim_file_name(name)) &&
-        std::filesystem::is_regular_file(location / name, error))
+        std::filesystem::is_regular_file(directory / name, error))
       continue;
     throw Error(
         Outcome::kRefused,
-        fmt::format("{} holds {}, which is not part of the snapshot", location.string(), name),
+        fmt::format("{} holds {}, which is not part of the snapshot", directory.string(), name),
         "Move that away first.", ErrorId::kDestinationTaken);
   }
 }
@@ -64,27 +64,28 @@ void delete_staging_directory(const Path& staging) {
 }
 
 // With the manifest in their staging directory, the other files count as leftovers.
-void remove_in_place(const Path& location, const std::string& id) {
-  const Path staging = staging_path(location, id);
+void remove_in_place(const Path& directory, const std::string& id) {
+  const Path staging = staging_path(directory, id);
   make_private_directory(staging);
-  if (::rename((location / kManifestName).c_str(), (staging / kManifestName).c_str()) != 0)
-    throw os_error("remove " + location.string(), errno);
+  if (::rename((directory / kManifestName).c_str(), (staging / kManifestName).c_str()) != 0)
+    throw os_error("remove " + directory.string(), errno);
   sync_directory(staging);
-  sync_directory(location);
-  delete_data_files(location, id);
+  sync_directory(directory);
+  delete_data_files(directory, id);
   delete_staging_directory(staging);
 }
 
-void remove_by_rename(const Path& location, const Manifest& manifest, const std::string& id,
+void remove_by_rename(const Path& directory, const Manifest& manifest, const std::string& id,
                       std::optional<DirectoryLock>& lock) {
-  const Path staging = staging_path(location, kRemovalMark + random_id());
-  if (::rename(location.c_str(), staging.c_str()) != 0)
-    throw os_error("remove " + location.string(), errno);
-  // The first release takes no lock to publish by renaming.
+  const Path staging = staging_path(directory, kRemovalMark + random_id());
+  if (::rename(directory.c_str(), staging.c_str()) != 0)
+    throw os_error("remove " + directory.string(), errno);
+  // On a full disk this holds no lock, so a save may just have replaced the snapshot.
   if (try_read_manifest(staging) != manifest) {
-    if (::rename(staging.c_str(), location.c_str()) != 0)
-      throw os_error(fmt::format("move {} back to {}", staging.string(), location.string()), errno);
-    throw replaced(location);
+    if (::rename(staging.c_str(), directory.c_str()) != 0)
+      throw os_error(fmt::format("move {} back to {}", staging.string(), directory.string()),
+                     errno);
+    throw replaced(directory);
   }
   sync_directory(staging.parent_path());
   lock.reset();
@@ -94,8 +95,8 @@ void remove_by_rename(const Path& location, const Manifest& manifest, const std:
 
 }  // namespace
 
-Error nothing_to_remove(const Path& location) {
-  return {Outcome::kRefused, fmt::format("there is no snapshot at {}", location.string()),
+Error nothing_to_remove(const Path& directory) {
+  return {Outcome::kRefused, fmt::format("there is no snapshot at {}", directory.string()),
           "Check the name. A link, or a snapshot whose manifest is damaged, is removed by hand.",
           ErrorId::kNoSnapshot};
 }
@@ -114,25 +115,25 @@ void finish_removals_in(const Path& directory) {
   }
 }
 
-void remove_snapshot_directory(const Path& location, const std::string& wanted_id) {
+void remove_snapshot_directory(const Path& directory, const std::string& wanted_id) {
   // Not for what is no snapshot, which is not ours to put a file in.
-  if (!try_read_manifest(location)) throw nothing_to_remove(location);
-  std::optional<DirectoryLock> lock = lock_for_removal(location);
-  const std::optional<Manifest> manifest = try_read_manifest(location);
-  if (!manifest || !is_data_file_name(manifest->index.name)) throw nothing_to_remove(location);
-  if (!wanted_id.empty() && manifest->id != wanted_id) throw replaced(location);
+  if (!try_read_manifest(directory)) throw nothing_to_remove(directory);
+  std::optional<DirectoryLock> lock = lock_for_removal(directory);
+  const std::optional<Manifest> manifest = try_read_manifest(directory);
+  if (!manifest || !is_data_file_name(manifest->index.name)) throw nothing_to_remove(directory);
+  if (!wanted_id.empty() && manifest->id != wanted_id) throw replaced(directory);
   if (manifest->kind == SnapshotKind::kGpuState) {
-    throw Error(Outcome::kRefused, location.string() + " holds the GPU state of a suspended job",
+    throw Error(Outcome::kRefused, directory.string() + " holds the GPU state of a suspended job",
                 "`ckpt resume` removes it. If the job has ended, remove it by hand.",
                 ErrorId::kInUse);
   }
-  if (const auto protection = Occupant(location).protection) throw Error({*protection});
+  if (const auto protection = Occupant(directory).protection) throw Error({*protection});
   const std::string id = id_of_data_file(manifest->index.name);
-  refuse_foreign_files(location, id);
-  if (is_mount_point(location)) {
-    remove_in_place(location, id);
+  refuse_foreign_files(directory, id);
+  if (is_mount_point(directory)) {
+    remove_in_place(directory, id);
   } else {
-    remove_by_rename(location, *manifest, id, lock);
+    remove_by_rename(directory, *manifest, id, lock);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "core/base/scope_exit.h"
 #include "io/directory_reader.h"
 #include "io/directory_removal.h"
 #include "io/layout.h"
@@ -9,37 +10,37 @@
 namespace ckpt {
 namespace {
 
-// Cleans up after its writer, which by itself deletes nothing.
-class DirectorySink final : public SnapshotSink {
+// For a snapshot that no journal names: it cleans up after its writer, and needs no markers, since
+// nobody will salvage its packs.
+class TidySink final : public SnapshotSink {
  public:
-  DirectorySink(Storage& storage, Path location, bool replace)
-      : storage_(storage), location_(std::move(location)) {
-    try {
-      writer_ = storage.create(location_, id_, replace, {});
-    } catch (...) {
-      storage_.clean_up(location_, id_);
-      throw;
-    }
-  }
-  ~DirectorySink() override { storage_.clean_up(location_, id_); }
+  TidySink(Drafts& drafts, Path directory, std::string id, std::unique_ptr<SnapshotSink> writer)
+      : drafts_(drafts),
+        directory_(std::move(directory)),
+        id_(std::move(id)),
+        writer_(std::move(writer)) {}
+  ~TidySink() override { drafts_.clean_up(directory_, id_); }
 
   void write(Bytes record, Done done) override { writer_->write(record, std::move(done)); }
   bool is_immediate() const override { return writer_->is_immediate(); }
   bool wants_markers() const override { return false; }
+  std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override {
+    return writer_->reuse(hash, length);
+  }
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
     writer_->commit(manifest, extents);
   }
 
  private:
-  Storage& storage_;
-  const Path location_;
-  const std::string id_ = random_id();
-  std::unique_ptr<SnapshotWriter> writer_;
+  Drafts& drafts_;
+  const Path directory_;
+  const std::string id_;
+  const std::unique_ptr<SnapshotSink> writer_;
 };
 
 class DirectoryRepository final : public Repository {
  public:
-  DirectoryRepository(Storage& storage, Path directory)
+  DirectoryRepository(LocalStorage& storage, Path directory)
       : storage_(storage), directory_(std::move(directory)) {}
 
   std::string address_of(const std::string& name) const override { return directory_ / name; }
@@ -68,12 +69,24 @@ class DirectoryRepository final : public Repository {
   }
 
   DestinationFacts examine(const std::string& name, bool replace) override {
-    return storage_.examine(directory_ / name, replace);
+    return LocalStorage::examine(directory_ / name, replace);
   }
 
   std::unique_ptr<SnapshotSink> create(const std::string& name,
                                        const CreateOptions& options) override {
-    return std::make_unique<DirectorySink>(storage_, directory_ / name, options.replace);
+    const Path directory = directory_ / name;
+    const auto begin = [&](const Draft& draft) {
+      auto writer = storage_.create(directory, draft.id, options.replace, draft.dependants);
+      if (Path(options.parent).is_absolute())
+        writer->share_with({options.parent}, true, options.notary);
+      return writer;
+    };
+    if (options.draft) return begin(*options.draft);
+    const std::string id = random_id();
+    ScopeExit tidy([&] { storage_.clean_up(directory, id); });
+    auto sink = std::make_unique<TidySink>(storage_, directory, id, begin({id}));
+    tidy.dismiss();
+    return sink;
   }
 
   void remove(const std::string& name, const std::string& id) override {
@@ -95,13 +108,13 @@ class DirectoryRepository final : public Repository {
            !is_staging_name(name) && !std::filesystem::is_symlink(directory_ / name, missing);
   }
 
-  Storage& storage_;
+  LocalStorage& storage_;
   const Path directory_;
 };
 
 }  // namespace
 
-std::shared_ptr<Repository> directory_repository(Storage& storage, Path directory) {
+std::shared_ptr<Repository> directory_repository(LocalStorage& storage, Path directory) {
   return std::make_shared<DirectoryRepository>(storage, std::move(directory));
 }
 

@@ -32,14 +32,14 @@ int exchange(const Path& a, const Path& b) {
 
 }  // namespace
 
-DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool replace,
+DirectoryWriter::DirectoryWriter(PackIo& io, Path directory, std::string id, bool replace,
                                  const std::vector<ProcessId>& dependants, std::uint64_t pack_bytes)
     : io_(io),
-      location_(std::move(location)),
+      directory_(std::move(directory)),
       id_(std::move(id)),
       replace_(replace),
       pack_bytes_(pack_bytes),
-      staging_(staging_path(location_, id_)) {
+      staging_(staging_path(directory_, id_)) {
   make_directories_durably(staging_.parent_path());
   make_private_directory(staging_);
   // The mode masks an inherited ACL, but only until somebody lets a group read the snapshot.
@@ -49,9 +49,9 @@ DirectoryWriter::DirectoryWriter(PackIo& io, Path location, std::string id, bool
   if (::lstat(staging_.c_str(), &status) != 0)
     throw os_error("examine " + staging_.string(), errno);
   // A mount point stays as it is, so it too must pass the test that restoring applies.
-  if (is_ours(status) && staging_.parent_path() == location_) ::stat(location_.c_str(), &status);
-  if (const auto distrust = distrust_of(location_, status)) throw Error({*distrust});
-  write_claim(Claim::ours(location_, dependants), staging_ / claim_file_name(id_), staging_);
+  if (is_ours(status) && staging_.parent_path() == directory_) ::stat(directory_.c_str(), &status);
+  if (const auto distrust = distrust_of(directory_, status)) throw Error({*distrust});
+  write_claim(Claim::ours(directory_, dependants), staging_ / claim_file_name(id_), staging_);
   immediate_ = io_.is_immediate({.in_memory = is_in_memory(staging_)});
 }
 
@@ -146,9 +146,11 @@ std::vector<PackInfo> DirectoryWriter::packs() {
   return all;
 }
 
-std::vector<Hash> DirectoryWriter::share_with(const std::vector<Path>& parents, bool check) {
-  parents_ = ParentChunks(io_, parents, format_);
+std::vector<Hash> DirectoryWriter::share_with(const std::vector<Path>& parents, bool check,
+                                              const Notary* notary) {
+  parents_ = ParentChunks(io_, parents);
   checks_parents_ = check;
+  notary_ = notary;
   return parents_.hashes();
 }
 
@@ -304,7 +306,6 @@ void DirectoryWriter::write_synced(const std::string& name, Bytes bytes) const {
 
 void DirectoryWriter::commit(Manifest& manifest, std::span<const Extent> extents) {
   std::vector<Extent> final_extents(extents.begin(), extents.end());
-  manifest.format = format_;
   manifest.packs = finish_packs(final_extents);
   const std::vector<std::byte> index = serialize_index(final_extents);
   describe_index(manifest, id_, index);
@@ -318,18 +319,19 @@ void DirectoryWriter::commit(Manifest& manifest, std::span<const Extent> extents
 
 // Much may have come to the location since it was examined, so it is judged again, under its lock.
 void DirectoryWriter::publish(const Manifest& manifest) const {
-  const bool is_beside = staging_.parent_path() != location_;
+  const bool is_beside = staging_.parent_path() != directory_;
   if (is_beside && publish_by_rename(false)) return;
   // Another save's claim lasts only a moment beyond its commit, if its job runs on.
   const Clock::time_point deadline = Clock::now() + std::chrono::seconds(5);
   for (;; std::this_thread::sleep_for(kPollInterval)) {
-    const DirectoryLock lock(location_);
-    const Occupant occupant(location_);
+    const DirectoryLock lock(directory_);
+    const Occupant occupant(directory_);
     if (replace_ && occupant.is_claimed && Clock::now() < deadline) continue;
     if (occupant.protection) throw Error({*occupant.protection}).as(Outcome::kUndone);
-    if (occupant.has_snapshot && !replace_) throw os_error("publish " + location_.string(), EEXIST);
+    if (occupant.has_snapshot && !replace_)
+      throw os_error("publish " + directory_.string(), EEXIST);
     if (occupant.foreign_entry == kManifestName)
-      throw os_error("publish " + (location_ / kManifestName).string(), EEXIST);
+      throw os_error("publish " + (directory_ / kManifestName).string(), EEXIST);
     if (is_beside && !occupant.foreign_entry && publish_by_rename(static_cast<bool>(lock))) return;
     return publish_in_place(manifest);
   }
@@ -337,41 +339,41 @@ void DirectoryWriter::publish(const Manifest& manifest) const {
 
 // False if something is in the way, or the file system cannot move these directories.
 bool DirectoryWriter::publish_by_rename(bool swaps) const {
-  if ((swaps ? exchange(staging_, location_) : ::rename(staging_.c_str(), location_.c_str())) !=
+  if ((swaps ? exchange(staging_, directory_) : ::rename(staging_.c_str(), directory_.c_str())) !=
       0) {
     if (errno == ENOTEMPTY || errno == EEXIST || errno == EINVAL || errno == EXDEV) return false;
-    throw os_error("publish " + location_.string(), errno);
+    throw os_error("publish " + directory_.string(), errno);
   }
   ScopeExit take_back([&] {
-    static_cast<void>(swaps ? exchange(staging_, location_)
-                            : ::rename(location_.c_str(), staging_.c_str()));
+    static_cast<void>(swaps ? exchange(staging_, directory_)
+                            : ::rename(directory_.c_str(), staging_.c_str()));
   });
-  sync_directory(location_.parent_path());
+  sync_directory(directory_.parent_path());
   take_back.dismiss();
   return true;
 }
 
 // Files have names of their own, so they can stand beside an old snapshot's until the manifest is
-// replaced. Storage::clean_up removes whichever set the manifest then does not name.
+// replaced. Drafts::clean_up removes whichever set the manifest then does not name.
 void DirectoryWriter::publish_in_place(const Manifest& manifest) const {
-  const Path current = location_ / kManifestName;
+  const Path current = directory_ / kManifestName;
   const std::optional<std::string> previous = read_text(current);
-  if (previous && !replace_) throw os_error("publish " + location_.string(), EEXIST);
+  if (previous && !replace_) throw os_error("publish " + directory_.string(), EEXIST);
   if (previous) write_synced(kPreviousManifestName, text_bytes(*previous));
 
-  for (const PackInfo& pack : manifest.packs) move(staging_ / pack.name, location_ / pack.name);
-  move(staging_ / manifest.index.name, location_ / manifest.index.name);
+  for (const PackInfo& pack : manifest.packs) move(staging_ / pack.name, directory_ / pack.name);
+  move(staging_ / manifest.index.name, directory_ / manifest.index.name);
   // A second copy, since the staging directory still needs one to be swept.
   if (const auto claim = read_claim(staging_ / claim_file_name(id_)))
-    write_claim(*claim, location_ / claim_file_name(id_), staging_);
-  sync_directory(location_);
+    write_claim(*claim, directory_ / claim_file_name(id_), staging_);
+  sync_directory(directory_);
   move(staging_ / kManifestName, current);
   ScopeExit take_back([&] {
     static_cast<void>(previous
                           ? ::rename((staging_ / kPreviousManifestName).c_str(), current.c_str())
                           : ::unlink(current.c_str()));
   });
-  sync_directory(location_);
+  sync_directory(directory_);
   take_back.dismiss();
 }
 

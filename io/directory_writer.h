@@ -10,27 +10,33 @@
 
 namespace ckpt {
 
-/// Builds a snapshot in its staging directory, and publishes it under `location`.
-class DirectoryWriter final : public SnapshotWriter {
+/// Builds a snapshot in its staging directory, and publishes it as `directory`. It deletes nothing
+/// by itself, since its records may be a job's only state: see Drafts::clean_up.
+class DirectoryWriter final : public SnapshotSink {
  public:
   static constexpr std::uint64_t kPackBytes = 512 * kMiB;
 
-  DirectoryWriter(PackIo& io, Path location, std::string id, bool replace,
+  DirectoryWriter(PackIo& io, Path directory, std::string id, bool replace,
                   const std::vector<ProcessId>& dependants, std::uint64_t pack_bytes = kPackBytes);
 
   void write(Bytes record, Done done) override;
   bool is_immediate() const override { return immediate_; }
   std::optional<RecordLocation> reuse(Hash hash, std::uint32_t length) override;
-  std::uint32_t format() const override { return format_; }
-  void limit_format(std::uint32_t format) override { format_ = std::min(format_, format); }
-  void check_parents_with(const Notary& notary) override { notary_ = &notary; }
-  void reuse_by_copying() override { copies_records_ = true; }
   void check_reusable(Pipeline& pipeline) override;
   bool has_checked(Hash hash) const override { return checked_ && checked_->contains(hash); }
   std::unique_ptr<RecordSource> read_back() override;
-  std::vector<PackInfo> packs() override;
-  std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override;
   void commit(Manifest& manifest, std::span<const Extent> extents) override;
+
+  /// The packs so far, as the locations of records number them.
+  std::vector<PackInfo> packs();
+  /// Lets reuse() draw on the snapshots at `parents`, the likeliest first, and returns the hashes
+  /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
+  /// on trust, which suits a snapshot that is checked before anything depends on it. With a
+  /// `notary`, which must outlive the writer, the check is the notary's. Call it before any write.
+  std::vector<Hash> share_with(const std::vector<Path>& parents, bool check,
+                               const Notary* notary = nullptr);
+  /// For a writer in memory: reuse() then copies single records from a parent on disk, not packs.
+  void reuse_by_copying() { copies_records_ = true; }
 
  private:
   struct Pack {
@@ -57,13 +63,12 @@ class DirectoryWriter final : public SnapshotWriter {
   void publish_in_place(const Manifest& manifest) const;
 
   PackIo& io_;
-  const Path location_;
+  const Path directory_;
   const std::string id_;
   const bool replace_;
   const std::uint64_t pack_bytes_;
   const Path staging_;
   bool immediate_ = false;
-  std::uint32_t format_ = kFormatVersion;
 
   ParentChunks parents_;
   bool checks_parents_ = true;

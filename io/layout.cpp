@@ -40,42 +40,42 @@ bool is_ignorable_name(const std::string& name) {
   return name == "lost+found" || is_staging_name(name);
 }
 
-bool is_leftover(const Path& location, const std::string& name) {
+bool is_leftover(const Path& directory, const std::string& name) {
   // Publishing ends by moving the manifest out of the staging directory.
   return is_data_file_name(name) &&
-         ::access((staging_path(location, id_of_data_file(name)) / kManifestName).c_str(), F_OK) ==
+         ::access((staging_path(directory, id_of_data_file(name)) / kManifestName).c_str(), F_OK) ==
              0 &&
-         ::access((location / kManifestName).c_str(), F_OK) != 0;
+         ::access((directory / kManifestName).c_str(), F_OK) != 0;
 }
 
 bool is_ours(const struct stat& status) {
   return (status.st_uid == 0 || status.st_uid == ::geteuid()) && (status.st_mode & 022U) == 0;
 }
 
-std::optional<Blocker> distrust_of(const Path& location, const struct stat& status) {
+std::optional<Blocker> distrust_of(const Path& directory, const struct stat& status) {
   if (is_ours(status)) return std::nullopt;
   return Blocker{
       0,
       fmt::format("another user could write to a snapshot at {} (owner {}, mode {:o}), so it "
                   "could not be restored",
-                  location.string(), status.st_uid, status.st_mode & 07777U),
+                  directory.string(), status.st_uid, status.st_mode & 07777U),
       "Choose a new directory, on a file system that keeps root's ownership and modes.",
       ErrorId::kUntrusted};
 }
 
-bool is_mount_point(const Path& location) {
+bool is_mount_point(const Path& directory) {
   struct statx self {};
   struct statx parent {};
-  if (::statx(AT_FDCWD, location.c_str(), 0, STATX_TYPE, &self) != 0 ||
-      ::statx(AT_FDCWD, location.parent_path().c_str(), 0, STATX_TYPE, &parent) != 0) {
+  if (::statx(AT_FDCWD, directory.c_str(), 0, STATX_TYPE, &self) != 0 ||
+      ::statx(AT_FDCWD, directory.parent_path().c_str(), 0, STATX_TYPE, &parent) != 0) {
     return false;
   }
   return (self.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0 ||
          self.stx_dev_major != parent.stx_dev_major || self.stx_dev_minor != parent.stx_dev_minor;
 }
 
-Path staging_path(const Path& location, const std::string& id) {
-  return (is_mount_point(location) ? location : location.parent_path()) / (kStagingPrefix + id);
+Path staging_path(const Path& directory, const std::string& id) {
+  return (is_mount_point(directory) ? directory : directory.parent_path()) / (kStagingPrefix + id);
 }
 
 }  // namespace ckpt

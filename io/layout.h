@@ -34,18 +34,18 @@ bool is_lock_name(const std::string& name);
 /// Entries that make a directory no less empty: lost+found, and our own staging directories.
 bool is_ignorable_name(const std::string& name);
 
-/// Whether `name` in `location` is what a save that was cut short by a crash had moved there.
-bool is_leftover(const Path& location, const std::string& name);
+/// Whether `name` in `directory` is what a save that was cut short by a crash had moved there.
+bool is_leftover(const Path& directory, const std::string& name);
 /// Whether nobody but root and we can have written the file.
 bool is_ours(const struct stat& status);
 /// Why a snapshot in a directory with this `status` could not be restored, if it could not.
-std::optional<Blocker> distrust_of(const Path& location, const struct stat& status);
+std::optional<Blocker> distrust_of(const Path& directory, const struct stat& status);
 
-/// Whether `location` is a directory that rename(2) cannot replace.
-bool is_mount_point(const Path& location);
+/// Whether `directory` is a directory that rename(2) cannot replace.
+bool is_mount_point(const Path& directory);
 
-/// The hidden directory in which snapshot `id` is built: beside `location`, or, if that is a mount
+/// The hidden directory in which snapshot `id` is built: beside `directory`, or, if that is a mount
 /// point, inside it.
-Path staging_path(const Path& location, const std::string& id);
+Path staging_path(const Path& directory, const std::string& id);
 
 }  // namespace ckpt

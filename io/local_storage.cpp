@@ -14,7 +14,6 @@
 #include "io/claim.h"
 #include "io/directory_lock.h"
 #include "io/directory_reader.h"
-#include "io/directory_writer.h"
 #include "io/layout.h"
 #include "io/occupant.h"
 #include "io/salvage.h"
@@ -27,15 +26,15 @@ bool is_present(const Path& path) {
   return ::lstat(path.c_str(), &status) == 0;
 }
 
-std::optional<Blocker> conflict_at(const Path& location, bool replace) {
-  if (!is_present(location)) return std::nullopt;
-  const std::string name = location.string();
+std::optional<Blocker> conflict_at(const Path& directory, bool replace) {
+  if (!is_present(directory)) return std::nullopt;
+  const std::string name = directory.string();
   std::error_code error;
-  if (!std::filesystem::is_directory(location, error)) {
+  if (!std::filesystem::is_directory(directory, error)) {
     return Blocker{0, name + " exists and is not a directory", "Choose another destination.",
                    ErrorId::kDestinationTaken};
   }
-  const Occupant occupant(location);
+  const Occupant occupant(directory);
   if (occupant.protection) return occupant.protection;
   if (occupant.foreign_entry) {
     return Blocker{0, fmt::format("{} is not empty: it holds {}", name, *occupant.foreign_entry),
@@ -52,16 +51,16 @@ std::optional<Blocker> conflict_at(const Path& location, bool replace) {
 
 // Removes the packs and indexes that `is_selected` selects.
 template <typename Predicate>
-void remove_data_files(const Path& location, Predicate is_selected) {
-  for (const std::string& name : list_directory(location)) {
-    if (is_data_file_name(name) && is_selected(name)) ::unlink((location / name).c_str());
+void remove_data_files(const Path& directory, Predicate is_selected) {
+  for (const std::string& name : list_directory(directory)) {
+    if (is_data_file_name(name) && is_selected(name)) ::unlink((directory / name).c_str());
   }
 }
 
 // Publishing in place leaves the files of the snapshot that lost, old or new, beside the winner.
-void remove_files_of_loser(const Path& location, const std::string& id) {
+void remove_files_of_loser(const Path& directory, const std::string& id) {
   // Another save may be replacing the snapshot, and its files are not ours to judge.
-  const DirectoryLock lock(location);
+  const DirectoryLock lock(directory);
   const Path pinned = lock.pinned();
   const std::optional<Manifest> manifest = try_read_manifest(pinned);
   if (manifest && manifest->index.name.starts_with(id)) {
@@ -76,12 +75,12 @@ void remove_files_of_loser(const Path& location, const std::string& id) {
 }
 
 // It may by now be the directory that the snapshot replaced, in which a user has just put a file.
-void remove_staging(const Path& staging, const Path& location, const std::string& id) {
+void remove_staging(const Path& staging, const Path& directory, const std::string& id) {
   bool is_all_ours = true;
   for (const std::string& name : list_directory(staging)) {
     if (is_our_file_name(name)) continue;
     is_all_ours &= ::renameat2(AT_FDCWD, (staging / name).c_str(), AT_FDCWD,
-                               (location / name).c_str(), RENAME_NOREPLACE) == 0;
+                               (directory / name).c_str(), RENAME_NOREPLACE) == 0;
   }
   // The claim goes last, so that a sweep can finish this.
   is_all_ours ? remove_tree(staging, claim_file_name(id))
@@ -95,104 +94,104 @@ LocalStorage::LocalStorage(IoMode mode, Monitor& monitor, MutableBytes write_buf
   io_.check_mode();
 }
 
-DestinationFacts LocalStorage::examine(const Path& location, bool replace) {
+DestinationFacts LocalStorage::examine(const Path& directory, bool replace) {
   DestinationFacts facts;
-  if (const auto conflict = conflict_at(location, replace)) facts.blockers.push_back(*conflict);
-  if (struct stat status{}; ::stat(location.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) {
-    facts.replaces_directory = !is_mount_point(location);
-    const auto distrust = facts.replaces_directory ? std::nullopt : distrust_of(location, status);
+  if (const auto conflict = conflict_at(directory, replace)) facts.blockers.push_back(*conflict);
+  if (struct stat status{}; ::stat(directory.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) {
+    facts.replaces_directory = !is_mount_point(directory);
+    const auto distrust = facts.replaces_directory ? std::nullopt : distrust_of(directory, status);
     if (distrust) facts.blockers.push_back(*distrust);
   }
 
-  Path directory = staging_path(location, "").parent_path();
-  while (!is_present(directory)) directory = directory.parent_path();
+  Path folder = staging_path(directory, "").parent_path();
+  while (!is_present(folder)) folder = folder.parent_path();
   struct statvfs space {};
-  if (::faccessat(AT_FDCWD, (directory / ".").c_str(), W_OK | X_OK, AT_EACCESS) != 0 ||
-      ::statvfs(directory.c_str(), &space) != 0) {
-    const Error error = os_error("write to " + directory.string(), errno);
+  if (::faccessat(AT_FDCWD, (folder / ".").c_str(), W_OK | X_OK, AT_EACCESS) != 0 ||
+      ::statvfs(folder.c_str(), &space) != 0) {
+    const Error error = os_error("write to " + folder.string(), errno);
     facts.blockers.push_back({0, error.what(), error.remedy(), error.id()});
     return facts;
   }
   // A file system without limits, such as ramfs, reports no blocks at all.
   facts.free_bytes = space.f_blocks == 0 ? kStreamBytesMax : space.f_bavail * space.f_frsize;
-  facts.in_memory = is_in_memory(directory);
+  facts.in_memory = is_in_memory(folder);
   return facts;
 }
 
-std::unique_ptr<SnapshotWriter> LocalStorage::create(const Path& location, const std::string& id,
-                                                     bool replace,
-                                                     const std::vector<ProcessId>& dependants) {
-  sweep_beside(location);
-  return std::make_unique<DirectoryWriter>(io_, location, id, replace, dependants);
+std::unique_ptr<DirectoryWriter> LocalStorage::create(const Path& directory, const std::string& id,
+                                                      bool replace,
+                                                      const std::vector<ProcessId>& dependants) {
+  sweep_beside(directory);
+  return std::make_unique<DirectoryWriter>(io_, directory, id, replace, dependants);
 }
 
-void LocalStorage::sweep_beside(const Path& location) noexcept {
-  const Path directory = staging_path(location, "").parent_path();
-  for (const std::string& name : list_directory(directory)) {
+void LocalStorage::sweep_beside(const Path& directory) noexcept {
+  const Path folder = staging_path(directory, "").parent_path();
+  for (const std::string& name : list_directory(folder)) {
     if (!is_staging_name(name)) continue;
-    if (const std::optional<Path> abandoned = abandoned_location(directory / name)) {
-      clean_up(directory == location ? location : *abandoned, id_of_staging(name));
+    if (const std::optional<Path> abandoned = abandoned_directory(folder / name)) {
+      clean_up(folder == directory ? directory : *abandoned, id_of_staging(name));
     } else {
-      remove_if_void(directory / name);
+      remove_if_void(folder / name);
     }
   }
 }
 
-void LocalStorage::clean_up(const Path& location, const std::string& id) noexcept {
-  clean_up_staging(location, id);
-  ::unlink((location / claim_file_name(id)).c_str());
+void LocalStorage::clean_up(const Path& directory, const std::string& id) noexcept {
+  clean_up_staging(directory, id);
+  ::unlink((directory / claim_file_name(id)).c_str());
 }
 
-void LocalStorage::clean_up_staging(const Path& location, const std::string& id) {
-  const Path staging = staging_path(location, id);
+void LocalStorage::clean_up_staging(const Path& directory, const std::string& id) {
+  const Path staging = staging_path(directory, id);
   if (!is_present(staging)) return;
   try {
-    remove_files_of_loser(location, id);
+    remove_files_of_loser(directory, id);
   } catch (const Error& error) {
     log::note(error.what());  // the next save there removes them
   }
-  remove_staging(staging, location, id);
+  remove_staging(staging, directory, id);
 }
 
-void LocalStorage::remove(const Path& location, const std::string& id) noexcept {
-  const std::optional<Manifest> manifest = try_read_manifest(location);
+void LocalStorage::remove(const Path& directory, const std::string& id) noexcept {
+  const std::optional<Manifest> manifest = try_read_manifest(directory);
   if (manifest && manifest->index.name.starts_with(id))
-    ::unlink((location / kManifestName).c_str());
+    ::unlink((directory / kManifestName).c_str());
   bool was_here = false;
-  remove_data_files(location, [&](const std::string& name) {
+  remove_data_files(directory, [&](const std::string& name) {
     was_here = was_here || name.starts_with(id);
     return name.starts_with(id);
   });
   if (!was_here) return;
-  ::unlink((location / kLockName).c_str());  // of a command that was killed
-  ::rmdir(location.c_str());
+  ::unlink((directory / kLockName).c_str());  // of a command that was killed
+  ::rmdir(directory.c_str());
 }
 
-Snapshot LocalStorage::open(const Path& location, Trust trust) {
-  return open_directory(io_, location, trust);
+Snapshot LocalStorage::open(const Path& directory, Trust trust) {
+  return open_directory(io_, directory, trust);
 }
 
-Path LocalStorage::rescue_path(const Path& location, const std::string& id) {
-  return staging_path(location, id) / pack_file_name(id, "rescue-" + random_id());
+Path LocalStorage::rescue_path(const Path& directory, const std::string& id) {
+  return staging_path(directory, id) / pack_file_name(id, "rescue-" + random_id());
 }
 
 std::unique_ptr<RecordSink> LocalStorage::open_rescue(std::vector<RescueFile> files) {
   return make_rescue_sink(std::move(files));
 }
 
-StoredChunks LocalStorage::salvage(const std::vector<Path>& locations, const std::string& id,
+StoredChunks LocalStorage::salvage(const std::vector<Path>& directories, const std::string& id,
                                    const std::vector<Path>& files, const OpenRecord& open) {
   std::vector<PackFile> packs;
-  for (const Path& location : locations) {
-    for (const Path& directory : {staging_path(location, id), location}) {
-      for (const std::string& name : list_directory(directory)) {
+  for (const Path& directory : directories) {
+    for (const Path& folder : {staging_path(directory, id), directory}) {
+      for (const std::string& name : list_directory(folder)) {
         if (!is_data_file_name(name, id) || !name.ends_with(".pack")) continue;
         // Others may be able to put files beside a snapshot.
-        UniqueFd fd = open_file(directory / name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+        UniqueFd fd = open_file(folder / name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
         struct stat status {};
         if (::fstat(fd.get(), &status) != 0 || !S_ISREG(status.st_mode) || !is_ours(status))
           continue;
-        packs.push_back(PackIo::adopt(directory / name, std::move(fd)));
+        packs.push_back(PackIo::adopt(folder / name, std::move(fd)));
       }
     }
   }

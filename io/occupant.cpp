@@ -32,15 +32,15 @@ bool describes_gpu_state(const std::string& manifest) {
 
 }  // namespace
 
-Occupant::Occupant(const Path& location) {
-  const std::string manifest = manifest_text(location / kManifestName);
+Occupant::Occupant(const Path& directory) {
+  const std::string manifest = manifest_text(directory / kManifestName);
   bool has_lapsed_claim = false;
-  for (const std::string& entry : list_directory(location)) {
+  for (const std::string& entry : list_directory(directory)) {
     if (is_staging_name(entry) || is_lock_name(entry) ||
-        ((is_ignorable_name(entry) || is_leftover(location, entry)) && is_mount_point(location)))
+        ((is_ignorable_name(entry) || is_leftover(directory, entry)) && is_mount_point(directory)))
       continue;
     if (is_claim_file_name(entry)) {
-      const std::optional<Claim> claim = read_claim(location / entry);
+      const std::optional<Claim> claim = read_claim(directory / entry);
       has_lapsed_claim = claim && claim->has_lapsed();
       if (has_lapsed_claim) continue;
       is_claimed = true;
@@ -48,7 +48,7 @@ Occupant::Occupant(const Path& location) {
       protection = {
           0,
           fmt::format("{} is in use for process {}, and may hold its only GPU state",
-                      location.string(), pid),
+                      directory.string(), pid),
           fmt::format("Choose another destination. If that job runs or has ended, delete {}.",
                       entry),
           ErrorId::kInUse};
@@ -59,9 +59,9 @@ Occupant::Occupant(const Path& location) {
     }
   }
   if (protection || has_lapsed_claim || !has_snapshot) return;
-  // The first release left no claim.
+  // The state of a job that the first release suspended has no claim.
   if (describes_gpu_state(manifest)) {
-    protection = {0, location.string() + " holds the GPU state of a suspended job",
+    protection = {0, directory.string() + " holds the GPU state of a suspended job",
                   "Choose another destination. If that job has ended, remove the directory.",
                   ErrorId::kInUse};
   }

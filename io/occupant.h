@@ -8,7 +8,7 @@ namespace ckpt {
 /// What is in a directory that a snapshot is to be put in.
 struct Occupant {
   /// Throws if a read of its manifest fails.
-  explicit Occupant(const Path& location);
+  explicit Occupant(const Path& directory);
 
   bool has_snapshot = false;
   std::optional<std::string> foreign_entry;  ///< One that ckpt did not put there.

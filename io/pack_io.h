@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "core/pipeline/monitor.h"
-#include "core/store/storage.h"
+#include "core/store/drafts.h"
 #include "io/cache_warmer.h"
 #include "io/io_queue.h"
 #include "io/memory_view.h"

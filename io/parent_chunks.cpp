@@ -34,12 +34,11 @@ void copy_content(int from, const Path& to) {
 
 }  // namespace
 
-ParentChunks::ParentChunks(PackIo& io, const std::vector<Path>& parents, std::uint32_t format) {
+ParentChunks::ParentChunks(PackIo& io, const std::vector<Path>& parents) {
   for (const Path& parent : parents) {
     if (entries_.size() >= kEntriesWanted) break;
     try {
       const Snapshot snapshot = open_directory(io, parent, Trust::kMustBeOurs);
-      if (snapshot.manifest.format > format) continue;
       for (const Extent& extent : snapshot.chunks.extents) {
         if (extent.is_zero()) continue;
         entries_.push_back({extent.hash, extent.length, extent.record});

@@ -10,8 +10,8 @@ namespace ckpt {
 class ParentChunks {
  public:
   ParentChunks() = default;
-  /// See SnapshotWriter::share_with. Passes over those of a later format than `format`.
-  ParentChunks(PackIo& io, const std::vector<Path>& parents, std::uint32_t format);
+  /// See DirectoryWriter::share_with.
+  ParentChunks(PackIo& io, const std::vector<Path>& parents);
 
   /// Its `pack` is for path_of().
   std::optional<RecordLocation> find(Hash hash, std::uint32_t length) const;

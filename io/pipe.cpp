@@ -8,20 +8,22 @@
 
 #include <array>
 #include <cerrno>
+#include <map>
 
 #include "core/base/scope_exit.h"
 #include "core/format/index.h"
+#include "core/pipeline/pipeline.h"
 #include "core/store/index_buffer.h"
-#include "io/directory_repository.h"
+#include "core/store/location.h"
+#include "core/store/snapshot_ref.h"
 
 namespace ckpt {
 
 namespace {
 
 constexpr std::string_view kOpening = "ckpt stream 2\r\n\n";
-constexpr std::string_view kFirstOpening = "ckpt stream 1\r\n\n";
+constexpr std::string_view kFormat1Opening = "ckpt stream 1\r\n\n";
 constexpr std::uint64_t kPackBytes = 512 * kMiB;
-constexpr const char* kInputName = "the snapshot on standard input";
 
 // In the place of the record after the last.
 struct Trailer {
@@ -83,7 +85,6 @@ class PipeSink final : public SnapshotSink {
 
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
     const std::vector<std::byte> index = serialize_index(extents);
-    manifest.format = format();
     manifest.packs = packs_;
     describe_index(manifest, random_id(), index);
     const std::string text = serialize_manifest(manifest);
@@ -128,13 +129,12 @@ class PipeReader {
  public:
   PipeReader(Pipeline& pipeline, SnapshotSink& sink) : pipeline_(pipeline), sink_(sink) {}
 
-  SnapshotRef::Copy run() {
+  Copied run() {
     std::array<std::byte, sizeof(RecordHeader)> start{};
     const Bytes opening = receive(MutableBytes(start).first(kOpening.size()));
-    const bool is_latest = std::ranges::equal(opening, text_bytes(kOpening));
-    if (is_latest && sink_.format() < kFormatVersion) throw needs_later_format();
-    if (!is_latest && !std::ranges::equal(opening, text_bytes(kFirstOpening))) {
-      throw damage(kInputName, "it is not what `ckpt copy SRC -` of this release writes");
+    if (!std::ranges::equal(opening, text_bytes(kOpening)) &&
+        !std::ranges::equal(opening, text_bytes(kFormat1Opening))) {
+      throw damage(kPipeInputName, "it is not what `ckpt copy SRC -` of this release writes");
     }
     while (load<Trailer>(receive(start)).magic != Trailer::kMagic) copy_record(start);
     writes_.wait();
@@ -142,14 +142,14 @@ class PipeReader {
 
     std::string text(std::min(load<Trailer>(start).manifest_bytes, kManifestBytesMax), '\0');
     receive(std::as_writable_bytes(std::span(text)));
-    Manifest manifest = parse_manifest(text, kInputName);
+    Manifest manifest = parse_manifest(text, kPipeInputName);
     std::vector<std::byte> index = make_index_buffer(manifest);
-    std::vector<Extent> extents = parse_index(receive(index), manifest, kInputName);
+    std::vector<Extent> extents = parse_index(receive(index), manifest, kPipeInputName);
     for (Extent& extent : extents) {
       if (extent.is_zero()) continue;
       const auto found = received_.find(extent.record);
       if (found == received_.end() || found->second.first != extent.hash) {
-        throw damage(kInputName, "a record is missing");
+        throw damage(kPipeInputName, "a record is missing");
       }
       extent.record = found->second.second;
     }
@@ -162,7 +162,7 @@ class PipeReader {
     for (MutableBytes rest = into; !rest.empty();) {
       wait_for(STDIN_FILENO, POLLIN, "standard input", pipeline_.cancellation());
       const ssize_t count = ::read(STDIN_FILENO, rest.data(), rest.size());
-      if (count == 0) throw damage(kInputName, "it is cut short");
+      if (count == 0) throw damage(kPipeInputName, "it is cut short");
       if (count < 0 && errno != EAGAIN && errno != EINTR)
         throw os_error("read standard input", errno);
       rest = rest.subspan(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
@@ -173,13 +173,13 @@ class PipeReader {
   void copy_record(Bytes start) {
     writes_.throw_if_failed();
     const std::optional<RecordHeader> header = parse_record_header(start);
-    if (!header) throw damage(kInputName, "a record's header fails its check");
+    if (!header) throw damage(kPipeInputName, "a record's header fails its check");
     BufferPool::Buffer buffer = pipeline_.records().acquire();
     const MutableBytes record(buffer.get(), header->record_bytes());
     store(record, *header);
     receive(record.subspan(sizeof(RecordHeader)));
     if (!holds_content(record, header->hash, header->length))
-      throw damage(kInputName, "a record fails its check");
+      throw damage(kPipeInputName, "a record fails its check");
     auto& [hash, place] = received_[append_to(packs_, record.size())];
     hash = header->hash;
     pipeline_.monitor().gauges().plain_bytes += header->length;
@@ -208,14 +208,25 @@ class PipeReader {
   TaskGroup writes_;
 };
 
-class PipeSnapshot final : public SnapshotRef {
+Error keeps_no_snapshots() {
+  return {Outcome::kUsage, "a pipe holds no more than one snapshot, and keeps none",
+          "Give a directory, a server or a bucket."};
+}
+
+class PipeRepository final : public Repository {
  public:
-  PipeSnapshot(Storage& storage, Pipeline& pipeline, Path landing, std::optional<Duration> patience)
-      : storage_(storage), pipeline_(pipeline), landing_(std::move(landing)), patience_(patience) {}
+  PipeRepository(std::shared_ptr<Repository> landing, Pipeline& pipeline,
+                 std::optional<Duration> patience)
+      : landing_(std::move(landing)), pipeline_(pipeline), patience_(patience) {}
 
-  std::string name() const override { return "-"; }
+  std::string address_of(const std::string& /*name*/) const override { return kPipeAddress; }
+  std::vector<Listing> list(const std::string& /*prefix*/) override { throw keeps_no_snapshots(); }
+  void remove(const std::string& /*name*/, const std::string& /*id*/) override {
+    throw keeps_no_snapshots();
+  }
+  void sweep() override { throw keeps_no_snapshots(); }
 
-  DestinationFacts examine(bool /*replace*/) override {
+  DestinationFacts examine(const std::string& /*name*/, bool /*replace*/) override {
     DestinationFacts facts{.free_bytes = kStreamBytesMax};
     if (::isatty(STDOUT_FILENO) != 0) {
       facts.blockers.push_back(
@@ -224,39 +235,38 @@ class PipeSnapshot final : public SnapshotRef {
     return facts;
   }
 
-  std::unique_ptr<SnapshotSink> create(const CreateOptions& /*options*/) override {
+  std::unique_ptr<SnapshotSink> create(const std::string& /*name*/,
+                                       const CreateOptions& /*options*/) override {
     return std::make_unique<PipeSink>(pipeline_, patience_);
   }
 
-  Snapshot open(Trust trust) override {
-    const std::string name = "ckpt-" + random_id();
-    const Path directory = landing_ / name;
-    const ScopeExit tidy([&] { remove_tree(directory); });
-    copy_to(pipeline_, *directory_repository(storage_, landing_)->create(name, {}));
-    return storage_.open(directory, trust);
+  Snapshot open(const std::string& /*name*/, Trust trust) override {
+    const SnapshotRef landed{landing_, "ckpt-" + random_id()};
+    const ScopeExit tidy([directory = landed.directory().value()] { remove_tree(directory); });
+    relay_to(*landed.create({}));
+    return landed.open(trust);
   }
 
-  Copy copy_to(Pipeline& pipeline, SnapshotSink& sink) override {
+  std::optional<Copied> relay_to(SnapshotSink& sink) override {
     if (::isatty(STDIN_FILENO) != 0) {
       throw Error(Outcome::kRefused, "standard input is a terminal", "Send a snapshot there.",
                   ErrorId::kBadPath);
     }
     ::fcntl(STDIN_FILENO, F_SETPIPE_SZ, kMiB);
-    return PipeReader(pipeline, sink).run();
+    return PipeReader(pipeline_, sink).run();
   }
 
  private:
-  Storage& storage_;
+  const std::shared_ptr<Repository> landing_;
   Pipeline& pipeline_;
-  const Path landing_;
   const std::optional<Duration> patience_;
 };
 
 }  // namespace
 
-std::unique_ptr<SnapshotRef> pipe_snapshot(Storage& storage, Pipeline& pipeline,
-                                           const Path& landing, std::optional<Duration> patience) {
-  return std::make_unique<PipeSnapshot>(storage, pipeline, landing, patience);
+std::shared_ptr<Repository> pipe_repository(std::shared_ptr<Repository> landing, Pipeline& pipeline,
+                                            std::optional<Duration> patience) {
+  return std::make_shared<PipeRepository>(std::move(landing), pipeline, patience);
 }
 
 }  // namespace ckpt

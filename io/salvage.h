@@ -5,7 +5,7 @@
 // Keeping and finding records when a save has gone wrong.
 namespace ckpt {
 
-/// See Storage::open_rescue.
+/// See Drafts::open_rescue.
 std::unique_ptr<RecordSink> make_rescue_sink(std::vector<RescueFile> files);
 
 /// Rebuilds an index from the records in `packs`, which may have holes and torn records. Where a

@@ -1,6 +1,7 @@
 #include "core/encryption/binding.h"
 
 #include "core/store/collection.h"
+#include "core/store/location.h"
 
 namespace ckpt {
 namespace {
@@ -21,6 +22,8 @@ bool is_in_a_folder_of_a_series(const Path& address) {
 }  // namespace
 
 std::string binding_for(const std::string& address) {
+  // A pipe's reader chooses the name, and need not have the key.
+  if (address == kPipeAddress) return "";
   return address.starts_with('/') && Path(address).filename() == kEngineDraftName ? "" : address;
 }
 

@@ -5,7 +5,7 @@
 #include "core/base/mapping_pool.h"
 #include "core/encryption/binding.h"
 #include "core/encryption/envelope.h"
-#include "core/store/snapshot_ref.h"
+#include "core/store/location.h"
 
 namespace ckpt {
 namespace {
@@ -56,9 +56,7 @@ template <typename Sink>
 class SealingSink : public Sink {
  public:
   SealingSink(const Keyring& keyring, std::unique_ptr<Sink> stored)
-      : keyring_(keyring), stored_(std::move(stored)) {
-    if (stored_->format() < 2) throw needs_later_format();
-  }
+      : keyring_(keyring), stored_(std::move(stored)) {}
 
   // Each caller holds a buffer of its own meanwhile, which bounds the number of these.
   void write(Bytes record, RecordSink::Done done) override {
@@ -98,38 +96,26 @@ class SealingSink : public Sink {
   const std::unique_ptr<Sink> stored_;
 };
 
-template <typename Sink>
-class EncryptingSink : public SealingSink<Sink> {
+class EncryptingSink final : public SealingSink<SnapshotSink> {
  public:
-  EncryptingSink(Pipeline& pipeline, const Keyring& keyring, std::unique_ptr<Sink> stored,
+  EncryptingSink(Pipeline& pipeline, const Keyring& keyring, std::unique_ptr<SnapshotSink> stored,
                  const std::string& address)
-      : SealingSink<Sink>(keyring, std::move(stored)),
+      : SealingSink(keyring, std::move(stored)),
         pipeline_(pipeline),
         binding_(binding_for(address)) {}
 
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
-    commit_envelope(pipeline_, this->keyring_, *this->stored_, *this, manifest, extents, binding_);
+    commit_envelope(pipeline_, keyring_, *stored_, *this, manifest, extents, binding_);
   }
-
- protected:
-  Pipeline& pipeline_;
+  std::unique_ptr<RecordSource> read_back() override {
+    std::unique_ptr<RecordSource> written = stored_->read_back();
+    if (!written) return nullptr;
+    return std::make_unique<DecryptingSource>(pipeline_, keyring_, std::move(written), false);
+  }
 
  private:
+  Pipeline& pipeline_;
   const std::string binding_;
-};
-
-class EncryptingWriter final : public EncryptingSink<SnapshotWriter> {
- public:
-  using EncryptingSink::EncryptingSink;
-
-  std::unique_ptr<RecordSource> read_back() override {
-    return std::make_unique<DecryptingSource>(pipeline_, keyring_, stored_->read_back(), false);
-  }
-  std::vector<PackInfo> packs() override { return stored_->packs(); }
-  std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override {
-    stored_->check_parents_with(keyring_);
-    return stored_->share_with(parents, check);
-  }
 };
 
 }  // namespace
@@ -141,15 +127,7 @@ Encryption::Encryption(Pipeline& pipeline, const std::optional<Key>& key, Allowa
 
 std::unique_ptr<SnapshotSink> Encryption::encrypting(std::unique_ptr<SnapshotSink> sink,
                                                      const std::string& address) const {
-  if (!keyring_) return sink;
-  return std::make_unique<EncryptingSink<SnapshotSink>>(pipeline_, *keyring_, std::move(sink),
-                                                        address);
-}
-
-std::unique_ptr<SnapshotWriter> Encryption::encrypting(std::unique_ptr<SnapshotWriter> writer,
-                                                       const std::string& address) const {
-  if (!keyring_) return writer;
-  return std::make_unique<EncryptingWriter>(pipeline_, *keyring_, std::move(writer), address);
+  return std::make_unique<EncryptingSink>(pipeline_, keyring_.value(), std::move(sink), address);
 }
 
 std::unique_ptr<RecordSink> Encryption::encrypting_records(std::unique_ptr<RecordSink> sink) const {
@@ -165,8 +143,8 @@ const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) c
               keyring_ ? ErrorId::kWrongKey : ErrorId::kKeyNeeded);
 }
 
-Snapshot Encryption::open(Snapshot stored, const std::string& name,
-                          const std::optional<std::string>& address) const {
+Snapshot Encryption::open(Snapshot stored, const std::string& address, Trust trust) const {
+  const std::string name = address == kPipeAddress ? kPipeInputName : address;
   if (stored.manifest.sealed.empty()) {
     if (!keyring_ || allowances_.plain) return stored;
     throw Error(
@@ -177,7 +155,7 @@ Snapshot Encryption::open(Snapshot stored, const std::string& name,
   std::unique_ptr<RecordSource>& records = stored.chunks.records;
   records = std::make_unique<DecryptingSource>(pipeline_, keyring, std::move(records), false);
   const std::string binding = open_envelope(pipeline_, keyring, stored, name);
-  if (address && !allowances_.renamed && !may_be_at(binding, *address)) {
+  if (trust != Trust::kOursUnderAnyName && !allowances_.renamed && !may_be_at(binding, address)) {
     throw Error(Outcome::kRefused,
                 fmt::format("{} was saved as {}, at {}", name, binding, stored.manifest.created),
                 "If you have moved it there yourself, add --allow renamed. With that, `ckpt copy` "

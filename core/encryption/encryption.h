@@ -2,6 +2,7 @@
 
 #include "core/encryption/cipher.h"
 #include "core/pipeline/pipeline.h"
+#include "core/store/repository.h"
 
 namespace ckpt {
 
@@ -22,17 +23,14 @@ class Encryption {
   /// Null without a key.
   const Keyring* keyring() const { return keyring_ ? &*keyring_ : nullptr; }
 
-  /// The snapshot is bound to `address`, unless that is empty.
+  /// Needs a key. The snapshot is bound to `address`: see binding.h.
   std::unique_ptr<SnapshotSink> encrypting(std::unique_ptr<SnapshotSink> sink,
                                            const std::string& address) const;
-  std::unique_ptr<SnapshotWriter> encrypting(std::unique_ptr<SnapshotWriter> writer,
-                                             const std::string& address) const;
   std::unique_ptr<RecordSink> encrypting_records(std::unique_ptr<RecordSink> sink) const;
 
-  /// The snapshot that `stored` stands for. Errors call it `name`. Refuses one that is bound to
-  /// another address than `address`, if that is given.
-  Snapshot open(Snapshot stored, const std::string& name,
-                const std::optional<std::string>& address) const;
+  /// The snapshot that `stored`, from `address`, stands for. Refuses one that is bound to another
+  /// address, unless `trust` takes any name.
+  Snapshot open(Snapshot stored, const std::string& address, Trust trust) const;
   /// What it really holds; or nothing, if it is encrypted with another key.
   std::optional<Summary> open(const Summary& stored) const;
 

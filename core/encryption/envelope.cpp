@@ -96,7 +96,6 @@ void commit_envelope(Pipeline& pipeline, const Keyring& keyring, SnapshotSink& s
     extent.record = kAnywhere;
   }
   const std::vector<std::byte> index = serialize_index(inner);
-  manifest.format = kFormatVersion;
   manifest.sealed.clear();
   manifest.packs = {{"anywhere", kAnywhere.bytes}};
   describe_index(manifest, random_id(), index);
@@ -122,8 +121,8 @@ void commit_envelope(Pipeline& pipeline, const Keyring& keyring, SnapshotSink& s
     const Bytes part = text_bytes(std::string_view(description).substr(at, kChunkBytesMax));
     RecordHeader header = as_unplaced(describe_chunk(part));
     const BufferPool::Buffer buffer = pipeline.records().acquire();
-    const Bytes record = ChunkCodec::local().encode_record(
-        part, true, header, {buffer.get(), kRecordBytesMax}, kFormatVersion);
+    const Bytes record =
+        ChunkCodec::local().encode_record(part, true, header, {buffer.get(), kRecordBytesMax});
     append(envelope, outer, kDescriptionStream,
            {.length = header.length,
             .hash = keyring.name_of(header.hash),

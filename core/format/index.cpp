@@ -61,6 +61,7 @@ bool lies_in_pack(const RecordLocation& record, const Manifest& manifest) {
 }
 
 void describe_index(Manifest& manifest, const std::string& id, Bytes index) {
+  manifest.format = kFormatVersion;
   if (manifest.id.empty()) manifest.id = id;
   manifest.index = {id + ".index", index.size()};
   manifest.index_hash = hash_of(index);

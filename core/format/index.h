@@ -14,7 +14,8 @@ inline constexpr std::uint64_t kIndexBytesMax = kIndexHeaderBytes + kExtentsMax 
 /// Whether a record, or a run of them that is no bigger than one may be, could be there.
 bool lies_in_pack(const RecordLocation& record, const Manifest& manifest);
 
-/// Names the index file after `id`, and notes its size and hash in `manifest`.
+/// Names the index file after `id`, and notes its size and hash in `manifest`. The manifest thus
+/// becomes that of a new writing, which has the current format even if it copies an older one.
 void describe_index(Manifest& manifest, const std::string& id, Bytes index);
 
 /// The index file for `extents`, which must be in index order.

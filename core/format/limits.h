@@ -5,7 +5,8 @@
 // The bounds of docs/format.md. Readers check them before they allocate anything.
 namespace ckpt {
 
-/// The latest. Format 1 lacks Encoding::kCascade, device memory, saved files and labels.
+/// The format that ckpt writes. It also reads format 1, which lacks Encoding::kCascade, device
+/// memory, saved files and labels.
 inline constexpr std::uint32_t kFormatVersion = 2;
 
 inline constexpr std::size_t kChunkBytesMax = 2 * kMiB;

@@ -289,8 +289,6 @@ bool is_sound(const SavedFile& file, const Manifest& manifest) {
 
 // What breaks the format's limits, or nothing.
 const char* broken_limit(const Manifest& manifest) {
-  if (manifest.format < 2 && manifest.needs_format_2())
-    return "format 1 has no device memory, saved files, labels, encryption or containers";
   if (manifest.processes.empty()) return "it has no process";
   if (manifest.processes.size() > kProcessesMax) return "it has too many processes";
   if (manifest.streams.size() > kStreamsMax) return "it has too many streams";
@@ -332,11 +330,6 @@ const char* broken_limit(const Manifest& manifest) {
 
 bool Manifest::has_device_memory() const {
   return std::ranges::count(streams, StreamKind::kDeviceMemory, &StreamInfo::kind) > 0;
-}
-
-bool Manifest::needs_format_2() const {
-  return has_device_memory() || !saved_paths.empty() || !labels.empty() || !sealed.empty() ||
-         is_container();
 }
 
 bool lies_within(std::string_view path, std::string_view top) {
@@ -385,6 +378,7 @@ std::string serialize_manifest(const Manifest& manifest) {
                {"version", manifest.format},
                {"checksum", std::string(kChecksumDigits, '0')},
                {"hash", kHashAlgorithm}};
+  // A server hands out the manifest of a stored snapshot in the format that it has.
   if (manifest.format >= 2) {
     json["summary"] = to_json_value(summary_of(manifest));
     json["summary_hash"] = hash_of_summary(json["summary"]);

@@ -297,7 +297,6 @@ struct Manifest {
 
   bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;
-  bool needs_format_2() const;
   /// The saved path that `path` is, or lies under; empty if there is none.
   std::string_view saved_path_of(std::string_view path) const;
   bool is_all_root() const;

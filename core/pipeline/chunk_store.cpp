@@ -137,17 +137,10 @@ ChunkStore::WritePayload ChunkStore::chunk_writer(const RecordHeader& header, By
   };
 }
 
-bool ChunkStore::takes_as_it_is(RecordSource& source, const Extent& extent) {
-  if (sink_.format() >= 2) return true;
-  const RecordLocation start{extent.record.pack, kRecordAlignment, extent.record.offset};
-  const auto header = parse_record_header(pipeline_.read_record(source, start));
-  return !header || header->encoding != Encoding::kCascade;
-}
-
 ChunkStore::WritePayload ChunkStore::copy_writer(RecordSource& source, const Extent& extent) {
   return [this, &source, extent](BufferPool::Buffer buffer, const Then& then) {
     const bool may_be_raw = extent.record.bytes > extent.length;
-    if ((may_be_raw && should_compress()) || !takes_as_it_is(source, extent)) {
+    if (may_be_raw && should_compress()) {
       encode(header_of(extent), pipeline_.read_chunk(source, extent), true, std::move(buffer),
              then);
     } else {
@@ -255,10 +248,8 @@ BufferPool::Buffer ChunkStore::acquire_buffer() {
 void ChunkStore::encode(RecordHeader header, Bytes plain, bool compress, BufferPool::Buffer buffer,
                         const Then& then) {
   const Clock::time_point start = Clock::now();
-  const std::uint32_t format =
-      (downstream_.store != nullptr ? downstream_.store : this)->sink_.format();
-  const Bytes record = ChunkCodec::local().encode_record(plain, compress, header,
-                                                         {buffer.get(), kRecordBytesMax}, format);
+  const Bytes record =
+      ChunkCodec::local().encode_record(plain, compress, header, {buffer.get(), kRecordBytesMax});
   if (compress) chooser().governor_.on_compressed(record.size(), Clock::now() - start);
   pipeline_.monitor().trace().span(Stage::kCodec, compress ? "compress" : "copy", start);
   write(record, std::move(buffer), then);

@@ -59,7 +59,7 @@ class ChunkStore {
   /// For a whole chunk. Also true once this store has written it.
   bool has_checked(Hash hash) const;
   /// Queues the same write as `extent` of `source`. A raw record may get compressed on the way; no
-  /// other is decoded, unless the sink's format lacks its encoding.
+  /// other is decoded.
   void submit_copy(RecordSource& source, const Extent& extent);
   /// The same for all of `chunks`.
   void copy_from(StoredChunks& chunks);
@@ -92,7 +92,6 @@ class ChunkStore {
 
   RecordHeader describe(const Chunk& chunk);
   WritePayload chunk_writer(const RecordHeader& header, Bytes plain);
-  bool takes_as_it_is(RecordSource& source, const Extent& extent);
   WritePayload copy_writer(RecordSource& source, const Extent& extent);
   void put(RecordHeader header, const Done& done, const WritePayload& write_payload);
   void put_in_background(const RecordHeader& header, Done done, WritePayload write_payload);

@@ -10,8 +10,8 @@ namespace ckpt {
 class Forwarder {
  public:
   /// Without a `spool_compression`, the spool gets each chunk as the sink is to have it.
-  /// `sink` must not wait in write(), which the workers call.
-  Forwarder(Pipeline& pipeline, SnapshotWriter& spool, std::optional<Compression> spool_compression,
+  /// `spool` must be in a directory. `sink` must not wait in write(), which the workers call.
+  Forwarder(Pipeline& pipeline, SnapshotSink& spool, std::optional<Compression> spool_compression,
             RecordSink& sink, Compression compression)
       : spooled_(spool.read_back()),
         feeder_(pipeline),

@@ -45,8 +45,6 @@ class RecordSink {
   virtual bool is_immediate() const = 0;
   /// Whether it also wants the records without a payload, which let packs be read without an index.
   virtual bool wants_markers() const { return true; }
-  /// The latest format whose records it takes.
-  virtual std::uint32_t format() const { return kFormatVersion; }
   /// Checks now all that reuse() could find, if it can. Call it before any write.
   virtual void check_reusable(Pipeline& /*pipeline*/) {}
   /// Whether reuse() is certain to find this content, since check_reusable() has.
@@ -98,26 +96,9 @@ class SnapshotSink : public RecordSink {
   /// index, and its ID if it has none. No write may be under way. If this throws, the name is as it
   /// was.
   virtual void commit(Manifest& manifest, std::span<const Extent> extents) = 0;
-};
-
-/// One in a directory. It deletes nothing by itself, since its records may be a job's only state:
-/// see Storage::clean_up.
-class SnapshotWriter : public SnapshotSink {
- public:
-  /// Reads the records whose writes have completed, for as long as this writer lives.
-  virtual std::unique_ptr<RecordSource> read_back() = 0;
-  /// The packs so far, as the locations of records number them.
-  virtual std::vector<PackInfo> packs() = 0;
-  /// Lets reuse() draw on the snapshots at `parents`, the likeliest first, and returns the hashes
-  /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
-  /// on trust, which suits a snapshot that is checked before anything depends on it. Call it first.
-  virtual std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) = 0;
-  /// Where it checks a parent's record, it then asks `notary`, which must outlive it.
-  virtual void check_parents_with(const Notary& /*notary*/) {}
-  /// For one in memory: reuse() then copies single records from a parent on disk, and not packs.
-  virtual void reuse_by_copying() {}
-  /// Makes it a snapshot that an older release can read. Call it before share_with().
-  virtual void limit_format(std::uint32_t /*format*/) {}
+  /// Reads the records whose writes have completed, for as long as this sink lives. Null unless it
+  /// writes a Draft in a directory.
+  virtual std::unique_ptr<RecordSource> read_back() { return nullptr; }
 };
 
 /// Extents in index order, and the records they point to.

@@ -72,7 +72,7 @@ std::optional<Location> parse_bucket_location(std::string_view text) {
 
 std::string Location::address() const {
   if (kind == Kind::kDirectory) return directory;
-  if (kind == Kind::kPipe) return "-";
+  if (kind == Kind::kPipe) return kPipeAddress;
   return (kind == Kind::kPeer ? peer.name() : "s3://" + bucket) + (name.empty() ? "" : "/" + name);
 }
 
@@ -98,7 +98,7 @@ std::optional<Path> parse_path(const std::string& text) {
 
 std::optional<Location> parse_location(const std::string& text) {
   constexpr std::string_view kScheme = "tcp://";
-  if (text == "-") return Location{Location::Kind::kPipe};
+  if (text == kPipeAddress) return Location{Location::Kind::kPipe};
   // Path libraries make this of "s3://", and the snapshot would stay on the node that it is to
   // outlive.
   if (text.starts_with("s3:/") && !text.starts_with("s3://") && ::access("s3:", F_OK) != 0)
@@ -115,51 +115,6 @@ std::optional<Location> parse_location(const std::string& text) {
   const std::optional<PeerAddress> peer = parse_host_and_port(rest.substr(0, slash));
   if (!peer || peer->host.empty() || peer->port == 0) return std::nullopt;
   return Location{Location::Kind::kPeer, {}, *peer, rest.substr(std::min(slash + 1, rest.size()))};
-}
-
-std::pair<std::shared_ptr<Repository>, std::string> LocationResolver::locate(
-    const Location& location) const {
-  if (location.kind == Location::Kind::kDirectory)
-    return {directory(location.directory.parent_path()), location.directory.filename()};
-  if (location.kind == Location::Kind::kPipe) return {collect(location).repository(), ""};
-  if (location.name.empty()) {
-    throw Error(Outcome::kUsage, location.address() + " names no snapshot",
-                fmt::format("Add a name, as in {}/snap.", location.address()));
-  }
-  if (location.kind == Location::Kind::kPeer)
-    return {peer(credentials.applied_to(location.peer)), location.name};
-  const Path key = location.name;
-  return {bucket(location.bucket, key.parent_path()), key.filename()};
-}
-
-std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Location& location) const {
-  if (location.kind == Location::Kind::kPipe) return pipe();
-  auto [repository, name] = locate(location);
-  return snapshot_in(std::move(repository), std::move(name));
-}
-
-std::unique_ptr<SnapshotRef> LocationResolver::resolve(const Path& snapshot_directory) const {
-  return snapshot_in(directory(snapshot_directory.parent_path()), snapshot_directory.filename());
-}
-
-Collection LocationResolver::collect(const Location& location) const {
-  if (location.kind == Location::Kind::kPipe) {
-    throw Error(Outcome::kUsage, "a pipe holds no more than one snapshot, and keeps none",
-                "Give a directory, a server or a bucket.");
-  }
-  if (location.kind == Location::Kind::kPeer)
-    return {peer(credentials.applied_to(location.peer)), location.name};
-  if (location.kind == Location::Kind::kBucket) {
-    if (!location.name.empty()) {
-      const auto [parent, name] = locate(location);
-      if (std::ranges::count(parent->list(name), name, &Listing::name) > 0) return {parent, name};
-    }
-    return {bucket(location.bucket, location.name), ""};
-  }
-  const Path& path = location.directory;
-  const bool is_snapshot = ::access((path / "manifest.json").c_str(), F_OK) == 0;
-  return is_snapshot ? Collection(directory(path.parent_path()), path.filename())
-                     : Collection(directory(path), "");
 }
 
 }  // namespace ckpt

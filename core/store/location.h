@@ -1,10 +1,12 @@
 #pragma once
 
-#include "core/store/collection.h"
 #include "core/store/peer.h"
-#include "core/store/snapshot_ref.h"
 
 namespace ckpt {
+
+/// The address of the snapshot in a pipe, and what errors call it when it is read.
+inline constexpr const char* kPipeAddress = "-";
+inline constexpr const char* kPipeInputName = "the snapshot on standard input";
 
 /// A directory, `tcp://HOST:PORT/NAME`, `s3://BUCKET/NAME` or `-`, as the user gave it.
 struct Location {
@@ -34,25 +36,5 @@ struct Credentials {
 /// Absolute and without links, so that it means the same to a later command, from anywhere.
 std::optional<Path> parse_path(const std::string& text);
 std::optional<Location> parse_location(const std::string& text);
-
-/// Turns what the user gave into a snapshot's reference. The kinds of storage are plugged in here.
-struct LocationResolver {
-  /// The snapshots that are subdirectories of a directory.
-  std::function<std::shared_ptr<Repository>(const Path&)> directory;
-  ReachPeer peer;
-  std::function<std::unique_ptr<SnapshotRef>()> pipe;
-  Credentials credentials;
-  /// The snapshots directly under a folder of a bucket.
-  std::function<std::shared_ptr<Repository>(const std::string& bucket, const std::string& folder)>
-      bucket;
-
-  /// Throws a kUsage error for a peer without a snapshot's name, or without credentials.
-  std::unique_ptr<SnapshotRef> resolve(const Location& location) const;
-  std::unique_ptr<SnapshotRef> resolve(const Path& snapshot_directory) const;
-  /// The repository that has the snapshot at `location`, and its name there.
-  std::pair<std::shared_ptr<Repository>, std::string> locate(const Location& location) const;
-  /// All that is at `location`. Throws a kUsage error for a pipe.
-  Collection collect(const Location& location) const;
-};
 
 }  // namespace ckpt

@@ -67,22 +67,22 @@ class MigrationTarget {
 };
 
 /// Where a server may keep a migration's snapshot instead of on its disk. Any thread may use it.
-class ArrivalPlaces {
+class ArrivalSpools {
  public:
-  virtual ~ArrivalPlaces() = default;
-  /// Gives `name` a place, if there is room and it is a migration's.
+  virtual ~ArrivalSpools() = default;
+  /// Gives `name` a spool, if there is room and it is a migration's.
   virtual void reserve(const std::string& name, std::uint64_t bytes) = 0;
   /// The upload is over, whether it was committed or not.
   virtual void end_upload(const std::string& name) = 0;
-  /// Where that snapshot is, or is being uploaded, if it has such a place.
+  /// The spool that has that snapshot, or is getting it, if it has one.
   virtual std::optional<Path> find(const std::string& name) const = 0;
 };
 
-/// A `ckpt serve`: the snapshots that it stores, and the migrations that it takes.
-class Peer : public Repository, public MigrationTarget {};
-
-/// Makes no connection until the peer is asked something.
-using ReachPeer = std::function<std::shared_ptr<Peer>(const PeerAddress&)>;
+/// A `ckpt serve`. The two parts share their connections.
+struct Peer {
+  std::shared_ptr<Repository> snapshots;
+  std::shared_ptr<MigrationTarget> migrations;
+};
 
 /// Where in its directory a server keeps what is not a snapshot.
 inline Path server_state_in(const Path& directory) { return directory / ".ckpt-serve"; }

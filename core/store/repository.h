@@ -1,31 +1,48 @@
 #pragma once
 
+#include "core/os/procfs.h"
 #include "core/pipeline/records.h"
 
 namespace ckpt {
 
 /// Whose snapshots may be opened. Restoring one runs its code.
-enum class Trust { kAnyOwner, kMustBeOurs };
+enum class Trust {
+  kAnyOwner,
+  kMustBeOurs,
+  /// As kMustBeOurs, but an encrypted snapshot may have been renamed. The caller checks its ID.
+  kOursUnderAnyName,
+};
 
 struct DestinationFacts {
   std::vector<Blocker> blockers;
   std::uint64_t free_bytes = 0;
   bool in_memory = false;
-  bool replaces_directory = false;        ///< One is there, and the snapshot would take its name.
-  std::uint32_t format = kFormatVersion;  ///< The latest that it knows.
+  bool replaces_directory = false;  ///< One is there, and the snapshot would take its name.
 };
 
+/// Makes the files of an unfinished snapshot outlive their sink and this process, since they may
+/// hold a job's only GPU state. A journal names them, and Drafts finds and removes them.
+struct Draft {
+  std::string id;  ///< Names the files of this writing of the snapshot. A copy has another.
+  /// While one of these processes lives, nothing replaces or sweeps the files.
+  std::vector<ProcessId> dependants;
+  bool is_spool = false;  ///< It will never be committed.
+};
+
+/// A repository ignores the options that it has no use for.
 struct CreateOptions {
   bool replace = false;
-  /// Another snapshot of the repository, just written, that has most of this one's chunks. They
-  /// were checked a moment ago and will be again as it is restored, so they need not be in between.
-  std::string precopy;
-  /// For a migration, the most that it will take. The snapshot then need not be durable at its
-  /// commit, since the job's source stays whole until the job runs from it.
-  std::uint64_t arriving_bytes = 0;
-  /// In an object store, the address of an earlier snapshot there, whose chunks need no upload.
+  /// The address of an earlier snapshot in the same kind of repository, whose chunks need not be
+  /// stored again. A server finds parents by itself.
   std::string parent;
-  /// For an encrypted one, which takes over only what this vouches for. It must outlive the sink.
+  std::optional<Draft> draft;  ///< For a directory.
+  /// The name of a snapshot in the repository, just written, that has most of this one's chunks.
+  /// They were checked a moment ago and the restore checks them again, so reusing them need not.
+  std::string precopy;
+  /// For a migration, the most bytes that the snapshot will take. It then need not be durable at
+  /// its commit, since the job stays whole at its source until it runs at the target.
+  std::uint64_t arriving_bytes = 0;
+  /// An encrypted snapshot reuses only records that this vouches for. It must outlive the sink.
   const Notary* notary = nullptr;
 };
 
@@ -36,29 +53,43 @@ struct Listing {
   bool hides_labels = false;  ///< It is encrypted, with a key that was not given.
 };
 
-/// Snapshots by name: in a directory, on a peer or in a bucket. Any thread may use it, and it must
-/// outlive all that it returns.
+/// Whether `error`, from opening or reading a snapshot, says that the snapshot is of no use.
+inline bool is_unreadable(const Error& error) {
+  return error.id() == ErrorId::kDamaged || error.id() == ErrorId::kIoError ||
+         error.id() == ErrorId::kRenamed;
+}
+
+struct Copied {
+  Manifest manifest;
+  std::uint64_t reused_bytes = 0;  ///< As ChunkStore counts them.
+};
+
+/// Snapshots by name: in a directory, on a peer, in a bucket or in a pipe. Any thread may use it,
+/// and it must outlive all that it returns.
 class Repository {
  public:
   virtual ~Repository() = default;
 
   /// Where the snapshot is, as the user would spell it.
   virtual std::string address_of(const std::string& name) const = 0;
-  /// Only what is in a directory on this host outlives ckpt for certain.
+  /// Nothing unless it is in a directory on this host, where alone `recover` is sure to find it.
   virtual std::optional<Path> directory_of(const std::string& /*name*/) const { return {}; }
 
   /// Its committed snapshots whose names start with `prefix`, by name. It reads little of each.
   virtual std::vector<Listing> list(const std::string& prefix) = 0;
   /// Checks the manifest, the index and the packs' sizes. Refuses a name that has no snapshot.
   virtual Snapshot open(const std::string& name, Trust trust) = 0;
+  /// Where a snapshot's records come before its index, as in a pipe, passes them to `sink` as they
+  /// come, and commits it. Any other repository returns nothing, and has done nothing.
+  virtual std::optional<Copied> relay_to(SnapshotSink& /*sink*/) { return {}; }
   /// Whether create() would succeed, and how much room there is. Changes nothing.
   virtual DestinationFacts examine(const std::string& name, bool replace) = 0;
   /// The snapshot appears, whole, at the sink's commit. A sink that is destroyed before then leaves
-  /// nothing behind.
+  /// nothing behind, unless it writes a Draft.
   virtual std::unique_ptr<SnapshotSink> create(const std::string& name,
                                                const CreateOptions& options) = 0;
-  /// Deletes a snapshot and harms no other. Refuses anything else, and a suspended job's state.
-  /// If `id` is not empty, also one that has another.
+  /// Deletes a snapshot and harms no other. Refuses anything else, a suspended job's state, and a
+  /// snapshot whose ID is not `id`, unless that is empty.
   virtual void remove(const std::string& name, const std::string& id) = 0;
   /// Removes what dead commands have left.
   virtual void sweep() = 0;

@@ -1,36 +1,24 @@
 #pragma once
 
-#include "core/pipeline/chunk_store.h"
 #include "core/store/repository.h"
 
 namespace ckpt {
 
-/// Where one snapshot is, or is to be: a name in a repository, or a pipe.
-class SnapshotRef {
- public:
-  virtual ~SnapshotRef() = default;
-  /// As the user would spell it.
-  virtual std::string name() const = 0;
-  /// Only what is in a directory on this host outlives ckpt for certain.
-  virtual std::optional<Path> directory() const { return std::nullopt; }
+/// Where one snapshot is, or is to be. Its methods are those of the repository, for that name.
+struct SnapshotRef {
+  std::shared_ptr<Repository> repository;
+  std::string name;
 
-  /// As those of Repository.
-  virtual DestinationFacts examine(bool replace) = 0;
-  virtual std::unique_ptr<SnapshotSink> create(const CreateOptions& options) = 0;
-  virtual Snapshot open(Trust trust) = 0;
-
-  struct Copy {
-    Manifest manifest;
-    std::uint64_t reused_bytes = 0;  ///< As ChunkStore counts them.
-  };
-
-  /// Commits a copy of the snapshot to `sink`, record for record.
-  virtual Copy copy_to(Pipeline& pipeline, SnapshotSink& sink);
+  std::string address() const { return repository->address_of(name); }
+  std::optional<Path> directory() const { return repository->directory_of(name); }
+  Snapshot open(Trust trust) const { return repository->open(name, trust); }
+  DestinationFacts examine(bool replace) const { return repository->examine(name, replace); }
+  std::unique_ptr<SnapshotSink> create(const CreateOptions& options) const {
+    return repository->create(name, options);
+  }
 };
 
-/// The snapshot `name` of `repository`. It must outlive all that it returns.
-std::unique_ptr<SnapshotRef> snapshot_in(std::shared_ptr<Repository> repository, std::string name);
-
-Error needs_later_format();
+/// Commits a copy of `source` to `sink`, record for record.
+Copied copy_snapshot(Pipeline& pipeline, const SnapshotRef& source, SnapshotSink& sink);
 
 }  // namespace ckpt

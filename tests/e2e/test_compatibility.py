@@ -193,49 +193,49 @@ def test_a_save_of_its_that_was_killed_is_recovered(rig, flags, gpu, call):
 
 
 @both_directions
-def test_nodes_save_copy_and_restore(rig, client, server):
-    job = small_job(rig)
-    with using(server):
-        node = rig.serve()
-    with using(client):
-        rig.save(job, to=node.url("first"))
-        assert rig.stop(job, to=node.url("second"))["reused_bytes"] > 1 << 20
-        rig.ckpt("copy", node.url("second"), rig.path())
-        rig.ckpt("copy", rig.path(), node.url("first"), code=3).says("--force")
-        rig.ckpt("copy", rig.path(), node.url("third"))
-        rig.ckpt("verify", node.url("first"))
-        rig.restore(source=node.url("third"))
-    job.check()
-    assert node.stop() == 0
-    with using(server):
-        rig.ckpt("verify", node.directory / "third")
-    rig.assert_tidy(job)
-
-
-@both_directions
-@pytest.mark.parametrize("flags", [[], ["--precopy"]], ids=str)
-def test_a_job_migrates(rig, client, server, flags):
+def test_a_node_of_the_other_protocol_is_refused_and_the_job_is_left_alone(rig, client, server):
+    version = {RELEASE: 1, BUILD: 2}
     job = small_job(rig)
     with using(server):
         node = rig.serve("--allow-restore")
-    log = rig.new_log()
-    # Both copies are on one host for a moment, so the new one needs addresses of its own.
-    where = ["--pid", job.pid, "--to", node.url(), "--clone", "--stdout", log]
-    with using(client):
-        rig.ckpt("check", *where)
-        moved = rig.ckpt("migrate", *where, "--pidfile", rig.path("pid"), *flags)
-    arrived = rig.adopt(moved["pid"], log)
-    assert not job.alive()
-    assert int(rig.path("pid").read_text()) == arrived.pid
-    assert (moved["reused_bytes"] > 4 << 20) == bool(flags)
-    arrived.check()
-    with using(server):
-        for command in ("suspend", "resume"):
-            rig.ckpt(command, "--pid", arrived.pid, env=node.env)
-    arrived.check()
+    for command in (
+        ["save", "--pid", job.pid, "--stop", "--to", node.url("snap")],
+        ["migrate", "--pid", job.pid, "--clone", "--to", node.url()],
+        ["restore", "--from", node.url("snap")],
+    ):
+        with using(client):
+            refused = rig.ckpt(*command, code=3)
+        refused.says(f"speaks protocol {version[server]}, and this ckpt {version[client]}")
+        refused.says("Upgrade ckpt on both nodes" if client == BUILD else "Upgrade the older one")
+        assert refused.stderr.count("speaks protocol") == 1
     assert node.stop() == 0
-    arrived.end()
-    rig.assert_tidy()
+    assert f"protocol {version[client]}, and this ckpt {version[server]}" in node.log.read_text()
+    rig.assert_unharmed(job)
+
+
+def test_what_its_server_stored_is_served_and_reused(rig):
+    job = small_job(rig)
+    with using(RELEASE):
+        node = rig.serve()
+        rig.stop(job, to=node.url("first"))
+    assert node.stop() == 0
+    node.start()
+    rig.restore(source=node.url("first"))
+    job.check()
+    assert rig.save(job, to=node.url("second"))["reused_bytes"] > 1 << 20
+    rig.ckpt("verify", node.url("second"))
+
+
+def test_a_snapshot_of_format_1_is_served_copied_and_reused(rig):
+    node = rig.serve()
+    old = shutil.copytree(SOURCE / "tests/golden/format-1", node.directory / "old")
+    subprocess.run(["chmod", "-R", "go-w", old], check=True)
+    rig.ckpt("verify", node.url("old"))
+    assert "format 1" in run(rig, BUILD / "bin/ckpt", "inspect", old).stdout
+    rig.ckpt("copy", node.url("old"), rig.path())
+    assert rig.ckpt("copy", rig.path(), node.url("new"))["shared_bytes"] > 0
+    for copy in (rig.path(), node.url("new")):
+        assert rig.ckpt("verify", copy)["raw_bytes"] == rig.ckpt("verify", old)["raw_bytes"]
 
 
 # Flags

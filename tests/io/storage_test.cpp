@@ -240,7 +240,8 @@ TEST_F(StorageTest, TheGoldenSnapshotsOfFormat2StillOpen) {
   for (const std::string name : {"tracked", "encrypted"}) {
     const Encryption encryption(pipeline_,
                                 name == "encrypted" ? key_in(golden / "key") : std::nullopt);
-    Snapshot snapshot = encryption.open(storage_.open(golden / name, Trust::kAnyOwner), name, name);
+    Snapshot snapshot =
+        encryption.open(storage_.open(golden / name, Trust::kAnyOwner), name, Trust::kAnyOwner);
     verify_snapshot(pipeline_, snapshot);
     const Manifest& manifest = snapshot.manifest;
     const auto hash_of_stream = [&](StreamKind kind) {

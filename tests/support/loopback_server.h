@@ -14,10 +14,10 @@ inline std::vector<std::string> names_in(Repository& repository) {
 /// A `ckpt serve` of `directory` inside the test, with a new key at `key_file`.
 class LoopbackServer {
  public:
-  LoopbackServer(Storage& storage, const Path& directory, const Path& key_file)
+  LoopbackServer(LocalStorage& storage, const Path& directory, const Path& key_file)
       : address_(with_new_key(key_file)),
-        service_(storage, directory, directory_repository(storage, directory), nullptr),
-        server_(address_, service_, stop_.token()),
+        handler_(storage, directory, nullptr),
+        server_(address_, handler_, stop_.token()),
         thread_(std::async(std::launch::async, [this] { server_.run([] { return true; }); })) {
     address_.port = server_.address().port;
   }
@@ -33,7 +33,7 @@ class LoopbackServer {
 
   PeerAddress address_;
   Cancellation::Source stop_;
-  Service service_;
+  RequestHandler handler_;
   Server server_;
   std::future<void> thread_;
 };

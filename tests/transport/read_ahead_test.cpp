@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "core/encryption/encrypted_places.h"
+#include "core/encryption/encrypted_store.h"
 #include "tests/support/minio_server.h"
 #include "tests/support/streams.h"
 #include "transport/s3/arena.h"

@@ -70,7 +70,7 @@ TEST(Tls, RenewsItsKeyAndTheOtherEndFollows) {
   EXPECT_EQ(send_over_tls(10), send_over_tls(TlsContext::kRecordsPerKey) + 3 * kKeyUpdateBytes);
 }
 
-TEST(Protocol, Version1HeadsStayAsTheyAre) {
+TEST(Protocol, HeadsStayAsTheyAre) {
   const char* head =
       R"({"verb":"get","name":"snap","location":{"pack":1,"bytes":4096,"offset":8192}})";
   EXPECT_EQ(to_head(Request{.verb = Verb::kGet, .name = "snap", .location = {1, 4096, 8192}}),
@@ -91,7 +91,7 @@ TEST(Protocol, ReadsHostsAndPorts) {
 
 class ServerTest : public PipelineTest {
  protected:
-  Manifest save(Peer& peer, const std::string& name) {
+  Manifest save(Repository& peer, const std::string& name) {
     const auto sink = peer.create(name, {});
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = mixed_stream().size()}}};
     sink->commit(manifest, store_all(*sink, mixed_stream(), 20'000));
@@ -107,14 +107,14 @@ class ServerTest : public PipelineTest {
 
 TEST_F(ServerTest, AStreamGoesThereAndBackAndTheSecondTimeIsNotSent) {
   const Data& stream = mixed_stream();
-  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000));
+  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000)).snapshots;
   for (const char* name : {"first", "second"}) {
     monitor_.gauges().sent_bytes = 0;
-    const auto place = snapshot_in(peer, name);
-    const auto sink = place->create({});
+    const SnapshotRef there{peer, name};
+    const auto sink = there.create({});
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = stream.size()}}};
     sink->commit(manifest, store_all(*sink, stream));
-    Snapshot snapshot = place->open(Trust::kMustBeOurs);
+    Snapshot snapshot = there.open(Trust::kMustBeOurs);
     EXPECT_EQ(snapshot.manifest, manifest);
     EXPECT_TRUE(load_all(*snapshot.chunks.records, snapshot.chunks.extents, stream.size()) ==
                 stream);
@@ -139,7 +139,7 @@ TEST_F(ServerTest, RefusesWhatNoClientOfOursWouldSend) {
 }
 
 TEST_F(ServerTest, AnUploadAsksOnceForEachContent) {
-  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000));
+  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000)).snapshots;
   save(*peer, "first");
   std::vector<Extent> extents = peer->open("first", Trust::kMustBeOurs).chunks.extents;
   std::erase_if(extents, [](const Extent& extent) { return extent.is_zero(); });
@@ -155,7 +155,7 @@ TEST_F(ServerTest, AnUploadAsksOnceForEachContent) {
 }
 
 TEST_F(ServerTest, ARepeatedRemovalSucceedsAndSparesANewSnapshot) {
-  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000));
+  const auto peer = make_remote_peer(address_, pipeline_, Duration(5000)).snapshots;
   Client client({address_, 1, Duration(5000)}, monitor_);
   const Request removal{.verb = Verb::kRemove, .name = "snap", .id = random_id()};
   save(*peer, "snap");
@@ -166,24 +166,29 @@ TEST_F(ServerTest, ARepeatedRemovalSucceedsAndSparesANewSnapshot) {
   EXPECT_THAT(names_in(*peer), testing::ElementsAre("snap"));
 }
 
-TEST_F(ServerTest, AVerbThatTheServerLacksIsRefused) {
+TEST_F(ServerTest, AServerOfAnotherVersionIsRefusedWithBothVersions) {
   Acceptor acceptor({"127.0.0.1", 0});
-  const auto older_server = std::async(std::launch::async, [&] {
-    const Security none;
-    Channel channel(none, Duration(5000), [] {});
-    channel.accept(std::move(acceptor.accept(Duration(5000)).value().socket));
-    EXPECT_EQ(channel.receive({}).head, R"({"verb":"list"})");
-    channel.send(R"({"outcome":3,"message":"the server does not understand the request"})", {});
+  const auto other_server = std::async(std::launch::async, [&] {
+    const UniqueFd socket = std::move(acceptor.accept(Duration(5000)).value().socket);
+    Greeting theirs;
+    EXPECT_EQ(::recv(socket.get(), &theirs, sizeof theirs, MSG_WAITALL), sizeof theirs);
+    write_all(socket.get(), bytes_of(Greeting{.version = 1}), "a socket");
   });
-  const auto peer = make_remote_peer(acceptor.address(), pipeline_, Duration(5000));
-  EXPECT_EQ(failure_of([&] { peer->list(""); }),
-            "3: " + acceptor.address().name() + ": the server does not understand the request");
+  try {
+    make_remote_peer(acceptor.address(), pipeline_, Duration(5000)).snapshots->list("");
+    ADD_FAILURE() << "the peer was accepted";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.outcome(), Outcome::kRefused);
+    EXPECT_EQ(error.id(), ErrorId::kPeerMismatch);
+    EXPECT_THAT(error.what(), HasSubstr("speaks protocol 1, and this ckpt 2"));
+    EXPECT_THAT(error.remedy(), HasSubstr("both nodes"));
+  }
 }
 
 TEST_F(ServerTest, ACancellationEndsTheRetries) {
   Cancellation::Source source;
   Pipeline pipeline(monitor_, 1, source.token());
-  const auto peer = make_remote_peer(address_, pipeline, std::chrono::seconds(20));
+  const auto peer = make_remote_peer(address_, pipeline, std::chrono::seconds(20)).snapshots;
   peer->list("");
   server_.reset();
   auto failure =

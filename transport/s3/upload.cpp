@@ -83,7 +83,6 @@ class Upload final : public SnapshotSink {
     bucket_.put(folder_.key_of(manifest.index.name), index);
     requests_.wait();
     requests_.throw_if_failed();
-    manifest.format = kFormatVersion;
     manifest.packs.clear();
     for (const std::size_t pack : kept) manifest.packs.push_back(packs_[pack]);
     manifest.voucher = notary_ != nullptr ? voucher_for(*notary_, manifest, index) : "";

@@ -28,7 +28,7 @@ void check_greeting(const Greeting& theirs, const Greeting& ours) {
   if (theirs.version != ours.version) {
     throw mismatch(fmt::format("the other end speaks protocol {}, and this ckpt {}", theirs.version,
                                ours.version),
-                   "Upgrade the older one.");
+                   "Upgrade ckpt on both nodes to the same release.");
   }
   if (theirs.encrypted != ours.encrypted) {
     throw mismatch(

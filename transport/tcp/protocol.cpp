@@ -24,7 +24,7 @@ template <typename Visit>
 void fields(Blocker& blocker, Visit visit) {
   visit("message", blocker.message);
   visit("remedy", blocker.remedy);
-  visit("id", Optional(blocker.id));
+  visit("id", blocker.id);
 }
 
 template <typename Visit>
@@ -62,7 +62,6 @@ void fields(Request& request, Visit visit) {
   visit("length", Optional(request.length));
   visit("location", Optional(request.location));
   visit("arrival", Optional(request.arrival));
-  visit("format", Optional(request.format));
   visit("snapshot", Optional(request.snapshot));
   visit("with_record", Optional(request.with_record));
 }
@@ -77,7 +76,6 @@ void fields(Reply& reply, Visit visit) {
   visit("in_memory", Optional(reply.in_memory));
   visit("location", Optional(reply.location));
   visit("decision", Optional(reply.decision));
-  visit("format", Optional(reply.format));
   visit("error_id", Optional(reply.error_id));
 }
 

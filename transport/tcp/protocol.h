@@ -8,7 +8,8 @@
 // What two peers say to each other. See docs/protocol.md.
 namespace ckpt {
 
-inline constexpr std::uint16_t kProtocolVersion = 1;
+/// Peers talk only if they have the same. Raise it with any change to what they say.
+inline constexpr std::uint16_t kProtocolVersion = 2;
 inline constexpr std::size_t kHeadBytesMax = kMiB;
 inline constexpr std::size_t kBodyBytesMax = kManifestBytesMax;
 /// Lists of hashes and indexes travel in parts of this size.
@@ -73,7 +74,6 @@ struct Request {
   std::uint32_t length = 0;
   RecordLocation location;
   Arrival arrival;
-  std::uint32_t format = 1;  ///< The latest that the client knows.
   std::uint64_t arriving_bytes = 0;
   std::string snapshot;  ///< The ID in its manifest.
   bool with_record = false;
@@ -88,13 +88,12 @@ struct Reply {
   bool in_memory = false;
   RecordLocation location;
   Decision decision;
-  std::uint32_t format = 1;  ///< The latest that the server knows.
   ErrorId error_id = ErrorId::kOther;
 };
 
 std::string to_head(const Request& request);
 std::string to_head(const Reply& reply);
-/// Nothing for a head that is malformed, or has a verb that this release lacks.
+/// Nothing for a head that is malformed, or has an unknown verb.
 std::optional<Request> parse_request(std::string_view head);
 std::optional<Reply> parse_reply(std::string_view head);
 

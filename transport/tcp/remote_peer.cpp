@@ -32,15 +32,13 @@ void fetch_in_parts(Client& client, Request request, MutableBytes into) {
 
 class Upload final : public SnapshotSink {
  public:
-  Upload(Client& client, std::string label, Request begin, const Notary* notary)
+  Upload(Client& client, std::string address, Request begin, const Notary* notary)
       : client_(client),
-        label_(std::move(label)),
+        address_(std::move(address)),
         name_(begin.name),
         queries_(client, id_, 2 * kConnectionsMax, notary) {
     begin.id = id_;
-    begin.format = kFormatVersion;
     const Reply reply = client.call({begin}).reply;
-    format_ = std::clamp(reply.format, 1U, kFormatVersion);
     known_.resize(std::min<std::uint64_t>(reply.bytes / sizeof(std::uint64_t), kExtentsMax));
     fetch_in_parts(client, {.verb = Verb::kKnown, .id = id_},
                    std::as_writable_bytes(std::span(known_)));
@@ -68,7 +66,6 @@ class Upload final : public SnapshotSink {
 
   bool is_immediate() const override { return false; }
   bool wants_markers() const override { return false; }
-  std::uint32_t format() const override { return format_; }
 
   bool may_have(Hash hash) const override {
     return std::binary_search(known_.begin(), known_.end(), hash.low);
@@ -96,32 +93,30 @@ class Upload final : public SnapshotSink {
       client_.call({{.verb = Verb::kPutIndex, .id = id_, .offset = at},
                     Bytes(index).subspan(at, std::min(kPartBytes, index.size() - at))});
     }
-    manifest.format = format_;
     manifest.packs.clear();
     describe_index(manifest, id_, index);
     const std::string text = serialize_manifest(manifest);
     const Client::Answer answer =
         client_.call({{.verb = Verb::kCommit, .name = name_, .id = id_}, text_bytes(text)});
     committed_ = true;
-    manifest = parse_manifest(as_text(answer.body), label_);
+    manifest = parse_manifest(as_text(answer.body), address_);
   }
 
  private:
   Client& client_;
-  const std::string label_;
+  const std::string address_;
   const std::string name_;
   const std::string id_ = random_id();
   std::vector<std::uint64_t> known_;  // the low halves of the hashes that the server has, ascending
   ReuseQueries queries_;
-  std::uint32_t format_ = 1;
   bool committed_ = false;
 };
 
 class Download final : public RecordSource {
  public:
-  Download(Client& client, std::string label, Request request, std::vector<PackInfo> packs)
+  Download(Client& client, std::string address, Request request, std::vector<PackInfo> packs)
       : client_(client),
-        label_(std::move(label)),
+        address_(std::move(address)),
         request_(std::move(request)),
         packs_(std::move(packs)) {}
 
@@ -135,17 +130,17 @@ class Download final : public RecordSource {
 
   bool is_immediate() const override { return false; }
   std::string pack_name(std::uint32_t pack) const override {
-    return label_ + "/" + packs_.at(pack).name;
+    return address_ + "/" + packs_.at(pack).name;
   }
 
  private:
   Client& client_;
-  const std::string label_;
+  const std::string address_;
   const Request request_;
   const std::vector<PackInfo> packs_;
 };
 
-class RemotePeer final : public Peer {
+class RemotePeer final : public Repository, public MigrationTarget {
  public:
   RemotePeer(const Client::Options& options, Monitor& monitor)
       : name_(options.address.name()),
@@ -166,24 +161,24 @@ class RemotePeer final : public Peer {
 
   // A server hands out only what it would trust itself.
   Snapshot open(const std::string& name, Trust /*trust*/) override {
-    const std::string label = address_of(name);
+    const std::string address = address_of(name);
     Snapshot snapshot{
-        parse_manifest(as_text(client_.call({{.verb = Verb::kOpen, .name = name}}).body), label),
+        parse_manifest(as_text(client_.call({{.verb = Verb::kOpen, .name = name}}).body), address),
         {}};
     const Manifest& manifest = snapshot.manifest;
     Request request{.verb = Verb::kGetIndex, .name = name, .hash = manifest.index_hash};
     std::vector<std::byte> index = make_index_buffer(manifest);
     fetch_in_parts(client_, request, index);
     request.verb = Verb::kGet;
-    snapshot.chunks = {parse_index(index, manifest, label),
-                       std::make_unique<Download>(client_, label, request, manifest.packs)};
+    snapshot.chunks = {parse_index(index, manifest, address),
+                       std::make_unique<Download>(client_, address, request, manifest.packs)};
     return snapshot;
   }
 
   DestinationFacts examine(const std::string& name, bool replace) override {
     const Reply reply =
         client_.call({{.verb = Verb::kExamine, .name = name, .replace = replace}}).reply;
-    return {reply.blockers, reply.bytes, reply.in_memory, false, reply.format};
+    return {reply.blockers, reply.bytes, reply.in_memory};
   }
 
   std::unique_ptr<SnapshotSink> create(const std::string& name,
@@ -209,7 +204,6 @@ class RemotePeer final : public Peer {
 
   std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) override {
     Manifest draft = job;
-    draft.format = 1;  // it has no streams, and so every release can read it
     describe_index(draft, random_id(), {});
     const std::string text = serialize_manifest(draft);
     return client_.call({{.verb = Verb::kCheck, .arrival = arrival}, text_bytes(text)})
@@ -250,11 +244,11 @@ class RemotePeer final : public Peer {
 
 }  // namespace
 
-std::shared_ptr<Peer> make_remote_peer(const PeerAddress& address, Pipeline& pipeline,
-                                       Duration deadline) {
+Peer make_remote_peer(const PeerAddress& address, Pipeline& pipeline, Duration deadline) {
   const unsigned connections = std::clamp(pipeline.threads(), kConnectionsMin, kConnectionsMax);
-  return std::make_shared<RemotePeer>(
+  const auto peer = std::make_shared<RemotePeer>(
       Client::Options{address, connections, deadline, pipeline.cancellation()}, pipeline.monitor());
+  return {peer, peer};
 }
 
 }  // namespace ckpt

@@ -5,9 +5,9 @@
 
 namespace ckpt {
 
-/// The `ckpt serve` at `address`. A broken link is tried again for as long as `deadline`. Its
-/// waits heed the cancellation of `pipeline`, which must outlive it.
-std::shared_ptr<Peer> make_remote_peer(const PeerAddress& address, Pipeline& pipeline,
-                                       Duration deadline);
+/// The `ckpt serve` at `address`, to which it connects when first asked something. A broken link is
+/// tried again for as long as `deadline`. Its waits heed the cancellation of `pipeline`, which must
+/// outlive it.
+Peer make_remote_peer(const PeerAddress& address, Pipeline& pipeline, Duration deadline);
 
 }  // namespace ckpt

@@ -35,11 +35,11 @@ Security security_from(const Path& key_file, const Path& read_key_file) {
 
 }  // namespace
 
-Server::Server(const PeerAddress& address, Service& service, Cancellation cancellation,
+Server::Server(const PeerAddress& address, RequestHandler& handler, Cancellation cancellation,
                const Path& read_key_file)
     : security_(security_from(address.key_file, read_key_file)),
       acceptor_(address),
-      service_(service),
+      handler_(handler),
       cancellation_(cancellation) {}
 
 Server::~Server() {
@@ -53,7 +53,7 @@ void Server::run(const std::function<bool()>& maintenance) {
     connections_.remove_if(
         [](const Connection& connection) { return is_ready(connection.thread); });
     if (Clock::now() >= next_maintenance) {
-      service_.expire_uploads(kUploadIdleTime);
+      handler_.expire_uploads(kUploadIdleTime);
       if (!maintenance()) return;
       next_maintenance = Clock::now() + std::chrono::seconds(1);
     }
@@ -116,23 +116,23 @@ void Server::serve(Connection& connection, UniqueFd socket) {
 
 void Server::serve_requests(Channel& channel, const std::string& host) {
   const Mapping buffer = Mapping::anonymous(kRecordBytesMax);
-  Service::Session session{
-      .client = host, .buffer = buffer.bytes(), .may_only_read = channel.has_read_key()};
+  RequestHandler::Caller caller{
+      .host = host, .buffer = buffer.bytes(), .may_only_read = channel.has_read_key()};
   // Requests run beside this thread, which meanwhile tells the client that they do.
   WorkerPool worker(1);
   while (!cancellation_.is_requested()) {
-    const Frame frame = channel.receive(session.buffer);
+    const Frame frame = channel.receive(caller.buffer);
     const std::optional<Request> request = parse_request(frame.head);
     if (!request) {
-      channel.send(
-          to_head(Reply{static_cast<std::uint32_t>(Outcome::kRefused),
-                        "the server does not understand the request", "Upgrade ckpt there."}),
-          {});
+      channel.send(to_head(Reply{static_cast<std::uint32_t>(Outcome::kRefused),
+                                 "the server does not understand the request",
+                                 "Use the same release of ckpt at both ends."}),
+                   {});
       continue;
     }
-    const auto task = std::make_shared<std::packaged_task<Service::Response()>>(
-        [&] { return service_.handle(session, *request, frame.body); });
-    const std::shared_future<Service::Response> response = task->get_future();
+    const auto task = std::make_shared<std::packaged_task<RequestHandler::Response()>>(
+        [&] { return handler_.handle(caller, *request, frame.body); });
+    const std::shared_future<RequestHandler::Response> response = task->get_future();
     worker.post([task] { (*task)(); });
     const ScopeExit settle([&] { response.wait(); });
     while (!is_ready(response, kHeartbeatInterval)) channel.send("", {});

@@ -3,15 +3,15 @@
 #include <list>
 
 #include "transport/tcp/channel.h"
-#include "transport/tcp/service.h"
+#include "transport/tcp/request_handler.h"
 
 namespace ckpt {
 
 /// Takes connections, and serves each on a thread of its own.
 class Server {
  public:
-  /// Starts to listen. `service` must outlive it.
-  Server(const PeerAddress& address, Service& service, Cancellation cancellation = {},
+  /// Starts to listen. `handler` must outlive it.
+  Server(const PeerAddress& address, RequestHandler& handler, Cancellation cancellation = {},
          const Path& read_key_file = {});
   /// Closes every connection, once the request that it is in has been carried out.
   ~Server();
@@ -36,7 +36,7 @@ class Server {
 
   const Security security_;
   Acceptor acceptor_;
-  Service& service_;
+  RequestHandler& handler_;
   const Cancellation cancellation_;
   std::atomic<unsigned> trusted_ = 0;
   std::list<Connection> connections_;

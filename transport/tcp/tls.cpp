@@ -17,10 +17,13 @@ namespace {
 // A system call for each 16 KiB record, as Asio's TLS stream makes, costs as much as encrypting it.
 constexpr long kBatchBytes = 128 * kKiB;
 
-// The greeting is not encrypted, so the handshake repeats its version.
-const std::string& key_identity() {
-  static const std::string kIdentity = fmt::format("ckpt {}", kProtocolVersion);
-  return kIdentity;
+// Tells a server which of its keys the client has. That proves nothing; the handshake does. It
+// repeats the protocol's version, since the greeting is not authenticated.
+std::string identity_of(const Key& key) {
+  const std::string text = fmt::format("ckpt key name {:02x}", fmt::join(key, ""));
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
+  return fmt::format("ckpt {} {:02x}", kProtocolVersion, fmt::join(std::span(digest).first(8), ""));
 }
 
 int key_slot() {
@@ -32,30 +35,7 @@ TlsContext::Keys& keys_of(const SSL* ssl) {
   return *static_cast<TlsContext::Keys*>(SSL_CTX_get_ex_data(SSL_get_SSL_CTX(ssl), key_slot()));
 }
 
-// A client does not know which of a server's keys it has, and the first release accepts only one
-// identity. So it names its key, as the server's name. That proves nothing; the handshake does.
-std::string name_of(const Key& key) {
-  const std::string text = fmt::format("ckpt key name {:02x}", fmt::join(key, ""));
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
-  return fmt::format("{:02x}", fmt::join(std::span(digest).first(8), ""));
-}
-
-int choose_key(SSL* ssl, int* /*alert*/, void* /*argument*/) {
-  std::optional<Key>& second = keys_of(ssl).for_reading;
-  const unsigned char* names = nullptr;
-  std::size_t size = 0;
-  const bool is_named =
-      second && SSL_client_hello_get0_ext(ssl, TLSEXT_TYPE_server_name, &names, &size) == 1 &&
-      std::string_view(reinterpret_cast<const char*>(names), size).ends_with(name_of(*second));
-  // Once chosen it stays, whatever a second hello says.
-  if (is_named) SSL_set_app_data(ssl, &*second);
-  return SSL_CLIENT_HELLO_SUCCESS;
-}
-
-unsigned copy_key(const SSL* ssl, unsigned char* into, unsigned room) {
-  const auto* chosen = static_cast<const Key*>(SSL_get_app_data(ssl));
-  const Key& key = chosen != nullptr ? *chosen : keys_of(ssl).first;
+unsigned copy_key(const Key& key, unsigned char* into, unsigned room) {
   if (room < key.size()) return 0;
   std::copy(key.begin(), key.end(), into);
   return key.size();
@@ -63,12 +43,19 @@ unsigned copy_key(const SSL* ssl, unsigned char* into, unsigned room) {
 
 unsigned offer_key(SSL* ssl, const char* /*hint*/, char* identity, unsigned identity_room,
                    unsigned char* key, unsigned key_room) {
-  identity[key_identity().copy(identity, identity_room - 1)] = '\0';
-  return copy_key(ssl, key, key_room);
+  const Key& ours = keys_of(ssl).first;
+  identity[identity_of(ours).copy(identity, identity_room - 1)] = '\0';
+  return copy_key(ours, key, key_room);
 }
 
 unsigned find_key(SSL* ssl, const char* identity, unsigned char* key, unsigned key_room) {
-  return identity != nullptr && identity == key_identity() ? copy_key(ssl, key, key_room) : 0;
+  auto& [first, for_reading] = keys_of(ssl);
+  if (identity == nullptr) return 0;
+  if (identity == identity_of(first)) return copy_key(first, key, key_room);
+  if (!for_reading || identity != identity_of(*for_reading)) return 0;
+  // A client that has named the read key may only read, whatever else it names afterwards.
+  SSL_set_app_data(ssl, &*for_reading);
+  return copy_key(*for_reading, key, key_room);
 }
 
 template <typename Object>
@@ -91,10 +78,7 @@ class TlsStream final : public ByteStream {
 
   bool shake_hands(TlsContext::Role role) {
     // No certificate is trusted and none is offered, so only the key can complete a handshake.
-    if (role == TlsContext::Role::kClient) {
-      SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
-      SSL_set_tlsext_host_name(ssl_.get(), name_of(keys_of(ssl_.get()).first).c_str());
-    }
+    if (role == TlsContext::Role::kClient) SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
     const auto shake = role == TlsContext::Role::kClient ? SSL_connect : SSL_accept;
     if (shake(ssl_.get()) != 1) {
       log::detail("TLS: " + take_failure());
@@ -190,7 +174,6 @@ TlsContext::TlsContext(const Key& key, std::uint64_t records_per_key, std::optio
   SSL_CTX* context = context_.get();
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
   SSL_CTX_set_ex_data(context, key_slot(), &keys_);
-  SSL_CTX_set_client_hello_cb(context, choose_key, nullptr);
   SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
   SSL_CTX_set_psk_client_callback(context, offer_key);
   SSL_CTX_set_psk_server_callback(context, find_key);

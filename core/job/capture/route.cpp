@@ -5,10 +5,10 @@
 namespace ckpt {
 namespace {
 
-// What the routes share: a first directory, and the last step.
+// What the routes share: the directory in which the GPU's state lands first, and the commit.
 class RouteVia : public Route {
  public:
-  RouteVia(const Context& context, std::unique_ptr<SnapshotWriter> first)
+  RouteVia(const Context& context, std::unique_ptr<SnapshotSink> first)
       : context_(context), first_(std::move(first)) {}
 
   ChunkStore& host_store() override { return gpu_store(); }
@@ -33,7 +33,7 @@ class RouteVia : public Route {
   }
 
   const Context& context_;
-  const std::unique_ptr<SnapshotWriter> first_;
+  const std::unique_ptr<SnapshotSink> first_;
 
  private:
   StoredChunks landed_;
@@ -41,8 +41,7 @@ class RouteVia : public Route {
 
 class DirectRoute final : public RouteVia {
  public:
-  DirectRoute(const Context& context, std::unique_ptr<SnapshotWriter> writer,
-              Compression compression)
+  DirectRoute(const Context& context, std::unique_ptr<SnapshotSink> writer, Compression compression)
       : RouteVia(context, std::move(writer)), store_(context.pipeline, *first_, compression) {}
 
   ChunkStore& gpu_store() override { return store_; }
@@ -55,8 +54,8 @@ class DirectRoute final : public RouteVia {
 
 class SpooledRoute final : public RouteVia {
  public:
-  SpooledRoute(const Context& context, std::unique_ptr<SnapshotWriter> spool,
-               std::unique_ptr<SnapshotWriter> writer, Compression compression)
+  SpooledRoute(const Context& context, std::unique_ptr<SnapshotSink> spool,
+               std::unique_ptr<SnapshotSink> writer, Compression compression)
       : RouteVia(context, std::move(spool)),
         writer_(std::move(writer)),
         spooling_(context.pipeline, *first_, Compression::kNever),
@@ -73,15 +72,15 @@ class SpooledRoute final : public RouteVia {
   }
 
  private:
-  const std::unique_ptr<SnapshotWriter> writer_;
+  const std::unique_ptr<SnapshotSink> writer_;
   ChunkStore spooling_;
   ChunkStore writing_;
 };
 
 class ForwardedRoute final : public RouteVia {
  public:
-  ForwardedRoute(const Context& context, std::unique_ptr<SnapshotWriter> spool,
-                 std::unique_ptr<SnapshotSink> sink, const RemoteRouting& routing)
+  ForwardedRoute(const Context& context, std::unique_ptr<SnapshotSink> spool,
+                 std::unique_ptr<SnapshotSink> sink, const Routing& routing)
       : RouteVia(context, std::move(spool)),
         is_leaving_(routing.is_leaving),
         sink_(std::move(sink)),
@@ -105,7 +104,7 @@ class ForwardedRoute final : public RouteVia {
   }
 
  private:
-  std::optional<Compression> spool_compression(const RemoteRouting& routing) const {
+  std::optional<Compression> spool_compression(const Routing& routing) const {
     if (!first_->is_immediate()) return routing.on_disk_spool;
     // Compressing early lengthens the spooling, but leaves less to write, read back and free.
     return routing.is_leaving ? std::nullopt : std::optional(Compression::kNever);
@@ -118,24 +117,20 @@ class ForwardedRoute final : public RouteVia {
 
 }  // namespace
 
-std::unique_ptr<Route> route_to_directory(const Context& context, const Journal& journal,
-                                          const DirectoryRouting& routing) {
-  auto writer =
-      context.storage.create(journal.destination, journal.id, routing.replace, journal.processes);
-  if (routing.parent) writer->share_with({*routing.parent}, true);
+std::unique_ptr<Route> open_route(const Context& context, const Journal& journal,
+                                  const SnapshotRef& destination, Routing routing) {
+  routing.create.draft = {journal.id, journal.processes};
+  std::unique_ptr<SnapshotSink> sink = destination.create(routing.create);
   if (journal.spool.empty())
-    return std::make_unique<DirectRoute>(context, std::move(writer), routing.compression);
-  return std::make_unique<SpooledRoute>(
-      context, context.storage.create_spool(journal.spool, journal.id, journal.processes),
-      std::move(writer), routing.compression);
-}
-
-std::unique_ptr<Route> route_to_remote(const Context& context, const Journal& journal,
-                                       std::unique_ptr<SnapshotSink> sink,
-                                       const RemoteRouting& routing) {
-  return std::make_unique<ForwardedRoute>(
-      context, context.storage.create_spool(journal.spool, journal.id, journal.processes),
-      std::move(sink), routing);
+    return std::make_unique<DirectRoute>(context, std::move(sink), routing.compression);
+  std::unique_ptr<SnapshotSink> spool =
+      context.places.resolve(journal.spool)
+          .create({.draft =
+                       Draft{.id = journal.id, .dependants = journal.processes, .is_spool = true}});
+  if (destination.directory())
+    return std::make_unique<SpooledRoute>(context, std::move(spool), std::move(sink),
+                                          routing.compression);
+  return std::make_unique<ForwardedRoute>(context, std::move(spool), std::move(sink), routing);
 }
 
 }  // namespace ckpt

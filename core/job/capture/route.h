@@ -24,26 +24,19 @@ class Route {
   virtual void commit(Manifest& manifest) = 0;
 };
 
-struct DirectoryRouting {
+struct Routing {
+  CreateOptions create;  ///< Its draft is filled in from the journal.
   Compression compression = Compression::kAuto;
-  bool replace = false;
-  std::optional<Path> parent;
-};
-
-/// To the journal's `destination`. If the journal has a spool, the job waits only for that.
-std::unique_ptr<Route> route_to_directory(const Context& context, const Journal& journal,
-                                          const DirectoryRouting& routing);
-
-struct RemoteRouting {
-  Compression compression = Compression::kAuto;
+  /// For a spool on disk, from which the chunks go on to another host or a pipe.
   Compression on_disk_spool = Compression::kAuto;
   /// The job stays paused until all has arrived, and not only until all is spooled.
   bool is_leaving = false;
 };
 
-/// To a peer or a pipe. Neither counts as safe, so chunks go by way of the journal's spool.
-std::unique_ptr<Route> route_to_remote(const Context& context, const Journal& journal,
-                                       std::unique_ptr<SnapshotSink> sink,
-                                       const RemoteRouting& routing);
+/// Begins the snapshot at `destination`, whose repository must outlive the route. If the journal
+/// has a spool, the job waits only for that. It must have one unless the destination is a
+/// directory, since `recover` finds the GPU's state nowhere else.
+std::unique_ptr<Route> open_route(const Context& context, const Journal& journal,
+                                  const SnapshotRef& destination, Routing routing);
 
 }  // namespace ckpt

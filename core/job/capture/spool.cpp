@@ -21,7 +21,7 @@ bool has_room(const Context& context, const DestinationFacts& facts, const Spool
 
 std::optional<Path> find_fast_spool(const Context& context, const SpoolNeed& need) {
   const Path spool = need.chosen.value_or(kUsualSpool) / need.id;
-  const DestinationFacts facts = context.storage.examine(spool, false);
+  const DestinationFacts facts = context.places.resolve(spool).examine(false);
   const bool is_fast = need.chosen || facts.in_memory;
   return is_fast && has_room(context, facts, need) ? std::optional(spool) : std::nullopt;
 }
@@ -29,7 +29,8 @@ std::optional<Path> find_fast_spool(const Context& context, const SpoolNeed& nee
 Path require_spool(const Context& context, const SpoolNeed& need) {
   if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
   Path spool = Path(kUsualDiskSpool) / need.id;
-  if (!need.chosen && has_room(context, context.storage.examine(spool, false), need)) return spool;
+  if (!need.chosen && has_room(context, context.places.resolve(spool).examine(false), need))
+    return spool;
   throw Error(
       Outcome::kRefused,
       fmt::format("there is no room in {} for a spool of {}, which keeps the job safe until "

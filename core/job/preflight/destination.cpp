@@ -28,31 +28,29 @@ void check_not_held(const Path& directory, std::span<const HeldFile> files, Bloc
 
 }  // namespace
 
-DestinationFacts check_destination(const Context& context, SnapshotRef& destination,
+DestinationFacts check_destination(const Context& context, const SnapshotRef& destination,
                                    const DestinationUse& use, Blockers& blockers) {
   const std::uint64_t bytes = use.bytes;
   DestinationFacts facts;
   if (!blockers.attempt([&] { facts = destination.examine(use.replace); })) return facts;
-  const Path location = destination.name();
+  const std::string address = destination.address();
   for (const Journal& journal : context.journals.all()) {
-    if ((journal.source == location || journal.destination == location) && !journal.is_obsolete()) {
-      facts.blockers = {
-          {journal.root,
-           fmt::format("{} is in use for process {}", location.string(), journal.root),
-           "Choose another destination.", ErrorId::kInUse}};
+    if ((journal.source == address || journal.destination == address) && !journal.is_obsolete()) {
+      facts.blockers = {{journal.root,
+                         fmt::format("{} is in use for process {}", address, journal.root),
+                         "Choose another destination.", ErrorId::kInUse}};
     }
   }
   blockers.add(facts.blockers);
-  if (facts.replaces_directory) check_not_held(location, use.held_files, blockers);
+  if (facts.replaces_directory) check_not_held(address, use.held_files, blockers);
   if (facts.in_memory && destination.directory())
     facts.free_bytes = std::min(facts.free_bytes, spare_memory(::getpid()));
   if (!facts.blockers.empty() || facts.free_bytes >= bytes) return facts;
 
   // How well the job compresses is not known yet. It is worth a try if a failure can be undone,
   // which needs room in memory for what does not fit.
-  const std::string shortage =
-      fmt::format("{} has {} free, and the job holds {}", location.string(),
-                  format_size(facts.free_bytes), format_size(bytes));
+  const std::string shortage = fmt::format("{} has {} free, and the job holds {}", address,
+                                           format_size(facts.free_bytes), format_size(bytes));
   const std::uint64_t rescue = facts.in_memory ? 0 : facts.free_bytes;
   const bool worth_a_try = destination.directory() ? rescue + context.memory_budget() >= bytes
                                                    : facts.free_bytes >= bytes / kBestRatio;
@@ -69,12 +67,6 @@ Compression compression_for(Compression chosen, const DestinationFacts& destinat
                             std::uint64_t bytes) {
   const bool tight = destination.free_bytes < bytes + bytes / 16;
   return chosen == Compression::kAuto && tight ? Compression::kAlways : chosen;
-}
-
-EngineChoice engine_for(EngineChoice chosen, const DestinationFacts& destination) {
-  if (destination.format >= 2) return chosen;
-  if (chosen == EngineChoice::kDevice) throw needs_later_format();
-  return chosen == EngineChoice::kAuto ? EngineChoice::kStream : chosen;
 }
 
 }  // namespace ckpt

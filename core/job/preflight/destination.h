@@ -15,14 +15,11 @@ struct DestinationUse {
 };
 
 /// Adds what is wrong with `destination`, and returns what else is known of it.
-DestinationFacts check_destination(const Context& context, SnapshotRef& destination,
+DestinationFacts check_destination(const Context& context, const SnapshotRef& destination,
                                    const DestinationUse& use, Blockers& blockers);
 
 /// The user's choice, except that `auto` compresses all where the job would not fit otherwise.
 Compression compression_for(Compression chosen, const DestinationFacts& destination,
                             std::uint64_t bytes);
-
-/// The user's choice, as far as the destination's format allows it. Otherwise refuses.
-EngineChoice engine_for(EngineChoice chosen, const DestinationFacts& destination);
 
 }  // namespace ckpt

@@ -6,6 +6,7 @@
 namespace ckpt {
 
 /// `ckpt copy`: record for record, each checked and none recompressed.
-void copy(const Context& context, SnapshotRef& source, SnapshotRef& destination, bool replace);
+void copy(const Context& context, const SnapshotRef& source, const SnapshotRef& destination,
+          bool replace);
 
 }  // namespace ckpt

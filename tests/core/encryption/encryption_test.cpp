@@ -2,9 +2,10 @@
 
 #include <set>
 
-#include "core/encryption/encrypted_places.h"
+#include "core/encryption/encrypted_store.h"
 #include "core/format/index.h"
 #include "core/pipeline/verify.h"
+#include "core/store/snapshot_ref.h"
 #include "io/directory_repository.h"
 #include "io/local_storage.h"
 #include "tests/support/streams.h"
@@ -94,7 +95,7 @@ TEST_F(EncryptionTest, EveryForgeryIsDamage) {
          RecordHeader header = describe_chunk(Bytes(mixed_stream()).first(100'003));
          e.records[0].resize(kRecordBytesMax);
          ChunkCodec::local().encode_record(Bytes(mixed_stream()).first(100'003), false, header,
-                                           e.records[0], 2);
+                                           e.records[0]);
          std::fill(e.records.begin(), e.records.end() - 1, Data(e.records[0]));
        }},
       {"dropped",
@@ -130,7 +131,7 @@ TEST_F(EncryptionTest, ARecordThatGrowsByAPageComesBack) {
     const auto sink = encrypted_->create("edge", {.replace = true});
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = noise.size()}}};
     sink->commit(manifest, store_all(*sink, noise, chunk));
-    snapshot_in(encrypted_, "edge")->copy_to(pipeline_, *stored_->create("plain", {true}));
+    copy_snapshot(pipeline_, {encrypted_, "edge"}, *stored_->create("plain", {true}));
     Snapshot plain = stored_->open("plain", Trust::kAnyOwner);
     verify_snapshot(pipeline_, plain);
     EXPECT_EQ(load_all(*plain.chunks.records, plain.chunks.extents, noise.size()), noise);

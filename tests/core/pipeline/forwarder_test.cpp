@@ -11,16 +11,12 @@ namespace {
 constexpr std::size_t kChunks = 140;
 constexpr std::size_t kChunkBytes = 20'000;
 
-class MemorySpool final : public SnapshotWriter {
+class MemorySpool final : public SnapshotSink {
  public:
   void write(Bytes record, Done done) override { pack_.write(record, std::move(done)); }
   bool is_immediate() const override { return true; }
   std::unique_ptr<RecordSource> read_back() override { return std::make_unique<Reader>(pack_); }
   void commit(Manifest& /*manifest*/, std::span<const Extent> /*extents*/) override {}
-  std::vector<PackInfo> packs() override { return {}; }
-  std::vector<Hash> share_with(const std::vector<Path>& /*parents*/, bool /*check*/) override {
-    return {};
-  }
 
  private:
   struct Reader final : RecordSource {

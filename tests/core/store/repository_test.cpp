@@ -1,10 +1,11 @@
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <sched.h>
 #include <sys/mount.h>
 
-#include "core/encryption/encrypted_places.h"
+#include "core/encryption/encrypted_store.h"
 #include "core/pipeline/verify.h"
-#include "core/store/location.h"
+#include "core/store/series.h"
 #include "io/local_storage.h"
 #include "tests/support/loopback_server.h"
 #include "tests/support/minio_server.h"
@@ -68,7 +69,7 @@ class RepositoryTest : public DirectoryRepositoryTest,
   RepositoryTest() {
     if (GetParam().ends_with("peer")) {
       const PeerAddress& peer = server_.emplace(storage_, directory_, scratch_ / "key").address();
-      repository_ = make_remote_peer(peer, pipeline_, Duration(5000));
+      repository_ = make_remote_peer(peer, pipeline_, Duration(5000)).snapshots;
       address_ = peer.name();
     } else if (GetParam().ends_with("bucket")) {
       if (!MinioServer::is_installed()) return;
@@ -105,9 +106,9 @@ TEST_P(RepositoryTest, OpensWhatWasCommitted) {
 }
 
 TEST_P(RepositoryTest, SpellsAddressesAsTheUserWould) {
-  const auto snapshot = snapshot_in(repository_, "snap");
-  EXPECT_EQ(snapshot->name(), address_ + "/snap");
-  EXPECT_EQ(snapshot->directory(),
+  const SnapshotRef snapshot{repository_, "snap"};
+  EXPECT_EQ(snapshot.address(), address_ + "/snap");
+  EXPECT_EQ(snapshot.directory(),
             server_ || bucket_ ? std::nullopt : std::optional(directory_ / "snap"));
 }
 
@@ -218,18 +219,79 @@ TEST_F(DirectoryRepositoryTest, EmptiesAMountPoint) {
   if (!std::async(std::launch::async, in_own_namespace).get()) GTEST_SKIP() << "cannot mount";
 }
 
-TEST_F(DirectoryRepositoryTest, AResolvedPathPrintsAsItWasGiven) {
-  const LocationResolver resolver{
-      .directory = [&](const Path& path) { return directory_repository(storage_, path); }};
+TEST_P(RepositoryTest, AChildReusesItsParentAndOutlivesIt) {
+  save("parent");
+  EXPECT_GT(save("child", {.parent = repository_->address_of("parent")}).shared_bytes(), 0U);
+  repository_->remove("parent", "");
+  EXPECT_TRUE(is_intact("child"));
+}
+
+TEST_P(RepositoryTest, ACopyOfFormat1HasTheSameContentInTheCurrentFormat) {
+  const Path golden = CKPT_GOLDEN_SNAPSHOT;
+  Snapshot original = storage_.open(golden, Trust::kAnyOwner);
+  {
+    const auto sink = repository_->create("copy", {});
+    ChunkStore store(pipeline_, *sink, Compression::kNever);
+    store.copy_from(original.chunks);
+    sink->commit(original.manifest, store.drain());
+  }
+  Snapshot copy = open("copy");
+  verify_snapshot(pipeline_, copy);
+  EXPECT_EQ(copy.manifest.format, kFormatVersion);
+  EXPECT_TRUE(std::ranges::equal(copy.chunks.extents, original.chunks.extents, {}, &Extent::hash,
+                                 &Extent::hash));
+}
+
+TEST_F(DirectoryRepositoryTest, ADraftOutlivesItsSinkUntilItIsCleanedUp) {
+  const Draft draft{random_id()};
+  const auto written = store_all(*repository_->create("snap", {.draft = draft}), mixed_stream());
+  EXPECT_EQ(storage_.salvage({directory_ / "snap"}, draft.id, {}, nullptr).extents.size(),
+            written.size());
+  storage_.clean_up(directory_ / "snap", draft.id);
+  EXPECT_THAT(entries(), IsEmpty());
+}
+
+class PlacesTest : public DirectoryRepositoryTest, public Places {
+ protected:
+  Peer reach(const PeerAddress& /*address*/) override { throw std::logic_error("no peer is here"); }
+  std::shared_ptr<Repository> repository_at(const Location& folder) override {
+    return directory_repository(storage_, folder.directory);
+  }
+};
+
+TEST_F(PlacesTest, AResolvedPathPrintsAsItWasGiven) {
   for (const char* path : {"/", "/snap", "/a/.snap", "/a/b/", "snap"}) {
-    EXPECT_EQ(resolver.resolve(Path(path))->name(), path);
-    EXPECT_EQ(resolver.resolve(Path(path))->directory(), Path(path));
+    EXPECT_EQ(resolve(Path(path)).address(), path);
+    EXPECT_EQ(resolve(Path(path)).directory(), Path(path));
   }
 }
 
-TEST(LocationResolver, RefusesAPeerWithoutANameOrAKey) {
-  const auto failure = [](const char* text) {
-    return failure_of([&] { LocationResolver().resolve(parse_location(text).value()); });
+TEST_F(PlacesTest, AnIoErrorPassesOverOnlyASnapshotThatCannotBeRead) {
+  save("snap-000001");
+  const Path pack = directory_ / "snap-000002" / save("snap-000002").packs.at(0).name;
+  std::vector<PassedOver> passed_over;
+  const auto failure = [&] {
+    return failure_of([&] {
+      use_newest_whole(pipeline_, *this, {.directory = directory_}, passed_over,
+                       [](const SnapshotRef& snapshot) {
+                         snapshot.open(Trust::kAnyOwner);
+                         if (snapshot.name == "snap-000002")
+                           throw os_error("read " + snapshot.address(), EIO);
+                       });
+    });
+  };
+  EXPECT_THAT(failure(), HasSubstr("Input/output error"));
+  EXPECT_THAT(passed_over, IsEmpty());
+
+  write_all(open_file(pack, O_WRONLY).get(), Data(kRecordAlignment), pack);
+  EXPECT_EQ(failure(), "");
+  ASSERT_EQ(passed_over.size(), 1U);
+  EXPECT_EQ(passed_over[0].error.id(), ErrorId::kIoError);
+}
+
+TEST_F(PlacesTest, RefusesAPeerWithoutANameOrAKey) {
+  const auto failure = [&](const char* text) {
+    return failure_of([&] { resolve(parse_location(text).value()); });
   };
   EXPECT_EQ(failure("tcp://127.0.0.1:1"), "2: tcp://127.0.0.1:1 names no snapshot");
   EXPECT_EQ(failure("tcp://127.0.0.1:1/snap"), "2: talking to another node needs a key");

@@ -10,16 +10,16 @@ namespace ckpt {
 namespace {
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
-  const auto destination = services.locations.resolve(*arguments.to);
-  use_source(services, arguments, result, [&](SnapshotRef& source) {
+  const SnapshotRef destination = services.places.resolve(*arguments.to);
+  use_source(services, arguments, result, [&](const SnapshotRef& source) {
     // What a pipe has been given of one snapshot cannot be taken back.
     if (arguments.writes_to_pipe() && !result.passed_over->empty())
       throw Error(result.passed_over->back().error);
-    copy(services, source, *destination, arguments.force);
-    result.text = fmt::format("Copied {} to {}: {}\n", printable(source.name()),
-                              printable(destination->name()), summarize(services));
+    copy(services, source, destination, arguments.force);
+    result.text = fmt::format("Copied {} to {}: {}\n", printable(source.address()),
+                              printable(destination.address()), summarize(services));
   });
-  result.location = destination->name();
+  result.location = destination.address();
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ std::string describe(const Manifest& manifest) {
 }
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
-  use_source(services, arguments, result, [&](SnapshotRef& source) {
+  use_source(services, arguments, result, [&](const SnapshotRef& source) {
     result.manifest = source.open(Trust::kAnyOwner).manifest;
   });
   const Manifest& manifest = *result.manifest;

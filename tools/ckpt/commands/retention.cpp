@@ -21,7 +21,7 @@ Collection collection_at(const Services& services, const Location& location) {
     throw Error(Outcome::kRefused, location.directory.string() + " is not a directory",
                 "Check the path.", ErrorId::kBadPath);
   }
-  return services.locations.collect(location);
+  return services.places.collect(location);
 }
 
 std::vector<Listing> with_addresses(std::vector<Listing> snapshots, const Repository& repository) {
@@ -31,7 +31,7 @@ std::vector<Listing> with_addresses(std::vector<Listing> snapshots, const Reposi
 
 void run_list(const Services& services, const Arguments& arguments, Result& result) {
   const Collection collection = collection_at(services, *arguments.from);
-  result.snapshots = with_addresses(list_snapshots(services, collection, arguments.labels),
+  result.snapshots = with_addresses(housekeeper_for(services).list(collection, arguments.labels),
                                     *collection.repository());
   constexpr const char* kRow = "{:<20}  {:>10}  {:>10}  {}\n";
   result.text = fmt::format(kRow, "CREATED", "SIZE", "STORED", "LOCATION AND LABELS");
@@ -46,7 +46,7 @@ void run_list(const Services& services, const Arguments& arguments, Result& resu
 }
 
 void refuse_series(const Services& services, const Location& location) {
-  const Collection collection = services.locations.collect(location);
+  const Collection collection = services.places.collect(location);
   if (collection.series_in(collection.list()).empty()) return;
   throw Error(Outcome::kRefused, location.address() + " is a series, and not a snapshot",
               "Name one of its snapshots, or remove them all with `ckpt prune --keep 0`.",
@@ -54,13 +54,13 @@ void refuse_series(const Services& services, const Location& location) {
 }
 
 void run_delete(const Services& services, const Arguments& arguments, Result& result) {
-  const auto [repository, name] = services.locations.locate(*arguments.from);
+  const auto [repository, name] = services.places.resolve(*arguments.from);
   Listing snapshot{name};
   for (const Listing& listed : repository->list(snapshot.name)) {
     if (listed.name == snapshot.name) snapshot = listed;
   }
   try {
-    delete_snapshot(services, *repository, snapshot);
+    housekeeper_for(services).remove(*repository, snapshot);
   } catch (const Error& error) {
     if (error.id() == ErrorId::kNoSnapshot) refuse_series(services, *arguments.from);
     throw;
@@ -75,9 +75,9 @@ void run_prune(const Services& services, const Arguments& arguments, Result& res
   Repository& repository = *collection.repository();
   if (!arguments.keep && !arguments.keep_within)
     log::note("without --keep or --keep-within, every snapshot stays");
-  Pruned pruned =
-      prune(services, repository, list_snapshots(services, collection, arguments.labels),
-            {arguments.keep, arguments.keep_within, arguments.dry_run});
+  Housekeeper housekeeper = housekeeper_for(services);
+  Pruned pruned = housekeeper.prune(repository, housekeeper.list(collection, arguments.labels),
+                                    {arguments.keep, arguments.keep_within, arguments.dry_run});
   result.snapshots = with_addresses(std::move(pruned.kept), repository);
   result.removed = with_addresses(std::move(pruned.removed), repository);
   for (const Listing& snapshot : *result.removed)

@@ -3,7 +3,6 @@
 #include <csignal>
 
 #include "core/base/log.h"
-#include "io/directory_repository.h"
 #include "tools/ckpt/arrival_process.h"
 #include "tools/ckpt/command.h"
 #include "tools/ckpt/interrupts.h"
@@ -30,12 +29,12 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                                         arguments.visible_gpus, restore_in_subprocess(arguments),
                                         arguments.spool});
   }
-  Service service(services.storage, directory, directory_repository(services.storage, directory),
-                  host ? &*host : nullptr, host ? &host->places() : nullptr);
-  Server server(address, service, services.cancellation(), arguments.read_key_file.value_or(""));
+  RequestHandler handler(services.disks, directory, host ? &*host : nullptr,
+                         host ? &host->spools() : nullptr);
+  Server server(address, handler, services.cancellation(), arguments.read_key_file.value_or(""));
   // With a file, the host's other commands show too.
   const auto gather_metrics = [&] {
-    std::string own = service.metrics().text();
+    std::string own = handler.metrics().text();
     std::string all = own;
     try {
       if (!arguments.metrics_file) return own;

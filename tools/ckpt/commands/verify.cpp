@@ -10,7 +10,7 @@ namespace {
 
 void run(const Services& services, const Arguments& arguments, Result& result) {
   services.monitor().begin_phase("verify", "storage");
-  use_source(services, arguments, result, [&](SnapshotRef& source) {
+  use_source(services, arguments, result, [&](const SnapshotRef& source) {
     Snapshot snapshot = source.open(Trust::kAnyOwner);
     services.report.note_sizes(snapshot.manifest);
     verify_snapshot(services.pipeline, snapshot);

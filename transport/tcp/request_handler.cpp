@@ -1,4 +1,4 @@
-#include "transport/tcp/service.h"
+#include "transport/tcp/request_handler.h"
 
 #include <fmt/core.h>
 
@@ -8,6 +8,7 @@
 #include "core/format/index.h"
 #include "core/pipeline/pipeline.h"
 #include "core/store/collection.h"
+#include "io/directory_repository.h"
 
 namespace ckpt {
 
@@ -38,10 +39,10 @@ Bytes part_of(Bytes whole, std::uint64_t offset) {
   return whole.subspan(offset, std::min(kPartBytes, whole.size() - offset));
 }
 
-Bytes keep(Service::Session& session, const std::string& text) {
+Bytes keep(RequestHandler::Caller& caller, const std::string& text) {
   const Bytes bytes = text_bytes(text);
-  session.body.assign(bytes.begin(), bytes.end());
-  return session.body;
+  caller.body.assign(bytes.begin(), bytes.end());
+  return caller.body;
 }
 
 Manifest manifest_in(Bytes body) {
@@ -64,22 +65,22 @@ constexpr std::size_t kParentsMax = 32;
 
 }  // namespace
 
-struct Service::Upload {
+struct RequestHandler::Upload {
   std::atomic<Clock::time_point> last_used = Clock::now();
   std::shared_mutex mutex;  // shared by what may happen in parallel
-  std::unique_ptr<SnapshotWriter> writer;
+  std::unique_ptr<DirectoryWriter> writer;
   std::vector<std::uint64_t> known;
   std::vector<std::byte> index;
 };
 
-Service::Service(Storage& storage, Path directory, std::shared_ptr<Repository> snapshots,
-                 MigrationTarget* target, ArrivalPlaces* places)
+RequestHandler::RequestHandler(LocalStorage& storage, Path directory, MigrationTarget* target,
+                               ArrivalSpools* spools)
     : storage_(storage),
       directory_(std::move(directory)),
-      snapshots_(std::move(snapshots)),
+      snapshots_(directory_repository(storage, directory_)),
       upload_records_(server_state_in(directory_) / "uploads"),
       target_(target),
-      places_(places) {
+      spools_(spools) {
   make_directories_durably(directory_);
   make_private_directory(upload_records_.parent_path());
   make_private_directory(upload_records_);
@@ -92,13 +93,14 @@ Service::Service(Storage& storage, Path directory, std::shared_ptr<Repository> s
   for (const std::string& id : list_directory(upload_records_)) discard(id);
 }
 
-Service::~Service() { expire_uploads(Duration(0)); }
+RequestHandler::~RequestHandler() { expire_uploads(Duration(0)); }
 
-Service::Response Service::handle(Session& session, const Request& request, Bytes body) noexcept {
+RequestHandler::Response RequestHandler::handle(Caller& caller, const Request& request,
+                                                Bytes body) noexcept {
   const Clock::time_point start = Clock::now();
   Response response;
   try {
-    response = dispatch(session, request, body);
+    response = dispatch(caller, request, body);
   } catch (...) {
     const Error error = current_error();
     response = {{static_cast<std::uint32_t>(error.outcome()), error.what(), error.remedy()}, {}};
@@ -126,23 +128,23 @@ Service::Response Service::handle(Session& session, const Request& request, Byte
   const std::string& subject = !request.name.empty() ? request.name
                                : !request.id.empty() ? request.id
                                                      : request.arrival.id;
-  log::event(fmt::format("{} {}{}{}: {} ({:.3f} s)", session.client, verb,
-                         subject.empty() ? "" : " ", subject, result, seconds_since(start)));
+  log::event(fmt::format("{} {}{}{}: {} ({:.3f} s)", caller.host, verb, subject.empty() ? "" : " ",
+                         subject, result, seconds_since(start)));
   return response;
 }
 
-Service::Response Service::dispatch(Session& session, const Request& request, Bytes body) {
-  if (session.may_only_read && !only_reads(request.verb)) {
+RequestHandler::Response RequestHandler::dispatch(Caller& caller, const Request& request,
+                                                  Bytes body) {
+  if (caller.may_only_read && !only_reads(request.verb)) {
     throw Error(Outcome::kRefused, "this key may only list and read snapshots",
                 "Use the key that the server was given with --key-file.", ErrorId::kNotPermitted);
   }
   switch (request.verb) {
     case Verb::kExamine: {
-      const DestinationFacts facts = storage_.examine(location_of(request.name), request.replace);
-      return {{.blockers = facts.blockers,
-               .bytes = facts.free_bytes,
-               .in_memory = facts.in_memory,
-               .format = facts.format}};
+      const DestinationFacts facts =
+          LocalStorage::examine(directory_of(request.name), request.replace);
+      return {
+          {.blockers = facts.blockers, .bytes = facts.free_bytes, .in_memory = facts.in_memory}};
     }
     case Verb::kBegin:
       return {begin(request)};
@@ -150,21 +152,21 @@ Service::Response Service::dispatch(Session& session, const Request& request, By
     case Verb::kReuse:
     case Verb::kPut:
     case Verb::kPutIndex:
-      return add_to_upload(session, request, body);
+      return add_to_upload(caller, request, body);
     case Verb::kCommit:
-      return {{}, keep(session, commit(request, body))};
+      return {{}, keep(caller, commit(request, body))};
     case Verb::kDiscard:
       discard(checked_id(request.id));
       return {};
     case Verb::kOpen:
-      return {{}, keep(session, serialize_manifest(open(session, request).manifest))};
+      return {{}, keep(caller, serialize_manifest(open(caller, request).manifest))};
     case Verb::kGetIndex:
-      if (hash_of(session.body) != request.hash) {
-        session.body = serialize_index(open(session, request).chunks.extents);
+      if (hash_of(caller.body) != request.hash) {
+        caller.body = serialize_index(open(caller, request).chunks.extents);
       }
-      return {{}, part_of(session.body, request.offset)};
+      return {{}, part_of(caller.body, request.offset)};
     case Verb::kGet:
-      return {{}, read(session, request)};
+      return {{}, read(caller, request)};
     case Verb::kCheck:
       return {{.blockers = target().check(manifest_in(body), request.arrival)}};
     case Verb::kPrepare:
@@ -177,7 +179,7 @@ Service::Response Service::dispatch(Session& session, const Request& request, By
       target().forget(checked_id(request.id));
       return {};
     case Verb::kList:
-      return {{}, keep(session, list(request.name))};
+      return {{}, keep(caller, list(request.name))};
     case Verb::kSweep:
       snapshots_->sweep();
       return {};
@@ -188,7 +190,7 @@ Service::Response Service::dispatch(Session& session, const Request& request, By
   throw bad_request("its verb is unknown");
 }
 
-Path Service::location_of(const std::string& name) const {
+Path RequestHandler::directory_of(const std::string& name) const {
   std::error_code missing;
   if (!is_snapshot_name(name) || std::filesystem::is_symlink(directory_ / name, missing)) {
     throw Error(Outcome::kRefused, fmt::format("\"{}\" cannot be a snapshot's name", name),
@@ -198,19 +200,19 @@ Path Service::location_of(const std::string& name) const {
   return directory_ / name;
 }
 
-Path Service::place_of(const std::string& name) const {
-  const Path location = location_of(name);
-  return places_ != nullptr ? places_->find(name).value_or(location) : location;
+Path RequestHandler::spool_or_directory_of(const std::string& name) const {
+  const Path directory = directory_of(name);
+  return spools_ != nullptr ? spools_->find(name).value_or(directory) : directory;
 }
 
-MigrationTarget& Service::target() const {
+MigrationTarget& RequestHandler::target() const {
   if (target_ != nullptr) return *target_;
   throw Error(Outcome::kRefused, "this server takes no migrations",
               "Start it with --allow-restore.", ErrorId::kNotPermitted);
 }
 
 // The snapshot that is being replaced first, and then the newest.
-std::vector<Path> Service::possible_parents(const Path& location) const {
+std::vector<Path> RequestHandler::possible_parents(const Path& directory) const {
   std::vector<std::pair<std::filesystem::file_time_type, Path>> found;
   for (const std::string& name : list_directory(directory_)) {
     const Path path = directory_ / name;
@@ -219,7 +221,7 @@ std::vector<Path> Service::possible_parents(const Path& location) const {
         !std::filesystem::is_directory(std::filesystem::symlink_status(path, error)))
       continue;
     const auto time = std::filesystem::last_write_time(path, error);
-    found.emplace_back(path == location ? decltype(time)::max() : time, path);
+    found.emplace_back(path == directory ? decltype(time)::max() : time, path);
   }
   std::sort(found.rbegin(), found.rend());
   found.resize(std::min(found.size(), kParentsMax));
@@ -229,8 +231,8 @@ std::vector<Path> Service::possible_parents(const Path& location) const {
   return parents;
 }
 
-Reply Service::begin(const Request& request) {
-  const Path location = location_of(request.name);
+Reply RequestHandler::begin(const Request& request) {
+  const Path directory = directory_of(request.name);
   std::unique_lock lock(mutex_);
   if (uploads_.size() >= kUploadsMax && !uploads_.contains(request.id)) {
     throw Error(Outcome::kRefused, "the server is busy with too many uploads", "Try again later.",
@@ -244,28 +246,28 @@ Reply Service::begin(const Request& request) {
   try {
     const std::unique_lock exclusive(upload->mutex);
     if (!upload->writer) {
-      if (auto facts = storage_.examine(location, request.replace); !facts.blockers.empty()) {
+      if (auto facts = LocalStorage::examine(directory, request.replace); !facts.blockers.empty()) {
         throw Error(std::move(facts.blockers));
       }
       replace_text(upload_records_ / request.id, request.name);
-      if (places_ != nullptr && request.arriving_bytes > 0)
-        places_->reserve(request.name, request.arriving_bytes);
-      upload->writer = storage_.create(place_of(request.name), request.id, request.replace, {});
-      if (place_of(request.name) != location) upload->writer->reuse_by_copying();
-      upload->writer->limit_format(std::max(request.format, 1U));
+      if (spools_ != nullptr && request.arriving_bytes > 0)
+        spools_->reserve(request.name, request.arriving_bytes);
+      upload->writer =
+          storage_.create(spool_or_directory_of(request.name), request.id, request.replace, {});
+      if (spool_or_directory_of(request.name) != directory) upload->writer->reuse_by_copying();
       for (const Hash hash :
-           upload->writer->share_with(possible_parents(location), !request.unchecked)) {
+           upload->writer->share_with(possible_parents(directory), !request.unchecked)) {
         upload->known.push_back(hash.low);
       }
     }
-    return {.bytes = std::span(upload->known).size_bytes(), .format = upload->writer->format()};
+    return {.bytes = std::span(upload->known).size_bytes()};
   } catch (...) {
     discard(request.id);
     throw;
   }
 }
 
-std::shared_ptr<Service::Upload> Service::find_upload(const std::string& id) {
+std::shared_ptr<RequestHandler::Upload> RequestHandler::find_upload(const std::string& id) {
   const std::lock_guard lock(mutex_);
   const auto entry = uploads_.find(id);
   if (entry == uploads_.end()) return std::make_shared<Upload>();
@@ -273,7 +275,8 @@ std::shared_ptr<Service::Upload> Service::find_upload(const std::string& id) {
   return entry->second;
 }
 
-Service::Response Service::add_to_upload(Session& session, const Request& request, Bytes body) {
+RequestHandler::Response RequestHandler::add_to_upload(Caller& caller, const Request& request,
+                                                       Bytes body) {
   const std::shared_ptr<Upload> upload = find_upload(request.id);
   if (request.verb == Verb::kPutIndex) {
     const std::unique_lock exclusive(upload->mutex);
@@ -289,13 +292,13 @@ Service::Response Service::add_to_upload(Session& session, const Request& reques
   if (!upload->writer) throw lost_upload();
   if (request.verb == Verb::kKnown) {
     const Bytes part = part_of(std::as_bytes(std::span(upload->known)), request.offset);
-    session.body.assign(part.begin(), part.end());
-    return {{}, session.body};
+    caller.body.assign(part.begin(), part.end());
+    return {{}, caller.body};
   }
   if (request.verb == Verb::kReuse) {
     const RecordLocation location =
         upload->writer->reuse(request.hash, request.length).value_or(RecordLocation());
-    const MutableBytes record = session.buffer.first(request.with_record ? location.bytes : 0);
+    const MutableBytes record = caller.buffer.first(request.with_record ? location.bytes : 0);
     if (!record.empty()) read_now(*upload->writer->read_back(), location, record);
     return {{.location = location}, record};
   }
@@ -303,12 +306,10 @@ Service::Response Service::add_to_upload(Session& session, const Request& reques
   if (!header || header->record_bytes() != body.size() ||
       !holds_content(body, header->hash, header->length))
     throw bad_request("a record fails its check");
-  if (header->encoding >= Encoding::kCascade && upload->writer->format() < 2)
-    throw bad_request("a record is of a later format than its upload");
   return {{.location = write_now(*upload->writer, body)}};
 }
 
-std::string Service::commit(const Request& request, Bytes body) {
+std::string RequestHandler::commit(const Request& request, Bytes body) {
   Manifest manifest = manifest_in(body);
   const std::shared_ptr<Upload> upload = find_upload(checked_id(request.id));
   std::unique_lock exclusive(upload->mutex);
@@ -335,26 +336,26 @@ std::string Service::commit(const Request& request, Bytes body) {
 
   // The answer to an earlier try may have been lost.
   try {
-    manifest = storage_.open(place_of(request.name), Trust::kMustBeOurs).manifest;
+    manifest = storage_.open(spool_or_directory_of(request.name), Trust::kMustBeOurs).manifest;
   } catch (const Error&) {
     throw lost_upload();
   }
   if (!manifest.index.name.starts_with(request.id)) throw lost_upload();
-  sync_directory(place_of(request.name));
+  sync_directory(spool_or_directory_of(request.name));
   sync_directory(directory_);
   return serialize_manifest(manifest);
 }
 
-void Service::discard(const std::string& id) {
+void RequestHandler::discard(const std::string& id) {
   const std::shared_ptr<Upload> upload = find_upload(id);
   const std::unique_lock exclusive(upload->mutex);
   upload->writer.reset();
   const std::string name = read_text(upload_records_ / id).value_or("");
   if (is_snapshot_name(name)) {
     storage_.clean_up(directory_ / name, id);
-    if (const auto place = places_ != nullptr ? places_->find(name) : std::nullopt) {
-      storage_.clean_up(*place, id);
-      places_->end_upload(name);
+    if (const auto spool = spools_ != nullptr ? spools_->find(name) : std::nullopt) {
+      storage_.clean_up(*spool, id);
+      spools_->end_upload(name);
     }
   }
   remove_tree(upload_records_ / id);
@@ -362,7 +363,7 @@ void Service::discard(const std::string& id) {
   uploads_.erase(id);
 }
 
-void Service::expire_uploads(Duration idle) {
+void RequestHandler::expire_uploads(Duration idle) {
   std::vector<std::string> expired;
   {
     const std::lock_guard lock(mutex_);
@@ -380,7 +381,7 @@ void Service::expire_uploads(Duration idle) {
   }
 }
 
-std::string Service::list(const std::string& prefix) {
+std::string RequestHandler::list(const std::string& prefix) {
   std::string lines;
   for (const Listing& listing : snapshots_->list(prefix)) {
     if (is_snapshot_name(listing.name)) lines += to_line(listing);
@@ -393,27 +394,27 @@ std::string Service::list(const std::string& prefix) {
 }
 
 // The answer to an earlier try may have been lost, and the name may be another snapshot's by now.
-void Service::remove(const Request& request) {
+void RequestHandler::remove(const Request& request) {
   const std::string& id = checked_id(request.id);
   const std::lock_guard lock(removal_mutex_);
   if (std::find(removals_.begin(), removals_.end(), id) != removals_.end()) return;
-  snapshots_->remove(location_of(request.name).filename(), request.snapshot);
+  snapshots_->remove(directory_of(request.name).filename(), request.snapshot);
   removals_.push_back(id);
   if (removals_.size() > kRemovalsRemembered) removals_.pop_front();
 }
 
 // Held open, a snapshot stays readable even if it is replaced or deleted.
-Snapshot& Service::open(Session& session, const Request& request) {
+Snapshot& RequestHandler::open(Caller& caller, const Request& request) {
   const bool any = request.verb == Verb::kOpen;
   if (!any) {
     const std::lock_guard lock(mutex_);
     const auto entry = open_snapshots_.find({request.name, request.hash});
-    session.snapshot = entry != open_snapshots_.end() ? entry->second.lock() : nullptr;
-    if (session.snapshot) return *session.snapshot;
+    caller.snapshot = entry != open_snapshots_.end() ? entry->second.lock() : nullptr;
+    if (caller.snapshot) return *caller.snapshot;
   }
-  session.snapshot =
-      std::make_shared<Snapshot>(storage_.open(place_of(request.name), Trust::kMustBeOurs));
-  const Hash hash = session.snapshot->manifest.index_hash;
+  caller.snapshot = std::make_shared<Snapshot>(
+      storage_.open(spool_or_directory_of(request.name), Trust::kMustBeOurs));
+  const Hash hash = caller.snapshot->manifest.index_hash;
   if (!any && hash != request.hash) {
     throw Error(Outcome::kUndone, request.name + " was replaced while it was being read",
                 "Run the command again.", ErrorId::kReplaced);
@@ -421,18 +422,18 @@ Snapshot& Service::open(Session& session, const Request& request) {
   const std::lock_guard lock(mutex_);
   std::weak_ptr<Snapshot>& entry = open_snapshots_[{request.name, hash}];
   if (const std::shared_ptr<Snapshot> same = entry.lock();
-      same && same->manifest == session.snapshot->manifest) {
-    session.snapshot = same;
+      same && same->manifest == caller.snapshot->manifest) {
+    caller.snapshot = same;
   }
-  entry = session.snapshot;
-  return *session.snapshot;
+  entry = caller.snapshot;
+  return *caller.snapshot;
 }
 
-Bytes Service::read(Session& session, const Request& request) {
-  Snapshot& snapshot = open(session, request);
+Bytes RequestHandler::read(Caller& caller, const Request& request) {
+  Snapshot& snapshot = open(caller, request);
   if (!lies_in_pack(request.location, snapshot.manifest))
     throw bad_request("a range is outside its pack");
-  const MutableBytes into = session.buffer.first(request.location.bytes);
+  const MutableBytes into = caller.buffer.first(request.location.bytes);
   read_now(*snapshot.chunks.records, request.location, into);
   return into;
 }

@@ -7,18 +7,18 @@
 #include "core/base/metrics.h"
 #include "core/base/units.h"
 #include "core/os/lock_file.h"
-#include "core/store/storage.h"
+#include "io/local_storage.h"
 #include "transport/tcp/protocol.h"
 
 namespace ckpt {
 
-/// Carries out requests on the snapshots in one directory, whatever connection they come by. Any
-/// thread may use it.
-class Service {
+/// Carries out requests on the snapshots in one directory, whatever connection they come by. It
+/// stores and hands out records as they are, and so needs no encryption key. Any thread may use it.
+class RequestHandler {
  public:
   /// What one connection keeps between its requests.
-  struct Session {
-    std::string client;
+  struct Caller {
+    std::string host;
     /// kRecordBytesMax and page-aligned. A request's body may be in it, and so may the response's.
     MutableBytes buffer;
     std::shared_ptr<Snapshot> snapshot;
@@ -28,18 +28,17 @@ class Service {
 
   struct Response {
     Reply reply;
-    Bytes body;  ///< Valid until the session's next request.
+    Bytes body;  ///< Valid until the caller's next request.
   };
 
   /// Clears away the uploads that an earlier server left. Without `target` it refuses migrations.
-  /// `snapshots` is the repository of `directory`.
-  Service(Storage& storage, Path directory, std::shared_ptr<Repository> snapshots,
-          MigrationTarget* target, ArrivalPlaces* places = nullptr);
+  RequestHandler(LocalStorage& storage, Path directory, MigrationTarget* target,
+                 ArrivalSpools* spools = nullptr);
   /// Discards the uploads under way.
-  ~Service();
+  ~RequestHandler();
 
   /// A failure is a response too. Logs each request other than those for a snapshot's parts.
-  Response handle(Session& session, const Request& request, Bytes body) noexcept;
+  Response handle(Caller& caller, const Request& request, Bytes body) noexcept;
   /// Discards the uploads that nobody has touched for that long.
   void expire_uploads(Duration idle);
   const Metrics& metrics() const { return metrics_; }
@@ -47,33 +46,32 @@ class Service {
  private:
   struct Upload;
 
-  Response dispatch(Session& session, const Request& request, Bytes body);
-  Path location_of(const std::string& name) const;
-  /// As location_of(), unless it is a migration's that is in memory.
-  Path place_of(const std::string& name) const;
+  Response dispatch(Caller& caller, const Request& request, Bytes body);
+  Path directory_of(const std::string& name) const;
+  Path spool_or_directory_of(const std::string& name) const;
   MigrationTarget& target() const;
 
   Reply begin(const Request& request);
-  std::vector<Path> possible_parents(const Path& location) const;
+  std::vector<Path> possible_parents(const Path& directory) const;
   /// One without a writer if there is none.
   std::shared_ptr<Upload> find_upload(const std::string& id);
-  Response add_to_upload(Session& session, const Request& request, Bytes body);
+  Response add_to_upload(Caller& caller, const Request& request, Bytes body);
   std::string commit(const Request& request, Bytes body);
   void discard(const std::string& id);
 
   std::string list(const std::string& prefix);
   void remove(const Request& request);
 
-  Snapshot& open(Session& session, const Request& request);
-  Bytes read(Session& session, const Request& request);
+  Snapshot& open(Caller& caller, const Request& request);
+  Bytes read(Caller& caller, const Request& request);
 
-  Storage& storage_;
+  LocalStorage& storage_;
   const Path directory_;
   const std::shared_ptr<Repository> snapshots_;
   const Path upload_records_;  // a file per upload, which names its snapshot
   std::optional<LockFile> lock_;
   MigrationTarget* const target_;
-  ArrivalPlaces* const places_;
+  ArrivalSpools* const spools_;
   Metrics metrics_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Upload>> uploads_;

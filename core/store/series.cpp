@@ -1,0 +1,101 @@
+#include "core/store/series.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "core/base/log.h"
+#include "core/pipeline/verify.h"
+
+namespace ckpt {
+namespace {
+
+// Something that is no snapshot may be in the way of the next number.
+std::string free_name(const Collection& series, std::vector<Listing> listed) {
+  constexpr int kSkipsMax = 100;
+  std::string next = series.next_name(listed);
+  for (int skips = 0; skips < kSkipsMax; ++skips) {
+    std::string name = series.next_name(listed);
+    const std::vector<Blocker> blockers = series.repository()->examine(name, false).blockers;
+    if (std::ranges::count(blockers, ErrorId::kDestinationTaken, &Blocker::id) == 0) return name;
+    listed = {{name}};
+  }
+  return next;
+}
+
+// Whether an older snapshot could do better than the one whose use ended in `error`.
+bool is_at_fault(Pipeline& pipeline, const SnapshotRef& snapshot, const Error& error) {
+  if (error.id() != ErrorId::kIoError)
+    return is_unreadable(error) || error.id() == ErrorId::kNoSnapshot;
+  // The device that failed may be any that the command uses, so the snapshot is read on its own.
+  try {
+    Snapshot opened = snapshot.open(Trust::kAnyOwner);
+    verify_snapshot(pipeline, opened);
+    return false;
+  } catch (const Error& again) {
+    return is_unreadable(again);
+  }
+}
+
+}  // namespace
+
+NextInSeries next_in(const Collection& series) {
+  const std::vector<Listing> listed = series.list();
+  NextInSeries next{{series.repository(), free_name(series, listed)}, series.series_in(listed)};
+  std::erase_if(next.earlier, [](const Listing& one) { return !one.problem.empty(); });
+  return next;
+}
+
+void refuse_another_job(const NextInSeries& next, pid_t pid) {
+  for (const Listing& one : std::views::reverse(next.earlier)) {
+    const SnapshotRef snapshot{next.snapshot.repository, one.name};
+    std::vector<std::string> saved;
+    try {
+      saved = snapshot.open(Trust::kAnyOwner).manifest.processes[0].command;
+    } catch (const Error& error) {
+      if (error.id() != ErrorId::kDamaged) throw;
+      continue;
+    }
+    const std::vector<std::string> running = command_of(pid);
+    if (running.empty() || running == saved) return;
+    throw Error(
+        {{pid,
+          fmt::format("{} is of another command than process {} runs", snapshot.address(), pid),
+          "Check the PID, or choose another destination. If it is the same job, add --force.",
+          ErrorId::kWrongJob}});
+  }
+}
+
+void use_newest_whole(Pipeline& pipeline, Places& places, const Location& location,
+                      std::vector<PassedOver>& passed_over,
+                      const std::function<void(const SnapshotRef&)>& use) {
+  std::optional<Error> failure;
+  try {
+    return use(places.resolve(location));
+  } catch (const Error& error) {
+    if (error.id() != ErrorId::kNoSnapshot || location.kind == Location::Kind::kPipe) throw;
+    failure = error;
+  }
+  const Collection series = places.collect(location);
+  // A running series adds snapshots and removes others meanwhile, so it is listed anew each time.
+  for (std::set<std::string> tried;;) {
+    std::vector<Listing> left = series.series_in(series.list());
+    std::erase_if(left, [&](const Listing& one) { return tried.contains(one.name); });
+    if (left.empty()) throw Error(*failure);
+    const SnapshotRef snapshot{series.repository(), left.back().name};
+    tried.insert(snapshot.name);
+    try {
+      use(snapshot);
+      return log::note("took " + snapshot.address());
+    } catch (const Error& error) {
+      if (!is_at_fault(pipeline, snapshot, error)) throw;
+      log::note(fmt::format("passed over {}: {}", snapshot.address(), error.what()));
+      passed_over.push_back({snapshot.address(), error});
+      failure = error;
+    }
+  }
+}
+
+}  // namespace ckpt
