@@ -79,11 +79,9 @@ def zipnn(data: bytes) -> tuple[float, float, float]:
     return len(data) / len(packed), statistics.median(encode), statistics.median(decode)
 
 
-def print_row(
-    name: str, codec: str, found: dict[str, tuple[float, float]], suffix: str = ""
-) -> None:
-    ratio, rate = found["encode" + suffix]
-    row(name, codec, f"{ratio:.3f}", f"{rate:.2f}", f"{found['decode' + suffix][1]:.2f}")
+def print_row(name: str, codec: str, found: dict[str, tuple[float, float]]) -> None:
+    ratio, rate = found["encode"]
+    row(name, codec, f"{ratio:.3f}", f"{rate:.2f}", f"{found['decode'][1]:.2f}")
 
 
 def main() -> None:
@@ -92,11 +90,9 @@ def main() -> None:
     for name, data in inputs().items():
         found = ours(name, data)
         print_row(name, "ckpt", found)
-        print_row("", "ckpt, format 1", found, "_format_1")
         if name == "bf16":
             narrow = ours(name, data, "--avx2")
             print_row("", "ckpt, AVX2 only", narrow)
-            print_row("", "ckpt, format 1, AVX2 only", narrow, "_format_1")
         ratio, rate = found["zstd"]
         row("", "zstd level 1", f"{ratio:.3f}", f"{rate:.2f}", "")
         if name == "bf16":

@@ -39,22 +39,22 @@ void over_chunks(benchmark::State& state, Bytes data, Kernel kernel) {
 }
 
 // Whole records, so hashing, headers and padding count against ckpt.
-void encode(benchmark::State& state, Bytes data, std::uint32_t format) {
+void encode(benchmark::State& state, Bytes data) {
   Data record(kRecordBytesMax);
   over_chunks(state, data, [&](Bytes chunk, std::size_t /*number*/) {
     RecordHeader header;
-    return make_record(chunk, header, record, format).size();
+    return make_record(chunk, header, record).size();
   });
 }
 
 // As a restore does.
-void decode(benchmark::State& state, Bytes data, std::uint32_t format) {
+void decode(benchmark::State& state, Bytes data) {
   std::vector<std::pair<Hash, Data>> records;
   Data buffer(kRecordBytesMax);
   for (std::size_t at = 0; at < data.size(); at += kChunkBytesMax) {
     RecordHeader header;
-    const Bytes record = make_record(data.subspan(at, std::min(kChunkBytesMax, data.size() - at)),
-                                     header, buffer, format);
+    const Bytes record =
+        make_record(data.subspan(at, std::min(kChunkBytesMax, data.size() - at)), header, buffer);
     records.emplace_back(header.hash, Data(record.begin(), record.end()));
   }
   over_chunks(state, data, [&](Bytes chunk, std::size_t number) {
@@ -143,11 +143,8 @@ void add_benchmarks(std::span<char*> files, std::map<std::string, Data>& inputs)
         ->Range(10'000, 10'000'000);
   }
   for (const auto& [name, data] : inputs) {
-    for (const std::uint32_t format : {kFormatVersion, 1U}) {
-      const std::string suffix = (format == 1 ? "_format_1/" : "/") + name;
-      benchmark::RegisterBenchmark(("encode" + suffix).c_str(), encode, Bytes(data), format);
-      benchmark::RegisterBenchmark(("decode" + suffix).c_str(), decode, Bytes(data), format);
-    }
+    benchmark::RegisterBenchmark(("encode/" + name).c_str(), encode, Bytes(data));
+    benchmark::RegisterBenchmark(("decode/" + name).c_str(), decode, Bytes(data));
     benchmark::RegisterBenchmark(("zstd/" + name).c_str(), zstd_level_1, Bytes(data));
   }
 }

@@ -44,12 +44,11 @@ inline std::vector<std::byte> synthetic(Content content, std::size_t size, unsig
 }
 
 /// Hashes and encodes a chunk, as ChunkStore does.
-inline Bytes make_record(Bytes plain, RecordHeader& header, MutableBytes buffer,
-                         std::uint32_t format = kFormatVersion) {
+inline Bytes make_record(Bytes plain, RecordHeader& header, MutableBytes buffer) {
   header = describe_chunk(plain);
   return header.encoding == Encoding::kZero
              ? seal_record(header, buffer)
-             : ChunkCodec::local().encode_record(plain, true, header, buffer, format);
+             : ChunkCodec::local().encode_record(plain, true, header, buffer);
 }
 
 }  // namespace ckpt

@@ -1,4 +1,4 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ckpt/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ckpt/*.cpp service/*.cpp)
 add_executable(ckpt ${sources})
 target_link_libraries(ckpt PRIVATE ckpt_job ckpt_io ckpt_transport CLI11::CLI11)
 

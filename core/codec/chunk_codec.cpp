@@ -57,11 +57,11 @@ ChunkCodec::ChunkCodec()
 }
 
 Bytes ChunkCodec::encode_record(Bytes plain, bool compress, RecordHeader& header,
-                                MutableBytes buffer, std::uint32_t format) {
+                                MutableBytes buffer) {
   const MutableBytes payload = buffer.subspan(sizeof header, plain.size());
   const MutableBytes room = payload.first(plain.size() - 1);
   std::optional<std::size_t> compressed;
-  if (compress && format >= 2 && suits_cascade(plain)) compressed = cascade::encode(plain, room);
+  if (compress && suits_cascade(plain)) compressed = cascade::encode(plain, room);
   header.encoding = compressed ? Encoding::kCascade : Encoding::kPlanes;
   if (compress && !compressed) compressed = this->compress(plain, room);
   if (!compressed) std::memcpy(payload.data(), plain.data(), plain.size());

@@ -29,8 +29,7 @@ class ChunkCodec {
   /// Builds the record for `plain` in `buffer`, which needs kRecordBytesMax. `header` is one from
   /// describe_chunk(), and not that of zeros. A chunk that does not shrink is stored raw. It is
   /// safe, though useless, for another process to change `plain` meanwhile.
-  Bytes encode_record(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer,
-                      std::uint32_t format = kFormatVersion);
+  Bytes encode_record(Bytes plain, bool compress, RecordHeader& header, MutableBytes buffer);
 
   /// Decodes `record` into `plain`. False unless it is intact, of that length and has that hash.
   [[nodiscard]] bool decode_record(Bytes record, Hash expected, MutableBytes plain,

@@ -8,6 +8,7 @@
 #include "core/engine/engine_factory.h"
 #include "core/job/journal/journal.h"
 #include "core/os/privileges.h"
+#include "core/store/places.h"
 
 namespace ckpt {
 
@@ -37,12 +38,12 @@ struct Report {
 /// All that a verb works with. What it is to do is in its own options.
 struct Context {
   Pipeline& pipeline;
-  Storage& storage;
+  Drafts& drafts;
   JournalStore& journals;
   GpuHost& gpus;
   EngineFactory& engines;
   Criu& criu;
-  ReachPeer reach_peer;
+  Places& places;
   Privileges privileges;
   /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
   std::optional<std::uint64_t> host_memory;

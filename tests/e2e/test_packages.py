@@ -29,7 +29,7 @@ def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generato
     output_of(*unpack, cwd=rig.path("unpacked"))
     tree = Path(shutil.move(next(rig.path("unpacked").iterdir()), rig.path("b ç")))
     ckpt = tree / "bin/ckpt"
-    assert re.fullmatch(r"ckpt [\d.]+ \(format 2, protocol 1\)\n", output_of(ckpt, "--version"))
+    assert re.fullmatch(r"ckpt [\d.]+ \(format 2, protocol 2\)\n", output_of(ckpt, "--version"))
     assert f"{tree}/bin/../lib/ckpt/liburing" in output_of("ldd", ckpt)
     assert os.listdir(tree / "bin") == ["ckpt"]
     for file in (

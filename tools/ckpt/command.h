@@ -9,7 +9,7 @@
 #include "core/job/context.h"
 #include "core/process/resources.h"
 #include "core/store/location.h"
-#include "io/pack_io.h"
+#include "io/local_storage.h"
 #include "tools/ckpt/result.h"
 
 namespace ckpt {
@@ -107,7 +107,7 @@ inline std::vector<Parameter> operator+(std::vector<Parameter> first,
 
 /// What a command runs with.
 struct Services : Context {
-  LocationResolver locations;
+  LocalStorage& disks;  ///< For `serve`.
 };
 
 struct Command {
@@ -147,7 +147,7 @@ void run_job(std::span<char*> words);
 std::vector<Parameter> restore_parameters();
 /// Runs `use` on the snapshot that `from` stands for, and notes in `result` which that is.
 void use_source(const Services& services, const Arguments& arguments, Result& result,
-                const std::function<void(SnapshotRef&)>& use);
+                const std::function<void(const SnapshotRef&)>& use);
 RestoreSite site_of(const Arguments& arguments);
 Arrival arrival_of(const Arguments& arguments);
 

@@ -8,18 +8,12 @@
 #include <cerrno>
 
 #include "core/base/log.h"
-#include "core/encryption/encrypted_places.h"
-#include "core/job/capture/spool.h"
 #include "core/os/host.h"
 #include "core/os/output_file.h"
-#include "io/directory_repository.h"
-#include "io/local_storage.h"
-#include "io/pipe.h"
 #include "tools/ckpt/interrupts.h"
 #include "tools/ckpt/metrics_file.h"
 #include "tools/ckpt/progress_bar.h"
-#include "transport/s3/bucket_repository.h"
-#include "transport/tcp/remote_peer.h"
+#include "tools/service/places.h"
 
 namespace ckpt {
 namespace {
@@ -58,55 +52,28 @@ void run_command(const Invocation& invocation, Monitor& monitor, Result& result)
                                ? arguments.threads
                                : std::min(usable_cores(::getpid()), kUsualThreadsMax);
   Pipeline pipeline(monitor, threads, interrupts().token());
-  LocalStorage disks(arguments.io, monitor, pipeline.records().memory());
-  const auto allows = [&](ErrorId id) { return std::ranges::count(arguments.allowed, id) > 0; };
-  const Encryption encryption(
-      pipeline, arguments.encrypt_key,
-      {.plain = allows(ErrorId::kNotEncrypted), .renamed = allows(ErrorId::kRenamed)});
-  const std::unique_ptr<Storage> encrypted = through(encryption, disks);
-  // A server keeps snapshots as they come. Its key is for the restores that it starts.
-  Storage& storage = invocation.command.name == std::string_view("serve") ? disks : *encrypted;
+  HostPlaces places(pipeline,
+                    {.io = arguments.io,
+                     .credentials = arguments.credentials,
+                     .peer_timeout = arguments.peer_timeout,
+                     .encrypt_key = arguments.encrypt_key,
+                     .allowed = arguments.allowed,
+                     .leaves_envelopes_shut = invocation.command.name == std::string_view("serve"),
+                     .has_job_waiting = arguments.pid.has_value(),
+                     .spool = arguments.spool,
+                     .host_memory = arguments.host_memory});
   JournalStore journals;
   const std::shared_ptr<GpuHost> gpus = nvidia_host();
   const std::unique_ptr<EngineFactory> engines =
       make_engine_factory(*gpus, pipeline, {arguments.allowed, &result.report.warnings});
   const std::unique_ptr<Criu> criu = installed_criu(arguments.criu);
-  const ReachPeer reach_peer = [&](PeerAddress address) {
-    // The key that a journal names may have moved since.
-    const std::optional<Path>& given = arguments.credentials.key_file;
-    if (given && !address.key_file.empty()) address.key_file = *given;
-    return through(encryption, make_remote_peer(address, pipeline, arguments.peer_timeout));
-  };
-  const LocationResolver locations{
-      [&](const Path& directory) {
-        return through(encryption, directory_repository(disks, directory));
-      },
-      reach_peer,
-      [&] {
-        // Only a job cannot wait for as long as the reader likes.
-        std::optional<Duration> patience;
-        if (arguments.pid)
-          patience = std::max<Duration>(arguments.peer_timeout, std::chrono::seconds(1));
-        return through(
-            encryption,
-            pipe_snapshot(disks, pipeline, arguments.spool.value_or(kUsualDiskSpool), patience));
-      },
-      arguments.credentials,
-      [&](const std::string& bucket, const std::string& folder) {
-        const s3::Settings settings;
-        s3::refuse_blank_guards(settings);
-        s3::Bucket::Options options{bucket, arguments.peer_timeout};
-        options.memory = std::min(s3::Bucket::memory_for(threads),
-                                  arguments.host_memory.value_or(spare_memory(::getpid()) / 4));
-        return through(encryption, s3::bucket_repository(pipeline, settings, options, folder));
-      }};
 
   std::optional<ProgressBar> bar;
   if (!invocation.output.quiet && can_redraw_lines()) bar.emplace(monitor);
   invocation.command.run(
-      {{pipeline, storage, journals, *gpus, *engines, *criu, reach_peer, Privileges::current(),
+      {{pipeline, places.drafts(), journals, *gpus, *engines, *criu, places, Privileges::current(),
         arguments.host_memory, result.report, arguments.allowed},
-       locations},
+       places.disks()},
       arguments, result);
 }
 

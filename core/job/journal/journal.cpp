@@ -144,10 +144,10 @@ void JournalStore::end_unnamed_processes(const Journal& journal) const {
     end_criu_and_its_work(path_for(journal.root, ".work"));
 }
 
-void JournalStore::close(const Journal& journal, Storage& storage) noexcept {
+void JournalStore::close(const Journal& journal, Drafts& drafts) noexcept {
   for (const Path& freezer : journal.freezers) thaw(freezer);
-  for (const Path& location : journal.locations()) storage.clean_up(location, journal.id);
-  if (journal.disposable) storage.remove(journal.destination, journal.id);
+  for (const Path& location : journal.locations()) drafts.clean_up(location, journal.id);
+  if (journal.disposable) drafts.remove(journal.destination, journal.id);
   for (const char* suffix : {".work", ".journal.new", ".journal"})
     remove_tree(path_for(journal.root, suffix));
 }
@@ -171,7 +171,7 @@ JobLock::JobLock(const std::vector<pid_t>& pids) {
 
 bool JobLock::is_held(pid_t pid) { return HostLock::is_held(lock_name(pid)); }
 
-void JournalStore::sweep(Storage& storage) {
+void JournalStore::sweep(Drafts& drafts) {
   for (const Journal& seen : all()) {
     if (!seen.is_obsolete()) continue;
     const auto lock = HostLock::try_acquire(lock_name(seen.root));
@@ -179,7 +179,7 @@ void JournalStore::sweep(Storage& storage) {
     const auto journal = parse_journal(read_text(path_for(seen.root, kSuffix)).value_or(""));
     if (!lock || !journal || !journal->is_obsolete()) continue;
     end_unnamed_processes(*journal);
-    close(*journal, storage);
+    close(*journal, drafts);
   }
   HostLock::sweep();
 }

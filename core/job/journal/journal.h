@@ -6,8 +6,8 @@
 #include "core/gpu/cuda_process.h"
 #include "core/job/journal/states.h"
 #include "core/os/state_directory.h"
+#include "core/store/drafts.h"
 #include "core/store/peer.h"
-#include "core/store/storage.h"
 
 namespace ckpt {
 
@@ -39,7 +39,7 @@ struct Journal {
   bool disposable = false;         ///< The snapshot is of no use once the job runs.
   std::vector<ProcessId> stopped;  ///< Those that were stopped before ckpt came, and stay so.
   std::vector<Path> freezers;      ///< The cgroups that may have it frozen: see freeze_job().
-  std::uint64_t key_id = 0;        ///< Storage::key_id() of the command that writes chunks.
+  std::uint64_t key_id = 0;        ///< Drafts::key_id() of the command that writes chunks.
 
   /// The host's count of out-of-memory kills when this process began the command. Not stored.
   std::optional<std::uint64_t> earlier_memory_kills;
@@ -71,9 +71,9 @@ class JournalStore {
   void advance(Journal& journal, JobState next);
   /// Deletes all that the command made along the way, and then the journal. Only when the job runs
   /// or is gone: this may be its only state.
-  virtual void close(const Journal& journal, Storage& storage) noexcept;
+  virtual void close(const Journal& journal, Drafts& drafts) noexcept;
   /// Closes the obsolete journals that no command is working on.
-  void sweep(Storage& storage);
+  void sweep(Drafts& drafts);
 
   /// An empty directory for CRIU's sockets and log, which goes with the journal.
   Path make_work_directory(const Journal& journal) const;

@@ -89,10 +89,10 @@ void roll_back(const Context& context, Journal& journal, const RollbackOptions& 
       return is_viable(process.id) && context.engines.residue_in(process.id.pid).is_gated;
     });
     if (!is_any_gated && context.engines.adopt({journal.cuda})->external_streams().empty())
-      context.journals.close(journal, context.storage);
+      context.journals.close(journal, context.drafts);
     throw error.as(Outcome::kDied);
   }
-  context.journals.close(journal, context.storage);
+  context.journals.close(journal, context.drafts);
   if (!journal.processes.empty() && !is_viable(journal.processes[0]))
     throw death_of(journal.top_process());
   // Until the job ran here, the peer's snapshot might have been all that was left of it.
@@ -106,7 +106,7 @@ GpuWait rollback_wait(const Context& context, Duration wait_for_gpu) {
 
 void begin_command(const Context& context, Journal& journal) {
   journal.earlier_memory_kills = out_of_memory_kills();
-  journal.key_id = context.storage.key_id();
+  journal.key_id = context.drafts.key_id();
   context.journals.write(journal);
 }
 

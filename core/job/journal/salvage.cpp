@@ -18,7 +18,7 @@ Path path_of(const UniqueFd& fd) { return fmt::format("/proc/self/fd/{}", fd.get
 StoredChunks open_checked(const Context& context, const Path& location, const std::string& id) {
   Snapshot snapshot;
   try {
-    snapshot = context.storage.open(location, Trust::kMustBeOurs);
+    snapshot = context.places.resolve(location).open(Trust::kOursUnderAnyName);
     if (snapshot.manifest.id != id) {
       throw Error(Outcome::kRefused,
                   fmt::format("{} holds the state of another snapshot ({}; the job's is {})",
@@ -37,7 +37,7 @@ StoredChunks open_checked(const Context& context, const Path& location, const st
 
 // If the command that was cut short encrypted its chunks, the rest must get the same key.
 void require_its_key(const Context& context, Journal& journal) {
-  const std::uint64_t given = context.storage.key_id();
+  const std::uint64_t given = context.drafts.key_id();
   // With a source, the checkpoint was finished.
   if (given == journal.key_id || journal.locations().empty() || !journal.source.empty()) return;
   if (journal.key_id != 0) {
@@ -49,7 +49,7 @@ void require_its_key(const Context& context, Journal& journal) {
   }
   // An earlier release's journal does not name its key. salvage() throws if the chunks that are
   // already written have another one.
-  context.storage.salvage(journal.locations(), journal.id, {}, nullptr);
+  context.drafts.salvage(journal.locations(), journal.id, {}, nullptr);
   journal.key_id = given;
   context.journals.write(journal);
 }
@@ -62,10 +62,10 @@ void rescue_checkpoint(const Context& context, GpuEngine& engine, Journal& journ
   require_its_key(context, journal);
   std::vector<RescueFile> files = {{path_of(memory[0]), context.memory_budget()}};
   for (const Path& location : journal.locations()) {
-    if (context.storage.examine(location, true).in_memory) continue;
-    files.push_back({context.storage.rescue_path(location, journal.id), kStreamBytesMax, true});
+    if (context.places.resolve(location).examine(true).in_memory) continue;
+    files.push_back({context.drafts.rescue_path(location, journal.id), kStreamBytesMax, true});
   }
-  const std::unique_ptr<RecordSink> sink = context.storage.open_rescue(std::move(files));
+  const std::unique_ptr<RecordSink> sink = context.drafts.open_rescue(std::move(files));
   ChunkStore store(context.pipeline, *sink, Compression::kAlways);
   try {
     engine.image().finish_checkpoint(engine.driver(), store);
@@ -86,7 +86,7 @@ StoredChunks find_external_chunks(const Context& context, const GpuEngine& engin
   const std::vector<UniqueFd> memory = engine.image().rescue_memory();
   std::vector<Path> files;
   std::transform(memory.begin(), memory.end(), std::back_inserter(files), path_of);
-  StoredChunks chunks = context.storage.salvage(journal.locations(), journal.id, files, nullptr);
+  StoredChunks chunks = context.drafts.salvage(journal.locations(), journal.id, files, nullptr);
 
   for (const ExternalStream& stream : streams) {
     const auto found = extents_of_stream(chunks.extents, stream.stream);

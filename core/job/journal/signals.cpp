@@ -77,7 +77,7 @@ void end_job(const Context& context, const Journal& journal) {
   context.journals.end_unnamed_processes(journal);
   // There is nothing left to undo, and an exit code must not say that there was.
   wait_until_gone(doomed, "the job's processes to end", Cancellation());
-  context.journals.close(journal, context.storage);
+  context.journals.close(journal, context.drafts);
 }
 
 void end_descendants(const std::vector<ProcessId>& processes) noexcept {

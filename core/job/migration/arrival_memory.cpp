@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "core/base/log.h"
-#include "core/base/scope_exit.h"
 #include "core/job/capture/spool.h"
 #include "core/os/host.h"
 
@@ -28,7 +27,7 @@ void ArrivalMemory::reserve(const std::string& name, std::uint64_t bytes) {
   // The restored jobs need memory too.
   if (spare_memory(::getpid()) < 2 * total) return;
   const std::optional<Path> place = find_fast_spool(context_, {options_.spool, name, total});
-  if (!place || !context_.storage.examine(*place, false).in_memory) return;
+  if (!place || !context_.places.resolve(*place).examine(false).in_memory) return;
   make_private_directory(options_.links);
   std::filesystem::create_symlink(*place, options_.links / name);
   uses_[name] = {bytes, true};
@@ -93,11 +92,8 @@ void ArrivalMemory::move_idle_to_disk() {
 void ArrivalMemory::move_to_disk(const std::string& name, const Path& place) noexcept {
   const Path location = options_.snapshots / name;
   try {
-    Snapshot snapshot = context_.storage.open(place, Trust::kMustBeOurs);
-    const std::string id = random_id();
-    const ScopeExit clean_up([&] { context_.storage.clean_up(location, id); });
-    const auto writer = context_.storage.create(location, id, true, {});
-    writer->limit_format(snapshot.manifest.format);
+    Snapshot snapshot = context_.places.resolve(place).open(Trust::kMustBeOurs);
+    const auto writer = context_.places.resolve(location).create({.replace = true});
     ChunkStore store(context_.pipeline, *writer, Compression::kNever);
     store.copy_from(snapshot.chunks);
     writer->commit(snapshot.manifest, store.drain());

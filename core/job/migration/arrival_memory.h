@@ -10,7 +10,7 @@ namespace ckpt {
 
 /// Keeps the snapshots of arriving jobs in memory, so that no job waits for the server's disk. One
 /// that outlasts its migration is moved there. A link in `links` names each, for the next server.
-class ArrivalMemory final : public ArrivalPlaces {
+class ArrivalMemory final : public ArrivalSpools {
  public:
   struct Options {
     Path snapshots;

@@ -103,7 +103,7 @@ Decision decide_arrival(const Context& context, const Path& record, bool go) {
   }
   // Without a record, or with a GO that nothing is left of, the job may or may not have run.
   if (!state.starts_with(kRunning)) return {};
-  if (journal) context.journals.close(*journal, context.storage);
+  if (journal) context.journals.close(*journal, context.drafts);
   return {Decision::State::kRunning,
           static_cast<pid_t>(leading_number(state.substr(kRunning.size())).value_or(0))};
 }

@@ -10,7 +10,8 @@ namespace ckpt {
 
 bool call_off_migration(const Context& context, const Journal& journal) noexcept {
   try {
-    const Decision::State state = context.reach_peer(journal.peer)->decide(journal.id, false).state;
+    const Decision::State state =
+        context.places.reach(journal.peer).migrations->decide(journal.id, false).state;
     if (state == Decision::State::kAborted) return true;
     log::error(state == Decision::State::kRunning ? "the job also runs at the peer"
                                                   : "the job may also run at the peer",
@@ -33,13 +34,13 @@ void withdraw_commit(const Context& context, Journal& journal, Duration wait_for
 void forget_migration(const Context& context, const PeerAddress& peer,
                       const std::string& id) noexcept {
   try {
-    context.reach_peer(peer)->forget(id);
+    context.places.reach(peer).migrations->forget(id);
   } catch (const std::exception& error) {
     log::detail(error.what());  // the server deletes them after a day
   }
 }
 
-bool conclude_migration(const Context& context, Journal& journal, Peer& peer,
+bool conclude_migration(const Context& context, Journal& journal, MigrationTarget& peer,
                         Duration wait_for_gpu) {
   const Clock::time_point start = Clock::now();
   Decision decision;

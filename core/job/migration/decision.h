@@ -7,7 +7,7 @@ namespace ckpt {
 
 /// Says GO for a committed migration. Ends the job here and returns true if it runs at the peer;
 /// brings it back if it never will. In doubt it throws kUnknown, and the job stays frozen.
-bool conclude_migration(const Context& context, Journal& journal, Peer& peer,
+bool conclude_migration(const Context& context, Journal& journal, MigrationTarget& peer,
                         Duration wait_for_gpu);
 /// Has the peer delete the snapshots of migration `id`, if it can be reached at once.
 void forget_migration(const Context& context, const PeerAddress& peer,

@@ -33,7 +33,7 @@ class MigrationHost final : public MigrationTarget {
 
   void forget(const std::string& id) override;
 
-  ArrivalPlaces& places() { return memory_; }
+  ArrivalSpools& spools() { return memory_; }
   /// Ends the frozen jobs whose sources have said nothing for ten minutes. Their snapshots, and any
   /// that other migrations have left, go to the disk at once, and are deleted after a day.
   void give_up_on_old_arrivals() noexcept;

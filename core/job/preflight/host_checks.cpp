@@ -28,7 +28,7 @@ std::pair<JobLock, Survey> lock_running_job(const Context& context, pid_t pid, b
   context.monitor().begin_phase("preflight", "ckpt");
   Survey survey = survey_tree(pid);
   require_privileges(context, with_criu);
-  context.journals.sweep(context.storage);
+  context.journals.sweep(context.drafts);
   JobLock lock(survey.pids());
   survey.is_locked = true;
   return {std::move(lock), std::move(survey)};

@@ -53,7 +53,7 @@ Journal reconstruct_journal(const Context& context, pid_t pid, bool takes_risk) 
 }
 
 bool try_to_lock(const Context& context, pid_t pid, std::optional<JobLock>& lock) {
-  context.journals.sweep(context.storage);
+  context.journals.sweep(context.drafts);
   std::vector<pid_t> pids = process_tree(pid);
   if (const std::optional<Journal> journal = context.journals.find(pid)) {
     pids = {journal->root};

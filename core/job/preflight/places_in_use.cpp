@@ -11,7 +11,7 @@ namespace {
 class Users {
  public:
   Users(const Context& context, const Snapshot& snapshot)
-      : storage_(context.storage), journals_(context.journals.all()) {
+      : places_(context.places), journals_(context.journals.all()) {
     std::erase_if(journals_, [](const Journal& journal) { return !journal.is_in_force(); });
     if (snapshot.chunks.records && !snapshot.manifest.packs.empty())
       source_ = Path(snapshot.chunks.records->pack_name(0)).parent_path();
@@ -30,13 +30,13 @@ class Users {
           (!journal.id.empty() && directory.native().ends_with(journal.id)))
         return fmt::format("it may hold the only GPU state of process {}", journal.root);
     }
-    const std::vector<Blocker> blockers = storage_.examine(directory, true).blockers;
+    const std::vector<Blocker> blockers = places_.resolve(directory).examine(true).blockers;
     const auto claim = std::ranges::find(blockers, ErrorId::kInUse, &Blocker::id);
     return claim != blockers.end() ? std::optional(claim->message) : std::nullopt;
   }
 
  private:
-  Storage& storage_;
+  Places& places_;
   std::vector<Journal> journals_;
   Path source_;
 };

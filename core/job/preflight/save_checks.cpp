@@ -51,8 +51,8 @@ void check_job(const Context& context, Survey& survey, EngineChoice engine, Bloc
   });
 }
 
-DestinationFacts check_migration(const Context& context, Survey& survey, Peer& target,
-                                 const Arrival& arrival, SnapshotRef& destination,
+DestinationFacts check_migration(const Context& context, Survey& survey, MigrationTarget& target,
+                                 const Arrival& arrival, const SnapshotRef& destination,
                                  Blockers& blockers) {
   if (survey.resources.is_container) {
     blockers.add({0,

@@ -11,8 +11,8 @@ namespace ckpt {
 void check_job(const Context& context, Survey& survey, EngineChoice engine, Blockers& blockers);
 
 /// Adds what keeps `target` from taking the job, and returns what is known of its storage.
-DestinationFacts check_migration(const Context& context, Survey& survey, Peer& target,
-                                 const Arrival& arrival, SnapshotRef& destination,
+DestinationFacts check_migration(const Context& context, Survey& survey, MigrationTarget& target,
+                                 const Arrival& arrival, const SnapshotRef& destination,
                                  Blockers& blockers);
 
 /// Whether the process was forked from a CUDA process, and so can do without the GPU's devices.

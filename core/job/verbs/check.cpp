@@ -29,8 +29,8 @@ void check(const Context& context, const CheckOptions& options) {
     });
   }
   if (options.target) {
-    check_migration(context, survey, *options.target, options.arrival,
-                    *snapshot_in(options.target, arriving_snapshot(random_id())), blockers);
+    check_migration(context, survey, *options.target->migrations, options.arrival,
+                    {options.target->snapshots, arriving_snapshot(random_id())}, blockers);
   }
   if (options.destination != nullptr) {
     check_destination(context, *options.destination,

@@ -10,10 +10,10 @@ namespace ckpt {
 struct CheckOptions {
   std::optional<pid_t> pid;
   EngineChoice engine = EngineChoice::kAuto;
-  SnapshotRef* destination = nullptr;
-  std::shared_ptr<Peer> target;  ///< Where the job is to migrate to.
+  const SnapshotRef* destination = nullptr;
+  std::optional<Peer> target;  ///< Where the job is to migrate to.
   Arrival arrival;
-  SnapshotRef* source = nullptr;
+  const SnapshotRef* source = nullptr;
   RestoreSite site;
   GpuChoice gpus;
   std::vector<Path> files;

@@ -23,24 +23,21 @@ struct Preflight {
   DestinationFacts destination;
 };
 
-Preflight check_both_ends(const Context& context, const std::shared_ptr<Peer>& peer,
-                          const MigrateOptions& options) {
+Preflight check_both_ends(const Context& context, const Peer& peer, const MigrateOptions& options) {
   auto [lock, survey] = lock_running_job(context, options.pid, true);
   Blockers blockers = context.blockers();
   check_job(context, survey, options.pause.engine, blockers);
   const DestinationFacts facts =
-      check_migration(context, survey, *peer, options.arrival,
-                      *snapshot_in(peer, arriving_snapshot(options.arrival.id)), blockers);
+      check_migration(context, survey, *peer.migrations, options.arrival,
+                      {peer.snapshots, arriving_snapshot(options.arrival.id)}, blockers);
   blockers.throw_if_any();
-  if (facts.format < 2 && (!options.arrival.values.empty() || options.arrival.signal != 0))
-    throw needs_later_format();
   return {std::move(lock), std::move(survey), facts};
 }
 
 std::unique_ptr<GpuEngine> choose_engine(const Context& context, const MigrateOptions& options,
                                          const Preflight& preflight) {
-  return context.engines.choose(engine_for(options.pause.engine, preflight.destination),
-                                {preflight.survey.cuda}, preflight.survey.inventory);
+  return context.engines.choose(options.pause.engine, {preflight.survey.cuda},
+                                preflight.survey.inventory);
 }
 
 }  // namespace
@@ -49,7 +46,8 @@ std::unique_ptr<GpuEngine> choose_engine(const Context& context, const MigrateOp
 // `save` is, after an ABORT to the target.
 void migrate(const Context& context, MigrateOptions options) {
   const std::string id = options.arrival.id = random_id();
-  const std::shared_ptr<Peer> peer = context.reach_peer(options.target);
+  const Peer peer = context.places.reach(options.target);
+  const SnapshotRef arriving{peer.snapshots, arriving_snapshot(id)};
 
   // 1. Look.
   std::optional<Preflight> preflight = check_both_ends(context, peer, options);
@@ -65,7 +63,7 @@ void migrate(const Context& context, MigrateOptions options) {
   });
   if (needs_first_pause) {
     preflight.reset();
-    save(context, *snapshot_in(peer, first),
+    save(context, {peer.snapshots, first},
          {.pid = options.pid,
           .compression = options.compression,
           .spool = options.spool,
@@ -87,20 +85,20 @@ void migrate(const Context& context, MigrateOptions options) {
                   .cuda = survey.cuda,
                   .id = id,
                   .spool = require_spool(context, {options.spool, id, spooled, in_job}),
-                  .remote = peer->address_of(arriving_snapshot(id)),
+                  .remote = arriving.address(),
                   .peer = options.target};
   discard_precopy.dismiss();
 
   run_or_roll_back(context, journal, options.pause.wait_for_gpu, [&] {
     // 3. Freeze the job and send it, as steps 2 to 4 and 6 of `save` do.
     context.monitor().begin_phase("prepare", "ckpt");
-    const std::unique_ptr<Route> route = route_to_remote(
-        context, journal,
-        peer->create(arriving_snapshot(id),
-                     {.precopy = first,
-                      .arriving_bytes = bytes + (options.precopy ? precopy_bytes_max(bytes) : 0)}),
-        {compression_for(options.compression, preflight->destination, bytes), options.compression,
-         true});
+    const std::unique_ptr<Route> route =
+        open_route(context, journal, arriving,
+                   {{.precopy = first,
+                     .arriving_bytes = bytes + (options.precopy ? precopy_bytes_max(bytes) : 0)},
+                    compression_for(options.compression, preflight->destination, bytes),
+                    options.compression,
+                    true});
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     ProcessDump dump(context, survey, journal);
     if (!options.precopy) dump.start();
@@ -123,7 +121,7 @@ void migrate(const Context& context, MigrateOptions options) {
 
     // 4. The target restores it, runs none of its code, and says READY.
     context.monitor().begin_phase("remote_restore", "peer");
-    peer->prepare(options.arrival);
+    peer.migrations->prepare(options.arrival);
 
     // 5. kStopped: pass the job from CRIU to SIGSTOP and the freezer, which outlive ckpt.
     context.journals.advance(journal, JobState::kStopped);
@@ -139,7 +137,7 @@ void migrate(const Context& context, MigrateOptions options) {
 
   // 7. Say GO, and end this copy once the other runs.
   context.monitor().begin_phase("hand_over", "ckpt");
-  if (!conclude_migration(context, journal, *peer, options.pause.wait_for_gpu)) {
+  if (!conclude_migration(context, journal, *peer.migrations, options.pause.wait_for_gpu)) {
     throw Error(Outcome::kUndone, "the job did not start at " + options.target.name(),
                 "See that server's log. The job runs on here.", ErrorId::kMigrationFailed);
   }

@@ -59,7 +59,8 @@ void recover(const Context& context, const RecoverOptions& options) {
       return start_arrived_job(context, journal, options.force);
     case Recovery::kAskTarget:
       if (options.force) return withdraw_commit(context, journal, options.wait_for_gpu);
-      conclude_migration(context, journal, *context.reach_peer(journal.peer), options.wait_for_gpu);
+      conclude_migration(context, journal, *context.places.reach(journal.peer).migrations,
+                         options.wait_for_gpu);
       return;
     case Recovery::kEnd:
       end_and_name_snapshot(context, journal);

@@ -125,7 +125,7 @@ Placement check_before_building(const Context& context, Snapshot& snapshot,
     if (options.arrival.empty()) verify_unneeded_records(context.pipeline, snapshot);
   });
   const bool uses_cuda = !snapshot.manifest.host.driver.empty();
-  context.journals.sweep(context.storage);
+  context.journals.sweep(context.drafts);
   Blockers blockers = context.blockers();
   // Now, so that the driver starts up beside CRIU.
   if (uses_cuda) blockers.attempt([&] { context.gpus.load(); });
@@ -212,7 +212,8 @@ void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journ
 
 // A step that throws ends whatever exists of the job. If the worker dies, journal/states.h says
 // what `recover` does.
-FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOptions& options) {
+FileChanges restore(const Context& context, const SnapshotRef& source,
+                    const RestoreOptions& options) {
   const bool is_arriving = !options.arrival.empty();
 
   // 1. Look. There is no journal yet, and a death leaves nothing.
@@ -250,11 +251,11 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
                   .root = manifest.is_container() ? ::getpid()
                           : has_own_pids          ? namespaces.init()
                                                   : manifest.processes[0].pid,
-                  .cuda = cuda_processes_of(manifest, source.name()),
+                  .cuda = cuda_processes_of(manifest, source.address()),
                   .gpus = placement.gpus,
                   .id = manifest.id,
                   .source = source.directory().value_or(""),
-                  .remote = source.directory() ? "" : source.name(),
+                  .remote = source.directory() ? "" : source.address(),
                   .arrival = options.arrival};
   std::vector<pid_t> old_pids = {journal.root};
   for (const ProcessInfo& process : manifest.processes) {
@@ -346,7 +347,7 @@ FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOp
     end_half_built_job(context, journal, error);
   }
   shared_files.keep();
-  if (!is_arriving) context.journals.close(journal, context.storage);
+  if (!is_arriving) context.journals.close(journal, context.drafts);
   context.report.pid = journal.top_process();
   return files.keep();
 }

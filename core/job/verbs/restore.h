@@ -19,6 +19,7 @@ struct RestoreOptions {
 
 /// `ckpt restore`. The job becomes a descendant of this process, which must have no others. If it
 /// throws, nothing of the job is left, and the snapshot is as it was.
-FileChanges restore(const Context& context, SnapshotRef& source, const RestoreOptions& options);
+FileChanges restore(const Context& context, const SnapshotRef& source,
+                    const RestoreOptions& options);
 
 }  // namespace ckpt

@@ -36,7 +36,7 @@ Path choose_spool(const Context& context, const SaveOptions& options, const Jour
   if (options.stop || is_in_memory) return {};
   // An engine that can let the data wait on the GPU takes host memory only if the user offers it.
   if (device != nullptr && !options.spool && !context.host_memory) {
-    if (late.bytes < survey.gpu_bytes() / 2 && !options.parent) {
+    if (late.bytes < survey.gpu_bytes() / 2 && options.parent.empty()) {
       log::note(fmt::format(
           "{}, so the job stays paused while it is written; --spool /dev/shm would shorten that",
           late.obstacle));
@@ -55,7 +55,7 @@ Path choose_spool(const Context& context, const SaveOptions& options, const Jour
 // there. After a death the rollback follows, to release the survivors.
 Error despite_snapshot(const Error& error, const SnapshotRef& snapshot, const Journal& journal) {
   const Error kept(error.outcome(),
-                   fmt::format("{}; the snapshot {} is complete", error.what(), snapshot.name()),
+                   fmt::format("{}; the snapshot {} is complete", error.what(), snapshot.address()),
                    error.remedy(), error.id());
   return kept.outcome() == Outcome::kRefused ? as_paused(kept, journal) : kept;
 }
@@ -75,7 +75,7 @@ void keep_connections(const Context& context, KeptConnections& connections, Dura
 
 // Each step says what is left if the worker dies within it; journal/states.h says what `recover`
 // then does. A step that throws is undone in the same way, by run_or_roll_back.
-void save(const Context& context, SnapshotRef& destination, const SaveOptions& options) {
+void save(const Context& context, const SnapshotRef& destination, const SaveOptions& options) {
   // 1. Look. There is no journal yet, and a death leaves nothing.
   auto [lock, found] = lock_running_job(context, options.pid, true);
   Survey& survey = found;
@@ -91,20 +91,17 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   if (options.keep_connections) check_connections_can_be_kept(survey.resources, blockers);
   FileCapture files(context.pipeline, options.files);
   files.check(survey.resources, destination.directory(), blockers);
-  if (const auto directory = destination.directory()) context.storage.sweep_beside(*directory);
+  if (const auto directory = destination.directory()) context.drafts.sweep_beside(*directory);
   const std::uint64_t bytes = survey.total_bytes();
   const DestinationFacts facts = check_destination(
       context, destination, {options.replace, bytes, survey.resources.files}, blockers);
   blockers.throw_if_any();
   const bool is_container = survey.resources.is_container;
-  if (facts.format < 2 && (is_container || !options.files.empty() || !options.labels.empty()))
-    throw needs_later_format();
   const std::optional<KeyValue> image = is_container && !options.without_layer
                                             ? image_term_of(context.pipeline, options.pid)
                                             : std::nullopt;
 
-  auto engine = context.engines.choose(engine_for(options.pause.engine, facts), {survey.cuda},
-                                       survey.inventory);
+  auto engine = context.engines.choose(options.pause.engine, {survey.cuda}, survey.inventory);
   const Compression compression = compression_for(options.compression, facts, bytes);
   Journal journal{.state = JobState::kPausing,
                   .root = options.pid,
@@ -112,7 +109,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
                   .cuda = survey.cuda,
                   .id = random_id(),
                   .destination = destination.directory().value_or(""),
-                  .remote = destination.directory() ? "" : destination.name()};
+                  .remote = destination.directory() ? "" : destination.address()};
   journal.spool = choose_spool(context, options, journal, survey, *engine, facts.in_memory);
 
   std::optional<KeptConnections> connections;
@@ -120,13 +117,9 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   run_or_roll_back(context, journal, options.pause.wait_for_gpu, [&] {
     // 2. Get ready. The job runs; a death leaves an unfinished snapshot, hidden, and an idle agent.
     context.monitor().begin_phase("prepare", "ckpt");
-    const std::unique_ptr<Route> route =
-        journal.remote.empty()
-            ? route_to_directory(context, journal, {compression, options.replace, options.parent})
-            : route_to_remote(context, journal,
-                              destination.create(
-                                  {.replace = options.replace, .parent = options.parent_address}),
-                              {compression, options.compression, options.stop});
+    const std::unique_ptr<Route> route = open_route(
+        context, journal, destination,
+        {{options.replace, options.parent}, compression, options.compression, options.stop});
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     ProcessDump dump(context, survey, journal);
     route->gpu_store().check_reusable();
@@ -193,7 +186,7 @@ void save(const Context& context, SnapshotRef& destination, const SaveOptions& o
   });
 
   // 8. Delete the spool, and last the journal.
-  options.stop ? end_job(context, journal) : context.journals.close(journal, context.storage);
+  options.stop ? end_job(context, journal) : context.journals.close(journal, context.drafts);
   if (connections) keep_connections(context, *connections, *options.keep_connections);
 }
 

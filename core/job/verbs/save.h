@@ -7,7 +7,7 @@ namespace ckpt {
 
 struct SaveOptions {
   pid_t pid = 0;
-  std::optional<Path> parent;  ///< Only for a destination on this host.
+  std::string parent;  ///< As CreateOptions::parent.
   bool stop = false;
   bool trial = true;  ///< Before it ends the job, make sure that CRIU can restore it.
   bool replace = false;
@@ -17,7 +17,6 @@ struct SaveOptions {
   std::vector<Path> files;
   std::vector<KeyValue> labels;
   std::optional<ProcessId> only_process;  ///< Refuse if `pid` is not this one.
-  std::string parent_address;             ///< As CreateOptions::parent.
   bool without_layer = false;             ///< A container's engine saves its files itself.
   /// With `stop`: for how long its connections to the outside wait for a restore.
   std::optional<Duration> keep_connections;
@@ -25,6 +24,6 @@ struct SaveOptions {
 };
 
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.
-void save(const Context& context, SnapshotRef& destination, const SaveOptions& options);
+void save(const Context& context, const SnapshotRef& destination, const SaveOptions& options);
 
 }  // namespace ckpt

@@ -129,7 +129,7 @@ void unlock(const Context& context, pid_t pid) {
     const auto state = context.gpus.state(process.id.pid);
     if (!is_ready(state, std::chrono::seconds(1)) || state.get() != GpuState::kRunning) return;
   }
-  context.journals.close(*journal, context.storage);
+  context.journals.close(*journal, context.drafts);
 }
 
 }  // namespace

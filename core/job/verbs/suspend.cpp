@@ -76,7 +76,9 @@ void suspend(const Context& context, const SuspendOptions& options) {
     // 2. Get ready.
     context.monitor().begin_phase("prepare", "ckpt");
     const Compression compression = compression_for(options.compression, facts, survey.gpu_bytes());
-    const auto route = to_disk ? route_to_directory(context, journal, {compression}) : nullptr;
+    const auto route =
+        to_disk ? open_route(context, journal, *options.destination, {.compression = compression})
+                : nullptr;
     GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
     gpu.arm({.store = to_disk ? &route->gpu_store() : nullptr,
              .snapshot_id = journal.id,

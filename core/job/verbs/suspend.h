@@ -7,7 +7,7 @@ namespace ckpt {
 
 struct SuspendOptions {
   pid_t pid = 0;
-  SnapshotRef* destination = nullptr;  ///< A directory; otherwise the job's own RAM.
+  const SnapshotRef* destination = nullptr;  ///< A directory; otherwise the job's own RAM.
   bool keep_buffer = false;
   Compression compression = Compression::kAuto;
   PauseOptions pause;

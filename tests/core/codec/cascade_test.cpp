@@ -96,19 +96,18 @@ TEST(Cascade, AFlippedByteFailsAVerifyAndNeverGivesARestoreWrongBytes) {
   }
 }
 
-TEST(Cascade, IsForDenseFloatsInFormat2Only) {
-  const auto encoding = [](Content content, std::size_t size, std::uint32_t format) {
+TEST(Cascade, IsForDenseFloatsOnly) {
+  const auto encoding = [](Content content, std::size_t size) {
     const Data plain = synthetic(content, size);
     Data record(kRecordBytesMax);
     RecordHeader header = describe_chunk(plain);
-    ChunkCodec::local().encode_record(plain, true, header, record, format);
+    ChunkCodec::local().encode_record(plain, true, header, record);
     return header.encoding;
   };
-  EXPECT_EQ(encoding(Content::kBf16, kMiB, 2), Encoding::kCascade);
-  EXPECT_EQ(encoding(Content::kFp32, kMiB, 2), Encoding::kCascade);
-  EXPECT_EQ(encoding(Content::kBf16, kMiB, 1), Encoding::kPlanes);
-  EXPECT_EQ(encoding(Content::kBf16, kMiB + 4, 2), Encoding::kPlanes);
-  EXPECT_EQ(encoding(Content::kText, kMiB, 2), Encoding::kPlanes);
+  EXPECT_EQ(encoding(Content::kBf16, kMiB), Encoding::kCascade);
+  EXPECT_EQ(encoding(Content::kFp32, kMiB), Encoding::kCascade);
+  EXPECT_EQ(encoding(Content::kBf16, kMiB + 4), Encoding::kPlanes);
+  EXPECT_EQ(encoding(Content::kText, kMiB), Encoding::kPlanes);
 }
 
 }  // namespace

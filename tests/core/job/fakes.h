@@ -7,7 +7,7 @@
 
 #include "core/job/context.h"
 #include "core/os/subprocess.h"
-#include "io/local_storage.h"
+#include "io/directory_repository.h"
 
 // Stand-ins for all that a verb works with. Each of their calls is a step, at which a test can make
 // the call fail, kill the worker, or press Ctrl-C. The job is a real process that only sleeps.
@@ -277,27 +277,23 @@ class Journals final : public JournalStore {
     JournalStore::write(journal);
     world_.pass("write the journal");
   }
-  void close(const Journal& journal, Storage& storage) noexcept override {
+  void close(const Journal& journal, Drafts& drafts) noexcept override {
     world_.pass("close the journal");
-    JournalStore::close(journal, storage);
+    JournalStore::close(journal, drafts);
   }
 
  private:
   World& world_;
 };
 
-class Writer final : public SnapshotWriter {
+class Writer final : public SnapshotSink {
  public:
-  Writer(World& world, std::unique_ptr<SnapshotWriter> real)
+  Writer(World& world, std::unique_ptr<SnapshotSink> real)
       : world_(world), real_(std::move(real)) {}
 
   void write(Bytes record, Done done) override { real_->write(record, std::move(done)); }
   bool is_immediate() const override { return real_->is_immediate(); }
   std::unique_ptr<RecordSource> read_back() override { return real_->read_back(); }
-  std::vector<PackInfo> packs() override { return real_->packs(); }
-  std::vector<Hash> share_with(const std::vector<Path>& parents, bool check) override {
-    return real_->share_with(parents, check);
-  }
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
     world_.step("commit");
     real_->commit(manifest, extents);
@@ -306,53 +302,63 @@ class Writer final : public SnapshotWriter {
 
  private:
   World& world_;
-  std::unique_ptr<SnapshotWriter> real_;
+  std::unique_ptr<SnapshotSink> real_;
 };
 
-/// Real directories, which pass for disks wherever they are.
-class Disk final : public Storage {
+class Disk final : public LocalStorage {
  public:
   Disk(World& world, Pipeline& pipeline)
-      : world_(world), real_(IoMode::kSync, pipeline.monitor(), {}) {}
+      : LocalStorage(IoMode::kSync, pipeline.monitor(), {}), world_(world) {}
 
-  DestinationFacts examine(const Path& location, bool replace) override {
-    DestinationFacts facts = real_.examine(location, replace);
-    facts.in_memory = false;
-    return facts;
-  }
-  std::unique_ptr<SnapshotWriter> create(const Path& location, const std::string& id, bool replace,
-                                         const std::vector<ProcessId>& dependants) override {
-    world_.step("create a directory");
-    return std::make_unique<Writer>(world_, real_.create(location, id, replace, dependants));
-  }
-  void sweep_beside(const Path& location) noexcept override { real_.sweep_beside(location); }
-  void clean_up(const Path& location, const std::string& id) noexcept override {
-    real_.clean_up(location, id);
+  void clean_up(const Path& directory, const std::string& id) noexcept override {
+    LocalStorage::clean_up(directory, id);
     world_.pass("clean up");
   }
-  void remove(const Path& location, const std::string& id) noexcept override {
-    real_.remove(location, id);
+  void remove(const Path& directory, const std::string& id) noexcept override {
+    LocalStorage::remove(directory, id);
     world_.pass("remove");
   }
-  Snapshot open(const Path& location, Trust trust) override {
-    world_.step("open");
-    return real_.open(location, trust);
-  }
-  Path rescue_path(const Path& location, const std::string& id) override {
-    return real_.rescue_path(location, id);
-  }
-  std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) override {
-    return real_.open_rescue(std::move(files));
-  }
-  StoredChunks salvage(const std::vector<Path>& locations, const std::string& id,
+  StoredChunks salvage(const std::vector<Path>& directories, const std::string& id,
                        const std::vector<Path>& files, const OpenRecord& open) override {
     world_.step("salvage");
-    return real_.salvage(locations, id, files, open);
+    return LocalStorage::salvage(directories, id, files, open);
   }
 
  private:
   World& world_;
-  LocalStorage real_;
+};
+
+/// A real directory, which passes for a disk wherever it is.
+class Directory final : public Repository {
+ public:
+  Directory(World& world, std::shared_ptr<Repository> real)
+      : world_(world), real_(std::move(real)) {}
+
+  std::string address_of(const std::string& name) const override { return real_->address_of(name); }
+  std::optional<Path> directory_of(const std::string& name) const override {
+    return real_->directory_of(name);
+  }
+  std::vector<Listing> list(const std::string& prefix) override { return real_->list(prefix); }
+  void remove(const std::string& name, const std::string& id) override { real_->remove(name, id); }
+  void sweep() override { real_->sweep(); }
+  DestinationFacts examine(const std::string& name, bool replace) override {
+    DestinationFacts facts = real_->examine(name, replace);
+    facts.in_memory = false;
+    return facts;
+  }
+  std::unique_ptr<SnapshotSink> create(const std::string& name,
+                                       const CreateOptions& options) override {
+    world_.step("create a directory");
+    return std::make_unique<Writer>(world_, real_->create(name, options));
+  }
+  Snapshot open(const std::string& name, Trust trust) override {
+    world_.step("open");
+    return real_->open(name, trust);
+  }
+
+ private:
+  World& world_;
+  const std::shared_ptr<Repository> real_;
 };
 
 class Upload final : public SnapshotSink {
@@ -372,7 +378,7 @@ class Upload final : public SnapshotSink {
 };
 
 /// Each of its answers can also be lost after it has acted.
-class Target final : public Peer {
+class Target final : public Repository, public MigrationTarget {
  public:
   explicit Target(World& world) : world_(world) {}
 
@@ -418,6 +424,24 @@ class Target final : public Peer {
 
  private:
   World& world_;
+};
+
+class FakePlaces final : public Places {
+ public:
+  FakePlaces(World& world, Disk& disk) : world_(world), disk_(disk) {}
+
+  Peer reach(const PeerAddress& /*address*/) override {
+    const auto target = std::make_shared<Target>(world_);
+    return {target, target};
+  }
+
+ private:
+  std::shared_ptr<Repository> repository_at(const Location& folder) override {
+    return std::make_shared<Directory>(world_, directory_repository(disk_, folder.directory));
+  }
+
+  World& world_;
+  Disk& disk_;
 };
 
 }  // namespace ckpt::fake

@@ -14,7 +14,6 @@
 #include "core/job/verbs/resume.h"
 #include "core/job/verbs/save.h"
 #include "core/job/verbs/suspend.h"
-#include "io/directory_repository.h"
 #include "tests/core/job/fakes.h"
 
 namespace ckpt {
@@ -73,8 +72,8 @@ class Trial {
            world.gpu == GpuState::kRunning && !world.is_external;
   }
   bool has_snapshot() const { return std::filesystem::exists(root / "out/snap/manifest.json"); }
-  std::unique_ptr<SnapshotRef> snapshot(const Context& context) const {
-    return snapshot_in(directory_repository(context.storage, root / "out"), "snap");
+  SnapshotRef snapshot(const Context& context) const {
+    return context.places.resolve(root / "out/snap");
   }
   std::vector<std::string> leftovers() const {
     std::vector<std::string> names;
@@ -99,9 +98,7 @@ class Trial {
     const auto host = std::make_shared<fake::Host>(world);
     fake::Engines engines(world, *host, pipeline);
     fake::FakeCriu criu(world);
-    const ReachPeer reach_peer = [&](const PeerAddress&) {
-      return std::make_shared<fake::Target>(world);
-    };
+    fake::FakePlaces places(world, storage);
     Report report;
     try {
       verb({pipeline,
@@ -110,7 +107,7 @@ class Trial {
             *host,
             engines,
             criu,
-            reach_peer,
+            places,
             {true, true, true, true},
             std::nullopt,
             report},
@@ -131,15 +128,15 @@ Trial::Verb saving(SaveOptions options, bool to_peer = false) {
     options.pid = trial.world.job.pid;
     options.spool = trial.root / "spool";
     const auto destination =
-        to_peer ? snapshot_in(context.reach_peer({}), "snap") : trial.snapshot(context);
-    save(context, *destination, options);
+        to_peer ? SnapshotRef{context.places.reach({}).snapshots, "snap"} : trial.snapshot(context);
+    save(context, destination, options);
   };
 }
 
 Trial::Verb suspending(bool to_disk) {
   return [=](const Context& context, Trial& trial) {
-    const auto destination = to_disk ? trial.snapshot(context) : nullptr;
-    suspend(context, {trial.world.job.pid, destination.get()});
+    const auto destination = trial.snapshot(context);
+    suspend(context, {trial.world.job.pid, to_disk ? &destination : nullptr});
   };
 }
 
@@ -155,7 +152,7 @@ Trial::Verb migrating(bool precopy) {
 void resuming(const Context& context, Trial& trial) { resume(context, {trial.world.job.pid}); }
 void recovering(const Context& context, Trial& trial) { recover(context, {trial.world.job.pid}); }
 void restoring(const Context& context, Trial& trial) {
-  restore(context, *trial.snapshot(context), {});
+  restore(context, trial.snapshot(context), {});
 }
 
 /// Where the job is once the verb has succeeded.

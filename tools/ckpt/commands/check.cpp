@@ -13,15 +13,15 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                        .gpus = arguments.gpu_choice(),
                        .files = arguments.files,
                        .trial = !arguments.no_trial};
-  std::unique_ptr<SnapshotRef> destination;
+  std::optional<SnapshotRef> destination;
   if (arguments.to && arguments.to->is_bare_peer()) {
-    options.target = services.reach_peer(arguments.credentials.applied_to(arguments.to->peer));
+    options.target = services.places.reach(arguments.credentials.applied_to(arguments.to->peer));
   } else if (arguments.to) {
-    destination = services.locations.resolve(*arguments.to);
+    destination = services.places.resolve(*arguments.to);
   }
-  options.destination = destination.get();
+  options.destination = destination ? &*destination : nullptr;
   if (arguments.from) {
-    use_source(services, arguments, result, [&](SnapshotRef& source) {
+    use_source(services, arguments, result, [&](const SnapshotRef& source) {
       options.source = &source;
       check(services, options);
     });

@@ -24,7 +24,7 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
   if (arguments.container && arguments.container->spec)
     options.identity.environment = arguments.container->spec->environment;
   use_source(services, arguments, result,
-             [&](SnapshotRef& source) { result.files = restore(services, source, options); });
+             [&](const SnapshotRef& source) { result.files = restore(services, source, options); });
   for (const auto& [path, aside] : result.files->moved_aside)
     log::event(fmt::format("moved {} to {}", path, aside));
   if (const std::size_t count = result.files->restored.size())
@@ -50,12 +50,12 @@ std::vector<Parameter> restore_parameters() {
 }
 
 void use_source(const Services& services, const Arguments& arguments, Result& result,
-                const std::function<void(SnapshotRef&)>& use) {
-  use_newest_whole(services.locations, *arguments.from, result.passed_over.emplace(),
-                   [&](SnapshotRef& source) {
+                const std::function<void(const SnapshotRef&)>& use) {
+  use_newest_whole(services.pipeline, services.places, *arguments.from,
+                   result.passed_over.emplace(), [&](const SnapshotRef& source) {
                      services.report = {};
                      use(source);
-                     if (!result.location) result.location = source.name();
+                     if (!result.location) result.location = source.address();
                    });
 }
 

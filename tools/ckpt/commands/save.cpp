@@ -15,7 +15,6 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
   }
   const Location::Kind kind = arguments.to->kind;
   const std::optional<Location>& parent = arguments.parent;
-  const bool is_local = parent && parent->kind == Location::Kind::kDirectory;
   if (parent && (kind == Location::Kind::kPeer || kind == Location::Kind::kPipe)) {
     log::note(
         "--parent counts only for a directory or a bucket: a server finds parents by itself, and a "
@@ -31,7 +30,7 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                 "Add --stop, or leave it out: a job that runs on keeps its connections.");
   }
   const SaveOptions options{.pid = *arguments.pid,
-                            .parent = is_local ? std::optional(parent->directory) : std::nullopt,
+                            .parent = parent ? parent->address() : "",
                             .stop = arguments.stop,
                             .trial = !arguments.no_trial,
                             .replace = arguments.force,
@@ -41,18 +40,17 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
                             .files = arguments.files,
                             .labels = arguments.labels,
                             .only_process = arguments.process,
-                            .parent_address = parent ? parent->address() : "",
                             .without_layer = arguments.without_layer,
                             .keep_connections = arguments.keep_connections,
                             .stops_later = arguments.stops_at_end && !arguments.has_saved};
   if (arguments.every) {
     result.location = save_next(
-        services, services.locations.collect(*arguments.to), options,
+        services, services.places.collect(*arguments.to), options,
         {arguments.keep.value_or(SeriesOptions().keep), !arguments.has_saved && !arguments.force});
   } else {
-    const auto destination = services.locations.resolve(*arguments.to);
-    save(services, *destination, options);
-    result.location = destination->name();
+    const auto destination = services.places.resolve(*arguments.to);
+    save(services, destination, options);
+    result.location = destination.address();
   }
   result.text = fmt::format("Saved {}process {} to {}: {}\n", arguments.stop ? "and stopped " : "",
                             *arguments.pid, printable(*result.location), summarize(services));

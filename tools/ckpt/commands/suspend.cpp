@@ -13,9 +13,10 @@ void run(const Services& services, const Arguments& arguments, Result& result) {
     throw Error(Outcome::kUsage, "--keep-buffer keeps RAM, and --to uses none",
                 "Give only one of them.");
   }
-  const auto destination = arguments.path ? services.locations.resolve(*arguments.path) : nullptr;
+  const auto destination =
+      arguments.path ? std::optional(services.places.resolve(*arguments.path)) : std::nullopt;
   suspend(services, {.pid = *arguments.pid,
-                     .destination = destination.get(),
+                     .destination = destination ? &*destination : nullptr,
                      .keep_buffer = arguments.keep_buffer,
                      .compression = arguments.compression,
                      .pause = arguments.pause});
