@@ -35,7 +35,7 @@ find_library(rapidcheck_library rapidcheck REQUIRED)
 file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS core/*_test.cpp io/*_test.cpp transport/*_test.cpp)
 list(FILTER unit_sources EXCLUDE REGEX "/tests/core/(engine|job|codec/gpu)/")
 add_executable(unit_tests ${unit_sources})
-target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_engine ckpt_io ckpt_process ckpt_transport
+target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_io ckpt_job ckpt_transport
   GTest::gmock GTest::gtest_main PkgConfig::zstd ${rapidcheck_library})
 target_compile_definitions(unit_tests PRIVATE
   CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1"
@@ -47,7 +47,7 @@ add_test(NAME unit COMMAND unit_tests)
 # built with the sanitizers.
 if(NOT CKPT_SANITIZE)
   add_executable(job_tests core/job/verbs_test.cpp)
-  target_link_libraries(job_tests PRIVATE ckpt_job ckpt_io GTest::gtest_main)
+  target_link_libraries(job_tests PRIVATE ckpt_job ckpt_io GTest::gtest)
   target_compile_options(job_tests PRIVATE -O0)
   add_test(NAME job COMMAND job_tests)
 
@@ -67,9 +67,8 @@ if(NOT CKPT_SANITIZE)
 endif()
 
 # Compiled in every build, so that it cannot rot; tools/fuzz.sh links and runs it.
-add_library(fuzz_targets OBJECT fuzz/fuzz.cpp ../tools/ckpt/containers/criu_rpc.cpp
-  ../tools/ckpt/containers/tenant_settings.cpp)
-target_link_libraries(fuzz_targets PUBLIC ckpt_io ckpt_job ckpt_transport)
+add_library(fuzz_targets OBJECT fuzz/fuzz.cpp)
+target_link_libraries(fuzz_targets PUBLIC ckpt_oci)
 if(CKPT_SANITIZE MATCHES fuzzer)
   add_executable(fuzz)
   target_link_libraries(fuzz PRIVATE fuzz_targets -fsanitize=fuzzer)

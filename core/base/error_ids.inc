@@ -86,7 +86,7 @@ CKPT_ERROR_ID(kRenamed, "renamed")  // It is encrypted, and was saved [under ano
 // The peer or the bucket
 CKPT_ERROR_ID(kPeerUnreachable, "peer-unreachable")
 CKPT_ERROR_ID(kPeerBusy, "peer-busy")  // It does not answer or keeps failing, or has too many uploads.
-CKPT_ERROR_ID(kPeerMismatch, "peer-mismatch")  // It speaks another protocol, or lacks this feature.
+CKPT_ERROR_ID(kPeerMismatch, "peer-mismatch")  // It runs another version of ckpt, or is no ckpt server.
 CKPT_ERROR_ID(kBadKey, "bad-key")
 CKPT_ERROR_ID(kNotPermitted, "not-permitted")  // The key is missing, blank, malformed or wrong, or the server does not allow this.
 CKPT_ERROR_ID(kUploadLost, "upload-lost")  // The server was restarted during the upload, or `prune` removed a part of it.

@@ -7,8 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "core/base/error.h"
 #include "core/base/file.h"
 #include "core/base/log.h"
+#include "core/base/units.h"
 #include "core/format/manifest.h"
 
 // Maps structs to JSON and back from one list of fields. To take part, a type has a function
@@ -40,6 +42,20 @@ template <typename Visit>
 void fields(KeyValue& pair, Visit visit) {
   visit("key", pair.key);
   visit("value", pair.value);
+}
+
+template <typename Visit>
+void fields(Blocker& blocker, Visit visit) {
+  visit("message", blocker.message);
+  visit("remedy", blocker.remedy);
+  visit("id", blocker.id);
+  visit("pid", Optional(blocker.pid));
+}
+
+template <typename First, typename Second, typename Visit>
+void fields(std::pair<First, Second>& pair, Visit visit) {
+  visit("first", pair.first);
+  visit("second", pair.second);
 }
 
 inline auto names(SnapshotKind /*kind*/) { return std::array{"job", "gpu-state"}; }
@@ -106,9 +122,18 @@ template <typename T>
 inline constexpr bool kIsVector<std::vector<T>> = true;
 
 template <typename T>
+inline constexpr bool kMayBeNull = false;
+template <typename T>
+inline constexpr bool kMayBeNull<std::optional<T>> = true;
+
+template <typename T>
 Json to_json_value(const T& value) {
   if constexpr (kIsOptional<T>) {
     return to_json_value(value.member);
+  } else if constexpr (kMayBeNull<T>) {
+    return value ? to_json_value(*value) : Json();
+  } else if constexpr (std::is_same_v<T, Duration>) {
+    return value.count();
   } else if constexpr (std::is_arithmetic_v<T>) {
     return value;
   } else if constexpr (std::is_enum_v<T>) {
@@ -133,8 +158,14 @@ Json to_json_value(const T& value) {
 /// Throws a std::exception if a field is missing, of another type or out of range.
 template <typename T>
 void from_json_value(const Json& json, T& value) {
-  if constexpr (std::is_same_v<T, bool>) {
-    value = json.get<bool>();
+  if constexpr (kMayBeNull<T>) {
+    if (!json.is_null()) from_json_value(json, value.emplace());
+  } else if constexpr (std::is_same_v<T, bool> || std::is_floating_point_v<T>) {
+    value = json.get<T>();
+  } else if constexpr (std::is_same_v<T, Duration>) {
+    std::uint32_t milliseconds = 0;
+    from_json_value(json, milliseconds);
+    value = Duration(milliseconds);
   } else if constexpr (std::is_integral_v<T>) {
     if (!json.is_number_unsigned() ||
         json.get<std::uint64_t>() > static_cast<std::uint64_t>(std::numeric_limits<T>::max())) {

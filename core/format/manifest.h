@@ -287,7 +287,7 @@ struct Manifest {
   std::vector<SavedFile> saved_files;    ///< All at and under those, parents first.
   std::string sealed;  ///< Empty unless it is encrypted. See core/encryption/envelope.h.
   ContainerInfo container;
-  bool has_kept_connections = false;  ///< See core/process/kept_connections.h.
+  bool has_kept_connections = false;  ///< See core/resources/sockets/kept_connections.h.
   std::vector<ThreadState> thread_states;
   std::vector<Attributes> attribute_sets;  ///< Each once, since most files have the same.
   /// Directories that a restore makes if they are missing: those above the saved paths, and those

@@ -1,1 +1,1 @@
-ckpt_library(job PUBLIC ckpt_engine ckpt_process ckpt_store)
+ckpt_library(job PUBLIC ckpt_engine ckpt_container ckpt_store)

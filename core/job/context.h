@@ -8,6 +8,8 @@
 #include "core/engine/engine_factory.h"
 #include "core/job/journal/journal.h"
 #include "core/os/privileges.h"
+#include "core/resources/capture.h"
+#include "core/resources/rebuild.h"
 #include "core/store/places.h"
 
 namespace ckpt {
@@ -26,6 +28,7 @@ struct Report {
   std::vector<Blocker> warnings;
   std::optional<std::string> snapshot_id;
   std::optional<std::uint64_t> generation;
+  std::optional<FileChanges> files;
 
   void note_sizes(const Manifest& manifest) {
     snapshot_id = manifest.id;
@@ -33,6 +36,19 @@ struct Report {
     stored_bytes = manifest.stored_bytes();
     shared_bytes = manifest.shared_bytes();
   }
+};
+
+/// The options that every verb takes.
+struct Tuning {
+  EngineChoice engine = EngineChoice::kAuto;
+  Duration lock_timeout = std::chrono::seconds(30);
+  Duration wait_for_gpu{0};
+  Compression compression = Compression::kAuto;
+  std::optional<Path> spool;
+  /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
+  std::optional<std::uint64_t> host_memory;
+  std::vector<ErrorId> allowed;  ///< The differences that the user accepts.
+  VisibleGpus visible_gpus;      ///< Those that a job may be put on.
 };
 
 /// All that a verb works with. What it is to do is in its own options.
@@ -45,26 +61,21 @@ struct Context {
   Criu& criu;
   Places& places;
   Privileges privileges;
-  /// What ckpt may take for a spool, a rescue or reading ahead. Default: what can be spared.
-  std::optional<std::uint64_t> host_memory;
+  const Tuning& tuning;
   Report& report;
-  std::vector<ErrorId> allowed;  ///< The differences that --allow names.
 
   /// Whose warnings go to the report.
-  Blockers blockers() const { return Blockers(cancellation(), {allowed, &report.warnings}); }
+  Blockers blockers() const { return Blockers(cancellation(), {tuning.allowed, &report.warnings}); }
+  /// Keeps the reference.
+  CaptureScope capture_scope(const CaptureOptions& options, std::optional<Path> destination) const {
+    return {pipeline, options, std::move(destination), tuning.lock_timeout, report.warnings};
+  }
   Monitor& monitor() const { return pipeline.monitor(); }
   const Cancellation& cancellation() const { return pipeline.cancellation(); }
   /// The host memory that this command may take, besides its fixed buffers.
   std::uint64_t memory_budget() const;
   /// How much of a GPU image to read ahead.
   std::size_t read_ahead_bytes() const;
-};
-
-/// How a verb takes a job off its GPUs, and puts it back if it must.
-struct PauseOptions {
-  EngineChoice engine = EngineChoice::kAuto;
-  Duration lock_timeout = std::chrono::seconds(30);
-  Duration wait_for_gpu{0};
 };
 
 }  // namespace ckpt

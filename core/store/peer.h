@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/store/repository.h"
+#include "core/store/restore_options.h"
 
 // Another node, as a migration sees it.
 namespace ckpt {
@@ -17,20 +18,29 @@ struct PeerAddress {
   }
 };
 
-/// How a job is to be restored at the other node. An empty path is one that was not given.
+/// How a job is to be restored at the other node.
 struct Arrival {
   std::string id;
-  bool clone = false;
-  Path network;
-  Path pid_file;
-  Path standard_output;
-  Path standard_error;
-  std::vector<std::string> gpus;
-  std::uint64_t wait_for_gpu_ms = 0;
+  RestoreOptions options;
+  Duration wait_for_gpu{0};
   std::vector<ErrorId> allowed;  ///< The differences that the user accepts.
-  std::vector<KeyValue> values;
-  int signal = 0;
 };
+
+/// For json_fields.h. The options that it leaves out are the target's to choose.
+template <typename Visit>
+void fields(Arrival& arrival, Visit visit) {
+  visit("id", arrival.id);
+  visit("clone", arrival.options.clone);
+  visit("netns", arrival.options.network);
+  visit("pidfile", arrival.options.pid_file);
+  visit("stdout", arrival.options.redirections.standard_output);
+  visit("stderr", arrival.options.redirections.standard_error);
+  visit("gpus", arrival.options.gpus);
+  visit("wait_gpu_ms", arrival.wait_for_gpu);
+  visit("allow", arrival.allowed);
+  visit("set", arrival.options.identity.values);
+  visit("signal", arrival.options.identity.signal.number);
+}
 
 /// What the target calls the snapshots of migration `id`.
 inline std::string arriving_snapshot(const std::string& id) { return "migration-" + id; }

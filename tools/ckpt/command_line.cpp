@@ -1,286 +1,234 @@
 #include "tools/ckpt/command_line.h"
 
 #include <fmt/core.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include <CLI/CLI.hpp>
-#include <limits>
-
-#include "tools/ckpt/option_values.h"
+#include "tools/ckpt/options.h"
 #include "transport/tcp/protocol.h"
 
 namespace ckpt {
 namespace {
 
-constexpr const char* kCommon = "Common options";
-constexpr const char* kDuration = "a duration, such as 500ms or 30s";
-constexpr const char* kPathWithoutLures =
-    "a path on this host that has no user's link to what another owns; give the real path";
+using cli::add;
 
-constexpr Duration kLongestSpan = std::chrono::days(36'500);
+constexpr const char* kTopProcess = "The job's top process";
+constexpr const char* kReplace = "Replace a snapshot that is there, atomically";
 
-// `parse` turns text into an optional value.
-template <typename Parse>
-auto parse_or_refuse(const std::string& name, std::string text, const Parse& parse,
-                     const std::string& expected) {
-  // As a script or a file with CRLF leaves them.
-  text.erase(text.find_last_not_of("\r\n") + 1);
-  const auto value = parse(text);
-  if (!value) throw CLI::ValidationError(name, fmt::format("\"{}\" is not {}", text, expected));
-  return *value;
+class Commands {
+ public:
+  Commands(CLI::App& app, Invocation& invocation) : app_(app), invocation_(invocation) {}
+
+  /// Declares the command for a Verb. `declare` adds its own options.
+  template <typename Verb>
+  void add_command(const char* help, const char* example,
+                   const std::function<void(CLI::App&, Verb&)>& declare) {
+    const auto verb = std::make_shared<Verb>();
+    CLI::App& parser = *app_.add_subcommand(Verb::kName, help);
+    parser.footer(fmt::format("Example:\n  {}", example));
+    declare(parser, *verb);
+    cli::add_common_options(parser, invocation_);
+    parser.callback([&request = invocation_.request, verb] { request.verb = *verb; });
+  }
+
+  void add_save(const std::optional<service::SaveJob>& given);
+  void add_other_job_commands();
+  void add_snapshot_commands();
+
+  /// Makes a save with --every the round of a series.
+  void finish();
+
+ private:
+  CLI::App& app_;
+  Invocation& invocation_;
+  std::optional<unsigned> keep_;
+};
+
+void add_restore_options(CLI::App& app, RestoreOptions& options) {
+  add(app, "--clone", options.clone,
+      "Run beside the original, with its own PIDs, network and /dev/shm");
+  add(app, "--netns", options.network, "Join this network namespace");
+  add(app, "--gpu", options.gpus, "The GPUs to use, by number or UUID; one for each that it had");
+  add(app, "--pidfile", options.pid_file, "Write the job's PID here once it runs");
+  add(app, "--stdout", options.redirections.standard_output,
+      "Append the job's standard output here");
+  add(app, "--stderr", options.redirections.standard_error, "Append the job's standard error here");
+  add(app, "--set", options.identity.values, "A value for the job to read; repeatable");
+  add(app, "--signal", options.identity.signal, "Tell the job's top process with this signal");
 }
 
-template <typename Target, typename Parse>
-CLI::Option* add_parsed(CLI::App& app, const std::string& name, Target& target, const Parse& parse,
-                        const std::string& expected, const std::string& help) {
-  const auto assign = [&target, parse = std::decay_t<Parse>(parse), name,
-                       expected](const std::string& text) {
-    target = parse_or_refuse(name, text, parse, expected);
-  };
-  return app.add_option_function<std::string>(name, assign, help);
+void add_selection(CLI::App& app, service::List& verb) {
+  add(app, "LOCATION", verb.from, "A directory, a series, a server or a bucket")->required();
+  add(app, "--label", verb.labels, "Only snapshots with this label; repeatable");
 }
 
-// `take` gets the value of each occurrence.
-template <typename Take, typename Parse>
-CLI::Option* add_repeatable(CLI::App& app, const Parameter& parameter, Take take, Parse parse,
-                            const std::string& expected) {
-  const auto take_all = [=](const std::vector<std::string>& texts) {
-    for (const std::string& text : texts)
-      take(parse_or_refuse(parameter.name, text, parse, expected));
-  };
-  return app
-      .add_option_function<std::vector<std::string>>(parameter.name, take_all, parameter.help)
-      ->allow_extra_args(false);
+void add_snapshot(CLI::App& app, auto& verb) {
+  add(app, "SNAPSHOT", verb.from, "The snapshot")->required();
 }
 
-std::optional<Duration> parse_timeout(const std::string& text) { return parse_duration(text); }
-
-template <typename Number>
-std::optional<Number> parse_between(const std::string& text, Number low, Number high) {
-  const std::vector<std::string_view> words = split(text, " \t\r\n");
-  if (words.size() != 1 || words[0].find_first_not_of("0123456789") != std::string_view::npos) {
-    return std::nullopt;
-  }
-  const std::uint64_t value = leading_number(words[0]).value_or(UINT64_MAX);
-  if (value < static_cast<std::uint64_t>(low) || value > static_cast<std::uint64_t>(high))
-    return {};
-  return static_cast<Number>(value);
+void Commands::add_save(const std::optional<service::SaveJob>& given) {
+  add_command<service::SaveJob>(
+      "Snapshot a process and its descendants", "ckpt save --pid 4242 --to /nvme/snap --stop",
+      [&](CLI::App& app, service::SaveJob& verb) {
+        if (given) {
+          verb = *given;
+        } else {
+          add(app, "--pid", verb.pid, kTopProcess)->required();
+          add(app, "--to", verb.to,
+              "A new or empty directory, tcp://HOST:PORT/NAME, s3://BUCKET/NAME, or -")
+              ->required();
+        }
+        add(app, "--parent", verb.parent,
+            "An earlier snapshot, whose chunks need not be written again");
+        add(app, "--stop", verb.stop, "End the job once the snapshot is durable");
+        add(app, "--no-trial", verb.skips_trial, "With --stop, skip the trial restore");
+        add(app, "--keep-connections", verb.capture.keep_connections,
+            "With --stop, hold its TCP connections this long for a restore on this host");
+        add(app, "--force", verb.replace, kReplace);
+        add(app, "--files", verb.capture.files, "Also take this file or directory; repeatable");
+        add(app, "--label", verb.labels, "A label for list and prune; repeatable");
+        add(app, "--every", invocation_.every,
+            "Make a series, with a snapshot now and after each such interval");
+        add(app, "--keep", keep_, "How many snapshots of the series stay (default: 2)");
+      });
 }
 
-std::optional<std::vector<std::string>> parse_list(const std::string& text) {
-  const std::vector<std::string_view> words = split(text, ", ");
-  if (words.empty()) return std::nullopt;
-  return std::vector<std::string>(words.begin(), words.end());
+void Commands::add_other_job_commands() {
+  add_command<service::RestoreJob>(
+      "Start a saved job again, and print its PID", "ckpt restore --from /nvme/snap",
+      [](CLI::App& app, service::RestoreJob& verb) {
+        add(app, "--from", verb.from, "The snapshot, or a series")->required();
+        add(app, "--restore-files", verb.replaces_files,
+            "Put back the saved files that differ, and move aside what is there");
+        add(app, "--wait", verb.redirections.share_input,
+            "Stay in the foreground, forward signals, and exit with the job's status");
+        add(app, "--timeout", verb.timeout,
+            "Give up after this long without progress (default: 60s; 0 is no limit)");
+        add_restore_options(app, verb);
+      });
+  add_command<service::SuspendJob>(
+      "Free a job's GPU; the process lives on", "ckpt suspend --pid 4242 --keep-buffer",
+      [](CLI::App& app, service::SuspendJob& verb) {
+        add(app, "--pid", verb.pid, kTopProcess)->required();
+        add(app, "--to", verb.directory,
+            "Keep the GPU's state in this directory, not in the job's RAM");
+        add(app, "--keep-buffer", verb.keep_buffer, "Keep the RAM for the next cycle");
+      });
+  add_command<service::ResumeJob>(
+      "Give a suspended job its GPU back", "ckpt resume --pid 4242 --wait-gpu 30s",
+      [](CLI::App& app, service::ResumeJob& verb) {
+        add(app, "--pid", verb.pid, kTopProcess)->required();
+        add(app, "--from", verb.from, "Where the directory of `suspend --to` is, if it has moved");
+        add(app, "--gpu", verb.gpus,
+            "Other GPUs to use, by number or UUID; one for each that it had");
+      });
+  add_command<service::Status>(
+      "Show the state of a job's processes, or of all GPU jobs on this host",
+      "ckpt status --pid 4242",
+      [](CLI::App& app, service::Status& verb) { add(app, "--pid", verb.pid, kTopProcess); });
+  add_command<service::RecoverJob>(
+      "Bring a job back after an interrupted command; safe to repeat", "ckpt recover --pid 4242",
+      [](CLI::App& app, service::RecoverJob& verb) {
+        add(app, "--pid", verb.pid, "Any process of the job")->required();
+        add(app, "--from", verb.from, "A good copy of the snapshot that has the GPU's state");
+        add(app, "--force", verb.force,
+            "Run the job despite doubt about its migration, or about room on its GPUs");
+      });
+  add_command<service::Check>(
+      "List all that is in the way of a save, a migration or a restore; changes nothing",
+      "ckpt check --pid 4242 --to /nvme/snap", [](CLI::App& app, service::Check& verb) {
+        add(app, "--pid", verb.pid, "A job to be saved");
+        add(app, "--to", verb.to, "Where it is to be saved; or tcp://HOST:PORT, to migrate to");
+        add(app, "--from", verb.from, "A snapshot to be restored");
+        add(app, "--files", verb.capture.files, "As for save");
+        add(app, "--keep-connections", verb.capture.keep_connections, "As for save");
+        add(app, "--force", verb.replace, "As for save");
+        add(app, "--no-trial", verb.skips_trial,
+            "The job is to run on, or to be ended without a trial restore");
+        add(app, "--restore-files", verb.restore.replaces_files, "As for restore");
+        add_restore_options(app, verb.restore);
+      });
+  add_command<service::MigrateJob>(
+      "Move a running job to a node that runs `ckpt serve --allow-restore`",
+      "ckpt migrate --pid 4242 --to tcp://node2:7070 --key-file /etc/ckpt/key",
+      [](CLI::App& app, service::MigrateJob& verb) {
+        add(app, "--pid", verb.pid, kTopProcess)->required();
+        add(app, "--to", verb.to, "tcp://HOST:PORT")->required();
+        add(app, "--precopy", verb.precopy,
+            "Send the job's memory while it runs, and pause for what has changed");
+        add_restore_options(app, verb.restore);
+      });
 }
 
-// For what root will write to. Another user's link must not lead that to what is not that user's.
-std::optional<Path> parse_path_without_lures(const std::string& text) {
-  std::optional<Path> path = parse_path(text);
-  if (!path) return std::nullopt;
-  Path part;
-  for (const Path& name : std::filesystem::absolute(text)) {
-    struct stat link {};
-    struct stat target {};
-    if (::lstat((part /= name).c_str(), &link) == 0 && S_ISLNK(link.st_mode) && link.st_uid != 0 &&
-        link.st_uid != ::geteuid() &&
-        (::stat(part.c_str(), &target) != 0 || target.st_uid != link.st_uid))
-      return std::nullopt;
-  }
-  return path;
+void Commands::add_snapshot_commands() {
+  add_command<service::Inspect>("Show what a snapshot holds", "ckpt inspect /nvme/snap --json",
+                                add_snapshot<service::Inspect>);
+  add_command<service::Verify>("Check every byte of a snapshot", "ckpt verify /nvme/snap",
+                               add_snapshot<service::Verify>);
+  add_command<service::Copy>(
+      "Copy a snapshot between directories, nodes, buckets and pipes",
+      "ckpt copy /nvme/snap tcp://node2:7070/snap --key-file /etc/ckpt/key",
+      [](CLI::App& app, service::Copy& verb) {
+        add(app, "SOURCE", verb.from, "The snapshot")->required();
+        add(app, "DESTINATION", verb.to, "Where its copy is to be")->required();
+        add(app, "--force", verb.replace, kReplace);
+      });
+  add_command<service::Serve>(
+      "Store and serve snapshots for other nodes, until SIGINT or SIGTERM",
+      "ckpt serve --listen :7070 --dir /nvme/snapshots --key-file /etc/ckpt/key",
+      [](CLI::App& app, service::Serve& verb) {
+        add(app, "--listen", verb.listen, "With no address, all of them; with port 0, any")
+            ->required();
+        add(app, "--dir", verb.directory, "Where the snapshots are")->required();
+        add(app, "--allow-restore", verb.allows_restore,
+            "Accept migrations, which run as their own users");
+        add(app, "--read-key-file", verb.read_key_file,
+            "A second key, which can only list and read");
+        add(app, "--metrics", verb.metrics_address, "Serve metrics for Prometheus here, over HTTP");
+      });
+  add_command<service::Keygen>("Write a new key for --key-file", "ckpt keygen /etc/ckpt/key",
+                               [](CLI::App& app, service::Keygen& verb) {
+                                 add(app, "FILE", verb.file, "A new file")->required();
+                               });
+  add_command<service::List>("List snapshots, oldest first",
+                             "ckpt list /nvme/snapshots --label model=llama", add_selection);
+  add_command<service::Delete>("Remove one snapshot", "ckpt delete /nvme/snap",
+                               add_snapshot<service::Delete>);
+  add_command<service::Prune>(
+      "Remove old snapshots, and what dead commands have left",
+      "ckpt prune /nvme/snapshots --keep 3 --keep-within 7d",
+      [](CLI::App& app, service::Prune& verb) {
+        add_selection(app, verb);
+        add(app, "--keep", verb.retention.newest, "Keep this many of the newest");
+        add(app, "--keep-within", verb.retention.within, "Keep all that are younger than this");
+        add(app, "--dry-run", verb.retention.is_dry_run, "Only say what would be removed");
+      });
 }
 
-template <typename Target>
-CLI::Option* add_path(CLI::App& app, const std::string& name, Target& target, const char* help) {
-  return add_parsed(app, name, target, parse_path, "a path on this host", help)->type_name("PATH");
-}
-
-template <typename Enum>
-void add_choice(CLI::App& app, const char* name, Enum& target, const std::string& choices,
-                const char* help) {
-  const auto parse = [choices](const std::string& text) -> std::optional<Enum> {
-    const std::vector<std::string_view> names = split(choices, "|");
-    const auto found = std::find(names.begin(), names.end(), trimmed(text));
-    if (found == names.end()) return std::nullopt;
-    return static_cast<Enum>(found - names.begin());
-  };
-  add_parsed(app, name, target, parse, "one of " + choices, help)->type_name(choices);
-}
-
-void add_common_options(CLI::App& app, Invocation& invocation) {
-  Arguments& arguments = invocation.arguments;
-  app.option_defaults()->group(kCommon);
-  app.add_flag("--json", invocation.output.json, "Print one JSON object, on failure too");
-  app.add_flag("-q,--quiet", invocation.output.quiet, "Print only answers and errors");
-  app.add_flag("-v,--verbose", invocation.verbose, "Print each step, and CRIU's log if it fails");
-  add_path(app, "--trace", invocation.trace, "Write a trace that opens in Perfetto");
-  add_parsed(app, "--metrics-file", arguments.metrics_file, parse_path_without_lures,
-             kPathWithoutLures, "Count the result in this file, for Prometheus")
-      ->type_name("PATH");
-  add_parsed(
-      app, "--threads", arguments.threads,
-      [](const std::string& text) { return parse_between(text, 1U, 256U); }, "between 1 and 256",
-      "Codec threads (default: the usable cores, up to 32)")
-      ->type_name("N");
-  add_parsed(app, "--host-mem", arguments.host_memory, parse_size, "a size, such as 512M or 1.5GiB",
-             "Memory for a spool and for reading ahead (default: what can be spared)")
-      ->type_name("SIZE");
-  add_path(app, "--spool", arguments.spool,
-           "Where a snapshot waits on its way (default: /dev/shm, or /var/tmp)");
-  // The choices are in the order of their enums.
-  add_choice(app, "--compress", arguments.compression, "auto|always|never",
-             "auto compresses as much as makes the command faster");
-  add_choice(app, "--engine", arguments.pause.engine, "auto|stream|driver|device",
-             "auto takes the fastest that suits the job and the driver");
-  add_choice(app, "--io", arguments.io, "auto|uring|sync", "auto uses io_uring where it helps");
-  add_parsed(app, "--lock-timeout", arguments.pause.lock_timeout, parse_timeout, kDuration,
-             "How long GPU work may take to finish (default: 30s; 0 is no limit)")
-      ->type_name("DURATION");
-  add_parsed(app, "--wait-gpu", arguments.pause.wait_for_gpu, parse_timeout, kDuration,
-             "How long to wait for free GPU memory (default: 0)")
-      ->type_name("DURATION");
-  Credentials& credentials = arguments.credentials;
-  // Not resolved: it may be a pipe of the shell's, or a link that follows a rotating secret.
-  const auto absolute = [](const std::string& text) {
-    return text.empty() ? std::nullopt : std::optional(std::filesystem::absolute(text));
-  };
-  add_parsed(app, "--key-file", credentials.key_file, absolute, "a path",
-             "The key that both nodes have (default: $CKPT_KEY_FILE)")
-      ->type_name("PATH");
-  add_parsed(app, "--encrypt-key", arguments.encrypt_key_file, absolute, "a path",
-             "Encrypt snapshots with this key, and read no others (default: $CKPT_ENCRYPT_KEY)")
-      ->type_name("PATH");
-  app.add_flag("--insecure", credentials.insecure,
-               "Talk to other nodes in plain text, with no key");
-  add_parsed(app, "--peer-timeout", arguments.peer_timeout, parse_timeout, kDuration,
-             "How long to go on trying a broken link or a failing bucket (default: 60s)")
-      ->type_name("DURATION");
-  const auto allow = [&](const std::vector<std::string>& texts) {
-    // A script may name one that only a later release knows.
-    for (const std::string& text : texts) {
-      if (const auto id = parse_error_id(trimmed(text))) arguments.allowed.push_back(*id);
-    }
-  };
-  app.add_option_function<std::vector<std::string>>(
-         "--allow", allow, "Accept the difference that a blocker with this id names; repeatable")
-      ->type_name("ID")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  app.add_option("--before", invocation.hooks.before,
-                 "A shell command to run first; if it fails, so does ckpt")
-      ->type_name("COMMAND");
-  app.add_option("--after", invocation.hooks.after,
-                 "A shell command to run last, after a failure too")
-      ->type_name("COMMAND");
-  const auto as_given = [](const std::string& text) { return std::optional<Path>(text); };
-  add_parsed(app, "--criu", arguments.criu, as_given, "",
-             "The CRIU program (default: $CKPT_CRIU, or the one installed with ckpt)")
-      ->type_name("PATH");
-}
-
-CLI::Option* add_parameter(CLI::App& app, const Parameter& parameter, Arguments& arguments) {
-  if (const auto* flag = std::get_if<0>(&parameter.target)) {
-    return app.add_flag(parameter.name, arguments.**flag, parameter.help);
-  }
-  if (const auto* pid = std::get_if<1>(&parameter.target)) {
-    const auto parse = [](const std::string& text) {
-      return parse_between<pid_t>(text, 1, std::numeric_limits<pid_t>::max());
-    };
-    return add_parsed(app, parameter.name, arguments.**pid, parse, "a PID", parameter.help)
-        ->type_name("PID");
-  }
-  if (const auto* list = std::get_if<3>(&parameter.target)) {
-    return add_parsed(app, parameter.name, arguments.**list, parse_list, "a list", parameter.help)
-        ->type_name("ID,...");
-  }
-  if (const auto* location = std::get_if<4>(&parameter.target)) {
-    return add_parsed(app, parameter.name, arguments.**location, parse_location,
-                      "a directory, tcp://HOST:PORT/NAME, -, or s3://BUCKET/NAME with a NAME of up "
-                      "to 900 bytes of UTF-8 and no empty, . or .. part",
-                      parameter.help)
-        ->type_name("LOCATION");
-  }
-  if (const auto* address = std::get_if<5>(&parameter.target)) {
-    return add_parsed(app, parameter.name, arguments.**address, parse_host_and_port, "ADDRESS:PORT",
-                      parameter.help)
-        ->type_name("ADDRESS:PORT");
-  }
-  if (const auto* duration = std::get_if<6>(&parameter.target)) {
-    const auto parse = [](const std::string& text) { return parse_duration(text, kLongestSpan); };
-    return add_parsed(app, parameter.name, arguments.**duration, parse, kDuration, parameter.help)
-        ->type_name("DURATION");
-  }
-  if (const auto* count = std::get_if<7>(&parameter.target)) {
-    const auto parse = [](const std::string& text) { return parse_between(text, 0U, UINT_MAX); };
-    return add_parsed(app, parameter.name, arguments.**count, parse, "a number", parameter.help)
-        ->type_name("N");
-  }
-  if (const auto* paths = std::get_if<8>(&parameter.target)) {
-    const auto take = [&all = arguments.**paths](const Path& path) { all.push_back(path); };
-    return add_repeatable(app, parameter, take, parse_path_without_lures, kPathWithoutLures)
-        ->type_name("PATH");
-  }
-  if (const auto* pairs = std::get_if<9>(&parameter.target)) {
-    const auto take = [&all = arguments.**pairs](const KeyValue& pair) {
-      std::erase_if(all, [&](const KeyValue& earlier) { return earlier.key == pair.key; });
-      all.push_back(pair);
-    };
-    return add_repeatable(app, parameter, take, parse_key_value,
-                          "KEY=VALUE, with a key of up to 63 letters, digits and _./- and a value "
-                          "of one line of UTF-8")
-        ->type_name("KEY=VALUE");
-  }
-  if (const auto* signal = std::get_if<10>(&parameter.target)) {
-    return add_parsed(app, parameter.name, arguments.**signal, parse_signal,
-                      "a signal that a job can handle, such as USR1", parameter.help)
-        ->type_name("NAME");
-  }
-  return add_path(app, parameter.name, arguments.*std::get<2>(parameter.target), parameter.help);
-}
-
-// Not by CLI11, which would let a variable override the option through another command's.
-void apply_environment(Invocation& invocation) {
-  std::optional<Path>& key_file = invocation.arguments.credentials.key_file;
-  if (const Path path = setting("CKPT_KEY_FILE"); !key_file && !path.empty())
-    key_file = std::filesystem::absolute(path);
-  std::optional<Path>& encrypt_key_file = invocation.arguments.encrypt_key_file;
-  // `keygen` may be about to make it.
-  if (invocation.command.name != std::string_view("keygen")) {
-    if (!encrypt_key_file) encrypt_key_file = encryption_key_of_environment();
-    invocation.arguments.encrypt_key = key_in(encrypt_key_file.value_or(""));
-  }
-  std::optional<Path>& criu = invocation.arguments.criu;
-  if (const Path path = setting("CKPT_CRIU"); !criu && !path.empty()) criu = path;
-  invocation.arguments.visible_gpus = parse_visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"));
+void Commands::finish() {
+  if (keep_ && !invocation_.every)
+    throw Error(Outcome::kUsage, "--keep is for a series", "Add --every, or run `ckpt prune`.");
+  if (!invocation_.every) return;
+  if (invocation_.every == Duration(0))
+    throw Error(Outcome::kUsage, "--every needs a duration above 0", "Give one such as 10m.");
+  auto& save = std::get<service::SaveJob>(invocation_.request.verb);
+  save.round = Round{keep_.value_or(Round().keep), !save.replace};
 }
 
 }  // namespace
 
-std::optional<Invocation> parse_command_line(std::span<char*> words) {
+std::optional<Invocation> parse_command_line(std::span<char*> words,
+                                             const std::optional<service::SaveJob>& save) {
   CLI::App app("Snapshots a running CUDA job, and brings it back.", "ckpt");
   app.set_version_flag("--version", fmt::format("ckpt {} (format {}, protocol {})", CKPT_VERSION,
                                                 kFormatVersion, kProtocolVersion));
   app.require_subcommand(1);
-
   Invocation invocation;
-  const std::vector<Command> commands = {
-      save_command(),   restore_command(), suspend_command(), resume_command(),
-      status_command(), recover_command(), check_command(),   inspect_command(),
-      verify_command(), copy_command(),    migrate_command(), serve_command(),
-      keygen_command(), list_command(),    delete_command(),  prune_command()};
-  for (const Command& command : commands) {
-    CLI::App& parser = *app.add_subcommand(command.name, command.help);
-    parser.footer(fmt::format("Example:\n  {}", command.example));
-    for (const Parameter& parameter : command.parameters) {
-      CLI::Option* option = add_parameter(parser, parameter, invocation.arguments);
-      option->required(parameter.need == Parameter::Need::kRequired);
-      if (parameter.need == Parameter::Need::kInternal) option->group("");
-    }
-    add_common_options(parser, invocation);
-    parser.callback([&] { invocation.command = command; });
+  Commands commands(app, invocation);
+  commands.add_save(save);
+  if (!save) {
+    commands.add_other_job_commands();
+    commands.add_snapshot_commands();
+    app.add_subcommand("run", "Run a command with io_uring off, so that it can be saved");
   }
-
-  app.add_subcommand("run", "Run a command with io_uring off, so that it can be saved");
 
   try {
     app.parse(static_cast<int>(words.size()), words.data());
@@ -298,11 +246,12 @@ std::optional<Invocation> parse_command_line(std::span<char*> words) {
     throw Error(Outcome::kUsage, error.what(),
                 fmt::format("See `ckpt {} --help`.", app.get_subcommands()[0]->get_name()));
   }
-  invocation.output.to_standard_error =
-      invocation.command.kind == Command::Kind::kTouches && invocation.arguments.writes_to_pipe();
-  apply_environment(invocation);
-  check_option_values(invocation.arguments);
-
+  commands.finish();
+  invocation.output.to_standard_error = invocation.request.writes_to_pipe();
+  invocation.request.settings.shows_progress = !invocation.output.quiet;
+  // Not by CLI11, which would let a variable override the option through another command's.
+  invocation.request.apply_environment();
+  invocation.request.validate();
   return invocation;
 }
 

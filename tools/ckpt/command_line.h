@@ -2,22 +2,21 @@
 
 #include <span>
 
-#include "tools/ckpt/command.h"
-#include "tools/ckpt/hooks.h"
+#include "tools/ckpt/output.h"
 
 namespace ckpt {
 
 /// One run of the program, as its command line asks for it.
 struct Invocation {
-  Command command{};
-  Arguments arguments;
-  Hooks hooks;
+  service::Request request;
   Output output;
-  bool verbose = false;
-  std::optional<Path> trace;
+  bool is_verbose = false;
+  std::optional<Duration> every;  ///< Repeat the request, which is a round of a series.
 };
 
-/// Nothing if it only printed the help or the version. Throws a kUsage error.
-std::optional<Invocation> parse_command_line(std::span<char*> words);
+/// Nothing if it only printed the help or the version. Throws a kUsage error. If `save` is given,
+/// that is the only command, and has no --pid and no --to.
+std::optional<Invocation> parse_command_line(std::span<char*> words,
+                                             const std::optional<service::SaveJob>& save = {});
 
 }  // namespace ckpt

@@ -7,18 +7,12 @@
 
 #include "core/base/log.h"
 #include "core/job/verbs/single_step.h"
-#include "tools/ckpt/execute.h"
+#include "tools/ckpt/output.h"
+#include "tools/service/service.h"
 
 namespace ckpt {
 
 namespace {
-
-struct Request {
-  StepOptions options;
-  bool get_state = false;
-  bool get_thread = false;
-  std::optional<DriverStep> step;  // none for --toggle
-};
 
 GpuMap parse_device_map(const std::string& text) {
   GpuMap map;
@@ -35,45 +29,34 @@ DriverStep parse_step(const std::string& name) {
                                  kDriverStepNames.begin());
 }
 
-std::string carry_out(const Context& context, const Request& request) {
-  const pid_t pid = request.options.pid;
-  if (request.get_state) return fmt::format("{}\n", to_string(driver_state_of(context, pid)));
-  if (request.get_thread)
-    return fmt::format("{}\n",
-                       await_answer(context.gpus.driver_thread(pid), context.cancellation()));
-  request.step ? take_step(context, *request.step, request.options)
-               : toggle(context, request.options);
-  return "";
-}
-
 }  // namespace
 
 int run_as_cuda_checkpoint(std::span<char*> words) {
-  Request request;
+  using enum service::DriverCall::Other;
+  service::DriverCall call;
   CLI::App app("ckpt's stand-in for NVIDIA's CUDA checkpoint and restore utility.",
                "cuda-checkpoint");
   app.footer("Example:\n  cuda-checkpoint --toggle --pid 4242");
   CLI::App& operations = *app.add_option_group("Operations")->require_option(1);
-  operations.add_flag("--get-state", request.get_state,
-                      "Print running, locked, checkpointed or failed");
+  operations.add_flag_callback(
+      "--get-state", [&] { call.action = kGetState; },
+      "Print running, locked, checkpointed or failed");
   operations
       .add_option_function<std::string>(
-          "--action", [&](const std::string& name) { request.step = parse_step(name); },
+          "--action", [&](const std::string& name) { call.action = parse_step(name); },
           "Take one step")
       ->check(CLI::IsMember({"lock", "checkpoint", "restore", "unlock"}));
   operations.add_flag("--toggle")->description("Go from running to checkpointed, or back");
-  operations.add_flag("--get-restore-tid", request.get_thread,
-                      "Print the ID of the driver's thread");
-  app.add_option("-p,--pid", request.options.pid, "The process")
-      ->required()
-      ->check(CLI::PositiveNumber);
+  operations.add_flag_callback(
+      "--get-restore-tid", [&] { call.action = kGetThread; },
+      "Print the ID of the driver's thread");
+  app.add_option("-p,--pid", call.pid, "The process")->required()->check(CLI::PositiveNumber);
   app.add_option_function<std::uint32_t>(
       "-t,--timeout",
-      [&](std::uint32_t milliseconds) { request.options.lock_timeout = Duration(milliseconds); },
+      [&](std::uint32_t milliseconds) { call.lock_timeout = Duration(milliseconds); },
       "For lock, in milliseconds (default: no limit)");
   app.add_option_function<std::string>(
-      "-d,--device-map",
-      [&](const std::string& text) { request.options.map = parse_device_map(text); },
+      "-d,--device-map", [&](const std::string& text) { call.map = parse_device_map(text); },
       "For restore: OLD=NEW,... with the UUID of every GPU that the process could see");
   try {
     app.parse(static_cast<int>(words.size()), words.data());
@@ -82,21 +65,13 @@ int run_as_cuda_checkpoint(std::span<char*> words) {
   }
 
   // CRIU's plugin may name a process by one of its threads.
-  pid_t& pid = request.options.pid;
+  pid_t& pid = call.pid;
   pid = static_cast<pid_t>(keyed_number(proc_path(pid, "status"), "Tgid").value_or(pid));
 
   // CRIU's plugin reads both streams as the answer.
   log::set_level(log::Level::kQuiet);
-  ::unsetenv("CUDA_VISIBLE_DEVICES");
-  Invocation invocation{.output = {.quiet = true}};
-  invocation.command.name = "cuda-checkpoint";
-  invocation.command.run = [&](const Context& context, const Arguments& /*arguments*/,
-                               Result& result) {
-    result.text = carry_out(context, request);
-    result.text_is_commentary = false;
-  };
-  const Result result = execute(invocation);
-  print(result, invocation.output);
+  const service::Result result = service::run({call});
+  print(call, result, {.quiet = true});
   std::_Exit(result.error ? 1 : 0);  // a thread may still be blocked in the driver
 }
 

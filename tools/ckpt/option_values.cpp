@@ -7,22 +7,12 @@
 #include <cstring>
 
 #include "core/base/log.h"
-#include "core/process/identity.h"
+#include "core/resources/identity/identity.h"
 
 namespace ckpt {
 namespace {
 
 constexpr std::size_t kKeyBytesMax = 63;
-
-std::size_t bytes_in(const std::vector<KeyValue>& pairs) {
-  std::size_t total = 0;
-  for (const KeyValue& pair : pairs) total += pair.key.size() + pair.value.size() + 2;
-  return total;
-}
-
-void require(bool condition, const std::string& problem, const char* remedy) {
-  if (!condition) throw Error(Outcome::kUsage, problem, remedy);
-}
 
 }  // namespace
 
@@ -53,29 +43,6 @@ std::optional<Signal> parse_signal(const std::string& text) {
     if (is_named && is_notice(number)) return Signal{number};
   }
   return std::nullopt;
-}
-
-void check_option_values(const Arguments& arguments) {
-  require(arguments.labels.size() <= kLabelsMax && bytes_in(arguments.labels) <= kLabelBytesMax,
-          fmt::format("a snapshot can have {} labels, of {} together", kLabelsMax,
-                      format_size(kLabelBytesMax)),
-          "Give fewer or shorter ones.");
-  require(bytes_in(arguments.values) <= kValueBytesMax,
-          "the values of --set exceed " + format_size(kValueBytesMax),
-          "Pass the path of a file instead.");
-  for (const KeyValue& pair : arguments.values) {
-    require(!pair.key.starts_with(kOwnKeyPrefix),
-            fmt::format("keys like {} are ckpt's own", pair.key), "Choose another.");
-  }
-  if (!arguments.every) return;
-  require(arguments.every > Duration(0), "--every needs a duration above 0",
-          "Give one such as 10m.");
-  require(arguments.keep != 0U, "a series must keep at least one snapshot",
-          "Give --keep 1 or more.");
-  require(!arguments.writes_to_pipe() &&
-              (arguments.to->kind == Location::Kind::kDirectory || !arguments.to->name.empty()),
-          "a series needs a directory, or a name on a server or in a bucket",
-          "Give --to DIR, tcp://HOST:PORT/NAME or s3://BUCKET/NAME.");
 }
 
 }  // namespace ckpt

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/ckpt/command.h"
+#include "core/store/restore_options.h"
 
 namespace ckpt {
 
@@ -8,8 +8,5 @@ namespace ckpt {
 std::optional<KeyValue> parse_key_value(const std::string& text);
 /// "USR1", "SIGUSR1", "RTMIN+3" or a number, if a job can be told anything with it.
 std::optional<Signal> parse_signal(const std::string& text);
-
-/// Throws a kUsage error for options that exceed a limit, or make no sense together.
-void check_option_values(const Arguments& arguments);
 
 }  // namespace ckpt

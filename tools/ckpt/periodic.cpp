@@ -5,19 +5,16 @@
 
 #include "core/base/log.h"
 #include "core/job/preflight/survey.h"
-#include "tools/ckpt/worker.h"
+#include "tools/service/recovery.h"
+#include "tools/service/service.h"
 
 namespace ckpt {
 namespace {
 
 constexpr Duration kLookInterval(50);
 
-bool has_outcome(const Verdict& verdict, Outcome outcome) {
-  return verdict.exit_code == static_cast<int>(outcome);
-}
-
 // A series that would never get a snapshot must not look as if it protected the job.
-bool is_mistake(const Verdict& verdict) {
+bool is_mistake(const service::Result& result) {
   constexpr std::array kIds = {
       ErrorId::kBadCertificate, ErrorId::kBadCredentials, ErrorId::kBadSetting,
       ErrorId::kKeyNeeded,      ErrorId::kNoBucket,       ErrorId::kNoCredentials,
@@ -26,65 +23,70 @@ bool is_mistake(const Verdict& verdict) {
       ErrorId::kNoPrivileges,   ErrorId::kNotPermitted,   ErrorId::kPeerMismatch,
       ErrorId::kTooBig,         ErrorId::kUntrusted,      ErrorId::kVersionMismatch,
       ErrorId::kWrongJob,       ErrorId::kNoTrial};
-  return has_outcome(verdict, Outcome::kUsage) || (has_outcome(verdict, Outcome::kRefused) &&
-                                                   std::ranges::count(kIds, verdict.error_id) > 0);
+  return result.has_outcome(Outcome::kUsage) || (result.has_outcome(Outcome::kRefused) &&
+                                                 std::ranges::count(kIds, result.error->id()) > 0);
 }
 
 // The signal that cut the wait short, or 0.
 int wait_while_alive(ProcessId job, Duration interval) {
   for (const auto end = Clock::now() + interval; is_viable(job) && Clock::now() < end;) {
     const Duration left = std::chrono::ceil<Duration>(end - Clock::now());
-    if (const int signal = await_interruption(std::clamp(left, Duration(0), kLookInterval)))
+    if (const int signal =
+            service::await_interruption(std::clamp(left, Duration(0), kLookInterval)))
       return signal;
   }
-  return await_interruption(Duration(0));
+  return service::await_interruption(Duration(0));
 }
 
-Invocation recovery_for(Invocation invocation) {
-  invocation.command = recover_command();
-  invocation.hooks = {};
-  invocation.arguments.force = false;
-  invocation.output.to_standard_error = true;
-  return invocation;
+service::Result run_and_print(const service::Request& request, const Output& output) {
+  service::Result result = service::run(request);
+  print(request.verb, result, output);
+  return result;
 }
 
 }  // namespace
 
 int run_periodically(Invocation invocation) {
-  Arguments& arguments = invocation.arguments;
-  const ProcessId job = *(arguments.process = survey_tree(*arguments.pid).processes[0]);
-  arguments.stops_at_end = std::exchange(arguments.stop, false);
+  service::Request& request = invocation.request;
+  auto& save = std::get<service::SaveJob>(request.verb);
+  const ProcessId job = *(save.only_process = survey_tree(save.pid).processes[0]);
+  const bool stops_at_end = save.stops_later = std::exchange(save.stop, false);
+  const auto keep_connections = std::exchange(save.capture.keep_connections, {});
   log::show_times();
+
+  bool has_saved = false;
   bool is_paused = false;
   int signal = 0;
   const auto recover = [&] {
-    const Verdict verdict = run_once_in_worker(recovery_for(invocation));
-    is_paused = has_outcome(verdict, Outcome::kPaused);
-    return verdict.signal;
+    const service::Result result = run_and_print(
+        recovery_for(request, save.pid), {invocation.output.json, invocation.output.quiet, true});
+    is_paused = result.has_outcome(Outcome::kPaused);
+    return result.signal;
   };
   while (signal == 0 && is_viable(job)) {
     if (is_paused) signal = recover();
     if (!is_paused && signal == 0) {
-      const Verdict verdict = run_once_in_worker(invocation);
-      if (!arguments.has_saved && is_mistake(verdict)) return verdict.exit_code;
-      arguments.has_saved = arguments.has_saved || verdict.exit_code == 0;
-      is_paused = has_outcome(verdict, Outcome::kPaused);
-      signal = verdict.signal;
+      const service::Result result = run_and_print(request, invocation.output);
+      if (!has_saved && is_mistake(result)) return result.exit_code();
+      has_saved = has_saved || !result.error;
+      if (has_saved) save.stops_later = save.round->checks_job = false;
+      is_paused = result.has_outcome(Outcome::kPaused);
+      signal = result.signal;
     }
     if (signal == 0)
       signal = wait_while_alive(
-          job, is_paused ? std::min<Duration>(*arguments.every, std::chrono::seconds(5))
-                         : *arguments.every);
+          job, is_paused ? std::min<Duration>(*invocation.every, std::chrono::seconds(5))
+                         : *invocation.every);
   }
   if (!is_viable(job)) {
     log::note("the job has ended");
     return 0;
   }
-  if (signal != SIGTERM || !arguments.stops_at_end)
-    return is_paused ? static_cast<int>(Outcome::kPaused) : 0;
+  if (signal != SIGTERM || !stops_at_end) return is_paused ? static_cast<int>(Outcome::kPaused) : 0;
   if (is_paused) recover();
-  arguments.stop = true;
-  return run_once_in_worker(invocation).exit_code;
+  save.stop = true;
+  save.capture.keep_connections = keep_connections;
+  return run_and_print(request, invocation.output).exit_code();
 }
 
 }  // namespace ckpt

@@ -12,20 +12,21 @@
 #include "transport/s3/bucket_repository.h"
 #include "transport/tcp/remote_peer.h"
 
-namespace ckpt {
+namespace ckpt::service {
 
-HostPlaces::HostPlaces(Pipeline& pipeline, PlacesOptions options)
-    : Places(options.credentials),
+HostPlaces::HostPlaces(Pipeline& pipeline, const Request& request)
+    : Places(request.settings.credentials),
       pipeline_(pipeline),
-      options_(std::move(options)),
-      disks_(options_.io, pipeline.monitor(), pipeline.records().memory()),
-      encryption_(pipeline, options_.encrypt_key,
-                  {.plain = std::ranges::count(options_.allowed, ErrorId::kNotEncrypted) > 0,
-                   .renamed = std::ranges::count(options_.allowed, ErrorId::kRenamed) > 0}),
+      request_(request),
+      settings_(request.settings),
+      disks_(settings_.io, pipeline.monitor(), pipeline.records().memory()),
+      encryption_(pipeline, settings_.encrypt_key,
+                  {.plain = std::ranges::count(settings_.allowed, ErrorId::kNotEncrypted) > 0,
+                   .renamed = std::ranges::count(settings_.allowed, ErrorId::kRenamed) > 0}),
       encrypted_drafts_(through(encryption_, disks_)) {}
 
 std::shared_ptr<Repository> HostPlaces::with_encryption(std::shared_ptr<Repository> stored) const {
-  return options_.leaves_envelopes_shut ? stored : through(encryption_, std::move(stored));
+  return leaves_envelopes_shut() ? stored : through(encryption_, std::move(stored));
 }
 
 std::shared_ptr<Repository> HostPlaces::repository_at(const Location& folder) {
@@ -40,25 +41,26 @@ Peer HostPlaces::reach(const PeerAddress& address) {
   // The key file that a journal names may have moved since.
   PeerAddress current = address;
   if (credentials_.key_file && !address.key_file.empty()) current.key_file = *credentials_.key_file;
-  const Peer peer = make_remote_peer(current, pipeline_, options_.peer_timeout);
+  const Peer peer = make_remote_peer(current, pipeline_, settings_.peer_timeout);
   return {with_encryption(peer.snapshots), peer.migrations};
 }
 
 std::shared_ptr<Repository> HostPlaces::bucket_at(const Location& folder) const {
   const s3::Settings settings;
   s3::refuse_blank_guards(settings);
-  s3::Bucket::Options bucket{folder.bucket, options_.peer_timeout};
+  s3::Bucket::Options bucket{folder.bucket, settings_.peer_timeout};
   bucket.memory = std::min(s3::Bucket::memory_for(pipeline_.threads()),
-                           options_.host_memory.value_or(spare_memory(::getpid()) / 4));
+                           settings_.host_memory.value_or(spare_memory(::getpid()) / 4));
   return s3::bucket_repository(pipeline_, settings, bucket, folder.name);
 }
 
 std::shared_ptr<Repository> HostPlaces::pipe() {
   std::optional<Duration> patience;
-  if (options_.has_job_waiting)
-    patience = std::max<Duration>(options_.peer_timeout, std::chrono::seconds(1));
-  return pipe_repository(directory_repository(disks_, options_.spool.value_or(kUsualDiskSpool)),
+  // A paused job cannot wait for as long as the pipe's reader likes.
+  if (request_.pid())
+    patience = std::max<Duration>(settings_.peer_timeout, std::chrono::seconds(1));
+  return pipe_repository(directory_repository(disks_, settings_.spool.value_or(kUsualDiskSpool)),
                          pipeline_, patience);
 }
 
-}  // namespace ckpt
+}  // namespace ckpt::service

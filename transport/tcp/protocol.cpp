@@ -21,31 +21,9 @@ void fields(RecordLocation& location, Visit visit) {
 }
 
 template <typename Visit>
-void fields(Blocker& blocker, Visit visit) {
-  visit("message", blocker.message);
-  visit("remedy", blocker.remedy);
-  visit("id", blocker.id);
-}
-
-template <typename Visit>
 void fields(Decision& decision, Visit visit) {
   visit("state", decision.state);
   visit("pid", decision.pid);
-}
-
-template <typename Visit>
-void fields(Arrival& arrival, Visit visit) {
-  visit("id", arrival.id);
-  visit("clone", Optional(arrival.clone));
-  visit("netns", Optional(arrival.network));
-  visit("pidfile", Optional(arrival.pid_file));
-  visit("stdout", Optional(arrival.standard_output));
-  visit("stderr", Optional(arrival.standard_error));
-  visit("gpus", Optional(arrival.gpus));
-  visit("wait_gpu_ms", Optional(arrival.wait_for_gpu_ms));
-  visit("allow", Optional(arrival.allowed));
-  visit("set", Optional(arrival.values));
-  visit("signal", Optional(arrival.signal));
 }
 
 template <typename Visit>

@@ -10,7 +10,7 @@
 namespace ckpt {
 
 void GpuPause::arm(const CheckpointPlan& plan) {
-  context_.engines.arm(engine_, options_.engine, plan, survey_.inventory);
+  context_.engines.arm(engine_, context_.tuning.engine, plan, survey_.inventory);
   is_streaming_ = plan.store != nullptr && engine_->image().can_stream();
   if (plan.store != nullptr && !is_streaming_) {
     Blockers blockers;
@@ -25,7 +25,7 @@ void GpuPause::lock() {
   if (survey_.cuda.empty()) return;
   context_.cancellation().throw_if_requested();
   context_.monitor().begin_phase("lock", "gpu");
-  engine_->lock(options_.lock_timeout);
+  engine_->lock(context_.tuning.lock_timeout);
 
   // Until now the job could fork, allocate and share.
   survey_.inventory = context_.gpus.inventory();
@@ -83,7 +83,7 @@ std::optional<Error> GpuPause::restore(const StoredChunks& chunks,
   try {
     context_.monitor().expect(is_streaming_ ? survey_.gpu_bytes() : 0);
     engine_->prefetch(chunks, streams, context_.read_ahead_bytes());
-    engine_->refill({.wait = {options_.wait_for_gpu, context_.cancellation()},
+    engine_->refill({.wait = {context_.tuning.wait_for_gpu, context_.cancellation()},
                      .after_unlock = complete_streams});
     return std::nullopt;
   } catch (const Error& error) {

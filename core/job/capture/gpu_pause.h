@@ -8,14 +8,12 @@ namespace ckpt {
 /// destroyed: that is for a rollback. For a job without CUDA they only time the pause.
 class GpuPause {
  public:
-  /// Keeps the references, and does nothing yet.
-  GpuPause(const Context& context, const PauseOptions& options, Survey& survey, Journal& journal,
-           std::unique_ptr<GpuEngine> engine)
+  /// Chooses the engine, and keeps the references. It does not touch the job.
+  GpuPause(const Context& context, Survey& survey, Journal& journal)
       : context_(context),
-        options_(options),
         survey_(survey),
         journal_(journal),
-        engine_(std::move(engine)) {}
+        engine_(context.engines.choose(context.tuning.engine, {survey.cuda}, survey.inventory)) {}
 
   /// Readies the engine, or a slower one, and reports which. The job still runs.
   void arm(const CheckpointPlan& plan);
@@ -36,7 +34,6 @@ class GpuPause {
   void narrow_hidden_use();
 
   const Context& context_;
-  const PauseOptions& options_;
   Survey& survey_;
   Journal& journal_;
   std::unique_ptr<GpuEngine> engine_;

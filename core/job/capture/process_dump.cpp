@@ -5,9 +5,6 @@
 #include "core/base/log.h"
 #include "core/gpu/device_users.h"
 #include "core/job/preflight/save_checks.h"
-#include "core/process/needed_files.h"
-#include "core/process/shared_files.h"
-#include "core/process/snapshot_holds.h"
 
 namespace ckpt {
 namespace {
@@ -16,16 +13,10 @@ constexpr int kFreezeTriesMax = 5;
 
 }  // namespace
 
-void ProcessDump::start(bool with_trial) {
-  with_trial_ = with_trial;
+ProcessDump::ProcessDump(const Context& context, Survey& survey, Journal& journal, bool with_trial)
+    : context_(context), survey_(survey), journal_(journal), with_trial_(with_trial) {
   prepare_processes();
   start_criu();
-  digests_ =
-      read_needed_files(context_.pipeline, survey_.resources.files, survey_.resources.descriptors);
-}
-
-void ProcessDump::wait_for_consent(Duration timeout) {
-  holds_ = exclude_holds(survey_.resources.descriptors, timeout, context_.cancellation());
 }
 
 void ProcessDump::prepare_processes() const {
@@ -73,11 +64,12 @@ void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>
   }
 }
 
-Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_streams) {
+Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
+                              std::vector<StreamInfo> gpu_streams) {
   context_.monitor().begin_phase("criu_dump", "criu");
   for (const CudaProcess& process : survey_.cuda) shelve_nvml_devices(process);
   const std::uint64_t frozen_at = wall_time();
-  freeze_with_retries(store, gpu_streams);
+  freeze_with_retries(route.host_store(), gpu_streams);
 
   // Its CPU threads ran until CRIU froze them. Now the job is exactly what CRIU saw.
   const Survey frozen = survey_tree(journal_.root);
@@ -90,9 +82,8 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
   std::copy_if(frozen.processes.begin() + 1, frozen.processes.end(), std::back_inserter(living),
                is_viable);
   JobResources& resources = resources_ = survey_resources(frozen.pids());
-  refuse_if_held(resources.descriptors);
   resources.probed_threads = dump_->probed_threads();
-  resources.digests = std::move(digests_);
+  captures.each(&Capture::after_freeze, resources);
   Blockers blockers = context_.blockers();
   check_frozen(resources, context_.privileges, blockers);
   if (!blockers.empty()) throw Error(blockers.list()).as(Outcome::kUndone);
@@ -105,14 +96,9 @@ Manifest ProcessDump::capture(ChunkStore& store, std::vector<StreamInfo> gpu_str
   manifest.streams = std::move(gpu_streams);
   describe_resources(resources, manifest);
   // The job's pages are on their way to the store meanwhile.
-  auto needed_files = std::async(trial_ ? std::launch::async : std::launch::deferred, [&] {
-    return describe_needed_files(context_.pipeline, resources.files, resources.digests);
-  });
   if (trial_) trial_->run(manifest, frozen.pids());
-  manifest.needed_files = needed_files.get();
   dump_->drain(manifest.streams);
-  manifest.shared_files =
-      store_shared_files(context_.pipeline, resources.files, store, manifest.streams);
+  captures.each(&Capture::capture, resources, route.late_store(), route.host_store(), manifest);
   // CRIU does not notice a kill once it has the pages, and /proc then tells little of the process.
   for (const ProcessId& process : living) {
     if (!is_viable(process)) throw death_of(process.pid);

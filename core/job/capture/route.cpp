@@ -105,7 +105,7 @@ class ForwardedRoute final : public RouteVia {
 
  private:
   std::optional<Compression> spool_compression(const Routing& routing) const {
-    if (!first_->is_immediate()) return routing.on_disk_spool;
+    if (!first_->is_immediate()) return context_.tuning.compression;
     // Compressing early lengthens the spooling, but leaves less to write, read back and free.
     return routing.is_leaving ? std::nullopt : std::optional(Compression::kNever);
   }

@@ -27,8 +27,6 @@ class Route {
 struct Routing {
   CreateOptions create;  ///< Its draft is filled in from the journal.
   Compression compression = Compression::kAuto;
-  /// For a spool on disk, from which the chunks go on to another host or a pipe.
-  Compression on_disk_spool = Compression::kAuto;
   /// The job stays paused until all has arrived, and not only until all is spooled.
   bool is_leaving = false;
 };

@@ -20,23 +20,24 @@ bool has_room(const Context& context, const DestinationFacts& facts, const Spool
 }  // namespace
 
 std::optional<Path> find_fast_spool(const Context& context, const SpoolNeed& need) {
-  const Path spool = need.chosen.value_or(kUsualSpool) / need.id;
+  const Path spool = context.tuning.spool.value_or(kUsualSpool) / need.id;
   const DestinationFacts facts = context.places.resolve(spool).examine(false);
-  const bool is_fast = need.chosen || facts.in_memory;
+  const bool is_fast = context.tuning.spool || facts.in_memory;
   return is_fast && has_room(context, facts, need) ? std::optional(spool) : std::nullopt;
 }
 
 Path require_spool(const Context& context, const SpoolNeed& need) {
   if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
   Path spool = Path(kUsualDiskSpool) / need.id;
-  if (!need.chosen && has_room(context, context.places.resolve(spool).examine(false), need))
+  if (!context.tuning.spool &&
+      has_room(context, context.places.resolve(spool).examine(false), need))
     return spool;
   throw Error(
       Outcome::kRefused,
       fmt::format("there is no room in {} for a spool of {}, which keeps the job safe until "
                   "it has arrived",
-                  need.chosen ? need.chosen->string()
-                              : fmt::format("{} or {}", kUsualSpool, kUsualDiskSpool),
+                  context.tuning.spool ? context.tuning.spool->string()
+                                       : fmt::format("{} or {}", kUsualSpool, kUsualDiskSpool),
                   format_size(need.bytes)),
       "Name another directory with --spool, or raise --host-mem.", ErrorId::kNoSpace);
 }

@@ -8,8 +8,7 @@ namespace ckpt {
 inline constexpr const char* kUsualDiskSpool = "/var/tmp";
 
 struct SpoolNeed {
-  std::optional<Path> chosen;  ///< By --spool.
-  std::string id;              ///< Of the snapshot.
+  std::string id;  ///< Of the snapshot.
   std::uint64_t bytes = 0;
   std::uint64_t bytes_in_job = 0;  ///< RAM that the job takes meanwhile, for its GPU's state.
 };

@@ -8,6 +8,8 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "core/container/setup.h"
+#include "core/resources/attachments/reattachment.h"
 
 namespace ckpt {
 namespace {
@@ -26,8 +28,8 @@ pid_t with_mounts_for(const JobResources& resources) {
 }
 
 // As `ckpt restore` would have it, but in the trial's network, where it finds its addresses.
-ContainerSite site_for(const ContainerInfo& container, pid_t root, const Namespaces& namespaces) {
-  ContainerSite site = ContainerSite::as_saved(container, proc_path(namespaces.init(), "ns/net"));
+ContainerSetup site_for(const ContainerInfo& container, pid_t root, const Namespaces& namespaces) {
+  ContainerSetup site = ContainerSetup::as_saved(container, proc_path(namespaces.init(), "ns/net"));
   // Its runtime has a source for each mount, even if the present one has lost its name.
   for (auto& [point, source] : site.mounts) {
     std::error_code gone;
@@ -99,7 +101,7 @@ void TrialRestore::run_at(const Site& site, const Manifest& manifest,
                                  site.namespaces);
   Snapshot none;
   CriuRestore::Subject subject{none, site.namespaces, attachments.stand_ins()};
-  std::optional<ContainerSite> place;
+  std::optional<ContainerSetup> place;
   std::optional<ContainerBuild> container;
   if (manifest.is_container()) {
     place = site_for(manifest.container, tree[0], site.namespaces);

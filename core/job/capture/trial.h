@@ -3,7 +3,7 @@
 #include <future>
 
 #include "core/job/context.h"
-#include "core/process/resources.h"
+#include "core/resources/job_resources.h"
 
 namespace ckpt {
 

@@ -42,7 +42,7 @@ struct Journal {
   std::uint64_t key_id = 0;        ///< Drafts::key_id() of the command that writes chunks.
 
   /// The host's count of out-of-memory kills when this process began the command. Not stored.
-  std::optional<std::uint64_t> earlier_memory_kills;
+  std::uint64_t earlier_memory_kills = 0;
 
   pid_t top_process() const { return processes.empty() ? root : processes[0].pid; }
   /// Every location at which chunks may have been written.

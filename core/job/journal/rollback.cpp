@@ -99,9 +99,10 @@ void roll_back(const Context& context, Journal& journal, const RollbackOptions& 
   if (called_off) forget_migration(context, journal.peer, journal.id);
 }
 
-GpuWait rollback_wait(const Context& context, Duration wait_for_gpu) {
+GpuWait rollback_wait(const Context& context) {
   const Cancellation& cancellation = context.cancellation();
-  return {cancellation.is_requested() ? Duration(0) : wait_for_gpu, cancellation.renewed()};
+  return {cancellation.is_requested() ? Duration(0) : context.tuning.wait_for_gpu,
+          cancellation.renewed()};
 }
 
 void begin_command(const Context& context, Journal& journal) {
@@ -110,41 +111,23 @@ void begin_command(const Context& context, Journal& journal) {
   context.journals.write(journal);
 }
 
-void abort_command(const Context& context, Journal& journal, Duration wait_for_gpu) {
-  try {
-    roll_back(context, journal, {rollback_wait(context, wait_for_gpu)});
-  } catch (...) {
-    const Error error = as_paused(current_error(), journal);
-    const bool has_kernel_killed =
-        journal.earlier_memory_kills && out_of_memory_kills() != journal.earlier_memory_kills;
-    throw error.outcome() == Outcome::kDied && has_kernel_killed ? with_memory_as_cause(error)
-                                                                 : error;
-  }
-}
-
-Error abort_after(const Error& cause, const Context& context, Journal& journal,
-                  Duration wait_for_gpu) {
+Error abort_after(const Error& cause, const Context& context, Journal& journal) {
   // The command has already tried to bring the job back, and that is what failed.
   if (cause.outcome() == Outcome::kPaused) return cause;
   log::detail(fmt::format("rolling back: {}", cause.what()));
   try {
-    abort_command(context, journal, wait_for_gpu);
-  } catch (const Error& second) {
-    if (std::string_view(second.what()).find(cause.what()) != std::string_view::npos) return second;
+    roll_back(context, journal, {rollback_wait(context)});
+  } catch (...) {
+    const Error found = current_error();
+    Error second = as_paused(found, journal);
+    if (second.outcome() == Outcome::kDied && out_of_memory_kills() != journal.earlier_memory_kills)
+      second = with_memory_as_cause(second);
+    // The rollback has run into the cause itself, which need not be said twice.
+    if (std::string_view(found.what()) == cause.what()) return second;
     return {second.outcome(), fmt::format("{}; {}", cause.what(), second.what()), second.remedy(),
             cause.id()};
   }
   return cause.outcome() == Outcome::kRefused ? cause : cause.as(Outcome::kUndone);
-}
-
-void run_or_roll_back(const Context& context, Journal& journal, Duration wait_for_gpu,
-                      const std::function<void()>& steps) {
-  try {
-    begin_command(context, journal);
-    steps();
-  } catch (...) {
-    throw abort_after(current_error(), context, journal, wait_for_gpu);
-  }
 }
 
 Error as_paused(const Error& error, const Journal& journal) {

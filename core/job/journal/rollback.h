@@ -17,24 +17,15 @@ void roll_back(const Context& context, Journal& journal, const RollbackOptions& 
 
 /// How a command waits in a rollback that it has started by itself. After one Ctrl-C, the rollback
 /// runs but does not wait for free GPU memory. A second Ctrl-C gives it up.
-GpuWait rollback_wait(const Context& context, Duration wait_for_gpu);
+GpuWait rollback_wait(const Context& context);
 
 /// Writes the first journal of a command that pauses a job. From here on, even if this throws, the
-/// command must end by closing the journal, by leaving it for another, or by abort_command().
+/// command must end by closing the journal, by leaving it for another, or by abort_after().
 void begin_command(const Context& context, Journal& journal);
 
-/// Rolls such a command back. If the job does not run afterwards, throws kPaused or kDied, worded
-/// for the user.
-void abort_command(const Context& context, Journal& journal, Duration wait_for_gpu);
-
-/// The same for a command that has failed with `cause`. Returns the error to report, which has the
-/// outcome that the job really had.
-[[nodiscard]] Error abort_after(const Error& cause, const Context& context, Journal& journal,
-                                Duration wait_for_gpu);
-
-/// Runs `steps` after begin_command(). If either throws, throws the error of abort_after().
-void run_or_roll_back(const Context& context, Journal& journal, Duration wait_for_gpu,
-                      const std::function<void()>& steps);
+/// Rolls back such a command, which has failed with `cause`. Returns the error to report, which has
+/// the outcome that the job really had.
+[[nodiscard]] Error abort_after(const Error& cause, const Context& context, Journal& journal);
 
 /// `error`, met while rolling back, as the user is to hear it.
 Error as_paused(const Error& error, const Journal& journal);

@@ -26,7 +26,7 @@ void ArrivalMemory::reserve(const std::string& name, std::uint64_t bytes) {
   for (const auto& [other, use] : uses_) total += use.reserved_bytes;
   // The restored jobs need memory too.
   if (spare_memory(::getpid()) < 2 * total) return;
-  const std::optional<Path> place = find_fast_spool(context_, {options_.spool, name, total});
+  const std::optional<Path> place = find_fast_spool(context_, {name, total});
   if (!place || !context_.places.resolve(*place).examine(false).in_memory) return;
   make_private_directory(options_.links);
   std::filesystem::create_symlink(*place, options_.links / name);

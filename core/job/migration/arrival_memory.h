@@ -15,7 +15,6 @@ class ArrivalMemory final : public ArrivalSpools {
   struct Options {
     Path snapshots;
     Path links;
-    std::optional<Path> spool;
   };
 
   ArrivalMemory(const Context& context, Options options)

@@ -22,10 +22,10 @@ bool call_off_migration(const Context& context, const Journal& journal) noexcept
   return false;
 }
 
-void withdraw_commit(const Context& context, Journal& journal, Duration wait_for_gpu) {
+void withdraw_commit(const Context& context, Journal& journal) {
   try {
     context.journals.advance(journal, JobState::kStopped);
-    roll_back(context, journal, {rollback_wait(context, wait_for_gpu)});
+    roll_back(context, journal, {rollback_wait(context)});
   } catch (...) {
     throw as_paused(current_error(), journal);
   }
@@ -40,8 +40,7 @@ void forget_migration(const Context& context, const PeerAddress& peer,
   }
 }
 
-bool conclude_migration(const Context& context, Journal& journal, MigrationTarget& peer,
-                        Duration wait_for_gpu) {
+bool conclude_migration(const Context& context, Journal& journal, MigrationTarget& peer) {
   const Clock::time_point start = Clock::now();
   Decision decision;
   std::string doubt = "it has no record of the outcome";
@@ -60,7 +59,7 @@ bool conclude_migration(const Context& context, Journal& journal, MigrationTarge
                 ErrorId::kMigrationInDoubt);
   }
   if (decision.state == Decision::State::kAborted) {
-    withdraw_commit(context, journal, wait_for_gpu);
+    withdraw_commit(context, journal);
     return false;
   }
   if (context.report.paused_seconds) *context.report.paused_seconds += seconds_since(start);

@@ -15,7 +15,7 @@ constexpr std::uint64_t kSlackBytes = 16 * kMiB;
 
 }  // namespace
 
-void precopy(const Context& context, const Survey& survey, GpuEngine& engine, Route& route) {
+void send_ahead(const Context& context, const Survey& survey, GpuEngine& engine, Route& route) {
   ChunkStore& spool = route.gpu_store();
   ChunkStore& sending = route.host_store();
   const auto has_sent_enough = [&, most = precopy_bytes_max(survey.total_bytes()) + kSlackBytes] {

@@ -5,11 +5,11 @@
 
 namespace ckpt {
 
-/// The most that the rounds of precopy() send, for state of that size.
+/// The most that the rounds of send_ahead() send, for state of that size.
 constexpr std::uint64_t precopy_bytes_max(std::uint64_t bytes) { return bytes + bytes / 4; }
 
 /// Sends the job's host memory, and what the armed `engine` can give, while the job runs. Goes
 /// round again for what has changed, until the rounds stop shrinking. `route` is to a peer.
-void precopy(const Context& context, const Survey& survey, GpuEngine& engine, Route& route);
+void send_ahead(const Context& context, const Survey& survey, GpuEngine& engine, Route& route);
 
 }  // namespace ckpt

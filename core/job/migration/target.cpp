@@ -7,7 +7,7 @@
 #include "core/base/scope_exit.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/preflight/host_checks.h"
-#include "core/job/preflight/restore_checks.h"
+#include "core/job/rebuild/site.h"
 
 namespace ckpt {
 
@@ -21,34 +21,27 @@ auto age_of(const Path& path) {
   return std::chrono::file_clock::now() - std::filesystem::last_write_time(path);
 }
 
-std::optional<Path> if_given(const Path& path) {
-  return path.empty() ? std::nullopt : std::optional(path);
-}
-
 }  // namespace
 
 MigrationHost::MigrationHost(const Context& context, Options options)
     : context_(context),
       options_(std::move(options)),
-      memory_(context,
-              {options_.snapshots, options_.records.parent_path() / "in-memory", options_.spool}) {
+      memory_(context, {options_.snapshots, options_.records.parent_path() / "in-memory"}) {
   require_privileges(context, true);
 }
 
 std::vector<Blocker> MigrationHost::check(const Manifest& job, const Arrival& arrival) {
   Blockers blockers(context_.cancellation(), {arrival.allowed});
-  const RestoreSite site{arrival.clone,
-                         if_given(arrival.network),
-                         true,
-                         {if_given(arrival.standard_output), if_given(arrival.standard_error)},
-                         if_given(arrival.pid_file)};
-  const Placement placement =
-      check_restore(context_, {job, {}}, site, {arrival.gpus, options_.allowed_gpus}, blockers);
+  Snapshot draft{job, {}};
+  const GpuPlacement placement =
+      make_site(context_, draft, arrival.options, Arriving())->check(blockers);
   // The job will join this process's cgroup.
   check_freezer(::getpid(), blockers);
   // With --wait-gpu the user expects the memory to come free.
-  if (arrival.wait_for_gpu_ms == 0) blockers.add(placement.shortages(gpu_needs(job)));
-  return blockers.list();
+  if (arrival.wait_for_gpu == Duration(0)) blockers.add(placement.shortages(gpu_needs(job)));
+  std::vector<Blocker> found = blockers.list();
+  for (Blocker& blocker : found) blocker.pid = 0;  // it would name another process at the source
+  return found;
 }
 
 void MigrationHost::prepare(const Arrival& arrival) {

@@ -19,9 +19,7 @@ class MigrationHost final : public MigrationTarget {
   struct Options {
     Path snapshots;
     Path records;
-    VisibleGpus allowed_gpus;
     Restore restore;
-    std::optional<Path> spool;
   };
 
   /// Refuses without the privileges to restore.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/job/context.h"
-#include "core/process/resources.h"
+#include "core/resources/job_resources.h"
 #include "core/store/snapshot_ref.h"
 
 // Whether a snapshot fits where it is to go.

@@ -5,7 +5,6 @@
 #include "core/gpu/device_users.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
-#include "core/process/needed_files.h"
 
 namespace ckpt {
 namespace {
@@ -30,7 +29,8 @@ bool holds_useless_devices(const Survey& survey, ProcessId id) {
   return !survey.is_cuda(id) && is_forked_worker(id.pid, survey.cuda, survey.inventory);
 }
 
-void check_job(const Context& context, Survey& survey, EngineChoice engine, Blockers& blockers) {
+void check_job(const Context& context, Survey& survey, Blockers& blockers) {
+  const EngineChoice engine = context.tuning.engine;
   context.criu.find_in_background();
   survey_gpu_use(context, survey, blockers);
   survey.resources = survey_resources(survey.pids());
@@ -49,29 +49,6 @@ void check_job(const Context& context, Survey& survey, EngineChoice engine, Bloc
     context.criu.version();
     if (survey.resources.sockets.has_internet_sockets) context.criu.check_dumps_sockets();
   });
-}
-
-DestinationFacts check_migration(const Context& context, Survey& survey, MigrationTarget& target,
-                                 const Arrival& arrival, const SnapshotRef& destination,
-                                 Blockers& blockers) {
-  if (survey.resources.is_container) {
-    blockers.add({0,
-                  "a container cannot migrate, since only its engine can make its place on a node",
-                  "Save it, and start a container from the snapshot there.", ErrorId::kNamespace});
-    return {};
-  }
-  if (!survey.processes.empty()) check_freezer(survey.processes[0].pid, blockers);
-  const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
-    survey.resources.digests =
-        read_needed_files(context.pipeline, survey.resources.files, survey.resources.descriptors);
-    Manifest draft = describe_job(survey, SnapshotKind::kJob, "");
-    describe_resources(survey.resources, draft);
-    draft.needed_files =
-        describe_needed_files(context.pipeline, survey.resources.files, survey.resources.digests);
-    blockers.add(target.check(draft, arrival));
-  });
-  if (!is_reachable) return {};
-  return check_destination(context, destination, {.bytes = survey.total_bytes()}, blockers);
 }
 
 }  // namespace ckpt

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "core/job/context.h"
-#include "core/process/resources.h"
+#include "core/job/kinds.h"
 
 // Looking at a running job without touching it.
 namespace ckpt {

@@ -66,7 +66,7 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
     if (!engine.has_checked_all()) options.check_all();
     let_run();
   };
-  engine.refill({.wait = {options.wait_for_gpu, context.cancellation()},
+  engine.refill({.wait = {context.tuning.wait_for_gpu, context.cancellation()},
                  .before_driver = heed_cancellation,
                  .tick = release_when_due,
                  .before_unlock = stays_stopped ? Tick() : let_run});

@@ -5,7 +5,6 @@
 namespace ckpt {
 
 struct RefillOptions {
-  Duration wait_for_gpu{0};
   bool stays_stopped = false;  ///< None of the job's code is to run.
   /// Runs just before the job's own threads do, perhaps more than once.
   std::function<void()> before_running = [] {};

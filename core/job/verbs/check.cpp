@@ -1,46 +1,33 @@
 #include "core/job/verbs/check.h"
 
-#include "core/job/capture/trial.h"
-#include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
-#include "core/job/preflight/restore_checks.h"
-#include "core/job/preflight/save_checks.h"
-#include "core/process/saved_files/capture.h"
+#include "core/job/rebuild/site.h"
+#include "core/job/verbs/migrate.h"
 
 namespace ckpt {
 
-void check(const Context& context, const CheckOptions& options) {
+void check(const Context& context, const CheckSubjects& subjects, CheckOptions options) {
   Blockers blockers = context.blockers();
   check_privileges(context, true, blockers);
   blockers.attempt([&] { context.criu.check_kernel(); });
 
-  Survey survey;
-  if (options.pid) {
-    context.report.pid = options.pid;
+  options.stop = true;
+  const auto check_departure = [&](Survey survey) {
+    subjects.target
+        ? check_migration(context, survey, *subjects.target, new_arrival(context, options.restore),
+                          blockers)
+        : check_save(context, survey, subjects.destination, options.replace, options, blockers);
+  };
+  if (options.pid != 0) context.report.pid = options.pid;
+  // A job that cannot even be looked at must not hide what is wrong with its destination.
+  if (options.pid == 0 || !blockers.attempt([&] { check_departure(survey_tree(options.pid)); }))
+    check_departure({});
+
+  if (subjects.source) {
     blockers.attempt([&] {
-      survey = survey_tree(*options.pid);
-      check_job(context, survey, options.engine, blockers);
-      if (options.target) return;
-      if (options.trial) check_trial(context, survey.resources, blockers);
-      FileCapture(context.pipeline, options.files)
-          .check(survey.resources,
-                 options.destination != nullptr ? options.destination->directory() : std::nullopt,
-                 blockers);
-    });
-  }
-  if (options.target) {
-    check_migration(context, survey, *options.target->migrations, options.arrival,
-                    {options.target->snapshots, arriving_snapshot(random_id())}, blockers);
-  }
-  if (options.destination != nullptr) {
-    check_destination(context, *options.destination,
-                      {false, survey.total_bytes(), survey.resources.files}, blockers);
-  }
-  if (options.source != nullptr) {
-    blockers.attempt([&] {
-      const Snapshot snapshot = options.source->open(Trust::kMustBeOurs);
-      blockers.add(
-          check_restore(context, snapshot, options.site, options.gpus, blockers).shortages());
+      Snapshot snapshot = subjects.source->open(Trust::kMustBeOurs);
+      const auto site = make_site(context, snapshot, options.restore, ThisHost());
+      blockers.add(site->check(blockers).shortages());
     });
   }
   blockers.throw_if_any();

@@ -1,26 +1,25 @@
 #pragma once
 
-#include "core/job/context.h"
-#include "core/process/resources.h"
-#include "core/store/snapshot_ref.h"
+#include "core/job/verbs/save.h"
 
 namespace ckpt {
 
-/// Each part that is given is checked.
-struct CheckOptions {
-  std::optional<pid_t> pid;
-  EngineChoice engine = EngineChoice::kAuto;
-  const SnapshotRef* destination = nullptr;
-  std::optional<Peer> target;  ///< Where the job is to migrate to.
-  Arrival arrival;
-  const SnapshotRef* source = nullptr;
-  RestoreSite site;
-  GpuChoice gpus;
-  std::vector<Path> files;
-  bool trial = true;  ///< As SaveOptions::trial, for a save of the job that would end it.
+/// The options of the verbs that are asked about.
+struct CheckOptions : SaveOptions {
+  bool replace = false;
+  RestoreOptions restore;
 };
 
-/// `ckpt check`: throws a refusal that lists every blocker, if there is any.
-void check(const Context& context, const CheckOptions& options);
+/// The places that those verbs would be given.
+struct CheckSubjects {
+  std::optional<SnapshotRef> destination;
+  std::optional<Peer> target;
+  std::optional<SnapshotRef> source;
+};
+
+/// `ckpt check`: runs the preflight of `migrate` if there is a target, and otherwise that of
+/// `save --stop`; and that of `restore` if there is a source. A `pid` of 0 leaves out the job.
+/// Throws a refusal that lists every blocker, if there is any.
+void check(const Context& context, const CheckSubjects& subjects, CheckOptions options);
 
 }  // namespace ckpt

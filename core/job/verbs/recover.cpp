@@ -38,13 +38,14 @@ void start_arrived_job(const Context& context, const Journal& journal, bool forc
 
 void roll_back_with_spool(const Context& context, Journal& journal, const RecoverOptions& options) {
   try {
-    if (options.spool && !journal.locations().empty()) {
-      const Path spool = *options.spool / journal.id;
+    if (context.tuning.spool && !journal.locations().empty()) {
+      const Path spool = *context.tuning.spool / journal.id;
       std::erase(journal.rescue_spools, spool);
       if (spool != journal.spool) journal.rescue_spools.push_back(spool);
       context.journals.write(journal);
     }
-    roll_back(context, journal, {{options.wait_for_gpu, context.cancellation()}, options.from});
+    roll_back(context, journal,
+              {{context.tuning.wait_for_gpu, context.cancellation()}, options.from});
   } catch (...) {
     throw as_paused(current_error(), journal);
   }
@@ -58,9 +59,8 @@ void recover(const Context& context, const RecoverOptions& options) {
     case Recovery::kAwaitSource:
       return start_arrived_job(context, journal, options.force);
     case Recovery::kAskTarget:
-      if (options.force) return withdraw_commit(context, journal, options.wait_for_gpu);
-      conclude_migration(context, journal, *context.places.reach(journal.peer).migrations,
-                         options.wait_for_gpu);
+      if (options.force) return withdraw_commit(context, journal);
+      conclude_migration(context, journal, *context.places.reach(journal.peer).migrations);
       return;
     case Recovery::kEnd:
       end_and_name_snapshot(context, journal);

@@ -9,8 +9,6 @@ struct RecoverOptions {
   std::optional<Path> from;  ///< A good copy of the snapshot that has the GPU's state.
   /// A job that is frozen for a migration runs here, whatever its peer does.
   bool force = false;
-  std::optional<Path> spool;  ///< One more place for the rest of an unfinished checkpoint.
-  Duration wait_for_gpu{0};
 };
 
 /// `ckpt recover`: finishes or undoes whatever was interrupted. Does nothing to a running job.

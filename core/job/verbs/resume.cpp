@@ -29,10 +29,12 @@ void resume(const Context& context, const ResumeOptions& options) {
     throw Error({{pid, fmt::format("process {} and its children do not use CUDA", pid),
                   "Give the PID that was suspended.", ErrorId::kWrongJob}});
   }
-  if (!options.gpus.chosen.empty())
-    journal.gpus = plan_move(context.gpus.inventory(), journal, options.gpus);
+  if (!options.gpus.empty())
+    journal.gpus =
+        plan_move(context.gpus.inventory(), journal, {options.gpus, context.tuning.visible_gpus});
   try {
-    roll_back(context, journal, {{options.wait_for_gpu, context.cancellation()}, options.from});
+    roll_back(context, journal,
+              {{context.tuning.wait_for_gpu, context.cancellation()}, options.from});
   } catch (...) {
     if (journal.state == JobState::kSuspended) throw;
     throw as_paused(current_error(), journal);

@@ -31,10 +31,10 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
   }
   check_no_rdma(survey, blockers);
   DestinationFacts facts;
-  if (options.destination != nullptr) {
+  if (options.directory) {
     check_room_for_buffers(context, survey, blockers);
     survey.resources = survey_resources(survey.pids());
-    facts = check_destination(context, *options.destination,
+    facts = check_destination(context, context.places.resolve(*options.directory),
                               {false, survey.gpu_bytes(), survey.resources.files}, blockers);
   } else {
     check_room_in_ram(context, survey, "Suspend to disk with --to DIR, or raise the memory limit.",
@@ -55,46 +55,49 @@ void require_streaming(GpuEngine& engine) {
 
 }  // namespace
 
-// The steps are the first of save.cpp's, and so is what a death leaves.
+// A death leaves what it would in the first phases of a Save.
 void suspend(const Context& context, const SuspendOptions& options) {
   // 1. Look.
   auto [lock, found] = lock_running_job(context, options.pid, false);
   Survey& survey = found;
   const DestinationFacts facts = check_suspend(context, survey, options);
-  const bool to_disk = options.destination != nullptr;
-  auto engine = context.engines.choose(options.pause.engine, {survey.cuda}, survey.inventory);
-  if (to_disk) require_streaming(*engine);
+  const bool to_disk = options.directory.has_value();
   Journal journal{.state = JobState::kPausing,
                   .root = options.pid,
                   .processes = survey.processes,
                   .cuda = survey.cuda,
                   .id = random_id(),
-                  .destination = to_disk ? options.destination->directory().value() : Path(),
+                  .destination = options.directory.value_or(""),
                   .disposable = to_disk};
+  std::unique_ptr<Route> route;
+  std::optional<GpuPause> gpu(std::in_place, context, survey, journal);
+  if (to_disk) require_streaming(gpu->engine());
 
-  run_or_roll_back(context, journal, options.pause.wait_for_gpu, [&] {
+  try {
     // 2. Get ready.
+    begin_command(context, journal);
     context.monitor().begin_phase("prepare", "ckpt");
-    const Compression compression = compression_for(options.compression, facts, survey.gpu_bytes());
-    const auto route =
-        to_disk ? open_route(context, journal, *options.destination, {.compression = compression})
-                : nullptr;
-    GpuPause gpu(context, options.pause, survey, journal, std::move(engine));
-    gpu.arm({.store = to_disk ? &route->gpu_store() : nullptr,
-             .snapshot_id = journal.id,
-             .keep_buffer = options.keep_buffer,
-             .compress = compression != Compression::kNever});
-    if (to_disk) require_streaming(gpu.engine());
+    const Compression compression =
+        compression_for(context.tuning.compression, facts, survey.gpu_bytes());
+    if (to_disk) {
+      route = open_route(context, journal, context.places.resolve(journal.destination),
+                         {.compression = compression});
+    }
+    gpu->arm({.store = to_disk ? &route->gpu_store() : nullptr,
+              .snapshot_id = journal.id,
+              .keep_buffer = options.keep_buffer,
+              .compress = compression != Compression::kNever});
+    if (to_disk) require_streaming(gpu->engine());
 
     // 3. Free the GPUs.
     context.monitor().expect(to_disk ? survey.gpu_bytes() : 0);
     if (!to_disk) context.report.raw_bytes = survey.gpu_bytes();
-    gpu.lock();
-    std::vector<StreamInfo> streams = gpu.checkpoint();
+    gpu->lock();
+    std::vector<StreamInfo> streams = gpu->checkpoint();
 
     // 4. Commit the directory. A rollback reads it, and then deletes it.
     if (to_disk) {
-      Manifest manifest = describe_job(survey, SnapshotKind::kGpuState, gpu.engine().name());
+      Manifest manifest = describe_job(survey, SnapshotKind::kGpuState, gpu->engine().name());
       manifest.id = journal.id;
       manifest.streams = std::move(streams);
       route->commit(manifest);
@@ -102,9 +105,13 @@ void suspend(const Context& context, const SuspendOptions& options) {
     }
 
     // 5. kSuspended: the journal stays until `resume`.
-    gpu.engine().driver().expect_state(GpuState::kCheckpointed);
+    gpu->engine().driver().expect_state(GpuState::kCheckpointed);
     context.journals.advance(journal, JobState::kSuspended);
-  });
+  } catch (...) {
+    gpu.reset();
+    route.reset();
+    throw abort_after(current_error(), context, journal);
+  }
 }
 
 }  // namespace ckpt

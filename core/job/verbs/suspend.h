@@ -7,10 +7,8 @@ namespace ckpt {
 
 struct SuspendOptions {
   pid_t pid = 0;
-  const SnapshotRef* destination = nullptr;  ///< A directory; otherwise the job's own RAM.
+  std::optional<Path> directory;  ///< For the GPU's state; otherwise the job's own RAM.
   bool keep_buffer = false;
-  Compression compression = Compression::kAuto;
-  PauseOptions pause;
 };
 
 /// `ckpt suspend`. If it throws kUndone or kRefused, the job runs as before.

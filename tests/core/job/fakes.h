@@ -16,6 +16,7 @@ namespace ckpt::fake {
 enum class Fault { kFailure, kDeath, kCancellation };
 inline constexpr int kDeathStatus = 99;
 inline constexpr std::string_view kGpuBytes = "the job's only GPU state";
+inline constexpr std::string_view kLateBytes = "what stays on the GPU until the job runs";
 
 /// What outlives a worker. It lies in memory that the test shares with its workers.
 struct World {
@@ -29,6 +30,9 @@ struct World {
   GpuState gpu = GpuState::kRunning;
   bool is_external = false;  ///< The GPU's state is in a store, and nowhere else.
   bool is_half_built = false;
+  bool has_late_chunk = false;
+  bool may_have_run =
+      false;  ///< The driver has put the job back, so its threads may have been let go.
   std::array<char, 16> snapshot_id{};
   enum class Target { kNothing, kReady, kRunning, kAborted } target = Target::kNothing;
 
@@ -45,8 +49,11 @@ struct World {
   }
 };
 
-inline ProcessId start_sleeper() {
-  Subprocess sleeper({.command = {"sleep", "600"}, .directory = "/", .own_session = true});
+inline ProcessId start_sleeper(const std::map<int, int>& descriptors = {}) {
+  Subprocess sleeper({.command = {"sleep", "600"},
+                      .descriptors = descriptors,
+                      .directory = "/",
+                      .own_session = true});
   sleeper.disown();
   const auto is_asleep = [&] { return process_status(sleeper.pid()).value().state == 'S'; };
   poll_until(is_asleep, "the job to start", {}, Duration(0));
@@ -89,6 +96,7 @@ class Host final : public GpuHost {
   }
   std::shared_future<void> restore(pid_t /*pid*/, const GpuMap& /*map*/) override {
     if (world_.is_external) world_.gpu = GpuState::kFailed;
+    world_.may_have_run = true;
     return change("restore", GpuState::kCheckpointed, GpuState::kLocked);
   }
   std::shared_future<void> unlock(pid_t /*pid*/) override {
@@ -128,7 +136,16 @@ class Mover final : public DriverCopy {
     world_.is_external = true;
     world_.step("stream");
     streams[0].bytes = kGpuBytes.size();
-    return {streams};
+    if (!world_.has_late_chunk || plan_.late_store == nullptr) return {streams};
+    streams[0].bytes += kLateBytes.size();
+    return {streams, [this](const Tick& late_tick) {
+              if (world_.gpu != GpuState::kRunning)
+                throw std::logic_error("the job waits for this");
+              world_.step("store the late chunk");
+              late_tick();
+              plan_.late_store->store({0, kGpuBytes.size(), 0, text_bytes(kLateBytes)});
+              world_.step("finish the late chunk");
+            }};
   }
 
   std::vector<ExternalStream> external_streams() const override {
@@ -224,12 +241,15 @@ class Dump final : public CriuDump {
 
 class Restore final : public CriuRestore {
  public:
-  Restore(World& world, const Manifest& manifest) : world_(world), manifest_(manifest) {}
+  Restore(World& world, const Subject& subject)
+      : world_(world), manifest_(subject.snapshot.manifest) {
+    for (const auto& [pid, fd, ours] : subject.stand_ins.by_descriptor) descriptors_[fd] = ours;
+  }
 
   ProcessId process() const override { return {}; }
   void run(const std::function<void(const PidMap&)>& on_built) override {
     world_.step("build");
-    world_.job = start_sleeper();
+    world_.job = start_sleeper(descriptors_);
     send_signal(world_.job, SIGSTOP);
     world_.is_half_built = world_.is_external = true;
     world_.gpu = GpuState::kCheckpointed;
@@ -242,6 +262,7 @@ class Restore final : public CriuRestore {
  private:
   World& world_;
   const Manifest& manifest_;
+  std::map<int, int> descriptors_;
 };
 
 class FakeCriu final : public Criu {
@@ -261,7 +282,7 @@ class FakeCriu final : public Criu {
   std::unique_ptr<CriuRestore> start_restore(Pipeline& /*pipeline*/, const Path& /*directory*/,
                                              const CriuRestore::Subject& subject) override {
     world_.step("start CRIU");
-    return std::make_unique<Restore>(world_, subject.snapshot.manifest);
+    return std::make_unique<Restore>(world_, subject);
   }
 
  private:

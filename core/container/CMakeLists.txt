@@ -1,0 +1,1 @@
+ckpt_library(container PUBLIC ckpt_resources)

@@ -1,0 +1,185 @@
+#include "core/job/capture/save_phases.h"
+
+#include <fmt/core.h>
+
+#include <csignal>
+
+#include "core/base/log.h"
+#include "core/job/capture/spool.h"
+#include "core/job/journal/rollback.h"
+#include "core/job/journal/signals.h"
+#include "core/job/migration/precopy.h"
+#include "core/job/preflight/destination.h"
+
+namespace ckpt {
+namespace {
+
+// A peer or a pipe always needs one. A disk gets one if that lets the job run on sooner.
+Path choose_spool(const Context& context, const CheckedJob& job, const SavePlan& plan,
+                  const GpuEngine& engine) {
+  const std::uint64_t gpu_bytes = job.survey.gpu_bytes();
+  const std::uint64_t in_job = engine.image().can_stream() ? 0 : gpu_bytes;
+  const DeviceMover* device = engine.device();
+  const LateEstimate late =
+      device != nullptr ? device->estimate_late_chunks(job.survey.inventory) : LateEstimate();
+  const std::uint64_t ahead =
+      plan.with_precopy && device != nullptr ? precopy_bytes_max(gpu_bytes) : 0;
+  const SpoolNeed need{plan.id,
+                       plan.is_leaving ? gpu_bytes - in_job + ahead
+                                       : minus_or_zero(job.survey.total_bytes(), late.bytes),
+                       in_job};
+  if (!plan.destination.directory()) return require_spool(context, need);
+  if (plan.is_leaving || job.destination.in_memory) return {};
+  // An engine that can let the data wait on the GPU takes host memory only if the user offers it.
+  if (device != nullptr && !context.tuning.spool && !context.tuning.host_memory) {
+    if (late.bytes < gpu_bytes / 2 && plan.create.parent.empty()) {
+      log::note(fmt::format(
+          "{}, so the job stays paused while it is written; --spool /dev/shm would shorten that",
+          late.obstacle));
+    }
+    return {};
+  }
+  if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
+  log::note(
+      fmt::format("the job stays paused while it is written: a spool of {} does not fit in "
+                  "--spool within --host-mem",
+                  format_size(need.bytes)));
+  return {};
+}
+
+}  // namespace
+
+Save::Save(const Context& context, CheckedJob job, SavePlan plan)
+    : context_(context),
+      job_(std::move(job)),
+      plan_(std::move(plan)),
+      bytes_(job_.survey.total_bytes()),
+      compression_(compression_for(context.tuning.compression, job_.destination, bytes_)),
+      scope_(context.capture_scope(plan_.capture, plan_.destination.directory())),
+      journal_{.state = JobState::kPausing,
+               .root = job_.survey.processes.at(0).pid,
+               .processes = job_.survey.processes,
+               .cuda = job_.survey.cuda,
+               .id = plan_.id,
+               .destination = scope_.destination.value_or(""),
+               .remote = scope_.destination ? "" : plan_.destination.address(),
+               .peer = plan_.peer} {
+  captures_.emplace().add(all_kinds(), &kinds::Kind::capture, scope_);
+  journal_.spool =
+      choose_spool(context, job_, plan_, gpu_.emplace(context, job_.survey, journal_).engine());
+}
+
+void Save::begin() {
+  begin_command(context_, journal_);
+  context_.monitor().begin_phase("prepare", "ckpt");
+  route_ = open_route(context_, journal_, plan_.destination,
+                      {plan_.create, compression_, plan_.is_leaving});
+  route_->gpu_store().check_reusable();
+}
+
+void Save::arm() {
+  gpu_->arm({.store = &route_->gpu_store(),
+             .snapshot_id = journal_.id,
+             .spare_cores = plan_.is_leaving && !journal_.remote.empty(),
+             .late_store = plan_.is_leaving ? nullptr : &route_->late_store(),
+             .compress = compression_ != Compression::kNever});
+}
+
+void Save::precopy() {
+  begin();
+  arm();
+  send_ahead(context_, job_.survey, gpu_->engine(), *route_);
+  refresh_processes(context_, job_.survey);
+  job_.survey.resources = survey_resources(job_.survey.pids());
+}
+
+void Save::prepare() {
+  if (!plan_.with_precopy) begin();
+  // First, so that CRIU starts up beside the rest.
+  dump_.emplace(context_, job_.survey, journal_, plan_.with_trial);
+  captures_->each(&Capture::prepare, job_.survey.resources, route_->late_store());
+  if (!plan_.with_precopy) arm();
+  dump_->wait_until_ready();
+}
+
+void Save::pause() {
+  captures_->each(&Capture::before_pause, job_.survey.resources);
+  context_.monitor().expect(route_->traffic(job_.survey.gpu_bytes(), bytes_));
+  gpu_->lock();
+  gpu_streams_ = gpu_->checkpoint();
+}
+
+void Save::capture() {
+  manifest_ = dump_->capture(*route_, *captures_, std::move(gpu_streams_));
+  manifest_.labels = plan_.labels;
+}
+
+void Save::release() {
+  dump_->release();
+  captures_->each(&Capture::release);
+  not_running_ = gpu_->restore(route_->landed(), manifest_.streams);
+}
+
+void Save::commit() {
+  route_->commit(manifest_);
+  if (!not_running_) return;
+  // The snapshot is all the more valuable if the job did not come back, so the error names it.
+  const Error error(not_running_->outcome(),
+                    fmt::format("{}; the snapshot {} is complete", not_running_->what(),
+                                plan_.destination.address()),
+                    not_running_->remedy(), not_running_->id());
+  // After a death the rollback follows, to release the survivors.
+  throw error.outcome() == Outcome::kRefused ? as_paused(error, journal_) : error;
+}
+
+void Save::kill() {
+  context_.monitor().begin_phase("stop", "ckpt");
+  try {
+    context_.journals.advance(journal_, JobState::kEnding);
+    if (journal_.processes.size() > 1) {
+      stop_processes(
+          journal_.processes, [&] { dump_->release(); }, Cancellation());
+      end_descendants(journal_.processes);
+    }
+  } catch (const Error& error) {
+    log::detail(error.what());  // the snapshot is durable, so there is nothing left to protect
+  }
+  signal_all(journal_.processes, SIGKILL);
+  has_killed_ = true;
+  gpu_->report_pause();
+}
+
+void Save::close() {
+  let_go();
+  if (!has_killed_) return context_.journals.close(journal_, context_.drafts);
+  end_job(context_, journal_);
+  captures_->each(&Capture::after_end);
+}
+
+Journal Save::freeze() {
+  context_.journals.advance(journal_, JobState::kStopped);
+  stop_processes(
+      journal_.processes, [&] { dump_->release(); }, context_.cancellation());
+  freeze_job(context_, journal_);
+  context_.cancellation().throw_if_requested();
+  gpu_->report_pause();
+  context_.journals.advance(journal_, JobState::kCommitted);
+  captures_.reset();
+  let_go();
+  return journal_;
+}
+
+// CRIU and the engine write to the route's stores until they are gone.
+void Save::let_go() {
+  dump_.reset();
+  gpu_.reset();
+  route_.reset();
+}
+
+Error Save::abort(const Error& cause) {
+  captures_.reset();
+  let_go();
+  return abort_after(cause, context_, journal_);
+}
+
+}  // namespace ckpt

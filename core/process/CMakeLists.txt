@@ -1,1 +1,0 @@
-ckpt_library(process PUBLIC ckpt_criu ckpt_encryption)

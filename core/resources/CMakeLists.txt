@@ -1,0 +1,1 @@
+ckpt_library(resources PUBLIC ckpt_criu ckpt_encryption)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/format/manifest.h"
+#include "core/os/procfs.h"
+
+// How a job learns that it has been restored, and who it is now. See docs/replicas.md.
+namespace ckpt {
+
+/// Of all the keys and values that users set for one job.
+inline constexpr std::size_t kValueBytesMax = 32 * kKiB;
+/// Starts the keys that ckpt sets itself.
+inline constexpr std::string_view kOwnKeyPrefix = "CKPT_";
+
+/// Whether it can tell a job of its restore, which those that end, stop or continue it cannot.
+bool is_notice(int signal);
+
+}  // namespace ckpt

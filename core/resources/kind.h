@@ -1,0 +1,98 @@
+#pragma once
+
+#include <fmt/core.h>
+#include <sys/sysmacros.h>
+
+#include "core/resources/capture.h"
+#include "core/resources/rebuild.h"
+
+namespace ckpt::kinds {
+
+/// The question whether a job can be saved. Answer by adding to `blockers`.
+struct SaveCheck {
+  const JobResources& resources;
+  const Privileges& privileges;
+  Blockers& blockers;
+
+  pid_t root() const { return resources.tree[0]; }
+};
+
+/// The question whether a job can be restored. Answer by adding to `blockers`, or by putting in
+/// `plan` the namespaces that avoid the conflict.
+struct RestoreCheck : RestoreScope {
+  Blockers& blockers;
+  Namespaces::Plan& plan;
+};
+
+/// What a save and a restore do about one kind of resource, in the order of their steps. A kind
+/// leaves out the steps that do not concern it. One that has data to carry between steps, or
+/// something to undo, gives a Capture or a Rebuild.
+struct Kind {
+  /// Fills in its members of `resources`, which has the tree, statuses and descriptors, and what
+  /// earlier kinds have found.
+  void (*find)(JobResources& resources) = nullptr;
+
+  /// For each living process, then for each of its descriptors, and at last for the whole job.
+  void (*check_process)(const SaveCheck& check, const ProcessStatus& process) = nullptr;
+  void (*check_descriptor)(const SaveCheck& check, pid_t pid, const OpenFile& file) = nullptr;
+  void (*check_job)(const SaveCheck& check) = nullptr;
+
+  /// For what comes and goes as the job runs. It is asked again once the job is frozen.
+  void (*check_queues)(const SaveCheck& check) = nullptr;
+
+  /// May be called several times for one process.
+  void (*prepare_dump)(ProcessId process) = nullptr;
+  void (*instruct_criu)(const JobResources& resources, CriuDump::Subject& subject) = nullptr;
+  void (*describe)(const JobResources& resources, Manifest& manifest) = nullptr;
+  std::unique_ptr<Capture> (*capture)(const CaptureScope& scope) = nullptr;
+
+  void (*check_restore)(const RestoreCheck& check) = nullptr;
+  /// Runs within the job's namespaces; see Namespaces::run.
+  void (*prepare_restore)(const Manifest& manifest, Duration patience,
+                          const Cancellation& cancellation) = nullptr;
+  std::unique_ptr<Rebuild> (*rebuild)(const RestoreScope& scope) = nullptr;
+};
+
+/// Fits Kind::capture if `Share` is a Capture, and Kind::rebuild if it is a Rebuild.
+template <typename Share,
+          typename Base = std::conditional_t<std::is_base_of_v<Capture, Share>, Capture, Rebuild>,
+          typename Scope>
+std::unique_ptr<Base> make(const Scope& scope) {
+  return std::make_unique<Share>(scope);
+}
+
+/// For a kind that only has to `kFinish` the restored processes.
+template <void (*kFinish)(const Manifest& manifest, const BuiltJob& job)>
+class Finishing final : public Rebuild {
+ public:
+  explicit Finishing(const RestoreScope& scope) : manifest_(scope.manifest) {}
+  void finish(const BuiltJob& job) override { kFinish(manifest_, job); }
+
+ private:
+  const Manifest& manifest_;
+};
+
+extern const Kind kAddresses, kAttachments, kClock, kConnections, kConsent, kCpu, kCredentials,
+    kDescriptors, kFiles, kHelpers, kIdentity, kIoUring, kIpc, kKeptConnections, kListeners,
+    kNamespaces, kOriginal, kOutputs, kPids, kQueues, kRdma, kRemadeFiles, kSavedFiles, kSession,
+    kSharedFiles, kTerminals, kThreads, kThreadStates;
+
+/// The blocker for a descriptor, which is `what`.
+inline Blocker undumpable(pid_t pid, const OpenFile& file, const std::string& what,
+                          const std::string& remedy) {
+  return {pid,
+          fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", pid, what, file.fd),
+          remedy, ErrorId::kUndumpable};
+}
+
+/// From the IDs that the snapshot has for the restored job's threads, to ours.
+PidMap restored_threads(const Manifest& manifest, const PidMap& pids);
+
+bool is_message_queue(pid_t pid, const OpenFile& file);
+
+/// Such as /dev/null and /dev/urandom.
+inline bool is_memory_device(const struct stat& status) {
+  return S_ISCHR(status.st_mode) && major(status.st_rdev) == 1;
+}
+
+}  // namespace ckpt::kinds

@@ -1,0 +1,146 @@
+// Open files that CRIU cannot dump, cannot restore, or would restore as something else.
+
+#include "core/resources/remade_files/remade_files.h"
+
+#include <sys/eventfd.h>
+
+#include <cerrno>
+
+#include "core/os/remote_descriptor.h"
+#include "core/resources/kind.h"
+
+namespace ckpt::kinds {
+namespace remade_files {
+
+using enum RemadeFile::Kind;
+
+// CRIU opens a process's files before its other threads exist.
+bool is_of_later_thread(const std::string& path, const JobResources& resources) {
+  const std::vector<std::string_view> parts = split(path, "/");
+  if (parts.size() < 2 || parts[0] != "proc") return false;
+  const auto id = leading_number(parts.size() > 3 && parts[2] == "task" ? parts[3] : parts[1]);
+  return id && std::ranges::any_of(resources.tree, [&](pid_t pid) {
+           const pid_t thread = thread_by_inner_id(pid, static_cast<pid_t>(*id));
+           return thread != 0 && thread != pid;
+         });
+}
+
+// Of the mounts that CRIU will see. A process that has changed its root lists only some.
+std::set<std::uint64_t> mounts_around(pid_t root) {
+  const pid_t witness = share_namespace(root, ::getpid(), "mnt") ? ::getpid() : root;
+  const std::string table = read_text(proc_path(witness, "mountinfo")).value_or("");
+  std::set<std::uint64_t> ids;
+  for (const std::string_view line : split(table, "\n"))
+    ids.insert(leading_number(line).value_or(0));
+  return ids;
+}
+
+// Whether it is opened by its path, as opposed to made from what CRIU has saved of it.
+bool needs_mount(const OpenFile& file) {
+  if (!file.target.starts_with('/') || file.number("mnt_id") == 0) return false;
+  if (S_ISCHR(file.status.st_mode)) return is_memory_device(file.status);
+  return file.status.st_nlink > 0;
+}
+
+// Where the job can open the file again, or nothing. The name of a device such as /dev/null loses
+// its start when its mount goes.
+std::string path_to_reopen(pid_t pid, const OpenFile& file) {
+  const bool is_device = S_ISCHR(file.status.st_mode);
+  const std::string path = is_device ? "/dev" / Path(file.target).filename() : Path(file.target);
+  struct stat here {};
+  if (::stat((proc_path(pid, "root").native() + path).c_str(), &here) != 0) return "";
+  const bool is_same = is_device
+                           ? here.st_rdev == file.status.st_rdev
+                           : here.st_dev == file.status.st_dev && here.st_ino == file.status.st_ino;
+  return is_same ? path : "";
+}
+
+void find(JobResources& resources) {
+  const std::set<std::uint64_t> mounts = mounts_around(resources.tree[0]);
+  for (const auto& [pid, files] : resources.descriptors) {
+    for (const OpenFile& file : files) {
+      const auto add = [&, owner = pid](RemadeFile::Kind kind, std::uint64_t value,
+                                        const std::string& id = "") {
+        resources.remade_files.push_back(
+            {kind, inner_id(owner), file.fd, file.flags, value, file.target, id});
+      };
+      if (file.target == "anon_inode:[eventfd]" && file.number("eventfd-semaphore") != 0) {
+        add(kSemaphore, file.number("eventfd-count", 16));
+      } else if (is_of_later_thread(file.target, resources)) {
+        add(kThreadFile, file.number("pos"));
+      } else if (needs_mount(file) && !mounts.contains(file.number("mnt_id"))) {
+        if (const std::string path = path_to_reopen(pid, file); !path.empty()) {
+          add(kForeignMount, 0,
+              fmt::format("file[{:x}:{:x}]", file.number("mnt_id"), file.status.st_ino));
+          resources.remade_files.back().path = path;
+        } else if (!is_message_queue(pid, file)) {
+          resources.off_mounts.emplace_back(pid, file);
+        }
+      }
+    }
+  }
+}
+
+void check_job(const SaveCheck& check) {
+  for (const auto& [pid, file] : check.resources.off_mounts) {
+    if (!is_outside_containers(pid) || !process_status(pid)) continue;
+    check.blockers.add({pid,
+                        fmt::format("process {} holds {} (fd {}), whose file system is not "
+                                    "mounted there",
+                                    pid, file.target, file.fd),
+                        "Mount it at that place, or close the file in the job.",
+                        ErrorId::kFileUnmounted});
+  }
+}
+
+void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
+  for (const RemadeFile& file : resources.remade_files) {
+    if (file.kind == kForeignMount) subject.external.insert(file.id);
+  }
+}
+
+void describe(const JobResources& resources, Manifest& manifest) {
+  manifest.remade_files = resources.remade_files;
+}
+
+void finish_restore(const Manifest& manifest, const BuiltJob& job) {
+  for (const RemadeFile& file : manifest.remade_files) {
+    if (file.kind != kThreadFile) continue;
+    UniqueFd ours;
+    const Path path = manifest.is_container() ? proc_path(job.pids.at(file.pid), "root" + file.path)
+                                              : Path(file.path);
+    job.namespaces.run([&] { ours = open_file(path, file.flags); });
+    ::lseek(ours.get(), static_cast<off_t>(file.value), SEEK_SET);
+    replace_descriptor(job.pids.at(file.pid), file.fd, ours.get(), (file.flags & O_CLOEXEC) != 0);
+  }
+}
+
+UniqueFd make_semaphore(const RemadeFile& file) {
+  UniqueFd fd(::eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC | (file.flags & O_NONBLOCK)));
+  if (!fd || ::eventfd_write(fd.get(), file.value) != 0) throw os_error("make an eventfd", errno);
+  return fd;
+}
+
+}  // namespace remade_files
+
+const Kind kRemadeFiles = {.find = remade_files::find,
+                           .check_job = remade_files::check_job,
+                           .instruct_criu = remade_files::instruct_criu,
+                           .describe = remade_files::describe,
+                           .rebuild = make<Finishing<remade_files::finish_restore>>};
+
+}  // namespace ckpt::kinds
+
+void ckpt::stand_in_for_remade_files(const Manifest& manifest, StandIns& stand_ins,
+                                     std::vector<UniqueFd>& opened) {
+  for (const RemadeFile& file : manifest.remade_files) {
+    if (file.kind == RemadeFile::Kind::kForeignMount) {
+      stand_ins.paths[file.id] = file.path;
+      continue;
+    }
+    opened.push_back(file.kind == RemadeFile::Kind::kSemaphore
+                         ? kinds::remade_files::make_semaphore(file)
+                         : open_file("/dev/null", O_RDONLY));
+    stand_ins.by_descriptor.push_back({file.pid, file.fd, opened.back().get()});
+  }
+}

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "core/os/namespaces.h"
+#include "core/pipeline/chunk_store.h"
+#include "core/resources/files/job_files.h"
+
+// The files in /dev/shm that a job holds: semaphores and shared memory. They are part of its
+// memory, but CRIU takes them for files that will still be there.
+namespace ckpt {
+
+/// Stores them as new streams at the end of `streams`. CRIU must be holding the job, since the
+/// links that it has made are among their names.
+std::vector<SharedFile> store_shared_files(Pipeline& pipeline, const std::vector<HeldFile>& files,
+                                           ChunkStore& store, std::vector<StreamInfo>& streams);
+
+/// A blocker for each whose name now belongs to other content, which is in use or not the job's.
+std::vector<Blocker> conflicting_shared_files(const Snapshot& snapshot);
+
+/// Puts a snapshot's shared files in place, over unused ones that differ. Until keep(), destroying
+/// it puts everything back.
+class PlacedSharedFiles {
+ public:
+  PlacedSharedFiles(Pipeline& pipeline, const Namespaces& namespaces)
+      : pipeline_(pipeline), namespaces_(namespaces) {}
+  PlacedSharedFiles(const PlacedSharedFiles&) = delete;
+  PlacedSharedFiles& operator=(const PlacedSharedFiles&) = delete;
+  ~PlacedSharedFiles();
+
+  void place(Snapshot& snapshot);
+  void keep() { kept_ = true; }
+
+ private:
+  struct Entry {
+    UniqueFd directory;
+    Path name;
+  };
+
+  UniqueFd create(Snapshot& snapshot, const SharedFile& file) const;
+  UniqueFd open_parent(const Path& path, const SharedFile& file) const;
+
+  Pipeline& pipeline_;
+  const Namespaces& namespaces_;
+  std::vector<Entry> made_;
+  bool kept_ = false;
+};
+
+}  // namespace ckpt

@@ -1,0 +1,95 @@
+// What waits in the kernel for the job to read it, and is not saved.
+
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "core/resources/kind.h"
+
+namespace ckpt::kinds {
+namespace queues {
+
+using enum Blocker::Weight;
+
+bool has_input(pid_t pid, int fd) {
+  const UniqueFd copy = copy_descriptor(pid, fd);
+  pollfd state{copy.get(), POLLIN, 0};
+  return ::poll(&state, 1, 0) > 0 && (state.revents & POLLIN) != 0;
+}
+
+// Whether the job has connected to `listener`, and has no end that was accepted from there.
+bool awaits_itself(const JobSockets& sockets, const JobSocket& listener) {
+  return std::ranges::any_of(sockets.all, [&](const JobSocket& client) {
+    return client.protocol == IPPROTO_TCP && !client.is_inner &&
+           client.far.port == listener.near.port &&
+           (client.far.address == client.near.address || client.far.address.starts_with("127."));
+  });
+}
+
+void check_socket(const SaveCheck& check, const JobSocket& socket) {
+  const pid_t pid = socket.pid;
+  if (socket.far.port != 0 && !socket.is_inner) {
+    check.blockers.add({0, "the job's TCP connections to the outside are not saved",
+                        "A restored job finds them closed, and must connect again. For a restore "
+                        "on this host, `save --stop --keep-connections 10m` holds them open.",
+                        ErrorId::kOuterConnections, kWarns});
+  }
+  if (!socket.has_input || socket.domain == AF_UNIX || socket.is_inner) return;
+  if (socket.domain == AF_NETLINK) {
+    check.blockers.add(undumpable(pid, {socket.fd}, "a netlink socket with unread messages",
+                                  "Have the job read them, or close that socket."));
+  } else if (socket.is_listening && awaits_itself(check.resources.sockets, socket)) {
+    check.blockers.add({pid,
+                        fmt::format("process {} has yet to accept the job's own connection to port "
+                                    "{}, which would come back closed",
+                                    pid, socket.near.port),
+                        "Run the command again once it has.", ErrorId::kUnacceptedConnection,
+                        kDiffers});
+  } else if (socket.is_listening) {
+    check.blockers.add(
+        {pid, fmt::format("connections that wait at port {} are not saved", socket.near.port),
+         "Their clients must connect again.", ErrorId::kWaitingConnections, kWarns});
+  } else if (socket.near.type != SOCK_STREAM) {
+    check.blockers.add(
+        {pid,
+         fmt::format("the unread datagrams of process {} (fd {}) are not saved", pid, socket.fd),
+         "To a restored job, they seem lost on the network.", ErrorId::kUnreadDatagrams, kWarns});
+  }
+}
+
+void check_queues(const SaveCheck& check) {
+  for (const JobSocket& socket : check.resources.sockets.all) check_socket(check, socket);
+  std::set<std::string> outer;
+  for (const Attachment& attachment : check.resources.attachments) {
+    if (attachment.kind == Attachment::Kind::kPipe || attachment.kind == Attachment::Kind::kSocket)
+      outer.insert(attachment.id);
+  }
+  for (const auto& [pid, files] : check.resources.descriptors) {
+    for (const OpenFile& file : files) {
+      const bool is_watch =
+          file.target == "anon_inode:inotify" || file.target == "anon_inode:[fanotify]";
+      if (is_watch && has_input(pid, file.fd)) {
+        check.blockers.add({pid,
+                            fmt::format("process {} has unread events about files (fd {}), which "
+                                        "would be lost",
+                                        pid, file.fd),
+                            "Run the command again once it has read them.", ErrorId::kQueuedEvents,
+                            kDiffers});
+      } else if ((file.flags & O_ACCMODE) != O_WRONLY && outer.erase(file.target) > 0 &&
+                 has_input(pid, file.fd)) {
+        check.blockers.add({pid,
+                            fmt::format("the unread input that process {} has from outside the job "
+                                        "(fd {}) is not saved",
+                                        pid, file.fd),
+                            "A restored job is no longer connected to its sender.",
+                            ErrorId::kUnreadInput, kWarns});
+      }
+    }
+  }
+}
+
+}  // namespace queues
+
+const Kind kQueues = {.check_queues = queues::check_queues};
+
+}  // namespace ckpt::kinds

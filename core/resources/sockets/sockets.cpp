@@ -1,0 +1,198 @@
+#include "core/resources/sockets/sockets.h"
+
+#include <arpa/inet.h>
+#include <fmt/core.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "core/os/namespaces.h"
+#include "core/os/procfs.h"
+#include "core/os/socket_address.h"
+#include "core/os/socket_diagnostics.h"
+
+namespace ckpt {
+
+namespace {
+
+int option_of(int socket, int name) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  ::getsockopt(socket, SOL_SOCKET, name, &value, &size);
+  return value;
+}
+
+// Its address is empty if that end of the socket has none.
+template <typename Ask>
+Listener end_of(int socket, Ask ask) {
+  SocketAddress address{.local = {}};
+  socklen_t size = sizeof address;
+  Listener end{.type = option_of(socket, SO_TYPE)};
+  if (ask(socket, &address.any, &size) != 0) return end;
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  if (address.any.sa_family == AF_INET) {
+    end.address = ::inet_ntop(AF_INET, &address.v4.sin_addr, text.data(), text.size());
+    end.port = ntohs(address.v4.sin_port);
+  } else if (address.any.sa_family == AF_INET6) {
+    end.address = ::inet_ntop(AF_INET6, &address.v6.sin6_addr, text.data(), text.size());
+    if (end.address.starts_with("::ffff:")) end.address.erase(0, std::strlen("::ffff:"));
+    end.port = ntohs(address.v6.sin6_port);
+  } else if (address.any.sa_family == AF_UNIX && size > sizeof(sa_family_t)) {
+    const std::string name(address.local.sun_path,
+                           std::min(size - sizeof(sa_family_t), sizeof address.local.sun_path));
+    if (name[0] == '\0') end.address = "@" + name.substr(1);
+    if (name[0] == '/') end.address = name.substr(0, name.find('\0'));
+  }
+  return end;
+}
+
+// As getpeername, but also for a connection that is being opened.
+int get_peer_or_goal(int socket, sockaddr* address, socklen_t* size) {
+  tcp_info info{};
+  socklen_t info_size = sizeof info;
+  ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &info_size);
+  if (info.tcpi_state != TCP_SYN_SENT) return ::getpeername(socket, address, size);
+  *size = option_of(socket, SO_DOMAIN) == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERNAME, address, size);
+}
+
+std::string target_of(std::uint32_t inode) { return fmt::format("socket:[{}]", inode); }
+
+bool is_made_by_job(const JobSocket& socket, const DescriptorTables& tables) {
+  ucred maker{};
+  socklen_t size = sizeof maker;
+  ::getsockopt(copy_descriptor(socket.pid, socket.fd).get(), SOL_SOCKET, SO_PEERCRED, &maker,
+               &size);
+  // A socket that was accepted or connected names its peer's process there, and a pair its maker.
+  return std::ranges::count(tables, maker.pid, &DescriptorTable::pid) > 0;
+}
+
+JobSocket examine(pid_t pid, const OpenFile& file, int copy) {
+  JobSocket socket{pid,
+                   file.fd,
+                   file.target,
+                   option_of(copy, SO_DOMAIN),
+                   option_of(copy, SO_PROTOCOL),
+                   end_of(copy, ::getsockname)};
+  if (socket.near.port != 0 && socket.near.type == SOCK_STREAM)
+    socket.far = end_of(copy, get_peer_or_goal);
+  socket.is_listening = option_of(copy, SO_ACCEPTCONN) != 0;
+  pollfd state{copy, POLLIN, 0};
+  socket.has_input = ::poll(&state, 1, 0) > 0 && (state.revents & POLLIN) != 0;
+  return socket;
+}
+
+int unread_bytes(const UniqueFd& socket) {
+  int count = 0;
+  ::ioctl(socket.get(), FIONREAD, &count);
+  return count;
+}
+
+// A peek can open the window, and the sender then delivers more. If the first peek were CRIU's, it
+// would miss those bytes at both ends.
+bool grows_when_peeked(const UniqueFd& socket) {
+  const int before = unread_bytes(socket);
+  int offset = -1;
+  socklen_t size = sizeof offset;
+  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEEK_OFF, &offset, &size);
+  // A peek would move the job's offset.
+  if (before == 0 || offset >= 0) return false;
+  ::recv(socket.get(), nullptr, static_cast<std::size_t>(before),
+         MSG_PEEK | MSG_TRUNC | MSG_DONTWAIT);
+  return unread_bytes(socket) > before;
+}
+
+}  // namespace
+
+std::vector<Listener> JobSockets::listeners() const {
+  std::set<Listener> found;
+  for (const JobSocket& socket : all) {
+    const bool receives_datagrams =
+        socket.near.type == SOCK_DGRAM && !outer.contains(socket.target) &&
+        (socket.domain == AF_UNIX || (socket.protocol == IPPROTO_UDP && socket.near.port != 0));
+    std::error_code missing;
+    const bool is_deleted =
+        socket.near.address.starts_with('/') &&
+        !std::filesystem::exists(proc_path(socket.pid, "root" + socket.near.address), missing);
+    if (!socket.near.address.empty() && !is_deleted && (socket.is_listening || receives_datagrams))
+      found.insert(socket.near);
+  }
+  return {found.begin(), found.end()};
+}
+
+bool has_descriptors_in_flight(const DescriptorTables& tables) {
+  return std::ranges::any_of(tables, [](const DescriptorTable& table) {
+    return std::ranges::any_of(table.files, [](const OpenFile& file) {
+      return file.target.starts_with("socket:") && file.number("scm_fds") > 0;
+    });
+  });
+}
+
+void settle_inner_connections(const JobSockets& sockets) {
+  constexpr int kRoundsMax = 8;
+  int grown = 1;
+  for (int round = 0; round < kRoundsMax && grown > 0; ++round) {
+    grown = 0;
+    for (const JobSocket& socket : sockets.all) {
+      if (socket.is_inner && grows_when_peeked(copy_descriptor(socket.pid, socket.fd))) ++grown;
+    }
+  }
+}
+
+JobSockets find_sockets(const DescriptorTables& tables) {
+  JobSockets found;
+  std::set<std::string> seen;
+  std::set<std::pair<Listener, Listener>> connections;
+  for (const auto& [pid, files] : tables) {
+    for (const OpenFile& file : files) {
+      if (!file.target.starts_with("socket:") || seen.contains(file.target)) continue;
+      const UniqueFd copy = copy_descriptor(pid, file.fd);
+      // The job may have closed it, and used its number again.
+      if (option_of(copy.get(), SO_TYPE) == 0) continue;
+      seen.insert(file.target);
+      const JobSocket& socket = found.all.emplace_back(examine(pid, file, copy.get()));
+      found.has_internet_sockets |= socket.domain == AF_INET || socket.domain == AF_INET6;
+      if (socket.far.port != 0) connections.emplace(socket.near, socket.far);
+    }
+  }
+  for (JobSocket& socket : found.all) {
+    socket.is_inner = connections.contains({socket.far, socket.near});
+    found.has_inner_connections |= socket.is_inner;
+  }
+  return found;
+}
+
+void find_outer_unix_sockets(const DescriptorTables& tables, JobSockets& sockets) {
+  std::map<std::string, const JobSocket*> own;
+  for (const JobSocket& socket : sockets.all) {
+    if (socket.domain == AF_UNIX) own[socket.target] = &socket;
+  }
+  if (own.empty()) return;
+  // A socket is known only in the network namespace that it was made in: the job's, or ours.
+  std::map<std::uint32_t, std::uint32_t> peers;
+  const auto ask = [&] { peers.merge(SocketDiagnostics().unix_peers()); };
+  const pid_t root = tables[0].pid;
+  ask();
+  if (!share_namespace(root, ::getpid(), "net")) Namespaces::of(root).run(ask);
+
+  const bool is_any_in_flight = has_descriptors_in_flight(tables);
+  for (const auto& [inode, peer] : peers) {
+    const auto socket = own.find(target_of(inode));
+    if (socket == own.end() || own.contains(target_of(peer))) continue;
+    if (is_made_by_job(*socket->second, tables)) {
+      // While a socket is being passed, no process has it, and its peer seems to lead outside. The
+      // kernel tells only that some descriptor is in flight, so it may be this one.
+      if (is_any_in_flight) continue;
+      sockets.far_ends_of_own_pairs.insert(target_of(peer));
+    }
+    sockets.outer[socket->first] = socket->second->near.type;
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "core/format/manifest.h"
+#include "core/resources/tables.h"
+
+// A job's sockets, and where they lead.
+namespace ckpt {
+
+struct JobSocket {
+  pid_t pid = 0;  ///< With `fd`, the first descriptor of it.
+  int fd = 0;
+  std::string target;  ///< As /proc names it: "socket:[N]".
+  int domain = 0;
+  int protocol = 0;
+  Listener near;  ///< Its address is empty if it has none.
+  Listener far;   ///< Only for TCP.
+  bool is_listening = false;
+  bool is_inner = false;   ///< It is a TCP connection whose other end is in the job too.
+  bool has_input = false;  ///< Data, or connections to accept.
+};
+
+struct JobSockets {
+  std::vector<JobSocket> all;
+  bool has_internet_sockets = false;
+  bool has_inner_connections = false;
+  /// The type of each Unix socket whose other end is outside the job, by its target.
+  std::map<std::string, int> outer;
+  /// The targets of those other ends, where the job itself made the pair.
+  std::set<std::string> far_ends_of_own_pairs;
+
+  /// The addresses that it needs again.
+  std::vector<Listener> listeners() const;
+};
+
+/// Whether one of the sockets has a descriptor waiting in it.
+bool has_descriptors_in_flight(const DescriptorTables& tables);
+
+/// Lets the kernel deliver what it can on the job's inner connections, and takes nothing from them.
+void settle_inner_connections(const JobSockets& sockets);
+
+/// All but where the Unix sockets lead.
+JobSockets find_sockets(const DescriptorTables& tables);
+/// Adds that. Throws if the job's network namespace cannot be entered.
+void find_outer_unix_sockets(const DescriptorTables& tables, JobSockets& sockets);
+
+}  // namespace ckpt

@@ -1,0 +1,156 @@
+#include "tools/ckpt/output.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <csignal>
+#include <cstdio>
+
+#include "core/format/json_fields.h"
+#include "tools/ckpt/text.h"
+#include "tools/service/interrupts.h"
+
+namespace ckpt {
+namespace {
+
+using service::Result;
+
+double to_milliseconds(double seconds) { return std::round(seconds * 1000) / 1000; }
+
+Json describe(const Blocker& blocker) {
+  Json json = {{"message", printable(blocker.message)}, {"remedy", printable(blocker.remedy)}};
+  if (blocker.pid != 0) json["pid"] = blocker.pid;
+  json["id"] = to_string(blocker.id);
+  return json;
+}
+
+Json describe(const Error& error) {
+  return describe({0, error.what(), error.remedy(), error.id()});
+}
+
+Json describe(const std::vector<KeyValue>& labels) {
+  Json json = Json::object();
+  for (const KeyValue& label : labels) json[printable(label.key)] = printable(label.value);
+  return json;
+}
+
+Json describe(const std::vector<Listing>& snapshots) {
+  Json json = Json::array();
+  for (const Listing& snapshot : snapshots) {
+    const Summary& summary = snapshot.summary;
+    json.push_back({{"location", to_json_value(snapshot.name)},
+                    {"id", printable(summary.id)},
+                    {"kind", to_string(summary.kind)},
+                    {"created", printable(summary.created)},
+                    {"encrypted", !summary.sealed.empty()},
+                    {"labels", describe(summary.labels)},
+                    {"raw_bytes", summary.raw_bytes},
+                    {"stored_bytes", summary.stored_bytes}});
+  }
+  return json;
+}
+
+void add_snapshots(Json& json, const Result& result) {
+  if (result.snapshots) json["snapshots"] = describe(*result.snapshots);
+  if (result.removed) json["removed"] = describe(*result.removed);
+  if (!result.passed_over) return;
+  json["passed_over"] = Json::array();
+  for (const PassedOver& one : *result.passed_over) {
+    json["passed_over"].emplace_back(describe(one.error))["location"] = to_json_value(one.location);
+  }
+}
+
+void add_files(Json& json, const FileChanges& files) {
+  json["restored_files"] = to_json_value(files.restored);
+  json["moved_aside"] = Json::array();
+  for (const auto& [path, aside] : files.moved_aside)
+    json["moved_aside"].push_back({{"path", to_json_value(path)}, {"to", to_json_value(aside)}});
+}
+
+void add_manifest(Json& json, const Manifest& manifest) {
+  Json stored = Json::parse(serialize_manifest(manifest));
+  for (const char* key : {"version", "id", "kind", "created", "writer", "hash", "host", "processes",
+                          "attachments", "needed_files", "shared_files", "listeners", "streams",
+                          "packs", "saved_paths", "saved_files", "container"}) {
+    json[key] = std::move(stored[key]);
+  }
+  json["labels"] = describe(manifest.labels);
+  json["encrypted"] = !manifest.sealed.empty();
+}
+
+void add_job(Json& json, const JobReport& job) {
+  json["pid"] = job.processes.at(0).pid;
+  if (!job.location.empty()) json["location"] = to_json_value(job.location);
+  json["state"] = job.state;
+  json["processes"] = Json::array();
+  for (const ProcessReport& process : job.processes) {
+    json["processes"].push_back({{"pid", process.pid},
+                                 {"state", process.state},
+                                 {"gpu_bytes", process.gpu_bytes},
+                                 {"command", to_json_value(process.command)}});
+  }
+}
+
+Json to_json(const Result& result) {
+  Json json = {{"ok", !result.error}};
+  if (result.error) json["error"] = describe(*result.error);
+  const auto add = [&](const char* key, const auto& value) {
+    if (value) json[key] = *value;
+  };
+  const Report& report = result.report;
+  add("pid", report.pid);
+  add("engine", report.engine);
+  add("id", report.snapshot_id);
+  add("generation", report.generation);
+  if (result.location) json["location"] = to_json_value(*result.location);
+  json["seconds"] = to_milliseconds(result.seconds);
+  if (report.paused_seconds) json["paused_seconds"] = to_milliseconds(*report.paused_seconds);
+  for (const auto& [name, seconds] : result.phases) json["phases"][name] = to_milliseconds(seconds);
+  if (!result.limited_by.empty()) json["limited_by"] = result.limited_by;
+  add("raw_bytes", report.raw_bytes);
+  add("stored_bytes", report.stored_bytes);
+  if (report.stored_bytes && report.shared_bytes)
+    json["own_bytes"] = *report.stored_bytes - *report.shared_bytes;
+  add("shared_bytes", report.shared_bytes);
+  add("reused_bytes", report.reused_bytes);
+  add("sent_bytes", result.sent_bytes);
+  add("peer", report.peer);
+  if (report.precopy_paused_seconds)
+    json["precopy_paused_seconds"] = to_milliseconds(*report.precopy_paused_seconds);
+  add("after_status", result.after_status);
+  json["blockers"] = Json::array();
+  if (result.error) {
+    for (const Blocker& blocker : result.error->blockers()) {
+      json["blockers"].push_back(describe(blocker));
+    }
+  }
+  json["warnings"] = Json::array();
+  for (const Blocker& warning : report.warnings) json["warnings"].push_back(describe(warning));
+  if (result.manifest) add_manifest(json, *result.manifest);
+  if (result.job) add_job(json, *result.job);
+  if (result.jobs) {
+    json["jobs"] = Json::array();
+    for (const JobReport& job : *result.jobs) add_job(json["jobs"].emplace_back(), job);
+  }
+  if (report.files) add_files(json, *report.files);
+  add_snapshots(json, result);
+  return json;
+}
+
+}  // namespace
+
+void print(const service::Verb& verb, const Result& result, const Output& output) {
+  // The work is done whether or not anyone still reads this.
+  ignore_signals({SIGPIPE, SIGTTOU, SIGXFSZ});
+  const Text said = result.error ? Text() : text_for(verb, result);
+  service::log_problems(result);
+  const std::string text = output.json                       ? to_json(result).dump() + "\n"
+                           : said.is_answer || !output.quiet ? said.lines
+                                                             : "";
+  std::FILE* stream = output.to_standard_error ? stderr : stdout;
+  static_cast<void>(std::fputs(text.c_str(), stream));
+  static_cast<void>(std::fflush(stream));
+}
+
+}  // namespace ckpt

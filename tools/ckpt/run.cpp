@@ -1,0 +1,90 @@
+#include <fmt/core.h>
+#include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/base/log.h"
+#include "tools/ckpt/job_environment.h"
+#include "tools/ckpt/program.h"
+
+namespace ckpt {
+
+namespace {
+
+constexpr const char* kHelp = R"(Run a command so that it can be saved, and saved faster
+Usage: ckpt run [--track] -- COMMAND...
+
+Turns io_uring off, which torch.distributed, uvloop and others on libuv would use.
+COMMAND takes this process's place and PID.
+
+Options:
+  --track    Let ckpt own the job's GPU memory, for the much faster device engine and
+             for ranks that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless
+             their variables are set.
+
+Example:
+  ckpt run --track -- torchrun --nproc-per-node 8 train.py
+)";
+
+// As on a kernel without it, which every user of io_uring knows how to do without.
+void deny_io_uring() {
+  std::array<sock_filter, 6> filter = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, arch)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 0, 3),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{filter.size(), filter.data()};
+  const auto install = [&](unsigned flags) {
+    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program) == 0;
+  };
+  // Without the flag, some kernels slow a filtered process down with mitigations. gVisor lacks it.
+  for (const unsigned flags : {unsigned{SECCOMP_FILTER_FLAG_SPEC_ALLOW}, 0U}) {
+    if (install(flags)) return;
+    // An ordinary user may install a filter only after giving up setuid programs.
+    if (errno == EACCES && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && install(flags)) return;
+  }
+  // The job can run without, and a save refuses it only if it does open an io_uring.
+  log::note(os_error("turn io_uring off with seccomp", errno).what());
+}
+
+}  // namespace
+
+void run_job(std::span<char*> words) {
+  const bool tracks = !words.empty() && words[0] == std::string_view("--track");
+  if (tracks) words = words.subspan(1);
+  const std::string_view first = words.empty() ? "" : words[0];
+  if (first == "--help" || first == "-h") return fmt::print("{}", kHelp);
+  if (first == "--") words = words.subspan(1);
+  if (words.empty() || (first != "--" && first.starts_with('-'))) {
+    throw Error(Outcome::kUsage, "run takes a command, and no options but --track",
+                "See `ckpt run --help`.");
+  }
+  if (tracks)
+    ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
+  Launch launch{{words.begin(), words.end()}};
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    const std::string name(*variable, std::strcspn(*variable, "="));
+    launch.variables.emplace(name, setting(name.c_str()));
+  }
+  for (const auto& [name, value] : job_defaults(launch, tracks))
+    ::setenv(name.c_str(), value.c_str(), 0);
+  deny_io_uring();
+  ::execvp(words[0], words.data());
+  const int error_number = errno;
+  log::error(os_error(fmt::format("run {}", words[0]), error_number).what(),
+             "Check the command and PATH.");
+  std::_Exit(error_number == ENOENT ? 127 : 126);  // as a shell would
+}
+
+}  // namespace ckpt

@@ -1,0 +1,1 @@
+ckpt_library(oci PUBLIC ckpt_command_line)

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+
+namespace ckpt {
+
+/// How the runtime wrapper has the stand-in restore a snapshot, although runc stands between them:
+/// it gives runc this directory, in the container's bundle, as that of CRIU's images.
+struct PodRestore {
+  static constexpr const char* kDirectory = "ckpt-images";
+  static constexpr const char* kLocation = "location";  ///< The wrapper's file in it.
+  static constexpr const char* kResult = "result";      ///< The stand-in's, from service::pack().
+};
+
+/// This program under the name `criu`, as container runtimes call that. It saves and restores whole
+/// containers itself, and becomes the real CRIU for all else. Returns the exit status.
+int run_as_criu(std::span<char*> words);
+
+}  // namespace ckpt

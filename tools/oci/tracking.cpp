@@ -1,0 +1,92 @@
+#include "tools/oci/tracking.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/base/log.h"
+#include "core/base/units.h"
+#include "core/container/mounts.h"
+#include "tools/ckpt/job_environment.h"
+
+namespace ckpt {
+namespace {
+
+using Json = nlohmann::json;
+using Variables = std::map<std::string, std::string>;
+
+constexpr const char* kTrackerInside = "/.ckpt/libckpt_tracker.so";
+constexpr const char* kLibraryPath =
+    "/lib/x86_64-linux-gnu:/usr/lib/x86_64-linux-gnu:/lib64:/usr/lib64:";
+
+// The versions of glibc's symbols that a library defines or needs. Their names are among its first
+// bytes, each between two zeros.
+std::set<std::string> glibc_versions_in(const Path& library) {
+  std::string start(kMiB, '\0');
+  start.resize(read_up_to(open_file(library, O_RDONLY).get(),
+                          std::as_writable_bytes(std::span(start)), library));
+  std::set<std::string> versions;
+  for (const std::string_view word : split(start, std::string_view("\0", 1))) {
+    if (word.starts_with("GLIBC_")) versions.emplace(word);
+  }
+  return versions;
+}
+
+// Empty if every C library in the image can load the tracker.
+std::string obstacle_in(const Path& root_path, const std::string& library_path) {
+  const UniqueFd root = open_file(root_path, O_PATH | O_DIRECTORY);
+  if (open_within(root, "/lib/ld-musl-x86_64.so.1", O_PATH)) return "has musl";
+  const std::set<std::string> needed = glibc_versions_in(tracker_library());
+  const std::string directories = kLibraryPath + library_path;
+  bool has_glibc = false;
+  for (const std::string_view directory : split(directories, ":")) {
+    // The image may have a device or a FIFO there, which must not be opened.
+    const UniqueFd libc = open_within(root, Path(directory) / "libc.so.6", O_PATH);
+    struct stat status {};
+    if (::fstat(libc.get(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
+    has_glibc = true;
+    const std::set<std::string> defined =
+        glibc_versions_in(fmt::format("/proc/self/fd/{}", libc.get()));
+    for (const std::string& version : needed) {
+      if (!defined.contains(version)) return "has a C library without " + version;
+    }
+  }
+  return has_glibc ? "" : "has no glibc";
+}
+
+}  // namespace
+
+void add_tracker(const Path& bundle, const ContainerSpec& spec) {
+  const Path file = bundle / ContainerSpec::kFileName;
+  Json json = Json::parse(read_text(file).value_or(""));
+  Variables variables;
+  for (const KeyValue& variable : spec.environment) variables[variable.key] = variable.value;
+  const std::string obstacle =
+      obstacle_in(bundle / json.at("root").value("path", ""),
+                  variables.contains("LD_LIBRARY_PATH") ? variables["LD_LIBRARY_PATH"] : "");
+  if (obstacle.empty()) {
+    variables.merge(
+        job_defaults({json["process"].value("args", std::vector<std::string>()), variables}, true));
+    variables["LD_PRELOAD"] = preloads_with(variables["LD_PRELOAD"], kTrackerInside);
+    Json& environment = json["process"]["env"] = Json::array();
+    for (const auto& [name, value] : variables)
+      environment.push_back(fmt::format("{}={}", name, value));
+  } else {
+    // Our standard error is the container's.
+    log::note(fmt::format(
+        "starting without the tracker, since the image {}. Use an image with glibc 2.34 or newer "
+        "and no other C library, or leave ckpt/track out.",
+        obstacle));
+  }
+  // In either case, since a copy must have the mounts of its original.
+  json["mounts"].push_back({{"destination", kTrackerInside},
+                            {"type", "bind"},
+                            {"source", tracker_library()},
+                            {"options", {"bind", "ro", "nosuid", "nodev"}}});
+  replace_text(file, json.dump());
+}
+
+}  // namespace ckpt

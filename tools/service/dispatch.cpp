@@ -1,0 +1,207 @@
+// Resolves each verb's locations, and calls the core.
+
+#include <csignal>
+
+#include "core/base/log.h"
+#include "core/job/verbs/copy.h"
+#include "core/job/verbs/retention.h"
+#include "core/pipeline/verify.h"
+#include "tools/service/execute.h"
+#include "tools/service/interrupts.h"
+
+namespace ckpt::service {
+namespace {
+
+// Runs `use` on the snapshot that `from` stands for, and notes in the result which that is.
+void use_source(const Wiring& wiring, const Location& from,
+                const std::function<void(const SnapshotRef&)>& use) {
+  Result& result = wiring.result;
+  use_newest_whole(wiring.pipeline, wiring.places, from, result.passed_over.emplace(),
+                   [&](const SnapshotRef& source) {
+                     wiring.report = {};
+                     use(source);
+                     result.location = result.source = source.address();
+                   });
+}
+
+PeerAddress address_of_peer(const Wiring& wiring, const Location& location) {
+  return wiring.settings.credentials.applied_to(location.peer);
+}
+
+void carry_out(const Wiring& wiring, const SaveJob& verb) {
+  if (verb.parent &&
+      (verb.to.kind == Location::Kind::kPeer || verb.to.kind == Location::Kind::kPipe)) {
+    log::note(
+        "--parent counts only for a directory or a bucket: a server finds parents by itself, and a "
+        "stream has none");
+  }
+  const std::string parent = verb.parent ? verb.parent->address() : "";
+  if (verb.round) {
+    wiring.result.location =
+        save_next(wiring, wiring.places.collect(verb.to), *verb.round, parent, verb);
+    return;
+  }
+  const SnapshotRef destination = wiring.places.resolve(verb.to);
+  save(wiring, destination, {verb.replace, parent}, verb);
+  wiring.result.location = destination.address();
+}
+
+void carry_out(const Wiring& wiring, RestoreJob verb) {
+  // A link that is being mended shows no progress.
+  if (!verb.timeout)
+    verb.timeout = std::max<Duration>(std::chrono::seconds(60), wiring.settings.peer_timeout);
+  use_source(wiring, verb.from,
+             [&](const SnapshotRef& source) { restore(wiring, source, verb, verb.site); });
+}
+
+void carry_out(const Wiring& wiring, const SuspendJob& verb) {
+  suspend(wiring, verb);
+  wiring.result.location = verb.directory;
+}
+
+void carry_out(const Wiring& wiring, const ResumeJob& verb) { resume(wiring, verb); }
+
+void carry_out(const Wiring& wiring, const RecoverJob& verb) { recover(wiring, verb); }
+
+void carry_out(const Wiring& wiring, const MigrateJob& verb) {
+  migrate(wiring, address_of_peer(wiring, verb.to), verb);
+}
+
+void carry_out(const Wiring& wiring, const Check& verb) {
+  CheckSubjects subjects;
+  if (verb.to && verb.to->is_bare_peer()) {
+    subjects.target = wiring.places.reach(address_of_peer(wiring, *verb.to));
+  } else if (verb.to) {
+    subjects.destination = wiring.places.resolve(*verb.to);
+  }
+  if (!verb.from) return check(wiring, subjects, verb);
+  use_source(wiring, *verb.from, [&](const SnapshotRef& source) {
+    subjects.source = source;
+    check(wiring, subjects, verb);
+  });
+}
+
+void carry_out(const Wiring& wiring, const Status& verb) {
+  if (verb.pid == 0) {
+    wiring.result.jobs = status_of_host(wiring);
+    return;
+  }
+  wiring.report.pid = verb.pid;
+  wiring.result.job = status(wiring, verb.pid);
+}
+
+void carry_out(const Wiring& wiring, const DriverCall& verb) {
+  if (const auto* step = std::get_if<DriverStep>(&verb.action))
+    return take_step(wiring, *step, verb);
+  switch (std::get<DriverCall::Other>(verb.action)) {
+    case DriverCall::Other::kToggle:
+      return toggle(wiring, verb);
+    case DriverCall::Other::kGetState:
+      wiring.result.driver_state = driver_state_of(wiring, verb.pid);
+      return;
+    case DriverCall::Other::kGetThread:
+      wiring.result.driver_thread =
+          await_answer(wiring.gpus.driver_thread(verb.pid), wiring.cancellation());
+  }
+}
+
+void carry_out(const Wiring& wiring, const Inspect& verb) {
+  use_source(wiring, verb.from, [&](const SnapshotRef& source) {
+    const Manifest& manifest =
+        wiring.result.manifest.emplace(source.open(Trust::kAnyOwner).manifest);
+    wiring.report = {manifest.processes[0].pid, manifest.engine};
+    wiring.report.note_sizes(manifest);
+  });
+}
+
+void carry_out(const Wiring& wiring, const Verify& verb) {
+  wiring.monitor().begin_phase("verify", "storage");
+  use_source(wiring, verb.from, [&](const SnapshotRef& source) {
+    Snapshot snapshot = source.open(Trust::kAnyOwner);
+    wiring.report.note_sizes(snapshot.manifest);
+    verify_snapshot(wiring.pipeline, snapshot);
+  });
+  // An older snapshot that is whole must not hide the damage to a newer one.
+  for (const PassedOver& newer : *wiring.result.passed_over) {
+    if (newer.error.id() != ErrorId::kNoSnapshot) throw Error(newer.error);
+  }
+}
+
+void carry_out(const Wiring& wiring, const Copy& verb) {
+  Result& result = wiring.result;
+  const SnapshotRef destination = wiring.places.resolve(verb.to);
+  use_source(wiring, verb.from, [&](const SnapshotRef& source) {
+    // What a pipe has been given of one snapshot cannot be taken back.
+    if (verb.to.kind == Location::Kind::kPipe && !result.passed_over->empty())
+      throw Error(result.passed_over->back().error);
+    copy(wiring, source, destination, verb.replace);
+  });
+  result.location = destination.address();
+}
+
+Collection collection_at(const Wiring& wiring, const Location& location) {
+  std::error_code missing;
+  if (location.kind == Location::Kind::kDirectory &&
+      !std::filesystem::is_directory(location.directory, missing) &&
+      missing != std::errc::permission_denied) {
+    throw Error(Outcome::kRefused, location.directory.string() + " is not a directory",
+                "Check the path.", ErrorId::kBadPath);
+  }
+  return wiring.places.collect(location);
+}
+
+std::vector<Listing> with_addresses(std::vector<Listing> snapshots, const Repository& repository) {
+  for (Listing& snapshot : snapshots) snapshot.name = repository.address_of(snapshot.name);
+  return snapshots;
+}
+
+void carry_out(const Wiring& wiring, const List& verb) {
+  const Collection collection = collection_at(wiring, verb.from);
+  wiring.result.snapshots = with_addresses(housekeeper_for(wiring).list(collection, verb.labels),
+                                           *collection.repository());
+}
+
+void carry_out(const Wiring& wiring, const Delete& verb) {
+  const auto [repository, name] = wiring.places.resolve(verb.from);
+  Listing snapshot{name};
+  for (const Listing& listed : repository->list(snapshot.name)) {
+    if (listed.name == snapshot.name) snapshot = listed;
+  }
+  try {
+    housekeeper_for(wiring).remove(*repository, snapshot);
+  } catch (const Error& error) {
+    if (error.id() != ErrorId::kNoSnapshot) throw;
+    const Collection collection = wiring.places.collect(verb.from);
+    if (collection.series_in(collection.list()).empty()) throw;
+    throw Error(Outcome::kRefused, verb.from.address() + " is a series, and not a snapshot",
+                "Name one of its snapshots, or remove them all with `ckpt prune --keep 0`.",
+                ErrorId::kNoSnapshot);
+  }
+  wiring.result.removed = with_addresses({snapshot}, *repository);
+}
+
+void carry_out(const Wiring& wiring, const Prune& verb) {
+  interrupt_on(std::array{SIGINT, SIGTERM});
+  const Collection collection = collection_at(wiring, verb.from);
+  Repository& repository = *collection.repository();
+  if (!verb.retention.newest && !verb.retention.within)
+    log::note("without --keep or --keep-within, every snapshot stays");
+  Housekeeper housekeeper = housekeeper_for(wiring);
+  Pruned pruned =
+      housekeeper.prune(repository, housekeeper.list(collection, verb.labels), verb.retention);
+  wiring.result.snapshots = with_addresses(std::move(pruned.kept), repository);
+  wiring.result.removed = with_addresses(std::move(pruned.removed), repository);
+  if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
+}
+
+void carry_out(const Wiring& /*wiring*/, const Keygen& verb) { generate_key(verb.file); }
+
+void carry_out(const Wiring& wiring, const Serve& verb) { serve(wiring, verb); }
+
+}  // namespace
+
+void dispatch(const Wiring& wiring, const Verb& verb) {
+  std::visit([&](const auto& one) { carry_out(wiring, one); }, verb);
+}
+
+}  // namespace ckpt::service
