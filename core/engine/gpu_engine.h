@@ -16,7 +16,7 @@ struct Refill {
   GpuWait wait;
   Tick before_driver;  ///< Runs just before the driver is asked, the point of no return.
   Tick tick;
-  Tick before_unlock;  ///< The state is back, and every chunk has passed its check.
+  Tick before_unlock;  ///< The state of every living process is back, and has passed its check.
   Tick after_unlock;   ///< The job's CUDA calls go on, and the movers are still in it.
   OnDeath on_death = OnDeath::kLeaveOthersPaused;
 };
@@ -68,7 +68,7 @@ class GpuEngine {
   /// Throws unless every process then runs.
   void refill(const Refill& how);
 
-  /// For callers that leave the driver's other steps to another tool, or change their mind.
+  /// For callers that leave the other steps to another tool. restore() does not unlock.
   void restore(const Refill& how);
   void unlock();
   void disarm();

@@ -12,9 +12,10 @@ struct RefillOptions {
   std::function<void()> check_all;
 };
 
-/// The refill of `engine`, which has prefetched, for the journal's processes, which CRIU has left
-/// stopped. Only the driver's threads run until every chunk has passed its check, so a
-/// job whose snapshot turns out to be damaged has done nothing. If this throws, it has been killed.
+/// Continues the journal's processes, which CRIU has left stopped, and has `engine` refill them
+/// from what it has prefetched. Only the driver's threads run until every chunk has passed its
+/// check, so a job whose snapshot turns out to be damaged has done nothing. If this throws, it has
+/// been killed.
 void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journal,
                  const RefillOptions& options);
 
