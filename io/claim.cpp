@@ -39,7 +39,7 @@ std::optional<Path> abandoned_directory(const Path& staging) {
   if (const auto claim = read_claim(staging / file)) {
     return claim->has_lapsed() ? std::optional(folder / claim->location_name) : std::nullopt;
   }
-  // One that has swapped its name with its directory left its claim there.
+  // One that has swapped its name with the snapshot's directory left its claim there.
   for (const std::string& name : list_directory(folder)) {
     const auto claim = read_claim(folder / name / file);
     if (claim && claim->location_name == name && claim->has_lapsed()) return folder / name;

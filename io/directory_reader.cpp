@@ -26,7 +26,7 @@ class SnapshotDirectory {
     checked_status(fd_, directory_);
   }
 
-  /// Whether a save has put another snapshot at the directory since this was opened.
+  /// Whether a save has put another snapshot under this name since this was opened.
   bool is_replaced() const {
     struct stat now {};
     struct stat then {};

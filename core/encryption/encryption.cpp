@@ -10,6 +10,9 @@
 namespace ckpt {
 namespace {
 
+// /proc/swaps has a heading, and then a line for each area.
+bool can_swap() { return split(read_text("/proc/swaps").value_or(""), "\n").size() > 1; }
+
 class DecryptingSource final : public RecordSource {
  public:
   DecryptingSource(Pipeline& pipeline, const Keyring& keyring, std::unique_ptr<RecordSource> stored,
@@ -120,19 +123,114 @@ class EncryptingSink final : public SealingSink<SnapshotSink> {
 
 }  // namespace
 
+class Encryption::EncryptedRepository final : public Repository {
+ public:
+  EncryptedRepository(const Encryption& encryption, std::shared_ptr<Repository> stored)
+      : encryption_(encryption), stored_(std::move(stored)) {}
+
+  std::string address_of(const std::string& name) const override {
+    return stored_->address_of(name);
+  }
+  std::optional<Path> directory_of(const std::string& name) const override {
+    return stored_->directory_of(name);
+  }
+  std::vector<Listing> list(const std::string& prefix) override {
+    std::vector<Listing> listed = stored_->list(prefix);
+    for (Listing& one : listed) {
+      if (one.summary.sealed.empty()) continue;
+      std::optional<Summary> opened =
+          keyring_ ? open_summary(*keyring_, one.summary) : std::nullopt;
+      one.hides_labels = !opened;
+      if (opened) one.summary = std::move(*opened);
+    }
+    return listed;
+  }
+  Snapshot open(const std::string& name, Trust trust) override {
+    return encryption_.open(stored_->open(name, trust), address_of(name), trust);
+  }
+  // The envelope that vouches for the records comes last, so with a key none may be passed on
+  // before the whole snapshot has been opened.
+  std::optional<Copied> relay_to(SnapshotSink& sink) override {
+    return keyring_ ? std::nullopt : stored_->relay_to(sink);
+  }
+  DestinationFacts examine(const std::string& name, bool replace) override {
+    return stored_->examine(name, replace);
+  }
+  std::unique_ptr<SnapshotSink> create(const std::string& name,
+                                       const CreateOptions& options) override {
+    // A spool in memory is as safe as the job's own memory, unless it could be swapped to a disk.
+    const bool is_spool = options.draft && options.draft->is_spool;
+    if (!keyring_ || (is_spool && examine(name, false).in_memory && !can_swap()))
+      return stored_->create(name, options);
+    CreateOptions notarised = options;
+    notarised.notary = &*keyring_;
+    return std::make_unique<EncryptingSink>(encryption_.pipeline_, *keyring_,
+                                            stored_->create(name, notarised), address_of(name));
+  }
+  void remove(const std::string& name, const std::string& id) override {
+    stored_->remove(name, id);
+  }
+  void sweep() override { stored_->sweep(); }
+
+ private:
+  const Encryption& encryption_;
+  const std::optional<Keyring>& keyring_ = encryption_.keyring_;
+  const std::shared_ptr<Repository> stored_;
+};
+
+class Encryption::EncryptedDrafts final : public Drafts {
+ public:
+  EncryptedDrafts(const Encryption& encryption, Drafts& stored)
+      : encryption_(encryption), stored_(stored) {}
+
+  std::uint64_t key_id() const override { return keyring_ ? keyring_->id() : 0; }
+  void sweep_beside(const Path& directory) noexcept override { stored_.sweep_beside(directory); }
+  void clean_up(const Path& directory, const std::string& id) noexcept override {
+    stored_.clean_up(directory, id);
+  }
+  void remove(const Path& directory, const std::string& id) noexcept override {
+    stored_.remove(directory, id);
+  }
+  Path rescue_path(const Path& directory, const std::string& id) override {
+    return stored_.rescue_path(directory, id);
+  }
+  std::unique_ptr<RecordSink> open_rescue(std::vector<RescueFile> files) override {
+    std::unique_ptr<RecordSink> sink = stored_.open_rescue(std::move(files));
+    if (!keyring_) return sink;
+    return std::make_unique<SealingSink<RecordSink>>(*keyring_, std::move(sink));
+  }
+  StoredChunks salvage(const std::vector<Path>& directories, const std::string& id,
+                       const std::vector<Path>& files, const OpenRecord& /*open*/) override {
+    StoredChunks chunks =
+        stored_.salvage(directories, id, files, [this](MutableBytes record, const Path& pack) {
+          const std::optional<RecordHeader> header = parse_record_header(record);
+          const auto message = header ? record_payload(*header, record) : std::nullopt;
+          return message && encryption_.keyring_for(*message, pack).open_record(record);
+        });
+    if (!keyring_) return chunks;
+    // Plain records pass too: only we could have written these, and a spool in memory has them.
+    chunks.records = std::make_unique<DecryptingSource>(encryption_.pipeline_, *keyring_,
+                                                        std::move(chunks.records), true);
+    return chunks;
+  }
+
+ private:
+  const Encryption& encryption_;
+  const std::optional<Keyring>& keyring_ = encryption_.keyring_;
+  Drafts& stored_;
+};
+
 Encryption::Encryption(Pipeline& pipeline, const std::optional<Key>& key, Allowances allowances)
     : pipeline_(pipeline), allowances_(allowances) {
   if (key) keyring_.emplace(*key);
 }
 
-std::unique_ptr<SnapshotSink> Encryption::encrypting(std::unique_ptr<SnapshotSink> sink,
-                                                     const std::string& address) const {
-  return std::make_unique<EncryptingSink>(pipeline_, keyring_.value(), std::move(sink), address);
+std::shared_ptr<Repository> Encryption::around(std::shared_ptr<Repository> repository) const {
+  return std::make_shared<EncryptedRepository>(*this, std::move(repository));
 }
 
-std::unique_ptr<RecordSink> Encryption::encrypting_records(std::unique_ptr<RecordSink> sink) const {
-  if (!keyring_) return sink;
-  return std::make_unique<SealingSink<RecordSink>>(*keyring_, std::move(sink));
+std::unique_ptr<Drafts> Encryption::around(Drafts& drafts) const {
+  return std::make_unique<EncryptedDrafts>(*this, drafts);
 }
 
 const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) const {
@@ -164,23 +262,6 @@ Snapshot Encryption::open(Snapshot stored, const std::string& address, Trust tru
   }
   records->as_stored().describe(stored.chunks.extents, stored.manifest.streams);
   return stored;
-}
-
-std::optional<Summary> Encryption::open(const Summary& stored) const {
-  if (stored.sealed.empty()) return stored;
-  return keyring_ ? open_summary(*keyring_, stored) : std::nullopt;
-}
-
-std::unique_ptr<RecordSource> Encryption::decrypting_any(
-    std::unique_ptr<RecordSource> source) const {
-  if (!keyring_) return source;
-  return std::make_unique<DecryptingSource>(pipeline_, *keyring_, std::move(source), true);
-}
-
-bool Encryption::open_record(MutableBytes record, const std::string& name) const {
-  const std::optional<RecordHeader> header = parse_record_header(record);
-  const auto message = header ? record_payload(*header, record) : std::nullopt;
-  return message && keyring_for(*message, name).open_record(record);
 }
 
 }  // namespace ckpt

@@ -2,7 +2,7 @@
 
 #include "core/encryption/cipher.h"
 #include "core/pipeline/pipeline.h"
-#include "core/store/repository.h"
+#include "core/store/drafts.h"
 
 namespace ckpt {
 
@@ -19,28 +19,18 @@ class Encryption {
 
   Encryption(Pipeline& pipeline, const std::optional<Key>& key, Allowances allowances = {});
 
-  bool has_key() const { return keyring_.has_value(); }
-  /// Null without a key.
-  const Keyring* keyring() const { return keyring_ ? &*keyring_ : nullptr; }
-
-  /// Needs a key. The snapshot is bound to `address`: see binding.h.
-  std::unique_ptr<SnapshotSink> encrypting(std::unique_ptr<SnapshotSink> sink,
-                                           const std::string& address) const;
-  std::unique_ptr<RecordSink> encrypting_records(std::unique_ptr<RecordSink> sink) const;
-
-  /// The snapshot that `stored`, from `address`, stands for. Refuses one that is bound to another
-  /// address, unless `trust` takes any name.
-  Snapshot open(Snapshot stored, const std::string& address, Trust trust) const;
-  /// What it really holds; or nothing, if it is encrypted with another key.
-  std::optional<Summary> open(const Summary& stored) const;
-
-  /// For the records of a command that was cut short, which only we could have written. Those in a
-  /// spool in memory may be plain.
-  std::unique_ptr<RecordSource> decrypting_any(std::unique_ptr<RecordSource> source) const;
-  /// Refuses a record of another key. False if it is damaged.
-  [[nodiscard]] bool open_record(MutableBytes record, const std::string& name) const;
+  /// All that is written to the result, or read from it, passes this.
+  std::shared_ptr<Repository> around(std::shared_ptr<Repository> repository) const;
+  /// The same for the loose records of an interrupted command. `drafts` must outlive the result.
+  std::unique_ptr<Drafts> around(Drafts& drafts) const;
 
  private:
+  class EncryptedRepository;
+  class EncryptedDrafts;
+
+  /// The snapshot that `stored`, from `address`, stands for.
+  Snapshot open(Snapshot stored, const std::string& address, Trust trust) const;
+  /// Refuses a message that was sealed with another key than ours.
   const Keyring& keyring_for(Bytes message, const std::string& name) const;
 
   Pipeline& pipeline_;

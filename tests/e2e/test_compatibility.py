@@ -219,7 +219,7 @@ def test_what_its_server_stored_is_served_and_reused(rig):
         node = rig.serve()
         rig.stop(job, to=node.url("first"))
     assert node.stop() == 0
-    node.start()
+    node = rig.serve(directory=node.directory)
     rig.restore(source=node.url("first"))
     job.check()
     assert rig.save(job, to=node.url("second"))["reused_bytes"] > 1 << 20

@@ -6,7 +6,7 @@
 #include "core/encryption/encryption.h"
 #include "core/pipeline/forwarder.h"
 #include "core/pipeline/verify.h"
-#include "io/directory_writer.h"
+#include "io/directory_repository.h"
 #include "io/layout.h"
 #include "io/local_storage.h"
 #include "tests/support/streams.h"
@@ -241,7 +241,7 @@ TEST_F(StorageTest, TheGoldenSnapshotsOfFormat2StillOpen) {
     const Encryption encryption(pipeline_,
                                 name == "encrypted" ? key_in(golden / "key") : std::nullopt);
     Snapshot snapshot =
-        encryption.open(storage_.open(golden / name, Trust::kAnyOwner), name, Trust::kAnyOwner);
+        encryption.around(directory_repository(storage_, golden))->open(name, Trust::kAnyOwner);
     verify_snapshot(pipeline_, snapshot);
     const Manifest& manifest = snapshot.manifest;
     const auto hash_of_stream = [&](StreamKind kind) {

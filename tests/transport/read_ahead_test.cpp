@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "core/encryption/encrypted_store.h"
+#include "core/encryption/encryption.h"
 #include "tests/support/minio_server.h"
 #include "tests/support/streams.h"
 #include "transport/s3/arena.h"
@@ -39,7 +39,7 @@ class ReadAheadTest : public PipelineTest, public testing::WithParamInterface<bo
     const Path directory = MinioServer::shared().make_bucket();
     repository_ = bucket_repository(pipeline_, MinioServer::shared().settings(),
                                     {.name = directory.filename(), .memory = 40 * kMiB}, "");
-    if (GetParam()) repository_ = through(encryption_, repository_);
+    if (GetParam()) repository_ = encryption_.around(repository_);
     const auto sink = repository_->create("snap", {});
     Pipeline in_order(monitor_, 1);
     ChunkStore store(in_order, *sink, Compression::kNever);

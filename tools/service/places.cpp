@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/encryption/encrypted_store.h"
 #include "core/job/capture/spool.h"
 #include "core/os/host.h"
 #include "io/directory_repository.h"
@@ -23,10 +22,10 @@ HostPlaces::HostPlaces(Pipeline& pipeline, const Request& request)
       encryption_(pipeline, settings_.encrypt_key,
                   {.plain = std::ranges::count(settings_.allowed, ErrorId::kNotEncrypted) > 0,
                    .renamed = std::ranges::count(settings_.allowed, ErrorId::kRenamed) > 0}),
-      encrypted_drafts_(through(encryption_, disks_)) {}
+      encrypted_drafts_(encryption_.around(disks_)) {}
 
 std::shared_ptr<Repository> HostPlaces::with_encryption(std::shared_ptr<Repository> stored) const {
-  return leaves_envelopes_shut() ? stored : through(encryption_, std::move(stored));
+  return leaves_envelopes_shut() ? stored : encryption_.around(std::move(stored));
 }
 
 std::shared_ptr<Repository> HostPlaces::repository_at(const Location& folder) {

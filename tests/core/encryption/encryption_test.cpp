@@ -1,8 +1,9 @@
+#include "core/encryption/encryption.h"
+
 #include <gmock/gmock.h>
 
 #include <set>
 
-#include "core/encryption/encrypted_store.h"
 #include "core/format/index.h"
 #include "core/pipeline/verify.h"
 #include "core/store/snapshot_ref.h"
@@ -70,7 +71,7 @@ class EncryptionTest : public PipelineTest {
   // The forgeries are under another name, which must not be what gives them away.
   Encryption encryption_{pipeline_, Key{1}, {.plain = false, .renamed = true}};
   std::shared_ptr<Repository> stored_ = directory_repository(storage_, scratch_ / "store");
-  std::shared_ptr<Repository> encrypted_ = through(encryption_, stored_);
+  std::shared_ptr<Repository> encrypted_ = encryption_.around(stored_);
 };
 
 TEST_F(EncryptionTest, AFaithfulRewritingPasses) {

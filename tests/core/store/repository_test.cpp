@@ -3,7 +3,7 @@
 #include <sched.h>
 #include <sys/mount.h>
 
-#include "core/encryption/encrypted_store.h"
+#include "core/encryption/encryption.h"
 #include "core/pipeline/verify.h"
 #include "core/store/series.h"
 #include "io/local_storage.h"
@@ -79,7 +79,7 @@ class RepositoryTest : public DirectoryRepositoryTest,
       repository_ = s3::bucket_repository(pipeline_, settings, bucket_->options(), "");
       address_ = bucket_->address_of("");
     }
-    if (GetParam().starts_with("encrypted")) repository_ = through(encryption_, repository_);
+    if (GetParam().starts_with("encrypted")) repository_ = encryption_.around(repository_);
   }
 
   /// As another program would.
