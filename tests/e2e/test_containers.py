@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -329,7 +330,9 @@ def test_podman_exports_a_checkpoint_and_imports_it(rig, image):
     variables = " ".join(f"{name}={rig.env[name]}" for name in names)
     (helpers / "criu").write_text(f'#!/bin/sh\n{variables} exec {HELPERS}/criu "$@"\n')
     (helpers / "criu").chmod(0o700)
-    podman = Podman(rig.path("podman"), rig.environment(None, None))
+    # Not under the rig's root, whose name is too long for podman 4.
+    state = Path(rig.enter_context(tempfile.TemporaryDirectory(prefix="ckpt-test-")), "podman")
+    podman = Podman(state, rig.environment(None, None))
     rig.callback(podman.end)
     podman.load(image / "image.tar")
     gpu = [f"--volume={rig.gpu}:{rig.gpu}", f"--volume={BUILD}/sim/libcuda.so.1:{DRIVER}:ro"]

@@ -78,5 +78,8 @@ def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig, mount):
     inner.rmdir()
     inner.symlink_to("/proc")
     with pytest.raises(subprocess.CalledProcessError):
-        start("restore", "--image-path", rig.path())
-    assert "a mount at /volume/inner, and there is none" in log.read_text()
+        start("restore", "--image-path", rig.path(), "--work-path", rig.path("work"))
+    # runc 1.1 only names CRIU's log, and later ones quote its errors.
+    is_quoted = b"version 1.1." not in subprocess.check_output([RUNC, "--version"]).split(b"\n")[0]
+    errors = log if is_quoted else rig.path("work/restore.log")
+    assert "a mount at /volume/inner, and there is none" in errors.read_text()

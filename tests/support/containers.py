@@ -11,9 +11,17 @@ from harness import SOURCE
 
 # Where tools/setup/install-deps.sh puts them.
 ENGINES = SOURCE / ".deps/engines"
-RUNC = Path(os.environ.get("CKPT_RUNC", ENGINES / "bin/runc"))
-PODMAN = ENGINES / "bin/podman"
 IMAGE = "localhost/job:test"
+
+
+def engine(name: str) -> Path:
+    """The one that was fetched, or else the host's. If there is neither, it does not exist."""
+    places = f"{ENGINES}/bin:{os.environ['PATH']}:/usr/sbin"
+    return Path(shutil.which(name, path=places) or ENGINES / "bin" / name)
+
+
+RUNC = Path(os.environ.get("CKPT_RUNC", engine("runc")))
+PODMAN = engine("podman")
 
 
 def make_image(tree: Path, root: Path, archive: Path, name: str = IMAGE) -> None:
@@ -43,7 +51,7 @@ class Podman:
         (directory / "containers.conf").write_text(
             "[containers]\ndefault_ulimits = []\nlog_driver = 'k8s-file'\n"
             "[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\nruntime = 'runc'\n"
-            f"lock_type = 'file'\nconmon_path = ['{ENGINES}/bin/conmon']\n"
+            f"lock_type = 'file'\nconmon_path = ['{engine('conmon')}']\n"
             "helper_binaries_dir = ['/usr/lib/podman']\n"
             f"[engine.runtimes]\nrunc = ['{RUNC}']\n"
         )

@@ -14,6 +14,7 @@ if [[ ${1:-} == --lint ]]; then
 elif [[ ${1:-} == --test ]]; then
   packages+=(python3-pytest-xdist python3-torch python3-ipykernel python3-absl python3-protobuf python3-six
     python3-boto3 curl netavark)
+  command -v micromamba >/dev/null || packages+=(runc podman)
 fi
 
 missing=()
@@ -55,15 +56,24 @@ if [[ ${1:-} == --test && ! -d .deps/python/tensorboard ]]; then
     --target .deps/python tensorboard==2.14.1
 fi
 
-# Debian 12 has no S3 server, and no engines that are recent enough.
-if [[ ${1:-} == --test && ! (-x .deps/s3/bin/minio && -x .deps/engines/bin/containerd) ]]; then
-  if ! command -v micromamba >/dev/null; then
-    echo "The tests need micromamba, to get MinIO, podman and Kubernetes from conda-forge." >&2
-    exit 1
+# Debian has no S3 server and no Kubernetes, so only conda-forge can supply those.
+if [[ ${1:-} == --test ]]; then
+  wanted=(containerd)
+  if command -v micromamba >/dev/null; then
+    wanted+=(kubelet)
+    if [[ ! -x .deps/s3/bin/minio ]]; then
+      echo "Fetching MinIO"
+      micromamba create --yes --quiet --prefix "$PWD/.deps/s3" --channel conda-forge minio-server >/dev/null
+    fi
+  elif [[ ! -x .deps/s3/bin/minio ]]; then
+    echo "Without micromamba, the tests that need MinIO or Kubernetes are skipped." >&2
   fi
-  echo "Fetching MinIO, podman and Kubernetes"
-  micromamba create --yes --quiet --prefix "$PWD/.deps/s3" --channel conda-forge minio-server >/dev/null
-  tools/setup/fetch-engines.sh .deps/engines
+  for program in "${wanted[@]}"; do
+    if [[ ! -x .deps/engines/bin/$program ]]; then
+      echo "Fetching the container engines"
+      tools/setup/fetch-engines.sh .deps/engines
+    fi
+  done
 fi
 
 # Installing the whole package would start a Prometheus server.
