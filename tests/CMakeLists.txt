@@ -41,6 +41,7 @@ target_compile_definitions(unit_tests PRIVATE
   CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1"
   CKPT_MINIO="${PROJECT_SOURCE_DIR}/.deps/s3/bin/minio")
 target_compile_options(unit_tests PRIVATE -Og)  # these are the slowest files to compile
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 add_test(NAME unit COMMAND unit_tests)
 
 # These fork, switch stacks or load libraries into other processes, so they are programs of their own and are not
@@ -55,6 +56,7 @@ if(NOT CKPT_SANITIZE)
     core/engine/settling_test.cpp)
   target_link_libraries(engine_tests PRIVATE ckpt_engine GTest::gtest)
   target_compile_options(engine_tests PRIVATE -O0)
+  set_target_properties(engine_tests PROPERTIES UNITY_BUILD ON)
   target_compile_definitions(engine_tests PRIVATE CKPT_SAMPLE_JOB="$<TARGET_FILE:sample_job>"
     CKPT_TRACKER="$<TARGET_FILE:ckpt_tracker>")
   add_test(NAME engine COMMAND engine_tests)

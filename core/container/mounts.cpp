@@ -94,7 +94,8 @@ std::optional<Path> upper_directory_of(const Path& root) {
 }
 
 std::vector<Path> lower_directories_of(const Path& root) {
-  // To keep the options of many layers short, engines name them from the directory of all layers.
+  // To keep the options of many layers short, container engines name them from the directory of all
+  // layers.
   const Path store = upper_directory_of(root).value_or("").parent_path().parent_path();
   std::vector<Path> layers;
   for (const std::string& list : overlay_options(root, "lowerdir=")) {

@@ -13,7 +13,8 @@ bool is_container(pid_t pid);
 /// Its root, its mounts from the host, and its network. The root is empty if we cannot reach it.
 ContainerInfo describe_container(pid_t pid);
 
-/// The directory that an engine has made for its /dev/shm. Empty if it has its own, or the host's.
+/// The directory that a container engine has made for its /dev/shm. Empty if it has its own, or the
+/// host's.
 std::string shared_memory_of(const ContainerInfo& container);
 
 /// Where the changes to `root` are, if that is an overlay.

@@ -17,7 +17,7 @@ nlohmann::json at(const nlohmann::json& spec, const char* pointer) {
   return spec.contains(place) ? spec[place] : nlohmann::json();
 }
 
-// Engines list capabilities, mounts and the like in any order.
+// Container engines list capabilities, mounts and the like in any order.
 nlohmann::json without_order(nlohmann::json json) {
   if (!json.is_structured()) return json;
   for (nlohmann::json& member : json) member = without_order(std::move(member));

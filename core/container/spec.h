@@ -17,7 +17,7 @@ struct DeviceNode {
   gid_t group = 0;
 };
 
-/// What ckpt needs of the config.json that an engine gives a runtime.
+/// What ckpt needs of the config.json that a container engine gives a runtime.
 struct ContainerSpec {
   static constexpr const char* kFileName = "config.json";
   static constexpr const char* kImageName = "io.kubernetes.cri.image-name";

@@ -21,7 +21,7 @@ class Placeholder {
 };
 
 /// Thaws a cgroup for as long as this lives, if it is frozen. The driver answers only in a job that
-/// runs, and engines pause a container before its checkpoint.
+/// runs, and container engines pause a container before its checkpoint.
 class Thaw {
  public:
   /// `cgroup` may be empty.

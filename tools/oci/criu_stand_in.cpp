@@ -98,7 +98,7 @@ std::string snapshot_for_restore(const Path& images) {
   return "";
 }
 
-// Engines take only a flat directory. At each step one of the two is a whole snapshot.
+// Container engines take only a flat directory. At each step one of the two is a whole snapshot.
 void move_draft_up(const Path& images) {
   const Path draft = images / kDraft;
   for (const std::string& name : list_directory(draft)) {
@@ -175,7 +175,7 @@ void dump(const CriuRequest& request, const Path& images) {
   save.replace = true;
   {
     const Thaw thaw(request.freezer);
-    // The engine takes the files once it is paused again, and they have moved on by then.
+    // The container engine takes the files once it is paused again, and they have moved on by then.
     save.capture.takes_layer = thaw.was_frozen();
     run_or_throw({save});
   }

@@ -143,7 +143,7 @@ class Mover final : public DriverCopy {
                 throw std::logic_error("the job waits for this");
               world_.step("store the late chunk");
               late_tick();
-              plan_.late_store->store({0, kGpuBytes.size(), 0, text_bytes(kLateBytes)});
+              plan_.late_store->store({0, kGpuBytes.size(), 1, text_bytes(kLateBytes)});
               world_.step("finish the late chunk");
             }};
   }
@@ -171,6 +171,7 @@ class Mover final : public DriverCopy {
     };
     driver.restore({hooks.reserve_room, feed, hooks.tick});
   }
+  bool has_checked_all() const override { return !world_.is_external; }
   void disarm() override { world_.step("disarm"); }
 
  private:

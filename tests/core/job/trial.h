@@ -111,7 +111,7 @@ class Trial {
     } catch (...) {
       const Error error = current_error();
       const bool is_bug = error.id() == ErrorId::kInternal;
-      if (is_bug || world.fault_at == 0) log::error(error.what(), error.remedy());
+      if (is_bug) log::error(error.what(), error.remedy());
       return is_bug || error.remedy().empty() ? kBug : static_cast<int>(error.outcome());
     }
   }

@@ -58,6 +58,8 @@ class Placing(Common, total=False):
 
 
 class Checking(Placing, total=False):
+    force: bool
+    keep_connections: Duration | None
     no_trial: bool
 
 
