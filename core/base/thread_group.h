@@ -31,9 +31,6 @@ class ThreadGroup {
     return threads_.empty();
   }
 
-  /// Waits for all, and ignores their failures.
-  void abandon() { threads_.clear(); }
-
  private:
   std::list<std::future<void>> threads_;
 };

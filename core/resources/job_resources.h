@@ -40,7 +40,5 @@ inline std::set<pid_t> pids_of(const Manifest& manifest) {
   return pids;
 }
 
-/// Nothing unless the descriptor is of an RDMA device.
-std::optional<Blocker> rdma_blocker(pid_t pid, const OpenFile& file);
 
 }  // namespace ckpt

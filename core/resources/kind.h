@@ -40,6 +40,9 @@ struct Kind {
   /// For what comes and goes as the job runs. It is asked again once the job is frozen.
   void (*check_queues)(const SaveCheck& check) = nullptr;
 
+  /// For each tracked process of a job that is to give up its GPU memory and live on.
+  void (*check_tracked_suspend)(pid_t pid, Blockers& blockers) = nullptr;
+
   /// May be called several times for one process.
   void (*prepare_dump)(ProcessId process) = nullptr;
   void (*instruct_criu)(const JobResources& resources, CriuDump::Subject& subject) = nullptr;
@@ -88,6 +91,7 @@ inline Blocker undumpable(pid_t pid, const OpenFile& file, const std::string& wh
 /// From the IDs that the snapshot has for the restored job's threads, to ours.
 PidMap restored_threads(const Manifest& manifest, const PidMap& pids);
 
+bool is_rdma_device(const OpenFile& file);
 bool is_message_queue(pid_t pid, const OpenFile& file);
 
 /// Such as /dev/null and /dev/urandom.

@@ -11,15 +11,6 @@
 namespace ckpt {
 namespace {
 
-// The network card would go on using the GPU memory that the tracker has given up.
-void check_no_rdma(const Survey& survey, Blockers& blockers) {
-  for (const pid_t pid : survey.sharing.tracked) {
-    for (const OpenFile& file : open_files_of(pid)) {
-      if (const std::optional<Blocker> blocker = rdma_blocker(pid, file)) blockers.add(*blocker);
-    }
-  }
-}
-
 DestinationFacts check_suspend(const Context& context, Survey& survey,
                                const SuspendOptions& options) {
   Blockers blockers = context.blockers();
@@ -29,7 +20,8 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
         {options.pid, fmt::format("process {} and its children do not use CUDA", options.pid),
          "Give the PID of the job that holds the GPU; nvidia-smi shows it.", ErrorId::kWrongJob});
   }
-  check_no_rdma(survey, blockers);
+  for (const pid_t pid : survey.sharing.tracked)
+    for_each_kind(all_kinds(), &kinds::Kind::check_tracked_suspend, pid, blockers);
   DestinationFacts facts;
   if (options.directory) {
     check_room_for_buffers(context, survey, blockers);

@@ -22,7 +22,7 @@ bool is_known_device(const OpenFile& file) {
   // The GPU's and the network card's are others' concern.
   return is_memory_device(file.status) || device == tun || device == autofs ||
          is_terminal(file.target) || file.target.ends_with("/ptmx") ||
-         file.target.find("/nvidia") != std::string::npos || rdma_blocker(0, file);
+         file.target.find("/nvidia") != std::string::npos || is_rdma_device(file);
 }
 
 bool is_known(const JobSocket& socket) {

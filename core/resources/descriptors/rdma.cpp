@@ -5,22 +5,30 @@
 namespace ckpt::kinds {
 namespace rdma {
 
+void refuse_if_device(pid_t pid, const OpenFile& file, Blockers& blockers) {
+  if (!is_rdma_device(file)) return;
+  blockers.add({pid,
+                fmt::format("process {} holds the RDMA device {} (fd {}), and the state of an "
+                            "InfiniBand or RoCE card cannot be saved",
+                            pid, file.target, file.fd),
+                "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none).",
+                ErrorId::kUndumpable});
+}
+
 void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
-  if (const std::optional<Blocker> blocker = rdma_blocker(pid, file)) check.blockers.add(*blocker);
+  refuse_if_device(pid, file, check.blockers);
+}
+
+// The network card would go on using the GPU memory that the tracker has given up.
+void check_tracked_suspend(pid_t pid, Blockers& blockers) {
+  for (const OpenFile& file : open_files_of(pid)) refuse_if_device(pid, file, blockers);
 }
 
 }  // namespace rdma
 
-const Kind kRdma = {.check_descriptor = rdma::check_descriptor};
+bool is_rdma_device(const OpenFile& file) { return file.target.starts_with("/dev/infiniband/"); }
+
+const Kind kRdma = {.check_descriptor = rdma::check_descriptor,
+                    .check_tracked_suspend = rdma::check_tracked_suspend};
 
 }  // namespace ckpt::kinds
-
-std::optional<ckpt::Blocker> ckpt::rdma_blocker(pid_t pid, const OpenFile& file) {
-  if (!file.target.starts_with("/dev/infiniband/")) return std::nullopt;
-  return Blocker{pid,
-                 fmt::format("process {} holds the RDMA device {} (fd {}), and the state of an "
-                             "InfiniBand or RoCE card cannot be saved",
-                             pid, file.target, file.fd),
-                 "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none).",
-                 ErrorId::kUndumpable};
-}
