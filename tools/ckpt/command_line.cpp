@@ -251,7 +251,6 @@ std::optional<Invocation> parse_command_line(std::span<char*> words,
   invocation.request.settings.shows_progress = !invocation.output.quiet;
   // Not by CLI11, which would let a variable override the option through another command's.
   invocation.request.apply_environment();
-  invocation.request.validate();
   return invocation;
 }
 

@@ -48,6 +48,7 @@ service::Result run_and_print(const service::Request& request, const Output& out
 
 int run_periodically(Invocation invocation) {
   service::Request& request = invocation.request;
+  request.validate();
   auto& save = std::get<service::SaveJob>(request.verb);
   const ProcessId job = *(save.only_process = survey_tree(save.pid).processes[0]);
   const bool stops_at_end = save.stops_later = std::exchange(save.stop, false);

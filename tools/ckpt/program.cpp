@@ -27,6 +27,7 @@ pid_t our_child_above(pid_t job) {
 
 // With `waits`, this process stays as the job's parent.
 int run_restore(const Invocation& invocation, bool waits) {
+  invocation.request.validate();  // a mistake in the command line keeps its exit code
   if (waits) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   const service::Result result = service::run(invocation.request);
   print(invocation.request.verb, result, invocation.output);
@@ -52,7 +53,8 @@ int run_invocation(const Invocation& invocation) {
     return run_restore(invocation, restore->redirections.share_input);
   const service::Result result = service::run(invocation.request, service::WorkersExit::kLeft);
   print(invocation.request.verb, result, invocation.output);
-  std::_Exit(result.exit_code());
+  if (!invocation.request.is<service::InWorker>()) std::_Exit(result.exit_code());
+  return result.exit_code();
 }
 
 int run_as_ckpt(std::span<char*> words) {

@@ -88,9 +88,9 @@ std::optional<Result> receive_result(int pipe) {
   std::size_t size = 0;
   if (read_up_to(pipe, std::as_writable_bytes(std::span(&size, 1)), "a result") != sizeof size)
     return std::nullopt;
-  std::string packed(size, '\0');
-  packed.resize(read_up_to(pipe, std::as_writable_bytes(std::span(packed)), "a result"));
-  return unpack(packed);
+  std::string packed(size + 1, '\0');
+  const std::size_t got = read_up_to(pipe, std::as_writable_bytes(std::span(packed)), "a result");
+  return unpack(std::string_view(packed).substr(0, std::min(size, got)));
 }
 
 // Nothing if the worker died before it had a result.
@@ -109,9 +109,11 @@ std::optional<Result> in_worker(WorkersExit exit, int& signal,
       if (guardian) guardian->dismiss();
       send_result(result, pipe.write_end.get(), foreground);
     }();
-    // Whoever reads the command's output need not wait for this process's exit.
+    // Whoever reads the command's output need not wait for this process's exit. The last byte
+    // says that its streams are closed.
     for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::close(fd);
-    std::_Exit(0);  // no exit handlers: a thread may still be blocked in the driver
+    // No exit handlers: a thread may still be blocked in the driver.
+    std::_Exit(::write(pipe.write_end.get(), "", 1) == 1 ? 0 : 1);
   }
   pipe.write_end.reset();
   const auto has_answered = [&] {

@@ -83,7 +83,6 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
                is_viable);
   JobResources& resources = resources_ = survey_resources(frozen.pids());
   resources.probed_threads = dump_->probed_threads();
-  captures.each(&Capture::after_freeze, resources);
   Blockers blockers = context_.blockers();
   check_frozen(resources, context_.privileges, blockers);
   if (!blockers.empty()) throw Error(blockers.list()).as(Outcome::kUndone);
@@ -95,7 +94,9 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
   manifest.host.criu = context_.criu.version();
   manifest.streams = std::move(gpu_streams);
   describe_resources(resources, manifest);
-  // The job's pages are on their way to the store meanwhile.
+  // Only after the checks, since reading a file that the job watches gives it an event. The job's
+  // pages are on their way to the store meanwhile.
+  captures.each(&Capture::after_freeze, resources);
   if (trial_) trial_->run(manifest, frozen.pids());
   dump_->drain(manifest.streams);
   captures.each(&Capture::capture, resources, route.late_store(), route.host_store(), manifest);
