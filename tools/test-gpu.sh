@@ -2,7 +2,8 @@
 # Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
 # It needs a python3 with PyTorch, Transformers, TensorBoard and pytest, iproute2, and an idle GPU.
 # Some tests also need runc, which CKPT_RUNC can name, or the MinIO of `install-deps.sh --test`.
-# With CKPT_BUILD set, it tests that tree instead of building one.
+# With CKPT_BUILD set, it tests that tree instead of building one. Several of these can share a GPU,
+# each with other files in -k, if they all leave out the tests that need it: -m "not alone".
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -15,8 +15,6 @@ from harness import adopt_orphans
 from minio import MINIO, Minio
 from rig import BUILD, REAL_GPU, Rig, need
 
-pytest_plugins = ["side_by_side"]
-
 
 def pytest_runtest_setup(item):
     if os.geteuid() != 0 and not item.get_closest_marker("unprivileged"):

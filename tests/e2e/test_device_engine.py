@@ -218,6 +218,7 @@ def test_one_process_on_two_gpus(rig):
 
 
 @pytest.mark.parametrize("flags", [[], ["--stop"]], ids=str)
+@pytest.mark.alone
 def test_a_job_that_has_filled_the_gpu(rig, flags):
     if not REAL_GPU:
         rig.set("total", 160 * MIB)

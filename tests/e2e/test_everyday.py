@@ -97,13 +97,15 @@ def outputs_of(run):
 
 
 @needs_torch
+@pytest.mark.long
 def test_training_that_is_killed_ten_times_ends_as_if_it_never_was(rig, record_property):
     pytest.importorskip("tensorboard")
     run, plain_run, limit, plain_limit = map(rig.path, ("run", "plain", "limit", "plain-limit"))
     # The uninterrupted run waits at this, until it is known how far the other has got.
     os.mkfifo(plain_limit)
     plain = start(rig, "train", plain_run, plain_limit, 0, wait=False)
-    job = start(rig, "train", run, limit, 0.005)
+    # The uninterrupted run has to repeat every step that this one takes between the kills.
+    job = start(rig, "train", run, limit, 0.02)
     assert job.lines("ready")[0][3] == "cuda" or not REAL_GPU
 
     saves, moved_aside = [], []

@@ -136,6 +136,7 @@ class Trial:
 
 @pytest.mark.parametrize("stressed", [False, True], ids=["calm", "stressed"])
 @pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
+@pytest.mark.long
 def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
     limited = rig.limit_memory(2 << 30) if stressed else ()
     trial = Trial(rig, tracked, limited)

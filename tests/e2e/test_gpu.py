@@ -86,6 +86,7 @@ def test_full_disk(rig, reference, mount):
     rig.assert_unharmed(reference)
 
 
+@pytest.mark.alone
 def test_full_gpu(rig, reference, record_property):
     needed = rig.ckpt("status", "--pid", reference.pid)["processes"][0]["gpu_bytes"]
     rig.ckpt("suspend", "--pid", reference.pid)
@@ -115,6 +116,7 @@ def test_two_cuda_processes(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.alone
 def test_forked_workers_do_not_keep_a_suspended_jobs_gpu_memory(rig):
     def used_mib():
         query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
@@ -176,6 +178,7 @@ def test_the_drivers_own_restore_works_or_waits(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.alone
 def test_32_gib_job_needs_at_most_1_gib_of_host_memory(rig, record_property):
     if shutil.disk_usage(rig.root).free < 36 * GIB:
         pytest.skip("needs 36 GiB of disk")

@@ -27,7 +27,13 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("kind", JOBS)
+# JAX reserves most of the GPU, and vLLM measures what is free on it.
+GREEDY = ("jax", "vllm")
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.alone] * (kind in GREEDY)) for kind in JOBS]
+)
 def test_the_output_is_the_same_after_every_verb(rig, kind):
     module, command = JOBS[kind]
     if not importlib.util.find_spec(module):
@@ -66,6 +72,7 @@ def test_the_output_is_the_same_after_every_verb(rig, kind):
     rig.adopt(moved["pid"], log).check()
 
 
+@pytest.mark.alone
 def test_a_full_gpu_refuses_a_resume(rig):
     job = rig.job(tracked=True, gpu="1G")
     rig.ckpt("suspend", "--pid", job.pid)
@@ -77,6 +84,7 @@ def test_a_full_gpu_refuses_a_resume(rig):
 
 
 @pytest.mark.parametrize("flags", [[], ["--stop"]], ids=str)
+@pytest.mark.alone
 def test_a_save_to_disk_takes_under_1_gib_of_host_memory(rig, flags, record_property):
     job = rig.start([*TRACK, *torch_job("random", "12")])
     with watching_memory() as readings:
@@ -85,6 +93,7 @@ def test_a_save_to_disk_takes_under_1_gib_of_host_memory(rig, flags, record_prop
     assert max(readings) - readings[0] < GIB
 
 
+@pytest.mark.alone
 def test_a_neighbour_can_interrupt_a_long_kernel_after_every_verb(rig):
     job, neighbour = rig.python("spinning", 2, prefix=TRACK), rig.python("spinning", 0)
 

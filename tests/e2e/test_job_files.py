@@ -21,6 +21,7 @@ def sharing(rig):
     return job, directory, semaphore
 
 
+@pytest.mark.alone
 def test_dev_shm_is_carried_twice_and_to_an_empty_host(rig, sharing):
     job, directory, semaphore = sharing
     before = set(os.listdir("/dev/shm"))

@@ -33,6 +33,7 @@ def take_pid(rig, pid):
     return pytest.skip("cannot choose a PID")
 
 
+@pytest.mark.alone
 def test_taken_pids_give_a_namespace_from_which_the_job_can_be_saved_again(rig):
     job = rig.job(children=2)
     rig.stop(job)

@@ -20,10 +20,12 @@ from rig import BUILD, REAL_GPU, SOURCE, biggest_pack, flip, need
 pytestmark = [
     pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts"),
     pytest.mark.xdist_group("cluster"),
-    pytest.mark.long(150),
+    pytest.mark.long,
 ]
 
 MANIFESTS = SOURCE / "tools/kubernetes"
+# Each kubectl takes a tenth of a second of a core.
+POLL_SECONDS = 1
 SERVER = """
 trap 'exit 42' TERM
 sample_job --gpu-mem 40M --host-mem 8M &
@@ -93,7 +95,7 @@ class Cluster(contextlib.ExitStack):
             return [pod for pod in pods if what in json.dumps(pod)]
 
         try:
-            wait_until(lambda: len(found()) == count, f"{count} of {app}", 60, 0.2)
+            wait_until(lambda: len(found()) == count, f"{count} of {app}", 120, POLL_SECONDS)
         except TimeoutError as error:
             raise AssertionError(
                 self.kubectl("describe", "pods", f"--selector=app={app}")
@@ -199,7 +201,9 @@ def test_a_deployment_scales_out_from_one_warm_pod(cluster, record_property):
     assert cluster.answer_of(pods[0]) == answer
     script = "hostname; cat /dev/shm/answer; kill -USR1 $(pidof sample_job)"
     assert cluster.kubectl("exec", names[0], "--", "sh", "-c", script) == f"{names[0]}\n{answer}"
-    wait_until(lambda: "check passed" in cluster.kubectl("logs", names[0]), "the log", interval=0.2)
+    wait_until(
+        lambda: "check passed" in cluster.kubectl("logs", names[0]), "the log", 30, POLL_SECONDS
+    )
     cluster.kubectl("exec", names[0], "--", "kill", "1", code=None)
     cluster.wait_for("copy", 1, '"exitCode": 42')
     cluster.kubectl("delete", "deployment/copy")
@@ -227,7 +231,7 @@ def test_a_snapshot_that_cannot_be_used_gives_its_reason(cluster):
         def log(number=number):
             return cluster.kubectl("logs", f"cold-{number}")
 
-        wait_until(lambda: "ready on the GPU" in log(), "a cold start", interval=0.2)
+        wait_until(lambda: "ready on the GPU" in log(), "a cold start", 30, POLL_SECONDS)
         assert re.search(f"starting cold: .*{reason}", log())
         cluster.kubectl("delete", f"pod/cold-{number}", "--grace-period=1", "--wait=false")
 

@@ -242,6 +242,7 @@ def test_only_snapshots_that_nothing_needs_are_removed(rig):
     rig.assert_unharmed(suspended)
 
 
+@pytest.mark.long
 def test_ten_thousand_snapshots_are_listed_and_pruned(rig):
     server = rig.serve(directory=rig.spool / "store")
     rig.save(rig.start(["sleep", "1000"], ready=0), to=rig.spool / "one")

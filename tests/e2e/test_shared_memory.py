@@ -95,6 +95,7 @@ def test_a_pause_waits_for_a_rank_that_is_late_for_a_collective(rig):
 
 
 @pytest.mark.parametrize("command", [["save"], ["save", "--stop"], ["suspend"]], ids=" ".join)
+@pytest.mark.long
 def test_a_kill_at_any_word_to_a_tracker_leaves_all_ranks_recoverable(rig, command):
     job = rig.ranks(2, "descriptor", "collectives")
     for verb in ("suspend", "resume"):

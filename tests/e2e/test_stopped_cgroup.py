@@ -4,10 +4,12 @@ CKPT_FAULTS sets the number of signals of each kind in each seeded test, and CKP
 seed. A failure names the seed that replays it.
 """
 
+import contextlib
 import os
 import random
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -65,10 +67,13 @@ class Trial:
         start = time.monotonic()
         was_in_time = False
         if number:
-            time.sleep(share * self.seconds[verb])
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(share * self.seconds[verb])
             was_in_time = process.poll() is None and self.unit.signal(number)
         errors = process.communicate(timeout=120)[1]
-        self.seconds.setdefault(verb, time.monotonic() - start)
+        # A time from when the host was busier would make most signals come too late.
+        if not was_in_time:
+            self.seconds[verb] = time.monotonic() - start
         assert number or process.returncode == 0, errors
         if verb == "restore":
             self.clear_restored_job(errors)
@@ -112,6 +117,7 @@ class Trial:
 
 
 @pytest.mark.parametrize(("version", "tracked"), [(1, True), (1, False), (2, True), (2, False)])
+@pytest.mark.long
 def test_seeded_signals_to_the_cgroup_never_cost_the_job(rig, version, tracked):
     trial = Trial(rig, version, tracked)
     for verb in VERBS:

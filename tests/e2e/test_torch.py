@@ -18,6 +18,7 @@ def start(rig, kind, prefix=()):
 
 @pytest.mark.parametrize("tracked", [False, True], ids=["untracked", "tracked"])
 @pytest.mark.parametrize("kind", ["train", "distributed"])
+@pytest.mark.long
 def test_training_goes_on_with_the_same_losses(rig, kind, tracked):
     job = start(rig, kind, TRACK if tracked else [CKPT, "run", "--"] * (kind == "distributed"))
     go_on(job)
@@ -35,6 +36,7 @@ def test_training_goes_on_with_the_same_losses(rig, kind, tracked):
     assert_same_as_uninterrupted(lambda: start(rig, kind), job)
 
 
+@pytest.mark.long
 def test_tracked_training_survives_a_recover_a_parent_a_clone_and_a_migration(rig):
     job = start(rig, "train", TRACK)
     go_on(job)
@@ -55,6 +57,7 @@ def test_tracked_training_survives_a_recover_a_parent_a_clone_and_a_migration(ri
     assert_same_as_uninterrupted(lambda: start(rig, "train"), job, clone, moved)
 
 
+@pytest.mark.long
 def test_two_clones_of_a_training_job_compute_the_same(rig):
     job = start(rig, "train")
     go_on(job)

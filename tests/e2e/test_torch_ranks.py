@@ -36,6 +36,7 @@ def start(rig, kind, prefix=TRACK):
 
 
 @pytest.mark.parametrize("kind", ["tensor", "all_reduce", "ddp", "llama"])
+@pytest.mark.long
 def test_the_results_are_the_same_after_every_verb(rig, kind):
     if kind == "llama":
         pytest.importorskip("transformers")

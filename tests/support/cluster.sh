@@ -45,7 +45,7 @@ export PATH=$tools/bin:$PATH KUBECONFIG=$dir/kubeconfig KUBECACHEDIR=$dir/cache
 unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
 start() { "$@" </dev/null >>"$dir/$1.log" 2>&1 & disown; }
 await() {
-  for _ in {1..400}; do if "$@" &>/dev/null; then return; else sleep 0.3; fi; done
+  for _ in {1..150}; do if "$@" &>/dev/null; then return; else sleep 1; fi; done
   tail -n 8 "$dir"/*.log >&2 && echo "cluster: gave up waiting for: $*" >&2 && exit 125
 }
 

@@ -56,16 +56,11 @@ def pytest_xdist_setupnodes(specs):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    def seconds(item):
-        marker = item.get_closest_marker("long")
-        return marker.args[0] if marker else 0
-
     if not is_worker(config):
         return
     # A worker reads the command line anew, and so has missed the choice in pytest_cmdline_main().
     config.option.loadgroup = True
-    # So that none of the longest is left to run alone at the end.
-    items.sort(key=seconds, reverse=True)
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
     # These take turns, so that none sees another's kill.
     for item in items:
         if item.get_closest_marker("out_of_memory"):

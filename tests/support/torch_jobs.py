@@ -11,6 +11,8 @@ import time
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# After each step. On a CPU the steps take their time from the other tests.
+REST_SECONDS = 0.01 if DEVICE == "cuda" else 0.03
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 
 
@@ -56,7 +58,7 @@ def train(wrap=lambda model: model, workers=2, data_seed=0):
             optimizer.step()
             step += 1
             say("step", step, loss.item().hex())
-            time.sleep(0.01)
+            time.sleep(REST_SECONDS)
 
 
 def distributed():

@@ -11,9 +11,10 @@ import time
 import torch
 import torch.distributed as dist
 
-from torch_jobs import DEVICE, say, train
+from torch_jobs import DEVICE, REST_SECONDS, say, train
 
-ELEMENTS = 4 << 20
+# On a CPU the steps would take most of a core. That size is still two chunks.
+ELEMENTS = 4 << 20 if DEVICE == "cuda" else 1 << 19
 
 
 def join():
@@ -28,7 +29,7 @@ def log_steps(take_step):
     say("ready")
     for step in itertools.count(1):
         say("step", step, take_step(step))
-        time.sleep(0.01)
+        time.sleep(REST_SECONDS)
 
 
 def add_what_is_asked(shared, connection):
