@@ -14,6 +14,8 @@ namespace sim {
 namespace {
 
 constexpr std::uint64_t kAddressSpace = std::uint64_t{64} << 30U;
+// Ranks that wait for each other would spend most of their time on waking more often.
+constexpr useconds_t kPollMicroseconds = 500;
 
 std::filesystem::path file_of(const Device& owner) {
   return memory_file(owner.places[owner.first_gpu], identity_of("self"));
@@ -128,14 +130,14 @@ bool Device::run_up_to(std::uint64_t number) {
 int Device::finish() {
   for (const std::uint64_t number = last_work; !run_up_to(number) || state != kRunning;) {
     mutex.unlock();
-    ::usleep(50);
+    ::usleep(kPollMicroseconds);
     mutex.lock();
   }
   return fault;
 }
 
 void Device::run_awaited_work() {
-  for (;; ::usleep(50)) {
+  for (;; ::usleep(kPollMicroseconds)) {
     std::unique_lock lock(mutex);
     has_awaited_work_.wait(lock, [this] { return !has_run(last_awaited_); });
     run_up_to(last_awaited_);
