@@ -15,7 +15,13 @@ MEMFD_CREATE, CLONE3, REBOOT = 319, 435, 169
 HOG = """
 import os, select, sys
 victims, held = [os.pidfd_open(int(pid)) for pid in sys.argv[1:]], []
+# On a busy host a killed process takes long to end, and the kernel would go on to the next.
+def is_killed(pid):
+    return int(open(f"/proc/{pid}/status").read().split("ShdPnd:")[1].split()[0], 16) >> 8 & 1
 while len(held) < 2000 and not select.select(victims, [], [], 0.003)[0]:
+    if any(map(is_killed, sys.argv[1:])):
+        select.select(victims, [], [], 60)
+        break
     held.append(b"x" * (1 << 20))
 """
 

@@ -307,11 +307,13 @@ def test_wait_forwards_signals_and_returns_the_jobs_status(rig):
 
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(rig):
     job = rig.job(gpu="100M")
-    rig.set("copy-delay-us", 10_000)
+    # So slow that the GPU is the limit on a busy host too.
+    rig.set("copy-delay-us", 150_000)
     ours, theirs = pty.openpty()
     saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), stderr=theirs)
     assert b"iB/s, " in read_until(ours, b"s left")
     assert "limited by gpu" in saving.communicate()[0]
+    rig.set("copy-delay-us", 10_000)
     assert rig.save(job, "--force").stderr == ""
     os.close(ours)
     os.close(theirs)

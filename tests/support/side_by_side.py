@@ -7,11 +7,12 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from harness import GIB, SUPPORT, number_in
+from harness import GIB, SUPPORT, number_in, wait_until
 
 ISOLATE = SUPPORT / "isolate.sh"
 # The tests wait for the disk and for timeouts about as long as they compute.
@@ -52,6 +53,14 @@ def pytest_xdist_setupnodes(specs):
     # The tests that run without root look at nothing but their own files.
     for spec in specs if is_root() else ():
         spec.python = shlex.join([str(ISOLATE), sys.executable])
+
+
+@pytest.hookimpl(optionalhook=True, trylast=True)
+def pytest_xdist_newgateway(gateway):
+    # With --verbose a worker is first asked for its version. If its main thread has not finished
+    # with that, the tests get another thread, which cannot handle signals.
+    wait_until(lambda: not gateway.remote_status().numexecuting, "an idle worker")
+    time.sleep(0.1)
 
 
 @pytest.hookimpl(tryfirst=True)
