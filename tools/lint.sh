@@ -10,7 +10,8 @@ files '*.cpp' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
 files '*.sh' '*.bash' .ci/run | xargs shellcheck
 files '*.py' | xargs .deps/lint/bin/ruff check --quiet
 files '*.py' | xargs .deps/lint/bin/ruff format --check --quiet
-files '*.py' ':!tests' | xargs .deps/lint/bin/mypy --strict --ignore-missing-imports --no-error-summary
+{ files '*.py' ':!tests'; files 'tests/support/*_job.py'; } |
+  xargs .deps/lint/bin/mypy --strict --ignore-missing-imports --no-error-summary
 
 tools/error-list.py --check
 

@@ -40,5 +40,4 @@ inline std::set<pid_t> pids_of(const Manifest& manifest) {
   return pids;
 }
 
-
 }  // namespace ckpt

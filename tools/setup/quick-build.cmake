@@ -18,7 +18,8 @@ function(make_build_quick)
   set_target_properties(ckpt PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   file(GLOB apart core/process/kinds/*.cpp tools/ckpt/commands/*.cpp core/process/*attachment*.cpp
     core/process/container/spec.cpp core/process/saved_files/[ct]*.cpp core/job/journal.cpp core/job/restore.cpp
-    core/engine/stream_engine.cpp tools/ckpt/containers/runtime.cpp tools/ckpt/containers/criu_rpc.cpp)
+    core/criu/pages.cpp core/criu/trial_files.cpp core/engine/stream_engine.cpp
+    tools/ckpt/containers/runtime.cpp tools/ckpt/containers/criu_rpc.cpp)
   set_source_files_properties(${apart}
     TARGET_DIRECTORY ckpt ckpt_criu ckpt_process ckpt_engine ckpt_job
     PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
