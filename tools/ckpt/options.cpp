@@ -38,9 +38,9 @@ void assign(auto* target, const auto& value) { *target = value; }
 
 // `target` is a Target, or a pointer.
 template <typename Parse>
-CLI::Option* add_parsed(CLI::App& app, const std::string& name, auto target, Parse parse,
-                        const std::string& expected, Help help) {
-  const auto take = [=](const std::string& text) {
+CLI::Option* add_parsed(CLI::App& app, const std::string& name, const auto& target,
+                        const Parse& parse, const std::string& expected, Help help) {
+  const auto take = [=, parse = std::decay_t<Parse>(parse)](const std::string& text) {
     assign(target, parse_or_refuse(name, text, parse, expected));
   };
   return app.add_option_function<std::string>(name, take, help);

@@ -102,13 +102,15 @@ std::optional<Result> in_worker(WorkersExit exit, int& signal,
   const pid_t worker = ::fork();
   if (worker < 0) throw os_error("start a worker", errno);
   if (worker == 0) {
-    [&]() noexcept {
+    try {
       pipe.read_end.reset();
       detach_from(foreground);
       const Result result = work();
       if (guardian) guardian->dismiss();
       send_result(result, pipe.write_end.get(), foreground);
-    }();
+    } catch (...) {
+      std::_Exit(1);  // as if killed: a fork must not return to its parent's caller
+    }
     // Whoever reads the command's output need not wait for this process's exit. The last byte
     // says that its streams are closed.
     for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::close(fd);

@@ -91,10 +91,12 @@ void put_in_a_container(Trial& trial) {
   std::filesystem::copy_file("/bin/busybox", trial.root / "root/busybox");
   replace_text(trial.root / "shm/queue", "saved");
   trial.end_job();
-  Subprocess runtime({.command = {"unshare", "--mount", "--pid", "--fork", "setsid", "sh", "-c",
-                                  "mount --bind root root && mount --bind shm root/dev/shm && "
-                                  "exec chroot root /busybox sleep 600"},
-                      .directory = trial.root});
+  const char* script =
+      "mount --bind root root && mount --bind shm root/dev/shm && "
+      "exec chroot root /busybox sleep 600";
+  Subprocess runtime(
+      {.command = {"unshare", "--mount", "--pid", "--fork", "setsid", "sh", "-c", script},
+       .directory = trial.root});
   runtime.disown();
   const auto is_asleep = [&] {
     const pid_t pid = process_tree(runtime.pid()).back();
