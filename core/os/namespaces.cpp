@@ -100,8 +100,10 @@ void mount_empty(const Path& directory) {
 }
 
 void hide_entries(const Path& directory, const std::set<Path>& hidden) {
-  const UniqueFd handle = open_file(directory, O_PATH | O_DIRECTORY);
-  const Path original = fmt::format("/proc/self/fd/{}", handle.get());
+  // This thread's own working directory keeps the entries in reach. /proc/self would not, among
+  // the mounts of a job that has its own PIDs.
+  must(::chdir(directory.c_str()), "enter a directory for the job");
+  const Path original = ".";
   mount_empty(directory);
   for (const std::string& name : list_directory(original)) {
     const Path from = original / name;

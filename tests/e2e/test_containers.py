@@ -129,6 +129,14 @@ def test_runc_checkpoints_and_restores_through_the_stand_in(rig, image):
     assert container.id in Path(f"/proc/{container.pid}/cgroup").read_text()
 
 
+def test_images_may_have_the_name_that_the_runtime_wrapper_gives_its_own(rig, image):
+    container = Container(rig, image, "one").start()
+    images = container.bundle / "ckpt-images"
+    container.runc("checkpoint", "--image-path", images, container.id)
+    container.start("restore", "--detach", "--image-path", images)
+    container.check()
+
+
 def test_a_paused_container_is_saved_and_stays_paused(rig, image):
     container = Container(rig, image, "one").start()
     container.runc("pause", container.id)

@@ -1,6 +1,7 @@
 """What operators and supervisors see: identities, hooks, status, metrics and keys."""
 
 import http.client
+import json
 import re
 import socket
 import subprocess
@@ -139,6 +140,16 @@ def test_keys_and_settings_work_as_people_save_them(rig):
         copy.write_text(text)
         refused = rig.ckpt("list", server.url(), "--key-file", copy, code=3).says("key")
         assert refused["error"]["id"] == "bad-key"
+
+
+def test_the_result_is_printed_even_if_the_command_is_killed_after_its_work(rig):
+    job, mark = rig.job(), rig.path("saved")
+    hook = f"touch {mark}; sleep 60"
+    saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), "--json", "--after", hook)
+    wait_until(mark.exists, "the hook")
+    saving.kill()
+    result = json.loads(saving.communicate(timeout=60)[0])
+    assert (result["ok"], result["location"]) == (True, str(rig.path()))
 
 
 def test_a_save_does_not_wait_for_its_workers_exit(rig):

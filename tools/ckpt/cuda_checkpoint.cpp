@@ -70,8 +70,7 @@ int run_as_cuda_checkpoint(std::span<char*> words) {
 
   // CRIU's plugin reads both streams as the answer.
   log::set_level(log::Level::kQuiet);
-  const service::Result result = service::run({call});
-  print(call, result, {.quiet = true});
+  const service::Result result = run_and_print({call}, {.quiet = true});
   std::_Exit(result.error ? 1 : 0);  // a thread may still be blocked in the driver
 }
 

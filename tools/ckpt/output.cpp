@@ -153,4 +153,12 @@ void print(const service::Verb& verb, const Result& result, const Output& output
   static_cast<void>(std::fflush(stream));
 }
 
+Result run_and_print(const service::Request& request, const Output& output,
+                     service::WorkersExit exit) {
+  const auto report = [&](const Result& result) { print(request.verb, result, output); };
+  Result result = service::run(request, report, exit);
+  report(result);
+  return result;
+}
+
 }  // namespace ckpt

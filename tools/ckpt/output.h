@@ -1,7 +1,6 @@
 #pragma once
 
-#include "tools/service/request.h"
-#include "tools/service/result.h"
+#include "tools/service/service.h"
 
 namespace ckpt {
 
@@ -12,5 +11,9 @@ struct Output {
 };
 
 void print(const service::Verb& verb, const service::Result& result, const Output& output);
+
+/// service::run(), and then print(). A worker that outlives this process prints its own result.
+service::Result run_and_print(const service::Request& request, const Output& output,
+                              service::WorkersExit exit = service::WorkersExit::kAwaited);
 
 }  // namespace ckpt

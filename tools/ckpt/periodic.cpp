@@ -38,12 +38,6 @@ int wait_while_alive(ProcessId job, Duration interval) {
   return service::await_interruption(Duration(0));
 }
 
-service::Result run_and_print(const service::Request& request, const Output& output) {
-  service::Result result = service::run(request);
-  print(request.verb, result, output);
-  return result;
-}
-
 }  // namespace
 
 int run_periodically(Invocation invocation) {

@@ -29,8 +29,7 @@ pid_t our_child_above(pid_t job) {
 int run_restore(const Invocation& invocation, bool waits) {
   invocation.request.validate();  // a mistake in the command line keeps its exit code
   if (waits) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  const service::Result result = service::run(invocation.request);
-  print(invocation.request.verb, result, invocation.output);
+  const service::Result result = run_and_print(invocation.request, invocation.output);
   if (result.error) return waits ? kOwnFailureUnderWait : result.exit_code();
   const pid_t job = result.report.pid.value_or(0);
   tell_systemd(
@@ -51,8 +50,8 @@ int run_invocation(const Invocation& invocation) {
   if (invocation.every) return run_periodically(invocation);
   if (const auto* restore = std::get_if<service::RestoreJob>(&invocation.request.verb))
     return run_restore(invocation, restore->redirections.share_input);
-  const service::Result result = service::run(invocation.request, service::WorkersExit::kLeft);
-  print(invocation.request.verb, result, invocation.output);
+  const service::Result result =
+      run_and_print(invocation.request, invocation.output, service::WorkersExit::kLeft);
   if (!invocation.request.is<service::InWorker>()) std::_Exit(result.exit_code());
   return result.exit_code();
 }

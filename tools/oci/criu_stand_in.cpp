@@ -85,7 +85,8 @@ bool has_terminal(pid_t pid) {
 // A runtime works in the container's bundle. Images from elsewhere may be a user's own making.
 bool is_wrappers(const Path& images) {
   std::error_code missing;
-  return equivalent(images, PodRestore::kDirectory, missing);
+  return equivalent(images, PodRestore::kDirectory, missing) &&
+         exists(images / PodRestore::kLocation, missing);
 }
 
 // Empty if the images are the real CRIU's.

@@ -41,7 +41,14 @@ void fields(Order& order, Visit visit) {
   visit("visible_gpus", order.settings.visible_gpus);
 }
 
-Result restore_arrival(const Order& order) {
+Result restore_arrival(Order order) {
+  // The source could not follow this host's links.
+  RestoreOptions& options = order.arrival.options;
+  for (std::optional<Path>* path :
+       {&options.pid_file, &options.network, &options.redirections.standard_output,
+        &options.redirections.standard_error}) {
+    if (*path) *path = parse_path(**path).value_or(**path);
+  }
   Request request{
       RestoreJob{order.arrival.options, {}, {.directory = order.snapshot}, Arriving{order.record}},
       order.settings};

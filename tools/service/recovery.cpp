@@ -12,7 +12,8 @@ std::optional<Error> reinterpret(const Request& interrupted, const Result& recov
                                  const std::string& cause, const Error& undone) {
   if (interrupted.is<RestoreJob>())
     return recovery.error && !recovery.has_outcome(Outcome::kPaused) ? undone : recovery.error;
-  if (!recovery.error && !recovery.report.peer && interrupted.is<PausesJob>()) return undone;
+  const bool has_migrated = interrupted.is<MigrateJob>() && recovery.report.peer;
+  if (!recovery.error && !has_migrated && interrupted.is<PausesJob>()) return undone;
   if (!recovery.has_outcome(Outcome::kRefused)) return recovery.error;
   if (interrupted.is<MigrateJob>()) {
     return Error(Outcome::kUnknown, cause + ", and the job is no longer here",

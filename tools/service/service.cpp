@@ -72,15 +72,16 @@ std::optional<int> wait_for(pid_t child, int& last_signal, const std::function<b
 }
 
 // The size goes first, and then a signal, since the foreground is waiting for signals and the
-// result may not fit in the pipe.
-void send_result(const Result& result, int pipe, pid_t foreground) {
+// result may not fit in the pipe. False if the foreground has gone.
+bool send_result(const Result& result, int pipe, pid_t foreground) {
   const std::string packed = pack(result);
   try {
     write_all(pipe, bytes_of(packed.size()), "a result");
     if (::getppid() == foreground) ::kill(foreground, SIGCHLD);
     write_all(pipe, text_bytes(packed), "a result");
+    return true;
   } catch (const Error&) {
-    log_problems(result);  // the foreground has been killed, and nobody else will
+    return false;
   }
 }
 
@@ -94,7 +95,7 @@ std::optional<Result> receive_result(int pipe) {
 }
 
 // Nothing if the worker died before it had a result.
-std::optional<Result> in_worker(WorkersExit exit, int& signal,
+std::optional<Result> in_worker(const ReportInstead& report_instead, WorkersExit exit, int& signal,
                                 const std::optional<Guardian>& guardian,
                                 const std::function<Result()>& work) {
   Pipe pipe = make_pipe();
@@ -107,7 +108,7 @@ std::optional<Result> in_worker(WorkersExit exit, int& signal,
       detach_from(foreground);
       const Result result = work();
       if (guardian) guardian->dismiss();
-      send_result(result, pipe.write_end.get(), foreground);
+      if (!send_result(result, pipe.write_end.get(), foreground)) report_instead(result);
     } catch (...) {
       std::_Exit(1);  // as if killed: a fork must not return to its parent's caller
     }
@@ -137,7 +138,8 @@ void recover_from_dead_cgroup(const Request& interrupted) {
     recover_from_dead_worker(interrupted, false);
 }
 
-Result run_in_worker(const Request& request, WorkersExit exit) {
+Result run_in_worker(const Request& request, const ReportInstead& report_instead,
+                     WorkersExit exit) {
   const sigset_t signals = awaited_signals();
   ::sigprocmask(SIG_BLOCK, &signals, nullptr);
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
@@ -146,12 +148,12 @@ Result run_in_worker(const Request& request, WorkersExit exit) {
   std::optional<Guardian> guardian;
   if (const std::optional<pid_t> job = request.pid())
     guardian.emplace(*job, [&] { recover_from_dead_cgroup(request); });
-  std::optional<Result> result = in_worker(exit, signal, guardian, [&] {
+  std::optional<Result> result = in_worker(report_instead, exit, signal, guardian, [&] {
     if (request.is<PausesJob>()) volunteer_as_oom_victim();
     return execute(request);
   });
   if (!result) {
-    result = in_worker(exit, signal, guardian, [&] {
+    result = in_worker(report_instead, exit, signal, guardian, [&] {
       return recover_from_dead_worker(request, out_of_memory_kills() != earlier_kills);
     });
   }
@@ -167,12 +169,12 @@ Result run_in_worker(const Request& request, WorkersExit exit) {
 
 }  // namespace
 
-Result run(const Request& request, WorkersExit exit) {
+Result run(const Request& request, const ReportInstead& report_instead, WorkersExit exit) {
   // It selects GPUs for jobs. ckpt must see all that any job uses.
   ::unsetenv("CUDA_VISIBLE_DEVICES");
   try {
     request.validate();
-    return request.is<InWorker>() ? run_in_worker(request, exit) : execute(request);
+    return request.is<InWorker>() ? run_in_worker(request, report_instead, exit) : execute(request);
   } catch (...) {
     return {.error = current_error()};
   }

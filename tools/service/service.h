@@ -11,6 +11,9 @@ namespace ckpt::service {
 /// final parent only when the worker has gone.
 enum class WorkersExit { kAwaited, kLeft };
 
+/// Runs in a worker whose caller has been killed, and so cannot report the result itself.
+using ReportInstead = std::function<void(const Result&)>;
+
 /// Carries out the request. A failure is in the result, which the caller is to report. Call it
 /// before starting any thread.
 ///
@@ -19,7 +22,8 @@ enum class WorkersExit { kAwaited, kLeft };
 /// worker is killed, this process recovers the job. If their cgroup is, a Guardian does.
 ///
 /// After any other verb a thread may still be blocked in the driver, so end with std::_Exit.
-Result run(const Request& request, WorkersExit exit = WorkersExit::kAwaited);
+Result run(const Request& request, const ReportInstead& report_instead = log_problems,
+           WorkersExit exit = WorkersExit::kAwaited);
 
 /// After run() of an InWorker verb: waits for a signal that would have interrupted it. 0 if none
 /// came.
