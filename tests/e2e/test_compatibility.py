@@ -304,8 +304,8 @@ def test_every_flag_of_the_stand_in_is_still_accepted(rig):
 
 # These follow the timing of a run: a stage may be waited for in one and not in the next.
 BY_CHANCE = {".limited_by"}
-# So does the phase in which a command fails: damage is found by reads that run ahead.
-PHASE = ".phases."
+# So does how far a command gets before it fails: damage is found by reads that run ahead.
+PROGRESS = (".phases.", ".generation")
 # Scripts branch on these, so their values must stay too.
 WORDS = {".ok", ".engine", ".kind", ".state", ".processes[].state", ".after_status"}
 
@@ -407,7 +407,7 @@ def test_exit_codes_and_json_fields_remain(rig):
         excused = {
             (path, kind)
             for path, kind in missing
-            if path in BY_CHANCE or (old[name].code != 0 and path.startswith(PHASE))
+            if path in BY_CHANCE or (old[name].code != 0 and path.startswith(PROGRESS))
         }
         missing -= excused
         by_chance |= excused

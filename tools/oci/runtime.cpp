@@ -180,7 +180,11 @@ int save(std::span<char*> words) {
                 "Give a name, a directory, tcp://HOST:PORT/NAME or s3://BUCKET/NAME.");
   }
   const auto pid = leading_number(read_text(bundle / "init.pid").value_or("")).value_or(0);
-  tenant.export_environment();
+  // The dynamic loader reads its variables only as a program starts.
+  if (tenant.export_environment()) {
+    ::execv(own_program().c_str(), words.data());
+    throw os_error("start ckpt with the tenant's variables", errno);
+  }
   // The user's own options follow the verb.
   words[2] = words[0];
   words[3] = words[1];
@@ -193,6 +197,7 @@ int save(std::span<char*> words) {
 
 int run_as_runtime(std::span<char*> words) {
   const Call call(words);
+  if (words.size() >= 4 && words[1] == std::string_view("save")) return save(words);
   // So that runc finds the stand-in for CRIU.
   const Path helpers = own_program().parent_path().parent_path() / "libexec/ckpt/bin";
   ::setenv("PATH", fmt::format("{}:{}", helpers.string(), setting("PATH")).c_str(), 1);
@@ -203,8 +208,6 @@ int run_as_runtime(std::span<char*> words) {
       start(call);
     } else if (call.verb() == "checkpoint") {
       checkpoint(call);
-    } else if (call.verb() == "save" && call.verb_at == 1 && words.size() >= 4) {
-      return save(words);
     } else if (call.verb() == "check-settings" && words.size() == 3) {
       check_node_settings(call.all[2]);
     } else {

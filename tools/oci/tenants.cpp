@@ -106,8 +106,14 @@ bool Tenant::is_exposed_by(const Path& source) const {
   });
 }
 
-void Tenant::export_environment() const {
-  for (const auto& [key, value] : environment) ::setenv(key.c_str(), value.c_str(), 1);
+bool Tenant::export_environment() const {
+  bool has_changed = false;
+  for (const auto& [key, value] : environment) {
+    const char* former = std::getenv(key.c_str());
+    if (former == nullptr || former != std::string_view(value.c_str()))
+      has_changed |= ::setenv(key.c_str(), value.c_str(), 1) == 0;
+  }
+  return has_changed;
 }
 
 void check_node_settings(const Path& directory) {

@@ -17,8 +17,8 @@ struct Tenant {
   /// Whether a mount of `source` would let a pod write to one of `locations`.
   bool is_exposed_by(const Path& source) const;
   bool has_key() const;
-  /// Gives this process the tenant's keys and credentials.
-  void export_environment() const;
+  /// Gives this process the tenant's keys and credentials. False if it had them already.
+  bool export_environment() const;
 
   std::string name;
   std::vector<std::string> locations;
