@@ -144,10 +144,12 @@ def test_keys_and_settings_work_as_people_save_them(rig):
 
 def test_the_result_is_printed_even_if_the_command_is_killed_after_its_work(rig):
     job, mark = rig.job(), rig.path("saved")
-    hook = f"touch {mark}; sleep 60"
+    hook = f"touch {mark}; while [ -e {mark} ]; do sleep 0.05; done"
     saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), "--json", "--after", hook)
     wait_until(mark.exists, "the hook")
     saving.kill()
+    saving.wait()
+    mark.unlink()
     result = json.loads(saving.communicate(timeout=60)[0])
     assert (result["ok"], result["location"]) == (True, str(rig.path()))
 
