@@ -132,9 +132,9 @@ def test_the_runtime_is_all_that_containerd_gains_and_loses(rig, version):
     if version == 2:  # as the first release left such a node
         (node.root / DROP_IN).write_text("version = 3\n")
     assert node.pod("install") == (True, "")
-    assert node.works() and node.containerd() != first
-    after = node.settings()
+    is_back, after = node.works(), node.settings()
     assert set(before.splitlines()) < set(after.splitlines())
+    assert is_back and node.containerd() != first
     assert after.count("SystemdCgroup = true") == 2 and "ckpt-runtime" in after
 
     second = node.containerd()
@@ -145,20 +145,20 @@ def test_the_runtime_is_all_that_containerd_gains_and_loses(rig, version):
 
 def test_what_would_harm_a_node_is_refused_before_any_restart(rig):
     node = Node(rig, CONFIGS[3])
+    tenants = node.image / "settings/tenants.json"
+    tenants.write_text('{"*": {"locations": ["/a"]},}')
+    node.assert_refuses("install", "trailing comma")
+    tenants.write_text(json.dumps({"team": {"env": {"CKPT_ENCRYPT_KEY": "/etc/ckpt/team.key"}}}))
+    node.assert_refuses("install", "team.key")
+    rig.ckpt("keygen", node.image / "settings/team.key")
+
     config = node.root / "etc/containerd/config.toml"
     config.write_text(CONFIGS[3].replace(IMPORTS, "# " + IMPORTS))
     node.assert_refuses("install", "Add imports")
     config.write_text(CONFIGS[3] + "[half an edit")
     node.assert_refuses("install", "cannot read its settings")
     config.write_text(CONFIGS[3])
-
-    tenants = node.image / "settings/tenants.json"
-    tenants.write_text('{"*": {"locations": ["/a"]},}')
-    node.assert_refuses("install", "trailing comma")
-    tenants.write_text(json.dumps({"team": {"env": {"CKPT_ENCRYPT_KEY": "/etc/ckpt/team.key"}}}))
-    node.assert_refuses("install", "team.key")
     assert "ckpt" not in node.run("ls", "/opt", "/etc", "/etc/containerd/conf.d", "/run")
-    rig.ckpt("keygen", node.image / "settings/team.key")
 
     (node.root / "run/systemd/system").mkdir(parents=True)
     (node.root / "usr/local/bin/systemctl").write_text(SYSTEMCTL)

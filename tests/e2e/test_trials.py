@@ -35,9 +35,9 @@ def test_a_trial_is_made_without_the_right_to_set_clocks(rig):
 def test_where_no_trial_can_be_made_the_job_is_ended_only_on_demand(rig):
     job = rig.job(gpu=0)
     weak = {"prefix": without("net_admin")}
-    assert "no-trial" in rig.ckpt("check", "--pid", job.pid, code=3, **weak).ids
     for series in ([], ["--every", "1h"]):
         assert "no-trial" in rig.save(job, "--stop", *series, code=3, **weak).says("--no-trial").ids
+    assert "no-trial" in rig.ckpt("check", "--pid", job.pid, code=3, **weak).ids
     rig.assert_unharmed(job)
     rig.save(job, to=rig.path("plain"), **weak)
     rig.stop(job, "--no-trial", **weak)
