@@ -64,6 +64,18 @@ endfunction()
 file(CONFIGURE OUTPUT empty_main.cpp CONTENT "int main() {}\n")
 add_library(empty_main OBJECT "${PROJECT_BINARY_DIR}/empty_main.cpp")
 
+# Gives the library ckpt_NAME the function MODULE_library(), which returns the bytes of the shared
+# object that core/MODULE builds.
+function(ckpt_embed name module)
+  set(file "${PROJECT_BINARY_DIR}/core/${module}/libckpt_${module}.so")
+  set(source "${CMAKE_CURRENT_BINARY_DIR}/${module}_library.cpp")
+  configure_file("${PROJECT_SOURCE_DIR}/core/base/embedded.cpp.in" "${source}" @ONLY)
+  set_source_files_properties("${source}" PROPERTIES OBJECT_DEPENDS "${file}"
+                              SKIP_UNITY_BUILD_INCLUSION ON)
+  target_sources(ckpt_${name} PRIVATE "${source}")
+  add_dependencies(ckpt_${name} ckpt_${module})
+endfunction()
+
 add_subdirectory(core)
 add_subdirectory(io)
 add_subdirectory(transport)

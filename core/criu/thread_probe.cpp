@@ -11,17 +11,11 @@
 #include "core/os/procfs.h"
 #include "core/probe/report.h"
 
-// The probe's shared object, as the build made it, is part of this program.
-asm(".pushsection .rodata\n"
-    "ckpt_probe_begin:\n"
-    ".incbin \"" CKPT_PROBE_FILE
-    "\"\n"
-    "ckpt_probe_end:\n"
-    ".popsection\n");
-extern "C" [[gnu::visibility("hidden")]] const std::byte ckpt_probe_begin[];
-extern "C" [[gnu::visibility("hidden")]] const std::byte ckpt_probe_end[];
-
 namespace ckpt {
+
+// The probe's shared object, which ckpt_embed() makes part of this program.
+Bytes probe_library();
+
 namespace {
 
 constexpr int kLibraryDescriptor = 3;
@@ -62,7 +56,7 @@ ThreadProbe::ThreadProbe(Path directory, bool is_outside)
   const std::string target = fmt::format("/proc/self/fd/{}", kLibraryDescriptor);
   if (!library_ || ::symlink(target.c_str(), (directory_ / "probe.so").c_str()) != 0)
     throw os_error("create " + what, errno);
-  write_all(library_.get(), {ckpt_probe_begin, ckpt_probe_end}, what);
+  write_all(library_.get(), probe_library(), what);
 }
 
 std::map<int, int> ThreadProbe::descriptors() const {
