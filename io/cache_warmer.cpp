@@ -1,7 +1,6 @@
 #include "io/cache_warmer.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <sys/mman.h>
 
 #include "io/pack_io.h"
@@ -26,7 +25,7 @@ void for_each_page(RecordLocation record, Visit visit) {
 // Through such a mapping the kernel reads whole huge pages. read() would get it small ones, which
 // cost ten times the CPU and halve the disk's rate.
 CacheWarmer::Buffered::Buffered(const PackFile& pack)
-    : fd(open_file(fmt::format("/proc/self/fd/{}", pack.fd->get()), O_RDONLY)),
+    : fd(open_file(path_through(pack.fd->get()), O_RDONLY)),
       view(Mapping::read_only(fd.get(), file_size(fd.get(), pack.path))),
       unread(view.bytes().size() / kHugePage + 1) {
   ::madvise(view.bytes().data(), view.bytes().size(), MADV_HUGEPAGE);
@@ -94,12 +93,7 @@ bool CacheWarmer::try_read(RecordLocation location, MutableBytes into, RecordSou
   if (!has_reader_.exchange(true)) add_warmers(kThreads - kThreadsAtFirst);
   ++monitor_.gauges().storage_requests;
   copiers_.post([this, location, into, done = std::move(done)] {
-    std::exception_ptr failure;
-    try {
-      read(location, into);
-    } catch (...) {
-      failure = std::current_exception();
-    }
+    const std::exception_ptr failure = thrown_by([&] { read(location, into); });
     --monitor_.gauges().storage_requests;
     monitor_.gauges().stored_bytes += location.bytes;
     done(failure);

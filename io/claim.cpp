@@ -18,9 +18,8 @@ constexpr std::time_t kUnclaimedSecondsMax = 3600;
 }  // namespace
 
 std::optional<Claim> read_claim(const Path& file) {
-  struct stat status {};
-  if (::lstat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || !is_ours(status))
-    return std::nullopt;
+  const struct stat status = lstat_of(file);
+  if (!S_ISREG(status.st_mode) || !is_ours(status)) return std::nullopt;
   return Claim::parse(read_text(file).value_or(""));
 }
 
@@ -33,7 +32,7 @@ void write_claim(const Claim& claim, const Path& file, const Path& staging) {
 }
 
 std::optional<Path> abandoned_directory(const Path& staging) {
-  if (std::error_code gone; std::filesystem::is_symlink(staging, gone)) return std::nullopt;
+  if (S_ISLNK(lstat_of(staging).st_mode)) return std::nullopt;
   const Path folder = staging.parent_path();
   const std::string file = claim_file_name(id_of_staging(staging.filename()));
   if (const auto claim = read_claim(staging / file)) {
@@ -48,8 +47,8 @@ std::optional<Path> abandoned_directory(const Path& staging) {
 }
 
 void remove_if_void(const Path& staging) {
-  struct stat status {};
-  if (::lstat(staging.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || !is_ours(status) ||
+  const struct stat status = lstat_of(staging);
+  if (!S_ISDIR(status.st_mode) || !is_ours(status) ||
       std::time(nullptr) - status.st_mtime < kUnclaimedSecondsMax)
     return;
   if (list_directory(staging) == std::vector<std::string>{kClaimDraftName})

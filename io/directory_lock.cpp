@@ -33,10 +33,7 @@ bool DirectoryLock::try_acquire(const Path& directory) {
   directory_ = try_open(directory, O_RDONLY | O_DIRECTORY);
   if (!directory_) return true;
   // Its last holder may have put another directory in its place, or removed it.
-  const auto is_in_place = [&] {
-    std::error_code gone;
-    return std::filesystem::equivalent(pinned(), directory, gone);
-  };
+  const auto is_in_place = [&] { return is_same_file(pinned(), directory); };
   try {
     std::optional<LockFile> file = LockFile::try_acquire(pinned() / kLockName);
     if (!file || !is_in_place()) return false;

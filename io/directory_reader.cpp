@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "core/base/ranges.h"
 #include "core/format/index.h"
 #include "core/store/index_buffer.h"
 #include "io/layout.h"
@@ -37,7 +38,7 @@ class SnapshotDirectory {
 
   Manifest read_manifest() {
     const std::vector<std::string> names = list_directory(directory_);
-    if (std::none_of(names.begin(), names.end(), [&](const std::string& name) {
+    if (std::ranges::none_of(names, [&](const std::string& name) {
           return name == kManifestName ||
                  (is_data_file_name(name) && !is_leftover(directory_, name));
         })) {
@@ -47,9 +48,7 @@ class SnapshotDirectory {
     const UniqueFd& fd = manifest_ = open(kManifestName);
     const std::uint64_t size = file_size(fd.get(), path);
     if (size > kManifestBytesMax) throw damage(path, "it is too big");
-    std::string text(size, '\0');
-    text.resize(read_up_to(fd.get(), std::as_writable_bytes(std::span(text)), path));
-    return parse_manifest(text, path);
+    return parse_manifest(read_up_to(fd.get(), size, path), path);
   }
 
   UniqueFd open_sized(const FileInfo& file) const {
@@ -64,9 +63,8 @@ class SnapshotDirectory {
 
  private:
   Error no_snapshot() const {
-    std::error_code missing;
     return {Outcome::kRefused, fmt::format("there is no snapshot at {}", directory_.string()),
-            std::filesystem::is_regular_file(directory_, missing)
+            S_ISREG(stat_of(directory_).st_mode)
                 ? "Give a directory. A file that `--to -` wrote is read with `- <FILE`."
                 : "Give the directory that `ckpt save --to` wrote.",
             ErrorId::kNoSnapshot};
@@ -84,8 +82,7 @@ class SnapshotDirectory {
   }
 
   struct stat checked_status(const UniqueFd& fd, const Path& path) const {
-    struct stat status {};
-    if (::fstat(fd.get(), &status) != 0) throw os_error("examine " + path.string(), errno);
+    const struct stat status = stat_of(fd.get(), path);
     if (trust_ != Trust::kAnyOwner && !is_ours(status)) {
       throw Error(
           Outcome::kRefused,
@@ -115,12 +112,9 @@ Snapshot read_snapshot(PackIo& io, const Path& directory, SnapshotDirectory& fil
   index.resize(read_up_to(index_fd.get(), index, index_path));
   snapshot.chunks.extents = parse_index(index, manifest, index_path);
 
-  std::vector<PackFile> packs;
-  packs.reserve(manifest.packs.size());
-  for (const PackInfo& pack : manifest.packs) {
-    packs.push_back(
-        PackIo::adopt(directory / pack.name, files.open_sized({pack.name, pack.bytes})));
-  }
+  std::vector<PackFile> packs = transformed(manifest.packs, [&](const PackInfo& pack) {
+    return PackIo::adopt(directory / pack.name, files.open_sized({pack.name, pack.bytes}));
+  });
   snapshot.chunks.records = std::make_unique<PackReader>(io, std::move(packs));
   return snapshot;
 }

@@ -37,9 +37,8 @@ std::optional<DirectoryLock> lock_for_removal(const Path& directory) {
 void refuse_foreign_files(const Path& directory, const std::string& id) {
   for (const std::string& name : list_directory(directory)) {
     if (is_lock_name(name) || (is_ignorable_name(name) && is_mount_point(directory))) continue;
-    std::error_code error;
     if ((name == kManifestName || is_data_file_name(name, id) || is_claim_file_name(name)) &&
-        std::filesystem::is_regular_file(directory / name, error))
+        S_ISREG(stat_of(directory / name).st_mode))
       continue;
     throw Error(
         Outcome::kRefused,
@@ -104,10 +103,8 @@ Error nothing_to_remove(const Path& directory) {
 void finish_removals_in(const Path& directory) {
   for (const std::string& name : list_directory(directory)) {
     if (!is_staging_name(name) || !id_of_staging(name).starts_with(kRemovalMark)) continue;
-    struct stat status {};
-    if (::lstat((directory / name).c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
-        !is_ours(status))
-      continue;
+    const struct stat status = lstat_of(directory / name);
+    if (!S_ISDIR(status.st_mode) || !is_ours(status)) continue;
     // A removal that has yet to see what it has renamed has this.
     lock_for_removal(directory / name);
     delete_data_files(directory / name, "");

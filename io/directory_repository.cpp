@@ -103,9 +103,8 @@ class DirectoryRepository final : public Repository {
   // A staging directory has a manifest just before its commit, and a link leads to a snapshot that
   // is not this repository's.
   bool may_be_snapshot(const std::string& name) const {
-    std::error_code missing;
     return !name.empty() && name != "." && name != ".." && name.find('/') == std::string::npos &&
-           !is_staging_name(name) && !std::filesystem::is_symlink(directory_ / name, missing);
+           !is_staging_name(name) && !S_ISLNK(lstat_of(directory_ / name).st_mode);
   }
 
   LocalStorage& storage_;

@@ -21,16 +21,12 @@
 namespace ckpt {
 namespace {
 
-bool is_present(const Path& path) {
-  struct stat status {};
-  return ::lstat(path.c_str(), &status) == 0;
-}
+bool is_present(const Path& path) { return lstat_of(path).st_mode != 0; }
 
 std::optional<Blocker> conflict_at(const Path& directory, bool replace) {
   if (!is_present(directory)) return std::nullopt;
   const std::string name = directory.string();
-  std::error_code error;
-  if (!std::filesystem::is_directory(directory, error)) {
+  if (!S_ISDIR(stat_of(directory).st_mode)) {
     return Blocker{0, name + " exists and is not a directory", "Choose another destination.",
                    ErrorId::kDestinationTaken};
   }
@@ -97,7 +93,7 @@ LocalStorage::LocalStorage(IoMode mode, Monitor& monitor, MutableBytes write_buf
 DestinationFacts LocalStorage::examine(const Path& directory, bool replace) {
   DestinationFacts facts;
   if (const auto conflict = conflict_at(directory, replace)) facts.blockers.push_back(*conflict);
-  if (struct stat status{}; ::stat(directory.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) {
+  if (const struct stat status = stat_of(directory); S_ISDIR(status.st_mode)) {
     facts.replaces_directory = !is_mount_point(directory);
     const auto distrust = facts.replaces_directory ? std::nullopt : distrust_of(directory, status);
     if (distrust) facts.blockers.push_back(*distrust);
@@ -108,8 +104,7 @@ DestinationFacts LocalStorage::examine(const Path& directory, bool replace) {
   struct statvfs space {};
   if (::faccessat(AT_FDCWD, (folder / ".").c_str(), W_OK | X_OK, AT_EACCESS) != 0 ||
       ::statvfs(folder.c_str(), &space) != 0) {
-    const Error error = os_error("write to " + folder.string(), errno);
-    facts.blockers.push_back({0, error.what(), error.remedy(), error.id()});
+    facts.blockers.push_back(os_error("write to " + folder.string(), errno).as_blocker());
     return facts;
   }
   // A file system without limits, such as ramfs, reports no blocks at all.
@@ -138,19 +133,12 @@ void LocalStorage::sweep_beside(const Path& directory) noexcept {
 }
 
 void LocalStorage::clean_up(const Path& directory, const std::string& id) noexcept {
-  clean_up_staging(directory, id);
-  ::unlink((directory / claim_file_name(id)).c_str());
-}
-
-void LocalStorage::clean_up_staging(const Path& directory, const std::string& id) {
-  const Path staging = staging_path(directory, id);
-  if (!is_present(staging)) return;
-  try {
-    remove_files_of_loser(directory, id);
-  } catch (const Error& error) {
-    log::note(error.what());  // the next save there removes them
+  if (const Path staging = staging_path(directory, id); is_present(staging)) {
+    // If this fails, the next save there removes them.
+    log::if_fails(log::note, [&] { remove_files_of_loser(directory, id); });
+    remove_staging(staging, directory, id);
   }
-  remove_staging(staging, directory, id);
+  ::unlink((directory / claim_file_name(id)).c_str());
 }
 
 void LocalStorage::remove(const Path& directory, const std::string& id) noexcept {
@@ -188,9 +176,8 @@ StoredChunks LocalStorage::salvage(const std::vector<Path>& directories, const s
         if (!is_data_file_name(name, id) || !name.ends_with(".pack")) continue;
         // Others may be able to put files beside a snapshot.
         UniqueFd fd = open_file(folder / name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
-        struct stat status {};
-        if (::fstat(fd.get(), &status) != 0 || !S_ISREG(status.st_mode) || !is_ours(status))
-          continue;
+        const struct stat status = stat_of(fd.get());
+        if (!S_ISREG(status.st_mode) || !is_ours(status)) continue;
         packs.push_back(PackIo::adopt(folder / name, std::move(fd)));
       }
     }

@@ -27,8 +27,6 @@ class LocalStorage : public Drafts {
                        const std::vector<Path>& files, const OpenRecord& open) override;
 
  private:
-  static void clean_up_staging(const Path& directory, const std::string& id);
-
   PackIo io_;
 };
 

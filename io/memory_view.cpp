@@ -12,7 +12,6 @@
 
 #include "core/base/error.h"
 #include "core/base/scope_exit.h"
-#include "core/base/units.h"
 
 namespace ckpt {
 
@@ -69,8 +68,7 @@ bool MemoryView::read(std::uint64_t offset, MutableBytes into) const {
   // Touching a hole would fill it.
   std::vector<unsigned char> pages(round_up(into.size(), kPageBytes) / kPageBytes);
   if (::mincore(all.data() + offset, into.size(), pages.data()) != 0 ||
-      !std::all_of(pages.begin(), pages.end(),
-                   [](unsigned char page) { return (page & 1U) != 0; })) {
+      !std::ranges::all_of(pages, [](unsigned char page) { return (page & 1U) != 0; })) {
     return false;
   }
   const bool copied = copy_from_file(all.data() + offset, into);

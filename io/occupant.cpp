@@ -14,11 +14,10 @@ namespace {
 
 // Empty if the file is not ckpt's. Throws if a read fails, which says nothing of what it is.
 std::string manifest_text(const Path& file) {
-  std::error_code missing;
   const UniqueFd fd = try_open(file, O_RDONLY | O_NONBLOCK);
-  if (!fd || !std::filesystem::is_regular_file(file, missing)) return "";
-  std::string text(std::min<std::uint64_t>(file_size(fd.get(), file), kManifestBytesMax), '\0');
-  text.resize(read_at(fd.get(), 0, std::as_writable_bytes(std::span(text)), file));
+  if (!fd || !S_ISREG(stat_of(file).st_mode)) return "";
+  const std::string text =
+      read_up_to(fd.get(), std::min(file_size(fd.get(), file), kManifestBytesMax), file);
   return text.substr(0, 40).find("\"ckpt\"") == std::string::npos ? "" : text;
 }
 

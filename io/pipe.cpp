@@ -70,13 +70,7 @@ class PipeSink final : public SnapshotSink {
     // The caller may be the thread that reads the spool, which the job is waiting for.
     writer_.post([this, record, done = std::move(done)] {
       const RecordLocation location = append_to(packs_, record.size());
-      std::exception_ptr failure;
-      try {
-        send(record);
-      } catch (const Error&) {
-        failure = std::current_exception();
-      }
-      done(location, failure);
+      done(location, thrown_by([&] { send(record); }));
     });
   }
 

@@ -34,8 +34,7 @@ bool Blockers::attempt(const std::function<void()>& step) {
     return true;
   } catch (const Error& error) {
     if (error.outcome() == Outcome::kDamaged || cancellation_.is_requested()) throw;
-    if (error.blockers().empty()) add({0, error.what(), error.remedy(), error.id()});
-    add(error.blockers());
+    add(error.causes());
     return false;
   }
 }

@@ -9,57 +9,40 @@
 namespace ckpt {
 namespace {
 
-const char* remedy_for(int error_number) {
+// With the remedy and the id that go with `error_number`.
+Error system_failure(const std::string& message, int error_number) {
+  using enum ErrorId;
+  constexpr const char* kLookCloser = "Try again with --verbose to see the step that fails.";
+  const auto with = [&](const char* remedy, ErrorId id) {
+    return Error(Outcome::kUndone, message, remedy, id);
+  };
   switch (error_number) {
     case ENOSPC:
     case EDQUOT:
     case EFBIG:
-      return "Free some space there, or choose another place.";
+      return with("Free some space there, or choose another place.", kNoSpace);
     case EACCES:
     case EPERM:
-      return "Run ckpt as root, or as a user with access to it.";
+      return with("Run ckpt as root, or as a user with access to it.", kNoPrivileges);
     case ENOENT:
     case ENOTDIR:
-      return "Check the path.";
+      return with("Check the path.", kBadPath);
+    case EISDIR:
+    case ELOOP:
+      return with(kLookCloser, kBadPath);
     case EROFS:
-      return "Choose a writable file system.";
+      return with("Choose a writable file system.", kBadPath);
     case EIO:
-      return "Check the device (see dmesg), or choose another one.";
+      return with("Check the device (see dmesg), or choose another one.", kIoError);
     case ENOMEM:
-      return "Free some memory, or raise the cgroup's memory limit.";
+      return with("Free some memory, or raise the cgroup's memory limit.", kNoMemory);
     case EMFILE:
     case ENFILE:
-      return "Raise the limit on open files (ulimit -n).";
+      return with("Raise the limit on open files (ulimit -n).", kSystemError);
     case ESRCH:
-      return "Check that the job is still running.";
+      return with("Check that the job is still running.", kNoProcess);
     default:
-      return "Try again with --verbose to see the step that fails.";
-  }
-}
-
-ErrorId id_for(int error_number) {
-  switch (error_number) {
-    case ENOSPC:
-    case EDQUOT:
-    case EFBIG:
-      return ErrorId::kNoSpace;
-    case EACCES:
-    case EPERM:
-      return ErrorId::kNoPrivileges;
-    case ENOENT:
-    case ENOTDIR:
-    case EISDIR:
-    case EROFS:
-    case ELOOP:
-      return ErrorId::kBadPath;
-    case EIO:
-      return ErrorId::kIoError;
-    case ENOMEM:
-      return ErrorId::kNoMemory;
-    case ESRCH:
-      return ErrorId::kNoProcess;
-    default:
-      return ErrorId::kSystemError;
+      return with(kLookCloser, kSystemError);
   }
 }
 
@@ -90,9 +73,9 @@ Error Error::as(Outcome outcome) const {
 }
 
 Error os_error(const std::string& action, int error_number) {
-  return {Outcome::kUndone,
-          fmt::format("cannot {}: {}", action, std::generic_category().message(error_number)),
-          remedy_for(error_number), id_for(error_number)};
+  return system_failure(
+      fmt::format("cannot {}: {}", action, std::generic_category().message(error_number)),
+      error_number);
 }
 
 Error damage(const std::string& file, const std::string& problem) {
@@ -108,8 +91,7 @@ Error current_error() {
   } catch (const std::bad_alloc&) {
     return os_error("allocate memory", ENOMEM);
   } catch (const std::system_error& error) {
-    return {Outcome::kUndone, error.what(), remedy_for(error.code().value()),
-            id_for(error.code().value())};
+    return system_failure(error.what(), error.code().value());
   } catch (const std::exception& error) {
     return {Outcome::kUndone, fmt::format("internal error: {}", error.what()),
             "Report this as a bug, with the output of --verbose.", ErrorId::kInternal};

@@ -50,6 +50,13 @@ class Error : public std::runtime_error {
   ErrorId id() const { return id_; }
   const std::vector<Blocker>& blockers() const { return blockers_; }
 
+  /// Its message, remedy and id.
+  Blocker as_blocker() const { return {0, what(), remedy_, id_}; }
+  /// Its blockers, or else itself as one.
+  std::vector<Blocker> causes() const {
+    return blockers_.empty() ? std::vector{as_blocker()} : blockers_;
+  }
+
   /// The same cause with another meaning for the job.
   Error as(Outcome outcome) const;
 
@@ -68,5 +75,15 @@ Error damage(const std::string& file, const std::string& problem);
 
 /// The exception in flight as an Error. Call only from a catch block.
 Error current_error();
+
+/// Runs `work`, and returns what it has thrown, if anything.
+std::exception_ptr thrown_by(const auto& work) noexcept {
+  try {
+    work();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
 
 }  // namespace ckpt

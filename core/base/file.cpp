@@ -19,6 +19,12 @@
 namespace ckpt {
 namespace {
 
+struct stat examined(auto call, auto file) {
+  struct stat status {};
+  call(file, &status);
+  return status;
+}
+
 // One thread takes about a tenth of a second to free each GiB of tmpfs.
 void unlink_big_files_in(const Path& path) noexcept {
   constexpr off_t kBigBytes = 64 << 20;
@@ -77,11 +83,35 @@ Pipe make_pipe() {
   return {UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
-std::uint64_t file_size(int fd, const std::string& what) {
+Path path_through(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
+
+struct stat stat_of(int fd) {
+  return examined(::fstat, fd);
+}
+struct stat stat_of(const Path& path) {
+  return examined(::stat, path.c_str());
+}
+struct stat lstat_of(const Path& path) {
+  return examined(::lstat, path.c_str());
+}
+
+bool is_same_file(const Path& one, const Path& other) {
+  std::error_code missing;
+  return std::filesystem::equivalent(one, other, missing);
+}
+
+Path link_target(const Path& link) {
+  std::error_code missing;
+  return std::filesystem::read_symlink(link, missing);
+}
+
+struct stat stat_of(int fd, const std::string& what) {
   struct stat status {};
   if (::fstat(fd, &status) != 0) throw os_error("examine " + what, errno);
-  return static_cast<std::uint64_t>(status.st_size);
+  return status;
 }
+
+std::uint64_t file_size(int fd, const std::string& what) { return stat_of(fd, what).st_size; }
 
 void write_all(int fd, Bytes bytes, const std::string& what) {
   while (!bytes.empty()) {
@@ -102,6 +132,12 @@ std::size_t read_up_to(int fd, MutableBytes into, const std::string& what) {
     filled += static_cast<std::size_t>(count);
   }
   return filled;
+}
+
+std::string read_up_to(int fd, std::size_t bytes_max, const std::string& what) {
+  std::string text(bytes_max, '\0');
+  text.resize(read_up_to(fd, std::as_writable_bytes(std::span(text)), what));
+  return text;
 }
 
 std::size_t read_at(int fd, std::uint64_t offset, MutableBytes into, const std::string& what) {
@@ -140,6 +176,16 @@ std::optional<std::string> read_text(const Path& path) {
     if (count > 0) text.append(block.data(), static_cast<std::size_t>(count));
     if (count < 0 && errno != EINTR) return std::nullopt;
   }
+}
+
+std::vector<std::string> lines_of(const Path& path, std::string_view separators) {
+  const std::string text = read_text(path).value_or("");
+  const std::vector<std::string_view> lines = split(text, separators);
+  return {lines.begin(), lines.end()};
+}
+
+std::optional<std::uint64_t> number_in(const Path& path) {
+  return leading_number(read_text(path).value_or(""));
 }
 
 void replace_text(const Path& path, std::string_view text, bool durably, mode_t mode) {
@@ -218,6 +264,13 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
     start = text.find_first_not_of(separators, end);
   }
   return parts;
+}
+
+bool is_made_of(std::string_view text, std::string_view punctuation) {
+  return std::ranges::all_of(text, [&](char c) {
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
+           punctuation.find(c) != std::string_view::npos;
+  });
 }
 
 std::string_view trimmed(std::string_view text) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sys/types.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 #include <optional>
@@ -52,11 +52,29 @@ struct Pipe {
 };
 Pipe make_pipe();
 
+/// A path by which this process reaches what `fd` has open, whatever has become of its name.
+Path path_through(int fd);
+
+/// As fstat(2), stat(2) and lstat(2). On failure the result is all zeros, and so of no type.
+struct stat stat_of(int fd);
+struct stat stat_of(const Path& path);
+struct stat lstat_of(const Path& path);
+/// What tells one file from all others.
+using Inode = std::pair<dev_t, ino_t>;
+inline Inode inode_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
+/// False if either cannot be examined.
+bool is_same_file(const Path& one, const Path& other);
+/// Empty unless `link` is one, and can be read.
+Path link_target(const Path& link);
+
 /// The functions below name `what` in their errors, and go on after short transfers and EINTR.
+struct stat stat_of(int fd, const std::string& what);
 std::uint64_t file_size(int fd, const std::string& what);
 void write_all(int fd, Bytes bytes, const std::string& what);
 /// Fills `into`, and returns less than its size only at the end of the file.
 std::size_t read_up_to(int fd, MutableBytes into, const std::string& what);
+/// Like read_up_to, for the next `bytes_max` as text.
+std::string read_up_to(int fd, std::size_t bytes_max, const std::string& what);
 /// Like read_up_to, from `offset`.
 std::size_t read_at(int fd, std::uint64_t offset, MutableBytes into, const std::string& what);
 void write_at(int fd, std::uint64_t offset, Bytes bytes, const std::string& what);
@@ -64,6 +82,10 @@ void sync_file(int fd, const std::string& what);
 
 /// A whole small file, or nothing if it cannot be read.
 std::optional<std::string> read_text(const Path& path);
+/// Its non-empty parts between any of `separators`; none if it cannot be read.
+std::vector<std::string> lines_of(const Path& path, std::string_view separators = "\n");
+/// The number that it starts with.
+std::optional<std::uint64_t> number_in(const Path& path);
 /// Replaces `path` so that readers see the old text or the new.
 void replace_text(const Path& path, std::string_view text, bool durably = false,
                   mode_t mode = 0600);
@@ -84,6 +106,8 @@ void remove_tree(const Path& path, std::string_view last = {}) noexcept;
 
 /// The non-empty parts of `text` between any of `separators`.
 std::vector<std::string_view> split(std::string_view text, std::string_view separators);
+/// Whether it has only letters, digits and characters of `punctuation`.
+bool is_made_of(std::string_view text, std::string_view punctuation);
 /// Without the white space at its ends.
 std::string_view trimmed(std::string_view text);
 /// A variable of the environment, trimmed; empty if it is not set.

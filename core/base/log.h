@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <string>
 #include <string_view>
 
@@ -25,6 +26,15 @@ void detail(std::string_view message);
 
 /// Draws `line` over the previous one, below any messages; an empty line erases it.
 void progress(std::string_view line);
+
+/// For `work` that a command can do without. If it fails, `say` gets the reason.
+void if_fails(void (*say)(std::string_view), const auto& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    say(error.what());
+  }
+}
 
 }  // namespace ckpt::log
 

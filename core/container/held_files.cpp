@@ -33,8 +33,7 @@ std::vector<HeldFile> held_files_of_container(const JobResources& job) {
   std::erase_if(files, [&](const HeldFile& file) {
     return !from_host.contains(mount_point_of(file.path, points)) ||
            (is_in_shared_memory(file.path) && S_ISDIR(file.status.st_mode)) || file.is_unlinked ||
-           std::ranges::any_of(job.off_mounts,
-                               [&](const auto& held) { return held.second.target == file.target; });
+           std::ranges::count(job.off_mounts, file.target, &OpenFile::target) > 0;
   });
   for (HeldFile& file : files) file.is_of_host = is_in_shared_memory(file.path);
   return files;

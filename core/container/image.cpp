@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "core/base/ranges.h"
 #include "core/container/mounts.h"
 #include "core/resources/files/file_digests.h"
 #include "core/resources/saved_files/tree.h"
@@ -45,8 +46,7 @@ class Layer {
           ::lstat(file.path.c_str(), &file.status) != 0)
         continue;
       const struct stat& status = file.status;
-      std::error_code gone;
-      if (S_ISLNK(status.st_mode)) file.target = std::filesystem::read_symlink(file.path, gone);
+      if (S_ISLNK(status.st_mode)) file.target = link_target(file.path);
       identities_.push_back(identity_of(status));
       is_settled_ = is_settled_ && settled_at(status) <= start_;
       // A directory counts by what is in it, since runtimes make some to mount on.
@@ -63,10 +63,10 @@ class Layer {
 
   Hash read() const {
     std::vector<Hash> parts = {hash_of(text_bytes(outline_))};
-    for (std::size_t first = 0; first < regular_files_.size(); first += kFilesPerBatch) {
-      std::vector<FileToRead> batch;
-      for (std::size_t i = first; i < std::min(first + kFilesPerBatch, regular_files_.size()); ++i)
-        batch.push_back({regular_files_[i].path, open_found(regular_files_[i])});
+    for (const auto files : batches_of(regular_files_, kFilesPerBatch)) {
+      const auto batch = transformed(files, [](const FoundFile& file) {
+        return FileToRead{file.path, open_found(file)};
+      });
       const std::vector<Hash> digests = digests_of(pipeline_, batch);
       for (std::size_t i = 0; i < batch.size(); ++i) {
         if (digests[i] == Hash()) throw os_error("read " + batch[i].path, EIO);
@@ -91,9 +91,8 @@ std::string digest_of_image(Pipeline& pipeline, const Path& root) {
   std::vector<Path> layers = lower_directories_of(root);
   if (layers.empty()) layers = {root};
   FileDigests known = FileDigests::of_this_host();
-  std::vector<Hash> digests;
-  digests.reserve(layers.size());
-  for (const Path& layer : layers) digests.push_back(Layer(pipeline, layer).digest(known));
+  const std::vector<Hash> digests =
+      transformed(layers, [&](const Path& layer) { return Layer(pipeline, layer).digest(known); });
   return to_hex(hash_of(std::as_bytes(std::span(digests))));
 }
 
@@ -113,8 +112,7 @@ void check_image(Pipeline& pipeline, const ContainerInfo& container, const Conta
   if (term == container.terms.end() || list_directory(setup.root).empty()) return;
   const bool is_overlay = !lower_directories_of(setup.root).empty();
   // The very directory that it ran in is as the host's files are to any other job.
-  std::error_code gone;
-  if (!is_overlay && std::filesystem::equivalent(setup.root, container.root, gone)) return;
+  if (!is_overlay && is_same_file(setup.root, container.root)) return;
   if (digest_of_image(pipeline, setup.root) == term->value) return;
   blockers.add({0,
                 is_overlay ? "the snapshot is of a container with another image: its files differ"

@@ -25,11 +25,10 @@ void find(JobResources& resources) {
                 [](const Attachment& one) { return one.kind == Attachment::Kind::kLog; });
   for (Attachment& attachment : resources.attachments) attachment.peer.clear();
   // A file of the host's as a standard stream is connected anew, as a pipe is.
-  std::erase_if(resources.off_mounts, [&](const std::pair<pid_t, OpenFile>& held) {
-    const auto& [pid, file] = held;
+  std::erase_if(resources.off_mounts, [&](const OpenFile& file) {
     if (file.fd > STDERR_FILENO && (file.flags & O_ACCMODE) != O_WRONLY) return false;
     resources.attachments.push_back(
-        {Attachment::Kind::kPipe, inner_id(pid), file.fd, file.flags,
+        {Attachment::Kind::kPipe, inner_id(file.pid), file.fd, file.flags,
          fmt::format("file[{:x}:{:x}]", file.number("mnt_id"), file.status.st_ino)});
     return true;
   });
@@ -38,22 +37,18 @@ void find(JobResources& resources) {
 // CRIU would need a new link to such a file, and one from the image cannot have any.
 void check_replaced_files(const SaveCheck& check) {
   const auto refuse_if_linked = [&](pid_t pid, const std::string& path, const std::string& entry) {
-    struct stat status {};
-    if (!path.ends_with(" (deleted)") || path.starts_with("/[") ||
-        ::stat(proc_path(pid, entry).c_str(), &status) != 0 || !S_ISREG(status.st_mode) ||
-        status.st_nlink == 0)
-      return;
+    if (!path.ends_with(" (deleted)") || path.starts_with("/[")) return;
+    const struct stat status = stat_of(proc_path(pid, entry));
+    if (!S_ISREG(status.st_mode) || status.st_nlink == 0) return;
     check.blockers.add(
         {pid,
          fmt::format("process {} holds {}, which is of the image or has another name", pid, path),
          "Have it close that file, or restart it. Change such files before the program starts.",
          ErrorId::kUndumpable});
   };
-  for (const auto& [pid, files] : check.resources.descriptors) {
-    for (const OpenFile& file : files) {
-      if (file.fd > STDERR_FILENO)
-        refuse_if_linked(pid, file.target, fmt::format("fd/{}", file.fd));
-    }
+  for (const OpenFile& file : all_files(check.resources.descriptors)) {
+    if (file.fd > STDERR_FILENO)
+      refuse_if_linked(file.pid, file.target, fmt::format("fd/{}", file.fd));
   }
   for (const auto& [pid, map] : check.resources.maps) {
     for (const MemoryRegion& region : map)
@@ -66,18 +61,16 @@ void check_replaced_files(const SaveCheck& check) {
 void check_visitors(const SaveCheck& check) {
   constexpr std::uint64_t kProbeSecondsMax = 10;
   const auto is_young = [](ProcessId id) {
-    const std::uint64_t now = leading_number(read_text("/proc/uptime").value_or("")).value_or(0);
+    const std::uint64_t now = number_in("/proc/uptime").value_or(0);
     return now < id.start_time / ::sysconf(_SC_CLK_TCK) + kProbeSecondsMax;
   };
   for (const pid_t pid : all_processes()) {
     // Not share_namespace, which says yes for a process that we may not look at.
-    std::error_code hidden;
     if (check.resources.statuses.contains(pid) ||
-        !std::filesystem::equivalent(proc_path(pid, "ns/pid"), proc_path(check.root(), "ns/pid"),
-                                     hidden) ||
+        !is_same_file(proc_path(pid, "ns/pid"), proc_path(check.root(), "ns/pid")) ||
         std::ranges::count(process_tree(check.root()), pid) > 0)
       continue;
-    const ProcessId id = process_status(pid).value_or(ProcessStatus()).id;
+    const ProcessId id = status_or_blank(pid).id;
     const bool uses_cuda = std::ranges::any_of(memory_map_of(pid), [](const MemoryRegion& region) {
       return region.path.find("/libcuda.so") != std::string::npos;
     });

@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
-#include <algorithm>
-
 #include "core/container/image.h"
 #include "core/container/mounts.h"
 
@@ -12,8 +10,8 @@ namespace ckpt {
 namespace {
 
 bool is_whiteout(const Path& upper) {
-  struct stat status {};
-  return ::lstat(upper.c_str(), &status) == 0 && S_ISCHR(status.st_mode) && status.st_rdev == 0;
+  const struct stat status = lstat_of(upper);
+  return S_ISCHR(status.st_mode) && status.st_rdev == 0;
 }
 
 std::optional<struct stat> status_of(const Path& path) {

@@ -25,10 +25,7 @@ std::string source_of(const Mount& mount, pid_t pid, const std::vector<Mount>& o
       continue;
     const Path rest = Path(mount.root).lexically_relative(candidate.root);
     const Path path = rest == "." ? Path(candidate.point) : candidate.point / rest;
-    struct stat status {};
-    if (::lstat(path.c_str(), &status) == 0 && status.st_ino == theirs.st_ino &&
-        status.st_dev == theirs.st_dev)
-      return path;
+    if (inode_of(lstat_of(path)) == inode_of(theirs)) return path;
   }
   return "";
 }
@@ -64,10 +61,9 @@ std::vector<std::string> overlay_options(const Path& root, std::string_view pref
 
 bool is_container(pid_t pid) {
   const pid_t us = ::getpid();
-  std::error_code gone;
   return inner_id(pid) == 1 && !share_namespace(pid, us, "pid") &&
          !share_namespace(pid, us, "mnt") && share_namespace(pid, us, "user") &&
-         !std::filesystem::equivalent(proc_path(pid, "root"), "/", gone);
+         !is_same_file(proc_path(pid, "root"), "/");
 }
 
 ContainerInfo describe_container(pid_t pid) {

@@ -46,7 +46,7 @@ UniqueFd open_directory(const UniqueFd& root, const Path& directory) {
 void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
   const UniqueFd root = open_file(proc_path(pid, "root"), O_PATH | O_DIRECTORY);
   const UniqueFd dev = open_directory(root, "/dev");
-  for (const std::string& name : list_directory(fmt::format("/proc/self/fd/{}", dev.get()))) {
+  for (const std::string& name : list_directory(path_through(dev.get()))) {
     if (name.starts_with("nvidia")) ::unlinkat(dev.get(), name.c_str(), 0);
   }
   for (const DeviceNode& device : devices) {
@@ -74,7 +74,7 @@ void renew_oom_scores(pid_t first, std::optional<int> wanted) {
   const int score = wanted.value_or(oom_score_of(::getpid()));
   const int former = oom_score_of(first);
   for (const pid_t pid : process_tree(first)) {
-    if (process_status(pid).value_or(ProcessStatus()).has_ended()) continue;
+    if (status_or_blank(pid).has_ended()) continue;
     const int own = oom_score_of(pid);
     write_all(open_file(proc_path(pid, "oom_score_adj"), O_WRONLY).get(),
               text_bytes(std::to_string(own > former ? std::max(own, score) : score)),

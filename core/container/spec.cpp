@@ -4,8 +4,8 @@
 #include <sys/sysmacros.h>
 
 #include <nlohmann/json.hpp>
-#include <set>
 
+#include "core/base/ranges.h"
 #include "core/container/mounts.h"
 #include "core/encryption/cipher.h"
 
@@ -65,11 +65,9 @@ std::vector<KeyValue> terms_of(const nlohmann::json& spec) {
       {"set of mounts", mounts},
       {"set of namespaces", namespaces},
       {"set of devices", devices}};
-  std::vector<KeyValue> digests;
-  digests.reserve(terms.size());
-  for (const auto& [name, value] : terms)
-    digests.push_back({name, sha256_of(text_bytes(without_order(value).dump()))});
-  return digests;
+  return transformed(terms, [](const auto& term) {
+    return KeyValue{term.first, sha256_of(text_bytes(without_order(term.second).dump()))};
+  });
 }
 
 ContainerSpec read(const nlohmann::json& json) {

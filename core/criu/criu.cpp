@@ -58,45 +58,34 @@ CriuProgram find_criu(const std::optional<Path>& chosen) {
   return criu;
 }
 
-void check_criu_dumps_sockets(const CriuProgram& program) {
-  const auto release = [](std::string_view text) {
-    return std::pair(leading_number(text), leading_number(text.substr(text.find('.') + 1)));
-  };
-  utsname host{};
-  ::uname(&host);
-  // It asks every socket for an option that these kernels allow only for Unix sockets.
-  if (release(program.version) >= release("4.2") || release(host.release) < release("6.16")) return;
-  throw Error(Outcome::kRefused,
-              fmt::format("the job has TCP or UDP sockets, which CRIU {} cannot dump on Linux {}",
-                          program.version, host.release),
-              kGetCriu, ErrorId::kCriuUnusable);
-}
-
-void check_criu_works(const CriuProgram& program) {
-  const auto [succeeded, text] = ask(program.path, "check");
-  if (succeeded) return;
-  throw Error(Outcome::kRefused, "CRIU cannot work on this host: " + telling_log_line(text),
-              "Run as root, on a kernel with CONFIG_CHECKPOINT_RESTORE; `criu check` says more.",
-              ErrorId::kCriuUnusable);
-}
-
-bool has_failed(const std::shared_future<CriuProgram>& lookup) {
-  try {
-    if (is_ready(lookup)) lookup.get();
-    return false;
-  } catch (const std::exception&) {
-    return true;
-  }
-}
-
 class InstalledCriu final : public Criu {
  public:
   explicit InstalledCriu(std::optional<Path> chosen) : chosen_(std::move(chosen)) {}
 
   void find_in_background() override { lookup(); }
   std::string version() override { return program().version; }
-  void check_kernel() override { check_criu_works(program()); }
-  void check_dumps_sockets() override { check_criu_dumps_sockets(program()); }
+
+  void check_kernel() override {
+    const auto [succeeded, text] = ask(program().path, "check");
+    if (succeeded) return;
+    throw Error(Outcome::kRefused, "CRIU cannot work on this host: " + telling_log_line(text),
+                "Run as root, on a kernel with CONFIG_CHECKPOINT_RESTORE; `criu check` says more.",
+                ErrorId::kCriuUnusable);
+  }
+
+  void check_dumps_sockets() override {
+    const auto release = [](std::string_view text) {
+      return std::pair(leading_number(text), leading_number(text.substr(text.find('.') + 1)));
+    };
+    utsname host{};
+    ::uname(&host);
+    // It asks every socket for an option that these kernels allow only for Unix sockets.
+    if (release(version()) >= release("4.2") || release(host.release) < release("6.16")) return;
+    throw Error(Outcome::kRefused,
+                fmt::format("the job has TCP or UDP sockets, which CRIU {} cannot dump on Linux {}",
+                            version(), host.release),
+                kGetCriu, ErrorId::kCriuUnusable);
+  }
 
   std::unique_ptr<CriuDump> start_dump(Pipeline& pipeline, const Path& directory,
                                        const CriuDump::Subject& subject) override {
@@ -122,7 +111,7 @@ class InstalledCriu final : public Criu {
   std::shared_future<CriuProgram> lookup() {
     const std::lock_guard lock(mutex_);
     // CRIU may be installed while a server runs.
-    if (!lookup_.valid() || has_failed(lookup_)) {
+    if (!lookup_.valid() || (is_ready(lookup_) && thrown_by([this] { lookup_.get(); }))) {
       lookup_ = run_detached([chosen = chosen_] { return find_criu(chosen); });
     }
     return lookup_;
@@ -137,8 +126,7 @@ class InstalledCriu final : public Criu {
 
 Path usual_criu() {
   std::error_code ignored;
-  const Path prefix =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  const Path prefix = link_target("/proc/self/exe").parent_path().parent_path();
   std::vector<Path> candidates = {prefix / "libexec/ckpt/criu/criu"};
   const char* path = std::getenv("PATH");
   for (const std::string_view directory : split(path != nullptr ? path : "", ":")) {

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <deque>
 
 #include "core/base/thread_group.h"
 #include "core/criu/common_pages.h"

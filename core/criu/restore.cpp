@@ -47,8 +47,7 @@ bool write_to_pipe(int pipe, Bytes bytes, bool by_reference) {
 
 // With a cold page cache, CRIU would otherwise wait for these pages one after the other.
 void start_reading(const Path& path, const std::vector<PageRun>& parts) {
-  std::error_code missing;
-  if (!std::filesystem::is_regular_file(path, missing)) return;
+  if (!S_ISREG(stat_of(path).st_mode)) return;
   const UniqueFd file = try_open(path, O_RDONLY | O_NONBLOCK);
   for (const PageRun& part : parts) {
     // The kernel reads no more per call than its read-ahead setting.

@@ -42,8 +42,7 @@ std::optional<int> run_as_criu_hook() {
   const char* hooks = std::getenv(kHookVariable);
   const char* action = std::getenv("CRTOOLS_SCRIPT_ACTION");
   if (hooks == nullptr || action == nullptr) return std::nullopt;
-  const auto wanted = split(hooks, ",");
-  if (std::find(wanted.begin(), wanted.end(), action) == wanted.end()) return 0;
+  if (std::ranges::count(split(hooks, ","), action) == 0) return 0;
 
   const UniqueFd socket = connect_here(kHookSocket);
   char word = 0;
@@ -148,13 +147,10 @@ void CriuRun::hang_up() {
   for (UniqueFd* fd : {&stream_listener_, &stream_, &hook_listener_, &hook_}) fd->reset();
 }
 
-ProcessId CriuRun::id() const {
-  return process_status(process_->pid()).value_or(ProcessStatus()).id;
-}
+ProcessId CriuRun::id() const { return status_or_blank(process_->pid()).id; }
 
 void CriuRun::show_log() const {
-  const std::string log = read_text(directory_ / kLogName).value_or("");
-  for (const std::string_view line : split(log, "\n")) log::detail(fmt::format("criu: {}", line));
+  for (const std::string& line : lines_of(directory_ / kLogName)) log::detail("criu: " + line);
 }
 
 Error CriuRun::failure() const {
@@ -173,8 +169,7 @@ void end_criu_and_its_work(const Path& directory) {
   if (::stat((directory / kLogName).c_str(), &log) != 0) return;
   // Each process that CRIU makes writes to its log until it is complete.
   const auto is_log = [&](const OpenFile& file) {
-    return file.status.st_ino == log.st_ino && file.status.st_dev == log.st_dev &&
-           (file.flags & O_APPEND) != 0;
+    return inode_of(file.status) == inode_of(log) && (file.flags & O_APPEND) != 0;
   };
   const auto are_gone = [&] {
     bool found = false;

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <csignal>
 
+#include "core/base/log.h"
 #include "core/base/scope_exit.h"
 #include "core/base/thread_group.h"
 #include "core/base/wait.h"
@@ -34,14 +35,6 @@ void make_nodes(const Path& directory, const std::map<Path, mode_t>& nodes) {
                            ? ::mkdir(path.c_str(), 0700)
                            : ::mknod(path.c_str(), (S_ISFIFO(type) ? type : S_IFREG) | 0700U, 0);
     if (result != 0) throw os_error("create " + path.string(), errno);
-  }
-}
-
-void send(int pipe, Bytes file) {
-  try {
-    write_all(pipe, file, "to CRIU");
-  } catch (const Error&) {
-    // CRIU has gone, and its log says why.
   }
 }
 
@@ -108,7 +101,8 @@ void run_trial(const CriuProgram& program, CriuFiles files, const CriuDump::Tria
     if (file == files.end()) continue;
     writers.start([&bytes = file->second, owned = criu.take_pipe()]() mutable {
       const UniqueFd pipe = std::move(owned);
-      send(pipe.get(), bytes);
+      // If this fails, CRIU has gone, and its log says why.
+      log::if_fails(log::detail, [&] { write_all(pipe.get(), bytes, "to CRIU"); });
     });
   }
   criu.show_log();

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "core/criu/pages.h"
 #include "core/os/procfs.h"
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
 // An encrypted snapshot knows the address that it was written to, so that it cannot be passed off
 // as another. Hosts reach one place by different paths, so only a part of the address counts.

@@ -39,10 +39,7 @@ std::string context_of(const Summary& stored) {
 
 std::optional<Root> open_root(const Keyring& keyring, const Summary& stored) {
   const auto text = keyring.open_text(sealed_message(stored.sealed), context_of(stored));
-  if (!text) return std::nullopt;
-  Root root;
-  from_json_value(Json::parse(*text), root);
-  return root;
+  return text ? std::optional(parse_as<Root>(*text)) : std::nullopt;
 }
 
 void append(Manifest& envelope, std::vector<Extent>& all, std::uint32_t stream, Extent extent) {

@@ -51,8 +51,7 @@ std::optional<Key> key_in(const Path& path) {
                 "Put it in a file that only you can read, and name that.", ErrorId::kBadKey);
   }
   if (!fd) throw os_error("read the key " + path.string(), errno).as(Outcome::kRefused);
-  std::string text(4 * kKiB, '\0');
-  text.resize(read_up_to(fd.get(), std::as_writable_bytes(std::span(text)), path));
+  std::string text = read_up_to(fd.get(), 4 * kKiB, path);
   // Editors and shells add white space, a byte order mark, or the zeros of UTF-16.
   std::erase_if(text, [](char c) {
     return std::string_view(" \t\r\n\xef\xbb\xbf\xff\xfe\0", 10).find(c) != std::string_view::npos;
@@ -67,8 +66,7 @@ std::optional<Key> key_in(const Path& path) {
   for (std::size_t i = 0; i < key.size(); ++i) {
     key[i] = static_cast<unsigned char>(leading_number(text.substr(2 * i, 2), 16).value_or(0));
   }
-  struct stat status {};
-  if (::fstat(fd.get(), &status) == 0 && S_ISREG(status.st_mode) && (status.st_mode & 077U) != 0) {
+  if (const mode_t mode = stat_of(fd.get()).st_mode; S_ISREG(mode) && (mode & 077U) != 0) {
     log::note(fmt::format("other users can get at the key; run `chmod 600 '{}'`", path.string()));
   }
   return key;

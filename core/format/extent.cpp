@@ -4,6 +4,8 @@
 #include <queue>
 #include <tuple>
 
+#include "core/base/ranges.h"
+
 namespace ckpt {
 
 Extent extent_of(const RecordHeader& header, RecordLocation location) {
@@ -20,26 +22,19 @@ RecordHeader header_of(const Extent& extent) {
 }
 
 void sort_extents(std::vector<Extent>& extents) {
-  std::sort(extents.begin(), extents.end(), [](const Extent& a, const Extent& b) {
-    return std::tie(a.stream, a.sequence) < std::tie(b.stream, b.sequence);
-  });
+  std::ranges::sort(extents, {},
+                    [](const Extent& one) { return std::tie(one.stream, one.sequence); });
 }
 
 std::span<const Extent> extents_of_stream(std::span<const Extent> extents, std::uint32_t stream) {
-  const auto first = std::partition_point(extents.begin(), extents.end(),
-                                          [&](const Extent& e) { return e.stream < stream; });
-  const auto last = std::partition_point(first, extents.end(),
-                                         [&](const Extent& e) { return e.stream == stream; });
+  const auto [first, last] = std::ranges::equal_range(extents, stream, {}, &Extent::stream);
   return {first, last};
 }
 
 std::vector<Piece> resolve_pieces(std::span<const Extent> extents, std::uint64_t size,
                                   std::uint64_t from) {
-  std::vector<const Extent*> by_offset;
-  by_offset.reserve(extents.size());
-  for (const Extent& extent : extents) by_offset.push_back(&extent);
-  std::sort(by_offset.begin(), by_offset.end(),
-            [](const Extent* a, const Extent* b) { return a->offset < b->offset; });
+  auto by_offset = transformed(extents, [](const Extent& extent) { return &extent; });
+  std::ranges::sort(by_offset, {}, &Extent::offset);
 
   // Sweep upwards, with the extents that have begun in a heap whose top is the latest write.
   const auto earlier = [](const Extent* a, const Extent* b) { return a->sequence < b->sequence; };

@@ -196,4 +196,22 @@ void from_json_value(const Json& json, T& value) {
   }
 }
 
+/// The same from text.
+template <typename T>
+T parse_as(std::string_view text) {
+  T value;
+  from_json_value(Json::parse(text), value);
+  return value;
+}
+
+/// Nothing where parse_as throws.
+template <typename T>
+std::optional<T> try_parse_as(std::string_view text) {
+  try {
+    return parse_as<T>(text);
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace ckpt

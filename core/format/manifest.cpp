@@ -7,6 +7,7 @@
 #include <array>
 
 #include "core/base/error.h"
+#include "core/base/ranges.h"
 #include "core/format/index.h"
 #include "core/format/json_fields.h"
 
@@ -266,10 +267,7 @@ std::string hash_of_summary(const Json& summary) {
 }
 
 bool is_plain_name(std::string_view name) {
-  return !name.empty() && name.size() <= 255 && name[0] != '.' &&
-         std::all_of(name.begin(), name.end(), [](unsigned char c) {
-           return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_';
-         });
+  return !name.empty() && name.size() <= 255 && name[0] != '.' && is_made_of(name, ".-_");
 }
 
 bool is_normal(const Path& path) {
@@ -348,28 +346,17 @@ bool Manifest::is_all_root() const {
                              [](const ProcessInfo& process) { return process.uid == 0; });
 }
 
-std::uint64_t Manifest::raw_bytes() const {
-  std::uint64_t total = 0;
-  for (const StreamInfo& stream : streams) total += stream.bytes;
-  return total;
-}
+std::uint64_t Manifest::raw_bytes() const { return sum_of(streams, &StreamInfo::bytes); }
 
 std::uint64_t Manifest::stored_bytes() const {
-  std::uint64_t total = index.bytes;
-  for (const PackInfo& pack : packs) total += pack.bytes;
-  return total;
+  return index.bytes + sum_of(packs, &PackInfo::bytes);
 }
 
 std::uint64_t Manifest::shared_bytes() const {
-  std::uint64_t total = 0;
-  for (const PackInfo& pack : packs) total += pack.shared ? pack.bytes : 0;
-  return total;
+  return sum_of(packs, [](const PackInfo& pack) { return pack.shared ? pack.bytes : 0; });
 }
 
 std::string_view to_string(SnapshotKind kind) {
-  return names(kind).at(static_cast<std::size_t>(kind));
-}
-std::string_view to_string(StreamKind kind) {
   return names(kind).at(static_cast<std::size_t>(kind));
 }
 

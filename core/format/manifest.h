@@ -331,7 +331,6 @@ inline constexpr std::size_t kSummaryBytesMax = 8 * kKiB;
 bool lies_within(std::string_view path, std::string_view top);
 
 std::string_view to_string(SnapshotKind kind);
-std::string_view to_string(StreamKind kind);
 
 /// Throws if the manifest exceeds the format's limits.
 std::string serialize_manifest(const Manifest& manifest);

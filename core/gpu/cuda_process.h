@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/base/ranges.h"
 #include "core/gpu/gpu_map.h"
 #include "core/os/procfs.h"
 
@@ -15,17 +16,13 @@ struct CudaProcess {
 
   /// An image has the GPU memory in use, and a little more.
   std::uint64_t image_bytes_estimate() const {
-    std::uint64_t total = 0;
-    for (const GpuUse& use : memory) total += use.bytes;
+    const std::uint64_t total = sum_of(memory, &GpuUse::bytes);
     return total + total / 128;
   }
 };
 
 inline std::vector<pid_t> pids_of(const std::vector<CudaProcess>& processes) {
-  std::vector<pid_t> pids;
-  pids.reserve(processes.size());
-  for (const CudaProcess& one : processes) pids.push_back(one.id.pid);
-  return pids;
+  return transformed(processes, [](const CudaProcess& one) { return one.id.pid; });
 }
 
 /// The GPU memory that `processes` use, one after the other.

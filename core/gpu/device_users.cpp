@@ -1,7 +1,6 @@
 #include "core/gpu/device_users.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <linux/kcmp.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -48,7 +47,7 @@ void replace_devices(pid_t pid) {
   const char* purpose = "close the GPU's devices";
   Tracee thread(pid);
   // A child of vfork has its parent's very memory, until it runs another program.
-  const ProcessStatus status = process_status(pid).value_or(ProcessStatus());
+  const ProcessStatus status = status_or_blank(pid);
   if (!status.forked_without_exec || ::syscall(SYS_kcmp, pid, status.parent, KCMP_VM, 0, 0) == 0)
     return;
   RemoteCaller caller(pid, thread);
@@ -62,11 +61,6 @@ void replace_devices(pid_t pid) {
       purpose, SYS_open, {caller.push(bytes_of("/dev/null")), O_RDWR | O_CLOEXEC});
   for (const OpenFile& file : open_devices_of(pid)) put_in_place_of(file, caller, null);
   caller.system_call(purpose, SYS_close, {null});
-}
-
-bool uses_gpu(pid_t pid, const Inventory& inventory) {
-  return std::any_of(inventory.gpus.begin(), inventory.gpus.end(),
-                     [&](const Gpu& gpu) { return gpu.users.contains(pid); });
 }
 
 }  // namespace
@@ -102,12 +96,11 @@ std::optional<std::string> gpu_device_held_by(pid_t pid) {
 }
 
 bool is_forked_worker(pid_t pid, const std::vector<CudaProcess>& cuda, const Inventory& inventory) {
-  if (uses_gpu(pid, inventory)) return false;
+  if (inventory.names(pid)) return false;
   for (auto copy = process_status(pid); copy && copy->forked_without_exec;
        copy = process_status(copy->parent)) {
-    const auto origin = std::find_if(cuda.begin(), cuda.end(), [&](const CudaProcess& process) {
-      return process.id.pid == copy->parent;
-    });
+    const auto origin = std::ranges::find_if(
+        cuda, [&](const CudaProcess& process) { return process.id.pid == copy->parent; });
     if (origin == cuda.end()) continue;
     const std::optional<ProcessStatus> thread = process_status(origin->driver_thread);
     return thread && thread->id.start_time <= copy->id.start_time;
@@ -125,7 +118,7 @@ void drop_gpu_devices(ProcessId id) {
 
 void shelve_nvml_devices(const CudaProcess& process) {
   const pid_t pid = process.id.pid;
-  if (!process_status(pid).value_or(ProcessStatus()).forked_without_exec) return;
+  if (!status_or_blank(pid).forked_without_exec) return;
   const std::vector<OpenFile> devices = open_devices_of(pid);
   // Graphics and video keep state that would be lost, and they map the devices too.
   if (devices.empty() || !mapped_devices_of(pid).empty() ||

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/base/file.h"
+#include "core/base/ranges.h"
 
 namespace ckpt {
 
@@ -31,16 +32,15 @@ const Gpu* named(const std::string& name, const Inventory& here) {
     return gpu != here.gpus.end() ? &*gpu : nullptr;
   }
   const auto matches = [&](const Gpu& gpu) { return gpu.info.uuid.starts_with(name); };
-  if (std::count_if(here.gpus.begin(), here.gpus.end(), matches) != 1) return nullptr;
-  return &*std::find_if(here.gpus.begin(), here.gpus.end(), matches);
+  if (std::ranges::count_if(here.gpus, matches) != 1) return nullptr;
+  return &*std::ranges::find_if(here.gpus, matches);
 }
 
 class Planner {
  public:
   Planner(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>& needs,
           const Inventory& here)
-      : saved_(saved), here_(here) {
-    for (const GpuUse& need : needs) needed_[need.uuid] += need.bytes + kRestoreMarginBytes;
+      : saved_(saved), here_(here), needed_(totals_of(needs)) {
     for (const GpuInfo& gpu : saved) {
       (needed_.contains(gpu.uuid) ? used_ : unused_).push_back(&gpu);
     }
@@ -71,7 +71,7 @@ class Planner {
   void place_among(const VisibleGpus& allowed) {
     const std::vector<const Gpu*> candidates = visible_among(here_, allowed);
     // The neediest choose first.
-    std::stable_sort(used_.begin(), used_.end(), [&](const GpuInfo* a, const GpuInfo* b) {
+    std::ranges::stable_sort(used_, [&](const GpuInfo* a, const GpuInfo* b) {
       return needed_[a->uuid] > needed_[b->uuid];
     });
     place(used_, candidates);
@@ -84,10 +84,9 @@ class Planner {
 
   GpuMap finish() {
     const auto stays = [](const auto& place) { return place.first == place.second; };
-    const bool all_here = std::all_of(saved_.begin(), saved_.end(), [&](const GpuInfo& gpu) {
-      return here_.find(gpu.uuid) != nullptr;
-    });
-    if (all_here && std::all_of(places_.begin(), places_.end(), stays)) return {};
+    const bool all_here = std::ranges::all_of(
+        saved_, [&](const GpuInfo& gpu) { return here_.find(gpu.uuid) != nullptr; });
+    if (all_here && std::ranges::all_of(places_, stays)) return {};
     if (leading_number(here_.driver_version).value_or(0) < kFirstDriverThatMoves) {
       throw Error(Outcome::kRefused,
                   fmt::format("driver {} cannot move a job to other GPUs", here_.driver_version),
@@ -133,7 +132,7 @@ class Planner {
                    (!same || other->info.uuid == gpu->uuid) &&
                    (!with_room || other->free_bytes >= needed_[gpu->uuid]);
           };
-          const auto found = std::find_if(candidates.begin(), candidates.end(), fits);
+          const auto found = std::ranges::find_if(candidates, fits);
           if (!places_.contains(gpu->uuid) && found != candidates.end()) assign(*gpu, **found);
         }
       }
@@ -163,11 +162,8 @@ VisibleGpus parse_visible_gpus(const char* variable) {
 }
 
 std::vector<const Gpu*> visible_among(const Inventory& here, const VisibleGpus& visible) {
+  if (!visible) return transformed(here.gpus, [](const Gpu& gpu) { return &gpu; });
   std::vector<const Gpu*> gpus;
-  if (!visible) {
-    for (const Gpu& gpu : here.gpus) gpus.push_back(&gpu);
-    return gpus;
-  }
   for (const std::string& name : *visible) {
     if (const Gpu* gpu = named(name, here)) gpus.push_back(gpu);
   }
@@ -187,8 +183,7 @@ GpuMap plan_gpu_map(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>
 
 std::vector<GpuUse> moved(std::vector<GpuUse> needs, const GpuMap& map) {
   for (GpuUse& need : needs) {
-    const auto move = std::find_if(map.begin(), map.end(),
-                                   [&](const GpuMove& other) { return other.from == need.uuid; });
+    const auto move = std::ranges::find(map, need.uuid, &GpuMove::from);
     if (move != map.end()) need.uuid = move->to;
   }
   return needs;

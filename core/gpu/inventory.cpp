@@ -7,7 +7,6 @@
 #include "core/os/remote_memory.h"
 
 namespace ckpt {
-namespace {
 
 std::map<std::string, std::uint64_t> totals_of(const std::vector<GpuUse>& needs) {
   std::map<std::string, std::uint64_t> totals;
@@ -15,11 +14,8 @@ std::map<std::string, std::uint64_t> totals_of(const std::vector<GpuUse>& needs)
   return totals;
 }
 
-}  // namespace
-
 const Gpu* Inventory::find(const std::string& uuid) const {
-  const auto gpu =
-      std::find_if(gpus.begin(), gpus.end(), [&](const Gpu& g) { return g.info.uuid == uuid; });
+  const auto gpu = std::ranges::find_if(gpus, [&](const Gpu& g) { return g.info.uuid == uuid; });
   return gpu == gpus.end() ? nullptr : &*gpu;
 }
 

@@ -25,6 +25,9 @@ struct Gpu {
   unsigned number = 0;                   ///< As nvidia-smi counts.
 };
 
+/// The sum of `needs` on each GPU, with their margins.
+std::map<std::string, std::uint64_t> totals_of(const std::vector<GpuUse>& needs);
+
 /// A GPU that has failed, or that MIG divides.
 struct UnusableGpu {
   Gpu gpu;  ///< As far as it is known.

@@ -31,7 +31,7 @@ struct Links {
 
   explicit Links(pid_t process)
       : pid(process),
-        is_copy(process_status(pid).value_or(ProcessStatus()).forked_without_exec),
+        is_copy(status_or_blank(pid).forked_without_exec),
         devices(open_devices_of(process)) {
     for (const MemoryRegion& region : memory_map_of(pid)) {
       const auto is_start = [&](std::string_view start) { return region.path.starts_with(start); };
@@ -60,14 +60,6 @@ struct Links {
   }
 };
 
-bool has_job_file(pid_t pid) {
-  constexpr std::string_view kStart = "CUDA_CHECKPOINT_JOB_FILE=";
-  const std::string environment = read_text(proc_path(pid, "environ")).value_or("");
-  return std::ranges::any_of(
-      split(environment, std::string_view("\0", 1)),
-      [&](std::string_view entry) { return entry.starts_with(kStart) && entry != kStart; });
-}
-
 }  // namespace
 
 std::vector<Blocker> job_files(const std::vector<CudaProcess>& cuda, const Inventory& inventory) {
@@ -75,7 +67,7 @@ std::vector<Blocker> job_files(const std::vector<CudaProcess>& cuda, const Inven
   std::vector<Blocker> blockers;
   for (const CudaProcess& process : cuda) {
     const pid_t pid = process.id.pid;
-    if (!has_job_file(pid)) continue;
+    if (variable_of(pid, "CUDA_CHECKPOINT_JOB_FILE").value_or("").empty()) continue;
     blockers.push_back({pid,
                         fmt::format("process {} has CUDA_CHECKPOINT_JOB_FILE set, and ckpt cannot "
                                     "save what the driver keeps in that file",

@@ -65,8 +65,7 @@ void check_for_save(const JobResources& resources, const Privileges& privileges,
     // Some checks read /proc, where a process that has since ended would seem to be out of reach.
     if (status == resources.statuses.end() || !is_alive(status->second.id)) continue;
     for_each_kind(kTable, &Kind::check_process, check, status->second);
-    for (const OpenFile& file : files)
-      for_each_kind(kTable, &Kind::check_descriptor, check, pid, file);
+    for (const OpenFile& file : files) for_each_kind(kTable, &Kind::check_descriptor, check, file);
   }
   for_each_kind(kTable, &Kind::check_job, check);
   for_each_kind(kTable, &Kind::check_queues, check);

@@ -21,10 +21,9 @@ bool is_hierarchy_of(const Mount& mount, const Cgroup& cgroup) {
 }  // namespace
 
 std::vector<Cgroup> Cgroup::all_of(pid_t pid) {
-  const std::string table = read_text(proc_path(pid, "cgroup")).value_or("");
   const std::vector<Mount> mounts = mounts_of(::getpid());
   std::vector<Cgroup> cgroups;
-  for (std::string_view line : split(table, "\n")) {
+  for (std::string_view line : lines_of(proc_path(pid, "cgroup"))) {
     line.remove_prefix(line.find(':') + 1);
     Cgroup cgroup{std::string(line.substr(0, line.find(':'))),
                   std::string(line.substr(line.find(':') + 1))};

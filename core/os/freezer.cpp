@@ -66,8 +66,7 @@ void thaw(const Path& freezer) noexcept {
     set_frozen(freezer, false);
     for (int tries = 0; tries < kTriesMax && ::rmdir(freezer.c_str()) != 0 && errno == EBUSY;
          ++tries) {
-      const std::string members = read_text(freezer / "cgroup.procs").value_or("");
-      for (const std::string_view pid : split(members, "\n")) {
+      for (const std::string& pid : lines_of(freezer / "cgroup.procs")) {
         // 0 stands for a process that our PID namespace does not show, and would move us.
         if (const auto number = leading_number(pid).value_or(0))
           move_to_cgroup(freezer.parent_path(), static_cast<pid_t>(number));

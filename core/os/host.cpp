@@ -14,23 +14,15 @@
 namespace ckpt {
 namespace {
 
-std::optional<std::uint64_t> number_in(const Path& file) {
-  return leading_number(read_text(file).value_or(""));
-}
-
 // The process's cgroup for `controller` and its ancestors, in cgroup version 1 or 2.
 std::vector<Path> cgroup_directories(pid_t pid, std::string_view controller, const Path& root) {
-  const std::string text = read_text(root / fmt::format("proc/{}/cgroup", pid)).value_or("");
   std::vector<Path> directories;
-  for (const std::string_view line : split(text, "\n")) {
+  for (const std::string_view line : lines_of(root / fmt::format("proc/{}/cgroup", pid))) {
     const std::size_t first = line.find(':');
     const std::size_t second = line.find(':', first + 1);
     if (second == std::string_view::npos) continue;
     const std::string_view names = line.substr(first + 1, second - first - 1);
-    const auto controllers = split(names, ",");
-    if (!names.empty() && std::count(controllers.begin(), controllers.end(), controller) == 0) {
-      continue;
-    }
+    if (!names.empty() && std::ranges::count(split(names, ","), controller) == 0) continue;
     directories.push_back(root / "sys/fs/cgroup" / names);
     for (const std::string_view name : split(line.substr(second + 1), "/")) {
       directories.push_back(directories.back() / name);
@@ -40,10 +32,9 @@ std::vector<Path> cgroup_directories(pid_t pid, std::string_view controller, con
 }
 
 std::optional<cpu_set_t> cpus_listed_in(const Path& file) {
-  const std::string list = read_text(file).value_or("");
   cpu_set_t cpus;
   CPU_ZERO(&cpus);
-  for (const std::string_view range : split(list, ",\n")) {
+  for (const std::string_view range : lines_of(file, ",\n")) {
     const std::uint64_t last = leading_number(range.substr(range.find('-') + 1)).value_or(0);
     for (auto cpu = leading_number(range).value_or(1); cpu <= last && cpu < CPU_SETSIZE; ++cpu) {
       CPU_SET(cpu, &cpus);
@@ -68,8 +59,7 @@ std::optional<std::uint64_t> room_in_cgroup(const Path& directory) {
 }
 
 std::optional<std::uint64_t> cores_in_cgroup(const Path& directory) {
-  const std::string both = read_text(directory / "cpu.max").value_or("");
-  const auto fields = split(both, " \n");
+  const auto fields = lines_of(directory / "cpu.max", " \n");
   const bool version_2 = fields.size() == 2;
   const auto quota =
       version_2 ? leading_number(fields[0]) : number_in(directory / "cpu.cfs_quota_us");
@@ -86,8 +76,8 @@ bool is_instruction_set(std::string_view flag) {
       "pclmulqdq popcnt rdpid rdrand rdseed rdtscp rtm serialize sha sse ssse vaes vpclmulqdq "
       "waitpkg xsavec",
       " ");
-  return std::any_of(prefixes.begin(), prefixes.end(),
-                     [&](std::string_view prefix) { return flag.starts_with(prefix); });
+  return std::ranges::any_of(prefixes,
+                             [&](std::string_view prefix) { return flag.starts_with(prefix); });
 }
 
 }  // namespace

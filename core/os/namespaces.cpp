@@ -27,6 +27,7 @@
 #include "core/os/netlink.h"
 #include "core/os/procfs.h"
 #include "core/os/subprocess.h"
+#include "core/os/unix_socket.h"
 
 namespace ckpt {
 
@@ -132,7 +133,7 @@ void empty_shared_memory(const std::set<Path>& shown) {
     must(::fstat(original.get(), &status), "find the job's log");
     open_or_make_directory(file.parent_path(), status.st_uid);
     open_file(file, O_WRONLY | O_CREAT);
-    const Path from = fmt::format("/proc/self/fd/{}", original.get());
+    const Path from = path_through(original.get());
     must(::mount(from.c_str(), file.c_str(), nullptr, MS_BIND, nullptr), "show the job its log");
   }
 }
@@ -227,7 +228,7 @@ bool is_outside_containers(pid_t pid) {
   pid_t reference = ::getpid();
   if (!share_namespace(pid, reference, "pid")) {
     for (reference = pid; inner_id(reference) > 1;) {
-      reference = process_status(reference).value_or(ProcessStatus()).parent;
+      reference = status_or_blank(reference).parent;
     }
     if (!is_our_init(reference)) return false;
   }
@@ -247,10 +248,7 @@ Namespaces Namespaces::of(pid_t pid) {
 
 Namespaces Namespaces::start_init(pid_t root, const std::set<pid_t>& pids,
                                   const std::function<void()>& enter) {
-  std::array<int, 2> ends{};
-  must(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), "create a socket");
-  UniqueFd ours(ends[0]);
-  UniqueFd theirs(ends[1]);
+  auto [ours, theirs] = make_socket_pair();
   // CRIU also needs the PIDs of ended processes whose /proc files the job holds, which are often
   // next to its own.
   const pid_t first = root == 0 ? 20'000 : 1;
@@ -266,8 +264,7 @@ Namespaces Namespaces::start_init(pid_t root, const std::set<pid_t>& pids,
     init.emplace(start);
   });
   theirs.reset();
-  std::string failure(512, '\0');
-  failure.resize(read_up_to(ours.get(), std::as_writable_bytes(std::span(failure)), kInitName));
+  const std::string failure = read_up_to(ours.get(), 512, kInitName);
   if (!failure.empty())
     throw Error(Outcome::kRefused, failure, "In a container, add --privileged.",
                 ErrorId::kNoPrivileges);
@@ -344,14 +341,10 @@ bool has_loopback() {
 }
 
 void keep_pids_free(const std::set<pid_t>& pids) {
-  const auto last =
-      static_cast<pid_t>(leading_number(read_text(kLastPidFile).value_or("")).value_or(0));
+  const auto last = static_cast<pid_t>(number_in(kLastPidFile).value_or(0));
   const pid_t safe = safe_last_pid(last, pids);
-  try {
-    if (safe != last) set_last_pid(std::to_string(safe));
-  } catch (const Error& error) {
-    log::detail(error.what());  // CRIU reports a collision
-  }
+  // If this fails, CRIU reports a collision.
+  if (safe != last) log::if_fails(log::detail, [&] { set_last_pid(std::to_string(safe)); });
 }
 
 std::optional<int> run_as_init() {

@@ -14,8 +14,6 @@ void volunteer_as_oom_victim();
 class FormerOomScore {
  public:
   FormerOomScore();
-  FormerOomScore(const FormerOomScore&) = delete;
-  FormerOomScore& operator=(const FormerOomScore&) = delete;
   ~FormerOomScore();
 
  private:

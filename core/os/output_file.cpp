@@ -15,8 +15,7 @@ UniqueFd open_output(const Path& path, int flags) {
         ::open(path.c_str(), flags | O_WRONLY | O_CREAT | O_NONBLOCK | O_CLOEXEC | O_NOCTTY, 0666));
     if (fd && ::fcntl(fd.get(), F_SETFL, flags) == 0) return fd;
     const int cause = errno;
-    std::error_code missing;
-    const bool lacks_reader = cause == ENXIO && std::filesystem::is_fifo(path, missing);
+    const bool lacks_reader = cause == ENXIO && S_ISFIFO(stat_of(path).st_mode);
     if (!lacks_reader && cause != EWOULDBLOCK)
       throw os_error("write " + path.string(), cause).as(Outcome::kRefused);
     if (Clock::now() < deadline) continue;

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <csignal>
 
+#include "core/base/ranges.h"
+
 namespace ckpt {
 namespace {
 
@@ -54,6 +56,8 @@ std::optional<ProcessStatus> process_status(pid_t pid) {
       has_stop_signal ? static_cast<int>(leading_number(fields[kExitCode]).value_or(0)) : 0};
 }
 
+ProcessStatus status_or_blank(pid_t pid) { return process_status(pid).value_or(ProcessStatus()); }
+
 bool is_alive(ProcessId id) {
   const std::optional<ProcessStatus> status = process_status(id.pid);
   // The main thread is a zombie while other threads still free the process's memory and files.
@@ -89,10 +93,7 @@ std::vector<pid_t> all_processes() {
 }
 
 std::vector<pid_t> threads_of(pid_t pid) {
-  std::vector<pid_t> threads;
-  for (const std::string& name : list_directory(proc_path(pid, "task"))) {
-    threads.push_back(to_pid(name));
-  }
+  std::vector<pid_t> threads = transformed(list_directory(proc_path(pid, "task")), to_pid);
   std::sort(threads.begin(), threads.end());
   return threads;
 }
@@ -101,9 +102,8 @@ std::vector<pid_t> process_tree(pid_t root) {
   std::vector<pid_t> tree = {root};
   for (std::size_t i = 0; i < tree.size(); ++i) {
     for (const pid_t thread : threads_of(tree[i])) {
-      const std::string children =
-          read_text(proc_path(tree[i], fmt::format("task/{}/children", thread))).value_or("");
-      for (const std::string_view child : split(children, " \n")) tree.push_back(to_pid(child));
+      const Path children = proc_path(tree[i], fmt::format("task/{}/children", thread));
+      for (const std::string& child : lines_of(children, " \n")) tree.push_back(to_pid(child));
     }
   }
   return tree;
@@ -114,6 +114,13 @@ std::vector<std::string> command_of(pid_t pid) {
   const std::string text = read_text(proc_path(pid, "cmdline")).value_or("").substr(0, kBytesMax);
   const auto words = split(text, std::string_view("\0", 1));
   return {words.begin(), words.end()};
+}
+
+std::optional<std::string> variable_of(pid_t pid, const std::string& name) {
+  for (const std::string& entry : lines_of(proc_path(pid, "environ"), {"\0", 1})) {
+    if (entry.starts_with(name + "=")) return entry.substr(name.size() + 1);
+  }
+  return std::nullopt;
 }
 
 std::vector<MemoryRegion> memory_map_of(pid_t pid) {
@@ -134,14 +141,12 @@ std::vector<MemoryRegion> memory_map_of(pid_t pid) {
 std::vector<OpenFile> open_files_of(pid_t pid) {
   std::vector<OpenFile> files;
   for (const std::string& name : list_directory(proc_path(pid, "fd"))) {
-    std::error_code closed;
-    const Path target = std::filesystem::read_symlink(proc_path(pid, "fd/" + name), closed);
+    const Path link = proc_path(pid, "fd/" + name);
+    const Path target = link_target(link);
     const std::string info = read_text(proc_path(pid, "fdinfo/" + name)).value_or("");
     const auto flags = leading_number(value_in(info, "flags").value_or(""), 8);
-    if (closed || !flags) continue;
-    OpenFile file{to_pid(name), static_cast<int>(*flags), target, info};
-    ::stat(proc_path(pid, "fd/" + name).c_str(), &file.status);
-    files.push_back(std::move(file));
+    if (target.empty() || !flags) continue;
+    files.push_back({to_pid(name), static_cast<int>(*flags), target, info, stat_of(link), pid});
   }
   return files;
 }

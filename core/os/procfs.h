@@ -56,6 +56,7 @@ struct OpenFile {
   std::string target;  ///< A path, or a name such as "pipe:[123]".
   std::string info;    ///< Its entry in /proc/PID/fdinfo.
   struct stat status {};
+  pid_t pid = 0;  ///< Whose descriptor it is.
 
   /// The number after `key` in `info`, or 0.
   std::uint64_t number(std::string_view key, int base = 10) const;
@@ -72,6 +73,8 @@ using PidMap = std::map<pid_t, pid_t>;
 Path proc_path(pid_t pid, const std::string& entry);
 
 std::optional<ProcessStatus> process_status(pid_t pid);
+/// The same, but a process that is gone has a blank one.
+ProcessStatus status_or_blank(pid_t pid);
 /// Neither gone, a zombie, nor replaced by another process with its PID.
 bool is_alive(ProcessId id);
 /// Alive, and not already on its way out.
@@ -86,6 +89,8 @@ std::vector<pid_t> threads_of(pid_t pid);
 /// `root` and its descendants, parents before their children.
 std::vector<pid_t> process_tree(pid_t root);
 std::vector<std::string> command_of(pid_t pid);
+/// From the environment that the process started with.
+std::optional<std::string> variable_of(pid_t pid, const std::string& name);
 std::vector<MemoryRegion> memory_map_of(pid_t pid);
 std::vector<OpenFile> open_files_of(pid_t pid);
 /// The process that traces `pid`, or 0.

@@ -15,14 +15,12 @@ namespace {
 constexpr std::size_t kDynamicEntriesMax = 512;
 constexpr std::size_t kChainLengthMax = 4096;
 
-template <typename Transfer>
-void transfer(Transfer call, const char* verb, pid_t pid, std::uint64_t address, Bytes local) {
+// 0, or why not all of the bytes were moved.
+int transfer(auto call, pid_t pid, std::uint64_t address, Bytes local) {
   const iovec ours{const_cast<std::byte*>(local.data()), local.size()};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): an address in another process
-  const iovec theirs{reinterpret_cast<void*>(address), local.size()};
+  const iovec theirs{std::bit_cast<void*>(address), local.size()};
   const ssize_t count = call(pid, &ours, 1, &theirs, 1, 0);
-  if (count == static_cast<ssize_t>(local.size())) return;
-  throw os_error(fmt::format("{} the memory of process {}", verb, pid), count < 0 ? errno : EFAULT);
+  return count < 0 ? errno : count == std::ssize(local) ? 0 : EFAULT;
 }
 
 struct SymbolTables {
@@ -55,17 +53,17 @@ SymbolTables find_tables(pid_t pid, std::uint64_t base) {
 }  // namespace
 
 void read_remote(pid_t pid, std::uint64_t address, MutableBytes into) {
-  transfer(::process_vm_readv, "read", pid, address, into);
+  if (const int error_number = transfer(::process_vm_readv, pid, address, into))
+    throw os_error(fmt::format("read the memory of process {}", pid), error_number);
 }
 
 bool try_read_remote(pid_t pid, std::uint64_t address, MutableBytes into) {
-  const iovec ours{into.data(), into.size()};
-  const iovec theirs{std::bit_cast<void*>(address), into.size()};
-  return ::process_vm_readv(pid, &ours, 1, &theirs, 1, 0) == static_cast<ssize_t>(into.size());
+  return transfer(::process_vm_readv, pid, address, into) == 0;
 }
 
 void write_remote(pid_t pid, std::uint64_t address, Bytes bytes) {
-  transfer(::process_vm_writev, "write", pid, address, bytes);
+  if (const int error_number = transfer(::process_vm_writev, pid, address, bytes))
+    throw os_error(fmt::format("write the memory of process {}", pid), error_number);
 }
 
 std::vector<MemoryRegion> libraries_named(const std::vector<MemoryRegion>& map,

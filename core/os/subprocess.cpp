@@ -14,6 +14,7 @@
 #include <cstring>
 
 #include "core/base/error.h"
+#include "core/base/ranges.h"
 #include "core/base/scope_exit.h"
 #include "core/os/oom_victim.h"
 #include "core/os/procfs.h"
@@ -22,10 +23,8 @@ namespace ckpt {
 namespace {
 
 std::vector<char*> c_strings(const std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (const std::string& string : strings) pointers.push_back(const_cast<char*>(string.c_str()));
-  return pointers;
+  return transformed(strings,
+                     [](const std::string& one) { return const_cast<char*>(one.c_str()); });
 }
 
 void arrange_descriptors(posix_spawn_file_actions_t& actions, const std::map<int, int>& wanted) {
@@ -120,9 +119,7 @@ OutputCapture::OutputCapture() : file_(::memfd_create("output", MFD_CLOEXEC)) {
   if (!file_) throw os_error("create a memfd", errno);
 }
 
-std::string OutputCapture::text() const {
-  return read_text("/proc/self/fd/" + std::to_string(fd())).value_or("");
-}
+std::string OutputCapture::text() const { return read_text(path_through(fd())).value_or(""); }
 
 int shell_status(int wait_status) {
   return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
@@ -135,9 +132,8 @@ bool wait_readable(int fd, Duration patience) {
 
 Path own_program() {
   const Path link = proc_path(::getpid(), "exe");
-  std::error_code error;
-  const Path file = std::filesystem::read_symlink(link, error);
-  return std::filesystem::equivalent(file, link, error) ? file : link;
+  const Path file = link_target(link);
+  return is_same_file(file, link) ? file : link;
 }
 
 }  // namespace ckpt

@@ -24,8 +24,6 @@ class Subprocess {
   };
 
   explicit Subprocess(const Options& options);
-  Subprocess(const Subprocess&) = delete;
-  Subprocess& operator=(const Subprocess&) = delete;
   ~Subprocess();
 
   pid_t pid() const { return pid_; }

@@ -34,7 +34,7 @@ void replace_connection(int family, const Address& near, const Address& far) {
 
 bool has_only_time_wait_connections(std::uint16_t port) {
   const std::vector<inet_diag_msg> sockets = SocketDiagnostics().tcp_sockets_at(port);
-  return !sockets.empty() && std::all_of(sockets.begin(), sockets.end(), is_in_time_wait);
+  return !sockets.empty() && std::ranges::all_of(sockets, is_in_time_wait);
 }
 
 void end_time_wait_connections(std::uint16_t port) {

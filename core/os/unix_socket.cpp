@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -51,6 +50,13 @@ UniqueFd accept_from(int listener) {
   UniqueFd connection(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
   if (!connection) throw os_error("accept a local connection", errno);
   return connection;
+}
+
+std::pair<UniqueFd, UniqueFd> make_socket_pair(int type) {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw os_error("create a socket", errno);
+  return {UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
 bool send_datagram(const std::string& address, const std::string& message) {

@@ -20,8 +20,8 @@ struct JobResources {
   MemoryMaps maps;
   std::vector<HeldFile> files_and_logs;
   std::vector<RemadeFile> remade_files;
-  std::vector<std::pair<pid_t, OpenFile>> off_mounts;  ///< Not to be found by their paths.
-  ProbedThreads probed_threads;                        ///< Empty until the job is frozen.
+  std::vector<OpenFile> off_mounts;  ///< Not to be found by their paths.
+  ProbedThreads probed_threads;      ///< Empty until the job is frozen.
   /// Why the attachments are unknown, as for a job whose namespaces we may not enter. The checks
   /// explain that better, so only dump_subject_of and describe_resources throw it.
   std::optional<Error> attachments_failure;

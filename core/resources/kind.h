@@ -34,7 +34,7 @@ struct Kind {
 
   /// For each living process, then for each of its descriptors, and at last for the whole job.
   void (*check_process)(const SaveCheck& check, const ProcessStatus& process) = nullptr;
-  void (*check_descriptor)(const SaveCheck& check, pid_t pid, const OpenFile& file) = nullptr;
+  void (*check_descriptor)(const SaveCheck& check, const OpenFile& file) = nullptr;
   void (*check_job)(const SaveCheck& check) = nullptr;
 
   /// For what comes and goes as the job runs. It is asked again once the job is frozen.
@@ -54,6 +54,8 @@ struct Kind {
   void (*prepare_restore)(const Manifest& manifest, Duration patience,
                           const Cancellation& cancellation) = nullptr;
   std::unique_ptr<Rebuild> (*rebuild)(const RestoreScope& scope) = nullptr;
+  /// Gives the processes what CRIU has left out, after every Rebuild::finish.
+  void (*finish_restore)(const RestoreScope& scope, const BuiltJob& job) = nullptr;
 };
 
 /// Fits Kind::capture if `Share` is a Capture, and Kind::rebuild if it is a Rebuild.
@@ -64,35 +66,25 @@ std::unique_ptr<Base> make(const Scope& scope) {
   return std::make_unique<Share>(scope);
 }
 
-/// For a kind that only has to `kFinish` the restored processes.
-template <void (*kFinish)(const Manifest& manifest, const BuiltJob& job)>
-class Finishing final : public Rebuild {
- public:
-  explicit Finishing(const RestoreScope& scope) : manifest_(scope.manifest) {}
-  void finish(const BuiltJob& job) override { kFinish(manifest_, job); }
-
- private:
-  const Manifest& manifest_;
-};
-
 extern const Kind kAddresses, kAttachments, kClock, kConnections, kConsent, kCpu, kCredentials,
     kDescriptors, kFiles, kHelpers, kIdentity, kIoUring, kIpc, kKeptConnections, kListeners,
     kNamespaces, kOriginal, kOutputs, kPids, kQueues, kRdma, kRemadeFiles, kSavedFiles, kSession,
     kSharedFiles, kTerminals, kThreads, kThreadStates;
 
 /// The blocker for a descriptor, which is `what`.
-inline Blocker undumpable(pid_t pid, const OpenFile& file, const std::string& what,
+inline Blocker undumpable(const OpenFile& file, const std::string& what,
                           const std::string& remedy) {
-  return {pid,
-          fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", pid, what, file.fd),
-          remedy, ErrorId::kUndumpable};
+  return {
+      file.pid,
+      fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", file.pid, what, file.fd),
+      remedy, ErrorId::kUndumpable};
 }
 
 /// From the IDs that the snapshot has for the restored job's threads, to ours.
 PidMap restored_threads(const Manifest& manifest, const PidMap& pids);
 
 bool is_rdma_device(const OpenFile& file);
-bool is_message_queue(pid_t pid, const OpenFile& file);
+bool is_message_queue(const OpenFile& file);
 
 /// Such as /dev/null and /dev/urandom.
 inline bool is_memory_device(const struct stat& status) {

@@ -38,8 +38,8 @@ struct RestoreScope {
   RebuildReport& report;
   /// Whether another restore is about to use this PID.
   std::function<bool(pid_t)> is_reserved;
-  /// Why ckpt needs this directory to stay as it is, if it does.
-  std::function<std::optional<std::string>(const Path&)> reason_to_keep;
+  /// Those of these directories that ckpt needs to stay as they are, and why.
+  std::function<std::map<Path, std::string>(const std::set<Path>&)> reasons_to_keep;
 };
 
 /// The processes that CRIU has built. They are stopped.

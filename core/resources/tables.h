@@ -1,12 +1,9 @@
 #pragma once
 
+#include "core/base/ranges.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
-
-using Inode = std::pair<dev_t, ino_t>;
-
-inline Inode inode_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
 
 /// What one process had open.
 struct DescriptorTable {
@@ -27,10 +24,15 @@ inline MemoryMaps read_memory_maps(const std::vector<pid_t>& tree) {
 }
 
 inline DescriptorTables read_descriptor_tables(const std::vector<pid_t>& tree) {
-  DescriptorTables tables;
-  tables.reserve(tree.size());
-  for (const pid_t pid : tree) tables.push_back({pid, open_files_of(pid)});
-  return tables;
+  return transformed(tree, [](pid_t pid) { return DescriptorTable{pid, open_files_of(pid)}; });
+}
+
+/// The descriptors of all the processes, in the same order. They point into `tables`.
+inline auto all_files(const DescriptorTables& tables) {
+  std::vector<std::reference_wrapper<const OpenFile>> all;
+  for (const DescriptorTable& table : tables)
+    all.insert(all.end(), table.files.begin(), table.files.end());
+  return all;
 }
 
 }  // namespace ckpt

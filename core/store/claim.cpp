@@ -22,24 +22,15 @@ void fields(Claim& claim, Visit visit) {
 Claim Claim::ours(const Path& location, std::vector<ProcessId> dependants) {
   utsname names{};
   ::uname(&names);
-  struct stat space {};
-  ::stat("/proc/self/ns/pid", &space);
-  dependants.push_back(process_status(::getpid()).value_or(ProcessStatus()).id);
+  dependants.push_back(status_or_blank(::getpid()).id);
   // Clones of one image can have either in common, but seldom both.
   const std::string host = names.nodename + (" " + read_text("/etc/machine-id").value_or(""));
   return {location.filename(), host, read_text("/proc/sys/kernel/random/boot_id").value_or(""),
-          space.st_ino, std::move(dependants)};
+          stat_of("/proc/self/ns/pid").st_ino, std::move(dependants)};
 }
 
 std::optional<Claim> Claim::parse(const std::string& text) {
-  if (!has_modest_shape(text)) return std::nullopt;
-  try {
-    Claim claim;
-    from_json_value(Json::parse(text), claim);
-    return claim;
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
+  return has_modest_shape(text) ? try_parse_as<Claim>(text) : std::nullopt;
 }
 
 std::string Claim::text() const { return to_json_value(*this).dump(); }

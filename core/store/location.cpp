@@ -29,12 +29,10 @@ Path without_links(Path path) {
 // `resume` deletes its directory, and the next `suspend` may come through the same link. Another
 // user's link must not choose where root creates one.
 Path past_dangling_link(const Path& path) {
-  struct stat link {};
-  if (::lstat(path.c_str(), &link) != 0 || !S_ISLNK(link.st_mode) || link.st_uid != ::geteuid())
-    return path;
-  std::error_code error;
-  const Path target = std::filesystem::read_symlink(path, error);
-  return error ? path : without_links(path.parent_path() / target);
+  const struct stat link = lstat_of(path);
+  if (!S_ISLNK(link.st_mode) || link.st_uid != ::geteuid()) return path;
+  const Path target = link_target(path);
+  return target.empty() ? path : without_links(path.parent_path() / target);
 }
 
 // Such as "node2:7070/snap" or "tcp:/node2:7070/snap", which are also names of directories.
@@ -53,11 +51,8 @@ std::optional<Location> parse_bucket_location(std::string_view text) {
   constexpr std::size_t kKeyBytesMax = 900;  // S3's 1024, less the names of our objects
   while (text.ends_with('/')) text.remove_suffix(1);
   const std::string_view bucket = text.substr(0, text.find('/'));
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_';
-  };
   const std::string parts = fmt::format("/{}/", text);
-  if (!std::ranges::all_of(bucket, is_plain) || text.size() - bucket.size() > kKeyBytesMax ||
+  if (!is_made_of(bucket, ".-_") || text.size() - bucket.size() > kKeyBytesMax ||
       printable(text) != text)
     return std::nullopt;
   for (const char* part : {"//", "/./", "/../"}) {

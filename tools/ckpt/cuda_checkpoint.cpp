@@ -1,7 +1,5 @@
 #include "tools/ckpt/cuda_checkpoint.h"
 
-#include <fmt/core.h>
-
 #include <CLI/CLI.hpp>
 #include <cstdlib>
 

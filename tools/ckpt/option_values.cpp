@@ -20,11 +20,7 @@ std::optional<KeyValue> parse_key_value(const std::string& text) {
   const std::size_t equals = text.find('=');
   if (equals == std::string::npos) return std::nullopt;
   KeyValue pair{std::string(trimmed(text.substr(0, equals))), text.substr(equals + 1)};
-  const bool is_plain = std::ranges::all_of(pair.key, [](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
-           std::string_view("_./-").find(c) != std::string_view::npos;
-  });
-  if (!is_plain || pair.key.empty() || pair.key.size() > kKeyBytesMax ||
+  if (!is_made_of(pair.key, "_./-") || pair.key.empty() || pair.key.size() > kKeyBytesMax ||
       printable(pair.value) != pair.value)
     return std::nullopt;
   return pair;

@@ -1,10 +1,9 @@
 #include "tools/ckpt/options.h"
 
-#include <fmt/core.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <limits>
+#include <climits>
 
 #include "tools/ckpt/option_values.h"
 
@@ -13,62 +12,28 @@ namespace {
 
 constexpr const char* kCommon = "Common options";
 constexpr const char* kDuration = "a duration, such as 500ms or 30s";
-constexpr const char* kPathWithoutLures =
-    "a path on this host that has no user's link to what another owns; give the real path";
 
 constexpr Duration kLongestSpan = std::chrono::days(36'500);
 
-// `parse` turns text into an optional value.
-template <typename Parse>
-auto parse_or_refuse(const std::string& name, std::string text, const Parse& parse,
-                     const std::string& expected) {
-  // As a script or a file with CRLF leaves them.
-  text.erase(text.find_last_not_of("\r\n") + 1);
-  const auto value = parse(text);
-  if (!value) throw CLI::ValidationError(name, fmt::format("\"{}\" is not {}", text, expected));
-  return *value;
-}
-
-template <typename T>
-void assign(const Target<T>& target, const T& value) {
-  target.set(value);
-}
-
-void assign(auto* target, const auto& value) { *target = value; }
-
-// `target` is a Target, or a pointer.
-template <typename Parse>
-CLI::Option* add_parsed(CLI::App& app, const std::string& name, const auto& target,
-                        const Parse& parse, const std::string& expected, Help help) {
-  const auto take = [=, parse = std::decay_t<Parse>(parse)](const std::string& text) {
-    assign(target, parse_or_refuse(name, text, parse, expected));
-  };
-  return app.add_option_function<std::string>(name, take, help);
-}
-
 // `take` gets the value of each occurrence.
-template <typename Take, typename Parse>
-CLI::Option* add_repeatable(CLI::App& app, const char* name, Take take, Parse parse, Help help,
-                            const std::string& expected) {
+CLI::Option* add_repeatable(CLI::App& app, const char* name, auto take, Help help, auto syntax) {
   const auto take_all = [=](const std::vector<std::string>& texts) {
-    for (const std::string& text : texts) take(parse_or_refuse(name, text, parse, expected));
+    for (const std::string& text : texts) take(syntax.read(name, text));
   };
   return app.add_option_function<std::vector<std::string>>(name, take_all, help)
-      ->allow_extra_args(false);
+      ->allow_extra_args(false)
+      ->type_name(syntax.type_name);
 }
 
-std::optional<Duration> parse_timeout(const std::string& text) { return parse_duration(text); }
-
 template <typename Number>
-std::optional<Number> parse_between(const std::string& text, Number low, Number high) {
-  const std::vector<std::string_view> words = split(text, " \t\r\n");
-  if (words.size() != 1 || words[0].find_first_not_of("0123456789") != std::string_view::npos) {
-    return std::nullopt;
-  }
-  const std::uint64_t value = leading_number(words[0]).value_or(UINT64_MAX);
-  if (value < static_cast<std::uint64_t>(low) || value > static_cast<std::uint64_t>(high))
-    return {};
-  return static_cast<Number>(value);
+auto between(Number low, Number high) {
+  return [=](const std::string& text) -> std::optional<Number> {
+    const std::string_view digits = trimmed(text);
+    if (digits.find_first_not_of("0123456789") != std::string_view::npos) return std::nullopt;
+    const std::uint64_t value = leading_number(digits).value_or(UINT64_MAX);
+    if (std::cmp_less(value, low) || std::cmp_greater(value, high)) return std::nullopt;
+    return static_cast<Number>(value);
+  };
 }
 
 std::optional<std::vector<std::string>> parse_list(const std::string& text) {
@@ -83,14 +48,19 @@ std::optional<Path> parse_path_without_lures(const std::string& text) {
   if (!path) return std::nullopt;
   Path part;
   for (const Path& name : std::filesystem::absolute(text)) {
-    struct stat link {};
+    const struct stat link = lstat_of(part /= name);
     struct stat target {};
-    if (::lstat((part /= name).c_str(), &link) == 0 && S_ISLNK(link.st_mode) && link.st_uid != 0 &&
-        link.st_uid != ::geteuid() &&
+    if (S_ISLNK(link.st_mode) && link.st_uid != 0 && link.st_uid != ::geteuid() &&
         (::stat(part.c_str(), &target) != 0 || target.st_uid != link.st_uid))
       return std::nullopt;
   }
   return path;
+}
+
+Syntax<Path> path_without_lures() {
+  return {"PATH",
+          "a path on this host that has no user's link to what another owns; give the real path",
+          parse_path_without_lures};
 }
 
 template <typename Enum>
@@ -102,7 +72,7 @@ void add_choice(CLI::App& app, const char* name, Enum& target, const std::string
     if (found == names.end()) return std::nullopt;
     return static_cast<Enum>(found - names.begin());
   };
-  add_parsed(app, name, &target, parse, "one of " + choices, help)->type_name(choices);
+  add(app, name, target, help, Syntax<Enum>{choices, "one of " + choices, parse});
 }
 
 }  // namespace
@@ -111,27 +81,9 @@ CLI::Option* add(CLI::App& app, const char* name, bool& target, Help help) {
   return app.add_flag(name, target, help);
 }
 
-CLI::Option* add(CLI::App& app, const char* name, pid_t& target, Help help) {
-  const auto parse = [](const std::string& text) {
-    return parse_between<pid_t>(text, 1, std::numeric_limits<pid_t>::max());
-  };
-  return add_parsed(app, name, &target, parse, "a PID", help)->type_name("PID");
-}
-
-CLI::Option* add(CLI::App& app, const char* name, Signal& target, Help help) {
-  return add_parsed(app, name, &target, parse_signal,
-                    "a signal that a job can handle, such as USR1", help)
-      ->type_name("NAME");
-}
-
-CLI::Option* add(CLI::App& app, const char* name, std::vector<std::string>& target, Help help) {
-  return add_parsed(app, name, &target, parse_list, "a list", help)->type_name("ID,...");
-}
-
 CLI::Option* add(CLI::App& app, const char* name, std::vector<Path>& target, Help help) {
   const auto take = [&target](const Path& path) { target.push_back(path); };
-  return add_repeatable(app, name, take, parse_path_without_lures, help, kPathWithoutLures)
-      ->type_name("PATH");
+  return add_repeatable(app, name, take, help, path_without_lures());
 }
 
 CLI::Option* add(CLI::App& app, const char* name, std::vector<KeyValue>& target, Help help) {
@@ -139,37 +91,44 @@ CLI::Option* add(CLI::App& app, const char* name, std::vector<KeyValue>& target,
     std::erase_if(target, [&](const KeyValue& earlier) { return earlier.key == pair.key; });
     target.push_back(pair);
   };
-  return add_repeatable(app, name, take, parse_key_value, help,
-                        "KEY=VALUE, with a key of up to 63 letters, digits and _./- and a value "
-                        "of one line of UTF-8")
-      ->type_name("KEY=VALUE");
+  constexpr const char* kExpected =
+      "KEY=VALUE, with a key of up to 63 letters, digits and _./- and a value of one line of UTF-8";
+  return add_repeatable(app, name, take, help,
+                        Syntax<KeyValue>{"KEY=VALUE", kExpected, parse_key_value});
 }
 
-CLI::Option* add(CLI::App& app, const char* name, const Target<Path>& target, Help help) {
-  return add_parsed(app, name, target, parse_path, "a path on this host", help)->type_name("PATH");
+Syntax<pid_t> syntax_for(pid_t /*target*/) { return {"PID", "a PID", between(1, INT_MAX)}; }
+
+Syntax<unsigned> syntax_for(unsigned /*target*/) {
+  return {"N", "a number", between(0U, UINT_MAX)};
 }
 
-CLI::Option* add(CLI::App& app, const char* name, const Target<Location>& target, Help help) {
-  return add_parsed(app, name, target, parse_location,
-                    "a directory, tcp://HOST:PORT/NAME, -, or s3://BUCKET/NAME with a NAME of up "
-                    "to 900 bytes of UTF-8 and no empty, . or .. part",
-                    help)
-      ->type_name("LOCATION");
+Syntax<Signal> syntax_for(Signal /*target*/) {
+  return {"NAME", "a signal that a job can handle, such as USR1", parse_signal};
 }
 
-CLI::Option* add(CLI::App& app, const char* name, const Target<PeerAddress>& target, Help help) {
-  return add_parsed(app, name, target, parse_host_and_port, "ADDRESS:PORT", help)
-      ->type_name("ADDRESS:PORT");
+Syntax<Duration> syntax_for(Duration /*target*/) {
+  return {"DURATION", kDuration,
+          [](const auto& text) { return parse_duration(text, kLongestSpan); }};
 }
 
-CLI::Option* add(CLI::App& app, const char* name, const Target<Duration>& target, Help help) {
-  const auto parse = [](const std::string& text) { return parse_duration(text, kLongestSpan); };
-  return add_parsed(app, name, target, parse, kDuration, help)->type_name("DURATION");
+Syntax<Path> syntax_for(const Path& /*target*/) {
+  return {"PATH", "a path on this host", parse_path};
 }
 
-CLI::Option* add(CLI::App& app, const char* name, const Target<unsigned>& target, Help help) {
-  const auto parse = [](const std::string& text) { return parse_between(text, 0U, UINT_MAX); };
-  return add_parsed(app, name, target, parse, "a number", help)->type_name("N");
+Syntax<Location> syntax_for(const Location& /*target*/) {
+  return {"LOCATION",
+          "a directory, tcp://HOST:PORT/NAME, -, or s3://BUCKET/NAME with a NAME of up "
+          "to 900 bytes of UTF-8 and no empty, . or .. part",
+          parse_location};
+}
+
+Syntax<PeerAddress> syntax_for(const PeerAddress& /*target*/) {
+  return {"ADDRESS:PORT", "ADDRESS:PORT", parse_host_and_port};
+}
+
+Syntax<std::vector<std::string>> syntax_for(const std::vector<std::string>& /*target*/) {
+  return {"ID,...", "a list", parse_list};
 }
 
 void add_common_options(CLI::App& app, Invocation& invocation) {
@@ -180,17 +139,13 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   app.add_flag("-v,--verbose", invocation.is_verbose,
                "Print each step, and CRIU's log if it fails");
   add(app, "--trace", settings.trace, "Write a trace that opens in Perfetto");
-  add_parsed(app, "--metrics-file", &settings.metrics_file, parse_path_without_lures,
-             kPathWithoutLures, "Count the result in this file, for Prometheus")
-      ->type_name("PATH");
-  add_parsed(
-      app, "--threads", &settings.threads,
-      [](const std::string& text) { return parse_between(text, 1U, 256U); }, "between 1 and 256",
-      "Codec threads (default: the usable cores, up to 32)")
-      ->type_name("N");
-  add_parsed(app, "--host-mem", &settings.host_memory, parse_size, "a size, such as 512M or 1.5GiB",
-             "Memory for a spool and for reading ahead (default: what can be spared)")
-      ->type_name("SIZE");
+  add(app, "--metrics-file", settings.metrics_file, "Count the result in this file, for Prometheus",
+      path_without_lures());
+  add(app, "--threads", settings.threads, "Codec threads (default: the usable cores, up to 32)",
+      Syntax<unsigned>{"N", "between 1 and 256", between(1U, 256U)});
+  add(app, "--host-mem", settings.host_memory,
+      "Memory for a spool and for reading ahead (default: what can be spared)",
+      Syntax<std::uint64_t>{"SIZE", "a size, such as 512M or 1.5GiB", parse_size});
   add(app, "--spool", settings.spool,
       "Where a snapshot waits on its way (default: /dev/shm, or /var/tmp)");
   // The choices are in the order of their enums.
@@ -199,28 +154,26 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add_choice(app, "--engine", settings.engine, "auto|stream|driver|device",
              "auto takes the fastest that suits the job and the driver");
   add_choice(app, "--io", settings.io, "auto|uring|sync", "auto uses io_uring where it helps");
-  add_parsed(app, "--lock-timeout", &settings.lock_timeout, parse_timeout, kDuration,
-             "How long GPU work may take to finish (default: 30s; 0 is no limit)")
-      ->type_name("DURATION");
-  add_parsed(app, "--wait-gpu", &settings.wait_for_gpu, parse_timeout, kDuration,
-             "How long to wait for free GPU memory (default: 0)")
-      ->type_name("DURATION");
+  const Syntax<Duration> timeout{"DURATION", kDuration,
+                                 [](const auto& text) { return parse_duration(text); }};
+  add(app, "--lock-timeout", settings.lock_timeout,
+      "How long GPU work may take to finish (default: 30s; 0 is no limit)", timeout);
+  add(app, "--wait-gpu", settings.wait_for_gpu, "How long to wait for free GPU memory (default: 0)",
+      timeout);
   Credentials& credentials = settings.credentials;
   // Not resolved: it may be a pipe of the shell's, or a link that follows a rotating secret.
   const auto absolute = [](const std::string& text) {
     return text.empty() ? std::nullopt : std::optional(std::filesystem::absolute(text));
   };
-  add_parsed(app, "--key-file", &credentials.key_file, absolute, "a path",
-             "The key that both nodes have (default: $CKPT_KEY_FILE)")
-      ->type_name("PATH");
-  add_parsed(app, "--encrypt-key", &settings.encrypt_key_file, absolute, "a path",
-             "Encrypt snapshots with this key, and read no others (default: $CKPT_ENCRYPT_KEY)")
-      ->type_name("PATH");
+  const Syntax<Path> key{"PATH", "a path", absolute};
+  add(app, "--key-file", credentials.key_file,
+      "The key that both nodes have (default: $CKPT_KEY_FILE)", key);
+  add(app, "--encrypt-key", settings.encrypt_key_file,
+      "Encrypt snapshots with this key, and read no others (default: $CKPT_ENCRYPT_KEY)", key);
   app.add_flag("--insecure", credentials.insecure,
                "Talk to other nodes in plain text, with no key");
-  add_parsed(app, "--peer-timeout", &settings.peer_timeout, parse_timeout, kDuration,
-             "How long to go on trying a broken link or a failing bucket (default: 60s)")
-      ->type_name("DURATION");
+  add(app, "--peer-timeout", settings.peer_timeout,
+      "How long to go on trying a broken link or a failing bucket (default: 60s)", timeout);
   const auto allow = [&](const std::vector<std::string>& texts) {
     // A script may name one that only a later release knows.
     for (const std::string& text : texts) {
@@ -238,10 +191,9 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   app.add_option("--after", settings.hooks.after,
                  "A shell command to run last, after a failure too")
       ->type_name("COMMAND");
-  const auto as_given = [](const std::string& text) { return std::optional<Path>(text); };
-  add_parsed(app, "--criu", &settings.criu, as_given, "",
-             "The CRIU program (default: $CKPT_CRIU, or the one installed with ckpt)")
-      ->type_name("PATH");
+  add(app, "--criu", settings.criu,
+      "The CRIU program (default: $CKPT_CRIU, or the one installed with ckpt)",
+      Syntax<Path>{"PATH", "", [](const std::string& text) { return Path(text); }});
 }
 
 }  // namespace ckpt::cli

@@ -1,12 +1,10 @@
 #include "tools/ckpt/output.h"
 
-#include <fmt/core.h>
-#include <unistd.h>
-
 #include <cmath>
 #include <csignal>
 #include <cstdio>
 
+#include "core/base/ranges.h"
 #include "core/format/json_fields.h"
 #include "tools/ckpt/text.h"
 #include "tools/service/interrupts.h"
@@ -25,40 +23,35 @@ Json describe(const Blocker& blocker) {
   return json;
 }
 
-Json describe(const Error& error) {
-  return describe({0, error.what(), error.remedy(), error.id()});
-}
-
 Json describe(const std::vector<KeyValue>& labels) {
   Json json = Json::object();
   for (const KeyValue& label : labels) json[printable(label.key)] = printable(label.value);
   return json;
 }
 
-Json describe(const std::vector<Listing>& snapshots) {
-  Json json = Json::array();
-  for (const Listing& snapshot : snapshots) {
-    const Summary& summary = snapshot.summary;
-    json.push_back({{"location", to_json_value(snapshot.name)},
-                    {"id", printable(summary.id)},
-                    {"kind", to_string(summary.kind)},
-                    {"created", printable(summary.created)},
-                    {"encrypted", !summary.sealed.empty()},
-                    {"labels", describe(summary.labels)},
-                    {"raw_bytes", summary.raw_bytes},
-                    {"stored_bytes", summary.stored_bytes}});
-  }
+Json describe(const Listing& snapshot) {
+  const Summary& summary = snapshot.summary;
+  return {{"location", to_json_value(snapshot.name)}, {"id", printable(summary.id)},
+          {"kind", to_string(summary.kind)},          {"created", printable(summary.created)},
+          {"encrypted", !summary.sealed.empty()},     {"labels", describe(summary.labels)},
+          {"raw_bytes", summary.raw_bytes},           {"stored_bytes", summary.stored_bytes}};
+}
+
+Json describe(const PassedOver& one) {
+  Json json = describe(one.error.as_blocker());
+  json["location"] = to_json_value(one.location);
   return json;
 }
 
-void add_snapshots(Json& json, const Result& result) {
-  if (result.snapshots) json["snapshots"] = describe(*result.snapshots);
-  if (result.removed) json["removed"] = describe(*result.removed);
-  if (!result.passed_over) return;
-  json["passed_over"] = Json::array();
-  for (const PassedOver& one : *result.passed_over) {
-    json["passed_over"].emplace_back(describe(one.error))["location"] = to_json_value(one.location);
-  }
+Json describe(const ProcessReport& process) {
+  return {{"pid", process.pid},
+          {"state", process.state},
+          {"gpu_bytes", process.gpu_bytes},
+          {"command", to_json_value(process.command)}};
+}
+
+Json describe_each(const auto& list) {
+  return transformed(list, [](const auto& one) { return describe(one); });
 }
 
 void add_files(Json& json, const FileChanges& files) {
@@ -83,18 +76,12 @@ void add_job(Json& json, const JobReport& job) {
   json["pid"] = job.processes.at(0).pid;
   if (!job.location.empty()) json["location"] = to_json_value(job.location);
   json["state"] = job.state;
-  json["processes"] = Json::array();
-  for (const ProcessReport& process : job.processes) {
-    json["processes"].push_back({{"pid", process.pid},
-                                 {"state", process.state},
-                                 {"gpu_bytes", process.gpu_bytes},
-                                 {"command", to_json_value(process.command)}});
-  }
+  json["processes"] = describe_each(job.processes);
 }
 
 Json to_json(const Result& result) {
   Json json = {{"ok", !result.error}};
-  if (result.error) json["error"] = describe(*result.error);
+  if (result.error) json["error"] = describe(result.error->as_blocker());
   const auto add = [&](const char* key, const auto& value) {
     if (value) json[key] = *value;
   };
@@ -119,14 +106,8 @@ Json to_json(const Result& result) {
   if (report.precopy_paused_seconds)
     json["precopy_paused_seconds"] = to_milliseconds(*report.precopy_paused_seconds);
   add("after_status", result.after_status);
-  json["blockers"] = Json::array();
-  if (result.error) {
-    for (const Blocker& blocker : result.error->blockers()) {
-      json["blockers"].push_back(describe(blocker));
-    }
-  }
-  json["warnings"] = Json::array();
-  for (const Blocker& warning : report.warnings) json["warnings"].push_back(describe(warning));
+  json["blockers"] = result.error ? describe_each(result.error->blockers()) : Json::array();
+  json["warnings"] = describe_each(report.warnings);
   if (result.manifest) add_manifest(json, *result.manifest);
   if (result.job) add_job(json, *result.job);
   if (result.jobs) {
@@ -134,7 +115,9 @@ Json to_json(const Result& result) {
     for (const JobReport& job : *result.jobs) add_job(json["jobs"].emplace_back(), job);
   }
   if (report.files) add_files(json, *report.files);
-  add_snapshots(json, result);
+  if (result.snapshots) json["snapshots"] = describe_each(*result.snapshots);
+  if (result.removed) json["removed"] = describe_each(*result.removed);
+  if (result.passed_over) json["passed_over"] = describe_each(*result.passed_over);
   return json;
 }
 

@@ -19,7 +19,7 @@ constexpr int kOwnFailureUnderWait = 125;
 
 // The job itself, or the first process of its PID namespace.
 pid_t our_child_above(pid_t job) {
-  const pid_t parent = process_status(job).value_or(ProcessStatus()).parent;
+  const pid_t parent = status_or_blank(job).parent;
   if (parent != 0) return parent == ::getpid() ? job : parent;
   const std::vector<pid_t> tree = process_tree(::getpid());
   return tree.size() > 1 ? tree[1] : job;

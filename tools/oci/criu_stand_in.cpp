@@ -12,7 +12,7 @@
 #include "core/container/mounts.h"
 #include "core/encryption/binding.h"
 #include "core/os/cgroups.h"
-#include "core/os/subprocess.h"
+#include "core/os/unix_socket.h"
 #include "tools/ckpt/option_values.h"
 #include "tools/oci/cgroups.h"
 #include "tools/oci/criu_rpc.h"
@@ -59,18 +59,10 @@ class Caller {
     if (pollfd state{socket_, 0, 0}; ::poll(&state, 1, 0) > 0) ::kill(::getpid(), SIGTERM);
   }
 
-  pid_t pid() const {
-    ucred peer{};
-    socklen_t size = sizeof peer;
-    ::getsockopt(socket_, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    return peer.pid;
-  }
+  pid_t pid() const { return option_of<ucred>(socket_, SO_PEERCRED).pid; }
 
   /// Empty if the caller has no such descriptor.
-  Path path_of(int fd) const {
-    std::error_code gone;
-    return std::filesystem::read_symlink(proc_path(pid(), fmt::format("fd/{}", fd)), gone);
-  }
+  Path path_of(int fd) const { return link_target(proc_path(pid(), fmt::format("fd/{}", fd))); }
 
  private:
   const int socket_;
@@ -84,9 +76,8 @@ bool has_terminal(pid_t pid) {
 
 // A runtime works in the container's bundle. Images from elsewhere may be a user's own making.
 bool is_wrappers(const Path& images) {
-  std::error_code missing;
-  return equivalent(images, PodRestore::kDirectory, missing) &&
-         exists(images / PodRestore::kLocation, missing);
+  return is_same_file(images, PodRestore::kDirectory) &&
+         stat_of(images / PodRestore::kLocation).st_mode != 0;
 }
 
 // Empty if the images are the real CRIU's.
@@ -199,8 +190,7 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
   // A runtime works in the container's bundle.
   setup.spec = ContainerSpec::in_bundle(".");
   setup.demands_same_terms = is_wrappers(images);
-  if (request.network_fd >= 0)
-    setup.namespaces["net"] = fmt::format("/proc/self/fd/{}", request.network_fd);
+  if (request.network_fd >= 0) setup.namespaces["net"] = path_through(request.network_fd);
   if (request.wants_notices)
     setup.on_namespaces = [&](pid_t pid) { caller.notify("setup-namespaces", pid); };
   if (setup.spec) {
@@ -249,7 +239,8 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
 int answer(const Caller& caller, const CriuRequest& request, const Path& images,
            const std::string& problem, pid_t pid, Clock::duration took = {}) {
   const Path work = request.work_fd >= 0 ? caller.path_of(request.work_fd) : images;
-  try {
+  // If this fails, the reply still has the outcome.
+  log::if_fails(log::detail, [&] {
     // Runtimes quote the lines that start so.
     if (!request.log_name.empty())
       replace_text(work / Path(request.log_name).filename(),
@@ -258,16 +249,14 @@ int answer(const Caller& caller, const CriuRequest& request, const Path& images,
       replace_text(
           work / (request.type == CriuRequest::Type::kDump ? "stats-dump" : "stats-restore"),
           criu_statistics(request.type, took));
-  } catch (const Error& error) {
-    log::detail(error.what());  // the reply has it too
-  }
+  });
   caller.send(criu_reply(request.type, problem, pid));
   return problem.empty() ? 0 : 1;
 }
 
 std::string report_of(const Error& error) {
   std::string report;
-  for (const Blocker& cause : service::causes_of(error)) {
+  for (const Blocker& cause : error.causes()) {
     report += fmt::format("{}ckpt: error: {}\n      {}", report.empty() ? "" : "\n",
                           printable(cause.message), printable(cause.remedy));
   }
@@ -298,11 +287,10 @@ std::string objection_to_dump(const CriuRequest& request, bool is_ours) {
 }
 
 void leave_for_wrapper(const Path& images, const Error& error) {
-  try {
+  // If this fails, the runtime gets the reply all the same.
+  log::if_fails(log::detail, [&] {
     replace_text(images / PodRestore::kResult, service::pack({.error = error}));
-  } catch (const Error& failure) {
-    log::detail(failure.what());  // the runtime gets the reply all the same
-  }
+  });
 }
 
 int serve(const Caller& caller, const CriuRequest& request, const Path& images) {

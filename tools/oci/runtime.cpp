@@ -102,7 +102,7 @@ void restore(const Call& call, const Path& bundle, const ContainerSpec& spec) {
   const auto result = service::unpack(read_text(images / PodRestore::kResult).value_or(""));
   const std::vector<Blocker> causes =
       result && result->error
-          ? service::causes_of(*result->error)
+          ? result->error->causes()
           : std::vector<Blocker>{{0, "runc failed", "See the pod's log, and containerd's."}};
   // containerd shows one line, so that has them all.
   std::string remedy = causes[0].remedy;
@@ -179,7 +179,7 @@ int save(std::span<char*> words) {
     throw Error(Outcome::kUsage, fmt::format("\"{}\" is not a location", to),
                 "Give a name, a directory, tcp://HOST:PORT/NAME or s3://BUCKET/NAME.");
   }
-  const auto pid = leading_number(read_text(bundle / "init.pid").value_or("")).value_or(0);
+  const auto pid = number_in(bundle / "init.pid").value_or(0);
   // The dynamic loader reads its variables only as a program starts.
   if (tenant.export_environment()) {
     ::execv(own_program().c_str(), words.data());

@@ -91,8 +91,7 @@ bool looks_like_ours(std::string name) {
 }
 
 std::string read_variable(const std::string& name, const Json& json) {
-  if (name.empty() ||
-      !std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; }))
+  if (name.empty() || !is_made_of(name, "_"))
     throw Flaw("the name of a variable has more than letters, digits and _");
   if (!json.is_string() || json.get<std::string>().find('\0') != std::string::npos)
     throw Flaw(name + " is not a string");

@@ -42,9 +42,8 @@ bool is_unambiguous(const Location& location) {
   if (location.kind == Location::Kind::kPeer) return location.name.find('/') == std::string::npos;
   if (location.kind == Location::Kind::kBucket) return address.find('\\') == std::string::npos;
   // A link that is left leads nowhere now, and could lead anywhere in a moment.
-  std::error_code missing;
   for (Path part = location.directory; part.has_filename(); part = part.parent_path()) {
-    if (std::filesystem::is_symlink(part, missing)) return false;
+    if (S_ISLNK(lstat_of(part).st_mode)) return false;
   }
   return true;
 }

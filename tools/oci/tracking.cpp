@@ -8,7 +8,6 @@
 #include <set>
 
 #include "core/base/log.h"
-#include "core/base/units.h"
 #include "core/container/mounts.h"
 #include "tools/ckpt/job_environment.h"
 
@@ -25,9 +24,7 @@ constexpr const char* kLibraryPath =
 // The versions of glibc's symbols that a library defines or needs. Their names are among its first
 // bytes, each between two zeros.
 std::set<std::string> glibc_versions_in(const Path& library) {
-  std::string start(kMiB, '\0');
-  start.resize(read_up_to(open_file(library, O_RDONLY).get(),
-                          std::as_writable_bytes(std::span(start)), library));
+  const std::string start = read_up_to(open_file(library, O_RDONLY).get(), kMiB, library);
   std::set<std::string> versions;
   for (const std::string_view word : split(start, std::string_view("\0", 1))) {
     if (word.starts_with("GLIBC_")) versions.emplace(word);
@@ -45,11 +42,9 @@ std::string obstacle_in(const Path& root_path, const std::string& library_path) 
   for (const std::string_view directory : split(directories, ":")) {
     // The image may have a device or a FIFO there, which must not be opened.
     const UniqueFd libc = open_within(root, Path(directory) / "libc.so.6", O_PATH);
-    struct stat status {};
-    if (::fstat(libc.get(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
+    if (!S_ISREG(stat_of(libc.get()).st_mode)) continue;
     has_glibc = true;
-    const std::set<std::string> defined =
-        glibc_versions_in(fmt::format("/proc/self/fd/{}", libc.get()));
+    const std::set<std::string> defined = glibc_versions_in(path_through(libc.get()));
     for (const std::string& version : needed) {
       if (!defined.contains(version)) return "has a C library without " + version;
     }

@@ -87,7 +87,7 @@ MigrationHost::Restore restore_in_subprocess(const Settings& settings) {
     }
     if (!result->error) return;
     const Error& error = *result->error;
-    for (const Blocker& cause : causes_of(error)) log::error(cause.message, cause.remedy);
+    for (const Blocker& cause : error.causes()) log::error(cause.message, cause.remedy);
     throw Error(Outcome::kUndone, error.what(), error.remedy(), error.id());
   };
 }
@@ -96,9 +96,7 @@ std::optional<int> run_as_arrival() {
   if (setting(kArrivalVariable).empty()) return std::nullopt;
   ::unsetenv(kArrivalVariable);
   log::set_level(log::Level::kQuiet);
-  Order order;
-  from_json_value(Json::parse(read_text("/proc/self/fd/0").value_or("")), order);
-  const Result result = restore_arrival(order);
+  const Result result = restore_arrival(parse_as<Order>(read_text("/proc/self/fd/0").value_or("")));
   write_all(STDOUT_FILENO, text_bytes(pack(result)), "the result of a restore");
   return result.exit_code();
 }

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 
 #include "core/base/log.h"
 #include "core/os/host.h"
@@ -91,12 +90,11 @@ Result execute(const Request& request) {
   if (monitor.gauges().sent_bytes > 0) result.sent_bytes = monitor.gauges().sent_bytes;
   result.phases = monitor.phases();
   result.limited_by = monitor.limiting_stage();
-  try {
+  // If this fails, the job's outcome stands.
+  log::if_fails(log::note, [&] {
     if (trace)
       write_all(trace.get(), text_bytes(monitor.trace().to_json()), *request.settings.trace);
-  } catch (const Error& error) {
-    log::note(error.what());  // the job's outcome stands
-  }
+  });
   record_metrics(request, result);
   if (has_begun)
     result.after_status = request.settings.hooks.run_after(request.name(), request.pid(), result);

@@ -6,12 +6,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 
 #include "core/base/error.h"
 #include "core/os/shelter.h"
+#include "core/os/unix_socket.h"
 
 namespace ckpt {
 namespace {
@@ -38,11 +38,8 @@ void keep_only(int line, int as) {
 Guardian::Guardian(pid_t job, const std::function<void()>& rescue) {
   const Shelter shelter(job);
   if (!shelter.is_needed()) return;
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    throw os_error("create a socket", errno);
-  line_ = UniqueFd(ends[0]);
-  const UniqueFd theirs(ends[1]);
+  UniqueFd theirs;
+  std::tie(line_, theirs) = make_socket_pair();
   // It is a grandchild, so that a kill of our process tree misses it too.
   const pid_t child = ::fork();
   if (child < 0) throw os_error("start a guardian", errno);

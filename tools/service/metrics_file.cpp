@@ -70,12 +70,10 @@ void update_metrics_file(const Path& file, const std::function<void(Metrics&)>& 
 
 void record_metrics(const Request& request, const Result& result) noexcept {
   const std::optional<Path>& file = request.settings.metrics_file;
-  try {
+  log::if_fails(log::note, [&] {
     if (file)
       update_metrics_file(*file, [&](Metrics& metrics) { count(metrics, request, result); });
-  } catch (const std::exception& error) {
-    log::note(error.what());
-  }
+  });
 }
 
 }  // namespace ckpt::service

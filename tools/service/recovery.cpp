@@ -21,8 +21,7 @@ std::optional<Error> reinterpret(const Request& interrupted, const Result& recov
                  ErrorId::kMigrationInDoubt);
   }
   const auto* save = std::get_if<SaveJob>(&interrupted.verb);
-  if (save != nullptr && save->stop &&
-      !is_alive(process_status(save->pid).value_or(ProcessStatus()).id)) {
+  if (save != nullptr && save->stop && !is_alive(status_or_blank(save->pid).id)) {
     return Error(Outcome::kDied, cause + ", and the job is gone",
                  "If `ckpt verify` finds the snapshot intact, restore it.", ErrorId::kJobDied);
   }

@@ -2,15 +2,15 @@
 
 #include <fmt/core.h>
 
+#include "core/base/ranges.h"
 #include "core/resources/identity/identity.h"
 
 namespace ckpt::service {
 namespace {
 
 std::size_t bytes_in(const std::vector<KeyValue>& pairs) {
-  std::size_t total = 0;
-  for (const KeyValue& pair : pairs) total += pair.key.size() + pair.value.size() + 2;
-  return total;
+  return sum_of(pairs,
+                [](const KeyValue& pair) { return pair.key.size() + pair.value.size() + 2; });
 }
 
 void require(bool condition, const std::string& problem, const char* remedy) {

@@ -49,7 +49,7 @@ namespace {
 
 Json pack_error(const Error& error) {
   return {{"outcome", static_cast<int>(error.outcome())},
-          {"causes", to_json_value(causes_of(error))},
+          {"causes", to_json_value(error.causes())},
           {"are_blockers", !error.blockers().empty()}};
 }
 
@@ -63,16 +63,11 @@ Error unpack_error(const Json& json) {
 
 }  // namespace
 
-std::vector<Blocker> causes_of(const Error& error) {
-  if (!error.blockers().empty()) return error.blockers();
-  return {{0, error.what(), error.remedy(), error.id()}};
-}
-
 void log_problems(const Result& result) {
   for (const Blocker& warning : result.report.warnings)
     log::warning(warning.message, warning.remedy);
   if (!result.error) return;
-  for (const Blocker& cause : causes_of(*result.error)) log::error(cause.message, cause.remedy);
+  for (const Blocker& cause : result.error->causes()) log::error(cause.message, cause.remedy);
 }
 
 std::string pack(const Result& result) {

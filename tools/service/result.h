@@ -33,9 +33,6 @@ struct Result {
   bool has_outcome(Outcome outcome) const { return error && error->outcome() == outcome; }
 };
 
-/// The error's blockers, or else the error itself as one.
-std::vector<Blocker> causes_of(const Error& error);
-
 /// Writes the warnings and the causes of the error to standard error.
 void log_problems(const Result& result);
 

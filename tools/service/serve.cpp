@@ -33,15 +33,13 @@ void serve(const Wiring& wiring, const Serve& verb) {
   const auto gather_metrics = [&] {
     std::string own = handler.metrics().text();
     std::string all = own;
-    try {
-      if (!wiring.settings.metrics_file) return own;
+    if (!wiring.settings.metrics_file) return own;
+    log::if_fails(log::note, [&] {
       update_metrics_file(*wiring.settings.metrics_file, [&](Metrics& metrics) {
         metrics.load(own);
         all = metrics.text();
       });
-    } catch (const Error& error) {
-      log::note(error.what());
-    }
+    });
     return all;
   };
   std::optional<MetricsEndpoint> endpoint;

@@ -1,6 +1,5 @@
 #include "tools/service/service.h"
 
-#include <fmt/core.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -11,10 +10,8 @@
 #include <cstdlib>
 
 #include "core/base/log.h"
-#include "core/job/verbs/recover.h"
 #include "core/os/host.h"
 #include "core/os/oom_victim.h"
-#include "core/os/subprocess.h"
 #include "tools/service/execute.h"
 #include "tools/service/guardian.h"
 #include "tools/service/interrupts.h"

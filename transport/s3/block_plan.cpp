@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/ranges.h"
 #include "core/format/limits.h"
 
 namespace ckpt::s3 {
@@ -32,10 +33,7 @@ std::vector<Need> first_needs(std::span<const Extent> extents, const std::vector
     if (!extent.is_zero() && first.emplace(extent.record, need).second)
       bytes[lane] += extent.record.bytes;
   }
-  std::vector<Need> needs;
-  needs.reserve(first.size());
-  for (const auto& [place, need] : first) needs.push_back(need);
-  return needs;
+  return transformed(first, [](const auto& entry) { return entry.second; });
 }
 
 }  // namespace

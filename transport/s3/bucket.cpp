@@ -271,10 +271,6 @@ Page Bucket::list(const std::string& prefix, bool only_first) {
   return all;
 }
 
-void Bucket::start(TaskGroup& group, std::function<void()> task) {
-  threads_.post(group, std::move(task));
-}
-
 void Bucket::for_each(std::size_t count, const std::function<void(std::size_t)>& task) {
   TaskGroup group;
   for (std::size_t i = 0; i < count; ++i) {

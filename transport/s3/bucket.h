@@ -57,7 +57,9 @@ class Bucket {
   std::int64_t time() const { return time_; }
 
   /// Runs `task` as part of `group`, on a connection's thread. It must not wait for another.
-  void start(TaskGroup& group, std::function<void()> task);
+  void start(TaskGroup& group, std::function<void()> task) {
+    threads_.post(group, std::move(task));
+  }
   /// Runs `task(i)` for each i below `count` like that, and waits. Stops at the first failure.
   void for_each(std::size_t count, const std::function<void(std::size_t)>& task);
 

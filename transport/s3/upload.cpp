@@ -6,6 +6,7 @@
 
 #include "core/base/log.h"
 #include "core/base/mapping_pool.h"
+#include "core/base/ranges.h"
 #include "core/format/index.h"
 #include "core/store/claim.h"
 #include "transport/s3/parent.h"
@@ -33,14 +34,13 @@ class Upload final : public SnapshotSink {
     requests_.wait();
     // A paused job must not wait for a lost store a second time.
     if (may_be_committed_ || bucket_.is_lost()) return;
-    try {
+    // If this fails, the claim lets `prune` finish this.
+    log::if_fails(log::detail, [&] {
       const Bucket::Tidying tidying(bucket_);
       bucket_.erase_all(folder_.contents(id_ + "-").keys_of(id_));
       bucket_.erase(folder_.key_of(id_ + ".index"));
       bucket_.erase(folder_.key_of(claim_name(id_)));
-    } catch (const std::exception& error) {
-      log::detail(error.what());  // the claim lets `prune` finish this
-    }
+    });
   }
 
   void begin(const std::optional<Folder>& parent) {
@@ -54,12 +54,7 @@ class Upload final : public SnapshotSink {
   void write(Bytes record, Done done) override {
     packer_->post([this, record, done = std::move(done)] {
       RecordLocation location;
-      std::exception_ptr failure;
-      try {
-        location = append(record);
-      } catch (...) {
-        failure = std::current_exception();
-      }
+      const std::exception_ptr failure = thrown_by([&] { location = append(record); });
       done(location, failure);
     });
   }
@@ -83,8 +78,7 @@ class Upload final : public SnapshotSink {
     bucket_.put(folder_.key_of(manifest.index.name), index);
     requests_.wait();
     requests_.throw_if_failed();
-    manifest.packs.clear();
-    for (const std::size_t pack : kept) manifest.packs.push_back(packs_[pack]);
+    manifest.packs = transformed(kept, [this](std::size_t pack) { return packs_[pack]; });
     manifest.voucher = notary_ != nullptr ? voucher_for(*notary_, manifest, index) : "";
     publish(manifest);
   }

@@ -95,13 +95,9 @@ void Client::serve_queue() {
     lock.unlock();
 
     Answer answer;
-    std::exception_ptr failure;
-    try {
-      answer = send_with_retries(channel, call, current);
-    } catch (...) {
-      channel.reset();
-      failure = std::current_exception();
-    }
+    const auto failure =
+        thrown_by([&, &call = call] { answer = send_with_retries(channel, call, current); });
+    if (failure) channel.reset();
     --monitor_.gauges().storage_requests;
     done(std::move(answer), failure);
   }

@@ -1,7 +1,5 @@
 #include "transport/tcp/protocol.h"
 
-#include <algorithm>
-
 #include "core/format/json_fields.h"
 
 namespace ckpt {
@@ -83,14 +81,7 @@ std::string head_of(const Message& message, const char* required) {
 
 template <typename Message>
 std::optional<Message> parse_head(std::string_view head) {
-  if (!has_modest_shape(head)) return std::nullopt;
-  try {
-    Message message;
-    from_json_value(Json::parse(head), message);
-    return message;
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
+  return has_modest_shape(head) ? try_parse_as<Message>(head) : std::nullopt;
 }
 
 }  // namespace

@@ -1,10 +1,9 @@
 #include "transport/tcp/remote_peer.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/format/index.h"
 #include "core/store/index_buffer.h"
 #include "transport/tcp/client.h"
@@ -18,15 +17,10 @@ namespace {
 constexpr unsigned kConnectionsMin = 6;
 constexpr unsigned kConnectionsMax = 16;
 
-std::string as_text(const std::vector<std::byte>& bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
-
 void fetch_in_parts(Client& client, Request request, MutableBytes into) {
-  for (; request.offset < into.size(); request.offset += kPartBytes) {
-    client.call({request,
-                 {},
-                 into.subspan(request.offset, std::min(kPartBytes, into.size() - request.offset))});
+  for (const MutableBytes part : batches_of(into, kPartBytes)) {
+    client.call({request, {}, part});
+    request.offset += part.size();
   }
 }
 
@@ -46,14 +40,13 @@ class Upload final : public SnapshotSink {
 
   ~Upload() override {
     queries_.stop();
-    try {
-      // A paused job must not wait for a lost server a second time.
-      if (!committed_ && !client_.is_lost())
-        client_.call(
-            {.request = {.verb = Verb::kDiscard, .id = id_}, .retry = Client::RetryPolicy::kOnce});
-    } catch (const std::exception& error) {
-      log::detail(error.what());  // the server discards an idle upload by itself
-    }
+    // A paused job must not wait for a lost server a second time.
+    if (committed_ || client_.is_lost()) return;
+    // If this fails, the server discards an idle upload by itself.
+    log::if_fails(log::detail, [this] {
+      client_.call(
+          {.request = {.verb = Verb::kDiscard, .id = id_}, .retry = Client::RetryPolicy::kOnce});
+    });
   }
 
   void write(Bytes record, Done done) override {
@@ -99,7 +92,7 @@ class Upload final : public SnapshotSink {
     const Client::Answer answer =
         client_.call({{.verb = Verb::kCommit, .name = name_, .id = id_}, text_bytes(text)});
     committed_ = true;
-    manifest = parse_manifest(as_text(answer.body), address_);
+    manifest = parse_manifest(text_of(answer.body), address_);
   }
 
  private:
@@ -150,9 +143,9 @@ class RemotePeer final : public Repository, public MigrationTarget {
   std::string address_of(const std::string& name) const override { return name_ + "/" + name; }
 
   std::vector<Listing> list(const std::string& prefix) override {
-    const std::string lines = as_text(client_.call({{.verb = Verb::kList, .name = prefix}}).body);
+    const Client::Answer answer = client_.call({{.verb = Verb::kList, .name = prefix}});
     std::vector<Listing> listed;
-    for (const std::string_view line : split(lines, "\n")) {
+    for (const std::string_view line : split(text_of(answer.body), "\n")) {
       std::optional<Listing> listing = parse_listing(line);
       if (listing && is_snapshot_name(listing->name)) listed.push_back(std::move(*listing));
     }
@@ -163,7 +156,7 @@ class RemotePeer final : public Repository, public MigrationTarget {
   Snapshot open(const std::string& name, Trust /*trust*/) override {
     const std::string address = address_of(name);
     Snapshot snapshot{
-        parse_manifest(as_text(client_.call({{.verb = Verb::kOpen, .name = name}}).body), address),
+        parse_manifest(text_of(client_.call({{.verb = Verb::kOpen, .name = name}}).body), address),
         {}};
     const Manifest& manifest = snapshot.manifest;
     Request request{.verb = Verb::kGetIndex, .name = name, .hash = manifest.index_hash};

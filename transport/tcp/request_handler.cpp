@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/format/index.h"
 #include "core/pipeline/pipeline.h"
 #include "core/store/collection.h"
@@ -46,8 +47,7 @@ Bytes keep(RequestHandler::Caller& caller, const std::string& text) {
 }
 
 Manifest manifest_in(Bytes body) {
-  return parse_manifest({reinterpret_cast<const char*>(body.data()), body.size()},
-                        "the manifest that was sent");
+  return parse_manifest(text_of(body), "the manifest that was sent");
 }
 
 bool is_for_a_part(Verb verb) {
@@ -191,8 +191,7 @@ RequestHandler::Response RequestHandler::dispatch(Caller& caller, const Request&
 }
 
 Path RequestHandler::directory_of(const std::string& name) const {
-  std::error_code missing;
-  if (!is_snapshot_name(name) || std::filesystem::is_symlink(directory_ / name, missing)) {
+  if (!is_snapshot_name(name) || S_ISLNK(lstat_of(directory_ / name).st_mode)) {
     throw Error(Outcome::kRefused, fmt::format("\"{}\" cannot be a snapshot's name", name),
                 "Use one that has no slash, does not start with a dot, and is no link.",
                 ErrorId::kBadPath);
@@ -216,19 +215,14 @@ std::vector<Path> RequestHandler::possible_parents(const Path& directory) const 
   std::vector<std::pair<std::filesystem::file_time_type, Path>> found;
   for (const std::string& name : list_directory(directory_)) {
     const Path path = directory_ / name;
+    if (!is_snapshot_name(name) || !S_ISDIR(lstat_of(path).st_mode)) continue;
     std::error_code error;
-    if (!is_snapshot_name(name) ||
-        !std::filesystem::is_directory(std::filesystem::symlink_status(path, error)))
-      continue;
     const auto time = std::filesystem::last_write_time(path, error);
     found.emplace_back(path == directory ? decltype(time)::max() : time, path);
   }
   std::sort(found.rbegin(), found.rend());
   found.resize(std::min(found.size(), kParentsMax));
-  std::vector<Path> parents;
-  parents.reserve(found.size());
-  for (auto& [time, path] : found) parents.push_back(std::move(path));
-  return parents;
+  return transformed(found, [](const auto& entry) { return entry.second; });
 }
 
 Reply RequestHandler::begin(const Request& request) {
@@ -314,14 +308,11 @@ std::string RequestHandler::commit(const Request& request, Bytes body) {
   const std::shared_ptr<Upload> upload = find_upload(checked_id(request.id));
   std::unique_lock exclusive(upload->mutex);
   if (upload->writer) {
-    std::exception_ptr failure;
-    try {
+    const std::exception_ptr failure = thrown_by([&] {
       manifest.packs = upload->writer->packs();
       upload->writer->commit(manifest,
                              parse_index(upload->index, manifest, "the index that was sent"));
-    } catch (...) {
-      failure = std::current_exception();
-    }
+    });
     upload->writer.reset();
     exclusive.unlock();
     discard(request.id);

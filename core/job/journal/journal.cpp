@@ -77,15 +77,7 @@ std::string lock_name(pid_t pid) { return fmt::format("process-{}", pid); }
 
 std::string serialize_journal(const Journal& journal) { return to_json_value(journal).dump(2); }
 
-std::optional<Journal> parse_journal(std::string_view text) {
-  try {
-    Journal journal;
-    from_json_value(Json::parse(text), journal);
-    return journal;
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
-}
+std::optional<Journal> parse_journal(std::string_view text) { return try_parse_as<Journal>(text); }
 
 std::vector<Journal> JournalStore::all() const {
   std::vector<Journal> journals;
@@ -99,9 +91,8 @@ std::vector<Journal> JournalStore::all() const {
 
 std::optional<Journal> JournalStore::find(pid_t pid) const {
   for (const Journal& journal : all()) {
-    const bool member =
-        std::any_of(journal.processes.begin(), journal.processes.end(),
-                    [&](ProcessId other) { return other.pid == pid && is_alive(other); });
+    const bool member = std::ranges::any_of(
+        journal.processes, [&](ProcessId other) { return other.pid == pid && is_alive(other); });
     if (member || (journal.root == pid && !journal.is_obsolete())) return journal;
   }
   return std::nullopt;
@@ -153,7 +144,7 @@ void JournalStore::close(const Journal& journal, Drafts& drafts) noexcept {
 }
 
 bool Journal::is_obsolete() const {
-  return !is_alive(criu) && std::none_of(processes.begin(), processes.end(), is_alive);
+  return !is_alive(criu) && std::ranges::none_of(processes, is_alive);
 }
 
 bool Journal::is_in_force() const { return !is_obsolete() || JobLock::is_held(root); }

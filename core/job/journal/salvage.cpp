@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/base/ranges.h"
 #include "core/pipeline/verify.h"
 
 namespace ckpt {
@@ -13,7 +14,7 @@ namespace {
 constexpr const char* kUseGoodCopy =
     "Give an intact copy of the directory that the job was suspended to, with --from.";
 
-Path path_of(const UniqueFd& fd) { return fmt::format("/proc/self/fd/{}", fd.get()); }
+Path path_of(const UniqueFd& fd) { return path_through(fd.get()); }
 
 StoredChunks open_checked(const Context& context, const Path& location, const std::string& id) {
   Snapshot snapshot;
@@ -84,9 +85,8 @@ StoredChunks find_external_chunks(const Context& context, const GpuEngine& engin
   if (from || !journal.source.empty())
     return open_checked(context, from.value_or(journal.source), streams.at(0).snapshot_id);
   const std::vector<UniqueFd> memory = engine.image().rescue_memory();
-  std::vector<Path> files;
-  std::transform(memory.begin(), memory.end(), std::back_inserter(files), path_of);
-  StoredChunks chunks = context.drafts.salvage(journal.locations(), journal.id, files, nullptr);
+  StoredChunks chunks = context.drafts.salvage(journal.locations(), journal.id,
+                                               transformed(memory, path_of), nullptr);
 
   for (const ExternalStream& stream : streams) {
     const auto found = extents_of_stream(chunks.extents, stream.stream);

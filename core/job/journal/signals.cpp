@@ -53,7 +53,7 @@ void continue_job(const Journal& journal) {
 void wait_until_gone(const std::vector<ProcessId>& processes, const std::string& what,
                      const Cancellation& cancellation) {
   const auto are_gone = [&] {
-    if (std::none_of(processes.begin(), processes.end(), is_alive)) return true;
+    if (std::ranges::none_of(processes, is_alive)) return true;
     // A thread that we were tracing stays until we reap it, and so does its process.
     for (const ProcessId& id : processes) {
       for (const pid_t thread : threads_of(id.pid)) ::waitpid(thread, nullptr, WNOHANG | __WALL);
@@ -81,7 +81,7 @@ void end_job(const Context& context, const Journal& journal) {
 }
 
 void end_descendants(const std::vector<ProcessId>& processes) noexcept {
-  try {
+  log::if_fails(log::detail, [&] {
     // Parents come before their children, so each level is known by the time it is needed.
     std::map<pid_t, std::size_t> depths;
     std::map<std::size_t, std::vector<ProcessStatus>, std::greater<>> levels;
@@ -102,9 +102,7 @@ void end_descendants(const std::vector<ProcessId>& processes) noexcept {
       wait_until_gone(doomed, "the job's processes to end", Cancellation());
       for (const auto& [parent, count] : children) have_reaped(parent, count);
     }
-  } catch (const std::exception& error) {
-    log::detail(error.what());
-  }
+  });
 }
 
 void stop_processes(const std::vector<ProcessId>& processes, const std::function<void()>& let_go,

@@ -38,7 +38,7 @@ HostLock lock_record(const Context& context, const Path& record) {
 
 bool is_whole(const Journal& journal) {
   return !journal.processes.empty() && is_viable(journal.processes[0]) &&
-         std::all_of(journal.processes.begin(), journal.processes.end(), is_viable);
+         std::ranges::all_of(journal.processes, is_viable);
 }
 
 }  // namespace

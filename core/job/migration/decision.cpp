@@ -33,11 +33,8 @@ void withdraw_commit(const Context& context, Journal& journal) {
 
 void forget_migration(const Context& context, const PeerAddress& peer,
                       const std::string& id) noexcept {
-  try {
-    context.places.reach(peer).migrations->forget(id);
-  } catch (const std::exception& error) {
-    log::detail(error.what());  // the server deletes them after a day
-  }
+  // If this fails, the server deletes them after a day.
+  log::if_fails(log::detail, [&] { context.places.reach(peer).migrations->forget(id); });
 }
 
 bool conclude_migration(const Context& context, Journal& journal, MigrationTarget& peer) {

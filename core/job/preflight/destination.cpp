@@ -14,9 +14,8 @@ namespace {
 constexpr std::uint64_t kBestRatio = 4;
 
 void check_not_held(const Path& directory, std::span<const HeldFile> files, Blockers& blockers) {
-  std::error_code missing;
   for (const HeldFile& file : files) {
-    if (!std::filesystem::equivalent(file.handle, directory, missing)) continue;
+    if (!is_same_file(file.handle, directory)) continue;
     blockers.add(
         {file.pid,
          fmt::format("process {} is using the directory {}, which a snapshot would replace",

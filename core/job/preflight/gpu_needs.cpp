@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/format/json_fields.h"
 #include "core/os/host.h"
 
@@ -16,13 +17,8 @@ std::string note_name(ProcessId id) {
 }
 
 VisibleGpus visible_to(pid_t pid) {
-  constexpr std::string_view kName = "CUDA_VISIBLE_DEVICES=";
-  const std::string environment = read_text(proc_path(pid, "environ")).value_or("");
-  for (const std::string_view entry : split(environment, std::string_view("\0", 1))) {
-    if (entry.starts_with(kName))
-      return parse_visible_gpus(std::string(entry.substr(kName.size())).c_str());
-  }
-  return std::nullopt;
+  const std::optional<std::string> listed = variable_of(pid, "CUDA_VISIBLE_DEVICES");
+  return listed ? parse_visible_gpus(listed->c_str()) : std::nullopt;
 }
 
 }  // namespace
@@ -34,20 +30,16 @@ std::uint64_t image_bound_of(const Context& context, pid_t pid) {
 }
 
 void note_gpu_needs(const CudaProcess& process) {
-  try {
+  log::if_fails(log::detail, [&] {
     make_private_directory(state_directory());
     replace_text(state_directory() / note_name(process.id), to_json_value(process.memory).dump());
-  } catch (const Error& error) {
-    log::detail(error.what());
-  }
+  });
 }
 
 std::optional<std::vector<GpuUse>> noted_gpu_needs(ProcessId id) {
   const std::optional<std::string> text = read_text(state_directory() / note_name(id));
   if (!text) return std::nullopt;
-  std::vector<GpuUse> needs;
-  from_json_value(Json::parse(*text), needs);
-  return needs;
+  return parse_as<std::vector<GpuUse>>(*text);
 }
 
 void forget_gpu_needs(ProcessId id) {
@@ -65,11 +57,9 @@ std::vector<GpuUse> possible_gpu_needs(const Context& context, pid_t pid) {
   // Then the process has changed the variable itself.
   if (gpus.empty()) gpus = visible_among(inventory, {});
   const std::uint64_t bound = image_bound_of(context, pid);
-  std::vector<GpuUse> needs;
-  needs.reserve(gpus.size());
-  for (const Gpu* gpu : gpus)
-    needs.push_back({gpu->info.uuid, std::min(bound, gpu->info.total_bytes / 100 * 98)});
-  return needs;
+  return transformed(gpus, [&](const Gpu* gpu) {
+    return GpuUse{gpu->info.uuid, std::min(bound, gpu->info.total_bytes / 100 * 98)};
+  });
 }
 
 }  // namespace ckpt

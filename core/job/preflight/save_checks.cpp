@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "core/gpu/device_users.h"
-#include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
 
 namespace ckpt {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "core/job/preflight/survey.h"
-#include "core/store/snapshot_ref.h"
 
 // The part of the preflight that a save and a migration share.
 namespace ckpt {

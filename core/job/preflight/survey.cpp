@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "core/base/ranges.h"
 #include "core/gpu/device_users.h"
 #include "core/gpu/hidden_use.h"
 #include "core/gpu/host_memory.h"
@@ -46,7 +47,7 @@ bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
   } else if (is_frozen(pid)) {
     blockers.add({pid, fmt::format("process {} is in a frozen cgroup", pid),
                   "Thaw that, or unpause its container, first.", ErrorId::kJobStopped});
-  } else if (needs_driver && process_status(pid).value_or(ProcessStatus()).state == 'T') {
+  } else if (needs_driver && status_or_blank(pid).state == 'T') {
     blockers.add({pid, fmt::format("process {} is stopped (SIGSTOP)", pid),
                   fmt::format("Continue it first: kill -CONT {}", pid), ErrorId::kJobStopped});
   } else {
@@ -57,29 +58,15 @@ bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
 
 }  // namespace
 
-std::vector<pid_t> Survey::pids() const {
-  std::vector<pid_t> all;
-  all.reserve(processes.size());
-  for (const ProcessId& id : processes) all.push_back(id.pid);
-  return all;
-}
+std::vector<pid_t> Survey::pids() const { return transformed(processes, &ProcessId::pid); }
 
 bool Survey::is_cuda(ProcessId id) const {
-  return std::any_of(cuda.begin(), cuda.end(),
-                     [&](const CudaProcess& one) { return one.id == id; });
+  return std::ranges::count(cuda, id, &CudaProcess::id) > 0;
 }
 
-std::uint64_t Survey::gpu_bytes() const {
-  std::uint64_t total = 0;
-  for (const CudaProcess& process : cuda) total += process.image_bytes_estimate();
-  return total;
-}
+std::uint64_t Survey::gpu_bytes() const { return sum_of(cuda, &CudaProcess::image_bytes_estimate); }
 
-std::uint64_t Survey::total_bytes() const {
-  std::uint64_t total = gpu_bytes();
-  for (const ProcessId& id : processes) total += resident_memory(id.pid);
-  return total;
-}
+std::uint64_t Survey::total_bytes() const { return gpu_bytes() + sum_of(pids(), resident_memory); }
 
 Survey survey_tree(pid_t pid) {
   const std::optional<ProcessStatus> root = process_status(pid);
@@ -196,11 +183,9 @@ Manifest describe_job(const Survey& survey, SnapshotKind kind, std::string_view 
   const auto name_of = [&](pid_t pid) { return kind == SnapshotKind::kJob ? inner_id(pid) : pid; };
   for (const pid_t pid : process_tree(survey.processes[0].pid)) {
     ProcessInfo& process = manifest.processes.emplace_back(ProcessInfo{
-        name_of(pid), name_of(process_status(pid).value_or(ProcessStatus()).parent),
+        name_of(pid), name_of(status_or_blank(pid).parent),
         static_cast<std::uint32_t>(keyed_number(proc_path(pid, "status"), "Uid").value_or(0)),
-        command_of(pid), threads_of(pid)});
-    std::transform(process.threads.begin(), process.threads.end(), process.threads.begin(),
-                   name_of);
+        command_of(pid), transformed(threads_of(pid), name_of)});
     process.is_stopped = std::ranges::count(survey.stopped, pid, &ProcessId::pid) > 0;
     if (const auto known = survey.stop_signals.find(pid); known != survey.stop_signals.end())
       process.stop_signal = known->second;

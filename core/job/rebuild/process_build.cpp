@@ -84,7 +84,7 @@ void note_processes(const Manifest& manifest, const PidMap& pids, Journal& journ
         fmt::format("process {} was stopped when it was saved, and stays so", status->id.pid));
   }
   for (CudaProcess& process : journal.cuda) {
-    process.id = process_status(pids.at(process.id.pid)).value_or(ProcessStatus()).id;
+    process.id = status_or_blank(pids.at(process.id.pid)).id;
     process.driver_thread = thread_by_inner_id(process.id.pid, process.driver_thread);
   }
 }

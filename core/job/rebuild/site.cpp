@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/job/preflight/places_in_use.h"
 
 namespace ckpt {
@@ -22,7 +23,7 @@ Site::Site(const Context& context, Snapshot& snapshot, RestoreOptions options, O
              context.report.warnings,
              report_,
              JobLock::is_held,
-             [&](const Path& directory) { return reason_to_keep(context, snapshot, directory); }},
+             std::bind_front(reasons_to_keep, std::cref(context), std::cref(snapshot))},
       plan_{.root = manifest_.processes[0].pid,
             .isolated = options_.clone,
             .network = options_.network} {
@@ -66,10 +67,7 @@ void Site::prepare(Journal& journal) {
   rebuilds_.each(&Rebuild::place, plan_);
   namespaces_ = Namespaces::create(plan_);
   std::vector<pid_t> pids = {stand_in_root()};
-  if (pids[0] == 0) {
-    pids.clear();
-    for (const ProcessInfo& process : manifest_.processes) pids.push_back(process.pid);
-  }
+  if (pids[0] == 0) pids = transformed(manifest_.processes, &ProcessInfo::pid);
   journal.root = pids[0];
   old_pids_lock_.emplace(pids);
   if (namespaces_.init() != 0 && !options_.clone) {
@@ -84,7 +82,9 @@ void Site::admit(const std::vector<pid_t>& tree, const Path& /*directory*/) {
 }
 
 void Site::finish(const Journal& journal, const PidMap& pids) {
-  rebuilds_.each(&Rebuild::finish, BuiltJob{journal.processes, pids, namespaces_});
+  const BuiltJob job{journal.processes, pids, namespaces_};
+  rebuilds_.each(&Rebuild::finish, job);
+  for_each_kind(kinds_, &kinds::Kind::finish_restore, scope_, job);
   context_.report.generation = report_.generation;
 }
 

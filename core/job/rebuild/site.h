@@ -13,8 +13,6 @@ namespace ckpt {
 /// Until keep(), destroying it puts everything back, once the job's processes have been ended.
 class Site {
  public:
-  Site(const Site&) = delete;
-  Site& operator=(const Site&) = delete;
   virtual ~Site() = default;
 
   /// Keeps other restores away from the job's identity and files. A mere check leaves this out.

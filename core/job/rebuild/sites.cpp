@@ -125,9 +125,7 @@ class FormerContainerSite final : public ContainerSite {
   // An overlay is one container's, but several may run in a plain directory.
   void check_site(Blockers& blockers) override {
     for (const pid_t pid : all_processes()) {
-      std::error_code gone;
-      if (!std::filesystem::equivalent(proc_path(pid, "root"), setup_.root, gone) ||
-          !is_container(pid) ||
+      if (!is_same_file(proc_path(pid, "root"), setup_.root) || !is_container(pid) ||
           (!upper_directory_of(setup_.root) && command_of(pid) != manifest_.processes[0].command))
         continue;
       blockers.add({pid,

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/job/journal/signals.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/rebuild/gpu_refill.h"
@@ -20,9 +21,7 @@ namespace {
 
 // The driver shows no progress while it reads an image from the job's memory.
 Duration silence_of_gpus(const Manifest& manifest, Duration wait_for_gpu) {
-  std::uint64_t bytes = 0;
-  for (const GpuUse& use : gpu_needs(manifest)) bytes += use.bytes;
-  return wait_for_gpu + std::chrono::seconds(bytes / kGiB);
+  return wait_for_gpu + std::chrono::seconds(sum_of(gpu_needs(manifest), &GpuUse::bytes) / kGiB);
 }
 
 Error timed_out(const Context& context, Duration timeout) {
@@ -133,7 +132,7 @@ void restore(const Context& context, const SnapshotRef& source, const RestoreOpt
     PidMap pids;
     criu->run([&](const PidMap& built) {
       note_processes(manifest, pids = built, journal);
-      site->admit(Survey{journal.processes}.pids(), directory);
+      site->admit(transformed(journal.processes, &ProcessId::pid), directory);
       context.journals.write(journal);
     });
     criu.reset();

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/base/ranges.h"
 #include "core/job/journal/rollback.h"
 #include "core/job/preflight/paused_job.h"
 
@@ -9,10 +10,7 @@ namespace ckpt {
 namespace {
 
 GpuMap plan_move(const Inventory& here, const Journal& journal, const GpuChoice& choice) {
-  std::vector<GpuInfo> gpus;
-  gpus.reserve(here.gpus.size());
-  for (const Gpu& gpu : here.gpus) gpus.push_back(gpu.info);
-  return plan_gpu_map(gpus, memory_of(journal.cuda), here, choice);
+  return plan_gpu_map(transformed(here.gpus, &Gpu::info), memory_of(journal.cuda), here, choice);
 }
 
 }  // namespace

@@ -36,14 +36,11 @@ void refuse_fatal_host_memory(const Context& context, pid_t pid) {
 }
 
 void refuse_if_hopeless(pid_t pid, const EngineResidue& residue) {
-  if (residue.is_external) {
-    throw Error(Outcome::kRefused, "ckpt has put the process's GPU state on disk",
-                fmt::format("Run `ckpt resume --pid {}`.", pid), ErrorId::kWrongState);
-  }
-  if (residue.is_gated) {
-    throw Error(Outcome::kRefused, "ckpt's device engine has suspended the process",
-                fmt::format("Run `ckpt resume --pid {}`.", pid), ErrorId::kWrongState);
-  }
+  if (!residue.is_external && !residue.is_gated) return;
+  throw Error(Outcome::kRefused,
+              residue.is_external ? "ckpt has put the process's GPU state on disk"
+                                  : "ckpt's device engine has suspended the process",
+              fmt::format("Run `ckpt resume --pid {}`.", pid), ErrorId::kWrongState);
 }
 
 // Other ckpt commands keep off those GPUs for as long as the locks live.

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include "core/base/ranges.h"
 #include "core/job/preflight/host_checks.h"
 
 namespace ckpt {
 namespace {
 
 std::string state_of(GpuHost& gpus, pid_t pid) {
-  const char run_state = process_status(pid).value_or(ProcessStatus()).state;
+  const char run_state = status_or_blank(pid).state;
   if (run_state == 'T' || run_state == 't') return "stopped";
   if (!gpus.library_of(pid)) return "no-cuda";
   const auto answer = gpus.state(pid);
@@ -34,10 +35,8 @@ JobReport status(const Context& context, pid_t pid) {
   if (JobLock::is_held(pid)) report.state = "busy";
   for (const ProcessId& id : survey.processes) {
     ProcessReport process{id.pid, state_of(context.gpus, id.pid), 0, command_of(id.pid)};
-    if (process.state == "running" || process.state == "locked") {
-      for (const GpuUse& use : context.gpus.inventory().use_of(id.pid))
-        process.gpu_bytes += use.bytes;
-    }
+    if (process.state == "running" || process.state == "locked")
+      process.gpu_bytes = sum_of(context.gpus.inventory().use_of(id.pid), &GpuUse::bytes);
     if (report.state == "running" &&
         (process.state == "locked" || process.state == "checkpointed")) {
       report.state = "suspended";
@@ -55,15 +54,13 @@ std::vector<JobReport> status_of_host(const Context& context) {
   }
   std::set<pid_t> candidates = journaled;
   for (const pid_t pid : all_processes()) {
-    std::error_code gone;
-    if (context.gpus.library_of(pid) &&
-        !std::filesystem::equivalent(proc_path(pid, "exe"), "/proc/self/exe", gone))
+    if (context.gpus.library_of(pid) && !is_same_file(proc_path(pid, "exe"), "/proc/self/exe"))
       candidates.insert(pid);
   }
   // Nothing says where a job begins. Its launcher has usually loaded the driver too, or is the
   // same program.
   for (const pid_t pid : std::set(candidates)) {
-    const pid_t parent = process_status(pid).value_or(ProcessStatus()).parent;
+    const pid_t parent = status_or_blank(pid).parent;
     if (!journaled.contains(pid) && command_of(parent) == command_of(pid))
       candidates.insert(parent);
   }

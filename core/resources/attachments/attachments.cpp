@@ -43,9 +43,7 @@ class AttachmentFinder {
   AttachmentFinder(const DescriptorTables& tables, const JobSockets& sockets)
       : outer_sockets_(sockets.outer), is_any_in_flight_(has_descriptors_in_flight(tables)) {
     for (const DescriptorTable& table : tables) files_[table.pid] = table.files;
-    for (const auto& [pid, files] : files_) {
-      for (const OpenFile& file : files) count(file);
-    }
+    for (const OpenFile& file : all_files(tables)) count(file);
   }
 
   std::vector<Attachment> attachments() const {

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <set>
 #include <vector>
 
 #include "core/format/manifest.h"

@@ -18,10 +18,9 @@ void check_restore(const RestoreCheck& check) {
                         "Give the path of a file, in a directory that you can write to.",
                         ErrorId::kBadPath});
   };
-  std::error_code missing;
   for (const auto& file : {redirections.standard_output, redirections.standard_error}) {
     if (!file) continue;
-    if (std::filesystem::is_directory(*file, missing)) {
+    if (S_ISDIR(stat_of(*file).st_mode)) {
       refuse(*file, EISDIR);
     } else if (::access(file->c_str(), W_OK) != 0 &&
                ::access((file->parent_path() / "").c_str(), W_OK) != 0) {
@@ -30,8 +29,7 @@ void check_restore(const RestoreCheck& check) {
   }
   // This one is replaced, by way of a new file beside it.
   if (const std::optional<Path>& file = check.options.pid_file) {
-    const auto status = std::filesystem::status(*file, missing);
-    if (exists(status) && !is_regular_file(status)) {
+    if (const mode_t mode = stat_of(*file).st_mode; mode != 0 && !S_ISREG(mode)) {
       check.blockers.add({0, "the PID file " + file->string() + " is not a regular file",
                           "Give another path. The command also prints the PID.",
                           ErrorId::kBadPath});

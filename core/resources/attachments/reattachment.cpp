@@ -1,6 +1,5 @@
 #include "core/resources/attachments/reattachment.h"
 
-#include <fmt/core.h>
 #include <sys/fsuid.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -15,6 +14,7 @@
 #include "core/base/log.h"
 #include "core/os/output_file.h"
 #include "core/os/remote_descriptor.h"
+#include "core/os/unix_socket.h"
 #include "core/resources/files/job_files.h"
 #include "core/resources/remade_files/remade_files.h"
 
@@ -32,8 +32,8 @@ int stream_of(const Attachment& attachment, const std::vector<Attachment>& all, 
     return other.pid == root && is_output(other.fd) && other.id == attachment.id;
   };
   // A child may have been given a file of its own to write to.
-  const bool is_own = attachment.kind == Attachment::Kind::kLog &&
-                      std::none_of(all.begin(), all.end(), is_jobs_output);
+  const bool is_own =
+      attachment.kind == Attachment::Kind::kLog && std::ranges::none_of(all, is_jobs_output);
   return is_output(attachment.fd) && !is_own ? attachment.fd : -1;
 }
 
@@ -72,12 +72,9 @@ UniqueFd open_redirection(const std::optional<Path>& path) {
 // CRIU cannot dump a file that was opened through another namespace's mounts, so for a job to be
 // saved again, it gets this command's stream opened anew.
 UniqueFd standard_stream(int fd, const Namespaces& namespaces) {
-  const Path link = fmt::format("/proc/self/fd/{}", fd);
-  std::error_code unknown;
-  const Path path = std::filesystem::read_symlink(link, unknown);
+  const Path path = link_target(path_through(fd));
   UniqueFd stream;
-  if (namespaces.has_own_mounts() &&
-      (path == "/dev/null" || std::filesystem::is_regular_file(link, unknown))) {
+  if (namespaces.has_own_mounts() && (path == "/dev/null" || S_ISREG(stat_of(fd).st_mode))) {
     const int flags = ::fcntl(fd, F_GETFL);
     namespaces.run([&] { stream = try_open_without_links(path, (flags & O_ACCMODE) | O_APPEND); });
     // The two no longer share a position, and must not write over each other.
@@ -163,8 +160,7 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
     const auto is_it = [&](const Attachment& other) {
       return other.pid == root_ && other.fd == fd;
     };
-    if ((fd == STDOUT_FILENO ? output_ : error_) &&
-        std::none_of(attachments_.begin(), attachments_.end(), is_it)) {
+    if ((fd == STDOUT_FILENO ? output_ : error_) && std::ranges::none_of(attachments_, is_it)) {
       attachments_.push_back({Attachment::Kind::kPipe, root_, fd, O_WRONLY, ""});
     }
   }
@@ -187,8 +183,7 @@ void Reattachment::open_files(const Manifest& manifest, const Redirections& redi
 UniqueFd Reattachment::stand_in_for(const Attachment& attachment,
                                     const std::vector<Attachment>& logs, const Manifest& manifest) {
   if (attachment.kind == Attachment::Kind::kLog) {
-    const bool needed = std::any_of(logs.begin(), logs.end(),
-                                    [&](const Attachment& log) { return log.id == attachment.id; });
+    const bool needed = std::ranges::count(logs, attachment.id, &Attachment::id) > 0;
     return needed ? open_log(attachment, manifest.processes[0].uid)
                   : open_file("/dev/null", O_WRONLY);
   }
@@ -197,10 +192,7 @@ UniqueFd Reattachment::stand_in_for(const Attachment& attachment,
                      ((attachment.flags & O_NONBLOCK) != 0 ? SOCK_NONBLOCK : 0);
     if (UniqueFd fd = connect_again(attachment.peer, type, manifest.processes[0].uid)) return fd;
     // One whose other end has hung up.
-    std::array<int, 2> ends{};
-    if (::socketpair(AF_UNIX, type, 0, ends.data()) != 0) throw os_error("create a socket", errno);
-    ::close(ends[1]);
-    return UniqueFd(ends[0]);
+    return make_socket_pair(type).first;
   }
   // CRIU accepts only a terminal in a terminal's place.
   UniqueFd master = open_terminal_besides(manifest.terminals);

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <map>
-#include <optional>
-
 #include "core/base/error.h"
 #include "core/criu/stand_ins.h"
 #include "core/os/namespaces.h"

@@ -32,12 +32,10 @@ bool set_lock(const UniqueFd& file, short type, off_t byte) {
 }
 
 // Empty if the descriptor is another file's by now.
-UniqueFd open_again(pid_t pid, const OpenFile& file) {
-  const UniqueFd handle = try_open(proc_path(pid, fmt::format("fd/{}", file.fd)), O_PATH);
-  const Path link = fmt::format("/proc/self/fd/{}", handle.get());
-  std::error_code gone;
-  return std::filesystem::read_symlink(link, gone) == kTarget ? open_file(link, O_RDWR)
-                                                              : UniqueFd();
+UniqueFd open_again(const OpenFile& file) {
+  const UniqueFd handle = try_open(proc_path(file.pid, fmt::format("fd/{}", file.fd)), O_PATH);
+  const Path link = path_through(handle.get());
+  return link_target(link) == kTarget ? open_file(link, O_RDWR) : UniqueFd();
 }
 
 // Waits until the job is in no such stretch. It can begin none until the result is destroyed.
@@ -47,14 +45,11 @@ std::vector<UniqueFd> await_consent(const DescriptorTables& job, Duration timeou
   std::vector<UniqueFd> files;
   std::vector<pid_t> owners;
   std::set<ino_t> seen;
-  for (const DescriptorTable& table : job) {
-    for (const OpenFile& file : table.files) {
-      UniqueFd fd = file.target == kTarget ? open_again(table.pid, file) : UniqueFd();
-      struct stat status {};
-      if (!fd || ::fstat(fd.get(), &status) != 0 || !seen.insert(status.st_ino).second) continue;
-      files.push_back(std::move(fd));
-      owners.push_back(table.pid);
-    }
+  for (const OpenFile& file : all_files(job)) {
+    UniqueFd fd = file.target == kTarget ? open_again(file) : UniqueFd();
+    if (!fd || !seen.insert(stat_of(fd.get()).st_ino).second) continue;
+    files.push_back(std::move(fd));
+    owners.push_back(file.pid);
   }
   const Clock::time_point start = Clock::now();
   Duration patience = kFirstPatience;
@@ -90,11 +85,9 @@ class Consent final : public Capture {
   }
   // A process that has only just started has a file that we have not locked.
   void after_freeze(const JobResources& job) override {
-    for (const DescriptorTable& table : job.descriptors) {
-      for (const OpenFile& file : table.files) {
-        if (file.target == kTarget && file.info.find("\nlock:") != std::string::npos)
-          throw job_is_busy(table.pid);
-      }
+    for (const OpenFile& file : all_files(job.descriptors)) {
+      if (file.target == kTarget && file.info.find("\nlock:") != std::string::npos)
+        throw job_is_busy(file.pid);
     }
   }
   void release() override { locks_.clear(); }

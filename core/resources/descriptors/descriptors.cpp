@@ -33,9 +33,9 @@ bool is_known(const JobSocket& socket) {
   return socket.near.type == SOCK_RAW || std::ranges::count(kProtocols, socket.protocol) > 0;
 }
 
-void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
+void check_descriptor(const SaveCheck& check, const OpenFile& file) {
   const auto refuse = [&](const std::string& what) {
-    check.blockers.add(undumpable(pid, file, what, "Close it in the job."));
+    check.blockers.add(undumpable(file, what, "Close it in the job."));
   };
   const mode_t mode = file.status.st_mode;
   if (file.target.starts_with(kAnonymous)) {
@@ -57,7 +57,7 @@ void check_job(const SaveCheck& check) {
   for (const JobSocket& socket : check.resources.sockets.all) {
     if (is_known(socket)) continue;
     check.blockers.add(undumpable(
-        socket.pid, {socket.fd},
+        {.fd = socket.fd, .pid = socket.pid},
         fmt::format("a socket of family {} and protocol {}", socket.domain, socket.protocol),
         "Close it in the job."));
   }

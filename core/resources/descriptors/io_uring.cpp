@@ -5,11 +5,10 @@
 namespace ckpt::kinds {
 namespace io_uring {
 
-void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
+void check_descriptor(const SaveCheck& check, const OpenFile& file) {
   if (file.target != "anon_inode:[io_uring]") return;
-  check.blockers.add(
-      undumpable(pid, file, "an io_uring",
-                 "Start the job with `ckpt run -- COMMAND`, which turns io_uring off."));
+  check.blockers.add(undumpable(
+      file, "an io_uring", "Start the job with `ckpt run -- COMMAND`, which turns io_uring off."));
 }
 
 }  // namespace io_uring

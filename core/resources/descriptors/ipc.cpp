@@ -29,8 +29,7 @@ std::optional<int> semaphores_taken_by(const ProcessStatus& process) {
   const std::uint64_t started =
       keyed_number("/proc/stat", "btime").value_or(0) +
       process.id.start_time / static_cast<std::uint64_t>(::sysconf(_SC_CLK_TCK));
-  const std::string table = read_text("/proc/sysvipc/sem").value_or("");
-  for (const std::string_view line : split(table, "\n")) {
+  for (const std::string& line : lines_of("/proc/sysvipc/sem")) {
     const std::vector<std::string_view> columns = split(line, " ");
     if (columns.size() <= kOperatedColumn ||
         leading_number(columns[kOperatedColumn]).value_or(0) + 1 < started)
@@ -69,20 +68,20 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
   }
 }
 
-void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
-  if (!is_message_queue(pid, file)) return;
+void check_descriptor(const SaveCheck& check, const OpenFile& file) {
+  if (!is_message_queue(file)) return;
   check.blockers.add(
-      undumpable(pid, file, "the POSIX message queue " + file.target, "Close it in the job."));
+      undumpable(file, "the POSIX message queue " + file.target, "Close it in the job."));
 }
 
 }  // namespace ipc
 
-bool is_message_queue(pid_t pid, const OpenFile& file) {
+bool is_message_queue(const OpenFile& file) {
   constexpr long kQueueFileSystem = 0x19800202;
   constexpr off_t kSizeOfEveryQueue = 80;
   struct statfs where {};
   return S_ISREG(file.status.st_mode) && file.status.st_size == kSizeOfEveryQueue &&
-         ::statfs(proc_path(pid, fmt::format("fd/{}", file.fd)).c_str(), &where) == 0 &&
+         ::statfs(proc_path(file.pid, fmt::format("fd/{}", file.fd)).c_str(), &where) == 0 &&
          where.f_type == kQueueFileSystem;
 }
 

@@ -5,23 +5,23 @@
 namespace ckpt::kinds {
 namespace rdma {
 
-void refuse_if_device(pid_t pid, const OpenFile& file, Blockers& blockers) {
+void refuse_if_device(const OpenFile& file, Blockers& blockers) {
   if (!is_rdma_device(file)) return;
-  blockers.add({pid,
+  blockers.add({file.pid,
                 fmt::format("process {} holds the RDMA device {} (fd {}), and the state of an "
                             "InfiniBand or RoCE card cannot be saved",
-                            pid, file.target, file.fd),
+                            file.pid, file.target, file.fd),
                 "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none).",
                 ErrorId::kUndumpable});
 }
 
-void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
-  refuse_if_device(pid, file, check.blockers);
+void check_descriptor(const SaveCheck& check, const OpenFile& file) {
+  refuse_if_device(file, check.blockers);
 }
 
 // The network card would go on using the GPU memory that the tracker has given up.
 void check_tracked_suspend(pid_t pid, Blockers& blockers) {
-  for (const OpenFile& file : open_files_of(pid)) refuse_if_device(pid, file, blockers);
+  for (const OpenFile& file : open_files_of(pid)) refuse_if_device(file, blockers);
 }
 
 }  // namespace rdma

@@ -121,8 +121,7 @@ Access access_of(const struct stat& status, Attributes attributes) {
 }
 
 Access access_of(int fd, const std::string& what) {
-  struct stat status {};
-  if (::fstat(fd, &status) != 0) throw os_error("examine " + what, errno);
+  const struct stat status = stat_of(fd, what);
   return access_of(status, attributes_of(fd, what));
 }
 

@@ -1,7 +1,5 @@
 #include "core/resources/files/file_digests.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <thread>
 
@@ -20,9 +18,7 @@ Path cache_file() {
 }
 
 struct stat status_of(const FileToRead& file) {
-  struct stat status {};
-  ::fstat(file.fd.get(), &status);
-  return status;
+  return stat_of(file.fd.get());
 }
 
 }  // namespace
@@ -82,15 +78,12 @@ void FileDigests::store(const std::vector<Entry>& more) {
   std::vector<Entry> entries = load();
   entries.insert(entries.end(), more.begin(), more.end());
   const Bytes bytes = std::as_bytes(std::span(entries).last(std::min(entries.size(), kEntriesMax)));
-  std::string text(sizeof(Hash), '\0');
-  ckpt::store(std::as_writable_bytes(std::span(text)), hash_of(bytes));
-  text.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  try {
+  const std::string text = std::string(text_of(bytes_of(hash_of(bytes)))).append(text_of(bytes));
+  // If this fails, the next command reads the files again.
+  log::if_fails(log::detail, [&] {
     make_private_directory(cache_file().parent_path());
     replace_text(cache_file(), text);
-  } catch (const Error& error) {
-    log::detail(error.what());  // the next command reads the files again
-  }
+  });
 }
 
 FileDigests FileDigests::of_this_host() {

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <map>
@@ -63,8 +62,7 @@ std::vector<HeldFile> find_held_files(const DescriptorTables& tables, const Memo
       file.is_written = file.is_written || is_written;
       return &file;
     };
-    std::error_code gone;
-    add(std::filesystem::read_symlink(proc_path(pid, "cwd"), gone), "cwd", false);
+    add(link_target(proc_path(pid, "cwd")), "cwd", false);
     for (const OpenFile& open : table.files) {
       HeldFile* file =
           add(open.target, fmt::format("fd/{}", open.fd), (open.flags & O_ACCMODE) != O_RDONLY);
@@ -76,10 +74,8 @@ std::vector<HeldFile> find_held_files(const DescriptorTables& tables, const Memo
       // The map spells a newline as \012.
       const bool escaped = region.path.find('\\') != std::string::npos;
       const bool is_stored_to = region.permissions[1] == 'w' && region.permissions[3] == 's';
-      HeldFile* file =
-          add(escaped ? std::filesystem::read_symlink(proc_path(pid, entry), gone).string()
-                      : region.path,
-              entry, is_stored_to);
+      HeldFile* file = add(escaped ? link_target(proc_path(pid, entry)).string() : region.path,
+                           entry, is_stored_to);
       if (file != nullptr && is_stored_to) file->is_stored_to = true;
     }
   }

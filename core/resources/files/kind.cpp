@@ -14,32 +14,29 @@ void find(JobResources& resources) {
 }
 
 // CRIU or ckpt would have to open it, to save its content.
-void check_descriptor(const SaveCheck& check, pid_t pid, const OpenFile& file) {
+void check_descriptor(const SaveCheck& check, const OpenFile& file) {
   const bool is_unreadable =
       is_in_shared_memory(file.target) && (file.flags & O_ACCMODE) == O_WRONLY;
   if (!file.has_write_lease() || (file.status.st_nlink > 0 && !is_unreadable)) return;
   check.blockers.add(
-      undumpable(pid, file, "a write lease on " + file.target, "Give up the lease in the job."));
+      undumpable(file, "a write lease on " + file.target, "Give up the lease in the job."));
 }
 
 std::vector<NeededNode> nodes_of(const JobResources& resources) {
   std::set<std::uint64_t> own;
   for (const pid_t pid : resources.tree) own.insert(static_cast<std::uint64_t>(inner_id(pid)));
   std::set<NeededNode> nodes;
-  for (const auto& [pid, files] : resources.descriptors) {
-    for (const OpenFile& file : files) {
-      const std::vector<std::string_view> parts = split(file.target, "/");
-      if (!file.target.starts_with('/') || parts.empty() || file.target.ends_with(" (deleted)"))
-        continue;
-      const bool is_remade =
-          std::ranges::any_of(resources.remade_files,
-                              [&](const RemadeFile& remade) { return remade.path == file.target; });
-      const bool is_about_host =
-          parts[0] == "sys" || (parts[0] == "proc" && parts.size() > 1 && !is_remade &&
-                                !own.contains(leading_number(parts[1]).value_or(0)));
-      if (S_ISFIFO(file.status.st_mode) || is_about_host)
-        nodes.insert({file.target, file.status.st_mode & S_IFMT});
-    }
+  for (const OpenFile& file : all_files(resources.descriptors)) {
+    const std::vector<std::string_view> parts = split(file.target, "/");
+    if (!file.target.starts_with('/') || parts.empty() || file.target.ends_with(" (deleted)"))
+      continue;
+    const bool is_remade =
+        std::ranges::count(resources.remade_files, file.target, &RemadeFile::path) > 0;
+    const bool is_about_host =
+        parts[0] == "sys" || (parts[0] == "proc" && parts.size() > 1 && !is_remade &&
+                              !own.contains(leading_number(parts[1]).value_or(0)));
+    if (S_ISFIFO(file.status.st_mode) || is_about_host)
+      nodes.insert({file.target, file.status.st_mode & S_IFMT});
   }
   return {nodes.begin(), nodes.end()};
 }

@@ -9,8 +9,7 @@
 namespace ckpt {
 
 Leases::Leases() {
-  const std::string table = read_text("/proc/locks").value_or("");
-  for (const std::string_view line : split(table, "\n")) {
+  for (const std::string& line : lines_of("/proc/locks")) {
     // Such as "1: LEASE ACTIVE WRITE 4242 fe:01:1234 0 EOF".
     const std::vector<std::string_view> words = split(line, " :");
     if (words.size() < 8 || words[1] != "LEASE") continue;

@@ -51,16 +51,14 @@ Hash sample_of(const UniqueFd& fd, std::uint64_t size) {
 // The inodes of whose opening or reading an inotify or fanotify descriptor tells.
 std::set<ino_t> watched_for_reads(const DescriptorTables& tables) {
   std::set<ino_t> inodes;
-  for (const auto& [pid, files] : tables) {
-    for (const OpenFile& file : files) {
-      for (const std::string_view line : split(file.info, "\n")) {
-        const auto field = [&](std::string_view key) {
-          const std::size_t at = line.find(key);
-          return at == line.npos ? 0 : leading_number(line.substr(at + key.size()), 16).value_or(0);
-        };
-        if ((field(" mask:") & (IN_OPEN | IN_ACCESS | IN_CLOSE_NOWRITE)) != 0)
-          inodes.insert(field(" ino:"));
-      }
+  for (const OpenFile& file : all_files(tables)) {
+    for (const std::string_view line : split(file.info, "\n")) {
+      const auto field = [&](std::string_view key) {
+        const std::size_t at = line.find(key);
+        return at == line.npos ? 0 : leading_number(line.substr(at + key.size()), 16).value_or(0);
+      };
+      if ((field(" mask:") & (IN_OPEN | IN_ACCESS | IN_CLOSE_NOWRITE)) != 0)
+        inodes.insert(field(" ino:"));
     }
   }
   return inodes;

@@ -1,5 +1,7 @@
 // The instruction sets by which the job may have chosen its code.
 
+#include <algorithm>
+
 #include "core/os/host.h"
 #include "core/resources/kind.h"
 
@@ -9,10 +11,9 @@ namespace cpu {
 void check_restore(const RestoreCheck& check) {
   const Manifest& manifest = check.manifest;
   const HostInfo here = describe_host();
-  const std::set<std::string> present(here.cpu_features.begin(), here.cpu_features.end());
   std::string missing;
   for (const std::string& feature : manifest.host.cpu_features) {
-    if (!present.contains(feature)) missing += " " + feature;
+    if (std::ranges::count(here.cpu_features, feature) == 0) missing += " " + feature;
   }
   if (missing.empty()) return;
   check.blockers.add(

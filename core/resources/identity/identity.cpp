@@ -36,13 +36,11 @@ struct Descriptors {
     for (const std::string& name : list_directory(proc_path(pid, "fd"))) {
       const int fd = static_cast<int>(leading_number(name).value_or(0));
       const Path link = proc_path(pid, "fd/" + name);
-      std::error_code gone;
-      const std::string target = std::filesystem::read_symlink(link, gone);
+      const std::string target = link_target(link);
       taken.insert(fd);
       // The job may have opened the file again, to read it.
-      struct stat access {};
       if (target == fmt::format("/memfd:{} (deleted)", kFileName) &&
-          ::lstat(link.c_str(), &access) == 0 && (access.st_mode & S_IWUSR) != 0)
+          (lstat_of(link).st_mode & S_IWUSR) != 0)
         identities.push_back(fd);
       if (target.starts_with(kNoticePrefix))
         wanted_signals.insert(leading_number(target.substr(kNoticePrefix.size())).value_or(0));
@@ -180,22 +178,13 @@ std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::
   return generation;
 }
 
-class Identity final : public Rebuild {
- public:
-  explicit Identity(const RestoreScope& scope) : scope_(scope) {}
-
-  void finish(const BuiltJob& job) override {
-    scope_.report.generation =
-        give_identity(job.processes, scope_.manifest.id, scope_.options.identity);
-  }
-
- private:
-  const RestoreScope& scope_;
-};
+void tell_who_it_is(const RestoreScope& scope, const BuiltJob& job) {
+  scope.report.generation = give_identity(job.processes, scope.manifest.id, scope.options.identity);
+}
 
 }  // namespace
 
-const kinds::Kind kinds::kIdentity = {.rebuild = kinds::make<Identity>};
+const kinds::Kind kinds::kIdentity = {.finish_restore = tell_who_it_is};
 
 bool is_notice(int signal) {
   return signal >= 1 && signal <= SIGRTMAX && signal != SIGKILL &&

@@ -11,9 +11,8 @@ namespace pids {
 bool are_free(const std::set<pid_t>& pids, const std::function<bool(pid_t)>& is_reserved) {
   // A job that has just ended holds them until its parent has noticed.
   const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
-  const std::uint64_t limit =
-      leading_number(read_text("/proc/sys/kernel/pid_max").value_or("")).value_or(~0ULL);
-  const bool unheld = std::all_of(pids.begin(), pids.end(), [&](pid_t pid) {
+  const std::uint64_t limit = number_in("/proc/sys/kernel/pid_max").value_or(~0ULL);
+  const bool unheld = std::ranges::all_of(pids, [&](pid_t pid) {
     std::optional<ProcessStatus> holder;
     while ((holder = process_status(pid)) && holder->has_ended() && Clock::now() < deadline) {
       std::this_thread::sleep_for(kPollInterval);

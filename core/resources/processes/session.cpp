@@ -23,7 +23,7 @@ void check_process(const SaveCheck& check, const ProcessStatus& process) {
 }
 
 void prepare_dump(ProcessId id) {
-  if (process_status(id.pid).value_or(ProcessStatus()).session != 0) return;
+  if (status_or_blank(id.pid).session != 0) return;
   try {
     Tracee thread(id.pid);
     RemoteCaller(id.pid, thread).system_call("start a session", SYS_setsid, {});

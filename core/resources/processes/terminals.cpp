@@ -7,11 +7,8 @@ namespace terminals {
 
 void describe(const JobResources& resources, Manifest& manifest) {
   std::set<int> numbers;
-  for (const auto& [pid, files] : resources.descriptors) {
-    for (const OpenFile& file : files) {
-      if (file.target.ends_with("/ptmx"))
-        numbers.insert(static_cast<int>(file.number("tty-index")));
-    }
+  for (const OpenFile& file : all_files(resources.descriptors)) {
+    if (file.target.ends_with("/ptmx")) numbers.insert(static_cast<int>(file.number("tty-index")));
   }
   manifest.terminals.assign(numbers.begin(), numbers.end());
 }

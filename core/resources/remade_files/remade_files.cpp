@@ -28,9 +28,8 @@ bool is_of_later_thread(const std::string& path, const JobResources& resources) 
 // Of the mounts that CRIU will see. A process that has changed its root lists only some.
 std::set<std::uint64_t> mounts_around(pid_t root) {
   const pid_t witness = share_namespace(root, ::getpid(), "mnt") ? ::getpid() : root;
-  const std::string table = read_text(proc_path(witness, "mountinfo")).value_or("");
   std::set<std::uint64_t> ids;
-  for (const std::string_view line : split(table, "\n"))
+  for (const std::string& line : lines_of(proc_path(witness, "mountinfo")))
     ids.insert(leading_number(line).value_or(0));
   return ids;
 }
@@ -44,50 +43,46 @@ bool needs_mount(const OpenFile& file) {
 
 // Where the job can open the file again, or nothing. The name of a device such as /dev/null loses
 // its start when its mount goes.
-std::string path_to_reopen(pid_t pid, const OpenFile& file) {
+std::string path_to_reopen(const OpenFile& file) {
   const bool is_device = S_ISCHR(file.status.st_mode);
   const std::string path = is_device ? "/dev" / Path(file.target).filename() : Path(file.target);
   struct stat here {};
-  if (::stat((proc_path(pid, "root").native() + path).c_str(), &here) != 0) return "";
-  const bool is_same = is_device
-                           ? here.st_rdev == file.status.st_rdev
-                           : here.st_dev == file.status.st_dev && here.st_ino == file.status.st_ino;
+  if (::stat((proc_path(file.pid, "root").native() + path).c_str(), &here) != 0) return "";
+  const bool is_same =
+      is_device ? here.st_rdev == file.status.st_rdev : inode_of(here) == inode_of(file.status);
   return is_same ? path : "";
 }
 
 void find(JobResources& resources) {
   const std::set<std::uint64_t> mounts = mounts_around(resources.tree[0]);
-  for (const auto& [pid, files] : resources.descriptors) {
-    for (const OpenFile& file : files) {
-      const auto add = [&, owner = pid](RemadeFile::Kind kind, std::uint64_t value,
-                                        const std::string& id = "") {
-        resources.remade_files.push_back(
-            {kind, inner_id(owner), file.fd, file.flags, value, file.target, id});
-      };
-      if (file.target == "anon_inode:[eventfd]" && file.number("eventfd-semaphore") != 0) {
-        add(kSemaphore, file.number("eventfd-count", 16));
-      } else if (is_of_later_thread(file.target, resources)) {
-        add(kThreadFile, file.number("pos"));
-      } else if (needs_mount(file) && !mounts.contains(file.number("mnt_id"))) {
-        if (const std::string path = path_to_reopen(pid, file); !path.empty()) {
-          add(kForeignMount, 0,
-              fmt::format("file[{:x}:{:x}]", file.number("mnt_id"), file.status.st_ino));
-          resources.remade_files.back().path = path;
-        } else if (!is_message_queue(pid, file)) {
-          resources.off_mounts.emplace_back(pid, file);
-        }
+  for (const OpenFile& file : all_files(resources.descriptors)) {
+    const auto add = [&](RemadeFile::Kind kind, std::uint64_t value, const std::string& id = "") {
+      resources.remade_files.push_back(
+          {kind, inner_id(file.pid), file.fd, file.flags, value, file.target, id});
+    };
+    if (file.target == "anon_inode:[eventfd]" && file.number("eventfd-semaphore") != 0) {
+      add(kSemaphore, file.number("eventfd-count", 16));
+    } else if (is_of_later_thread(file.target, resources)) {
+      add(kThreadFile, file.number("pos"));
+    } else if (needs_mount(file) && !mounts.contains(file.number("mnt_id"))) {
+      if (const std::string path = path_to_reopen(file); !path.empty()) {
+        add(kForeignMount, 0,
+            fmt::format("file[{:x}:{:x}]", file.number("mnt_id"), file.status.st_ino));
+        resources.remade_files.back().path = path;
+      } else if (!is_message_queue(file)) {
+        resources.off_mounts.push_back(file);
       }
     }
   }
 }
 
 void check_job(const SaveCheck& check) {
-  for (const auto& [pid, file] : check.resources.off_mounts) {
-    if (!is_outside_containers(pid) || !process_status(pid)) continue;
-    check.blockers.add({pid,
+  for (const OpenFile& file : check.resources.off_mounts) {
+    if (!is_outside_containers(file.pid) || !process_status(file.pid)) continue;
+    check.blockers.add({file.pid,
                         fmt::format("process {} holds {} (fd {}), whose file system is not "
                                     "mounted there",
-                                    pid, file.target, file.fd),
+                                    file.pid, file.target, file.fd),
                         "Mount it at that place, or close the file in the job.",
                         ErrorId::kFileUnmounted});
   }
@@ -103,7 +98,8 @@ void describe(const JobResources& resources, Manifest& manifest) {
   manifest.remade_files = resources.remade_files;
 }
 
-void finish_restore(const Manifest& manifest, const BuiltJob& job) {
+void finish_restore(const RestoreScope& scope, const BuiltJob& job) {
+  const Manifest& manifest = scope.manifest;
   for (const RemadeFile& file : manifest.remade_files) {
     if (file.kind != kThreadFile) continue;
     UniqueFd ours;
@@ -127,7 +123,7 @@ const Kind kRemadeFiles = {.find = remade_files::find,
                            .check_job = remade_files::check_job,
                            .instruct_criu = remade_files::instruct_criu,
                            .describe = remade_files::describe,
-                           .rebuild = make<Finishing<remade_files::finish_restore>>};
+                           .finish_restore = remade_files::finish_restore};
 
 }  // namespace ckpt::kinds
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/resources/files/file_times.h"
 #include "core/resources/files/leases.h"
 
@@ -202,9 +203,7 @@ void FileCapture::prepare(const JobResources& job, ChunkStore& store) {
     }
     return true;
   };
-  for (std::size_t first = 0; first < waiting.size(); first += kFilesPerBatch) {
-    const auto batch =
-        std::span(waiting).subspan(first, std::min(kFilesPerBatch, waiting.size() - first));
+  for (const auto batch : batches_of(waiting, kFilesPerBatch)) {
     if (try_to_read(batch)) continue;
     for (const FoundFile* file : batch) try_to_read({&file, 1});
   }
@@ -249,9 +248,7 @@ void FileCapture::capture(const JobResources& job, ChunkStore& store, ChunkStore
 
   log::detail(fmt::format("{} of {} files are read in the pause", changed.size(), streams.size()));
   std::atomic<std::uint64_t> taken = 0;
-  for (std::size_t first = 0; first < changed.size(); first += kFilesPerBatch) {
-    const auto batch =
-        std::span(changed).subspan(first, std::min(kFilesPerBatch, changed.size() - first));
+  for (const auto batch : batches_of(changed, kFilesPerBatch)) {
     reader.read(batch, [&](std::size_t i, Chunk chunk) {
       chunk.stream = streams.at(inode_of(batch[i]->status));
       ((taken += chunk.bytes.size()) <= kSpooledBytesMax ? spool : store).store(chunk);

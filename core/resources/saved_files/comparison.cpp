@@ -1,6 +1,5 @@
 #include "core/resources/saved_files/comparison.h"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -15,10 +14,8 @@ constexpr std::size_t kNamedMax = 50;
 
 // As with `ckpt restore >run/restore.log`.
 bool is_our_output(const struct stat& status) {
-  return std::ranges::any_of(std::array{STDOUT_FILENO, STDERR_FILENO}, [&](int fd) {
-    struct stat ours {};
-    return ::fstat(fd, &ours) == 0 && ours.st_dev == status.st_dev && ours.st_ino == status.st_ino;
-  });
+  const auto is_it = [&](int fd) { return inode_of(stat_of(fd)) == inode_of(status); };
+  return is_it(STDOUT_FILENO) || is_it(STDERR_FILENO);
 }
 
 bool has_saved_content(Pipeline& pipeline, const FoundFile& file, std::span<const Extent> extents) {

@@ -60,11 +60,10 @@ class Files final : public Rebuild {
  private:
   void check_directories(Blockers& blockers) const {
     if (!scope_.options.replaces_files) return;
-    for (const Path& directory : directories_touched_by(differences_)) {
-      const std::optional<std::string> reason = scope_.reason_to_keep(directory);
-      if (!reason) continue;
+    const std::set<Path> touched = directories_touched_by(differences_);
+    for (const auto& [directory, reason] : scope_.reasons_to_keep(touched)) {
       blockers.add(
-          {0, fmt::format("--restore-files would disturb {}: {}", directory.string(), *reason),
+          {0, fmt::format("--restore-files would disturb {}: {}", directory.string(), reason),
            "Resume that job, or let that command end. Copy a snapshot to a place outside the saved "
            "paths, and restore it from there.",
            ErrorId::kInUse});

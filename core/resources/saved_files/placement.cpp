@@ -9,6 +9,7 @@
 #include <cstdio>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/base/scope_exit.h"
 
 namespace ckpt {
@@ -56,11 +57,9 @@ void set_times(const SavedFile& file) {
 }
 
 void put_access_back(const Path& directory, const Access& before) {
-  try {
+  log::if_fails(log::note, [&] {
     set_access(try_open_without_links(directory, O_RDONLY | O_DIRECTORY).get(), before, directory);
-  } catch (const Error& error) {
-    log::note(error.what());
-  }
+  });
 }
 
 UniqueFd open_directory(const Path& path) {
@@ -77,7 +76,7 @@ bool is_directory_in_overlay(const Path& path) {
 
 UniqueFd open_for_rewriting(const FoundFile& file) {
   const UniqueFd found = open_found(file);
-  return open_file(fmt::format("/proc/self/fd/{}", found.get()), O_RDWR | O_NONBLOCK);
+  return open_file(path_through(found.get()), O_RDWR | O_NONBLOCK);
 }
 
 // Leaves one hole of that size.
@@ -174,7 +173,7 @@ void PlacedFiles::move_aside(const Path& path) {
 void PlacedFiles::move_aside_by_entries(const Path& directory) {
   const UniqueFd fd = open_directory(directory);
   const Access before = access_of(fd.get(), directory);
-  for (const std::string& name : list_directory(fmt::format("/proc/self/fd/{}", fd.get())))
+  for (const std::string& name : list_directory(path_through(fd.get())))
     move_aside(directory / name);
   const Path name = directory.filename();
   must(::unlinkat(try_open_parent(directory).get(), name.c_str(), AT_REMOVEDIR), "remove",
@@ -318,9 +317,7 @@ void PlacedFiles::place(const FileDifferences& differences, bool replace) {
       make_node(*file);
     }
   }
-  for (std::size_t first = 0; first < regular.size(); first += kFilesPerBatch)
-    make_regular_files(
-        std::span(regular).subspan(first, std::min(kFilesPerBatch, regular.size() - first)));
+  for (const auto batch : batches_of(regular, kFilesPerBatch)) make_regular_files(batch);
   for (const SavedFile* file : links) link(originals.at(file->stream)->path, file->path);
 
   // New directories have been closed to others until now, and making entries has changed times.

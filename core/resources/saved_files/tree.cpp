@@ -4,7 +4,6 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include <array>
 #include <climits>
 
 #include "core/base/error.h"
@@ -39,13 +38,11 @@ void walk_entry(const UniqueFd& parent, const Path& path,
         0, ::readlinkat(parent.get(), name.c_str(), file.target.data(), PATH_MAX)));
     file.target.shrink_to_fit();
   } else {
-    file.attributes =
-        attributes_at(fmt::format("/proc/self/fd/{}/{}", parent.get(), name.native()), file.path);
+    file.attributes = attributes_at(path_through(parent.get()) / name, file.path);
   }
   if (!visit(file) || !S_ISDIR(mode)) return;
   const UniqueFd directory = open_if_present(path);
-  for (const std::string& entry :
-       list_directory(fmt::format("/proc/self/fd/{}", directory.get()))) {
+  for (const std::string& entry : list_directory(path_through(directory.get()))) {
     if (!entry.starts_with(kAsidePrefix)) walk_entry(directory, path / entry, visit);
   }
 }
@@ -79,8 +76,8 @@ UniqueFd open_found(const FoundFile& file) {
   UniqueFd fd = try_open_without_links(file.path, kFlags | O_NOATIME);
   if (!fd && errno == EPERM) fd = try_open_without_links(file.path, kFlags);
   if (!fd && errno != ENOENT && errno != ELOOP) throw os_error("open " + file.path, errno);
-  struct stat now {};
-  if (::fstat(fd.get(), &now) != 0 || now.st_ino != file.status.st_ino || !S_ISREG(now.st_mode)) {
+  const struct stat now = stat_of(fd.get());
+  if (now.st_ino != file.status.st_ino || !S_ISREG(now.st_mode)) {
     throw Error(Outcome::kUndone, file.path + " was replaced or deleted while ckpt was reading it",
                 "Stop the program outside the job that changes it.", ErrorId::kJobChanged);
   }

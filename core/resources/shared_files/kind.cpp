@@ -34,25 +34,11 @@ class Contents final : public Capture {
   Pipeline& pipeline_;
 };
 
-class Placed final : public Rebuild {
- public:
-  explicit Placed(const RestoreScope& scope) : scope_(scope) {}
-
-  void place_within(const Namespaces& namespaces, StandIns& /*stand_ins*/) override {
-    files_.emplace(scope_.pipeline, namespaces).place(scope_.snapshot);
-  }
-  void keep() override { files_->keep(); }
-
- private:
-  const RestoreScope& scope_;
-  std::optional<PlacedSharedFiles> files_;
-};
-
 }  // namespace shared_files
 
 const Kind kSharedFiles = {.describe = shared_files::describe,
                            .capture = make<shared_files::Contents>,
                            .check_restore = shared_files::check_restore,
-                           .rebuild = make<shared_files::Placed>};
+                           .rebuild = make<PlacedSharedFiles>};
 
 }  // namespace ckpt::kinds

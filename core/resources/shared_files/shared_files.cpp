@@ -23,8 +23,10 @@ Path backup_name(const Path& name) {
   return fmt::format(".ckpt-replaced-{}", to_hex(hash_of(text_bytes(name.native()))));
 }
 
-bool is_same_file(const struct stat& a, const struct stat& b) {
-  return a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+UniqueFd open_parent(const Namespaces& namespaces, const Path& path, const SharedFile& file) {
+  UniqueFd fd;
+  namespaces.run([&] { fd = open_or_make_directory(path.parent_path(), file.uid); });
+  return fd;
 }
 
 // A semaphore is mapped under a temporary name and then linked to its own, in the same directory.
@@ -53,13 +55,12 @@ UniqueFd open_existing(const SharedFile& file) {
 }
 
 bool is_as_saved(int fd, const Snapshot& snapshot, const SharedFile& file) {
-  struct stat status {};
-  if (::fstat(fd, &status) != 0 || !access_of(file).is_met_by(access_of(fd, file.names[0])) ||
-      static_cast<std::uint64_t>(status.st_size) != snapshot.manifest.streams[file.stream].bytes) {
+  if (!access_of(file).is_met_by(access_of(fd, file.names[0])) ||
+      file_size(fd, file.names[0]) != snapshot.manifest.streams[file.stream].bytes) {
     return false;
   }
   const auto extents = extents_of_stream(snapshot.chunks.extents, file.stream);
-  return std::all_of(extents.begin(), extents.end(), [&](const Extent& extent) {
+  return std::ranges::all_of(extents, [&](const Extent& extent) {
     const MutableBytes bytes = scratch_chunk().first(extent.length);
     read_at(fd, extent.offset, bytes, file.names[0]);
     return extent.is_zero() ? is_zero(bytes) : hash_of(bytes) == extent.hash;
@@ -133,60 +134,51 @@ PlacedSharedFiles::~PlacedSharedFiles() {
   }
 }
 
-UniqueFd PlacedSharedFiles::open_parent(const Path& path, const SharedFile& file) const {
-  UniqueFd fd;
-  namespaces_.run([&] { fd = open_or_make_directory(path.parent_path(), file.uid); });
-  return fd;
-}
-
 // Without a name, so that nobody sees it half written.
-UniqueFd PlacedSharedFiles::create(Snapshot& snapshot, const SharedFile& file) const {
+UniqueFd PlacedSharedFiles::create(const Namespaces& namespaces, const SharedFile& file) const {
   const std::string& name = file.names[0];
-  const std::uint64_t size = snapshot.manifest.streams[file.stream].bytes;
-  UniqueFd fd(::openat(open_parent(name, file).get(), ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  const std::uint64_t size = snapshot_.manifest.streams[file.stream].bytes;
+  UniqueFd fd(::openat(open_parent(namespaces, name, file).get(), ".",
+                       O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
   if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(size)) != 0)
     throw os_error("create " + name, errno);
   std::vector<Piece> pieces =
-      resolve_pieces(extents_of_stream(snapshot.chunks.extents, file.stream), size);
+      resolve_pieces(extents_of_stream(snapshot_.chunks.extents, file.stream), size);
   std::erase_if(pieces, [](const Piece& piece) { return piece.extent == nullptr; });
-  StreamLoader loader(pipeline_, *snapshot.chunks.records, std::move(pieces), kWindowBytes);
+  StreamLoader loader(pipeline_, *snapshot_.chunks.records, std::move(pieces), kWindowBytes);
   load_in_order(loader, kSlots, [&](std::uint64_t offset, Bytes bytes) {
-    ::lseek(fd.get(), static_cast<off_t>(offset), SEEK_SET);
-    write_all(fd.get(), bytes, name);
+    write_at(fd.get(), offset, bytes, name);
   });
   set_access(fd.get(), access_of(file), name);
   return fd;
 }
 
-void PlacedSharedFiles::place(Snapshot& snapshot) {
+void PlacedSharedFiles::place_within(const Namespaces& namespaces, StandIns& /*stand_ins*/) {
   // Parents first, so that each is made with its own mode.
-  std::vector<NeededFile> needed = snapshot.manifest.needed_files;
-  std::sort(needed.begin(), needed.end(),
-            [](const NeededFile& a, const NeededFile& b) { return a.path < b.path; });
+  std::vector<NeededFile> needed = snapshot_.manifest.needed_files;
+  std::ranges::sort(needed, {}, &NeededFile::path);
   for (const NeededFile& directory : needed) {
     if (!directory.is_directory || !is_in_shared_memory(directory.path)) continue;
-    namespaces_.run([&] {
+    namespaces.run([&] {
       if (::access(directory.path.c_str(), F_OK) == 0) return;
       const UniqueFd fd =
-          open_or_make_directory(directory.path, snapshot.manifest.processes[0].uid);
-      if (const auto access = access_of_directory(snapshot.manifest, directory.path))
+          open_or_make_directory(directory.path, snapshot_.manifest.processes[0].uid);
+      if (const auto access = access_of_directory(snapshot_.manifest, directory.path))
         return set_access(fd.get(), *access, directory.path);
       ::fchmod(fd.get(), directory.mode);
     });
   }
-  for (const SharedFile& file : snapshot.manifest.shared_files) {
+  for (const SharedFile& file : snapshot_.manifest.shared_files) {
     UniqueFd fd;
-    namespaces_.run([&] { fd = open_existing(file); });
-    if (!fd || !is_as_saved(fd.get(), snapshot, file)) fd = create(snapshot, file);
-    const Path source = fmt::format("/proc/self/fd/{}", fd.get());
-    struct stat wanted {};
-    ::fstat(fd.get(), &wanted);
+    namespaces.run([&] { fd = open_existing(file); });
+    if (!fd || !is_as_saved(fd.get(), snapshot_, file)) fd = create(namespaces, file);
+    const Path source = path_through(fd.get());
     for (const Path path : file.names) {
-      UniqueFd directory = open_parent(path, file);
+      UniqueFd directory = open_parent(namespaces, path, file);
       const Path name = path.filename();
       struct stat found {};
       if (::fstatat(directory.get(), name.c_str(), &found, AT_SYMLINK_NOFOLLOW) == 0) {
-        if (is_same_file(found, wanted)) continue;
+        if (inode_of(found) == inode_of(stat_of(fd.get()))) continue;
         ::renameat(directory.get(), name.c_str(), directory.get(), backup_name(name).c_str());
       }
       const int parent = made_.emplace_back(Entry{std::move(directory), name}).directory.get();

@@ -5,6 +5,7 @@
 #include "core/os/namespaces.h"
 #include "core/pipeline/chunk_store.h"
 #include "core/resources/files/job_files.h"
+#include "core/resources/rebuild.h"
 
 // The files in /dev/shm that a job holds: semaphores and shared memory. They are part of its
 // memory, but CRIU takes them for files that will still be there.
@@ -20,16 +21,14 @@ std::vector<Blocker> conflicting_shared_files(const Snapshot& snapshot);
 
 /// Puts a snapshot's shared files in place, over unused ones that differ. Until keep(), destroying
 /// it puts everything back.
-class PlacedSharedFiles {
+class PlacedSharedFiles final : public Rebuild {
  public:
-  PlacedSharedFiles(Pipeline& pipeline, const Namespaces& namespaces)
-      : pipeline_(pipeline), namespaces_(namespaces) {}
-  PlacedSharedFiles(const PlacedSharedFiles&) = delete;
-  PlacedSharedFiles& operator=(const PlacedSharedFiles&) = delete;
-  ~PlacedSharedFiles();
+  explicit PlacedSharedFiles(const RestoreScope& scope)
+      : pipeline_(scope.pipeline), snapshot_(scope.snapshot) {}
+  ~PlacedSharedFiles() override;
 
-  void place(Snapshot& snapshot);
-  void keep() { kept_ = true; }
+  void place_within(const Namespaces& namespaces, StandIns& stand_ins) override;
+  void keep() override { kept_ = true; }
 
  private:
   struct Entry {
@@ -37,11 +36,10 @@ class PlacedSharedFiles {
     Path name;
   };
 
-  UniqueFd create(Snapshot& snapshot, const SharedFile& file) const;
-  UniqueFd open_parent(const Path& path, const SharedFile& file) const;
+  UniqueFd create(const Namespaces& namespaces, const SharedFile& file) const;
 
   Pipeline& pipeline_;
-  const Namespaces& namespaces_;
+  Snapshot& snapshot_;
   std::vector<Entry> made_;
   bool kept_ = false;
 };

@@ -13,6 +13,7 @@
 #include "core/os/shelter.h"
 #include "core/os/state_directory.h"
 #include "core/os/subprocess.h"
+#include "core/os/unix_socket.h"
 
 namespace ckpt {
 
@@ -41,13 +42,6 @@ void fields(Record& record, Visit visit) {
   visit("keeper", record.keeper);
   visit("until", record.until);
   visit("connections", record.connections);
-}
-
-bool reuses_address(const UniqueFd& socket) {
-  int value = 0;
-  socklen_t size = sizeof value;
-  ::getsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &value, &size);
-  return value != 0;
 }
 
 void set_reuse_of_address(const UniqueFd& socket, bool reuses) {
@@ -80,8 +74,7 @@ std::optional<KeptConnections> KeptConnections::take(const std::string& snapshot
   KeptConnections kept(snapshot_id);
   const std::optional<std::string> text = read_text(kept.record_);
   if (!text) return std::nullopt;
-  Record record;
-  from_json_value(Json::parse(*text), record);
+  auto record = parse_as<Record>(*text);
   int error_number = 0;
   for (std::size_t i = 0; i < record.connections.size() && error_number == 0; ++i) {
     const int fd = kFirstSocket + static_cast<int>(i);
@@ -102,7 +95,7 @@ std::optional<KeptConnections> KeptConnections::take(const std::string& snapshot
 void KeptConnections::keep_for(Duration lifetime) {
   until_ = wall_time() + static_cast<std::uint64_t>(std::chrono::nanoseconds(lifetime).count());
   for (std::size_t i = 0; i < count(); ++i) {
-    connections_[i].reuses_address = reuses_address(sockets_[i]);
+    connections_[i].reuses_address = option_of(sockets_[i].get(), SO_REUSEADDR) != 0;
     // Or an accepted connection would keep the job from listening at its port again.
     set_reuse_of_address(sockets_[i], true);
   }
@@ -122,8 +115,7 @@ void KeptConnections::start_keeper() {
   Subprocess keeper(options);
   // The job has ended, so the keeper need only last as long as the system's first process.
   Shelter(1).take_in(keeper.pid());
-  const Record record{process_status(keeper.pid()).value_or(ProcessStatus()).id, until_,
-                      connections_};
+  const Record record{status_or_blank(keeper.pid()).id, until_, connections_};
   replace_text(record_, to_json_value(record).dump());
   keeper.disown();
   sockets_.clear();

@@ -116,8 +116,7 @@ void place_listeners(const Manifest& manifest, Namespaces::Plan& plan, Blockers&
       return (file.path + "/").starts_with((*entry / "").native());
     };
     if (listener.port != 0) plan.addresses.insert(listener.address);
-    if (entry &&
-        std::none_of(manifest.needed_files.begin(), manifest.needed_files.end(), is_within)) {
+    if (entry && std::ranges::none_of(manifest.needed_files, is_within)) {
       plan.hidden.insert(*entry);
     } else if (!plan.isolated || plan.network || is_socket_file(listener)) {
       exposed.push_back(listener);

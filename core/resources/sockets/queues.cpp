@@ -36,7 +36,8 @@ void check_socket(const SaveCheck& check, const JobSocket& socket) {
   }
   if (!socket.has_input || socket.domain == AF_UNIX || socket.is_inner) return;
   if (socket.domain == AF_NETLINK) {
-    check.blockers.add(undumpable(pid, {socket.fd}, "a netlink socket with unread messages",
+    check.blockers.add(undumpable({.fd = socket.fd, .pid = pid},
+                                  "a netlink socket with unread messages",
                                   "Have the job read them, or close that socket."));
   } else if (socket.is_listening && awaits_itself(check.resources.sockets, socket)) {
     check.blockers.add({pid,
@@ -64,26 +65,25 @@ void check_queues(const SaveCheck& check) {
     if (attachment.kind == Attachment::Kind::kPipe || attachment.kind == Attachment::Kind::kSocket)
       outer.insert(attachment.id);
   }
-  for (const auto& [pid, files] : check.resources.descriptors) {
-    for (const OpenFile& file : files) {
-      const bool is_watch =
-          file.target == "anon_inode:inotify" || file.target == "anon_inode:[fanotify]";
-      if (is_watch && has_input(pid, file.fd)) {
-        check.blockers.add({pid,
-                            fmt::format("process {} has unread events about files (fd {}), which "
-                                        "would be lost",
-                                        pid, file.fd),
-                            "Run the command again once it has read them.", ErrorId::kQueuedEvents,
-                            kDiffers});
-      } else if ((file.flags & O_ACCMODE) != O_WRONLY && outer.erase(file.target) > 0 &&
-                 has_input(pid, file.fd)) {
-        check.blockers.add({pid,
-                            fmt::format("the unread input that process {} has from outside the job "
-                                        "(fd {}) is not saved",
-                                        pid, file.fd),
-                            "A restored job is no longer connected to its sender.",
-                            ErrorId::kUnreadInput, kWarns});
-      }
+  for (const OpenFile& file : all_files(check.resources.descriptors)) {
+    const pid_t pid = file.pid;
+    const bool is_watch =
+        file.target == "anon_inode:inotify" || file.target == "anon_inode:[fanotify]";
+    if (is_watch && has_input(pid, file.fd)) {
+      check.blockers.add({pid,
+                          fmt::format("process {} has unread events about files (fd {}), which "
+                                      "would be lost",
+                                      pid, file.fd),
+                          "Run the command again once it has read them.", ErrorId::kQueuedEvents,
+                          kDiffers});
+    } else if ((file.flags & O_ACCMODE) != O_WRONLY && outer.erase(file.target) > 0 &&
+               has_input(pid, file.fd)) {
+      check.blockers.add({pid,
+                          fmt::format("the unread input that process {} has from outside the job "
+                                      "(fd {}) is not saved",
+                                      pid, file.fd),
+                          "A restored job is no longer connected to its sender.",
+                          ErrorId::kUnreadInput, kWarns});
     }
   }
 }

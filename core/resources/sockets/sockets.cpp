@@ -16,17 +16,11 @@
 #include "core/os/procfs.h"
 #include "core/os/socket_address.h"
 #include "core/os/socket_diagnostics.h"
+#include "core/os/unix_socket.h"
 
 namespace ckpt {
 
 namespace {
-
-int option_of(int socket, int name) {
-  int value = 0;
-  socklen_t size = sizeof value;
-  ::getsockopt(socket, SOL_SOCKET, name, &value, &size);
-  return value;
-}
 
 // Its address is empty if that end of the socket has none.
 template <typename Ask>
@@ -54,9 +48,7 @@ Listener end_of(int socket, Ask ask) {
 
 // As getpeername, but also for a connection that is being opened.
 int get_peer_or_goal(int socket, sockaddr* address, socklen_t* size) {
-  tcp_info info{};
-  socklen_t info_size = sizeof info;
-  ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &info_size);
+  const tcp_info info = option_of(socket, TCP_INFO, tcp_info(), IPPROTO_TCP);
   if (info.tcpi_state != TCP_SYN_SENT) return ::getpeername(socket, address, size);
   *size = option_of(socket, SO_DOMAIN) == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
   return ::getsockopt(socket, SOL_SOCKET, SO_PEERNAME, address, size);
@@ -65,16 +57,13 @@ int get_peer_or_goal(int socket, sockaddr* address, socklen_t* size) {
 std::string target_of(std::uint32_t inode) { return fmt::format("socket:[{}]", inode); }
 
 bool is_made_by_job(const JobSocket& socket, const DescriptorTables& tables) {
-  ucred maker{};
-  socklen_t size = sizeof maker;
-  ::getsockopt(copy_descriptor(socket.pid, socket.fd).get(), SOL_SOCKET, SO_PEERCRED, &maker,
-               &size);
+  const auto maker = option_of<ucred>(copy_descriptor(socket.pid, socket.fd).get(), SO_PEERCRED);
   // A socket that was accepted or connected names its peer's process there, and a pair its maker.
   return std::ranges::count(tables, maker.pid, &DescriptorTable::pid) > 0;
 }
 
-JobSocket examine(pid_t pid, const OpenFile& file, int copy) {
-  JobSocket socket{pid,
+JobSocket examine(const OpenFile& file, int copy) {
+  JobSocket socket{file.pid,
                    file.fd,
                    file.target,
                    option_of(copy, SO_DOMAIN),
@@ -98,11 +87,8 @@ int unread_bytes(const UniqueFd& socket) {
 // would miss those bytes at both ends.
 bool grows_when_peeked(const UniqueFd& socket) {
   const int before = unread_bytes(socket);
-  int offset = -1;
-  socklen_t size = sizeof offset;
-  ::getsockopt(socket.get(), SOL_SOCKET, SO_PEEK_OFF, &offset, &size);
   // A peek would move the job's offset.
-  if (before == 0 || offset >= 0) return false;
+  if (before == 0 || option_of(socket.get(), SO_PEEK_OFF, -1) >= 0) return false;
   ::recv(socket.get(), nullptr, static_cast<std::size_t>(before),
          MSG_PEEK | MSG_TRUNC | MSG_DONTWAIT);
   return unread_bytes(socket) > before;
@@ -116,10 +102,9 @@ std::vector<Listener> JobSockets::listeners() const {
     const bool receives_datagrams =
         socket.near.type == SOCK_DGRAM && !outer.contains(socket.target) &&
         (socket.domain == AF_UNIX || (socket.protocol == IPPROTO_UDP && socket.near.port != 0));
-    std::error_code missing;
     const bool is_deleted =
         socket.near.address.starts_with('/') &&
-        !std::filesystem::exists(proc_path(socket.pid, "root" + socket.near.address), missing);
+        stat_of(proc_path(socket.pid, "root" + socket.near.address)).st_mode == 0;
     if (!socket.near.address.empty() && !is_deleted && (socket.is_listening || receives_datagrams))
       found.insert(socket.near);
   }
@@ -127,10 +112,8 @@ std::vector<Listener> JobSockets::listeners() const {
 }
 
 bool has_descriptors_in_flight(const DescriptorTables& tables) {
-  return std::ranges::any_of(tables, [](const DescriptorTable& table) {
-    return std::ranges::any_of(table.files, [](const OpenFile& file) {
-      return file.target.starts_with("socket:") && file.number("scm_fds") > 0;
-    });
+  return std::ranges::any_of(all_files(tables), [](const OpenFile& file) {
+    return file.target.starts_with("socket:") && file.number("scm_fds") > 0;
   });
 }
 
@@ -149,17 +132,15 @@ JobSockets find_sockets(const DescriptorTables& tables) {
   JobSockets found;
   std::set<std::string> seen;
   std::set<std::pair<Listener, Listener>> connections;
-  for (const auto& [pid, files] : tables) {
-    for (const OpenFile& file : files) {
-      if (!file.target.starts_with("socket:") || seen.contains(file.target)) continue;
-      const UniqueFd copy = copy_descriptor(pid, file.fd);
-      // The job may have closed it, and used its number again.
-      if (option_of(copy.get(), SO_TYPE) == 0) continue;
-      seen.insert(file.target);
-      const JobSocket& socket = found.all.emplace_back(examine(pid, file, copy.get()));
-      found.has_internet_sockets |= socket.domain == AF_INET || socket.domain == AF_INET6;
-      if (socket.far.port != 0) connections.emplace(socket.near, socket.far);
-    }
+  for (const OpenFile& file : all_files(tables)) {
+    if (!file.target.starts_with("socket:") || seen.contains(file.target)) continue;
+    const UniqueFd copy = copy_descriptor(file.pid, file.fd);
+    // The job may have closed it, and used its number again.
+    if (option_of(copy.get(), SO_TYPE) == 0) continue;
+    seen.insert(file.target);
+    const JobSocket& socket = found.all.emplace_back(examine(file, copy.get()));
+    found.has_internet_sockets |= socket.domain == AF_INET || socket.domain == AF_INET6;
+    if (socket.far.port != 0) connections.emplace(socket.near, socket.far);
   }
   for (JobSocket& socket : found.all) {
     socket.is_inner = connections.contains({socket.far, socket.near});

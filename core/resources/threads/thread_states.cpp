@@ -200,7 +200,7 @@ void give_protection_keys(const ThreadState& state, pid_t id, BorrowedThread& th
 // CRIU's SIGSTOP may still be pending. A borrowed thread would keep it from the other threads.
 void wait_for_stop(pid_t thread) {
   const Clock::time_point deadline = Clock::now() + std::chrono::seconds(5);
-  while (process_status(thread).value_or(ProcessStatus()).state == 'R' && Clock::now() < deadline)
+  while (status_or_blank(thread).state == 'R' && Clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::microseconds(100));
 }
 
@@ -228,7 +228,8 @@ void give_state(const ThreadState& state, pid_t id) {
   tracee.request(PTRACE_SETREGSET, NT_X86_XSTATE, &buffer);
 }
 
-void finish_restore(const Manifest& manifest, const BuiltJob& job) {
+void finish_restore(const RestoreScope& scope, const BuiltJob& job) {
+  const Manifest& manifest = scope.manifest;
   if (manifest.thread_states.empty()) return;
   PidMap threads = restored_threads(manifest, job.pids);
   // Other threads need the main thread's permission, and may have lower IDs.
@@ -246,6 +247,6 @@ const Kind kThreadStates = {.check_process = thread_states::check_core_schedulin
                             .check_queues = thread_states::check_frozen,
                             .describe = thread_states::describe,
                             .check_restore = thread_states::check_restore,
-                            .rebuild = make<Finishing<thread_states::finish_restore>>};
+                            .finish_restore = thread_states::finish_restore};
 
 }  // namespace ckpt::kinds

@@ -58,7 +58,7 @@ void describe(const JobResources& resources, Manifest& manifest) {
       const long priority = ::syscall(SYS_ioprio_get, kOfThread, thread);
       if (priority > 0 && std::ranges::count(kUsualIoPriorities, priority) == 0)
         settings.io_priority = static_cast<int>(priority);
-      const auto slack = leading_number(read_text(proc_path(thread, "timerslack_ns")).value_or(""));
+      const auto slack = number_in(proc_path(thread, "timerslack_ns"));
       if (slack != kUsualTimerSlack) settings.timer_slack = slack.value_or(0);
       // ckpt places its own threads near the GPU that the job has at the time.
       if (settings == ThreadSettings() ||
@@ -100,7 +100,8 @@ void apply(const ThreadSettings& settings, pid_t thread, const std::vector<int>&
             slack);
 }
 
-void finish_restore(const Manifest& manifest, const BuiltJob& job) {
+void finish_restore(const RestoreScope& scope, const BuiltJob& job) {
+  const Manifest& manifest = scope.manifest;
   if (manifest.thread_settings.empty()) return;
   PidMap threads = restored_threads(manifest, job.pids);
   const std::vector<int> available =
@@ -123,6 +124,6 @@ PidMap restored_threads(const Manifest& manifest, const PidMap& pids) {
 
 const Kind kThreads = {.describe = threads::describe,
                        .check_restore = threads::check_restore,
-                       .rebuild = make<Finishing<threads::finish_restore>>};
+                       .finish_restore = threads::finish_restore};
 
 }  // namespace ckpt::kinds
