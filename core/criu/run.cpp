@@ -156,6 +156,12 @@ void CriuRun::show_log() const {
 Error CriuRun::failure() const {
   show_log();
   const std::string line = telling_log_line(read_text(directory_ / kLogName).value_or(""));
+  if (line.ends_with("Unable to create a thread: -17") ||
+      (line.find("Can't fork for") != std::string::npos && line.ends_with("File exists"))) {
+    return {Outcome::kUndone, "another program took one of the job's PIDs during the restore",
+            "Restore it again: it then gets a PID namespace if it needs one.",
+            ErrorId::kCriuFailed};
+  }
   return {Outcome::kUndone,
           fmt::format("CRIU could not {} the job: {}",
                       direction_ == Direction::kDump ? "dump" : "restore",

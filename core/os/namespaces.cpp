@@ -37,6 +37,7 @@ constexpr const char* kInitVariable = "CKPT_INIT";
 constexpr const char* kInitName = "ckpt-init";
 constexpr const char* kLastPidFile = "/proc/sys/kernel/ns_last_pid";
 constexpr int kInitLink = 3;
+constexpr std::string_view kInitIsReady = "ready";
 
 void must(int result, const char* action) {
   if (result != 0) throw os_error(action, errno);
@@ -252,9 +253,12 @@ Namespaces Namespaces::start_init(pid_t root, const std::set<pid_t>& pids,
   // CRIU also needs the PIDs of ended processes whose /proc files the job holds, which are often
   // next to its own.
   const pid_t first = root == 0 ? 20'000 : 1;
+  // Among the mounts of a job that has its own PIDs, /proc/self leads nowhere, and so the loader
+  // must be told where the libraries that come with ckpt are.
   const Subprocess::Options start{
       .command = {own_program()},
-      .environment = {fmt::format("{}={} {}", kInitVariable, root, safe_last_pid(first, pids))},
+      .environment = {fmt::format("{}={} {}", kInitVariable, root, safe_last_pid(first, pids)),
+                      "LD_ORIGIN_PATH=" + own_program().parent_path().string()},
       .descriptors = {{kInitLink, theirs.get()}},
       .directory = "/",
       .own_session = true};
@@ -264,10 +268,13 @@ Namespaces Namespaces::start_init(pid_t root, const std::set<pid_t>& pids,
     init.emplace(start);
   });
   theirs.reset();
-  const std::string failure = read_up_to(ours.get(), 512, kInitName);
-  if (!failure.empty())
-    throw Error(Outcome::kRefused, failure, "In a container, add --privileged.",
+  const std::string answer = read_up_to(ours.get(), 512, kInitName);
+  if (answer != kInitIsReady) {
+    throw Error(Outcome::kRefused, answer.empty() ? "ckpt cannot start in a new namespace" : answer,
+                answer.empty() ? "Install it where the job sees it too."
+                               : "In a container, add --privileged.",
                 ErrorId::kNoPrivileges);
+  }
   Namespaces made = of(init->pid());
   made.init_ = init->pid();
   made.init_link_ = std::move(ours);
@@ -359,6 +366,7 @@ std::optional<int> run_as_init() {
     must(::mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, nullptr),
          "mount the job's /proc");
     set_last_pid(std::string(numbers.at(1)));
+    write_all(kInitLink, text_bytes(kInitIsReady), "to ckpt");
   } catch (const Error& error) {
     write_all(kInitLink, text_bytes(error.what()), "to ckpt");
     return 1;

@@ -55,6 +55,18 @@ def test_taken_pids_give_a_namespace_from_which_the_job_can_be_saved_again(rig):
     assert set(rig.restore_copy(job, processes=3).pids) == set(taken)
 
 
+def test_a_pid_that_is_taken_during_the_restore_is_named_as_the_cause(rig):
+    job = rig.job(gpu=0)
+    rig.stop(job)
+    take_it = f"""
+        while [[ $1 == restore && ! -e /proc/{job.pid} ]]; do
+          echo {job.pid - 1} >/proc/sys/kernel/ns_last_pid
+          sleep 2 >/dev/null 2>&1 &
+        done"""
+    rig.restore(*rig.wrap_criu(take_it), code=1).says("took one of the job's PIDs", "again")
+    rig.restore_copy(job).check()
+
+
 def test_two_clones_run_beside_the_original(rig):
     job = rig.job()
     rig.save(job)

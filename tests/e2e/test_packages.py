@@ -1,5 +1,6 @@
 """What a new user gets: the packages, the help, and the manual."""
 
+import json
 import os
 import pty
 import re
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from rig import BUILD, CKPT, SOURCE
+
+CLONE = ["restore", "--json", "--clone", "--from"]
 
 
 def output_of(*command, **options):
@@ -58,6 +61,15 @@ def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generato
     job.check()
     alias = tree / "libexec/ckpt/bin/cuda-checkpoint"
     assert output_of(alias, "--get-state", "-p", job.pid, **options) == "running\n"
+
+    # A host that lacks one of its libraries, and a job whose /proc is not ckpt's.
+    hosts = Path(re.search(r"=> (\S+libpugixml\S+)", output_of("ldd", CKPT))[1]).resolve()
+    bare = ["unshare", "--mount", "sh", "-c", f'mount --bind /dev/null {hosts} && exec "$@"', "-"]
+    clone = rig.adopt(
+        json.loads(output_of(*bare, ckpt, *CLONE, "my snap", **options))["pid"], job.log
+    )
+    output_of(ckpt, "save", "--pid", clone.pid, "--to", "clone", "--stop", **options)
+    assert not clone.alive()
 
 
 @pytest.mark.unprivileged
