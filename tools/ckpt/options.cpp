@@ -16,7 +16,8 @@ constexpr const char* kDuration = "a duration, such as 500ms or 30s";
 constexpr Duration kLongestSpan = std::chrono::days(36'500);
 
 // `take` gets the value of each occurrence.
-CLI::Option* add_repeatable(CLI::App& app, const char* name, auto take, Help help, auto syntax) {
+CLI::Option* add_repeatable(CLI::App& app, const char* name, auto take, Help help,
+                            const auto& syntax) {
   const auto take_all = [=](const std::vector<std::string>& texts) {
     for (const std::string& text : texts) take(syntax.read(name, text));
   };
