@@ -7,25 +7,10 @@ import time
 
 import pytest
 
-from harness import GIB, SUPPORT, Job, memory_in_use, torch_job, wait_until, watching_memory
+from harness import GIB, SUPPORT, Job, memory_in_use, script, torch_job, wait_until, watching_memory
 from rig import TRACK
 
 pytestmark = pytest.mark.gpu
-
-# Takes all the GPU's free memory except for a given amount.
-HOG = """
-import ctypes, os, sys, time
-cuda = ctypes.CDLL("libcuda.so.1")
-context, pointer, free, total = (ctypes.c_uint64() for _ in range(4))
-cuda.cuInit(0)
-cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-cuda.cuCtxSetCurrent(context)
-cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-size = ctypes.c_size_t(free.value - int(sys.argv[1]))
-assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), size) == 0
-print(os.getpid(), "ready", flush=True)
-time.sleep(600)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +77,7 @@ def test_full_gpu(rig, reference, record_property):
     rig.ckpt("suspend", "--pid", reference.pid)
     # From too little room to enough. The first try that ckpt lets through must work.
     for extra in (-1024, 0, 8, 16, 24, 64, 1024):
-        hog = rig.start([sys.executable, "-c", HOG, needed + (extra << 20)])
+        hog = rig.start(script("neighbour_job", needed + (extra << 20)))
         outcome = rig.ckpt("resume", "--pid", reference.pid, code=None)
         hog.end()
         if outcome.code != 3:
