@@ -170,8 +170,7 @@ std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::
           fmt::format("process {} cannot tell that it has been restored: {}", pid, error.what()));
     }
     for (const std::uint64_t wanted : table.wanted_signals) {
-      if (is_in_mask(pid, "SigCgt", wanted) && is_notice(static_cast<int>(wanted)))
-        leave_signal(pid, static_cast<int>(wanted));
+      if (is_caught_notice(pid, wanted)) leave_signal(pid, static_cast<int>(wanted));
     }
   }
   if (signal != 0) leave_signal(top, signal);
@@ -185,6 +184,10 @@ void tell_who_it_is(const RestoreScope& scope, const BuiltJob& job) {
 }  // namespace
 
 const kinds::Kind kinds::kIdentity = {.finish_restore = tell_who_it_is};
+
+bool is_caught_notice(pid_t pid, std::uint64_t signal) {
+  return is_in_mask(pid, "SigCgt", signal) && is_notice(static_cast<int>(signal));
+}
 
 bool is_notice(int signal) {
   return signal >= 1 && signal <= SIGRTMAX && signal != SIGKILL &&

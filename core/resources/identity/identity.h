@@ -13,5 +13,7 @@ inline constexpr std::string_view kOwnKeyPrefix = "CKPT_";
 
 /// Whether it can tell a job of its restore, which those that end, stop or continue it cannot.
 bool is_notice(int signal);
+/// Whether it is such a signal, and the process has a handler for it.
+bool is_caught_notice(pid_t pid, std::uint64_t signal);
 
 }  // namespace ckpt

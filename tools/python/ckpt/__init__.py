@@ -17,6 +17,7 @@ from ._commands import (
     suspend,
     verify,
 )
+from ._discard import discard
 from ._errors import (
     Blocker,
     Damaged,
@@ -43,6 +44,7 @@ from ._results import (
     Snapshot,
 )
 from ._series import Series
+from ._snapshot import end_of_step, on_snapshot
 
 __all__ = [
     "Blocker",
@@ -68,12 +70,15 @@ __all__ = [
     "check",
     "copy",
     "delete",
+    "discard",
+    "end_of_step",
     "generation",
     "inspect",
     "list",
     "migrate",
     "no_snapshot",
     "on_restore",
+    "on_snapshot",
     "prune",
     "recover",
     "reseed",

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from . import _memfd
 
 _NAME = "ckpt-hold"
-# Not every build of Python has this constant.
-_F_OFD_SETLKW = 38
+# Not every build of Python has these constants.
+_F_OFD_GETLK, _F_OFD_SETLKW = 36, 38
+_FLOCK = struct.Struct("hhqqi4x")
 # ckpt shuts the gate first, so that new sections cannot keep it waiting for ever.
 _GATE, _INSIDE = 0, 1
 
@@ -31,7 +32,19 @@ _by_thread: dict[int, _Section] = {}
 
 
 def _lock(descriptor: int, byte: int, kind: int) -> None:
-    fcntl.fcntl(descriptor, _F_OFD_SETLKW, struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0))
+    fcntl.fcntl(descriptor, _F_OFD_SETLKW, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+
+
+def is_locked(descriptor: int, byte: int) -> bool:
+    """Whether ckpt has locked that byte of the file."""
+    question = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0)
+    kind: int = _FLOCK.unpack(fcntl.fcntl(descriptor, _F_OFD_GETLK, question))[0]
+    return kind != fcntl.F_UNLCK
+
+
+def is_inside() -> bool:
+    """Whether this thread holds snapshots off."""
+    return threading.get_ident() in _by_thread
 
 
 def _new_description() -> int:

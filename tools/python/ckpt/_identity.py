@@ -5,18 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import signal
 import stat
 import sys
-import threading
-import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from . import _memfd
-
-Callback = TypeVar("Callback", bound=Callable[[], object])
+from ._signals import Callback, call_all, status_field, take_free_signal
 
 _ESCAPED = "CKPT_ESCAPED_"
 
@@ -35,11 +30,6 @@ def _identity_of(process: str) -> bytes | None:
     return None
 
 
-def _status_field(process: str, name: bytes) -> str:
-    status = Path(f"/proc/{process}/status").read_bytes()
-    return status.partition(b"\n" + name + b":")[2].split()[0].decode()
-
-
 def _unescaped(value: str) -> str:
     plain = re.sub(rb"\\x([0-9a-f]{2})", lambda code: bytes([int(code[1], 16)]), value.encode())
     return plain.decode(errors="replace")
@@ -54,7 +44,7 @@ def values() -> dict[str, str]:
     # A child that was started since the restore may not have inherited the descriptor.
     while (identity := _identity_of(process)) is None:
         try:
-            process = _status_field(process, b"PPid")
+            process = status_field(process, b"PPid")
         except OSError:
             return {}
     # Not splitlines(), which also splits at characters that a value may have.
@@ -79,32 +69,13 @@ def _announce(*_: object) -> None:
     if instance == _announced_instance:
         return
     _announced_instance = instance
-    for callback in tuple(_callbacks):
-        try:
-            callback()
-        except Exception:
-            # Raising would hit whatever the job was doing, which may be a write to sys.stderr.
-            report = f"ckpt: an on_restore callback failed:\n{traceback.format_exc()}"
-            with contextlib.suppress(OSError):
-                os.write(2, report.encode(errors="replace"))
+    call_all(_callbacks, "on_restore")
 
 
 def _listen() -> None:
     global _announced_instance
-    if threading.current_thread() is not threading.main_thread():
-        raise RuntimeError("the first call of ckpt.on_restore must be on the main thread")
-    # The kernel also knows of the handlers that C libraries have set.
-    taken = 0
-    for field in (b"SigCgt", b"SigIgn", b"SigBlk"):
-        taken |= int(_status_field("self", field), 16)
-    # Libraries that do not look first take theirs from either end of the range.
-    for number in range(signal.SIGRTMAX - 8, signal.SIGRTMIN, -1):
-        if not taken >> (number - 1) & 1:
-            _announced_instance = values().get("CKPT_INSTANCE")
-            signal.signal(number, _announce)
-            _memfd.create(f"ckpt-notify-{number}")
-            return
-    raise RuntimeError("ckpt.on_restore needs a real-time signal, and none is free")
+    _announced_instance = values().get("CKPT_INSTANCE")
+    _memfd.create(f"ckpt-notify-{take_free_signal(_announce, 'on_restore')}")
 
 
 def on_restore(callback: Callback) -> Callback:
