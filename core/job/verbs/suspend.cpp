@@ -7,6 +7,7 @@
 #include "core/job/journal/rollback.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
+#include "core/resources/consent/readiness.h"
 
 namespace ckpt {
 namespace {
@@ -84,7 +85,10 @@ void suspend(const Context& context, const SuspendOptions& options) {
     // 3. Free the GPUs.
     context.monitor().expect(to_disk ? survey.gpu_bytes() : 0);
     if (!to_disk) context.report.raw_bytes = survey.gpu_bytes();
-    gpu->lock();
+    {
+      const ReadyJob ready(survey.pids(), context.tuning.lock_timeout, context.cancellation());
+      gpu->lock();
+    }
     std::vector<StreamInfo> streams = gpu->checkpoint();
 
     // 4. Commit the directory. A rollback reads it, and then deletes it.
