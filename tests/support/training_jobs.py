@@ -107,11 +107,11 @@ def littered():
 def join():
     """Two ranks on the CPU, and one on a GPU."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    store = f"file://{Path(f'store-{os.getpid()}').absolute()}"
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
-        dist.init_process_group("nccl", store, rank=0, world_size=1)
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     else:
+        store = f"file://{Path(f'store-{os.getpid()}').absolute()}"
         dist.init_process_group("gloo", store, rank=int(os.fork() == 0), world_size=2)
 
 
