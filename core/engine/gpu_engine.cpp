@@ -74,6 +74,9 @@ Checkpoint GpuEngine::checkpoint(const Tick& tick) {
     // Those that are left are of a process that has died.
     if (device_->has_late_chunks()) expect_running();
   };
+  taken.finish_late_chunks = [this](const Tick& late_tick) {
+    device_->finish_late_chunks(late_tick);
+  };
   return taken;
 }
 

@@ -41,7 +41,8 @@ struct CheckpointPlan {
   /// If the job is to run on: the snapshot's own store, which may be slow or far away. What stays
   /// on the GPU meanwhile needs no safe copy, so a mover may put it here instead, and later.
   ChunkStore* late_store = nullptr;
-  bool compress = true;  ///< On the GPU, where that costs no time.
+  std::uint64_t late_ram_bytes = 0;  ///< What it may pin for chunks on their way to `late_store`.
+  bool compress = true;              ///< On the GPU, where that costs no time.
 };
 
 /// What a checkpoint has taken off the GPU.
@@ -50,6 +51,9 @@ struct Checkpoint {
   /// Null if the streams are complete. Otherwise it puts their other chunks in the plan's late
   /// store. Call it once, after the engine's unlock() and before its disarm().
   std::function<void(const Tick&)> store_late_chunks;
+  /// Null likewise. It waits for the chunks that store_late_chunks has left on their way from RAM,
+  /// and needs the engine, but not the job.
+  std::function<void(const Tick&)> finish_late_chunks;
 };
 
 /// GPU state that a living process lacks, and must be given from outside.

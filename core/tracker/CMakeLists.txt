@@ -10,13 +10,22 @@ add_custom_command(OUTPUT "${ptx}" DEPENDS "${kernels}" DEPFILE "${ptx}.d"
 set_source_files_properties(memory/gpus.cpp PROPERTIES
   COMPILE_DEFINITIONS CKPT_KERNELS_FILE="${ptx}" OBJECT_DEPENDS "${ptx}")
 
-# The tracker runs inside other people's programs, so it may depend on libc alone.
+# The tracker runs inside other people's programs, so it may depend on libc alone. ckpt itself uses
+# the part that runs the kernels.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.S)
+file(GLOB kernel_sources driver.cpp memory/gpus.cpp memory/owned.cpp)
+list(REMOVE_ITEM sources ${kernel_sources})
+add_library(ckpt_kernels STATIC ${kernel_sources})
 add_library(ckpt_tracker MODULE ${sources})
+target_link_libraries(ckpt_tracker PRIVATE ckpt_kernels)
 target_compile_definitions(ckpt_tracker PRIVATE CKPT_STUB_COUNT=4096)
-target_compile_options(ckpt_tracker PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions -fno-rtti>)
-set_target_properties(ckpt_tracker PROPERTIES CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/ckpt"
+set_target_properties(ckpt_kernels ckpt_tracker PROPERTIES POSITION_INDEPENDENT_CODE ON
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+foreach(target ckpt_kernels ckpt_tracker)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions -fno-rtti>)
+endforeach()
+set_target_properties(ckpt_tracker PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/ckpt"
   LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_link_options(ckpt_tracker PRIVATE -static-libgcc -static-libstdc++
   "LINKER:--as-needed,--hash-style=gnu,-z,now,-z,nodelete,-z,noexecstack"

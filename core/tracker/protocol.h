@@ -50,7 +50,14 @@ enum class Obstacle : std::uint32_t {
   kDriversHostMemory,  ///< From cuMemCreate, and not made by the tracker.
   kDriversImport,      ///< Another process's memory or event, and not by way of a tracker.
 };
-inline constexpr std::size_t kObstaclesMax = 14;
+inline constexpr std::size_t kObstaclesMax = 12;
+
+/// Whether ckpt may have a context of its own on the process's GPUs.
+enum class Welcome : std::uint32_t {
+  kNever,  ///< The tracker is older than this field, and would not wait for it to leave.
+  kYes,
+  kOutstayed,  ///< The process is out of GPU memory, and waits.
+};
 
 /// See preemption.h.
 enum class PreemptionState : std::uint32_t {
@@ -84,9 +91,16 @@ struct Status {
   std::uint32_t partner_count = 0;
   std::uint32_t detached_loans = 0;                      ///< Since kDetach.
   std::array<std::uint32_t, kObstaclesMax> obstacles{};  ///< How many of each.
+  std::uint32_t has_visitor = 0;  ///< ckpt writes this, and the end of its session clears it.
+  Welcome welcome = Welcome::kYes;
   PreemptionState preemption = PreemptionState::kSettled;
   std::uint32_t unrepairable_contexts = 0;  ///< Whose preemption could not be restored.
 
+  std::uint64_t tracked_bytes() const {
+    std::uint64_t total = 0;
+    for (const GpuStatus& gpu : gpus) total += gpu.tracked_bytes;
+    return total;
+  }
   std::uint32_t& count_of(Obstacle kind) { return obstacles[static_cast<std::size_t>(kind)]; }
 };
 

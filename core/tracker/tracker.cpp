@@ -30,11 +30,14 @@ void forget_in_child() {
 }  // namespace
 
 bool Tracker::has_shadows() const {
-  return std::ranges::any_of(shadow_bytes, [](const auto& bytes) { return bytes != 0; });
+  return std::atomic_ref(status.has_visitor) != 0 ||
+         std::ranges::any_of(shadow_bytes, [](const auto& bytes) { return bytes != 0; });
 }
 
 void Tracker::wait_for_shadows() const {
-  while (has_shadows()) ::usleep(1000);
+  for (; has_shadows(); ::usleep(1000)) {
+    if (std::atomic_ref(status.has_visitor) != 0) status.welcome = Welcome::kOutstayed;
+  }
 }
 
 void Tracker::forget_if_ended(int gpu) {

@@ -22,8 +22,8 @@ namespace ckpt::tracker {
 struct Tracker {
   explicit Tracker(Status& published) : status(published) {}
 
-  /// Whether a save is still reading shadows, the old copies of the job's memory. Shadows are made
-  /// only while the gate is closed.
+  /// Whether a save has GPU memory that it will give back: shadows, which are old copies of the
+  /// job's memory, or a context of ckpt's own.
   bool has_shadows() const;
   /// Call it without `mutex`.
   void wait_for_shadows() const;

@@ -113,8 +113,12 @@ int cuDeviceGetUuid(std::array<std::uint8_t, 16>* uuid, int gpu) {
 }
 
 int cuDevicePrimaryCtxRetain(void** context, int gpu) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (const int failure = injected_failure("cuDevicePrimaryCtxRetain")) return failure;
   if (device == nullptr && free_bytes(gpu) < kContextBytes) return kOutOfMemory;
   if (device == nullptr) device = new Device(gpu);
+  device->count_context(true);
   __atomic_add_fetch(&contexts.at(gpu), 1, __ATOMIC_SEQ_CST);
   *context = &contexts.at(gpu);
   return kOk;
@@ -122,6 +126,7 @@ int cuDevicePrimaryCtxRetain(void** context, int gpu) {
 
 int cuDevicePrimaryCtxRelease_v2(int gpu) {
   __atomic_sub_fetch(&contexts.at(gpu), 1, __ATOMIC_SEQ_CST);
+  if (device != nullptr && contexts == decltype(contexts)()) device->count_context(false);
   return kOk;
 }
 

@@ -144,6 +144,12 @@ void Device::run_awaited_work() {
   }
 }
 
+void Device::count_context(bool is_counted) const {
+  const std::string counted = file_of(*this);
+  const std::string idle = counted + ".idle";
+  ::rename((is_counted ? idle : counted).c_str(), (is_counted ? counted : idle).c_str());
+}
+
 void Device::open() {
   control_device = open_control_device();
   const int fd = ::open(file_of(*this).c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);

@@ -53,6 +53,9 @@ struct Device {
   /// Runs all the work that is queued. While some must wait, it lets go of the mutex.
   int finish();
 
+  /// Whether the process counts among the GPU's users, as it does while it has a context.
+  void count_context(bool is_counted) const;
+
   /// For the checkpoint thread.
   void open();
   void close();

@@ -26,6 +26,9 @@ void drain_chunks(const ChunkTransfer& transfer, std::span<const std::uint32_t> 
 void drain_samples(const ChunkTransfer& transfer, ChunkTable& table, ChunkStore& store,
                    bool compress, const std::function<bool()>& is_enough);
 
+/// How many chunks of a running process `store` lacks just now. Its session can then only sample.
+std::size_t count_new_chunks(TrackerLink& link, const ChunkStore& store);
+
 /// Fills the memory of kRecreate from `chunks`, by way of `ring`, and has the tracker verify it.
 /// Throws a kDamaged error that names the pack.
 void fill_chunks(const ChunkTransfer& transfer, const StoredChunks& chunks, SlotRing& ring);

@@ -23,6 +23,8 @@ using tracker::GpuStatus;
 constexpr Duration kFirstPatience(250);
 constexpr Duration kLongestPatience = std::chrono::hours(1);
 constexpr Duration kLoadPatience(500);
+// Less RAM than this would not keep storage busy.
+constexpr std::uint64_t kSideBytesMin = 8 * tracker::kSlotBytes;
 // A rank may be a thousand launches behind, which it must make one by one.
 constexpr int kSettlePatienceFactor = 8;
 constexpr std::chrono::microseconds kSettlePollInterval(100);
@@ -121,25 +123,31 @@ EvictedBytes DeviceMover::evicted(const CudaProcess& process, const GpuUse& use)
   return {};
 }
 
-LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory) const {
-  std::uint64_t used = 0;
+// Shadows cost no RAM and no context, but the job may have to wait for them, and so they are the
+// first choice only if there is room for all.
+LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory,
+                                               std::uint64_t spare_ram) const {
   std::uint64_t movable = 0;
-  std::uint64_t late = 0;
+  std::uint64_t shadows = 0;
+  bool can_visit = spare_ram >= kSideBytesMin;
   for (const TrackedProcess* one : tracked()) {
+    const tracker::Status status = one->status();
+    // A second context would end a kernel that cannot be interrupted.
+    can_visit = can_visit && status.welcome != tracker::Welcome::kNever &&
+                status.unrepairable_contexts == 0;
     for (const GpuUse& use : one->process().memory) {
       const Gpu* gpu = inventory.find(use.uuid);
       if (gpu == nullptr) continue;
-      const std::uint64_t bytes =
-          bytes_on(one->status(), one->process(), use, &GpuStatus::tracked_bytes);
-      used += use.bytes;
+      const std::uint64_t total = gpu->info.total_bytes;
+      const std::uint64_t bytes = bytes_on(status, one->process(), use, &GpuStatus::tracked_bytes);
       movable += bytes;
-      late += std::min(bytes, room_for_shadows(gpu->free_bytes, gpu->info.total_bytes));
+      if (is_alone()) shadows += std::min(bytes, room_for_shadows(gpu->free_bytes, total));
+      const unsigned sharers = sharers_of(one->process(), job_.processes);
+      can_visit = can_visit && gpu->free_bytes >= room_for_side_context(total, sharers);
     }
   }
-  if (!is_alone()) return {0, "the memory of several CUDA processes cannot wait on the GPU"};
-  return {late, movable - late > minus_or_zero(used, movable)
-                    ? "the GPU has little room to spare"
-                    : "much of the job's GPU memory is not tracked"};
+  if (shadows == movable || !can_visit) return {shadows};
+  return {movable, std::min(spare_ram, movable / kChunkBytesMax * tracker::kSlotBytes)};
 }
 
 void DeviceMover::arm(const CheckpointPlan& plan) {
@@ -150,6 +158,24 @@ void DeviceMover::arm(const CheckpointPlan& plan) {
   for (const TrackedProcess* one : tracked())
     std::ranges::find(job_.processes, one->process().id, &CudaProcess::id)->holder =
         one->process().holder;
+  if (plan.late_ram_bytes > 0) prepare_side_drains();
+}
+
+void DeviceMover::prepare_side_drains() {
+  std::map<const TrackedProcess*, std::size_t> wanted;
+  std::size_t total = 0;
+  std::vector<TrackerLink> hosts;
+  for (TrackedProcess* one : tracked()) {
+    total += wanted[one] = one->estimate_new_chunks(plan_);
+    if (auto link = TrackerLink::find(one->process())) hosts.push_back(std::move(*link));
+  }
+  const auto visit = std::make_shared<Visit>(std::move(hosts));
+  for (TrackedProcess* one : tracked()) one->host(visit);
+  const std::size_t slots = std::min(total, plan_.late_ram_bytes / tracker::kSlotBytes);
+  for_each_tracked(heed_cancellation_, [&](TrackedProcess& one) {
+    if (wanted.at(&one) > 0)
+      one.prepare_side_drain(std::max<std::size_t>(wanted.at(&one) * slots / total, 1));
+  });
 }
 
 void DeviceMover::store_ahead(const std::function<bool()>& is_enough) {
@@ -292,6 +318,12 @@ bool DeviceMover::has_late_chunks() const {
 
 void DeviceMover::store_late_chunks(const Tick& tick) {
   for_each_tracked(tick, [&](TrackedProcess& one) { one.drain_late(plan_); });
+}
+
+void DeviceMover::finish_late_chunks(const Tick& tick) {
+  for (const auto& [stream, one] : tracked_) {
+    if (one) one->finish_late(tick);
+  }
 }
 
 void DeviceMover::disarm() {

@@ -14,11 +14,10 @@ struct EvictedBytes {
   std::uint64_t held = 0;    ///< The part of that which a holder keeps on the card.
 };
 
-/// About how much of a job's memory could wait on the GPU, and be stored while the job runs on.
+/// About how much of a job's memory needs no safe copy, since it stays on the GPU in the pause.
 struct LateEstimate {
   std::uint64_t bytes = 0;
-  /// Why the rest cannot, or most of it, as a clause for the user.
-  std::string_view obstacle;
+  std::uint64_t ram_bytes = 0;  ///< What a SideDrain would take for that.
 };
 
 /// Moves the tracked memory of a job that was started with `ckpt run --track`, by way of the
@@ -42,7 +41,7 @@ class DeviceMover {
   /// The processes whose gates are closed.
   std::vector<CudaProcess> paused() const;
   EvictedBytes evicted(const CudaProcess& process, const GpuUse& use) const;
-  LateEstimate estimate_late_chunks(const Inventory& inventory) const;
+  LateEstimate estimate_late_chunks(const Inventory& inventory, std::uint64_t spare_ram) const;
   /// The tracked memory that only a store has.
   std::vector<ExternalStream> external_streams() const;
 
@@ -77,8 +76,10 @@ class DeviceMover {
   void resume();
   /// Whether evict() has left chunks on the GPU, which the streams still lack.
   bool has_late_chunks() const;
-  /// Puts them in the plan's late store, while the job runs.
+  /// Puts them in the plan's late store while the job runs, or at least takes them off the GPU.
   void store_late_chunks(const Tick& tick);
+  /// Waits for the rest, which needs nothing of the job.
+  void finish_late_chunks(const Tick& tick);
   /// Ends the sessions with the trackers.
   void disarm();
 
@@ -89,6 +90,7 @@ class DeviceMover {
   void for_each_tracked(const Tick& tick, const std::function<void(TrackedProcess&)>& step);
   /// The same, and returns whether it was true for all.
   bool all_tracked(const std::function<bool(TrackedProcess&)>& step);
+  void prepare_side_drains();
   void settle(Clock::time_point deadline);
   /// Loading a kernel and unpinning memory wait for a process's work and delay its launches, which
   /// another rank's work may need. So only a process that is alone does either while it runs.

@@ -19,7 +19,8 @@ std::uint64_t room_for_shadows(std::uint64_t free_bytes, std::uint64_t total_byt
 
 std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const tracker::GpuStatus> gpus,
                                   bool is_shared,
-                                  const std::function<bool(std::uint32_t chunk)>& is_new) {
+                                  const std::function<bool(std::uint32_t chunk)>& is_new,
+                                  std::size_t ram_chunks) {
   std::vector<std::uint64_t> room(gpus.size());
   for (std::size_t i = 0; i < gpus.size(); ++i)
     room[i] = is_shared ? 0 : room_for_shadows(gpus[i].free_bytes, gpus[i].total_bytes);
@@ -46,11 +47,12 @@ std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const track
     }
     ++plan.batches.back().count;
 
-    const bool fits = bytes <= room[gpu];
+    const bool fits = bytes <= room[gpu] && ram_chunks < count;
     bool has_new = false;
     for (std::uint32_t chunk = first; chunk < first + count; ++chunk) {
       const bool is_sent = table.is_original(chunk) && is_new(chunk);
       has_new = has_new || is_sent;
+      if (is_sent && !fits && ram_chunks > 0) --ram_chunks;
       // A repeat goes to the store that has its original.
       is_early[chunk] = (is_sent && !fits) || is_early[table.chunks[chunk].original];
       (is_early[chunk] ? plan.early_chunks : plan.late_chunks).push_back(chunk);

@@ -18,8 +18,8 @@ struct HoldPlan {
 
   std::vector<Batch> batches;
   std::vector<bool> is_shadowed;  ///< By allocation.
-  /// The chunks that must be saved during the pause, since there is no room for their shadows, and
-  /// all the others.
+  /// The chunks that must leave the GPU during the pause, since they get no shadows, and all the
+  /// others.
   std::vector<std::uint32_t> early_chunks;
   std::vector<std::uint32_t> late_chunks;
 };
@@ -30,8 +30,10 @@ std::uint64_t room_for_shadows(std::uint64_t free_bytes, std::uint64_t total_byt
 /// Nothing if some memory cannot be exported, or a GPU has no room to copy it. `gpus` has the free
 /// memory that is this process's to use. `is_new` says whether a chunk's bytes must be sent. Other
 /// processes do not wait for shadows when they run out of memory, so there are none if `is_shared`.
+/// Nor are there any for the first `ram_chunks`, which a SideDrain takes at no cost to the job.
 std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const tracker::GpuStatus> gpus,
                                   bool is_shared,
-                                  const std::function<bool(std::uint32_t chunk)>& is_new);
+                                  const std::function<bool(std::uint32_t chunk)>& is_new,
+                                  std::size_t ram_chunks = 0);
 
 }  // namespace ckpt

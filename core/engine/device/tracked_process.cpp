@@ -16,6 +16,8 @@ namespace {
 using tracker::Command;
 using tracker::Place;
 
+constexpr std::chrono::seconds kImportersPatience(3);
+
 // Shows a step in the trace, for as long as it lives.
 class Traced {
  public:
@@ -71,6 +73,29 @@ void TrackedProcess::prepare(const CheckpointPlan& plan, Duration patience) {
   if (plan.store != nullptr) link_.call({Command::kFreeRam});
 }
 
+std::size_t TrackedProcess::estimate_new_chunks(const CheckpointPlan& plan) {
+  const std::size_t all = status().tracked_bytes() / kChunkBytesMax;
+  if (!has_kernels_) return all;
+  const Traced step(pipeline_, "count the new chunks");
+  std::size_t found = all;
+  log::if_fails(log::detail, [&] { found = count_new_chunks(link_, *plan.late_store); });
+  link_.end_session(true);
+  // The job goes on writing until the pause.
+  return std::min(all, found + all / 16 + gpu::kBatchChunksMax);
+}
+
+void TrackedProcess::host(const std::shared_ptr<Visit>& visit) {
+  visit_ = visit;
+  link_.begin_visit();
+}
+
+void TrackedProcess::prepare_side_drain(std::size_t slots) {
+  const Traced step(pipeline_, "pin RAM");
+  log::if_fails(log::note, [&] {
+    side_ = std::make_unique<SideDrain>(transfer(), cpus_, slots, visit_.lock());
+  });
+}
+
 bool TrackedProcess::load_kernels(Duration patience) {
   if (has_kernels_) return true;
   const Traced step(pipeline_, "load the kernels");
@@ -109,14 +134,12 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
   std::optional<Traced> step(std::in_place, pipeline_, "hash on the GPU");
   table_ = link_.call_for_table(Command::kSurvey);
   if (plan.store != nullptr) stream_bytes_ = table_.chunks.size() * kChunkBytesMax;
+  if (side_ && !side_->claim()) side_.reset();
   if (plan.late_store != nullptr && !table_.chunks.empty()) {
-    auto gpus = status().gpus;
-    for (tracker::GpuStatus& gpu : gpus) gpu.free_bytes /= sharers;
-    hold_ = plan_hold(table_, gpus, !is_alone, [&](std::uint32_t chunk) {
-      return !plan.late_store->has_checked(table_.hash_of(chunk));
-    });
+    hold_ = plan_to_hold(plan, sharers, is_alone);
     if (!hold_) log::detail("the job's memory cannot stay on the GPU, so it is read back");
   }
+  if (!hold_) side_.reset();
 
   step.emplace(pipeline_, "encode on the GPU");
   tracker::Request release{.command = Command::kRelease, .rehash = 1};
@@ -128,14 +151,16 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
                 .cpus = cpus_});
     release.place = Place::kInRam;
   } else if (hold_) {
-    drain_chunks(transfer(), hold_->early_chunks, *plan.store, plan.compress);
+    if (side_) {
+      side_->begin(hold_->early_chunks, *plan.late_store, plan.compress);
+    } else {
+      drain_chunks(transfer(), hold_->early_chunks, *plan.store, plan.compress);
+    }
     step.emplace(pipeline_, "export");
     give_to_holder();
     release.place = Place::kHeld;
   } else {
-    std::vector<std::uint32_t> all(table_.chunks.size());
-    std::iota(all.begin(), all.end(), 0);
-    drain_chunks(transfer(), all, *plan.store, plan.compress);
+    drain_chunks(transfer(), table_.all(), *plan.store, plan.compress);
     release.place = Place::kInStore;
   }
   step.emplace(pipeline_, "free the GPU's memory");
@@ -143,12 +168,32 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
   link_.end_session(true);
 }
 
+std::optional<HoldPlan> TrackedProcess::plan_to_hold(const CheckpointPlan& plan, unsigned sharers,
+                                                     bool is_alone) {
+  const auto is_beside = [this](const tracker::AllocationInfo& allocation) {
+    return side_->context().is_on(allocation.gpu);
+  };
+  if (side_ && !std::ranges::all_of(table_.allocations, is_beside)) side_.reset();
+  auto gpus = status().gpus;
+  for (std::size_t i = 0; i < gpus.size(); ++i) {
+    // What the job has freed for the snapshot, it will want again at once.
+    if (side_) gpus[i].free_bytes = std::min(gpus[i].free_bytes, side_->context().free_bytes(i));
+    gpus[i].free_bytes /= sharers;
+  }
+  const auto is_new = [&](std::uint32_t chunk) {
+    return !plan.late_store->has_checked(table_.hash_of(chunk));
+  };
+  return plan_hold(table_, gpus, !is_alone, is_new, side_ ? side_->capacity() : 0);
+}
+
 void TrackedProcess::give_to_holder() {
   for (const auto [first, count] : hold_->batches) {
     TrackerLink::Answer answer =
         link_.call({.command = Command::kExport, .first = first, .count = count});
     if (answer.descriptors.size() != count) throw os_error("take the job's GPU memory", EMFILE);
-    holder_->push({first, count, std::move(answer.descriptors)});
+    Holder::Batch batch{first, count, std::move(answer.descriptors)};
+    holder_->push(batch);
+    if (side_) side_->add(std::move(batch));
   }
   if (!is_viable(process_.holder)) {
     throw Error(Outcome::kUndone, "the process that was to hold the job's GPU memory has ended",
@@ -168,7 +213,14 @@ void TrackedProcess::take_back_from_holder() {
       ++request.count;
       numbers.push_back(fd.get());
     }
-    link_.call(request, numbers);
+    // Otherwise the old memory would stay, and the next batch might find no room.
+    if (side_) side_->wait_until_done_with(batch->first + batch->count, give_up_);
+    // A ckpt that has died had it open, and the driver takes a while to notice.
+    const Clock::time_point deadline = Clock::now() + kImportersPatience;
+    while (link_.call(request, numbers, Clock::now() < deadline ? tracker::kOutOfMemory : 0)
+               .reply.code != 0) {
+      std::this_thread::sleep_for(kPollInterval);
+    }
     holder_->pop();
   }
 }
@@ -241,13 +293,21 @@ void TrackedProcess::attach(std::span<TrackedProcess* const> all) {
 void TrackedProcess::resume() {
   const tracker::Status now = status();
   if (now.place != Place::kOnGpu || now.detached_loans > 0) return;
+  if (const std::shared_ptr<Visit> lasting = visit_.lock()) link_.begin_visit();
   if (std::exchange(has_launch_limit_, false) || now.is_paused != 0) link_.call({Command::kResume});
 }
 
 void TrackedProcess::drain_late(const CheckpointPlan& plan) {
   const Traced step(pipeline_, "encode behind the job");
+  const std::shared_future<void> left = side_ ? side_->leave_gpus() : std::shared_future<void>();
   if (hold_) drain_chunks(transfer(), hold_->late_chunks, *plan.late_store, plan.compress);
   hold_.reset();
+  if (left.valid()) left.wait();
+}
+
+void TrackedProcess::finish_late(const Tick& tick) {
+  if (side_) side_->finish(tick);
+  side_.reset();
 }
 
 // Freeing RAM takes a while, and is no reason to wait.

@@ -3,6 +3,7 @@
 #include "core/engine/device/chunk_transfer.h"
 #include "core/engine/device/hold_plan.h"
 #include "core/engine/device/holder.h"
+#include "core/engine/device/side/side_drain.h"
 #include "core/engine/gpu_job.h"
 
 namespace ckpt {
@@ -30,6 +31,13 @@ class TrackedProcess {
 
   /// Loads the kernels too, if the job's work lets it within `patience`.
   void prepare(const CheckpointPlan& plan, Duration patience);
+  /// How many chunks the plan's late store will lack, roughly and on the high side. Ends the
+  /// session.
+  std::size_t estimate_new_chunks(const CheckpointPlan& plan);
+  /// Has the process wait for `visit` when it runs out of memory, here and after resume().
+  void host(const std::shared_ptr<Visit>& visit);
+  /// Gets a SideDrain of up to `slots` ready for evict(), if that can be done.
+  void prepare_side_drain(std::size_t slots);
   /// False if the job's GPU work has been in the way for `patience`. It must succeed before
   /// pause().
   bool load_kernels(Duration patience);
@@ -42,7 +50,7 @@ class TrackedProcess {
   /// Lets go of other processes' memory, which must come before their evict().
   void detach();
   /// Takes the memory from the job, once its bytes are safe. `sharers` processes use its GPUs. A
-  /// copy to RAM may take `threads`. Only a process that `is_alone` leaves chunks for drain_late().
+  /// copy to RAM may take `threads`. Only a process that `is_alone` gets shadows.
   void evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers, bool is_alone);
 
   /// Gets ready for an external stream, while the driver is busy.
@@ -56,7 +64,10 @@ class TrackedProcess {
   void attach(std::span<TrackedProcess* const> all);
   /// Lets the job's calls go on, unless it lacks some memory.
   void resume();
+  /// Stores the shadows, and returns once ckpt has nothing on the GPU that the tracker cannot free.
   void drain_late(const CheckpointPlan& plan);
+  /// Waits for the side drain's writes, if there is one. The process may have ended.
+  void finish_late(const Tick& tick);
   /// Leaves the job as it is, with nothing of ckpt's in it.
   void leave();
 
@@ -66,6 +77,7 @@ class TrackedProcess {
   }
   TrackerLink::Answer call_in_turn(const tracker::Request& request,
                                    std::span<const int> descriptors = {});
+  std::optional<HoldPlan> plan_to_hold(const CheckpointPlan& plan, unsigned sharers, bool is_alone);
   void give_to_holder();
   void take_back_from_holder();
 
@@ -83,6 +95,8 @@ class TrackedProcess {
   std::optional<HoldPlan> hold_;
   std::uint64_t stream_bytes_ = 0;
   std::future<std::unique_ptr<SlotRing>> ring_;
+  std::weak_ptr<Visit> visit_;
+  std::unique_ptr<SideDrain> side_;  // uses `table_`
 };
 
 }  // namespace ckpt

@@ -194,6 +194,23 @@ ChunkTable TrackerLink::call_for_table(Command command, std::uint32_t first) {
   return table;
 }
 
+void TrackerLink::begin_visit() {
+  call({Command::kDescribe});  // for a session, whose end is sure to end the visit
+  write_remote(id_.pid, visit_address(), bytes_of(std::uint32_t{1}));
+}
+
+bool TrackerLink::is_visit_unwanted() const {
+  tracker::Status now;
+  return try_read_remote(id_.pid, status_, std::as_writable_bytes(std::span(&now, 1))) &&
+         now.welcome == tracker::Welcome::kOutstayed;
+}
+
+void TrackerLink::end_visit() const {
+  if (!is_viable(id_)) return;
+  log::if_fails(log::detail,
+                [this] { write_remote(id_.pid, visit_address(), bytes_of(std::uint32_t{0})); });
+}
+
 void TrackerLink::end_session(bool wait) {
   socket_.reset();
   const Path thread = proc_path(id_.pid, fmt::format("task/{}", std::exchange(session_thread_, 0)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <numeric>
 #include <optional>
 
 #include "core/base/error.h"
@@ -19,10 +20,17 @@ struct ChunkTable {
   bool is_original(std::uint32_t chunk) const {
     return !is_zero(chunk) && chunks[chunk].original == chunk;
   }
+  std::uint32_t gpu_of(std::uint32_t chunk) const {
+    return allocations[chunks[chunk].allocation].gpu;
+  }
+  std::vector<std::uint32_t> all() const {
+    std::vector<std::uint32_t> numbers(chunks.size());
+    std::iota(numbers.begin(), numbers.end(), 0);
+    return numbers;
+  }
   /// Orders `some` so that all the GPUs work at once.
   void alternate_gpus(std::vector<std::uint32_t>& some) const {
-    tracker::alternate_gpus(
-        some, [this](std::uint32_t chunk) { return allocations[chunks[chunk].allocation].gpu; });
+    tracker::alternate_gpus(some, [this](std::uint32_t chunk) { return gpu_of(chunk); });
   }
   Hash hash_of(std::uint32_t chunk) const {
     return is_zero(chunk) ? Hash() : Hash{chunks[chunk].digest.low, chunks[chunk].digest.high};
@@ -55,6 +63,12 @@ class TrackerLink {
               std::int32_t expected = 0);
   /// For kSurvey, kSample and kDescribe.
   ChunkTable call_for_table(tracker::Command command, std::uint32_t first = 0);
+  /// See Visit, which ends with the session at the latest. Any thread may call the other two. They
+  /// do nothing for a process that has died.
+  void begin_visit();
+  bool is_visit_unwanted() const;
+  void end_visit() const;
+
   /// Where later sessions run.
   void place_on(const cpu_set_t& cpus) { cpus_ = cpus; }
   void give_up_when(const std::atomic<bool>& give_up) { give_up_ = &give_up; }
@@ -66,6 +80,7 @@ class TrackerLink {
   TrackerLink(const CudaProcess& process, std::uint64_t base, std::uint64_t status)
       : id_(process.id), driver_thread_(process.driver_thread), base_(base), status_(status) {}
   void connect();
+  std::uint64_t visit_address() const { return status_ + offsetof(tracker::Status, has_visitor); }
   Error failure_of(const tracker::Reply& reply) const;
 
   ProcessId id_;

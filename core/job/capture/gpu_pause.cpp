@@ -50,6 +50,7 @@ std::vector<StreamInfo> GpuPause::checkpoint() {
   context_.monitor().begin_phase("gpu_checkpoint", "gpu");
   Checkpoint taken = engine_->checkpoint(heed_cancellation);
   store_late_chunks_ = std::move(taken.store_late_chunks);
+  finish_late_chunks_ = std::move(taken.finish_late_chunks);
   // A holder may keep tracked memory on the card, so the drop in its use would say too little.
   if (engine_->device() == nullptr) narrow_hidden_use();
   return std::move(taken.streams);
@@ -92,6 +93,11 @@ std::optional<Error> GpuPause::restore(const StoredChunks& chunks,
     if (store_late_chunks_) throw;
     return error;
   }
+}
+
+void GpuPause::finish_streams() {
+  if (finish_late_chunks_)
+    finish_late_chunks_([&] { context_.cancellation().throw_if_requested(); });
 }
 
 void GpuPause::report_pause() const { context_.report.paused_seconds = seconds_since(paused_at_); }

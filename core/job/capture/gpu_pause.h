@@ -26,6 +26,8 @@ class GpuPause {
   /// Returns why the job does not run, if the snapshot is whole all the same.
   std::optional<Error> restore(const StoredChunks& chunks, std::span<const StreamInfo> streams);
 
+  /// Waits for what restore() has left on its way from RAM to the late store.
+  void finish_streams();
   /// Reports the pause as ending now.
   void report_pause() const;
   GpuEngine& engine() { return *engine_; }
@@ -37,7 +39,8 @@ class GpuPause {
   Survey& survey_;
   Journal& journal_;
   std::unique_ptr<GpuEngine> engine_;
-  std::function<void(const Tick&)> store_late_chunks_;  // null once the streams are complete
+  std::function<void(const Tick&)> store_late_chunks_;  // null once nothing is left on the GPU
+  std::function<void(const Tick&)> finish_late_chunks_;
   bool is_streaming_ = false;
   Clock::time_point paused_at_;
 };

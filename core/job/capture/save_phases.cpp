@@ -10,35 +10,34 @@
 #include "core/job/journal/signals.h"
 #include "core/job/migration/precopy.h"
 #include "core/job/preflight/destination.h"
+#include "core/os/host.h"
 
 namespace ckpt {
 namespace {
 
-// A peer or a pipe always needs one. A disk gets one if that lets the job run on sooner.
+// The job's own pages may need a second copy meanwhile, and the job may grow.
+LateEstimate estimate_late_chunks(const Context& context, const Survey& survey,
+                                  const GpuEngine& engine) {
+  if (engine.device() == nullptr) return {};
+  const std::uint64_t spare =
+      minus_or_zero(spare_memory(::getpid()), survey.total_bytes() - survey.gpu_bytes());
+  return engine.device()->estimate_late_chunks(survey.inventory,
+                                               std::min(context.memory_budget(), spare / 4 * 3));
+}
+
+// A peer or a pipe always needs a spool. A disk gets one if that lets the job run on sooner.
 Path choose_spool(const Context& context, const CheckedJob& job, const SavePlan& plan,
-                  const GpuEngine& engine) {
+                  const GpuEngine& engine, const LateEstimate& late) {
   const std::uint64_t gpu_bytes = job.survey.gpu_bytes();
   const std::uint64_t in_job = engine.image().can_stream() ? 0 : gpu_bytes;
-  const DeviceMover* device = engine.device();
-  const LateEstimate late =
-      device != nullptr ? device->estimate_late_chunks(job.survey.inventory) : LateEstimate();
   const std::uint64_t ahead =
-      plan.with_precopy && device != nullptr ? precopy_bytes_max(gpu_bytes) : 0;
+      plan.with_precopy && engine.device() != nullptr ? precopy_bytes_max(gpu_bytes) : 0;
   const SpoolNeed need{plan.id,
                        plan.is_leaving ? gpu_bytes - in_job + ahead
                                        : minus_or_zero(job.survey.total_bytes(), late.bytes),
-                       in_job};
+                       in_job + late.ram_bytes};
   if (!plan.destination.directory()) return require_spool(context, need);
   if (plan.is_leaving || job.destination.in_memory) return {};
-  // An engine that can let the data wait on the GPU takes host memory only if the user offers it.
-  if (device != nullptr && !context.tuning.spool && !context.tuning.host_memory) {
-    if (late.bytes < gpu_bytes / 2 && plan.create.parent.empty()) {
-      log::note(fmt::format(
-          "{}, so the job stays paused while it is written; --spool /dev/shm would shorten that",
-          late.obstacle));
-    }
-    return {};
-  }
   if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
   log::note(
       fmt::format("the job stays paused while it is written: a spool of {} does not fit in "
@@ -65,8 +64,11 @@ Save::Save(const Context& context, CheckedJob job, SavePlan plan)
                .remote = scope_.destination ? "" : plan_.destination.address(),
                .peer = plan_.peer} {
   captures_.emplace().add(all_kinds(), &kinds::Kind::capture, scope_);
-  journal_.spool =
-      choose_spool(context, job_, plan_, gpu_.emplace(context, job_.survey, journal_).engine());
+  const GpuEngine& engine = gpu_.emplace(context, job_.survey, journal_).engine();
+  const LateEstimate late =
+      plan_.is_leaving ? LateEstimate() : estimate_late_chunks(context, job_.survey, engine);
+  late_ram_bytes_ = late.ram_bytes;
+  journal_.spool = choose_spool(context, job_, plan_, engine, late);
 }
 
 void Save::begin() {
@@ -82,6 +84,7 @@ void Save::arm() {
              .snapshot_id = journal_.id,
              .spare_cores = plan_.is_leaving && !journal_.remote.empty(),
              .late_store = plan_.is_leaving ? nullptr : &route_->late_store(),
+             .late_ram_bytes = late_ram_bytes_,
              .compress = compression_ != Compression::kNever});
 }
 
@@ -121,6 +124,7 @@ void Save::release() {
 }
 
 void Save::commit() {
+  gpu_->finish_streams();
   route_->commit(manifest_);
   if (!not_running_) return;
   // The snapshot is all the more valuable if the job did not come back, so the error names it.

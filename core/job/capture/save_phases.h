@@ -80,6 +80,7 @@ class Save {
   const Compression compression_;
   const CaptureScope scope_;
   Journal journal_;
+  std::uint64_t late_ram_bytes_ = 0;
   std::unique_ptr<Route> route_;
   std::optional<GpuPause> gpu_;
   std::optional<ProcessDump> dump_;

@@ -12,7 +12,7 @@ constexpr const char* kUsualSpool = "/dev/shm";
 bool has_room(const Context& context, const DestinationFacts& facts, const SpoolNeed& need) {
   const std::uint64_t room =
       facts.in_memory
-          ? std::min(facts.free_bytes, minus_or_zero(context.memory_budget(), need.bytes_in_job))
+          ? std::min(facts.free_bytes, minus_or_zero(context.memory_budget(), need.other_ram_bytes))
           : facts.free_bytes;
   return facts.blockers.empty() && room >= need.bytes + need.bytes / 16;
 }

@@ -17,6 +17,8 @@ Commands::~Commands() {
   sampler_.reset();
   // Before the ring, whose unpinning waits for the job's kernels.
   for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
+  std::atomic_ref(tracker_.status.has_visitor) = 0;
+  tracker_.status.welcome = Welcome::kYes;
   ring_.reset();
   for (int gpu = 0; gpu < static_cast<int>(kGpusMax); ++gpu) {
     if (!retained_[gpu]) continue;
