@@ -247,11 +247,11 @@ def test_without_room_for_shadows_new_chunks_are_stored_during_the_pause(rig):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("free", [8 << 30, 400 * MIB, 100 * MIB], ids=["room", "little", "none"])
-def test_by_default_a_save_to_disk_has_no_spool_and_sends_only_what_has_changed(rig, free):
+def test_by_default_a_save_to_disk_has_a_spool_and_sends_only_what_has_changed(rig, free):
     rig.set("occupied", (16 << 30) - free)
     job = rig.job(tracked=True)
     first = rig.save(job, to=rig.path("parent"), spool=False)
-    assert ("write" in first["phases"], "--spool" in first.stderr) == (False, free < 1 << 30)
+    assert ("write" in first["phases"], "--spool" in first.stderr) == (True, False)
     chunks_out(rig)
     rig.save(job, "--parent", rig.path("parent"), spool=False)
     assert chunks_out(rig) == 0

@@ -83,7 +83,7 @@ def test_a_full_gpu_refuses_a_resume(rig):
     rig.assert_unharmed(job)
 
 
-@pytest.mark.parametrize("flags", [[], ["--stop"]], ids=str)
+@pytest.mark.parametrize("flags", [["--host-mem", "512M"], ["--stop"]], ids=str)
 @pytest.mark.alone
 def test_a_save_to_disk_takes_under_1_gib_of_host_memory(rig, flags, record_property):
     job = rig.start([*TRACK, *torch_job("random", "12")])

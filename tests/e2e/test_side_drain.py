@@ -1,0 +1,164 @@
+"""A save of a tracked job that leaves its GPU little room, which goes by way of pinned RAM."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import descendants, wait_until
+from rig import TRACK
+
+MIB = 1 << 20
+# Enough for a context of ckpt's, and for no shadow.
+LITTLE = 620 * MIB
+
+pytestmark = pytest.mark.simulated
+
+
+def leave_free(rig, size, gpus=1):
+    """As if other programs had taken the rest, once the job has started."""
+    query = (
+        "import ctypes as c; u = c.CDLL('libcuda.so.1'); x, f, t = (c.c_uint64() for _ in 'xft')"
+    )
+    for gpu in range(gpus):
+        steps = f"u.cuInit(0); u.cuDevicePrimaryCtxRetain(c.byref(x), {gpu}); u.cuCtxSetCurrent(x)"
+        ask = f"{query}; {steps}; u.cuMemGetInfo_v2(c.byref(f), c.byref(t)); print(f.value)"
+        free = int(subprocess.check_output(["python3", "-c", ask], env=rig.env))
+        control = rig.gpu / ("occupied" + f"-{gpu}" * bool(gpu))
+        rig.set(control.name, int(control.exists() and control.read_text()) + free - size)
+
+
+def crowded_job(rig, **options):
+    job = rig.job(tracked=True, **{"host": "1M"} | options)
+    # Otherwise a fault could meet the self-tests.
+    for command in ("suspend", "resume"):
+        rig.ckpt(command, "--pid", job.pid)
+    leave_free(rig, LITTLE + options.get("children", 0) * 320 * MIB)
+    return job
+
+
+def save(rig, job, *flags, **options):
+    """Returns the steps of its trace, by name."""
+    rig.save(job, "--force", "--trace", rig.path("trace"), *flags, **options)
+    events = json.loads(rig.path("trace").read_text())["traceEvents"]
+    return {event["name"]: event for event in events if event["ph"] == "X"}
+
+
+def assert_restores(rig, job, **options):
+    rig.assert_unharmed(job)
+    job.end()
+    rig.restore(**options)
+    job.check()
+
+
+@pytest.mark.parametrize("children", [0, 2])
+def test_the_job_runs_on_before_any_of_its_gpu_memory_is_written(rig, children):
+    job = crowded_job(rig, children=children)
+    slow = {"FAULT_SLOW_US": 300_000, "FAULT_PATH": rig.root}
+    command = ["save", "--pid", job.pid, "--to", rig.path(), "--io", "sync"]
+    restores = rig.driver_calls().count("Restore")
+    with rig.spawn(*command, fault=slow) as process:
+        wait_until(lambda: rig.driver_calls().count("Restore") > restores, "the way back")
+        written = sum(pack.stat().st_blocks for pack in rig.root.glob(".ckpt-partial-*/*.pack"))
+        job.check()
+        assert process.poll() is None
+        assert process.wait(120) == 0
+    assert written == 0
+    assert_restores(rig, job)
+
+
+@pytest.mark.parametrize("flags", [["--host-mem", "20M"], ["--compress", "never"]], ids=str)
+@pytest.mark.parametrize("place", ["disk", "peer"])
+def test_less_ram_than_the_memory_will_do(rig, place, flags):
+    job = crowded_job(rig, gpu="70M")
+    to = rig.serve().url("snap") if place == "peer" else rig.path()
+    assert "encode beside the driver" in save(rig, job, *flags, to=to, spool=False)
+    assert_restores(rig, job, source=to)
+
+
+def test_with_no_ram_to_give_ckpt_makes_no_context(rig):
+    job = crowded_job(rig)
+    assert "pin RAM" not in save(rig, job, "--host-mem", "0")
+    assert_restores(rig, job)
+
+
+def test_only_what_the_parent_lacks_crosses_the_link(rig):
+    job = crowded_job(rig)
+    rig.save(job, to=rig.path("parent"))
+    (rig.gpu / "encoded").unlink()
+    assert "encode beside the driver" in save(rig, job, "--parent", rig.path("parent"))
+    assert not (rig.gpu / "encoded").exists()
+    assert_restores(rig, job)
+
+
+def test_repeats_and_a_second_gpu(rig):
+    rig.set("count", 2)
+    for kind in ("mapped_memory", "on_two_gpus"):
+        job = rig.python(kind, prefix=TRACK)
+        leave_free(rig, LITTLE, gpus=2)
+        assert "encode beside the driver" in save(rig, job)
+        assert_restores(rig, job)
+        job.end()
+
+
+def test_a_job_that_needs_the_room_of_ckpts_context_gets_it(rig):
+    job = rig.python("take_more", rig.path("go"), 100 * MIB, prefix=TRACK)
+    leave_free(rig, LITTLE)
+    # The pause does not begin until CRIU has started.
+    late = f"[[ $1 != dump ]] || until [[ -e {rig.path('taken')} ]]; do sleep 0.01; done"
+    command = ["save", "--pid", job.pid, "--to", rig.path()]
+    with rig.spawn(*command, *rig.wrap_criu(late)) as process:
+        try:
+            wait_until(lambda: contexts(rig, process), "ckpt's context")
+            # A context takes 12 MiB, and so there are 94 with ckpt's and 106 without.
+            leave_free(rig, 82 * MIB)
+            rig.path("go").touch()
+            wait_until(lambda: len(job.lines("ready")) == 2, "the job's allocation")
+            assert contexts(rig, process) == []
+        finally:
+            rig.set("occupied", 0)
+            rig.path("taken").touch()
+        assert process.wait(60) == 0
+    assert_restores(rig, job)
+
+
+def contexts(rig, process):
+    pids = descendants(process.pid)
+    return [file for pid in pids for file in rig.gpu.glob(f"dev/nvidia-vram-*-{pid}")]
+
+
+@pytest.mark.parametrize("call", ["cuDevicePrimaryCtxRetain", "cuMemImportFromShareableHandle"])
+def test_a_call_in_ckpts_context_may_fail(rig, call):
+    job = crowded_job(rig)
+    rig.set(f"fail-{call}", 999)
+    outcome = rig.save(job, code=int(call == "cuMemImportFromShareableHandle"))
+    assert f"own call of {call} failed with error 999" in outcome.stderr
+    rig.assert_unharmed(job)
+
+
+def test_a_kernel_there_that_encodes_wrongly_fails_the_save(rig):
+    job = crowded_job(rig)
+    rig.set("bad-encoder")
+    rig.save(job, code=1).says("does not match its hash")
+    assert not rig.path().exists()
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize("victim", ["holder", "worker", "interrupt"])
+def test_a_death_in_mid_drain_costs_no_job(rig, victim):
+    job = crowded_job(rig)
+    rig.set("copy-delay-us", 100_000)
+    before = rig.driver_calls().count("Checkpoint")
+    with rig.spawn("save", "--pid", job.pid, "--to", rig.path()) as process:
+        wait_until(lambda: rig.driver_calls().count("Checkpoint") > before, "the driver")
+        names = {Path(f"/proc/{p}/comm").read_text().strip(): p for p in descendants(process.pid)}
+        (worker,) = (int(file.name.rpartition("-")[2]) for file in contexts(rig, process))
+        pid = {"holder": names["gpu-mem-holder"], "worker": worker, "interrupt": process.pid}
+        os.kill(pid[victim], signal.SIGINT if victim == "interrupt" else signal.SIGKILL)
+        assert process.wait(60) == (victim != "holder")
+    rig.assert_unharmed(job)
+    if victim == "holder":
+        assert_restores(rig, job)
