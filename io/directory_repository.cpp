@@ -78,7 +78,7 @@ class DirectoryRepository final : public Repository {
     const auto begin = [&](const Draft& draft) {
       auto writer = storage_.create(directory, draft.id, options.replace, draft.dependants);
       if (Path(options.parent).is_absolute())
-        writer->share_with({options.parent}, true, options.notary);
+        writer->share_with({options.parent}, true, options.notary, options.checked);
       return writer;
     };
     if (options.draft) return begin(*options.draft);
@@ -87,6 +87,11 @@ class DirectoryRepository final : public Repository {
     auto sink = std::make_unique<TidySink>(storage_, directory, id, begin({id}));
     tidy.dismiss();
     return sink;
+  }
+
+  CheckedParts check_parent(Pipeline& pipeline, const std::string& name,
+                            const Notary* notary) override {
+    return storage_.check_parent(pipeline, directory_ / name, notary);
   }
 
   void remove(const std::string& name, const std::string& id) override {

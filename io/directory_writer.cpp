@@ -147,25 +147,34 @@ std::vector<PackInfo> DirectoryWriter::packs() {
 }
 
 std::vector<Hash> DirectoryWriter::share_with(const std::vector<Path>& parents, bool check,
-                                              const Notary* notary) {
+                                              const Notary* notary, const CheckedParts& checked) {
   parents_ = ParentChunks(io_, parents);
+  checked_packs_ = {checked.begin(), checked.end()};
   checks_parents_ = check;
   notary_ = notary;
   return parents_.hashes();
 }
 
 // With a name of its own in the staging directory, a pack no longer depends on its parent.
-std::optional<std::uint32_t> DirectoryWriter::take_over(std::uint32_t parent_pack) {
+std::optional<DirectoryWriter::TakenOver> DirectoryWriter::take_over(std::uint32_t parent_pack) {
   const std::lock_guard sharing(sharing_mutex_);
   const auto [entry, is_new] = taken_over_.try_emplace(parent_pack);
   if (!is_new) return entry->second;
   const Path path =
       staging_ / pack_file_name(id_, fmt::format("{}{:05}", kSharedLabel, parent_pack));
-  PackFile file = share_pack(parents_.path_of(parent_pack), path);
-  const std::uint64_t size = file_size(file.fd->get(), path);
+  const Path& origin = parents_.path_of(parent_pack);
+  // Before the link, which changes it.
+  const struct stat found = status_of_pack(open_own_pack(origin).get(), origin);
+  PackFile file = share_pack(origin, path);
+  const struct stat taken = status_of_pack(file.fd->get(), path);
+  // Nobody has read a copy or a clone back.
+  const bool is_checked = taken.st_dev == found.st_dev && taken.st_ino == found.st_ino &&
+                          !checked_packs_.empty() &&
+                          checked_packs_.contains(parents_.fingerprint(parent_pack, found));
+  const auto size = static_cast<std::uint64_t>(taken.st_size);
   const std::lock_guard lock(mutex_);
   packs_.push_back({std::move(file), size, size, true});
-  return entry->second = static_cast<std::uint32_t>(packs_.size() - 1);
+  return entry->second = TakenOver{static_cast<std::uint32_t>(packs_.size() - 1), is_checked};
 }
 
 // From a disk to memory, where a whole pack would take the room that a few records need.
@@ -201,17 +210,11 @@ std::optional<RecordLocation> DirectoryWriter::reuse(Hash hash, std::uint32_t le
   const Path& origin = parents_.path_of(location->pack);
   try {
     if (copies_records_ && !is_in_memory(origin)) return copy_in(*location, hash, length);
-    const std::optional<std::uint32_t> pack = take_over(location->pack);
-    if (!pack) return std::nullopt;
-    location->pack = *pack;
-    if (!checks_parents_) return location;
-    thread_local const Mapping kRecord = Mapping::anonymous(kRecordBytesMax);
-    thread_local const Mapping kPlain = Mapping::anonymous(kChunkBytesMax);
-    const MutableBytes record = kRecord.bytes().first(location->bytes);
-    io_.read_now(file_of(*pack), location->offset, record);
-    if (notary_ != nullptr
-            ? notary_->vouches_for(record, hash, length)
-            : ChunkCodec::local().is_intact(record, hash, kPlain.bytes().first(length)))
+    const std::optional<TakenOver> taken = take_over(location->pack);
+    if (!taken) return std::nullopt;
+    location->pack = taken->pack;
+    if (!checks_parents_ || taken->is_checked ||
+        is_reusable(io_, file_of(taken->pack), *location, hash, length, notary_))
       return location;
     log::note(origin.string() + " is damaged; what cannot be reused from it is stored anew");
   } catch (const Error& error) {

@@ -32,9 +32,10 @@ class DirectoryWriter final : public SnapshotSink {
   /// Lets reuse() draw on the snapshots at `parents`, the likeliest first, and returns the hashes
   /// of their chunks. Passes over one that cannot be read. Without `check`, their records are taken
   /// on trust, which suits a snapshot that is checked before anything depends on it. With a
-  /// `notary`, which must outlive the writer, the check is the notary's. Call it before any write.
+  /// `notary`, which must outlive the writer, the check is the notary's. The packs that are still
+  /// as in `checked` have had theirs. Call it before any write.
   std::vector<Hash> share_with(const std::vector<Path>& parents, bool check,
-                               const Notary* notary = nullptr);
+                               const Notary* notary = nullptr, const CheckedParts& checked = {});
   /// For a writer in memory: reuse() then copies single records from a parent on disk, not packs.
   void reuse_by_copying() { copies_records_ = true; }
 
@@ -45,11 +46,15 @@ class DirectoryWriter final : public SnapshotSink {
     std::uint64_t capacity = 0;
     bool shared = false;
   };
+  struct TakenOver {
+    std::uint32_t pack = 0;
+    bool is_checked = false;
+  };
   class Reader;
 
   PackFile file_of(std::uint32_t pack);
   std::optional<RecordLocation> copy_in(RecordLocation from, Hash hash, std::uint32_t length);
-  std::optional<std::uint32_t> take_over(std::uint32_t parent_pack);
+  std::optional<TakenOver> take_over(std::uint32_t parent_pack);
   std::set<std::uint32_t> mostly_dead_packs(std::span<const Extent> extents);
   void move_records_out_of(const std::set<std::uint32_t>& packs, std::vector<Extent>& extents);
   std::vector<PackInfo> finish_packs(std::vector<Extent>& extents);
@@ -73,10 +78,11 @@ class DirectoryWriter final : public SnapshotSink {
   ParentChunks parents_;
   bool checks_parents_ = true;
   const Notary* notary_ = nullptr;
+  std::set<std::string> checked_packs_;
   bool copies_records_ = false;
   std::optional<std::map<Hash, RecordLocation>> checked_;
   std::mutex sharing_mutex_;
-  std::map<std::uint32_t, std::optional<std::uint32_t>> taken_over_;  // by the parents' numbers
+  std::map<std::uint32_t, std::optional<TakenOver>> taken_over_;  // by the parents' numbers
   std::mutex mutex_;
   std::deque<Pack> packs_;
   std::vector<std::uint32_t> available_;  // packs that are neither full nor being copied into

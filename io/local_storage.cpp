@@ -159,6 +159,11 @@ Snapshot LocalStorage::open(const Path& directory, Trust trust) {
   return open_directory(io_, directory, trust);
 }
 
+CheckedParts LocalStorage::check_parent(Pipeline& pipeline, const Path& directory,
+                                        const Notary* notary) {
+  return ParentChunks(io_, {directory}).check(pipeline, io_, notary);
+}
+
 Path LocalStorage::rescue_path(const Path& directory, const std::string& id) {
   return staging_path(directory, id) / pack_file_name(id, "rescue-" + random_id());
 }

@@ -14,6 +14,8 @@ class LocalStorage : public Drafts {
   /// As those of Repository.
   static DestinationFacts examine(const Path& directory, bool replace);
   Snapshot open(const Path& directory, Trust trust);
+  /// See Repository::check_parent.
+  CheckedParts check_parent(Pipeline& pipeline, const Path& directory, const Notary* notary);
   /// Sweeps, and begins a Draft.
   std::unique_ptr<DirectoryWriter> create(const Path& directory, const std::string& id,
                                           bool replace, const std::vector<ProcessId>& dependants);

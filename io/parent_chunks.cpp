@@ -12,6 +12,8 @@
 
 #include "core/base/log.h"
 #include "core/base/scope_exit.h"
+#include "core/codec/chunk_codec.h"
+#include "core/pipeline/pipeline.h"
 #include "io/directory_reader.h"
 #include "io/layout.h"
 
@@ -54,6 +56,44 @@ ParentChunks::ParentChunks(PackIo& io, const std::vector<Path>& parents) {
   entries_.erase(std::unique(entries_.begin(), entries_.end(),
                              [](const Entry& a, const Entry& b) { return a.hash == b.hash; }),
                  entries_.end());
+  by_pack_.resize(packs_.size());
+  for (std::size_t i = 0; i < entries_.size(); ++i)
+    by_pack_.at(entries_[i].record.pack).push_back(i);
+  for (std::vector<std::size_t>& places : by_pack_)
+    std::ranges::stable_sort(places, {}, [&](std::size_t i) { return entries_[i].record.offset; });
+}
+
+std::string ParentChunks::fingerprint(std::uint32_t pack, const struct stat& status) const {
+  std::string facts = fmt::format("{} {} {} {}.{} {}.{}", status.st_dev, status.st_ino,
+                                  status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                                  status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+  for (const std::size_t i : by_pack_.at(pack)) {
+    const Entry& entry = entries_[i];
+    facts += fmt::format(" {} {} {} {}", to_hex(entry.hash), entry.length, entry.record.offset,
+                         entry.record.bytes);
+  }
+  return to_hex(hash_of(text_bytes(facts)));
+}
+
+CheckedParts ParentChunks::check(Pipeline& pipeline, PackIo& io, const Notary* notary) const {
+  CheckedParts whole;
+  for (std::uint32_t pack = 0; pack < packs_.size(); ++pack) {
+    if (pipeline.cancellation().is_requested()) break;
+    try {
+      const PackFile file = PackIo::adopt(packs_[pack], open_own_pack(packs_[pack]));
+      // Taken first, so that a write during the reading counts as a change.
+      const struct stat status = status_of_pack(file.fd->get(), file.path);
+      pipeline.for_each(by_pack_[pack].size(), [&](std::size_t i) {
+        const Entry& entry = entries_[by_pack_[pack][i]];
+        if (!is_reusable(io, file, entry.record, entry.hash, entry.length, notary))
+          throw damage(file.path, "a record fails its check");
+      });
+      whole.push_back(fingerprint(pack, status));
+    } catch (const Error& error) {
+      log::detail(error.what());  // the save reads this pack itself, and says what it cannot reuse
+    }
+  }
+  return whole;
 }
 
 std::optional<RecordLocation> ParentChunks::find(Hash hash, std::uint32_t length) const {
@@ -69,6 +109,23 @@ std::vector<Hash> ParentChunks::hashes() const {
   all.reserve(entries_.size());
   for (const Entry& entry : entries_) all.push_back(entry.hash);
   return all;
+}
+
+bool is_reusable(PackIo& io, const PackFile& pack, RecordLocation location, Hash hash,
+                 std::uint32_t length, const Notary* notary) {
+  thread_local const Mapping kRecord = Mapping::anonymous(kRecordBytesMax);
+  thread_local const Mapping kPlain = Mapping::anonymous(kChunkBytesMax);
+  const MutableBytes record = kRecord.bytes().first(location.bytes);
+  io.read_now(pack, location.offset, record);
+  return notary != nullptr
+             ? notary->vouches_for(record, hash, length)
+             : ChunkCodec::local().is_intact(record, hash, kPlain.bytes().first(length));
+}
+
+struct stat status_of_pack(int fd, const Path& path) {
+  struct stat status {};
+  if (::fstat(fd, &status) != 0) throw os_error("examine " + path.string(), errno);
+  return status;
 }
 
 UniqueFd open_own_pack(const Path& path) {

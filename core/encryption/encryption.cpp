@@ -167,6 +167,11 @@ class Encryption::EncryptedRepository final : public Repository {
     return std::make_unique<EncryptingSink>(encryption_.pipeline_, *keyring_,
                                             stored_->create(name, notarised), address_of(name));
   }
+  CheckedParts check_parent(Pipeline& pipeline, const std::string& name,
+                            const Notary* notary) override {
+    return stored_->check_parent(pipeline, name, keyring_ ? &*keyring_ : notary);
+  }
+
   void remove(const std::string& name, const std::string& id) override {
     stored_->remove(name, id);
   }

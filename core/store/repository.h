@@ -29,12 +29,17 @@ struct Draft {
   bool is_spool = false;  ///< It will never be committed.
 };
 
+/// Names the parts of a snapshot that Repository::check_parent() has found whole, as they were
+/// then. A part that has changed since goes by another name.
+using CheckedParts = std::vector<std::string>;
+
 /// A repository ignores the options that it has no use for.
 struct CreateOptions {
   bool replace = false;
   /// The address of an earlier snapshot in the same kind of repository, whose chunks need not be
   /// stored again. A server finds parents by itself.
   std::string parent;
+  CheckedParts checked;        ///< Of `parent`, just now. These are not read again.
   std::optional<Draft> draft;  ///< For a directory.
   /// The name of a snapshot in the repository, just written, that has most of this one's chunks.
   /// They were checked a moment ago and the restore checks them again, so reusing them need not.
@@ -88,6 +93,13 @@ class Repository {
   /// nothing behind, unless it writes a Draft.
   virtual std::unique_ptr<SnapshotSink> create(const std::string& name,
                                                const CreateOptions& options) = 0;
+  /// Does ahead of create() the reading with which a sink checks what it reuses from `name`, where
+  /// that is this host's work. An interruption ends it early, with what it has by then. `notary`
+  /// is as in CreateOptions.
+  virtual CheckedParts check_parent(Pipeline& /*pipeline*/, const std::string& /*name*/,
+                                    const Notary* /*notary*/) {
+    return {};
+  }
   /// Deletes a snapshot and harms no other. Refuses anything else, a suspended job's state, and a
   /// snapshot whose ID is not `id`, unless that is empty.
   virtual void remove(const std::string& name, const std::string& id) = 0;

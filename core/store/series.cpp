@@ -25,6 +25,12 @@ std::string free_name(const Collection& series, std::vector<Listing> listed) {
   return next;
 }
 
+std::vector<Listing> readable_in(const Collection& series, const std::vector<Listing>& listed) {
+  std::vector<Listing> readable = series.series_in(listed);
+  std::erase_if(readable, [](const Listing& one) { return !one.problem.empty(); });
+  return readable;
+}
+
 // Whether an older snapshot could do better than the one whose use ended in `error`.
 bool is_at_fault(Pipeline& pipeline, const SnapshotRef& snapshot, const Error& error) {
   if (error.id() != ErrorId::kIoError)
@@ -43,9 +49,13 @@ bool is_at_fault(Pipeline& pipeline, const SnapshotRef& snapshot, const Error& e
 
 NextInSeries next_in(const Collection& series) {
   const std::vector<Listing> listed = series.list();
-  NextInSeries next{{series.repository(), free_name(series, listed)}, series.series_in(listed)};
-  std::erase_if(next.earlier, [](const Listing& one) { return !one.problem.empty(); });
-  return next;
+  return {{series.repository(), free_name(series, listed)}, readable_in(series, listed)};
+}
+
+CheckedParts check_newest(Pipeline& pipeline, const Collection& series) {
+  const std::vector<Listing> earlier = readable_in(series, series.list());
+  if (earlier.empty()) return {};
+  return series.repository()->check_parent(pipeline, earlier.back().name, nullptr);
 }
 
 void refuse_another_job(const NextInSeries& next, pid_t pid) {

@@ -12,6 +12,9 @@ struct NextInSeries {
 
 NextInSeries next_in(const Collection& series);
 
+/// Checks now what the next snapshot of the series can take over from the newest.
+CheckedParts check_newest(Pipeline& pipeline, const Collection& series);
+
 /// Refuses unless the newest whole snapshot, if there is one, is of the command that `pid` runs.
 /// Another job's snapshots would soon be all that the series has.
 void refuse_another_job(const NextInSeries& next, pid_t pid);

@@ -14,11 +14,11 @@ from rig import flip
 
 
 class Series:
-    def __init__(self, rig, job, to, *arguments, every="50ms"):
+    def __init__(self, rig, job, to, *arguments, every="50ms", **options):
         self._results = rig.new_log()
         with self._results.open("w") as stdout, rig.new_log().open("w") as stderr:
             command = ["save", "--pid", job.pid, "--to", to, "--every", every, "--json"]
-            self.process = rig.spawn(*command, *arguments, stdout=stdout, stderr=stderr)
+            self.process = rig.spawn(*command, *arguments, stdout=stdout, stderr=stderr, **options)
         rig.callback(self.process.wait)
         rig.callback(self.process.kill)
 
@@ -68,6 +68,50 @@ def test_a_series_keeps_its_newest_and_each_is_incremental(rig, place, tracked):
     job.end()
     assert rig.restore(source=place("run"))["location"] == saved[-1]
     job.check()
+
+
+@pytest.mark.parametrize("place", ["directory", "encrypted"], indirect=True)
+def test_a_parent_is_read_between_the_rounds_and_not_in_them(rig, place):
+    job, log = rig.job(gpu=0), rig.path("faults.log")
+    hooks = ["--before", f"echo begin >>{log}", "--after", f"echo end >>{log}"]
+    watch = {"FAULT_PATH": place()}
+    Series(rig, job, place("run"), "--io", "sync", *hooks, fault=watch).await_more(3).end()
+    reads = [0]
+    for call in rig.watched_calls():
+        if call[0] in ("begin", "end"):
+            reads.append(0)
+        reads[-1] += call[0] == "pread" and call[1].endswith(".pack")
+    _, _, before_second, in_second, before_third, in_third, *_ = reads
+    assert min(before_second, before_third) >= 8
+    # Only what it moves out of a pack that is mostly dead.
+    assert max(in_second, in_third) < before_second / 2
+
+
+@pytest.mark.parametrize("hook", ["--after", "--before"])
+def test_damage_between_rounds_is_not_handed_down(rig, hook):
+    """The hook does it once: before the check of the first snapshot, or after."""
+    job, done = rig.job(gpu=0), rig.path("done")
+    spoil = "dd if=/dev/urandom of=$pack bs=1M seek=2 count=2 conv=notrunc status=none"
+    command = f"pack=$(echo {rig.path()}/snap-000001/*.pack); "
+    command += f"[ -e {done} ] || [ ! -f $pack ] || {{ {spoil}; touch {done}; }}"
+    series = Series(rig, job, rig.path(), "--keep", 99, hook, command).await_more(2)
+    first, second, *_ = series.end()
+    rig.ckpt("verify", first, code=4)
+    assert rig.ckpt("verify", second)["shared_bytes"] > 0
+
+
+def test_a_signal_does_not_wait_for_the_check_of_a_parent(rig):
+    job, log = rig.job(gpu=0, host="64M"), rig.path("faults.log")
+
+    def reads():
+        return sum(call[0] == "pread" and call[1].endswith(".pack") for call in rig.watched_calls())
+
+    slow = {"FAULT_PATH": rig.path(), "FAULT_SLOW_READ_US": 200_000}
+    series = Series(rig, job, rig.path(), "--io", "sync", "--threads", 1, fault=slow).await_more(1)
+    wait_until(lambda: log.exists() and reads(), "the check")
+    assert len(series.end(signal.SIGTERM)) == 1
+    assert reads() < 32
+    rig.assert_unharmed(job)
 
 
 def test_sigterm_takes_a_last_snapshot_only_with_stop(rig):

@@ -8,6 +8,7 @@
 //                 foreground gets that signal. job: FAULT_PID is killed.
 //   FAULT_REMOVAL If set, the calls that remove a file or a directory are watched too.
 //   FAULT_SLOW_US Each pwrite under FAULT_PATH takes this much longer.
+//   FAULT_SLOW_READ_US  The same for each pread.
 //   FAULT_LINGER  The worker stays in its exit for as long as this file exists.
 //   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
 //                 late: O_DIRECT is, but only by fallocate, as on overlayfs over tmpfs.
@@ -114,6 +115,11 @@ bool fails(const std::string& function, const std::string& path, const std::stri
   return (due || (stuck && function != "pread")) && error_number != 0;
 }
 
+void crawl(const char* microseconds, int fd) {
+  if (!setting(microseconds).empty() && path_of(fd).starts_with(setting("FAULT_PATH")))
+    ::usleep(std::stoul(setting(microseconds)));
+}
+
 void watch_removal(int directory, const std::string& name) {
   if (setting("FAULT_REMOVAL").empty()) return;
   fails("remove", name.starts_with('/') ? name : path_of(directory) + "/" + name);
@@ -125,13 +131,12 @@ void watch_removal(int directory, const std::string& name) {
 extern "C" {
 
 ssize_t pwrite(int fd, const void* data, size_t size, off_t offset) {
-  if (!setting("FAULT_SLOW_US").empty() && path_of(fd).starts_with(setting("FAULT_PATH"))) {
-    ::usleep(std::stoul(setting("FAULT_SLOW_US")));
-  }
+  crawl("FAULT_SLOW_US", fd);
   return fails("pwrite", path_of(fd)) ? -1 : next(::pwrite, "pwrite")(fd, data, size, offset);
 }
 
 ssize_t pread(int fd, void* data, size_t size, off_t offset) {
+  crawl("FAULT_SLOW_READ_US", fd);
   return fails("pread", path_of(fd)) ? -1 : next(::pread, "pread")(fd, data, size, offset);
 }
 

@@ -1,5 +1,7 @@
 #include "tools/ckpt/periodic.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <csignal>
 
@@ -28,8 +30,8 @@ bool is_mistake(const service::Result& result) {
 }
 
 // The signal that cut the wait short, or 0.
-int wait_while_alive(ProcessId job, Duration interval) {
-  for (const auto end = Clock::now() + interval; is_viable(job) && Clock::now() < end;) {
+int wait_while_alive(ProcessId job, Clock::time_point end) {
+  while (is_viable(job) && Clock::now() < end) {
     const Duration left = std::chrono::ceil<Duration>(end - Clock::now());
     if (const int signal =
             service::await_interruption(std::clamp(left, Duration(0), kLookInterval)))
@@ -37,6 +39,52 @@ int wait_while_alive(ProcessId job, Duration interval) {
   }
   return service::await_interruption(Duration(0));
 }
+
+// The time between two rounds, in which the next one's parent is checked. A disk can spoil a record
+// without a trace in its file's times, so the check comes as late as it can: it is timed to end
+// with the interval.
+class Interval {
+ public:
+  Interval(const service::Request& round, ProcessId job, Duration length)
+      : check_{service::CheckParent{.series = std::get<service::SaveJob>(round.verb).to},
+               round.settings},
+        job_(job),
+        length_(length) {
+    // These are for saves.
+    check_.settings.hooks = {};
+    check_.settings.trace.reset();
+    check_.settings.metrics_file.reset();
+    check_.settings.shows_progress = false;
+  }
+
+  // Until a check has been timed, reading a snapshot is taken to last as long as writing it.
+  void note_save(double seconds) { check_seconds_ = check_seconds_.value_or(seconds); }
+
+  // Returns the signal that cut it short, or 0. What was checked by then is in `checked`.
+  int pass(CheckedParts& checked) {
+    const Clock::time_point end = Clock::now() + length_;
+    // A server checks a parent itself, and a bucket's is not read.
+    if (std::get<service::CheckParent>(check_.verb).series.kind == Location::Kind::kDirectory) {
+      const std::chrono::duration<double> lead(check_seconds_.value_or(0));
+      const int signal = wait_while_alive(job_, end - std::chrono::ceil<Duration>(lead));
+      if (signal != 0 || !is_viable(job_)) return signal;
+      service::Result result = service::run(check_, [](const service::Result& /*unwanted*/) {});
+      checked = std::move(result.checked);
+      if (result.signal != 0) return result.signal;
+      // After a failure the round does the checking, and reports what is still wrong.
+      log::detail(result.error ? fmt::format("the parent was not checked: {}", result.error->what())
+                               : fmt::format("checked the parent in {:.2f} s", result.seconds));
+      if (!checked.empty()) check_seconds_ = result.seconds;
+    }
+    return wait_while_alive(job_, end);
+  }
+
+ private:
+  service::Request check_;
+  const ProcessId job_;
+  const Duration length_;
+  std::optional<double> check_seconds_;
+};
 
 }  // namespace
 
@@ -49,6 +97,7 @@ int run_periodically(Invocation invocation) {
   const auto keep_connections = std::exchange(save.capture.keep_connections, {});
   log::show_times();
 
+  Interval interval(request, job, *invocation.every);
   bool has_saved = false;
   bool is_paused = false;
   int signal = 0;
@@ -62,16 +111,18 @@ int run_periodically(Invocation invocation) {
     if (is_paused) signal = recover();
     if (!is_paused && signal == 0) {
       const service::Result result = run_and_print(request, invocation.output);
+      save.round->checked.clear();
       if (!has_saved && is_mistake(result)) return result.exit_code();
+      if (!result.error) interval.note_save(result.seconds);
       has_saved = has_saved || !result.error;
       if (has_saved) save.stops_later = save.round->checks_job = false;
       is_paused = result.has_outcome(Outcome::kPaused);
       signal = result.signal;
     }
-    if (signal == 0)
-      signal = wait_while_alive(
-          job, is_paused ? std::min<Duration>(*invocation.every, std::chrono::seconds(5))
-                         : *invocation.every);
+    if (signal != 0) break;
+    const Duration retry = std::min<Duration>(*invocation.every, std::chrono::seconds(5));
+    signal = is_paused ? wait_while_alive(job, Clock::now() + retry)
+                       : interval.pass(save.round->checked);
   }
   if (!is_viable(job)) {
     log::note("the job has ended");

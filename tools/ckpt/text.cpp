@@ -180,6 +180,8 @@ Text say(const service::Keygen& verb, const Result& /*result*/) {
                       printable(verb.file.string()))};
 }
 
+Text say(const service::CheckParent& /*verb*/, const Result& /*result*/) { return {}; }
+
 Text say(const service::Serve& /*verb*/, const Result& /*result*/) { return {"Stopped serving\n"}; }
 
 }  // namespace

@@ -46,6 +46,10 @@ void carry_out(const Wiring& wiring, const SaveJob& verb) {
   wiring.result.location = destination.address();
 }
 
+void carry_out(const Wiring& wiring, const CheckParent& verb) {
+  wiring.result.checked = check_newest(wiring.pipeline, wiring.places.collect(verb.series));
+}
+
 void carry_out(const Wiring& wiring, RestoreJob verb) {
   // A link that is being mended shows no progress.
   if (!verb.timeout)

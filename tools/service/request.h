@@ -33,6 +33,12 @@ struct SaveJob : SaveOptions, PausesJob {
   std::optional<Round> round;  ///< Makes `to` a series.
 };
 
+/// Between two rounds of a series: the reading that the next would otherwise wait for.
+struct CheckParent : InWorker {
+  static constexpr const char* kName = "check-parent";
+  Location series;
+};
+
 struct RestoreJob : RestoreOptions, InWorker {
   static constexpr const char* kName = "restore";
   Location from;
@@ -121,9 +127,9 @@ struct Serve {
   std::optional<PeerAddress> metrics_address;
 };
 
-using Verb =
-    std::variant<Status, SaveJob, RestoreJob, SuspendJob, ResumeJob, RecoverJob, MigrateJob, Check,
-                 DriverCall, Inspect, Verify, Copy, List, Delete, Prune, Keygen, Serve>;
+using Verb = std::variant<Status, SaveJob, RestoreJob, SuspendJob, ResumeJob, RecoverJob,
+                          MigrateJob, Check, DriverCall, Inspect, Verify, Copy, List, Delete, Prune,
+                          Keygen, Serve, CheckParent>;
 
 /// The options that every verb takes.
 struct Settings : Tuning {

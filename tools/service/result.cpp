@@ -43,6 +43,7 @@ void fields(Result& result, Visit visit) {
   visit("sent_bytes", result.sent_bytes);
   visit("location", result.location);
   visit("source", result.source);
+  visit("checked", result.checked);
 }
 
 namespace {

@@ -18,6 +18,7 @@ struct Result {
   std::optional<std::string> location;  ///< Of the snapshot that was written, or else read.
   std::optional<std::string> source;    ///< Of the one that was read.
   std::optional<std::vector<PassedOver>> passed_over;
+  CheckedParts checked;
   int signal = 0;  ///< The last that the caller got while its worker ran, and passed on.
 
   // The answers of the verbs that only look, which never run in a worker.

@@ -69,7 +69,8 @@ std::string save_next(const Context& context, const Collection& series, const Ro
   if (round.checks_job) refuse_another_job(next, options.pid);
   save(context, next.snapshot,
        {.parent =
-            next.earlier.empty() ? first_parent : repository.address_of(next.earlier.back().name)},
+            next.earlier.empty() ? first_parent : repository.address_of(next.earlier.back().name),
+        .checked = round.checked},
        options);
   try {
     housekeeper_for(context).prune(repository, std::move(next.earlier), {.newest = round.keep - 1});

@@ -32,6 +32,7 @@ struct Round {
   unsigned keep = 2;
   /// Refuse unless the newest snapshot, if there is one, is of the same command.
   bool checks_job = false;
+  CheckedParts checked;  ///< What check_newest() has just found.
 };
 
 /// Saves the job as the next of the series, and only then removes the oldest. The parent is the

@@ -226,6 +226,47 @@ TEST_P(RepositoryTest, AChildReusesItsParentAndOutlivesIt) {
   EXPECT_TRUE(is_intact("child"));
 }
 
+class CheckedParentTest : public RepositoryTest {
+ protected:
+  CheckedParentTest() : pack_(directory_ / "parent" / save("parent").packs.at(0).name) {}
+
+  CheckedParts check() { return repository_->check_parent(pipeline_, "parent", nullptr); }
+
+  CreateOptions options(const CheckedParts& checked) const {
+    return {.parent = repository_->address_of("parent"), .checked = checked};
+  }
+
+  /// Leaves its size and its mtime as they were.
+  void damage_parent() const {
+    const auto modified = std::filesystem::last_write_time(pack_);
+    // Some kernels stamp files with a clock that ticks only this often.
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    const UniqueFd fd = open_file(pack_, O_WRONLY);
+    ASSERT_EQ(::pwrite(fd.get(), "damage", 6, 300), 6);
+    std::filesystem::last_write_time(pack_, modified);
+  }
+
+  const Path pack_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, CheckedParentTest,
+                         testing::Values("directory", "encrypted_directory"),
+                         [](const auto& instance) { return instance.param; });
+
+TEST_P(CheckedParentTest, DamageBeforeTheCheckIsNotHandedDown) {
+  damage_parent();
+  EXPECT_GT(save("child", options(check())).shared_bytes(), 0U);
+  EXPECT_TRUE(is_intact("child"));
+}
+
+TEST_P(CheckedParentTest, DamageAfterTheCheckIsNotHandedDown) {
+  const CheckedParts checked = check();
+  ASSERT_EQ(checked.size(), 1U);
+  damage_parent();
+  EXPECT_GT(save("child", options(checked)).shared_bytes(), 0U);
+  EXPECT_TRUE(is_intact("child"));
+}
+
 TEST_P(RepositoryTest, ACopyOfFormat1HasTheSameContentInTheCurrentFormat) {
   const Path golden = CKPT_GOLDEN_SNAPSHOT;
   Snapshot original = storage_.open(golden, Trust::kAnyOwner);
