@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "core/criu/page_finder.h"
 #include "core/criu/page_frames.h"
 #include "core/os/memory_reader.h"
 #include "core/os/remote_memory.h"
@@ -17,8 +18,8 @@ struct Window {
   std::vector<AddressRange> ranges;
 };
 
-// CRIU dumps shared memory by its own offsets, and all else by address.
-std::vector<Window> windows_of(pid_t pid) {
+// Those that have a page. CRIU dumps shared memory by its own offsets, and all else by address.
+std::vector<Window> windows_of(pid_t pid, PageFinder pages) {
   std::vector<Window> windows;
   for (const MemoryRegion& region : memory_map_of(pid)) {
     const bool is_shared = region.permissions.ends_with('s');
@@ -30,7 +31,10 @@ std::vector<Window> windows_of(pid_t pid) {
       continue;
     }
     const std::uint64_t origin = is_shared ? region.begin - region.file_offset : 0;
-    for (std::uint64_t at = region.begin; at < region.end && windows.size() < kExtentsMax;) {
+    for (std::uint64_t at = region.begin; windows.size() < kExtentsMax;) {
+      const std::optional<std::uint64_t> page = pages.first_in(at, region.end);
+      if (!page) break;
+      at = *page;
       const std::uint64_t start = origin + round_down(at - origin, kPageWindowBytes);
       const bool goes_on = !is_shared && !windows.empty() && !windows.back().is_shared &&
                            windows.back().ranges[0].begin >= start;
@@ -83,7 +87,7 @@ void store_pages_ahead(Pipeline& pipeline, pid_t pid, ChunkStore& store,
   const UniqueFd pagemap = try_open(proc_path(pid, "pagemap"), O_RDONLY);
   if (!pagemap) return;
   const MemoryReader memory(pid);
-  const std::vector<Window> windows = windows_of(pid);
+  const std::vector<Window> windows = windows_of(pid, {pagemap.get(), pipeline.cancellation()});
   pipeline.for_each(windows.size(), [&](std::size_t i) {
     if (is_enough()) return;
     if (const Bytes pages = read_window(pid, pagemap.get(), memory, windows[i]); !pages.empty())

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 from cgroups import after, hierarchy, without_cgroups
-from harness import descendants, memory_job, process_state, wait_until
+from harness import descendants, memory_job, process_state, script, wait_until
 from network import two_nodes
 from power_loss import assert_whole_or_absent
-from rig import TRACK
+from rig import KERNEL, TRACK
 from wire import Wire
 
 EVERY = bool(os.environ.get("CKPT_EVERY_MESSAGE"))
@@ -283,6 +283,17 @@ def test_a_precopy_that_is_gone_only_costs_time(rig):
         moved = migrate(rig, job, wire.url, "--clone", "--insecure", "--precopy")
     assert moved["shared_bytes"] == 0
     assert assert_one_survivor(rig, job).pid == moved["pid"]
+
+
+@pytest.mark.skipif(KERNEL < (6, 7), reason="CRIU itself reads an entry for every address there")
+def test_a_precopy_finds_the_pages_in_a_vast_address_space(rig):
+    """It has more windows than a snapshot can have chunks, so trying each would not get there."""
+    server = rig.serve("--allow-restore")
+    job = rig.start(script("memory_jobs", "sparse", 48))
+    moved = migrate(rig, job, server.url(), "--clone", "--precopy")
+    assert moved["reused_bytes"] >= 64 << 20
+    job.reap()
+    rig.adopt(moved["pid"], job.log).check()
 
 
 def test_a_server_stuck_on_its_disk_and_a_lost_key_do_not_keep_the_job_paused(rig):

@@ -120,6 +120,17 @@ def workers(way):
     return check
 
 
+def sparse(tebibytes):
+    """A page in each TiB of one mapping, and SHARED bytes at its far end."""
+    memory = mmap.mmap(-1, int(tebibytes) << 40, flags=PRIVATE | NO_RESERVE)
+    marks = range(0, len(memory), 1 << 40)
+    for at in marks:
+        memory[at] = 7
+    data = fill(memoryview(memory)[-SHARED:])
+    before = zlib.crc32(data)
+    return lambda: zlib.crc32(data) == before and all(memory[at] == 7 for at in marks)
+
+
 def tangled(seed):
     """A family of twelve, each of whom maps, writes, protects and frees at random between forks."""
     start, pages = 1 << 45, 2048
