@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import memory_job, wait_until
 from rig import flip
 
 
@@ -72,7 +72,7 @@ def test_a_series_keeps_its_newest_and_each_is_incremental(rig, place, tracked):
 
 @pytest.mark.parametrize("place", ["directory", "encrypted"], indirect=True)
 def test_a_parent_is_read_between_the_rounds_and_not_in_them(rig, place):
-    job, log = rig.job(gpu=0), rig.path("faults.log")
+    job, log = rig.start(memory_job(24)), rig.path("faults.log")
     hooks = ["--before", f"echo begin >>{log}", "--after", f"echo end >>{log}"]
     watch = {"FAULT_PATH": place()}
     Series(rig, job, place("run"), "--io", "sync", *hooks, fault=watch).await_more(3).end()
@@ -82,7 +82,7 @@ def test_a_parent_is_read_between_the_rounds_and_not_in_them(rig, place):
             reads.append(0)
         reads[-1] += call[0] == "pread" and call[1].endswith(".pack")
     _, _, before_second, in_second, before_third, in_third, *_ = reads
-    assert min(before_second, before_third) >= 8
+    assert min(before_second, before_third) >= 24
     # Only what it moves out of a pack that is mostly dead.
     assert max(in_second, in_third) < before_second / 2
 
@@ -90,8 +90,8 @@ def test_a_parent_is_read_between_the_rounds_and_not_in_them(rig, place):
 @pytest.mark.parametrize("hook", ["--after", "--before"])
 def test_damage_between_rounds_is_not_handed_down(rig, hook):
     """The hook does it once: before the check of the first snapshot, or after."""
-    job, done = rig.job(gpu=0), rig.path("done")
-    spoil = "dd if=/dev/urandom of=$pack bs=1M seek=2 count=2 conv=notrunc status=none"
+    job, done = rig.start(memory_job(24)), rig.path("done")
+    spoil = "dd if=/dev/urandom of=$pack bs=1M seek=8 count=3 conv=notrunc status=none"
     command = f"pack=$(echo {rig.path()}/snap-000001/*.pack); "
     command += f"[ -e {done} ] || [ ! -f $pack ] || {{ {spoil}; touch {done}; }}"
     series = Series(rig, job, rig.path(), "--keep", 99, hook, command).await_more(2)
