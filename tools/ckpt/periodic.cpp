@@ -58,32 +58,40 @@ class Interval {
   }
 
   // Until a check has been timed, reading a snapshot is taken to last as long as writing it.
-  void note_save(double seconds) { check_seconds_ = check_seconds_.value_or(seconds); }
+  void note_save(const service::Result& save) { check_time_ = check_time_.value_or(time_of(save)); }
 
   // Returns the signal that cut it short, or 0. What was checked by then is in `checked`.
   int pass(CheckedParts& checked) {
     const Clock::time_point end = Clock::now() + length_;
     // A server checks a parent itself, and a bucket's is not read.
-    if (std::get<service::CheckParent>(check_.verb).series.kind == Location::Kind::kDirectory) {
-      const std::chrono::duration<double> lead(check_seconds_.value_or(0));
-      const int signal = wait_while_alive(job_, end - std::chrono::ceil<Duration>(lead));
+    bool is_due =
+        std::get<service::CheckParent>(check_.verb).series.kind == Location::Kind::kDirectory;
+    while (is_due) {
+      const int signal = wait_while_alive(job_, end - check_time_.value_or(Duration(0)));
       if (signal != 0 || !is_viable(job_)) return signal;
       service::Result result = service::run(check_, [](const service::Result& /*unwanted*/) {});
       checked = std::move(result.checked);
       if (result.signal != 0) return result.signal;
-      // After a failure the round does the checking, and reports what is still wrong.
       log::detail(result.error ? fmt::format("the parent was not checked: {}", result.error->what())
                                : fmt::format("checked the parent in {:.2f} s", result.seconds));
-      if (!checked.empty()) check_seconds_ = result.seconds;
+      // The round then does the checking, and reports what is still wrong.
+      if (checked.empty()) break;
+      check_time_ = time_of(result);
+      // One that was much quicker than expected would be stale by the end.
+      is_due = end - Clock::now() > 2 * *check_time_ + std::chrono::seconds(1);
     }
     return wait_while_alive(job_, end);
   }
 
  private:
+  static Duration time_of(const service::Result& result) {
+    return std::chrono::ceil<Duration>(std::chrono::duration<double>(result.seconds));
+  }
+
   service::Request check_;
   const ProcessId job_;
   const Duration length_;
-  std::optional<double> check_seconds_;
+  std::optional<Duration> check_time_;
 };
 
 }  // namespace
@@ -113,7 +121,7 @@ int run_periodically(Invocation invocation) {
       const service::Result result = run_and_print(request, invocation.output);
       save.round->checked.clear();
       if (!has_saved && is_mistake(result)) return result.exit_code();
-      if (!result.error) interval.note_save(result.seconds);
+      if (!result.error) interval.note_save(result);
       has_saved = has_saved || !result.error;
       if (has_saved) save.stops_later = save.round->checks_job = false;
       is_paused = result.has_outcome(Outcome::kPaused);
