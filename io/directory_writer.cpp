@@ -132,6 +132,14 @@ std::unique_ptr<RecordSource> DirectoryWriter::read_back() {
   return std::make_unique<Reader>(*this);
 }
 
+void DirectoryWriter::discard(RecordLocation record) noexcept {
+  std::unique_lock lock(mutex_);
+  const int fd = packs_[record.pack].file.fd->get();
+  lock.unlock();
+  ::fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(record.offset),
+              record.bytes);
+}
+
 PackFile DirectoryWriter::file_of(std::uint32_t pack) {
   const std::lock_guard lock(mutex_);
   return packs_.at(pack).file;

@@ -25,6 +25,7 @@ class DirectoryWriter final : public SnapshotSink {
   void check_reusable(Pipeline& pipeline) override;
   bool has_checked(Hash hash) const override { return checked_ && checked_->contains(hash); }
   std::unique_ptr<RecordSource> read_back() override;
+  void discard(RecordLocation record) noexcept override;
   void commit(Manifest& manifest, std::span<const Extent> extents) override;
 
   /// The packs so far, as the locations of records number them.

@@ -110,6 +110,8 @@ class EncryptingSink final : public SealingSink<SnapshotSink> {
   void commit(Manifest& manifest, std::span<const Extent> extents) override {
     commit_envelope(pipeline_, keyring_, *stored_, *this, manifest, extents, binding_);
   }
+  void discard(RecordLocation record) noexcept override { stored_->discard(record); }
+
   std::unique_ptr<RecordSource> read_back() override {
     std::unique_ptr<RecordSource> written = stored_->read_back();
     if (!written) return nullptr;

@@ -99,6 +99,8 @@ class SnapshotSink : public RecordSink {
   /// Reads the records whose writes have completed, for as long as this sink lives. Null unless it
   /// writes a Draft in a directory.
   virtual std::unique_ptr<RecordSource> read_back() { return nullptr; }
+  /// Frees the room of a written record, if it can. Only for a spool. Any thread may call this.
+  virtual void discard(RecordLocation /*record*/) noexcept {}
 };
 
 /// Extents in index order, and the records they point to.
