@@ -1,6 +1,8 @@
 #include "core/job/capture/route.h"
 
+#include "core/job/capture/spool.h"
 #include "core/pipeline/forwarder.h"
+#include "core/pipeline/write_behind.h"
 
 namespace ckpt {
 namespace {
@@ -127,6 +129,11 @@ std::unique_ptr<Route> open_route(const Context& context, const Journal& journal
       context.places.resolve(journal.spool)
           .create({.draft =
                        Draft{.id = journal.id, .dependants = journal.processes, .is_spool = true}});
+  if (destination.directory() && routing.is_leaving) {
+    sink = std::make_unique<WriteBehind>(context.pipeline, std::move(sink), std::move(spool),
+                                         write_buffer_bytes(context, journal.spool));
+    return std::make_unique<DirectRoute>(context, std::move(sink), routing.compression);
+  }
   if (destination.directory())
     return std::make_unique<SpooledRoute>(context, std::move(spool), std::move(sink),
                                           routing.compression);

@@ -18,7 +18,8 @@ class Route {
   /// How many bytes pass a store while the job is paused, for the progress bar.
   virtual std::uint64_t traffic(std::uint64_t gpu_bytes, std::uint64_t total_bytes) const = 0;
 
-  /// Waits until all that gpu_store() was given has landed. Valid for as long as this lives.
+  /// Waits until all that gpu_store() was given has landed. Valid for as long as this lives. Not
+  /// for a job that is leaving.
   virtual StoredChunks& landed() = 0;
   /// Takes the rest of the way, commits the snapshot, and reports its sizes.
   virtual void commit(Manifest& manifest) = 0;

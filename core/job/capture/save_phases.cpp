@@ -25,7 +25,7 @@ LateEstimate estimate_late_chunks(const Context& context, const Survey& survey,
                                                std::min(context.memory_budget(), spare / 4 * 3));
 }
 
-// A peer or a pipe always needs a spool. A disk gets one if that lets the job run on sooner.
+// A peer or a pipe always needs a spool. A disk gets one if that ends the pause sooner.
 Path choose_spool(const Context& context, const CheckedJob& job, const SavePlan& plan,
                   const GpuEngine& engine, const LateEstimate& late) {
   const std::uint64_t gpu_bytes = job.survey.gpu_bytes();
@@ -37,7 +37,8 @@ Path choose_spool(const Context& context, const CheckedJob& job, const SavePlan&
                                        : minus_or_zero(job.survey.total_bytes(), late.bytes),
                        in_job + late.ram_bytes};
   if (!plan.destination.directory()) return require_spool(context, need);
-  if (plan.is_leaving || job.destination.in_memory) return {};
+  if (job.destination.in_memory) return {};
+  if (plan.is_leaving) return find_write_buffer(context, plan.id, need.bytes).value_or(Path());
   if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
   log::note(
       fmt::format("the job stays paused while it is written: a spool of {} does not fit in "

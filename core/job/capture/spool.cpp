@@ -26,6 +26,23 @@ std::optional<Path> find_fast_spool(const Context& context, const SpoolNeed& nee
   return is_fast && has_room(context, facts, need) ? std::optional(spool) : std::nullopt;
 }
 
+std::uint64_t write_buffer_bytes(const Context& context, const Path& spool) {
+  // A fast disk writes this much while CRIU works.
+  constexpr std::uint64_t kWanted = kGiB;
+  const DestinationFacts facts = context.places.resolve(spool).examine(false);
+  if (!facts.in_memory || !facts.blockers.empty()) return 0;
+  return std::min({kWanted, context.memory_budget() / 2, facts.free_bytes / 2});
+}
+
+std::optional<Path> find_write_buffer(const Context& context, const std::string& id,
+                                      std::uint64_t gpu_bytes) {
+  // The pipeline's own buffers hold about this much.
+  constexpr std::uint64_t kLeast = 64 * kMiB;
+  const Path spool = context.tuning.spool.value_or(kUsualSpool) / id;
+  if (gpu_bytes < kLeast || write_buffer_bytes(context, spool) < kLeast) return std::nullopt;
+  return spool;
+}
+
 Path require_spool(const Context& context, const SpoolNeed& need) {
   if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
   Path spool = Path(kUsualDiskSpool) / need.id;

@@ -18,4 +18,11 @@ std::optional<Path> find_fast_spool(const Context& context, const SpoolNeed& nee
 /// The same, or failing that one on disk. Refuses if there is none.
 Path require_spool(const Context& context, const SpoolNeed& need);
 
+/// For a job that is to end: a spool in memory in which some of its `gpu_bytes` can wait for the
+/// disk, if that is worth having.
+std::optional<Path> find_write_buffer(const Context& context, const std::string& id,
+                                      std::uint64_t gpu_bytes);
+/// How much such a spool may hold.
+std::uint64_t write_buffer_bytes(const Context& context, const Path& spool);
+
 }  // namespace ckpt
