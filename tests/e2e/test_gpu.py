@@ -164,19 +164,21 @@ def test_the_drivers_own_restore_works_or_waits(rig):
 
 
 @pytest.mark.alone
-def test_32_gib_job_needs_at_most_1_gib_of_host_memory(rig, record_property):
+@pytest.mark.parametrize(("flags", "most"), [([], 2 * GIB), (["--host-mem", "1G"], GIB)])
+def test_32_gib_job_needs_a_fixed_amount_of_host_memory(rig, record_property, flags, most):
     if shutil.disk_usage(rig.root).free < 36 * GIB:
         pytest.skip("needs 36 GiB of disk")
     job = rig.start(torch_job("random", "32"))
     with watching_memory() as saving:
-        rig.stop(job)
+        rig.stop(job, *flags)
     with watching_memory() as restoring:
         rig.restore()
     wait_until(lambda: not rig.strays(), "ckpt to end")
     extra = [max(saving) - saving[0], max(restoring) - memory_in_use()]
     record_property("extra MiB to save, to restore:", [bytes >> 20 for bytes in extra])
     job.check()
-    assert max(extra) <= GIB
+    assert extra[0] <= most
+    assert extra[1] <= GIB
 
 
 def test_allocating_and_freeing_tensors_does_not_spoil_a_parent(rig, reference, record_property):

@@ -114,7 +114,7 @@ def test_a_pack_that_is_mostly_dead_is_no_longer_shared(rig, job):
 def test_a_job_whose_chunks_were_reused_recovers_without_the_parent(rig, at):
     job = rig.job(gpu="100M")
     rig.save(job, to=rig.path("parent"))
-    fault = {"FAULT": "both", "FAULT_AT": at}
+    fault = {"FAULT": "both", "FAULT_AT": at, "FAULT_PATH": rig.root}
     assert child(rig, job, "--stop", "--io", "sync", fault=fault, code=None).code == -9
     assert list(rig.root.glob(".ckpt-partial-*/*shared*"))
     shutil.rmtree(rig.path("parent"))
