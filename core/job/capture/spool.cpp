@@ -38,7 +38,7 @@ std::optional<Path> find_write_buffer(const Context& context, const std::string&
                                       std::uint64_t gpu_bytes) {
   // The pipeline's own buffers hold about this much.
   constexpr std::uint64_t kLeast = 64 * kMiB;
-  const Path spool = context.tuning.spool.value_or(kUsualSpool) / id;
+  Path spool = context.tuning.spool.value_or(kUsualSpool) / id;
   if (gpu_bytes < kLeast || write_buffer_bytes(context, spool) < kLeast) return std::nullopt;
   return spool;
 }
