@@ -48,7 +48,7 @@ def save(rig, job, *flags, **options):
 
 
 def assert_restores(rig, job, **options):
-    rig.assert_unharmed(job)
+    job.check()
     job.end()
     rig.restore(**options)
     job.check()
@@ -67,6 +67,7 @@ def test_the_job_runs_on_before_any_of_its_gpu_memory_is_written(rig, children):
         assert process.poll() is None
         assert process.wait(120) == 0
     assert written == 0
+    rig.assert_tidy(job)
     assert_restores(rig, job)
 
 

@@ -115,7 +115,8 @@ int cuDeviceGetUuid(std::array<std::uint8_t, 16>* uuid, int gpu) {
 int cuDevicePrimaryCtxRetain(void** context, int gpu) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  if (const int failure = injected_failure("cuDevicePrimaryCtxRetain")) return failure;
+  if (const int failure = device == nullptr ? injected_failure("cuDevicePrimaryCtxRetain") : 0)
+    return failure;
   if (device == nullptr && free_bytes(gpu) < kContextBytes) return kOutOfMemory;
   if (device == nullptr) device = new Device(gpu);
   device->count_context(true);
