@@ -14,16 +14,6 @@ constexpr std::size_t kOriginalsPerWindowMax = 8;
 // Each takes an entry in the index.
 constexpr std::size_t kDifferencesMax = kExtentsMax / 8;
 
-// 0 for a page that no other process has.
-Entries shared_frames(pid_t pid, std::uint64_t address) {
-  Entries frames{};
-  if (!read_entries(try_open(proc_path(pid, "pagemap"), O_RDONLY).get(), address, frames))
-    return {};
-  for (std::uint64_t& entry : frames)
-    entry = (entry & (kPresent | kOfFile | kExclusive)) == kPresent ? entry & kFrame : 0;
-  return frames;
-}
-
 PageSet equal_frames(const Entries& one, const Entries& other) {
   PageSet equal;
   for (std::size_t i = 0; i < one.size(); ++i) equal[i] = one[i] != 0 && one[i] == other[i];
@@ -43,13 +33,19 @@ std::vector<AddressRange> offsets_outside(const PageSet& equal, const PageSet& p
 
 }  // namespace
 
-CommonPages::Match CommonPages::find(pid_t inner, const PageWindow& window) {
+Entries CommonPages::shared_frames(pid_t pid, std::uint64_t address) {
+  Entries frames{};
+  if (!read_entries(try_open(proc_path(pid, "pagemap"), O_RDONLY).get(), address, frames))
+    return {};
+  for (std::uint64_t& entry : frames)
+    entry = (entry & (kPresent | kOfFile | kExclusive)) == kPresent ? entry & kFrame : 0;
+  return frames;
+}
+
+CommonPages::Match CommonPages::find(pid_t pid, const PageWindow& window,
+                                     const SharedFrames& frames_of) {
   const std::lock_guard lock(mutex_);
-  if (pids_.empty()) {
-    for (const pid_t pid : process_tree(root_)) pids_[inner_id(pid)] = pid;
-  }
-  if (pids_.size() < 2 || !pids_.contains(inner)) return {};
-  const Entries frames = shared_frames(pids_[inner], window.address);
+  const Entries frames = frames_of(pid, window.address);
   const std::size_t shared = (equal_frames(frames, frames) & window.pages).count();
   if (shared == 0) return {};
 
@@ -59,7 +55,7 @@ CommonPages::Match CommonPages::find(pid_t inner, const PageWindow& window) {
   for (auto other = first; other != last; ++other) {
     if (other->second.pages != window.pages) continue;
     const PageSet equal =
-        equal_frames(frames, shared_frames(other->second.pid, window.address)) & window.pages;
+        equal_frames(frames, frames_of(other->second.pid, window.address)) & window.pages;
     if (equal.count() <= most.count()) continue;
     best = &other->second;
     most = equal;
@@ -67,7 +63,7 @@ CommonPages::Match CommonPages::find(pid_t inner, const PageWindow& window) {
   // If it shares much with others than that one, it is the better original for those.
   const bool has_room = originals_.count(window.address) < kOriginalsPerWindowMax;
   if (has_room && (best == nullptr || shared - most.count() > window.pages.count() / 8)) {
-    const auto added = originals_.emplace(window.address, Original{pids_[inner], window.pages});
+    const auto added = originals_.emplace(window.address, Original{pid, window.pages});
     return {&added->second, true};
   }
   std::vector<AddressRange> differences = offsets_outside(most, window.pages);

@@ -3,7 +3,7 @@
 #include <future>
 #include <mutex>
 
-#include "core/criu/pages.h"
+#include "core/criu/page_frames.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
@@ -26,18 +26,20 @@ class CommonPages {
     Original* original = nullptr;
     bool is_first = false;  ///< The caller is to store the original, and tell it so.
     std::vector<AddressRange> differences;  ///< Otherwise these, as offsets in the chunk.
+
+    std::size_t writes() const { return 1 + differences.size(); }
   };
 
-  explicit CommonPages(pid_t root) : root_(root) {}
+  /// Where a process's pages of a window are in RAM; 0 for one that no other process has.
+  using SharedFrames = std::function<page_frames::Entries(pid_t pid, std::uint64_t address)>;
+  /// Those of a frozen process. Its pages must still be in a pipe, which keeps the kernel from
+  /// moving them and giving their places to others.
+  static page_frames::Entries shared_frames(pid_t pid, std::uint64_t address);
 
-  /// For a window of the process that the job knows as `inner`. Its pages must still be in a pipe,
-  /// which keeps the kernel from moving them and giving their places to others.
-  Match find(pid_t inner, const PageWindow& window);
+  Match find(pid_t pid, const PageWindow& window, const SharedFrames& frames_of);
 
  private:
-  const pid_t root_;
   std::mutex mutex_;
-  PidMap pids_;
   std::multimap<std::uint64_t, Original> originals_;  // by address
   std::size_t differences_ = 0;
 };

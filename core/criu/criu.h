@@ -3,6 +3,7 @@
 #include <functional>
 #include <set>
 
+#include "core/criu/late_plan.h"
 #include "core/criu/stand_ins.h"
 #include "core/criu/thread_probe.h"
 #include "core/os/namespaces.h"
@@ -20,6 +21,7 @@ class CriuDump {
     bool keeps_connections = false;
     std::set<std::string> external;  ///< What to leave alone, by CRIU's names.
     bool is_container = false;       ///< CRIU then stays in our namespaces, and saves the job's.
+    LatePlan late;                   ///< With any bytes, the job must be released and run on.
   };
 
   struct Trial {
@@ -51,11 +53,13 @@ class CriuDump {
   /// has run. Throws if CRIU cannot, or if the real job would not fit within its memory limit. Ends
   /// the namespaces too, and leaves their init to be reaped.
   virtual void try_restore(const Trial& trial) = 0;
-  /// Returns once every byte is copied out of the job, which stays frozen, and gives the `streams`
-  /// that freeze() added their sizes.
+  /// Returns once the job's writes can no longer change what is stored, and gives the `streams`
+  /// that freeze() added their sizes. The job stays frozen.
   virtual void drain(std::vector<StreamInfo>& streams) = 0;
   /// Thaws the job, and waits for CRIU to end.
   virtual void release() = 0;
+  /// Gives freeze()'s store what has waited in RAM under the subject's LatePlan, and frees that.
+  virtual void store_late() = 0;
 };
 
 /// One rebuilding of a snapshot's process tree, which it leaves stopped. CRIU gets no byte that has

@@ -12,12 +12,13 @@
 #include "core/criu/trial.h"
 #include "core/os/host.h"
 #include "core/os/shelter.h"
+#include "core/probe/fork_protocol.h"
 
 namespace ckpt {
 namespace {
 
 CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& subject,
-                              const ThreadProbe& probe) {
+                              const ThreadProbe& probe, const LateMemory* late) {
   std::vector<std::string> arguments = {
       "--tree", std::to_string(subject.is_container ? subject.root : inner_id(subject.root)),
       "--leave-running", "--skip-in-flight", "--ghost-limit", "1G",
@@ -34,8 +35,20 @@ CriuRun::Options dump_options(const Path& directory, const CriuDump::Subject& su
   for (const std::string& name : subject.external) {
     arguments.insert(arguments.end(), {"--external", name});
   }
-  return {CriuRun::Direction::kDump, directory,           arguments,
-          "pre-dump,post-dump",      probe.descriptors(), subject.keeps_connections};
+  CriuRun::Options options{
+      CriuRun::Direction::kDump, directory,           arguments,
+      "pre-dump,post-dump",      probe.descriptors(), subject.keeps_connections};
+  if (late != nullptr) {
+    options.descriptors[probe::kForkSocket] = late->probes_socket();
+    options.environment = {fmt::format("{}=1", probe::kForkVariable)};
+  }
+  return options;
+}
+
+std::unique_ptr<LateMemory> late_memory_for(Pipeline& pipeline, const CriuDump::Subject& subject) {
+  if (subject.late.bytes == 0) return nullptr;
+  return std::make_unique<LateMemory>(pipeline, subject.root, subject.is_container, subject.late,
+                                      CriuFileReader::left_bytes_max());
 }
 
 class StreamedDump final : public CriuDump {
@@ -46,7 +59,8 @@ class StreamedDump final : public CriuDump {
         pipeline_(pipeline),
         root_(process_status(subject.root).value_or(ProcessStatus()).id),
         probe_(directory, subject.is_container),
-        criu_(program, dump_options(directory, subject, probe_),
+        late_(late_memory_for(pipeline, subject)),
+        criu_(program, dump_options(directory, subject, probe_, late_.get()),
               subject.is_container ? Namespaces() : Namespaces::of(subject.root)) {
     // Killing CRIU while it is inside the job can kill the job.
     Shelter(subject.root).take_in(criu_.process().pid());
@@ -64,6 +78,7 @@ class StreamedDump final : public CriuDump {
   void try_restore(const Trial& trial) override;
   void drain(std::vector<StreamInfo>& streams) override;
   void release() override;
+  void store_late() override;
 
  private:
   void check_fits_in_memory(const PidMap& pids);
@@ -76,6 +91,7 @@ class StreamedDump final : public CriuDump {
   Pipeline& pipeline_;
   const ProcessId root_;
   const ThreadProbe probe_;
+  std::unique_ptr<LateMemory> late_;
   CriuRun criu_;
   ChunkStore* store_ = nullptr;
   std::optional<CriuFileReader> reader_;
@@ -118,6 +134,7 @@ void StreamedDump::wait_until_ready() {
     if (event.kind == CriuRun::Event::Kind::kExit) throw criu_.failure();
     ready_ = event.kind == CriuRun::Event::Kind::kHook;
   }
+  if (late_) poll_until([&] { return late_->is_ready(); }, "memory", pipeline_.cancellation(), {});
 }
 
 void StreamedDump::watch_until(const std::function<bool()>& is_over) {
@@ -135,7 +152,7 @@ void StreamedDump::freeze(ChunkStore& store, std::vector<StreamInfo>& streams) {
   wait_until_ready();
   criu_.proceed();
   store_ = &store;
-  reader_.emplace(pipeline_, store, root_.pid);
+  reader_.emplace(pipeline_, store, root_.pid, late_.get());
   watch_until([&] {
     const CriuRun::Event event = criu_.next_event();
     if (event.kind == CriuRun::Event::Kind::kExit) throw criu_.failure();
@@ -200,7 +217,14 @@ void StreamedDump::drain(std::vector<StreamInfo>& streams) {
   // Had CRIU died, the job would have run while its pages were being read.
   if (criu_.process().wait(Duration(0))) throw criu_.failure();
   for (const auto& [name, stream] : streams_) streams[stream].bytes = reader_->size_of(stream);
+  if (!late_) reader_.reset();
+}
+
+void StreamedDump::store_late() {
+  if (!late_) return;
+  reader_->store_late();
   reader_.reset();
+  late_.reset();
 }
 
 void StreamedDump::release() {

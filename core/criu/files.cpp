@@ -33,8 +33,18 @@ std::int64_t pipes_to_spare() {
 
 }  // namespace
 
-CriuFileReader::CriuFileReader(Pipeline& pipeline, ChunkStore& store, pid_t root)
-    : pipeline_(pipeline), store_(store), spare_pipes_(pipes_to_spare()), common_pages_(root) {}
+std::uint64_t CriuFileReader::left_bytes_max() {
+  return static_cast<std::uint64_t>(pipes_to_spare()) / 2 * kMiB;
+}
+
+CriuFileReader::CriuFileReader(Pipeline& pipeline, ChunkStore& store, pid_t root, LateMemory* late)
+    : pipeline_(pipeline),
+      store_(store),
+      root_(root),
+      late_(late),
+      workers_(late != nullptr ? late->workers() : pipeline),
+      waiting_(store),
+      spare_pipes_(pipes_to_spare()) {}
 
 CriuFileReader::~CriuFileReader() { closed_ = true; }
 
@@ -44,20 +54,36 @@ void CriuFileReader::throw_if_closed() const {
 
 void CriuFileReader::start(const std::string& name, std::uint32_t stream, UniqueFd pipe) {
   const bool is_kept = !name.starts_with("pages-");
+  const bool is_pagemap = name.starts_with("pagemap-");
+  // CRIU asks for a pagemap, and next for its pages. By then it has frozen and forked the job.
+  const pid_t inner =
+      is_pagemap ? static_cast<pid_t>(leading_number(name.substr(name.find('-') + 1)).value_or(0))
+                 : latest_process_;
+  latest_process_ = is_pagemap ? inner : 0;
+  if (files_.empty()) {
+    for (const pid_t pid : process_tree(root_)) pids_[inner_id(pid)] = pid;
+    if (late_ != nullptr) waiting_.keep_in(late_->room_for_copies());
+  }
+  File& file = files_[stream];
+  file.stream = stream;
+  const bool has_fork = !is_kept && late_ != nullptr && late_->has_fork(inner);
+  if (has_fork) forked_files_[inner] = {stream, &file.chunks};
   {
     const std::lock_guard lock(mutex_);
     files_to_keep_ += is_kept ? 1 : 0;
   }
-  readers_.start([this, name, &file = files_[stream] = {stream},
+  readers_.start([this, name, &file, inner, is_pagemap, has_fork,
                   kept = is_kept ? &kept_[name] : nullptr, owned = std::move(pipe),
                   start = Clock::now()]() mutable {
     const UniqueFd from = std::move(owned);
     widen(from.get());
     if (kept == nullptr) {
-      copy_pages(from.get(), file, name);
+      copy_pages(from.get(), file, name, has_fork);
+    } else if (is_pagemap) {
+      copy_pagemap(from.get(), file, inner, *kept);
+      count_down();
     } else {
       copy_and_keep(from.get(), file, *kept, name.starts_with("ghost-") ? 1 : kStreamBytesMax);
-      if (name.starts_with("pagemap-")) note_cuts(name, *kept);
       count_down();
     }
     pipeline_.monitor().trace().request(Stage::kCriu, "file", start, file.size);
@@ -78,7 +104,14 @@ bool CriuFileReader::has_kept_all() {
 bool CriuFileReader::finish() {
   const bool done = readers_.reap(kPollInterval) && chunks_.wait_briefly();
   chunks_.throw_if_failed();
+  if (done && late_ == nullptr) waiting_.flush(pipeline_);
   return done;
+}
+
+// The forks first, since the job's writes cost it time and memory while they last.
+void CriuFileReader::store_late() {
+  late_->store_forked_pages(store_, forked_files_);
+  waiting_.flush(pipeline_);
 }
 
 // By reference. Returns less than `bytes_max` if `to` is full or `from` has ended.
@@ -112,42 +145,20 @@ void CriuFileReader::wait_for_room() {
   while (!chunks_.wait_briefly(std::size_t{2} * pipeline_.threads())) throw_if_closed();
 }
 
-void CriuFileReader::submit(Part part, File& file, CommonPages::Original* original) {
+void CriuFileReader::submit(const Part& part, File& file, std::uint64_t shift,
+                            CommonPages::Match match) {
   wait_for_room();
-  const Chunk chunk{file.stream, std::exchange(file.size, file.size + part.bytes), file.chunks++};
-  pipeline_.run(chunks_, [this, part = std::move(part), chunk, original] {
-    const MutableBytes bytes = scratch_chunk().first(part.bytes);
-    read_up_to(part.pipe->get(), bytes, "from CRIU");
-    const RecordHeader header = store_.store({chunk.stream, chunk.offset, chunk.sequence, bytes});
-    if (original != nullptr) original->stored.set_value(header);
+  const Chunk place{file.stream, std::exchange(file.size, file.size + part.bytes) + shift,
+                    file.chunks.fetch_add(match.writes())};
+  workers_.run(chunks_, [this, part, place, match = std::move(match)] {
+    const auto read = [&](MutableBytes into) { read_up_to(part.pipe->get(), into, "from CRIU"); };
+    waiting_.put(place, part.bytes, read, match);
   });
 }
 
-// Of two writes to the same place in a stream, the later counts.
-void CriuFileReader::submit_window(const Part& part, File& file, pid_t process,
-                                   const PageWindow& window) {
-  const CommonPages::Match match = common_pages_.find(process, window);
-  if (match.original == nullptr || match.is_first) return submit(part, file, match.original);
-  while (!is_ready(match.original->header, kPollInterval)) {
-    throw_if_closed();
-    chunks_.throw_if_failed();
-  }
-  wait_for_room();
-  RecordHeader header = match.original->header.get();
-  header.stream = file.stream;
-  header.offset = std::exchange(file.size, file.size + part.bytes);
-  header.sequence = std::exchange(file.chunks, file.chunks + 1 + match.differences.size());
-  store_.submit_known(header, nullptr);
-  if (match.differences.empty()) return;
-  pipeline_.run(chunks_, [this, part, header, differences = match.differences] {
-    const MutableBytes bytes = scratch_chunk().first(differences.back().end);
-    read_up_to(part.pipe->get(), bytes, "from CRIU");
-    std::uint64_t sequence = header.sequence;
-    for (const AddressRange& range : differences) {
-      store_.store({header.stream, header.offset + range.begin, ++sequence,
-                    bytes.subspan(range.begin, range.bytes())});
-    }
-  });
+void CriuFileReader::put_kept(File& file, Bytes bytes) {
+  waiting_.put({file.stream, std::exchange(file.size, file.size + bytes.size()), file.chunks++},
+               bytes.size(), [&](MutableBytes into) { std::ranges::copy(bytes, into.begin()); });
 }
 
 void CriuFileReader::copy_and_keep(int pipe, File& file, std::vector<std::byte>& kept,
@@ -160,16 +171,28 @@ void CriuFileReader::copy_and_keep(int pipe, File& file, std::vector<std::byte>&
     kept.resize(kept.size() + part.bytes);
     const MutableBytes bytes = MutableBytes(kept).last(part.bytes);
     read_up_to(part.pipe->get(), bytes, "from CRIU");
-    store_.store({file.stream, file.size, file.chunks++, bytes});
-    file.size += part.bytes;
+    put_kept(file, bytes);
   }
 }
 
-void CriuFileReader::note_cuts(const std::string& name, Bytes pagemap) {
-  std::optional<PageCuts> cuts = cuts_by_address(pagemap);
-  const auto pid = static_cast<pid_t>(leading_number(name.substr(name.find('-') + 1)).value_or(0));
-  const std::lock_guard lock(mutex_);
-  if (cuts) cuts_[cuts->pages_file] = {pid, std::move(cuts->windows)};
+void CriuFileReader::copy_pagemap(int pipe, File& file, pid_t inner, std::vector<std::byte>& kept) {
+  for (Part part; (part = take_part(pipe)).bytes > 0;) {
+    kept.resize(kept.size() + part.bytes);
+    read_up_to(part.pipe->get(), MutableBytes(kept).last(part.bytes), "from CRIU");
+  }
+  PageCuts found = cuts_by_address(kept).value_or(PageCuts());
+  Cuts cuts{pids_.size() > 1 && pids_.contains(inner) ? pids_.at(inner) : 0,
+            std::move(found.windows)};
+  for (const PageWindow& window : cuts.windows) cuts.offsets.push_back(window.offset);
+  if (late_ != nullptr && late_->has_fork(inner))
+    cuts.forked_bytes = late_->add_forked_pages(inner, kept, cuts.offsets);
+  if (!found.pages_file.empty()) {
+    const std::lock_guard lock(mutex_);
+    cuts_[found.pages_file] = std::move(cuts);
+    progress_.notify_all();
+  }
+  for (std::size_t at = 0; at < kept.size(); at += kChunkBytesMax)
+    put_kept(file, Bytes(kept).subspan(at, std::min(kChunkBytesMax, kept.size() - at)));
 }
 
 CriuFileReader::Cuts CriuFileReader::wait_for_cuts(const std::string& name) {
@@ -182,8 +205,9 @@ CriuFileReader::Cuts CriuFileReader::wait_for_cuts(const std::string& name) {
 }
 
 // CRIU tells the pages' addresses only after the pages. Until then they wait in pipes, which hold
-// references and no copies. Those that there is no pipe for go uncut.
-void CriuFileReader::copy_pages(int pipe, File& file, const std::string& name) {
+// references and no copies. Those that there is no pipe for go uncut, unless their place depends on
+// a fork's pages.
+void CriuFileReader::copy_pages(int pipe, File& file, const std::string& name, bool has_fork) {
   std::deque<Part> waiting;
   const auto pop = [&] {
     waiting.pop_front();
@@ -191,12 +215,13 @@ void CriuFileReader::copy_pages(int pipe, File& file, const std::string& name) {
   };
   for (Part part; (part = take_part(pipe)).bytes > 0;) {
     waiting.push_back(part);
-    if (--spare_pipes_ >= 0) continue;
+    if (--spare_pipes_ >= 0 || has_fork) continue;
     submit(waiting.front(), file);
     pop();
   }
-  if (waiting.empty()) return;
-  const auto [process, windows] = wait_for_cuts(name);
+  if (waiting.empty() && !has_fork) return;
+  const auto [process, windows, offsets, forked_bytes] = wait_for_cuts(name);
+  if (has_fork != (forked_bytes > 0)) throw std::logic_error("a fork's pages have no file");
   while (!waiting.empty()) {
     const auto cut = std::ranges::upper_bound(windows, file.size, {}, &PageWindow::offset);
     const std::size_t wanted =
@@ -213,10 +238,18 @@ void CriuFileReader::copy_pages(int pipe, File& file, const std::string& name) {
       pop();
     }
     const Part part{std::make_shared<UniqueFd>(std::move(chunk.read_end)), bytes};
-    const bool is_whole = cut != windows.begin() && (cut - 1)->offset == file.size &&
-                          (cut - 1)->pages.count() * kPageBytes == bytes;
-    is_whole ? submit_window(part, file, process, *(cut - 1)) : submit(part, file);
+    if (cut == windows.begin()) {
+      submit(part, file);
+      continue;
+    }
+    const PageWindow& window = *(cut - 1);
+    const bool is_whole = window.offset == file.size && window.pages.count() * kPageBytes == bytes;
+    submit(part, file, offsets[cut - windows.begin() - 1] - window.offset,
+           is_whole && process != 0
+               ? common_pages_.find(process, window, CommonPages::shared_frames)
+               : CommonPages::Match());
   }
+  file.size += forked_bytes;
 }
 
 }  // namespace ckpt

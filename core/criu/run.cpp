@@ -75,6 +75,7 @@ CriuRun::CriuRun(const CriuProgram& program, const Options& options, const Names
       .own_session = true};
   if (log::is_verbose()) start.command.emplace_back("-v3");
   start.command.insert(start.command.end(), options.arguments.begin(), options.arguments.end());
+  std::ranges::copy(options.environment, std::back_inserter(start.environment));
   start.descriptors[1] = start.descriptors[2] = log.get();
   namespaces.run([&] {
     if (!has_loopback()) {

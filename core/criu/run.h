@@ -34,6 +34,7 @@ class CriuRun {
     std::string hooks;  ///< The actions to wait at, separated by commas.
     std::map<int, int> descriptors;
     bool keeps_connections = false;
+    std::vector<std::string> environment;
   };
 
   struct Event {

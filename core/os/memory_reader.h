@@ -12,6 +12,8 @@ namespace ckpt {
 class MemoryReader {
  public:
   explicit MemoryReader(pid_t pid) : memory_(try_open(proc_path(pid, "mem"), O_RDONLY)) {}
+  /// `memory` is its /proc/PID/mem.
+  explicit MemoryReader(UniqueFd memory) : memory_(std::move(memory)) {}
 
   /// False if the process, or some of that memory, is not there.
   bool read(std::uint64_t address, MutableBytes into) const {

@@ -9,6 +9,7 @@
 #include <cerrno>
 
 #include "core/base/error.h"
+#include "core/os/descriptor_message.h"
 
 namespace ckpt {
 namespace {
@@ -21,13 +22,6 @@ bool at_address(Call call, const UniqueFd& socket, const std::string& path) {
   path.copy(address.sun_path, sizeof address.sun_path - 1);
   return socket && call(socket.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
 }
-
-struct DescriptorMessage {
-  char byte = 0;
-  iovec data{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr header{nullptr, 0, &data, 1, control.data(), control.size(), 0};
-};
 
 }  // namespace
 
@@ -69,13 +63,7 @@ bool send_datagram(const std::string& address, const std::string& message) {
 }
 
 void send_descriptor(int socket, int fd) {
-  DescriptorMessage message;
-  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  *rights = {CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
-  std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-  if (::sendmsg(socket, &message.header, MSG_NOSIGNAL) != 1) {
-    throw os_error("send a descriptor", errno);
-  }
+  if (!try_send_descriptor(socket, fd)) throw os_error("send a descriptor", errno);
 }
 
 UniqueFd receive_descriptor(int socket) {

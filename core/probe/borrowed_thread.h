@@ -99,6 +99,9 @@ class BorrowedThread {
     if (was_told_to_stop_) ::syscall(SYS_tkill, id_, SIGSTOP);
   }
 
+  /// Within what it shares with the kernel for restartable sequences; 0 if it has no such area.
+  std::uint64_t sequence_address() const { return sequence_address_; }
+
   /// Where a call may find its input and put its results.
   std::uint64_t scratch() const { return registers_.rsp - sizeof(Scratch); }
   Scratch read_scratch() const {

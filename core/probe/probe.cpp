@@ -16,6 +16,7 @@
 
 #include "core/probe/borrowed_thread.h"
 #include "core/probe/landlock.h"
+#include "core/probe/memory_fork.h"
 #include "core/probe/report.h"
 
 namespace ckpt::probe {
@@ -25,6 +26,7 @@ using Registers = std::array<std::byte, kRegisterBytesMax>;
 
 // Open from the start, since CRIU changes its directory and its namespaces as it works.
 File report;
+bool offers_forks = false;
 
 // From /proc, which takes less of the pause than more calls. Returns its no_new_privs bit.
 bool read_status(Thread& facts) {
@@ -153,6 +155,7 @@ int start(int /*stage*/) {
   // CRIU is about to enter the job, which its death could kill. ckpt cancels it by other means.
   for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
     static_cast<void>(std::signal(signal, SIG_IGN));
+  offers_forks = std::getenv(kForkVariable) != nullptr && divert_page_scans();
   report.reset(std::fopen(kReportName, "w+e"));
   return report ? 0 : -1;
 }
@@ -186,6 +189,7 @@ int examine(int pid) {
     std::fwrite(&facts, sizeof facts, 1, report.get());
     if (std::fseek(report.get(), 0, SEEK_END) != 0) return -1;
   }
+  if (offers_forks && !offer_fork(pid, instruction)) return -1;
   if (std::fflush(report.get()) == 0 && std::ferror(report.get()) == 0) return 0;
   std::perror("Error (ckpt's probe): cannot write its report");
   return -1;

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import number_in, process_state, wait_until
+from harness import descendants, number_in, process_state, wait_until
 from power_loss import assert_whole_or_absent
 from rig import TRACK, Outcome
 
@@ -25,9 +25,9 @@ KILLS = ["worker", "foreground", "both", "INT", "TERM"]
 class Trial:
     """One job, put through commands that go wrong."""
 
-    def __init__(self, rig, tracked=False, prefix=()):
+    def __init__(self, rig, tracked=False, prefix=(), host="2M"):
         self.rig = rig
-        command = rig.sample_command(gpu="24M", host="2M", children=1)
+        command = rig.sample_command(gpu="24M", host=host, children=1)
         self.job = rig.start([*prefix, *TRACK * tracked, *command], ready=2)
         self.snapshot = rig.path("out/snap")
         rig.save(self.job, to=self.snapshot)
@@ -160,6 +160,26 @@ def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
         if fired == wanted:
             break
     assert fired == wanted
+
+
+def test_seeded_faults_never_cost_a_job_whose_memory_waits_in_forks(rig):
+    trial = Trial(rig, host="36M")
+    calls = trial.run("spooled", {})[1]
+    # The probe is answered over a socket, and then each fork's memory is read.
+    is_late = [call[0] == "pread" and call[1].endswith("/mem") for call in calls]
+    first_late = is_late.index(True)
+    first = int(os.environ.get("CKPT_SEED", 1))
+    for seed in range(first, first + int(os.environ.get("CKPT_FAULTS", 8))):
+        choose = random.Random(seed)
+        last = first_late + 8 if seed % 2 else len(calls)
+        fault = {"FAULT": choose.choice(KILLS), "FAULT_AT": choose.randint(first_late - 4, last)}
+        try:
+            trial.run("spooled", fault)
+            assert descendants(trial.job.pid) == trial.job.pids
+        except Exception as failure:
+            pytest.fail(f"CKPT_SEED={seed} ({fault}): {failure!r}")
+    failing = {"FAULT": "EIO", "FAULT_PATH": "/proc", "FAULT_AT": "pread:20"}
+    assert trial.run("spooled", failing)[0].code == 1
 
 
 def test_no_half_built_process_stays_when_criu_and_the_worker_die_together(rig):

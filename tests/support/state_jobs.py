@@ -432,6 +432,11 @@ def filtered(call):
     return on_gpu
 
 
+def big_and_filtered(call):
+    kept.append(os.urandom(48 << 20))
+    return filtered(call)
+
+
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     answer(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -13,8 +13,9 @@ constexpr int kFreezeTriesMax = 5;
 
 }  // namespace
 
-ProcessDump::ProcessDump(const Context& context, Survey& survey, Journal& journal, bool with_trial)
-    : context_(context), survey_(survey), journal_(journal), with_trial_(with_trial) {
+ProcessDump::ProcessDump(const Context& context, Survey& survey, Journal& journal, bool with_trial,
+                         const LatePlan& late)
+    : context_(context), survey_(survey), journal_(journal), with_trial_(with_trial), late_(late) {
   prepare_processes();
   start_criu();
 }
@@ -30,8 +31,9 @@ void ProcessDump::start_criu() {
   trial_.reset();
   dump_.reset();
   directory_ = context_.journals.make_work_directory(journal_);
-  dump_ =
-      context_.criu.start_dump(context_.pipeline, directory_, dump_subject_of(survey_.resources));
+  CriuDump::Subject subject = dump_subject_of(survey_.resources);
+  subject.late = late_;
+  dump_ = context_.criu.start_dump(context_.pipeline, directory_, subject);
   journal_.criu = dump_->process();
   context_.journals.write(journal_);
   if (with_trial_) trial_.emplace(context_, *dump_, survey_.resources, directory_);
@@ -69,7 +71,8 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
   context_.monitor().begin_phase("criu_dump", "criu");
   for (const CudaProcess& process : survey_.cuda) shelve_nvml_devices(process);
   const std::uint64_t frozen_at = wall_time();
-  freeze_with_retries(route.host_store(), gpu_streams);
+  // No spool has room for what was to be stored late, even if it now cannot wait after all.
+  freeze_with_retries(late_.bytes > 0 ? route.late_store() : route.host_store(), gpu_streams);
 
   // Its CPU threads ran until CRIU froze them. Now the job is exactly what CRIU saw.
   const Survey frozen = survey_tree(journal_.root);
@@ -105,6 +108,13 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
     if (!is_viable(process)) throw death_of(process.pid);
   }
   return manifest;
+}
+
+void ProcessDump::store_late() {
+  if (late_.bytes == 0) return;
+  context_.monitor().begin_phase("host_drain", "storage");
+  context_.monitor().expect(late_.bytes);
+  dump_->store_late();
 }
 
 }  // namespace ckpt

@@ -11,8 +11,10 @@ class ProcessDump {
  public:
   /// Clears away what is harmless to change and in CRIU's way, starts CRIU, and names it in the
   /// journal. The job still runs. `with_trial`, capture() will throw unless CRIU can restore what
-  /// it has dumped. Keeps the references.
-  ProcessDump(const Context& context, Survey& survey, Journal& journal, bool with_trial);
+  /// it has dumped. With any bytes in `late`, the caller must release() and then store_late().
+  /// Keeps the references.
+  ProcessDump(const Context& context, Survey& survey, Journal& journal, bool with_trial,
+              const LatePlan& late);
   /// Throws if CRIU cannot run on this host.
   void wait_until_ready() { dump_->wait_until_ready(); }
   /// Freezes the job, whose GPUs must be free, and stores its processes and what `captures` take.
@@ -22,6 +24,8 @@ class ProcessDump {
 
   /// Thaws the job, and waits for CRIU to end.
   void release() { dump_->release(); }
+  /// Gives the route's late store the host memory that has waited in RAM.
+  void store_late();
 
  private:
   void prepare_processes() const;
@@ -32,6 +36,7 @@ class ProcessDump {
   Survey& survey_;
   Journal& journal_;
   const bool with_trial_;
+  const LatePlan late_;
   Path directory_;
   JobResources resources_;
   std::unique_ptr<CriuDump> dump_;

@@ -235,6 +235,7 @@ class Dump final : public CriuDump {
   void try_restore(const Trial& /*trial*/) override { world_.step("trial"); }
   void drain(std::vector<StreamInfo>& /*streams*/) override { world_.step("drain"); }
   void release() override { world_.step("release"); }
+  void store_late() override { world_.step("store the late pages"); }
 
  private:
   World& world_;
