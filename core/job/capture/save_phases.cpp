@@ -15,27 +15,26 @@
 namespace ckpt {
 namespace {
 
-// The job's own pages may need a second copy meanwhile, and the job may grow.
-LateEstimate estimate_late_chunks(const Context& context, const Survey& survey,
-                                  const GpuEngine& engine) {
-  if (engine.device() == nullptr) return {};
-  const std::uint64_t spare =
-      minus_or_zero(spare_memory(::getpid()), survey.total_bytes() - survey.gpu_bytes());
-  return engine.device()->estimate_late_chunks(survey.inventory,
-                                               std::min(context.memory_budget(), spare / 4 * 3));
+LatePlan plan_late_host_memory(const Context& context, const CheckedJob& job,
+                               const SavePlan& plan) {
+  if (plan.is_leaving) return {};
+  return LatePlan::make(job.survey.pids(),
+                        {.bytes_max = context.tuning.host_memory.value_or(kStreamBytesMax),
+                         .set_aside = job.destination.in_memory ? job.survey.total_bytes() : 0});
 }
 
-// A peer or a pipe always needs a spool. A disk gets one if that ends the pause sooner.
+// A peer or a pipe always needs one. A disk gets one if that lets the job run on sooner.
 Path choose_spool(const Context& context, const CheckedJob& job, const SavePlan& plan,
-                  const GpuEngine& engine, const LateEstimate& late) {
+                  const GpuEngine& engine, std::uint64_t late_host_bytes) {
   const std::uint64_t gpu_bytes = job.survey.gpu_bytes();
   const std::uint64_t in_job = engine.image().can_stream() ? 0 : gpu_bytes;
   const std::uint64_t ahead =
       plan.with_precopy && engine.device() != nullptr ? precopy_bytes_max(gpu_bytes) : 0;
   const SpoolNeed need{plan.id,
-                       plan.is_leaving ? gpu_bytes - in_job + ahead
-                                       : minus_or_zero(job.survey.total_bytes(), late.bytes),
-                       in_job + late.ram_bytes};
+                       plan.is_leaving
+                           ? gpu_bytes - in_job + ahead
+                           : minus_or_zero(job.survey.total_bytes(), late.bytes + late_host_bytes),
+                       in_job};
   if (!plan.destination.directory()) return require_spool(context, need);
   if (job.destination.in_memory) return {};
   if (plan.is_leaving) return find_write_buffer(context, plan.id, need.bytes).value_or(Path());
@@ -54,6 +53,7 @@ Save::Save(const Context& context, CheckedJob job, SavePlan plan)
       job_(std::move(job)),
       plan_(std::move(plan)),
       bytes_(job_.survey.total_bytes()),
+      late_host_(plan_late_host_memory(context, job_, plan_)),
       compression_(compression_for(context.tuning.compression, job_.destination, bytes_)),
       scope_(context.capture_scope(plan_.capture, plan_.destination.directory())),
       journal_{.state = JobState::kPausing,
@@ -65,11 +65,9 @@ Save::Save(const Context& context, CheckedJob job, SavePlan plan)
                .remote = scope_.destination ? "" : plan_.destination.address(),
                .peer = plan_.peer} {
   captures_.emplace().add(all_kinds(), &kinds::Kind::capture, scope_);
-  const GpuEngine& engine = gpu_.emplace(context, job_.survey, journal_).engine();
-  const LateEstimate late =
-      plan_.is_leaving ? LateEstimate() : estimate_late_chunks(context, job_.survey, engine);
-  late_ram_bytes_ = late.ram_bytes;
-  journal_.spool = choose_spool(context, job_, plan_, engine, late);
+  journal_.spool =
+      choose_spool(context, job_, plan_, gpu_.emplace(context, job_.survey, journal_).engine(),
+                   late_host_.bytes);
 }
 
 void Save::begin() {
@@ -100,7 +98,7 @@ void Save::precopy() {
 void Save::prepare() {
   if (!plan_.with_precopy) begin();
   // First, so that CRIU starts up beside the rest.
-  dump_.emplace(context_, job_.survey, journal_, plan_.with_trial);
+  dump_.emplace(context_, job_.survey, journal_, plan_.with_trial, late_host_);
   captures_->each(&Capture::prepare, job_.survey.resources, route_->late_store());
   if (!plan_.with_precopy) arm();
   dump_->wait_until_ready();
@@ -108,7 +106,8 @@ void Save::prepare() {
 
 void Save::pause() {
   captures_->each(&Capture::before_pause, job_.survey.resources);
-  context_.monitor().expect(route_->traffic(job_.survey.gpu_bytes(), bytes_));
+  context_.monitor().expect(
+      route_->traffic(job_.survey.gpu_bytes(), minus_or_zero(bytes_, late_host_.bytes)));
   gpu_->lock();
   gpu_streams_ = gpu_->checkpoint();
 }
@@ -122,6 +121,7 @@ void Save::release() {
   dump_->release();
   captures_->each(&Capture::release);
   not_running_ = gpu_->restore(route_->landed(), manifest_.streams);
+  dump_->store_late();
 }
 
 void Save::commit() {

@@ -52,7 +52,7 @@ class Save {
   void pause();
   /// Freezes and dumps the processes. At a death CRIU lets them go by itself.
   void capture();
-  /// Lets the job run on, and then stores what had stayed on the GPU.
+  /// Lets the job run on, and then stores what had stayed on the GPU or in RAM.
   void release();
   /// The snapshot takes its name in one step, once it is durable, and an abort() then keeps it.
   /// Throws afterwards if release() could not make the job run.
@@ -77,6 +77,7 @@ class Save {
   CheckedJob job_;
   const SavePlan plan_;
   const std::uint64_t bytes_;
+  const LatePlan late_host_;
   const Compression compression_;
   const CaptureScope scope_;
   Journal journal_;
