@@ -150,6 +150,7 @@ void StreamedDump::watch_until(const std::function<bool()>& is_over) {
 // The pipes refer to the job's live pages, so CRIU stays at its hook until they are empty.
 void StreamedDump::freeze(ChunkStore& store, std::vector<StreamInfo>& streams) {
   wait_until_ready();
+  const Clock::time_point start = Clock::now();
   criu_.proceed();
   store_ = &store;
   reader_.emplace(pipeline_, store, root_.pid, late_.get());
@@ -168,6 +169,7 @@ void StreamedDump::freeze(ChunkStore& store, std::vector<StreamInfo>& streams) {
   watch_until([&] { return reader_->has_kept_all(); });
   check_inner_connections(reader_->kept());
   check_passed_descriptors(reader_->kept());
+  pipeline_.monitor().trace().span(Stage::kCriu, "dump", start);
 }
 
 void StreamedDump::try_restore(const Trial& trial) {
@@ -228,8 +230,10 @@ void StreamedDump::store_late() {
 }
 
 void StreamedDump::release() {
+  const Clock::time_point start = Clock::now();
   criu_.proceed();
   wait_for_exit();
+  pipeline_.monitor().trace().span(Stage::kCriu, "thaw", start);
   if (criu_.process().wait(Duration(0)) != 0) throw criu_.failure();
 }
 

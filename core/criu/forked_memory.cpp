@@ -66,7 +66,7 @@ std::vector<AddressRange> plain_areas_of(pid_t pid) {
 std::vector<ScannedPart> parts_to_scan(const std::vector<AddressRange>& areas) {
   std::vector<ScannedPart> parts;
   for (std::size_t i = 0; i < areas.size(); ++i) {
-    const std::uint64_t step = std::max(128 * kMiB, round_up(areas[i].bytes() / 256, kMiB));
+    const std::uint64_t step = std::max(64 * kMiB, round_up(areas[i].bytes() / 256, kMiB));
     for (std::uint64_t at = areas[i].begin; at < areas[i].end; at += step)
       parts.push_back({{at, std::min(at + step, areas[i].end)}, i});
   }

@@ -86,6 +86,7 @@ LatePlan LatePlan::make(const std::vector<pid_t>& pids, const Limits& limits) {
   if (for_forks == 0 && rest > for_copies) return {};
   plan.bytes = all;
   plan.copied_bytes = std::min(rest, for_copies);
+  plan.claimed = for_forks + 2 * reserve_beside(for_forks) + plan.copied_bytes;
   return plan;
 }
 

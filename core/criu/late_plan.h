@@ -30,6 +30,7 @@ struct LatePlan {
   /// How much is expected to be stored late. If none, the job waits for all of it.
   std::uint64_t bytes = 0;
   std::uint64_t copied_bytes = 0;  ///< How much of that as copies.
+  std::uint64_t claimed = 0;       ///< The RAM that others must leave free for all of that.
   Limits limits;
   std::uint64_t counted_twice = 0;  ///< Of the processes' private memory, since they share it.
 };

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from containers import IMAGE, PODMAN, RUNC, Podman
-from harness import unique_name, wait_until
+from harness import descendants, unique_name, wait_until
 from rig import BUILD, REAL_GPU, need
 
 HELPERS = BUILD / "libexec/ckpt/bin"
@@ -229,6 +229,16 @@ def test_a_container_saved_from_the_host_starts_others(rig, image):
     own = Path(f"/proc/{copy.pid}/mountinfo").read_text().splitlines()
     assert all(copy.id in mount for mount in own if " /sys/fs/cgroup/memory " in mount)
     assert "NAME=two" in Path(f"/proc/{copy.pid}/fd/999").read_text()
+
+
+def test_a_containers_memory_waits_in_a_fork_that_its_first_process_never_sees(rig, image):
+    script = f"exec {JOB} --host-mem 48M"
+    original = Container(rig, image, "one", script).start()
+    saved = rig.ckpt("save", "--pid", original.pid, "--to", rig.path("team/warm"), "--verbose")
+    assert "waits in a fork" in saved.stderr
+    assert descendants(original.pid) == [original.pid]
+    original.check()
+    Container(rig, image, "two", script).start_from("warm").check()
 
 
 def test_ckpt_restores_a_container_where_it_was(rig, image):

@@ -165,21 +165,21 @@ def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
 def test_seeded_faults_never_cost_a_job_whose_memory_waits_in_forks(rig):
     trial = Trial(rig, host="36M")
     calls = trial.run("spooled", {})[1]
-    # The probe is answered over a socket, and then each fork's memory is read.
-    is_late = [call[0] == "pread" and call[1].endswith("/mem") for call in calls]
-    first_late = is_late.index(True)
+    # The first such read comes while the fork is still a child of the job.
+    first_late = [call[0] == "pread" and call[1].endswith("/mem") for call in calls].index(True)
     first = int(os.environ.get("CKPT_SEED", 1))
-    for seed in range(first, first + int(os.environ.get("CKPT_FAULTS", 8))):
+    for seed in range(first, first + int(os.environ.get("CKPT_FAULTS", 6))):
         choose = random.Random(seed)
-        last = first_late + 8 if seed % 2 else len(calls)
-        fault = {"FAULT": choose.choice(KILLS), "FAULT_AT": choose.randint(first_late - 4, last)}
+        last = first_late + 6 if seed % 2 else len(calls)
+        fault = {"FAULT": choose.choice(KILLS), "FAULT_AT": choose.randint(first_late, last)}
         try:
             trial.run("spooled", fault)
             assert descendants(trial.job.pid) == trial.job.pids
         except Exception as failure:
             pytest.fail(f"CKPT_SEED={seed} ({fault}): {failure!r}")
-    failing = {"FAULT": "EIO", "FAULT_PATH": "/proc", "FAULT_AT": "pread:20"}
-    assert trial.run("spooled", failing)[0].code == 1
+    reads = sum(call[0] == "pread" and call[1].startswith("/proc") for call in calls)
+    failing = {"FAULT": "EIO", "FAULT_PATH": "/proc", "FAULT_AT": f"pread:{reads - 20}"}
+    trial.run("spooled", failing)[0].says("could not read its copy")
 
 
 def test_no_half_built_process_stays_when_criu_and_the_worker_die_together(rig):

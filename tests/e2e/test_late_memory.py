@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cgroups import Unit
-from harness import descendants, number_in, script, wait_until
+from harness import descendants, number_in, process_state, script, wait_until
 
 MIB = 1 << 20
 EVERY_KIND = ["private:40", "huge:16", "shared:8", "dontfork:8", "wipeonfork:8", "guarded:8"]
@@ -81,6 +81,21 @@ def test_workers_pages_are_stored_once_and_the_next_save_adds_little(rig):
     job.check()
     taken = sum(number_in(f"/proc/{pid}/smaps_rollup", "Pss_Anon") for pid in job.pids)
     assert taken * 1024 < 150 * MIB
+
+
+def test_a_stopped_job_in_a_pid_namespace_is_forked_too(rig):
+    original = rewriting(rig, "private:48", "--rest", 0.01)
+    rig.save(original, to=rig.path("first"))
+    job = rig.restore_copy(original, "--clone", source=rig.path("first"))
+    os.kill(job.pid, signal.SIGSTOP)
+    wait_until(lambda: process_state(job.pid) == "T", "the job to stop")
+    assert FORKED in rig.save(job, "--verbose").stderr
+    assert process_state(job.pid) == "T"
+    os.kill(job.pid, signal.SIGCONT)
+    job.check()
+    copy = rig.restore_copy(job, "--clone")
+    os.kill(copy.pid, signal.SIGCONT)
+    copy.check()
 
 
 def test_a_job_near_its_memory_limit_is_copied_and_not_forked(rig):

@@ -75,6 +75,7 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
   freeze_with_retries(late_.bytes > 0 ? route.late_store() : route.host_store(), gpu_streams);
 
   // Its CPU threads ran until CRIU froze them. Now the job is exactly what CRIU saw.
+  const Clock::time_point dumped = Clock::now();
   const Survey frozen = survey_tree(journal_.root);
   // The GPU's streams of a process that has died meanwhile may be cut short, and fit no process.
   for (const CudaProcess& process : survey_.cuda) {
@@ -100,6 +101,7 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
   // Only after the checks, since reading a file that the job watches gives it an event. The job's
   // pages are on their way to the store meanwhile.
   captures.each(&Capture::after_freeze, resources);
+  context_.monitor().trace().span(Stage::kCriu, "survey", dumped);
   if (trial_) trial_->run(manifest, frozen.pids());
   dump_->drain(manifest.streams);
   captures.each(&Capture::capture, resources, route.late_store(), route.host_store(), manifest);
