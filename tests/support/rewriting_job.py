@@ -1,4 +1,4 @@
-"""A job that rewrites its host memory at full speed, and can tell whether all of it is of one moment.
+"""A job that rewrites its host memory at full speed, and can tell whether it is of one moment.
 
 Every process prints "PID ready", and answers SIGUSR1 with "PID check passed" if its memory is
 intact and it has seen no child but its workers. On SIGUSR2 it prints "PID changed", the longest
