@@ -10,14 +10,13 @@ import array
 import collections
 import ctypes
 import errno
+import importlib
 import mmap
 import os
 import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-
-import jobs
 
 MIB = 1 << 20
 WORDS_PER_PAGE = mmap.PAGESIZE // 8
@@ -34,6 +33,8 @@ ADVICE = {
     "constant": mmap.MADV_NOHUGEPAGE,
 }
 NOISE = os.urandom(MIB)
+# By name, so that mypy does not follow into a module without annotations.
+jobs = importlib.import_module("jobs")
 say: Callable[..., None] = jobs.say
 use_gpu: Callable[[], Callable[[], bool]] = jobs.use_gpu
 
