@@ -5,55 +5,18 @@
 #include <csignal>
 
 #include "core/base/log.h"
-#include "core/job/capture/spool.h"
 #include "core/job/journal/rollback.h"
 #include "core/job/journal/signals.h"
 #include "core/job/migration/precopy.h"
 #include "core/job/preflight/destination.h"
-#include "core/os/host.h"
 
 namespace ckpt {
-namespace {
-
-LatePlan plan_late_host_memory(const Context& context, const CheckedJob& job,
-                               const SavePlan& plan) {
-  if (plan.is_leaving) return {};
-  return LatePlan::make(job.survey.pids(),
-                        {.bytes_max = context.tuning.host_memory.value_or(kStreamBytesMax),
-                         .set_aside = job.destination.in_memory ? job.survey.total_bytes() : 0});
-}
-
-// A peer or a pipe always needs one. A disk gets one if that lets the job run on sooner.
-Path choose_spool(const Context& context, const CheckedJob& job, const SavePlan& plan,
-                  const GpuEngine& engine, std::uint64_t late_host_bytes) {
-  const std::uint64_t gpu_bytes = job.survey.gpu_bytes();
-  const std::uint64_t in_job = engine.image().can_stream() ? 0 : gpu_bytes;
-  const std::uint64_t ahead =
-      plan.with_precopy && engine.device() != nullptr ? precopy_bytes_max(gpu_bytes) : 0;
-  const SpoolNeed need{plan.id,
-                       plan.is_leaving
-                           ? gpu_bytes - in_job + ahead
-                           : minus_or_zero(job.survey.total_bytes(), late.bytes + late_host_bytes),
-                       in_job};
-  if (!plan.destination.directory()) return require_spool(context, need);
-  if (job.destination.in_memory) return {};
-  if (plan.is_leaving) return find_write_buffer(context, plan.id, need.bytes).value_or(Path());
-  if (const std::optional<Path> spool = find_fast_spool(context, need)) return *spool;
-  log::note(
-      fmt::format("the job stays paused while it is written: a spool of {} does not fit in "
-                  "--spool within --host-mem",
-                  format_size(need.bytes)));
-  return {};
-}
-
-}  // namespace
 
 Save::Save(const Context& context, CheckedJob job, SavePlan plan)
     : context_(context),
       job_(std::move(job)),
       plan_(std::move(plan)),
       bytes_(job_.survey.total_bytes()),
-      late_host_(plan_late_host_memory(context, job_, plan_)),
       compression_(compression_for(context.tuning.compression, job_.destination, bytes_)),
       scope_(context.capture_scope(plan_.capture, plan_.destination.directory())),
       journal_{.state = JobState::kPausing,
@@ -65,9 +28,14 @@ Save::Save(const Context& context, CheckedJob job, SavePlan plan)
                .remote = scope_.destination ? "" : plan_.destination.address(),
                .peer = plan_.peer} {
   captures_.emplace().add(all_kinds(), &kinds::Kind::capture, scope_);
-  journal_.spool =
-      choose_spool(context, job_, plan_, gpu_.emplace(context, job_.survey, journal_).engine(),
-                   late_host_.bytes);
+  staging_ =
+      Staging::plan(context, job_.survey, gpu_.emplace(context, job_.survey, journal_).engine(),
+                    {.id = plan_.id,
+                     .is_directory = scope_.destination.has_value(),
+                     .is_in_memory = job_.destination.in_memory,
+                     .is_leaving = plan_.is_leaving,
+                     .with_precopy = plan_.with_precopy});
+  journal_.spool = staging_.spool;
 }
 
 void Save::begin() {
@@ -83,7 +51,7 @@ void Save::arm() {
              .snapshot_id = journal_.id,
              .spare_cores = plan_.is_leaving && !journal_.remote.empty(),
              .late_store = plan_.is_leaving ? nullptr : &route_->late_store(),
-             .late_ram_bytes = late_ram_bytes_,
+             .late_ram_bytes = staging_.tracked.ram_bytes,
              .compress = compression_ != Compression::kNever});
 }
 
@@ -98,7 +66,7 @@ void Save::precopy() {
 void Save::prepare() {
   if (!plan_.with_precopy) begin();
   // First, so that CRIU starts up beside the rest.
-  dump_.emplace(context_, job_.survey, journal_, plan_.with_trial, late_host_);
+  dump_.emplace(context_, job_.survey, journal_, plan_.with_trial, staging_.host);
   captures_->each(&Capture::prepare, job_.survey.resources, route_->late_store());
   if (!plan_.with_precopy) arm();
   dump_->wait_until_ready();
@@ -107,7 +75,7 @@ void Save::prepare() {
 void Save::pause() {
   captures_->each(&Capture::before_pause, job_.survey.resources);
   context_.monitor().expect(
-      route_->traffic(job_.survey.gpu_bytes(), minus_or_zero(bytes_, late_host_.bytes)));
+      route_->traffic(job_.survey.gpu_bytes(), minus_or_zero(bytes_, staging_.host.bytes)));
   gpu_->lock();
   gpu_streams_ = gpu_->checkpoint();
 }

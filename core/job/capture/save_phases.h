@@ -3,6 +3,7 @@
 #include "core/job/capture/gpu_pause.h"
 #include "core/job/capture/process_dump.h"
 #include "core/job/capture/route.h"
+#include "core/job/capture/staging.h"
 
 namespace ckpt {
 
@@ -77,11 +78,10 @@ class Save {
   CheckedJob job_;
   const SavePlan plan_;
   const std::uint64_t bytes_;
-  const LatePlan late_host_;
   const Compression compression_;
   const CaptureScope scope_;
   Journal journal_;
-  std::uint64_t late_ram_bytes_ = 0;
+  Staging staging_;
   std::unique_ptr<Route> route_;
   std::optional<GpuPause> gpu_;
   std::optional<ProcessDump> dump_;

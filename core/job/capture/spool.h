@@ -10,7 +10,7 @@ inline constexpr const char* kUsualDiskSpool = "/var/tmp";
 struct SpoolNeed {
   std::string id;  ///< Of the snapshot.
   std::uint64_t bytes = 0;
-  std::uint64_t other_ram_bytes = 0;  ///< RAM that the GPU's state takes meanwhile, elsewhere.
+  std::uint64_t other_ram_bytes = 0;  ///< What the job's state takes meanwhile, elsewhere.
 };
 
 /// A directory that takes that much faster than a destination would, if there is one.
