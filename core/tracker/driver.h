@@ -135,6 +135,8 @@ struct Driver {
   Function<Address, Address, Size, void*> copy{"cuMemcpyDtoDAsync_v2"};
   Function<Address, const void*, Size, void*> copy_in{"cuMemcpyHtoDAsync_v2"};
   Function<void*, Address, Size> copy_out{"cuMemcpyDtoH_v2"};
+  Function<void*, Address, Size, void*> queue_copy_out{"cuMemcpyDtoHAsync_v2"};
+  Function<const Copy3d*, void*> copy_box{"cuMemcpy3DAsync_v2"};
   Function<Address, void*, Address, void*, Size, void*> copy_between{"cuMemcpyPeerAsync"};
   Function<const Copy3d*, void*> copy_box_between{"cuMemcpy3DPeerAsync"};
   Function<void*, int, Address> pointer_attribute{"cuPointerGetAttribute"};

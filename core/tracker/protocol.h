@@ -161,6 +161,9 @@ enum class Command : std::uint32_t {
   /// While the job runs: as kSurvey, but of a copy of some chunks, from number `first` on. After
   /// that the session can only sample and encode.
   kSample,
+  /// Times out unless the GPU work that is under way ends within `milliseconds`. The end of a
+  /// session that has sampled waits for such work.
+  kAwaitWork,
 };
 
 struct Item {

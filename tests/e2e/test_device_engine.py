@@ -254,7 +254,8 @@ def test_by_default_a_save_to_disk_has_a_spool_and_sends_only_what_has_changed(r
     assert ("write" in first["phases"], "--spool" in first.stderr) == (True, False)
     chunks_out(rig)
     rig.save(job, "--parent", rig.path("parent"), spool=False)
-    assert chunks_out(rig) == 0
+    # Memory that cannot stay on the GPU comes back sooner from the spool than from the parent.
+    assert (chunks_out(rig) == 0) == (free > 256 * MIB)
     job.check()
     job.end()
     rig.restore()

@@ -71,7 +71,7 @@ def test_the_job_runs_on_before_any_of_its_gpu_memory_is_written(rig, children):
     assert_restores(rig, job)
 
 
-@pytest.mark.parametrize("flags", [["--host-mem", "20M"], ["--compress", "never"]], ids=str)
+@pytest.mark.parametrize("flags", [["--host-mem", "48M"], ["--compress", "never"]], ids=str)
 @pytest.mark.parametrize("place", ["disk", "peer"])
 def test_less_ram_than_the_memory_will_do(rig, place, flags):
     job = crowded_job(rig, gpu="70M")

@@ -346,6 +346,11 @@ int cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t bytes, void* stre
   return enqueue(stream, {[=, gpu = gpu_of(current)] { device->copy(to, from, bytes, gpu, gpu); }});
 }
 
+// Only to pinned memory.
+int cuMemcpyDtoHAsync_v2(Address to, Address from, std::size_t bytes, void* stream) {
+  return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+}
+
 int cuMemcpy(Address to, Address from, std::size_t bytes) {
   return cuMemcpyDtoDAsync_v2(to, from, bytes, nullptr);
 }

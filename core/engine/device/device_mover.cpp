@@ -152,13 +152,16 @@ LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory,
 
 void DeviceMover::arm(const CheckpointPlan& plan) {
   plan_ = plan;
-  for_each_tracked(heed_cancellation_, [&](TrackedProcess& one) {
-    one.prepare(plan, is_alone() ? kLoadPatience : Duration(0));
-  });
+  for_each_tracked(heed_cancellation_,
+                   [&](TrackedProcess& one) { one.prepare(plan, patience_while_running()); });
   for (const TrackedProcess* one : tracked())
     std::ranges::find(job_.processes, one->process().id, &CudaProcess::id)->holder =
         one->process().holder;
   if (plan.late_ram_bytes > 0) prepare_side_drains();
+}
+
+Duration DeviceMover::patience_while_running() const {
+  return is_alone() ? kLoadPatience : Duration(0);
 }
 
 void DeviceMover::prepare_side_drains() {
@@ -166,7 +169,7 @@ void DeviceMover::prepare_side_drains() {
   std::size_t total = 0;
   std::vector<TrackerLink> hosts;
   for (TrackedProcess* one : tracked()) {
-    total += wanted[one] = one->estimate_new_chunks(plan_);
+    total += wanted[one] = one->estimate_new_chunks(plan_, patience_while_running());
     if (auto link = TrackerLink::find(one->process())) hosts.push_back(std::move(*link));
   }
   const auto visit = std::make_shared<Visit>(std::move(hosts));

@@ -95,6 +95,7 @@ class DeviceMover {
   /// Loading a kernel and unpinning memory wait for a process's work and delay its launches, which
   /// another rank's work may need. So only a process that is alone does either while it runs.
   bool is_alone() const { return job_.processes.size() == 1; }
+  Duration patience_while_running() const;
   unsigned threads_for(const TrackedProcess& process) const;
 
   Pipeline& pipeline_;

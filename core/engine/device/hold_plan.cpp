@@ -21,9 +21,16 @@ std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const track
                                   bool is_shared,
                                   const std::function<bool(std::uint32_t chunk)>& is_new,
                                   std::size_t ram_chunks) {
+  const auto is_sent = [&](std::uint32_t chunk) {
+    return table.is_original(chunk) && is_new(chunk);
+  };
+  const bool fits_in_ram =
+      ram_chunks > 0 &&
+      std::cmp_less_equal(std::ranges::count_if(table.all(), is_sent), ram_chunks);
   std::vector<std::uint64_t> room(gpus.size());
   for (std::size_t i = 0; i < gpus.size(); ++i)
-    room[i] = is_shared ? 0 : room_for_shadows(gpus[i].free_bytes, gpus[i].total_bytes);
+    room[i] =
+        is_shared || fits_in_ram ? 0 : room_for_shadows(gpus[i].free_bytes, gpus[i].total_bytes);
   for (std::uint32_t i = 0; i < table.allocations.size(); ++i) {
     const tracker::AllocationInfo& allocation = table.allocations[i];
     const std::uint64_t rest =
@@ -32,6 +39,8 @@ std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const track
     room[allocation.gpu] = std::min(room[allocation.gpu], rest);
   }
 
+  // Without shadows, more of the free memory is left for the copying.
+  const std::uint64_t batch_factor = fits_in_ram ? 4 : 1;
   HoldPlan plan;
   std::vector<bool> is_early(table.chunks.size());
   std::uint64_t in_batch = 0;
@@ -40,7 +49,7 @@ std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const track
     const std::uint64_t bytes = table.bytes_of(i);
     in_batch += bytes;
     if (i == 0 || gpu != table.allocations[i - 1].gpu ||
-        in_batch > batch_bytes(gpus[gpu].free_bytes) ||
+        in_batch > batch_bytes(gpus[gpu].free_bytes * batch_factor) ||
         plan.batches.back().count == tracker::kDescriptorsMax) {
       plan.batches.push_back({i, 0});
       in_batch = bytes;
@@ -50,11 +59,11 @@ std::optional<HoldPlan> plan_hold(const ChunkTable& table, std::span<const track
     const bool fits = bytes <= room[gpu] && ram_chunks < count;
     bool has_new = false;
     for (std::uint32_t chunk = first; chunk < first + count; ++chunk) {
-      const bool is_sent = table.is_original(chunk) && is_new(chunk);
-      has_new = has_new || is_sent;
-      if (is_sent && !fits && ram_chunks > 0) --ram_chunks;
+      const bool is_wanted = is_sent(chunk);
+      has_new = has_new || is_wanted;
+      if (is_wanted && !fits && ram_chunks > 0) --ram_chunks;
       // A repeat goes to the store that has its original.
-      is_early[chunk] = (is_sent && !fits) || is_early[table.chunks[chunk].original];
+      is_early[chunk] = (is_wanted && !fits) || is_early[table.chunks[chunk].original];
       (is_early[chunk] ? plan.early_chunks : plan.late_chunks).push_back(chunk);
     }
     plan.is_shadowed.push_back(has_new && fits);

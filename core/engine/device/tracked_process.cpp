@@ -73,9 +73,11 @@ void TrackedProcess::prepare(const CheckpointPlan& plan, Duration patience) {
   if (plan.store != nullptr) link_.call({Command::kFreeRam});
 }
 
-std::size_t TrackedProcess::estimate_new_chunks(const CheckpointPlan& plan) {
+std::size_t TrackedProcess::estimate_new_chunks(const CheckpointPlan& plan, Duration patience) {
   const std::size_t all = status().tracked_bytes() / kChunkBytesMax;
-  if (!has_kernels_) return all;
+  const tracker::Request await{.command = Command::kAwaitWork,
+                               .milliseconds = static_cast<std::uint32_t>(patience.count())};
+  if (!has_kernels_ || link_.call(await, {}, tracker::kTimedOut).reply.code != 0) return all;
   const Traced step(pipeline_, "count the new chunks");
   std::size_t found = all;
   log::if_fails(log::detail, [&] { found = count_new_chunks(link_, *plan.late_store); });

@@ -31,9 +31,9 @@ class TrackedProcess {
 
   /// Loads the kernels too, if the job's work lets it within `patience`.
   void prepare(const CheckpointPlan& plan, Duration patience);
-  /// How many chunks the plan's late store will lack, roughly and on the high side. Ends the
-  /// session.
-  std::size_t estimate_new_chunks(const CheckpointPlan& plan);
+  /// How many chunks the plan's late store will lack, on the high side. It looks only if the job's
+  /// work lets it within `patience`, and then ends the session.
+  std::size_t estimate_new_chunks(const CheckpointPlan& plan, Duration patience);
   /// Has the process wait for `visit` when it runs out of memory, here and after resume().
   void host(const std::shared_ptr<Visit>& visit);
   /// Gets a SideDrain of up to `slots` ready for evict(), if that can be done.

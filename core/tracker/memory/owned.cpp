@@ -69,6 +69,24 @@ Failure Queues::copy(std::uint32_t gpu, Address to, Address from, std::uint64_t 
   return driver().copy(to, from, bytes, streams_[gpu]);
 }
 
+Failure Queues::copy_out(std::uint32_t gpu, void* to, Address from, std::uint64_t bytes) {
+  CKPT_TRY(enter(gpu));
+  return driver().queue_copy_out(to, from, bytes, streams_[gpu]);
+}
+
+Failure Queues::gather_words(std::uint32_t gpu, Address to, Address from, std::size_t stride,
+                             std::size_t count) {
+  constexpr int kAnyMemory = 4;
+  constexpr std::size_t kWord = sizeof(std::uint32_t);
+  const Copy3d box{{.memory_type = kAnyMemory, .address = from, .pitch = stride, .height = count},
+                   {.memory_type = kAnyMemory, .address = to, .pitch = kWord, .height = count},
+                   kWord,
+                   count,
+                   1};
+  CKPT_TRY(enter(gpu));
+  return driver().copy_box(&box, streams_[gpu]);
+}
+
 Failure Queues::clear(std::uint32_t gpu, Address to, std::uint64_t bytes) {
   CKPT_TRY(enter(gpu));
   return driver().fill_words(to, 0, bytes / 4, streams_[gpu]);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/scope_exit.h"
 #include "core/tracker/futex.h"
 #include "core/tracker/hooks/rebinding.h"
 #include "core/tracker/session/kernel_check.h"
@@ -64,6 +65,7 @@ bool Commands::allows(const Exchange& exchange) const {
     case Command::kResume:
       return is_on_gpu && tracker_.status.detached_loans == 0;
     case Command::kSettle:
+    case Command::kAwaitWork:
       return !is_paused;
     case Command::kRestorePreemption:
       return is_paused;
@@ -121,6 +123,11 @@ Failure Commands::carry_out(Exchange& exchange) {
       if (!sampler_) sampler_.emplace(tracker_);
       CKPT_TRY(sampler_->take(request.first, *queues_, survey_));
       return describe(exchange.reply);
+    case Command::kAwaitWork: {
+      const std::lock_guard contexts(tracker_.contexts_mutex);
+      if (wait_for_progress(std::chrono::milliseconds(request.milliseconds))) break;
+      return {kTimedOut, "the job's work"};
+    }
     case Command::kDescribe:
       return describe(exchange.reply);
     case Command::kOpenRing:
@@ -323,7 +330,8 @@ Failure Commands::release(const Request& request, Reply& reply) {
 Failure Commands::take_back(const Exchange& exchange) {
   const Request& request = exchange.request;
   std::map<std::uint32_t, ImportedMemory> old;
-  Queues queues(tracker_.gpus);
+  Queues& queues = *queues_;
+  const ScopeExit finish_copies([&] { queues.wait().ignore(); });
   for (std::uint32_t i = 0; i < request.count; ++i) {
     const std::uint32_t number = request.first + i;
     const auto& [allocation, address] = survey_.members[number];

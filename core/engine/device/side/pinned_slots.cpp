@@ -21,7 +21,7 @@ constexpr int kPinningThreads = 4;
 
 PinnedSlots::PinnedSlots(std::size_t count)
     : memory_(Mapping::anonymous(count * tracker::kSlotBytes)),
-      pieces_(round_up(count, kSlotsPerPiece) / kSlotsPerPiece) {}
+      is_pinned_(round_up(count, kSlotsPerPiece) / kSlotsPerPiece) {}
 
 MutableBytes PinnedSlots::piece(std::size_t number) const {
   const MutableBytes rest = memory_.bytes().subspan(number * kPinnedPieceBytes);
@@ -34,11 +34,11 @@ std::vector<std::uint32_t> PinnedSlots::pin(SideContext& context, const cpu_set_
   const auto pin_some = [&] {
     keep_on(::pthread_self(), cpus);
     context.gpus().enter_any();
-    for (std::size_t number = next++; number < pieces_.size() && !is_enough(); number = next++) {
+    for (std::size_t number = next++; number < is_pinned_.size() && !is_enough(); number = next++) {
       const MutableBytes bytes = piece(number);
       ::madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE);
       if (tracker::driver().pin(bytes.data(), bytes.size(), tracker::kForEveryGpu)) return;
-      must_succeed(tracker::driver().pinned_address(&pieces_[number], bytes.data(), 0));
+      is_pinned_[number] = 1;
     }
   };
   ThreadGroup threads;
@@ -47,21 +47,17 @@ std::vector<std::uint32_t> PinnedSlots::pin(SideContext& context, const cpu_set_
   }
   std::vector<std::uint32_t> usable;
   for (std::uint32_t slot = 0; slot < memory_.bytes().size() / tracker::kSlotBytes; ++slot) {
-    if (pieces_[slot / kSlotsPerPiece] != 0) usable.push_back(slot);
+    if (is_pinned_[slot / kSlotsPerPiece] != 0) usable.push_back(slot);
   }
   return usable;
 }
 
 void PinnedSlots::unpin(SideContext& context) {
   context.gpus().enter_any();
-  for (std::size_t number = 0; number < pieces_.size(); ++number) {
-    if (std::exchange(pieces_[number], 0) != 0)
+  for (std::size_t number = 0; number < is_pinned_.size(); ++number) {
+    if (std::exchange(is_pinned_[number], 0) != 0)
       tracker::driver().unpin(piece(number).data()).ignore();
   }
-}
-
-tracker::Address PinnedSlots::address_of(std::uint32_t slot) const {
-  return pieces_[slot / kSlotsPerPiece] + slot % kSlotsPerPiece * tracker::kSlotBytes;
 }
 
 }  // namespace ckpt

@@ -7,8 +7,8 @@
 
 namespace ckpt {
 
-/// Private RAM in slots of tracker::kSlotBytes, where the GPUs write records that storage takes in
-/// place. Any thread may use it.
+/// Private RAM in slots of tracker::kSlotBytes, to which the GPUs copy records that storage takes
+/// in place. Any thread may use it.
 class PinnedSlots {
  public:
   explicit PinnedSlots(std::size_t count);
@@ -23,14 +23,12 @@ class PinnedSlots {
   MutableBytes bytes_of(std::uint32_t slot) const {
     return memory_.bytes().subspan(slot * tracker::kSlotBytes, tracker::kSlotBytes);
   }
-  /// Where the GPUs see it.
-  tracker::Address address_of(std::uint32_t slot) const;
 
  private:
   MutableBytes piece(std::size_t number) const;
 
   Mapping memory_;
-  std::vector<tracker::Address> pieces_;  // 0 unless pinned
+  std::vector<std::uint8_t> is_pinned_;  // by piece
 };
 
 }  // namespace ckpt

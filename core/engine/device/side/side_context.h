@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-
 #include "core/base/error.h"
 #include "core/tracker/memory/owned.h"
 
@@ -25,9 +23,6 @@ class SideContext {
   ~SideContext() { release(); }
 
   tracker::Gpus& gpus() { return gpus_; }
-  std::size_t gpu_count() const {
-    return own_numbers_.size() - std::ranges::count(own_numbers_, std::optional<int>());
-  }
   bool is_on(std::uint32_t gpu) const { return own_numbers_.at(gpu).has_value(); }
   /// The driver's number for the GPU, in this process.
   int own_number_of(std::uint32_t gpu) const { return own_numbers_.at(gpu).value(); }

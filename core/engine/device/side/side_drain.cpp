@@ -1,6 +1,5 @@
 #include "core/engine/device/side/side_drain.h"
 
-#include <list>
 #include <numeric>
 
 #include "core/base/affinity.h"
@@ -9,7 +8,7 @@
 namespace ckpt {
 namespace {
 
-// One batch crosses the link while the next is planned, and a third covers a late wake-up.
+// One batch crosses the link while the next is encoded, and a third covers a late wake-up.
 constexpr std::size_t kLanesPerGpu = 3;
 // Enough to keep storage busy. More would only queue before the store's other users.
 constexpr std::size_t kSideWritesMax = 48;
@@ -37,13 +36,6 @@ std::vector<ChunkBatch> cut_into_batches(const ChunkTable& table, ChunkBatch chu
 
 }  // namespace
 
-struct SideDrain::Lane {
-  explicit Lane(tracker::Gpus& gpus) : queues(gpus) {}
-
-  tracker::Queues queues;
-  std::vector<tracker::Item> items;
-};
-
 SideDrain::SideDrain(const ChunkTransfer& transfer, const cpu_set_t& cpus, std::size_t slots,
                      std::shared_ptr<Visit> visit)
     : transfer_{transfer.pipeline, transfer.link,   transfer.table,
@@ -52,6 +44,10 @@ SideDrain::SideDrain(const ChunkTransfer& transfer, const cpu_set_t& cpus, std::
       visit_(std::move(visit)),
       context_(transfer.link.status()),
       slots_(slots) {
+  for (std::uint32_t gpu = 0; gpu < tracker::kGpusMax; ++gpu) {
+    for (std::size_t i = 0; i < kLanesPerGpu && context_->is_on(gpu); ++i)
+      lanes_[gpu].emplace_back(*context_, gpu);
+  }
   ScopeExit unpin([this] { slots_.unpin(*context_); });
   free_slots_ =
       slots_.pin(*context_, cpus, [&] { return transfer.give_up || visit_->is_unwanted(); });
@@ -137,6 +133,7 @@ void SideDrain::keep() {
   added_.clear();
   lock.unlock();
   const Clock::time_point start = Clock::now();
+  lanes_.clear();
   imports_.clear();
   slots_.unpin(*context_);
   context_.reset();
@@ -203,65 +200,69 @@ void SideDrain::drain(const SortedChunks& chunks, ChunkStore& store, bool compre
 }
 
 void SideDrain::encode(std::span<const std::uint32_t> chunks, ChunkWriter& writer, bool compress) {
-  std::list<Lane> lanes;
-  for (std::size_t i = 0; i < kLanesPerGpu * context_->gpu_count(); ++i)
-    lanes.emplace_back(context_->gpus());
-  // These have no slot until others are written.
-  std::size_t excess = minus_or_zero(chunks.size(), capacity_);
-  const std::size_t most = std::min<std::size_t>(gpu::kBatchChunksMax, capacity_);
+  excess_ = minus_or_zero(chunks.size(), capacity_);
+  const std::size_t most = std::min(EncodeLane::kChunksMax, capacity_);
   for (const ChunkBatch batch : cut_into_batches(transfer_.table, chunks, most)) {
+    std::list<EncodeLane>& lanes = lanes_.at(transfer_.table.gpu_of(batch[0]));
     lanes.splice(lanes.end(), lanes, lanes.begin());
-    finish_batch(lanes.back());
-    while (!start_batch(lanes.back(), batch, compress)) {
-      for (Lane& lane : lanes) finish_batch(lane);
-      for (; excess > 0 && !encoded_.empty() && !has_slots_for(batch); --excess)
-        write_oldest(writer);
-      writer.watch();
-    }
+    send_batch(lanes.back(), writer);
+    start_batch(lanes.back(), batch, compress);
   }
-  for (Lane& lane : lanes) finish_batch(lane);
+  for (auto& [gpu, lanes] : lanes_) {
+    for (EncodeLane& lane : lanes) send_batch(lane, writer);
+    for (EncodeLane& lane : lanes) collect(lane);
+  }
 }
 
-bool SideDrain::has_slots_for(std::span<const std::uint32_t> batch) {
-  const std::lock_guard lock(mutex_);
-  return free_slots_.size() >= batch.size();
-}
-
-// False if its memory or its slots are not there yet.
-bool SideDrain::start_batch(Lane& lane, std::span<const std::uint32_t> batch, bool compress) {
+void SideDrain::start_batch(EncodeLane& lane, std::span<const std::uint32_t> batch, bool compress) {
   const ChunkTable& table = transfer_.table;
-  gpu::CodeCall call{.compress = compress ? 1U : 0U};
   std::unique_lock lock(mutex_);
-  const auto can_start = [&] {
-    return table.chunks[batch.back()].allocation < addresses_.size() &&
-           free_slots_.size() >= batch.size();
-  };
-  if (!changed_.wait_for(lock, kPollInterval, can_start) || is_stopped_) return false;
+  changed_.wait(lock, [&] {
+    return table.chunks[batch.back()].allocation < addresses_.size() || is_stopped_;
+  });
+  if (is_stopped_) throw os_error("store the GPU's state", ECANCELED);
+  std::vector<tracker::Address> addresses;
   for (const std::uint32_t chunk : batch) {
     const std::uint32_t allocation = table.chunks[chunk].allocation;
     const std::uint64_t index = chunk - table.allocations[allocation].first_chunk;
-    lane.items.push_back({chunk, free_slots_.back()});
-    call.transfers[call.count++] = {
-        addresses_[allocation] + index * kChunkBytesMax,
-        slots_.address_of(free_slots_.back()) + tracker::kPayloadOffset};
-    free_slots_.pop_back();
+    addresses.push_back(addresses_[allocation] + index * kChunkBytesMax);
   }
   lock.unlock();
-  must_succeed(lane.queues.encode(table.gpu_of(batch[0]), call));
-  return true;
+  lane.encode(batch, addresses, compress);
 }
 
-void SideDrain::finish_batch(Lane& lane) {
-  if (lane.items.empty()) return;
-  must_succeed(lane.queues.wait());
+void SideDrain::send_batch(EncodeLane& lane, ChunkWriter& writer) {
+  collect(lane);
+  lane.send(slots_, take_slots(lane.unsent().size(), writer));
+}
+
+void SideDrain::collect(EncodeLane& lane) {
+  const std::vector<tracker::Item> arrived = lane.wait();
   announce([&] {
-    for (tracker::Item& item : std::exchange(lane.items, {})) {
-      item.payload_bytes =
-          tracker::encoded_bytes(slots_.bytes_of(item.slot).subspan(tracker::kPayloadOffset));
+    for (const tracker::Item& item : arrived) {
       --chunks_left_[transfer_.table.chunks[item.chunk].allocation];
       encoded_.push_back(item);
     }
   });
+}
+
+std::vector<std::uint32_t> SideDrain::take_slots(std::size_t count, ChunkWriter& writer) {
+  std::unique_lock lock(mutex_);
+  while (free_slots_.size() < count) {
+    lock.unlock();
+    for (auto& [gpu, lanes] : lanes_) {
+      for (EncodeLane& lane : lanes) collect(lane);
+    }
+    for (std::size_t i = 0; i < kSideWritesMax && excess_ > 0 && !encoded_.empty(); ++i, --excess_)
+      write_oldest(writer);
+    writer.watch();
+    lock.lock();
+    changed_.wait_for(lock, kPollInterval, [&] { return free_slots_.size() >= count; });
+  }
+  std::vector<std::uint32_t> taken(free_slots_.end() - static_cast<std::ptrdiff_t>(count),
+                                   free_slots_.end());
+  free_slots_.resize(free_slots_.size() - count);
+  return taken;
 }
 
 void SideDrain::write_oldest(ChunkWriter& writer) {

@@ -2,10 +2,11 @@
 
 #include <condition_variable>
 #include <deque>
+#include <list>
 
 #include "core/engine/device/chunk_writer.h"
 #include "core/engine/device/holder.h"
-#include "core/engine/device/side/pinned_slots.h"
+#include "core/engine/device/side/encode_lane.h"
 #include "core/engine/device/side/visit.h"
 
 namespace ckpt {
@@ -50,7 +51,6 @@ class SideDrain {
 
  private:
   enum class State { kWaiting, kLeft, kClaimed, kEncoding, kEncoded };
-  struct Lane;
 
   // The thread that has the contexts and the imports.
   void keep();
@@ -59,9 +59,10 @@ class SideDrain {
   // The thread that encodes and writes.
   void drain(const SortedChunks& chunks, ChunkStore& store, bool compress);
   void encode(std::span<const std::uint32_t> chunks, ChunkWriter& writer, bool compress);
-  bool has_slots_for(std::span<const std::uint32_t> batch);
-  bool start_batch(Lane& lane, std::span<const std::uint32_t> batch, bool compress);
-  void finish_batch(Lane& lane);
+  void start_batch(EncodeLane& lane, std::span<const std::uint32_t> batch, bool compress);
+  void send_batch(EncodeLane& lane, ChunkWriter& writer);
+  std::vector<std::uint32_t> take_slots(std::size_t count, ChunkWriter& writer);
+  void collect(EncodeLane& lane);
   void write_oldest(ChunkWriter& writer);
 
   /// Runs `work`. If it throws, keeps the first such error and stops both threads.
@@ -77,7 +78,9 @@ class SideDrain {
   PinnedSlots slots_;
   std::size_t capacity_ = 0;
   std::map<std::uint32_t, tracker::ImportedMemory> imports_;  // by allocation
+  std::map<std::uint32_t, std::list<EncodeLane>> lanes_;      // by GPU, the one to use next first
   std::deque<tracker::Item> encoded_;
+  std::size_t excess_ = 0;  // how many more must be written for all chunks to get slots
 
   std::mutex mutex_;
   std::condition_variable changed_;
