@@ -25,8 +25,9 @@ KILLS = ["worker", "foreground", "both", "INT", "TERM"]
 class Trial:
     """One job, put through commands that go wrong."""
 
-    def __init__(self, rig, tracked=False, prefix=(), host="2M"):
+    def __init__(self, rig, tracked=False, prefix=(), host="2M", flags=()):
         self.rig = rig
+        self.flags = flags
         command = rig.sample_command(gpu="24M", host=host, children=1)
         self.job = rig.start([*prefix, *TRACK * tracked, *command], ready=2)
         self.snapshot = rig.path("out/snap")
@@ -43,7 +44,7 @@ class Trial:
         save = ["save", "--pid", pid, "--to", self.snapshot, "--force"]
         return {
             "stop": [*save, "--stop"],
-            "spooled": save,
+            "spooled": [*save, *self.flags],
             "direct": [*save, "--spool", rig.spool / "none" / "usable", "--host-mem", "20M"],
             "driver": [*save, "--engine", "driver"],
             "to-ram": ["suspend", "--pid", pid],
@@ -160,6 +161,20 @@ def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
         if fired == wanted:
             break
     assert fired == wanted
+
+
+def test_seeded_faults_never_cost_a_job_whose_gpu_memory_gets_less_ram_than_it_needs(rig):
+    """The tracked job of the test above has RAM for all of its memory."""
+    trial = Trial(rig, tracked=True, flags=["--host-mem", "44M"])
+    first = int(os.environ.get("CKPT_SEED", 1))
+    for seed in range(first, first + int(os.environ.get("CKPT_FAULTS", 6))):
+        choose = random.Random(seed)
+        fault = {"FAULT": choose.choice([*KILLS, "ENOSPC"])}
+        fault["FAULT_AT"] = 1 + int(choose.random() * trial.count_steps("spooled", fault))
+        try:
+            trial.run("spooled", fault)
+        except Exception as failure:
+            pytest.fail(f"CKPT_SEED={seed} ({fault}): {failure!r}")
 
 
 def test_seeded_faults_never_cost_a_job_whose_memory_waits_in_forks(rig):

@@ -3,32 +3,16 @@
 import json
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from harness import descendants, wait_until
-from rig import TRACK
+from rig import LITTLE_ROOM, TRACK
 
 MIB = 1 << 20
-# Enough for a context of ckpt's, and for no shadow.
-LITTLE = 620 * MIB
 
 pytestmark = pytest.mark.simulated
-
-
-def leave_free(rig, size, gpus=1):
-    """As if other programs had taken the rest, once the job has started."""
-    query = (
-        "import ctypes as c; u = c.CDLL('libcuda.so.1'); x, f, t = (c.c_uint64() for _ in 'xft')"
-    )
-    for gpu in range(gpus):
-        steps = f"u.cuInit(0); u.cuDevicePrimaryCtxRetain(c.byref(x), {gpu}); u.cuCtxSetCurrent(x)"
-        ask = f"{query}; {steps}; u.cuMemGetInfo_v2(c.byref(f), c.byref(t)); print(f.value)"
-        free = int(subprocess.check_output(["python3", "-c", ask], env=rig.env))
-        control = rig.gpu / ("occupied" + f"-{gpu}" * bool(gpu))
-        rig.set(control.name, int(control.exists() and control.read_text()) + free - size)
 
 
 def crowded_job(rig, **options):
@@ -36,7 +20,7 @@ def crowded_job(rig, **options):
     # Otherwise a fault could meet the self-tests.
     for command in ("suspend", "resume"):
         rig.ckpt(command, "--pid", job.pid)
-    leave_free(rig, LITTLE + options.get("children", 0) * 320 * MIB)
+    rig.leave_free(LITTLE_ROOM + options.get("children", 0) * 320 * MIB)
     return job
 
 
@@ -99,7 +83,7 @@ def test_repeats_and_a_second_gpu(rig):
     rig.set("count", 2)
     for kind in ("mapped_memory", "on_two_gpus"):
         job = rig.python(kind, prefix=TRACK)
-        leave_free(rig, LITTLE, gpus=2)
+        rig.leave_free(LITTLE_ROOM, gpus=2)
         assert "encode beside the driver" in save(rig, job)
         assert_restores(rig, job)
         job.end()
@@ -107,7 +91,7 @@ def test_repeats_and_a_second_gpu(rig):
 
 def test_a_job_that_needs_the_room_of_ckpts_context_gets_it(rig):
     job = rig.python("take_more", rig.path("go"), 100 * MIB, prefix=TRACK)
-    leave_free(rig, LITTLE)
+    rig.leave_free(LITTLE_ROOM)
     # The pause does not begin until CRIU has started.
     late = f"[[ $1 != dump ]] || until [[ -e {rig.path('taken')} ]]; do sleep 0.01; done"
     command = ["save", "--pid", job.pid, "--to", rig.path()]
@@ -115,7 +99,7 @@ def test_a_job_that_needs_the_room_of_ckpts_context_gets_it(rig):
         try:
             wait_until(lambda: contexts(rig, process), "ckpt's context")
             # A context takes 12 MiB, and so there are 94 with ckpt's and 106 without.
-            leave_free(rig, 82 * MIB)
+            rig.leave_free(82 * MIB)
             rig.path("go").touch()
             wait_until(lambda: len(job.lines("ready")) == 2, "the job's allocation")
             assert contexts(rig, process) == []

@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,17 @@ CKPT = BUILD / "bin/ckpt"
 KERNEL = tuple(map(int, os.uname().release.split(".")[:2]))
 REAL_GPU = os.environ.get("CKPT_GPU") == "real"
 TRACK = [CKPT, "run", "--track", "--"]
+# Of a simulated GPU: enough for a context of ckpt's, and for no second copy of the job's memory.
+LITTLE_ROOM = 620 << 20
+FREE_BYTES = """
+import ctypes, sys
+cuda = ctypes.CDLL("libcuda.so.1")
+context, free, total = (ctypes.c_uint64() for _ in range(3))
+cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), int(sys.argv[1]))
+cuda.cuCtxSetCurrent(context)
+cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+print(free.value)
+"""
 DOCUMENTED_IDS = {
     word
     for page in ("monitoring", "commands")
@@ -116,6 +128,14 @@ class Rig(contextlib.ExitStack):
     def set(self, control, value=1):
         """See tests/sim/sim_gpu.h."""
         (self.gpu / control).write_text(f"{value}\n")
+
+    def leave_free(self, size, gpus=1):
+        """As if other programs had taken the rest of each GPU, but for the room of one context."""
+        for gpu in range(gpus):
+            query = [sys.executable, "-c", FREE_BYTES, str(gpu)]
+            free = int(subprocess.check_output(query, env=self.env))
+            control = self.gpu / ("occupied" + f"-{gpu}" * bool(gpu))
+            self.set(control.name, int(control.exists() and control.read_text()) + free - size)
 
     def driver_calls(self):
         calls = self.gpu / "calls"

@@ -49,6 +49,16 @@ TEST(HoldPlan, NeverNeedsMoreThanIsFreeOnTheWayBack) {
   }
 }
 
+TEST(HoldPlan, ShadowsOnlyWhatRamCannotTake) {
+  const ChunkTable table = table_of(3);
+  const tracker::GpuStatus gpu{.free_bytes = 4 * kGiB, .total_bytes = 8 * kGiB};
+  const auto shadowed_with = [&](std::size_t ram_chunks) {
+    return plan_hold(table, {&gpu, 1}, false, always, ram_chunks).value().is_shadowed;
+  };
+  EXPECT_EQ(shadowed_with(kChunksEach + 1), (std::vector{false, true, true}));
+  EXPECT_EQ(shadowed_with(std::size_t{3} * kChunksEach), (std::vector{false, false, false}));
+}
+
 TEST(HoldPlan, SendsARepeatWhereItsOriginalGoes) {
   ChunkTable table = table_of(2);
   table.chunks[100].original = 3;
