@@ -91,6 +91,8 @@ def test_repeats_and_a_second_gpu(rig):
 
 def test_a_job_that_needs_the_room_of_ckpts_context_gets_it(rig):
     job = rig.python("take_more", rig.path("go"), 100 * MIB, prefix=TRACK)
+    # The self-test has a context too.
+    rig.save(job, to=rig.path("first"))
     rig.leave_free(LITTLE_ROOM)
     # The pause does not begin until CRIU has started.
     late = f"[[ $1 != dump ]] || until [[ -e {rig.path('taken')} ]]; do sleep 0.01; done"
