@@ -8,11 +8,12 @@ import shutil
 from benchmark import Benchmark, heading, make_parser, print_gpu, row
 from harness import Job, torch_job
 
-# The options of `ckpt run`, and of `ckpt migrate`.
+# The model's layers, and the options of `ckpt run` and of `ckpt migrate`.
 WAYS = {
-    "`migrate`": ([], []),
-    "`migrate`, tracked": (["--track"], []),
-    "`migrate --precopy`, tracked": (["--track"], ["--precopy"]),
+    "`migrate`": (16, [], []),
+    "`migrate`, tracked": (16, ["--track"], []),
+    "`migrate --precopy`, tracked": (16, ["--track"], ["--precopy"]),
+    "The same, for the large job": (80, ["--track"], ["--precopy"]),
 }
 
 
@@ -26,12 +27,14 @@ def time_stock(bench: Benchmark, job: Job) -> None:
 
 
 def main() -> None:
-    options = make_parser(__doc__).parse_args()
+    parser = make_parser(__doc__)
+    parser.set_defaults(runs=1)
+    options = parser.parse_args()
     print_gpu()
     with Benchmark(options) as bench:
         # A migration uses its job up, and they are slow to start.
         names = [*WAYS] * options.runs
-        jobs = [bench.start(torch_job("llama"), run=WAYS[name][0]) for name in names]
+        jobs = [bench.start(torch_job("llama", WAYS[name][0]), WAYS[name][1]) for name in names]
         key = bench.make_key()
         # Both copies are on one host for a moment, so the new one needs addresses of its own.
         target = ["--to", bench.serve(key).url(), "--key-file", key, "--clone"]
@@ -41,7 +44,7 @@ def main() -> None:
         # The self-test and the compiling of the kernels happen once on a host.
         bench.swap("warm-up", jobs[1])
         for name, job in zip(names, jobs, strict=True):
-            bench.migrate(name, job, *target, *WAYS[name][1])
+            bench.migrate(name, job, *target, *WAYS[name][2])
 
     heading("", "Whole command", "All pauses together")
     row("Stock", bench.cell("stock"), bench.cell("stock"))

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from benchmark import Benchmark, heading, make_parser, row
-from harness import Job, memory_job
+from harness import Job, script
 
 ROWS = {
     "first": "First round",
@@ -46,8 +46,8 @@ def main() -> None:
     parser.add_argument("--every", default="10s", help="the interval between the rounds")
     options = parser.parse_args()
     with Benchmark(options) as bench:
-        # The job makes its numbers on one core.
-        job = bench.start(memory_job(options.size)).wait_ready(1, 60 + options.size / 10)
+        command = script("rewriting_job", f"constant:{options.size}", "--rest", 0.001)
+        job = bench.start(command).wait_ready()
         newest = run_series(bench, job, bench.disk / "series")
         for _ in bench.runs:
             bench.save("parent", job, bench.disk / "one-off", "--parent", newest)

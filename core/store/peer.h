@@ -81,7 +81,8 @@ class ArrivalSpools {
  public:
   virtual ~ArrivalSpools() = default;
   /// Gives `name` a spool, if there is room and it is a migration's.
-  virtual void reserve(const std::string& name, std::uint64_t bytes) = 0;
+  /// `gpu_bytes` of its `bytes` need no more RAM when the job is restored.
+  virtual void reserve(const std::string& name, std::uint64_t bytes, std::uint64_t gpu_bytes) = 0;
   /// The upload is over, whether it was committed or not.
   virtual void end_upload(const std::string& name) = 0;
   /// The spool that has that snapshot, or is getting it, if it has one.

@@ -47,6 +47,8 @@ struct CreateOptions {
   /// For a migration, the most bytes that the snapshot will take. It then need not be durable at
   /// its commit, since the job stays whole at its source until it runs at the target.
   std::uint64_t arriving_bytes = 0;
+  std::uint64_t arriving_gpu_bytes =
+      0;  ///< Those of them that the restored job will not keep in RAM.
   /// An encrypted snapshot reuses only records that this vouches for. It must outlive the sink.
   const Notary* notary = nullptr;
 };

@@ -348,6 +348,22 @@ def test_an_arriving_job_waits_for_the_disk_only_if_memory_is_short(rig, room):
 
 
 @pytest.mark.simulated
+def test_a_target_needs_ram_for_a_jobs_gpu_memory_only_once(rig):
+    server = rig.serve("--allow-restore", "--insecure", prefix=rig.limit_memory(850 << 20))
+    job = rig.job(gpu="400M")
+    seen = []
+
+    def look(verb, is_reply, _frame):
+        if verb == "prepare" and not is_reply:
+            seen.extend(server.spool.glob("*/*.pack"))
+
+    with contextlib.closing(Wire(server.port, look)) as wire:
+        moved = migrate(rig, job, wire.url, "--clone", "--insecure")
+    rig.adopt(moved["pid"], job.log).check()
+    assert seen
+
+
+@pytest.mark.simulated
 @pytest.mark.parametrize("restart", [False, True])
 def test_an_arrival_that_is_left_in_memory_becomes_durable(rig, restart):
     server = rig.serve("--allow-restore", "--insecure", "--io", "sync", fault={})

@@ -31,6 +31,7 @@ void fields(Request& request, Visit visit) {
   visit("id", Optional(request.id));
   visit("replace", Optional(request.replace));
   visit("arriving_bytes", Optional(request.arriving_bytes));
+  visit("arriving_gpu_bytes", Optional(request.arriving_gpu_bytes));
   visit("unchecked", Optional(request.unchecked));
   visit("go", Optional(request.go));
   visit("offset", Optional(request.offset));

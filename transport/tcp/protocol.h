@@ -75,6 +75,7 @@ struct Request {
   RecordLocation location;
   Arrival arrival;
   std::uint64_t arriving_bytes = 0;
+  std::uint64_t arriving_gpu_bytes = 0;
   std::string snapshot;  ///< The ID in its manifest.
   bool with_record = false;
 };

@@ -178,13 +178,15 @@ class RemotePeer final : public Repository, public MigrationTarget {
                                        const CreateOptions& options) override {
     // A migration's target authenticates every record before the source gives up the job.
     const Notary* notary = options.arriving_bytes > 0 ? nullptr : options.notary;
-    auto upload = std::make_unique<Upload>(client_, address_of(name),
-                                           Request{.verb = Verb::kBegin,
-                                                   .name = name,
-                                                   .replace = options.replace,
-                                                   .unchecked = !options.precopy.empty(),
-                                                   .arriving_bytes = options.arriving_bytes},
-                                           notary);
+    auto upload =
+        std::make_unique<Upload>(client_, address_of(name),
+                                 Request{.verb = Verb::kBegin,
+                                         .name = name,
+                                         .replace = options.replace,
+                                         .unchecked = !options.precopy.empty(),
+                                         .arriving_bytes = options.arriving_bytes,
+                                         .arriving_gpu_bytes = options.arriving_gpu_bytes},
+                                 notary);
     if (!options.precopy.empty()) upload->reserve(precopied_extents(options.precopy));
     return upload;
   }

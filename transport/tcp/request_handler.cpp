@@ -245,7 +245,7 @@ Reply RequestHandler::begin(const Request& request) {
       }
       replace_text(upload_records_ / request.id, request.name);
       if (spools_ != nullptr && request.arriving_bytes > 0)
-        spools_->reserve(request.name, request.arriving_bytes);
+        spools_->reserve(request.name, request.arriving_bytes, request.arriving_gpu_bytes);
       upload->writer =
           storage_.create(spool_or_directory_of(request.name), request.id, request.replace, {});
       if (spool_or_directory_of(request.name) != directory) upload->writer->reuse_by_copying();

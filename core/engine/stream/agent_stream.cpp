@@ -81,10 +81,12 @@ void AgentStream::disarm() {
   for (const CudaProcess& process : armed()) agent_of(process).send({agent::Command::kDisarm});
 }
 
-// Runs `step` for the processes whose rings are capturing, and empties those rings into `store`.
-void AgentStream::drain_during(
+// Runs `step` for the processes whose rings are capturing, empties those rings into `store`, and
+// returns them.
+std::vector<RingMemory> AgentStream::drain_during(
     ChunkStore* store, const Tick& tick,
     const std::function<void(const std::vector<CudaProcess>&, const Tick&)>& step) {
+  std::vector<RingMemory> rings;
   std::list<RingDrain> drains;
   std::vector<CudaProcess> capturing;
   for (const CudaProcess& process : store != nullptr ? armed() : std::vector<CudaProcess>()) {
@@ -92,7 +94,7 @@ void AgentStream::drain_during(
     if (!fd) continue;
     RingMemory memory = map_ring(fd.get());
     if (ring_in(*memory).capturing == 0) continue;
-    drains.emplace_back(std::move(memory), *store, process.stream);
+    drains.emplace_back(rings.emplace_back(std::move(memory)), *store, process.stream);
     capturing.push_back(process);
   }
   const Tick watch = [&] {
@@ -107,17 +109,20 @@ void AgentStream::drain_during(
       notice.tick(pipeline_.monitor().gauges().plain_bytes);
     }
   }
+  return rings;
 }
 
 Checkpoint AgentStream::checkpoint(DriverCycle& driver, const Tick& tick) {
   std::vector<StreamInfo> streams;
-  drain_during(plan_.store, tick, [&](const auto& /*capturing*/, const Tick& watch) {
+  auto rings = drain_during(plan_.store, tick, [&](const auto& /*capturing*/, const Tick& watch) {
     streams = driver.checkpoint(watch);
   });
   for (const ExternalStream& image : external_streams())
     streams.at(image.stream).bytes = image.bytes;
   // CRIU must find no thread, descriptor or shared mapping of the agent's.
   disarm();
+  // Whoever lets go last frees their pages, which the job need not wait for.
+  run_detached([last = std::move(rings)]() mutable { last.clear(); });
   return {std::move(streams)};
 }
 

@@ -38,8 +38,9 @@ class AgentStream final : public ImageMover {
   const AgentLink& agent_of(const CudaProcess& process) const;
   void arm_agent(const CudaProcess& process, agent::Request request) const;
   std::vector<CudaProcess> armed() const;
-  void drain_during(ChunkStore* store, const Tick& tick,
-                    const std::function<void(const std::vector<CudaProcess>&, const Tick&)>& step);
+  std::vector<RingMemory> drain_during(
+      ChunkStore* store, const Tick& tick,
+      const std::function<void(const std::vector<CudaProcess>&, const Tick&)>& step);
 
   Pipeline& pipeline_;
   const GpuJob& job_;

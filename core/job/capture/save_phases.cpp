@@ -41,8 +41,13 @@ Save::Save(const Context& context, CheckedJob job, SavePlan plan)
 void Save::begin() {
   begin_command(context_, journal_);
   context_.monitor().begin_phase("prepare", "ckpt");
-  route_ = open_route(context_, journal_, plan_.destination,
-                      {plan_.create, compression_, plan_.is_leaving});
+  CreateOptions create = plan_.create;
+  if (create.arriving_bytes > 0 && gpu_->engine().image().can_stream()) {
+    const std::uint64_t gpu_bytes = job_.survey.gpu_bytes();
+    create.arriving_gpu_bytes = gpu_bytes + (plan_.with_precopy ? precopy_bytes_max(gpu_bytes) : 0);
+  }
+  route_ =
+      open_route(context_, journal_, plan_.destination, {create, compression_, plan_.is_leaving});
   route_->gpu_store().check_reusable();
 }
 

@@ -18,19 +18,23 @@ constexpr std::chrono::minutes kWaitAfterFailure(1);
 
 }  // namespace
 
-void ArrivalMemory::reserve(const std::string& name, std::uint64_t bytes) {
+void ArrivalMemory::reserve(const std::string& name, std::uint64_t bytes, std::uint64_t gpu_bytes) {
   const std::string id = name.substr(std::min(name.size(), arriving_snapshot("").size()));
   const std::lock_guard lock(mutex_);
   if (!is_id(id) || name != arriving_snapshot(id) || bytes > kStreamBytesMax || find(name)) return;
-  std::uint64_t total = bytes;
-  for (const auto& [other, use] : uses_) total += use.reserved_bytes;
-  // The restored jobs need memory too.
-  if (spare_memory(::getpid()) < 2 * total) return;
+  const Use use{bytes, minus_or_zero(bytes, gpu_bytes), true};
+  std::uint64_t total = use.reserved_bytes;
+  std::uint64_t for_jobs = use.job_bytes;
+  for (const auto& [other, earlier] : uses_) {
+    total += earlier.reserved_bytes;
+    for_jobs += earlier.job_bytes;
+  }
+  if (spare_memory(::getpid()) < total + for_jobs) return;
   const std::optional<Path> place = find_fast_spool(context_, {name, total});
   if (!place || !context_.places.resolve(*place).examine(false).in_memory) return;
   make_private_directory(options_.links);
   std::filesystem::create_symlink(*place, options_.links / name);
-  uses_[name] = {bytes, true};
+  uses_[name] = use;
 }
 
 void ArrivalMemory::end_upload(const std::string& name) {
@@ -38,7 +42,7 @@ void ArrivalMemory::end_upload(const std::string& name) {
   const std::optional<Path> place = find(name);
   if (!place || !std::filesystem::exists(*place)) return remove_locked(name);
   Use& use = uses_[name];
-  use = {use.reserved_bytes, false, Clock::now() + kWaitForPrepare};
+  use = {use.reserved_bytes, use.job_bytes, false, Clock::now() + kWaitForPrepare};
 }
 
 std::optional<Path> ArrivalMemory::find(const std::string& name) const {
@@ -57,7 +61,8 @@ Path ArrivalMemory::pin(const std::string& name) {
 void ArrivalMemory::unpin(const std::string& name) {
   const std::lock_guard lock(mutex_);
   if (const auto use = uses_.find(name); use != uses_.end())
-    use->second = {use->second.reserved_bytes, false, Clock::now() + kWaitForDecision};
+    use->second = {use->second.reserved_bytes, use->second.job_bytes, false,
+                   Clock::now() + kWaitForDecision};
 }
 
 void ArrivalMemory::remove(const std::string& name) {

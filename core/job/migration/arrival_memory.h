@@ -20,7 +20,7 @@ class ArrivalMemory final : public ArrivalSpools {
   ArrivalMemory(const Context& context, Options options)
       : context_(context), options_(std::move(options)) {}
 
-  void reserve(const std::string& name, std::uint64_t bytes) override;
+  void reserve(const std::string& name, std::uint64_t bytes, std::uint64_t gpu_bytes) override;
   void end_upload(const std::string& name) override;
   std::optional<Path> find(const std::string& name) const override;
 
@@ -36,6 +36,7 @@ class ArrivalMemory final : public ArrivalSpools {
  private:
   struct Use {
     std::uint64_t reserved_bytes = 0;
+    std::uint64_t job_bytes = 0;  // what its restore takes besides
     bool is_pinned = false;
     Clock::time_point idle_from;
   };
