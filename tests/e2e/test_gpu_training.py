@@ -1,6 +1,7 @@
 """Trainers with and without ckpt.torch. The jobs of a test run side by side, to save time."""
 
 import importlib.util
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 def start(rig, kind, cooperates=False, **variables):
     """Does not wait for it to be ready."""
     command = [*TRACK, *script("training_jobs", kind, *["ckpt"] * cooperates)]
-    env = rig.env | {"PYTHONPATH": str(SOURCE / "tools/python")} | variables
+    path = filter(None, [str(SOURCE / "tools/python"), rig.env.get("PYTHONPATH")])
+    env = rig.env | {"PYTHONPATH": os.pathsep.join(path)} | variables
     return rig.start(command, ready=0, env=env, cwd=rig.root)
 
 

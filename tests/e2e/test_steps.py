@@ -2,13 +2,14 @@
 
 import array
 import importlib.util
+import os
 import sys
 import time
 
 import pytest
 
 from harness import SOURCE, descendants, script, wait_until
-from rig import TRACK, kill_at_once
+from rig import TRACK, holdings, kill_at_once
 from steps import go_on
 
 PACKAGE = SOURCE / "tools/python"
@@ -20,7 +21,8 @@ NO_STEP = "ended no step in time"
 
 
 def start(rig, *command, ready=1, prefix=()):
-    env = rig.env | {"PYTHONPATH": str(PACKAGE)}
+    path = filter(None, [str(PACKAGE), rig.env.get("PYTHONPATH")])
+    env = rig.env | {"PYTHONPATH": os.pathsep.join(path)}
     return rig.start([*prefix, *script(*command)], ready, env=env, cwd=rig.root)
 
 
@@ -64,6 +66,28 @@ def test_a_job_goes_on_if_ckpt_dies_at_the_end_of_its_step(rig):
     assert time.monotonic() - began < 5
     rig.ckpt("recover", "--pid", job.pid)
     assert NO_STEP not in rig.save(job).stderr
+
+
+def test_a_job_that_dies_in_its_callback_is_not_waited_for(rig):
+    job = start(rig, "step_jobs", "slow_callback")
+    with rig.spawn("save", "--pid", job.pid, "--to", rig.path(), "--lock-timeout", "0") as command:
+        try:
+            wait_until(lambda: job.lines("callback"), "the callback")
+            job.end()
+            assert command.wait(20) == 6
+        finally:
+            command.terminate()
+
+
+def test_a_job_without_proc_does_not_run_out_of_descriptors(rig):
+    job = start(rig, "step_jobs", "confined")
+    before = holdings(job)
+    go_on(job, 5)
+    assert holdings(job) == before
+
+
+def test_the_jobs_own_alarm_ends_its_wait_for_a_snapshot(rig):
+    assert start(rig, "step_jobs", "alarmed").lines("ready")[0][2] == "alarm"
 
 
 def test_a_section_that_waits_for_the_next_step_does_not_fail_a_save(rig):

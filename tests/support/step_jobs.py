@@ -1,10 +1,13 @@
 """Jobs that get ready for snapshots: `step_jobs.py KIND`. They obey files in their directory."""
 
 import ctypes
+import fcntl
 import itertools
 import os
 import random
+import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -56,6 +59,35 @@ def evaluates():
 
 def slow_callback():
     take_steps(lambda _: time.sleep(0.01), lambda: wait_for("return"))
+
+
+def confined():
+    os.chroot(".")
+    for step in itertools.count(1):
+        ckpt.end_of_step()
+        say("ready" if step == 1 else "step", step)
+        time.sleep(0.01)
+
+
+def alarmed():
+    """Takes ckpt's lock itself, and says what ended its wait."""
+
+    def on_alarm(*_):
+        raise TimeoutError
+
+    ckpt.end_of_step()
+    (link,) = (fd for fd in Path("/proc/self/fd").iterdir() if "ckpt-ready" in str(fd.resolve()))
+    signal.signal(signal.SIGALRM, on_alarm)
+    ckpt.on_snapshot(lambda: signal.setitimer(signal.ITIMER_REAL, 0.1), at_step=True)
+    lock = os.open(link, os.O_RDWR)
+    whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+    fcntl.fcntl(lock, fcntl.F_OFD_SETLK, whole_file)
+    try:
+        ckpt.end_of_step()
+        say("ready", "nothing")
+    except TimeoutError:
+        say("ready", "alarm")
+    idle()
 
 
 def section():

@@ -107,6 +107,7 @@ bool await_step(const std::vector<JobMemfd>& files, IsLate is_late,
   const auto is_over = [&] {
     bool has_no_step = false;
     std::erase_if(targets, [&](const Awaited& one) {
+      if (!is_running(one.file->owner)) return true;
       const Readiness now = readiness_in(*one.file);
       const double patience = 2 + (3e-3 * static_cast<double>(now.step_milliseconds));
       has_no_step |= now.reached < one.number && seconds_since(start) > patience;

@@ -26,6 +26,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.descriptor = -1
+        self.file: os.stat_result | None = None
         self.at_once: list[Callable[[], object]] = []
         self.signal = 0
         self.answers = 0
@@ -35,21 +36,35 @@ class _Process:
 
     def has_file(self) -> bool:
         # A daemon closes all its descriptors, and the number may by now be another file's.
+        with contextlib.suppress(OSError):
+            if self.file and os.path.samestat(self.file, os.fstat(self.descriptor)):
+                return True
+        # After a restore only its name is the same. That needs /proc, which a job may lack.
         return _memfd.is_named(f"/proc/self/fd/{self.descriptor}", _NAME)
 
     def publish(self, place: int, *numbers: int) -> None:
         if not self.has_file():
+            self.descriptor = -1  # If the next line fails, another file's locks must not count.
             self.descriptor = _memfd.create(_NAME)
+            self.file = os.fstat(self.descriptor)
             os.pwrite(self.descriptor, struct.pack("6Q", 0, 0, 0, 0, self.signal, self.answers), 0)
         os.pwrite(self.descriptor, struct.pack(f"{len(numbers)}Q", *numbers), 8 * place)
 
+    def try_to_publish(self, place: int, *numbers: int) -> None:
+        """A job that is out of descriptors is saved wherever it is."""
+        with contextlib.suppress(OSError):
+            self.publish(place, *numbers)
+
     def is_wanted(self, step: int) -> bool:
-        return _hold.is_locked(self.descriptor, step)
+        with contextlib.suppress(OSError):
+            return _hold.is_locked(self.descriptor, step)
+        return False
 
     def wait_for_snapshot(self, step: int) -> None:
-        self.publish(_REACHED, step)
+        """What the job's signal handlers raise meanwhile, such as TimeoutError, is for the job."""
+        self.try_to_publish(_REACHED, step)
         call_all(_at_step, "on_snapshot")
-        self.publish(_READY, step)
+        self.try_to_publish(_READY, step)
         deadline = time.monotonic() + _WAIT_SECONDS_MAX
         # The lock is ckpt's, so it is gone if ckpt has died, and in a restored job.
         while not _hold.is_inside() and self.is_wanted(step) and time.monotonic() < deadline:
@@ -72,8 +87,7 @@ os.register_at_fork(after_in_child=_start_anew)
 def _answer(*_: object) -> None:
     call_all(_process.at_once, "on_snapshot")
     _process.answers += 1
-    with contextlib.suppress(OSError):
-        _process.publish(_ANSWERS, _process.answers)
+    _process.try_to_publish(_ANSWERS, _process.answers)
 
 
 def on_snapshot(callback: Callback, *, at_step: bool = False) -> Callback:
@@ -103,9 +117,7 @@ def end_of_step(steps: int = 1) -> None:
     process.step = step = process.step + steps
     # Long and short steps may take turns, so a long one is forgotten only slowly.
     process.step_seconds = max(time.monotonic() - process.step_began, 0.9 * process.step_seconds)
-    # A job that is out of descriptors is saved wherever it is.
-    with contextlib.suppress(OSError):
-        process.publish(_STEP, step, int(1000 * process.step_seconds))
-        if process.is_wanted(step):
-            process.wait_for_snapshot(step)
+    process.try_to_publish(_STEP, step, int(1000 * process.step_seconds))
+    if process.is_wanted(step):
+        process.wait_for_snapshot(step)
     process.step_began = time.monotonic()

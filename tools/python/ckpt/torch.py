@@ -57,8 +57,8 @@ class _Loop:
         self.steps_at[call] = self.steps
 
         work = _forward_work()
-        self.is_followed[self.last] = work == self.work and call not in self.row
-        if not self.is_followed[self.last]:
+        follows = self.is_followed[self.last] = work == self.work and call not in self.row
+        if not follows:
             self.row.clear()
         self.row[call] = None
         self.last, self.work = call, work
