@@ -55,7 +55,7 @@ def test_the_job_runs_on_before_any_of_its_gpu_memory_is_written(rig, children):
     assert_restores(rig, job)
 
 
-@pytest.mark.parametrize("flags", [["--host-mem", "48M"], ["--compress", "never"]], ids=str)
+@pytest.mark.parametrize("flags", [["--host-mem", "40M"], ["--compress", "never"]], ids=str)
 @pytest.mark.parametrize("place", ["disk", "peer"])
 def test_less_ram_than_the_memory_will_do(rig, place, flags):
     job = crowded_job(rig, gpu="70M")
@@ -124,6 +124,21 @@ def test_a_call_in_ckpts_context_may_fail(rig, call):
     outcome = rig.save(job, code=int(call == "cuMemImportFromShareableHandle"))
     assert f"own call of {call} failed with error 999" in outcome.stderr
     rig.assert_unharmed(job)
+
+
+def test_a_spool_is_not_left_with_more_than_it_has_room_for(rig, mount):
+    job = crowded_job(rig, gpu="100M")
+    rig.set("fail-cuDevicePrimaryCtxRetain", 999)
+    rig.save(job, "--spool", mount("64M"), "--compress", "never")
+    assert_restores(rig, job)
+
+
+def test_pinned_ram_leaves_room_for_the_spool_that_a_peer_needs(rig):
+    job = crowded_job(rig, gpu="200M")
+    rig.leave_free(850 * MIB)
+    to = rig.serve().url("snap")
+    assert "encode beside the driver" in save(rig, job, "--host-mem", "160M", to=to)
+    assert_restores(rig, job, source=to)
 
 
 def test_a_kernel_there_that_encodes_wrongly_fails_the_save(rig):

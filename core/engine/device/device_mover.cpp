@@ -23,8 +23,6 @@ using tracker::GpuStatus;
 constexpr Duration kFirstPatience(250);
 constexpr Duration kLongestPatience = std::chrono::hours(1);
 constexpr Duration kLoadPatience(500);
-// Less RAM than this would not keep storage busy.
-constexpr std::uint64_t kSideBytesMin = 8 * tracker::kSlotBytes;
 // A rank may be a thousand launches behind, which it must make one by one.
 constexpr int kSettlePatienceFactor = 8;
 constexpr std::chrono::microseconds kSettlePollInterval(100);
@@ -125,11 +123,10 @@ EvictedBytes DeviceMover::evicted(const CudaProcess& process, const GpuUse& use)
 
 // Shadows cost no RAM and no context, but the job may have to wait for them, and so they are the
 // first choice only if there is room for all.
-LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory,
-                                               std::uint64_t spare_ram) const {
+LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory) const {
   std::uint64_t movable = 0;
   std::uint64_t shadows = 0;
-  bool can_visit = spare_ram >= kSideBytesMin;
+  bool can_visit = true;
   for (const TrackedProcess* one : tracked()) {
     const tracker::Status status = one->status();
     // A second context would end a kernel that cannot be interrupted.
@@ -146,8 +143,8 @@ LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory,
       can_visit = can_visit && gpu->free_bytes >= room_for_side_context(total, sharers);
     }
   }
-  if (shadows == movable || !can_visit) return {shadows};
-  return {movable, std::min(spare_ram, movable / kChunkBytesMax * tracker::kSlotBytes)};
+  const bool is_of_use = can_visit && shadows < movable;
+  return {shadows, is_of_use ? movable / kChunkBytesMax * tracker::kSlotBytes : 0};
 }
 
 void DeviceMover::arm(const CheckpointPlan& plan) {

@@ -14,10 +14,12 @@ struct EvictedBytes {
   std::uint64_t held = 0;    ///< The part of that which a holder keeps on the card.
 };
 
-/// About how much of a job's memory needs no safe copy, since it stays on the GPU in the pause.
+/// About how much of a job's memory could be stored while the job runs on.
 struct LateEstimate {
-  std::uint64_t bytes = 0;
-  std::uint64_t ram_bytes = 0;  ///< What a SideDrain would take for that.
+  std::uint64_t shadow_bytes = 0;  ///< What has room to wait on the GPU.
+  /// What a SideDrain would take, if there is room for its context and a use for it. It may yet
+  /// fail, and leave all but the shadows to the plan's other store.
+  std::uint64_t side_bytes = 0;
 };
 
 /// Moves the tracked memory of a job that was started with `ckpt run --track`, by way of the
@@ -41,7 +43,7 @@ class DeviceMover {
   /// The processes whose gates are closed.
   std::vector<CudaProcess> paused() const;
   EvictedBytes evicted(const CudaProcess& process, const GpuUse& use) const;
-  LateEstimate estimate_late_chunks(const Inventory& inventory, std::uint64_t spare_ram) const;
+  LateEstimate estimate_late_chunks(const Inventory& inventory) const;
   /// The tracked memory that only a store has.
   std::vector<ExternalStream> external_streams() const;
 

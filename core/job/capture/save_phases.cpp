@@ -56,7 +56,7 @@ void Save::arm() {
              .snapshot_id = journal_.id,
              .spare_cores = plan_.is_leaving && !journal_.remote.empty(),
              .late_store = plan_.is_leaving ? nullptr : &route_->late_store(),
-             .late_ram_bytes = staging_.tracked.ram_bytes,
+             .late_ram_bytes = staging_.pinned_bytes,
              .compress = compression_ != Compression::kNever});
 }
 

@@ -14,7 +14,7 @@ bool has_room(const Context& context, const DestinationFacts& facts, const Spool
       facts.in_memory
           ? std::min(facts.free_bytes, minus_or_zero(context.memory_budget(), need.other_ram_bytes))
           : facts.free_bytes;
-  return facts.blockers.empty() && room >= need.bytes + need.bytes / 16;
+  return facts.blockers.empty() && room >= with_spool_slack(need.bytes);
 }
 
 }  // namespace

@@ -13,6 +13,9 @@ struct SpoolNeed {
   std::uint64_t other_ram_bytes = 0;  ///< What the job's state takes meanwhile, elsewhere.
 };
 
+/// The room that a spool needs for so many bytes.
+constexpr std::uint64_t with_spool_slack(std::uint64_t bytes) { return bytes + bytes / 16; }
+
 /// A directory that takes that much faster than a destination would, if there is one.
 std::optional<Path> find_fast_spool(const Context& context, const SpoolNeed& need);
 /// The same, or failing that one on disk. Refuses if there is none.

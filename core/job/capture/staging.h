@@ -7,7 +7,7 @@
 namespace ckpt {
 
 /// Where a job's state waits on its way to storage, so that the job need not. The three share the
-/// RAM that the host can spare, in this order.
+/// RAM that the host can spare.
 struct Staging {
   struct Way {
     std::string id;             ///< Of the snapshot.
@@ -22,7 +22,7 @@ struct Staging {
                       const Way& way);
 
   LatePlan host;
-  LateEstimate tracked;
+  std::uint64_t pinned_bytes = 0;  ///< For tracked memory.
   Path spool;  ///< For the rest. Empty if that goes straight to the destination.
 };
 

@@ -18,7 +18,10 @@ Commands::~Commands() {
   sampler_.reset();
   // Before the ring, whose unpinning waits for the job's kernels.
   for (auto& bytes : tracker_.shadow_bytes) bytes = 0;
-  std::atomic_ref(tracker_.status.has_visitor) = 0;
+  // A visit outlasts its session if ckpt has died, and the driver then takes a moment to end it.
+  const std::atomic_ref has_visitor(tracker_.status.has_visitor);
+  if (has_visitor != 0 && tracker_.status.is_paused == 0) ::sleep(1);
+  has_visitor = 0;
   tracker_.status.welcome = Welcome::kYes;
   ring_.reset();
   for (int gpu = 0; gpu < static_cast<int>(kGpusMax); ++gpu) {
