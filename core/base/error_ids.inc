@@ -18,6 +18,7 @@ CKPT_ERROR_ID(kOther, "other")  // None of these
 CKPT_ERROR_ID(kNoPrivileges, "no-privileges")  // ckpt lacks a capability or a permission.
 CKPT_ERROR_ID(kNoSpace, "no-space")
 CKPT_ERROR_ID(kNoMemory, "no-memory")  // A disk is full, or memory is short.
+CKPT_ERROR_ID(kMemoryRanShort, "memory-ran-short")  // A save to a pipe gave up its copy of the job's [host memory](architecture.md#host-memory).
 CKPT_ERROR_ID(kIoError, "io-error")
 CKPT_ERROR_ID(kSystemError, "system-error")  // A disk failed, or another call to the kernel did.
 CKPT_ERROR_ID(kBadPath, "bad-path")  // A path is missing, or is not what it must be.

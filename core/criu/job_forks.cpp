@@ -36,10 +36,15 @@ JobForks::JobForks(Pipeline& pipeline, pid_t root, bool is_outside, const LatePl
 
 JobForks::~JobForks() {
   ::shutdown(ours_.get(), SHUT_RDWR);
+  // So that the kernel frees them all at once.
+  let_go();
   const std::lock_guard lock(mutex_);
   is_closed_ = true;
   closing_.notify_all();
-  // So that the kernel frees them all at once.
+}
+
+void JobForks::let_go() const {
+  const std::lock_guard lock(mutex_);
   for (const auto& [pid, fork] : forks_) fork->let_go();
 }
 
@@ -107,8 +112,8 @@ void JobForks::watch_memory() {
     std::unique_lock lock(mutex_);
     if (free < reserve) {
       was_short_ = true;
-      for (const auto& [pid, fork] : forks_) fork->let_go();
-      return;
+      lock.unlock();
+      return let_go();
     }
     const Duration safe(std::clamp<std::uint64_t>(free / kTakenPerMillisecondMax / 2, 2, 100));
     if (closing_.wait_for(lock, safe, [&] { return is_closed_; })) return;
@@ -134,7 +139,7 @@ Error JobForks::loss() const {
                      : "ckpt could not read its copy of the job's memory; the job runs on",
           "Save it again. With --host-mem 0 there is no such copy, and the job stays paused while "
           "it is written.",
-          ErrorId::kNoMemory};
+          was_short_ ? ErrorId::kMemoryRanShort : ErrorId::kNoMemory};
 }
 
 }  // namespace ckpt

@@ -30,6 +30,8 @@ class JobForks {
   std::uint64_t room() const;
   /// Why a fork's memory could not be read.
   Error loss() const;
+  /// Has the kernel free the forks' memory, and does not wait for that.
+  void let_go() const;
 
  private:
   void serve();

@@ -133,6 +133,7 @@ void LateMemory::store_forked_pages(ChunkStore& store, const std::map<pid_t, Fil
     }
     store.throw_if_failed();
   });
+  forks_.let_go();
   waiting.flush(pipeline_);
 }
 

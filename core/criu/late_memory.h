@@ -34,7 +34,7 @@ class LateMemory {
     std::uint32_t stream = 0;
     std::atomic<std::uint64_t>* chunks = nullptr;
   };
-  /// Stores all that was so added. `files` is by process.
+  /// Stores all that was so added, and gives the forks up. `files` is by process.
   void store_forked_pages(ChunkStore& store, const std::map<pid_t, File>& files);
 
  private:

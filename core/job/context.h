@@ -63,6 +63,8 @@ struct Context {
   Privileges privileges;
   const Tuning& tuning;
   Report& report;
+  /// Whether a job's host memory may wait in RAM, to be stored after the pause.
+  bool may_store_late = true;
 
   /// Whose warnings go to the report.
   Blockers blockers() const { return Blockers(cancellation(), {tuning.allowed, &report.warnings}); }

@@ -55,6 +55,7 @@ OrphanedMemory::~OrphanedMemory() {
 }
 
 void OrphanedMemory::let_go() const {
+  is_held_ = false;
   uffdio_range trap = fault_range_of(trap_);
   ::ioctl(faults_.get(), UFFDIO_UNREGISTER, &trap);
   // In case the thread came to the page while that was under way.

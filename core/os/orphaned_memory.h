@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <thread>
 
 #include "core/base/file.h"
@@ -25,7 +26,9 @@ class OrphanedMemory {
   ~OrphanedMemory();
 
   /// False if that memory is not there, or no longer. Any thread may call this and the next.
-  bool read(std::uint64_t address, MutableBytes into) const { return memory_.read(address, into); }
+  bool read(std::uint64_t address, MutableBytes into) const {
+    return is_held_ && memory_.read(address, into);
+  }
   /// Does not wait until the memory is free.
   void let_go() const;
 
@@ -33,6 +36,8 @@ class OrphanedMemory {
   const MemoryReader memory_;
   const UniqueFd faults_;
   const Mapping trap_;
+  // Any read keeps the memory, so reads that overlap would keep it for as long as they went on.
+  mutable std::atomic<bool> is_held_ = true;
   std::thread reader_;
 };
 

@@ -15,8 +15,8 @@ namespace ckpt::probe {
 /// its parent's files, signals nobody at its end, and is reaped before the parent runs again.
 class Fork {
  public:
-  Fork(BorrowedThread& parent, pid_t process) : parent_(parent) {
-    inner_id_ = parent.call(SYS_clone, {CLONE_FS | CLONE_FILES | CLONE_PTRACE});
+  Fork(pid_t process, std::uint64_t instruction) : process_(process), instruction_(instruction) {
+    inner_id_ = call_in_parent(SYS_clone, {CLONE_FS | CLONE_FILES | CLONE_PTRACE});
     if (inner_id_ <= 0) return;
     // In a container, our ID for it is another. The newest child comes last.
     std::array<char, 64> path{};
@@ -26,6 +26,11 @@ class Fork {
          children && std::fscanf(children.get(), "%15s", word.data()) == 1;)
       id_ = static_cast<pid_t>(std::strtol(word.data(), nullptr, 10));
     if (!wait_for_change()) id_ = 0;
+    // If CRIU died, it would run as a second copy of the job. Where the first request is refused,
+    // so was CRIU's to suspend the job's filters.
+    constexpr long kOptions = PTRACE_O_EXITKILL | PTRACE_O_TRACESYSGOOD;
+    if (id_ != 0 && !trace(PTRACE_SETOPTIONS, id_, 0L, kOptions | PTRACE_O_SUSPEND_SECCOMP))
+      trace(PTRACE_SETOPTIONS, id_, 0L, kOptions);
   }
   Fork(const Fork&) = delete;
   Fork& operator=(const Fork&) = delete;
@@ -33,22 +38,22 @@ class Fork {
   ~Fork() {
     if (inner_id_ <= 0) return;
     const auto child = static_cast<std::uint64_t>(inner_id_);
-    if (id_ == 0 || ::kill(id_, SIGKILL) != 0) parent_.call(SYS_kill, {child, SIGKILL});
+    if (id_ == 0 || ::kill(id_, SIGKILL) != 0) call_in_parent(SYS_kill, {child, SIGKILL});
     // Its parent can reap it only after its tracer has.
     while (wait_for_change()) {
     }
-    parent_.call(SYS_wait4, {child, 0, std::uint64_t{__WALL} | WNOHANG});
+    call_in_parent(SYS_wait4, {child, 0, std::uint64_t{__WALL} | WNOHANG});
   }
 
   /// 0 if the kernel refused, as at a limit on processes.
   pid_t id() const { return id_; }
 
   /// Unmaps all else, so that the copy holds no file of the job's, and causes no needless copying.
-  void keep_only(std::span<const Range> ranges, std::uint64_t instruction) const {
+  void keep_only(std::span<const Range> ranges) const {
     constexpr std::uint64_t kAddressesEnd = (std::uint64_t{1} << 47U) - kPageBytes;
-    BorrowedThread thread(id_, instruction);
+    BorrowedThread thread(id_, instruction_);
     // It runs in the first of these pages, and the kernel writes to the second meanwhile.
-    std::array needed = {round_down(instruction, kPageBytes),
+    std::array needed = {round_down(instruction_, kPageBytes),
                          round_down(thread.sequence_address(), kPageBytes)};
     std::ranges::sort(needed);
     std::uint64_t at = 0;
@@ -68,6 +73,11 @@ class Fork {
   }
 
  private:
+  // The job would not survive CRIU's death while its thread is borrowed, so that is kept short.
+  long call_in_parent(long number, std::array<std::uint64_t, 5> arguments) const {
+    return BorrowedThread(process_, instruction_).call(number, arguments);
+  }
+
   // False once it has ended and we have seen that.
   bool wait_for_change() const {
     int status = 0;
@@ -77,7 +87,8 @@ class Fork {
     return found > 0 && WIFSTOPPED(status);
   }
 
-  BorrowedThread& parent_;
+  const pid_t process_;
+  const std::uint64_t instruction_;
   long inner_id_ = 0;
   pid_t id_ = 0;
 };
@@ -103,8 +114,7 @@ bool send_to_ckpt(T value) {
 inline bool offer_fork(pid_t pid, std::uint64_t instruction) {
   bool is_wanted = false;
   if (!send_to_ckpt(pid) || !receive_from_ckpt(&is_wanted, 1) || !is_wanted) return true;
-  BorrowedThread parent(pid, instruction);
-  const Fork fork(parent, pid);
+  const Fork fork(pid, instruction);
   const File memory(std::fopen(proc_file(fork.id(), "mem").data(), "re"));
   const File pagemap(std::fopen(proc_file(fork.id(), "pagemap").data(), "re"));
   const bool is_made = memory && pagemap;
@@ -122,7 +132,7 @@ inline bool offer_fork(pid_t pid, std::uint64_t instruction) {
     return true;
   }
   hidden_pages = new (block) HiddenPages{pid, ranges, hidden_pages};
-  fork.keep_only(ranges, instruction);
+  fork.keep_only(ranges);
   return true;
 }
 

@@ -1,5 +1,6 @@
 """A snapshot pays only for what changed, and still stands alone."""
 
+import os
 import re
 import shutil
 
@@ -100,12 +101,13 @@ def test_a_damaged_parent_costs_neither_the_job_nor_the_snapshot(rig, job, damag
 
 def test_a_pack_that_is_mostly_dead_is_no_longer_shared(rig, job):
     fresh = rig.ckpt("inspect", rig.path("parent"))["stored_bytes"]
-    oldest = biggest_pack(rig.path("parent")).stat().st_ino
+    # Its inode's number may pass to a new pack, so the file itself is asked.
+    oldest = rig.enter_context(biggest_pack(rig.path("parent")).open("rb"))
     for _ in range(15):
         for _ in range(2):
             job.change()
         assert child(rig, job, "--force", to=rig.path("parent"))["stored_bytes"] < 2.2 * fresh
-    assert oldest not in {file.stat().st_ino for file in rig.path("parent").iterdir()}
+    assert os.fstat(oldest.fileno()).st_nlink == 0
     assert_restores(rig, job, rig.path("parent"))
 
 

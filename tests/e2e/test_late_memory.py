@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from cgroups import Unit
-from harness import descendants, number_in, process_state, script, wait_until
+from harness import criu_of, descendants, number_in, process_state, script, wait_until
+from rig import BUILD
 
 MIB = 1 << 20
 EVERY_KIND = ["private:40", "huge:16", "shared:8", "dontfork:8", "wipeonfork:8", "guarded:8"]
@@ -115,7 +116,7 @@ def test_without_room_for_a_copy_the_job_waits_for_the_disk(rig):
     assert_restores(rig, job)
 
 
-def test_a_job_that_grows_meanwhile_costs_the_snapshot_and_not_its_life(rig):
+def test_a_job_that_grows_meanwhile_costs_a_pipe_its_snapshot_and_not_its_life(rig):
     # The job fits with 150 MiB to spare, but not with its fork.
     limited = rig.limit_memory(1100 * MIB)
     job = rewriting(rig, "private:256", "--growth", 680, prefix=limited)
@@ -126,6 +127,53 @@ def test_a_job_that_grows_meanwhile_costs_the_snapshot_and_not_its_life(rig):
     code, log = save.finish()
     assert (code, FORKED in log, "memory ran short" in log) == (1, True, True), log
     rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize("to", ["directory", "server"])
+def test_a_save_starts_again_without_a_fork_when_memory_runs_short(rig, to):
+    job = rewriting(rig, "private:96", "--rest", 0.01, prefix=rig.limit_memory(1 << 30))
+    where = rig.serve().url("snap") if to == "server" else rig.path()
+    errors = rig.path("save.log")
+    # The fork is then still being read when the limit drops.
+    slow = {"FAULT_SLOW_READ_US": 50000, "FAULT_PATH": "/proc"}
+    with errors.open("w") as log:
+        save = rig.spawn("save", "--pid", job.pid, "--to", where, "-v", stderr=log, fault=slow)
+    rig.callback(save.kill)
+    wait_until(lambda: "host_drain" in errors.read_text() or save.poll(), "the drain", 60)
+    rig.leave_headroom(200 * MIB)
+    save.communicate(timeout=60)
+    log = errors.read_text()
+    assert (save.returncode, log.count(FORKED), "starts again" in log) == (0, 1, True), log
+    job.check()
+    job.end()
+    rig.restore(source=where)
+    job.check()
+
+
+def test_a_job_that_ends_meanwhile_leaves_a_whole_snapshot(rig):
+    job = rewriting(rig, "private:96")
+    save = StalledSave(rig, job)
+    job.end()
+    code, log = save.finish()
+    assert (code, FORKED in log) == (0, True), log
+    rig.restore()
+    job.check()
+
+
+def test_the_fork_dies_with_criu_and_the_job_does_not(rig):
+    job = rig.holding("big_and_filtered", SYS_CLONE)
+    dying = " ".join(script("dying_criu", criu_of(BUILD)))
+    criu = rig.wrap_criu(f'if [ "$1" = dump ]; then exec {dying} "$@"; fi')
+    rig.save(job, "--engine", "driver", *criu, code=1)
+    # One for each try.
+    forks = set(descendants(job.pid)) - {job.pid}
+    wait_until(lambda: {process_state(fork) for fork in forks} == {"Z"}, "the forks to end")
+    statuses = {int(Path(f"/proc/{fork}/stat").read_text().split()[-1]) for fork in forks}
+    assert statuses == {signal.SIGKILL}
+    rig.assert_unharmed(job)
+    rig.stop(job, "--engine", "driver")
+    rig.restore()
+    job.check()
 
 
 def test_a_job_that_may_not_fork_is_copied(rig):

@@ -30,6 +30,11 @@ def buffered(rig):
     return 0
 
 
+def encrypt(rig):
+    rig.ckpt("keygen", rig.path("data-key"))
+    rig.env["CKPT_ENCRYPT_KEY"] = rig.path("data-key")
+
+
 def start_save(rig, job, fault):
     saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path("out/snap"), *FLAGS, fault=fault)
     rig.callback(saving.kill)
@@ -39,8 +44,7 @@ def start_save(rig, job, fault):
 @pytest.mark.parametrize("encrypted", [False, True])
 def test_the_buffer_fills_no_further_than_its_limit_and_all_reaches_the_disk(rig, encrypted):
     if encrypted:
-        rig.ckpt("keygen", rig.path("data-key"))
-        rig.env["CKPT_ENCRYPT_KEY"] = rig.path("data-key")
+        encrypt(rig)
     job = rig.job(gpu="160M")
     saving, sizes = start_save(rig, job, slow_disk(rig, 0.3)), []
     wait_until(lambda: sizes.append(buffered(rig)) or saving.poll() is not None, "the save", 120)
@@ -51,8 +55,10 @@ def test_the_buffer_fills_no_further_than_its_limit_and_all_reaches_the_disk(rig
     rig.assert_unharmed(job)
 
 
-@pytest.mark.parametrize("tracked", [False, True])
-def test_recover_finds_what_was_only_in_the_buffer(rig, tracked):
+@pytest.mark.parametrize(("tracked", "encrypted"), [(False, False), (True, False), (False, True)])
+def test_recover_finds_what_was_only_in_the_buffer(rig, tracked, encrypted):
+    if encrypted:
+        encrypt(rig)
     job = rig.job(tracked, gpu="240M")
     saving = start_save(rig, job, slow_disk(rig, 30))
     wait_until(lambda: buffered(rig) > 8 * MIB, "the buffer to fill", 30)

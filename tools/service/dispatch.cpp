@@ -28,13 +28,7 @@ PeerAddress address_of_peer(const Wiring& wiring, const Location& location) {
   return wiring.settings.credentials.applied_to(location.peer);
 }
 
-void carry_out(const Wiring& wiring, const SaveJob& verb) {
-  if (verb.parent &&
-      (verb.to.kind == Location::Kind::kPeer || verb.to.kind == Location::Kind::kPipe)) {
-    log::note(
-        "--parent counts only for a directory or a bucket: a server finds parents by itself, and a "
-        "stream has none");
-  }
+void save_once(const Wiring& wiring, const SaveJob& verb) {
   const std::string parent = verb.parent ? verb.parent->address() : "";
   if (verb.round) {
     wiring.result.location =
@@ -44,6 +38,29 @@ void carry_out(const Wiring& wiring, const SaveJob& verb) {
   const SnapshotRef destination = wiring.places.resolve(verb.to);
   save(wiring, destination, {verb.replace, parent}, verb);
   wiring.result.location = destination.address();
+}
+
+void carry_out(const Wiring& wiring, const SaveJob& verb) {
+  const bool is_to_pipe = verb.to.kind == Location::Kind::kPipe;
+  if (verb.parent && (verb.to.kind == Location::Kind::kPeer || is_to_pipe)) {
+    log::note(
+        "--parent counts only for a directory or a bucket: a server finds parents by itself, and a "
+        "stream has none");
+  }
+  try {
+    return save_once(wiring, verb);
+  } catch (const Error& error) {
+    // What a pipe has got cannot be taken back.
+    if (error.id() != ErrorId::kMemoryRanShort || error.outcome() != Outcome::kUndone || is_to_pipe)
+      throw;
+  }
+  log::note(
+      "memory ran short, so the save starts again, and the job stays paused until its host "
+      "memory is written");
+  wiring.report = {};
+  Wiring frugal = wiring;
+  frugal.may_store_late = false;
+  save_once(frugal, verb);
 }
 
 void carry_out(const Wiring& wiring, const CheckParent& verb) {

@@ -32,7 +32,7 @@ void ProcessDump::start_criu() {
   dump_.reset();
   directory_ = context_.journals.make_work_directory(journal_);
   CriuDump::Subject subject = dump_subject_of(survey_.resources);
-  subject.late = late_;
+  if (context_.may_store_late) subject.late = late_;
   dump_ = context_.criu.start_dump(context_.pipeline, directory_, subject);
   journal_.criu = dump_->process();
   context_.journals.write(journal_);
@@ -113,7 +113,7 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
 }
 
 void ProcessDump::store_late() {
-  if (late_.bytes == 0) return;
+  if (late_.bytes == 0 || !context_.may_store_late) return;
   context_.monitor().begin_phase("host_drain", "storage");
   context_.monitor().expect(late_.bytes);
   dump_->store_late();
