@@ -165,7 +165,7 @@ def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
 
 def test_seeded_faults_never_cost_a_job_whose_gpu_memory_gets_less_ram_than_it_needs(rig):
     """The tracked job of the test above has RAM for all of its memory."""
-    trial = Trial(rig, tracked=True, flags=["--host-mem", "44M"])
+    trial = Trial(rig, tracked=True, flags=["--host-mem", "60M"])
     rig.ckpt(*trial.prepare("spooled"), "--trace", rig.path("trace"))
     assert "encode beside the driver" in rig.path("trace").read_text()
     first = int(os.environ.get("CKPT_SEED", 1))

@@ -55,6 +55,7 @@ def test_taken_pids_give_a_namespace_from_which_the_job_can_be_saved_again(rig):
     assert set(rig.restore_copy(job, processes=3).pids) == set(taken)
 
 
+@pytest.mark.alone
 def test_a_pid_that_is_taken_during_the_restore_is_named_as_the_cause(rig):
     job = rig.job(gpu=0)
     rig.stop(job)
