@@ -14,7 +14,7 @@ import pytest
 
 from harness import descendants, number_in, process_state, wait_until
 from power_loss import assert_whole_or_absent
-from rig import TRACK, Outcome
+from rig import LITTLE_ROOM, TRACK, Outcome
 
 pytestmark = pytest.mark.simulated
 
@@ -163,9 +163,10 @@ def test_seeded_faults_never_cost_the_job(rig, tracked, stressed):
     assert fired == wanted
 
 
-def test_seeded_faults_never_cost_a_job_whose_gpu_memory_gets_less_ram_than_it_needs(rig):
-    """The tracked job of the test above has RAM for all of its memory."""
-    trial = Trial(rig, tracked=True, flags=["--host-mem", "60M"])
+@pytest.mark.parametrize("flags", [[], ["--host-mem", "30M"]], ids=["all", "some"])
+def test_seeded_faults_never_cost_a_job_whose_gpu_memory_waits_in_ram(rig, flags):
+    trial = Trial(rig, tracked=True, flags=flags)
+    rig.leave_free(LITTLE_ROOM)
     rig.ckpt(*trial.prepare("spooled"), "--trace", rig.path("trace"))
     assert "encode beside the driver" in rig.path("trace").read_text()
     first = int(os.environ.get("CKPT_SEED", 1))
