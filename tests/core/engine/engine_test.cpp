@@ -198,18 +198,20 @@ TEST_P(TrackedMemory, LeavesTheGpuAndComesBackWithoutAStepOfTheDriver) {
   EXPECT_TRUE(job_is_intact());
 }
 
-TEST_P(TrackedMemory, ThatCannotWaitOnTheGpuIsBlamedOnTheTrueCause) {
-  const auto obstacle = [&] {
-    return DeviceMover(pipeline_, gpu_job_).estimate_late_chunks(host_->inventory()).obstacle;
+TEST_P(TrackedMemory, WaitsOnTheGpuOrLeavesBesideTheDriverAsTheFreeMemoryAllows) {
+  const auto estimate = [&](std::uint64_t free_bytes) {
+    Inventory inventory = host_->inventory();
+    inventory.gpus.at(0).free_bytes = free_bytes;
+    return DeviceMover(pipeline_, gpu_job_).estimate_late_chunks(inventory);
   };
-  GpuUse& use = gpu_job_.processes.at(0).memory.at(0);
-  use.bytes = kGiB;
-  EXPECT_EQ(obstacle(), "much of the job's GPU memory is not tracked");
-  use.bytes = 48 * kMiB;
-  replace_text(root_ / "occupied", std::to_string(16 * kGiB - 512 * kMiB));
-  EXPECT_EQ(obstacle(), "the GPU has little room to spare");
+  EXPECT_GE(estimate(8 * kGiB).shadow_bytes, 40 * kMiB);
+  EXPECT_EQ(estimate(8 * kGiB).side_bytes, 0U);
+  EXPECT_EQ(estimate(640 * kMiB).shadow_bytes, 0U);
+  EXPECT_GE(estimate(640 * kMiB).side_bytes, 40 * kMiB);
+  EXPECT_EQ(estimate(100 * kMiB).side_bytes, 0U);
   gpu_job_.processes.push_back({.stream = 1});
-  EXPECT_EQ(obstacle(), "the memory of several CUDA processes cannot wait on the GPU");
+  EXPECT_EQ(estimate(8 * kGiB).shadow_bytes, 0U);
+  EXPECT_GE(estimate(8 * kGiB).side_bytes, 40 * kMiB);
 }
 
 INSTANTIATE_TEST_SUITE_P(, TrackedMemory, testing::Values(Case{"Alone", EngineChoice::kDevice}),
