@@ -104,6 +104,19 @@ Syntax<unsigned> syntax_for(unsigned /*target*/) {
   return {"N", "a number", between(0U, UINT_MAX)};
 }
 
+Syntax<std::int64_t> syntax_for(std::int64_t /*target*/) {
+  return {"N", "a whole number, such as -1 or 2", [](const std::string& text) {
+            std::int32_t value = 0;
+            return CLI::detail::lexical_cast(std::string(trimmed(text)), value)
+                       ? std::optional<std::int64_t>(value)
+                       : std::nullopt;
+          }};
+}
+
+Syntax<std::uint64_t> size_syntax() {
+  return {"SIZE", "a size, such as 512M or 1.5GiB", parse_size};
+}
+
 Syntax<Signal> syntax_for(Signal /*target*/) {
   return {"NAME", "a signal that a job can handle, such as USR1", parse_signal};
 }
@@ -146,7 +159,7 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
       Syntax<unsigned>{"N", "between 1 and 256", between(1U, 256U)});
   add(app, "--host-mem", settings.host_memory,
       "Memory for a spool and for reading ahead (default: what can be spared)",
-      Syntax<std::uint64_t>{"SIZE", "a size, such as 512M or 1.5GiB", parse_size});
+      size_syntax());
   add(app, "--spool", settings.spool,
       "Where a snapshot waits on its way (default: /dev/shm, or /var/tmp)");
   // The choices are in the order of their enums.

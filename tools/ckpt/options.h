@@ -30,6 +30,8 @@ struct Syntax {
 /// The usual one for each type of target.
 Syntax<pid_t> syntax_for(pid_t /*target*/);
 Syntax<unsigned> syntax_for(unsigned /*target*/);
+Syntax<std::int64_t> syntax_for(std::int64_t /*target*/);
+Syntax<std::uint64_t> size_syntax();
 Syntax<Signal> syntax_for(Signal /*target*/);
 Syntax<Duration> syntax_for(Duration /*target*/);
 Syntax<Path> syntax_for(const Path& /*target*/);

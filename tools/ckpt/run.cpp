@@ -13,26 +13,50 @@
 
 #include "core/base/log.h"
 #include "tools/ckpt/job_environment.h"
+#include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
 
 namespace ckpt {
 
 namespace {
 
-constexpr const char* kHelp = R"(Run a command so that it can be saved, and saved faster
-Usage: ckpt run [--track] -- COMMAND...
+struct RunOptions {
+  bool tracks = false;
+  std::span<char*> command;
+};
 
-Turns io_uring off, which torch.distributed, uvloop and others on libuv would use.
-COMMAND takes this process's place and PID.
-
-Options:
-  --track    Let ckpt own the job's GPU memory, for the much faster device engine and
-             for ranks that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless
-             their variables are set.
-
-Example:
-  ckpt run --track -- torchrun --nproc-per-node 8 train.py
-)";
+// Nothing if it only printed the help.
+std::optional<RunOptions> parse_run(std::span<char*> words) {
+  CLI::App app(
+      "Run a command so that it can be saved, and saved faster.\n"
+      "Turns io_uring off, which torch.distributed, uvloop and others on libuv would use.\n"
+      "COMMAND follows the options and --, and takes this process's place and PID.",
+      "ckpt run");
+  app.footer("Example:\n  ckpt run --track -- torchrun --nproc-per-node 8 train.py");
+  app.prefix_command();
+  RunOptions options;
+  cli::add(app, "--track", options.tracks,
+           "Let ckpt own the job's GPU memory, for the much faster device engine and for ranks "
+           "that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless their variables "
+           "are set");
+  const auto misuse = [](const std::string& problem) {
+    return Error(Outcome::kUsage, problem, "See `ckpt run --help`.");
+  };
+  try {
+    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() != 0) throw misuse(error.what());
+    app.exit(error);
+    return std::nullopt;
+  }
+  options.command = words.last(app.remaining().size());
+  const std::string_view first = options.command.empty() ? "" : options.command[0];
+  if (first == "--") options.command = options.command.subspan(1);
+  if (first != "--" && first.starts_with('-'))
+    throw misuse(fmt::format("run has no option {}", first));
+  if (options.command.empty()) throw misuse("run takes a command");
+  return options;
+}
 
 // As on a kernel without it, which every user of io_uring knows how to do without.
 void deny_io_uring() {
@@ -61,15 +85,10 @@ void deny_io_uring() {
 }  // namespace
 
 void run_job(std::span<char*> words) {
-  const bool tracks = !words.empty() && words[0] == std::string_view("--track");
-  if (tracks) words = words.subspan(1);
-  const std::string_view first = words.empty() ? "" : words[0];
-  if (first == "--help" || first == "-h") return fmt::print("{}", kHelp);
-  if (first == "--") words = words.subspan(1);
-  if (words.empty() || (first != "--" && first.starts_with('-'))) {
-    throw Error(Outcome::kUsage, "run takes a command, and no options but --track",
-                "See `ckpt run --help`.");
-  }
+  const std::optional<RunOptions> options = parse_run(words);
+  if (!options) return;
+  words = options->command;
+  const bool tracks = options->tracks;
   if (tracks)
     ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
   Launch launch{{words.begin(), words.end()}};
