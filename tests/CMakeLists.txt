@@ -35,7 +35,7 @@ find_library(rapidcheck_library rapidcheck REQUIRED)
 file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS core/*_test.cpp io/*_test.cpp transport/*_test.cpp)
 list(FILTER unit_sources EXCLUDE REGEX "/tests/core/(engine|job|codec/gpu)/")
 add_executable(unit_tests ${unit_sources})
-target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_io ckpt_job ckpt_transport
+target_link_libraries(unit_tests PRIVATE ckpt_agent_parts ckpt_arbiter ckpt_io ckpt_job ckpt_transport
   GTest::gmock GTest::gtest_main PkgConfig::zstd ${rapidcheck_library})
 target_compile_definitions(unit_tests PRIVATE
   CKPT_GOLDEN_SNAPSHOT="${CMAKE_CURRENT_SOURCE_DIR}/golden/format-1"

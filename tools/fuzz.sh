@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-600}
 targets=("${@:2}")
-((${#targets[@]} > 0)) || targets=(manifest index codec pack ring criu text frame s3 encrypted container)
+((${#targets[@]} > 0)) || targets=(manifest index codec pack ring arbiter criu text frame s3 encrypted container)
 
 tools/setup/install-deps.sh --lint
 cmake --preset fuzz --log-level=WARNING >/dev/null

@@ -22,13 +22,14 @@ struct Family {
   const char* help;
 };
 
-constexpr std::array<Family, 10> kFamilies = {{
+constexpr std::array<Family, 11> kFamilies = {{
     {"ckpt_commands_total", "counter", "Commands, by result: ok or an error id."},
     {"ckpt_command_duration_seconds", "summary", "How long commands took."},
     {"ckpt_pause_seconds", "summary", "How long commands paused their jobs."},
     {"ckpt_raw_bytes_total", "counter", "The size of snapshots before compression."},
     {"ckpt_stored_bytes_total", "counter", "What saves added to storage, or others read of it."},
     {kLastSnapshot, "gauge", "When the last good snapshot was stored."},
+    {"ckpt_wake_seconds", "summary", "How long parked processes waited for their GPU memory."},
     {"ckpt_server_requests_total", "counter", "Requests, by result: ok or an error id."},
     {"ckpt_server_request_duration_seconds", "summary", "How long requests took."},
     {"ckpt_server_received_bytes_total", "counter", "The bodies of requests."},

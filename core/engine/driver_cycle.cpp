@@ -18,6 +18,10 @@ void DriverCycle::lock(const std::vector<CudaProcess>& processes, Duration timeo
 std::vector<StreamInfo> DriverCycle::checkpoint(const Tick& tick) {
   call_each(job_.processes, "copy from the GPU", tick,
             [&](pid_t pid) { return host_.checkpoint(pid); });
+  return empty_streams();
+}
+
+std::vector<StreamInfo> DriverCycle::empty_streams() const {
   std::vector<StreamInfo> streams;
   for (const CudaProcess& process : job_.processes) {
     const pid_t pid = inner_id(process.id.pid);

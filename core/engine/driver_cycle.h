@@ -26,6 +26,7 @@ class DriverCycle {
   void lock(const std::vector<CudaProcess>& processes, Duration timeout, const Tick& tick);
   /// Has the driver copy each process's GPU state to its image. Returns their streams, still empty.
   std::vector<StreamInfo> checkpoint(const Tick& tick);
+  std::vector<StreamInfo> empty_streams() const;
   /// Has the driver copy the image back, for each living process that is checkpointed.
   void restore(const RestoreHooks& hooks);
   void unlock(const std::vector<CudaProcess>& locked, const Tick& tick);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/engine/device/preemption_repair.h"
+#include "core/engine/parking/arbiter_client.h"
 #include "core/gpu/sharing.h"
 
 // A tracker needs the driver. So until the tracked memory has gone, and from when it starts to come
@@ -147,8 +148,10 @@ GpuEngine::Room GpuEngine::reserve_room(const std::vector<CudaProcess>& checkpoi
       if (is_off_gpu || bytes > 0) needs.push_back({use.uuid, bytes});
     }
   }
-  if (needs.empty()) return std::vector<HostLock>();
-  return reserve_gpu_room(host_, moved(needs, job_->map), wait);
+  if (needs.empty()) return Reservation();
+  needs = moved(needs, job_->map);
+  return Reservation{claim_gpu_room(host_, job_->processes[0].id.pid, needs, wait.cancellation),
+                     reserve_gpu_room(host_, needs, wait)};
 }
 
 void GpuEngine::bring_back_tracked(const Refill& how, Room& room, Blockers& unpreemptible) {

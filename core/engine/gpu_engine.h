@@ -74,7 +74,12 @@ class GpuEngine {
   void disarm();
 
  private:
-  using Room = std::optional<std::vector<HostLock>>;
+  /// Keeps the arbiter and other commands from giving GPU memory away.
+  struct Reservation {
+    UniqueFd claim;
+    std::vector<HostLock> locks;
+  };
+  using Room = std::optional<Reservation>;
 
   bool finish_gpu_work(Duration patience);
   Room reserve_room(const std::vector<CudaProcess>& checkpointed, const GpuWait& wait);

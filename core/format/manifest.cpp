@@ -64,6 +64,7 @@ void fields(ProcessInfo& process, Visit visit) {
   visit("gpu_memory", process.gpu_memory);
   visit("stopped", Optional(process.is_stopped));
   visit("stop_signal", Optional(process.stop_signal));
+  visit("shares_gpus", Optional(process.shares_gpus));
 }
 
 template <typename Visit>
@@ -230,6 +231,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("thread_settings", Optional(manifest.thread_settings));
   visit("thread_states", Optional(manifest.thread_states));
   visit("labels", Optional(manifest.labels));
+  visit("suspension", Optional(manifest.suspension));
   visit("saved_paths", Optional(manifest.saved_paths));
   visit("saved_files", Optional(manifest.saved_files));
   visit("directories", Optional(manifest.directories));

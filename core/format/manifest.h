@@ -129,6 +129,7 @@ struct ProcessInfo {
   std::vector<GpuUse> gpu_memory;
   bool is_stopped = false;  ///< By a signal, before ckpt came.
   int stop_signal = 0;      ///< Which, if that is known.
+  bool shares_gpus = false;
 
   bool operator==(const ProcessInfo&) const = default;
 };
@@ -283,6 +284,8 @@ struct Manifest {
   std::vector<int> terminals;  ///< The numbers of the job's own pseudo-terminals.
   std::vector<ThreadSettings> thread_settings;
   std::vector<KeyValue> labels;
+  /// If the job was suspended to a directory, the id by which its processes know their GPU state.
+  std::string suspension;
   std::vector<std::string> saved_paths;  ///< None lies within another.
   std::vector<SavedFile> saved_files;    ///< All at and under those, parents first.
   std::string sealed;  ///< Empty unless it is encrypted. See core/encryption/envelope.h.

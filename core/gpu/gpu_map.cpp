@@ -189,4 +189,18 @@ std::vector<GpuUse> moved(std::vector<GpuUse> needs, const GpuMap& map) {
   return needs;
 }
 
+Uuid parse_uuid(const std::string& text) {
+  std::string digits = text.substr(text.starts_with("GPU-") ? 4 : 0);
+  std::erase(digits, '-');
+  Uuid uuid{};
+  if (digits.size() != 2 * uuid.size() ||
+      digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
+    throw Error(Outcome::kUsage, text + " is not a GPU's UUID", "See `nvidia-smi -L`.");
+  }
+  for (std::size_t i = 0; i < uuid.size(); ++i) {
+    uuid[i] = static_cast<std::uint8_t>(leading_number(digits.substr(2 * i, 2), 16).value_or(0));
+  }
+  return uuid;
+}
+
 }  // namespace ckpt

@@ -35,4 +35,8 @@ GpuMap plan_gpu_map(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>
 /// `needs`, on the GPUs that they move to.
 std::vector<GpuUse> moved(std::vector<GpuUse> needs, const GpuMap& map);
 
+using Uuid = std::array<std::uint8_t, 16>;
+/// From the form that nvidia-smi prints, to the driver's.
+Uuid parse_uuid(const std::string& text);
+
 }  // namespace ckpt

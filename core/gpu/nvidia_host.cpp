@@ -26,28 +26,12 @@ struct alignas(8) LockArguments {
   std::array<std::uint32_t, 15> reserved{};
 };
 
-using Uuid = std::array<std::uint8_t, 16>;
-
 struct RestoreArguments {
   const std::array<Uuid, 2>* pairs = nullptr;
   std::uint32_t pair_count = 0;
   std::array<std::uint32_t, 13> reserved{};
 };
 static_assert(sizeof(LockArguments) == 64 && sizeof(RestoreArguments) == 64);
-
-Uuid parse_uuid(const std::string& text) {
-  std::string digits = text.substr(text.starts_with("GPU-") ? 4 : 0);
-  std::erase(digits, '-');
-  Uuid uuid{};
-  if (digits.size() != 2 * uuid.size() ||
-      digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
-    throw Error(Outcome::kUsage, text + " is not a GPU's UUID", "See `nvidia-smi -L`.");
-  }
-  for (std::size_t i = 0; i < uuid.size(); ++i) {
-    uuid[i] = static_cast<std::uint8_t>(leading_number(digits.substr(2 * i, 2), 16).value_or(0));
-  }
-  return uuid;
-}
 
 bool has_died(pid_t pid) {
   const std::optional<ProcessStatus> process = process_status(pid);

@@ -14,7 +14,9 @@
 namespace ckpt {
 namespace {
 
-UniqueFd new_socket() { return UniqueFd(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)); }
+UniqueFd new_socket(int type = SOCK_STREAM) {
+  return UniqueFd(::socket(AF_UNIX, type | SOCK_CLOEXEC, 0));
+}
 
 template <typename Call>
 bool at_address(Call call, const UniqueFd& socket, const std::string& path) {
@@ -25,11 +27,11 @@ bool at_address(Call call, const UniqueFd& socket, const std::string& path) {
 
 }  // namespace
 
-UniqueFd listen_in(const Path& directory, const std::string& name) {
+UniqueFd listen_in(const Path& directory, const std::string& name, int type) {
   const UniqueFd handle = open_file(directory, O_PATH | O_DIRECTORY);
-  UniqueFd socket = new_socket();
+  UniqueFd socket = new_socket(type);
   if (!at_address(::bind, socket, fmt::format("/proc/self/fd/{}/{}", handle.get(), name)) ||
-      ::listen(socket.get(), 4) != 0) {
+      ::listen(socket.get(), SOMAXCONN) != 0) {
     throw os_error("listen at " + (directory / name).string(), errno);
   }
   return socket;

@@ -8,8 +8,8 @@
 
 namespace ckpt {
 
-/// A listening stream socket named `name` in `directory`, whose path may be of any length.
-UniqueFd listen_in(const Path& directory, const std::string& name);
+/// A listening socket named `name` in `directory`, whose path may be of any length.
+UniqueFd listen_in(const Path& directory, const std::string& name, int type = SOCK_STREAM);
 /// Connects to the socket `name` in the current directory. Empty if nobody listens.
 UniqueFd connect_here(const std::string& name);
 UniqueFd accept_from(int listener);

@@ -11,9 +11,9 @@ set_source_files_properties(memory/gpus.cpp PROPERTIES
   COMPILE_DEFINITIONS CKPT_KERNELS_FILE="${ptx}" OBJECT_DEPENDS "${ptx}")
 
 # The tracker runs inside other people's programs, so it may depend on libc alone. ckpt itself uses
-# the part that runs the kernels.
+# the part that runs the kernels, and the way to the arbiter.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.S)
-file(GLOB kernel_sources driver.cpp memory/gpus.cpp memory/owned.cpp)
+file(GLOB kernel_sources driver.cpp memory/gpus.cpp memory/owned.cpp parking/meeting.cpp)
 list(REMOVE_ITEM sources ${kernel_sources})
 add_library(ckpt_kernels STATIC ${kernel_sources})
 add_library(ckpt_tracker MODULE ${sources})

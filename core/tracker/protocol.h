@@ -164,6 +164,9 @@ enum class Command : std::uint32_t {
   /// Times out unless the GPU work that is under way ends within `milliseconds`. The end of a
   /// session that has sampled waits for such work.
   kAwaitWork,
+  /// Answers with a socket for the orders of parking/protocol.h, which work once the session has
+  /// ended.
+  kCallTenant,
 };
 
 struct Item {

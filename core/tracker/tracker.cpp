@@ -19,6 +19,7 @@ namespace {
 void forget_in_child() {
   tracker_instance = nullptr;
   ckpt_tracker_status = {.has_ungated = ckpt_tracker_status.has_ungated};
+  ckpt_tracker_condition = {};
   Descriptor::close_all();
 }
 
@@ -50,6 +51,7 @@ void Tracker::forget_if_ended(int gpu) {
   const std::lock_guard no_new_captures(gate.captures_mutex());
   const std::lock_guard lock(mutex);
   gate.forget_captures(gpus[gpu].context);
+  shelves.forget_context(gpus[gpu].context);
   std::erase_if(doomed, [&](const Block& block) {
     if (block.gpu == gpu) blocks.free(block);
     return block.gpu == gpu;

@@ -5,6 +5,9 @@
 #include "core/tracker/memory/host_memory.h"
 #include "core/tracker/memory/ram_arena.h"
 #include "core/tracker/memory/survey.h"
+#include "core/tracker/parking/free_memory.h"
+#include "core/tracker/parking/shelves.h"
+#include "core/tracker/parking/tenant.h"
 #include "core/tracker/session/preemption.h"
 #include "core/tracker/sharing/lender.h"
 #include "core/tracker/sharing/shared_events.h"
@@ -17,6 +20,7 @@
 //   memory/    The memory that the tracker owns, and the record of what it contains.
 //   sharing/   Memory and events that the trackers of a job lend to each other.
 //   session/   The thread that carries out ckpt's commands.
+//   parking/   The thread that gives the memory up and takes it back, with the context left alone.
 namespace ckpt::tracker {
 
 struct Tracker {
@@ -59,7 +63,11 @@ struct Tracker {
   std::mutex contexts_mutex;
   std::array<std::atomic<std::uint64_t>, kGpusMax> shadow_bytes{};
 
-  /// Locked throughout a session. It guards the members below.
+  Shelves shelves;
+  FreeMemory free_memory{*this};
+  Tenant tenant{*this};
+
+  /// Locked throughout a session, and while the tenant uses the GPUs. It guards the members below.
   std::mutex session_mutex;
   Survey survey;
   RamArena ram;

@@ -41,7 +41,8 @@ def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generato
         "zsh/vendor-completions/_ckpt",
     ):
         assert (tree / "share" / file).exists()
-    assert (tree / "lib/systemd/system/ckpt-serve.service").exists()
+    for unit in ("serve", "arbiter"):
+        assert (tree / f"lib/systemd/system/ckpt-{unit}.service").exists()
 
     notices = [tree / "share/doc/ckpt/licenses", *tree.glob("libexec/ckpt/criu/licenses")]
     for directory in notices:

@@ -20,9 +20,12 @@
 #include "core/engine/stream/ring_transfer.h"
 #include "core/format/index.h"
 #include "core/job/journal/journal.h"
+#include "core/os/unix_socket.h"
 #include "core/pipeline/memory_pack.h"
+#include "core/policy/arbiter/arbiter.h"
 #include "core/store/claim.h"
 #include "core/store/location.h"
+#include "core/tracker/message.h"
 #include "io/salvage.h"
 #include "tools/oci/criu_rpc.h"
 #include "tools/oci/tenant_settings.h"
@@ -100,6 +103,31 @@ void fuzz_pack(Bytes input) {
   PackIo io(IoMode::kSync, pipeline().monitor(), {});
   const StoredChunks chunks = scan_packs(io, {PackIo::adopt("pack", std::move(file))});
   for (const Extent& extent : chunks.extents) pipeline().read_chunk(*chunks.records, extent);
+}
+
+// The input is what the tenants of a few hostile jobs report.
+void fuzz_arbiter(Bytes input) {
+  Clock::time_point now{std::chrono::hours(1)};
+  Arbiter arbiter(now);
+  std::map<std::uint64_t, std::pair<UniqueFd, std::shared_ptr<TenantLink>>> tenants;
+  // As far as the first two GPUs.
+  constexpr std::size_t kBytes = sizeof(parking::Report) - 30 * sizeof(parking::GpuShare);
+  for (; input.size() >= kBytes; input = input.subspan(kBytes)) {
+    parking::Report report;
+    std::ranges::copy(input.first(kBytes), std::as_writable_bytes(std::span(&report, 1)).begin());
+    auto& [socket, link] = tenants[report.terms.job % 4];
+    const bool is_new = !link;
+    if (is_new) {
+      auto [ours, theirs] = make_socket_pair(SOCK_SEQPACKET | SOCK_NONBLOCK);
+      socket = std::move(ours);
+      link = std::make_shared<TenantLink>(std::move(theirs));
+    }
+    tracker::send_message(socket.get(), report);
+    link->receive(now += Duration(report.terms.pid_namespace % 4096));
+    if (is_new) arbiter.admit(link, now);
+    arbiter.advance(now);
+    static_cast<void>(arbiter.neighbours_of(*link, now));
+  }
 }
 
 // The input is the ring's header as a hostile job left it.
@@ -234,19 +262,15 @@ void fuzz_encrypted(Bytes input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
   const char* name = std::getenv("CKPT_FUZZ");
-  static const auto kTarget = std::map<std::string, void (*)(ckpt::Bytes)>{
-      {"manifest", ckpt::fuzz_manifest},
-      {"index", ckpt::fuzz_index},
-      {"codec", ckpt::fuzz_codec},
-      {"pack", ckpt::fuzz_pack},
-      {"ring", ckpt::fuzz_ring},
-      {"criu", ckpt::fuzz_criu},
-      {"text", ckpt::fuzz_text},
-      {"frame", ckpt::fuzz_frame},
-      {"s3", ckpt::fuzz_s3},
-      {"container", ckpt::fuzz_container},
-      {"encrypted",
-       ckpt::fuzz_encrypted}}.at(name != nullptr ? name : "manifest");
+  static const auto kTarget =
+      std::map<std::string, void (*)(ckpt::Bytes)>{
+          {"manifest", ckpt::fuzz_manifest},   {"index", ckpt::fuzz_index},
+          {"codec", ckpt::fuzz_codec},         {"pack", ckpt::fuzz_pack},
+          {"ring", ckpt::fuzz_ring},           {"arbiter", ckpt::fuzz_arbiter},
+          {"criu", ckpt::fuzz_criu},           {"text", ckpt::fuzz_text},
+          {"frame", ckpt::fuzz_frame},         {"s3", ckpt::fuzz_s3},
+          {"container", ckpt::fuzz_container}, {"encrypted", ckpt::fuzz_encrypted}}
+          .at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});
   } catch (const ckpt::Error&) {

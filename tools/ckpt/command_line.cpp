@@ -33,13 +33,14 @@ class Commands {
   void add_other_job_commands();
   void add_snapshot_commands();
 
-  /// Makes a save with --every the round of a series.
+  /// Makes a save with --every the round of a series, and a suspend with --keep-context a park.
   void finish();
 
  private:
   CLI::App& app_;
   Invocation& invocation_;
   std::optional<unsigned> keep_;
+  bool keeps_context_ = false;
 };
 
 void add_restore_options(CLI::App& app, RestoreOptions& options) {
@@ -106,11 +107,14 @@ void Commands::add_other_job_commands() {
       });
   add_command<service::SuspendJob>(
       "Free a job's GPU; the process lives on", "ckpt suspend --pid 4242 --keep-buffer",
-      [](CLI::App& app, service::SuspendJob& verb) {
+      [this](CLI::App& app, service::SuspendJob& verb) {
         add(app, "--pid", verb.pid, kTopProcess)->required();
         add(app, "--to", verb.directory,
             "Keep the GPU's state in this directory, not in the job's RAM");
         add(app, "--keep-buffer", verb.keep_buffer, "Keep the RAM for the next cycle");
+        add(app, "--keep-context", keeps_context_,
+            "Park a tracked job: free its tracked memory, and leave its context on the GPU")
+            ->excludes("--to");
       });
   add_command<service::ResumeJob>(
       "Give a suspended job its GPU back", "ckpt resume --pid 4242 --wait-gpu 30s",
@@ -124,6 +128,13 @@ void Commands::add_other_job_commands() {
       "Show the state of a job's processes, or of all GPU jobs on this host",
       "ckpt status --pid 4242",
       [](CLI::App& app, service::Status& verb) { add(app, "--pid", verb.pid, kTopProcess); });
+  add_command<service::Arbitrate>(
+      "Share the GPUs among all users' jobs under `ckpt run --share`, until SIGINT or SIGTERM",
+      "ckpt arbiter --metrics-file /var/lib/node_exporter/ckpt.prom",
+      [](CLI::App& app, service::Arbitrate& verb) {
+        add(app, "--socket", verb.socket,
+            "Where to listen (default: $CKPT_ARBITER, or /run/ckpt-arbiter/socket)");
+      });
   add_command<service::RecoverJob>(
       "Bring a job back after an interrupted command; safe to repeat", "ckpt recover --pid 4242",
       [](CLI::App& app, service::RecoverJob& verb) {
@@ -204,6 +215,10 @@ void Commands::add_snapshot_commands() {
 }
 
 void Commands::finish() {
+  if (keeps_context_) {
+    service::Verb& verb = invocation_.request.verb;
+    verb = service::ParkJob{.pid = std::get<service::SuspendJob>(verb).pid};
+  }
   if (keep_ && !invocation_.every)
     throw Error(Outcome::kUsage, "--keep is for a series", "Add --every, or run `ckpt prune`.");
   if (!invocation_.every) return;

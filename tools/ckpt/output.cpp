@@ -47,6 +47,11 @@ Json describe(const ProcessReport& process) {
   return {{"pid", process.pid},
           {"state", process.state},
           {"gpu_bytes", process.gpu_bytes},
+          {"parked_bytes", process.parked_bytes},
+          {"parked_ram_bytes", process.parked_ram_bytes},
+          {"spilled_bytes", process.spilled_bytes},
+          {"wakes", process.wakes},
+          {"wake_seconds", to_milliseconds(process.wake_seconds)},
           {"command", to_json_value(process.command)}};
 }
 

@@ -15,6 +15,7 @@
 #include "tools/ckpt/job_environment.h"
 #include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
+#include "tools/ckpt/share_terms.h"
 
 namespace ckpt {
 
@@ -22,8 +23,28 @@ namespace {
 
 struct RunOptions {
   bool tracks = false;
+  bool shares = false;
+  ShareTerms terms;
   std::span<char*> command;
 };
+
+void add_share_options(CLI::App& app, RunOptions& options) {
+  using cli::add;
+  CLI::Option* share = add(app, "--share", options.shares,
+                           "Give up GPU memory when another such job needs it, and get it back at "
+                           "the next use. Implies --track");
+  ShareTerms& terms = options.terms;
+  for (CLI::Option* option :
+       {add(app, "--priority", terms.priority,
+            "A higher one takes the GPU at once from a lower one (default: 0)"),
+        add(app, "--idle", terms.idle, "Also park after this long without GPU work"),
+        add(app, "--host-mem", terms.host_memory,
+            "RAM for parked state (default: half of what can be spared)", cli::size_syntax()),
+        add(app, "--spill", terms.spill,
+            "Where parked state goes beyond that (default: a private directory in /var/tmp)")}) {
+    option->needs(share);
+  }
+}
 
 // Nothing if it only printed the help.
 std::optional<RunOptions> parse_run(std::span<char*> words) {
@@ -39,6 +60,7 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
            "Let ckpt own the job's GPU memory, for the much faster device engine and for ranks "
            "that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless their variables "
            "are set");
+  add_share_options(app, options);
   const auto misuse = [](const std::string& problem) {
     return Error(Outcome::kUsage, problem, "See `ckpt run --help`.");
   };
@@ -55,6 +77,8 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
   if (first != "--" && first.starts_with('-'))
     throw misuse(fmt::format("run has no option {}", first));
   if (options.command.empty()) throw misuse("run takes a command");
+  if (options.terms.idle == Duration(0)) throw misuse("--idle needs a duration above 0");
+  options.tracks = options.tracks || options.shares;
   return options;
 }
 
@@ -91,6 +115,10 @@ void run_job(std::span<char*> words) {
   const bool tracks = options->tracks;
   if (tracks)
     ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
+  if (options->shares) {
+    for (const auto& [name, value] : prepare_to_share(options->terms))
+      ::setenv(name.c_str(), value.c_str(), 1);
+  }
   Launch launch{{words.begin(), words.end()}};
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string name(*variable, std::strcspn(*variable, "="));

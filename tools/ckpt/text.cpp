@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 
 namespace ckpt {
 namespace {
@@ -76,12 +77,17 @@ std::string table_of(const JobReport& job) {
   std::string text = fmt::format("Job {} is {}", pid, job.state);
   if (!job.location.empty()) text += " to " + printable(job.location.string());
   if (job.state == "interrupted") text += fmt::format(": run `ckpt recover --pid {}`", pid);
-  constexpr const char* kRow = "\n{:>8}  {:<12}  {:>10}  {}";
-  text += fmt::format(kRow, "PID", "STATE", "GPU MEMORY", "COMMAND");
+  const auto size_of = [](std::uint64_t bytes) { return bytes > 0 ? format_size(bytes) : "-"; };
+  if (sum_of(job.processes, &ProcessReport::parked_bytes) > 0) {
+    text += fmt::format(", with {} in RAM and {} on disk",
+                        format_size(sum_of(job.processes, &ProcessReport::parked_ram_bytes)),
+                        format_size(sum_of(job.processes, &ProcessReport::spilled_bytes)));
+  }
+  constexpr const char* kRow = "\n{:>8}  {:<12}  {:>10}  {:>10}  {}";
+  text += fmt::format(kRow, "PID", "STATE", "GPU MEMORY", "PARKED", "COMMAND");
   for (const ProcessReport& process : job.processes) {
-    text += fmt::format(kRow, process.pid, process.state,
-                        process.gpu_bytes > 0 ? format_size(process.gpu_bytes) : "-",
-                        join_words(process.command));
+    text += fmt::format(kRow, process.pid, process.state, size_of(process.gpu_bytes),
+                        size_of(process.parked_bytes), join_words(process.command));
   }
   return text + "\n";
 }
@@ -105,6 +111,10 @@ Text say(const service::RestoreJob& /*verb*/, const Result& result) {
 Text say(const service::SuspendJob& verb, const Result& result) {
   return {fmt::format("Suspended process {} to {}: {}\n", verb.pid,
                       printable(result.location.value_or("RAM")), summarize(result))};
+}
+
+Text say(const service::ParkJob& verb, const Result& result) {
+  return {fmt::format("Parked process {}: {}\n", verb.pid, summarize(result))};
 }
 
 Text say(const service::ResumeJob& verb, const Result& result) {
@@ -183,6 +193,10 @@ Text say(const service::Keygen& verb, const Result& /*result*/) {
 Text say(const service::CheckParent& /*verb*/, const Result& /*result*/) { return {}; }
 
 Text say(const service::Serve& /*verb*/, const Result& /*result*/) { return {"Stopped serving\n"}; }
+
+Text say(const service::Arbitrate& /*verb*/, const Result& /*result*/) {
+  return {"Stopped the arbiter\n"};
+}
 
 }  // namespace
 

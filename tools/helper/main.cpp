@@ -15,6 +15,7 @@
 #include "tools/ckpt/program.h"
 #include "tools/oci/criu_stand_in.h"
 #include "tools/oci/runtime.h"
+#include "tools/service/arbitrate.h"
 #include "tools/service/arrival.h"
 
 namespace ckpt {
@@ -28,8 +29,9 @@ void ensure_standard_streams() {
 }
 
 // ckpt starts itself again for each of these parts, and tells it which by a variable.
-constexpr std::array kHelpers = {run_as_init,   run_as_criu_hook, run_as_self_test_subject,
-                                 run_as_holder, run_as_keeper,    service::run_as_arrival};
+constexpr std::array kHelpers = {
+    run_as_init,   run_as_criu_hook,        run_as_self_test_subject,   run_as_holder,
+    run_as_keeper, service::run_as_arrival, service::run_as_own_arbiter};
 
 int run_program(std::span<char*> words) {
   ensure_standard_streams();

@@ -25,7 +25,8 @@ install(PROGRAMS kubernetes/kubectl-ckpt.sh DESTINATION libexec/ckpt/bin RENAME 
 install(FILES "${package_files}/ckpt.1" DESTINATION share/man/man1)
 install(FILES "${package_files}/ckpt.bash" DESTINATION share/bash-completion/completions RENAME ckpt)
 install(FILES "${package_files}/ckpt.zsh" DESTINATION share/zsh/vendor-completions RENAME _ckpt)
-install(FILES "${package_files}/ckpt-serve.service" DESTINATION lib/systemd/system)
+install(FILES "${package_files}/ckpt-serve.service" "${package_files}/ckpt-arbiter.service"
+        DESTINATION lib/systemd/system)
 install(FILES "${PROJECT_SOURCE_DIR}/README.md" DESTINATION share/doc/ckpt)
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt)
 

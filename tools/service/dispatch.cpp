@@ -4,8 +4,10 @@
 
 #include "core/base/log.h"
 #include "core/job/verbs/copy.h"
+#include "core/job/verbs/park.h"
 #include "core/job/verbs/retention.h"
 #include "core/pipeline/verify.h"
+#include "tools/service/arbitrate.h"
 #include "tools/service/execute.h"
 #include "tools/service/interrupts.h"
 
@@ -79,6 +81,8 @@ void carry_out(const Wiring& wiring, const SuspendJob& verb) {
   suspend(wiring, verb);
   wiring.result.location = verb.directory;
 }
+
+void carry_out(const Wiring& wiring, const ParkJob& verb) { park(wiring, verb.pid); }
 
 void carry_out(const Wiring& wiring, const ResumeJob& verb) { resume(wiring, verb); }
 
@@ -218,6 +222,10 @@ void carry_out(const Wiring& wiring, const Prune& verb) {
 void carry_out(const Wiring& /*wiring*/, const Keygen& verb) { generate_key(verb.file); }
 
 void carry_out(const Wiring& wiring, const Serve& verb) { serve(wiring, verb); }
+
+void carry_out(const Wiring& wiring, const Arbitrate& verb) {
+  arbitrate(verb, wiring.settings, wiring.cancellation());
+}
 
 }  // namespace
 

@@ -49,6 +49,12 @@ struct SuspendJob : SuspendOptions, PausesJob {
   static constexpr const char* kName = "suspend";
 };
 
+/// `suspend --keep-context`
+struct ParkJob : InWorker {
+  static constexpr const char* kName = "suspend";
+  pid_t pid = 0;
+};
+
 struct ResumeJob : ResumeOptions, InWorker {
   static constexpr const char* kName = "resume";
 };
@@ -127,9 +133,14 @@ struct Serve {
   std::optional<PeerAddress> metrics_address;
 };
 
-using Verb = std::variant<Status, SaveJob, RestoreJob, SuspendJob, ResumeJob, RecoverJob,
+struct Arbitrate {
+  static constexpr const char* kName = "arbiter";
+  std::optional<Path> socket;
+};
+
+using Verb = std::variant<Status, SaveJob, RestoreJob, SuspendJob, ParkJob, ResumeJob, RecoverJob,
                           MigrateJob, Check, DriverCall, Inspect, Verify, Copy, List, Delete, Prune,
-                          Keygen, Serve, CheckParent>;
+                          Keygen, Serve, CheckParent, Arbitrate>;
 
 /// The options that every verb takes.
 struct Settings : Tuning {

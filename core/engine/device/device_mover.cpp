@@ -23,8 +23,6 @@ using tracker::GpuStatus;
 constexpr Duration kFirstPatience(250);
 constexpr Duration kLongestPatience = std::chrono::hours(1);
 constexpr Duration kLoadPatience(500);
-// A rank may be a thousand launches behind, which it must make one by one.
-constexpr int kSettlePatienceFactor = 8;
 constexpr std::chrono::microseconds kSettlePollInterval(100);
 
 std::uint64_t bytes_on(const tracker::Status& status, const CudaProcess& process, const GpuUse& use,
@@ -180,7 +178,7 @@ void DeviceMover::prepare_side_drains() {
 
 void DeviceMover::store_ahead(const std::function<bool()>& is_enough) {
   if (!std::ranges::all_of(tracked(), &TrackedProcess::has_kernels)) {
-    settle(Clock::now() + kSettlePatienceFactor * kFirstPatience);
+    settle(Clock::now() + Settling::kPatienceFactor * kFirstPatience);
     all_tracked([](TrackedProcess& one) { return one.load_kernels(kLoadPatience); });
     resume();
   }
@@ -223,11 +221,10 @@ void DeviceMover::pause(Duration timeout, const std::function<bool(Duration)>& f
     return timeout - std::chrono::duration_cast<Duration>(Clock::now() - start);
   };
   Duration patience = kFirstPatience;
-  for (int tries = 1;; ++tries) {
+  for (unsigned tries = 1;; ++tries) {
     if (left() <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
-    // One process alone seldom waits for a launch that it has yet to make.
-    if (!is_alone() || tries > 1)
-      settle(Clock::now() + std::min(kSettlePatienceFactor * patience, left()));
+    if (Settling::is_needed(job_.processes.size(), tries - 1))
+      settle(Clock::now() + std::min(Settling::kPatienceFactor * patience, left()));
     const Duration now_patience = std::clamp(left(), Duration(1), patience);
     if (all_tracked([&](TrackedProcess& one) { return one.load_kernels(now_patience); }) &&
         all_tracked([&](TrackedProcess& one) { return one.pause(now_patience); }) &&

@@ -15,6 +15,14 @@ namespace ckpt {
 /// as another stays busy. Each process is polled over and over. Not thread-safe.
 class Settling {
  public:
+  /// How much longer it may take than a wait for one process's work. A rank may be a thousand
+  /// launches behind, which it must make one by one.
+  static constexpr int kPatienceFactor = 8;
+  /// One process alone seldom waits for a launch that it has yet to make.
+  static bool is_needed(std::size_t processes, unsigned earlier_tries) {
+    return processes > 1 || earlier_tries > 0;
+  }
+
   Settling(std::size_t processes, Clock::time_point now);
 
   /// Whether this poll is to let one launch through.

@@ -87,6 +87,16 @@ tracker::Status TrackerLink::status() const {
   }
 }
 
+std::optional<parking::Condition> TrackerLink::condition() const {
+  const auto address = find_symbol(id_.pid, base_, parking::kConditionSymbol);
+  parking::Condition condition;
+  if (!address ||
+      !try_read_remote(id_.pid, *address, std::as_writable_bytes(std::span(&condition, 1)))) {
+    return std::nullopt;
+  }
+  return condition;
+}
+
 std::vector<tracker::Partner> TrackerLink::partners() const {
   const tracker::Status now = status();
   auto table = read_table<tracker::Partner>(

@@ -7,6 +7,7 @@
 #include "core/base/error.h"
 #include "core/gpu/cuda_process.h"
 #include "core/tracker/chunk_order.h"
+#include "core/tracker/parking/protocol.h"
 
 namespace ckpt {
 
@@ -52,6 +53,8 @@ class TrackerLink {
   static std::optional<TrackerLink> find(const CudaProcess& process);
 
   tracker::Status status() const;
+  /// Nothing if the tracker cannot park.
+  std::optional<parking::Condition> condition() const;
   /// As they are while the job runs, some may be just coming or going.
   std::vector<tracker::Partner> partners() const;
   /// Waits until the session of another ckpt, such as one that has died, is over.

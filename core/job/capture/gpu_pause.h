@@ -10,21 +10,21 @@ class GpuPause {
  public:
   /// Chooses the engine, and keeps the references. It does not touch the job.
   GpuPause(const Context& context, Survey& survey, Journal& journal)
-      : context_(context),
-        survey_(survey),
-        journal_(journal),
-        engine_(context.engines.choose(context.tuning.engine, {survey.cuda}, survey.inventory)) {}
+      : GpuPause(context, survey, journal,
+                 context.engines.choose(context.tuning.engine, {survey.cuda}, survey.inventory)) {}
+  virtual ~GpuPause() = default;
 
   /// Readies the engine, or a slower one, and reports which. The job still runs.
-  void arm(const CheckpointPlan& plan);
+  virtual void arm(const CheckpointPlan& plan);
   /// The pause begins. Notes in the survey and the journal what the job now holds, and refuses if
   /// it could not come back.
-  void lock();
+  virtual void lock();
   /// Frees the GPUs, and returns the streams of their state.
-  std::vector<StreamInfo> checkpoint();
+  virtual std::vector<StreamInfo> checkpoint();
   /// Lets the job run on, and then saves what had stayed on the GPU. `chunks` must outlive this.
   /// Returns why the job does not run, if the snapshot is whole all the same.
-  std::optional<Error> restore(const StoredChunks& chunks, std::span<const StreamInfo> streams);
+  virtual std::optional<Error> restore(const StoredChunks& chunks,
+                                       std::span<const StreamInfo> streams);
 
   /// Waits for what restore() has left on its way from RAM to the late store.
   void finish_streams();
@@ -32,17 +32,23 @@ class GpuPause {
   void report_pause() const;
   GpuEngine& engine() { return *engine_; }
 
- private:
-  void narrow_hidden_use();
+ protected:
+  GpuPause(const Context& context, Survey& survey, Journal& journal,
+           std::unique_ptr<GpuEngine> engine)
+      : context_(context), survey_(survey), journal_(journal), engine_(std::move(engine)) {}
 
   const Context& context_;
   Survey& survey_;
+  Clock::time_point paused_at_;
+
+ private:
+  void narrow_hidden_use();
+
   Journal& journal_;
   std::unique_ptr<GpuEngine> engine_;
   std::function<void(const Tick&)> store_late_chunks_;  // null once nothing is left on the GPU
   std::function<void(const Tick&)> finish_late_chunks_;
   bool is_streaming_ = false;
-  Clock::time_point paused_at_;
 };
 
 }  // namespace ckpt

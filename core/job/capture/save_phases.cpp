@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "core/job/capture/suspended_gpus.h"
 #include "core/job/journal/rollback.h"
 #include "core/job/journal/signals.h"
 #include "core/job/migration/precopy.h"
@@ -28,13 +29,19 @@ Save::Save(const Context& context, CheckedJob job, SavePlan plan)
                .remote = scope_.destination ? "" : plan_.destination.address(),
                .peer = plan_.peer} {
   captures_.emplace().add(all_kinds(), &kinds::Kind::capture, scope_);
-  staging_ =
-      Staging::plan(context, job_.survey, gpu_.emplace(context, job_.survey, journal_).engine(),
-                    {.id = plan_.id,
-                     .is_directory = scope_.destination.has_value(),
-                     .is_in_memory = job_.destination.in_memory,
-                     .is_leaving = plan_.is_leaving,
-                     .with_precopy = plan_.with_precopy});
+  if (const std::optional<Journal>& suspension = job_.survey.suspension) {
+    journal_.source = suspension->source;
+    journal_.suspension = suspension->disposable ? suspension->id : "";
+    gpu_ = std::make_unique<SuspendedGpus>(context, job_.survey, journal_);
+  } else {
+    gpu_ = std::make_unique<GpuPause>(context, job_.survey, journal_);
+  }
+  staging_ = Staging::plan(context, job_.survey, gpu_->engine(),
+                           {.id = plan_.id,
+                            .is_directory = scope_.destination.has_value(),
+                            .is_in_memory = job_.destination.in_memory,
+                            .is_leaving = plan_.is_leaving,
+                            .with_precopy = plan_.with_precopy});
   journal_.spool = staging_.spool;
 }
 
@@ -88,6 +95,7 @@ void Save::pause() {
 void Save::capture() {
   manifest_ = dump_->capture(*route_, *captures_, std::move(gpu_streams_));
   manifest_.labels = plan_.labels;
+  manifest_.suspension = journal_.suspension;
 }
 
 void Save::release() {
@@ -129,6 +137,8 @@ void Save::kill() {
 
 void Save::close() {
   let_go();
+  if (!has_killed_ && job_.survey.suspension)
+    return context_.journals.revert(journal_, *job_.survey.suspension, context_.drafts);
   if (!has_killed_) return context_.journals.close(journal_, context_.drafts);
   end_job(context_, journal_);
   captures_->each(&Capture::after_end);
@@ -157,7 +167,12 @@ void Save::let_go() {
 Error Save::abort(const Error& cause) {
   captures_.reset();
   let_go();
-  return abort_after(cause, context_, journal_);
+  if (!job_.survey.suspension || journal_.state != JobState::kPausing)
+    return abort_after(cause, context_, journal_);
+  wait_until_gone({journal_.criu}, "CRIU to let go of the job", Cancellation());
+  close();
+  const bool says_all = cause.outcome() == Outcome::kRefused || cause.outcome() == Outcome::kDied;
+  return says_all ? cause : cause.as(Outcome::kUndone);
 }
 
 }  // namespace ckpt

@@ -61,7 +61,7 @@ class Save {
 
   /// kEnding: kills the job while it is frozen, so that it cannot run past its snapshot.
   void kill();
-  /// Deletes the spool, and last the journal.
+  /// Deletes the spool, and last the journal. A job that was suspended gets its own back.
   void close();
   /// kCommitted: leaves the job stopped in a way that outlives ckpt, and returns its journal.
   Journal freeze();
@@ -83,7 +83,7 @@ class Save {
   Journal journal_;
   Staging staging_;
   std::unique_ptr<Route> route_;
-  std::optional<GpuPause> gpu_;
+  std::unique_ptr<GpuPause> gpu_;
   std::optional<ProcessDump> dump_;
   std::optional<Shares<Capture>> captures_;
   std::vector<StreamInfo> gpu_streams_;

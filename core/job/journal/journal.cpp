@@ -61,6 +61,7 @@ void fields(Journal& journal, Visit visit) {
   visit("stopped", Optional(journal.stopped));
   visit("freezers", Optional(journal.freezers));
   visit("key_id", Optional(journal.key_id));
+  visit("suspension", Optional(journal.suspension));
 }
 
 namespace {
@@ -139,8 +140,15 @@ void JournalStore::close(const Journal& journal, Drafts& drafts) noexcept {
   for (const Path& freezer : journal.freezers) thaw(freezer);
   for (const Path& location : journal.locations()) drafts.clean_up(location, journal.id);
   if (journal.disposable) drafts.remove(journal.destination, journal.id);
+  if (!journal.suspension.empty()) drafts.remove(journal.source, journal.suspension);
   for (const char* suffix : {".work", ".journal.new", ".journal"})
     remove_tree(path_for(journal.root, suffix));
+}
+
+void JournalStore::revert(const Journal& journal, const Journal& suspension, Drafts& drafts) {
+  for (const Path& location : journal.locations()) drafts.clean_up(location, journal.id);
+  remove_tree(path_for(journal.root, ".work"));
+  write(suspension);
 }
 
 bool Journal::is_obsolete() const {

@@ -40,6 +40,8 @@ struct Journal {
   std::vector<ProcessId> stopped;  ///< Those that were stopped before ckpt came, and stay so.
   std::vector<Path> freezers;      ///< The cgroups that may have it frozen: see freeze_job().
   std::uint64_t key_id = 0;        ///< Drafts::key_id() of the command that writes chunks.
+  /// While a job that is suspended to `source` is being saved, the id of that disposable snapshot.
+  std::string suspension;
 
   /// The host's count of out-of-memory kills when this process began the command. Not stored.
   std::uint64_t earlier_memory_kills = 0;
@@ -72,6 +74,8 @@ class JournalStore {
   /// Deletes all that the command made along the way, and then the journal. Only when the job runs
   /// or is gone: this may be its only state.
   virtual void close(const Journal& journal, Drafts& drafts) noexcept;
+  /// Deletes what a command on a suspended job has made, and puts the job's journal back.
+  void revert(const Journal& journal, const Journal& suspension, Drafts& drafts);
   /// Closes the obsolete journals that no command is working on.
   void sweep(Drafts& drafts);
 

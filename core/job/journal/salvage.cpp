@@ -20,7 +20,7 @@ StoredChunks open_checked(const Context& context, const Path& location, const st
   Snapshot snapshot;
   try {
     snapshot = context.places.resolve(location).open(Trust::kOursUnderAnyName);
-    if (snapshot.manifest.id != id) {
+    if (snapshot.manifest.id != id && snapshot.manifest.suspension != id) {
       throw Error(Outcome::kRefused,
                   fmt::format("{} holds the state of another snapshot ({}; the job's is {})",
                               location.string(), snapshot.manifest.id, id),

@@ -8,7 +8,7 @@ namespace ckpt {
 struct GpuPlacement {
   Inventory inventory;
   GpuMap gpus;
-  std::vector<GpuUse> needs;  ///< Of memory, on those GPUs.
+  std::vector<GpuUse> needs;  ///< What must be free on those GPUs before the job is built.
 
   /// A blocker for each GPU that is too full for the job, even once `coming_free` is.
   std::vector<Blocker> shortages(const std::vector<GpuUse>& coming_free = {}) const;

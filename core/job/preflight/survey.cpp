@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/base/ranges.h"
+#include "core/engine/parking/arbiter_client.h"
 #include "core/gpu/device_users.h"
 #include "core/gpu/hidden_use.h"
 #include "core/gpu/host_memory.h"
@@ -16,23 +17,6 @@
 
 namespace ckpt {
 namespace {
-
-void check_no_journal(const Context& context, const Survey& survey, Blockers& blockers) {
-  for (const Journal& journal : context.journals.all()) {
-    const auto member = std::find_first_of(survey.processes.begin(), survey.processes.end(),
-                                           journal.processes.begin(), journal.processes.end());
-    if (member == survey.processes.end()) continue;
-    const bool suspended = journal.state == JobState::kSuspended;
-    blockers.add(
-        {member->pid,
-         fmt::format(fmt::runtime(suspended ? "process {} is suspended"
-                                            : "a ckpt command on process {} is unfinished"),
-                     member->pid),
-         fmt::format("Run `ckpt {} --pid {}` first.", suspended ? "resume" : "recover",
-                     journal.root),
-         ErrorId::kJobUnfinished});
-  }
-}
 
 // Adds what would make a driver call hang or a ptrace call fail. False if there is any.
 bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
@@ -56,6 +40,15 @@ bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
   return false;
 }
 
+void survey_suspended(const Context& context, Survey& survey, Blockers& blockers) {
+  survey.cuda = survey.suspension->cuda;
+  for (const ProcessId& id : survey.processes) check_reachable(id, survey.is_cuda(id), blockers);
+  survey.cuda_is_known = blockers.attempt([&] {
+    survey.inventory = context.gpus.inventory();
+    survey.sharing = context.engines.sharing_among(survey.cuda);
+  });
+}
+
 }  // namespace
 
 std::vector<pid_t> Survey::pids() const { return transformed(processes, &ProcessId::pid); }
@@ -64,7 +57,9 @@ bool Survey::is_cuda(ProcessId id) const {
   return std::ranges::count(cuda, id, &CudaProcess::id) > 0;
 }
 
-std::uint64_t Survey::gpu_bytes() const { return sum_of(cuda, &CudaProcess::image_bytes_estimate); }
+std::uint64_t Survey::gpu_bytes() const {
+  return suspension ? 0 : sum_of(cuda, &CudaProcess::image_bytes_estimate);
+}
 
 std::uint64_t Survey::total_bytes() const { return gpu_bytes() + sum_of(pids(), resident_memory); }
 
@@ -94,6 +89,28 @@ Survey survey_tree(pid_t pid) {
   return survey;
 }
 
+void check_no_journal(const Context& context, const Survey& survey, Blockers& blockers) {
+  for (const Journal& journal : context.journals.all()) {
+    const auto member = std::find_first_of(survey.processes.begin(), survey.processes.end(),
+                                           journal.processes.begin(), journal.processes.end());
+    if (member == survey.processes.end()) continue;
+    const bool suspended = journal.state == JobState::kSuspended;
+    blockers.add(
+        {member->pid,
+         fmt::format(fmt::runtime(suspended ? "process {} is suspended"
+                                            : "a ckpt command on process {} is unfinished"),
+                     member->pid),
+         fmt::format("Run `ckpt {} --pid {}` first.", suspended ? "resume" : "recover",
+                     journal.root),
+         ErrorId::kJobUnfinished});
+  }
+}
+
+Blocker without_cuda(pid_t pid) {
+  return {pid, fmt::format("process {} and its children do not use CUDA", pid),
+          "Give the PID of the job that holds the GPU; nvidia-smi shows it.", ErrorId::kWrongJob};
+}
+
 void refuse_if_unreachable(ProcessId id) {
   Blockers blockers;
   if (is_viable(id)) check_reachable(id, true, blockers);
@@ -101,6 +118,7 @@ void refuse_if_unreachable(ProcessId id) {
 }
 
 void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers) {
+  if (survey.suspension) return survey_suspended(context, survey, blockers);
   Blockers unfinished;
   check_no_journal(context, survey, unfinished);
   blockers.add(unfinished.list());
@@ -194,6 +212,7 @@ Manifest describe_job(const Survey& survey, SnapshotKind kind, std::string_view 
       if (cuda.id.pid != pid) continue;
       process.driver_thread = name_of(cuda.driver_thread);
       process.gpu_memory = cuda.memory;
+      process.shares_gpus = shares_gpus(pid);
     }
   }
   // In a job that runs, processes and threads end while they are being described.

@@ -18,9 +18,12 @@ struct Survey {
   TrackedSharing sharing;
   Inventory inventory;     ///< Empty for a job without CUDA.
   JobResources resources;  ///< Only where the verb needs them.
+  /// The journal of a job that is suspended, if the verb takes it as it is.
+  std::optional<Journal> suspension;
 
   std::vector<pid_t> pids() const;
   bool is_cuda(ProcessId id) const;
+  /// What has to leave the GPUs.
   std::uint64_t gpu_bytes() const;
   /// About what a snapshot of the job holds, before compression.
   std::uint64_t total_bytes() const;
@@ -28,6 +31,11 @@ struct Survey {
 
 /// The live process `pid` and its descendants. Refuses if there is no such process.
 Survey survey_tree(pid_t pid);
+
+/// Adds a blocker if the job is suspended, or a command on it is unfinished.
+void check_no_journal(const Context& context, const Survey& survey, Blockers& blockers);
+/// Why a job cannot be suspended.
+Blocker without_cuda(pid_t pid);
 
 /// Adds what keeps the job from being paused at all, and finds its CUDA processes.
 void survey_gpu_use(const Context& context, Survey& survey, Blockers& blockers);

@@ -9,6 +9,7 @@
 #include "core/job/migration/arrival_record.h"
 #include "core/job/migration/decision.h"
 #include "core/job/preflight/paused_job.h"
+#include "core/job/verbs/park.h"
 
 namespace ckpt {
 namespace {
@@ -70,7 +71,8 @@ void recover(const Context& context, const RecoverOptions& options) {
       [[fallthrough]];
     case Recovery::kRollBack:
     case Recovery::kContinue:
-      return roll_back_with_spool(context, journal, options);
+      roll_back_with_spool(context, journal, options);
+      return end_holds(context, journal.processes);
   }
 }
 

@@ -10,6 +10,7 @@
 #include "core/job/preflight/host_checks.h"
 #include "core/job/rebuild/gpu_refill.h"
 #include "core/job/rebuild/process_build.h"
+#include "core/job/verbs/park.h"
 #include "core/os/cgroups.h"
 #include "core/os/host.h"
 #include "core/pipeline/repeated_records.h"
@@ -163,6 +164,9 @@ void restore(const Context& context, const SnapshotRef& source, const RestoreOpt
   site->keep();
   if (!site->leaves_job_frozen()) context.journals.close(journal, context.drafts);
   context.report.pid = journal.top_process();
+  if (!site->leaves_job_frozen())
+    log::if_fails(log::note,
+                  [&] { end_holds(context, transformed(journal.cuda, &CudaProcess::id)); });
 }
 
 }  // namespace ckpt

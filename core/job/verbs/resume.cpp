@@ -5,6 +5,7 @@
 #include "core/base/ranges.h"
 #include "core/job/journal/rollback.h"
 #include "core/job/preflight/paused_job.h"
+#include "core/job/verbs/park.h"
 
 namespace ckpt {
 namespace {
@@ -37,6 +38,7 @@ void resume(const Context& context, const ResumeOptions& options) {
     if (journal.state == JobState::kSuspended) throw;
     throw as_paused(current_error(), journal);
   }
+  wake(context, parked_among(journal.processes));
 }
 
 }  // namespace ckpt

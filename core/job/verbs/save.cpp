@@ -13,7 +13,15 @@ namespace ckpt {
 DestinationFacts check_save(const Context& context, Survey& survey,
                             const std::optional<SnapshotRef>& destination, bool replace,
                             const SaveOptions& options, Blockers& blockers) {
+  std::uint64_t suspended_bytes = 0;
   if (!survey.processes.empty()) {
+    const pid_t root = survey.processes[0].pid;
+    if (const auto journal = context.journals.find(root);
+        journal && journal->root == root && journal->state == JobState::kSuspended) {
+      survey.suspension = journal;
+      if (journal->disposable)
+        suspended_bytes = sum_of(journal->cuda, &CudaProcess::image_bytes_estimate);
+    }
     check_job(context, survey, blockers);
     if (!options.skips_trial && (options.stop || options.stops_later))
       check_trial(context, survey.resources, blockers);
@@ -24,8 +32,9 @@ DestinationFacts check_save(const Context& context, Survey& survey,
     captures.each(&Capture::check, survey.resources, blockers);
   }
   if (!destination) return {};
-  return check_destination(context, *destination,
-                           {replace, survey.total_bytes(), survey.resources.files}, blockers);
+  return check_destination(
+      context, *destination,
+      {replace, survey.total_bytes() + suspended_bytes, survey.resources.files}, blockers);
 }
 
 void save(const Context& context, const SnapshotRef& destination, const CreateOptions& create,

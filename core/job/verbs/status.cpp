@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "core/base/ranges.h"
+#include "core/engine/parking/arbiter_client.h"
 #include "core/job/preflight/host_checks.h"
+#include "core/job/verbs/park.h"
 
 namespace ckpt {
 namespace {
@@ -15,6 +17,27 @@ std::string state_of(GpuHost& gpus, pid_t pid) {
   const auto answer = gpus.state(pid);
   if (!is_ready(answer, std::chrono::seconds(5))) return "busy";
   return answer.get() ? std::string(to_string(*answer.get())) : "no-cuda";
+}
+
+using Listed = std::map<pid_t, parking::Condition>;
+
+// Only root can count on reading a process's memory, so others ask their arbiter.
+void add_parking(ProcessReport& process, const Listed& listed) {
+  const auto entry = listed.find(process.pid);
+  const auto condition = entry != listed.end() ? entry->second : condition_of(process.pid);
+  if (!condition) return;
+  process.parked_bytes = condition->total(&parking::GpuShare::parked_bytes);
+  process.parked_ram_bytes = condition->ram_bytes;
+  process.spilled_bytes = condition->spilled_bytes;
+  process.wakes = condition->wakes;
+  process.wake_seconds = static_cast<double>(condition->wake_ns) / 1e9;
+  if (process.state != "running") return;
+  if (condition->is_parked != 0) process.state = "parked";
+  if (condition->want != parking::Want::kNothing) process.state = "waiting";
+}
+
+Listed listed_for(const Context& context) {
+  return context.privileges.trace ? Listed() : list_tenants();
 }
 
 }  // namespace
@@ -33,6 +56,7 @@ JobReport status(const Context& context, pid_t pid) {
     if (journal->disposable) report.location = journal->source;
   }
   if (JobLock::is_held(pid)) report.state = "busy";
+  const Listed listed = listed_for(context);
   for (const ProcessId& id : survey.processes) {
     ProcessReport process{id.pid, state_of(context.gpus, id.pid), 0, command_of(id.pid)};
     if (process.state == "running" || process.state == "locked")
@@ -41,13 +65,20 @@ JobReport status(const Context& context, pid_t pid) {
         (process.state == "locked" || process.state == "checkpointed")) {
       report.state = "suspended";
     }
+    if (process.state != "no-cuda") add_parking(process, listed);
     report.processes.push_back(std::move(process));
+  }
+  for (const char* state : {"waiting", "parked"}) {
+    if (report.state == "running" &&
+        std::ranges::count(report.processes, state, &ProcessReport::state) > 0)
+      report.state = state;
   }
   return report;
 }
 
 std::vector<JobReport> status_of_host(const Context& context) {
-  require_privileges(context, false);
+  // A user whose jobs share a GPU sees their own.
+  if (listed_for(context).empty()) require_privileges(context, false);
   std::set<pid_t> journaled;
   for (const Journal& journal : context.journals.all()) {
     if (!journal.is_obsolete()) journaled.insert(journal.top_process());

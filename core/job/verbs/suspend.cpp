@@ -16,11 +16,7 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
                                const SuspendOptions& options) {
   Blockers blockers = context.blockers();
   survey_gpu_use(context, survey, blockers);
-  if (survey.cuda.empty() && blockers.empty()) {
-    blockers.add(
-        {options.pid, fmt::format("process {} and its children do not use CUDA", options.pid),
-         "Give the PID of the job that holds the GPU; nvidia-smi shows it.", ErrorId::kWrongJob});
-  }
+  if (survey.cuda.empty() && blockers.empty()) blockers.add(without_cuda(options.pid));
   for (const pid_t pid : survey.sharing.tracked)
     for_each_kind(all_kinds(), &kinds::Kind::check_tracked_suspend, pid, blockers);
   DestinationFacts facts;

@@ -181,7 +181,7 @@ int memory_info(Call& call) {
   int gpu = 0;
   if (code == 0 && free_bytes != nullptr && !driver().current_gpu(&gpu) &&
       gpu < static_cast<int>(kGpusMax)) {
-    *free_bytes += tracker().shadow_bytes[gpu];
+    *free_bytes = tracker().free_memory.on(gpu).value_or(*free_bytes) + tracker().shadow_bytes[gpu];
   }
   return code;
 }

@@ -47,12 +47,22 @@ struct Call {
   bool is_per_thread;  ///< Stream 0 means the calling thread's own.
 };
 
+/// What a call that has run out of memory was asking for.
+struct Shortage {
+  static constexpr int kCurrentGpu = -1;
+  static constexpr int kHost = -2;
+
+  int gpu = kCurrentGpu;
+  std::uint64_t bytes = 0;  ///< 0 if its arguments do not tell.
+};
+
 /// Answers one of the driver's functions in its place, within the gate.
 struct Hook {
   std::string_view symbol;      ///< Without _ptsz or _ptds.
   std::string_view plain_name;  ///< As cuGetProcAddress knows it.
   int (*answer)(Call&);         ///< Null to leave that to the driver.
   Gate::Traffic traffic = Gate::Traffic::kOther;
+  Shortage (*shortage)(const Call&) = nullptr;
 };
 
 }  // namespace ckpt::tracker

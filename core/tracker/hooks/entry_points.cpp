@@ -4,6 +4,7 @@
 
 #include "core/tracker/hooks/hooks.h"
 #include "core/tracker/hooks/rebinding.h"
+#include "core/tracker/parking/settings.h"
 #include "core/tracker/tracker.h"
 
 // stubs.S has these. Stub i calls ckpt_enter with i, and the first ones are exported.
@@ -21,11 +22,11 @@ constexpr int kNotInitialized = 3;
 
 // No lock guards these, since dlsym is called from within allocators and after fork.
 struct alignas(32) Entry {
-  void set(void* function, const Hook* its_hook, bool per_thread) {
+  void set(void* function, const char* name, const Hook* its_hook, bool per_thread) {
     hook = its_hook;
     is_per_thread = per_thread;
     is_answered_here = its_hook != nullptr && its_hook->answer != nullptr;
-    traffic = its_hook != nullptr ? its_hook->traffic : Gate::Traffic::kOther;
+    traffic = traffic_of(name, its_hook);
     target = function;
   }
 
@@ -43,7 +44,7 @@ bool is_stub(const void* address) {
   return address >= ckpt_stubs && address < ckpt_stubs + kStubs * kStubBytes;
 }
 
-void* stub_for(void* function, const Hook* hook, bool is_per_thread) {
+void* stub_for(void* function, const char* name, const Hook* hook, bool is_per_thread) {
   if (function == nullptr || is_stub(function)) return function;
   const std::size_t end = std::min(kStubs, ckpt_exported_count + found_count);
   for (std::size_t i = ckpt_exported_count; i < end; ++i) {
@@ -55,7 +56,7 @@ void* stub_for(void* function, const Hook* hook, bool is_per_thread) {
     tracker().status.has_ungated = 1;
     return function;
   }
-  entries[i].set(function, hook, is_per_thread);
+  entries[i].set(function, name, hook, is_per_thread);
   return ckpt_stubs + i * kStubBytes;
 }
 
@@ -86,14 +87,39 @@ void* give_own_dlsym(void* /*handle*/, const char* /*name*/) {
 
 [[gnu::noinline]] bool resolve_export(std::uint32_t index) {
   const char* name = ckpt_exported_names[index];
-  entries[index].set(next_definition(name), hook_for_symbol(name), is_per_thread_symbol(name));
+  entries[index].set(next_definition(name), name, hook_for_symbol(name),
+                     is_per_thread_symbol(name));
   return entries[index].target != nullptr;
 }
 
-[[gnu::noinline]] int answer(const Hook& hook, Call call) {
+[[gnu::noinline]] int answer(const Entry& entry, Call call) {
   driver();  // while no lock of ours is held
-  const Gate::Passage passage(tracker().gate, hook.traffic);
-  return hook.answer(call);
+  const Gate::Passage passage(tracker().gate, entry.traffic);
+  return entry.hook.load()->answer(call);
+}
+
+[[gnu::always_inline]] inline int pass(const Entry& entry, const Call& call) {
+  if (entry.is_answered_here) [[unlikely]]
+    return answer(entry, call);
+  const Gate::Passage passage(tracker().gate, entry.traffic);
+  return call.forward();
+}
+
+// It waits outside the gate, so that the job can be parked meanwhile. Otherwise two jobs could each
+// wait for the other's memory.
+[[gnu::noinline]] int retry_with_room(const Entry& entry, const Call& call) {
+  const Hook* hook = entry.hook;
+  const Shortage shortage =
+      hook != nullptr && hook->shortage != nullptr ? hook->shortage(call) : Shortage();
+  if (!share_settings().shares() || Gate::is_this_thread_within() ||
+      shortage.gpu == Shortage::kHost) {
+    return kOutOfMemory;
+  }
+  RoomRequest room(tracker().tenant, shortage);
+  for (bool is_last = false;; is_last = !room.ask()) {
+    const int code = pass(entry, call);
+    if (code != kOutOfMemory || is_last) return code;
+  }
 }
 
 }  // namespace
@@ -116,11 +142,11 @@ bool is_in_driver(const void* address) {
 
 void* stub_for_proc_address(void* function, const char* name, bool is_per_thread) {
   if (!needs_gate(name)) return function;
-  return stub_for(function, hook_for_plain_name(name), is_per_thread);
+  return stub_for(function, name, hook_for_plain_name(name), is_per_thread);
 }
 
 void* stub_for_symbol(void* function, const char* name) {
-  return stub_for(function, hook_for_symbol(name), is_per_thread_symbol(name));
+  return stub_for(function, name, hook_for_symbol(name), is_per_thread_symbol(name));
 }
 
 // These three name the function that is to answer a call of the job's: see stubs.S.
@@ -157,10 +183,10 @@ extern "C" int ckpt_enter(Call::Word a, Call::Word b, Call::Word c, Call::Word d
   if (entry.target == nullptr && !resolve_export(index)) [[unlikely]]
     return kNotInitialized;
   const Call call{entry.target, {a, b, c, d, e, f}, {x, y}, stack, entry.is_per_thread};
-  if (entry.is_answered_here) [[unlikely]]
-    return answer(*entry.hook, call);
-  const Gate::Passage passage(tracker().gate, entry.traffic);
-  return call.forward();
+  const int code = pass(entry, call);
+  if (code == kOutOfMemory) [[unlikely]]
+    return retry_with_room(entry, call);
+  return code;
 }
 
 }  // namespace ckpt::tracker

@@ -1,6 +1,7 @@
 #include "core/tracker/hooks/gate.h"
 
 #include <poll.h>
+#include <sys/eventfd.h>
 
 #include "core/tracker/futex.h"
 
@@ -20,7 +21,15 @@ std::pair<void*, pid_t> key_of(void* stream) {
 void Gate::wait_until_open_to(Traffic traffic) {
   for (;;) {
     const State state = state_;
-    if (state == kOpen || (state == kNoNewCaptures && traffic != Traffic::kNewCapture)) return;
+    const bool needs_wake = is_parked_ && traffic != Traffic::kQuiet;
+    if (!needs_wake && state != kClosed &&
+        (state != kNoNewCaptures || traffic != Traffic::kNewCapture)) {
+      return;
+    }
+    if (std::int64_t none = 0; needs_wake && state == kParked &&
+                               wanted_since_.compare_exchange_strong(none, now().count())) {
+      ::eventfd_write(bell_, 1);
+    }
     --calls_;
     sleep_while(&state_, state);
     ++calls_;
@@ -29,6 +38,12 @@ void Gate::wait_until_open_to(Traffic traffic) {
 
 void Gate::set(State state) {
   if (state_.exchange(state) > state) wake_all(&state_);
+}
+
+void Gate::set_parked(bool is_parked, int bell) {
+  bell_ = bell;
+  is_parked_ = is_parked;
+  if (!is_parked) wanted_since_ = 0;
 }
 
 bool Gate::close(std::chrono::milliseconds patience, int client) {
@@ -47,7 +62,7 @@ bool Gate::close(std::chrono::milliseconds patience, int client) {
 
 void Gate::open() {
   launch_limit_.lift();
-  set(kOpen);
+  set(is_parked_ ? kParked : kOpen);
 }
 
 void Gate::begin_capture(void* stream, void* context) {

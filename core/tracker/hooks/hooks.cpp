@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/tracker/driver.h"
 #include "core/tracker/hooks/entry_points.h"
 
 namespace ckpt::tracker {
@@ -41,12 +42,35 @@ constexpr Hook same(std::string_view name, int (*answer)(Call&),
   return {name, name, answer, traffic};
 }
 
+Shortage of_bytes(const Call& call) { return {.bytes = call.registers[1]}; }
+Shortage of_rows(const Call& call) { return {.bytes = call.registers[2] * call.registers[3]}; }
+Shortage of_context(const Call& call) { return {call.argument<int>(1)}; }
+Shortage of_host(const Call& /*call*/) { return {Shortage::kHost}; }
+Shortage of_handle(const Call& call) {
+  const auto& properties = *call.argument<const Properties*>(2);
+  return {properties.location == kOnDevice ? properties.gpu : Shortage::kHost, call.registers[1]};
+}
+
+constexpr Hook taking(Shortage (*shortage)(const Call&), std::string_view symbol,
+                      int (*answer)(Call&) = nullptr) {
+  return {symbol, symbol.substr(0, symbol.find('_')), answer, Traffic::kOther, shortage};
+}
+
+// A job that is only being asked how it is, or is ending, makes no others.
+constexpr std::array kQuietPrefixes = {
+    "cuCtxGet",      "cuCtxPopCurrent",     "cuCtxPushCurrent", "cuCtxSetCurrent",
+    "cuDevice",      "cuDriverGet",         "cuEventCreate",    "cuEventElapsedTime",
+    "cuEventQuery",  "cuGetExportTable",    "cuGetProcAddress", "cuInit",
+    "cuMemFree",     "cuMemGetInfo",        "cuStreamGet",      "cuStreamIsCapturing",
+    "cuStreamQuery", "cuMemHostUnregister", "cuThreadExchange"};
+constexpr std::array kQuietWords = {"Destroy", "Synchronize", "Unload"};
+
 // Symbols without _v2 that are missing here take 32-bit pointers, which no 64-bit job uses.
 constexpr std::array kHooks = {
     same("cuGetProcAddress", proc_address),
     same("cuGetProcAddress_v2", proc_address),
 
-    Hook{"cuMemAlloc_v2", "cuMemAlloc", hooks::allocate},
+    taking(of_bytes, "cuMemAlloc_v2", hooks::allocate),
     Hook{"cuMemFree_v2", "cuMemFree", hooks::free},
     same("cuMemFreeAsync", hooks::free_later),
     Hook{"cuMemGetAddressRange_v2", "cuMemGetAddressRange", hooks::address_range},
@@ -66,9 +90,13 @@ constexpr std::array kHooks = {
     same("cuCtxDestroy", hooks::destroy_context),
     same("cuCtxDestroy_v2", hooks::destroy_context),
     Hook{"cuMemGetInfo_v2", "cuMemGetInfo", hooks::memory_info},
-    Hook{"cuMemAllocPitch_v2", "cuMemAllocPitch", hooks::retry_without_shadows},
-    same("cuMemAllocAsync", hooks::retry_without_shadows),
-    same("cuMemAllocFromPoolAsync", hooks::retry_without_shadows),
+    taking(of_rows, "cuMemAllocPitch_v2", hooks::retry_without_shadows),
+    taking(of_bytes, "cuMemAllocAsync", hooks::retry_without_shadows),
+    taking(of_bytes, "cuMemAllocFromPoolAsync", hooks::retry_without_shadows),
+    taking(of_context, "cuDevicePrimaryCtxRetain"),
+    taking(of_host, "cuMemAllocHost_v2"),
+    taking(of_host, "cuMemHostAlloc"),
+    taking(of_host, "cuMemHostRegister_v2"),
 
     same("cuMemcpy", copy<hooks::copy>),
     same("cuMemcpyAsync", copy<hooks::copy, 3>),
@@ -87,7 +115,7 @@ constexpr std::array kHooks = {
     same("cuStreamDestroy", hooks::destroy_stream),
     same("cuStreamDestroy_v2", hooks::destroy_stream),
 
-    same("cuMemCreate", hooks::create),
+    taking(of_handle, "cuMemCreate", hooks::create),
     same("cuMemRelease", hooks::release),
     same("cuMemAddressReserve", hooks::reserve),
     same("cuMemAddressFree", hooks::unreserve),
@@ -135,6 +163,14 @@ const Hook* find(std::string_view name, std::string_view Hook::*key) {
 
 bool is_per_thread_symbol(std::string_view symbol) {
   return symbol.ends_with("_ptsz") || symbol.ends_with("_ptds");
+}
+
+Traffic traffic_of(std::string_view name, const Hook* hook) {
+  const bool is_quiet =
+      std::ranges::any_of(kQuietPrefixes, [&](const char* one) { return name.starts_with(one); }) ||
+      std::ranges::any_of(
+          kQuietWords, [&](const char* one) { return name.find(one) != std::string_view::npos; });
+  return is_quiet ? Traffic::kQuiet : hook != nullptr ? hook->traffic : Traffic::kOther;
 }
 
 const Hook* hook_for_symbol(std::string_view symbol) {

@@ -13,6 +13,8 @@ namespace ckpt::tracker {
 const Hook* hook_for_symbol(std::string_view symbol);
 const Hook* hook_for_plain_name(std::string_view name);
 bool is_per_thread_symbol(std::string_view symbol);
+/// Takes either kind of name.
+Gate::Traffic traffic_of(std::string_view name, const Hook* hook);
 
 namespace hooks {
 

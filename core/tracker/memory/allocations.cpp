@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "core/tracker/parking/change.h"
+
 namespace ckpt::tracker {
 namespace {
 
@@ -34,6 +36,7 @@ Failure Allocations::create(Handle* handle, std::uint64_t bytes, const Propertie
   Allocation made{properties, properties.handle_types, bytes};
   if (properties.handle_types == 0 && can_export_from(properties.gpu))
     made.properties.handle_types = kPosixDescriptor;
+  const Change change;
   CKPT_TRY(driver().create(&made.real, bytes, &made.properties, 0));
   status_.gpus[properties.gpu].tracked_bytes += bytes;
   allocations_.emplace(*handle = ++last_handle_, std::move(made));
@@ -80,8 +83,10 @@ Handle Allocations::handle_at(Address address) const {
 }
 
 Failure Allocations::drop_if_unused(Handle handle) {
-  const Allocation& allocation = *find(handle);
+  Allocation& allocation = *find(handle);
   if (allocation.references > 0 || allocation.claims > 0 || !allocation.mappings.empty()) return {};
+  const Change change;
+  if (allocation.is_parked()) unpark(allocation);
   const Failure failure = allocation.real != 0 ? driver().release(allocation.real) : Failure();
   if (allocation.origin == Origin::kBorrowed) borrower_.give_back(allocation.loan);
   if (allocation.obstacle) --status_.count_of(*allocation.obstacle);
@@ -112,7 +117,12 @@ Failure Allocations::map(Address address, std::uint64_t bytes, std::uint64_t off
 }
 
 Failure Allocations::unmap(Address address, std::uint64_t bytes) {
-  CKPT_TRY(driver().unmap(address, bytes));
+  // The job can free a piece of a block while it is parked, and nothing else.
+  const auto first = mappings_.find(address);
+  if (first == mappings_.end() || first->second.is_mapped ||
+      !find(first->second.handle)->is_parked()) {
+    CKPT_TRY(driver().unmap(address, bytes));
+  }
   for (auto entry = first_in(address); entry != mappings_.end() && entry->first < address + bytes;
        entry = mappings_.erase(entry)) {
     std::erase(find(entry->second.handle)->mappings, entry->first);
@@ -183,10 +193,11 @@ void Allocations::close_windows() {
   }
 }
 
-std::vector<Allocations::Movable> Allocations::movable() {
+std::vector<Allocations::Movable> Allocations::usable(bool is_parked) {
   std::vector<Movable> found;
   for (auto& [handle, allocation] : allocations_) {
     if (allocation.origin != Origin::kOwn || allocation.obstacle) continue;
+    if (allocation.is_parked() != is_parked) continue;
     if (const auto address = usable_address_of(allocation))
       found.push_back({&allocation, *address});
   }
@@ -206,8 +217,22 @@ Failure Allocations::evict(Allocation& allocation) {
   if (allocation.real == 0) return {};
   CKPT_TRY(driver().release(allocation.real));
   allocation.real = 0;
-  status_.gpus[allocation.properties.gpu].absent_bytes += allocation.bytes;
+  if (!allocation.is_parked())
+    status_.gpus[allocation.properties.gpu].absent_bytes += allocation.bytes;
   return {};
+}
+
+Failure Allocations::park(Allocation& allocation, std::vector<gpu::Digest> chunks) {
+  allocation.parked_chunks = std::move(chunks);
+  status_.gpus[allocation.properties.gpu].tracked_bytes -= allocation.bytes;
+  parked_bytes_[allocation.properties.gpu] += allocation.bytes;
+  return evict(allocation);
+}
+
+void Allocations::unpark(Allocation& allocation) {
+  allocation.parked_chunks.clear();
+  status_.gpus[allocation.properties.gpu].tracked_bytes += allocation.bytes;
+  parked_bytes_[allocation.properties.gpu] -= allocation.bytes;
 }
 
 Failure Allocations::recreate(Allocation& allocation) {
@@ -215,7 +240,8 @@ Failure Allocations::recreate(Allocation& allocation) {
     Handle made = 0;
     CKPT_TRY(driver().create(&made, allocation.bytes, &allocation.properties, 0));
     allocation.real = made;
-    status_.gpus[allocation.properties.gpu].absent_bytes -= allocation.bytes;
+    if (!allocation.is_parked())
+      status_.gpus[allocation.properties.gpu].absent_bytes -= allocation.bytes;
   }
   return map_again(allocation);
 }

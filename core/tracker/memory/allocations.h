@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <optional>
 #include <span>
@@ -19,6 +20,7 @@ struct Allocation {
 
   /// The driver's descriptor of it.
   Failure export_to(int* fd) const;
+  bool is_parked() const { return !parked_chunks.empty(); }
 
   Properties properties;   ///< As the driver is given them. These three are only for our own.
   int asked_handle_types;  ///< As the job gave them.
@@ -32,6 +34,7 @@ struct Allocation {
   bool is_detached = false;
   std::optional<Obstacle> obstacle;
   std::vector<Address> mappings;
+  std::vector<gpu::Digest> parked_chunks;  ///< What it must contain again, while it is parked.
 };
 
 /// Stands between the job and the driver's virtual memory calls. The job gets handles of our own,
@@ -73,12 +76,21 @@ class Allocations {
   Failure open_windows();
   void close_windows();
 
-  /// By GPU. The driver's checkpoint takes the others.
-  std::vector<Movable> movable();
+  /// By GPU. The driver's checkpoint takes the others, but for those that are parked.
+  std::vector<Movable> movable() { return usable(false); }
   /// Frees the memory, and remembers the mappings. Both of these can be repeated after a failure.
   Failure evict(Allocation& allocation);
   /// Makes new memory, with anything in it, and maps it as before.
   Failure recreate(Allocation& allocation);
+
+  /// Evicts it, and takes it out of the status until unpark(). Its contents are then host memory
+  /// like any other, so a checkpoint need not know of it.
+  Failure park(Allocation& allocation, std::vector<gpu::Digest> chunks);
+  /// Once it has its memory and its contents again.
+  void unpark(Allocation& allocation);
+  std::vector<Movable> parked() { return usable(true); }
+  /// Any thread may ask.
+  std::uint64_t parked_bytes(std::size_t gpu) const { return parked_bytes_[gpu]; }
 
   /// Evicts all that is borrowed.
   Failure detach_loans();
@@ -99,6 +111,7 @@ class Allocations {
 
   Mappings::iterator first_in(Address address);
   Failure drop_if_unused(Handle handle);
+  std::vector<Movable> usable(bool is_parked);
   std::optional<Address> usable_address_of(const Allocation& allocation) const;
   Failure map_again(const Allocation& allocation);
 
@@ -106,6 +119,7 @@ class Allocations {
   Borrower& borrower_;
   std::map<Handle, Allocation> allocations_;
   Mappings mappings_;
+  std::array<std::atomic<std::uint64_t>, kGpusMax> parked_bytes_{};
   std::map<Address, std::uint64_t> windows_;    // their sizes
   Handle last_handle_ = Handle{0xc4b7} << 48U;  // no pointer, as the driver's handles are
 };

@@ -74,6 +74,11 @@ Failure Queues::copy_out(std::uint32_t gpu, void* to, Address from, std::uint64_
   return driver().queue_copy_out(to, from, bytes, streams_[gpu]);
 }
 
+Failure Queues::copy_in(std::uint32_t gpu, Address to, const void* from, std::uint64_t bytes) {
+  CKPT_TRY(enter(gpu));
+  return driver().copy_in(to, from, bytes, streams_[gpu]);
+}
+
 Failure Queues::gather_words(std::uint32_t gpu, Address to, Address from, std::size_t stride,
                              std::size_t count) {
   constexpr int kAnyMemory = 4;

@@ -39,8 +39,9 @@ class Queues {
   Failure encode(std::uint32_t gpu, const gpu::CodeCall& call);
   Failure decode(std::uint32_t gpu, const gpu::CodeCall& call);
   Failure copy(std::uint32_t gpu, Address to, Address from, std::uint64_t bytes);
-  /// `to` is pinned.
+  /// These two are slower, and may wait, unless the host's end is pinned.
   Failure copy_out(std::uint32_t gpu, void* to, Address from, std::uint64_t bytes);
+  Failure copy_in(std::uint32_t gpu, Address to, const void* from, std::uint64_t bytes);
   /// Copies `count` words, which lie `stride` bytes apart, to consecutive ones.
   Failure gather_words(std::uint32_t gpu, Address to, Address from, std::size_t stride,
                        std::size_t count);

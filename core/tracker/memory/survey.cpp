@@ -50,23 +50,17 @@ void find_originals(Survey& survey) {
 }  // namespace
 
 Failure Survey::take(Allocations& all, Gpus& gpus) {
-  *this = {all.movable()};
+  *this = {};
+  std::vector<Allocations::Movable> found = all.movable();
   const auto is_out_of_reach = [&](const Allocations::Movable& member) {
     return !gpus[member.allocation->properties.gpu].has_kernels();
   };
-  for (const Allocations::Movable& member : members) {
+  for (const Allocations::Movable& member : found) {
     if (member.allocation->claims > 0 && is_out_of_reach(member)) return {kLoanWithoutContext};
   }
-  std::erase_if(members, is_out_of_reach);
-  for (const auto& [allocation, address] : members) {
-    const auto first = static_cast<std::uint32_t>(chunks.size());
-    const auto count = static_cast<std::uint32_t>(allocation->bytes / gpu::kChunkBytes);
-    for (std::uint32_t i = first; i < first + count; ++i)
-      chunks.push_back({{}, static_cast<std::uint32_t>(allocations.size()), i});
-    allocations.push_back(
-        {static_cast<std::uint32_t>(allocation->properties.gpu), first, count,
-         static_cast<std::uint32_t>(allocation->properties.handle_types & kPosixDescriptor)});
-  }
+  std::erase_if(found, is_out_of_reach);
+  for (const Allocations::Movable& member : found)
+    add(member, std::vector<gpu::Digest>(member.allocation->bytes / gpu::kChunkBytes));
   CKPT_TRY(with_digests(*this, gpus, [this](std::uint32_t i, const gpu::Digest& digest) {
     chunks[i].digest = digest;
     return Failure();
@@ -75,20 +69,43 @@ Failure Survey::take(Allocations& all, Gpus& gpus) {
   return {};
 }
 
+void Survey::add(const Allocations::Movable& member, std::span<const gpu::Digest> digests) {
+  const Properties& properties = member.allocation->properties;
+  const auto first = static_cast<std::uint32_t>(chunks.size());
+  for (const gpu::Digest& digest : digests) {
+    chunks.push_back({digest, static_cast<std::uint32_t>(allocations.size()),
+                      static_cast<std::uint32_t>(chunks.size())});
+  }
+  allocations.push_back({static_cast<std::uint32_t>(properties.gpu), first,
+                         static_cast<std::uint32_t>(digests.size()),
+                         static_cast<std::uint32_t>(properties.handle_types & kPosixDescriptor)});
+  members.push_back(member);
+}
+
+std::vector<gpu::Digest> Survey::digests_of(std::size_t allocation) const {
+  std::vector<gpu::Digest> digests;
+  for (const std::uint32_t chunk : chunks_of(allocation)) digests.push_back(chunks[chunk].digest);
+  return digests;
+}
+
 Failure Survey::recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const {
   Queues queues(gpus);
   for (std::size_t i = 0; i < members.size(); done = ++i) {
-    const auto& [allocation, address] = members[i];
-    const AllocationInfo& info = allocations[i];
-    CKPT_TRY(driver().set_context(gpus[info.gpu].context));
-    CKPT_TRY(all.recreate(*allocation));
-    const auto own = std::span(chunks).subspan(info.first_chunk, info.chunks);
-    if (std::ranges::none_of(own, [](const ChunkInfo& one) { return one.digest.is_zero != 0; }))
-      continue;
-    CKPT_TRY(queues.clear(info.gpu, address, allocation->bytes));
-    CKPT_TRY(queues.wait());
+    CKPT_TRY(recreate(i, all, gpus, queues));
   }
   return {};
+}
+
+Failure Survey::recreate(std::size_t allocation, Allocations& all, Gpus& gpus,
+                         Queues& queues) const {
+  const Allocations::Movable& member = members[allocation];
+  const std::uint32_t gpu = allocations[allocation].gpu;
+  CKPT_TRY(driver().set_context(gpus[gpu].context));
+  CKPT_TRY(all.recreate(*member.allocation));
+  if (std::ranges::none_of(chunks_of(allocation), [this](std::uint32_t i) { return is_zero(i); }))
+    return {};
+  CKPT_TRY(queues.clear(gpu, member.address, member.allocation->bytes));
+  return queues.wait();
 }
 
 Failure Survey::compare(Gpus& gpus, std::uint32_t& wrong) const {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <ranges>
 
+#include "core/format/hash.h"
 #include "core/tracker/memory/allocations.h"
 #include "core/tracker/memory/owned.h"
 
@@ -12,12 +14,25 @@ namespace ckpt::tracker {
 struct Survey {
   /// The gate must be closed, and the job's GPU work finished.
   Failure take(Allocations& all, Gpus& gpus);
+  /// Appends an allocation whose hashes are known.
+  void add(const Allocations::Movable& member, std::span<const gpu::Digest> digests);
   /// Hashes again. At a difference, sets `wrong` and fails with kWrongBytes.
   Failure compare(Gpus& gpus, std::uint32_t& wrong) const;
 
   /// Gives each allocation new memory, with its zeros in place. `done` counts them.
   Failure recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const;
+  /// The same for one.
+  Failure recreate(std::size_t allocation, Allocations& all, Gpus& gpus, Queues& queues) const;
 
+  auto chunks_of(std::size_t allocation) const {
+    const AllocationInfo& info = allocations[allocation];
+    return std::views::iota(info.first_chunk, info.first_chunk + info.chunks);
+  }
+  std::vector<gpu::Digest> digests_of(std::size_t allocation) const;
+  Hash hash_of(std::uint32_t chunk) const {
+    return {chunks[chunk].digest.low, chunks[chunk].digest.high};
+  }
+  bool is_zero(std::uint32_t chunk) const { return chunks[chunk].digest.is_zero != 0; }
   std::uint32_t gpu_of(std::uint32_t chunk) const {
     return allocations[chunks[chunk].allocation].gpu;
   }
@@ -31,7 +46,7 @@ struct Survey {
   }
   /// Its bytes have to cross PCIe: it is neither zeros nor a repeat.
   bool needs_transfer(std::uint32_t chunk) const {
-    return chunks[chunk].digest.is_zero == 0 && chunks[chunk].original == chunk;
+    return !is_zero(chunk) && chunks[chunk].original == chunk;
   }
 
   /// These point into Allocations, and so are good only while the gate is closed.

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "core/base/scope_exit.h"
-#include "core/tracker/futex.h"
-#include "core/tracker/hooks/rebinding.h"
-#include "core/tracker/session/kernel_check.h"
+#include "core/tracker/parking/moves.h"
 #include "core/tracker/session/ram_transfer.h"
 
 namespace ckpt::tracker {
@@ -57,6 +55,7 @@ bool Commands::allows(const Exchange& exchange) const {
   }
   switch (request.command) {
     case Command::kHello:
+    case Command::kCallTenant:
     case Command::kDescribe:
       return true;
     case Command::kSample:
@@ -109,13 +108,15 @@ Failure Commands::carry_out(Exchange& exchange) {
     case Command::kHello:
       keep_on(::pthread_self(), request.cpus);
       break;
+    case Command::kCallTenant:
+      return tracker_.tenant.take_commander(exchange.to_send.emplace_back(-1));
     case Command::kPrepare:
-      return prepare(request);
+      return prepare_kernels(tracker_, std::chrono::milliseconds(request.milliseconds));
     case Command::kPause:
       return pause(request);
     case Command::kResume:
       if (tracker_.status.is_paused != 0) tracker_.allocations.close_windows();
-      marked_launches_.reset();
+      work_.forget();
       tracker_.preemption.accept_failure();
       tracker_.status.is_paused = 0;
       tracker_.gate.open();
@@ -128,7 +129,7 @@ Failure Commands::carry_out(Exchange& exchange) {
       return describe(exchange.reply);
     case Command::kAwaitWork: {
       const std::lock_guard contexts(tracker_.contexts_mutex);
-      if (wait_for_progress(std::chrono::milliseconds(request.milliseconds))) break;
+      if (wait_for_progress(tracker_, std::chrono::milliseconds(request.milliseconds))) break;
       return {kTimedOut, "the job's work"};
     }
     case Command::kDescribe:
@@ -163,7 +164,7 @@ Failure Commands::carry_out(Exchange& exchange) {
     case Command::kSettle:
       tracker_.gate.launch_limit().impose();
       if (request.count > 0) tracker_.gate.launch_limit().allow_one();
-      exchange.reply.is_settled = has_settled() ? 1 : 0;
+      exchange.reply.is_settled = work_.has_settled() ? 1 : 0;
       break;
     case Command::kDetach:
       return detach();
@@ -182,67 +183,6 @@ Failure Commands::carry_out(Exchange& exchange) {
   return {};
 }
 
-// Loading a kernel can wait for the job's work, and a collective can last for ever.
-bool Commands::wait_for_progress(std::chrono::milliseconds patience) {
-  constexpr std::chrono::seconds kTimeToCompile(20);
-  if (patience.count() == 0) return false;
-  if (tracker_.gate.launch_limit().is_imposed())
-    tracker_.gate.launch_limit().impose(kTimeToCompile);
-  {
-    const std::lock_guard captures(tracker_.gate.captures_mutex());
-    if (tracker_.gate.has_captures()) return true;
-    const std::lock_guard lock(tracker_.mutex);
-    tracker_.gpus.mark_work();
-  }
-  for (const auto deadline = now() + patience; now() < deadline; ::usleep(200)) {
-    const std::lock_guard lock(tracker_.mutex);
-    if (tracker_.gpus.has_done_marked_work()) return true;
-  }
-  return false;
-}
-
-Failure Commands::prepare(const Request& request) {
-  if (tracker_.status.is_paused == 0) rebind_imports();
-  const std::lock_guard contexts(tracker_.contexts_mutex);
-  std::unique_lock lock(tracker_.mutex);
-  for (int number = 0; number < static_cast<int>(kGpusMax); ++number) {
-    // A process that only borrows memory has GPU work to wait for too.
-    if (tracker_.status.gpus[number].tracked_bytes > 0 || tracker_.status.id != 0)
-      tracker_.gpus.attach(number);
-  }
-  tracker_.gpus.release_reserves();
-  for (std::size_t number = 0; number < kGpusMax; ++number) {
-    Gpu& gpu = tracker_.gpus[number];
-    if (gpu.context == nullptr || gpu.has_kernels()) continue;
-    // The driver loads its compiler, and a thread of the job's may be allocating within a dlopen.
-    lock.unlock();
-    if (!wait_for_progress(std::chrono::milliseconds(request.milliseconds)))
-      return {kTimedOut, "the job's work"};
-    Failure failure = load_kernels(gpu.context, gpu.kernels);
-    if (!failure) failure = check_kernels(tracker_.gpus, static_cast<std::uint32_t>(number));
-    if (failure) {
-      gpu.kernels = {};
-      return failure;
-    }
-    lock.lock();
-  }
-  return {};
-}
-
-// Any of the mutexes may be held by a thread that waits for the very work in question.
-bool Commands::has_settled() {
-  const LaunchLimit& limit = tracker_.gate.launch_limit();
-  if (limit.is_launching() || tracker_.gate.has_captures()) return false;
-  const std::uint64_t launches = limit.launches();
-  if (marked_launches_ == launches && is_marked_work_done_) return true;
-  const std::unique_lock contexts(tracker_.contexts_mutex, std::try_to_lock);
-  const std::unique_lock captures(tracker_.gate.captures_mutex(), std::try_to_lock);
-  std::unique_lock gpus(tracker_.mutex, std::try_to_lock);
-  if (!contexts || !captures || !gpus || tracker_.gate.has_captures()) return false;
-  if (std::exchange(marked_launches_, launches) != launches) tracker_.gpus.mark_work();
-  return is_marked_work_done_ = tracker_.gpus.has_done_marked_work();
-}
-
 Failure Commands::pause(const Request& request) {
   // `is_paused` is set before the gate closes, so a ckpt that reads 0 knows that the gate is open.
   tracker_.status.is_paused = 1;
@@ -254,6 +194,7 @@ Failure Commands::pause(const Request& request) {
 Failure Commands::take_survey(Reply& reply) {
   for (const Block& block : std::exchange(tracker_.doomed, {})) tracker_.blocks.free(block);
   tracker_.gpus.release_reserves();
+  shed_shelves(tracker_);
   tracker_.gpus.enter_any();
   CKPT_TRY(tracker_.allocations.open_windows());
   CKPT_TRY(survey_.take(tracker_.allocations, tracker_.gpus));

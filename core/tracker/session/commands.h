@@ -27,9 +27,6 @@ class Commands {
 
  private:
   bool allows(const Exchange& exchange) const;
-  bool wait_for_progress(std::chrono::milliseconds patience);
-  Failure prepare(const Request& request);
-  bool has_settled();
   Failure pause(const Request& request);
   Failure take_survey(Reply& reply);
   Failure describe(Reply& reply) const;
@@ -48,9 +45,7 @@ class Commands {
   Tracker& tracker_;
   Survey& survey_;
   const int socket_;
-  // The job's launches at the last mark_work(), and whether that work is done.
-  std::optional<std::uint64_t> marked_launches_;
-  bool is_marked_work_done_ = false;
+  WorkWatch work_{tracker_};
   std::bitset<kGpusMax> retained_;  // the contexts that have shadows
   std::optional<PinnedMemory> ring_;
   std::map<std::uint32_t, ImportedMemory> shadows_;  // by allocation

@@ -12,10 +12,6 @@ constexpr std::size_t kLanesMax = 16;
 // These fill PCIe 5, and each one more has slots to pin. Saving also has pages to fault in.
 constexpr std::size_t kLoadingLanesMax = 12;
 
-Hash hash_at(const Survey& survey, std::uint32_t chunk) {
-  return {survey.chunks[chunk].digest.low, survey.chunks[chunk].digest.high};
-}
-
 struct Work {
   Tracker& tracker;
   const Request& request;
@@ -68,7 +64,7 @@ class Lane {
     slot.chunk = chunk;
     gpu::CodeCall call{{{survey.address_of(chunk), work_->slots.address() + slot.offset}}, 1, 1};
     if (is_saving()) return slot.queues.encode(survey.gpu_of(chunk), call);
-    const Bytes payload = work_->tracker.ram.find(hash_at(survey, chunk));
+    const Bytes payload = work_->tracker.ram.find(survey.hash_of(chunk));
     // Through the cache, from where the GPU reads it. Non-temporal stores are a quarter slower.
     std::memcpy(&work_->slots.bytes()[slot.offset], payload.data(), payload.size());
     while (work_->mapped <= survey.chunks[chunk].allocation) {
@@ -85,8 +81,8 @@ class Lane {
     CKPT_TRY(slot.queues.wait());
     if (!is_saving()) return {};
     const Bytes bytes = work_->slots.bytes().subspan(slot.offset);
-    work_->tracker.ram.add(hash_at(work_->tracker.survey, *chunk),
-                           bytes.first(encoded_bytes(bytes)), cursor_);
+    work_->tracker.ram.add(work_->tracker.survey.hash_of(*chunk), bytes.first(encoded_bytes(bytes)),
+                           cursor_);
     return {};
   }
 
@@ -137,10 +133,10 @@ Failure save_to_ram(Tracker& tracker, const Request& request) {
   Work work{tracker, request, chunks_to_transfer(tracker.survey)};
   std::vector<Hash> wanted;
   wanted.reserve(work.chunks.size());
-  for (const std::uint32_t chunk : work.chunks) wanted.push_back(hash_at(tracker.survey, chunk));
+  for (const std::uint32_t chunk : work.chunks) wanted.push_back(tracker.survey.hash_of(chunk));
   if (!tracker.ram.prepare_for(wanted, kLanesMax)) return {kNoHostResources, "mmap"};
   std::erase_if(work.chunks, [&](std::uint32_t chunk) {
-    return !tracker.ram.find(hash_at(tracker.survey, chunk)).empty();
+    return !tracker.ram.find(tracker.survey.hash_of(chunk)).empty();
   });
   return run_lanes(work, [] { return Failure(); });
 }

@@ -68,8 +68,9 @@ void Lender::run() {
     epoll_event event{};
     if (::epoll_wait(events_.get(), &event, 1, -1) < 0 && errno != EINTR) return;
     if (event.events == 0) continue;
-    // As one of the job's own calls, so that nothing changes during a pause.
-    const Gate::Passage passage(tracker_.gate, Gate::Traffic::kOther);
+    // As one of the job's own calls, so that nothing changes during a pause. What it lends is
+    // never parked.
+    const Gate::Passage passage(tracker_.gate, Gate::Traffic::kQuiet);
     const RelaxedCapture relaxed;
     std::unique_lock lock(tracker_.mutex);
     const int socket = event.data.fd;

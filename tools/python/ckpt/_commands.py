@@ -46,10 +46,19 @@ def restore(
 
 
 def suspend(
-    pid: int, to: Location | None = None, *, keep_buffer: bool = False, **options: Unpack[Common]
+    pid: int,
+    to: Location | None = None,
+    *,
+    keep_buffer: bool = False,
+    keep_context: bool = False,
+    **options: Unpack[Common],
 ) -> Result:
-    """Frees a job's GPU. Its state goes to the job's RAM, or to a directory."""
-    return Result(run("suspend", (), {"pid": pid, "to": to, "keep_buffer": keep_buffer, **options}))
+    """Frees a job's GPU. Its state goes to the job's RAM, or to a directory.
+
+    With `keep_context` it parks a tracked job, whose context stays on the GPU.
+    """
+    kept = {"keep_buffer": keep_buffer, "keep_context": keep_context}
+    return Result(run("suspend", (), {"pid": pid, "to": to, **kept, **options}))
 
 
 def resume(

@@ -128,6 +128,7 @@ class Process(_Record):
         self.pid: int = json["pid"]
         self.state: str = json["state"]
         self.gpu_bytes: int = json["gpu_bytes"]
+        self.parked_bytes: int = json.get("parked_bytes", 0)
         super().__init__(json)
 
 

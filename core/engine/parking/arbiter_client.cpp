@@ -1,0 +1,93 @@
+#include "core/engine/parking/arbiter_client.h"
+
+#include <unistd.h>
+
+#include "core/os/subprocess.h"
+#include "core/tracker/message.h"
+#include "core/tracker/parking/meeting.h"
+
+namespace ckpt {
+namespace {
+
+// A neighbour that still runs may take some of the room before the job does.
+constexpr int kClaimRounds = 3;
+// The arbiter has a claim measure the GPUs every few milliseconds, unless others are moving.
+constexpr Duration kArbiterSilenceMax = std::chrono::minutes(2);
+constexpr Duration kListPatience = std::chrono::seconds(2);
+
+// The job names only a directory, in which the arbiter must be its user's. Root must not speak
+// for it to anyone else.
+UniqueFd connect_for(pid_t pid) {
+  const auto user = static_cast<uid_t>(keyed_number(proc_path(pid, "status"), "Uid").value_or(0));
+  const std::string chosen = variable_of(pid, parking::variable::kDirectory).value_or("");
+  std::string directory = chosen;
+  const auto look_up = [&](std::string_view name) {
+    return name == parking::variable::kDirectory ? directory.c_str() : std::getenv(name.data());
+  };
+  directory = proc_path(pid, "root").string() + parking::Meeting(user, look_up).directory.data();
+  return UniqueFd(parking::Meeting(user, look_up).connect());
+}
+
+template <typename Message>
+std::optional<Message> next_message(int arbiter, Duration patience,
+                                    const Cancellation& cancellation) {
+  for (const auto deadline = Clock::now() + patience; !wait_readable(arbiter, kPollInterval);) {
+    if (Clock::now() > deadline || cancellation.is_requested()) return std::nullopt;
+  }
+  Message message;
+  std::vector<UniqueFd> unwanted;
+  return tracker::receive_message(arbiter, message, unwanted) ? std::optional(message)
+                                                              : std::nullopt;
+}
+
+parking::Condition wanting(const std::vector<GpuUse>& needs, const Inventory& inventory) {
+  parking::Condition condition{.want = parking::Want::kRoom};
+  std::size_t count = 0;
+  for (const auto& [uuid, bytes] : totals_of(needs)) {
+    const Gpu* gpu = inventory.find(uuid);
+    if (gpu == nullptr || count == parking::kGpusMax) continue;
+    condition.gpus.at(count++) = {
+        .uuid = parse_uuid(uuid), .wanted_bytes = bytes, .free_bytes = gpu->free_bytes};
+  }
+  return condition;
+}
+
+}  // namespace
+
+bool shares_gpus(pid_t pid) { return variable_of(pid, parking::variable::kJob).has_value(); }
+
+UniqueFd claim_gpu_room(GpuHost& host, pid_t pid, const std::vector<GpuUse>& needs,
+                        const Cancellation& cancellation) {
+  using Kind = parking::Order::Kind;
+  UniqueFd arbiter = shares_gpus(pid) ? connect_for(pid) : UniqueFd();
+  parking::Report report{.kind = parking::Report::Kind::kClaim};
+  bool is_granted = false;
+  for (int rounds = 0; arbiter;) {
+    const Inventory inventory = host.inventory();
+    const bool has_room = inventory.shortages(needs).empty();
+    if (has_room || (is_granted && ++rounds == kClaimRounds)) break;
+    report.condition = wanting(needs, inventory);
+    tracker::send_message(arbiter.get(), report);
+    const auto order =
+        next_message<parking::Order>(arbiter.get(), kArbiterSilenceMax, cancellation);
+    if (!order || order->kind == Kind::kRefuse) return {};
+    report.order = order->number;
+    is_granted = order->kind == Kind::kGrant;
+  }
+  // A grant that is not answered keeps the turn.
+  return is_granted ? std::move(arbiter) : UniqueFd();
+}
+
+std::map<pid_t, parking::Condition> list_tenants() {
+  std::map<pid_t, parking::Condition> tenants;
+  const UniqueFd arbiter(parking::Meeting(::geteuid(), std::getenv).connect());
+  if (!tracker::send_message(arbiter.get(), parking::Report{.kind = parking::Report::Kind::kList}))
+    return tenants;
+  while (const auto listed = next_message<parking::Listed>(arbiter.get(), kListPatience, {})) {
+    if (listed->pid == 0) break;
+    tenants[static_cast<pid_t>(listed->pid)] = listed->condition;
+  }
+  return tenants;
+}
+
+}  // namespace ckpt

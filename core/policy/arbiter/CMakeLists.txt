@@ -1,0 +1,1 @@
+ckpt_library(arbiter PUBLIC ckpt_engine)

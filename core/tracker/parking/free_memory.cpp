@@ -1,0 +1,63 @@
+#include "core/tracker/parking/free_memory.h"
+
+#include <poll.h>
+
+#include "core/tracker/futex.h"
+#include "core/tracker/message.h"
+#include "core/tracker/parking/settings.h"
+#include "core/tracker/tracker.h"
+
+namespace ckpt::tracker {
+namespace {
+
+constexpr int kAnswerPatienceMs = 200;
+// For the neighbours to hold still. With an earlier answer to go by, it need not be long.
+constexpr std::chrono::milliseconds kFirstPatience(3000);
+constexpr std::chrono::milliseconds kLaterPatience(5);
+
+std::optional<parking::Neighbours> ask(int arbiter, const parking::Report& question) {
+  pollfd answered{arbiter, POLLIN, 0};
+  parking::Neighbours answer;
+  std::vector<Descriptor> unwanted;
+  if (!send_message(arbiter, question) || ::poll(&answered, 1, kAnswerPatienceMs) != 1 ||
+      !receive_message(arbiter, answer, unwanted)) {
+    return std::nullopt;
+  }
+  return answer;
+}
+
+}  // namespace
+
+// Frameworks take differences of these answers for their own use of memory. So an answer counts
+// only if no neighbour's memory has come or gone around the driver's.
+std::optional<std::uint64_t> FreeMemory::on(int gpu) {
+  const ShareSettings& settings = share_settings();
+  if (!settings.shares()) return std::nullopt;
+  parking::Report question{.kind = parking::Report::Kind::kQuestion,
+                           .terms = settings.present_terms()};
+  if (driver().gpu_uuid(question.condition.gpus[0].uuid.data(), gpu)) return std::nullopt;
+  const auto own_bytes = [&] {
+    return tracker_.status.gpus[gpu].tracked_bytes + tracker_.allocations.parked_bytes(gpu);
+  };
+  std::atomic<std::uint64_t>& capacity = capacities_[gpu];
+  std::optional<std::uint64_t> unsteady;
+  for (const auto deadline = now() + (capacity != 0 ? kLaterPatience : kFirstPatience);
+       now() < deadline; ::usleep(1000)) {
+    const Descriptor arbiter(settings.meeting.connect());
+    std::size_t free_bytes = 0;
+    std::size_t total_bytes = 0;
+    const auto before = ask(arbiter.get(), question);
+    if (!before || driver().memory_info(&free_bytes, &total_bytes)) continue;
+    const auto after = ask(arbiter.get(), question);
+    // Another user's job may have said anything.
+    unsteady = std::min(minus_or_zero(free_bytes + before->others_bytes, before->own_bytes),
+                        minus_or_zero(total_bytes, own_bytes()));
+    if (!after || before->version == 0 || after->version != before->version) continue;
+    capacity = *unsteady + own_bytes();
+    return unsteady;
+  }
+  if (capacity == 0 && unsteady) capacity = *unsteady + own_bytes();
+  return capacity != 0 ? std::optional(minus_or_zero(capacity, own_bytes())) : std::nullopt;
+}
+
+}  // namespace ckpt::tracker
