@@ -166,6 +166,7 @@ def test_ranks_on_several_gpus_leave_and_come_back_together(rig):
     rig.set("count", 3)
     job = rig.ranks(3, "weights", "collectives", prefix=[CKPT, "run", "--share", "--"])
     server = card.start(8, "--priority", "1")
+    time.sleep(0.5)  # for the ranks to say what they have lent
     assert request(server, "grow", int(request(server, "free")) // MIB - 2) == "ok"
     job.check()
     assert all(process["wakes"] >= 1 for process in card.status(job)["processes"])
@@ -248,6 +249,7 @@ def test_users_of_the_hosts_arbiter_cannot_outrank_each_other(rig, card):
     ]
     for job in jobs * 2:
         advances(job)
+    assert all(card.wakes(job) >= 1 for job in jobs)
     wait_until(lambda: f'uid="{NOBODY}"' in rig.path("host.prom").read_text(), "a count")
     assert not arbiters_of(rig.path(f"share-{NOBODY}"))
 

@@ -42,7 +42,9 @@ void Physical::open(unsigned gpu) {
   path = directory() / "dev" /
          ((is_on_host ? "nvidiactl-" : mapped_file_prefix(gpu)) + identity_of("self") + "-" +
           draft.substr(draft.size() - 6));
-  if (fd < 0 || ::flock(fd, LOCK_SH) != 0 || ::ftruncate(fd, static_cast<off_t>(bytes)) != 0 ||
+  // Other users must be able to see that it is in use.
+  if (fd < 0 || ::fchmod(fd, 0644) != 0 || ::flock(fd, LOCK_SH) != 0 ||
+      ::ftruncate(fd, static_cast<off_t>(bytes)) != 0 ||
       ::rename(draft.c_str(), path.c_str()) != 0) {
     std::abort();
   }

@@ -140,7 +140,10 @@ void JournalStore::close(const Journal& journal, Drafts& drafts) noexcept {
   for (const Path& freezer : journal.freezers) thaw(freezer);
   for (const Path& location : journal.locations()) drafts.clean_up(location, journal.id);
   if (journal.disposable) drafts.remove(journal.destination, journal.id);
-  if (!journal.suspension.empty()) drafts.remove(journal.source, journal.suspension);
+  if (!journal.suspension.empty()) {
+    drafts.clean_up(journal.source, journal.suspension);
+    drafts.remove(journal.source, journal.suspension);
+  }
   for (const char* suffix : {".work", ".journal.new", ".journal"})
     remove_tree(path_for(journal.root, suffix));
 }

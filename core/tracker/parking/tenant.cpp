@@ -20,6 +20,7 @@ using parking::Want;
 // A process is idle once it has made no use of the GPU for this long, and its work has finished.
 constexpr int kLookMs = 10;
 constexpr int kParkedLookMs = 50;
+constexpr std::chrono::milliseconds kLoanCountInterval(200);
 // A call that is out of memory waits this long for an arbiter to appear.
 constexpr std::chrono::seconds kArbiterPatience(10);
 // Each round frees twice as much beyond what the call seems to need.
@@ -95,17 +96,21 @@ void Tenant::run() {
   ::pthread_setname_np(::pthread_self(), "ckpt-tenant");
   adopt_this_thread();
   arbiter_seen_ = last_use_ = now();
-  for (Time next_look{};;) {
+  for (Time next_look{}, next_count{};;) {
     if (const int socket = new_commander_.exchange(-1); socket >= 0)
       reporter_.connect(Reporter::kCommander, Descriptor(socket));
     keep_in_touch();
     if (open_grant_ && (verdict_ != kGranted || now() > open_grant_->second))
       reporter_.answer(Reporter::kArbiter, std::exchange(open_grant_, {})->first, Answer::kDone);
     if (const std::unique_lock gpus = take_gpus()) {
-      const bool is_due = now() >= next_look;
-      if (is_due) {
+      if (now() >= next_look) {
         next_look = now() + std::chrono::milliseconds(kLookMs);
         watch_work();
+      }
+      if (tracker_.status.id != 0 && now() >= next_count) {
+        next_count = now() + kLoanCountInterval;
+        const std::lock_guard lock(tracker_.mutex);
+        count_unmovable();
       }
       if (verdict_ == kAsked || want() != Want::kNothing) measure();
       look_after_itself();

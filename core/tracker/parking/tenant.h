@@ -40,6 +40,7 @@ class Tenant {
   std::unique_lock<std::mutex> take_gpus();
   void watch_work();
   void measure();
+  void count_unmovable();
   Answer settle(const parking::Order& order);
   Answer park(Master master, const parking::Order& order);
   Failure load_kernels(std::chrono::milliseconds patience);

@@ -65,6 +65,20 @@ void Tenant::watch_work() {
   if (is_busy_) last_use_ = now();
 }
 
+void Tenant::count_unmovable() {
+  std::array<std::uint64_t, kGpusMax> movable{};
+  for (const auto& [allocation, address] : tracker_.allocations.movable()) {
+    if (!allocation->is_offered) movable[allocation->properties.gpu] += allocation->bytes;
+  }
+  for (std::size_t gpu = 0; gpu < kGpusMax; ++gpu) {
+    const bool has_context = tracker_.gpus[gpu].context != nullptr;
+    // Only what is lent stays so. The rest may just be between its making and its mapping.
+    const bool is_lasting = tracker_.status.id != 0 || !is_busy_ || !has_context;
+    const std::uint64_t tracked = tracker_.status.gpus[gpu].tracked_bytes;
+    unmovable_bytes_[gpu] = is_lasting ? tracked - (has_context ? movable[gpu] : 0) : 0;
+  }
+}
+
 void Tenant::measure() {
   const bool is_asking = verdict_ == kAsked || verdict_ == kPending;
   const std::lock_guard contexts(tracker_.contexts_mutex);
@@ -74,19 +88,11 @@ void Tenant::measure() {
     driver().gpu_uuid(uuids_[shortage_.gpu].data(), shortage_.gpu).ignore();
   }
   const bool is_known = !tracker_.gpus.describe();
-  std::array<std::uint64_t, kGpusMax> movable{};
-  for (const auto& [allocation, address] : tracker_.allocations.movable()) {
-    if (!allocation->is_offered) movable[allocation->properties.gpu] += allocation->bytes;
-  }
   for (std::size_t gpu = 0; gpu < kGpusMax; ++gpu) {
-    const GpuStatus& status = tracker_.status.gpus[gpu];
     const bool has_context = tracker_.gpus[gpu].context != nullptr;
-    free_bytes_[gpu] = is_known && has_context ? status.free_bytes : 0;
-    // Only what is lent stays so. The rest may just be between its making and its mapping.
-    const bool is_lasting = tracker_.status.id != 0 || !is_busy_ || !has_context;
-    unmovable_bytes_[gpu] =
-        is_lasting ? status.tracked_bytes - (has_context ? movable[gpu] : 0) : 0;
+    free_bytes_[gpu] = is_known && has_context ? tracker_.status.gpus[gpu].free_bytes : 0;
   }
+  count_unmovable();
   is_measured_ = true;
   if (verdict_ != kAsked) return;
   // The call has failed with this much free, whatever its arguments say.
