@@ -141,9 +141,10 @@ def test_a_parked_job_migrates_and_is_still_parked(rig, card):
     job = rig.job(tracked=True)
     server = rig.serve("--allow-restore")
     park(rig, job)
-    moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url())
+    log = rig.new_log()
+    moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--clone", "--stdout", log)
     job.reap()
-    arrived = rig.adopt(moved["pid"], job.log)
+    arrived = rig.adopt(moved["pid"], log)
     assert card.status(arrived)["state"] == "parked"
     rig.ckpt("resume", "--pid", arrived.pid)
     assert card.parked(arrived) == 0
