@@ -97,7 +97,8 @@ Turn::Surroundings Arbiter::surroundings_of(const Sharer& asker, Clock::time_poi
   Turn::Surroundings found{.is_known = now >= unknown_until_};
   for (const auto& job : jobs_) {
     if (job.get() == &asker) continue;
-    const bool is_ahead = place_of(*job) < place_of(asker) && job->holds_place(now);
+    const bool is_ahead =
+        place_of(*job) < place_of(asker) && (has_turn(*job) || job->holds_place());
     found.is_passing =
         found.is_passing || (is_ahead && overlap(job->needed_gpus(), asker.needed_gpus()));
     found.neighbours.push_back(

@@ -83,6 +83,8 @@ bool Sharer::has(std::uint32_t Condition::*quality) const {
                              [&](const auto& one) { return one->condition().*quality != 0; });
 }
 
+bool Sharer::is_silent() const { return !std::ranges::all_of(tenants_, &TenantLink::has_finished); }
+
 bool Sharer::is_stopped() const {
   return std::ranges::any_of(
       tenants_, [](const auto& one) { return status_or_blank(one->process().pid).state == 'T'; });

@@ -52,16 +52,16 @@ class Sharer {
   /// gets no slice, so that it cannot keep them waiting.
   void note_grant(Clock::duration cost, std::uint64_t taken, bool has_passed,
                   Clock::time_point now);
-  bool is_due(Clock::time_point now) const { return now >= next_try_ && !eviction_; }
+  bool is_due(Clock::time_point now) const {
+    return now >= next_try_ && !eviction_ && !is_silent();
+  }
   void put_off(Clock::time_point until) { next_try_ = until; }
-  /// It gets no turn for a while, since it has not answered.
-  void note_silence(Clock::time_point until) { next_try_ = silent_until_ = until; }
-  /// Whether others have to wait behind it.
-  bool holds_place(Clock::time_point now) const { return !is_hopeless && now >= silent_until_; }
+  /// Whether others have to wait behind it. For one that is not in a turn.
+  bool holds_place() const { return !is_hopeless && !is_silent(); }
 
   Standing standing(const Sharer& asker, bool is_ahead_of_asker, Clock::time_point now) const;
   bool is_stuck(Clock::time_point now) const {
-    return declines_ >= kStuckAt && now < spared_until_;
+    return declines_ >= kStuckAt && (now < spared_until_ || is_silent());
   }
   /// Without `bytes`, all of it.
   void evict(std::optional<BytesByGpu> bytes, bool only_if_idle, Clock::time_point now);
@@ -74,8 +74,10 @@ class Sharer {
   bool is_hopeless = false;
 
  private:
-  static constexpr unsigned kStuckAt = 4;
+  static constexpr unsigned kStuckAt = 3;
 
+  /// Some order has had no answer.
+  bool is_silent() const;
   Clock::duration slice() const;
   void end_eviction(Clock::time_point now);
 
@@ -86,7 +88,6 @@ class Sharer {
 
   std::optional<Clock::time_point> waiting_since_;
   Clock::time_point next_try_;
-  Clock::time_point silent_until_;
   Clock::time_point last_grant_;
   Clock::time_point slice_start_;
   Clock::duration swap_time_{};

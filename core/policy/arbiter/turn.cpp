@@ -13,7 +13,6 @@ using OrderKind = parking::Order::Kind;
 
 constexpr Clock::duration kMeasurePatience = 2s;
 constexpr Clock::duration kRetryInterval = 10ms;
-constexpr Clock::duration kRestAfterSilence = 2s;
 // A save is over long before, and a job that a dead command has left paused may stay so.
 constexpr Clock::duration kPatienceWithPaused = 2min;
 
@@ -39,11 +38,7 @@ bool Turn::has_answers() const { return std::ranges::all_of(tenants_, &TenantLin
 
 bool Turn::advance(const std::function<Surroundings()>& look_around, Clock::time_point now) {
   if (stage_ == Stage::kEvicting) return await_victims(now);
-  if (!has_answers()) {
-    if (now < deadline_ && !asker_->is_stopped()) return true;
-    asker_->note_silence(now + kRestAfterSilence);
-    return false;
-  }
+  if (!has_answers()) return now < deadline_ && !asker_->is_stopped();
   if (stage_ == Stage::kMeasuring) return decide(look_around(), now);
   finish(now);
   return false;

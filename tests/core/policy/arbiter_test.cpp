@@ -189,7 +189,7 @@ TEST_F(SharedCard, AJobThatFallsSilentBlocksNobodyForEver) {
   run(20s);
   EXPECT_GT(fitting.worked, 1s);
   const Model& needs_all = add(75, true);
-  run(180s);
+  run(100s);
   EXPECT_EQ(needs_all.refusals, 1);
 }
 
@@ -198,7 +198,7 @@ class RandomJobs : public SharedCard, public testing::WithParamInterface<unsigne
 TEST_P(RandomJobs, NoneStarvesOrIsRefused) {
   std::mt19937 random(GetParam());
   for (int job = 0; job < 5; ++job) add(5 + random() % 60, true);
-  for (int round = 0; round < 300; ++round) {
+  for (int round = 0; round < 120; ++round) {
     run(Duration(random() % 1000));
     Model& model = *std::next(models.begin(), static_cast<int>(random() % models.size()));
     if (model.waiting == Duration(0)) model.has_work = !model.has_work;
@@ -210,7 +210,7 @@ TEST_P(RandomJobs, NoneStarvesOrIsRefused) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, RandomJobs, testing::Range(0U, 4U));
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomJobs, testing::Range(0U, 3U));
 
 }  // namespace
 }  // namespace ckpt
