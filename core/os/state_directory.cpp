@@ -19,6 +19,11 @@ Path lock_path(const std::string& name) { return state_directory() / (name + kEx
 Path state_directory() { return overridden_or("/run/ckpt"); }
 Path cache_directory() { return overridden_or("/var/cache/ckpt"); }
 
+Path host_cache_directory() {
+  const std::string chosen = setting("CKPT_CACHE_DIR");
+  return chosen.empty() ? "/var/cache/ckpt" : chosen;
+}
+
 std::optional<HostLock> HostLock::try_acquire(const std::string& name) {
   make_private_directory(state_directory());
   std::optional<LockFile> file = LockFile::try_acquire(lock_path(name));

@@ -12,6 +12,9 @@ namespace ckpt {
 Path state_directory();
 /// For what should outlast a reboot: $CKPT_STATE_DIR, or /var/cache/ckpt. Not created.
 Path cache_directory();
+/// For what belongs to the host, whichever set of jobs a command is for: $CKPT_CACHE_DIR, or
+/// /var/cache/ckpt. Not created.
+Path host_cache_directory();
 
 /// An exclusive lock among this host's ckpt processes. It ends with its holder.
 class HostLock {

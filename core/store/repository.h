@@ -84,6 +84,13 @@ class Repository {
 
   /// Its committed snapshots whose names start with `prefix`, by name. It reads little of each.
   virtual std::vector<Listing> list(const std::string& prefix) = 0;
+  /// What list() would say of that one snapshot, if it is there and whole.
+  virtual std::optional<Summary> look_up(const std::string& name) {
+    for (Listing& one : list(name)) {
+      if (one.name == name && one.problem.empty()) return std::move(one.summary);
+    }
+    return std::nullopt;
+  }
   /// Checks the manifest, the index and the packs' sizes. Refuses a name that has no snapshot.
   virtual Snapshot open(const std::string& name, Trust trust) = 0;
   /// Where a snapshot's records come before its index, as in a pipe, passes them to `sink` as they

@@ -95,8 +95,14 @@ void Commands::add_save(const std::optional<service::SaveJob>& given) {
 void Commands::add_other_job_commands() {
   add_command<service::RestoreJob>(
       "Start a saved job again, and print its PID", "ckpt restore --from /nvme/snap",
-      [](CLI::App& app, service::RestoreJob& verb) {
+      [this](CLI::App& app, service::RestoreJob& verb) {
+        service::Settings& settings = invocation_.request.settings;
         add(app, "--from", verb.from, "The snapshot, or a series")->required();
+        add(app, "--cache", settings.cache,
+            "Keep what comes from a bucket or a peer here, for the next restore");
+        add(app, "--cache-size", settings.cache_bytes,
+            "The most that the cache may take (default: half of its file system)",
+            cli::size_syntax());
         add(app, "--restore-files", verb.replaces_files,
             "Put back the saved files that differ, and move aside what is there");
         add(app, "--wait", verb.redirections.share_input,

@@ -16,10 +16,12 @@ namespace {
 using Json = nlohmann::json;
 using Entry = TenantSettings::Entry;
 
-constexpr std::array<std::string_view, 7> kOwnVariables = {TenantSettings::kKeyVariable,
+constexpr std::array<std::string_view, 9> kOwnVariables = {TenantSettings::kKeyVariable,
                                                            "CKPT_KEY_FILE",
                                                            "CKPT_STATE_DIR",
                                                            "CKPT_CACHE_DIR",
+                                                           "CKPT_CACHE_SNAPSHOTS",
+                                                           "CKPT_CACHE_SIZE",
                                                            "CKPT_CRIU",
                                                            "CKPT_RUNC",
                                                            "CKPT_NO_TRIAL"};

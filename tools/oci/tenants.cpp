@@ -7,6 +7,7 @@
 
 #include "core/base/log.h"
 #include "core/encryption/key.h"
+#include "core/os/state_directory.h"
 #include "core/store/location.h"
 #include "tools/oci/tenant_settings.h"
 
@@ -15,6 +16,7 @@ namespace {
 
 constexpr const char* kSettingsDirectory = "/etc/ckpt";
 constexpr const char* kFileName = "tenants.json";
+constexpr const char* kCacheVariable = "CKPT_CACHE_SNAPSHOTS";
 constexpr const char* kDefaults = R"({"*": {"locations": ["/var/lib/ckpt-pods/{namespace}"]}})";
 
 TenantSettings settings_in(const Path& file) {
@@ -69,6 +71,7 @@ Tenant Tenant::of(const std::string& name) {
   if (!is_namespace_name(name)) return {name};
   const TenantSettings::Entry entry = settings_of_node().entry_for(name);
   Tenant tenant{name, {}, entry.environment};
+  tenant.environment.try_emplace(kCacheVariable, host_cache_directory() / "pods" / name);
   for (const std::string& text : entry.locations) {
     if (const auto location = parse_location(text)) tenant.locations.push_back(location->address());
   }
@@ -99,7 +102,10 @@ bool Tenant::has_key() const { return environment.contains(TenantSettings::kKeyV
 
 bool Tenant::is_exposed_by(const Path& source) const {
   const std::string real = parse_path(source).value_or(source);
-  return std::ranges::any_of(locations, [&](const std::string& top) {
+  std::vector<std::string> places = locations;
+  if (const auto cache = environment.find(kCacheVariable); cache != environment.end())
+    places.push_back(parse_path(cache->second).value_or(""));
+  return std::ranges::any_of(places, [&](const std::string& top) {
     return top.starts_with('/') &&
            (real == "/" || lies_within(top, real) || lies_within(real, top));
   });

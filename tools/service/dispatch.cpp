@@ -73,8 +73,10 @@ void carry_out(const Wiring& wiring, RestoreJob verb) {
   // A link that is being mended shows no progress.
   if (!verb.timeout)
     verb.timeout = std::max<Duration>(std::chrono::seconds(60), wiring.settings.peer_timeout);
-  use_source(wiring, verb.from,
-             [&](const SnapshotRef& source) { restore(wiring, source, verb, verb.site); });
+  use_source(wiring, verb.from, [&](const SnapshotRef& source) {
+    const auto run = [&] { restore(wiring, source, verb, verb.site); };
+    wiring.cache != nullptr ? wiring.cache->with_copies(run) : run();
+  });
 }
 
 void carry_out(const Wiring& wiring, const SuspendJob& verb) {

@@ -63,6 +63,7 @@ void wire_and_run(const Request& request, Monitor& monitor, Result& result) {
              Privileges::current(), settings, result.report},
             settings,
             places.disks(),
+            places.cache(),
             result},
            request.verb);
 }

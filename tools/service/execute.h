@@ -10,6 +10,7 @@ namespace ckpt::service {
 struct Wiring : Context {
   const Settings& settings;
   LocalStorage& disks;
+  SnapshotCache* cache;  ///< May be null.
   Result& result;
 };
 

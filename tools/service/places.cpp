@@ -22,7 +22,14 @@ HostPlaces::HostPlaces(Pipeline& pipeline, const Request& request)
       encryption_(pipeline, settings_.encrypt_key,
                   {.plain = std::ranges::count(settings_.allowed, ErrorId::kNotEncrypted) > 0,
                    .renamed = std::ranges::count(settings_.allowed, ErrorId::kRenamed) > 0}),
-      encrypted_drafts_(encryption_.around(disks_)) {}
+      encrypted_drafts_(encryption_.around(disks_)) {
+  if (request.is<RestoreJob>() && settings_.cache)
+    cache_.emplace(disks_, pipeline, *settings_.cache, settings_.cache_bytes);
+}
+
+std::shared_ptr<Repository> HostPlaces::with_cache(std::shared_ptr<Repository> remote) {
+  return cache_ ? cached(std::move(remote), *cache_) : remote;
+}
 
 std::shared_ptr<Repository> HostPlaces::with_encryption(std::shared_ptr<Repository> stored) const {
   return leaves_envelopes_shut() ? stored : encryption_.around(std::move(stored));
@@ -31,7 +38,7 @@ std::shared_ptr<Repository> HostPlaces::with_encryption(std::shared_ptr<Reposito
 std::shared_ptr<Repository> HostPlaces::repository_at(const Location& folder) {
   using enum Location::Kind;
   if (folder.kind == kPeer) return reach(folder.peer).snapshots;
-  return with_encryption(folder.kind == kBucket ? bucket_at(folder)
+  return with_encryption(folder.kind == kBucket ? with_cache(bucket_at(folder))
                          : folder.kind == kPipe ? pipe()
                                                 : directory_repository(disks_, folder.directory));
 }
@@ -41,7 +48,7 @@ Peer HostPlaces::reach(const PeerAddress& address) {
   PeerAddress current = address;
   if (credentials_.key_file && !address.key_file.empty()) current.key_file = *credentials_.key_file;
   const Peer peer = make_remote_peer(current, pipeline_, settings_.peer_timeout);
-  return {with_encryption(peer.snapshots), peer.migrations};
+  return {with_encryption(with_cache(peer.snapshots)), peer.migrations};
 }
 
 std::shared_ptr<Repository> HostPlaces::bucket_at(const Location& folder) const {

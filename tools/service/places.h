@@ -2,7 +2,7 @@
 
 #include "core/encryption/encryption.h"
 #include "core/store/places.h"
-#include "io/local_storage.h"
+#include "io/snapshot_cache.h"
 #include "tools/service/request.h"
 
 namespace ckpt::service {
@@ -17,8 +17,11 @@ class HostPlaces final : public Places {
   Drafts& drafts() { return leaves_envelopes_shut() ? disks_ : *encrypted_drafts_; }
   /// Without encryption, for a server's RequestHandler.
   LocalStorage& disks() { return disks_; }
+  /// Null unless the verb has one.
+  SnapshotCache* cache() { return cache_ ? &*cache_ : nullptr; }
 
  private:
+  std::shared_ptr<Repository> with_cache(std::shared_ptr<Repository> remote);
   std::shared_ptr<Repository> repository_at(const Location& folder) override;
   std::shared_ptr<Repository> with_encryption(std::shared_ptr<Repository> stored) const;
   std::shared_ptr<Repository> bucket_at(const Location& folder) const;
@@ -30,6 +33,7 @@ class HostPlaces final : public Places {
   const Request& request_;
   const Settings& settings_;
   LocalStorage disks_;
+  std::optional<SnapshotCache> cache_;
   const Encryption encryption_;
   const std::unique_ptr<Drafts> encrypted_drafts_;
 };

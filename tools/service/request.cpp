@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/base/log.h"
 #include "core/base/ranges.h"
 #include "core/resources/identity/identity.h"
 
@@ -109,6 +110,15 @@ void Request::apply_environment() {
     settings.encrypt_key = key_in(settings.encrypt_key_file.value_or(""));
   }
   if (const Path path = setting("CKPT_CRIU"); !settings.criu && !path.empty()) settings.criu = path;
+  if (const Path path = setting("CKPT_CACHE_SNAPSHOTS"); !settings.cache && !path.empty())
+    settings.cache = std::filesystem::absolute(path);
+  if (const std::string size = setting("CKPT_CACHE_SIZE"); !settings.cache_bytes && !size.empty()) {
+    settings.cache_bytes = parse_size(size);
+    if (!settings.cache_bytes) {
+      throw Error(Outcome::kUsage, fmt::format("CKPT_CACHE_SIZE is \"{}\"", printable(size)),
+                  "Give a size, such as 200GiB.");
+    }
+  }
   if (!settings.visible_gpus)
     settings.visible_gpus = parse_visible_gpus(std::getenv("CUDA_VISIBLE_DEVICES"));
 }

@@ -151,6 +151,8 @@ struct Settings : Tuning {
   Duration peer_timeout = std::chrono::seconds(60);
   std::optional<Path> encrypt_key_file;
   std::optional<Key> encrypt_key;  ///< Read once, since the file may be a pipe.
+  std::optional<Path> cache;       ///< For what a restore reads from a bucket or a peer.
+  std::optional<std::uint64_t> cache_bytes;
   std::optional<Path> metrics_file;
   std::optional<Path> trace;
   Hooks hooks;
@@ -171,8 +173,7 @@ struct Request {
   /// A snapshot goes to standard output, which is then no place for anything else.
   bool writes_to_pipe() const;
 
-  /// Fills in the settings that were not given from CKPT_KEY_FILE, CKPT_ENCRYPT_KEY, CKPT_CRIU and
-  /// CUDA_VISIBLE_DEVICES, and reads the encryption key.
+  /// Fills in the settings that were not given from their variables, and reads the encryption key.
   void apply_environment();
 
   /// Throws a kUsage error for options that exceed a limit, or make no sense together.

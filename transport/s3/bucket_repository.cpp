@@ -47,6 +47,12 @@ class BucketRepository final : public Repository {
     return listed;
   }
 
+  std::optional<Summary> look_up(const std::string& name) override {
+    Listing found = look_at(name);
+    if (found.name.empty() || !found.problem.empty()) return std::nullopt;
+    return std::move(found.summary);
+  }
+
   Snapshot open(const std::string& name, Trust /*trust*/) override {
     return open_folder(folder_of(name));
   }

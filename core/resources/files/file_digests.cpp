@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "core/base/log.h"
+#include "core/os/state_directory.h"
 #include "core/resources/files/file_times.h"
 
 namespace ckpt {
@@ -11,11 +12,7 @@ namespace {
 
 constexpr std::size_t kEntriesMax = 16384;
 
-// Not where CKPT_STATE_DIR says: it belongs to the host, whichever set of jobs a command is for.
-Path cache_file() {
-  const std::string chosen = setting("CKPT_CACHE_DIR");
-  return Path(chosen.empty() ? "/var/cache/ckpt" : chosen) / "digests-2";
-}
+Path cache_file() { return host_cache_directory() / "digests-2"; }
 
 struct stat status_of(const FileToRead& file) {
   return stat_of(file.fd.get());

@@ -65,6 +65,8 @@ class Checking(Placing, total=False):
 
 class Restoring(Placing, total=False):
     timeout: Duration | None
+    cache: Location | None
+    cache_size: int | str | None
 
 
 class Migrating(Placing, total=False):
