@@ -62,7 +62,7 @@ bool Arbiter::has_work() const {
 Arbiter::Queue Arbiter::queue(Clock::time_point now) const {
   Queue waiting = jobs_;
   std::erase_if(waiting, [](const auto& job) { return !job->waiting_since(); });
-  std::ranges::stable_sort(waiting, {}, [&](const auto& job) {
+  std::ranges::sort(waiting, {}, [&](const auto& job) {
     return std::pair(!job->is_in_slice(now), job->waiting_since());
   });
   Queue ordered;

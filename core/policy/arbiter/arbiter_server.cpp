@@ -33,7 +33,7 @@ LockFile lock_for(const Path& socket) {
 
 }  // namespace
 
-ArbiterServer::ArbiterServer(Path socket, Scope scope, Count count)
+ArbiterServer::ArbiterServer(const Path& socket, Scope scope, Count count)
     : socket_(std::filesystem::absolute(socket)),
       scope_(scope),
       count_(std::move(count)),

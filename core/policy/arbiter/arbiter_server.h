@@ -20,7 +20,7 @@ class ArbiterServer {
   using Count = std::function<void(const std::function<void(Metrics&)>&)>;
 
   /// Refuses if another is at `socket`.
-  ArbiterServer(Path socket, Scope scope, Count count);
+  ArbiterServer(const Path& socket, Scope scope, Count count);
   ArbiterServer(const ArbiterServer&) = delete;
   ArbiterServer& operator=(const ArbiterServer&) = delete;
   ~ArbiterServer();

@@ -44,7 +44,7 @@ std::uint64_t movable_on(const parking::Uuid& gpu, const Neighbour& neighbour) {
 }  // namespace
 
 Levy levy_for(const Sharer& asker, std::vector<Neighbour> neighbours, Clock::time_point now) {
-  std::ranges::stable_sort(neighbours, {}, [&](const Neighbour& one) {
+  std::ranges::sort(neighbours, {}, [&](const Neighbour& one) {
     // Of those at work, the ones that it outranks go before its equals.
     return std::tuple(one.standing, -one.job->idle_time(now), !one.job->waiting_since(),
                       !asker.outranks(*one.job));
