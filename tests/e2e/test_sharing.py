@@ -5,11 +5,12 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
 
-from harness import process_state, script, wait_until
+from harness import descendants, process_state, script, wait_until
 from rig import CKPT, REAL_GPU
 from tenants import MIB, NOBODY, Card, arbiters_of, as_user, request
 
@@ -151,6 +152,7 @@ def test_a_stopped_job_gives_way_and_stays_stopped(rig, card):
 def test_a_job_comes_back_to_a_gpu_that_another_has_filled(rig, card, verbs):
     first = card.start(192)
     digest = request(first, "digest")
+    request(first, "retitle")
     rig.stop(first) if "save" in verbs else rig.ckpt("suspend", "--pid", first.pid)
     second = card.start(256)
     others = request(second, "digest")
@@ -172,6 +174,85 @@ def test_ranks_on_several_gpus_leave_and_come_back_together(rig):
     assert all(process["wakes"] >= 1 for process in card.status(job)["processes"])
     request(server, "ask")
     job.check()
+
+
+@pytest.mark.simulated
+def test_no_neighbour_allocates_while_the_driver_restores_a_job(rig, card):
+    """The driver would lose the job if that took its room."""
+    first, second = card.start(8), card.start(8)
+    rig.ckpt("suspend", "--pid", first.pid)
+    rig.set("copy-delay-us", 200_000)
+    resume = rig.spawn("resume", "--pid", first.pid)
+    wait_until(lambda: "Restore" in rig.driver_calls(), "the driver's restore")
+    assert request(second, "grow", 8) == "ok"
+    assert "Unlock" in rig.driver_calls()[rig.driver_calls().index("Restore") :]
+    assert resume.wait(60) == 0
+
+
+@pytest.mark.simulated
+def test_memory_that_was_made_before_it_was_mapped_can_be_parked(rig, card):
+    first, second = card.start(192), card.start(8)
+    digest = request(first, "digest")
+    assert request(second, "expand", 208) == "ok"
+    assert request(first, "digest") == digest
+
+
+@pytest.mark.simulated
+def test_a_job_that_has_taken_all_that_it_may_still_wakes_beside_a_later_one(rig):
+    card = Card(rig, room=1920)
+    first = card.start(8)
+    assert request(first, "grow", int(request(first, "free")) // MIB) == "ok"
+    assert request(first, "grow", 8) == "error 2"
+    digest = request(first, "digest")
+    request(card.start(128), "ask")
+    assert card.parked(first) > 0
+    assert request(first, "digest") == digest
+
+
+@pytest.mark.simulated
+def test_a_job_that_cannot_wake_says_why(rig, card):
+    job = card.start(128, "--idle", "200ms")
+    wait_until(lambda: card.parked(job) >= 128, "the job to be parked")
+    rig.leave_free(32 * MIB)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        answer = threads.submit(request, job, "ask")
+        wait_until(lambda: "see nvidia-smi" in job.log.read_text(), "a message")
+        rig.set("occupied", 0)
+        assert answer.result()
+
+
+@pytest.mark.simulated
+def test_a_job_that_runs_out_of_memory_within_a_capture_goes_first(rig, card):
+    first, second = card.start(128), card.start(128)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        captured = threads.submit(request, first, "capture", 128, rig.path("go"))
+        wait_until(lambda: first.lines("capturing"), "the capture")
+        grown = threads.submit(request, second, "grow", 128)
+        card.wait_for(second, "waiting")
+        rig.path("go").touch()
+        assert captured.result() == grown.result() == "ok"
+
+
+def test_a_job_wakes_although_its_arbiter_is_stopped(rig, card):
+    job = card.start(64, "--idle", "300ms")
+    digest = request(job, "digest")
+    wait_until(lambda: card.parked(job) >= 64, "the job to be parked")
+    for pid in arbiters_of(card.directory):
+        os.kill(pid, signal.SIGSTOP)
+    assert request(job, "digest") == digest
+
+
+def test_the_arbiter_is_not_saved_with_a_job_that_adopts_orphans(rig, card):
+    adopt = "import ctypes, os, sys; ctypes.CDLL(None).prctl(36, 1)\n"
+    adopt += "os.execv(sys.argv[1], sys.argv[1:])"
+    first = card.start(64, prefix=[sys.executable, "-c", adopt])
+    digest = request(first, "digest")
+    assert set(arbiters_of(card.directory)) < set(descendants(first.pid))
+    rig.stop(first)
+    second = card.start(64)
+    rig.restore()
+    assert request(first, "digest") == digest
+    assert request(second, "ask")
 
 
 def test_the_arbiter_ends_after_the_last_job_and_holds_nothing_of_it(rig, card):

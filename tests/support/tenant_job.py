@@ -142,6 +142,42 @@ class Tenant:
             return f"error {error}"
         return "ok"
 
+    def expand(self, mebibytes: str) -> str:
+        """As PyTorch's expandable segments do: it makes all the pieces before it maps one."""
+        cuda, size, zero = self._gpu.cuda, ctypes.c_size_t(BLOCK), ctypes.c_uint64()
+        handles = [ctypes.c_uint64() for _ in range(int(mebibytes) * MIB // BLOCK)]
+        on_device, readable = (ctypes.c_int * 8)(1, 0, 1), (ctypes.c_int * 3)(1, 0, 3)
+        for handle in handles:
+            assert cuda.cuMemCreate(ctypes.byref(handle), size, on_device, zero) == 0
+        for handle in handles:
+            place = ctypes.c_uint64()
+            assert cuda.cuMemAddressReserve(ctypes.byref(place), size, zero, zero, zero) == 0
+            assert cuda.cuMemMap(place, size, zero, handle, zero) == 0
+            assert cuda.cuMemSetAccess(place, size, readable, ctypes.c_size_t(1)) == 0
+        return "ok"
+
+    def capture(self, mebibytes: str, trigger: str) -> str:
+        """Grows within the capture of a graph, once the file `trigger` exists."""
+        cuda, stream, graph = self._gpu.cuda, ctypes.c_void_p(), ctypes.c_void_p()
+        assert cuda.cuStreamCreate(ctypes.byref(stream), 1) == 0
+        assert cuda.cuStreamBeginCapture_v2(stream, 2) == 0
+        say("capturing")
+        while not os.path.exists(trigger):
+            time.sleep(0.005)
+        size = ctypes.c_size_t(int(mebibytes) * MIB)
+        code = cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), size)
+        assert cuda.cuStreamEndCapture(stream, ctypes.byref(graph)) == 0
+        return f"error {code}" if code else "ok"
+
+    def retitle(self) -> str:
+        """Writes over its first environment, as setproctitle does."""
+        with open("/proc/self/stat") as file:
+            start, end = map(int, file.read().rpartition(")")[2].split()[47:49])
+        for name, value in os.environ.items():
+            os.putenv(name, value)
+        ctypes.memset(start, 0, end - start)
+        return "ok"
+
     def shrink(self) -> str:
         self._gpu.free(self._spare.pop())
         return "ok"

@@ -43,7 +43,7 @@ std::optional<int> run_as_own_arbiter() {
   sigset_t none;
   sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
-  ::prctl(PR_SET_NAME, "ckpt-arbiter");
+  ::prctl(PR_SET_NAME, parking::kArbiterName);
   if (::chdir("/") != 0 || !parking::make_own_directory(directory.c_str())) return 1;
   ArbiterServer(directory / parking::kSocketName, ArbiterServer::Scope::kUser,
                 count_in(directory / "metrics.prom"))

@@ -87,14 +87,22 @@ tracker::Status TrackerLink::status() const {
   }
 }
 
-std::optional<parking::Condition> TrackerLink::condition() const {
-  const auto address = find_symbol(id_.pid, base_, parking::kConditionSymbol);
-  parking::Condition condition;
-  if (!address ||
-      !try_read_remote(id_.pid, *address, std::as_writable_bytes(std::span(&condition, 1)))) {
+template <typename Value>
+std::optional<Value> TrackerLink::value_of(const char* symbol) const {
+  const auto address = find_symbol(id_.pid, base_, symbol);
+  Value value{};
+  if (!address || !try_read_remote(id_.pid, *address, std::as_writable_bytes(std::span(&value, 1))))
     return std::nullopt;
-  }
-  return condition;
+  return value;
+}
+
+std::optional<parking::Condition> TrackerLink::condition() const {
+  return value_of<parking::Condition>(parking::kConditionSymbol);
+}
+
+std::string TrackerLink::home() const {
+  const auto home = value_of<parking::Home>(parking::kHomeSymbol).value_or(parking::Home());
+  return {home.data(), ::strnlen(home.data(), home.size())};
 }
 
 std::vector<tracker::Partner> TrackerLink::partners() const {

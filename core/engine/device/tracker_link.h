@@ -55,6 +55,8 @@ class TrackerLink {
   tracker::Status status() const;
   /// Nothing if the tracker cannot park.
   std::optional<parking::Condition> condition() const;
+  /// See parking::Home.
+  std::string home() const;
   /// As they are while the job runs, some may be just coming or going.
   std::vector<tracker::Partner> partners() const;
   /// Waits until the session of another ckpt, such as one that has died, is over.
@@ -83,6 +85,8 @@ class TrackerLink {
   TrackerLink(const CudaProcess& process, std::uint64_t base, std::uint64_t status)
       : id_(process.id), driver_thread_(process.driver_thread), base_(base), status_(status) {}
   void connect();
+  template <typename Value>
+  std::optional<Value> value_of(const char* symbol) const;
   std::uint64_t visit_address() const { return status_ + offsetof(tracker::Status, has_visitor); }
   Error failure_of(const tracker::Reply& reply) const;
 

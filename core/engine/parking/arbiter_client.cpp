@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <csignal>
+
+#include "core/engine/device/tracker_link.h"
 #include "core/os/subprocess.h"
 #include "core/tracker/message.h"
 #include "core/tracker/parking/meeting.h"
@@ -11,20 +14,22 @@ namespace {
 
 // A neighbour that still runs may take some of the room before the job does.
 constexpr int kClaimRounds = 3;
-// The arbiter has a claim measure the GPUs every few milliseconds, unless others are moving.
-constexpr Duration kArbiterSilenceMax = std::chrono::minutes(2);
+constexpr Duration kArbiterSilenceMax = std::chrono::seconds(10);
 constexpr Duration kListPatience = std::chrono::seconds(2);
+
+std::string home_of(pid_t pid) {
+  const std::optional<TrackerLink> tracker = TrackerLink::find({status_or_blank(pid).id});
+  return tracker ? tracker->home() : "";
+}
 
 // The job names only a directory, in which the arbiter must be its user's. Root must not speak
 // for it to anyone else.
 UniqueFd connect_for(pid_t pid) {
   const auto user = static_cast<uid_t>(keyed_number(proc_path(pid, "status"), "Uid").value_or(0));
-  const std::string chosen = variable_of(pid, parking::variable::kDirectory).value_or("");
-  std::string directory = chosen;
+  const std::string directory = proc_path(pid, "root").string() + home_of(pid);
   const auto look_up = [&](std::string_view name) {
     return name == parking::variable::kDirectory ? directory.c_str() : std::getenv(name.data());
   };
-  directory = proc_path(pid, "root").string() + parking::Meeting(user, look_up).directory.data();
   return UniqueFd(parking::Meeting(user, look_up).connect());
 }
 
@@ -54,7 +59,19 @@ parking::Condition wanting(const std::vector<GpuUse>& needs, const Inventory& in
 
 }  // namespace
 
-bool shares_gpus(pid_t pid) { return variable_of(pid, parking::variable::kJob).has_value(); }
+bool shares_gpus(pid_t pid) { return !home_of(pid).empty(); }
+
+void end_arbiters_among(const std::vector<pid_t>& processes) {
+  for (const pid_t pid : processes) {
+    const ProcessId id = status_or_blank(pid).id;
+    if (read_text(proc_path(pid, "comm")) != std::string(parking::kArbiterName) + "\n" ||
+        !variable_of(pid, parking::variable::kArbiterOf)) {
+      continue;
+    }
+    send_signal(id, SIGKILL);
+    poll_until([&] { return !is_alive(id); }, "the job's arbiter to end", {}, Duration(1));
+  }
+}
 
 UniqueFd claim_gpu_room(GpuHost& host, pid_t pid, const std::vector<GpuUse>& needs,
                         const Cancellation& cancellation) {
@@ -64,14 +81,13 @@ UniqueFd claim_gpu_room(GpuHost& host, pid_t pid, const std::vector<GpuUse>& nee
   bool is_granted = false;
   for (int rounds = 0; arbiter;) {
     const Inventory inventory = host.inventory();
-    const bool has_room = inventory.shortages(needs).empty();
-    if (has_room || (is_granted && ++rounds == kClaimRounds)) break;
+    if (is_granted && (inventory.shortages(needs).empty() || ++rounds == kClaimRounds)) break;
     report.condition = wanting(needs, inventory);
     tracker::send_message(arbiter.get(), report);
     const auto order =
         next_message<parking::Order>(arbiter.get(), kArbiterSilenceMax, cancellation);
     if (!order || order->kind == Kind::kRefuse) return {};
-    report.order = order->number;
+    if (order->kind != Kind::kWait) report.order = order->number;
     is_granted = order->kind == Kind::kGrant;
   }
   // A grant that is not answered keeps the turn.

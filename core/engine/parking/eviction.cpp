@@ -1,7 +1,5 @@
 #include "core/engine/parking/eviction.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "core/os/host.h"
@@ -17,11 +15,12 @@ constexpr unsigned kPatienceStepsMax = 4;
 // For loading the kernels and hashing, on a host that is busy.
 constexpr Duration kTimeToAnswer = std::chrono::seconds(5);
 
-}  // namespace
-
+// At worst, to a slow disk.
 Duration time_to_move(std::uint64_t bytes) {
   return std::chrono::seconds(20 + bytes / (50 * kMiB));
 }
+
+}  // namespace
 
 Eviction::Eviction(Tenants tenants, Terms terms, Clock::time_point now)
     : tenants_(std::move(tenants)),
@@ -57,8 +56,11 @@ void Eviction::settle(Clock::time_point now) {
 
 // Half, since the job and its neighbours may grow, and pinned memory is never reclaimed.
 std::uint64_t Eviction::ram_for(const TenantLink& tenant) const {
-  const pid_t pid = tenant.process().pid != 0 ? tenant.process().pid : ::getpid();
-  return std::min(tenant.report().terms.host_bytes / tenants_.size(),
+  const pid_t pid = tenant.process().pid;
+  const std::uint64_t allowed = tenant.report().terms.host_bytes;
+  // Nothing here tells the memory limit of a process in another container.
+  if (pid == 0) return allowed == UINT64_MAX ? 0 : allowed / tenants_.size();
+  return std::min(allowed / tenants_.size(),
                   (spare_memory(pid) / tenants_.size() + tenant.condition().ram_bytes) / 2);
 }
 

@@ -51,7 +51,4 @@ class Eviction {
   Duration time_to_leave_{};
 };
 
-/// How long it may take at worst to move that much between a GPU and a slow disk.
-Duration time_to_move(std::uint64_t bytes);
-
 }  // namespace ckpt

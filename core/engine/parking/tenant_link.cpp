@@ -62,6 +62,11 @@ void TenantLink::send(parking::Order order) {
   tracker::send_message(socket_.get(), order);
 }
 
+void TenantLink::reassure() const {
+  if (has_finished() && condition().want != parking::Want::kNothing)
+    tracker::send_message(socket_.get(), parking::Order{parking::Order::Kind::kWait});
+}
+
 std::optional<parking::Answer> TenantLink::answer() const {
   if (is_gone_) return parking::Answer::kDone;
   return report_.order == orders_ ? std::optional(report_.answer) : std::nullopt;

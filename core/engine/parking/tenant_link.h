@@ -35,6 +35,8 @@ class TenantLink {
   std::uint64_t changes() const { return changes_; }
 
   void send(parking::Order order);
+  /// Sends kWait, unless that would end a wait for memory or pile up.
+  void reassure() const;
   /// To the last order, once it has come. One that has gone has nothing left to do.
   std::optional<parking::Answer> answer() const;
   bool has_finished() const { return answer() && answer() != parking::Answer::kUnderWay; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/engine/parking/arbiter_client.h"
 #include "core/gpu/device_users.h"
 #include "core/job/preflight/save_checks.h"
 
@@ -43,6 +44,7 @@ void ProcessDump::start_criu() {
 // Nor can it keep the kernel from delivering between the job's sockets while it reads them.
 void ProcessDump::freeze_with_retries(ChunkStore& store, std::vector<StreamInfo>& streams) {
   for (int tries = 1;; ++tries) {
+    end_arbiters_among(process_tree(journal_.root));
     // Workers may have been forked meanwhile. Any from now on inherit no devices.
     refresh_processes(context_, survey_);
     prepare_processes();

@@ -70,6 +70,10 @@ Arbiter::Queue Arbiter::queue(Clock::time_point now) const {
     ordered.insert(
         std::ranges::find_if(ordered, [&](const auto& one) { return job->outranks(*one); }), job);
   }
+  Queue first = ordered;
+  std::erase_if(first, [](const auto& job) { return !job->is_in_the_way(); });
+  std::erase_if(ordered, [](const auto& job) { return job->is_in_the_way(); });
+  ordered.insert(ordered.begin(), first.begin(), first.end());
   return ordered;
 }
 
@@ -94,7 +98,9 @@ Turn::Surroundings Arbiter::surroundings_of(const Sharer& asker, Clock::time_poi
   const auto place_of = [&](const Sharer& job) {
     return std::ranges::find(waiting, &job, &std::shared_ptr<Sharer>::get);
   };
-  Turn::Surroundings found{.is_known = now >= unknown_until_};
+  // Jobs that keep coming and going must not turn a refusal into a hang.
+  const Clock::time_point waited_out = asker.waiting_since().value_or(now) + 3 * kLeavingTime;
+  Turn::Surroundings found{.is_known = now >= std::min(unknown_until_, waited_out)};
   for (const auto& job : jobs_) {
     if (job.get() == &asker) continue;
     const bool is_ahead =

@@ -56,6 +56,9 @@ void ArbiterServer::run(const Cancellation& cancellation) {
     answer_questions();
     std::erase_if(clients_, [](const Client& client) { return client.link->is_gone(); });
     if (!arbiter_.has_turns()) flush_counts();
+    if (Clock::now() < next_reassurance_) continue;
+    next_reassurance_ = Clock::now() + 1s;
+    for (const Client& client : clients_) client.link->reassure();
   }
   flush_counts();
 }

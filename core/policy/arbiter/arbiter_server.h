@@ -55,6 +55,7 @@ class ArbiterServer {
   std::vector<std::pair<uid_t, double>> uncounted_wakes_;
   Clock::time_point last_needed_ = Clock::now();
   Clock::time_point next_look_;
+  Clock::time_point next_reassurance_;
 };
 
 }  // namespace ckpt

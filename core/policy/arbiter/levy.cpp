@@ -63,7 +63,10 @@ Levy levy_for(const Sharer& asker, std::vector<Neighbour> neighbours, Clock::tim
       shortfall = std::min(shortfall, movable_up_to(Standing::kKeeps));
     if (shortfall > movable_up_to(Standing::kYields)) levy.is_ready = false;
     if (shortfall > movable_up_to(Standing::kKeeps)) levy.hopeless_gpus.insert(gpu);
-    if (shortfall > movable_up_to(Standing::kPaused)) levy.lost_gpus.insert(gpu);
+    for (std::size_t i = 0; i < neighbours.size() && asker.is_claim(); ++i) {
+      if (neighbours[i].standing <= Standing::kYields && neighbours[i].job->runs_on(gpu))
+        dues[i][gpu] = 0;
+    }
 
     const std::uint64_t look_ahead =
         need.wanted > 0 ? std::min(asker.taken_bytes(now) / 4, kLookAheadBytesMax) : 0;

@@ -22,11 +22,10 @@ struct Levy {
   std::vector<Due> dues;
   /// Where all that the others have would not be enough.
   std::set<parking::Uuid> hopeless_gpus;
-  /// Where that is so even with the memory of paused jobs.
-  std::set<parking::Uuid> lost_gpus;
 };
 
-/// Takes only the shortfall, and first from those that have been idle longest.
+/// Takes only the shortfall, and first from those that have been idle longest. For a claim it also
+/// stops the others on its GPUs, with dues of nothing.
 Levy levy_for(const Sharer& asker, std::vector<Neighbour> neighbours, Clock::time_point now);
 
 }  // namespace ckpt

@@ -15,6 +15,9 @@ using parking::GpuShare;
 // So swapping takes at most a thirteenth of the time.
 constexpr int kSliceFactor = 12;
 constexpr Clock::duration kShortestSlice = 1s;
+constexpr Clock::duration kLongestSlice = 15min;
+// A job that is suspended, or that a dead command has left paused, may stay so.
+constexpr Clock::duration kPatienceWithPaused = 1min;
 // A shorter gap in its work is not taken for idleness. It grows for a job whose gaps are longer.
 constexpr Clock::duration kShortestGrace = 20ms;
 constexpr Clock::duration kRestAfterDecline = 50ms;
@@ -47,7 +50,10 @@ void Sharer::advance(Clock::time_point now) {
       tenants_, [](const auto& one) { return one->condition().want != parking::Want::kNothing; });
   waiting_since_ = waits ? std::optional(waiting_since_.value_or(now)) : std::nullopt;
   is_hopeless = is_hopeless && waits;
+  is_in_the_way_ = is_in_the_way_ && waits;
+  if (!has(&Condition::is_paused) || has(&Condition::has_command)) last_unforsaken_ = now;
   if (eviction_) {
+    continue_stopped();
     eviction_->advance(now);
     if (eviction_->is_over()) end_eviction(now);
   } else if (terms_.idle_ms > 0 && now >= spared_until_ && !has(&Condition::is_paused) &&
@@ -72,8 +78,11 @@ BytesByGpu Sharer::bytes(std::uint64_t GpuShare::*which) const {
 
 std::set<parking::Uuid> Sharer::needed_gpus() const {
   std::set<parking::Uuid> gpus;
-  for (const auto which : {&GpuShare::parked_bytes, &GpuShare::wanted_bytes}) {
-    for (const auto& [gpu, count] : bytes(which)) gpus.insert(gpu);
+  for (const auto& tenant : tenants_) {
+    for (const GpuShare& gpu : tenant->condition().gpus) {
+      const bool is_stopped_there = tenant->condition().is_parked != 0 && gpu.movable_bytes > 0;
+      if (is_stopped_there || gpu.parked_bytes + gpu.wanted_bytes > 0) gpus.insert(gpu.uuid);
+    }
   }
   return gpus;
 }
@@ -81,6 +90,13 @@ std::set<parking::Uuid> Sharer::needed_gpus() const {
 bool Sharer::has(std::uint32_t Condition::*quality) const {
   return std::ranges::any_of(tenants_,
                              [&](const auto& one) { return one->condition().*quality != 0; });
+}
+
+bool Sharer::runs_on(const parking::Uuid& gpu) const {
+  return std::ranges::any_of(tenants_, [&](const auto& one) {
+    return one->condition().is_parked == 0 &&
+           std::ranges::count(one->condition().gpus, gpu, &GpuShare::uuid) > 0;
+  });
 }
 
 bool Sharer::is_silent() const { return !std::ranges::all_of(tenants_, &TenantLink::has_finished); }
@@ -98,7 +114,7 @@ Clock::duration Sharer::idle_time(Clock::time_point now) const {
 }
 
 Clock::duration Sharer::slice() const {
-  return std::max(kShortestSlice, kSliceFactor * swap_time_);
+  return std::clamp(kSliceFactor * swap_time_, kShortestSlice, kLongestSlice);
 }
 
 void Sharer::note_grant(Clock::duration cost, std::uint64_t taken, bool has_passed,
@@ -117,7 +133,11 @@ void Sharer::note_grant(Clock::duration cost, std::uint64_t taken, bool has_pass
 Sharer::Standing Sharer::standing(const Sharer& asker, bool is_ahead_of_asker,
                                   Clock::time_point now) const {
   if (is_stuck(now)) return Standing::kStuck;
-  if (has(&Condition::is_paused)) return Standing::kPaused;
+  // A claim is for a paused job, so two could each wait for the other's memory.
+  if (has(&Condition::is_paused)) {
+    const bool is_awaited = !asker.is_claim_ && now < last_unforsaken_ + kPatienceWithPaused;
+    return is_awaited ? Standing::kKeeps : Standing::kStuck;
+  }
   if (eviction_ || now < spared_until_) return Standing::kKeeps;
   // A job of lower rank would otherwise come between every two requests of a server.
   if (idle_time(now) >= (outranks(asker) ? slice() : std::min(grace_, slice())))
@@ -129,13 +149,17 @@ Sharer::Standing Sharer::standing(const Sharer& asker, bool is_ahead_of_asker,
 }
 
 // Only a process's own threads can free its memory, so one that is stopped has to run for a moment.
-void Sharer::evict(std::optional<BytesByGpu> bytes, bool only_if_idle, Clock::time_point now) {
+void Sharer::continue_stopped() {
   for (const auto& tenant : tenants_) {
     const ProcessId id = tenant->process();
     if (status_or_blank(id.pid).state != 'T' || is_frozen(id.pid)) continue;
     continued_.push_back(id);
     send_signal(id, SIGCONT);
   }
+}
+
+void Sharer::evict(std::optional<BytesByGpu> bytes, bool only_if_idle, Clock::time_point now) {
+  continue_stopped();
   was_taken_for_idle_ = only_if_idle && continued_.empty();
   eviction_.emplace(tenants_,
                     Eviction::Terms{.bytes = std::move(bytes),
@@ -153,8 +177,9 @@ void Sharer::end_eviction(Clock::time_point now) {
     slice_start_ = {};
     return;
   }
-  const bool has_excuse =
-      has(&Condition::is_paused) || (was_taken_for_idle_ && has(&Condition::is_busy));
+  const bool is_newly_in_the_way = waiting_since_ && !std::exchange(is_in_the_way_, true);
+  const bool has_excuse = is_newly_in_the_way || has(&Condition::is_paused) ||
+                          (was_taken_for_idle_ && has(&Condition::is_busy));
   declines_ = outcome_ == Eviction::State::kFailed ? kStuckAt : declines_ + (has_excuse ? 0 : 1);
   spared_until_ = now + (declines_ >= kStuckAt ? kRestWhenStuck : kRestAfterDecline);
 }

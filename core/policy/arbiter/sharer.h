@@ -15,7 +15,6 @@ class Sharer {
     kIdle,
     kYields,  ///< It is at work or waiting, but its time is up.
     kKeeps,   ///< For now.
-    kPaused,  ///< A ckpt command has it.
     kStuck,   ///< It could not be parked, and counts as any other program would.
   };
 
@@ -36,10 +35,15 @@ class Sharer {
   /// Only a claim outranks another user's job.
   bool outranks(const Sharer& other) const;
   BytesByGpu bytes(std::uint64_t parking::GpuShare::*which) const;
-  /// Those on which it would need memory to go on.
+  /// Those on which it needs a turn to go on.
   std::set<parking::Uuid> needed_gpus() const;
   bool has(std::uint32_t parking::Condition::*quality) const;
   bool is_stopped() const;
+  /// Some process of it is still on the GPU, and can allocate there.
+  bool runs_on(const parking::Uuid& gpu) const;
+  /// It could not be parked because it waits for memory itself, as within a graph's capture. So it
+  /// has to get that first.
+  bool is_in_the_way() const { return is_in_the_way_; }
   Clock::duration idle_time(Clock::time_point now) const;
 
   /// Its place in the queue, if it waits.
@@ -79,6 +83,7 @@ class Sharer {
   /// Some order has had no answer.
   bool is_silent() const;
   Clock::duration slice() const;
+  void continue_stopped();
   void end_eviction(Clock::time_point now);
 
   Tenants tenants_;
@@ -98,6 +103,8 @@ class Sharer {
   Eviction::State outcome_ = Eviction::State::kDone;
   bool was_taken_for_idle_ = false;
   std::vector<ProcessId> continued_;  // to be stopped again
+  bool is_in_the_way_ = false;
+  Clock::time_point last_unforsaken_;  // when it was not paused, or had a command at work
   unsigned declines_ = 0;
   Clock::time_point spared_until_;
 };

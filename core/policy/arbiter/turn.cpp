@@ -13,8 +13,9 @@ using OrderKind = parking::Order::Kind;
 
 constexpr Clock::duration kMeasurePatience = 2s;
 constexpr Clock::duration kRetryInterval = 10ms;
-// A save is over long before, and a job that a dead command has left paused may stay so.
-constexpr Clock::duration kPatienceWithPaused = 2min;
+// A wake that takes longer goes on all the same, beside the next turn.
+constexpr Clock::duration kGrantPatience = 1min;
+constexpr Clock::duration kPatienceBeforeNoRoom = 5s;
 
 std::uint64_t total_of(const BytesByGpu& bytes) {
   return sum_of(bytes, &BytesByGpu::value_type::second);
@@ -60,10 +61,8 @@ bool Turn::decide(Surroundings surroundings, Clock::time_point now) {
   levy_ = levy_for(*asker_, std::move(surroundings.neighbours), now);
   asker_->is_hopeless = !levy_.hopeless_gpus.empty();
   if (!levy_.is_ready) {
-    // A claim is for a paused job, so two could each wait for the other's memory.
-    const bool waits_for_paused = !asker_->is_claim() && now < *since + kPatienceWithPaused;
-    for (const parking::Uuid& gpu : waits_for_paused ? levy_.lost_gpus : levy_.hopeless_gpus) {
-      if (surroundings.is_known) refuse_on(gpu);
+    for (const parking::Uuid& gpu : levy_.hopeless_gpus) {
+      if (surroundings.is_known) refuse_on(gpu, now > *since + kPatienceBeforeNoRoom);
     }
     return false;
   }
@@ -76,10 +75,14 @@ bool Turn::decide(Surroundings surroundings, Clock::time_point now) {
 }
 
 // Only the greatest, since the calls of the job's other processes may then fit.
-void Turn::refuse_on(const parking::Uuid& gpu) const {
+void Turn::refuse_on(const parking::Uuid& gpu, bool has_waited_long) const {
   const auto wanted = [&](const auto& one) { return one->bytes(&GpuShare::wanted_bytes)[gpu]; };
   const auto& greediest = std::ranges::max(tenants_, {}, wanted);
-  if (wanted(greediest) > 0) greediest->send({OrderKind::kRefuse});
+  if (wanted(greediest) > 0) {
+    greediest->send({OrderKind::kRefuse});
+  } else if (has_waited_long && !asker_->has(&parking::Condition::is_stranded)) {
+    greediest->send({OrderKind::kNoRoom});
+  }
 }
 
 bool Turn::await_victims(Clock::time_point now) {
@@ -91,8 +94,7 @@ bool Turn::await_victims(Clock::time_point now) {
   if (count(State::kDone) == levy_.dues.size()) {
     order_all({.kind = OrderKind::kGrant, .is_final = 1});
     stage_ = Stage::kGranting;
-    deadline_ =
-        now + time_to_move(parked_bytes_ + total_of(asker_->bytes(&GpuShare::wanted_bytes)));
+    deadline_ = now + kGrantPatience;
     return true;
   }
   if (count(State::kStopping) + count(State::kLeaving) == 0) {

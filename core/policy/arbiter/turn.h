@@ -31,7 +31,7 @@ class Turn {
   void order_all(const parking::Order& order) const;
   bool has_answers() const;
   bool decide(Surroundings surroundings, Clock::time_point now);
-  void refuse_on(const parking::Uuid& gpu) const;
+  void refuse_on(const parking::Uuid& gpu, bool has_waited_long) const;
   bool await_victims(Clock::time_point now);
   void finish(Clock::time_point now);
 

@@ -92,8 +92,22 @@ void* give_own_dlsym(void* /*handle*/, const char* /*name*/) {
   return entries[index].target != nullptr;
 }
 
+Shortage shortage_of(const Entry& entry, const Call& call) {
+  const Hook* hook = entry.hook;
+  return hook != nullptr && hook->shortage != nullptr ? hook->shortage(call) : Shortage();
+}
+
+bool exceeds_allowance(Shortage shortage) {
+  if (shortage.bytes == 0) return false;
+  const Gate::Passage passage(tracker().gate, Gate::Traffic::kQuiet);
+  if (shortage.gpu == Shortage::kCurrentGpu && driver().current_gpu(&shortage.gpu)) return false;
+  return static_cast<std::size_t>(shortage.gpu) < kGpusMax &&
+         shortage.bytes > tracker().free_memory.allowance_on(shortage.gpu);
+}
+
 [[gnu::noinline]] int answer(const Entry& entry, Call call) {
   driver();  // while no lock of ours is held
+  if (share_settings().shares() && exceeds_allowance(shortage_of(entry, call))) return kOutOfMemory;
   const Gate::Passage passage(tracker().gate, entry.traffic);
   return entry.hook.load()->answer(call);
 }
@@ -108,11 +122,9 @@ void* give_own_dlsym(void* /*handle*/, const char* /*name*/) {
 // It waits outside the gate, so that the job can be parked meanwhile. Otherwise two jobs could each
 // wait for the other's memory.
 [[gnu::noinline]] int retry_with_room(const Entry& entry, const Call& call) {
-  const Hook* hook = entry.hook;
-  const Shortage shortage =
-      hook != nullptr && hook->shortage != nullptr ? hook->shortage(call) : Shortage();
+  const Shortage shortage = shortage_of(entry, call);
   if (!share_settings().shares() || Gate::is_this_thread_within() ||
-      shortage.gpu == Shortage::kHost) {
+      shortage.gpu == Shortage::kHost || exceeds_allowance(shortage)) {
     return kOutOfMemory;
   }
   RoomRequest room(tracker().tenant, shortage);

@@ -31,7 +31,9 @@ void Gate::wait_until_open_to(Traffic traffic) {
       ::eventfd_write(bell_, 1);
     }
     --calls_;
-    sleep_while(&state_, state);
+    // The job may be woken and parked again before this thread sleeps, and its wish is then gone.
+    constexpr timespec kWishAgainAfter{0, 100'000'000};
+    sleep_while(&state_, state, state == kParked ? &kWishAgainAfter : nullptr);
     ++calls_;
   }
 }

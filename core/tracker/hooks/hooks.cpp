@@ -47,6 +47,7 @@ Shortage of_rows(const Call& call) { return {.bytes = call.registers[2] * call.r
 Shortage of_context(const Call& call) { return {call.argument<int>(1)}; }
 Shortage of_host(const Call& /*call*/) { return {Shortage::kHost}; }
 Shortage of_handle(const Call& call) {
+  if (call.argument<const Properties*>(2) == nullptr) return {Shortage::kHost};
   const auto& properties = *call.argument<const Properties*>(2);
   return {properties.location == kOnDevice ? properties.gpu : Shortage::kHost, call.registers[1]};
 }

@@ -10,6 +10,8 @@
 namespace ckpt::tracker {
 namespace {
 
+// 5 GiB of an H100, which is room for several contexts, and less than servers leave by default.
+constexpr std::uint64_t kHeadroomPart = 16;
 constexpr int kAnswerPatienceMs = 200;
 // For the neighbours to hold still. With an earlier answer to go by, it need not be long.
 constexpr std::chrono::milliseconds kFirstPatience(3000);
@@ -28,17 +30,34 @@ std::optional<parking::Neighbours> ask(int arbiter, const parking::Report& quest
 
 }  // namespace
 
+std::uint64_t FreeMemory::own_bytes(int gpu) const {
+  return tracker_.status.gpus[gpu].tracked_bytes + tracker_.allocations.parked_bytes(gpu);
+}
+
+std::uint64_t FreeMemory::allowance_on(int gpu) {
+  int current = 0;
+  std::size_t free_bytes = 0;
+  std::size_t total_bytes = 0;
+  if (totals_[gpu] == 0 && !driver().current_gpu(&current) && current == gpu &&
+      !driver().memory_info(&free_bytes, &total_bytes)) {
+    totals_[gpu] = total_bytes;
+  }
+  const std::uint64_t total = totals_[gpu];
+  return total == 0 ? UINT64_MAX : minus_or_zero(total - total / kHeadroomPart, own_bytes(gpu));
+}
+
+std::optional<std::uint64_t> FreeMemory::on(int gpu) {
+  const auto free_bytes = share_settings().shares() ? without_neighbours(gpu) : std::nullopt;
+  return free_bytes ? std::optional(std::min(*free_bytes, allowance_on(gpu))) : std::nullopt;
+}
+
 // Frameworks take differences of these answers for their own use of memory. So an answer counts
 // only if no neighbour's memory has come or gone around the driver's.
-std::optional<std::uint64_t> FreeMemory::on(int gpu) {
+std::optional<std::uint64_t> FreeMemory::without_neighbours(int gpu) {
   const ShareSettings& settings = share_settings();
-  if (!settings.shares()) return std::nullopt;
   parking::Report question{.kind = parking::Report::Kind::kQuestion,
                            .terms = settings.present_terms()};
   if (driver().gpu_uuid(question.condition.gpus[0].uuid.data(), gpu)) return std::nullopt;
-  const auto own_bytes = [&] {
-    return tracker_.status.gpus[gpu].tracked_bytes + tracker_.allocations.parked_bytes(gpu);
-  };
   std::atomic<std::uint64_t>& capacity = capacities_[gpu];
   std::optional<std::uint64_t> unsteady;
   for (const auto deadline = now() + (capacity != 0 ? kLaterPatience : kFirstPatience);
@@ -51,13 +70,13 @@ std::optional<std::uint64_t> FreeMemory::on(int gpu) {
     const auto after = ask(arbiter.get(), question);
     // Another user's job may have said anything.
     unsteady = std::min(minus_or_zero(free_bytes + before->others_bytes, before->own_bytes),
-                        minus_or_zero(total_bytes, own_bytes()));
+                        minus_or_zero(total_bytes, own_bytes(gpu)));
     if (!after || before->version == 0 || after->version != before->version) continue;
-    capacity = *unsteady + own_bytes();
+    capacity = *unsteady + own_bytes(gpu);
     return unsteady;
   }
-  if (capacity == 0 && unsteady) capacity = *unsteady + own_bytes();
-  return capacity != 0 ? std::optional(minus_or_zero(capacity, own_bytes())) : std::nullopt;
+  if (capacity == 0 && unsteady) capacity = *unsteady + own_bytes(gpu);
+  return capacity != 0 ? std::optional(minus_or_zero(capacity, own_bytes(gpu))) : std::nullopt;
 }
 
 }  // namespace ckpt::tracker

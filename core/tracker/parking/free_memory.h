@@ -17,11 +17,18 @@ class FreeMemory {
 
   /// `gpu` is that of the thread's context. Nothing if the driver's answer is to stand.
   std::optional<std::uint64_t> on(int gpu);
+  /// How much more the process may track. The rest of the GPU is for the contexts of jobs that come
+  /// later, without which it could not wake while they live. Call it within the gate.
+  std::uint64_t allowance_on(int gpu);
 
  private:
+  std::uint64_t own_bytes(int gpu) const;
+  std::optional<std::uint64_t> without_neighbours(int gpu);
+
   Tracker& tracker_;
   // The last good answer, and the process's own tracked memory then. 0 if there was none.
   std::array<std::atomic<std::uint64_t>, kGpusMax> capacities_{};
+  std::array<std::atomic<std::uint64_t>, kGpusMax> totals_{};  // 0 until it is known
 };
 
 }  // namespace ckpt::tracker

@@ -56,8 +56,10 @@ int spawn_arbiter(void* argument) {
   const std::array<char*, 3> variables = {directory.data(), host_socket.data()};
   const std::array<char*, 2> words = {const_cast<char*>(meeting.program.data())};
   pid_t arbiter = 0;
-  ::setsid();
-  return ::posix_spawn(&arbiter, words[0], nullptr, nullptr, words.data(), variables.data());
+  posix_spawnattr_t alone{};
+  ::posix_spawnattr_init(&alone);
+  ::posix_spawnattr_setflags(&alone, POSIX_SPAWN_SETSID);
+  return ::posix_spawn(&arbiter, words[0], nullptr, &alone, words.data(), variables.data());
 }
 
 }  // namespace

@@ -8,6 +8,8 @@ namespace ckpt::parking {
 
 inline constexpr const char* kDefaultHostSocket = "/run/ckpt-arbiter/socket";
 inline constexpr const char* kSocketName = "arbiter";
+/// What ps shows for a user's own.
+inline constexpr const char* kArbiterName = "ckpt-arbiter";
 
 /// Where a user's jobs find their arbiter: the host's if root runs one, and otherwise their own, in
 /// a directory that only they can enter. The tracker and ckpt both use it, so it needs only libc.

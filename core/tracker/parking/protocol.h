@@ -1,5 +1,7 @@
 #pragma once
 
+#include <climits>
+
 #include "core/tracker/protocol.h"
 
 // How a process's tenant talks to whoever gives it orders: the arbiter, or a ckpt command. Each
@@ -13,6 +15,13 @@ using Uuid = std::array<std::uint8_t, 16>;
 inline constexpr std::uint32_t kProtocol = 1;
 /// A Condition. A tracker that cannot park lacks it.
 inline constexpr const char* kConditionSymbol = "ckpt_tracker_condition";
+
+/// A Home.
+inline constexpr const char* kHomeSymbol = "ckpt_tracker_home";
+
+/// Where a process finds its user's arbiter. Empty unless it shares. Its environment would not do,
+/// since a program that sets its title writes over that.
+using Home = std::array<char, PATH_MAX>;
 
 /// What `ckpt run --share` tells the trackers of a job. The first five are decimal numbers.
 namespace variable {
@@ -60,6 +69,8 @@ struct Condition {
   std::uint32_t is_busy = 0;
   std::uint32_t is_changing = 0;  ///< The bytes below may not be what the GPU has.
   std::uint32_t is_paused = 0;    ///< A ckpt command has it, so it declines all orders.
+  std::uint32_t has_command = 0;  ///< That command is still at work in it.
+  std::uint32_t is_stranded = 0;  ///< It has been told kNoRoom.
   std::uint64_t idle_ms = 0;
   std::uint64_t slack_bytes = 0;  ///< Worth freeing besides, since the last try was not enough.
   std::uint64_t ram_bytes = 0;
@@ -121,6 +132,8 @@ struct Order {
     kGrant,
     kRefuse,   ///< The call is to fail.
     kRelease,  ///< Ends a hold, and wants a wake.
+    kNoRoom,   ///< It could not wake even if all the others were parked.
+    kWait,     ///< The arbiter lives, and is busy with others. This alone gets no answer.
   };
 
   Kind kind = Kind::kMeasure;

@@ -7,6 +7,11 @@
 #include <optional>
 
 namespace ckpt::tracker {
+
+extern "C" {
+[[gnu::visibility("default")]] constinit parking::Home ckpt_tracker_home{};
+}
+
 namespace {
 
 constinit std::optional<ShareSettings> settings;
@@ -36,7 +41,9 @@ const ShareSettings& share_settings() {
                              .priority = static_cast<std::int64_t>(number_in(variable::kPriority)),
                              .idle_ms = number_in(variable::kIdleMs),
                              .host_bytes = number_in(variable::kHostBytes, UINT64_MAX)};
-  return settings.emplace(terms, parking::Meeting(::geteuid(), std::getenv));
+  settings.emplace(terms, parking::Meeting(::geteuid(), std::getenv));
+  if (settings->shares()) ckpt_tracker_home = settings->meeting.directory;
+  return *settings;
 }
 
 }  // namespace ckpt::tracker

@@ -28,6 +28,17 @@ constexpr unsigned kRoundsMax = 12;
 constexpr std::uint64_t kFirstSlackBytes = 16 * kMiB;
 constexpr std::uint64_t kFirstGuessBytes = 128 * kMiB;
 
+// The tenant measures in primary contexts, which a program need not use.
+std::uint64_t free_in_own_context(int gpu) {
+  const Gate::Passage passage(tracker().gate, Gate::Traffic::kQuiet);
+  int current = 0;
+  std::size_t free_bytes = 0;
+  std::size_t total_bytes = 0;
+  const bool is_known = !driver().current_gpu(&current) && current == gpu &&
+                        !driver().memory_info(&free_bytes, &total_bytes);
+  return is_known ? free_bytes : 0;
+}
+
 }  // namespace
 
 Change::Change() {
@@ -60,6 +71,7 @@ bool RoomRequest::ask() {
     return false;
   }
   tenant_.shortage_ = shortage_;
+  tenant_.askers_free_bytes_ = free_in_own_context(shortage_.gpu);
   tenant_.round_ = rounds_++;
   tenant_.verdict_ = Tenant::kAsked;
   tenant_.ring();
@@ -107,7 +119,7 @@ void Tenant::run() {
         next_look = now() + std::chrono::milliseconds(kLookMs);
         watch_work();
       }
-      if (tracker_.status.id != 0 && now() >= next_count) {
+      if (now() >= next_count && (tracker_.status.id != 0 || has_unmovable())) {
         next_count = now() + kLoanCountInterval;
         const std::lock_guard lock(tracker_.mutex);
         count_unmovable();
@@ -136,6 +148,8 @@ void Tenant::run() {
 void Tenant::keep_in_touch() {
   if (!share_settings().shares()) return;
   const bool is_connected = reporter_.socket_of(Reporter::kArbiter) >= 0;
+  // An arbiter that is stopped counts as none.
+  if (is_connected && want() != Want::kNothing) return;
   const std::unique_lock gpus = is_connected ? std::unique_lock<std::mutex>() : take_gpus();
   if (!gpus) {
     arbiter_seen_ = now();
@@ -160,8 +174,11 @@ void Tenant::take_orders(Master master) {
     std::vector<Descriptor> unwanted;
     errno = 0;
     if (!receive_message(reporter_.socket_of(master), order, unwanted, MSG_DONTWAIT)) break;
+    if (master == Reporter::kArbiter) arbiter_seen_ = now();
+    if (order.kind == parking::Order::Kind::kWait) continue;
     if (master == Reporter::kArbiter) open_grant_.reset();
     const Answer answer = obey(master, order);
+    if (master == Reporter::kArbiter) arbiter_seen_ = now();
     reporter_.answer(master, order.number, answer);
     report();
   }
@@ -171,7 +188,6 @@ void Tenant::take_orders(Master master) {
 }
 
 void Tenant::look_after_itself() {
-  if (reporter_.socket_of(Reporter::kArbiter) >= 0) return;
   // Otherwise it would take what the next arbiter is about to give to another.
   if (share_settings().shares() && now() < arbiter_seen_ + kArbiterPatience) return;
   if (verdict_ == kPending) give_verdict(kRefused);
@@ -197,6 +213,10 @@ Want Tenant::want() const {
   return tracker_.gate.is_parked() && is_wanted ? Want::kWake : Want::kNothing;
 }
 
+bool Tenant::has_unmovable() const {
+  return std::ranges::any_of(unmovable_bytes_, [](const auto& bytes) { return bytes > 0; });
+}
+
 void Tenant::count_bytes(parking::Condition& condition) const {
   const Status& status = tracker_.status;
   condition.is_changing = changes_ > 0 ? 1 : 0;
@@ -220,6 +240,8 @@ void Tenant::report() {
     condition.is_held = is_held_ ? 1 : 0;
     condition.is_busy = is_busy_ ? 1 : 0;
     condition.is_paused = is_paused_ ? 1 : 0;
+    condition.has_command = tracker_.status.is_busy;
+    condition.is_stranded = is_stranded_ ? 1 : 0;
     condition.idle_ms = static_cast<std::uint64_t>((now() - last_use_) / 1ms);
     const unsigned failures = std::min(failed_wakes_ + (wanted == Want::kRoom ? round_ : 0), 8U);
     const bool is_guess = wanted == Want::kRoom && shortage_.bytes == 0;

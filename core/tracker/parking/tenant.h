@@ -41,6 +41,7 @@ class Tenant {
   void watch_work();
   void measure();
   void count_unmovable();
+  bool has_unmovable() const;
   Answer settle(const parking::Order& order);
   Answer park(Master master, const parking::Order& order);
   Failure load_kernels(std::chrono::milliseconds patience);
@@ -73,6 +74,7 @@ class Tenant {
   Time last_use_{};
   bool is_held_ = false;
   bool is_released_ = false;
+  bool is_stranded_ = false;
   unsigned failed_wakes_ = 0;
   Time next_wake_{};
   std::uint64_t wakes_ = 0;
@@ -81,9 +83,10 @@ class Tenant {
   Time arbiter_seen_{};
   Time next_arbiter_start_{};
 
-  // The one call that waits for room. Its thread writes the first two, and then `verdict_`.
+  // The one call that waits for room. Its thread writes the first three, and then `verdict_`.
   std::mutex asker_mutex_;
   Shortage shortage_;
+  std::uint64_t askers_free_bytes_ = 0;
   unsigned round_ = 0;
   std::atomic<Verdict> verdict_ = kNone;
   std::uint64_t wanted_bytes_ = 0;

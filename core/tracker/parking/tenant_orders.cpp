@@ -34,6 +34,17 @@ parking::Answer Tenant::obey(Master master, const Order& order) {
     give_verdict(kRefused);
     return Answer::kDone;
   }
+  if (order.kind == Order::Kind::kNoRoom) {
+    if (!std::exchange(is_stranded_, true)) {
+      static_cast<void>(::dprintf(
+          STDERR_FILENO,
+          "ckpt: process %d is parked, and other programs have the GPU memory that it needs in a "
+          "form that cannot be parked. Its GPU calls wait until one of them ends: see "
+          "nvidia-smi.\n",
+          ::getpid()));
+    }
+    return Answer::kDone;
+  }
   if (order.kind == Order::Kind::kRelease) {
     is_held_ = false;
     is_released_ = tracker_.gate.is_parked();
@@ -92,6 +103,8 @@ void Tenant::measure() {
     const bool has_context = tracker_.gpus[gpu].context != nullptr;
     free_bytes_[gpu] = is_known && has_context ? tracker_.status.gpus[gpu].free_bytes : 0;
   }
+  if (is_asking && tracker_.gpus[shortage_.gpu].context == nullptr)
+    free_bytes_[shortage_.gpu] = askers_free_bytes_;
   count_unmovable();
   is_measured_ = true;
   if (verdict_ != kAsked) return;
@@ -245,7 +258,7 @@ Failure Tenant::wake(int socket) {
     next_wake_ = now() + 5s;
   } else {
     failed_wakes_ = 0;
-    is_released_ = false;
+    is_released_ = is_stranded_ = false;
     is_busy_ = true;
     last_use_ = now();
     ++wakes_;
