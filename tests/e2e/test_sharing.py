@@ -358,7 +358,7 @@ def mebibytes_of_gpu():
 def test_three_servers_and_a_trainer_answer_as_they_do_alone(rig, card, seed):
     """The arbiter is killed now and then, and so is a fifth job."""
     choose = random.Random(seed)
-    size = mebibytes_of_gpu() * 3 // 10 if REAL_GPU else 64
+    size = mebibytes_of_gpu() * 3 // 10 if REAL_GPU else 112
     kinds = ["torch", "jax", "driver"] if REAL_GPU else ["driver"] * 3
     rig.env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     order = [choose.randrange(3) for _ in range(500)]
