@@ -30,6 +30,7 @@ void fields(StreamInfo& stream, Visit visit) {
   visit("name", stream.name);
   visit("pid", stream.pid);
   visit("bytes", stream.bytes);
+  visit("gpus", Optional(stream.gpus));
 }
 
 template <typename Visit>

@@ -24,11 +24,22 @@ struct KeyValue {
 /// A file's extended attributes, its ACLs among them, by name.
 using Attributes = std::vector<KeyValue>;
 
+/// The memory that one process holds on one GPU.
+struct GpuUse {
+  std::string uuid;
+  std::uint64_t bytes = 0;
+
+  bool operator==(const GpuUse&) const = default;
+};
+
 struct StreamInfo {
   StreamKind kind = StreamKind::kCriuFile;
   std::string name;
   int pid = 0;
   std::uint64_t bytes = 0;
+  /// Of device memory: where its parts were, in their order. Empty if its tracker cannot take
+  /// memory that was filled for it.
+  std::vector<GpuUse> gpus;
 
   bool operator==(const StreamInfo&) const = default;
 };
@@ -55,14 +66,6 @@ struct GpuInfo {
   std::uint64_t total_bytes = 0;
 
   bool operator==(const GpuInfo&) const = default;
-};
-
-/// The memory that one process holds on one GPU.
-struct GpuUse {
-  std::string uuid;
-  std::uint64_t bytes = 0;
-
-  bool operator==(const GpuUse&) const = default;
 };
 
 /// What a thread has set for itself that CRIU does not keep. Empty or 0 means the default.
