@@ -24,6 +24,7 @@ inline constexpr const char* kEntrySymbol = "ckpt_tracker_connect";
 inline constexpr std::size_t kGpusMax = 32;
 inline constexpr std::size_t kDescriptorsMax = 64;
 inline constexpr std::size_t kPartnersMax = 1024;
+inline constexpr std::size_t kBlockChunksMax = 128;
 
 /// Where the bytes of the tracked memory are, as of the last command.
 enum class Place : std::uint32_t {
@@ -164,6 +165,9 @@ enum class Command : std::uint32_t {
   /// Times out unless the GPU work that is under way ends within `milliseconds`. The end of a
   /// session that has sampled waits for such work.
   kAwaitWork,
+  /// Takes a descriptor of GPU memory that has `count` chunks, and copies each to the chunk that
+  /// `targets` names. Those must be on one GPU. It comes before kRecreate, which leaves them alone.
+  kTakeChunks,
 };
 
 struct Item {
@@ -175,6 +179,10 @@ using Items = std::array<Item, gpu::kBatchChunksMax>;
 
 /// Allocations, by their lender's handles.
 using Loans = std::array<std::uint64_t, kDescriptorsMax>;
+
+/// For each chunk of a block, one of the survey's, or kNoChunk.
+using Targets = std::array<std::uint32_t, kBlockChunksMax>;
+inline constexpr std::uint32_t kNoChunk = ~std::uint32_t{0};
 
 struct Request {
   Command command = Command::kHello;
@@ -191,6 +199,7 @@ struct Request {
   std::array<char, 16> snapshot_id{};
   Items items{};
   Loans loans{};
+  Targets targets{};
 };
 
 /// Besides the driver's codes, which are positive.

@@ -93,6 +93,9 @@ bool Commands::allows(const Exchange& exchange) const {
     case Command::kTakeBack:
       return tracker_.status.place == Place::kHeld && has_range &&
              exchange.received.size() == request.count;
+    case Command::kTakeChunks:
+      return !is_on_gpu && tracker_.status.place != Place::kInRam &&
+             request.count <= kBlockChunksMax && exchange.received.size() == 1;
     case Command::kLoadFromRam:
       return tracker_.status.place == Place::kInRam;
     case Command::kRecreate:
@@ -151,6 +154,8 @@ Failure Commands::carry_out(Exchange& exchange) {
       return release(request, exchange.reply);
     case Command::kTakeBack:
       return take_back(exchange);
+    case Command::kTakeChunks:
+      return take_chunks(exchange);
     case Command::kRecreate:
       return recreate();
     case Command::kLoadFromRam:
@@ -361,6 +366,43 @@ Failure Commands::take_back(const Exchange& exchange) {
   return {};
 }
 
+// An allocation gets its memory only when a chunk of it comes, and ckpt frees each block afterwards.
+// So the card never has much more than one copy of the job's memory.
+Failure Commands::take_chunks(const Exchange& exchange) {
+  const auto targets = std::span(exchange.request.targets).first(exchange.request.count);
+  std::optional<std::uint32_t> gpu;
+  for (const std::uint32_t chunk : targets) {
+    if (chunk == kNoChunk) continue;
+    if (chunk >= survey_.chunks.size() || (gpu && *gpu != survey_.gpu_of(chunk)))
+      return {kBadRequest, "a target"};
+    gpu = survey_.gpu_of(chunk);
+  }
+  if (!gpu) return {};
+  tracker_.status.place = Place::kInStore;  // as in recreate()
+  is_recreated_.resize(survey_.members.size());
+  ImportedMemory block;
+  const ScopeExit finish_copies([&] { queues_->wait().ignore(); });
+  CKPT_TRY(driver().set_context(tracker_.gpus[*gpu].context));
+  CKPT_TRY(block.open(exchange.received[0].get(), targets.size() * gpu::kChunkBytes,
+                      static_cast<int>(*gpu)));
+  for (std::size_t at = 0, run = 1; at < targets.size(); at += std::exchange(run, 1)) {
+    const std::uint32_t chunk = targets[at];
+    if (chunk == kNoChunk) continue;
+    const std::uint32_t number = survey_.chunks[chunk].allocation;
+    if (!is_recreated_[number]) {
+      CKPT_TRY(tracker_.allocations.recreate(*survey_.members[number].allocation));
+      is_recreated_[number] = true;
+    }
+    while (at + run < targets.size() && targets[at + run] == chunk + run &&
+           survey_.chunks[chunk + run].allocation == number) {
+      ++run;
+    }
+    CKPT_TRY(queues_->copy(*gpu, survey_.address_of(chunk), block.address() + at * gpu::kChunkBytes,
+                           run * gpu::kChunkBytes));
+  }
+  return queues_->wait();
+}
+
 Failure Commands::recreate() {
   // The new memory has nothing in it, which a later ckpt could not tell from having taken it back.
   if (tracker_.status.place == Place::kHeld) tracker_.status.place = Place::kInStore;
@@ -382,6 +424,7 @@ Failure Commands::verify(Reply& reply) {
   CKPT_TRY(survey_.compare(tracker_.gpus, reply.chunk));
   CKPT_TRY(tracker_.gpus.describe());
   status.place = Place::kOnGpu;
+  is_recreated_.clear();
   // Nothing but shadows may keep the job from destroying a context once it runs.
   if (shadows_.empty()) {
     queues_.emplace(tracker_.gpus);

@@ -37,6 +37,7 @@ class Commands {
   Failure export_memory(Exchange& exchange);
   Failure release(const Request& request, Reply& reply);
   Failure take_back(const Exchange& exchange);
+  Failure take_chunks(const Exchange& exchange);
   Failure recreate();
   Failure verify(Reply& reply);
   void free_ram();
@@ -54,6 +55,7 @@ class Commands {
   std::bitset<kGpusMax> retained_;  // the contexts that have shadows
   std::optional<PinnedMemory> ring_;
   std::map<std::uint32_t, ImportedMemory> shadows_;  // by allocation
+  std::vector<bool> is_recreated_;                   // by allocation, for kTakeChunks
   std::optional<Sampler> sampler_;
   std::optional<Queues> queues_{tracker_.gpus};
 };
