@@ -1,5 +1,6 @@
 #include "core/tracker/memory/owned.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include "core/tracker/hooks/gate.h"
@@ -69,6 +70,11 @@ Failure Queues::copy(std::uint32_t gpu, Address to, Address from, std::uint64_t 
   return driver().copy(to, from, bytes, streams_[gpu]);
 }
 
+Failure Queues::copy_in(std::uint32_t gpu, Address to, const void* from, std::uint64_t bytes) {
+  CKPT_TRY(enter(gpu));
+  return driver().copy_in(to, from, bytes, streams_[gpu]);
+}
+
 Failure Queues::copy_out(std::uint32_t gpu, void* to, Address from, std::uint64_t bytes) {
   CKPT_TRY(enter(gpu));
   return driver().queue_copy_out(to, from, bytes, streams_[gpu]);
@@ -108,8 +114,21 @@ ImportedMemory::~ImportedMemory() {
 }
 
 Failure ImportedMemory::open(int fd, std::uint64_t bytes, int gpu) {
-  bytes_ = bytes;
   CKPT_TRY(driver().import_handle(&handle_, fd, kPosixDescriptor));
+  return map(bytes, gpu);
+}
+
+Failure ImportedMemory::create(int* fd, std::uint64_t bytes, int gpu) {
+  const Properties properties{.handle_types = kPosixDescriptor, .gpu = gpu};
+  CKPT_TRY(driver().create(&handle_, bytes, &properties, 0));
+  CKPT_TRY(map(bytes, gpu));
+  CKPT_TRY(driver().export_handle(fd, handle_, kPosixDescriptor, 0));
+  ::fcntl(*fd, F_SETFD, FD_CLOEXEC);
+  return {};
+}
+
+Failure ImportedMemory::map(std::uint64_t bytes, int gpu) {
+  bytes_ = bytes;
   CKPT_TRY(driver().reserve(&address_, bytes, gpu::kChunkBytes, 0, 0));
   CKPT_TRY(driver().map(address_, bytes, 0, handle_, 0));
   is_mapped_ = true;

@@ -39,6 +39,8 @@ class Queues {
   Failure encode(std::uint32_t gpu, const gpu::CodeCall& call);
   Failure decode(std::uint32_t gpu, const gpu::CodeCall& call);
   Failure copy(std::uint32_t gpu, Address to, Address from, std::uint64_t bytes);
+  /// `from` is pinned.
+  Failure copy_in(std::uint32_t gpu, Address to, const void* from, std::uint64_t bytes);
   /// `to` is pinned.
   Failure copy_out(std::uint32_t gpu, void* to, Address from, std::uint64_t bytes);
   /// Copies `count` words, which lie `stride` bytes apart, to consecutive ones.
@@ -69,11 +71,15 @@ class ImportedMemory {
   ImportedMemory& operator=(const ImportedMemory&) = delete;
   ~ImportedMemory();
 
-  /// Call it once.
+  /// Call one of these two, once.
   Failure open(int fd, std::uint64_t bytes, int gpu);
+  /// Makes new memory, which the caller's descriptor `fd` keeps on the card when this has gone.
+  Failure create(int* fd, std::uint64_t bytes, int gpu);
   Address address() const { return address_; }
 
  private:
+  Failure map(std::uint64_t bytes, int gpu);
+
   Handle handle_ = 0;
   Address address_ = 0;
   std::uint64_t bytes_ = 0;

@@ -83,9 +83,15 @@ Failure Survey::recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>&
     CKPT_TRY(driver().set_context(gpus[info.gpu].context));
     CKPT_TRY(all.recreate(*allocation));
     const auto own = std::span(chunks).subspan(info.first_chunk, info.chunks);
-    if (std::ranges::none_of(own, [](const ChunkInfo& one) { return one.digest.is_zero != 0; }))
-      continue;
-    CKPT_TRY(queues.clear(info.gpu, address, allocation->bytes));
+    const auto is_zero = [](const ChunkInfo& one) { return one.digest.is_zero != 0; };
+    if (std::ranges::none_of(own, is_zero)) continue;
+    for (auto end = own.begin(); end != own.end();) {
+      const auto begin = std::find_if(end, own.end(), is_zero);
+      end = std::find_if_not(begin, own.end(), is_zero);
+      if (begin == end) break;
+      CKPT_TRY(queues.clear(info.gpu, address + (begin - own.begin()) * gpu::kChunkBytes,
+                            (end - begin) * gpu::kChunkBytes));
+    }
     CKPT_TRY(queues.wait());
   }
   return {};

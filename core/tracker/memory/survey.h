@@ -15,7 +15,8 @@ struct Survey {
   /// Hashes again. At a difference, sets `wrong` and fails with kWrongBytes.
   Failure compare(Gpus& gpus, std::uint32_t& wrong) const;
 
-  /// Gives each allocation new memory, with its zeros in place. `done` counts them.
+  /// Gives each allocation that lacks it new memory, and clears the chunks that are zeros. `done`
+  /// counts the allocations.
   Failure recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const;
 
   std::uint32_t gpu_of(std::uint32_t chunk) const {
