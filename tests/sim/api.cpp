@@ -101,8 +101,11 @@ int cuDeviceGetCount(int* count) {
   return kOk;
 }
 
-int cuDeviceGetAttribute(int* value, int /*attribute*/, int /*gpu*/) {
+int cuDeviceGetAttribute(int* value, int attribute, int /*gpu*/) {
+  constexpr int kComputeMode = 20;
+  constexpr int kExclusiveProcess = 3;
   *value = 1;
+  if (attribute == kComputeMode) *value = has("exclusive") ? kExclusiveProcess : 0;
   return kOk;
 }
 
@@ -382,6 +385,10 @@ int cuMemcpy3DAsync_v2(const ckpt::tracker::Copy3d* box, void* stream) {
 }
 
 int cuMemcpyHtoDAsync_v2(Address to, const char* from, std::size_t bytes, void* stream) {
+  // Pinned memory is read only when the copy runs.
+  const auto source = reinterpret_cast<Address>(from);
+  if (device != nullptr && on_device([&](const Device& gpu) { return gpu.is_pinned(source); }) != 0)
+    return cuMemcpyDtoDAsync_v2(to, source, bytes, stream);
   const std::vector<char> copy(from, from + bytes);
   const auto orders = preemption::queue_copy(to, copy);
   return enqueue(stream, {[=, gpu = gpu_of(current)] {

@@ -208,6 +208,7 @@ class Checkpointer {
     if (lost_) return kOperatingSystem;
     lost_ = size + kHiddenBytes > free_bytes(device_.places[device_.first_gpu]);
     if (lost_) return kOutOfMemory;
+    if (has("exclusive") && !users(device_.places[device_.first_gpu]).empty()) return kUnknown;
     device_.open();
     preemption::restore(device_.control_device);
     const std::lock_guard jobs_lock(shared_with_job);

@@ -72,6 +72,8 @@ std::pair<Address, std::uint64_t> Device::plain_range(Address address) const {
   return range_in(plain_ranges, address);
 }
 
+bool Device::is_pinned(Address address) const { return range_in(pinned, address).second > 0; }
+
 std::span<char> Device::reach(Address address, int gpu) {
   if (const auto [start, bytes] = plain_range(address); bytes > 0)
     return {plain + (address - kPlainBase), start + bytes - address};

@@ -38,6 +38,7 @@ struct Device {
   bool free(Address address);
   /// The cuMemAlloc that `address` is in: its start and size, or zeros.
   std::pair<Address, std::uint64_t> plain_range(Address address) const;
+  bool is_pinned(Address address) const;
   /// The bytes from `address` on that GPU `gpu` can reach in one piece. A fault sticks.
   std::span<char> reach(Address address, int gpu);
   /// Each end is reached from its own GPU, which differ only in a copy that names both contexts.

@@ -25,7 +25,9 @@
 //   state                       what GetState answers, whatever the truth
 //   busy                        a kernel is running, so Lock times out
 //   fail-<Call>                 the next such call or kernel launch answers this error code
+//   exclusive                   the compute mode: Restore fails beside another process's context
 //   bad-encoder                 the encode kernel gets a bit wrong
+//   bad-decoder                 the next decode kernel does
 //   copy-delay-us               slows each copy
 //   touch-image                 the driver writes to its image without memcpy
 //   restore-backwards           Restore reads the image out of order
