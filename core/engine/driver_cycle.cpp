@@ -18,12 +18,7 @@ void DriverCycle::lock(const std::vector<CudaProcess>& processes, Duration timeo
 std::vector<StreamInfo> DriverCycle::checkpoint(const Tick& tick) {
   call_each(job_.processes, "copy from the GPU", tick,
             [&](pid_t pid) { return host_.checkpoint(pid); });
-  std::vector<StreamInfo> streams;
-  for (const CudaProcess& process : job_.processes) {
-    const pid_t pid = inner_id(process.id.pid);
-    streams.push_back({StreamKind::kGpuImage, fmt::format("gpu-{}", pid), pid});
-  }
-  return streams;
+  return image_streams_of(job_);
 }
 
 void DriverCycle::restore(const RestoreHooks& hooks) {

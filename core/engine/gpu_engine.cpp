@@ -115,8 +115,8 @@ void GpuEngine::refill(const Refill& how) {
 void GpuEngine::restore(const Refill& how) {
   Room room;
   const DriverCycle::RestoreHooks hooks{
-      [&](const auto& checkpointed) { room = reserve_room(checkpointed, how.wait); },
-      how.before_driver, how.tick};
+      [&](const auto& checkpointed) { room = reserve_room(checkpointed, how); }, how.before_driver,
+      how.tick};
   if (!device_) return image_->restore(driver_, hooks);
 
   std::exception_ptr death;
@@ -137,7 +137,7 @@ void GpuEngine::restore(const Refill& how) {
 
 // For the tracked memory too, so that the driver's one-way step is not taken in vain.
 GpuEngine::Room GpuEngine::reserve_room(const std::vector<CudaProcess>& checkpointed,
-                                        const GpuWait& wait) {
+                                        const Refill& how) {
   std::vector<GpuUse> needs;
   for (const CudaProcess& process : job_->living()) {
     const bool is_off_gpu = std::ranges::count(checkpointed, process.id, &CudaProcess::id) > 0;
@@ -148,13 +148,14 @@ GpuEngine::Room GpuEngine::reserve_room(const std::vector<CudaProcess>& checkpoi
     }
   }
   if (needs.empty()) return std::vector<HostLock>();
-  return reserve_gpu_room(host_, moved(needs, job_->map), wait);
+  return reserve_gpu_room(host_, moved(needs, job_->map), how.wait,
+                          device_ ? device_->yield_to_driver(how.tick) : FilledRoom());
 }
 
 void GpuEngine::bring_back_tracked(const Refill& how, Room& room, Blockers& unpreemptible) {
   const std::vector<CudaProcess> gated = device_->paused();
   if (gated.empty()) return;
-  if (!room) room = reserve_room({}, how.wait);
+  if (!room) room = reserve_room({}, how);
   if (how.before_driver) how.before_driver();
   driver_.unlock(driver_.in_state(gated, GpuState::kLocked, how.tick), how.tick);
   device_->bring_back(driver_.in_state(gated, GpuState::kRunning, how.tick), how.tick,

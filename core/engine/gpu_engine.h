@@ -77,7 +77,7 @@ class GpuEngine {
   using Room = std::optional<std::vector<HostLock>>;
 
   bool finish_gpu_work(Duration patience);
-  Room reserve_room(const std::vector<CudaProcess>& checkpointed, const GpuWait& wait);
+  Room reserve_room(const std::vector<CudaProcess>& checkpointed, const Refill& how);
   void bring_back_tracked(const Refill& how, Room& room, Blockers& unpreemptible);
   void expect_running();
 

@@ -1,5 +1,7 @@
 #include "core/engine/gpu_job.h"
 
+#include <fmt/core.h>
+
 #include "core/os/host.h"
 
 namespace ckpt {
@@ -26,6 +28,13 @@ void GpuJob::place_near(const Inventory& inventory, Pipeline& pipeline) {
 
 cpu_set_t GpuJob::cpus_near(const CudaProcess& process) const {
   return near_cpus.contains(process.stream) ? near_cpus.at(process.stream) : cpu_set_t();
+}
+
+std::vector<StreamInfo> image_streams_of(const GpuJob& job) {
+  return transformed(job.processes, [](const CudaProcess& process) {
+    const pid_t pid = inner_id(process.id.pid);
+    return StreamInfo{StreamKind::kGpuImage, fmt::format("gpu-{}", pid), pid};
+  });
 }
 
 bool note_death(std::exception_ptr& death, const std::function<void()>& step) {

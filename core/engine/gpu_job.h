@@ -31,6 +31,9 @@ struct GpuJob {
   cpu_set_t cpus_near(const CudaProcess& process) const;
 };
 
+/// The streams of the processes' images, by their numbers, and empty.
+std::vector<StreamInfo> image_streams_of(const GpuJob& job);
+
 /// Where the next checkpoint is to go.
 struct CheckpointPlan {
   /// Null for the job's own RAM. An engine that cannot stream always uses that.

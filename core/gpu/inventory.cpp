@@ -67,6 +67,14 @@ std::vector<Blocker> Inventory::shortages(const std::vector<GpuUse>& needs) cons
   return blockers;
 }
 
+Inventory Inventory::without(const std::vector<GpuUse>& uses) const {
+  Inventory then = *this;
+  for (Gpu& gpu : then.gpus) {
+    for (const GpuUse& use : uses) gpu.free_bytes += use.uuid == gpu.info.uuid ? use.bytes : 0;
+  }
+  return then;
+}
+
 std::optional<std::string> cuda_library_of(pid_t pid) {
   const std::vector<MemoryRegion> found = libraries_named(memory_map_of(pid), "libcuda.so");
   if (found.empty()) return std::nullopt;

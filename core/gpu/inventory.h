@@ -46,6 +46,8 @@ struct Inventory {
   std::vector<Blocker> objections_to(const std::vector<pid_t>& pids) const;
   /// A blocker per GPU that has less free than the sum of `needs` on it, and their margins.
   std::vector<Blocker> shortages(const std::vector<GpuUse>& needs) const;
+  /// As it would be once that memory is free.
+  Inventory without(const std::vector<GpuUse>& uses) const;
 
   std::string driver_version;
   std::vector<Gpu> gpus;

@@ -21,15 +21,22 @@ std::optional<std::vector<HostLock>> try_lock_gpus(const std::vector<GpuUse>& ne
 }  // namespace
 
 std::vector<HostLock> reserve_gpu_room(GpuHost& host, const std::vector<GpuUse>& needs,
-                                       const GpuWait& wait) {
+                                       const GpuWait& wait, FilledRoom filled) {
   const Clock::time_point deadline = Clock::now() + wait.patience;
   WaitNotice lock_notice("another ckpt command to finish with the GPU");
   WaitNotice room_notice("free GPU memory");
   for (;; std::this_thread::sleep_for(5 * kPollInterval)) {
     const bool is_late = Clock::now() >= deadline;
     if (auto locks = try_lock_gpus(needs)) {
-      std::vector<Blocker> blockers = host.inventory().shortages(needs);
+      // In this order, so that memory which is freed meanwhile does not count twice.
+      Inventory now = host.inventory();
+      if (filled.uses) now = now.without(filled.uses());
+      std::vector<Blocker> blockers = now.shortages(needs);
       if (blockers.empty()) return std::move(*locks);
+      if (filled.give_up) {
+        std::exchange(filled, {}).give_up();
+        continue;
+      }
       if (is_late || wait.cancellation.is_requested()) throw Error(std::move(blockers));
       room_notice.tick();
       continue;

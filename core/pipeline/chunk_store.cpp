@@ -71,13 +71,13 @@ void ChunkStore::refer(const RecordHeader& header) {
 }
 
 bool ChunkStore::has_checked(Hash hash) const {
-  return sink_.has_checked(hash) || has_written({hash, kChunkBytesMax});
+  return sink_.has_checked(hash) || location_of(hash).has_value();
 }
 
-bool ChunkStore::has_written(const Key& key) const {
+std::optional<RecordLocation> ChunkStore::location_of(Hash hash) const {
   const std::lock_guard lock(mutex_);
-  const auto entry = contents_.find(key);
-  return entry != contents_.end() && entry->second.location;
+  const auto entry = contents_.find({hash, kChunkBytesMax});
+  return entry != contents_.end() ? entry->second.location : std::nullopt;
 }
 
 void ChunkStore::submit_encoded(const RecordHeader& header, MutableBytes record, Done done) {

@@ -58,6 +58,8 @@ class ChunkStore {
   void check_reusable() { sink_.check_reusable(pipeline_); }
   /// For a whole chunk. Also true once this store has written it.
   bool has_checked(Hash hash) const;
+  /// Where the sink has a whole chunk with that content, once this store has written or reused it.
+  std::optional<RecordLocation> location_of(Hash hash) const;
   /// Queues the same write as `extent` of `source`. A raw record may get compressed on the way; no
   /// other is decoded.
   void submit_copy(RecordSource& source, const Extent& extent);
@@ -102,7 +104,6 @@ class ChunkStore {
               const Then& then);
   void write_marker(RecordHeader header, const Then& then);
   void write(Bytes record, BufferPool::Buffer buffer, const Then& then);
-  bool has_written(const Key& key) const;
   void settle(const Key& key, std::optional<RecordLocation> location);
   void when_settled(const Key& key, const Then& then);
   ChunkStore& chooser() { return downstream_.chooses_compression ? *downstream_.store : *this; }

@@ -33,4 +33,19 @@ class Trace {
   std::string events_;
 };
 
+/// Shows a step in the trace, for as long as it lives.
+class Traced {
+ public:
+  Traced(Trace& trace, Stage stage, const char* name) : trace_(trace), stage_(stage), name_(name) {}
+  Traced(const Traced&) = delete;
+  Traced& operator=(const Traced&) = delete;
+  ~Traced() { trace_.span(stage_, name_, start_); }
+
+ private:
+  Trace& trace_;
+  const Stage stage_;
+  const char* name_;
+  const Clock::time_point start_ = Clock::now();
+};
+
 }  // namespace ckpt

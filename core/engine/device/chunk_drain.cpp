@@ -49,16 +49,22 @@ void drain_chunks(const ChunkTransfer& transfer, std::span<const std::uint32_t> 
   writer.refer_to(sorted.known);
 }
 
-void drain_samples(const ChunkTransfer& transfer, ChunkTable& table, ChunkStore& store,
-                   bool compress, const std::function<bool()>& is_enough) {
-  if (is_enough()) return;
+std::vector<SampledChunk> drain_samples(const ChunkTransfer& transfer, ChunkTable& table,
+                                        ChunkStore& store, bool compress,
+                                        const std::function<bool()>& is_enough) {
+  std::vector<SampledChunk> seen;
+  if (is_enough()) return seen;
   std::optional<SlotRing> ring;
   ChunkWriter writer(transfer, store, true);
   for_each_sample(transfer.link, table, store, [&](const std::vector<std::uint32_t>& wanted) {
     if (!wanted.empty() && !ring) ring.emplace(table.chunks.size()).share_with(transfer.link);
     if (!wanted.empty()) send_through(*ring, transfer.link, wanted, writer, compress);
+    for (const std::uint32_t chunk : table.all()) {
+      if (!table.is_zero(chunk)) seen.push_back({table.gpu_of(chunk), table.hash_of(chunk)});
+    }
     return !is_enough();
   });
+  return seen;
 }
 
 std::size_t count_new_chunks(TrackerLink& link, const ChunkStore& store) {

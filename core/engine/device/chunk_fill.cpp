@@ -1,6 +1,9 @@
 #include <algorithm>
 
+#include "core/base/log.h"
+#include "core/engine/device/chunk_reader.h"
 #include "core/engine/device/chunk_transfer.h"
+#include "core/tracker/driver.h"
 
 namespace ckpt {
 namespace {
@@ -13,25 +16,23 @@ class Fill {
         extents_(extents_of_stream(chunks.extents, transfer.stream)),
         ring_(ring) {}
 
-  void run() {
-    const std::vector<std::uint32_t> wanted = originals();
-    WaitNotice notice("storage to give the GPU's state");
-    std::size_t next = 0;
-    for (std::size_t done = 0; done < wanted.size(); notice.tick(done)) {
-      reads_.throw_if_failed();
-      if (transfer_.give_up) throw os_error("read the GPU's state", ECANCELED);
-      for (const std::uint32_t slot : ring_.take(wanted.size() - next, Duration(0)))
-        start_read({wanted[next++], slot});
-      done += decode_what_has_arrived();
-    }
+  void run(const std::set<std::uint32_t>& taken) {
+    std::vector<std::uint32_t> wanted = originals();
+    std::erase_if(wanted, [&](std::uint32_t chunk) { return taken.contains(chunk); });
+    decode(wanted);
     transfer_.pipeline.monitor().gauges().plain_bytes +=
         (extents_.size() - wanted.size()) * kChunkBytesMax;
-    const tracker::Reply reply =
-        transfer_.link.call({tracker::Command::kVerify}, {}, tracker::kWrongBytes).reply;
-    if (reply.code == 0) return;
-    if (reply.chunk >= extents_.size() || extents_[reply.chunk].is_zero())
+    std::optional<std::uint32_t> wrong = verify();
+    // Only the job's own decoding can tell a damaged record from a fault on the other way.
+    if (wrong && taken.contains(*wrong)) {
+      log::detail("a chunk that was filled early is wrong, so all of those are read again");
+      decode({taken.begin(), taken.end()});
+      wrong = verify();
+    }
+    if (!wrong) return;
+    if (*wrong >= extents_.size() || extents_[*wrong].is_zero())
       throw tracker_error(transfer_.pid, "could not clear its GPU memory");
-    throw damaged_record(source_, extents_[reply.chunk].record);
+    throw damaged_record(source_, extents_[*wrong].record);
   }
 
  private:
@@ -45,84 +46,81 @@ class Fill {
       if (table.is_original(i)) found.push_back(i);
     }
     if (!agrees) throw damage("the snapshot", "its GPU memory is not what the job had");
-    table.alternate_gpus(found);
     return found;
   }
 
-  void start_read(tracker::Item item) {
-    transfer_.pipeline.run(reads_, [this, item] {
-      const RecordLocation location = extents_[item.chunk].record;
-      reads_.start();
-      source_.read(location, ring_.slot(item.slot).first(location.bytes),
-                   [this, item](std::exception_ptr failure) {
-                     try {
-                       if (!failure) on_read(item);
-                     } catch (...) {
-                       failure = std::current_exception();
-                     }
-                     reads_.finish(failure);
-                   });
-    });
-  }
-
-  // The payload needs no check here: the GPU hashes what it has decoded.
-  void on_read(tracker::Item item) {
-    const Extent& extent = extents_[item.chunk];
-    const MutableBytes slot = ring_.slot(item.slot);
-    const Bytes record = slot.first(extent.record.bytes);
-    const std::optional<RecordHeader> header = parse_record_header(record);
-    if (!header || header->hash != extent.hash || !header->fills(record.size()) ||
-        !is_zero(record.subspan(sizeof(RecordHeader) + header->payload_bytes))) {
-      throw damaged_record(source_, extent.record);
+  void decode(std::vector<std::uint32_t> chunks) {
+    if (chunks.empty()) return;
+    ring_.share_with(transfer_.link);
+    transfer_.table.alternate_gpus(chunks);
+    ChunkReader reader(transfer_.pipeline, source_, extents_, std::move(chunks), ring_);
+    std::atomic<std::uint64_t>& done = transfer_.pipeline.monitor().gauges().plain_bytes;
+    for (WaitNotice notice("storage to give the GPU's state"); !reader.is_done();
+         notice.tick(done)) {
+      if (transfer_.give_up) throw os_error("read the GPU's state", ECANCELED);
+      tracker::Request request{tracker::Command::kDecode};
+      for (const tracker::Item& item : reader.next(request.items.size(), kPollInterval))
+        request.items[request.count++] = item;
+      tracker::group_by_gpu(request);
+      if (request.count > 0) transfer_.link.call(request);
+      for (std::size_t i = 0; i < request.count; ++i) ring_.give_back(request.items[i].slot);
+      done += request.count * kChunkBytesMax;
     }
-    item.payload_bytes = header->payload_bytes;
-    if (header->encoding != Encoding::kPlanes) return note_arrival(item);
-    transfer_.pipeline.run(reads_, [this, item, &extent, slot, record] {
-      // zstd must not read or write memory that the job can.
-      const std::vector<std::byte> steady(record.begin(), record.end());
-      transfer_.pipeline.decode(source_, extent, steady, scratch_chunk());
-      std::ranges::copy(scratch_chunk(), slot.begin() + tracker::kPayloadOffset);
-      note_arrival({item.chunk, item.slot, kChunkBytesMax});
-    });
   }
 
-  void note_arrival(const tracker::Item& item) {
-    const std::lock_guard lock(mutex_);
-    arrived_.push_back(item);
-    has_arrived_.notify_one();
-  }
-
-  std::size_t decode_what_has_arrived() {
-    tracker::Request request{tracker::Command::kDecode};
-    {
-      const Counted waiting(transfer_.pipeline.monitor().gauges().waiting_for_storage);
-      std::unique_lock lock(mutex_);
-      has_arrived_.wait_for(lock, kPollInterval, [this] { return !arrived_.empty(); });
-      for (; !arrived_.empty() && request.count < request.items.size(); arrived_.pop_back())
-        request.items[request.count++] = arrived_.back();
-    }
-    tracker::group_by_gpu(request);
-    if (request.count > 0) transfer_.link.call(request);
-    for (std::size_t i = 0; i < request.count; ++i) ring_.give_back(request.items[i].slot);
-    transfer_.pipeline.monitor().gauges().plain_bytes += request.count * kChunkBytesMax;
-    return request.count;
+  // The first chunk that is wrong, if any.
+  std::optional<std::uint32_t> verify() {
+    const tracker::Reply reply =
+        transfer_.link.call({tracker::Command::kVerify}, {}, tracker::kWrongBytes).reply;
+    return reply.code == 0 ? std::nullopt : std::optional(reply.chunk);
   }
 
   const ChunkTransfer& transfer_;
   RecordSource& source_;
   const std::span<const Extent> extents_;
   SlotRing& ring_;
-  std::mutex mutex_;
-  std::condition_variable has_arrived_;
-  std::vector<tracker::Item> arrived_;
-  TaskGroup reads_;
 };
 
 }  // namespace
 
-void fill_chunks(const ChunkTransfer& transfer, const StoredChunks& chunks, SlotRing& ring) {
-  ring.share_with(transfer.link);
-  Fill(transfer, chunks, ring).run();
+void take_blocks(const ChunkTransfer& transfer, const GpuMap& map, FilledBlocks blocks,
+                 std::set<std::uint32_t>& taken) {
+  const ChunkTable& table = transfer.table;
+  std::map<std::string, std::map<Hash, std::uint32_t>> lacking;  // by the GPU that they are now on
+  const std::vector<GpuUse> parts = moved(table.parts(transfer.link.status()), map);
+  std::uint32_t chunk = 0;
+  for (const GpuUse& part : parts) {
+    for (const std::uint64_t end = chunk + part.bytes / kChunkBytesMax; chunk < end; ++chunk) {
+      if (table.is_original(chunk)) lacking[part.uuid].emplace(table.hash_of(chunk), chunk);
+    }
+  }
+  while (!blocks.empty()) {
+    const FilledBlock& block = blocks.front();
+    const std::map<Hash, std::uint32_t>& wanted = lacking[block.gpu];
+    tracker::Request request{tracker::Command::kTakeChunks};
+    for (const Hash& content : block.contents) {
+      const auto found = wanted.find(content);
+      request.targets.at(request.count++) =
+          found != wanted.end() ? found->second : tracker::kNoChunk;
+    }
+    const int fd = block.memory.get();
+    if (transfer.link.call(request, {&fd, 1}, tracker::kOutOfMemory).reply.code != 0) {
+      // The last block on that GPU makes room. Its chunks come from the store instead.
+      const auto last =
+          std::ranges::find(blocks.rbegin(), blocks.rend(), block.gpu, &FilledBlock::gpu);
+      blocks.erase(std::prev(last.base()));
+      continue;
+    }
+    for (const std::uint32_t target : std::span(request.targets).first(request.count)) {
+      if (target != tracker::kNoChunk) taken.insert(target);
+    }
+    blocks.pop_front();
+  }
+}
+
+void fill_chunks(const ChunkTransfer& transfer, const StoredChunks& chunks, SlotRing& ring,
+                 const std::set<std::uint32_t>& taken) {
+  Fill(transfer, chunks, ring).run(taken);
 }
 
 }  // namespace ckpt

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <set>
+
+#include "core/engine/device/side/filled_block.h"
 #include "core/engine/device/slot_ring.h"
 #include "core/pipeline/chunk_store.h"
 
@@ -21,16 +24,32 @@ struct ChunkTransfer {
 void drain_chunks(const ChunkTransfer& transfer, std::span<const std::uint32_t> chunks,
                   ChunkStore& store, bool compress);
 
+/// What a chunk of a running process held when it was looked at.
+struct SampledChunk {
+  std::uint32_t gpu = 0;
+  Hash content;
+
+  auto operator<=>(const SampledChunk&) const = default;
+};
+
 /// Gives `store` ahead of time the chunks of a running process that it lacks, until `is_enough`.
-/// `table` is the transfer's, and gets each sample in turn.
-void drain_samples(const ChunkTransfer& transfer, ChunkTable& table, ChunkStore& store,
-                   bool compress, const std::function<bool()>& is_enough);
+/// `table` is the transfer's, and gets each sample in turn. Returns all that it has seen but zeros.
+std::vector<SampledChunk> drain_samples(const ChunkTransfer& transfer, ChunkTable& table,
+                                        ChunkStore& store, bool compress,
+                                        const std::function<bool()>& is_enough);
 
 /// How many chunks of a running process `store` lacks just now. Its session can then only sample.
 std::size_t count_new_chunks(TrackerLink& link, const ChunkStore& store);
 
+/// Before kRecreate: has the tracker copy from `blocks` the chunks that it lacks, and frees each
+/// block at once. `taken` gets their numbers, also if this throws. `map` has moved the process.
+void take_blocks(const ChunkTransfer& transfer, const GpuMap& map, FilledBlocks blocks,
+                 std::set<std::uint32_t>& taken);
+
 /// Fills the memory of kRecreate from `chunks`, by way of `ring`, and has the tracker verify it.
-/// Throws a kDamaged error that names the pack.
-void fill_chunks(const ChunkTransfer& transfer, const StoredChunks& chunks, SlotRing& ring);
+/// It reads those that were `taken` only if one is wrong. Throws a kDamaged error that names the
+/// pack.
+void fill_chunks(const ChunkTransfer& transfer, const StoredChunks& chunks, SlotRing& ring,
+                 const std::set<std::uint32_t>& taken);
 
 }  // namespace ckpt

@@ -1,7 +1,6 @@
 #include "core/engine/device/device_mover.h"
 
 #include <fmt/core.h>
-#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -9,6 +8,7 @@
 #include "core/base/blockers.h"
 #include "core/base/scope_exit.h"
 #include "core/engine/device/settling.h"
+#include "core/engine/device/side/side_fill.h"
 #include "core/engine/device/tracked_process.h"
 #include "core/gpu/gpu_host.h"
 #include "core/os/host.h"
@@ -29,12 +29,9 @@ constexpr std::chrono::microseconds kSettlePollInterval(100);
 
 std::uint64_t bytes_on(const tracker::Status& status, const CudaProcess& process, const GpuUse& use,
                        std::uint64_t GpuStatus::*which) {
-  std::string digits = use.uuid;
-  std::erase(digits, '-');
   std::uint64_t total = 0;
   for (const GpuStatus& gpu : status.gpus) {
-    const std::string uuid = fmt::format("{:02x}", fmt::join(gpu.uuid, ""));
-    if (process.memory.size() == 1 || digits.ends_with(uuid)) total += gpu.*which;
+    if (process.memory.size() == 1 || uuid_text(gpu.uuid) == use.uuid) total += gpu.*which;
   }
   return total;
 }
@@ -129,9 +126,7 @@ LateEstimate DeviceMover::estimate_late_chunks(const Inventory& inventory) const
   bool can_visit = true;
   for (const TrackedProcess* one : tracked()) {
     const tracker::Status status = one->status();
-    // A second context would end a kernel that cannot be interrupted.
-    can_visit = can_visit && status.welcome != tracker::Welcome::kNever &&
-                status.unrepairable_contexts == 0;
+    can_visit = can_visit && one->bears_company();
     for (const GpuUse& use : one->process().memory) {
       const Gpu* gpu = inventory.find(use.uuid);
       if (gpu == nullptr) continue;
@@ -186,6 +181,19 @@ void DeviceMover::store_ahead(const std::function<bool()>& is_enough) {
   }
   for_each_tracked(heed_cancellation_,
                    [&](TrackedProcess& one) { one.store_ahead(plan_, is_enough); });
+}
+
+std::vector<Extent> DeviceMover::list_steady_chunks(const ChunkStore& store,
+                                                    Manifest& manifest) const {
+  manifest.streams = image_streams_of(job_);
+  add_streams(manifest.streams);
+  std::vector<Extent> extents;
+  // The other host may be this one.
+  if (!std::ranges::all_of(tracked(), &TrackedProcess::bears_company)) return extents;
+  for (const TrackedProcess* one : tracked())
+    one->list_steady_chunks(store, manifest.streams.at(one->stream()), extents);
+  sort_extents(extents);
+  return extents;
 }
 
 // Brings the processes level, so that all are idle at once. If that has not happened by `deadline`,
@@ -259,7 +267,10 @@ void DeviceMover::add_streams(std::vector<StreamInfo>& streams) const {
     const int pid = streams[i].pid;
     streams.push_back({StreamKind::kDeviceMemory, fmt::format("device-{}", pid), pid});
   }
-  for (const TrackedProcess* one : tracked()) streams[one->stream()].bytes = one->stream_bytes();
+  for (const TrackedProcess* one : tracked()) {
+    streams[one->stream()].bytes = one->stream_bytes();
+    streams[one->stream()].gpus = one->stream_parts();
+  }
 }
 
 std::vector<ExternalStream> DeviceMover::external_streams() const {
@@ -276,6 +287,14 @@ std::vector<ExternalStream> DeviceMover::external_streams() const {
   return streams;
 }
 
+void DeviceMover::take_from(std::unique_ptr<SideFill> fill) { fill_ = std::move(fill); }
+
+FilledRoom DeviceMover::yield_to_driver(const Tick& tick) {
+  if (!fill_) return {};
+  fill_->before_driver(tick);
+  return {[this] { return fill_->room(); }, [this, tick] { fill_->give_up(tick); }};
+}
+
 void DeviceMover::expect_chunks() {
   for (TrackedProcess* one : tracked()) {
     if (one->is_external()) one->expect_chunks();
@@ -284,16 +303,32 @@ void DeviceMover::expect_chunks() {
 
 void DeviceMover::bring_back(const std::vector<CudaProcess>& usable, const Tick& tick,
                              Blockers& unpreemptible) {
+  const auto for_each_usable = [&](const std::function<void(TrackedProcess&)>& step) {
+    for_each_tracked(tick, [&](TrackedProcess& one) {
+      if (std::ranges::count(usable, one.process().id, &CudaProcess::id) > 0) step(one);
+    });
+  };
   std::mutex mutex;
-  for_each_tracked(tick, [&](TrackedProcess& one) {
-    if (std::ranges::count(usable, one.process().id, &CudaProcess::id) == 0) return;
+  for_each_usable([&](TrackedProcess& one) {
     if (const auto failure =
             one.restore_preemption(sharers_of(one.process(), job_.processes) > 1)) {
       const std::lock_guard lock(mutex);
       unpreemptible.add(*failure);
     }
-    one.bring_back(chunks_, threads_for(one));
   });
+  if (fill_) {
+    // All blocks are gone before any process needs the whole of its room.
+    std::map<std::uint32_t, FilledBlocks> blocks;
+    for (FilledBlock& block : fill_->take_blocks(tick))
+      blocks[block.stream].push_back(std::move(block));
+    for_each_usable([&](TrackedProcess& one) {
+      if (const auto own = blocks.find(one.stream()); own != blocks.end())
+        one.take_blocks(std::move(own->second), job_.map);
+    });
+  }
+  for_each_usable([&](TrackedProcess& one) { one.bring_back(chunks_, threads_for(one)); });
+  // The job may want all of its GPUs as soon as it runs, and may not bear a second context.
+  if (fill_) fill_->wait_until_gone(tick);
 
   std::vector<TrackedProcess*> whole = tracked();
   if (std::ranges::all_of(whole, [](const auto* one) { return one->status().detached_loans == 0; }))

@@ -3,9 +3,11 @@
 #include <atomic>
 
 #include "core/engine/gpu_job.h"
+#include "core/gpu/reservation.h"
 
 namespace ckpt {
 
+class SideFill;
 class TrackedProcess;
 
 /// Of one process's tracked memory on one GPU.
@@ -53,6 +55,9 @@ class DeviceMover {
   /// Gives the plan's store what it can while the job runs, until `is_enough`, which any thread may
   /// call. evict() then moves only what has changed since.
   void store_ahead(const std::function<bool()>& is_enough);
+  /// Adds to `manifest` the job's streams, and returns for those of tracked memory the records in
+  /// `store` that the job seems not to change. Another host can fill its GPUs from those.
+  std::vector<Extent> list_steady_chunks(const ChunkStore& store, Manifest& manifest) const;
   /// Closes the gates, and has `finish_gpu_work` wait for as long as it is told. Either may time
   /// out on a call that a gate blocks. Then `let_run` undoes both, with resume(), and this tries
   /// again with more patience. A `timeout` of 0 is no limit.
@@ -68,6 +73,10 @@ class DeviceMover {
 
   /// Where the external streams are. `chunks` must outlive the mover.
   void read_from(const StoredChunks& chunks) { chunks_ = &chunks; }
+  /// Has bring_back() take from `fill` what that has of them by then.
+  void take_from(std::unique_ptr<SideFill> fill);
+  /// Call it before the driver's step. What such a fill has of the room that the job needs.
+  FilledRoom yield_to_driver(const Tick& tick);
   /// Starts to set up their buffers, to save bring_back() that time.
   void expect_chunks();
   /// Gives the `usable` processes their memory again, checked, and maps what they had borrowed.
@@ -109,6 +118,7 @@ class DeviceMover {
   // do not exist at first.
   mutable std::map<std::uint32_t, std::unique_ptr<TrackedProcess>> tracked_;
   const StoredChunks* chunks_ = nullptr;
+  std::unique_ptr<SideFill> fill_;
 };
 
 }  // namespace ckpt

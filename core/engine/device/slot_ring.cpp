@@ -6,16 +6,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/engine/device/side/side_context.h"
+
 namespace ckpt {
-namespace {
 
-// A batch for the GPU, and two for storage.
-constexpr std::size_t kSlotsMax = std::size_t{3} * gpu::kBatchChunksMax;
-
-}  // namespace
-
-SlotRing::SlotRing(std::size_t chunks)
-    : count_(static_cast<std::uint32_t>(std::clamp<std::size_t>(chunks / 4, 2, kSlotsMax))),
+SlotRing::SlotRing(std::size_t chunks, std::size_t slots_max)
+    : count_(static_cast<std::uint32_t>(
+          std::clamp<std::size_t>(std::min(chunks / 4, slots_max), 2, kSlotsMax))),
       file_(::memfd_create("ckpt-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING)),
       free_(count_) {
   const std::size_t bytes = count_ * tracker::kSlotBytes;
@@ -32,6 +29,10 @@ SlotRing::SlotRing(std::size_t chunks)
 void SlotRing::share_with(TrackerLink& link) const {
   const int fd = file_.get();
   link.call({.command = tracker::Command::kOpenRing, .count = count_}, {&fd, 1});
+}
+
+void SlotRing::pin(tracker::PinnedMemory& into, const tracker::Gpu& gpu) const {
+  must_succeed(into.open(gpu, memory_.bytes().size(), file_.get()));
 }
 
 std::vector<std::uint32_t> SlotRing::take(std::size_t most, Duration patience) {

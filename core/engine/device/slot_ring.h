@@ -8,15 +8,25 @@
 
 namespace ckpt {
 
+namespace tracker {
+struct Gpu;
+class PinnedMemory;
+}  // namespace tracker
+
 /// Memory that ckpt shares with a job, where the GPU's kernels write and read records that storage
 /// takes and fills in place. The job can write to it at any time. Any thread may use it.
 class SlotRing {
  public:
+  /// A batch for the GPU, and two for storage.
+  static constexpr std::size_t kSlotsMax = std::size_t{3} * gpu::kBatchChunksMax;
+
   /// Has no more slots than `chunks` need, since pinning them takes time.
-  explicit SlotRing(std::size_t chunks);
+  explicit SlotRing(std::size_t chunks, std::size_t slots_max = kSlotsMax);
 
   /// Has the tracker pin it, for the rest of its session.
   void share_with(TrackerLink& link) const;
+  /// Or pins it `into` ckpt's own context on `gpu`.
+  void pin(tracker::PinnedMemory& into, const tracker::Gpu& gpu) const;
   MutableBytes slot(std::uint32_t number) const {
     return memory_.bytes().subspan(number * tracker::kSlotBytes, tracker::kSlotBytes);
   }

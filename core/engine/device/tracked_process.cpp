@@ -18,20 +18,6 @@ using tracker::Place;
 
 constexpr std::chrono::seconds kImportersPatience(3);
 
-// Shows a step in the trace, for as long as it lives.
-class Traced {
- public:
-  Traced(Pipeline& pipeline, const char* name) : pipeline_(pipeline), name_(name) {}
-  Traced(const Traced&) = delete;
-  Traced& operator=(const Traced&) = delete;
-  ~Traced() { pipeline_.monitor().trace().span(Stage::kGpu, name_, start_); }
-
- private:
-  Pipeline& pipeline_;
-  const char* name_;
-  const Clock::time_point start_ = Clock::now();
-};
-
 }  // namespace
 
 TrackedProcess::TrackedProcess(Pipeline& pipeline, const CudaProcess& process, TrackerLink link,
@@ -61,6 +47,12 @@ bool TrackedProcess::is_external() const {
   });
 }
 
+bool TrackedProcess::bears_company() const {
+  const tracker::Status now = status();
+  // A second context would end a kernel that cannot be interrupted.
+  return now.welcome != tracker::Welcome::kNever && now.unrepairable_contexts == 0;
+}
+
 void TrackedProcess::prepare(const CheckpointPlan& plan, Duration patience) {
   if (status().has_ungated != 0)
     throw tracker_error(process_.id.pid, "cannot block all of the job's calls");
@@ -78,7 +70,7 @@ std::size_t TrackedProcess::estimate_new_chunks(const CheckpointPlan& plan, Dura
   const tracker::Request await{.command = Command::kAwaitWork,
                                .milliseconds = static_cast<std::uint32_t>(patience.count())};
   if (!has_kernels_ || link_.call(await, {}, tracker::kTimedOut).reply.code != 0) return all;
-  const Traced step(pipeline_, "count the new chunks");
+  const Traced step(trace_, Stage::kGpu, "count the new chunks");
   std::size_t found = all;
   log::if_fails(log::detail, [&] { found = count_new_chunks(link_, *plan.late_store); });
   link_.end_session(true);
@@ -92,7 +84,7 @@ void TrackedProcess::host(const std::shared_ptr<Visit>& visit) {
 }
 
 void TrackedProcess::prepare_side_drain(std::size_t slots) {
-  const Traced step(pipeline_, "pin RAM");
+  const Traced step(trace_, Stage::kGpu, "pin RAM");
   log::if_fails(log::note, [&] {
     side_ = std::make_unique<SideDrain>(transfer(), cpus_, slots, visit_.lock());
   });
@@ -100,7 +92,7 @@ void TrackedProcess::prepare_side_drain(std::size_t slots) {
 
 bool TrackedProcess::load_kernels(Duration patience) {
   if (has_kernels_) return true;
-  const Traced step(pipeline_, "load the kernels");
+  const Traced step(trace_, Stage::kGpu, "load the kernels");
   const tracker::Request request{.command = Command::kPrepare,
                                  .milliseconds = static_cast<std::uint32_t>(patience.count())};
   return has_kernels_ = link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
@@ -109,9 +101,33 @@ bool TrackedProcess::load_kernels(Duration patience) {
 void TrackedProcess::store_ahead(const CheckpointPlan& plan,
                                  const std::function<bool()>& is_enough) {
   if (!has_kernels_) return;
-  const Traced step(pipeline_, "encode beside the job");
-  drain_samples(transfer(), table_, *plan.store, plan.compress, is_enough);
+  const Traced step(trace_, Stage::kGpu, "encode beside the job");
+  const std::vector<SampledChunk> seen =
+      drain_samples(transfer(), table_, *plan.store, plan.compress, is_enough);
   link_.end_session(true);
+  if (seen.empty()) return;
+  steady_ = seen;
+  if (!sampled_.empty())
+    std::erase_if(steady_, [this](const SampledChunk& chunk) { return !sampled_.contains(chunk); });
+  sampled_ = {seen.begin(), seen.end()};
+}
+
+void TrackedProcess::list_steady_chunks(const ChunkStore& store, StreamInfo& stream,
+                                        std::vector<Extent>& extents) const {
+  const tracker::Status now = status();
+  for (const SampledChunk& chunk : steady_) {
+    const std::optional<RecordLocation> record = store.location_of(chunk.content);
+    if (!record) continue;
+    const std::string gpu = uuid_text(now.gpus[chunk.gpu].uuid);
+    if (stream.gpus.empty() || stream.gpus.back().uuid != gpu) stream.gpus.push_back({gpu});
+    extents.push_back({.stream = stream_,
+                       .length = kChunkBytesMax,
+                       .offset = stream.bytes,
+                       .sequence = stream.bytes / kChunkBytesMax,
+                       .record = *record});
+    stream.bytes += kChunkBytesMax;
+    stream.gpus.back().bytes += kChunkBytesMax;
+  }
 }
 
 bool TrackedProcess::settle(bool step) {
@@ -120,22 +136,25 @@ bool TrackedProcess::settle(bool step) {
 }
 
 bool TrackedProcess::pause(Duration patience) {
-  const Traced step(pipeline_, "block the job's calls");
+  const Traced step(trace_, Stage::kGpu, "block the job's calls");
   const tracker::Request request{.command = Command::kPause,
                                  .milliseconds = static_cast<std::uint32_t>(patience.count())};
   return link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
 }
 
 void TrackedProcess::detach() {
-  const Traced step(pipeline_, "let go of shared memory");
+  const Traced step(trace_, Stage::kGpu, "let go of shared memory");
   link_.call({Command::kDetach});
 }
 
 void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigned sharers,
                            bool is_alone) {
-  std::optional<Traced> step(std::in_place, pipeline_, "hash on the GPU");
+  std::optional<Traced> step(std::in_place, trace_, Stage::kGpu, "hash on the GPU");
   table_ = link_.call_for_table(Command::kSurvey);
   if (plan.store != nullptr) stream_bytes_ = table_.chunks.size() * kChunkBytesMax;
+  // The trackers that cannot take blocks are those that have no welcome either.
+  if (plan.store != nullptr && status().welcome != tracker::Welcome::kNever)
+    stream_parts_ = table_.parts(status());
   if (side_ && !side_->claim()) side_.reset();
   if (plan.late_store != nullptr && !table_.chunks.empty()) {
     hold_ = plan_to_hold(plan, sharers, is_alone);
@@ -143,7 +162,7 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
   }
   if (!hold_) side_.reset();
 
-  step.emplace(pipeline_, "encode on the GPU");
+  step.emplace(trace_, Stage::kGpu, "encode on the GPU");
   tracker::Request release{.command = Command::kRelease, .rehash = 1};
   plan.snapshot_id.copy(release.snapshot_id.data(), release.snapshot_id.size());
   if (plan.store == nullptr) {
@@ -158,14 +177,14 @@ void TrackedProcess::evict(const CheckpointPlan& plan, unsigned threads, unsigne
     } else {
       drain_chunks(transfer(), hold_->early_chunks, *plan.store, plan.compress);
     }
-    step.emplace(pipeline_, "export");
+    step.emplace(trace_, Stage::kGpu, "export");
     give_to_holder();
     release.place = Place::kHeld;
   } else {
     drain_chunks(transfer(), table_.all(), *plan.store, plan.compress);
     release.place = Place::kInStore;
   }
-  step.emplace(pipeline_, "free the GPU's memory");
+  step.emplace(trace_, Stage::kGpu, "free the GPU's memory");
   link_.call(release);
   link_.end_session(true);
 }
@@ -205,7 +224,7 @@ void TrackedProcess::give_to_holder() {
 }
 
 void TrackedProcess::take_back_from_holder() {
-  const Traced step(pipeline_, "take back the GPU's memory");
+  const Traced step(trace_, Stage::kGpu, "take back the GPU's memory");
   while (const std::optional<Holder::Batch> batch = holder_->front()) {
     tracker::Request request{.command = Command::kTakeBack, .first = batch->first};
     std::vector<int> numbers;
@@ -217,14 +236,31 @@ void TrackedProcess::take_back_from_holder() {
     }
     // Otherwise the old memory would stay, and the next batch might find no room.
     if (side_) side_->wait_until_done_with(batch->first + batch->count, give_up_);
-    // A ckpt that has died had it open, and the driver takes a while to notice.
-    const Clock::time_point deadline = Clock::now() + kImportersPatience;
-    while (link_.call(request, numbers, Clock::now() < deadline ? tracker::kOutOfMemory : 0)
-               .reply.code != 0) {
-      std::this_thread::sleep_for(kPollInterval);
-    }
+    call_once_there_is_room(request, numbers);
     holder_->pop();
   }
+}
+
+// The driver takes a while to notice that a ckpt which had the memory has died, or has let go.
+void TrackedProcess::call_once_there_is_room(const tracker::Request& request,
+                                             std::span<const int> descriptors) {
+  const Clock::time_point deadline = Clock::now() + kImportersPatience;
+  while (link_.call(request, descriptors, Clock::now() < deadline ? tracker::kOutOfMemory : 0)
+             .reply.code != 0) {
+    std::this_thread::sleep_for(kPollInterval);
+  }
+}
+
+void TrackedProcess::take_blocks(FilledBlocks blocks, const GpuMap& map) {
+  if (blocks.empty()) return;
+  const Traced step(trace_, Stage::kGpu, "take the filled blocks");
+  log::if_fails(log::detail, [&] {
+    if (!is_external()) return;
+    table_ = link_.call_for_table(Command::kDescribe);
+    ckpt::take_blocks(transfer(), map, std::move(blocks), taken_);
+  });
+  log::detail(fmt::format("process {} took {} that was filled early", process_.id.pid,
+                          format_size(taken_.size() * kChunkBytesMax)));
 }
 
 void TrackedProcess::expect_chunks() {
@@ -235,7 +271,7 @@ void TrackedProcess::expect_chunks() {
 }
 
 std::optional<Blocker> TrackedProcess::restore_preemption(bool has_company) {
-  const Traced step(pipeline_, "restore preemption");
+  const Traced step(trace_, Stage::kGpu, "restore preemption");
   return repair_preemption(link_, process_.id.pid, has_company);
 }
 
@@ -251,15 +287,15 @@ void TrackedProcess::bring_back(const StoredChunks* chunks, unsigned threads) {
   if (is_held()) {
     take_back_from_holder();
   } else if (is_in_store) {
-    const Traced step(pipeline_, "map the GPU's memory");
-    link_.call({Command::kRecreate});
+    const Traced step(trace_, Stage::kGpu, "map the GPU's memory");
+    call_once_there_is_room({Command::kRecreate});
   }
 
-  const Traced step(pipeline_, "decode and check on the GPU");
+  const Traced step(trace_, Stage::kGpu, "decode and check on the GPU");
   if (is_in_store) {
     if (!ring_.valid()) expect_chunks();
     table_ = link_.call_for_table(Command::kDescribe);
-    return fill_chunks(transfer(), *chunks, *ring_.get());
+    return fill_chunks(transfer(), *chunks, *ring_.get(), std::exchange(taken_, {}));
   }
   if (place == Place::kInRam)
     link_.call({.command = Command::kLoadFromRam, .threads = threads, .cpus = cpus_});
@@ -273,7 +309,7 @@ TrackerLink::Answer TrackedProcess::call_in_turn(const tracker::Request& request
 }
 
 void TrackedProcess::attach(std::span<TrackedProcess* const> all) {
-  const Traced step(pipeline_, "map shared memory");
+  const Traced step(trace_, Stage::kGpu, "map shared memory");
   while (status().detached_loans > 0) {
     const tracker::Reply wanted = call_in_turn({Command::kNextLoans}).reply;
     const auto lender = std::ranges::find_if(
@@ -300,7 +336,7 @@ void TrackedProcess::resume() {
 }
 
 void TrackedProcess::drain_late(const CheckpointPlan& plan) {
-  const Traced step(pipeline_, "encode behind the job");
+  const Traced step(trace_, Stage::kGpu, "encode behind the job");
   const std::shared_future<void> left = side_ ? side_->leave_gpus() : std::shared_future<void>();
   if (hold_) drain_chunks(transfer(), hold_->late_chunks, *plan.late_store, plan.compress);
   hold_.reset();

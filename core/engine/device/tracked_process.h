@@ -26,6 +26,10 @@ class TrackedProcess {
   bool is_external() const;
   /// Of the stream that evict() has written, or will have by drain_late().
   std::uint64_t stream_bytes() const { return stream_bytes_; }
+  /// The GPUs of that stream, as StreamInfo has them.
+  const std::vector<GpuUse>& stream_parts() const { return stream_parts_; }
+  /// Whether ckpt may have a context on its GPUs while it runs.
+  bool bears_company() const;
   bool has_kernels() const { return has_kernels_; }
   bool has_late_chunks() const { return hold_.has_value(); }
 
@@ -43,6 +47,10 @@ class TrackedProcess {
   bool load_kernels(Duration patience);
   /// While the process runs. Does nothing until load_kernels() has succeeded.
   void store_ahead(const CheckpointPlan& plan, const std::function<bool()>& is_enough);
+  /// Makes `stream` and `extents` list the records in `store` of the chunks that store_ahead() has
+  /// found unchanged, or seen only once. They get no hashes.
+  void list_steady_chunks(const ChunkStore& store, StreamInfo& stream,
+                          std::vector<Extent>& extents) const;
   /// Blocks its launches, but for one with `step`. Returns whether its GPU work has finished.
   bool settle(bool step);
   /// False if the job's calls did not finish within `patience`. It then runs.
@@ -57,6 +65,8 @@ class TrackedProcess {
   void expect_chunks();
   /// Once the driver has restored it: see repair_preemption().
   std::optional<Blocker> restore_preemption(bool has_company);
+  /// Gives it what it can use of `blocks`, to save bring_back() their reading. Never throws.
+  void take_blocks(FilledBlocks blocks, const GpuMap& map);
   /// Gives the job its memory again, checked. `chunks` is needed only if it is external.
   void bring_back(const StoredChunks* chunks, unsigned threads);
   /// Undoes detach(), after the bring_back() of `all`, which may each do this at the same time.
@@ -80,8 +90,11 @@ class TrackedProcess {
   std::optional<HoldPlan> plan_to_hold(const CheckpointPlan& plan, unsigned sharers, bool is_alone);
   void give_to_holder();
   void take_back_from_holder();
+  void call_once_there_is_room(const tracker::Request& request,
+                               std::span<const int> descriptors = {});
 
   Pipeline& pipeline_;
+  Trace& trace_ = pipeline_.monitor().trace();
   CudaProcess process_;
   TrackerLink link_;
   const std::uint32_t stream_;
@@ -94,6 +107,10 @@ class TrackedProcess {
   ChunkTable table_;
   std::optional<HoldPlan> hold_;
   std::uint64_t stream_bytes_ = 0;
+  std::vector<GpuUse> stream_parts_;
+  std::set<SampledChunk> sampled_;    // by the last store_ahead()
+  std::vector<SampledChunk> steady_;  // those of them that the one before had seen too
+  std::set<std::uint32_t> taken_;     // chunks, by take_blocks()
   std::future<std::unique_ptr<SlotRing>> ring_;
   std::weak_ptr<Visit> visit_;
   std::unique_ptr<SideDrain> side_;  // uses `table_`

@@ -1,6 +1,6 @@
 #include "core/engine/device/tracker_link.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/base/log.h"
 #include "core/base/wait.h"
@@ -48,6 +48,22 @@ bool is_consistent(const ChunkTable& table) {
 }
 
 }  // namespace
+
+std::vector<GpuUse> ChunkTable::parts(const tracker::Status& status) const {
+  std::vector<GpuUse> found;
+  for (std::uint32_t i = 0; i < allocations.size(); ++i) {
+    if (i == 0 || allocations[i].gpu != allocations[i - 1].gpu)
+      found.push_back({uuid_text(status.gpus[allocations[i].gpu].uuid)});
+    found.back().bytes += bytes_of(i);
+  }
+  return found;
+}
+
+std::string uuid_text(const std::array<std::uint8_t, 16>& uuid) {
+  std::string text = fmt::format("{:02x}", fmt::join(uuid, ""));
+  for (const std::size_t at : {20, 16, 12, 8}) text.insert(at, "-");
+  return "GPU-" + text;
+}
 
 std::string failed_call(const tracker::Reply& reply) {
   return printable({reply.call.data(), ::strnlen(reply.call.data(), reply.call.size())});

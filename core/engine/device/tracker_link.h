@@ -38,7 +38,12 @@ struct ChunkTable {
   std::uint64_t bytes_of(std::uint32_t allocation) const {
     return std::uint64_t{allocations[allocation].chunks} * kChunkBytesMax;
   }
+  /// The runs of chunks that are on one GPU each, which `status` names.
+  std::vector<GpuUse> parts(const tracker::Status& status) const;
 };
+
+/// As NVML spells it.
+std::string uuid_text(const std::array<std::uint8_t, 16>& uuid);
 
 /// ckpt's handle on the tracker in one process. Use it from one thread at a time.
 class TrackerLink {

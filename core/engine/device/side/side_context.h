@@ -11,6 +11,9 @@ void must_succeed(tracker::Failure failure);
 /// What must be free of a GPU that `processes` of the job use, for ckpt to make a context there.
 std::uint64_t room_for_side_context(std::uint64_t total_bytes, unsigned processes);
 
+/// Whether the GPU's compute mode does. The driver must be loaded.
+bool allows_many_contexts(const std::string& uuid);
+
 /// A context of ckpt's own, with the tracker's kernels, on each GPU on which a process has tracked
 /// memory. It works on while the driver has the job's contexts off the card. GPUs go by the job's
 /// numbers for them. Any thread may use it.
@@ -18,6 +21,8 @@ class SideContext {
  public:
   /// The driver must be loaded. Throws if a GPU has no room, or allows only one context.
   explicit SideContext(const tracker::Status& job);
+  /// On that GPU alone, which gets the number 0.
+  explicit SideContext(const std::string& uuid);
   SideContext(const SideContext&) = delete;
   SideContext& operator=(const SideContext&) = delete;
   ~SideContext() { release(); }
