@@ -5,7 +5,8 @@
 namespace ckpt {
 
 GpuPlacement place_on_gpus(const Context& context, const Manifest& manifest,
-                           const std::vector<std::string>& chosen, Blockers& blockers) {
+                           const std::vector<std::string>& chosen,
+                           const std::vector<GpuUse>& filled, Blockers& blockers) {
   GpuPlacement placement;
   if (manifest.host.driver.empty()) {
     if (!chosen.empty()) {
@@ -15,7 +16,7 @@ GpuPlacement place_on_gpus(const Context& context, const Manifest& manifest,
     return placement;
   }
   blockers.attempt([&] {
-    const Inventory& here = placement.inventory = context.gpus.inventory();
+    const Inventory& here = placement.inventory = context.gpus.inventory().without(filled);
     if (here.driver_version != manifest.host.driver) {
       blockers.add({0,
                     fmt::format("the job was saved with NVIDIA driver {}, and this host has {}",
@@ -30,12 +31,7 @@ GpuPlacement place_on_gpus(const Context& context, const Manifest& manifest,
 }
 
 std::vector<Blocker> GpuPlacement::shortages(const std::vector<GpuUse>& coming_free) const {
-  Inventory then = inventory;
-  for (Gpu& gpu : then.gpus) {
-    for (const GpuUse& use : coming_free)
-      gpu.free_bytes += use.uuid == gpu.info.uuid ? use.bytes : 0;
-  }
-  return then.shortages(needs);
+  return inventory.without(coming_free).shortages(needs);
 }
 
 std::vector<GpuUse> gpu_needs(const Manifest& manifest) {

@@ -15,8 +15,10 @@ struct GpuPlacement {
 };
 
 /// Adds what is wrong with the driver or the GPUs, other than a lack of memory. `chosen` is --gpu.
+/// Memory that has been `filled` for the job counts as free.
 GpuPlacement place_on_gpus(const Context& context, const Manifest& manifest,
-                           const std::vector<std::string>& chosen, Blockers& blockers);
+                           const std::vector<std::string>& chosen,
+                           const std::vector<GpuUse>& filled, Blockers& blockers);
 
 /// The GPU memory that the job needs, on the GPUs that it had.
 std::vector<GpuUse> gpu_needs(const Manifest& manifest);

@@ -5,7 +5,9 @@
 #include <list>
 
 #include "core/base/scope_exit.h"
+#include "core/engine/device/side/side_fill.h"
 #include "core/job/journal/signals.h"
+#include "core/os/host.h"
 #include "core/os/tracee.h"
 
 namespace ckpt {
@@ -28,7 +30,28 @@ std::list<Tracee> seize_all_but_the_driver(const std::vector<ProcessId>& process
   return seized;
 }
 
+// The job's own memory has yet to come, and comes first.
+bool has_ram_for_contexts(const Context& context, const Snapshot& snapshot, std::size_t gpus) {
+  std::uint64_t job_bytes = 0;
+  for (const Extent& extent : snapshot.chunks.extents) {
+    if (snapshot.manifest.streams[extent.stream].kind == StreamKind::kCriuFile && !extent.is_zero())
+      job_bytes += extent.length;
+  }
+  const std::uint64_t bytes = gpus * kRamPerGpuFill;
+  return bytes <= context.memory_budget() && job_bytes + 2 * bytes <= spare_memory(::getpid());
+}
+
 }  // namespace
+
+void fill_gpus_early(const Context& context, GpuEngine& engine, const Snapshot& snapshot,
+                     const GpuPlacement& placement, FilledBlocks earlier) {
+  if (engine.device() == nullptr) return;
+  const bool has_ram = has_ram_for_contexts(context, snapshot, totals_of(placement.needs).size());
+  engine.device()->take_from(std::make_unique<SideFill>(
+      context.gpus, context.pipeline,
+      FillPlan{snapshot.chunks, snapshot.manifest.streams, placement.inventory, placement.gpus,
+               placement.needs, std::move(earlier), has_ram}));
+}
 
 void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journal,
                  const RefillOptions& options) {

@@ -1,8 +1,14 @@
 #pragma once
 
-#include "core/job/context.h"
+#include "core/engine/device/side/filled_block.h"
+#include "core/job/preflight/gpu_placement.h"
 
 namespace ckpt {
+
+/// Has `engine` begin to fill the GPUs with the snapshot's tracked memory, where that is of use,
+/// and keep what it can use of the `earlier` blocks. The processes need not exist yet.
+void fill_gpus_early(const Context& context, GpuEngine& engine, const Snapshot& snapshot,
+                     const GpuPlacement& placement, FilledBlocks earlier);
 
 struct RefillOptions {
   bool stays_stopped = false;  ///< None of the job's code is to run.

@@ -58,7 +58,8 @@ GpuPlacement Site::check(Blockers& blockers) {
   for_each_kind(kinds_, &kinds::Kind::check_restore, kinds::RestoreCheck{scope_, blockers, plan_});
   check_site(blockers);
   rebuilds_.each(&Rebuild::check, blockers);
-  GpuPlacement placement = place_on_gpus(context_, manifest_, options_.gpus, blockers);
+  GpuPlacement placement =
+      place_on_gpus(context_, manifest_, options_.gpus, room_of(filled_blocks_), blockers);
   blockers.attempt([&] { context_.criu.version(); });
   return placement;
 }

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "core/container/setup.h"
+#include "core/engine/device/side/filled_block.h"
 #include "core/job/context.h"
 #include "core/job/kinds.h"
 #include "core/job/preflight/gpu_placement.h"
@@ -20,6 +21,8 @@ class Site {
   /// The preflight of a restore. Adds all that is in the way, except a lack of GPU memory, which a
   /// restore may wait out. Changes nothing.
   GpuPlacement check(Blockers& blockers);
+  /// What was put on the GPUs for the job before this restore began.
+  FilledBlocks& filled_blocks() { return filled_blocks_; }
   /// Whether the restore should also check the records of the snapshot that it has no use for.
   virtual bool has_time_to_verify() const { return true; }
 
@@ -62,6 +65,7 @@ class Site {
   std::optional<JobLock> new_pids_lock_;
   StandIns stand_ins_;
   Shares<Rebuild> rebuilds_;
+  FilledBlocks filled_blocks_;
 };
 
 /// `ckpt restore`. A container gets the very root and mounts that it had.
@@ -70,6 +74,7 @@ struct ThisHost {};
 /// The target of the migration that has this record.
 struct Arriving {
   Path record;
+  int filled_blocks = -1;  ///< The outlet of a BlockQueue, if there is one.
 };
 
 /// The third is a container that a runtime has made ready.

@@ -43,8 +43,10 @@ class HostSite : public Site {
 class ArrivalSite final : public HostSite {
  public:
   ArrivalSite(const Context& context, Snapshot& snapshot, const RestoreOptions& options,
-              Path record)
-      : HostSite(context, snapshot, options, Original::kIsFrozen), record_(std::move(record)) {}
+              const Arriving& arriving)
+      : HostSite(context, snapshot, options, Original::kIsFrozen), record_(arriving.record) {
+    if (arriving.filled_blocks >= 0) filled_blocks_ = BlockQueue::receive(arriving.filled_blocks);
+  }
 
   bool has_time_to_verify() const override { return false; }
   bool leaves_job_frozen() const override { return true; }
@@ -161,7 +163,7 @@ std::unique_ptr<Site> make_site(const Context& context, Snapshot& snapshot, Rest
                                 const SiteChoice& choice) {
   if (const auto* arriving = std::get_if<Arriving>(&choice)) {
     options.redirections.detached = true;
-    return std::make_unique<ArrivalSite>(context, snapshot, options, arriving->record);
+    return std::make_unique<ArrivalSite>(context, snapshot, options, *arriving);
   }
   if (const auto* setup = std::get_if<ContainerSetup>(&choice)) {
     options.redirections.share_input = true;

@@ -59,8 +59,12 @@ GpuPlacement pass_preflight(const Context& context, Snapshot& snapshot, Site& si
   GpuPlacement placement = site.check(blockers);
   if (!blockers.empty() && patience == Duration(0)) blockers.add(placement.shortages());
   blockers.throw_if_any();
-  if (uses_cuda)
-    reserve_gpu_room(context.gpus, placement.needs, {patience, context.cancellation()});
+  if (uses_cuda) {
+    FilledBlocks& blocks = site.filled_blocks();
+    FilledRoom filled{[&] { return room_of(blocks); }, [&] { blocks.clear(); }};
+    reserve_gpu_room(context.gpus, placement.needs, {patience, context.cancellation()},
+                     blocks.empty() ? FilledRoom() : std::move(filled));
+  }
   unneeded.get();
   for (const GpuMove& move : placement.gpus) log::detail(move.from + " becomes " + move.to);
   return placement;
@@ -114,7 +118,8 @@ void restore(const Context& context, const SnapshotRef& source, const RestoreOpt
   std::optional<StallWatch> watch;
   const std::uint64_t earlier_kills = out_of_memory_kills();
   try {
-    // 3. kBuilding: CRIU builds the processes, stopped, while the GPU's state is read ahead.
+    // 3. kBuilding: CRIU builds the processes, stopped, while the GPU's state is read ahead, and
+    //    put on the GPUs if there is room. That memory is ours, and a death frees it.
     context.monitor().begin_phase("criu_restore", "criu");
     context.monitor().expect(manifest.raw_bytes());
     const auto engine = context.engines.for_snapshot(manifest, {journal.cuda, journal.gpus});
@@ -129,6 +134,7 @@ void restore(const Context& context, const SnapshotRef& source, const RestoreOpt
     journal.criu = criu->process();
     context.journals.write(journal);
     engine->prefetch(snapshot.chunks, manifest.streams, read_ahead / 3 * 2);
+    fill_gpus_early(context, *engine, snapshot, placement, std::move(site->filled_blocks()));
     PidMap pids;
     criu->run([&](const PidMap& built) {
       note_processes(manifest, pids = built, journal);
@@ -143,7 +149,7 @@ void restore(const Context& context, const SnapshotRef& source, const RestoreOpt
     if (source.directory() && !site->leaves_job_frozen())
       context.journals.advance(journal, JobState::kStopped);
 
-    // 5. Fill the GPUs. The job may run once every chunk has passed its check.
+    // 5. Give the job its GPU state. The job may run once every chunk has passed its check.
     watch->extend(silence_of_gpus(manifest, context.tuning.wait_for_gpu));
     refill_gpus(context, *engine, journal,
                 {.stays_stopped = site->leaves_job_frozen(),
