@@ -68,6 +68,11 @@ class MigrationTarget {
   virtual ~MigrationTarget() = default;
   /// What would keep a job like this one from running there, if the original gives up its GPUs.
   virtual std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) = 0;
+  /// Puts chunks of the arriving snapshot, whose upload is under way, on the GPUs for prepare() to
+  /// find. `extents` name their records, and `job` the GPUs of their streams. A server gives `job`
+  /// the upload's packs. Returns whether it has put any there; that need not last.
+  virtual bool fill(const Arrival& arrival, const Manifest& job,
+                    std::span<const Extent> extents) = 0;
   /// Restores the arriving snapshot, and leaves the job frozen. Returning is the target's READY.
   virtual void prepare(const Arrival& arrival) = 0;
   /// Says GO, or ABORT. The first that the target records is final, and is what it answers.

@@ -5,9 +5,9 @@
 namespace ckpt {
 
 static auto names(Verb /*verb*/) {
-  return std::array{"examine", "begin",   "known",  "reuse",     "put",    "put-index",
-                    "commit",  "discard", "open",   "get-index", "get",    "check",
-                    "prepare", "decide",  "forget", "list",      "remove", "sweep"};
+  return std::array{"examine", "begin", "known",     "reuse", "put",   "put-index", "commit",
+                    "discard", "open",  "get-index", "get",   "check", "prepare",   "decide",
+                    "forget",  "list",  "remove",    "sweep", "fill"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 
@@ -53,6 +53,7 @@ void fields(Reply& reply, Visit visit) {
   visit("in_memory", Optional(reply.in_memory));
   visit("location", Optional(reply.location));
   visit("decision", Optional(reply.decision));
+  visit("filled", Optional(reply.filled));
   visit("error_id", Optional(reply.error_id));
 }
 

@@ -57,7 +57,8 @@ enum class Verb {
   kForget,
   kList,
   kRemove,
-  kSweep
+  kSweep,
+  kFill
 };
 std::string_view to_string(Verb verb);
 
@@ -89,6 +90,7 @@ struct Reply {
   bool in_memory = false;
   RecordLocation location;
   Decision decision;
+  bool filled = false;
   ErrorId error_id = ErrorId::kOther;
 };
 

@@ -205,6 +205,18 @@ class RemotePeer final : public Repository, public MigrationTarget {
         .reply.blockers;
   }
 
+  bool fill(const Arrival& arrival, const Manifest& job, std::span<const Extent> extents) override {
+    const std::vector<std::byte> index = serialize_index(extents);
+    Manifest draft = job;
+    describe_index(draft, random_id(), index);
+    const std::string text = serialize_manifest(draft);
+    if (text.size() + index.size() > kBodyBytesMax) return false;
+    const std::string body = text + std::string(text_of(index));
+    return client_
+        .call({{.verb = Verb::kFill, .offset = text.size(), .arrival = arrival}, text_bytes(body)})
+        .reply.filled;
+  }
+
   void prepare(const Arrival& arrival) override {
     client_.call({{.verb = Verb::kPrepare, .arrival = arrival}});
   }

@@ -67,6 +67,7 @@ constexpr std::size_t kParentsMax = 32;
 
 struct RequestHandler::Upload {
   std::atomic<Clock::time_point> last_used = Clock::now();
+  std::string name;         // of its snapshot; the handler's mutex guards it
   std::shared_mutex mutex;  // shared by what may happen in parallel
   std::unique_ptr<DirectoryWriter> writer;
   std::vector<std::uint64_t> known;
@@ -169,6 +170,8 @@ RequestHandler::Response RequestHandler::dispatch(Caller& caller, const Request&
       return {{}, read(caller, request)};
     case Verb::kCheck:
       return {{.blockers = target().check(manifest_in(body), request.arrival)}};
+    case Verb::kFill:
+      return {{.filled = fill(request, body)}};
     case Verb::kPrepare:
       checked_id(request.arrival.id);
       target().prepare(request.arrival);
@@ -234,6 +237,7 @@ Reply RequestHandler::begin(const Request& request) {
   }
   std::shared_ptr<Upload>& entry = uploads_[checked_id(request.id)];
   if (!entry) entry = std::make_shared<Upload>();
+  entry->name = request.name;
   const std::shared_ptr<Upload> upload = entry;
   lock.unlock();
 
@@ -335,6 +339,25 @@ std::string RequestHandler::commit(const Request& request, Bytes body) {
   sync_directory(spool_or_directory_of(request.name));
   sync_directory(directory_);
   return serialize_manifest(manifest);
+}
+
+bool RequestHandler::fill(const Request& request, Bytes body) {
+  MigrationTarget& gpus = target();
+  const std::string name = arriving_snapshot(checked_id(request.arrival.id));
+  if (request.offset > body.size()) throw bad_request("a part is out of range");
+  Manifest job = manifest_in(body.first(request.offset));
+  std::shared_ptr<Upload> upload;  // which does not expire meanwhile
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [id, one] : uploads_) upload = one->name == name ? one : upload;
+  }
+  if (!upload) throw lost_upload();
+  std::shared_lock shared(upload->mutex);
+  if (!upload->writer) throw lost_upload();
+  job.packs = upload->writer->packs();
+  shared.unlock();
+  return gpus.fill(request.arrival, job,
+                   parse_index(body.subspan(request.offset), job, "the index that was sent"));
 }
 
 void RequestHandler::discard(const std::string& id) {

@@ -57,6 +57,7 @@ class RequestHandler {
   std::shared_ptr<Upload> find_upload(const std::string& id);
   Response add_to_upload(Caller& caller, const Request& request, Bytes body);
   std::string commit(const Request& request, Bytes body);
+  bool fill(const Request& request, Bytes body);
   void discard(const std::string& id);
 
   std::string list(const std::string& prefix);

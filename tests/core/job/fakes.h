@@ -416,6 +416,10 @@ class Target final : public Repository, public MigrationTarget {
     throw std::logic_error("no verb removes");
   }
   void sweep() override { throw std::logic_error("no verb sweeps"); }
+  bool fill(const Arrival& /*arrival*/, const Manifest& /*job*/,
+            std::span<const Extent> /*extents*/) override {
+    throw std::logic_error("no job here is tracked");
+  }
   DestinationFacts examine(const std::string& /*name*/, bool /*replace*/) override {
     world_.step("examine the peer");
     return {.free_bytes = kGiB};
