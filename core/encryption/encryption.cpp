@@ -240,6 +240,12 @@ std::unique_ptr<Drafts> Encryption::around(Drafts& drafts) const {
   return std::make_unique<EncryptedDrafts>(*this, drafts);
 }
 
+std::unique_ptr<RecordSource> Encryption::around(std::unique_ptr<RecordSource> records) const {
+  if (!keyring_) return records;
+  return std::make_unique<DecryptingSource>(pipeline_, *keyring_, std::move(records),
+                                            allowances_.plain);
+}
+
 const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) const {
   const std::optional<Seal> seal = seal_of(message);
   if (keyring_ && (!seal || seal->key_id == keyring_->id())) return *keyring_;

@@ -23,6 +23,8 @@ class Encryption {
   std::shared_ptr<Repository> around(std::shared_ptr<Repository> repository) const;
   /// The same for the loose records of an interrupted command. `drafts` must outlive the result.
   std::unique_ptr<Drafts> around(Drafts& drafts) const;
+  /// The same for reading the records of a snapshot that is not yet committed.
+  std::unique_ptr<RecordSource> around(std::unique_ptr<RecordSource> records) const;
 
  private:
   class EncryptedRepository;
