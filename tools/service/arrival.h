@@ -10,7 +10,10 @@ namespace ckpt::service {
 /// fork a worker: it starts this program again, and sends it the request.
 MigrationHost::Restore restore_in_subprocess(const Settings& settings);
 
-/// If that is why this program runs, this plays that part and returns its exit status.
+/// The same for filling its GPUs beforehand.
+MigrationHost::Fill fill_in_subprocess(const Settings& settings);
+
+/// If one of those is why this program runs, this plays that part and returns its exit status.
 std::optional<int> run_as_arrival();
 
 }  // namespace ckpt::service

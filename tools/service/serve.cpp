@@ -24,7 +24,8 @@ void serve(const Wiring& wiring, const Serve& verb) {
   if (verb.allows_restore) {
     host.emplace(wiring,
                  MigrationHost::Options{directory, server_state_in(directory) / "migrations",
-                                        restore_in_subprocess(wiring.settings)});
+                                        restore_in_subprocess(wiring.settings),
+                                        fill_in_subprocess(wiring.settings)});
   }
   RequestHandler handler(wiring.disks, directory, host ? &*host : nullptr,
                          host ? &host->spools() : nullptr);

@@ -60,10 +60,10 @@ void Save::arm() {
              .compress = compression_ != Compression::kNever});
 }
 
-void Save::precopy() {
+void Save::precopy(MigrationTarget& target, const Arrival& arrival) {
   begin();
   arm();
-  send_ahead(context_, job_.survey, gpu_->engine(), *route_);
+  send_ahead(context_, job_.survey, gpu_->engine(), *route_, target, arrival);
   refresh_processes(context_, job_.survey);
   job_.survey.resources = survey_resources(job_.survey.pids());
 }

@@ -44,7 +44,7 @@ class Save {
   Save& operator=(const Save&) = delete;
 
   /// Sends what it can to a peer while the job runs. A death leaves what prepare() would.
-  void precopy();
+  void precopy(MigrationTarget& target, const Arrival& arrival);
   /// Does all that needs no pause. A death leaves an unfinished snapshot, hidden, and an idle
   /// agent.
   void prepare();

@@ -9,7 +9,9 @@ namespace ckpt {
 constexpr std::uint64_t precopy_bytes_max(std::uint64_t bytes) { return bytes + bytes / 4; }
 
 /// Sends the job's host memory, and what the armed `engine` can give, while the job runs. Goes
-/// round again for what has changed, until the rounds stop shrinking. `route` is to a peer.
-void send_ahead(const Context& context, const Survey& survey, GpuEngine& engine, Route& route);
+/// round again for what has changed, until the rounds stop shrinking. Then has `target`, to which
+/// `route` leads, fill its GPUs with what did not change.
+void send_ahead(const Context& context, const Survey& survey, GpuEngine& engine, Route& route,
+                MigrationTarget& target, const Arrival& arrival);
 
 }  // namespace ckpt

@@ -7,7 +7,6 @@
 #include "core/base/scope_exit.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/preflight/host_checks.h"
-#include "core/job/rebuild/site.h"
 
 namespace ckpt {
 
@@ -44,6 +43,34 @@ std::vector<Blocker> MigrationHost::check(const Manifest& job, const Arrival& ar
   return found;
 }
 
+bool MigrationHost::fill(const Arrival& arrival, const Manifest& job,
+                         std::span<const Extent> extents) {
+  {
+    const std::lock_guard lock(mutex_);
+    // A client whose link broke asks again.
+    if (!filled_.try_emplace(arrival.id).second) return true;
+  }
+  const auto is_unwanted = [&] {
+    const std::lock_guard lock(mutex_);
+    return !filled_.contains(arrival.id) || context_.cancellation().is_requested() ||
+           is_called_off(options_.records / arrival.id);
+  };
+  const std::string name = arriving_snapshot(arrival.id);
+  UniqueFd blocks = options_.fill(arrival, memory_.find(name).value_or(options_.snapshots / name),
+                                  job, extents, is_unwanted);
+  const std::lock_guard lock(mutex_);
+  const auto entry = filled_.find(arrival.id);
+  if (entry == filled_.end() || !blocks) return false;
+  entry->second = {std::move(blocks)};
+  return true;
+}
+
+UniqueFd MigrationHost::take_filled_blocks(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  auto entry = filled_.extract(id);
+  return entry ? std::move(entry.mapped().blocks) : UniqueFd();
+}
+
 void MigrationHost::prepare(const Arrival& arrival) {
   std::unique_lock lock(mutex_);
   // A client whose link broke asks again, and gets the first answer.
@@ -57,6 +84,7 @@ void MigrationHost::prepare(const Arrival& arrival) {
 }
 
 void MigrationHost::restore_frozen(const Arrival& arrival) {
+  const UniqueFd blocks = take_filled_blocks(arrival.id);
   make_private_directory(options_.records);
   const Path record = options_.records / arrival.id;
   if (!expect_arrival(context_, record)) {
@@ -66,12 +94,13 @@ void MigrationHost::restore_frozen(const Arrival& arrival) {
   }
   const std::string name = arriving_snapshot(arrival.id);
   const ScopeExit unpin([&] { memory_.unpin(name); });
-  options_.restore(arrival, memory_.pin(name), record,
+  options_.restore(arrival, memory_.pin(name), {record, blocks.get()},
                    [&] { return context_.cancellation().is_requested() || is_called_off(record); });
 }
 
 Decision MigrationHost::decide(const std::string& id, bool go) {
   make_private_directory(options_.records);
+  take_filled_blocks(id).reset();
   Decision decision = decide_arrival(context_, options_.records / id, go);
 
   std::unique_lock lock(mutex_);
@@ -93,6 +122,11 @@ void MigrationHost::forget(const std::string& id) {
 
 void MigrationHost::give_up_on_old_arrivals() noexcept {
   try {
+    std::unique_lock lock(mutex_);
+    std::erase_if(filled_, [](const auto& entry) {
+      return Clock::now() - entry.second.since > kFrozenTimeMax;
+    });
+    lock.unlock();
     memory_.move_idle_to_disk();
     for (const Journal& journal : context_.journals.all()) {
       if (journal.state != JobState::kArrived || journal.arrival.parent_path() != options_.records)

@@ -91,7 +91,7 @@ void migrate(const Context& context, const PeerAddress& target, const MigrateOpt
   Journal journal;
   try {
     // 3. Freeze the job and send it. The target's copy cannot start yet, so this can be aborted.
-    if (options.precopy) phases.precopy();
+    if (options.precopy) phases.precopy(*peer.migrations, arrival);
     phases.prepare();
     phases.pause();
     phases.capture();
