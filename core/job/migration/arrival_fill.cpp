@@ -20,8 +20,9 @@ FilledBlocks fill_for_arrival(GpuHost& host, Pipeline& pipeline, const Snapshot&
   std::vector<GpuUse> needs = moved(gpu_needs(job), map);
   for (const Gpu& gpu : here.gpus) {
     const auto is_this = [&](const GpuUse& use) { return use.uuid == gpu.info.uuid; };
-    if (!gpu.users.empty() && std::ranges::any_of(gpu_needs(job), is_this))
-      needs.push_back({gpu.info.uuid, gpu.info.total_bytes / kCardPerHeadroom});
+    const auto need = std::ranges::find_if(needs, is_this);
+    if (need != needs.end() && !gpu.users.empty() && std::ranges::any_of(gpu_needs(job), is_this))
+      need->bytes += gpu.info.total_bytes / kCardPerHeadroom;
   }
   SideFill fill(host, pipeline, {sent.chunks, job.streams, here, map, needs});
   fill.finish(nullptr);

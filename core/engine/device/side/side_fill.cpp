@@ -76,6 +76,12 @@ SideFill::SideFill(GpuHost& host, Pipeline& pipeline, FillPlan plan)
   for (auto& [uuid, share] : shares) {
     tracked_bytes_[uuid] = share.tracked_bytes;
     const Gpu* gpu = plan.inventory.find(uuid);
+    const std::vector<GpuUse> needs = those_on(uuid, plan.needs);
+    // Blocks count towards the job's room, and must leave the driver its part of that.
+    if (sum_of(needs, &GpuUse::bytes) <= share.tracked_bytes) {
+      std::erase_if(earlier_, [&, &own = uuid](const FilledBlock& one) { return one.gpu == own; });
+      continue;
+    }
     if (gpu == nullptr || !plan.may_make_contexts) continue;
     // All blocks together take no more than the job will, however much of them is out of date.
     const std::uint64_t earlier_bytes =
@@ -85,7 +91,7 @@ SideFill::SideFill(GpuHost& host, Pipeline& pipeline, FillPlan plan)
     if (share.chunks.size() * kChunkBytesMax <= gpu->info.total_bytes / kCardPerLeastFill) continue;
     fills_.emplace_back(
         host, pipeline, *plan.chunks.records,
-        GpuFill::Order{*gpu, std::move(share.chunks), those_on(uuid, plan.needs), earlier_bytes,
+        GpuFill::Order{*gpu, std::move(share.chunks), needs, earlier_bytes,
                        std::max(kFillSlotsMax / shares.size(), kFillSlotsPerGpuMin)});
   }
 }
