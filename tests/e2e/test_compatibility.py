@@ -157,6 +157,15 @@ def test_its_tracked_and_encrypted_snapshot_with_files_restores_and_serves_as_a_
     rig.assert_unharmed(job)
 
 
+def test_no_gpu_is_filled_early_for_its_tracker(rig):
+    rig.set("total", 1 << 30)
+    job = rig.start([RELEASE / "bin/ckpt", *TRACK[1:], *rig.sample_command(gpu="60M", host="1M")])
+    assert rig.stop(job)["engine"] == "device"
+    rig.restore("--trace", rig.path("trace"))
+    assert "early fill" not in rig.path("trace").read_text()
+    rig.assert_unharmed(job)
+
+
 def test_a_process_that_its_stand_in_checkpointed_is_restored(rig):
     job = small_job(rig)
     for tree, state in ((RELEASE, "checkpointed\n"), (BUILD, "running\n")):

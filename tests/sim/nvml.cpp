@@ -79,13 +79,19 @@ int nvmlDeviceGetPciInfo_v3(Device device, std::array<unsigned, 17>* info) {
 int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned* count,
                                             ComputeProcess* processes) {
   auto users = sim::users(device);
+  const auto mapped_by = [&](unsigned pid) {
+    return sim::mapped_bytes(sim::mapped_file_prefix(device) +
+                             sim::identity_of(std::to_string(pid)) + "-");
+  };
+  // A process is also on the GPUs after its first on which it has made memory.
+  for (unsigned gpu = 0; gpu < sim::gpu_count(); ++gpu) {
+    for (const auto& entry : gpu != device ? sim::users(gpu) : decltype(users)()) {
+      if (mapped_by(entry.first) > 0) users.emplace(entry.first, sim::kContextBytes);
+    }
+  }
   if (sim::has("hide-processes")) users.clear();
   if (users.size() > std::exchange(*count, users.size())) return 7;
-  for (const auto& [pid, bytes] : users) {
-    const std::string files =
-        sim::mapped_file_prefix(device) + sim::identity_of(std::to_string(pid)) + "-";
-    *processes++ = {pid, bytes + sim::mapped_bytes(files), 0, 0};
-  }
+  for (const auto& [pid, bytes] : users) *processes++ = {pid, bytes + mapped_by(pid), 0, 0};
   return 0;
 }
 }

@@ -32,11 +32,11 @@ def fork(work):
         work()
 
 
-def use_gpu(number=0):
+def use_gpu(number=0, length=3 << 20):
     """Returns the check of some memory on it."""
     cuda = ctypes.CDLL("libcuda.so.1")
     context, pointer = ctypes.c_void_p(), ctypes.c_uint64()
-    data = os.urandom(3 << 20)
+    data = os.urandom(int(length))
     size = ctypes.c_size_t(len(data))
     assert cuda.cuInit(0) == 0
     assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), int(number)) == 0
@@ -132,15 +132,42 @@ def holding_a_drivers_lock(trace, mebibytes):
     answer(on_gpu)
 
 
-def on_two_gpus():
+def on_two_gpus(length=3 << 20):
     """Each check reads its memory from the context that is then current, as a peer if need be."""
     cuda = ctypes.CDLL("libcuda.so.1")
-    first = use_gpu(0)
+    first = use_gpu(0, length)
     context = ctypes.c_void_p()
     cuda.cuCtxGetCurrent(ctypes.byref(context))
-    second = use_gpu(1)
+    second = use_gpu(1, length)
     assert cuda.cuCtxEnablePeerAccess(context, 0) == 0
     answer(first, second)
+
+
+def changing(length, trigger):
+    """Once the file `trigger` exists, moves the chunks of its GPU memory about, puts new bytes in
+    three of them, and removes the file."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    context, pointer, size = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_size_t(int(length))
+    data = [os.urandom(size.value)]
+    use_gpu(0, 4096)
+    cuda.cuCtxGetCurrent(ctypes.byref(context))
+    assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), size) == 0
+    assert cuda.cuMemcpyHtoD_v2(pointer, data[0], size) == 0
+
+    def change():
+        while not os.path.exists(trigger):
+            time.sleep(0.02)
+        data[0] = data[0][8 << 20 :] + os.urandom(6 << 20) + data[0][: 2 << 20]
+        assert cuda.cuCtxSetCurrent(context) == 0
+        assert cuda.cuMemcpyHtoD_v2(pointer, data[0], size) == 0
+        os.unlink(trigger)
+
+    def is_intact():
+        found = ctypes.create_string_buffer(size.value)
+        return cuda.cuMemcpyDtoH_v2(found, pointer, size) == 0 and found.raw == data[0]
+
+    threading.Thread(target=change).start()
+    answer(is_intact)
 
 
 def partly_tracked():
