@@ -12,6 +12,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -129,6 +130,20 @@ class Engines(Benchmark):
                 with self.timed(f"{engine} vllm answer"):
                     self.restore("restore", job, self.disk / "snapshot")
 
+    def fill(self, engine: str) -> None:
+        """The check asks for 24 tokens, so the first of them comes between the two times."""
+        with self.started(engine, "fill", script("vllm_job", "distinct")) as job:
+            for place in self.places.values():
+                self.save("warm-up", job, place / "snapshot")
+            # With less than 256 MiB ckpt fills nothing early. It also reads less far ahead.
+            ways: dict[str, list[str]] = {"": [], " late": ["--host-mem", "255M"]}
+            for _, (where, place), way in product(self.runs, self.places.items(), ways):
+                job.end()
+                if where == "disk":
+                    drop_page_cache()
+                with self.timed(f"{engine} fill {where}{way} answer"):
+                    self.restore(f"{engine} fill {where}{way}", job, place / "snapshot", *ways[way])
+
     def ranks(self, engine: str) -> None:
         """No other engine can take two ranks."""
         for count in (1, 2) if engine == "device" else (1,):
@@ -168,6 +183,11 @@ ROWS = [
     ("vLLM: `restore` from disk, up to its first answer", "vllm answer", "s", 1),
     ("vLLM: `suspend` + `resume`, buffer kept", "vllm kept", "s", 1),
     ("vLLM: pause of `save` to tmpfs", "vllm pause", "s", 1),
+    ("vLLM, weights that do not repeat: `restore` from tmpfs", "fill tmpfs", "s", 1),
+    ("The same, up to the end of its first answer", "fill tmpfs answer", "s", 1),
+    ("The same `restore` without the early fill", "fill tmpfs late", "s", 1),
+    ("vLLM, weights that do not repeat: `restore` from disk", "fill disk", "s", 1),
+    ("The same without the early fill", "fill disk late", "s", 1),
     ("Reference model: tokens per second", "rate", "", 1),
     ("Reference model: start", "cost start", "s", 1),
     ("Reference model: GPU memory", "memory", "MiB", 1 << 20),
@@ -194,7 +214,7 @@ def print_table(bench: Benchmark) -> None:
 
 
 def main() -> None:
-    parts = ["large", "adamw", "jax", "cost", "bypass", "ranks", "vllm"]
+    parts = ["large", "adamw", "jax", "cost", "bypass", "ranks", "vllm", "fill"]
     parser = make_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)

@@ -8,12 +8,13 @@ import shutil
 from benchmark import Benchmark, heading, make_parser, print_gpu, row
 from harness import Job, torch_job
 
-# The model's layers, and the options of `ckpt run` and of `ckpt migrate`.
+LAYERS = {"reference": 16, "large": 80}
+# The job, and the options of `ckpt run` and of `ckpt migrate`.
 WAYS = {
-    "`migrate`": (16, [], []),
-    "`migrate`, tracked": (16, ["--track"], []),
-    "`migrate --precopy`, tracked": (16, ["--track"], ["--precopy"]),
-    "The same, for the large job": (80, ["--track"], ["--precopy"]),
+    "`migrate`": ("reference", [], []),
+    "`migrate`, tracked": ("reference", ["--track"], []),
+    "`migrate --precopy`, tracked": ("reference", ["--track"], ["--precopy"]),
+    "`migrate --precopy` of the large job, tracked": ("large", ["--track"], ["--precopy"]),
 }
 
 
@@ -28,27 +29,35 @@ def time_stock(bench: Benchmark, job: Job) -> None:
 
 def main() -> None:
     parser = make_parser(__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=LAYERS, default=[*LAYERS])
     parser.set_defaults(runs=1)
     options = parser.parse_args()
     print_gpu()
     with Benchmark(options) as bench:
-        # A migration uses its job up, and they are slow to start.
-        names = [*WAYS] * options.runs
-        jobs = [bench.start(torch_job("llama", WAYS[name][0]), WAYS[name][1]) for name in names]
         key = bench.make_key()
         # Both copies are on one host for a moment, so the new one needs addresses of its own.
-        target = ["--to", bench.serve(key).url(), "--key-file", key, "--clone"]
-        for job in jobs:
-            job.wait_ready()
-        time_stock(bench, jobs[0])
-        # The self-test and the compiling of the kernels happen once on a host.
-        bench.swap("warm-up", jobs[1])
-        for name, job in zip(names, jobs, strict=True):
-            bench.migrate(name, job, *target, *WAYS[name][2])
+        server = bench.serve(key)
+        target = ["--to", server.url(), "--key-file", key, "--clone"]
+        ways = {name: way for name, way in WAYS.items() if way[0] in options.jobs}
+        # A migration uses its job up, and they are slow to start. But a target fills the GPU early
+        # only if that has room for the job a second time, so the large one has it to itself.
+        for size in options.jobs * options.runs:
+            command = torch_job("llama", LAYERS[size])
+            jobs = {n: bench.start(command, way[1]) for n, way in ways.items() if way[0] == size}
+            for job in jobs.values():
+                job.wait_ready()
+            for name, job in jobs.items():
+                if not ways[name][1]:
+                    time_stock(bench, job)
+                # The self-test and the compiling of the kernels happen once on a host.
+                bench.swap("warm-up", job)
+                bench.migrate(name, job, *target, *ways[name][2])
+        print(*(line for line in server.log.read_text().splitlines() if "early" in line), sep="\n")
 
     heading("", "Whole command", "All pauses together")
-    row("Stock", bench.cell("stock"), bench.cell("stock"))
-    for name in WAYS:
+    if "stock" in bench.samples:
+        row("Stock", bench.cell("stock"), bench.cell("stock"))
+    for name in ways:
         row(name, bench.cell(name), bench.cell(f"{name} pause"))
 
 

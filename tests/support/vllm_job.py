@@ -1,6 +1,8 @@
 """vLLM's OpenAI server, on a Llama of 8 B parameters with dummy weights and an 8 GiB KV cache.
 
 This process starts the server, and answers as checked_job.py says by asking it for a completion.
+Dummy weights repeat, which flatters a snapshot. With the argument `distinct` it loads random ones,
+which it first writes to the temporary directory, once. They take 15 GiB.
 """
 
 import json
@@ -40,18 +42,53 @@ SETTINGS = {
 }
 
 
+def write_weights(folder: Path) -> None:
+    """Gaussian, so that they compress as a trained model's do."""
+    import torch
+    from safetensors.torch import save_file
+
+    hidden, inner, words = (MODEL[f"{name}_size"] for name in ("hidden", "intermediate", "vocab"))
+    shared = hidden * MODEL["num_key_value_heads"] // MODEL["num_attention_heads"]
+    layer = {
+        **{f"self_attn.{name}_proj": (hidden, hidden) for name in "qo"},
+        **{f"self_attn.{name}_proj": (shared, hidden) for name in "kv"},
+        **{f"mlp.{name}_proj": (inner, hidden) for name in ("gate", "up")},
+        "mlp.down_proj": (hidden, inner),
+        **{f"{name}_layernorm": (hidden,) for name in ("input", "post_attention")},
+    }
+    files = [
+        {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
+        for number in range(MODEL["num_hidden_layers"])
+    ]
+    ends = dict.fromkeys(("model.embed_tokens", "lm_head"), (words, hidden))
+    for number, shapes in enumerate([*files, ends | {"model.norm": (hidden,)}]):
+        file = folder / f"model-{number:03}.safetensors"
+        if file.exists():
+            continue
+        tensors = {
+            f"{name}.weight": torch.randn(shape, device="cuda") * 0.02 + (len(shape) == 1)
+            for name, shape in shapes.items()
+        }
+        save_file({name: one.bfloat16().cpu() for name, one in tensors.items()}, folder / "draft")
+        (folder / "draft").rename(file)
+
+
 def start_server() -> Fingerprint:
     # The same path each time, which vLLM's compile cache goes by.
     model = Path(tempfile.gettempdir(), f"ckpt-bench-llama-{os.getuid()}")
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(MODEL))
+    is_distinct = sys.argv[1:] == ["distinct"]
+    if is_distinct:
+        # In a process of its own, so that this one has no context.
+        subprocess.run([sys.executable, __file__, "weights", model], check=True)
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     options = {
         "model": model,
         "host": "127.0.0.1",
         "port": port,
-        "load-format": "dummy",
+        "load-format": "safetensors" if is_distinct else "dummy",
         "kv-cache-memory-bytes": 8 << 30,
         "gpu-memory-utilization": 0.2,
         "attention-backend": "FLASH_ATTN",
@@ -92,4 +129,7 @@ def start_server() -> Fingerprint:
 
 
 if __name__ == "__main__":
-    serve(start_server)
+    if sys.argv[1:2] == ["weights"]:
+        write_weights(Path(sys.argv[2]))
+    else:
+        serve(start_server)
