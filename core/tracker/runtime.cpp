@@ -17,6 +17,7 @@ namespace std {
 void __throw_bad_alloc() { std::abort(); }
 void __throw_bad_array_new_length() { std::abort(); }
 void __throw_length_error(const char* /*what*/) { std::abort(); }
+void __throw_out_of_range_fmt(const char* /*format*/, ...) { std::abort(); }
 void __throw_system_error(int /*code*/) { std::abort(); }
 
 }  // namespace std
