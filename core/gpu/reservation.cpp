@@ -5,6 +5,9 @@
 namespace ckpt {
 namespace {
 
+// The driver may take this long to notice that memory's last descriptor has been closed.
+constexpr std::chrono::seconds kTimeToFreeFilled(1);
+
 // All or none, so that two commands cannot each hold what the other waits for.
 std::optional<std::vector<HostLock>> try_lock_gpus(const std::vector<GpuUse>& needs) {
   std::set<std::string> uuids;
@@ -22,7 +25,7 @@ std::optional<std::vector<HostLock>> try_lock_gpus(const std::vector<GpuUse>& ne
 
 std::vector<HostLock> reserve_gpu_room(GpuHost& host, const std::vector<GpuUse>& needs,
                                        const GpuWait& wait, FilledRoom filled) {
-  const Clock::time_point deadline = Clock::now() + wait.patience;
+  Clock::time_point deadline = Clock::now() + wait.patience;
   WaitNotice lock_notice("another ckpt command to finish with the GPU");
   WaitNotice room_notice("free GPU memory");
   for (;; std::this_thread::sleep_for(5 * kPollInterval)) {
@@ -35,6 +38,7 @@ std::vector<HostLock> reserve_gpu_room(GpuHost& host, const std::vector<GpuUse>&
       if (blockers.empty()) return std::move(*locks);
       if (filled.give_up) {
         std::exchange(filled, {}).give_up();
+        deadline = std::max(deadline, Clock::now() + kTimeToFreeFilled);
         continue;
       }
       if (is_late || wait.cancellation.is_requested()) throw Error(std::move(blockers));

@@ -42,6 +42,7 @@ struct Order {
   Path record;
   Settings settings;
   bool has_blocks = false;
+  bool is_verbose = log::is_verbose();
 };
 
 template <typename Visit>
@@ -50,6 +51,7 @@ void fields(Order& order, Visit visit) {
   visit("snapshot", order.snapshot);
   visit("record", order.record);
   visit("has_blocks", order.has_blocks);
+  visit("is_verbose", order.is_verbose);
   visit("threads", order.settings.threads);
   visit("host_memory", order.settings.host_memory);
   visit("io", order.settings.io);
@@ -182,14 +184,14 @@ std::optional<int> run_as_arrival() {
   if (part.empty()) return std::nullopt;
   ::unsetenv(kArrivalVariable);
   const auto order = parse_as<Order>(text_in(STDIN_FILENO));
+  log::show_times();
   if (part == kFillPart) {
-    log::show_times();
     log::set_level(log::Level::kVerbose);  // the server's log says what was filled, or why not
     std::uint64_t bytes = 0;
     log::if_fails(log::event, [&] { bytes = fill_arrival(order); });
     return bytes > 0 ? 0 : 1;
   }
-  log::set_level(log::Level::kQuiet);
+  log::set_level(order.is_verbose ? log::Level::kVerbose : log::Level::kQuiet);
   const Result result = restore_arrival(order);
   write_all(STDOUT_FILENO, text_bytes(pack(result)), "the result of a restore");
   return result.exit_code();

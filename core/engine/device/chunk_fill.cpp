@@ -25,7 +25,7 @@ class Fill {
     std::optional<std::uint32_t> wrong = verify();
     // Only the job's own decoding can tell a damaged record from a fault on the other way.
     if (wrong && taken.contains(*wrong)) {
-      log::detail("a chunk that was filled early is wrong, so all of those are read again");
+      log::note("a chunk that was filled early is wrong, so all of those are read again");
       decode({taken.begin(), taken.end()});
       wrong = verify();
     }

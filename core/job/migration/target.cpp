@@ -20,6 +20,11 @@ auto age_of(const Path& path) {
   return std::chrono::file_clock::now() - std::filesystem::last_write_time(path);
 }
 
+// Two jobs seldom share this, and then a fill is only lost.
+std::string origin_of(const Manifest& job) {
+  return fmt::format("{} {}", job.host.name, job.processes.at(0).pid);
+}
+
 }  // namespace
 
 MigrationHost::MigrationHost(const Context& context, Options options)
@@ -30,6 +35,11 @@ MigrationHost::MigrationHost(const Context& context, Options options)
 }
 
 std::vector<Blocker> MigrationHost::check(const Manifest& job, const Arrival& arrival) {
+  {
+    // An earlier try whose ABORT never came must not take the room of this one.
+    const std::lock_guard lock(mutex_);
+    std::erase_if(filled_, [&](const auto& entry) { return entry.second.job == origin_of(job); });
+  }
   Blockers blockers(context_.cancellation(), {arrival.allowed});
   Snapshot draft{job, {}};
   const GpuPlacement placement =
@@ -48,7 +58,7 @@ bool MigrationHost::fill(const Arrival& arrival, const Manifest& job,
   {
     const std::lock_guard lock(mutex_);
     // A client whose link broke asks again.
-    if (!filled_.try_emplace(arrival.id).second) return true;
+    if (!filled_.try_emplace(arrival.id, Filled{origin_of(job)}).second) return true;
   }
   const auto is_unwanted = [&] {
     const std::lock_guard lock(mutex_);
@@ -61,7 +71,7 @@ bool MigrationHost::fill(const Arrival& arrival, const Manifest& job,
   const std::lock_guard lock(mutex_);
   const auto entry = filled_.find(arrival.id);
   if (entry == filled_.end() || !blocks) return false;
-  entry->second = {std::move(blocks)};
+  entry->second = {origin_of(job), std::move(blocks)};
   return true;
 }
 

@@ -56,6 +56,7 @@ class MigrationHost final : public MigrationTarget {
   std::map<std::string, std::shared_future<void>> preparations_;
   // By migration. One that has no queue yet is being filled, and that ends if its entry goes.
   struct Filled {
+    std::string job;  // its host and PID
     UniqueFd blocks;
     Clock::time_point since = Clock::now();
   };

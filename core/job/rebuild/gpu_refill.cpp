@@ -4,6 +4,7 @@
 #include <csignal>
 #include <list>
 
+#include "core/base/log.h"
 #include "core/base/scope_exit.h"
 #include "core/engine/device/side/side_fill.h"
 #include "core/job/journal/signals.h"
@@ -46,11 +47,13 @@ bool has_ram_for_contexts(const Context& context, const Snapshot& snapshot, std:
 void fill_gpus_early(const Context& context, GpuEngine& engine, const Snapshot& snapshot,
                      const GpuPlacement& placement, FilledBlocks earlier) {
   if (engine.device() == nullptr) return;
-  const bool has_ram = has_ram_for_contexts(context, snapshot, totals_of(placement.needs).size());
-  engine.device()->take_from(std::make_unique<SideFill>(
-      context.gpus, context.pipeline,
-      FillPlan{snapshot.chunks, snapshot.manifest.streams, placement.inventory, placement.gpus,
-               placement.needs, std::move(earlier), has_ram}));
+  log::if_fails(log::detail, [&] {
+    const bool has_ram = has_ram_for_contexts(context, snapshot, totals_of(placement.needs).size());
+    engine.device()->take_from(std::make_unique<SideFill>(
+        context.gpus, context.pipeline,
+        FillPlan{snapshot.chunks, snapshot.manifest.streams, placement.inventory, placement.gpus,
+                 placement.needs, std::move(earlier), has_ram}));
+  });
 }
 
 void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journal,
