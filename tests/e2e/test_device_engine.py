@@ -7,7 +7,16 @@ import time
 import pytest
 
 from harness import descendants, number_in, wait_until
-from rig import BUILD, REAL_GPU, TRACK, assert_holds_no_more, biggest_pack, flip, holdings
+from rig import (
+    BUILD,
+    REAL_GPU,
+    TRACK,
+    assert_holds_no_more,
+    biggest_pack,
+    flip,
+    holdings,
+    taken_early,
+)
 
 MIB = 1 << 20
 
@@ -71,6 +80,43 @@ def test_migrate(rig, flags):
     assert (moved["engine"], job.alive()) == ("device", False)
     assert (moved["reused_bytes"] > 30 * MIB) == bool(flags)
     rig.adopt(moved["pid"], job.log, 2).check()
+
+
+def job_to_fill_early(rig):
+    """The job, and fewer MiB than it has of data. Both are above a 32nd of the GPU."""
+    rig.set("total", 1 << 30)
+    size, least = ("12G", 7 << 10) if REAL_GPU else ("60M", 40)
+    return rig.job(tracked=True, gpu=size, host="1M"), least
+
+
+@pytest.mark.parametrize("place", ["disk", "tmpfs"])
+@pytest.mark.alone
+def test_a_restore_takes_what_was_filled_early(rig, mount, place):
+    job, least = job_to_fill_early(rig)
+    snapshot = (mount("16G") if place == "tmpfs" else rig.root) / "snap"
+    rig.stop(job, to=snapshot)
+    said = rig.restore_once_filled(source=snapshot)
+    assert sum(taken_early(said)) > least, said
+    assert "read again" not in said
+    job.check()
+    # The driver would refuse a process that had kept a block.
+    for verb in ("suspend", "resume"):
+        rig.ckpt(verb, "--pid", job.pid)
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.alone
+def test_a_migration_takes_what_was_filled_early(rig):
+    job, least = job_to_fill_early(rig)
+    server = rig.serve("--allow-restore", "--verbose")
+    moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--clone", "--precopy")
+    said = server.log.read_text()
+    assert sum(taken_early(said)) > least, said
+    # So the blocks have outlived the process that filled them, before the pause.
+    assert said.count(" early\n") == 2, said
+    assert said.index(" early\n") < said.index(" commit "), said
+    assert "read again" not in said
+    rig.adopt(moved["pid"], job.log).check()
 
 
 @pytest.mark.parametrize("engine", ["stream", "driver"])

@@ -1,5 +1,6 @@
 """A restore, or a migration's target, fills the GPU before a tracked job can take the memory."""
 
+import contextlib
 import json
 import os
 import random
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, wait_until
-from rig import TRACK, Outcome, biggest_pack, flip
+from rig import TRACK, Outcome, biggest_pack, flip, taken_early
+from wire import Wire
 
 MIB = 1 << 20
 # Such a GPU is filled early from 32 MiB on, in blocks of 4 MiB, if it has 336 MiB to spare.
@@ -40,9 +42,7 @@ def slow_criu(rig, then=":"):
 
 
 def taken(outcome):
-    """The MiB that each process has got from the blocks."""
-    found = re.findall(r"took (0 B|[\d.]+ MiB) that was filled early", outcome.stderr)
-    return [float(size.split()[0]) for size in found]
+    return taken_early(outcome.stderr)
 
 
 def steps_of(trace):
@@ -99,11 +99,12 @@ def test_a_slow_disk_is_read_during_the_drivers_step_and_the_rest_goes_the_usual
 
 def test_each_gpu_is_filled_where_the_job_moves_to(rig):
     rig.set("count", 4)
+    rig.set("occupied-1", 8 * MIB)  # for the job's second context, which the simulator leaves out
     job = rig.python("on_two_gpus", 40 * MIB, prefix=TRACK)
     rig.stop(job)
-    outcome = rig.restore("--gpu", "3,2", *slow_criu(rig, then=count_decodes(rig)), "--verbose")
-    assert sorted(re.findall(r"on GPU-\S+(\d) early", outcome.stderr)) == ["3", "4"]
-    assert taken(outcome) == [80]
+    said = rig.restore_once_filled("--gpu", "3,2", gpus=2)
+    assert sorted(re.findall(r"on GPU-\S+(\d) early", said)) == ["3", "4"]
+    assert taken_early(said) == [80]
     assert rig.gpus_in_use() == {2, 3}
     rig.assert_unharmed(job)
 
@@ -221,7 +222,7 @@ def test_seeded_faults_in_such_a_restore_never_cost_the_job(rig):
             rig.restore()
         rig.assert_unharmed(job)
         job.end()
-        assert rig.gpus_in_use() == set()
+        wait_until(lambda: not rig.gpus_in_use(), "the GPU to be freed")
         return calls
 
     calls = run({})
@@ -266,7 +267,7 @@ def test_a_target_fills_its_gpu_during_the_precopy(rig, way):
     arrived.check()
     assert rig.gpus_in_use() == {gpu}
     arrived.end()
-    assert rig.gpus_in_use() == set()
+    wait_until(lambda: not rig.gpus_in_use(), "the GPU to be freed")
 
 
 @pytest.mark.parametrize("obstacle", ["fail-cuMemCreate", "bad-decoder", "occupied"])
@@ -303,6 +304,49 @@ def test_the_targets_gpu_is_freed_when_the_migration_fails(rig, victim):
         assert source.wait(60) == 1
     wait_until(lambda: rig.gpus_in_use() == {0}, "the target's GPU to be freed")
     job.check()
+
+
+def test_a_try_whose_link_was_cut_leaves_its_room_to_the_next(rig):
+    rig.set("count", 2)
+    server = rig.serve("--allow-restore", "--insecure")
+    job = rig.job(tracked=True, gpu="60M", host="1M")
+    command = ["migrate", "--pid", job.pid, "--clone", "--insecure", "--gpu", 1]
+
+    def cut_after_the_fill(verb, is_reply, _frame):
+        if (verb, is_reply) == ("fill", True):
+            wire.is_up = False
+            wire.cut()
+
+    with contextlib.closing(Wire(server.port, cut_after_the_fill)) as wire:
+        rig.ckpt(*command, "--to", wire.url, "--precopy", "--peer-timeout", "1s", code=1)
+    assert rig.gpus_in_use() == {0, 1}
+    # Room for the job, but not for those blocks too.
+    rig.set("occupied-1", SMALL_GPU - 130 * MIB)
+    rig.adopt(rig.ckpt(*command, "--to", server.url())["pid"], job.log).check()
+
+
+@pytest.mark.parametrize("victim", ["filler", "restorer"])
+def test_a_death_at_the_target_frees_the_blocks_and_spares_the_job(rig, victim):
+    rig.set("count", 2)
+    held, go = rig.path("held"), rig.path("go")
+    hold = f"[[ $1 != restore ]] || {{ touch {held}; until [[ -e {go} ]]; do sleep 0.02; done; }}"
+    slow = {"FAULT_SLOW_READ_US": 1_000_000, "FAULT_PATH": "/"} if victim == "filler" else None
+    server = rig.serve("--allow-restore", "--io", "sync", *rig.wrap_criu(hold), fault=slow)
+    job = rig.job(tracked=True, gpu="60M", host="1M")
+    command = ["migrate", "--pid", job.pid, "--to", server.url(), "--clone", "--precopy"]
+    with rig.spawn(*command, "--gpu", 1, "--json") as source:
+        try:
+            wait_until(lambda: 1 in rig.gpus_in_use(), "the fill")
+            if victim == "restorer":
+                wait_until(held.exists, "the target's restore")
+            for pid in filter(is_ckpt, descendants(server.process.pid)[1:]):
+                os.kill(pid, signal.SIGKILL)
+            wait_until(lambda: 1 not in rig.gpus_in_use(), "the blocks to be freed")
+        finally:
+            go.touch()
+        moved = Outcome(source, *source.communicate(timeout=120))
+    assert moved["ok"] == (victim == "filler"), moved.stderr
+    (rig.adopt(moved["pid"], job.log) if moved["ok"] else job).check()
 
 
 def is_ckpt(pid):

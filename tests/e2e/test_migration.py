@@ -5,6 +5,8 @@ CKPT_EVERY_MESSAGE=1 tries every fault at every message, and not a sample of the
 
 import contextlib
 import os
+import random
+import re
 import shutil
 import signal
 import time
@@ -126,11 +128,11 @@ def test_a_restore_that_fails_at_the_target_is_undone(rig):
 class Trial:
     """One migration, with a fault at one of its messages."""
 
-    def __init__(self, rig, server, fault=None, at=None, live=False, prefix=()):
+    def __init__(self, rig, server, fault=None, at=None, live=False, prefix=(), gpu="6M"):
         """`live` is for a tracked job with --precopy."""
         self.rig, self.server, self.fault, self.at = rig, server, fault, at
         self.messages = []
-        command = rig.sample_command(gpu="6M", host="1M", children=1)
+        command = rig.sample_command(gpu=gpu, host="1M", children=1)
         self.job = rig.start([*prefix, *TRACK * live, *command], ready=2)
         self.wire = Wire(server.port, self.meddle)
         rig.callback(self.wire.close)
@@ -199,6 +201,26 @@ def test_one_copy_survives_a_fault_at_any_message(rig, fault, live):
             Trial(rig, server, fault, point, live).judge()
         except Exception as failure:
             pytest.fail(f"{fault} at {point}: {failure!r}")
+
+
+@pytest.mark.simulated
+def test_seeded_faults_once_the_target_has_filled_its_gpu_leave_one_copy(rig):
+    rig.set("total", 2 << 30)
+    server = rig.serve("--allow-restore", "--insecure")
+    plain = Trial(rig, server, live=True, gpu="76M")
+    plain.judge()
+    assert re.search(r"filled \S+ MiB of", server.log.read_text())
+    later = plain.messages[plain.messages.index(("fill", False, 0)) :]
+    points = [point for point in later if point[2] == 0]
+    first = int(os.environ.get("CKPT_SEED", 1))
+    for seed in range(first, first + int(os.environ.get("CKPT_FAULTS", len(FAULTS)))):
+        fault, point = FAULTS[seed % len(FAULTS)], random.Random(seed).choice(points)
+        try:
+            Trial(rig, server, fault, point, live=True, gpu="76M").judge()
+        except Exception as failure:
+            pytest.fail(f"CKPT_SEED={seed} ({fault} at {point}): {failure!r}")
+    assert server.stop() == 0
+    wait_until(lambda: not rig.gpus_in_use(), "the blocks to be freed")
 
 
 @pytest.mark.simulated

@@ -271,6 +271,16 @@ class Rig(contextlib.ExitStack):
     def restore(self, *arguments, source=None, **options):
         return self.ckpt("restore", "--from", source or self.path(), *arguments, **options)
 
+    def restore_once_filled(self, *arguments, gpus=1, **options):
+        """Holds CRIU back until each early fill has ended. Returns the restore's verbose log."""
+        said = self.path("said")
+        is_over = f"(($(grep -c ' early' {said}) >= {gpus}))"
+        wait = f"for _ in {{1..1200}}; do {is_over} && break; sleep 0.05; done"
+        criu = self.wrap_criu(f"[[ $1 != restore ]] || {wait}")
+        with said.open("w") as log:
+            self.restore("--verbose", *criu, *arguments, stderr=log, **options)
+        return said.read_text()
+
     def strays(self):
         """Our children besides jobs: ckpt's orphans come to us."""
         children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
@@ -320,6 +330,12 @@ class Rig(contextlib.ExitStack):
         stat = {name: int(value) for name, value in map(str.split, lines)}
         used = stat["shmem"] + stat.get("rss", stat.get("anon"))
         self.memory_limit.write_text(str(used + headroom))
+
+
+def taken_early(log):
+    """The MiB that each process has got from filled blocks, by the `log` of a verbose restore."""
+    found = re.findall(r"took ([\d.]+) (B|MiB|GiB) that was filled early", log)
+    return [float(size) * (1024 if unit == "GiB" else 1) for size, unit in found]
 
 
 def flip(path, offset):
