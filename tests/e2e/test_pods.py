@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, unique_name, wait_until
-from rig import REAL_GPU, SOURCE
+from rig import REAL_GPU, SOURCE, taken_early
 from test_compatibility import RELEASE
 from test_containers import HELPERS, JOB, WRITER, Container
 
@@ -266,6 +266,25 @@ def test_the_tracker_goes_only_into_an_image_that_can_load_it(rig, image, libc):
     wait_until(lambda: "preload=" in pod.log.read_text(), "the pod")
     log = pod.log.read_text()
     assert ("preload=." in log) == ("without the tracker" in log) == (libc != "new")
+
+
+def test_a_tracked_pod_comes_back_where_the_gpu_is_filled_early(rig, image):
+    def pod(name):
+        container = Container(rig, image, name, "exec sample_job --gpu-mem 60M --host-mem 1M")
+        container.spec["annotations"]["ckpt/track"] = "true"
+        return container
+
+    rig.set("total", 1 << 30)
+    original = pod("one").start_as_pod()
+    wait_until(lambda: "ready on the GPU" in original.log.read_text(), "the job")
+    rig.ckpt("save", "--pid", original.pid, "--to", rig.path("team/warm"))
+    pod("two").start_from("warm").check()
+    original.delete()
+    flags = ["--stdout", original.log, "--stderr", original.log, "--pidfile", rig.path("pid")]
+    said = rig.restore_once_filled(*flags, source=rig.path("team/warm"))
+    restored = rig.adopt(int(rig.path("pid").read_text()), original.log)
+    assert sum(taken_early(said)) > 40, said
+    original.check(restored.pid)
 
 
 def test_no_spelling_of_a_location_leaves_the_tenant(rig, image):
