@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/engine/device/preemption_repair.h"
+#include "core/engine/parking/arbiter_client.h"
 #include "core/gpu/sharing.h"
 
 // A tracker needs the driver. So until the tracked memory has gone, and from when it starts to come
@@ -147,9 +148,11 @@ GpuEngine::Room GpuEngine::reserve_room(const std::vector<CudaProcess>& checkpoi
       if (is_off_gpu || bytes > 0) needs.push_back({use.uuid, bytes});
     }
   }
-  if (needs.empty()) return std::vector<HostLock>();
-  return reserve_gpu_room(host_, moved(needs, job_->map), how.wait,
-                          device_ ? device_->yield_to_driver(how.tick) : FilledRoom());
+  if (needs.empty()) return Reservation();
+  needs = moved(needs, job_->map);
+  const FilledRoom filled = device_ ? device_->yield_to_driver(how.tick) : FilledRoom();
+  return Reservation{claim_gpu_room(host_, job_->processes[0].id.pid, needs, how.wait.cancellation),
+                     reserve_gpu_room(host_, needs, how.wait, filled)};
 }
 
 void GpuEngine::bring_back_tracked(const Refill& how, Room& room, Blockers& unpreemptible) {

@@ -165,6 +165,9 @@ enum class Command : std::uint32_t {
   /// Times out unless the GPU work that is under way ends within `milliseconds`. The end of a
   /// session that has sampled waits for such work.
   kAwaitWork,
+  /// Answers with a socket for the orders of parking/protocol.h, which work once the session has
+  /// ended.
+  kCallTenant,
   /// Takes a descriptor of GPU memory that has `count` chunks, and copies each to the chunk that
   /// `targets` names. Those must be on one GPU. It comes before kRecreate, which leaves them alone.
   kTakeChunks,

@@ -12,6 +12,7 @@ import pytest
 
 from harness import descendants, wait_until
 from rig import TRACK, Outcome, biggest_pack, flip, taken_early
+from tenants import Card, request
 from wire import Wire
 
 MIB = 1 << 20
@@ -347,6 +348,28 @@ def test_a_death_at_the_target_frees_the_blocks_and_spares_the_job(rig, victim):
         moved = Outcome(source, *source.communicate(timeout=120))
     assert moved["ok"] == (victim == "filler"), moved.stderr
     (rig.adopt(moved["pid"], job.log) if moved["ok"] else job).check()
+
+
+@pytest.mark.parametrize("kind", ["woken", "parked", "sharing"])
+def test_a_job_that_parks_is_filled_for_only_while_its_room_is_its_own(rig, kind):
+    card = Card(rig, room=2 * SMALL_GPU // MIB)
+    job = card.start(96) if kind == "sharing" else card.tracked(96)
+    request(job, "ask")
+    digest = request(job, "digest")
+    if kind != "sharing":
+        rig.ckpt("suspend", "--pid", job.pid, "--keep-context")
+    if kind == "woken":
+        rig.ckpt("resume", "--pid", job.pid)
+
+    server = rig.serve("--allow-restore", "--verbose")
+    moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--precopy")
+    job.reap()
+    job = rig.adopt(moved["pid"], job.log)
+    assert ("early" in server.log.read_text()) == (kind == "woken")
+    rig.stop(job)
+    said = rig.restore_once_filled(gpus=int(kind == "woken"))
+    assert (sum(taken_early(said)) > 60) == (kind == "woken")
+    assert request(job, "digest") == digest
 
 
 def is_ckpt(pid):

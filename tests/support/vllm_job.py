@@ -15,10 +15,11 @@ import time
 import urllib.request
 import uuid
 from pathlib import Path
+from typing import Any
 
 from checked_job import Fingerprint, serve
 
-MODEL = {
+MODEL: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "dtype": "bfloat16",
@@ -49,7 +50,7 @@ def write_weights(folder: Path) -> None:
 
     hidden, inner, words = (MODEL[f"{name}_size"] for name in ("hidden", "intermediate", "vocab"))
     shared = hidden * MODEL["num_key_value_heads"] // MODEL["num_attention_heads"]
-    layer = {
+    layer: dict[str, tuple[int, ...]] = {
         **{f"self_attn.{name}_proj": (hidden, hidden) for name in "qo"},
         **{f"self_attn.{name}_proj": (shared, hidden) for name in "kv"},
         **{f"mlp.{name}_proj": (inner, hidden) for name in ("gate", "up")},

@@ -13,8 +13,10 @@ constexpr std::uint64_t kCardPerHeadroom = 8;
 
 FilledBlocks fill_for_arrival(GpuHost& host, Pipeline& pipeline, const Snapshot& sent,
                               const GpuChoice& choice) {
-  host.load();
   const Manifest& job = sent.manifest;
+  // Its room is the arbiter's to give.
+  if (std::ranges::any_of(job.processes, &ProcessInfo::shares_gpus)) return {};
+  host.load();
   const Inventory here = host.inventory();
   const GpuMap map = plan_gpu_map(job.host.gpus, gpu_needs(job), here, choice);
   std::vector<GpuUse> needs = moved(gpu_needs(job), map);

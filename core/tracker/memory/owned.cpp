@@ -70,14 +70,14 @@ Failure Queues::copy(std::uint32_t gpu, Address to, Address from, std::uint64_t 
   return driver().copy(to, from, bytes, streams_[gpu]);
 }
 
-Failure Queues::copy_in(std::uint32_t gpu, Address to, const void* from, std::uint64_t bytes) {
-  CKPT_TRY(enter(gpu));
-  return driver().copy_in(to, from, bytes, streams_[gpu]);
-}
-
 Failure Queues::copy_out(std::uint32_t gpu, void* to, Address from, std::uint64_t bytes) {
   CKPT_TRY(enter(gpu));
   return driver().queue_copy_out(to, from, bytes, streams_[gpu]);
+}
+
+Failure Queues::copy_in(std::uint32_t gpu, Address to, const void* from, std::uint64_t bytes) {
+  CKPT_TRY(enter(gpu));
+  return driver().copy_in(to, from, bytes, streams_[gpu]);
 }
 
 Failure Queues::gather_words(std::uint32_t gpu, Address to, Address from, std::size_t stride,
