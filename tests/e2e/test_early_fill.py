@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, wait_until
-from rig import TRACK, Outcome, biggest_pack, flip, taken_early
-from tenants import Card, request
+from rig import CKPT, TRACK, Outcome, biggest_pack, flip, taken_early
+from tenants import Card
 from wire import Wire
 
 MIB = 1 << 20
@@ -352,24 +352,27 @@ def test_a_death_at_the_target_frees_the_blocks_and_spares_the_job(rig, victim):
 
 @pytest.mark.parametrize("kind", ["woken", "parked", "sharing"])
 def test_a_job_that_parks_is_filled_for_only_while_its_room_is_its_own(rig, kind):
-    card = Card(rig, room=2 * SMALL_GPU // MIB)
-    job = card.start(96) if kind == "sharing" else card.tracked(96)
-    request(job, "ask")
-    digest = request(job, "digest")
+    card = Card(rig)
+    rig.set("total", SMALL_GPU)
+    run = [CKPT, "run", "--share", "--"] if kind == "sharing" else TRACK
+    job = rig.start([*run, *rig.sample_command(gpu="60M", host="1M")])
     if kind != "sharing":
         rig.ckpt("suspend", "--pid", job.pid, "--keep-context")
     if kind == "woken":
         rig.ckpt("resume", "--pid", job.pid)
 
     server = rig.serve("--allow-restore", "--verbose")
-    moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--precopy")
+    moved = rig.ckpt("migrate", "--pid", job.pid, "--to", server.url(), "--clone", "--precopy")
     job.reap()
     job = rig.adopt(moved["pid"], job.log)
+    assert (card.status(job)["state"] == "parked") == (kind == "parked")
     assert ("early" in server.log.read_text()) == (kind == "woken")
     rig.stop(job)
-    said = rig.restore_once_filled(gpus=int(kind == "woken"))
-    assert (sum(taken_early(said)) > 60) == (kind == "woken")
-    assert request(job, "digest") == digest
+    flags = ["--clone", "--pidfile", rig.path("pid"), "--stdout", job.log, "--stderr", job.log]
+    said = rig.restore_once_filled(*flags, gpus=int(kind == "woken"))
+    job = rig.adopt(int(rig.path("pid").read_text()), job.log)
+    assert (sum(taken_early(said)) > 40) == ("early" in said) == (kind == "woken")
+    job.check()
 
 
 def is_ckpt(pid):

@@ -61,8 +61,9 @@ def write_weights(folder: Path) -> None:
         {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
         for number in range(MODEL["num_hidden_layers"])
     ]
-    ends = dict.fromkeys(("model.embed_tokens", "lm_head"), (words, hidden))
-    for number, shapes in enumerate([*files, ends | {"model.norm": (hidden,)}]):
+    table = (words, hidden)
+    files.append({"model.embed_tokens": table, "lm_head": table, "model.norm": (hidden,)})
+    for number, shapes in enumerate(files):
         file = folder / f"model-{number:03}.safetensors"
         if file.exists():
             continue

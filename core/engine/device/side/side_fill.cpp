@@ -14,21 +14,21 @@ constexpr std::size_t kFillSlotsPerGpuMin = 16;
 using ContentOfStream = std::pair<std::uint32_t, Hash>;
 
 // What one GPU is to get.
-struct GpuShare {
+struct FillShare {
   std::uint64_t tracked_bytes = 0;
   std::vector<Extent> chunks;  // each record once for each stream, since its tracker copies repeats
   std::set<ContentOfStream> contents;
 };
 
-std::map<std::string, GpuShare> shares_of(const FillPlan& plan) {
-  std::map<std::string, GpuShare> shares;
+std::map<std::string, FillShare> shares_of(const FillPlan& plan) {
+  std::map<std::string, FillShare> shares;
   for (std::uint32_t stream = 0; stream < plan.streams.size(); ++stream) {
     if (plan.streams[stream].kind != StreamKind::kDeviceMemory) continue;
     std::span<const Extent> rest = extents_of_stream(plan.chunks.extents, stream);
     for (const GpuUse& part : moved(plan.streams[stream].gpus, plan.map)) {
       const auto own = rest.first(std::min<std::size_t>(part.bytes / kChunkBytesMax, rest.size()));
       rest = rest.subspan(own.size());
-      GpuShare& share = shares[part.uuid];
+      FillShare& share = shares[part.uuid];
       share.tracked_bytes += own.size() * kChunkBytesMax;
       std::set<RecordLocation> seen;
       for (const Extent& extent : own) {
@@ -42,7 +42,7 @@ std::map<std::string, GpuShare> shares_of(const FillPlan& plan) {
 }
 
 // Frees the blocks that have nothing of use, and takes from the shares what the others have.
-void deduct(FilledBlocks& blocks, std::map<std::string, GpuShare>& shares) {
+void deduct(FilledBlocks& blocks, std::map<std::string, FillShare>& shares) {
   std::map<std::string, std::set<ContentOfStream>> filled;
   std::erase_if(blocks, [&](const FilledBlock& block) {
     bool is_of_use = false;
@@ -71,7 +71,7 @@ SideFill::SideFill(GpuHost& host, Pipeline& pipeline, FillPlan plan)
     : trace_(pipeline.monitor().trace()),
       is_source_immediate_(plan.chunks.records->is_immediate()),
       earlier_(std::move(plan.earlier)) {
-  std::map<std::string, GpuShare> shares = shares_of(plan);
+  std::map<std::string, FillShare> shares = shares_of(plan);
   deduct(earlier_, shares);
   for (auto& [uuid, share] : shares) {
     tracked_bytes_[uuid] = share.tracked_bytes;
