@@ -70,11 +70,15 @@ class ImportedMemory {
   ImportedMemory& operator=(const ImportedMemory&) = delete;
   ~ImportedMemory();
 
-  /// Call it once.
+  /// Call one of these two, once.
   Failure open(int fd, std::uint64_t bytes, int gpu);
+  /// Makes new memory, which the caller's descriptor `fd` keeps on the card when this has gone.
+  Failure create(int* fd, std::uint64_t bytes, int gpu);
   Address address() const { return address_; }
 
  private:
+  Failure map(std::uint64_t bytes, int gpu);
+
   Handle handle_ = 0;
   Address address_ = 0;
   std::uint64_t bytes_ = 0;

@@ -102,10 +102,17 @@ Failure Survey::recreate(std::size_t allocation, Allocations& all, Gpus& gpus,
   const std::uint32_t gpu = allocations[allocation].gpu;
   CKPT_TRY(driver().set_context(gpus[gpu].context));
   CKPT_TRY(all.recreate(*member.allocation));
-  if (std::ranges::none_of(chunks_of(allocation), [this](std::uint32_t i) { return is_zero(i); }))
-    return {};
-  CKPT_TRY(queues.clear(gpu, member.address, member.allocation->bytes));
-  return queues.wait();
+  // The other chunks may have their bytes already.
+  bool has_zeros = false;
+  const std::uint32_t end = allocations[allocation].first_chunk + allocations[allocation].chunks;
+  for (std::uint32_t at = allocations[allocation].first_chunk; at < end; ++at) {
+    if (!is_zero(at)) continue;
+    const std::uint32_t first = at;
+    while (at + 1 < end && is_zero(at + 1)) ++at;
+    CKPT_TRY(queues.clear(gpu, address_of(first), std::uint64_t{at + 1 - first} * gpu::kChunkBytes));
+    has_zeros = true;
+  }
+  return has_zeros ? queues.wait() : Failure();
 }
 
 Failure Survey::compare(Gpus& gpus, std::uint32_t& wrong) const {
