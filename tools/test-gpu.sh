@@ -13,4 +13,4 @@ if ! nvidia-smi --list-gpus; then
 fi
 [[ -n ${CKPT_BUILD:-} ]] || tools/build.sh
 CKPT_GPU=real exec python3 -m pytest --quiet --tb=short \
-  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,torch*,everyday,runc_job,getting_started,job_*,cuda_checkpoint}.py "$@"
+  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,torch*,everyday,runc_job,getting_started,job_*,cuda_checkpoint,parking,sharing}.py "$@"

@@ -75,30 +75,47 @@ def write_weights(folder: Path) -> None:
         (folder / "draft").rename(file)
 
 
-def start_server() -> Fingerprint:
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return int(unused.getsockname()[1])
+
+
+def server_command(port: int, is_distinct: bool, kv_bytes: int = 8 << 30) -> list[str]:
     # The same path each time, which vLLM's compile cache goes by.
     model = Path(tempfile.gettempdir(), f"ckpt-bench-llama-{os.getuid()}")
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(MODEL))
-    is_distinct = sys.argv[1:] == ["distinct"]
     if is_distinct:
         # In a process of its own, so that this one has no context.
         subprocess.run([sys.executable, __file__, "weights", model], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
     options = {
         "model": model,
         "host": "127.0.0.1",
         "port": port,
         "load-format": "safetensors" if is_distinct else "dummy",
-        "kv-cache-memory-bytes": 8 << 30,
+        "kv-cache-memory-bytes": kv_bytes,
         "gpu-memory-utilization": 0.2,
         "attention-backend": "FLASH_ATTN",
     }
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--skip-tokenizer-init"]
-    command += [f"--{name}={value}" for name, value in options.items()]
-    server = subprocess.Popen(command, env=os.environ | SETTINGS)
+    command = ["env", *(f"{name}={value}" for name, value in SETTINGS.items()), sys.executable]
+    command += ["-m", "vllm.entrypoints.openai.api_server", "--skip-tokenizer-init"]
+    return command + [f"--{name}={value}" for name, value in options.items()]
+
+
+def post(port: int, path: str, body: object = None) -> Any:
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}{path}",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
+    )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(request, timeout=120) as reply:
+        return json.loads(reply.read() or "null")
+
+
+def start_server() -> Fingerprint:
+    port = free_port()
+    server = subprocess.Popen(server_command(port, sys.argv[1:] == ["distinct"]))
 
     def fingerprint() -> dict[str, object]:
         question = {
@@ -111,13 +128,7 @@ def start_server() -> Fingerprint:
             "return_tokens_as_token_ids": True,
             "cache_salt": uuid.uuid4().hex,  # so that it computes the prompt each time
         }
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/v1/completions",
-            json.dumps(question).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with direct.open(request, timeout=120) as reply:
-            choice = json.load(reply)["choices"][0]
+        choice = post(port, "/v1/completions", question)["choices"][0]
         return {"tokens": choice["token_ids"], "logprobs": choice["logprobs"]}
 
     while server.poll() is None:
