@@ -45,9 +45,14 @@ UniqueFd open_directory(const UniqueFd& root, const Path& directory) {
 // CRIU has brought back the original's /dev, with its GPUs and that host's numbers.
 void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
   const UniqueFd root = open_file(proc_path(pid, "root"), O_PATH | O_DIRECTORY);
+  // From another mount namespace, unlinking a mount point succeeds, and takes the mount away.
+  const auto is_bound = [mounts = mounts_of(pid)](const Path& path) {
+    return std::ranges::count(mounts, path.native(), &Mount::point) > 0;
+  };
   const UniqueFd dev = open_directory(root, "/dev");
   for (const std::string& name : list_directory(path_through(dev.get()))) {
-    if (name.starts_with("nvidia")) ::unlinkat(dev.get(), name.c_str(), 0);
+    if (name.starts_with("nvidia") && !is_bound("/dev/" + name))
+      ::unlinkat(dev.get(), name.c_str(), 0);
   }
   for (const DeviceNode& device : devices) {
     const Path directory = device.path.parent_path();
@@ -55,7 +60,8 @@ void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
               0755);
     const UniqueFd parent = open_directory(root, directory);
     const Path name = device.path.filename();
-    if (::unlinkat(parent.get(), name.c_str(), 0) != 0 && errno == EBUSY) continue;  // it is bound
+    if (is_bound(device.path)) continue;
+    ::unlinkat(parent.get(), name.c_str(), 0);
     if (::mknodat(parent.get(), name.c_str(), device.mode, device.number) != 0 ||
         ::fchownat(parent.get(), name.c_str(), device.owner, device.group, AT_SYMLINK_NOFOLLOW) !=
             0 ||

@@ -281,6 +281,26 @@ def test_what_a_hook_has_mounted_is_bound_anew(rig, image):
     copy.check()
 
 
+def test_device_nodes_that_a_hook_has_bound_stay(rig, image):
+    """The older hook binds them too, at a start and at a restore."""
+
+    def with_hook(name):
+        container = Container(rig, image, name)
+        node = container.bundle / "rootfs/dev/nvidia-uvm"
+        binding = f"touch {node} && mount --bind /dev/zero {node}"
+        hook = f"nsenter -m -t $(jq .pid) sh -c '{binding}' || true"
+        container.spec["hooks"] = {
+            "prestart": [{"path": "/bin/sh", "args": ["sh", "-c", hook], "env": ["PATH=/usr/bin"]}]
+        }
+        return container
+
+    question = "test -c /dev/nvidia-uvm && echo there"
+    original = with_hook("one").start()
+    assert original.output_of(question) == "there\n"
+    rig.ckpt("save", "--pid", original.pid, "--to", rig.path("team/warm"))
+    assert with_hook("two").start_from("warm").output_of(question) == "there\n"
+
+
 def test_a_snapshot_gives_a_container_no_more_than_its_own_spec(rig, image):
     original = Container(rig, image, "one").start()
     for namespace in ("team", "other"):

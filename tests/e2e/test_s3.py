@@ -90,6 +90,45 @@ def test_an_increment_uploads_only_what_is_new_and_outlives_its_parent(rig, buck
     job.check()
 
 
+def matching_only_bare_etags(exchange):
+    if exchange.headers.get("If-Match", "").startswith('"'):
+        return exchange.answer(412, error_body("PreconditionFailed"))
+    return exchange.relay()
+
+
+def with_object_lock(exchange):
+    if exchange.body and "Content-MD5" not in exchange.headers:
+        why = b"Content-MD5 OR x-amz-checksum- HTTP header is required for Put Object requests"
+        return exchange.answer(400, error_body("InvalidRequest").replace(b"Made up.", why))
+    return exchange.relay()
+
+
+def copying_nothing(exchange):
+    if "x-amz-copy-source" in exchange.headers:
+        return exchange.answer(501, error_body("NotImplemented"))
+    return exchange.relay()
+
+
+def with_archived_packs(exchange):
+    if exchange.headers.get("x-amz-copy-source", "").endswith("1.pack"):
+        return exchange.answer(403, error_body("InvalidObjectState"))
+    return exchange.relay()
+
+
+@pytest.mark.parametrize(
+    "store", [matching_only_bare_etags, with_object_lock, copying_nothing, with_archived_packs]
+)
+def test_stores_with_habits_of_their_own_take_a_replacement_and_an_increment(rig, bucket, store):
+    bucket.proxy.respond = store
+    job, first = rig.job(), bucket.url("first")
+    rig.save(job, to=first)
+    assert rig.save(job, "--force", to=first)["id"] == rig.ckpt("inspect", first)["id"]
+    rig.stop(job, "--parent", first, to=bucket.url("second"))
+    rig.ckpt("delete", first)
+    rig.restore(source=bucket.url("second"))
+    job.check()
+
+
 def cut_short(exchange):
     status, body, headers = exchange.forward()
     exchange.answer(status, body, headers, only=len(body) // 2)

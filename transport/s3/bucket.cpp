@@ -1,6 +1,7 @@
 #include "transport/s3/bucket.h"
 
 #include <fmt/core.h>
+#include <openssl/evp.h>
 
 #include <algorithm>
 
@@ -34,6 +35,13 @@ bool may_pass(const Fault& fault) {
 // Those that tell of an object, and are not failures of the request.
 bool is_outcome(const HttpReply& reply, const Fault& fault) {
   return fault.code == "NoSuchKey" || reply.status == 412 || reply.status == 416;
+}
+
+std::string content_md5_of(Bytes body) {
+  std::array<unsigned char, 16> digest{};
+  std::array<unsigned char, 25> text{};
+  EVP_Digest(body.data(), body.size(), digest.data(), nullptr, EVP_md5(), nullptr);
+  return {text.begin(), text.begin() + EVP_EncodeBlock(text.data(), digest.data(), digest.size())};
 }
 
 }  // namespace
@@ -100,12 +108,22 @@ HttpReply Bucket::call(Call call) {
   std::optional<Clock::time_point> stuck_since;
   for (Backoff backoff;;) {
     cancellation.throw_if_requested();
+    const bool lacks_md5 = !request.body.empty() && !request.headers.contains("content-md5");
+    const bool adds_md5 = lacks_md5 && demands_md5_;
+    if (adds_md5) request.headers["content-md5"] = content_md5_of(request.body);
     const AccessKey key = credentials_.current();
     HttpReply reply = try_once(call, key, body_sha256);
     if (reply.is_good() && (!call.is_whole || call.is_whole(reply))) return reply;
     const Fault fault = parse_fault(reply.body).value_or(Fault());
     if (is_outcome(reply, fault) && call.query.empty())
       return {.status = reply.status == 416 ? 416 : 404};
+    // As a bucket with Object Lock does. It is too slow a hash to be sent unasked.
+    if (lacks_md5 && !adds_md5 &&
+        (fault.code == "MissingContentMD5" ||
+         fault.message.find("Content-MD5") != std::string::npos)) {
+      demands_md5_ = true;
+      continue;
+    }
     const bool has_expired = is_among(fault.code, {"ExpiredToken", "TokenRefreshRequired"}) ||
                              (reply.status == 403 && key.expires && time_ >= *key.expires);
     const bool is_passing = is_transient(reply) || may_pass(fault) ||
@@ -188,6 +206,18 @@ Error Bucket::error_for(const Call& call, const HttpReply& reply, const Fault& f
                  ErrorId::kStoreFailed);
 }
 
+// Some Ceph gateways match an ETag only without its quotes.
+HttpReply Bucket::call_on_condition(Call request) {
+  HttpReply reply = call(request);
+  const auto etag = request.request.headers.find("if-match");
+  if (reply.is_good() || etag == request.request.headers.end() || !etag->second.starts_with('"') ||
+      get(request.key, 1).value_or(Text()).etag != etag->second) {
+    return reply;
+  }
+  std::erase(etag->second, '"');
+  return call(request);
+}
+
 std::optional<Bucket::Text> Bucket::get(const std::string& key, std::uint64_t bytes_max) {
   Call get{.key = key};
   if (bytes_max > 0) get.request.headers["range"] = fmt::format("bytes=0-{}", bytes_max - 1);
@@ -214,10 +244,10 @@ bool Bucket::read(const std::string& key, std::uint64_t offset, MutableBytes int
 }
 
 std::optional<std::string> Bucket::put(const std::string& key, Bytes body, Headers conditions) {
-  const HttpReply reply =
-      call({{"PUT", "", std::move(conditions), body}, key, {}, [](const HttpReply& good) {
-              return !parse_fault(good.body);
-            }});
+  const HttpReply reply = call_on_condition(
+      {{"PUT", "", std::move(conditions), body}, key, {}, [](const HttpReply& good) {
+         return !parse_fault(good.body);
+       }});
   return reply.is_good() ? std::optional(reply.header("etag")) : std::nullopt;
 }
 
@@ -237,7 +267,7 @@ bool Bucket::erase(const std::string& key, const std::string& etag) {
   if (etag.empty()) return call(erase).is_good();
   erase.request.headers["if-match"] = etag;
   try {
-    return call(erase).is_good() || !get(key, 1);
+    return call_on_condition(erase).is_good() || !get(key, 1);
   } catch (const Error& error) {
     if (error.id() != ErrorId::kStoreFailed) throw;
     return this->erase(key);  // not every store has conditional deletes

@@ -86,6 +86,7 @@ class Bucket {
 
   /// The good answer, or status 404 if the object is absent or fails a condition.
   HttpReply call(Call call);
+  HttpReply call_on_condition(Call request);
   HttpReply try_once(const Call& call, const AccessKey& key, const std::string& body_sha256);
   [[noreturn]] void give_up(const Error& cause, bool for_good);
   Error error_for(const Call& call, const HttpReply& reply, const Fault& fault);
@@ -98,6 +99,7 @@ class Bucket {
   CredentialChain credentials_;
   std::atomic<std::int64_t> time_ = 0;
   std::atomic<bool> has_answered_ = false;
+  std::atomic<bool> demands_md5_ = false;
   std::atomic<bool> is_tidying_ = false;
   std::atomic<bool> is_lost_ = false;
   std::mutex loss_mutex_;

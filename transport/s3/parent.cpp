@@ -11,6 +11,17 @@
 namespace ckpt::s3 {
 namespace {
 
+// Such as for a policy without s3:GetObject, an archived pack, or a store that cannot copy.
+void unless_refused(const Folder& parent, const std::function<void()>& copying) {
+  try {
+    copying();
+  } catch (const Error& error) {
+    if (error.id() == ErrorId::kInterrupted || error.id() == ErrorId::kPeerUnreachable) throw;
+    log::note(fmt::format("what cannot be copied from {} is stored anew: {}", parent.address(),
+                          error.what()));
+  }
+}
+
 bool copies_only_on_condition(const Folder& child, const std::string& id) {
   Bucket& bucket = child.bucket();
   const std::string probe = child.key_of(id + "-probe.pack");
@@ -48,11 +59,14 @@ Inheritance inherit(const Folder& parent, const Folder& child, const std::string
                           parent.address()));
     return {};
   }
-  if (!copies_only_on_condition(child, id)) {
+  bool can_copy = false;
+  unless_refused(parent, [&] {
+    can_copy = copies_only_on_condition(child, id);
+    if (can_copy) return;
     log::note(fmt::format("nothing is reused from {}: the store would copy a pack that has changed",
                           parent.address()));
-    return {};
-  }
+  });
+  if (!can_copy) return {};
   const std::vector<PackInfo>& packs = manifest.packs;
   std::vector<std::uint64_t> needed(packs.size());
   std::set<RecordLocation> seen;
@@ -62,7 +76,7 @@ Inheritance inherit(const Folder& parent, const Folder& child, const std::string
   }
 
   Inheritance taken{std::vector<PackInfo>(packs.size())};
-  child.bucket().for_each(packs.size(), [&](std::size_t i) {
+  const auto copy_pack = [&](std::size_t i) {
     if (2 * needed[i] <= packs[i].bytes || packs[i].etag.empty()) return;
     const std::string name = fmt::format("{}-shared-{:05}.pack", id, i);
     const std::string from = parent.bucket().options().name + "/" + parent.key_of(packs[i].name);
@@ -71,7 +85,8 @@ Inheritance inherit(const Folder& parent, const Folder& child, const std::string
     } else {
       log::note(parent.address() + " has changed; what cannot be reused from it is stored anew");
     }
-  });
+  };
+  unless_refused(parent, [&] { child.bucket().for_each(packs.size(), copy_pack); });
   for (const Extent& extent : snapshot.chunks.extents) {
     if (!extent.is_zero() && taken.packs[extent.record.pack].shared)
       taken.chunks.emplace(extent.hash, extent);
