@@ -6,6 +6,7 @@
 #include "io/directory_reader.h"
 #include "io/directory_removal.h"
 #include "io/layout.h"
+#include "io/note_file.h"
 
 namespace ckpt {
 namespace {
@@ -102,6 +103,26 @@ class DirectoryRepository final : public Repository {
   void sweep() override {
     storage_.sweep_beside(directory_ / "any");
     finish_removals_in(directory_);
+  }
+
+  std::vector<std::string> folders() override {
+    std::vector<std::string> names = list_directory(directory_);
+    std::erase_if(names, [this](const std::string& name) {
+      const Path path = directory_ / name;
+      return !may_be_snapshot(name) || !S_ISDIR(lstat_of(path).st_mode) ||
+             ::access(path.c_str(), R_OK | X_OK) != 0 ||
+             ::access((path / kManifestName).c_str(), F_OK) == 0;
+    });
+    return names;
+  }
+
+  std::optional<Note> read_note(const std::string& name) override {
+    return read_note_file(directory_ / note_file_name(name));
+  }
+
+  bool swap_note(const std::string& name, const std::string& version,
+                 const std::string& text) override {
+    return swap_note_file(directory_ / note_file_name(name), version, text);
   }
 
  private:

@@ -10,6 +10,7 @@ CKPT_ERROR_ID(kTimeout, "timeout")  // It made no progress for `--timeout`.
 CKPT_ERROR_ID(kHookFailed, "hook-failed")  // `--before` failed.
 CKPT_ERROR_ID(kWorkerKilled, "worker-killed")  // Something killed ckpt's worker.
 CKPT_ERROR_ID(kInUse, "in-use")  // Another command, a server or a paused job has the job or the snapshot.
+CKPT_ERROR_ID(kLeaseLost, "lease-lost")  // Another command has [taken over the series](series.md#one-writer-at-a-time).
 CKPT_ERROR_ID(kTooBig, "too-big")  // Something is past a stated limit.
 CKPT_ERROR_ID(kInternal, "internal")  // A bug in ckpt
 CKPT_ERROR_ID(kOther, "other")  // None of these
@@ -62,6 +63,7 @@ CKPT_ERROR_ID(kJobRunning, "job-running")  // The original of the snapshot still
 CKPT_ERROR_ID(kJobUnfinished, "job-unfinished")  // An earlier command on it was cut short. Run `recover`.
 CKPT_ERROR_ID(kJobInSnapshot, "job-in-snapshot")  // No part of it runs. Restore it.
 CKPT_ERROR_ID(kJobDied, "job-died")  // One of its processes died.
+CKPT_ERROR_ID(kNoLastSnapshot, "no-last-snapshot")  // It ended after a notice, but before the snapshot that the notice asked for.
 CKPT_ERROR_ID(kSignalUnhandled, "signal-unhandled")  // It has no handler for `--signal`.
 
 // Its files

@@ -1,6 +1,7 @@
 #include "core/encryption/encryption.h"
 
 #include <fmt/core.h>
+#include <openssl/crypto.h>
 
 #include "core/base/mapping_pool.h"
 #include "core/encryption/binding.h"
@@ -12,6 +13,17 @@ namespace {
 
 // /proc/swaps has a heading, and then a line for each area.
 bool can_swap() { return split(read_text("/proc/swaps").value_or(""), "\n").size() > 1; }
+
+Error needs_its_key(const std::string& name, bool has_another) {
+  return {Outcome::kRefused, name + " is encrypted" + (has_another ? " with another key" : ""),
+          "Give the key that it was saved with, by --encrypt-key or CKPT_ENCRYPT_KEY.",
+          has_another ? ErrorId::kWrongKey : ErrorId::kKeyNeeded};
+}
+
+Error not_encrypted(const std::string& name) {
+  return {Outcome::kRefused, name + " is not encrypted, so the key cannot tell who has written it",
+          "If you trust it, add --allow not-encrypted, or give no key.", ErrorId::kNotEncrypted};
+}
 
 class DecryptingSource final : public RecordSource {
  public:
@@ -178,8 +190,45 @@ class Encryption::EncryptedRepository final : public Repository {
     stored_->remove(name, id);
   }
   void sweep() override { stored_->sweep(); }
+  std::vector<std::string> folders() override { return stored_->folders(); }
+
+  // A note stays readable, so that `list` and `prune` need no key. A second line vouches for it.
+  std::optional<Note> read_note(const std::string& name) override {
+    std::optional<Note> note = stored_->read_note(name);
+    if (!note) return note;
+    const std::size_t end = std::min(note->text.find('\n'), note->text.size());
+    const std::string proof(trimmed(note->text.substr(end)));
+    note->text.resize(end);
+    if (!note->doubt) note->doubt = doubt_of(address_of(note_file_name(name)), note->text, proof);
+    return note;
+  }
+  bool swap_note(const std::string& name, const std::string& version,
+                 const std::string& text) override {
+    return stored_->swap_note(name, version,
+                              keyring_ && !text.empty() ? text + "\n" + proof_for(text) : text);
+  }
 
  private:
+  std::string proof_for(const std::string& text) const {
+    return fmt::format("{:016x} {}", keyring_->id(),
+                       keyring_->voucher_for(text_bytes("note " + text)));
+  }
+
+  std::optional<Error> doubt_of(const std::string& address, const std::string& text,
+                                const std::string& proof) const {
+    if (proof.empty()) {
+      if (!keyring_ || encryption_.allowances_.plain) return std::nullopt;
+      return not_encrypted(address);
+    }
+    if (!keyring_ || leading_number(proof, 16) != keyring_->id())
+      return needs_its_key(address, keyring_.has_value());
+    const std::string due = proof_for(text);
+    if (proof.size() == due.size() && CRYPTO_memcmp(proof.data(), due.data(), due.size()) == 0)
+      return std::nullopt;
+    return Error(Outcome::kDamaged, address + " has been changed by someone without the key",
+                 "Find out who can write there, and then remove it.", ErrorId::kDamaged);
+  }
+
   const Encryption& encryption_;
   const std::optional<Keyring>& keyring_ = encryption_.keyring_;
   const std::shared_ptr<Repository> stored_;
@@ -243,18 +292,14 @@ std::unique_ptr<Drafts> Encryption::around(Drafts& drafts) const {
 const Keyring& Encryption::keyring_for(Bytes message, const std::string& name) const {
   const std::optional<Seal> seal = seal_of(message);
   if (keyring_ && (!seal || seal->key_id == keyring_->id())) return *keyring_;
-  throw Error(Outcome::kRefused, name + " is encrypted" + (keyring_ ? " with another key" : ""),
-              "Give the key that it was saved with, by --encrypt-key or CKPT_ENCRYPT_KEY.",
-              keyring_ ? ErrorId::kWrongKey : ErrorId::kKeyNeeded);
+  throw needs_its_key(name, keyring_.has_value());
 }
 
 Snapshot Encryption::open(Snapshot stored, const std::string& address, Trust trust) const {
   const std::string name = address == kPipeAddress ? kPipeInputName : address;
   if (stored.manifest.sealed.empty()) {
     if (!keyring_ || allowances_.plain) return stored;
-    throw Error(
-        Outcome::kRefused, name + " is not encrypted, so the key cannot tell who has written it",
-        "If you trust it, add --allow not-encrypted, or give no key.", ErrorId::kNotEncrypted);
+    throw not_encrypted(name);
   }
   const Keyring& keyring = keyring_for(text_bytes(sealed_message(stored.manifest.sealed)), name);
   std::unique_ptr<RecordSource>& records = stored.chunks.records;

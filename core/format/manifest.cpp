@@ -236,6 +236,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("attribute_sets", Optional(manifest.attribute_sets));
   visit("container", Optional(manifest.container));
   visit("kept_connections", Optional(manifest.has_kept_connections));
+  visit("descent", Optional(manifest.descent));
   visit("sealed", Optional(manifest.sealed));
   visit("voucher", Optional(manifest.voucher));
   visit("streams", manifest.streams);

@@ -294,6 +294,9 @@ struct Manifest {
   /// that the job holds in /dev/shm.
   std::vector<SavedFile> directories;
   std::string voucher;  ///< In a bucket, for the packs' ETags and the index. See Notary.
+  /// The job's lives, each from a start or a restore on, with the one that was saved last. See
+  /// core/resources/identity/identity.h.
+  std::vector<std::string> descent;
 
   bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;

@@ -1,5 +1,6 @@
 #include "core/store/claim.h"
 
+#include <fmt/core.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -9,15 +10,6 @@
 #include "core/format/json_fields.h"
 
 namespace ckpt {
-
-template <typename Visit>
-void fields(Claim& claim, Visit visit) {
-  visit("location", claim.location_name);
-  visit("host", claim.host);
-  visit("boot", claim.boot);
-  visit("pid_namespace", claim.pid_namespace);
-  visit("processes", claim.processes);
-}
 
 Claim Claim::ours(const Path& location, std::vector<ProcessId> dependants) {
   utsname names{};
@@ -29,11 +21,26 @@ Claim Claim::ours(const Path& location, std::vector<ProcessId> dependants) {
           stat_of("/proc/self/ns/pid").st_ino, std::move(dependants)};
 }
 
+Claim Claim::of(ProcessId process) {
+  Claim claim = ours({}, {});
+  claim.processes = {process};
+  return claim;
+}
+
 std::optional<Claim> Claim::parse(const std::string& text) {
   return has_modest_shape(text) ? try_parse_as<Claim>(text) : std::nullopt;
 }
 
 std::string Claim::text() const { return to_json_value(*this).dump(); }
+
+bool Claim::is_of_this_host() const {
+  const Claim here = ours({}, {});
+  return boot == here.boot && pid_namespace == here.pid_namespace;
+}
+
+std::string Claim::describe() const {
+  return fmt::format("process {} on {}", processes.empty() ? 0 : processes.back().pid, host_name());
+}
 
 bool Claim::has_lapsed() const {
   const Claim here = ours({}, {});

@@ -10,9 +10,16 @@ namespace ckpt {
 struct Claim {
   /// Of this process and `dependants`, for the snapshot that is to be at `location`.
   static Claim ours(const Path& location, std::vector<ProcessId> dependants);
+  /// Of that process alone.
+  static Claim of(ProcessId process);
   static std::optional<Claim> parse(const std::string& text);
   std::string text() const;
 
+  /// Whether its processes ran on this kernel and among our PIDs.
+  bool is_of_this_host() const;
+  std::string host_name() const { return host.substr(0, host.find(' ')); }
+  /// Such as "process 4242 on node1", for its writer.
+  std::string describe() const;
   /// Whether all its processes have ended for certain. Of another host or container, that is not
   /// known.
   bool has_lapsed() const;
@@ -23,5 +30,15 @@ struct Claim {
   std::uint64_t pid_namespace = 0;
   std::vector<ProcessId> processes;  ///< The writer last.
 };
+
+/// See json_fields.h.
+template <typename Visit>
+void fields(Claim& claim, Visit visit) {
+  visit("location", claim.location_name);
+  visit("host", claim.host);
+  visit("boot", claim.boot);
+  visit("pid_namespace", claim.pid_namespace);
+  visit("processes", claim.processes);
+}
 
 }  // namespace ckpt

@@ -7,13 +7,25 @@
 
 namespace ckpt {
 
+std::string Collection::address() const {
+  std::string address = repository_->address_of(name_);
+  if (address.size() > 1 && address.ends_with('/')) address.pop_back();
+  return address;
+}
+
+std::vector<std::uint64_t> Collection::numbers_in(const std::vector<Listing>& listed) const {
+  std::vector<std::uint64_t> numbers;
+  for (const Listing& one : series_in(listed)) numbers.push_back(number_in_series(one.name));
+  return numbers;
+}
+
 std::string Collection::member_name(std::uint64_t number) const {
   return fmt::format("{}{}snap-{:06}", name_, name_.empty() ? "" : ".", number);
 }
 
 std::optional<std::uint64_t> Collection::number_of(const std::string& name) const {
-  const std::optional<std::uint64_t> number = leading_number(name.substr(name.rfind('-') + 1));
-  return number && member_name(*number) == name ? number : std::nullopt;
+  const std::uint64_t number = number_in_series(name);
+  return member_name(number) == name ? std::optional(number) : std::nullopt;
 }
 
 std::vector<Listing> Collection::list() const {
@@ -42,6 +54,12 @@ std::vector<Listing> Collection::list() const {
   return listed;
 }
 
+bool Collection::may_be_series() const {
+  const std::string first = member_name(0);
+  return repository_->read_note(record_name()) ||
+         !series_in(repository_->list(first.substr(0, first.rfind('-') + 1))).empty();
+}
+
 std::vector<Listing> Collection::series_in(std::vector<Listing> listed) const {
   std::erase_if(listed, [this](const Listing& one) { return !number_of(one.name); });
   std::ranges::sort(listed, [](const Listing& a, const Listing& b) {
@@ -61,6 +79,10 @@ std::string Collection::next_name(const std::vector<Listing>& listed) const {
     last = std::max(last, number_of(one.name).value_or(0));
   }
   return member_name(last + 1);
+}
+
+std::uint64_t number_in_series(const std::string& address) {
+  return leading_number(address.substr(address.rfind('-') + 1)).value_or(0);
 }
 
 std::string series_name_of(const std::string& name) {

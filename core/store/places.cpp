@@ -25,6 +25,15 @@ SnapshotRef Places::resolve(const Path& directory) {
   return {repository_at({.directory = directory.parent_path()}), directory.filename()};
 }
 
+Collection Places::folder_in(Location location, const std::string& name) {
+  if (location.kind == Location::Kind::kDirectory) {
+    location.directory /= name;
+  } else {
+    location.name += (location.name.empty() ? "" : "/") + name;
+  }
+  return {repository_at(location), ""};
+}
+
 Collection Places::collect(const Location& location) {
   using enum Location::Kind;
   if (location.kind == kPeer) {

@@ -19,6 +19,8 @@ class Places {
   SnapshotRef resolve(const Path& directory);
   /// All the snapshots that `location` stands for.
   Collection collect(const Location& location);
+  /// Those in one of the Repository::folders() of `location`.
+  Collection folder_in(Location location, const std::string& name);
   virtual Peer reach(const PeerAddress& address) = 0;
 
  protected:

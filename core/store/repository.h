@@ -71,6 +71,17 @@ struct Copied {
   std::uint64_t reused_bytes = 0;  ///< As ChunkStore counts them.
 };
 
+/// A short text beside the snapshots, by which commands on any hosts agree with each other.
+struct Note {
+  std::string text;
+  std::string version;         ///< Differs if the text does.
+  std::optional<Error> doubt;  ///< Why it may not be ours: a user without the key may write it.
+};
+
+inline constexpr std::size_t kNoteBytesMax = 256 * kKiB;
+/// What a note's file or object is called.
+inline std::string note_file_name(const std::string& name) { return ".ckpt-" + name; }
+
 /// Snapshots by name: in a directory, on a peer, in a bucket or in a pipe. Any thread may use it,
 /// and it must outlive all that it returns.
 class Repository {
@@ -107,6 +118,18 @@ class Repository {
   virtual void remove(const std::string& name, const std::string& id) = 0;
   /// Removes what dead commands have left.
   virtual void sweep() = 0;
+
+  /// The names under which it may have further snapshots, a level down.
+  virtual std::vector<std::string> folders() { return {}; }
+  /// Nothing only if there is none for certain.
+  virtual std::optional<Note> read_note(const std::string& /*name*/) { return {}; }
+  /// Replaces the note durably, if it still has `version`. An empty version stands for no note, and
+  /// an empty `text`, which must be of one line, removes it.
+  [[nodiscard]] virtual bool swap_note(const std::string& name, const std::string& /*version*/,
+                                       const std::string& /*text*/) {
+    throw Error(Outcome::kUsage, address_of(name) + " cannot hold a series",
+                "Give a directory, or a name on a server or in a bucket.");
+  }
 };
 
 }  // namespace ckpt

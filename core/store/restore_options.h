@@ -16,6 +16,8 @@ struct Redirections {
   /// This command's standard streams are no concern of the job's, which gets /dev/null instead.
   bool detached = false;
   bool discards_logs = false;
+  /// The job's standard output and error become this command's, even if they were files.
+  bool shares_output = false;
 };
 
 struct Signal {

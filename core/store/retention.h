@@ -2,7 +2,8 @@
 
 #include "core/base/blockers.h"
 #include "core/base/units.h"
-#include "core/store/collection.h"
+#include "core/store/places.h"
+#include "core/store/series_record.h"
 
 namespace ckpt {
 
@@ -11,6 +12,15 @@ struct Retention {
   std::optional<unsigned> newest;
   std::optional<Duration> within;
   bool is_dry_run = false;
+};
+
+/// Snapshots that retention counts together.
+struct Shelf {
+  Collection collection;
+  std::vector<Listing> snapshots;  ///< Oldest first.
+  SeriesRecord record;             ///< Blank unless some of them are a series.
+
+  bool is_series() const { return collection.series_in(snapshots).size() == snapshots.size(); }
 };
 
 struct Pruned {
@@ -31,17 +41,24 @@ class Housekeeper {
   /// Those of the collection's snapshots that have all of `labels`, oldest first. One that cannot
   /// be read gives a warning instead.
   std::vector<Listing> list(const Collection& collection, const std::vector<KeyValue>& labels);
+  /// The same for all that `location` stands for, with each series that is directly in it on a
+  /// shelf of its own. The first shelf has the others, and may be empty.
+  std::vector<Shelf> survey(Places& places, const Location& location,
+                            const std::vector<KeyValue>& labels);
   /// As Repository::remove, but it also refuses a snapshot that has a user.
   void remove(Repository& repository, const Listing& snapshot) const;
-  /// Removes those of `snapshots`, which are oldest first, that are not to stay, and what dead
-  /// commands have left. One that cannot be removed stays, with a warning. So do the newest if they
-  /// are damaged, and they do not count.
-  Pruned prune(Repository& repository, std::vector<Listing> snapshots, const Retention& retention);
+  /// Removes the snapshots that are not to stay, and what dead commands have left. One that cannot
+  /// be removed stays, with a warning. So do the newest if they are damaged, and they do not count.
+  /// Nor do those that the job keeps crashing from. Those that the record pins stay.
+  Pruned prune(Shelf shelf, const Retention& retention);
+  /// Removes all of a series, and last its record. Refuses while it has a writer.
+  Pruned remove_series(const Collection& series);
 
  private:
-  std::vector<std::size_t> choose_unwanted(Repository& repository,
-                                           const std::vector<Listing>& snapshots,
-                                           Retention retention);
+  Shelf shelf_of(const Collection& collection, std::vector<Listing> snapshots);
+  std::vector<std::size_t> choose_unwanted(const Shelf& shelf, Retention retention);
+  Pruned remove_some(Repository& repository, std::vector<Listing> snapshots,
+                     const std::vector<std::size_t>& unwanted, bool is_dry_run);
 
   Pipeline& pipeline_;
   Blockers warnings_;

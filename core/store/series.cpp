@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <ranges>
 #include <set>
 
 #include "core/base/log.h"
@@ -45,11 +44,26 @@ bool is_at_fault(Pipeline& pipeline, const SnapshotRef& snapshot, const Error& e
   }
 }
 
+bool use_if_whole(Pipeline& pipeline, const SnapshotRef& snapshot,
+                  std::vector<PassedOver>& passed_over,
+                  const std::function<void(const SnapshotRef&)>& use) {
+  try {
+    use(snapshot);
+    log::note("took " + snapshot.address());
+    return true;
+  } catch (const Error& error) {
+    if (!is_at_fault(pipeline, snapshot, error)) throw;
+    log::note(fmt::format("passed over {}: {}", snapshot.address(), error.what()));
+    passed_over.push_back({snapshot.address(), error});
+    return false;
+  }
+}
+
 }  // namespace
 
 NextInSeries next_in(const Collection& series) {
   const std::vector<Listing> listed = series.list();
-  return {{series.repository(), free_name(series, listed)}, readable_in(series, listed)};
+  return {{series.repository(), free_name(series, listed)}, readable_in(series, listed), listed};
 }
 
 CheckedParts check_newest(Pipeline& pipeline, const Collection& series) {
@@ -58,23 +72,17 @@ CheckedParts check_newest(Pipeline& pipeline, const Collection& series) {
   return series.repository()->check_parent(pipeline, earlier.back().name, nullptr);
 }
 
-void refuse_another_job(const NextInSeries& next, pid_t pid) {
-  for (const Listing& one : std::views::reverse(next.earlier)) {
-    const SnapshotRef snapshot{next.snapshot.repository, one.name};
-    std::vector<std::string> saved;
-    try {
-      saved = snapshot.open(Trust::kAnyOwner).manifest.processes[0].command;
-    } catch (const Error& error) {
-      if (error.id() != ErrorId::kDamaged) throw;
-      continue;
-    }
-    const std::vector<std::string> running = command_of(pid);
-    if (running.empty() || running == saved) return;
-    throw Error(
-        {{pid,
-          fmt::format("{} is of another command than process {} runs", snapshot.address(), pid),
-          "Check the PID, or choose another destination. If it is the same job, add --force.",
-          ErrorId::kWrongJob}});
+void refuse_unless_writable(const NextInSeries& next) {
+  std::vector<Blocker> blockers = next.snapshot.examine(false).blockers;
+  if (!blockers.empty()) throw Error(std::move(blockers));
+}
+
+std::optional<Manifest> manifest_if_whole(const SnapshotRef& snapshot) {
+  try {
+    return snapshot.open(Trust::kAnyOwner).manifest;
+  } catch (const Error& error) {
+    if (error.id() != ErrorId::kDamaged && error.id() != ErrorId::kNoSnapshot) throw;
+    return std::nullopt;
   }
 }
 
@@ -96,16 +104,19 @@ void use_newest_whole(Pipeline& pipeline, Places& places, const Location& locati
     if (left.empty()) throw Error(*failure);
     const SnapshotRef snapshot{series.repository(), left.back().name};
     tried.insert(snapshot.name);
-    try {
-      use(snapshot);
-      return log::note("took " + snapshot.address());
-    } catch (const Error& error) {
-      if (!is_at_fault(pipeline, snapshot, error)) throw;
-      log::note(fmt::format("passed over {}: {}", snapshot.address(), error.what()));
-      passed_over.push_back({snapshot.address(), error});
-      failure = error;
-    }
+    if (use_if_whole(pipeline, snapshot, passed_over, use)) return;
+    failure = passed_over.back().error;
   }
+}
+
+void use_first_whole(Pipeline& pipeline, const Collection& series,
+                     const std::vector<std::uint64_t>& numbers,
+                     std::vector<PassedOver>& passed_over,
+                     const std::function<void(const SnapshotRef&)>& use) {
+  for (const std::uint64_t number : numbers) {
+    if (use_if_whole(pipeline, series.member(number), passed_over, use)) return;
+  }
+  throw Error(passed_over.at(0).error);
 }
 
 }  // namespace ckpt

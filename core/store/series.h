@@ -8,16 +8,19 @@ namespace ckpt {
 struct NextInSeries {
   SnapshotRef snapshot;          ///< Under the next number that nothing is in the way of.
   std::vector<Listing> earlier;  ///< Those that can be read, oldest first.
+  std::vector<Listing> listed;   ///< All that is at the location.
 };
 
 NextInSeries next_in(const Collection& series);
 
+/// For before a writer first touches the series' location.
+void refuse_unless_writable(const NextInSeries& next);
+
+/// Nothing if it is damaged, or has gone.
+std::optional<Manifest> manifest_if_whole(const SnapshotRef& snapshot);
+
 /// Checks now what the next snapshot of the series can take over from the newest.
 CheckedParts check_newest(Pipeline& pipeline, const Collection& series);
-
-/// Refuses unless the newest whole snapshot, if there is one, is of the command that `pid` runs.
-/// Another job's snapshots would soon be all that the series has.
-void refuse_another_job(const NextInSeries& next, pid_t pid);
 
 struct PassedOver {
   std::string location;
@@ -29,5 +32,11 @@ struct PassedOver {
 void use_newest_whole(Pipeline& pipeline, Places& places, const Location& location,
                       std::vector<PassedOver>& passed_over,
                       const std::function<void(const SnapshotRef&)>& use);
+
+/// The same with the snapshots of `series` that have `numbers`, of which there must be some.
+void use_first_whole(Pipeline& pipeline, const Collection& series,
+                     const std::vector<std::uint64_t>& numbers,
+                     std::vector<PassedOver>& passed_over,
+                     const std::function<void(const SnapshotRef&)>& use);
 
 }  // namespace ckpt

@@ -89,6 +89,20 @@ def bucket(rig, minio):
     return Bucket(rig, minio)
 
 
+@pytest.fixture(params=["directory", "server", "bucket", "encrypted"])
+def place(request, rig):
+    """Gives the location of a name in it. That of "" is the whole."""
+    if request.param == "server":
+        return rig.serve().url
+    if request.param == "bucket":
+        return request.getfixturevalue("bucket").url
+    if request.param == "encrypted":
+        rig.ckpt("keygen", rig.path("data-key"))
+        rig.env["CKPT_ENCRYPT_KEY"] = rig.path("data-key")
+    rig.path("store").mkdir()
+    return lambda name="": str(rig.path("store") / name)
+
+
 @pytest.fixture
 def mount(rig):
     """Mounts a new tmpfs, or with ext4=True a file system on a loop device."""

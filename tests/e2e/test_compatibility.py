@@ -5,9 +5,11 @@ of it. Both programs work on this tree's sample job and simulated driver.
 """
 
 import contextlib
+import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import pytest
 import rig as rig_module
 from harness import wait_until
 from rig import BUILD, SOURCE, TRACK, biggest_pack, flip
+from supervision import Run
 
 RELEASE = Path(os.environ.get("CKPT_RELEASE") or SOURCE / ".deps/releases/last").absolute()
 STAND_IN = "libexec/ckpt/bin/cuda-checkpoint"
@@ -81,6 +84,33 @@ def test_its_snapshot_restores_and_serves_as_a_parent(rig, engine):
     assert saved["shared_bytes" if engine == "stream" else "reused_bytes"] > 0
     rig.ckpt("verify", rig.path("child"))
     assert_survives_a_cycle(rig, job)
+
+
+def test_its_series_goes_on_with_its_own_job_only(rig):
+    def save_series(job):
+        series = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), "--every", "1h", "--json")
+        result = json.loads(series.stdout.readline())
+        if result["ok"]:
+            series.terminate()
+        series.communicate(timeout=60)
+        return result["location"][-1] if result["ok"] else result["error"]["id"]
+
+    job = small_job(rig)
+    with using(RELEASE):
+        assert save_series(job) == "1"
+    assert save_series(small_job(rig)) == "wrong-job"
+    assert save_series(job) == "2"
+    job.end()
+    rig.ckpt("delete", rig.path("snap/snap-000002"))
+    rig.restore()
+    assert save_series(job) == "2"
+    job.end()
+    rig.ckpt("delete", rig.path("snap/snap-000002"))
+    rig.path("snap/.ckpt-series").unlink()
+    run = Run(rig, rig.path(), command=rig.sample_command(gpu="12M", host="2M"))
+    run.until(run.origin, "the job").process.send_signal(signal.SIGUSR1)
+    run.until(lambda: run.job.lines("check"), "a check").notice()
+    assert run.job.lines("check")[0][2] == "passed" and run.saves()[0].endswith("snap-000002")
 
 
 def test_its_incremental_snapshot_restores_without_the_parent(rig):

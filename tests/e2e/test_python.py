@@ -245,6 +245,21 @@ def test_only_finish_lets_a_series_stop_its_job(rig):
         next(series)
 
 
+@pytest.mark.parametrize("stop", [False, True])
+def test_finish_raises_if_the_last_save_failed(rig, stop):
+    job = rig.job(gpu=0)
+    options = {"every": "1h" if stop else 0.05, "stop": stop, "before": "test ! -e broken"}
+    with ckpt.series(job.pid, "series", **options) as series:
+        assert isinstance(next(series), ckpt.Saved)
+        Path("broken").touch()
+        while not stop and isinstance(next(series), ckpt.Saved):
+            pass
+        with pytest.raises(ckpt.Error) as caught:
+            series.finish()
+    assert caught.value.id == "hook-failed"
+    job.check()
+
+
 def test_every_process_learns_of_every_restore(rig):
     job = start(rig, "report", ready=2)
     saved = stop(job)

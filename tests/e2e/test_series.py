@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from harness import memory_job, wait_until
+from harness import memory_job, script, wait_until
 from rig import flip
 
 
 class Series:
     def __init__(self, rig, job, to, *arguments, every="50ms", **options):
-        self._results = rig.new_log()
-        with self._results.open("w") as stdout, rig.new_log().open("w") as stderr:
+        self._results, self.log = rig.new_log(), rig.new_log()
+        with self._results.open("w") as stdout, self.log.open("w") as stderr:
             command = ["save", "--pid", job.pid, "--to", to, "--every", every, "--json"]
             self.process = rig.spawn(*command, *arguments, stdout=stdout, stderr=stderr, **options)
         rig.callback(self.process.wait)
@@ -35,20 +35,6 @@ class Series:
         self.process.send_signal(how)
         assert self.process.wait(60) == 0
         return [result["location"] for result in self.results()]
-
-
-@pytest.fixture(params=["directory", "server", "bucket", "encrypted"])
-def place(request, rig):
-    """Gives the location of a name in it. That of "" is the whole."""
-    if request.param == "server":
-        return rig.serve().url
-    if request.param == "bucket":
-        return request.getfixturevalue("bucket").url
-    if request.param == "encrypted":
-        rig.ckpt("keygen", rig.path("data-key"))
-        rig.env["CKPT_ENCRYPT_KEY"] = rig.path("data-key")
-    rig.path("store").mkdir()
-    return lambda name="": str(rig.path("store") / name)
 
 
 def listed(rig, location, *arguments):
@@ -194,7 +180,6 @@ def test_damaged_snapshots_never_push_out_the_last_whole_one(rig):
     assert [one["id"] for one in pruned["warnings"]] == ["unreadable"] * 2
     assert rig.ckpt("check", "--from", store, "--clone")["location"] == str(whole)
     rig.ckpt("delete", bad_manifest, code=3).says("damaged", "by hand")
-    rig.ckpt("delete", store, code=3).says("is a series", "--keep 0")
 
     (store / "snap-000005").mkdir()
     (store / "snap-000005/notes.txt").write_text("mine")
@@ -232,6 +217,79 @@ def test_a_series_goes_by_its_numbers_among_other_snapshots_too(rig):
     flip(next(names[0].glob("*.index")), 100)
     other = rig.start(["sleep", "1000"], ready=0)
     assert Series(rig, other, rig.path("store")).process.wait(30) == 3
+
+
+def test_a_series_takes_only_a_job_that_descends_from_it(rig):
+    def refuses(job):
+        series = Series(rig, job, rig.path())
+        assert series.process.wait(30) == 3 and series.results() == []
+        return series.results(ok=False)[0]["error"]["id"]
+
+    job = rig.job(gpu=0)
+    rig.save(job, to=rig.path("template"))
+    job.end()
+    job, twin = (rig.restore_copy(job, "--clone", source=rig.path("template")) for _ in range(2))
+    series = Series(rig, job, rig.path(), "--lease", "1s", every="1h").await_more(1)
+    assert refuses(job) == "in-use"
+    series.end()
+    anew = rig.job(gpu=0)
+    assert refuses(anew) == refuses(twin) == "wrong-job"
+
+    # By way of a snapshot that is not of the series.
+    rig.stop(job, to=rig.path("detour"))
+    job = rig.restore_copy(job, "--clone", source=rig.path("detour"))
+    Series(rig, job, rig.path(), every="1h").await_more(1).end()
+    Series(rig, anew, rig.path(), "--force", every="1h").await_more(1).end()
+    assert refuses(job) == "wrong-job"
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_series_keeps_its_last_snapshot_with_a_worker_that_has_died(rig, is_watched):
+    job = rig.start(script("supervised_job", "worker"))
+    series = Series(rig, job, rig.path(), "--keep", 1, every="500ms").await_more(1)
+    whole = series.results()[-1]["location"] if is_watched else series.end()[-1]
+    os.kill(int(job.lines("worker")[0][0]), signal.SIGSEGV)
+    if not is_watched:
+        series = Series(rig, job, rig.path(), "--keep", 1)
+    newest = series.await_more(3).end()[-1]
+    assert listed(rig, rig.path())[0] == whole and newest in listed(rig, rig.path())
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGALRM", "SIGXCPU"])
+def test_a_series_says_which_signal_has_ended_it(rig, name):
+    series = Series(rig, rig.job(gpu=0), rig.path(), every="1h").await_more(1)
+    series.end(signal.Signals[name])
+    assert f"the series ends at {name}" in series.log.read_text()
+
+
+def test_a_job_that_dies_of_the_notice_leaves_no_last_snapshot(rig):
+    job = rig.job(gpu=0)
+    series = Series(rig, job, rig.path(), "--stop", every="1h").await_more(1)
+    series.process.send_signal(signal.SIGSTOP)
+    job.end()
+    series.process.terminate()
+    series.process.send_signal(signal.SIGCONT)
+    assert series.process.wait(30) == 6
+    assert series.results(ok=False)[-1]["error"]["id"] == "no-last-snapshot"
+
+
+@pytest.mark.parametrize("place", ["directory", "server", "bucket"], indirect=True)
+def test_each_series_in_a_folder_is_listed_pruned_and_deleted_by_its_numbers(rig, place):
+    job = rig.job(gpu=0)
+    a, b = (Series(rig, job, place(name), "--keep", 9).await_more(2).end() for name in "ab")
+    # The newest by its number, and the oldest by the clock.
+    rig.ckpt("copy", a[0], a[0][:-2] + "99")
+    a, b = listed(rig, place("a")), listed(rig, place("b"))
+    rig.save(job, to=place("single"))
+    assert listed(rig, place()) == [place("single"), *a, *b]
+    assert [one["location"] for one in rig.ckpt("list", place())["series"]] == [*map(place, "ab")]
+    rig.ckpt("prune", place(), "--keep", 1)
+    rig.ckpt("prune", place("a"), "--keep-within", "0s")
+    assert listed(rig, place()) == [place("single"), a[-1], b[-1]] and a[-1].endswith("99")
+    assert [one["location"] for one in rig.ckpt("delete", place("a"))["removed"]] == a[-1:]
+    rig.ckpt("delete", place(), code=3).says("--recursive")
+    rig.ckpt("delete", place(), "--recursive")
+    assert listed(rig, place()) == [place("single")] and rig.ckpt("list", place())["series"] == []
 
 
 def test_clones_and_prunes_work_beside_a_running_series(rig, place):

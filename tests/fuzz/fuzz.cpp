@@ -21,7 +21,7 @@
 #include "core/format/index.h"
 #include "core/job/journal/journal.h"
 #include "core/pipeline/memory_pack.h"
-#include "core/store/claim.h"
+#include "core/store/series_record.h"
 #include "core/store/location.h"
 #include "io/salvage.h"
 #include "tools/oci/criu_rpc.h"
@@ -200,6 +200,8 @@ void fuzz_s3(Bytes input) {
   s3::parse_json_key(text);
   s3::writing_of(text);
   Claim::parse(text);
+  if (const auto record = SeriesRecord::parse(text))
+    require(SeriesRecord::parse(record->text()).value().text() == record->text());
   if (const auto endpoint = s3::parse_endpoint(text))
     require(s3::parse_endpoint(endpoint->url()).value().url() == endpoint->url());
   if (const auto location = parse_location("s3://" + text))

@@ -36,9 +36,16 @@ class Unit:
     def __init__(self, rig, version):
         self.directory = hierarchy(version) / unique_name()
         self.directory.mkdir()
-        rig.callback(self.directory.rmdir)
+        rig.callback(self.remove)
         rig.callback(self.wait_until_empty)
         self.prefix = ["sh", "-c", f'echo $$ >{self.directory}/cgroup.procs && exec "$@"', "-"]
+
+    def remove(self):
+        """With the cgroups that its members have made in it."""
+        for directory, _, _ in os.walk(self.directory, topdown=False):
+            members = Path(directory, "cgroup.procs")
+            wait_until(lambda m=members: not m.read_text(), "an empty cgroup", 60)
+            os.rmdir(directory)
 
     def members(self):
         return [int(pid) for pid in (self.directory / "cgroup.procs").read_text().split()]

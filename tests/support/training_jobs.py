@@ -4,6 +4,7 @@ With `ckpt` they import ckpt.torch, and log "PID callback N GRADIENTS" where a s
 They use the GPU if there is one.
 """
 
+import importlib.util
 import itertools
 import os
 import sys
@@ -131,6 +132,21 @@ def fsdp():
     train(fully_shard(model))
 
 
+def trainer_arguments(directory, **more):
+    import transformers
+
+    return transformers.TrainingArguments(
+        directory,
+        max_steps=10**6,
+        gradient_accumulation_steps=ACCUMULATED,
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        report_to="none",
+        **more,
+    )
+
+
 def trainer():
     import transformers
 
@@ -147,16 +163,50 @@ def trainer():
             log.end_step()
 
     log = Log(Model())
-    arguments = transformers.TrainingArguments(
-        f"trainer-{os.getpid()}",
-        max_steps=10**6,
-        gradient_accumulation_steps=ACCUMULATED,
-        save_strategy="no",
-        logging_strategy="no",
-        disable_tqdm=True,
-        report_to="none",
-    )
+    arguments = trainer_arguments(f"trainer-{os.getpid()}")
     transformers.Trainer(log.model, arguments, train_dataset=Data(), callbacks=[Callback()]).train()
+
+
+def to_the_end():
+    """With DataLoader workers and short epochs. Writes out/losses, and ends once "enough" exists.
+
+    It uses the Trainer of Transformers where that is installed, and otherwise a loop of its own.
+    """
+    Path("out").mkdir(exist_ok=True)
+    losses = Path("out/losses").open("w", buffering=1)  # noqa: SIM115
+    steps = itertools.count(1)
+    data = torch.utils.data.Subset(Data(), range(320))
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = make_model()
+
+        def forward(self, inputs):
+            loss, step = loss_of(self.layers, inputs), next(steps)
+            print(step, loss.item().hex(), file=losses)
+            say("step", step)
+            time.sleep(REST_SECONDS)
+            return {"loss": loss}
+
+    if not importlib.util.find_spec("transformers"):
+        model = Model()
+        optimizer = torch.optim.AdamW(model.parameters())
+        while not Path("enough").exists():
+            for batch in torch.utils.data.DataLoader(data, 8, shuffle=True, num_workers=2):
+                model(batch["inputs"].to(DEVICE))["loss"].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return
+
+    import transformers
+
+    class Callback(transformers.TrainerCallback):
+        def on_step_end(self, _arguments, _state, control, **_):
+            control.should_training_stop = Path("enough").exists()
+
+    arguments = trainer_arguments("out/trainer", dataloader_num_workers=2)
+    transformers.Trainer(Model(), arguments, train_dataset=data, callbacks=[Callback()]).train()
 
 
 def lightning():

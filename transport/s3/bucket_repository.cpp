@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/base/log.h"
+#include "core/base/scope_exit.h"
 #include "core/store/location.h"
 #include "transport/s3/download.h"
 #include "transport/s3/upload.h"
@@ -129,6 +130,29 @@ class BucketRepository final : public Repository {
         log::detail(error.what());  // nothing tells which objects that manifest needs
       }
     }
+  }
+
+  std::vector<std::string> folders() override { return top_.contents().folders; }
+
+  std::optional<Note> read_note(const std::string& name) override {
+    std::optional<Bucket::Text> object = bucket_.get(top_.key_of(note_file_name(name)));
+    if (!object) return std::nullopt;
+    return Note{object->bytes.substr(0, kNoteBytesMax), std::move(object->etag)};
+  }
+
+  bool swap_note(const std::string& name, const std::string& version,
+                 const std::string& text) override {
+    const std::string key = top_.key_of(note_file_name(name));
+    if (text.empty()) return version.empty() || bucket_.erase(key, version);
+    const Headers condition = {version.empty() ? std::pair("if-none-match", std::string("*"))
+                                               : std::pair("if-match", version)};
+    if (!bucket_.put(key, text_bytes(text), condition)) return false;
+    if (!version.empty()) return true;
+    // The next try must not find a note, and take the store for one that has passed.
+    ScopeExit withdraw([&] { log::if_fails(log::detail, [&] { bucket_.erase(key); }); });
+    require_conditional_writes(top_, key, text, true);
+    withdraw.dismiss();
+    return true;
   }
 
  private:

@@ -23,6 +23,21 @@ std::set<std::string> writings_in(const Folder::Contents& contents) {
 
 }  // namespace
 
+void require_conditional_writes(const Folder& folder, const std::string& key,
+                                const std::string& text, bool replaces) {
+  for (const auto& [header, value] : Headers{{"if-none-match", "*"}, {"if-match", kNoSuchEtag}}) {
+    if ((header == "if-match" && !replaces) ||
+        !folder.bucket().put(key, text_bytes(text), {{header, value}}))
+      continue;
+    throw Error(Outcome::kRefused,
+                fmt::format("the store of {} ignores the header {}, so two saves to one name "
+                            "could destroy each other",
+                            folder.address(), header),
+                "Upgrade the store, or any proxy before it, to one with S3's conditional writes.",
+                ErrorId::kStoreFailed);
+  }
+}
+
 std::string writing_of(const std::string& name) {
   const std::string id = name.substr(0, name.find_first_of("-."));
   const bool is_ours =

@@ -56,6 +56,11 @@ class Folder {
   const std::string key_;
 };
 
+/// Puts `text` again at `key`, where it is already, on conditions that do not hold, and refuses if
+/// the store takes it. Only one that `replaces` objects needs If-Match.
+void require_conditional_writes(const Folder& folder, const std::string& key,
+                                const std::string& text, bool replaces);
+
 /// The ID of the writing that a pack, an index or a claim is of; empty for any other name.
 std::string writing_of(const std::string& name);
 inline std::string claim_name(const std::string& id) { return id + ".claim"; }

@@ -84,22 +84,11 @@ class Upload final : public SnapshotSink {
   }
 
  private:
-  // And then again, on conditions that do not hold. The commit relies on the store to heed them.
   void put_claim() {
     const std::string key = folder_.key_of(claim_name(id_));
     const std::string claim = Claim::ours(folder_.key(), {}).text();
     bucket_.put(key, text_bytes(claim));
-    for (const auto& [header, value] : Headers{{"if-none-match", "*"}, {"if-match", kNoSuchEtag}}) {
-      if ((header == "if-match" && !replace_) ||
-          !bucket_.put(key, text_bytes(claim), {{header, value}}))
-        continue;
-      throw Error(Outcome::kRefused,
-                  fmt::format("the store of {} ignores the header {}, so two saves to one name "
-                              "could destroy each other",
-                              folder_.address(), header),
-                  "Upgrade the store, or any proxy before it, to one with S3's conditional writes.",
-                  ErrorId::kStoreFailed);
-    }
+    require_conditional_writes(folder_, key, claim, replace_);
   }
 
   RecordLocation append(Bytes record) {

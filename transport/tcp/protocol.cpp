@@ -7,7 +7,7 @@ namespace ckpt {
 static auto names(Verb /*verb*/) {
   return std::array{"examine", "begin",   "known",  "reuse",     "put",    "put-index",
                     "commit",  "discard", "open",   "get-index", "get",    "check",
-                    "prepare", "decide",  "forget", "list",      "remove", "sweep"};
+                    "prepare", "decide",  "forget", "list",      "remove", "sweep", "read-note", "swap-note"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 
@@ -41,6 +41,7 @@ void fields(Request& request, Visit visit) {
   visit("arrival", Optional(request.arrival));
   visit("snapshot", Optional(request.snapshot));
   visit("with_record", Optional(request.with_record));
+  visit("version", Optional(request.version));
 }
 
 template <typename Visit>
@@ -54,6 +55,8 @@ void fields(Reply& reply, Visit visit) {
   visit("location", Optional(reply.location));
   visit("decision", Optional(reply.decision));
   visit("error_id", Optional(reply.error_id));
+  visit("version", Optional(reply.version));
+  visit("swapped", Optional(reply.is_swapped));
 }
 
 template <typename Visit>

@@ -57,7 +57,9 @@ enum class Verb {
   kForget,
   kList,
   kRemove,
-  kSweep
+  kSweep,
+  kReadNote,
+  kSwapNote
 };
 std::string_view to_string(Verb verb);
 
@@ -78,6 +80,7 @@ struct Request {
   std::uint64_t arriving_gpu_bytes = 0;
   std::string snapshot;  ///< The ID in its manifest.
   bool with_record = false;
+  std::string version;  ///< Of a note.
 };
 
 struct Reply {
@@ -90,6 +93,8 @@ struct Reply {
   RecordLocation location;
   Decision decision;
   ErrorId error_id = ErrorId::kOther;
+  std::string version;  ///< Of a note; empty if there is none.
+  bool is_swapped = false;
 };
 
 std::string to_head(const Request& request);

@@ -197,6 +197,19 @@ class RemotePeer final : public Repository, public MigrationTarget {
 
   void sweep() override { client_.call({{.verb = Verb::kSweep}}); }
 
+  std::optional<Note> read_note(const std::string& name) override {
+    const Client::Answer answer = client_.call({{.verb = Verb::kReadNote, .name = name}});
+    if (answer.reply.version.empty()) return std::nullopt;
+    return Note{std::string(text_of(answer.body).substr(0, kNoteBytesMax)), answer.reply.version};
+  }
+
+  bool swap_note(const std::string& name, const std::string& version,
+                 const std::string& text) override {
+    return client_
+        .call({{.verb = Verb::kSwapNote, .name = name, .version = version}, text_bytes(text)})
+        .reply.is_swapped;
+  }
+
   std::vector<Blocker> check(const Manifest& job, const Arrival& arrival) override {
     Manifest draft = job;
     describe_index(draft, random_id(), {});

@@ -55,8 +55,11 @@ bool is_for_a_part(Verb verb) {
          verb == Verb::kPutIndex || verb == Verb::kGetIndex || verb == Verb::kGet;
 }
 
+// A series renews its lease every few seconds.
+bool is_for_a_note(Verb verb) { return verb == Verb::kReadNote || verb == Verb::kSwapNote; }
+
 bool only_reads(Verb verb) {
-  return verb == Verb::kList || verb == Verb::kOpen || verb == Verb::kGetIndex ||
+  return verb == Verb::kReadNote || verb == Verb::kList || verb == Verb::kOpen || verb == Verb::kGetIndex ||
          verb == Verb::kGet;
 }
 
@@ -114,7 +117,7 @@ RequestHandler::Response RequestHandler::handle(Caller& caller, const Request& r
   metrics_.add("ckpt_server_received_bytes_total", {}, static_cast<double>(body.size()));
   metrics_.add("ckpt_server_sent_bytes_total", {}, static_cast<double>(response.body.size()));
   reply.blockers.resize(std::min(reply.blockers.size(), kBlockersMax));
-  if (is_for_a_part(request.verb) && reply.outcome == 0) return response;
+  if ((is_for_a_part(request.verb) || is_for_a_note(request.verb)) && reply.outcome == 0) return response;
 
   std::string result = reply.outcome != 0       ? reply.message
                        : reply.blockers.empty() ? "ok"
@@ -186,6 +189,16 @@ RequestHandler::Response RequestHandler::dispatch(Caller& caller, const Request&
     case Verb::kRemove:
       remove(request);
       return {};
+    case Verb::kReadNote: {
+      const Note note =
+          snapshots_->read_note(directory_of(request.name).filename()).value_or(Note());
+      if (note.doubt) throw Error(*note.doubt);
+      return {{.version = note.version}, keep(caller, note.text)};
+    }
+    case Verb::kSwapNote:
+      if (body.size() > kNoteBytesMax) throw bad_request("a note is too long");
+      return {{.is_swapped = snapshots_->swap_note(directory_of(request.name).filename(),
+                                                   request.version, std::string(text_of(body)))}};
   }
   throw bad_request("its verb is unknown");
 }

@@ -26,6 +26,8 @@ class GpuPause {
   /// Returns why the job does not run, if the snapshot is whole all the same.
   std::optional<Error> restore(const StoredChunks& chunks, std::span<const StreamInfo> streams);
 
+  /// Whether a part of the state can be saved only by restore().
+  bool has_late_chunks() const { return store_late_chunks_ != nullptr; }
   /// Waits for what restore() has left on its way from RAM to the late store.
   void finish_streams();
   /// Reports the pause as ending now.

@@ -10,8 +10,8 @@ namespace {
 // What the routes share: the directory in which the GPU's state lands first, and the commit.
 class RouteVia : public Route {
  public:
-  RouteVia(const Context& context, std::unique_ptr<SnapshotSink> first)
-      : context_(context), first_(std::move(first)) {}
+  RouteVia(const Context& context, std::unique_ptr<SnapshotSink> first, const Routing& routing)
+      : context_(context), first_(std::move(first)), before_commit_(routing.before_commit) {}
 
   ChunkStore& host_store() override { return gpu_store(); }
   std::uint64_t traffic(std::uint64_t /*gpu_bytes*/, std::uint64_t total_bytes) const override {
@@ -29,6 +29,7 @@ class RouteVia : public Route {
     const std::vector<Extent> extents = store.drain();
     context_.monitor().begin_phase("commit", "storage");
     context_.cancellation().throw_if_requested();
+    if (before_commit_) before_commit_();
     sink.commit(manifest, extents);
     context_.report.note_sizes(manifest);
     context_.report.reused_bytes = store.reused_bytes();
@@ -38,13 +39,15 @@ class RouteVia : public Route {
   const std::unique_ptr<SnapshotSink> first_;
 
  private:
+  const std::function<void()> before_commit_;
   StoredChunks landed_;
 };
 
 class DirectRoute final : public RouteVia {
  public:
-  DirectRoute(const Context& context, std::unique_ptr<SnapshotSink> writer, Compression compression)
-      : RouteVia(context, std::move(writer)), store_(context.pipeline, *first_, compression) {}
+  DirectRoute(const Context& context, std::unique_ptr<SnapshotSink> writer, const Routing& routing)
+      : RouteVia(context, std::move(writer), routing),
+        store_(context.pipeline, *first_, routing.compression) {}
 
   ChunkStore& gpu_store() override { return store_; }
   ChunkStore& late_store() override { return store_; }
@@ -57,11 +60,11 @@ class DirectRoute final : public RouteVia {
 class SpooledRoute final : public RouteVia {
  public:
   SpooledRoute(const Context& context, std::unique_ptr<SnapshotSink> spool,
-               std::unique_ptr<SnapshotSink> writer, Compression compression)
-      : RouteVia(context, std::move(spool)),
+               std::unique_ptr<SnapshotSink> writer, const Routing& routing)
+      : RouteVia(context, std::move(spool), routing),
         writer_(std::move(writer)),
         spooling_(context.pipeline, *first_, Compression::kNever),
-        writing_(context.pipeline, *writer_, compression) {}
+        writing_(context.pipeline, *writer_, routing.compression) {}
 
   ChunkStore& gpu_store() override { return spooling_; }
   ChunkStore& late_store() override { return writing_; }
@@ -83,7 +86,7 @@ class ForwardedRoute final : public RouteVia {
  public:
   ForwardedRoute(const Context& context, std::unique_ptr<SnapshotSink> spool,
                  std::unique_ptr<SnapshotSink> sink, const Routing& routing)
-      : RouteVia(context, std::move(spool)),
+      : RouteVia(context, std::move(spool), routing),
         is_leaving_(routing.is_leaving),
         sink_(std::move(sink)),
         forwarder_(context.pipeline, *first_, spool_compression(routing), *sink_,
@@ -124,7 +127,7 @@ std::unique_ptr<Route> open_route(const Context& context, const Journal& journal
   routing.create.draft = {journal.id, journal.processes};
   std::unique_ptr<SnapshotSink> sink = destination.create(routing.create);
   if (journal.spool.empty())
-    return std::make_unique<DirectRoute>(context, std::move(sink), routing.compression);
+    return std::make_unique<DirectRoute>(context, std::move(sink), routing);
   std::unique_ptr<SnapshotSink> spool =
       context.places.resolve(journal.spool)
           .create({.draft =
@@ -132,11 +135,10 @@ std::unique_ptr<Route> open_route(const Context& context, const Journal& journal
   if (destination.directory() && routing.is_leaving) {
     sink = std::make_unique<WriteBehind>(context.pipeline, std::move(sink), std::move(spool),
                                          write_buffer_bytes(context, journal.spool));
-    return std::make_unique<DirectRoute>(context, std::move(sink), routing.compression);
+    return std::make_unique<DirectRoute>(context, std::move(sink), routing);
   }
   if (destination.directory())
-    return std::make_unique<SpooledRoute>(context, std::move(spool), std::move(sink),
-                                          routing.compression);
+    return std::make_unique<SpooledRoute>(context, std::move(spool), std::move(sink), routing);
   return std::make_unique<ForwardedRoute>(context, std::move(spool), std::move(sink), routing);
 }
 

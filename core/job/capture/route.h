@@ -30,6 +30,7 @@ struct Routing {
   Compression compression = Compression::kAuto;
   /// The job stays paused until all has arrived, and not only until all is spooled.
   bool is_leaving = false;
+  std::function<void()> before_commit;  ///< See SavePlan.
 };
 
 /// Begins the snapshot at `destination`, whose repository must outlive the route. If the journal

@@ -47,7 +47,7 @@ void Save::begin() {
     create.arriving_gpu_bytes = gpu_bytes + (plan_.with_precopy ? precopy_bytes_max(gpu_bytes) : 0);
   }
   route_ =
-      open_route(context_, journal_, plan_.destination, {create, compression_, plan_.is_leaving});
+      open_route(context_, journal_, plan_.destination, {create, compression_, plan_.is_leaving, plan_.before_commit});
   route_->gpu_store().check_reusable();
 }
 
@@ -97,6 +97,18 @@ void Save::release() {
   dump_->store_late();
 }
 
+void Save::hold() {
+  context_.journals.advance(journal_, JobState::kStopped);
+  stop(context_.cancellation());
+  dump_->store_late();
+}
+
+void Save::stop(const Cancellation& cancellation) {
+  if (std::exchange(is_stopped_, true)) return;
+  stop_processes(
+      journal_.processes, [&] { dump_->release(); }, cancellation);
+}
+
 void Save::commit() {
   gpu_->finish_streams();
   route_->commit(manifest_);
@@ -115,8 +127,7 @@ void Save::kill() {
   try {
     context_.journals.advance(journal_, JobState::kEnding);
     if (journal_.processes.size() > 1) {
-      stop_processes(
-          journal_.processes, [&] { dump_->release(); }, Cancellation());
+      stop(Cancellation());
       end_descendants(journal_.processes);
     }
   } catch (const Error& error) {
@@ -136,8 +147,7 @@ void Save::close() {
 
 Journal Save::freeze() {
   context_.journals.advance(journal_, JobState::kStopped);
-  stop_processes(
-      journal_.processes, [&] { dump_->release(); }, context_.cancellation());
+  stop(context_.cancellation());
   freeze_job(context_, journal_);
   context_.cancellation().throw_if_requested();
   gpu_->report_pause();

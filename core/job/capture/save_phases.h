@@ -25,12 +25,15 @@ struct SavePlan {
   bool with_precopy = false;  ///< The caller will call precopy().
   std::string id = random_id();
   PeerAddress peer;  ///< The target of a migration, which a rollback must tell.
+  /// Runs when all is written but the snapshot has no name yet, and may throw to prevent that.
+  std::function<void()> before_commit;
 };
 
 /// One snapshot of a job, in phases that the caller steps through:
 ///
 ///   [precopy]  prepare  pause  capture  release  commit         close    the job runs on
 ///   [precopy]  prepare  pause  capture           commit  kill   close    the job ends
+///              prepare  pause  capture  hold     commit  kill   close    it ends after all
 ///   [precopy]  prepare  pause  capture           commit  freeze          another host decides
 ///
 /// From the first phase on there is a journal. If a phase throws, or the caller changes its mind
@@ -55,6 +58,10 @@ class Save {
   void capture();
   /// Lets the job run on, and then stores what had stayed on the GPU or in RAM.
   void release();
+  /// Whether the snapshot can be completed without the job's running on.
+  bool can_hold() const { return !gpu_->has_late_chunks(); }
+  /// kStopped: as release(), but the job stays stopped and off its GPUs.
+  void hold();
   /// The snapshot takes its name in one step, once it is durable, and an abort() then keeps it.
   /// Throws afterwards if release() could not make the job run.
   void commit();
@@ -72,6 +79,7 @@ class Save {
  private:
   void begin();
   void arm();
+  void stop(const Cancellation& cancellation);
   void let_go();
 
   const Context& context_;
@@ -89,6 +97,7 @@ class Save {
   std::vector<StreamInfo> gpu_streams_;
   Manifest manifest_;
   std::optional<Error> not_running_;
+  bool is_stopped_ = false;
   bool has_killed_ = false;
 };
 

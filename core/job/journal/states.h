@@ -49,7 +49,7 @@ inline constexpr std::array<StateRule, 7> kStateRules = {{
     // completed from this host alone.
     {"building", "interrupted", false, {JobState::kStopped, JobState::kArrived}, Recovery::kEnd},
     // kStopped: as kPausing, and the processes may have had SIGSTOP from ckpt or CRIU.
-    {"built", "interrupted", false, {JobState::kCommitted}, Recovery::kContinue},
+    {"built", "interrupted", false, {JobState::kCommitted, JobState::kEnding}, Recovery::kContinue},
     // kCommitted: the job is stopped here and whole at the peer, which may have been told to run.
     {"committed", "leaving", true, {JobState::kStopped}, Recovery::kAskTarget},
     // kArrived: the job is whole and stopped here, and runs only once its source says GO.

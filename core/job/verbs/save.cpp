@@ -1,12 +1,9 @@
 #include "core/job/verbs/save.h"
 
-#include <fmt/core.h>
-
 #include "core/job/capture/save_phases.h"
 #include "core/job/preflight/destination.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/save_checks.h"
-#include "core/job/verbs/retention.h"
 
 namespace ckpt {
 
@@ -28,27 +25,32 @@ DestinationFacts check_save(const Context& context, Survey& survey,
                            {replace, survey.total_bytes(), survey.resources.files}, blockers);
 }
 
+SavePlan plan_of(const SnapshotRef& destination, const CreateOptions& create,
+                 const SaveOptions& options) {
+  return {.destination = destination,
+          .create = create,
+          .capture = options.capture,
+          .labels = options.labels,
+          .is_leaving = options.stop,
+          .with_trial = options.stop && !options.skips_trial};
+}
+
+CheckedJob checked_for(const Context& context, CheckedJob job, const SavePlan& plan,
+                       const SaveOptions& options) {
+  if (const auto directory = plan.destination.directory()) context.drafts.sweep_beside(*directory);
+  Blockers blockers = context.blockers();
+  job.destination =
+      check_save(context, job.survey, plan.destination, plan.create.replace, options, blockers);
+  blockers.throw_if_any();
+  return job;
+}
+
 void save(const Context& context, const SnapshotRef& destination, const CreateOptions& create,
           const SaveOptions& options) {
   auto [lock, survey] = lock_running_job(context, options.pid, true);
-  if (options.only_process && survey.processes[0] != options.only_process) {
-    throw Error({{options.pid,
-                  fmt::format("the job has ended, and another process has its PID {}", options.pid),
-                  "Restore the job.", ErrorId::kNoProcess}});
-  }
-  if (const auto directory = destination.directory()) context.drafts.sweep_beside(*directory);
-  Blockers blockers = context.blockers();
-  const DestinationFacts facts =
-      check_save(context, survey, destination, create.replace, options, blockers);
-  blockers.throw_if_any();
-
-  Save phases(context, {std::move(lock), std::move(survey), facts},
-              {.destination = destination,
-               .create = create,
-               .capture = options.capture,
-               .labels = options.labels,
-               .is_leaving = options.stop,
-               .with_trial = options.stop && !options.skips_trial});
+  const SavePlan plan = plan_of(destination, create, options);
+  Save phases(context, checked_for(context, {std::move(lock), std::move(survey)}, plan, options),
+              plan);
   try {
     phases.prepare();
     phases.pause();
@@ -60,25 +62,6 @@ void save(const Context& context, const SnapshotRef& destination, const CreateOp
     throw phases.abort(current_error());
   }
   phases.close();
-}
-
-std::string save_next(const Context& context, const Collection& series, const Round& round,
-                      const std::string& first_parent, const SaveOptions& options) {
-  Repository& repository = *series.repository();
-  NextInSeries next = next_in(series);
-  if (round.checks_job) refuse_another_job(next, options.pid);
-  save(context, next.snapshot,
-       {.parent =
-            next.earlier.empty() ? first_parent : repository.address_of(next.earlier.back().name),
-        .checked = round.checked},
-       options);
-  try {
-    housekeeper_for(context).prune(repository, std::move(next.earlier), {.newest = round.keep - 1});
-  } catch (const Error& error) {
-    context.blockers().add({0, fmt::format("older snapshots stay: {}", error.what()),
-                            error.remedy(), error.id(), Blocker::Weight::kWarns});
-  }
-  return next.snapshot.address();
 }
 
 }  // namespace ckpt

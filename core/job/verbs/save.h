@@ -11,10 +11,7 @@ struct SaveOptions {
   bool skips_trial = false;  ///< End the job without making sure that CRIU can restore it.
   CaptureOptions capture;
   std::vector<KeyValue> labels;
-
-  // For a series:
-  std::optional<ProcessId> only_process;  ///< Refuse if `pid` is not this one.
-  bool stops_later = false;               ///< A later save is to have `stop`.
+  bool stops_later = false;  ///< A later save is to have `stop`.
 };
 
 /// The preflight of save(), which `check` runs too. It completes `survey` and adds what is in the
@@ -23,21 +20,17 @@ DestinationFacts check_save(const Context& context, Survey& survey,
                             const std::optional<SnapshotRef>& destination, bool replace,
                             const SaveOptions& options, Blockers& blockers);
 
+// For the verbs that step through a Save:
+struct CheckedJob;
+struct SavePlan;
+SavePlan plan_of(const SnapshotRef& destination, const CreateOptions& create,
+                 const SaveOptions& options);
+/// Puts a locked job through that preflight, and refuses if anything is in the way.
+CheckedJob checked_for(const Context& context, CheckedJob job, const SavePlan& plan,
+                       const SaveOptions& options);
+
 /// `ckpt save`. If it throws kUndone or kRefused, the job runs as before.
 void save(const Context& context, const SnapshotRef& destination, const CreateOptions& create,
           const SaveOptions& options);
-
-/// One snapshot of a series.
-struct Round {
-  unsigned keep = 2;
-  /// Refuse unless the newest snapshot, if there is one, is of the same command.
-  bool checks_job = false;
-  CheckedParts checked;  ///< What check_newest() has just found.
-};
-
-/// Saves the job as the next of the series, and only then removes the oldest. The parent is the
-/// last of the series, or `first_parent` if it is empty. Returns the new snapshot's address.
-std::string save_next(const Context& context, const Collection& series, const Round& round,
-                      const std::string& first_parent, const SaveOptions& options);
 
 }  // namespace ckpt

@@ -43,7 +43,8 @@ std::vector<Attachment> continued_logs(const Manifest& manifest, const Redirecti
   for (const Attachment& attachment : manifest.attachments) {
     const int stream = stream_of(attachment, manifest.attachments, manifest.processes[0].pid);
     const bool is_redirected = (stream == STDOUT_FILENO && redirections.standard_output) ||
-                               (stream == STDERR_FILENO && redirections.standard_error);
+                               (stream == STDERR_FILENO && redirections.standard_error) ||
+                               (stream >= 0 && redirections.shares_output);
     if (attachment.kind == Attachment::Kind::kLog && !is_redirected) logs.push_back(attachment);
   }
   return logs;
@@ -153,6 +154,10 @@ Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirec
 void Reattachment::open_files(const Manifest& manifest, const Redirections& redirections) {
   output_ = open_redirection(redirections.standard_output);
   error_ = open_redirection(redirections.standard_error);
+  if (redirections.shares_output) {
+    output_ = UniqueFd(::fcntl(standard_streams_.at(STDOUT_FILENO).get(), F_DUPFD_CLOEXEC, 0));
+    error_ = UniqueFd(::fcntl(standard_streams_.at(STDERR_FILENO).get(), F_DUPFD_CLOEXEC, 0));
+  }
   null_ = open_file("/dev/null", O_RDWR);
 
   // A redirection also applies to a stream that CRIU restores, such as /dev/null.

@@ -1,7 +1,7 @@
 #include "core/resources/identity/identity.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -23,6 +23,9 @@ namespace {
 constexpr const char* kFileName = "ckpt-identity";
 constexpr std::string_view kNoticePrefix = "/memfd:ckpt-notify-";
 constexpr const char* kGenerationKey = "CKPT_GENERATION";
+constexpr const char* kSnapshotKey = "CKPT_SNAPSHOT";
+constexpr const char* kDescentKey = "CKPT_DESCENT";
+constexpr std::size_t kLivesMax = 16;
 constexpr const char* kEscapedPrefix = "CKPT_ESCAPED_";
 // The kernel starts no program with a bigger environment.
 constexpr std::uint64_t kEnvironmentBytesMax = 6 * kMiB;
@@ -125,7 +128,7 @@ void leave_signal(pid_t pid, int signal) {
 
 // Gives the stopped `processes` their values, and leaves them the signals that tell of the restore.
 // Returns the job's new generation.
-std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::string& snapshot_id,
+std::uint64_t give_identity(const std::vector<ProcessId>& processes, const Manifest& manifest,
                             const NewIdentity& identity) {
   const pid_t top = processes.at(0).pid;
   const int signal = identity.signal.number;
@@ -150,7 +153,8 @@ std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::
   }
   values[kGenerationKey] = std::to_string(generation);
   values["CKPT_INSTANCE"] = random_id();
-  values["CKPT_SNAPSHOT"] = snapshot_id;
+  values[kSnapshotKey] = manifest.id;
+  values[kDescentKey] = printable(fmt::format("{}", fmt::join(manifest.descent, ",")));
   for (const KeyValue& pair : identity.values) set_value(values, pair);
 
   const UniqueFd file = write_values(values, !identity.values.empty());
@@ -178,12 +182,32 @@ std::uint64_t give_identity(const std::vector<ProcessId>& processes, const std::
 }
 
 void tell_who_it_is(const RestoreScope& scope, const BuiltJob& job) {
-  scope.report.generation = give_identity(job.processes, scope.manifest.id, scope.options.identity);
+  scope.report.generation = give_identity(job.processes, scope.manifest, scope.options.identity);
+}
+
+void describe_descent(const JobResources& resources, Manifest& manifest) {
+  manifest.descent = descent_of(resources.tree.at(0)).lives;
 }
 
 }  // namespace
 
-const kinds::Kind kinds::kIdentity = {.finish_restore = tell_who_it_is};
+const kinds::Kind kinds::kIdentity = {.describe = describe_descent,
+                                      .finish_restore = tell_who_it_is};
+
+Descent descent_of(pid_t top) {
+  const std::vector<int> files = Descriptors(top).identities;
+  Values values = files.empty() ? Values() : read_values(top, files[0]);
+  Descent descent{.snapshot = values[kSnapshotKey]};
+  const std::vector<std::string_view> earlier = split(values[kDescentKey], ",");
+  // The job could have written anything there.
+  for (const std::string_view life : std::span(earlier).last(std::min(earlier.size(), kLivesMax - 1)))
+    descent.lives.emplace_back(life.substr(0, 16));
+  const std::string life = fmt::format(
+      "{} {} {} {}", read_text("/proc/sys/kernel/random/boot_id").value_or(""),
+      stat_of(proc_path(top, "ns/pid")).st_ino, inner_id(top), status_or_blank(top).id.start_time);
+  descent.lives.push_back(to_hex(hash_of(text_bytes(life))).substr(0, 16));
+  return descent;
+}
 
 bool is_caught_notice(pid_t pid, std::uint64_t signal) {
   return is_in_mask(pid, "SigCgt", signal) && is_notice(static_cast<int>(signal));

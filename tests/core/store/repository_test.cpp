@@ -98,6 +98,24 @@ INSTANTIATE_TEST_SUITE_P(Each, RepositoryTest,
                                          "encrypted_peer", "encrypted_bucket"),
                          [](const auto& instance) { return instance.param; });
 
+TEST_P(RepositoryTest, OfManyWhoSwapANoteAtOnceOnlyOneSucceeds) {
+  EXPECT_FALSE(repository_->read_note("a.series"));
+  std::string version;
+  for (const std::string round : {"first ", "second "}) {
+    std::atomic<int> winners = 0;
+    pipeline_.for_each(8, [&](std::size_t i) {
+      winners += repository_->swap_note("a.series", version, round + std::to_string(i)) ? 1 : 0;
+    });
+    const Note note = repository_->read_note("a.series").value();
+    EXPECT_EQ(winners, 1);
+    EXPECT_TRUE(note.text.starts_with(round) && !note.doubt);
+    version = note.version;
+  }
+  EXPECT_TRUE(repository_->list("").empty());
+  EXPECT_TRUE(repository_->swap_note("a.series", version, ""));
+  EXPECT_FALSE(repository_->read_note("a.series"));
+}
+
 TEST_P(RepositoryTest, OpensWhatWasCommitted) {
   const Manifest manifest = save("snap");
   EXPECT_EQ(open("snap").manifest, manifest);

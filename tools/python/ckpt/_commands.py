@@ -27,10 +27,12 @@ def series(
     every: Duration,
     keep: int | None = None,
     labels: Pairs | None = None,
+    lease: Duration | None = None,
     **options: Unpack[Saving],
 ) -> Series:
     """Starts to save a job now and after each interval. Use the result in a `with`."""
-    return Series({"pid": pid, "to": to, "every": every, "keep": keep, "label": labels, **options})
+    rules = {"every": every, "keep": keep, "lease": lease}
+    return Series({"pid": pid, "to": to, "label": labels, **rules, **options})
 
 
 def restore(
@@ -118,9 +120,9 @@ def list(
     return tuple(map(Snapshot, run("list", [location], {"label": labels, **options})["snapshots"]))
 
 
-def delete(source: Location, **options: Unpack[Common]) -> Result:
-    """Removes one snapshot."""
-    return Result(run("delete", [source], options))
+def delete(source: Location, *, recursive: bool = False, **options: Unpack[Common]) -> Result:
+    """Removes a snapshot or a series; with recursive=True, every series in a folder."""
+    return Result(run("delete", [source], {"recursive": recursive, **options}))
 
 
 def prune(

@@ -11,11 +11,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _program
-from ._errors import Error, error_of
+from ._errors import Error, Json, error_of
 from ._results import Saved
 
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 0.5
+
+
+def _was_undone(result: Json) -> bool:
+    return bool(result.get("error", {}).get("id") == "interrupted")
 
 
 class Series:
@@ -35,6 +39,7 @@ class Series:
         self._quiet_end = signal.SIGINT if options.get("stop") else signal.SIGTERM
         self._offset = 0
         self._unread = b""
+        self._latest: Json | None = None
         self._is_over = False
 
     def __enter__(self) -> Series:
@@ -59,7 +64,7 @@ class Series:
                     raise error_of(None, exit_code, self._log())
             elif (result := _program.result_in(line)) is None:
                 continue
-            elif not result["ok"]:
+            elif not self._note(result)["ok"]:
                 # Only an exit that follows tells a failed series from a failed save.
                 exit_code = self._exit_code_within(_EXIT_SECONDS)
                 if exit_code and not self._read_on():
@@ -73,10 +78,17 @@ class Series:
     def finish(self) -> None:
         """Ends the series; with stop=True, by a last snapshot that ends the job too.
 
+        Raises if the last save failed, or if there is no last snapshot because the job ended first.
         The remaining results can still be iterated over.
         """
         self._process.terminate()
-        self._process.wait()
+        exit_code = self._process.wait()
+        unread = self._read_all().decode(errors="replace").splitlines()
+        results = [self._latest, *map(_program.result_in, unread)]
+        # Without stop=True, the signal undoes a save that is under way, which has then not failed.
+        last = next((r for r in reversed(results) if r and (exit_code or not _was_undone(r))), None)
+        if exit_code or (last is not None and not last["ok"]):
+            raise error_of(last, exit_code or 1, self._log())
 
     def close(self) -> None:
         """Ends the series, and leaves the job running."""
@@ -84,6 +96,11 @@ class Series:
         with self._files:
             self._process.send_signal(self._quiet_end)
             self._process.wait()
+
+    def _note(self, result: Json) -> Json:
+        if not _was_undone(result):
+            self._latest = result
+        return result
 
     def _exit_code_within(self, seconds: float) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -95,6 +112,11 @@ class Series:
         more = os.pread(self._stdout.fileno(), 1 << 16, self._offset)
         self._offset += len(more)
         self._unread += more
+        return self._unread
+
+    def _read_all(self) -> bytes:
+        while len(self._unread) < len(self._read_on()):
+            pass
         return self._unread
 
     def _next_line(self) -> str | None:

@@ -1,0 +1,1 @@
+ckpt_library(supervisor PUBLIC ckpt_job)

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "core/base/cancellation.h"
+#include "core/store/collection.h"
+#include "core/store/series_record.h"
+
+namespace ckpt {
+
+inline constexpr Duration kUsualLeaseTerm = std::chrono::seconds(20);
+
+/// One command that writes a series. Its requests may run in many processes, and each carries this.
+struct Writer {
+  /// A new one, which lives as long as this process.
+  static Writer here(Duration term, bool overrides);
+
+  std::string id;
+  Claim process;
+  Duration term{0};
+  /// The user has asked to go on in spite of another job, or of a record that cannot be trusted.
+  /// It never overrides a lease.
+  bool overrides = false;
+  bool has_begun = false;  ///< The record names it as the writer, unless another has come since.
+
+  // What each of its changes also notes:
+  std::optional<Claim> job;
+  std::vector<std::uint64_t> pins;
+};
+
+/// A series' record, as a look at it finds it.
+struct StoredRecord {
+  SeriesRecord record;
+  std::string version;         ///< Empty if there is none.
+  std::optional<Error> doubt;  ///< Why no writer may go by it.
+};
+
+StoredRecord read_record(const Collection& series);
+
+/// A writer's access to the record of its series. Every change is a compare-and-swap, so any number
+/// of processes on any hosts may make them at once. Each method throws kLeaseLost if the writer has
+/// begun, and another has since.
+class Ledger {
+ public:
+  using Change = std::function<void(SeriesRecord&)>;
+
+  /// Keeps the references.
+  Ledger(const Collection& series, const Writer& writer, Cancellation cancellation)
+      : series_(series), writer_(writer), cancellation_(cancellation) {}
+
+  /// Takes or renews the lease, and makes `change` with that. Waits until another holder shows
+  /// whether it lives, for that one's term at most, and refuses with kInUse if it does.
+  SeriesRecord take(const Change& change = nullptr) const;
+  /// Does nothing unless the writer has the lease.
+  void renew() const;
+  /// Throws unless the writer has the lease. Writes nothing.
+  void confirm() const;
+  /// Makes `change` and gives the lease up, if the writer has it. A record that names no writer
+  /// then says nothing, and is removed.
+  void release(const Change& change = nullptr) const;
+
+ private:
+  StoredRecord read() const;
+  bool is_ours(const SeriesRecord& record) const;
+  Error held_by(const Lease& lease) const;
+  /// False if `stored` is out of date.
+  bool write(StoredRecord& stored, const Change& change) const;
+
+  const Collection& series_;
+  const Writer& writer_;
+  const Cancellation cancellation_;
+};
+
+}  // namespace ckpt

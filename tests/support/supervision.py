@@ -1,0 +1,86 @@
+"""A running `ckpt run --to`."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+
+from harness import Job, descendants, script, wait_until
+from rig import CKPT
+
+PREEMPTED = 75
+
+
+class Run:
+    """The job's output is in `job.log`, and ckpt's own in `errors`. Each start has new ones."""
+
+    def __init__(self, rig, to, *options, ways=(), command=None, prefix=(), env=None, **popen):
+        self.job = Job(0, rig.new_log())
+        self._errors = rig.new_log()
+        command = command or script("supervised_job", *ways)
+        words = [*prefix, CKPT, "run", "--to", to, "--json", *options, "--", *command]
+        with self.job.log.open("w") as stdout, self._errors.open("w") as stderr:
+            defaults = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
+            self.process = subprocess.Popen(
+                list(map(str, words)),
+                env=rig.environment(env, None),
+                start_new_session=True,
+                **defaults | {"cwd": rig.root} | popen,
+            )
+        rig.callback(self.kill)
+
+    @property
+    def errors(self):
+        return self._errors.read_text()
+
+    def results(self):
+        lines = self.errors.split("\n")[:-1]
+        return [json.loads(line) for line in lines if line.startswith('{"ok"')]
+
+    def saves(self):
+        return [one["location"] for one in self.results() if one["ok"] and "paused_seconds" in one]
+
+    def origin(self):
+        """The snapshot that the job was continued from."""
+        return next((one["location"] for one in self.results() if "generation" in one), None)
+
+    def steps(self):
+        return [int(row[2]) for row in self.job.lines("step")]
+
+    def until(self, condition, what):
+        wait_until(lambda: condition() or self.process.poll() is not None, what, 120)
+        assert condition(), f"exit {self.process.returncode}: {self.errors}"
+        return self
+
+    def go_on(self, steps=2):
+        wanted = len(self.steps()) + steps
+        self.until(lambda: len(self.steps()) >= wanted, "steps")
+        # The job's output can come before ckpt has heard that it runs.
+        return self.until(lambda: self.origin() or "from nothing" in self.errors, "its start")
+
+    def await_saves(self, count=1):
+        wanted = len(self.saves()) + count
+        return self.until(lambda: len(self.saves()) >= wanted, "saves")
+
+    def pid_of(self, word="step"):
+        """As the job knows it."""
+        return int(self.job.lines(word)[-1][0])
+
+    def ends(self, code, *phrases):
+        assert self.process.wait(120) == code, self.errors
+        assert [phrase for phrase in phrases if phrase not in self.errors] == [], self.errors
+        return self
+
+    def notice(self):
+        os.killpg(self.process.pid, signal.SIGTERM)
+        return self.ends(PREEMPTED)
+
+    def kill(self):
+        """As the loss of its node would."""
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGSTOP)
+            for pid in descendants(self.process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        self.process.wait()

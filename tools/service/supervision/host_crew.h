@@ -1,0 +1,41 @@
+#pragma once
+
+#include "core/policy/supervisor/surroundings.h"
+#include "tools/service/service.h"
+#include "tools/service/supervision/children.h"
+
+namespace ckpt::service {
+
+/// Tells the user of a result.
+using Reporter = std::function<void(const Verb&, const Result&)>;
+
+/// Does a supervisor's work by requests on this host. Each is made by a fork of this process, which
+/// must therefore have no other thread. A request is undone if this process dies.
+class HostCrew final : public supervisor::Crew {
+ public:
+  /// `save` says how each snapshot is taken, but for its PID. Its `stop` is whether one may end the
+  /// job. Keeps the reference, and must outlive its tasks.
+  HostCrew(Children& children, SaveJob save, Settings settings, Reporter report)
+      : children_(children),
+        save_(std::move(save)),
+        settings_(std::move(settings)),
+        report_(std::move(report)) {}
+
+  std::unique_ptr<supervisor::Task> tend(const Writer& writer, const Tending& tending) override;
+  std::unique_ptr<supervisor::Task> check_host() override;
+  std::unique_ptr<supervisor::Task> save(const Round& round, bool is_last) override;
+  std::unique_ptr<supervisor::Task> check_parent() override;
+  std::unique_ptr<supervisor::Task> recover(ProcessId job) override;
+  std::unique_ptr<supervisor::Task> restore(const std::vector<std::uint64_t>& snapshots) override;
+
+ private:
+  /// Without the hooks, metrics and reports that are meant for saves and restores.
+  std::unique_ptr<supervisor::Task> start_chore(Verb verb);
+
+  Children& children_;
+  const SaveJob save_;
+  const Settings settings_;
+  const Reporter report_;
+};
+
+}  // namespace ckpt::service
