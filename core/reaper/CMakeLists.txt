@@ -4,4 +4,6 @@ target_compile_options(ckpt_reaper PRIVATE -O2 -ffreestanding -fno-exceptions -f
   -fno-stack-protector -fno-sanitize=all)
 target_link_options(ckpt_reaper PRIVATE -s -static -no-pie -nostdlib -fno-sanitize=all
   "LINKER:-z,noexecstack")
-set_target_properties(ckpt_reaper PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+# Under the name that ckpt_embed() looks for.
+set_target_properties(ckpt_reaper PROPERTIES OUTPUT_NAME libckpt_reaper.so
+  RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")

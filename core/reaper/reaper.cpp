@@ -1,6 +1,7 @@
 // The top process of a job that `ckpt run --to` has started. It inherits the job's orphans, so that
 // a daemon stays within the job, and reaps them. It passes signals on to the command, and ends with
-// that one's status. It starts as a subreaper, with every signal blocked and the command as its child.
+// that one's status. It starts as a subreaper, with every signal blocked and the command as its
+// child.
 
 #include <sys/prctl.h>
 #include <sys/syscall.h>

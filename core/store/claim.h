@@ -23,6 +23,8 @@ struct Claim {
   /// Whether all its processes have ended for certain. Of another host or container, that is not
   /// known.
   bool has_lapsed() const;
+  /// The same where hosts may share a name: only processes that this kernel has run count.
+  bool is_known_dead() const { return is_of_this_host() && has_lapsed(); }
 
   std::string location_name;
   std::string host;

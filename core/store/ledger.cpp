@@ -10,11 +10,6 @@ namespace {
 
 constexpr Duration kLeaseLookInterval(250);
 
-// Hosts may share a name, so only a process that this kernel has run is known to be dead.
-bool is_known_dead(const Claim& process) {
-  return process.is_of_this_host() && process.has_lapsed();
-}
-
 }  // namespace
 
 Writer Writer::here(Duration term, bool overrides) {
@@ -26,11 +21,11 @@ StoredRecord read_record(const Collection& series) {
   if (!note) return {};
   std::optional<SeriesRecord> record = SeriesRecord::parse(note->text);
   if (!record) {
-    note->doubt = Error(Outcome::kDamaged,
-                        fmt::format("the record of the series {} is damaged", series.address()),
-                        fmt::format("Remove {}. The series then goes on from its newest snapshot.",
-                                    series.repository()->address_of(note_file_name(series.record_name()))),
-                        ErrorId::kDamaged);
+    note->doubt = Error(
+        Outcome::kDamaged, fmt::format("the record of the series {} is damaged", series.address()),
+        fmt::format("Remove {}. The series then goes on from its newest snapshot.",
+                    series.repository()->address_of(note_file_name(series.record_name()))),
+        ErrorId::kDamaged);
   }
   return {record.value_or(SeriesRecord()), std::move(note->version), std::move(note->doubt)};
 }
@@ -86,7 +81,7 @@ SeriesRecord Ledger::take(const Change& change) const {
     const Clock::time_point asked_at = Clock::now();
     StoredRecord stored = read();
     std::optional<Lease>& lease = stored.record.lease;
-    if (lease && !is_ours(stored.record) && !is_known_dead(lease->process)) {
+    if (lease && !is_ours(stored.record) && !lease->process.is_known_dead()) {
       if (!watched || watched->version != stored.version) {
         if (watched && !lease->is_ending) throw held_by(*lease);
         log::note(fmt::format("{} has the lease of {}; waiting up to {:g} s to see if it lives",
@@ -95,7 +90,7 @@ SeriesRecord Ledger::take(const Change& change) const {
         watched = stored;
         silent_since = Clock::now();
       }
-      if (asked_at - silent_since < lease->term) {
+      if (asked_at - silent_since < std::min(lease->term, kLeaseTermMax)) {
         std::this_thread::sleep_for(kLeaseLookInterval);
         continue;
       }

@@ -7,6 +7,8 @@
 namespace ckpt {
 
 inline constexpr Duration kUsualLeaseTerm = std::chrono::seconds(20);
+inline constexpr Duration kLeaseTermMin = std::chrono::seconds(1);
+inline constexpr Duration kLeaseTermMax = std::chrono::hours(1);
 
 /// One command that writes a series. Its requests may run in many processes, and each carries this.
 struct Writer {

@@ -65,6 +65,18 @@ std::vector<std::size_t> unwanted_among(const Shelf& shelf, std::size_t count,
 
 }  // namespace
 
+SeriesReport Shelf::report() const {
+  const bool has_writer = record.lease && !record.lease->process.is_known_dead();
+  SeriesReport report{collection.address(), has_writer           ? "running"
+                                            : record.is_finished ? "finished"
+                                                                 : "stopped"};
+  for (const std::uint64_t number : collection.numbers_in(snapshots)) {
+    if (std::ranges::count(record.pinned, number) > 0)
+      report.pinned.push_back(collection.member(number).address());
+  }
+  return report;
+}
+
 // Damaged snapshots must not push out the last one that opens.
 std::vector<std::size_t> Housekeeper::choose_unwanted(const Shelf& shelf, Retention retention) {
   std::size_t count = shelf.snapshots.size();
@@ -111,7 +123,8 @@ std::vector<Shelf> Housekeeper::survey(Places& places, const Location& location,
       shelves.push_back(shelf_of(folder, folder.series_in(list(folder, labels))));
     } catch (const Error& error) {
       if (error.id() != ErrorId::kNotPermitted && error.id() != ErrorId::kNoPrivileges) throw;
-      warnings_.add({0, error.what(), "That folder is left out.", error.id(), Blocker::Weight::kWarns});
+      warnings_.add(
+          {0, error.what(), "That folder is left out.", error.id(), Blocker::Weight::kWarns});
     }
   }
   return shelves;

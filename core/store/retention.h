@@ -14,13 +14,26 @@ struct Retention {
   bool is_dry_run = false;
 };
 
+/// How a series stands. Snapshots go by their addresses.
+struct SeriesReport {
+  std::string location;
+  std::string state;  ///< "running", "finished" or "stopped".
+  std::vector<std::string> pinned;
+};
+
 /// Snapshots that retention counts together.
 struct Shelf {
   Collection collection;
   std::vector<Listing> snapshots;  ///< Oldest first.
   SeriesRecord record;             ///< Blank unless some of them are a series.
 
+  /// Whether they are nothing but a series.
   bool is_series() const { return collection.series_in(snapshots).size() == snapshots.size(); }
+  /// Whether there is a series among them, or the record of one that has no snapshot.
+  bool has_series() const {
+    return record.revision > 0 || !collection.series_in(snapshots).empty();
+  }
+  SeriesReport report() const;
 };
 
 struct Pruned {

@@ -50,8 +50,9 @@ class Tender {
     }
     for (const std::uint64_t number : numbers) {
       if (prospects.is_finished || number <= prospects.candidates[0]) continue;
-      log::note(fmt::format("passed over {}: it is damaged, or the job has crashed from it {} times",
-                            series_.member(number).address(), record.crashes_from(number)));
+      log::note(
+          fmt::format("passed over {}: it is damaged, or the job has crashed from it {} times",
+                      series_.member(number).address(), record.crashes_from(number)));
     }
     return prospects;
   }
@@ -92,10 +93,10 @@ class Tender {
   void refuse_if_running(const std::optional<Claim>& job) const {
     if (!job || !job->is_of_this_host() || job->has_lapsed()) return;
     const pid_t pid = job->processes.at(0).pid;
-    throw Error({{pid,
-                  fmt::format("the job of {} still runs, as process {}", series_.address(), pid),
-                  fmt::format("End it. Or go on saving it, with `ckpt save --pid {} --every`.", pid),
-                  ErrorId::kJobRunning}});
+    throw Error(
+        {{pid, fmt::format("the job of {} still runs, as process {}", series_.address(), pid),
+          fmt::format("End it. Or go on saving it, with `ckpt save --pid {} --every`.", pid),
+          ErrorId::kJobRunning}});
   }
 
   // A series that `save --every` began has no digest.

@@ -42,7 +42,9 @@ def recipe(rig, heading):
     section = (SOURCE / "docs/recipes.md").read_text().partition(f"## {heading}\n")[2]
     text = re.search(r"```\w+\n(.*?)```", section, re.S)[1]
     text = text.replace("python train.py", " ".join(script("supervised_job", "files", "daemon")))
-    return re.sub("/nvme|/shared|/data/run1", str(rig.root), text).replace("ckpt run", f"{CKPT} run")
+    return re.sub("/nvme|/shared|/data/run1", str(rig.root), text).replace(
+        "ckpt run", f"{CKPT} run"
+    )
 
 
 class Host:
@@ -78,7 +80,7 @@ def assert_finished(rig, series, log, restores):
     assert steps(rig) == list(range(1, len(steps(rig)) + 1))
     assert rig.ckpt("list", series)["series"][0]["state"] == "finished"
     said = log.read_text()
-    assert (said.count("from nothing"), said.count("continued the job")) == (1, restores), said
+    assert (said.count("from nothing"), said.count("Continued the job")) == (1, restores), said
 
 
 @pytest.mark.skipif(not SYSTEMD.exists(), reason="needs systemd")
@@ -116,7 +118,7 @@ def test_a_unit_outlasts_a_stop_a_restart_and_a_crash(rig):
     for command in (["start"], ["restart"], ["kill", "--signal=KILL"]):
         systemctl(*command, "train")
         restores = ["start", "restart", "kill"].index(command[0]) + 1
-        wait_until(lambda n=restores: log.read_text().count("continued the job") == n, "a restore")
+        wait_until(lambda n=restores: log.read_text().count("Continued the job") == n, "a restore")
         go_on(rig)
     rig.path("exit").touch()
     wait_until(lambda: show("ActiveState") == "inactive", "the job's end", interval=0.1)
@@ -140,7 +142,7 @@ def test_a_batch_job_outlasts_preemption_and_its_time_limit(rig):
         # Slurm would have it wait for two minutes.
         def hurry():
             host.run("scontrol", "update", "job=1", "StartTime=now", "TimeLimit=60", check=False)
-            return log.read_text().count("continued the job") == notices
+            return log.read_text().count("Continued the job") == notices
 
         wait_until(hurry, "the requeue", 180, 1)
         go_on(rig)

@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include "core/base/log.h"
 #include "tools/ckpt/options.h"
+#include "tools/ckpt/series_options.h"
 #include "transport/tcp/protocol.h"
 
 namespace ckpt {
@@ -39,7 +41,7 @@ class Commands {
  private:
   CLI::App& app_;
   Invocation& invocation_;
-  std::optional<unsigned> keep_;
+  SeriesOptions series_;
 };
 
 void add_restore_options(CLI::App& app, RestoreOptions& options) {
@@ -85,9 +87,7 @@ void Commands::add_save(const std::optional<service::SaveJob>& given) {
         add(app, "--force", verb.replace, kReplace);
         add(app, "--files", verb.capture.files, "Also take this file or directory; repeatable");
         add(app, "--label", verb.labels, "A label for list and prune; repeatable");
-        add(app, "--every", invocation_.every,
-            "Make a series, with a snapshot now and after each such interval");
-        add(app, "--keep", keep_, "How many snapshots of the series stay (default: 2)");
+        series_.declare(app, "Make a series, with a snapshot now and after each such interval");
       });
 }
 
@@ -190,8 +190,13 @@ void Commands::add_snapshot_commands() {
                                });
   add_command<service::List>("List snapshots, oldest first",
                              "ckpt list /nvme/snapshots --label model=llama", add_selection);
-  add_command<service::Delete>("Remove one snapshot", "ckpt delete /nvme/snap",
-                               add_snapshot<service::Delete>);
+  add_command<service::Delete>(
+      "Remove a snapshot or a series", "ckpt delete /nvme/snap",
+      [](CLI::App& app, service::Delete& verb) {
+        add(app, "SNAPSHOT", verb.from, "The snapshot, or the series")->required();
+        add(app, "--recursive", verb.is_recursive,
+            "Remove every series in that folder, bucket or server");
+      });
   add_command<service::Prune>(
       "Remove old snapshots, and what dead commands have left",
       "ckpt prune /nvme/snapshots --keep 3 --keep-within 7d",
@@ -204,16 +209,24 @@ void Commands::add_snapshot_commands() {
 }
 
 void Commands::finish() {
-  if (keep_ && !invocation_.every)
-    throw Error(Outcome::kUsage, "--keep is for a series", "Add --every, or run `ckpt prune`.");
-  if (!invocation_.every) return;
-  if (invocation_.every == Duration(0))
-    throw Error(Outcome::kUsage, "--every needs a duration above 0", "Give one such as 10m.");
-  auto& save = std::get<service::SaveJob>(invocation_.request.verb);
-  save.round = Round{keep_.value_or(Round().keep), !save.replace};
+  if (series_.every) {
+    auto& save = std::get<service::SaveJob>(invocation_.request.verb);
+    invocation_.series = series_.plan();
+    invocation_.series->is_fresh = save.replace;
+    invocation_.series->expects_notice = save.stop;
+  } else if (series_.keep || series_.lease) {
+    throw Error(Outcome::kUsage,
+                series_.keep ? "--keep is for a series" : "--lease is for a series",
+                series_.keep ? "Add --every, or run `ckpt prune`." : "Add --every.");
+  }
 }
 
 }  // namespace
+
+void Invocation::set_log_level() const {
+  if (is_verbose) log::set_level(log::Level::kVerbose);
+  if (output.quiet) log::set_level(log::Level::kQuiet);
+}
 
 std::optional<Invocation> parse_command_line(std::span<char*> words,
                                              const std::optional<service::SaveJob>& save) {
@@ -227,7 +240,7 @@ std::optional<Invocation> parse_command_line(std::span<char*> words,
   if (!save) {
     commands.add_other_job_commands();
     commands.add_snapshot_commands();
-    app.add_subcommand("run", "Run a command with io_uring off, so that it can be saved");
+    app.add_subcommand("run", "Run a command so that it can be saved; with --to, keep it alive");
   }
 
   try {

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "core/policy/supervisor/supervisor.h"
 #include "tools/ckpt/output.h"
 
 namespace ckpt {
@@ -11,7 +12,9 @@ struct Invocation {
   service::Request request;
   Output output;
   bool is_verbose = false;
-  std::optional<Duration> every;  ///< Repeat the request, which is a round of a series.
+  std::optional<supervisor::Plan> series;  ///< Repeat the request, which is a save.
+
+  void set_log_level() const;
 };
 
 /// Nothing if it only printed the help or the version. Throws a kUsage error. If `save` is given,

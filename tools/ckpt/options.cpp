@@ -158,8 +158,7 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   add(app, "--threads", settings.threads, "Codec threads (default: the usable cores, up to 32)",
       Syntax<unsigned>{"N", "between 1 and 256", between(1U, 256U)});
   add(app, "--host-mem", settings.host_memory,
-      "Memory for a spool and for reading ahead (default: what can be spared)",
-      size_syntax());
+      "Memory for a spool and for reading ahead (default: what can be spared)", size_syntax());
   add(app, "--spool", settings.spool,
       "Where a snapshot waits on its way (default: /dev/shm, or /var/tmp)");
   // The choices are in the order of their enums.

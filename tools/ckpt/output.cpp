@@ -37,6 +37,12 @@ Json describe(const Listing& snapshot) {
           {"raw_bytes", summary.raw_bytes},           {"stored_bytes", summary.stored_bytes}};
 }
 
+Json describe(const SeriesReport& series) {
+  return {{"location", to_json_value(series.location)},
+          {"state", series.state},
+          {"pinned", to_json_value(series.pinned)}};
+}
+
 Json describe(const PassedOver& one) {
   Json json = describe(one.error.as_blocker());
   json["location"] = to_json_value(one.location);
@@ -116,6 +122,7 @@ Json to_json(const Result& result) {
   }
   if (report.files) add_files(json, *report.files);
   if (result.snapshots) json["snapshots"] = describe_each(*result.snapshots);
+  if (result.series) json["series"] = describe_each(*result.series);
   if (result.removed) json["removed"] = describe_each(*result.removed);
   if (result.passed_over) json["passed_over"] = describe_each(*result.passed_over);
   return json;

@@ -6,16 +6,13 @@
 
 #include <csignal>
 
-#include "core/base/log.h"
 #include "core/os/subprocess.h"
-#include "tools/ckpt/periodic.h"
+#include "tools/ckpt/supervise.h"
 #include "tools/service/service.h"
 #include "tools/service/systemd.h"
 
 namespace ckpt {
 namespace {
-
-constexpr int kOwnFailureUnderWait = 125;
 
 // The job itself, or the first process of its PID namespace.
 pid_t our_child_above(pid_t job) {
@@ -30,7 +27,7 @@ int run_restore(const Invocation& invocation, bool waits) {
   invocation.request.validate();  // a mistake in the command line keeps its exit code
   if (waits) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   const service::Result result = run_and_print(invocation.request, invocation.output);
-  if (result.error) return waits ? kOwnFailureUnderWait : result.exit_code();
+  if (result.error) return waits ? kOwnFailureAsParent : result.exit_code();
   const pid_t job = result.report.pid.value_or(0);
   tell_systemd(
       (waits ? "" : fmt::format("MAINPID={}\n", job)) +
@@ -39,15 +36,14 @@ int run_restore(const Invocation& invocation, bool waits) {
   // It came too late for the worker to act on.
   if (result.signal != 0) ::kill(job, result.signal);
   const std::optional<int> status = service::await_child(our_child_above(job));
-  return status ? shell_status(*status) : kOwnFailureUnderWait;
+  return status ? shell_status(*status) : kOwnFailureAsParent;
 }
 
 }  // namespace
 
 int run_invocation(const Invocation& invocation) {
-  if (invocation.is_verbose) log::set_level(log::Level::kVerbose);
-  if (invocation.output.quiet) log::set_level(log::Level::kQuiet);
-  if (invocation.every) return run_periodically(invocation);
+  invocation.set_log_level();
+  if (invocation.series) return save_series(invocation);
   if (const auto* restore = std::get_if<service::RestoreJob>(&invocation.request.verb))
     return run_restore(invocation, restore->redirections.share_input);
   const service::Result result =
@@ -57,10 +53,7 @@ int run_invocation(const Invocation& invocation) {
 }
 
 int run_as_ckpt(std::span<char*> words) {
-  if (words.size() > 1 && words[1] == std::string_view("run")) {
-    run_job(words.subspan(2));
-    return 0;
-  }
+  if (words.size() > 1 && words[1] == std::string_view("run")) return run_job(words.subspan(2));
   std::string help = "--help";
   if (words.size() > 1 && words[1] == std::string_view("help")) {
     std::rotate(words.begin() + 1, words.begin() + 2, words.end());

@@ -15,6 +15,7 @@
 #include "tools/ckpt/job_environment.h"
 #include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
+#include "tools/ckpt/series_options.h"
 
 namespace ckpt {
 
@@ -22,6 +23,7 @@ namespace {
 
 struct RunOptions {
   bool tracks = false;
+  std::optional<Supervision> supervision;
   std::span<char*> command;
 };
 
@@ -30,7 +32,8 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
   CLI::App app(
       "Run a command so that it can be saved, and saved faster.\n"
       "Turns io_uring off, which torch.distributed, uvloop and others on libuv would use.\n"
-      "COMMAND follows the options and --, and takes this process's place and PID.",
+      "COMMAND follows the options and --, and takes this process's place and PID.\n"
+      "With --to, ckpt stays as its parent instead, and keeps it alive.",
       "ckpt run");
   app.footer("Example:\n  ckpt run --track -- torchrun --nproc-per-node 8 train.py");
   app.prefix_command();
@@ -39,6 +42,7 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
            "Let ckpt own the job's GPU memory, for the much faster device engine and for ranks "
            "that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless their variables "
            "are set");
+  SupervisionOptions supervision(app);
   const auto misuse = [](const std::string& problem) {
     return Error(Outcome::kUsage, problem, "See `ckpt run --help`.");
   };
@@ -55,6 +59,7 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
   if (first != "--" && first.starts_with('-'))
     throw misuse(fmt::format("run has no option {}", first));
   if (options.command.empty()) throw misuse("run takes a command");
+  options.supervision = supervision.finish();
   return options;
 }
 
@@ -82,28 +87,44 @@ void deny_io_uring() {
   log::note(os_error("turn io_uring off with seccomp", errno).what());
 }
 
-}  // namespace
+using Variables = std::map<std::string, std::string>;
 
-void run_job(std::span<char*> words) {
-  const std::optional<RunOptions> options = parse_run(words);
-  if (!options) return;
-  words = options->command;
-  const bool tracks = options->tracks;
-  if (tracks)
-    ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
-  Launch launch{{words.begin(), words.end()}};
+// Those that the job has beside ours, or in their place.
+Variables variables_for(const RunOptions& options) {
+  Launch launch{{options.command.begin(), options.command.end()}};
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string name(*variable, std::strcspn(*variable, "="));
     launch.variables.emplace(name, setting(name.c_str()));
   }
-  for (const auto& [name, value] : job_defaults(launch, tracks))
-    ::setenv(name.c_str(), value.c_str(), 0);
+  Variables variables = job_defaults(launch, options.tracks);
+  std::erase_if(variables, [&](const auto& one) { return launch.variables.contains(one.first); });
+  if (options.tracks)
+    variables["LD_PRELOAD"] = preloads_with(setting("LD_PRELOAD"), tracker_library());
+  return variables;
+}
+
+[[noreturn]] void become(std::span<char*> command, const Variables& variables) {
+  for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
   deny_io_uring();
-  ::execvp(words[0], words.data());
+  ::execvp(command[0], command.data());
   const int error_number = errno;
-  log::error(os_error(fmt::format("run {}", words[0]), error_number).what(),
+  log::error(os_error(fmt::format("run {}", command[0]), error_number).what(),
              "Check the command and PATH.");
   std::_Exit(error_number == ENOENT ? 127 : 126);  // as a shell would
+}
+
+}  // namespace
+
+int run_job(std::span<char*> words) {
+  const std::optional<RunOptions> options = parse_run(words);
+  if (!options) return 0;
+  const std::span<char*> command = options->command;
+  if (!options->supervision) become(command, variables_for(*options));
+  return keep_alive(*options->supervision, [&] {
+    return service::Command{
+        {command.begin(), command.end()},
+        [command, variables = variables_for(*options)] { become(command, variables); }};
+  });
 }
 
 }  // namespace ckpt

@@ -91,7 +91,7 @@ Text say(const service::SaveJob& verb, const Result& result) {
                       printable(*result.location), summarize(result))};
 }
 
-Text say(const service::RestoreJob& /*verb*/, const Result& result) {
+Text say(const service::RestoreJob& verb, const Result& result) {
   if (const std::optional<FileChanges>& files = result.report.files) {
     for (const auto& [path, aside] : files->moved_aside)
       log::event(fmt::format("moved {} to {}", path, aside));
@@ -99,7 +99,9 @@ Text say(const service::RestoreJob& /*verb*/, const Result& result) {
       log::note(fmt::format("put back {} of the job's files", files->restored.size()));
     log::note("restored " + summarize(result));
   }
-  return {fmt::format("{}\n", *result.report.pid), true};
+  if (verb.members.empty()) return {fmt::format("{}\n", *result.report.pid), true};
+  return {fmt::format("Continued the job from {} as process {}\n", printable(*result.location),
+                      *result.report.pid)};
 }
 
 Text say(const service::SuspendJob& verb, const Result& result) {
@@ -159,11 +161,19 @@ Text say(const service::List& /*verb*/, const Result& result) {
     text += fmt::format(kRow, printable(summary.created), format_size(summary.raw_bytes),
                         format_size(summary.stored_bytes), join_words(words));
   }
+  for (const SeriesReport& series : *result.series) {
+    text += fmt::format("The series {} is {}\n", printable(series.location), series.state);
+    for (const std::string& snapshot : series.pinned)
+      text += fmt::format("  {} is pinned: a process died after it\n", printable(snapshot));
+  }
   return {text, true};
 }
 
 Text say(const service::Delete& /*verb*/, const Result& result) {
-  return {fmt::format("Deleted {}\n", printable(result.removed->at(0).name))};
+  std::string text;
+  for (const Listing& snapshot : *result.removed)
+    text += fmt::format("Deleted {}\n", printable(snapshot.name));
+  return {text};
 }
 
 Text say(const service::Prune& verb, const Result& result) {
@@ -181,6 +191,8 @@ Text say(const service::Keygen& verb, const Result& /*result*/) {
 }
 
 Text say(const service::CheckParent& /*verb*/, const Result& /*result*/) { return {}; }
+
+Text say(const service::TendSeries& /*verb*/, const Result& /*result*/) { return {}; }
 
 Text say(const service::Serve& /*verb*/, const Result& /*result*/) { return {"Stopped serving\n"}; }
 

@@ -1,1 +1,2 @@
-ckpt_library(service PUBLIC ckpt_job ckpt_io ckpt_transport)
+ckpt_library(service PUBLIC ckpt_job ckpt_supervisor ckpt_io ckpt_transport)
+ckpt_embed(service reaper)

@@ -1,27 +1,28 @@
 // Resolves each verb's locations, and calls the core.
 
-#include <csignal>
-
 #include "core/base/log.h"
 #include "core/job/verbs/copy.h"
-#include "core/job/verbs/retention.h"
 #include "core/pipeline/verify.h"
 #include "tools/service/execute.h"
-#include "tools/service/interrupts.h"
+#include "tools/service/housekeeping.h"
 
 namespace ckpt::service {
 namespace {
 
 // Runs `use` on the snapshot that `from` stands for, and notes in the result which that is.
 void use_source(const Wiring& wiring, const Location& from,
-                const std::function<void(const SnapshotRef&)>& use) {
+                const std::function<void(const SnapshotRef&)>& use,
+                const std::vector<std::uint64_t>& members = {}) {
   Result& result = wiring.result;
-  use_newest_whole(wiring.pipeline, wiring.places, from, result.passed_over.emplace(),
-                   [&](const SnapshotRef& source) {
-                     wiring.report = {};
-                     use(source);
-                     result.location = result.source = source.address();
-                   });
+  const auto use_and_note = [&](const SnapshotRef& source) {
+    wiring.report = {};
+    use(source);
+    result.location = result.source = source.address();
+  };
+  std::vector<PassedOver>& passed_over = result.passed_over.emplace();
+  if (members.empty())
+    return use_newest_whole(wiring.pipeline, wiring.places, from, passed_over, use_and_note);
+  use_first_whole(wiring.pipeline, wiring.places.collect(from), members, passed_over, use_and_note);
 }
 
 PeerAddress address_of_peer(const Wiring& wiring, const Location& location) {
@@ -67,12 +68,18 @@ void carry_out(const Wiring& wiring, const CheckParent& verb) {
   wiring.result.checked = check_newest(wiring.pipeline, wiring.places.collect(verb.series));
 }
 
+void carry_out(const Wiring& wiring, const TendSeries& verb) {
+  wiring.result.prospects = tend(wiring.places.collect(verb.series), verb.writer, verb.tending,
+                                 wiring.blockers(), wiring.cancellation());
+}
+
 void carry_out(const Wiring& wiring, RestoreJob verb) {
   // A link that is being mended shows no progress.
   if (!verb.timeout)
     verb.timeout = std::max<Duration>(std::chrono::seconds(60), wiring.settings.peer_timeout);
-  use_source(wiring, verb.from,
-             [&](const SnapshotRef& source) { restore(wiring, source, verb, verb.site); });
+  use_source(
+      wiring, verb.from,
+      [&](const SnapshotRef& source) { restore(wiring, source, verb, verb.site); }, verb.members);
 }
 
 void carry_out(const Wiring& wiring, const SuspendJob& verb) {
@@ -160,60 +167,11 @@ void carry_out(const Wiring& wiring, const Copy& verb) {
   result.location = destination.address();
 }
 
-Collection collection_at(const Wiring& wiring, const Location& location) {
-  std::error_code missing;
-  if (location.kind == Location::Kind::kDirectory &&
-      !std::filesystem::is_directory(location.directory, missing) &&
-      missing != std::errc::permission_denied) {
-    throw Error(Outcome::kRefused, location.directory.string() + " is not a directory",
-                "Check the path.", ErrorId::kBadPath);
-  }
-  return wiring.places.collect(location);
-}
+void carry_out(const Wiring& wiring, const List& verb) { list_snapshots(wiring, verb); }
 
-std::vector<Listing> with_addresses(std::vector<Listing> snapshots, const Repository& repository) {
-  for (Listing& snapshot : snapshots) snapshot.name = repository.address_of(snapshot.name);
-  return snapshots;
-}
+void carry_out(const Wiring& wiring, const Delete& verb) { delete_snapshots(wiring, verb); }
 
-void carry_out(const Wiring& wiring, const List& verb) {
-  const Collection collection = collection_at(wiring, verb.from);
-  wiring.result.snapshots = with_addresses(housekeeper_for(wiring).list(collection, verb.labels),
-                                           *collection.repository());
-}
-
-void carry_out(const Wiring& wiring, const Delete& verb) {
-  const auto [repository, name] = wiring.places.resolve(verb.from);
-  Listing snapshot{name};
-  for (const Listing& listed : repository->list(snapshot.name)) {
-    if (listed.name == snapshot.name) snapshot = listed;
-  }
-  try {
-    housekeeper_for(wiring).remove(*repository, snapshot);
-  } catch (const Error& error) {
-    if (error.id() != ErrorId::kNoSnapshot) throw;
-    const Collection collection = wiring.places.collect(verb.from);
-    if (collection.series_in(collection.list()).empty()) throw;
-    throw Error(Outcome::kRefused, verb.from.address() + " is a series, and not a snapshot",
-                "Name one of its snapshots, or remove them all with `ckpt prune --keep 0`.",
-                ErrorId::kNoSnapshot);
-  }
-  wiring.result.removed = with_addresses({snapshot}, *repository);
-}
-
-void carry_out(const Wiring& wiring, const Prune& verb) {
-  interrupt_on(std::array{SIGINT, SIGTERM});
-  const Collection collection = collection_at(wiring, verb.from);
-  Repository& repository = *collection.repository();
-  if (!verb.retention.newest && !verb.retention.within)
-    log::note("without --keep or --keep-within, every snapshot stays");
-  Housekeeper housekeeper = housekeeper_for(wiring);
-  Pruned pruned =
-      housekeeper.prune(repository, housekeeper.list(collection, verb.labels), verb.retention);
-  wiring.result.snapshots = with_addresses(std::move(pruned.kept), repository);
-  wiring.result.removed = with_addresses(std::move(pruned.removed), repository);
-  if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
-}
+void carry_out(const Wiring& wiring, const Prune& verb) { prune_snapshots(wiring, verb); }
 
 void carry_out(const Wiring& /*wiring*/, const Keygen& verb) { generate_key(verb.file); }
 

@@ -8,9 +8,11 @@
 #include "core/job/verbs/recover.h"
 #include "core/job/verbs/restore.h"
 #include "core/job/verbs/resume.h"
+#include "core/job/verbs/round.h"
 #include "core/job/verbs/single_step.h"
 #include "core/job/verbs/suspend.h"
 #include "core/store/retention.h"
+#include "core/store/tending.h"
 #include "io/local_storage.h"
 #include "tools/service/hooks.h"
 
@@ -39,10 +41,20 @@ struct CheckParent : InWorker {
   Location series;
 };
 
+/// What a supervisor does to its series' record.
+struct TendSeries {
+  static constexpr const char* kName = "tend-series";
+  Location series;
+  Writer writer;
+  Tending tending;
+};
+
 struct RestoreJob : RestoreOptions, InWorker {
   static constexpr const char* kName = "restore";
   Location from;
   SiteChoice site;
+  /// If there are any, `from` is a series, and the first of these that is whole is taken.
+  std::vector<std::uint64_t> members;
 };
 
 struct SuspendJob : SuspendOptions, PausesJob {
@@ -106,6 +118,7 @@ struct List {
 struct Delete {
   static constexpr const char* kName = "delete";
   Location from;
+  bool is_recursive = false;  ///< Every series in `from`.
 };
 
 struct Prune : List {
@@ -129,7 +142,7 @@ struct Serve {
 
 using Verb = std::variant<Status, SaveJob, RestoreJob, SuspendJob, ResumeJob, RecoverJob,
                           MigrateJob, Check, DriverCall, Inspect, Verify, Copy, List, Delete, Prune,
-                          Keygen, Serve, CheckParent>;
+                          Keygen, Serve, CheckParent, TendSeries>;
 
 /// The options that every verb takes.
 struct Settings : Tuning {

@@ -44,6 +44,7 @@ void fields(Result& result, Visit visit) {
   visit("location", result.location);
   visit("source", result.source);
   visit("checked", result.checked);
+  visit("prospects", result.prospects);
 }
 
 namespace {

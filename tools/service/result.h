@@ -2,7 +2,9 @@
 
 #include "core/job/context.h"
 #include "core/job/verbs/status.h"
+#include "core/store/retention.h"
 #include "core/store/series.h"
+#include "core/store/tending.h"
 
 namespace ckpt::service {
 
@@ -19,6 +21,7 @@ struct Result {
   std::optional<std::string> source;    ///< Of the one that was read.
   std::optional<std::vector<PassedOver>> passed_over;
   CheckedParts checked;
+  Prospects prospects;
   int signal = 0;  ///< The last that the caller got while its worker ran, and passed on.
 
   // The answers of the verbs that only look, which never run in a worker.
@@ -27,6 +30,7 @@ struct Result {
   std::optional<std::vector<JobReport>> jobs;
   std::optional<std::vector<Listing>> snapshots;  ///< Named by their addresses, as `removed` are.
   std::optional<std::vector<Listing>> removed;
+  std::optional<std::vector<SeriesReport>> series;
   std::optional<GpuState> driver_state;
   std::optional<pid_t> driver_thread;
 

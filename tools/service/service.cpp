@@ -182,11 +182,4 @@ std::optional<int> await_child(pid_t child) {
   return wait_for(child, signal, nullptr);
 }
 
-int await_interruption(Duration patience) {
-  sigset_t signals = awaited_signals();
-  sigdelset(&signals, SIGCHLD);
-  const timespec timeout{patience.count() / 1000, patience.count() % 1000 * 1'000'000};
-  return std::max(0, ::sigtimedwait(&signals, nullptr, &timeout));
-}
-
 }  // namespace ckpt::service

@@ -25,10 +25,6 @@ using ReportInstead = std::function<void(const Result&)>;
 Result run(const Request& request, const ReportInstead& report_instead = log_problems,
            WorkersExit exit = WorkersExit::kAwaited);
 
-/// After run() of an InWorker verb: waits for a signal that would have interrupted it. 0 if none
-/// came.
-int await_interruption(Duration patience);
-
 /// After run() of an InWorker verb: passes such signals on to `child` until it ends, and reaps any
 /// orphans. Returns its wait status, or nothing if it is not our child.
 std::optional<int> await_child(pid_t child);

@@ -5,9 +5,9 @@
 namespace ckpt {
 
 static auto names(Verb /*verb*/) {
-  return std::array{"examine", "begin",   "known",  "reuse",     "put",    "put-index",
-                    "commit",  "discard", "open",   "get-index", "get",    "check",
-                    "prepare", "decide",  "forget", "list",      "remove", "sweep", "read-note", "swap-note"};
+  return std::array{"examine", "begin", "known",     "reuse", "put",       "put-index", "commit",
+                    "discard", "open",  "get-index", "get",   "check",     "prepare",   "decide",
+                    "forget",  "list",  "remove",    "sweep", "read-note", "swap-note"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 

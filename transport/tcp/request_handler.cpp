@@ -59,8 +59,8 @@ bool is_for_a_part(Verb verb) {
 bool is_for_a_note(Verb verb) { return verb == Verb::kReadNote || verb == Verb::kSwapNote; }
 
 bool only_reads(Verb verb) {
-  return verb == Verb::kReadNote || verb == Verb::kList || verb == Verb::kOpen || verb == Verb::kGetIndex ||
-         verb == Verb::kGet;
+  return verb == Verb::kReadNote || verb == Verb::kList || verb == Verb::kOpen ||
+         verb == Verb::kGetIndex || verb == Verb::kGet;
 }
 
 // Each costs a reading of its manifest and index, and older ones seldom have more to offer.
@@ -117,7 +117,8 @@ RequestHandler::Response RequestHandler::handle(Caller& caller, const Request& r
   metrics_.add("ckpt_server_received_bytes_total", {}, static_cast<double>(body.size()));
   metrics_.add("ckpt_server_sent_bytes_total", {}, static_cast<double>(response.body.size()));
   reply.blockers.resize(std::min(reply.blockers.size(), kBlockersMax));
-  if ((is_for_a_part(request.verb) || is_for_a_note(request.verb)) && reply.outcome == 0) return response;
+  if ((is_for_a_part(request.verb) || is_for_a_note(request.verb)) && reply.outcome == 0)
+    return response;
 
   std::string result = reply.outcome != 0       ? reply.message
                        : reply.blockers.empty() ? "ok"

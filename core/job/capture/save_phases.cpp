@@ -46,8 +46,8 @@ void Save::begin() {
     const std::uint64_t gpu_bytes = job_.survey.gpu_bytes();
     create.arriving_gpu_bytes = gpu_bytes + (plan_.with_precopy ? precopy_bytes_max(gpu_bytes) : 0);
   }
-  route_ =
-      open_route(context_, journal_, plan_.destination, {create, compression_, plan_.is_leaving, plan_.before_commit});
+  route_ = open_route(context_, journal_, plan_.destination,
+                      {create, compression_, plan_.is_leaving, plan_.before_commit});
   route_->gpu_store().check_reusable();
 }
 

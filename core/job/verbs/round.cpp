@@ -94,8 +94,8 @@ class RoundOfSeries {
             fmt::format("the job has ended, and another process has its PID {}", options.pid),
             "Restore the job.", ErrorId::kNoProcess}});
     }
-    SavePlan plan = plan_of(next_.snapshot, {.parent = parent(first_parent), .checked = round_.checked},
-                            options);
+    SavePlan plan = plan_of(next_.snapshot,
+                            {.parent = parent(first_parent), .checked = round_.checked}, options);
     plan.with_trial |= round_.may_be_last && !options.skips_trial;
     plan.before_commit = [this] { ledger_.confirm(); };
     Save phases(context_,
@@ -146,8 +146,9 @@ class RoundOfSeries {
     try {
       kinship_ = kinship_of(round_.job, series_, numbers_, record_);
     } catch (const Error& error) {
-      const bool is_of_key = error.id() == ErrorId::kWrongKey || error.id() == ErrorId::kKeyNeeded ||
-                             error.id() == ErrorId::kNotEncrypted || error.id() == ErrorId::kRenamed;
+      const bool is_of_key =
+          error.id() == ErrorId::kWrongKey || error.id() == ErrorId::kKeyNeeded ||
+          error.id() == ErrorId::kNotEncrypted || error.id() == ErrorId::kRenamed;
       if (!round_.writer.overrides || !is_of_key) throw;
       kinship_.is_stranger = true;
     }

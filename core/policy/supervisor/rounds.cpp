@@ -32,7 +32,8 @@ bool may_pass(const Error& error) {
 // file's times, so the check comes as late as it can: it is timed to end with the interval.
 void Rounds::pass_interval() {
   if (is_paused_)
-    return vigil_.rest(Clock::now() + std::min(plan_.every.value_or(Duration::max()), kRecoveryInterval));
+    return vigil_.rest(Clock::now() +
+                       std::min(plan_.every.value_or(Duration::max()), kRecoveryInterval));
   if (!plan_.every) return vigil_.rest(Clock::time_point::max());
   const Clock::time_point end = Clock::now() + *plan_.every;
   for (bool is_due = vigil_.newest().has_value(); is_due;) {
@@ -88,7 +89,8 @@ bool Rounds::does_as_last(const Done& round) const {
 
 std::optional<Error> Rounds::save_last() {
   std::optional<Error> error;
-  for (int tries = 0; !has_last_ && tries < kLastTriesMax && (!error || may_pass(*error)); ++tries) {
+  for (int tries = 0; !has_last_ && tries < kLastTriesMax && (!error || may_pass(*error));
+       ++tries) {
     if (is_paused_) recover();
     if (!is_viable(job_)) break;
     error = take_round(true).error;

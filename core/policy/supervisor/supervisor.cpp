@@ -40,7 +40,9 @@ std::string cause_of(const Call& call) {
 class Supervisor {
  protected:
   Supervisor(const Plan& plan, Crew& crew, Bell& bell)
-      : plan_(plan), crew_(crew), vigil_(crew, bell, Writer::here(plan.lease_term, plan.is_fresh)) {}
+      : plan_(plan),
+        crew_(crew),
+        vigil_(crew, bell, Writer::here(plan.lease_term, plan.is_fresh)) {}
 
   bool has_notice() const { return vigil_.call() && vigil_.call()->kind == Call::Kind::kNotice; }
 
@@ -62,8 +64,8 @@ class Supervisor {
   }
 
   Ending no_last_snapshot(const std::optional<Error>& cause) const {
-    const bool has_died = !cause || cause->outcome() == Outcome::kDied ||
-                          cause->id() == ErrorId::kNoProcess;
+    const bool has_died =
+        !cause || cause->outcome() == Outcome::kDied || cause->id() == ErrorId::kNoProcess;
     const std::optional<std::uint64_t> newest = vigil_.newest();
     return {.kind = kNoLastSnapshot,
             .error = Error(
@@ -118,7 +120,8 @@ class Attendant final : Supervisor {
   Ending save_until_end() {
     while (!vigil_.has_news()) {
       const std::optional<Error> error = rounds_.save().error;
-      if (error && ((!vigil_.newest() && is_mistake(*error)) || error->id() == ErrorId::kLeaseLost)) {
+      if (error &&
+          ((!vigil_.newest() && is_mistake(*error)) || error->id() == ErrorId::kLeaseLost)) {
         log::event("the series ends, since it cannot protect the job");
         return {.error = error, .is_reported = true};
       }

@@ -200,7 +200,8 @@ Descent descent_of(pid_t top) {
   Descent descent{.snapshot = values[kSnapshotKey]};
   const std::vector<std::string_view> earlier = split(values[kDescentKey], ",");
   // The job could have written anything there.
-  for (const std::string_view life : std::span(earlier).last(std::min(earlier.size(), kLivesMax - 1)))
+  for (const std::string_view life :
+       std::span(earlier).last(std::min(earlier.size(), kLivesMax - 1)))
     descent.lives.emplace_back(life.substr(0, 16));
   const std::string life = fmt::format(
       "{} {} {} {}", read_text("/proc/sys/kernel/random/boot_id").value_or(""),

@@ -122,7 +122,8 @@ bool ChildJob::was_told_to_end(int status) const {
 
 // SIGTSTP would not do: the kernel drops it for a group that has no shell in its session.
 void ChildJob::stop_with_us() const {
-  const std::vector<ProcessId> tree = is_alive(top_) ? living_tree(top_.pid) : std::vector<ProcessId>();
+  const std::vector<ProcessId> tree =
+      is_alive(top_) ? living_tree(top_.pid) : std::vector<ProcessId>();
   signal_all(tree, SIGSTOP);
   static_cast<void>(::raise(SIGSTOP));
   signal_all(tree, SIGCONT);

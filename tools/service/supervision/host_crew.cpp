@@ -58,13 +58,16 @@ class Errand final : public supervisor::Task {
     ::setpgid(0, 0);
     ::prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (::getppid() != supervisor) std::_Exit(1);
-    if (!request_.is<InWorker>()) {
+    // run() takes a cancellation that has come by then.
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    if (request_.is<InWorker>()) {
+      sigaddset(&blocked, SIGTERM);
+    } else {
       interrupt_on(std::array{SIGTERM});
-      sigset_t signals;
-      sigemptyset(&signals);
-      sigaddset(&signals, SIGTERM);
-      ::sigprocmask(SIG_UNBLOCK, &signals, nullptr);
     }
+    ignore_signals({SIGPIPE, SIGTTOU, SIGXFSZ});
+    ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
     log::if_fails(log::note, [&] {
       const auto report = [this](const Result& result) { report_(request_.verb, result); };
       const Result result = run(request_, report, exit);
@@ -94,9 +97,9 @@ std::unique_ptr<supervisor::Task> HostCrew::start_chore(Verb verb) {
   request.settings.trace.reset();
   request.settings.metrics_file.reset();
   request.settings.shows_progress = false;
-  return std::make_unique<Errand>(children_, request, [](const Verb& /*verb*/, const Result& result) {
-    log_problems({.report = result.report});
-  });
+  return std::make_unique<Errand>(
+      children_, request,
+      [](const Verb& /*verb*/, const Result& result) { log_problems({.report = result.report}); });
 }
 
 std::unique_ptr<supervisor::Task> HostCrew::tend(const Writer& writer, const Tending& tending) {

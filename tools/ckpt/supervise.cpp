@@ -1,0 +1,91 @@
+#include "tools/ckpt/supervise.h"
+
+#include <sysexits.h>
+
+#include "core/base/log.h"
+#include "core/job/preflight/survey.h"
+#include "tools/ckpt/program.h"
+#include "tools/service/supervision/host_crew.h"
+#include "tools/service/supervision/signal_bell.h"
+
+namespace ckpt {
+namespace {
+
+using supervisor::Ending;
+
+void validate_round(const Invocation& invocation) {
+  service::Request request = invocation.request;
+  std::get<service::SaveJob>(request.verb).round = Round{.keep = invocation.series.value().keep};
+  request.validate();
+}
+
+service::HostCrew crew_for(service::Children& children, const Invocation& invocation) {
+  return {children, std::get<service::SaveJob>(invocation.request.verb),
+          invocation.request.settings,
+          [output = invocation.output](const service::Verb& verb, const service::Result& result) {
+            print(verb, result, output);
+          }};
+}
+
+void report_ending(const Ending& ending, const Output& output) {
+  if (ending.error && !ending.is_reported) print({}, {.error = ending.error}, output);
+}
+
+Ending supervise_command(const Supervision& supervision, service::Command command) {
+  service::Children children;
+  service::ChildJob job(children, std::move(command), supervision.notice);
+  service::SignalBell bell(children, supervision.notice, &job);
+  service::HostCrew crew = crew_for(children, supervision.saves);
+  return supervisor::supervise(supervision.saves.series.value(), crew, bell, job);
+}
+
+int exit_code_of_run(const Ending& ending) {
+  switch (ending.kind) {
+    case Ending::Kind::kJobEnded:
+      return ending.status;
+    case Ending::Kind::kWasFinished:
+      return 0;
+    case Ending::Kind::kSavedAtNotice:
+      return EX_TEMPFAIL;
+    case Ending::Kind::kNoLastSnapshot:
+      return static_cast<int>(Outcome::kDied);
+    case Ending::Kind::kQuit:
+      return 128 + ending.call.signal;
+    case Ending::Kind::kFailed:
+      break;
+  }
+  return kOwnFailureAsParent;
+}
+
+}  // namespace
+
+int save_series(const Invocation& invocation) {
+  validate_round(invocation);
+  const auto& save = std::get<service::SaveJob>(invocation.request.verb);
+  service::Children children;
+  service::SignalBell bell(children, save.stop ? SIGTERM : 0, nullptr);
+  const ProcessId job = survey_tree(save.pid).processes[0];
+  log::show_times();
+  service::HostCrew crew = crew_for(children, invocation);
+  const Ending ending = supervisor::attend(invocation.series.value(), crew, bell, job);
+  report_ending(ending, invocation.output);
+  return service::Result{.error = ending.error}.exit_code();
+}
+
+int keep_alive(const Supervision& supervision, const std::function<service::Command()>& prepare) {
+  validate_round(supervision.saves);
+  supervision.saves.set_log_level();
+  log::show_times();
+  Ending ending;
+  try {
+    Supervision complete = supervision;
+    complete.saves.request.apply_environment();
+    ending = supervise_command(complete, prepare());
+  } catch (...) {
+    ending.error = current_error();
+  }
+  report_ending(ending, supervision.saves.output);
+  return exit_code_of_run(ending);
+}
+
+}  // namespace ckpt

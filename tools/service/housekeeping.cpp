@@ -1,0 +1,111 @@
+#include "tools/service/housekeeping.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "core/base/log.h"
+#include "core/job/verbs/retention.h"
+#include "tools/service/interrupts.h"
+
+namespace ckpt::service {
+namespace {
+
+std::vector<Shelf> shelves_at(const Wiring& wiring, const Location& location,
+                              const std::vector<KeyValue>& labels) {
+  std::error_code missing;
+  if (location.kind == Location::Kind::kDirectory &&
+      !std::filesystem::is_directory(location.directory, missing) &&
+      missing != std::errc::permission_denied) {
+    throw Error(Outcome::kRefused, location.directory.string() + " is not a directory",
+                "Check the path.", ErrorId::kBadPath);
+  }
+  return housekeeper_for(wiring).survey(wiring.places, location, labels);
+}
+
+void add_by_address(std::optional<std::vector<Listing>>& all, std::vector<Listing> snapshots,
+                    const Repository& repository) {
+  if (!all) all.emplace();
+  for (Listing& snapshot : snapshots) {
+    snapshot.name = repository.address_of(snapshot.name);
+    all->push_back(std::move(snapshot));
+  }
+}
+
+void delete_one(const Wiring& wiring, const Location& location) {
+  const auto [repository, name] = wiring.places.resolve(location);
+  Listing snapshot{name};
+  for (const Listing& listed : repository->list(snapshot.name)) {
+    if (listed.name == snapshot.name) snapshot = listed;
+  }
+  housekeeper_for(wiring).remove(*repository, snapshot);
+  add_by_address(wiring.result.removed, {snapshot}, *repository);
+}
+
+void delete_series(const Wiring& wiring, const Collection& series) {
+  Pruned pruned = housekeeper_for(wiring).remove_series(series);
+  add_by_address(wiring.result.removed, std::move(pruned.removed), *series.repository());
+  if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
+}
+
+// One series that has a writer keeps no other from going.
+void delete_every_series(const Wiring& wiring, const Location& location) {
+  wiring.result.removed.emplace();
+  std::optional<Error> failure;
+  for (const Shelf& shelf : shelves_at(wiring, location, {})) {
+    try {
+      if (shelf.has_series()) delete_series(wiring, shelf.collection);
+    } catch (const Error& error) {
+      if (error.id() != ErrorId::kInUse) throw;
+      if (failure) log::warning(failure->what(), failure->remedy());
+      failure = error;
+    }
+  }
+  if (failure) throw wiring.result.removed->empty() ? *failure : failure->as(Outcome::kUndone);
+}
+
+}  // namespace
+
+void list_snapshots(const Wiring& wiring, const List& verb) {
+  std::vector<Shelf> shelves = shelves_at(wiring, verb.from, verb.labels);
+  std::vector<SeriesReport>& series = wiring.result.series.emplace();
+  for (Shelf& shelf : shelves) {
+    if (shelf.has_series() && (verb.labels.empty() || !shelf.snapshots.empty()))
+      series.push_back(shelf.report());
+    add_by_address(wiring.result.snapshots, std::move(shelf.snapshots),
+                   *shelf.collection.repository());
+  }
+}
+
+void delete_snapshots(const Wiring& wiring, const Delete& verb) {
+  if (verb.is_recursive) return delete_every_series(wiring, verb.from);
+  try {
+    delete_one(wiring, verb.from);
+  } catch (const Error& error) {
+    if (error.id() != ErrorId::kNoSnapshot) throw;
+    const Collection collection = wiring.places.collect(verb.from);
+    if (collection.may_be_series()) return delete_series(wiring, collection);
+    if (std::ranges::none_of(housekeeper_for(wiring).survey(wiring.places, verb.from, {}),
+                             &Shelf::has_series))
+      throw;
+    throw Error(Outcome::kRefused, verb.from.address() + " is a folder of series",
+                "Name one of them, or remove them all with --recursive.", ErrorId::kNoSnapshot);
+  }
+}
+
+void prune_snapshots(const Wiring& wiring, const Prune& verb) {
+  interrupt_on(std::array{SIGINT, SIGTERM});
+  std::vector<Shelf> shelves = shelves_at(wiring, verb.from, verb.labels);
+  if (!verb.retention.newest && !verb.retention.within)
+    log::note("without --keep or --keep-within, every snapshot stays");
+  std::optional<Error> failure;
+  for (Shelf& shelf : shelves) {
+    const std::shared_ptr<Repository> repository = shelf.collection.repository();
+    Pruned pruned = housekeeper_for(wiring).prune(std::move(shelf), verb.retention);
+    add_by_address(wiring.result.snapshots, std::move(pruned.kept), *repository);
+    add_by_address(wiring.result.removed, std::move(pruned.removed), *repository);
+    if (!failure) failure = pruned.failure;
+  }
+  if (failure) throw failure->as(Outcome::kUndone);
+}
+
+}  // namespace ckpt::service
