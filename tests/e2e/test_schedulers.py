@@ -1,10 +1,9 @@
 """The recipes for systemd and Slurm, as the manual has them, under the real programs.
 
-Each of those runs in namespaces of its own. A test is skipped where its program is not installed.
+Each of those runs in namespaces of its own.
 """
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,9 +11,11 @@ import pytest
 
 from cgroups import Unit
 from harness import SOURCE, SUPPORT, Job, descendants, script, wait_until
-from rig import CKPT
+from rig import BUILD, CKPT, need
 
 SYSTEMD = Path("/lib/systemd/systemd")
+SLURM = SOURCE / ".deps/slurm/usr"
+SLURM_LIBRARIES = SLURM / "lib/x86_64-linux-gnu"
 SLURM_SETTINGS = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -24,6 +25,7 @@ CredType=cred/none
 ProctrackType=proctrack/linuxproc
 StateSaveLocation={root}/slurm-state
 SlurmdSpoolDir={root}/slurm-spool
+PluginDir={libraries}/slurm-wlm
 MpiDefault=none
 SelectType=select/linear
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
@@ -83,8 +85,8 @@ def assert_finished(rig, series, log, restores):
     assert (said.count("from nothing"), said.count("Continued the job")) == (1, restores), said
 
 
-@pytest.mark.skipif(not SYSTEMD.exists(), reason="needs systemd")
 def test_a_unit_outlasts_a_stop_a_restart_and_a_crash(rig):
+    need(SYSTEMD)
     units, log = rig.path("units"), rig.new_log()
     units.mkdir()
     for target in ("default", "basic", "network-online"):
@@ -127,14 +129,21 @@ def test_a_unit_outlasts_a_stop_a_restart_and_a_crash(rig):
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs Slurm")
 def test_a_batch_job_outlasts_preemption_and_its_time_limit(rig):
-    rig.path("slurm.conf").write_text(SLURM_SETTINGS.format(root=rig.root))
+    need(SLURM / "sbin/slurmctld-wlm")
+    rig.path("slurm.conf").write_text(
+        SLURM_SETTINGS.format(root=rig.root, libraries=SLURM_LIBRARIES)
+    )
     rig.path("train.sh").write_text(recipe(rig, "Slurm preemption"))
     log = rig.path("slurm-1.out")
-    host = Host(rig, SLURM_CONF=rig.path("slurm.conf"))
-    for server in ("slurmctld", "slurmd"):
-        host.start(server, "-D")
+    host = Host(
+        rig,
+        SLURM_CONF=rig.path("slurm.conf"),
+        PATH=f"{SLURM}/bin:{SLURM}/sbin:{rig.env['PATH']}",
+        LD_LIBRARY_PATH=f"{SLURM_LIBRARIES}:{SLURM_LIBRARIES}/slurm-wlm:{BUILD}/sim",
+    )
+    host.start("slurmctld-wlm", "-D")
+    host.start("slurmd-wlm", "-D", "-d", SLURM / "sbin/slurmstepd-wlm")
 
     def run_again(notices):
         wait_until(lambda: log.read_text().count("has its last snapshot") == notices, "it", 120)

@@ -13,12 +13,13 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, script, wait_until
-from rig import CKPT
+from rig import CKPT, SOURCE, need
 from supervision import PREEMPTED, Run
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
 TRAINER = script("training_jobs", "to_the_end")
+TRANSFORMERS = SOURCE / ".deps/transformers"
 NEW_NODE = """
 hostname "$0" && for empty in /tmp /dev/shm; do mount -t tmpfs tmpfs $empty || exit; done
 "$@"; exit"""
@@ -34,6 +35,10 @@ def find(run, is_wanted):
 
 @pytest.mark.long
 def test_five_notices_and_five_kills_leave_the_losses_of_an_uninterrupted_run(rig, minio):
+    if not importlib.util.find_spec("transformers"):
+        need(TRANSFORMERS)
+        rig.env["PYTHONPATH"] = str(TRANSFORMERS)
+    rig.env |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(rig.path("hub"))}
     seed = int(os.environ.get("CKPT_SEED", random.getrandbits(32)))
     print(f"CKPT_SEED={seed}")
     chance = random.Random(seed)

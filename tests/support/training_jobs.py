@@ -4,7 +4,6 @@ With `ckpt` they import ckpt.torch, and log "PID callback N GRADIENTS" where a s
 They use the GPU if there is one.
 """
 
-import importlib.util
 import itertools
 import os
 import sys
@@ -168,10 +167,9 @@ def trainer():
 
 
 def to_the_end():
-    """With DataLoader workers and short epochs. Writes out/losses, and ends once "enough" exists.
+    """With DataLoader workers and short epochs. Writes out/losses, and ends once "enough" exists."""
+    import transformers
 
-    It uses the Trainer of Transformers where that is installed, and otherwise a loop of its own.
-    """
     Path("out").mkdir(exist_ok=True)
     losses = Path("out/losses").open("w", buffering=1)  # noqa: SIM115
     steps = itertools.count(1)
@@ -188,18 +186,6 @@ def to_the_end():
             say("step", step)
             time.sleep(REST_SECONDS)
             return {"loss": loss}
-
-    if not importlib.util.find_spec("transformers"):
-        model = Model()
-        optimizer = torch.optim.AdamW(model.parameters())
-        while not Path("enough").exists():
-            for batch in torch.utils.data.DataLoader(data, 8, shuffle=True, num_workers=2):
-                model(batch["inputs"].to(DEVICE))["loss"].backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        return
-
-    import transformers
 
     class Callback(transformers.TrainerCallback):
         def on_step_end(self, _arguments, _state, control, **_):

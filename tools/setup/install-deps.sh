@@ -13,7 +13,8 @@ if [[ ${1:-} == --lint ]]; then
   packages+=(clang-format clang-tidy-22 libclang-rt-dev shellcheck python3-venv)
 elif [[ ${1:-} == --test ]]; then
   packages+=(python3-pytest-xdist python3-torch python3-ipykernel python3-absl python3-protobuf python3-six
-    python3-boto3 curl netavark)
+    python3-boto3 curl netavark systemd python3-filelock python3-fsspec python3-psutil python3-regex
+    python3-requests python3-tqdm python3-yaml)
   command -v micromamba >/dev/null || packages+=(runc podman)
 fi
 
@@ -56,6 +57,12 @@ if [[ ${1:-} == --test && ! -d .deps/python/tensorboard ]]; then
     --target .deps/python tensorboard==2.14.1
 fi
 
+# Nor has it Transformers. This release works with Debian 12's PyTorch.
+if [[ ${1:-} == --test && ! -d .deps/transformers/transformers ]]; then
+  /usr/bin/python3 -m pip install --quiet --root-user-action=ignore --no-deps \
+    --target .deps/transformers transformers==4.30.2 accelerate==0.20.3 huggingface-hub==0.15.1
+fi
+
 # Debian has no S3 server and no Kubernetes, so only conda-forge can supply those.
 if [[ ${1:-} == --test ]]; then
   wanted=(containerd)
@@ -74,6 +81,19 @@ if [[ ${1:-} == --test ]]; then
       tools/setup/fetch-engines.sh .deps/engines
     fi
   done
+fi
+
+# Installing its packages would add users, and start its servers.
+if [[ ${1:-} == --test && ! -x .deps/slurm/usr/sbin/slurmctld-wlm ]]; then
+  echo "Fetching Slurm"
+  (
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    (cd "$work" && apt-get download -qq -o "APT::Sandbox::User=$(id -un)" \
+      slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libnuma1)
+    for package in "$work"/*.deb; do dpkg -x "$package" "$work/root"; done
+    mv -T "$work/root" .deps/slurm
+  )
 fi
 
 # Installing the whole package would start a Prometheus server.
