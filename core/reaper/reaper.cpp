@@ -64,8 +64,12 @@ extern "C" [[gnu::used]] void reaper_main(const char* const* stack) {
 
 }  // namespace ckpt::reaper
 
+// What follows the entry point is never reached from it. ckpt calls into a process by way of those
+// two pieces of code, which other programs have from libc.
 asm(".pushsection .text\n"
     ".globl _start\n"
     "_start: mov %rsp, %rdi\n"
     "call reaper_main\n"
+    "mov $15, %rax; syscall\n"
+    "syscall; ret\n"
     ".popsection\n");

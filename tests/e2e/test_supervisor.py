@@ -39,7 +39,7 @@ def test_a_job_goes_on_after_notices_and_kills_and_then_stays_finished(rig, plac
         return Run(rig, place("run"), "--files", "out", *more, ways=["files"])
 
     first = run().go_on()
-    assert states(rig, place()) == ["running"]
+    assert states(rig, place("run")) == ["running"]
     first.notice()
     assert is_gone(first.pid_of()) and states(rig, place("run")) == ["stopped"]
     shutil.rmtree(rig.path("out"))

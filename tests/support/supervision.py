@@ -10,6 +10,8 @@ from harness import Job, descendants, script, wait_until
 from rig import CKPT
 
 PREEMPTED = 75
+# A save may fail where the job changes under it, but not again and again.
+FAILURES_MAX = 5
 
 
 class Run:
@@ -49,7 +51,11 @@ class Run:
         return [int(row[2]) for row in self.job.lines("step")]
 
     def until(self, condition, what):
-        wait_until(lambda: condition() or self.process.poll() is not None, what, 120)
+        def has_failed():
+            failures = sum(not one["ok"] for one in self.results())
+            return self.process.poll() is not None or failures >= FAILURES_MAX
+
+        wait_until(lambda: condition() or has_failed(), what, 120, 0.01)
         assert condition(), f"exit {self.process.returncode}: {self.errors}"
         return self
 

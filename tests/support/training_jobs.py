@@ -167,7 +167,7 @@ def trainer():
 
 
 def to_the_end():
-    """With DataLoader workers and short epochs. Writes out/losses, and ends once "enough" exists."""
+    """With DataLoader workers and short epochs. Writes out/losses, until "enough" exists."""
     import transformers
 
     Path("out").mkdir(exist_ok=True)

@@ -1,7 +1,7 @@
 #include "tools/service/supervision/child_job.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
+#include <fmt/core.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -25,17 +25,23 @@ constexpr int kCannotRun = 126;
 constexpr Duration kOwnEndPatience(200);
 constexpr Duration kTermPatience = std::chrono::seconds(5);
 
-// In memory, so that a snapshot holds it, and outlasts an upgrade of ckpt.
+// A deleted file, which a snapshot holds, so that it outlasts an upgrade of ckpt. CRIU cannot
+// restore a program that runs from a memfd.
 UniqueFd reaper_program() {
-  constexpr unsigned kExecutable = 0x10;  // MFD_EXEC, from Linux 6.3
-  UniqueFd file(::memfd_create(reaper::kName, MFD_CLOEXEC | kExecutable));
-  if (!file && errno == EINVAL) file = UniqueFd(::memfd_create(reaper::kName, MFD_CLOEXEC));
-  if (!file) {
-    throw Error(Outcome::kRefused, os_error("make the job's reaper", errno).what(),
-                "Set the sysctl vm.memfd_noexec to 0 or 1.", ErrorId::kNoPrivileges);
+  for (const char* directory : {"/var/tmp", "/tmp", "/dev/shm"}) {
+    const Path path = Path(directory) / fmt::format("{}-{}", reaper::kName, random_id());
+    const UniqueFd file = try_open(path, O_WRONLY | O_CREAT | O_EXCL);
+    if (!file) continue;
+    ::unlink(path.c_str());
+    const Path handle = path_through(file.get());
+    const Bytes program = reaper_library();
+    if (::write(file.get(), program.data(), program.size()) == std::ssize(program) &&
+        ::fchmod(file.get(), S_IRUSR | S_IXUSR) == 0 && ::access(handle.c_str(), X_OK) == 0)
+      return open_file(handle, O_RDONLY);
   }
-  write_all(file.get(), reaper_library(), "the job's reaper");
-  return open_file(path_through(file.get()), O_RDONLY);
+  throw Error(Outcome::kRefused,
+              "the job's reaper can be run from none of /var/tmp, /tmp and /dev/shm",
+              "Make one of them writable, with some room and without noexec.", ErrorId::kBadPath);
 }
 
 [[noreturn]] void become_job(const Command& command, const sigset_t& mask, int program) noexcept {
