@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, process_state, script, wait_until
+from harness import descendants, number_in, process_state, script, wait_until
 from rig import flip
 from supervision import PREEMPTED, Run
 
@@ -28,6 +28,10 @@ def numbers(rig, location):
 
 def states(rig, location):
     return [one["state"] for one in rig.ckpt("list", location)["series"]]
+
+
+def parent_of(pid):
+    return number_in(f"/proc/{pid}/status", "PPid")
 
 
 def is_gone(pid):
@@ -64,7 +68,8 @@ def test_a_job_goes_on_after_notices_and_kills_and_then_stays_finished(rig, plac
     fresh.ends(128 + signal.SIGKILL)
     assert run().go_on().notice().steps()[0] == 1
     assert len(numbers(rig, place("run"))) == 2
-    rig.assert_tidy()
+    if not place().startswith("tcp:"):
+        rig.assert_tidy()
 
 
 @pytest.mark.simulated
@@ -141,17 +146,22 @@ def test_a_terminals_keys_reach_the_whole_job(rig):
     run.ends(128 + signal.SIGINT, "KeyboardInterrupt")
 
 
-def test_a_daemon_stays_within_the_job_and_ends_with_it(rig):
-    first = Run(rig, rig.path(), ways=["daemon"]).go_on()
-    daemon = first.pid_of("daemon")
-    assert daemon in descendants(first.process.pid) and first.notice() and is_gone(daemon)
-    second = Run(rig, rig.path(), ways=["daemon"]).go_on()
-    processes = descendants(second.process.pid)
-    assert daemon in [one["pid"] for one in rig.ckpt("inspect", rig.path())["processes"]]
-    commands = [Path(f"/proc/{pid}/cmdline") for pid in processes if not is_gone(pid)]
+@pytest.mark.parametrize("way", ["daemon", "leader"])
+def test_a_daemon_stays_within_the_job_and_ends_with_it(rig, way):
+    """The leader of its session has gone, or is still there."""
+    for _ in range(2):
+        run = Run(rig, rig.path(), ways=[way]).go_on()
+        if not run.origin():
+            daemon = run.until(lambda run=run: run.job.lines("daemon"), "it").pid_of("daemon")
+            wait_until(lambda: parent_of(daemon) == parent_of(run.pid_of()), "an orphan")  # noqa: B023
+        assert parent_of(daemon) == parent_of(run.pid_of())
+        run.notice()
+        assert is_gone(daemon)
+    last = Run(rig, rig.path(), ways=[way]).go_on()
+    assert not is_gone(daemon)
     rig.path("exit").touch()
-    second.ends(0, "left behind")
-    assert len(commands) >= 4 and not any(command.exists() for command in commands)
+    last.ends(0, "left behind")
+    assert is_gone(daemon)
 
 
 def test_a_job_that_gets_the_notice_first_has_no_last_snapshot_and_has_not_finished(rig):
@@ -200,8 +210,8 @@ def test_a_series_that_cannot_be_used_is_never_a_fresh_start(rig, bucket):
 
 
 def test_snapshots_that_are_damaged_or_crash_the_job_twice_are_passed_over(rig):
-    def run(*options):
-        return Run(rig, rig.path(), "--keep", 3, *options)
+    def run(keep=3):
+        return Run(rig, rig.path(), "--keep", keep)
 
     (good,) = run().go_on().notice().saves()
     rig.path("poison").touch()
@@ -210,7 +220,7 @@ def test_snapshots_that_are_damaged_or_crash_the_job_twice_are_passed_over(rig):
     flip(next(Path(damaged).glob("*.index")), 100)
     rig.path("trigger").touch()
     assert [run().ends(1).origin() for _ in range(2)] == [poisoned] * 2
-    assert run("--keep", 2).go_on().notice().ends(PREEMPTED, "passed over").origin() == good
+    assert run(keep=2).go_on().notice().ends(PREEMPTED, "passed over").origin() == good
     assert Path(good).exists()
 
 

@@ -15,11 +15,15 @@ def say(*words):
     os.write(1, f"{os.getpid()} {' '.join(map(str, words))}\n".encode())
 
 
+def sleep_for_ever():
+    while True:
+        time.sleep(1000)
+
+
 def fork_sleeper(word):
     if os.fork() == 0:
         say(word)
-        while True:
-            time.sleep(1000)
+        sleep_for_ever()
 
 
 def main(ways):
@@ -35,6 +39,13 @@ def main(ways):
             fork_sleeper("daemon")
             os._exit(0)
         os.wait()
+    if "leader" in ways and os.fork() == 0:
+        os.setsid()
+        if os.fork() == 0:
+            fork_sleeper("daemon")
+            os._exit(0)
+        os.wait()
+        sleep_for_ever()
     ballast = os.urandom(24 << 20) if "big" in ways else b""
     steps = None
     if "files" in ways:
