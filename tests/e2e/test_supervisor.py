@@ -15,6 +15,7 @@ import pytest
 from harness import descendants, number_in, process_state, script, wait_until
 from rig import flip
 from supervision import PREEMPTED, Run
+from tenants import Card, arbiters_of, request
 
 OWN_FAILURE = 125
 OFTEN = ["--every", "50ms"]
@@ -87,6 +88,32 @@ def test_a_gpu_job_is_whole_wherever_the_notice_falls(rig, options):
         run.notice()
         assert all(one["ok"] for one in run.results())
     rig.assert_tidy()
+
+
+@pytest.mark.simulated
+def test_a_job_that_shares_its_gpu_is_kept_alive_without_its_arbiter(rig):
+    def run():
+        command = script("tenant_job", "driver", 192)
+        return Run(rig, rig.path(), "--share", "--host-mem", "1G", command=command)
+
+    card = Card(rig)
+    first = run()
+    job = first.until(lambda: first.job.lines("ready"), "the job").job
+    digest = request(job, "digest")
+    card.kill_arbiter()
+    wait_until(lambda: arbiters_of(card.directory), "another arbiter")
+    other = card.start(192)
+    job.pid = first.pid_of("ready")
+    assert card.parked(job) > 0
+    first.notice()
+    assert len(rig.ckpt("inspect", rig.path())["processes"]) == 2
+
+    second = run()
+    second.until(second.origin, "the job")
+    assert request(job, "digest") == digest and card.parked(other) > 0
+    request(other, "ask")
+    second.notice()
+    assert other.alive() and arbiters_of(card.directory)
 
 
 @pytest.mark.parametrize("stage", ["claim", "pack", "manifest"])

@@ -16,6 +16,7 @@
 #include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
 #include "tools/ckpt/series_options.h"
+#include "tools/ckpt/share_terms.h"
 
 namespace ckpt {
 
@@ -23,9 +24,28 @@ namespace {
 
 struct RunOptions {
   bool tracks = false;
+  bool shares = false;
+  ShareTerms terms;
   std::optional<Supervision> supervision;
   std::span<char*> command;
 };
+
+void add_share_options(CLI::App& app, RunOptions& options) {
+  using cli::add;
+  CLI::Option* share = add(app, "--share", options.shares,
+                           "Give up GPU memory when another such job needs it, and get it back at "
+                           "the next use. Implies --track");
+  ShareTerms& terms = options.terms;
+  for (CLI::Option* option :
+       {add(app, "--priority", terms.priority,
+            "A higher one takes the GPU at once from a lower one (default: 0)"),
+        add(app, "--idle", terms.idle, "Also park after this long without GPU work"),
+        add(app, "--spill", terms.spill,
+            "Where parked state goes beyond --host-mem (default: a private directory in "
+            "/var/tmp)")}) {
+    option->needs(share);
+  }
+}
 
 // Nothing if it only printed the help.
 std::optional<RunOptions> parse_run(std::span<char*> words) {
@@ -42,7 +62,15 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
            "Let ckpt own the job's GPU memory, for the much faster device engine and for ranks "
            "that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless their variables "
            "are set");
+  add_share_options(app, options);
   SupervisionOptions supervision(app);
+  // Both kinds of options have it.
+  CLI::Option* host_memory = app.get_option("--host-mem");
+  host_memory->remove_needs(app.get_option("--to"));
+  host_memory->group(app.get_option("--share")->get_group())
+      ->description(
+          "With --share, RAM for parked state (default: half of what can be spared). With --to, "
+          "also as for save");
   const auto misuse = [](const std::string& problem) {
     return Error(Outcome::kUsage, problem, "See `ckpt run --help`.");
   };
@@ -59,7 +87,12 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
   if (first != "--" && first.starts_with('-'))
     throw misuse(fmt::format("run has no option {}", first));
   if (options.command.empty()) throw misuse("run takes a command");
+  if (options.terms.idle == Duration(0)) throw misuse("--idle needs a duration above 0");
+  options.tracks = options.tracks || options.shares;
   options.supervision = supervision.finish();
+  options.terms.host_memory = supervision.settings().host_memory;
+  if (options.terms.host_memory && !options.shares && !options.supervision)
+    throw misuse("--host-mem requires --share or --to");
   return options;
 }
 
@@ -100,6 +133,7 @@ Variables variables_for(const RunOptions& options) {
   std::erase_if(variables, [&](const auto& one) { return launch.variables.contains(one.first); });
   if (options.tracks)
     variables["LD_PRELOAD"] = preloads_with(setting("LD_PRELOAD"), tracker_library());
+  if (options.shares) variables.merge(prepare_to_share(options.terms));
   return variables;
 }
 
@@ -113,18 +147,22 @@ Variables variables_for(const RunOptions& options) {
   std::_Exit(error_number == ENOENT ? 127 : 126);  // as a shell would
 }
 
+service::Command command_for_supervisor(const RunOptions& options) {
+  service::Command command{{options.command.begin(), options.command.end()}};
+  Variables variables = variables_for(options);
+  if (options.shares)
+    command.meanwhile = [keeper = std::make_shared<ArbiterKeeper>(variables)] { keeper->look(); };
+  command.execute = [words = options.command, variables] { become(words, variables); };
+  return command;
+}
+
 }  // namespace
 
 int run_job(std::span<char*> words) {
   const std::optional<RunOptions> options = parse_run(words);
   if (!options) return 0;
-  const std::span<char*> command = options->command;
-  if (!options->supervision) become(command, variables_for(*options));
-  return keep_alive(*options->supervision, [&] {
-    return service::Command{
-        {command.begin(), command.end()},
-        [command, variables = variables_for(*options)] { become(command, variables); }};
-  });
+  if (!options->supervision) become(options->command, variables_for(*options));
+  return keep_alive(*options->supervision, [&] { return command_for_supervisor(*options); });
 }
 
 }  // namespace ckpt

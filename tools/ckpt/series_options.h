@@ -26,6 +26,7 @@ class SupervisionOptions {
 
   /// After the parse. Nothing without --to.
   std::optional<Supervision> finish() const;
+  const service::Settings& settings() const { return common_.request.settings; }
 
  private:
   std::optional<Location> to_;

@@ -59,7 +59,7 @@ class Save {
   /// Lets the job run on, and then stores what had stayed on the GPU or in RAM.
   void release();
   /// Whether the snapshot can be completed without the job's running on.
-  bool can_hold() const { return !gpu_->has_late_chunks(); }
+  bool can_hold() const { return !job_.survey.suspension && !gpu_->has_late_chunks(); }
   /// kStopped: as release(), but the job stays stopped and off its GPUs.
   void hold();
   /// The snapshot takes its name in one step, once it is durable, and an abort() then keeps it.
@@ -68,7 +68,7 @@ class Save {
 
   /// kEnding: kills the job while it is frozen, so that it cannot run past its snapshot.
   void kill();
-  /// Deletes the spool, and last the journal.
+  /// Deletes the spool, and last the journal. A job that was suspended gets its own back.
   void close();
   /// kCommitted: leaves the job stopped in a way that outlives ckpt, and returns its journal.
   Journal freeze();
@@ -91,7 +91,7 @@ class Save {
   Journal journal_;
   Staging staging_;
   std::unique_ptr<Route> route_;
-  std::optional<GpuPause> gpu_;
+  std::unique_ptr<GpuPause> gpu_;
   std::optional<ProcessDump> dump_;
   std::optional<Shares<Capture>> captures_;
   std::vector<StreamInfo> gpu_streams_;

@@ -135,6 +135,11 @@ void ChildJob::stop_with_us() const {
   signal_all(tree, SIGCONT);
 }
 
+void ChildJob::look_around() {
+  if (command_.meanwhile) command_.meanwhile();
+  note_strangers();
+}
+
 void ChildJob::note_strangers() {
   const std::vector<pid_t> children = Children::all();
   if (!exists() || is_viable(top_)) strangers_ = {children.begin(), children.end()};

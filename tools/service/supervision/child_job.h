@@ -13,6 +13,8 @@ struct Command {
   std::vector<std::string> words;
   /// Makes the calling process the command, or ends it with a shell's status for that failure.
   std::function<void()> execute;
+  /// If set, it runs at each wake of the supervisor, and must not block.
+  std::function<void()> meanwhile;
 };
 
 /// A job that runs below this process, in a session of its own, with this process's streams. Its
@@ -34,10 +36,12 @@ class ChildJob final : public supervisor::Ward {
   void send(int signal, bool to_group);
   /// Stops the job and this process, as Ctrl-Z should, and returns when both go on.
   void stop_with_us() const;
-  /// Call it at each wake. Processes that come to us while the job runs are not the job's.
-  void note_strangers();
+  /// Call it at each wake.
+  void look_around();
 
  private:
+  /// Processes that come to us while the job runs are not the job's.
+  void note_strangers();
   std::vector<ProcessId> leftovers() const;
   void end_leftovers(bool gently);
 

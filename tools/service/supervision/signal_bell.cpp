@@ -27,7 +27,7 @@ std::optional<supervisor::Call> SignalBell::wait(Duration patience,
   for (const int fd : descriptors) watched.push_back({fd, POLLIN, 0});
   ::poll(watched.data(), watched.size(), static_cast<int>(patience.count()));
   children_.reap();
-  if (job_ != nullptr) job_->note_strangers();
+  if (job_ != nullptr) job_->look_around();
   for (signalfd_siginfo info{}; ::read(signals_.get(), &info, sizeof info) == sizeof info;) {
     if (auto call = answer(static_cast<int>(info.ssi_signo), info.ssi_code == SI_KERNEL))
       return call;
