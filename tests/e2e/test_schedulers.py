@@ -135,9 +135,13 @@ def test_a_batch_job_outlasts_preemption_and_its_time_limit(rig):
         SLURM_SETTINGS.format(root=rig.root, libraries=SLURM_LIBRARIES)
     )
     rig.path("train.sh").write_text(recipe(rig, "Slurm preemption"))
-    log = rig.path("slurm-1.out")
+    for name in ("slurm-state", "slurm-spool"):
+        rig.path(name).mkdir()
+    log = rig.path("job-slurm.log")
     host = Host(
         rig,
+        # Slurm resolves no address on a host that has only 127.0.0.1.
+        setup="ip address add 127.0.0.2/8 dev lo",
         SLURM_CONF=rig.path("slurm.conf"),
         PATH=f"{SLURM}/bin:{SLURM}/sbin:{rig.env['PATH']}",
         LD_LIBRARY_PATH=f"{SLURM_LIBRARIES}:{SLURM_LIBRARIES}/slurm-wlm:{BUILD}/sim",
@@ -157,7 +161,7 @@ def test_a_batch_job_outlasts_preemption_and_its_time_limit(rig):
         go_on(rig)
 
     wait_until(lambda: host.run("sinfo", "-ho%t", check=False) == "idle", "Slurm", 60, 0.2)
-    host.run("sbatch", "--time=60", "train.sh")
+    host.run("sbatch", "--time=60", f"--output={log}", "train.sh")
     go_on(rig)
     host.run("sbatch", "--partition=high", "--wrap", "true")
     run_again(1)

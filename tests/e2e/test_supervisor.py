@@ -138,6 +138,17 @@ def test_a_notice_does_not_throw_a_save_away(rig, bucket, stage):
     assert Run(rig, bucket.url("run"), ways=["big"]).go_on().origin() == run.saves()[0]
 
 
+def test_files_that_the_job_has_yet_to_make_do_not_keep_it_from_being_saved(rig):
+    first = Run(rig, rig.path(), "--files", "later").go_on()
+    first.notice().ends(PREEMPTED, "later does not exist yet")
+    second = Run(rig, rig.path(), "--files", "later").go_on()
+    rig.path("later").write_text("made")
+    second.notice()
+    rig.path("later").unlink()
+    Run(rig, rig.path(), "--files", "later").go_on()
+    assert rig.path("later").read_text() == "made"
+
+
 def test_streams_signals_and_the_status_pass_through(rig):
     command = ["sh", "-c", 'while read line; do echo "$line"; echo "$line" >&2; done; exit 42']
     for word in ("first", "second"):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, script, wait_until
-from rig import CKPT, SOURCE, need
+from rig import CKPT, SOURCE, Rig, need
 from supervision import PREEMPTED, Run
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
@@ -23,6 +23,13 @@ TRANSFORMERS = SOURCE / ".deps/transformers"
 NEW_NODE = """
 hostname "$0" && for empty in /tmp /dev/shm; do mount -t tmpfs tmpfs $empty || exit; done
 "$@"; exit"""
+
+
+@pytest.fixture
+def rig(state_directory):
+    """Outside /tmp, which each node has for itself."""
+    with Rig(Path(tempfile.mkdtemp(dir="/var/tmp")), state_directory) as made:
+        yield made
 
 
 def find(run, is_wanted):
@@ -42,7 +49,7 @@ def test_five_notices_and_five_kills_leave_the_losses_of_an_uninterrupted_run(ri
     seed = int(os.environ.get("CKPT_SEED", random.getrandbits(32)))
     print(f"CKPT_SEED={seed}")
     chance = random.Random(seed)
-    home = Path(rig.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+    (home := rig.path("home")).mkdir()
     rig.ckpt("keygen", home / "key")
     minio.make_bucket(bucket := f"fleet-{seed}")
     env = minio.env | {"CKPT_ENCRYPT_KEY": home / "key", "CKPT_STATE_DIR": "/tmp/state"}

@@ -47,6 +47,7 @@ std::optional<Supervision> SupervisionOptions::finish() const {
   save.stop = true;
   saves.series = series_.plan();
   saves.series->is_fresh = is_fresh_;
+  saves.series->may_lack_files = true;
   saves.series->at_notice = supervisor::AtNotice::kEndSoon;
   // Standard output is the job's, and so is the terminal's last line.
   saves.output.to_standard_error = true;

@@ -36,6 +36,16 @@ bool is_in_past_of(ProcessId job, const Descent& descent, const Manifest& manife
           (manifest.frozen == 0 || start_of(job) <= manifest.frozen));
 }
 
+bool is_missing(const Path& path) { return ::access(path.c_str(), F_OK) != 0 && errno == ENOENT; }
+
+// The snapshot would lack what the job has just made.
+void refuse_if_made(const std::vector<Path>& unmade) {
+  const auto made = std::ranges::find_if_not(unmade, is_missing);
+  if (made == unmade.end()) return;
+  throw Error(Outcome::kUndone, made->string() + " was made during the save",
+              "Nothing is needed: the next save takes it.", ErrorId::kJobChanged);
+}
+
 // How a job stands to a series that this command has not yet written.
 struct Kinship {
   bool is_stranger = false;
@@ -86,7 +96,8 @@ class RoundOfSeries {
     if (!round_.writer.has_begun) check_descent();
   }
 
-  void save(const std::string& first_parent, const SaveOptions& options) {
+  void save(const std::string& first_parent, SaveOptions options) {
+    const std::vector<Path> unmade = leave_out_unmade(options.capture.files);
     auto [lock, survey] = lock_running_job(context_, options.pid, true);
     if (survey.processes[0] != round_.job) {
       throw Error(
@@ -107,6 +118,7 @@ class RoundOfSeries {
       link.begin_pause();
       phases.pause();
       phases.capture();
+      refuse_if_made(unmade);
       link.end_capture();
       if (!is_last) {
         is_last = round_.may_be_last && link.has_notice() && phases.can_hold();
@@ -141,6 +153,18 @@ class RoundOfSeries {
   std::string address() const { return next_.snapshot.address(); }
 
  private:
+  std::vector<Path> leave_out_unmade(std::vector<Path>& files) const {
+    std::vector<Path> unmade;
+    if (round_.may_lack_files) std::ranges::copy_if(files, std::back_inserter(unmade), is_missing);
+    for (const Path& path : unmade) {
+      std::erase(files, path);
+      context_.blockers().add({0, fmt::format("--files {} does not exist yet", path.string()),
+                               "Check the path, if the job is not about to make it.",
+                               ErrorId::kBadPath, Blocker::Weight::kWarns});
+    }
+    return unmade;
+  }
+
   // Another job's snapshots would soon be all that the series has.
   void check_descent() {
     try {

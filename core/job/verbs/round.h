@@ -17,6 +17,8 @@ struct Round {
   bool may_be_last = false;
   /// Take nothing over from a parent that would first have to be read.
   bool is_hurried = false;
+  /// The job may be yet to make some of its `files`, which are then left out with a warning.
+  bool may_lack_files = false;
 };
 
 /// Saves the job as the next of the series, under the writer's lease, and only then removes the

@@ -106,7 +106,8 @@ Done Rounds::take_round(bool is_last) {
                     .keep = plan_.keep,
                     .checked = std::exchange(checked_, {}),
                     .may_be_last = is_hurried,
-                    .is_hurried = is_hurried && is_last};
+                    .is_hurried = is_hurried && is_last,
+                    .may_lack_files = plan_.may_lack_files};
   if (is_last) vigil_.forget_call();
   Done done = vigil_.await_round(round, is_last, [&](Task& task) {
     const std::optional<Call>& call = vigil_.call();

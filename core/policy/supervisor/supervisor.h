@@ -21,6 +21,7 @@ struct Plan {
   bool is_fresh = false;  ///< Give up the job that the series has, if that is another.
   AtNotice at_notice = AtNotice::kSaveAgain;
   bool expects_notice = true;
+  bool may_lack_files = false;  ///< See Round.
 };
 
 /// Why a supervisor has ended. It has told the user.
