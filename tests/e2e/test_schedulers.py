@@ -57,7 +57,14 @@ class Host:
         keeper = Job(command, rig.new_log(), env=self._env)
         rig.callback(keeper.end)
         wait_until(lambda: keeper.lines("ready"), "the namespaces")
-        self._enter = ["nsenter", "--all", f"--wd={rig.root}", "-t", descendants(keeper.pid)[1]]
+        self._enter = [
+            *prefix,
+            "nsenter",
+            "--all",
+            f"--wd={rig.root}",
+            "-t",
+            descendants(keeper.pid)[1],
+        ]
 
     def start(self, *command):
         self._rig.start([*self._enter, *command], ready=0, env=self._env)
@@ -125,7 +132,6 @@ def test_a_unit_outlasts_a_stop_a_restart_and_a_crash(rig):
     rig.path("exit").touch()
     wait_until(lambda: show("ActiveState") == "inactive", "the job's end", interval=0.1)
     assert_finished(rig, rig.path("run1"), log, 3)
-    systemctl("exit")
 
 
 @pytest.mark.long

@@ -47,6 +47,9 @@ class Run:
         """The snapshot that the job was continued from."""
         return next((one["location"] for one in self.results() if "generation" in one), None)
 
+    def has_begun(self):
+        return self.origin() or "from nothing" in self.errors
+
     def steps(self):
         return [int(row[2]) for row in self.job.lines("step")]
 
@@ -63,7 +66,7 @@ class Run:
         wanted = len(self.steps()) + steps
         self.until(lambda: len(self.steps()) >= wanted, "steps")
         # The job's output can come before ckpt has heard that it runs.
-        return self.until(lambda: self.origin() or "from nothing" in self.errors, "its start")
+        return self.until(self.has_begun, "its start")
 
     def await_saves(self, count=1):
         wanted = len(self.saves()) + count

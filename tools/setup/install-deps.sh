@@ -61,7 +61,7 @@ fi
 if [[ ${1:-} == --test && ! -d .deps/transformers/transformers ]]; then
   /usr/bin/python3 -m pip install --quiet --root-user-action=ignore --no-deps \
     --target .deps/transformers transformers==4.30.2 accelerate==0.20.3 \
-    huggingface-hub==0.15.1 tokenizers==0.13.3
+    huggingface-hub==0.15.1 safetensors==0.3.1 tokenizers==0.13.3
 fi
 
 # Debian has no S3 server and no Kubernetes, so only conda-forge can supply those.
