@@ -1,4 +1,4 @@
-"""Crash protection, replicas and Jupyter, as docs/recipes.md has them."""
+"""Crash protection by a series, replicas and Jupyter, as docs/recipes.md has them."""
 
 import contextlib
 import importlib.util

@@ -94,6 +94,8 @@ def test_every_command_has_an_example_and_is_in_the_manual_with_all_its_options(
         ("re", "restore resume recover"),
         ("--v", "--version"),
         ("save --st", "--stop"),
+        ("run --to x --fr", "--fresh"),
+        ("run -- ls --fr", ""),
         ("save --compress a", "auto always"),
     ],
 )

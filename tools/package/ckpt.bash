@@ -8,7 +8,7 @@ _ckpt() {
     choices=$("$program" --help | sed -n '/^Subcommands:/,$ s/^  \([a-z]\+\) .*/\1/p')
   elif [[ $previous == --pid ]]; then
     choices=$(cd /proc && echo [0-9]*)
-  elif [[ ${COMP_WORDS[1]} != run ]]; then
+  elif [[ ${COMP_WORDS[1]} != run || " ${COMP_WORDS[*]:0:COMP_CWORD} " != *" -- "* ]]; then
     local help
     help=$("$program" "${COMP_WORDS[1]}" --help 2>/dev/null)
     if [[ $word == -* ]]; then

@@ -6,10 +6,9 @@ local previous=$words[CURRENT-1]
 if (( CURRENT == 2 )); then
   choices=(${(f)"$($words[1] --help | sed -n '/^Subcommands:/,$ s/^  \([a-z]\+\) \+/\1:/p')"})
   _describe command choices
-elif [[ $words[2] == run ]]; then
+elif [[ $words[2] == run ]] && { (( ${words[(i)--]} < CURRENT )) || [[ $words[3] != -* ]] }; then
   local skipped=2
-  [[ $words[3] == --track ]] && (( CURRENT > 3 )) && skipped=3
-  [[ $words[skipped+1] == -- ]] && (( CURRENT > skipped + 1 )) && (( ++skipped ))
+  [[ $words[3] == -* ]] && skipped=${words[(i)--]}
   shift $skipped words
   (( CURRENT -= skipped ))
   _normal
