@@ -81,7 +81,11 @@ void carry_out(const Wiring& wiring, RestoreJob verb) {
     verb.timeout = std::max<Duration>(std::chrono::seconds(60), wiring.settings.peer_timeout);
   use_source(
       wiring, verb.from,
-      [&](const SnapshotRef& source) { restore(wiring, source, verb, verb.site); }, verb.members);
+      [&](const SnapshotRef& source) {
+        const auto run = [&] { restore(wiring, source, verb, verb.site); };
+        wiring.cache != nullptr ? wiring.cache->with_copies(run) : run();
+      },
+      verb.members);
 }
 
 void carry_out(const Wiring& wiring, const SuspendJob& verb) {

@@ -20,7 +20,7 @@ class ArbiterServer {
   using Count = std::function<void(const std::function<void(Metrics&)>&)>;
 
   /// Refuses if another is at `socket`.
-  ArbiterServer(Path socket, Scope scope, Count count);
+  ArbiterServer(const Path& socket, Scope scope, Count count);
   ArbiterServer(const ArbiterServer&) = delete;
   ArbiterServer& operator=(const ArbiterServer&) = delete;
   ~ArbiterServer();
@@ -55,6 +55,7 @@ class ArbiterServer {
   std::vector<std::pair<uid_t, double>> uncounted_wakes_;
   Clock::time_point last_needed_ = Clock::now();
   Clock::time_point next_look_;
+  Clock::time_point next_reassurance_;
 };
 
 }  // namespace ckpt

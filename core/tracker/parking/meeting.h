@@ -9,6 +9,8 @@ namespace ckpt::parking {
 
 inline constexpr const char* kDefaultHostSocket = "/run/ckpt-arbiter/socket";
 inline constexpr const char* kSocketName = "arbiter";
+/// What ps shows for a user's own.
+inline constexpr const char* kArbiterName = "ckpt-arbiter";
 /// The host's arbiter leaves its socket behind if it is killed, and gets this long to come back.
 inline constexpr std::chrono::seconds kHostArbiterPatience(3);
 inline constexpr std::chrono::milliseconds kArbiterStartInterval(500);
