@@ -53,6 +53,7 @@ class Notices(Benchmark):
         flags = [*self._flags, "--to", to, "--every", "3s", "--json", "--before", hook]
         run = self.start(reference_job(self.options), flags).wait_ready()
         gate.write_text("\n")
+        wait_until(begun.exists, "the first round")
         if fraction is None:
             wait_until(lambda: saves_of(run), "a round", 600)
             self._round_seconds = saves_of(run)[0]

@@ -58,6 +58,14 @@ class CachedRepository final : public Repository {
     source_->remove(name, id);
   }
   void sweep() override { source_->sweep(); }
+  std::vector<std::string> folders() override { return source_->folders(); }
+  std::optional<Note> read_note(const std::string& name) override {
+    return source_->read_note(name);
+  }
+  bool swap_note(const std::string& name, const std::string& version,
+                 const std::string& text) override {
+    return source_->swap_note(name, version, text);
+  }
 
  private:
   const std::shared_ptr<Repository> source_;
