@@ -287,7 +287,8 @@ def test_each_series_in_a_folder_is_listed_pruned_and_deleted_by_its_numbers(rig
     rig.ckpt("prune", place("a"), "--keep-within", "0s")
     assert listed(rig, place()) == [place("single"), a[-1], b[-1]] and a[-1].endswith("99")
     assert [one["location"] for one in rig.ckpt("delete", place("a"))["removed"]] == a[-1:]
-    assert rig.ckpt("delete", place(), code=None).code in (2, 3)
+    # A whole server or bucket is no name at all.
+    rig.ckpt("delete", place(), code=2 if "://" in place() else 3)
     rig.ckpt("delete", place(), "--recursive")
     assert listed(rig, place()) == [place("single")] and rig.ckpt("list", place())["series"] == []
 

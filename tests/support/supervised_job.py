@@ -11,25 +11,30 @@ import time
 from pathlib import Path
 
 
-def say(*words):
+def say(*words: object) -> None:
     os.write(1, f"{os.getpid()} {' '.join(map(str, words))}\n".encode())
 
 
-def sleep_for_ever():
+def sleep_for_ever() -> None:
     while True:
         time.sleep(1000)
 
 
-def fork_sleeper(word):
+def fork_sleeper(word: str) -> None:
     if os.fork() == 0:
         say(word)
         sleep_for_ever()
 
 
-def main(ways):
+def end_gracefully(*_: object) -> None:
+    say("signal", "TERM")
+    os._exit(0)
+
+
+def main(ways: list[str]) -> None:
     signal.signal(signal.SIGUSR1, lambda *_: say("signal", "USR1"))
     if "graceful" in ways:
-        signal.signal(signal.SIGTERM, lambda *_: (say("signal", "TERM"), os._exit(0)))
+        signal.signal(signal.SIGTERM, end_gracefully)
     if "worker" in ways:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         fork_sleeper("worker")
