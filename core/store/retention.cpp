@@ -113,6 +113,7 @@ std::vector<Shelf> Housekeeper::survey(Places& places, const Location& location,
     by_series[series == one.name ? "" : series].push_back(std::move(one));
   }
   std::vector<Shelf> shelves;
+  shelves.reserve(by_series.size());
   for (auto& [name, snapshots] : by_series)
     shelves.push_back(shelf_of({all.repository(), name}, std::move(snapshots)));
   for (const std::string& name : all.repository()->folders()) {

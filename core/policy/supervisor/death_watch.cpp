@@ -74,6 +74,7 @@ void DeathWatch::look_before_save() {
 
 std::vector<int> DeathWatch::descriptors() const {
   std::vector<int> descriptors;
+  descriptors.reserve(watched_.size());
   for (const auto& [pid, process] : watched_) descriptors.push_back(process.handle.get());
   return descriptors;
 }

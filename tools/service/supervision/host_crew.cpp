@@ -53,12 +53,8 @@ class Errand final : public supervisor::Task {
   }
 
  private:
-  [[noreturn]] void make_request(pid_t supervisor, WorkersExit exit) const noexcept {
-    // What is sent to the supervisor's group is for the supervisor to decide on.
-    ::setpgid(0, 0);
-    ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-    if (::getppid() != supervisor) std::_Exit(1);
-    // run() takes a cancellation that has come by then.
+  // In place of the supervisor's. run() takes a cancellation that has come by then.
+  void take_own_signals() const {
     sigset_t blocked;
     sigemptyset(&blocked);
     if (request_.is<InWorker>()) {
@@ -68,7 +64,15 @@ class Errand final : public supervisor::Task {
     }
     ignore_signals({SIGPIPE, SIGTTOU, SIGXFSZ});
     ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
+  }
+
+  [[noreturn]] void make_request(pid_t supervisor, WorkersExit exit) const noexcept {
+    // What is sent to the supervisor's group is for the supervisor to decide on.
+    ::setpgid(0, 0);
+    ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (::getppid() != supervisor) std::_Exit(1);
     log::if_fails(log::note, [&] {
+      take_own_signals();
       const auto report = [this](const Result& result) { report_(request_.verb, result); };
       const Result result = run(request_, report, exit);
       if (::getppid() != supervisor) report(result);
