@@ -1,6 +1,8 @@
 """vLLM's OpenAI server, on a Llama of 8 B parameters with dummy weights and an 8 GiB KV cache.
 
 This process starts the server, and answers as checked_job.py says by asking it for a completion.
+Dummy weights repeat, which flatters a snapshot. With the argument `distinct` it loads random ones,
+which it first writes to the temporary directory, once. They take 15 GiB.
 """
 
 import json
@@ -13,10 +15,11 @@ import time
 import urllib.request
 import uuid
 from pathlib import Path
+from typing import Any
 
 from checked_job import Fingerprint, serve
 
-MODEL = {
+MODEL: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "dtype": "bfloat16",
@@ -40,26 +43,79 @@ SETTINGS = {
 }
 
 
-def start_server() -> Fingerprint:
+def write_weights(folder: Path) -> None:
+    """Gaussian, so that they compress as a trained model's do."""
+    import torch
+    from safetensors.torch import save_file
+
+    hidden, inner, words = (MODEL[f"{name}_size"] for name in ("hidden", "intermediate", "vocab"))
+    shared = hidden * MODEL["num_key_value_heads"] // MODEL["num_attention_heads"]
+    layer: dict[str, tuple[int, ...]] = {
+        **{f"self_attn.{name}_proj": (hidden, hidden) for name in "qo"},
+        **{f"self_attn.{name}_proj": (shared, hidden) for name in "kv"},
+        **{f"mlp.{name}_proj": (inner, hidden) for name in ("gate", "up")},
+        "mlp.down_proj": (hidden, inner),
+        **{f"{name}_layernorm": (hidden,) for name in ("input", "post_attention")},
+    }
+    files = [
+        {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
+        for number in range(MODEL["num_hidden_layers"])
+    ]
+    table = (words, hidden)
+    files.append({"model.embed_tokens": table, "lm_head": table, "model.norm": (hidden,)})
+    for number, shapes in enumerate(files):
+        file = folder / f"model-{number:03}.safetensors"
+        if file.exists():
+            continue
+        tensors = {
+            f"{name}.weight": torch.randn(shape, device="cuda") * 0.02 + (len(shape) == 1)
+            for name, shape in shapes.items()
+        }
+        save_file({name: one.bfloat16().cpu() for name, one in tensors.items()}, folder / "draft")
+        (folder / "draft").rename(file)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return int(unused.getsockname()[1])
+
+
+def server_command(port: int, is_distinct: bool, kv_bytes: int = 8 << 30) -> list[str]:
     # The same path each time, which vLLM's compile cache goes by.
     model = Path(tempfile.gettempdir(), f"ckpt-bench-llama-{os.getuid()}")
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(MODEL))
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    if is_distinct:
+        # In a process of its own, so that this one has no context.
+        subprocess.run([sys.executable, __file__, "weights", model], check=True)
     options = {
         "model": model,
         "host": "127.0.0.1",
         "port": port,
-        "load-format": "dummy",
-        "kv-cache-memory-bytes": 8 << 30,
+        "load-format": "safetensors" if is_distinct else "dummy",
+        "kv-cache-memory-bytes": kv_bytes,
         "gpu-memory-utilization": 0.2,
         "attention-backend": "FLASH_ATTN",
     }
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--skip-tokenizer-init"]
-    command += [f"--{name}={value}" for name, value in options.items()]
-    server = subprocess.Popen(command, env=os.environ | SETTINGS)
+    command = ["env", *(f"{name}={value}" for name, value in SETTINGS.items()), sys.executable]
+    command += ["-m", "vllm.entrypoints.openai.api_server", "--skip-tokenizer-init"]
+    return command + [f"--{name}={value}" for name, value in options.items()]
+
+
+def post(port: int, path: str, body: object = None) -> Any:
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}{path}",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
+    )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(request, timeout=120) as reply:
+        return json.loads(reply.read() or "null")
+
+
+def start_server() -> Fingerprint:
+    port = free_port()
+    server = subprocess.Popen(server_command(port, sys.argv[1:] == ["distinct"]))
 
     def fingerprint() -> dict[str, object]:
         question = {
@@ -72,13 +128,7 @@ def start_server() -> Fingerprint:
             "return_tokens_as_token_ids": True,
             "cache_salt": uuid.uuid4().hex,  # so that it computes the prompt each time
         }
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/v1/completions",
-            json.dumps(question).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with direct.open(request, timeout=120) as reply:
-            choice = json.load(reply)["choices"][0]
+        choice = post(port, "/v1/completions", question)["choices"][0]
         return {"tokens": choice["token_ids"], "logprobs": choice["logprobs"]}
 
     while server.poll() is None:
@@ -92,4 +142,7 @@ def start_server() -> Fingerprint:
 
 
 if __name__ == "__main__":
-    serve(start_server)
+    if sys.argv[1:2] == ["weights"]:
+        write_weights(Path(sys.argv[2]))
+    else:
+        serve(start_server)

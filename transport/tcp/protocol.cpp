@@ -5,9 +5,9 @@
 namespace ckpt {
 
 static auto names(Verb /*verb*/) {
-  return std::array{"examine", "begin", "known",     "reuse", "put",       "put-index", "commit",
-                    "discard", "open",  "get-index", "get",   "check",     "prepare",   "decide",
-                    "forget",  "list",  "remove",    "sweep", "read-note", "swap-note"};
+  return std::array{"examine", "begin", "known",     "reuse", "put",   "put-index", "commit",
+                    "discard", "open",  "get-index", "get",   "check", "prepare",   "decide",
+                    "forget",  "list",  "remove",    "sweep", "fill",  "read-note", "swap-note"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 
@@ -54,6 +54,7 @@ void fields(Reply& reply, Visit visit) {
   visit("in_memory", Optional(reply.in_memory));
   visit("location", Optional(reply.location));
   visit("decision", Optional(reply.decision));
+  visit("filled", Optional(reply.filled));
   visit("error_id", Optional(reply.error_id));
   visit("version", Optional(reply.version));
   visit("swapped", Optional(reply.is_swapped));

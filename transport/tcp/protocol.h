@@ -58,6 +58,7 @@ enum class Verb {
   kList,
   kRemove,
   kSweep,
+  kFill,
   kReadNote,
   kSwapNote
 };
@@ -92,6 +93,7 @@ struct Reply {
   bool in_memory = false;
   RecordLocation location;
   Decision decision;
+  bool filled = false;
   ErrorId error_id = ErrorId::kOther;
   std::string version;  ///< Of a note; empty if there is none.
   bool is_swapped = false;

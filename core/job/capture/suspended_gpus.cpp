@@ -11,7 +11,7 @@ SuspendedGpus::SuspendedGpus(const Context& context, Survey& survey, Journal& jo
 void SuspendedGpus::arm(const CheckpointPlan& plan) {
   const std::unique_ptr<GpuEngine> engine = context_.engines.adopt({survey_.cuda});
   context_.report.engine = engine->name();
-  streams_ = engine->driver().empty_streams();
+  streams_ = image_streams_of(engine->job());
   if (engine->device() != nullptr) engine->device()->add_streams(streams_);
   const std::vector<ExternalStream> external = engine->external_streams();
   if (external.empty()) return;

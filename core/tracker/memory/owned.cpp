@@ -1,5 +1,6 @@
 #include "core/tracker/memory/owned.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include "core/tracker/hooks/gate.h"
@@ -113,8 +114,21 @@ ImportedMemory::~ImportedMemory() {
 }
 
 Failure ImportedMemory::open(int fd, std::uint64_t bytes, int gpu) {
-  bytes_ = bytes;
   CKPT_TRY(driver().import_handle(&handle_, fd, kPosixDescriptor));
+  return map(bytes, gpu);
+}
+
+Failure ImportedMemory::create(int* fd, std::uint64_t bytes, int gpu) {
+  const Properties properties{.handle_types = kPosixDescriptor, .gpu = gpu};
+  CKPT_TRY(driver().create(&handle_, bytes, &properties, 0));
+  CKPT_TRY(map(bytes, gpu));
+  CKPT_TRY(driver().export_handle(fd, handle_, kPosixDescriptor, 0));
+  ::fcntl(*fd, F_SETFD, FD_CLOEXEC);
+  return {};
+}
+
+Failure ImportedMemory::map(std::uint64_t bytes, int gpu) {
+  bytes_ = bytes;
   CKPT_TRY(driver().reserve(&address_, bytes, gpu::kChunkBytes, 0, 0));
   CKPT_TRY(driver().map(address_, bytes, 0, handle_, 0));
   is_mapped_ = true;

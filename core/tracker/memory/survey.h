@@ -19,7 +19,8 @@ struct Survey {
   /// Hashes again. At a difference, sets `wrong` and fails with kWrongBytes.
   Failure compare(Gpus& gpus, std::uint32_t& wrong) const;
 
-  /// Gives each allocation new memory, with its zeros in place. `done` counts them.
+  /// Gives each allocation that lacks it new memory, and clears the chunks that are zeros. `done`
+  /// counts the allocations.
   Failure recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const;
   /// The same for one.
   Failure recreate(std::size_t allocation, Allocations& all, Gpus& gpus, Queues& queues) const;
