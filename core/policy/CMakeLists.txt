@@ -1,1 +1,2 @@
 add_subdirectory(arbiter)
+add_subdirectory(supervisor)

@@ -131,6 +131,21 @@ def fsdp():
     train(fully_shard(model))
 
 
+def trainer_arguments(directory, **more):
+    import transformers
+
+    return transformers.TrainingArguments(
+        directory,
+        max_steps=10**6,
+        gradient_accumulation_steps=ACCUMULATED,
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        report_to="none",
+        **more,
+    )
+
+
 def trainer():
     import transformers
 
@@ -147,16 +162,37 @@ def trainer():
             log.end_step()
 
     log = Log(Model())
-    arguments = transformers.TrainingArguments(
-        f"trainer-{os.getpid()}",
-        max_steps=10**6,
-        gradient_accumulation_steps=ACCUMULATED,
-        save_strategy="no",
-        logging_strategy="no",
-        disable_tqdm=True,
-        report_to="none",
-    )
+    arguments = trainer_arguments(f"trainer-{os.getpid()}")
     transformers.Trainer(log.model, arguments, train_dataset=Data(), callbacks=[Callback()]).train()
+
+
+def to_the_end():
+    """With DataLoader workers and short epochs. Writes out/losses, until "enough" exists."""
+    import transformers
+
+    Path("out").mkdir(exist_ok=True)
+    losses = Path("out/losses").open("w", buffering=1)  # noqa: SIM115
+    steps = itertools.count(1)
+    data = torch.utils.data.Subset(Data(), range(320))
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = make_model()
+
+        def forward(self, inputs):
+            loss, step = loss_of(self.layers, inputs), next(steps)
+            print(step, loss.item().hex(), file=losses)
+            say("step", step)
+            time.sleep(REST_SECONDS)
+            return {"loss": loss}
+
+    class Callback(transformers.TrainerCallback):
+        def on_step_end(self, _arguments, _state, control, **_):
+            control.should_training_stop = Path("enough").exists()
+
+    arguments = trainer_arguments("out/trainer", dataloader_num_workers=2)
+    transformers.Trainer(Model(), arguments, train_dataset=data, callbacks=[Callback()]).train()
 
 
 def lightning():

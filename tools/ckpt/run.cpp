@@ -15,6 +15,7 @@
 #include "tools/ckpt/job_environment.h"
 #include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
+#include "tools/ckpt/series_options.h"
 #include "tools/ckpt/share_terms.h"
 
 namespace ckpt {
@@ -25,6 +26,7 @@ struct RunOptions {
   bool tracks = false;
   bool shares = false;
   ShareTerms terms;
+  std::optional<Supervision> supervision;
   std::span<char*> command;
 };
 
@@ -38,10 +40,9 @@ void add_share_options(CLI::App& app, RunOptions& options) {
        {add(app, "--priority", terms.priority,
             "A higher one takes the GPU at once from a lower one (default: 0)"),
         add(app, "--idle", terms.idle, "Also park after this long without GPU work"),
-        add(app, "--host-mem", terms.host_memory,
-            "RAM for parked state (default: half of what can be spared)", cli::size_syntax()),
         add(app, "--spill", terms.spill,
-            "Where parked state goes beyond that (default: a private directory in /var/tmp)")}) {
+            "Where parked state goes beyond --host-mem (default: a private directory in "
+            "/var/tmp)")}) {
     option->needs(share);
   }
 }
@@ -51,7 +52,8 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
   CLI::App app(
       "Run a command so that it can be saved, and saved faster.\n"
       "Turns io_uring off, which torch.distributed, uvloop and others on libuv would use.\n"
-      "COMMAND follows the options and --, and takes this process's place and PID.",
+      "COMMAND follows the options and --, and takes this process's place and PID.\n"
+      "With --to, ckpt stays as its parent instead, and keeps it alive.",
       "ckpt run");
   app.footer("Example:\n  ckpt run --track -- torchrun --nproc-per-node 8 train.py");
   app.prefix_command();
@@ -61,6 +63,14 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
            "that share it. Turns off NCCL's InfiniBand, NVLS and MNNVL, unless their variables "
            "are set");
   add_share_options(app, options);
+  SupervisionOptions supervision(app);
+  // Both kinds of options have it.
+  CLI::Option* host_memory = app.get_option("--host-mem");
+  host_memory->remove_needs(app.get_option("--to"));
+  host_memory->group(app.get_option("--share")->get_group())
+      ->description(
+          "With --share, RAM for parked state (default: half of what can be spared). With --to, "
+          "also as for save");
   const auto misuse = [](const std::string& problem) {
     return Error(Outcome::kUsage, problem, "See `ckpt run --help`.");
   };
@@ -79,6 +89,10 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
   if (options.command.empty()) throw misuse("run takes a command");
   if (options.terms.idle == Duration(0)) throw misuse("--idle needs a duration above 0");
   options.tracks = options.tracks || options.shares;
+  options.supervision = supervision.finish();
+  options.terms.host_memory = supervision.settings().host_memory;
+  if (options.terms.host_memory && !options.shares && !options.supervision)
+    throw misuse("--host-mem requires --share or --to");
   return options;
 }
 
@@ -106,32 +120,49 @@ void deny_io_uring() {
   log::note(os_error("turn io_uring off with seccomp", errno).what());
 }
 
-}  // namespace
+using Variables = std::map<std::string, std::string>;
 
-void run_job(std::span<char*> words) {
-  const std::optional<RunOptions> options = parse_run(words);
-  if (!options) return;
-  words = options->command;
-  const bool tracks = options->tracks;
-  if (tracks)
-    ::setenv("LD_PRELOAD", preloads_with(setting("LD_PRELOAD"), tracker_library()).c_str(), 1);
-  if (options->shares) {
-    for (const auto& [name, value] : prepare_to_share(options->terms))
-      ::setenv(name.c_str(), value.c_str(), 1);
-  }
-  Launch launch{{words.begin(), words.end()}};
+// Those that the job has beside ours, or in their place.
+Variables variables_for(const RunOptions& options) {
+  Launch launch{{options.command.begin(), options.command.end()}};
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string name(*variable, std::strcspn(*variable, "="));
     launch.variables.emplace(name, setting(name.c_str()));
   }
-  for (const auto& [name, value] : job_defaults(launch, tracks))
-    ::setenv(name.c_str(), value.c_str(), 0);
+  Variables variables = job_defaults(launch, options.tracks);
+  std::erase_if(variables, [&](const auto& one) { return launch.variables.contains(one.first); });
+  if (options.tracks)
+    variables["LD_PRELOAD"] = preloads_with(setting("LD_PRELOAD"), tracker_library());
+  if (options.shares) variables.merge(prepare_to_share(options.terms));
+  return variables;
+}
+
+[[noreturn]] void become(std::span<char*> command, const Variables& variables) {
+  for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
   deny_io_uring();
-  ::execvp(words[0], words.data());
+  ::execvp(command[0], command.data());
   const int error_number = errno;
-  log::error(os_error(fmt::format("run {}", words[0]), error_number).what(),
+  log::error(os_error(fmt::format("run {}", command[0]), error_number).what(),
              "Check the command and PATH.");
   std::_Exit(error_number == ENOENT ? 127 : 126);  // as a shell would
+}
+
+service::Command command_for_supervisor(const RunOptions& options) {
+  service::Command command{{options.command.begin(), options.command.end()}};
+  Variables variables = variables_for(options);
+  if (options.shares)
+    command.meanwhile = [keeper = std::make_shared<ArbiterKeeper>(variables)] { keeper->look(); };
+  command.execute = [words = options.command, variables] { become(words, variables); };
+  return command;
+}
+
+}  // namespace
+
+int run_job(std::span<char*> words) {
+  const std::optional<RunOptions> options = parse_run(words);
+  if (!options) return 0;
+  if (!options->supervision) become(options->command, variables_for(*options));
+  return keep_alive(*options->supervision, [&] { return command_for_supervisor(*options); });
 }
 
 }  // namespace ckpt

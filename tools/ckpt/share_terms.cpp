@@ -28,6 +28,10 @@ void require_spill_directory(const Path& directory) {
   }
 }
 
+parking::Meeting meeting_of(const std::map<std::string, std::string>& variables) {
+  return {::geteuid(), [&](const char* name) { return variables.at(name).c_str(); }};
+}
+
 // The answer shows that the arbiter was not just then ending for lack of jobs.
 bool is_expected(const parking::Meeting& meeting) {
   const UniqueFd arbiter(meeting.connect());
@@ -74,8 +78,7 @@ std::map<std::string, std::string> prepare_to_share(const ShareTerms& terms) {
     const std::string path = setting(name);
     variables[name] = path.empty() ? "" : std::filesystem::absolute(path).string();
   }
-  const parking::Meeting meeting(::geteuid(),
-                                 [&](const char* name) { return variables.at(name).c_str(); });
+  const parking::Meeting meeting = meeting_of(variables);
   if (terms.spill) require_spill_directory(*terms.spill);
   const bool needs_directory = !terms.spill || !UniqueFd(meeting.connect_to_host());
   if (needs_directory && !parking::make_own_directory(meeting.directory.data())) {
@@ -85,6 +88,23 @@ std::map<std::string, std::string> prepare_to_share(const ShareTerms& terms) {
   }
   require_arbiter(meeting);
   return variables;
+}
+
+ArbiterKeeper::ArbiterKeeper(std::map<std::string, std::string>& variables)
+    : meeting_(meeting_of(variables)), arbiter_(meeting_.connect()) {
+  variables[parking::variable::kProgram] = "";
+}
+
+void ArbiterKeeper::look() {
+  // An arbiter tells a silent client nothing but its own end.
+  if (arbiter_ && !wait_readable(arbiter_.get(), Duration(0))) return;
+  const Clock::time_point now = Clock::now();
+  if (arbiter_ && ::access(meeting_.host_socket.data(), F_OK) == 0)
+    next_start_ = now + parking::kHostArbiterPatience;
+  arbiter_ = UniqueFd(meeting_.connect());
+  if (arbiter_ || now < next_start_) return;
+  next_start_ = now + parking::kArbiterStartInterval;
+  meeting_.start_arbiter();
 }
 
 }  // namespace ckpt

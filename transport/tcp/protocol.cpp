@@ -7,7 +7,7 @@ namespace ckpt {
 static auto names(Verb /*verb*/) {
   return std::array{"examine", "begin", "known",     "reuse", "put",   "put-index", "commit",
                     "discard", "open",  "get-index", "get",   "check", "prepare",   "decide",
-                    "forget",  "list",  "remove",    "sweep", "fill"};
+                    "forget",  "list",  "remove",    "sweep", "fill",  "read-note", "swap-note"};
 }
 static auto names(Decision::State /*state*/) { return std::array{"unknown", "running", "aborted"}; }
 
@@ -41,6 +41,7 @@ void fields(Request& request, Visit visit) {
   visit("arrival", Optional(request.arrival));
   visit("snapshot", Optional(request.snapshot));
   visit("with_record", Optional(request.with_record));
+  visit("version", Optional(request.version));
 }
 
 template <typename Visit>
@@ -55,6 +56,8 @@ void fields(Reply& reply, Visit visit) {
   visit("decision", Optional(reply.decision));
   visit("filled", Optional(reply.filled));
   visit("error_id", Optional(reply.error_id));
+  visit("version", Optional(reply.version));
+  visit("swapped", Optional(reply.is_swapped));
 }
 
 template <typename Visit>

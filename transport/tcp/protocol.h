@@ -58,7 +58,9 @@ enum class Verb {
   kList,
   kRemove,
   kSweep,
-  kFill
+  kFill,
+  kReadNote,
+  kSwapNote
 };
 std::string_view to_string(Verb verb);
 
@@ -79,6 +81,7 @@ struct Request {
   std::uint64_t arriving_gpu_bytes = 0;
   std::string snapshot;  ///< The ID in its manifest.
   bool with_record = false;
+  std::string version;  ///< Of a note.
 };
 
 struct Reply {
@@ -92,6 +95,8 @@ struct Reply {
   Decision decision;
   bool filled = false;
   ErrorId error_id = ErrorId::kOther;
+  std::string version;  ///< Of a note; empty if there is none.
+  bool is_swapped = false;
 };
 
 std::string to_head(const Request& request);

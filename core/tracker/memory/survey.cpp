@@ -109,7 +109,8 @@ Failure Survey::recreate(std::size_t allocation, Allocations& all, Gpus& gpus,
     if (!is_zero(at)) continue;
     const std::uint32_t first = at;
     while (at + 1 < end && is_zero(at + 1)) ++at;
-    CKPT_TRY(queues.clear(gpu, address_of(first), std::uint64_t{at + 1 - first} * gpu::kChunkBytes));
+    CKPT_TRY(
+        queues.clear(gpu, address_of(first), std::uint64_t{at + 1 - first} * gpu::kChunkBytes));
     has_zeros = true;
   }
   return has_zeros ? queues.wait() : Failure();

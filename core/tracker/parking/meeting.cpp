@@ -92,6 +92,7 @@ int Meeting::connect() const {
 }
 
 void Meeting::start_arbiter() const {
+  if (program[0] == '\0') return;
   constexpr std::size_t kStackBytes = std::size_t{256} << 10U;
   std::vector<char> stack(kStackBytes);
   sigset_t all;

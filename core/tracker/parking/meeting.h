@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <climits>
 
 #include "core/tracker/parking/protocol.h"
@@ -10,6 +11,9 @@ inline constexpr const char* kDefaultHostSocket = "/run/ckpt-arbiter/socket";
 inline constexpr const char* kSocketName = "arbiter";
 /// What ps shows for a user's own.
 inline constexpr const char* kArbiterName = "ckpt-arbiter";
+/// The host's arbiter leaves its socket behind if it is killed, and gets this long to come back.
+inline constexpr std::chrono::seconds kHostArbiterPatience(3);
+inline constexpr std::chrono::milliseconds kArbiterStartInterval(500);
 
 /// Where a user's jobs find their arbiter: the host's if root runs one, and otherwise their own, in
 /// a directory that only they can enter. The tracker and ckpt both use it, so it needs only libc.
@@ -27,7 +31,7 @@ struct Meeting {
   int connect_to_host() const;
   int connect() const;
   /// Starts the user's own arbiter, as an orphan and with no SIGCHLD, and does not wait for it to
-  /// listen. It ends at once if there is one already.
+  /// listen. It ends at once if there is one already. Does nothing without a `program`.
   void start_arbiter() const;
 
   uid_t user;

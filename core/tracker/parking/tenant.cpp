@@ -161,10 +161,11 @@ void Tenant::keep_in_touch() {
     report();
     return reporter_.connect(Reporter::kArbiter, std::move(socket));
   }
-  // The host's arbiter leaves its socket behind if it is killed, and gets a moment to come back.
   const bool awaits_host = ::access(meeting.host_socket.data(), F_OK) == 0;
-  if (now() < next_arbiter_start_ || (awaits_host && now() < arbiter_seen_ + 3s)) return;
-  next_arbiter_start_ = now() + 500ms;
+  if (now() < next_arbiter_start_ ||
+      (awaits_host && now() < arbiter_seen_ + parking::kHostArbiterPatience))
+    return;
+  next_arbiter_start_ = now() + parking::kArbiterStartInterval;
   meeting.start_arbiter();
 }
 

@@ -307,8 +307,8 @@ Failure Commands::take_back(const Exchange& exchange) {
   return {};
 }
 
-// An allocation gets its memory only when a chunk of it comes, and ckpt frees each block afterwards.
-// So the card never has much more than one copy of the job's memory.
+// An allocation gets its memory only when a chunk of it comes, and ckpt frees each block
+// afterwards. So the card never has much more than one copy of the job's memory.
 Failure Commands::take_chunks(const Exchange& exchange) {
   const auto targets = std::span(exchange.request.targets).first(exchange.request.count);
   std::optional<std::uint32_t> gpu;
