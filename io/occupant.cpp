@@ -16,8 +16,8 @@ namespace {
 std::string manifest_text(const Path& file) {
   const UniqueFd fd = try_open(file, O_RDONLY | O_NONBLOCK);
   if (!fd || !S_ISREG(stat_of(file).st_mode)) return "";
-  const std::string text =
-      read_up_to(fd.get(), std::min(file_size(fd.get(), file), kManifestBytesMax), file);
+  std::string text(std::min(file_size(fd.get(), file), kManifestBytesMax), '\0');
+  text.resize(read_at(fd.get(), 0, std::as_writable_bytes(std::span(text)), file));
   return text.substr(0, 40).find("\"ckpt\"") == std::string::npos ? "" : text;
 }
 

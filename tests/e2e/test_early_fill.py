@@ -341,7 +341,8 @@ def test_a_death_at_the_target_frees_the_blocks_and_spares_the_job(rig, victim):
             if victim == "restorer":
                 wait_until(held.exists, "the target's restore")
             for pid in filter(is_ckpt, descendants(server.process.pid)[1:]):
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
             wait_until(lambda: 1 not in rig.gpus_in_use(), "the blocks to be freed")
         finally:
             go.touch()
@@ -376,7 +377,9 @@ def test_a_job_that_parks_is_filled_for_only_while_its_room_is_its_own(rig, kind
 
 
 def is_ckpt(pid):
-    return Path(f"/proc/{pid}/comm").read_text() == "ckpt\n"
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text() == "ckpt\n"
+    return False
 
 
 def test_what_changes_after_the_fill_comes_the_usual_way(rig):

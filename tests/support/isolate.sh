@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs COMMAND as if on a host of its own: with its own PIDs, mounts, IPC, /run and /dev/shm, and
-# no network but loopback. Whatever it leaves running ends with it. Cgroups and other files are shared.
+# Runs COMMAND as if on a host of its own: with its own PIDs, mounts, IPC, terminals, /run and
+# /dev/shm, and no network but loopback. Whatever it leaves running ends with it. Cgroups and other
+# files are shared.
 set -euo pipefail
 : "${1:?usage: isolate.sh COMMAND [ARGUMENT...]}"
 
@@ -10,6 +11,7 @@ fi
 
 mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs tmpfs /dev/shm
+mount -t devpts -o newinstance,ptmxmode=0666,gid=5,mode=620 devpts /dev/pts
 ip link set lo up
 # Gloo listens at the address of the host's name, which may be one that this network lacks.
 hostname localhost
