@@ -148,7 +148,8 @@ std::optional<Summary> read_summary(const Path& directory) {
     const std::vector<std::string> names = list_directory(directory);
     const bool has_data =
         std::ranges::any_of(names, [](const std::string& name) { return is_data_file_name(name); });
-    if (error.id() == ErrorId::kNoPrivileges || (has_data && error.id() != ErrorId::kNoSnapshot))
+    if (error.id() == ErrorId::kNoPrivileges || error.id() == ErrorId::kIoError ||
+        (has_data && error.id() != ErrorId::kNoSnapshot))
       throw;
     return std::nullopt;
   }

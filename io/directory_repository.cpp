@@ -50,10 +50,13 @@ class DirectoryRepository final : public Repository {
   }
 
   std::vector<Listing> list(const std::string& prefix) override {
-    if (::access(directory_.c_str(), R_OK) != 0 && errno != ENOENT)
-      throw os_error("list " + directory_.string(), errno).as(Outcome::kRefused);
+    std::error_code failure;
+    const std::vector<std::string> names = list_directory(directory_, failure);
+    // A series that cannot be read must not pass for an empty one.
+    if (failure && failure.value() != ENOENT && failure.value() != ENOTDIR)
+      throw os_error("list " + directory_.string(), failure.value()).as(Outcome::kRefused);
     std::vector<Listing> listed;
-    for (const std::string& name : list_directory(directory_)) {
+    for (const std::string& name : names) {
       if (!name.starts_with(prefix) || !may_be_snapshot(name)) continue;
       try {
         if (auto summary = read_summary(directory_ / name))

@@ -84,13 +84,13 @@ SnapshotCache::SnapshotCache(LocalStorage& storage, Pipeline& pipeline, Path dir
 Snapshot SnapshotCache::open(Repository& source, const std::string& name, Trust trust) {
   filling_.reset();
   opened_copy_.clear();
-  const std::optional<Summary> summary = source.look_up(name);
+  const std::optional<Summary> summary = is_usable() ? source.look_up(name) : std::nullopt;
   if (!summary) return source.open(name, trust);
   const std::string address = source.address_of(name);
   const std::string entry = entry_for(address, *summary);
-  if (std::optional<Snapshot> copy = open_copy(entry)) return std::move(*copy);
+  if (std::optional<Snapshot> copy = open_copy(address, entry)) return std::move(*copy);
   std::optional<LockFile> turn = await_turn(entry);
-  if (std::optional<Snapshot> copy = open_copy(entry)) return std::move(*copy);
+  if (std::optional<Snapshot> copy = open_copy(address, entry)) return std::move(*copy);
 
   Snapshot snapshot = source.open(name, trust);
   // It may have been replaced just now.
@@ -103,11 +103,30 @@ Snapshot SnapshotCache::open(Repository& source, const std::string& name, Trust 
   return snapshot;
 }
 
-std::optional<Snapshot> SnapshotCache::open_copy(const std::string& entry) {
+// Whoever can rename a copy can pass it off as another.
+bool SnapshotCache::is_usable() const {
+  bool is_ours = false;
+  log::if_fails(note_trouble, [&] {
+    make_private_directory(directory_);
+    const struct stat status = stat_of(directory_);
+    is_ours =
+        S_ISDIR(status.st_mode) && status.st_uid == ::geteuid() && (status.st_mode & 022U) == 0;
+    if (!is_ours)
+      note_trouble(directory_.string() + " is not a directory that only we can write to");
+  });
+  return is_ours;
+}
+
+std::optional<Snapshot> SnapshotCache::open_copy(const std::string& address,
+                                                 const std::string& entry) {
   if (::utimensat(AT_FDCWD, (directory_ / entry).c_str(), nullptr, AT_SYMLINK_NOFOLLOW) != 0)
     return std::nullopt;
   try {
     Snapshot copy = copies_->open(entry, Trust::kMustBeOurs);
+    // Its size is that of its own packs, which may differ from the original's.
+    if (entry_for(address, summary_of(copy.manifest))
+            .compare(0, kEntryDigits, entry, 0, kEntryDigits) != 0)
+      throw damage(entry, "it is a copy of another snapshot");
     log::detail(fmt::format("reading the copy in {}", (directory_ / entry).string()));
     opened_copy_ = entry;
     return copy;
@@ -121,11 +140,6 @@ std::optional<Snapshot> SnapshotCache::open_copy(const std::string& entry) {
 std::optional<LockFile> SnapshotCache::await_turn(const std::string& entry) {
   std::optional<LockFile> turn;
   try {
-    make_private_directory(directory_);
-    const struct stat status = stat_of(directory_);
-    // Whoever can rename a copy can pass it off as another.
-    if (status.st_uid != ::geteuid() || (status.st_mode & 022U) != 0)
-      throw Error(Outcome::kRefused, "another user can write to " + directory_.string(), "");
     poll_until(
         [&] {
           auto lock = LockFile::try_acquire(directory_ / (entry + std::string(kFillingSuffix)));

@@ -30,7 +30,8 @@ class SnapshotCache {
     std::shared_ptr<Recording> recording;
   };
 
-  std::optional<Snapshot> open_copy(const std::string& entry);
+  bool is_usable() const;
+  std::optional<Snapshot> open_copy(const std::string& address, const std::string& entry);
   std::optional<LockFile> await_turn(const std::string& entry);
   bool make_room(const std::string& entry, std::uint64_t bytes);
   void drop(const std::string& entry);

@@ -206,8 +206,12 @@ void sync_directory(const Path& path) {
 }
 
 std::vector<std::string> list_directory(const Path& path) {
+  std::error_code ignored;
+  return list_directory(path, ignored);
+}
+
+std::vector<std::string> list_directory(const Path& path, std::error_code& error) {
   std::vector<std::string> names;
-  std::error_code error;
   for (std::filesystem::directory_iterator it(path, error), end; !error && it != end;
        it.increment(error)) {
     names.push_back(it->path().filename());

@@ -93,6 +93,8 @@ void sync_directory(const Path& path);
 
 /// The names in a directory, sorted; none if it cannot be read.
 std::vector<std::string> list_directory(const Path& path);
+/// The same, and says why some may be missing.
+std::vector<std::string> list_directory(const Path& path, std::error_code& error);
 /// Creates an owner-only directory if there is none. Missing parents get the usual mode.
 void make_private_directory(const Path& path);
 /// The same for it and each missing parent, so that a crash keeps them.

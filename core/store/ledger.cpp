@@ -36,8 +36,12 @@ StoredRecord Ledger::read() const {
   const SeriesRecord& record = stored.record;
   // Our change would vouch for all that it says.
   if (stored.doubt) stored.record = {record.revision, record.lease, record.writer};
-  if (writer_.has_begun && !record.writer.empty() && record.writer != writer_.id) {
-    throw Error(Outcome::kRefused,
+  const bool is_anothers =
+      !record.writer.empty() && record.writer != writer_.id && !is_ours(record);
+  if (is_anothers &&
+      (writer_.has_begun || (writer_.predecessor && record.writer != *writer_.predecessor))) {
+    const bool is_same_job = writer_.job && record.job && record.job->text() == writer_.job->text();
+    throw Error(is_same_job ? Outcome::kUndone : Outcome::kRefused,
                 fmt::format("another command has taken over the series {}{}", series_.address(),
                             record.job ? ", on " + record.job->host_name() : ""),
                 "This one had been silent for longer than its lease. Leave the series to the "
@@ -61,6 +65,11 @@ Error Ledger::held_by(const Lease& lease) const {
 bool Ledger::write(StoredRecord& stored, const Change& change) const {
   SeriesRecord& record = stored.record;
   ++record.revision;
+  // Its first save may have failed to note that.
+  if (writer_.has_begun && !record.writer.empty() && record.writer != writer_.id) {
+    record.writer = writer_.id;
+    record.is_finished = false;
+  }
   if (change) change(record);
   if (record.writer == writer_.id) {
     if (writer_.job) record.job = writer_.job;
@@ -101,9 +110,13 @@ SeriesRecord Ledger::take(const Change& change) const {
 }
 
 void Ledger::renew() const {
-  for (StoredRecord stored = read(); is_ours(stored.record) && !write(stored, nullptr);
-       stored = read())
-    cancellation_.throw_if_requested();
+  for (;; cancellation_.throw_if_requested()) {
+    StoredRecord stored = read();
+    std::optional<Lease>& lease = stored.record.lease;
+    if (stored.record.writer == writer_.id && (!lease || lease->process.is_known_dead()))
+      lease = Lease{writer_.id, writer_.process, writer_.term};
+    if (!is_ours(stored.record) || write(stored, nullptr)) return;
+  }
 }
 
 void Ledger::confirm() const {

@@ -22,6 +22,8 @@ struct Writer {
   /// It never overrides a lease.
   bool overrides = false;
   bool has_begun = false;  ///< The record names it as the writer, unless another has come since.
+  /// Whom the record named when this writer chose how the job is to go on.
+  std::optional<std::string> predecessor;
 
   // What each of its changes also notes:
   std::optional<Claim> job;
@@ -37,9 +39,14 @@ struct StoredRecord {
 
 StoredRecord read_record(const Collection& series);
 
+/// For an error with kLeaseLost: the new writer saves the same processes as the ousted one.
+inline bool is_same_job_taken_over(const Error& error) {
+  return error.outcome() == Outcome::kUndone;
+}
+
 /// A writer's access to the record of its series. Every change is a compare-and-swap, so any number
-/// of processes on any hosts may make them at once. Each method throws kLeaseLost if the writer has
-/// begun, and another has since.
+/// of processes on any hosts may make them at once. Each method throws kLeaseLost if another
+/// writer has begun since this one did, or since it saw its predecessor.
 class Ledger {
  public:
   using Change = std::function<void(SeriesRecord&)>;
@@ -51,7 +58,8 @@ class Ledger {
   /// Takes or renews the lease, and makes `change` with that. Waits until another holder shows
   /// whether it lives, for that one's term at most, and refuses with kInUse if it does.
   SeriesRecord take(const Change& change = nullptr) const;
-  /// Does nothing unless the writer has the lease.
+  /// Also takes the lease back from a rival that has given it up without beginning. Otherwise it
+  /// does nothing unless the writer has the lease.
   void renew() const;
   /// Throws unless the writer has the lease. Writes nothing.
   void confirm() const;

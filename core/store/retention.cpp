@@ -113,9 +113,16 @@ std::vector<Shelf> Housekeeper::survey(Places& places, const Location& location,
     by_series[series == one.name ? "" : series].push_back(std::move(one));
   }
   std::vector<Shelf> shelves;
-  shelves.reserve(by_series.size());
-  for (auto& [name, snapshots] : by_series)
-    shelves.push_back(shelf_of({all.repository(), name}, std::move(snapshots)));
+  for (auto& [name, snapshots] : by_series) {
+    const Collection collection(all.repository(), name);
+    // A single snapshot in a series' directory must not push the series out.
+    std::vector<Listing> members = collection.series_in(snapshots);
+    if (!members.empty() && members.size() < snapshots.size()) {
+      std::erase_if(snapshots, [&](const Listing& one) { return collection.number_of(one.name); });
+      shelves.push_back({collection, std::exchange(snapshots, std::move(members))});
+    }
+    shelves.push_back(shelf_of(collection, std::move(snapshots)));
+  }
   for (const std::string& name : all.repository()->folders()) {
     if (names.contains(name)) continue;
     const Collection folder = places.folder_in(location, name);

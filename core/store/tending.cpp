@@ -37,10 +37,10 @@ class Tender {
     refuse_unless_writable(next_in(series_));
     const SeriesRecord record = ledger_.take();
     refuse_if_running(record.job);
-    if (opening.is_fresh) return {};
+    if (opening.is_fresh) return {.writer = record.writer};
     // Only now is it sure that no more will come.
     const std::vector<std::uint64_t> numbers = series_.numbers_in(series_.list());
-    Prospects prospects{record.is_finished, record.candidates_among(numbers)};
+    Prospects prospects{record.is_finished, record.candidates_among(numbers), record.writer};
     if (!prospects.is_finished && prospects.candidates.empty()) return prospects;
     if (!is_of(opening.command, record, prospects.candidates)) {
       blockers_.add({0, fmt::format("the series {} is of another command", series_.address()),
@@ -60,6 +60,12 @@ class Tender {
   Prospects operator()(const Beginning& beginning) const {
     const std::vector<std::uint64_t> numbers = series_.numbers_in(series_.list());
     ledger_.take([&](SeriesRecord& record) {
+      // An earlier listing may have missed them.
+      if (!beginning.origin && !writer_.overrides && !record.candidates_among(numbers).empty()) {
+        throw Error(Outcome::kRefused,
+                    fmt::format("the series {} has snapshots after all", series_.address()),
+                    "Run the command again, and it continues the job.", ErrorId::kReplaced);
+      }
       if (!beginning.origin) record.start_anew(numbers.empty() ? 0 : numbers.back() + 1);
       record.writer = writer_.id;
       record.command = digest_of_command(beginning.command);

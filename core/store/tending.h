@@ -36,6 +36,7 @@ using Tending = std::variant<Renewal, Opening, Beginning, Closing>;
 struct Prospects {
   bool is_finished = false;
   std::vector<std::uint64_t> candidates;  ///< To continue from, the best first. With none, start.
+  std::string writer;                     ///< The last before this one.
 };
 
 /// See json_fields.h.
@@ -43,6 +44,7 @@ template <typename Visit>
 void fields(Prospects& prospects, Visit visit) {
   visit("finished", prospects.is_finished);
   visit("candidates", prospects.candidates);
+  visit("writer", prospects.writer);
 }
 
 /// `blockers` says which differences the user allows.

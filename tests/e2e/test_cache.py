@@ -96,6 +96,18 @@ def test_a_damaged_copy_is_fetched_anew_and_no_older_snapshot_is_taken(rig, cach
     rig.ckpt("verify", copy)
 
 
+def test_a_copy_cannot_stand_in_for_another(rig, cache):
+    server = rig.serve()
+    job = rig.job(gpu="8M", host="4M")
+    ids = [rig.save(job, to=server.url(name))["id"] for name in "ab"]
+    for name in "ab":
+        restored(rig, server.url(name), "--cache", cache)
+    one, other = cache.iterdir()
+    for source, target in ((one, cache / "x"), (other, one), (cache / "x", other)):
+        source.rename(target)
+    assert [restored(rig, server.url(name), "--cache", cache)["id"] for name in "ab"] == ids
+
+
 def test_the_copy_that_has_gone_unused_longest_makes_room(rig, cache):
     server = rig.serve()
     job = rig.job(gpu="8M", host="4M")

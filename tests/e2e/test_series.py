@@ -293,6 +293,16 @@ def test_each_series_in_a_folder_is_listed_pruned_and_deleted_by_its_numbers(rig
     assert listed(rig, place()) == [place("single")] and rig.ckpt("list", place())["series"] == []
 
 
+def test_prune_does_not_empty_a_series_for_a_neighbour_or_from_the_folder_above(rig):
+    job, series = rig.job(gpu=0), rig.path("all/run")
+    newest = Series(rig, job, str(series), "--keep", 9).await_more(2).end()[-1]
+    rig.save(job, to=series / "best")
+    rig.ckpt("prune", series, "--keep", 1)
+    assert listed(rig, series) == [str(series / "best"), newest]
+    rig.ckpt("prune", series.parent, "--keep", 0)
+    assert newest in listed(rig, series)
+
+
 def test_clones_and_prunes_work_beside_a_running_series(rig, place):
     job = rig.job()
     # In a bucket, nothing holds a removed snapshot open for its reader.

@@ -300,6 +300,39 @@ def test_a_living_writer_keeps_its_lease_and_a_silent_one_loses_it(rig, place):
     assert before[-1] in numbers(rig, place("run")) and second.go_on()
 
 
+def test_a_job_that_exits_with_0_when_it_is_told_to_end_has_not_finished(rig):
+    options = ["--notice", "USR2", *OFTEN]
+    run = Run(rig, rig.path(), *options, ways=["graceful"]).go_on().await_saves()
+    run.process.terminate()
+    run.ends(0)
+    assert Run(rig, rig.path(), *options, ways=["graceful"]).go_on().origin()
+
+
+def test_a_silent_supervisor_spares_its_job_if_another_command_saves_that(rig):
+    run = Run(rig, rig.path(), "--lease", "1s").go_on()
+    wait_until(lambda: '"job":{' in rig.path("snap/.ckpt-series").read_text(), "the record")
+    reaper = int(Path(f"/proc/{run.pid_of()}/stat").read_text().split()[3])
+    run.process.send_signal(signal.SIGSTOP)
+    with rig.spawn("save", "--pid", reaper, "--to", rig.path(), "--every", "50ms") as saver:
+        rig.callback(saver.kill)
+        wait_until(lambda: rig.path("snap/snap-000002").exists(), "its saves", 90, 0.001)
+        run.process.send_signal(signal.SIGCONT)
+        run.until(lambda: "only waits for the job" in run.errors, "it to give way").go_on()
+        saver.terminate()
+    rig.path("exit").write_text("7")
+    run.ends(7)
+
+
+def test_a_writer_takes_back_a_lease_that_a_rival_has_given_up(rig):
+    run = Run(rig, rig.path(), "--lease", "1s").go_on()
+    wait_until(lambda: '"job":{' in rig.path("snap/.ckpt-series").read_text(), "the record")
+    run.process.send_signal(signal.SIGSTOP)
+    Run(rig, rig.path()).ends(OWN_FAILURE, "still runs")
+    assert states(rig, rig.path()) == ["stopped"]
+    run.process.send_signal(signal.SIGCONT)
+    run.until(lambda: states(rig, rig.path()) == ["running"], "its lease")
+
+
 def test_a_job_that_outlives_its_supervisor_is_not_started_twice(rig):
     run = Run(rig, rig.path()).go_on()
     orphan = rig.adopt(descendants(run.process.pid)[1], run.job.log)

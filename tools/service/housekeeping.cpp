@@ -98,9 +98,13 @@ void prune_snapshots(const Wiring& wiring, const Prune& verb) {
   if (!verb.retention.newest && !verb.retention.within)
     log::note("without --keep or --keep-within, every snapshot stays");
   std::optional<Error> failure;
+  const std::shared_ptr<Repository> named = shelves.at(0).collection.repository();
   for (Shelf& shelf : shelves) {
     const std::shared_ptr<Repository> repository = shelf.collection.repository();
-    Pruned pruned = housekeeper_for(wiring).prune(std::move(shelf), verb.retention);
+    // Only a command that names a series empties it.
+    Retention retention = verb.retention;
+    if (repository != named && retention.newest == 0U) retention.newest = 1;
+    Pruned pruned = housekeeper_for(wiring).prune(std::move(shelf), retention);
     add_by_address(wiring.result.snapshots, std::move(pruned.kept), *repository);
     add_by_address(wiring.result.removed, std::move(pruned.removed), *repository);
     if (!failure) failure = pruned.failure;

@@ -168,6 +168,7 @@ class Parent final : Supervisor {
   std::optional<Ending> launch() {
     const Done opened = tend(Opening{ward_.command(), plan_.is_fresh});
     if (auto ending = obstacle(opened)) return ending;
+    vigil_.note_predecessor(opened.prospects.writer);
     if (opened.prospects.is_finished) {
       log::event("the series' job has finished, and is not run again; --fresh starts it anew");
       return Ending{kWasFinished};
@@ -225,6 +226,7 @@ class Parent final : Supervisor {
     for (;;) {
       rounds.pass_interval();
       if (!vigil_.has_news()) rounds.save();
+      if (vigil_.ousting() && is_same_job_taken_over(*vigil_.ousting())) return stand_by();
       if (vigil_.ousting()) return give_way(*vigil_.ousting());
       if (!is_viable(job_) && !rounds.has_last()) break;
       if (vigil_.call() && !has_notice()) return quit();
@@ -246,11 +248,26 @@ class Parent final : Supervisor {
   }
 
   Ending job_ended(int status) {
-    closing_.is_finished = status == 0;
-    if (status != 0 && !ward_.was_told_to_end(status)) closing_.crashed_from = origin_;
-    log::event(status == 0 ? "the series ends: the job has finished"
-                           : fmt::format("the series ends: the job has exited with {}", status));
+    // One that is told to end may well exit with 0, and has neither finished nor crashed.
+    const bool is_own_end = !ward_.was_told_to_end(status);
+    closing_.is_finished = is_own_end && status == 0;
+    if (is_own_end && status != 0) closing_.crashed_from = origin_;
+    log::event(closing_.is_finished
+                   ? "the series ends: the job has finished"
+                   : fmt::format("the series ends: the job has exited with {}", status));
     return {kJobEnded, status};
+  }
+
+  // Another command saves this very job now, so there is no second copy.
+  Ending stand_by() {
+    log::event(fmt::format("{}, so this one only waits for the job", vigil_.ousting()->what()));
+    while (is_viable(job_)) {
+      vigil_.listen(kNoticeLagMax);
+      if (!vigil_.call()) continue;
+      vigil_.forget_call();
+      ward_.pass_notice();
+    }
+    return {kJobEnded, ward_.end()};
   }
 
   // Two copies would write to the same files, and only the other's work can be saved.

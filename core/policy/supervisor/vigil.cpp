@@ -81,9 +81,9 @@ Done Vigil::close(const Closing& closing) {
   if (renewal_) renewal_->cancel();
   job_.reset();
   deaths_.reset();
-  Done done = await(*crew_.tend(writer_, closing));
+  // A renewal that came after the closing would take the lease back.
   while (renewal_) pump(Clock::time_point::max());
-  return done;
+  return await(*crew_.tend(writer_, closing));
 }
 
 void Vigil::pump(Clock::time_point end) {

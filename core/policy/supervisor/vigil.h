@@ -14,6 +14,7 @@ class Vigil {
       : crew_(crew), bell_(bell), writer_(std::move(writer)) {}
 
   const Writer& writer() const { return writer_; }
+  void note_predecessor(const std::string& writer) { writer_.predecessor = writer; }
   /// The series' record names this writer by now.
   void note_beginning() { writer_.has_begun = true; }
   /// From now on. `newest` is the snapshot that the job has come from.

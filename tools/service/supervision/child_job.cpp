@@ -123,7 +123,8 @@ void ChildJob::send(int signal, bool to_group) {
 
 bool ChildJob::was_told_to_end(int status) const {
   // A program that catches one of these often exits with a status of its own.
-  return sent_.contains(status - 128) || sent_.contains(SIGINT) || sent_.contains(SIGTERM);
+  return sent_.contains(status - 128) || sent_.contains(SIGINT) || sent_.contains(SIGTERM) ||
+         sent_.contains(SIGQUIT);
 }
 
 // SIGTSTP would not do: the kernel drops it for a group that has no shell in its session.
