@@ -68,6 +68,7 @@ class Tender {
       }
       if (!beginning.origin) record.start_anew(numbers.empty() ? 0 : numbers.back() + 1);
       record.writer = writer_.id;
+      record.job.reset();  // or the last writer would take it that we save its copy
       record.command = digest_of_command(beginning.command);
       // The deaths that came after the job's snapshot have now not happened.
       std::erase_if(record.pinned, [&](std::uint64_t one) { return one >= beginning.origin; });
