@@ -77,7 +77,7 @@ def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generato
 def test_every_command_has_an_example_and_is_in_the_manual_with_all_its_options():
     pages = [(SOURCE / "tools/package/ckpt.1").read_text().replace("\\-", "-")]
     pages.append((SOURCE / "docs/commands.md").read_text())
-    assert len(commands()) == 17
+    assert len(commands()) == 18
     for command in commands():
         text = output_of(CKPT, command, "--help")
         assert text == output_of(CKPT, "help", command)

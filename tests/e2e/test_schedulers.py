@@ -5,6 +5,7 @@ Each of those runs in namespaces of its own.
 
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -157,6 +158,10 @@ def test_a_batch_job_outlasts_preemption_and_its_time_limit(rig):
 
     def run_again(notices):
         wait_until(lambda: log.read_text().count("has its last snapshot") == notices, "it", 120)
+
+        # slurmd drops a job that comes again within the second in which it has ended.
+        wait_until(lambda: "=PENDING" in host.run("scontrol", "show", "job=1"), "it", 120, 0.2)
+        time.sleep(3)
 
         # Slurm would have it wait for two minutes.
         def hurry():

@@ -213,7 +213,7 @@ def test_a_series_goes_by_its_numbers_among_other_snapshots_too(rig):
     names = [rig.path("store") / name for name in ("snap-000002", "best", "snap-000001")]
     for name in names:
         rig.save(job, to=name)
-    assert listed(rig, rig.path("store")) == list(map(str, reversed(names)))
+    assert listed(rig, rig.path("store")) == list(map(str, sorted(names)))
     flip(next(names[0].glob("*.index")), 100)
     other = rig.start(["sleep", "1000"], ready=0)
     assert Series(rig, other, rig.path("store")).process.wait(30) == 3

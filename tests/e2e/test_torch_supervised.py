@@ -13,15 +13,23 @@ from pathlib import Path
 import pytest
 
 from harness import descendants, script, wait_until
-from rig import CKPT, SOURCE, Rig, need
+from rig import BUILD, CKPT, SOURCE, Rig, need
 from supervision import PREEMPTED, Run
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
 TRAINER = script("training_jobs", "to_the_end")
 TRANSFORMERS = SOURCE / ".deps/transformers"
-NEW_NODE = """
-hostname "$0" && for empty in /tmp /dev/shm; do mount -t tmpfs tmpfs $empty || exit; done
+# The source and the build may be in /tmp themselves.
+NEW_NODE = f"""
+set -e
+hostname "$0"
+exec 8<'{SOURCE}' 9<'{BUILD}'
+for empty in /tmp /dev/shm; do mount -t tmpfs tmpfs $empty; done
+keep() {{ [ -d "$2" ] || {{ mkdir -p "$2"; mount -c --rbind /proc/self/fd/$1 "$2"; }}; }}
+keep 8 '{SOURCE}'
+keep 9 '{BUILD}'
+exec 8<&- 9<&-
 "$@"; exit"""
 
 
