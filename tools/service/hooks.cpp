@@ -23,12 +23,13 @@ int run_hook(const std::string& script, const char* phase, const std::string& co
       {fmt::format("CKPT_PHASE={}", phase), "CKPT_COMMAND=" + command,
        "CKPT_PID=" + (pid ? std::to_string(*pid) : ""), "CKPT_PEER=" + peer,
        "CKPT_NETNS=" + (pid && peer.empty() ? proc_path(*pid, "ns/net").string() : "")});
+  // A hook that follows an interruption has a job to put back in service. One that comes once the
+  // hook has started must count.
+  const Cancellation cancellation = interrupts().token().renewed();
   Subprocess hook({.command = {"/bin/sh", "-c", script},
                    .environment = environment,
                    .descriptors = {{1, STDERR_FILENO}, {2, STDERR_FILENO}},
                    .own_session = true});
-  // A hook that follows an interruption has a job to put back in service.
-  const Cancellation cancellation = interrupts().token().renewed();
   WaitNotice notice(fmt::format("the --{} command", phase));
   for (;;) {
     if (const std::optional<int> status = hook.wait(kPollInterval)) return *status;
