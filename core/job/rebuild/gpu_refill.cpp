@@ -16,6 +16,8 @@ namespace {
 
 // A seized thread may own a lock, such as malloc's, that the driver's thread needs.
 constexpr std::chrono::seconds kSeizedStallLimit(10);
+// Once all is checked they may run, but that cannot be undone should the driver then fail.
+constexpr std::chrono::seconds kCheckedStallLimit(1);
 
 std::list<Tracee> seize_all_but_the_driver(const std::vector<ProcessId>& processes,
                                            const std::vector<CudaProcess>& cuda,
@@ -88,7 +90,8 @@ void refill_gpus(const Context& context, GpuEngine& engine, const Journal& journ
                   "the driver cannot restore the job while its threads are stopped",
                   "Migrate it again.", ErrorId::kDriverFailed);
     }
-    if (stays_stopped || seized.empty() || !(is_stuck || engine.has_checked_all())) return;
+    const bool is_due = engine.has_checked_all() && progress.stalled_for() > kCheckedStallLimit;
+    if (stays_stopped || seized.empty() || !(is_stuck || is_due)) return;
     if (!engine.has_checked_all()) options.check_all();
     let_run();
   };
