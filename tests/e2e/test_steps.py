@@ -101,11 +101,11 @@ def test_a_section_that_waits_for_the_next_step_does_not_fail_a_save(rig):
 def test_what_a_callback_discards_is_left_out(rig, tracked):
     job = start(rig, "step_jobs", "scratch", prefix=TRACK * tracked)
     # What `auto` compresses depends on the host's load.
-    whole = rig.save(job, "--compress", "never")["stored_bytes"]
+    whole = rig.save(job, "--compress", "always")["stored_bytes"]
     rig.ckpt("suspend", "--pid", job.pid)
     rig.ckpt("resume", "--pid", job.pid)
     rig.path("discard").touch()
-    assert rig.stop(job, "--force", "--compress", "never")["stored_bytes"] < whole - (28 << 20)
+    assert rig.stop(job, "--force", "--compress", "always")["stored_bytes"] < whole - (28 << 20)
     job = rig.adopt(rig.restore()["pid"], job.log)
     rig.save(job, "--force")
     assert [row[2] for row in job.lines("callback")] == ["True"] * 4
