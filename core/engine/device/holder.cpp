@@ -12,6 +12,7 @@
 #include "core/base/error.h"
 #include "core/base/wait.h"
 #include "core/os/shelter.h"
+#include "core/os/unix_socket.h"
 #include "core/tracker/message.h"
 
 namespace ckpt {
@@ -35,11 +36,7 @@ bool has_nothing(int queue) {
 }  // namespace
 
 Holder::Holder(ProcessId job) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    throw os_error("create a socket", errno);
-  queue_ = UniqueFd(ends[0]);
-  inlet_ = UniqueFd(ends[1]);
+  std::tie(queue_, inlet_) = make_socket_pair(SOCK_SEQPACKET);
   // Without the right to do so, there is still room for some hundred batches.
   ::setsockopt(inlet_.get(), SOL_SOCKET, SO_SNDBUFFORCE, &kQueueBytes, sizeof kQueueBytes);
   process_.emplace(Subprocess::Options{

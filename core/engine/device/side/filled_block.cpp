@@ -2,6 +2,7 @@
 
 #include "core/base/error.h"
 #include "core/base/ranges.h"
+#include "core/os/unix_socket.h"
 #include "core/tracker/message.h"
 
 namespace ckpt {
@@ -23,11 +24,7 @@ std::vector<GpuUse> room_of(const FilledBlocks& blocks) {
 }
 
 BlockQueue::BlockQueue() {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    throw os_error("create a socket", errno);
-  outlet = UniqueFd(ends[0]);
-  inlet = UniqueFd(ends[1]);
+  std::tie(outlet, inlet) = make_socket_pair(SOCK_SEQPACKET);
   ::setsockopt(inlet.get(), SOL_SOCKET, SO_SNDBUFFORCE, &kBlockQueueBytes, sizeof kBlockQueueBytes);
 }
 
