@@ -104,6 +104,7 @@ class Factory final : public EngineFactory {
     if (!tracker) return residue;
     const tracker::Status status = tracker->status();
     residue.is_gated = status.is_paused != 0;
+    residue.tracked_bytes = status.tracked_bytes();
     residue.lacks_preemption = status.preemption == tracker::PreemptionState::kLost;
     if (status.unrepairable_contexts > 0) residue.obstacle = unrepairable_preemption(pid);
     residue.kept_bytes += std::min(status.ram_bytes, kStreamBytesMax);

@@ -23,6 +23,7 @@ struct EngineResidue {
   bool has_reserve = false;  ///< The tracker has set aside the GPU memory that a restore needs.
   bool lacks_preemption = false;    ///< The driver has restored it, and unlock() would mend that.
   std::optional<Blocker> obstacle;  ///< What its tracker knows that a restore would do to it.
+  std::uint64_t tracked_bytes = 0;
 };
 
 /// Decides which movers an engine is composed of. Use it from one thread.

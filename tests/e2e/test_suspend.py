@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import number_in, wait_until
-from rig import biggest_pack, flip
+from harness import number_in, script, wait_until
+from rig import TRACK, biggest_pack, flip
+from tenants import request
 
 pytestmark = pytest.mark.simulated
 
@@ -142,6 +143,18 @@ def test_a_lost_journal_costs_only_the_directorys_name(rig):
     rig.ckpt("resume", "--pid", job.pid, code=4).says("--from")
     rig.ckpt("resume", "--pid", job.pid, "--from", rig.path())
     rig.assert_unharmed(job)
+
+
+def test_zeros_of_a_tracked_job_need_no_ram_to_be_suspended(rig):
+    """JAX reserves three quarters of a GPU, which can be more than the host has."""
+    limited = rig.limit_memory(1 << 30)
+    blank = rig.start([*limited, *TRACK, *script("tenant_job", "driver", 8)])
+    assert request(blank, "grow", 1024) == "ok"
+    rig.leave_headroom(700 << 20)
+    digest = request(blank, "digest")
+    rig.ckpt("suspend", "--pid", blank.pid)
+    rig.ckpt("resume", "--pid", blank.pid)
+    assert request(blank, "digest") == digest
 
 
 def test_a_job_with_less_ram_than_gpu_memory_streams_but_cannot_go_to_ram(rig):

@@ -37,11 +37,11 @@ class Driver:
     def enter(self) -> None:
         assert self.cuda.cuCtxSetCurrent(self.context) == 0
 
-    def free_bytes(self) -> int:
+    def free_and_total(self) -> tuple[int, int]:
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         assert self.cuda.cuEventQuery(self.event) == 0
         assert self.cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
-        return free.value
+        return free.value, total.value
 
     def allocate(self, size: int) -> Any:
         address = ctypes.c_uint64()
@@ -104,7 +104,7 @@ class Tenant:
 
     def __init__(self, gpu: Driver, size: int) -> None:
         self._gpu, self._lock = gpu, threading.Lock()
-        self._size = max(BLOCK, size // 256 // BLOCK * BLOCK)
+        self._size = max(BLOCK, size // 32 // BLOCK * BLOCK)
         self._blocks = [gpu.allocate(self._size) for _ in range(size // self._size)]
         self._spare: list[Any] = []
         self._steps = 0
@@ -130,7 +130,10 @@ class Tenant:
             return self._digest().hex()
 
     def free(self) -> int:
-        return self._gpu.free_bytes()
+        return self._gpu.free_and_total()[0]
+
+    def total(self) -> int:
+        return self._gpu.free_and_total()[1]
 
     def steps(self) -> int:
         return self._steps

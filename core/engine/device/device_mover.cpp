@@ -244,6 +244,13 @@ void DeviceMover::pause(Duration timeout, const std::function<bool(Duration)>& f
   }
 }
 
+std::uint64_t DeviceMover::count_blank_bytes() {
+  std::atomic<std::uint64_t> bytes = 0;
+  for_each_tracked(heed_cancellation_,
+                   [&](TrackedProcess& one) { bytes += one.count_blank_bytes(); });
+  return bytes;
+}
+
 std::vector<pid_t> DeviceMover::detach(const Tick& tick) {
   std::vector<pid_t> sharing;
   for (const TrackedProcess* one : tracked()) {

@@ -63,6 +63,8 @@ class DeviceMover {
   /// again with more patience. A `timeout` of 0 is no limit.
   void pause(Duration timeout, const std::function<bool(Duration)>& finish_gpu_work,
              const std::function<void()>& let_run);
+  /// While paused: the zeros and repeats among the tracked memory, which evict() need not move.
+  std::uint64_t count_blank_bytes();
   /// Has the processes unmap what they have borrowed from each other, so that each allocation is
   /// its lender's alone. Returns those that share memory.
   std::vector<pid_t> detach(const Tick& tick);

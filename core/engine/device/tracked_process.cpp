@@ -142,6 +142,12 @@ bool TrackedProcess::pause(Duration patience) {
   return link_.call(request, {}, tracker::kTimedOut).reply.code == 0;
 }
 
+std::uint64_t TrackedProcess::count_blank_bytes() {
+  const ChunkTable table = link_.call_for_table(Command::kSurvey);
+  const auto is_blank = [&](std::uint32_t chunk) { return !table.is_original(chunk); };
+  return static_cast<std::uint64_t>(std::ranges::count_if(table.all(), is_blank)) * kChunkBytesMax;
+}
+
 void TrackedProcess::detach() {
   const Traced step(trace_, Stage::kGpu, "let go of shared memory");
   link_.call({Command::kDetach});

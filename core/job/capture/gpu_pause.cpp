@@ -38,7 +38,11 @@ void GpuPause::lock() {
   if (!sharing.partners.empty() && engine_->device() == nullptr)
     blockers.add(needs_device_engine(*sharing.partners.begin()));
   check_restore_margin(survey_, blockers);
-  if (!is_streaming_) check_room_in_ram(context_, survey_, "Raise the memory limit.", blockers);
+  if (!is_streaming_) {
+    DeviceMover* const device = engine_->device();
+    check_room_in_ram(context_, survey_, kSuspendToDisk, blockers,
+                      [device] { return device != nullptr ? device->count_blank_bytes() : 0; });
+  }
   blockers.throw_if_any();
   context_.journals.write(journal_);
 }

@@ -47,16 +47,20 @@ void check_restore_margin(const Survey& survey, Blockers& blockers) {
 }
 
 void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
-                       Blockers& blockers) {
+                       Blockers& blockers, const std::function<std::uint64_t()>& blank_bytes) {
+  std::uint64_t needed = survey.gpu_bytes();
+  bool may_need_less = static_cast<bool>(blank_bytes);
   // The processes usually share one cgroup, so each must have room for all.
   for (const CudaProcess& process : survey.cuda) {
     const std::uint64_t room =
         spare_memory(process.id.pid) + context.engines.residue_in(process.id.pid).kept_bytes;
-    if (room >= survey.gpu_bytes()) continue;
+    if (room < needed && std::exchange(may_need_less, false))
+      needed = minus_or_zero(needed, blank_bytes());
+    if (room >= needed) continue;
     blockers.add({process.id.pid,
                   fmt::format("the GPU's state needs {} of RAM, and the host or the cgroup of "
                               "process {} can spare {}",
-                              format_size(survey.gpu_bytes()), process.id.pid, format_size(room)),
+                              format_size(needed), process.id.pid, format_size(room)),
                   remedy, ErrorId::kNoMemory});
   }
 }

@@ -17,10 +17,13 @@ std::pair<JobLock, Survey> lock_running_job(const Context& context, pid_t pid, b
 void check_restore_margin(const Survey& survey, Blockers& blockers);
 
 inline constexpr const char* kUseStreamEngine = "Use the stream engine, or raise the memory limit.";
+inline constexpr const char* kSuspendToDisk =
+    "Raise the memory limit, or suspend to disk with --to DIR.";
 
-/// Adds a blocker for each process that may not take as much RAM as it holds GPU memory.
+/// Adds a blocker for each process that may not take as much RAM as the job holds GPU memory, less
+/// `blank_bytes`. That is asked only if RAM is short.
 void check_room_in_ram(const Context& context, const Survey& survey, const std::string& remedy,
-                       Blockers& blockers);
+                       Blockers& blockers, const std::function<std::uint64_t()>& blank_bytes = {});
 
 /// Adds a blocker if a kill of ckpt's cgroup would spare the job, but take processes that it needs.
 void check_shelter(pid_t job, Blockers& blockers);

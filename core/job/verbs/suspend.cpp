@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/base/ranges.h"
 #include "core/job/capture/gpu_pause.h"
 #include "core/job/capture/route.h"
 #include "core/job/journal/rollback.h"
@@ -26,8 +27,12 @@ DestinationFacts check_suspend(const Context& context, Survey& survey,
     facts = check_destination(context, context.places.resolve(*options.directory),
                               {false, survey.gpu_bytes(), survey.resources.files}, blockers);
   } else {
-    check_room_in_ram(context, survey, "Suspend to disk with --to DIR, or raise the memory limit.",
-                      blockers);
+    // Only the pause can tell how much of the tracked memory is blank.
+    check_room_in_ram(context, survey, kSuspendToDisk, blockers, [&] {
+      return sum_of(survey.cuda, [&](const CudaProcess& process) {
+        return context.engines.residue_in(process.id.pid).tracked_bytes;
+      });
+    });
   }
   blockers.throw_if_any();
   return facts;
