@@ -69,17 +69,22 @@ bool try_to_lock(const Context& context, pid_t pid, std::optional<JobLock>& lock
 
 }  // namespace
 
-std::pair<JobLock, Journal> lock_paused_job(const Context& context, pid_t pid, bool takes_risk) {
+JobLock lock_paused_job(const Context& context, pid_t pid) {
   require_privileges(context, false);
   // The worker or the guardian of a command that was just killed may still be rolling back.
   std::optional<JobLock> lock;
   poll_until([&] { return !JobLock::is_held(pid) && try_to_lock(context, pid, lock); },
              fmt::format("another ckpt command to finish with process {}", pid),
              context.cancellation());
+  context.report.pid = pid;
+  return std::move(lock.value());
+}
+
+Journal journal_of_paused_job(const Context& context, pid_t pid, bool takes_risk) {
   std::optional<Journal> journal = context.journals.find(pid);
-  context.report.pid = journal ? journal->top_process() : pid;
-  return {std::move(lock.value()),
-          journal ? std::move(*journal) : reconstruct_journal(context, pid, takes_risk)};
+  if (!journal) return reconstruct_journal(context, pid, takes_risk);
+  context.report.pid = journal->top_process();
+  return std::move(*journal);
 }
 
 }  // namespace ckpt

@@ -176,6 +176,24 @@ std::vector<ProcessId> parked_among(const std::vector<ProcessId>& processes) {
   return parked;
 }
 
+std::optional<std::vector<ProcessId>> merely_parked(const Context& context, pid_t pid) {
+  if (context.journals.find(pid)) return std::nullopt;
+  std::vector<ProcessId> parked;
+  for (const ProcessId& id : survey_tree(pid).processes) {
+    if (!context.gpus.library_of(id.pid)) continue;
+    context.gpus.load();
+    refuse_if_unreachable(id);
+    const EngineResidue residue = context.engines.residue_in(id.pid);
+    // The driver would not answer while its thread waits for external state.
+    if (residue.is_external || residue.lacks_preemption) return std::nullopt;
+    const auto state = await_answer(context.gpus.state(id.pid), context.cancellation());
+    if (!state) continue;
+    if (state != GpuState::kRunning || parked_among({id}).empty()) return std::nullopt;
+    parked.push_back(id);
+  }
+  return parked.empty() ? std::nullopt : std::optional(parked);
+}
+
 void wake(const Context& context, const std::vector<ProcessId>& parked) {
   if (parked.empty()) return;
   const Tenants tenants = call_tenants(context, parked);

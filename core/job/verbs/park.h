@@ -15,6 +15,8 @@ std::optional<parking::Condition> condition_of(pid_t pid);
 
 /// Those of `processes` that are parked, and that no command has paused besides.
 std::vector<ProcessId> parked_among(const std::vector<ProcessId>& processes);
+/// The job's CUDA processes, if a wake is all that each of them needs.
+std::optional<std::vector<ProcessId>> merely_parked(const Context& context, pid_t pid);
 /// Wakes them. If a GPU has no room, it refuses and they stay parked.
 void wake(const Context& context, const std::vector<ProcessId>& parked);
 /// Lets those that park() has parked wake once there is room, and does not wait for that.

@@ -55,7 +55,8 @@ void roll_back_with_spool(const Context& context, Journal& journal, const Recove
 }  // namespace
 
 void recover(const Context& context, const RecoverOptions& options) {
-  auto [lock, journal] = lock_paused_job(context, options.pid, options.force);
+  const JobLock lock = lock_paused_job(context, options.pid);
+  Journal journal = journal_of_paused_job(context, options.pid, options.force);
   switch (rule_of(journal.state).recovery) {
     case Recovery::kAwaitSource:
       return start_arrived_job(context, journal, options.force);

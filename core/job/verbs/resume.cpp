@@ -18,7 +18,11 @@ GpuMap plan_move(const Inventory& here, const Journal& journal, const GpuChoice&
 
 void resume(const Context& context, const ResumeOptions& options) {
   const pid_t pid = options.pid;
-  auto [lock, journal] = lock_paused_job(context, pid);
+  const JobLock lock = lock_paused_job(context, pid);
+  if (options.gpus.empty()) {
+    if (const auto parked = merely_parked(context, pid)) return wake(context, *parked);
+  }
+  Journal journal = journal_of_paused_job(context, pid);
   if (journal.state != JobState::kSuspended) {
     throw Error(
         {{pid, fmt::format("a ckpt command on process {} is unfinished", pid),
