@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "core/base/log.h"
+#include "core/base/ranges.h"
 #include "core/os/host.h"
 
 namespace ckpt {
@@ -56,6 +57,11 @@ bool barely_fits(const Snapshot& snapshot) {
 void start_reading_early(const Context& context, const Snapshot& snapshot) {
   // It costs one more copy of those bytes.
   if (context.pipeline.threads() < kThreadsForEarlyReads) return;
+  // The early fill of a GPU keeps the disk busy sooner, with direct reads, which are twice as fast.
+  const std::uint64_t fillable = sum_of(snapshot.chunks.extents, [&](const Extent& extent) {
+    return snapshot.manifest.streams[extent.stream].gpus.empty() ? 0 : extent.record.bytes;
+  });
+  if (fillable > kEarlyReadBytesMax) return;
   std::uint64_t room = std::min(kEarlyReadBytesMax, context.memory_budget() / 4);
   std::vector<RecordLocation> records;
   std::set<RecordLocation> seen;
