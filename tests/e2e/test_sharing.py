@@ -210,6 +210,15 @@ def test_a_job_that_has_taken_all_that_it_may_still_wakes_beside_a_later_one(rig
 
 
 @pytest.mark.simulated
+def test_a_server_that_plans_by_the_size_of_the_gpu_can_go_beyond_its_plan(rig):
+    """vLLM plans for 92%, and takes 3% more at its first long prompt."""
+    server = Card(rig, room=1920).start(8)
+    total = int(request(server, "total")) // MIB
+    for percent in (92, 3):
+        assert request(server, "grow", total * percent // 100) == "ok"
+
+
+@pytest.mark.simulated
 def test_a_job_that_cannot_wake_says_why(rig, card):
     job = card.start(128, "--idle", "200ms")
     wait_until(lambda: card.parked(job) >= 128, "the job to be parked")
@@ -358,7 +367,7 @@ def mebibytes_of_gpu():
 def test_three_servers_and_a_trainer_answer_as_they_do_alone(rig, card, seed):
     """The arbiter is killed now and then, and so is a fifth job."""
     choose = random.Random(seed)
-    size = mebibytes_of_gpu() * 3 // 10 if REAL_GPU else 112
+    size = mebibytes_of_gpu() * 7 // 20 if REAL_GPU else 112
     kinds = ["torch", "jax", "driver"] if REAL_GPU else ["driver"] * 3
     rig.env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     order = [choose.randrange(3) for _ in range(500)]

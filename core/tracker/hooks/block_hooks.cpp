@@ -183,6 +183,8 @@ int memory_info(Call& call) {
       gpu < static_cast<int>(kGpusMax)) {
     *free_bytes = tracker().free_memory.on(gpu).value_or(*free_bytes) + tracker().shadow_bytes[gpu];
   }
+  auto* total_bytes = call.argument<std::size_t*>(1);
+  if (code == 0 && total_bytes != nullptr) *total_bytes = FreeMemory::share_of(*total_bytes);
   return code;
 }
 

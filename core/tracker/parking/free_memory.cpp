@@ -10,7 +10,7 @@
 namespace ckpt::tracker {
 namespace {
 
-// 5 GiB of an H100, which is room for several contexts, and less than servers leave by default.
+// 5 GiB of an H100, which is room for several contexts.
 constexpr std::uint64_t kHeadroomPart = 16;
 constexpr int kAnswerPatienceMs = 200;
 // For the neighbours to hold still. With an earlier answer to go by, it need not be long.
@@ -34,6 +34,10 @@ std::uint64_t FreeMemory::own_bytes(int gpu) const {
   return tracker_.status.gpus[gpu].tracked_bytes + tracker_.allocations.parked_bytes(gpu);
 }
 
+std::uint64_t FreeMemory::share_of(std::uint64_t total_bytes) {
+  return share_settings().shares() ? total_bytes - total_bytes / kHeadroomPart : total_bytes;
+}
+
 std::uint64_t FreeMemory::allowance_on(int gpu) {
   int current = 0;
   std::size_t free_bytes = 0;
@@ -43,7 +47,7 @@ std::uint64_t FreeMemory::allowance_on(int gpu) {
     totals_[gpu] = total_bytes;
   }
   const std::uint64_t total = totals_[gpu];
-  return total == 0 ? UINT64_MAX : minus_or_zero(total - total / kHeadroomPart, own_bytes(gpu));
+  return total == 0 ? UINT64_MAX : minus_or_zero(share_of(total), own_bytes(gpu));
 }
 
 std::optional<std::uint64_t> FreeMemory::on(int gpu) {

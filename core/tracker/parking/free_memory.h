@@ -17,8 +17,11 @@ class FreeMemory {
 
   /// `gpu` is that of the thread's context. Nothing if the driver's answer is to stand.
   std::optional<std::uint64_t> on(int gpu);
-  /// How much more the process may track. The rest of the GPU is for the contexts of jobs that come
-  /// later, without which it could not wake while they live. Call it within the gate.
+  /// What the process may have of a GPU with `total_bytes`. The rest is for the contexts of jobs
+  /// that come later, without which it could not wake while they live. It is told that this is the
+  /// GPU's size, since servers plan to use a share of that, and go a little beyond their plan.
+  static std::uint64_t share_of(std::uint64_t total_bytes);
+  /// How much more of that it may track. Call it within the gate.
   std::uint64_t allowance_on(int gpu);
 
  private:
