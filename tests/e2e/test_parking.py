@@ -34,6 +34,7 @@ def parked_job(card):
 
 def test_a_parked_job_keeps_only_its_context_and_waits_for_resume(rig, card):
     job = card.tracked(SIZE)
+    kernels = 8 * MIB  # the first park loads them
     before = card.status(job)["processes"][0]["gpu_bytes"]
     digest = request(job, "digest")
     for cycle in range(2):
@@ -43,7 +44,7 @@ def test_a_parked_job_keeps_only_its_context_and_waits_for_resume(rig, card):
         assert status["state"] == process["state"] == "parked"
         assert process["parked_bytes"] >= SIZE * MIB
         assert process["parked_ram_bytes"] > 0 == process["spilled_bytes"]
-        assert process["gpu_bytes"] <= before - SIZE * MIB
+        assert process["gpu_bytes"] <= before + kernels - SIZE * MIB
         with concurrent.futures.ThreadPoolExecutor() as threads:
             answer = threads.submit(request, job, "digest")
             assert int(request(job, "free")) > 0

@@ -185,8 +185,7 @@ void Sharer::end_eviction(Clock::time_point now) {
 }
 
 void Sharer::review_idleness() {
-  grace_ =
-      waiting_since_ ? std::min(4 * grace_, slice()) : std::max(grace_ * 3 / 4, kShortestGrace);
+  grace_ = waiting_since_ ? std::min(4 * grace_, slice()) : std::max(grace_ / 4, kShortestGrace);
 }
 
 }  // namespace ckpt

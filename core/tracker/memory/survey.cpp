@@ -93,7 +93,7 @@ Failure Survey::recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>&
   for (std::size_t i = 0; i < members.size(); done = ++i) {
     CKPT_TRY(recreate(i, all, gpus, queues));
   }
-  return {};
+  return queues.wait();
 }
 
 Failure Survey::recreate(std::size_t allocation, Allocations& all, Gpus& gpus,
@@ -103,7 +103,6 @@ Failure Survey::recreate(std::size_t allocation, Allocations& all, Gpus& gpus,
   CKPT_TRY(driver().set_context(gpus[gpu].context));
   CKPT_TRY(all.recreate(*member.allocation));
   // The other chunks may have their bytes already.
-  bool has_zeros = false;
   const std::uint32_t end = allocations[allocation].first_chunk + allocations[allocation].chunks;
   for (std::uint32_t at = allocations[allocation].first_chunk; at < end; ++at) {
     if (!is_zero(at)) continue;
@@ -111,9 +110,8 @@ Failure Survey::recreate(std::size_t allocation, Allocations& all, Gpus& gpus,
     while (at + 1 < end && is_zero(at + 1)) ++at;
     CKPT_TRY(
         queues.clear(gpu, address_of(first), std::uint64_t{at + 1 - first} * gpu::kChunkBytes));
-    has_zeros = true;
   }
-  return has_zeros ? queues.wait() : Failure();
+  return {};
 }
 
 Failure Survey::compare(Gpus& gpus, std::uint32_t& wrong) const {

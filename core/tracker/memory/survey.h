@@ -22,7 +22,7 @@ struct Survey {
   /// Gives each allocation that lacks it new memory, and clears the chunks that are zeros. `done`
   /// counts the allocations.
   Failure recreate(Allocations& all, Gpus& gpus, std::atomic<std::size_t>& done) const;
-  /// The same for one.
+  /// The same for one. It leaves the clearing in `queues`.
   Failure recreate(std::size_t allocation, Allocations& all, Gpus& gpus, Queues& queues) const;
 
   auto chunks_of(std::size_t allocation) const {

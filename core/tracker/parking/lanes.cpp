@@ -21,10 +21,12 @@ class Lanes::Lane {
       : all_(all), crew_(crew), number_(number), queues_(all.gpus_) {}
 
   void start() { is_started_ = thread_.start<&Lane::run>(this, {}); }
+  void wait_until_queued() { thread_.join(); }
   Failure finish() {
     if (!is_started_) run();
     thread_.join();
-    return failure_;
+    const Failure unfinished = queues_.wait();
+    return failure_ ? failure_ : unfinished;
   }
 
  private:
@@ -38,10 +40,10 @@ class Lanes::Lane {
       if (first >= crew_.chunks.size()) return;
       const Batch rest = Batch(crew_.chunks).subspan(first);
       const Batch batch = rest.first(std::min(kBatchChunks, rest.size()));
-      failure_ = all_.direction_ == Direction::kOut ? send(batch) : fetch(batch);
+      const bool is_attended = rest.size() > all_.unattended_;
+      failure_ = all_.direction_ == Direction::kOut ? send(batch) : fetch(batch, is_attended);
       if (failure_) all_.has_failed_ = true;
     }
-    queues_.wait().ignore();
   }
 
   const Gpu& gpu() const { return all_.gpus_[crew_.gpu]; }
@@ -71,8 +73,8 @@ class Lanes::Lane {
                              kSlotBytes, call.count));
     CKPT_TRY(queues_.wait());
 
-    std::array<Shelves::Place, kBatchChunks> places;
-    std::array<std::byte*, kBatchChunks> to_write{};
+    std::array<Shelves::Place, gpu::kBatchChunksMax> places;
+    std::array<std::byte*, gpu::kBatchChunksMax> to_write{};
     for (std::size_t i = 0; i < batch.size(); ++i) {
       const auto bytes =
           load<std::uint32_t>(crew_.sizes.bytes().subspan(sizes + i * sizeof(std::uint32_t)));
@@ -101,7 +103,8 @@ class Lanes::Lane {
     return all_.admitted_ > allocation;
   }
 
-  Failure fetch(Batch batch) {
+  // The queue's order keeps the scratch safe without a wait, but not the disk's slots.
+  Failure fetch(Batch batch, bool must_wait) {
     gpu::CodeCall call{};
     for (const std::uint32_t chunk : batch) {
       if (all_.is_finishing_ && !is_admitted(chunk)) break;
@@ -111,6 +114,7 @@ class Lanes::Lane {
       if (from == nullptr) {
         CKPT_TRY(find_disk_slot(call.count, from));
         CKPT_TRY(all_.shelves_.read(*place, from));
+        must_wait = true;
       }
       CKPT_TRY(queues_.copy_in(crew_.gpu, scratch(call.count), from, place->bytes));
       if (!is_admitted(chunk)) break;
@@ -121,7 +125,7 @@ class Lanes::Lane {
     if (call.count > 0) {
       CKPT_TRY(queues_.decode(crew_.gpu, call));
     }
-    return queues_.wait();
+    return must_wait ? queues_.wait() : Failure();
   }
 
   Lanes& all_;
@@ -171,7 +175,8 @@ Failure Lanes::add_crew(std::uint32_t gpu, std::size_t chunks) {
   return {};
 }
 
-void Lanes::start(const std::vector<std::uint32_t>& chunks) {
+void Lanes::start(const std::vector<std::uint32_t>& chunks, std::size_t unattended) {
+  unattended_ = unattended;
   admitted_ = 0;
   is_finishing_ = has_failed_ = false;
   for (Crew& crew : crews_) {
@@ -181,6 +186,10 @@ void Lanes::start(const std::vector<std::uint32_t>& chunks) {
     crew.next = 0;
   }
   for (Lane* lane : lanes_) lane->start();
+}
+
+void Lanes::wait_until_queued() {
+  for (Lane* lane : lanes_) lane->wait_until_queued();
 }
 
 Failure Lanes::finish() {

@@ -26,9 +26,13 @@ class Lanes {
   Failure open(const Survey& survey, const std::vector<std::uint32_t>& chunks);
 
   /// Starts on some of those. On its way in, a chunk waits until admit() has let its allocation in.
-  void start(const std::vector<std::uint32_t>& chunks);
+  /// The last `unattended` of them are queued without a wait between them. That slows the link by a
+  /// tenth, but keeps it busy while another thread has the driver's locks.
+  void start(const std::vector<std::uint32_t>& chunks, std::size_t unattended = 0);
   /// The survey's first `allocations` have memory.
   void admit(std::size_t allocations) { admitted_ = allocations; }
+  /// Waits until the GPUs have been given all that work. Every chunk must have been let in.
+  void wait_until_queued();
   /// Waits for the chunks that have been let in, and passes over the others.
   Failure finish();
 
@@ -52,6 +56,7 @@ class Lanes {
   std::list<Crew> crews_;
   std::vector<Lane*> lanes_;
   const Survey* survey_ = nullptr;
+  std::size_t unattended_ = 0;
   std::atomic<std::size_t> admitted_ = 0;
   std::atomic<bool> is_finishing_ = false;
   std::atomic<bool> has_failed_ = false;

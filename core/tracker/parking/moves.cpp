@@ -3,7 +3,9 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
+#include <set>
 
 #include "core/tracker/tracker.h"
 
@@ -13,32 +15,37 @@ namespace {
 // A wave ends when it has this much to send, or to free. Each costs a millisecond or two.
 constexpr std::size_t kWaveNewChunks = 512;
 constexpr std::size_t kWaveChunks = 4096;
+// The link moves this many while the driver maps one allocation.
+constexpr std::size_t kChunksPerMapping = 12;
 
-std::set<Hash> parked_contents(Allocations& allocations) {
-  std::set<Hash> contents;
+std::vector<Hash> parked_contents(Allocations& allocations) {
+  std::vector<Hash> contents;
   for (const Allocations::Movable& one : allocations.parked()) {
     for (const gpu::Digest& digest : one.allocation->parked_chunks)
-      contents.insert({digest.low, digest.high});
+      contents.push_back({digest.low, digest.high});
   }
   return contents;
 }
 
-// The share of it that would cross the link, out and back together.
-double cost_of(const Survey& survey, const Shelves& shelves, std::uint32_t allocation) {
-  double crossings = 0;
-  for (const std::uint32_t chunk : survey.chunks_of(allocation)) {
-    if (!survey.is_zero(chunk)) crossings += shelves.find(survey.hash_of(chunk)) ? 1 : 2;
+// How often each chunk would cross the link, out and back together.
+enum Crossings : std::uint8_t { kNever, kOnlyBack, kBothWays };
+
+std::vector<Crossings> crossings_of(const Survey& survey, const Shelves& shelves) {
+  std::vector<Crossings> crossings(survey.chunks.size(), kNever);
+  for (std::uint32_t i = 0; i < crossings.size(); ++i) {
+    if (!survey.is_zero(i)) crossings[i] = shelves.find(survey.hash_of(i)) ? kOnlyBack : kBothWays;
   }
-  return crossings / survey.allocations[allocation].chunks;
+  return crossings;
+}
+
+bool has_data(const Allocations::Movable& one) {
+  return std::ranges::count(one.allocation->parked_chunks, 0U, &gpu::Digest::is_zero) > 0;
 }
 
 // Those of zeros come last, so that they are mapped while the link is busy with the others.
 Survey survey_of_parked(Allocations& allocations) {
   std::vector<Allocations::Movable> members = allocations.parked();
-  const auto has_data = [](const Allocations::Movable& one) {
-    return std::ranges::count(one.allocation->parked_chunks, 0U, &gpu::Digest::is_zero) > 0;
-  };
-  std::ranges::sort(members, {}, [&](const Allocations::Movable& one) {
+  std::ranges::sort(members, {}, [](const Allocations::Movable& one) {
     return std::pair(!has_data(one), one.address);
   });
   Survey survey;
@@ -47,12 +54,21 @@ Survey survey_of_parked(Allocations& allocations) {
   return survey;
 }
 
+bool is_free(std::uint64_t bytes) {
+  std::size_t free_bytes = 0;
+  std::size_t total_bytes = 0;
+  return driver().memory_info(&free_bytes, &total_bytes) || free_bytes >= bytes;
+}
+
 Failure give_memory(Tracker& tracker, const Survey& survey, std::size_t allocation, Queues& queues,
                     int socket) {
   for (pollfd order{socket, POLLIN, 0};;) {
     const Failure failure = survey.recreate(allocation, tracker.allocations, tracker.gpus, queues);
     if (failure.code != kOutOfMemory || order.fd < 0) return failure;
-    if (::poll(&order, 1, 1) != 0) order.fd = -1;
+    // A try that fails keeps the job that is leaving out of the driver for milliseconds.
+    do {
+      if (::poll(&order, 1, 1) != 0) order.fd = -1;
+    } while (order.fd >= 0 && !is_free(survey.members[allocation].allocation->bytes));
   }
 }
 
@@ -68,14 +84,19 @@ Failure Departure::plan(const parking::Order& order) {
   tracker_.gpus.enter_any();
   for (const Block& block : std::exchange(tracker_.doomed, {})) tracker_.blocks.free(block);
   CKPT_TRY(survey_.take(tracker_.allocations, tracker_.gpus));
-  std::set<Hash> contents = parked_contents(tracker_.allocations);
-  for (std::uint32_t i = 0; i < survey_.chunks.size(); ++i) contents.insert(survey_.hash_of(i));
-  shelves.keep_only(contents, order.ram_bytes);
+  std::vector<Hash> contents = parked_contents(tracker_.allocations);
+  for (std::uint32_t i = 0; i < survey_.chunks.size(); ++i) {
+    if (survey_.needs_transfer(i)) contents.push_back(survey_.hash_of(i));
+  }
+  shelves.keep_only(std::move(contents), order.ram_bytes);
 
+  const std::vector<Crossings> crossings = crossings_of(survey_, shelves);
   std::vector<std::pair<double, std::uint32_t>> by_cost;
   for (std::uint32_t i = 0; i < survey_.members.size(); ++i) {
-    if (!survey_.members[i].allocation->is_offered)
-      by_cost.emplace_back(cost_of(survey_, shelves, i), i);
+    if (survey_.members[i].allocation->is_offered) continue;
+    const AllocationInfo& info = survey_.allocations[i];
+    const auto own = std::span(crossings).subspan(info.first_chunk, info.chunks);
+    by_cost.emplace_back(std::accumulate(own.begin(), own.end(), 0.0) / info.chunks, i);
   }
   std::ranges::sort(by_cost);
   std::array<std::uint64_t, kGpusMax> freed{};
@@ -87,8 +108,7 @@ Failure Departure::plan(const parking::Order& order) {
     freed[gpu] += survey_.members[allocation].allocation->bytes;
     Leaver& leaver = leavers_.emplace_back(Leaver{allocation});
     for (const std::uint32_t chunk : survey_.chunks_of(allocation)) {
-      const Hash hash = survey_.hash_of(chunk);
-      if (survey_.is_zero(chunk) || shelves.find(hash) || !sent.insert(hash).second) continue;
+      if (crossings[chunk] != kBothWays || !sent.insert(survey_.hash_of(chunk)).second) continue;
       leaver.new_chunks.push_back(chunk);
       all_new.push_back(chunk);
     }
@@ -140,21 +160,28 @@ Failure wake_parked(Tracker& tracker, int socket) {
   Lanes lanes(tracker.gpus, tracker.shelves, Lanes::Direction::kIn);
   CKPT_TRY(lanes.open(survey, chunks));
 
-  lanes.start(chunks);
+  const auto blank = std::ranges::count_if(survey.members, std::not_fn(has_data));
+  lanes.start(chunks, static_cast<std::size_t>(blank) * kChunksPerMapping);
   Queues queues(tracker.gpus);
-  Survey arrived;
+  Survey fetched;
   Failure shortage;
-  for (std::uint32_t i = 0; i < survey.members.size(); lanes.admit(++i)) {
-    shortage = give_memory(tracker, survey, i, queues, socket);
+  std::size_t arrived = 0;
+  for (; arrived < survey.members.size(); lanes.admit(++arrived)) {
+    const Allocations::Movable& member = survey.members[arrived];
+    const bool is_fetched = has_data(member);
+    // Mapping keeps the lanes out of the driver, so the link first gets enough to go on with.
+    if (!is_fetched) lanes.wait_until_queued();
+    shortage = give_memory(tracker, survey, arrived, queues, socket);
     if (shortage) break;
-    arrived.add(survey.members[i], survey.members[i].allocation->parked_chunks);
+    if (is_fetched) fetched.add(member, member.allocation->parked_chunks);
   }
   Failure failure = lanes.finish();
   std::uint32_t wrong = 0;
-  if (!failure) failure = arrived.compare(tracker.gpus, wrong);
+  if (const Failure uncleared = queues.wait(); !failure) failure = uncleared;
+  if (!failure) failure = fetched.compare(tracker.gpus, wrong);
   for (std::size_t i = 0; i < survey.members.size(); ++i) {
     Allocation& allocation = *survey.members[i].allocation;
-    if (!failure && i < arrived.members.size()) {
+    if (!failure && i < arrived) {
       tracker.allocations.unpark(allocation);
     } else {
       tracker.allocations.evict(allocation).ignore();

@@ -62,10 +62,12 @@ void Shelves::remove(Shelf& shelf) {
   ram_bytes_ -= shelf.size;
 }
 
-void Shelves::keep_only(const std::set<Hash>& wanted, std::uint64_t ram_bytes) {
+void Shelves::keep_only(std::vector<Hash> wanted, std::uint64_t ram_bytes) {
+  std::ranges::sort(wanted);
   const std::lock_guard lock(mutex_);
   ram_limit_ = ram_bytes;
-  std::erase_if(places_, [&](const auto& entry) { return !wanted.contains(entry.first); });
+  std::erase_if(
+      places_, [&](const auto& entry) { return !std::ranges::binary_search(wanted, entry.first); });
   std::vector<Place> used;
   spilled_bytes_ = 0;
   for (const auto& [hash, place] : places_) {

@@ -3,7 +3,6 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <set>
 
 #include "core/format/hash.h"
 #include "core/tracker/memory/gpus.h"
@@ -32,7 +31,7 @@ class Shelves {
   ~Shelves();
 
   /// Drops all other contents. From now on it takes no more RAM than `ram_bytes`, or than it has.
-  void keep_only(const std::set<Hash>& wanted, std::uint64_t ram_bytes);
+  void keep_only(std::vector<Hash> wanted, std::uint64_t ram_bytes);
   /// Gives back the RAM and the files that no content is in, and unpins the rest.
   void shed();
   /// The driver has unpinned what a context that has ended had pinned.
