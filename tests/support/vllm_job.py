@@ -80,12 +80,13 @@ def free_port() -> int:
         return int(unused.getsockname()[1])
 
 
-def server_command(port: int, is_distinct: bool, kv_bytes: int = 8 << 30) -> list[str]:
+def server_command(port: int, is_distinct: bool, kv_bytes: int | None = 8 << 30) -> list[str]:
+    """Without `kv_bytes`, vLLM sizes the cache by the memory that it finds free."""
     # The same path each time, which vLLM's compile cache goes by.
     model = Path(tempfile.gettempdir(), f"ckpt-bench-llama-{os.getuid()}")
     model.mkdir(exist_ok=True)
     (model / "config.json").write_text(json.dumps(MODEL))
-    if is_distinct:
+    if is_distinct and not (model / f"model-{MODEL['num_hidden_layers']:03}.safetensors").exists():
         # In a process of its own, so that this one has no context.
         subprocess.run([sys.executable, __file__, "weights", model], check=True)
     options = {
@@ -93,10 +94,10 @@ def server_command(port: int, is_distinct: bool, kv_bytes: int = 8 << 30) -> lis
         "host": "127.0.0.1",
         "port": port,
         "load-format": "safetensors" if is_distinct else "dummy",
-        "kv-cache-memory-bytes": kv_bytes,
-        "gpu-memory-utilization": 0.2,
         "attention-backend": "FLASH_ATTN",
     }
+    if kv_bytes is not None:
+        options |= {"kv-cache-memory-bytes": kv_bytes, "gpu-memory-utilization": 0.2}
     command = ["env", *(f"{name}={value}" for name, value in SETTINGS.items()), sys.executable]
     command += ["-m", "vllm.entrypoints.openai.api_server", "--skip-tokenizer-init"]
     return command + [f"--{name}={value}" for name, value in options.items()]
