@@ -19,7 +19,7 @@ seed manifest "$golden/manifest.json"
 seed index "$golden"/*.index
 seed pack "$golden"/*.pack
 seed codec "$golden"/*.pack
-seed container tools/kubernetes/base/tenants.json
+seed container <(echo '{"*": {"locations": ["/a/{namespace}"], "env": {"CKPT_ENCRYPT_KEY": "/k"}}}')
 seed frame <(echo '{"verb":"get","name":"a","offset":1,"location":{"pack":0,"bytes":0,"offset":0},
   "arrival":{"id":"","gpus":[""]},"outcome":0,"blockers":[{"message":"","remedy":""}]}')
 seed s3 <(echo '<ListBucketResult><IsTruncated>true</IsTruncated><Contents><Key>a</Key><Size>1</Size>

@@ -98,8 +98,7 @@ std::string digest_of_image(Pipeline& pipeline, const Path& root) {
 
 }  // namespace
 
-std::optional<KeyValue> image_term_of(Pipeline& pipeline, pid_t pid) {
-  const Path root = describe_container(pid).root;
+std::optional<KeyValue> image_term_of(Pipeline& pipeline, const Path& root) {
   const std::optional<ContainerSpec> spec = ContainerSpec::beside_root(root);
   if (!spec || spec->annotation(ContainerSpec::kImageName).find("@sha256:") != std::string::npos)
     return std::nullopt;

@@ -8,10 +8,10 @@
 // has read, so neither the image's name nor the job's open files tell whether it is the same.
 namespace ckpt {
 
-/// The term for the content of the image of the container whose first process is `pid`. Nothing if
-/// its spec is unknown, or names the image by a digest. Call it while the container runs: it reads
-/// each layer that this host has not read as it is now.
-std::optional<KeyValue> image_term_of(Pipeline& pipeline, pid_t pid);
+/// The term for the content of the image of the container that has `root`. Nothing if its spec is
+/// unknown, or names the image by a digest. Do not call it in a pause: it reads each layer that
+/// this host has not read as it is now.
+std::optional<KeyValue> image_term_of(Pipeline& pipeline, const Path& root);
 
 /// Adds a blocker if `container` has that term, and the root with `setup` is of another image.
 void check_image(Pipeline& pipeline, const ContainerInfo& container, const ContainerSetup& setup,

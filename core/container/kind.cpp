@@ -12,6 +12,7 @@
 #include "core/container/layer.h"
 #include "core/container/mounts.h"
 #include "core/container/setup.h"
+#include "core/container/variables.h"
 #include "core/resources/kind.h"
 
 namespace ckpt::kinds {
@@ -120,8 +121,10 @@ void instruct_criu(const JobResources& resources, CriuDump::Subject& subject) {
 void describe(const JobResources& resources, Manifest& manifest) {
   if (!resources.is_container) return;
   manifest.container = describe_container(resources.tree[0]);
-  if (const auto spec = ContainerSpec::beside_root(manifest.container.root))
+  if (const auto spec = ContainerSpec::beside_root(manifest.container.root)) {
     manifest.container.terms = spec->terms;
+    std::ranges::move(variable_terms_of(*spec), std::back_inserter(manifest.container.terms));
+  }
 }
 
 }  // namespace container

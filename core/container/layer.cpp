@@ -26,7 +26,7 @@ std::optional<struct stat> status_of(const Path& path) {
 
 void LayerCapture::prepare(const JobResources& job, ChunkStore& /*store*/) {
   if (job.is_container && scope_.options.takes_layer)
-    image_ = image_term_of(scope_.pipeline, job.tree[0]);
+    image_ = image_term_of(scope_.pipeline, describe_container(job.tree[0]).root);
 }
 
 // The upper directory says which files to take. They are read through the overlay, since the upper

@@ -10,6 +10,7 @@
 #include <future>
 
 #include "core/container/mounts.h"
+#include "core/container/variables.h"
 
 namespace ckpt {
 namespace {
@@ -129,6 +130,7 @@ void check_container_setup(const ContainerInfo& container, const ContainerSetup&
                     "Give this one the same, or take a snapshot of one like it.",
                     ErrorId::kContainerMismatch});
     }
+    check_variables(container.terms, *setup.spec, blockers);
   }
   if (list_directory(setup.root).empty()) {
     blockers.add({0, fmt::format("the container's root {} is gone", setup.root.string()),

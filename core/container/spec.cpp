@@ -73,6 +73,8 @@ std::vector<KeyValue> terms_of(const nlohmann::json& spec) {
 ContainerSpec read(const nlohmann::json& json) {
   ContainerSpec spec{.host_name = json.value("hostname", ""), .terms = terms_of(json)};
   if (json.contains("annotations")) json["annotations"].get_to(spec.annotations);
+  if (const std::string rules = spec.annotation(ContainerSpec::kVariableRules); !rules.empty())
+    nlohmann::json::parse(rules).get_to(spec.variable_rules);
   if (const nlohmann::json score = at(json, "/process/oomScoreAdj"); !score.is_null())
     spec.oom_score = score.get<int>();
   for (const std::string entry : at(json, "/process/env")) {

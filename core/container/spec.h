@@ -22,6 +22,8 @@ struct ContainerSpec {
   static constexpr const char* kFileName = "config.json";
   static constexpr const char* kImageName = "io.kubernetes.cri.image-name";
   static constexpr const char* kNamespace = "io.kubernetes.cri.sandbox-namespace";
+  /// The runtime wrapper's annotation for `variable_rules`, as JSON. A pod cannot set it.
+  static constexpr const char* kVariableRules = "io.ckpt.variables";
 
   /// Nothing if `text` is not one.
   static std::optional<ContainerSpec> parse(const std::string& text);
@@ -39,6 +41,8 @@ struct ContainerSpec {
 
   std::map<std::string, std::string> annotations;
   std::vector<KeyValue> environment;
+  /// For some variables, the text to compare in the place of the value. If that is empty, none is.
+  std::map<std::string, std::string> variable_rules;
   std::string host_name;
   std::optional<int> oom_score;  ///< For oom_score_adj.
   std::vector<DeviceNode> devices;

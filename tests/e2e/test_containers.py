@@ -39,7 +39,11 @@ class Container:
         rig.callback(self.delete)
         self.runc("spec")
         self.spec = spec = json.loads((self.bundle / "config.json").read_text())
-        spec |= {"hostname": name, "root": {"path": "rootfs"}, "annotations": {}}
+        spec |= {
+            "hostname": name,
+            "root": {"path": "rootfs"},
+            "annotations": {"ckpt/values": "NAME"},
+        }
         spec["process"] |= {"terminal": False, "rlimits": [], "args": ["sh", "-c", script]}
         spec["process"]["env"] = ["PATH=/bin", f"SIM_GPU_DIR={rig.gpu}", f"NAME={name}"]
         spec["mounts"] = [one for one in spec["mounts"] if one["destination"] != "/dev/shm"]
@@ -222,7 +226,7 @@ def test_a_container_saved_from_the_host_starts_others(rig, image):
         "busybox" in file["path"] for file in rig.ckpt("inspect", snapshot)["saved_files"]
     )
     copy = Container(rig, image, "two", WRITER, gpu_node="nvidia3").start_from("warm")
-    assert "ready" not in copy.log.read_text()
+    assert "ready" not in copy.log.read_text() and "ckpt" not in copy.log.read_text()
     copy.check()
     assert copy.output_of(LOOK) == original.output_of(LOOK)
     assert copy.output_of("hostname; ls /dev/nvidia*").split() == ["two", "/dev/nvidia3"]

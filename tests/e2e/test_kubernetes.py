@@ -1,11 +1,14 @@
-"""The manifests, the runtime and the plugin on a real one-node cluster. The tests are in order."""
+"""The chart, the runtime and the plugin on a real one-node cluster. The tests are in order."""
 
+import concurrent.futures
 import contextlib
+import ctypes
 import datetime
+import functools
 import json
 import os
-import re
 import shutil
+import signal
 import subprocess
 import tarfile
 import tempfile
@@ -14,7 +17,8 @@ from pathlib import Path
 import pytest
 
 from containers import ENGINES, IMAGE, make_image
-from harness import SUPPORT, adopt_orphans, wait_until
+from harness import SUPPORT, adopt_orphans, descendants, wait_until
+from minio import MINIO, Minio
 from rig import BUILD, REAL_GPU, SOURCE, biggest_pack, flip, need
 
 pytestmark = [
@@ -34,6 +38,30 @@ mkdir /www && head -c 8 /dev/urandom | xxd -p >/www/answer && cp /www/answer /de
 httpd -f -p 8000 -h /www &
 while sleep 0.2; do :; done
 """
+QUICK_SERVER = SERVER.replace("sleep 30", "until [ -s /tmp/said ]; do sleep 0.1; done").replace(
+    "8M &", "8M >/tmp/said &"
+)
+# It goes on until the test lets it finish.
+TRAINER = """
+sample_job --gpu-mem 8M --host-mem 1M >/tmp/said &
+until [ -s /tmp/said ]; do sleep 0.1; done
+exec 3>>$OUT/steps
+step=0 sum=0
+until [ -e $OUT/finish ]; do
+  step=$((step + 1))
+  sum=$(((sum * 31 + step) % 1000003))
+  echo $step >&3
+  sleep 0.1
+done
+kill -USR1 $!
+until grep -q "check passed" /tmp/said; do sleep 0.1; done
+echo $step $sum
+"""
+VARIABLES = [
+    {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+    {"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+    {"name": "URL", "value": "http://$(IP):8000"},
+]
 
 
 class Cluster(contextlib.ExitStack):
@@ -43,6 +71,7 @@ class Cluster(contextlib.ExitStack):
         self.root = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ckpt-test-")))
         self.gpu, self.store = self.root / "gpu", self.root / "store"
         self.gpu.mkdir()
+        self.namespace = "team"
         announce = f"export -p >{self.root}/env.new; mv {self.root}/env{{.new,}}; sleep 900"
         self._process = subprocess.Popen([SUPPORT / "cluster.sh", "bash", "-c", announce])
         self.callback(self._process.wait, 60)
@@ -58,19 +87,28 @@ class Cluster(contextlib.ExitStack):
                 Path(f"/proc/{self._init}/task/{self._init}/children").read_text().split()[0]
             )
 
+    def start_minio(self):
+        """From a thread that is in the cluster's network, and lives as long."""
+
+        def start():
+            with open(f"/proc/{self._init}/ns/net") as network:
+                assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
+            return Minio(self.root / "minio")
+
+        thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+        server = thread.submit(start).result()
+        self.callback(server.stop)
+        return server
+
+    def on_node(self, *command):
+        enter = ["nsenter", "-m", "-n", "-p", "-u", "-t", self._init]
+        return list(
+            map(str, [*enter, "bash", "-c", f'. {self.root}/env; exec "$@"', "-", *command])
+        )
+
     def run(self, *command, text=None, code=0):
-        enter = [
-            "nsenter",
-            *"-m -n -p -u".split(),
-            "-t",
-            self._init,
-            "bash",
-            "-c",
-            f'. {self.root}/env; exec "$@"',
-            "-",
-        ]
         done = subprocess.run(
-            list(map(str, [*enter, *command])),
+            self.on_node(*command),
             input=text,
             capture_output=True,
             text=True,
@@ -78,10 +116,10 @@ class Cluster(contextlib.ExitStack):
             check=False,
         )
         assert code in (None, done.returncode), done.stdout + done.stderr
-        return done.stdout
+        return done.stdout if done.returncode == 0 else done.stderr
 
     def kubectl(self, *arguments, **options):
-        return self.run("kubectl", "--namespace=team", *arguments, **options)
+        return self.run("kubectl", f"--namespace={self.namespace}", *arguments, **options)
 
     def pods(self, app):
         return json.loads(self.kubectl("get", "pods", f"--selector=app={app}", "-ojson"))["items"]
@@ -102,7 +140,23 @@ class Cluster(contextlib.ExitStack):
             ) from error
         return found()
 
-    def template(self, app, image=IMAGE, **annotations):
+    def events(self, app, reason):
+        """The messages."""
+        found = self.kubectl("get", "events", f"--field-selector=reason={reason}", "-ojson")
+        return [
+            event["message"]
+            for event in json.loads(found)["items"]
+            if event["involvedObject"]["name"].startswith(app)
+        ]
+
+    def wait_for_events(self, app, reason, count=1):
+        try:
+            wait_until(lambda: len(self.events(app, reason)) >= count, reason, 120, POLL_SECONDS)
+        except TimeoutError as error:
+            raise AssertionError(self.kubectl("get", "events")) from error
+        return self.events(app, reason)
+
+    def template(self, app, image=IMAGE, script=SERVER, model="A", **annotations):
         places = {
             "gpu": (self.gpu, self.gpu),
             "driver": (BUILD / "sim/libcuda.so.1", "/lib/libcuda.so.1"),
@@ -110,8 +164,12 @@ class Cluster(contextlib.ExitStack):
         container = {
             "name": "server",
             "image": image,
-            "command": ["sh", "-c", SERVER],
-            "env": [{"name": "SIM_GPU_DIR", "value": str(self.gpu)}],
+            "command": ["sh", "-c", script],
+            "env": [
+                {"name": "SIM_GPU_DIR", "value": str(self.gpu)},
+                {"name": "MODEL", "value": model},
+                *VARIABLES,
+            ],
             "readinessProbe": {"httpGet": {"path": "/answer", "port": 8000}, "periodSeconds": 1},
             "volumeMounts": [
                 {"name": name, "mountPath": str(to)} for name, (_, to) in places.items()
@@ -131,20 +189,43 @@ class Cluster(contextlib.ExitStack):
         }
 
     def create(self, kind, body):
-        version = "v1" if kind == "Pod" else "apps/v1"
+        version = {"Pod": "v1", "Job": "batch/v1"}.get(kind, "apps/v1")
         self.kubectl("create", "-f-", text=json.dumps({"apiVersion": version, "kind": kind} | body))
 
     def answer_of(self, pod):
         return self.run("curl", "-fsS", f"http://{pod['status']['podIP']}:8000/answer")
 
-    def install(self, overlay):
-        self.run("kubectl", "apply", "-k", self.root / "manifests" / overlay)
+    def helm(self, *arguments, **options):
+        home = f"HOME={self.root}/helm"
+        return self.run("env", home, "helm", "--namespace=ckpt", *arguments, **options)
+
+    def install(self, *options):
+        values = f"--values={self.root}/values.json"
+        self.helm("upgrade", "--install", "ckpt", MANIFESTS / "chart", values, *options)
         self.run("kubectl", "rollout", "status", "-nckpt", "daemonset/ckpt", "--timeout=120s")
+
+    def rebuild(self, name, text):
+        """The job's image, with another file."""
+        (self.root / "files/etc/shipped").write_text(text)
+        archive = self.root / "rebuilt.tar"
+        pack = [MANIFESTS / "pack-image.sh", self.root / "files", name, archive]
+        subprocess.run(pack, check=True)
+        self.run("ctr", "--namespace=k8s.io", "images", "import", archive)
+
+    def snapshots(self, namespace):
+        listed = json.loads(self.run("kubectl", "ckpt", "list", "-n", namespace, "--json"))
+        return [one["location"] for one in listed["snapshots"]]
+
+    def bystander(self):
+        (pod,) = self.pods("bystander")
+        (status,) = pod["status"]["containerStatuses"]
+        return status["containerID"], status["state"]["running"]
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    need(ENGINES / "bin/kubelet")
+    for program in (ENGINES / "bin/kubelet", ENGINES / "bin/helm", MINIO):
+        need(program)
     adopt_orphans()
     with Cluster() as made:
         root = made.root
@@ -154,26 +235,47 @@ def cluster():
             env=os.environ | {"CKPT_BUILD": str(BUILD)},
             check=True,
         )
-        shutil.copytree(MANIFESTS, root / "manifests")
         simulation = {"LD_LIBRARY_PATH": str(BUILD / "sim"), "SIM_GPU_DIR": str(made.gpu)}
         simulation["CKPT_CACHE_DIR"] = simulation["CKPT_STATE_DIR"] = str(root / "state")
         tenant = {"locations": [f"{made.store}/{{namespace}}"], "env": simulation}
-        (root / "manifests/base/tenants.json").write_text(json.dumps({"*": tenant}))
         (root / "kubectl-ckpt").symlink_to(MANIFESTS / "kubectl-ckpt.sh")
         made.wait_ready()
+        made.minio = made.start_minio()
+        made.minio.make_bucket("fleet")
+        subprocess.run([BUILD / "bin/ckpt", "keygen", "--quiet", root / "key"], check=True)
+        remote = made.minio.env | {"AWS_EC2_METADATA_DISABLED": "true"}
+        remote["CKPT_ENCRYPT_KEY"] = "/etc/ckpt/search.key"
+        search = {"locations": ["s3://fleet/search"], "env": simulation | remote}
+        values = {"tenants": {"*": tenant, "search": search}}
+        values["files"] = {"search.key": (root / "key").read_text()}
+        (root / "values.json").write_text(json.dumps(values))
         with (root / "env").open("a") as env:
             env.write(f"PATH=$PATH:{root}\n")
         for archive in ("job.tar", "ckpt.tar"):
             made.run("ctr", "--namespace=k8s.io", "images", "import", root / archive)
         made.run("ctr", "--namespace=k8s.io", "images", "tag", IMAGE, "localhost/job:other")
-        made.run("kubectl", "create", "namespace", "team")
-        made.install("base")
+        for namespace in ("team", "search", "ckpt"):
+            made.run("kubectl", "create", "namespace", namespace)
+        idle = ["--image=localhost/busybox:test", "--labels=app=bystander"]
+        wait_until(lambda: "default" in made.kubectl("get", "sa"), "an account", 60, POLL_SECONDS)
+        made.kubectl("run", "bystander", *idle)
+        made.wait_for("bystander", 1)
+        made.before = made.bystander(), made.run("containerd", "config", "dump")
+        made.install()
         made.create("Pod", made.template("original"))
         (made.original,) = made.wait_for("original", 1)
         made.saved = json.loads(
-            made.run("kubectl", "ckpt", "save", "team/original", "warm", "--json")
+            made.run("kubectl", "ckpt", "save", "-n", "team", "original", "warm", "--json")
         )
         yield made
+
+
+@pytest.fixture
+def search(cluster):
+    """In the namespace whose snapshots are in a bucket, and encrypted."""
+    cluster.namespace = "search"
+    yield cluster
+    cluster.namespace = "team"
 
 
 def seconds_to_readiness(pod):
@@ -195,6 +297,7 @@ def test_a_deployment_scales_out_from_one_warm_pod(cluster, record_property):
         "seconds to readiness", list(map(seconds_to_readiness, [cluster.original, *pods]))
     )
     assert [cluster.answer_of(pod) for pod in pods] == [answer] * 3
+    assert len(cluster.events("original", "Saved")) == 1
 
     names = [pod["metadata"]["name"] for pod in pods]
     cluster.kubectl("delete", "pods", *names[1:])
@@ -217,14 +320,16 @@ def test_a_snapshot_that_cannot_be_used_gives_its_reason(cluster):
         "is damaged": {"restore_from": "damaged"},
         "another image": {"restore_from": "warm", "image": "localhost/job:other"},
         "not among the locations": {"restore_from": cluster.store / "other/warm"},
-        "no snapshot": {"restore_from": "missing"},
+        "no snapshot": {"restore_from": "missing", "restor": "warm"},
+        "variable MODEL": {"restore_from": "warm", "model": "B"},
     }
     for number, case in enumerate(cases.values()):
         cluster.create("Pod", cluster.template(f"fails-{number}", **case))
         cluster.create("Pod", cluster.template(f"cold-{number}", on_failure="cold-start", **case))
     for number, reason in enumerate(cases):
         cluster.wait_for(f"fails-{number}", 1, "StartError")
-        assert reason in cluster.kubectl("describe", f"pod/fails-{number}")
+        assert reason in json.dumps(cluster.pods(f"fails-{number}")[0]["status"])
+        assert reason in cluster.events(f"fails-{number}", "Refused")[0]
         cluster.kubectl("delete", f"pod/fails-{number}", "--wait=false")
         cluster.wait_for(f"cold-{number}", 1, '"running": {')
 
@@ -232,8 +337,128 @@ def test_a_snapshot_that_cannot_be_used_gives_its_reason(cluster):
             return cluster.kubectl("logs", f"cold-{number}")
 
         wait_until(lambda: "ready on the GPU" in log(), "a cold start", 30, POLL_SECONDS)
-        assert re.search(f"starting cold: .*{reason}", log())
+        assert "ready on the GPU" in log().splitlines()[0]
+        assert reason in cluster.events(f"cold-{number}", "ColdStart")[0]
         cluster.kubectl("delete", f"pod/cold-{number}", "--grace-period=1", "--wait=false")
+    (unknown,) = cluster.events("cold", "UnknownAnnotation")
+    assert unknown.startswith("ckpt/restor has no effect")
+
+
+def test_the_first_pod_that_is_ready_warms_the_others(search, record_property):
+    def scale_to(count):
+        search.kubectl("scale", "deployment/auto", f"--replicas={count}")
+        return search.wait_for("auto", count)
+
+    name = "localhost/job:auto"
+    search.rebuild(name, "old code\n")
+    script = "read -r code </etc/shipped" + QUICK_SERVER.replace(
+        "xxd -p", 'xxd -p | sed "s/^/$code /"'
+    )
+    template = search.template("auto", name, script, warm="model")
+    spec = {"selector": {"matchLabels": {"app": "auto"}}, "template": template}
+    search.create("Deployment", {"metadata": {"name": "auto"}, "spec": spec})
+    search.wait_for_events("auto", "Saved")
+    scale_to(2)
+    # The node has a copy by now. MinIO keeps a small object, such as a manifest, in another file.
+    packs = list((search.minio.directory / "fleet").rglob("*.pack/*/part.*"))
+    assert packs
+    for pack in packs:
+        pack.write_bytes(bytes(pack.stat().st_size))
+    pods = scale_to(4)
+    record_property("seconds to readiness", sorted(map(seconds_to_readiness, pods)))
+    (answer,) = {search.answer_of(pod) for pod in pods}
+    assert answer.startswith("old code")
+    counts = [len(search.events("auto", why)) for why in ("ColdStart", "Saved", "Restored")]
+    assert counts == [1, 1, 3]
+    assert search.kubectl("logs", "--selector=app=auto") == ""
+
+    # Two that start cold together give one snapshot.
+    search.rebuild(name, "new code\n")
+    answers = sorted(map(search.answer_of, scale_to(6)))
+    assert [one[:3] for one in answers] == ["new"] * 2 + ["old"] * 4
+    search.wait_for_events("auto", "Saved", 2)
+    scale_to(1)
+    assert len(search.snapshots("search")) == 2 and search.events("auto", "SaveFailed") == []
+
+
+def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster):
+    def steps():
+        return list(map(int, (out / "steps").read_text().split()))
+
+    out = cluster.root / "out"
+    out.mkdir()
+    (out / "steps").touch()
+    template = cluster.template("train", script=TRAINER, every="3s", **{"continue": "run1"})
+    (container,) = template["spec"]["containers"]
+    del container["readinessProbe"]
+    container["env"].append({"name": "OUT", "value": "/out"})
+    container["volumeMounts"].append({"name": "out", "mountPath": "/out"})
+    template["spec"]["volumes"].append({"name": "out", "hostPath": {"path": str(out)}})
+    template["spec"] |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": 120}
+    cluster.create("Job", {"metadata": {"name": "train"}, "spec": {"template": template}})
+    cluster.wait_for_events("train", "Saved")
+    for _ in range(5):
+        (pod,) = cluster.wait_for("train", 1)
+        done = len(steps())
+        wait_until(lambda done=done: len(steps()) > done, "a step")
+        name = pod["metadata"]["name"]
+        # Or the controller would wait for minutes before the last replacements.
+        cluster.kubectl(
+            "patch", "pod", name, "--type=merge", '-p{"metadata": {"finalizers": null}}'
+        )
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        url = f"/api/v1/namespaces/team/pods/{name}/eviction"
+        cluster.run("kubectl", "create", "--raw", url, "-f-", text=json.dumps(eviction))
+    cluster.wait_for("train", 1)
+    (out / "finish").touch()
+    (pod,) = cluster.wait_for("train", 1, '"phase": "Succeeded"')
+
+    last, result = map(int, cluster.kubectl("logs", pod["metadata"]["name"]).split())
+    assert steps() == list(range(1, last + 1))
+    assert result == functools.reduce(lambda sum_, step: (sum_ * 31 + step) % 1000003, steps())
+    counts = [len(cluster.events("train", why)) for why in ("ColdStart", "Restored", "NotSaved")]
+    assert counts == [1, 5, 0]
+
+    # As the next run of a CronJob: a job that has finished is not continued.
+    cluster.create("Job", {"metadata": {"name": "next"}, "spec": {"template": template}})
+    cluster.wait_for_events("next", "ColdStart")
+    cluster.kubectl("delete", "job/next", "--wait=false")
+
+
+def test_a_save_is_undone_when_kubectl_is_killed(cluster):
+    started = cluster.root / "started"
+    hook = f"--before=touch {started}; sleep 600"
+    save = ["kubectl-ckpt", "save", "team/original", "abandoned", hook]
+    with subprocess.Popen(cluster.on_node(*save)) as entry:
+        wait_until(started.exists, "the save", 120)
+        os.kill(descendants(entry.pid)[1], signal.SIGKILL)
+    wait_until(lambda: "abandoned" not in cluster.run("ps", "-eo", "args"), "its end", 60, 0.2)
+    assert not (cluster.store / "team/abandoned").exists()
+    assert cluster.answer_of(cluster.original)
+
+
+def test_a_wrong_value_fails_the_upgrade(cluster):
+    for value, named in (
+        ("keepUnused=1", "keepUnused"),
+        ("keepUnusedSeconds=7d", "keepUnusedSeconds"),
+        ("tenants.team.location=/a", "location"),
+        ("tenants.Team.locations={/a}", "Team"),
+        ("tenants.team.env.CKPT_ENCRYPT_KEY=", "CKPT_ENCRYPT_KEY"),
+    ):
+        assert named in cluster.helm("upgrade", "ckpt", MANIFESTS / "chart", "--set", value, code=1)
+
+
+def test_only_what_nothing_can_use_is_removed_in_time(cluster):
+    """A pod with the old image runs on, and the Job that has finished is still there."""
+    before = cluster.snapshots("team")
+    cluster.install("--set=keepUnusedSeconds=10")
+    wait_until(lambda: len(cluster.snapshots("search")) == 1, "a removal", 120, POLL_SECONDS)
+    cluster.run("kubectl", "--namespace=search", "delete", "deployment/auto", "--wait=false")
+    assert cluster.snapshots("team") == before and any("run1" in one for one in before)
+    cluster.kubectl("delete", "job/train")
+    kept = [one for one in before if "run1" not in one]
+    wait_until(lambda: cluster.snapshots("team") == kept, "the job's to go", 120, POLL_SECONDS)
+    wait_until(lambda: cluster.snapshots("search") == [], "the last to go", 120, POLL_SECONDS)
 
 
 def test_the_kubelets_checkpoint_goes_through_ckpt(cluster):
@@ -246,19 +471,16 @@ def test_the_kubelets_checkpoint_goes_through_ckpt(cluster):
 
 
 def test_a_tag_that_has_moved_does_not_run_the_old_code(cluster):
-    (cluster.root / "files/etc/shipped").write_text("of the IMAGE\n")
-    archive = cluster.root / "moved.tar"
-    subprocess.run(
-        [MANIFESTS / "pack-image.sh", cluster.root / "files", IMAGE, archive], check=True
-    )
-    cluster.run("ctr", "--namespace=k8s.io", "images", "import", archive)
+    cluster.rebuild(IMAGE, "of the IMAGE\n")
     cluster.create("Pod", cluster.template("moved", restore_from="warm"))
     cluster.wait_for("moved", 1, "StartError")
     assert "its files differ" in cluster.kubectl("describe", "pod/moved")
 
 
 def test_the_daemon_set_takes_ckpt_away_again(cluster):
-    cluster.kubectl("delete", "pods", "--all", "--grace-period=1")
-    cluster.install("remove")
+    cluster.kubectl("delete", "pods", "--selector=app!=bystander", "--grace-period=1")
+    cluster.install("--set=remove=true")
+    cluster.helm("uninstall", "ckpt")
+    assert (cluster.bystander(), cluster.run("containerd", "config", "dump")) == cluster.before
     assert "ckpt" not in cluster.run("ls", "-l", "/opt", "/usr/local/bin", "/etc/containerd/conf.d")
     assert cluster.run("ls", "/etc/ckpt") == ""

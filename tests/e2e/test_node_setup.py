@@ -61,7 +61,7 @@ class Node:
             with contextlib.suppress(FileExistsError):
                 (self.image / "bin" / name).symlink_to("busybox")
         shutil.copy(SOURCE / "tools/kubernetes/node.sh", self.image)
-        shutil.copy(SOURCE / "tools/kubernetes/base/tenants.json", self.image / "settings")
+        (self.image / "settings/tenants.json").write_text('{"*": {"locations": ["/a"]}}')
         (self.image / "opt/ckpt/libexec").symlink_to(BUILD / "libexec")
         (self.image / "opt/ckpt/digest").write_text("0" * 16)
         rig.path("config.toml").write_text(config)

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -167,9 +168,28 @@ def test_a_copy_has_all_its_own_variables_and_no_others(rig, image):
     ):
         copy = Container(rig, image, name)
         copy.spec["process"]["env"] += [f"{key}={value}" for key, value in variables.items()]
+        copy.spec["annotations"]["ckpt/values"] = ",".join(["NAME", *variables])
         wanted = dict(entry.split("=", 1) for entry in copy.spec["process"]["env"])
         assert values_of(copy.start_from("warm")) == wanted
         rig.ckpt("save", "--force", "--pid", copy.pid, "--to", rig.path("team/warm"))
+
+
+def test_a_copy_with_other_variables_is_refused_but_for_those_that_are_its_own(rig, image):
+    def having(name, **variables):
+        container = Container(rig, image, name)
+        container.spec["process"]["env"] += [f"{key}={value}" for key, value in variables.items()]
+        return container
+
+    def link(service, address):
+        port = {f"{service}_PORT": f"tcp://{address}:80", f"{service}_PORT_80_TCP_ADDR": address}
+        return port | {f"{service}_SERVICE_HOST": address, f"{service}_SERVICE_PORT": "80"}
+
+    usual = {"MODEL": "A", "DB_SERVICE_HOST": "db", "DB_PORT": "1"}
+    warm(rig, having("one", HOSTNAME="one", **usual, **link("OLD", "10.0.0.1")))
+    having("same", HOSTNAME="two", **usual, **link("NEW_PORTAL", "10.0.0.2")).start_from("warm")
+    other = having("other", MODEL="B", DB_SERVICE_HOST="db2", EXTRA="").start_from("warm", code=1)
+    named = re.findall(r"of the variable (\w+)", other.log.read_text())
+    assert set(named) == {*usual, "EXTRA"}
 
 
 def test_a_container_is_not_restored_beside_itself(rig, image):
@@ -264,8 +284,8 @@ def test_the_tracker_goes_only_into_an_image_that_can_load_it(rig, image, libc):
     pod.spec["annotations"]["ckpt/track"] = "true"
     pod.start_as_pod()
     wait_until(lambda: "preload=" in pod.log.read_text(), "the pod")
-    log = pod.log.read_text()
-    assert ("preload=." in log) == ("without the tracker" in log) == (libc != "new")
+    is_said = "without the tracker" in (pod.bundle / "ckpt.log").read_text()
+    assert ("preload=." in pod.log.read_text()) == is_said == (libc != "new")
 
 
 def test_a_tracked_pod_comes_back_where_the_gpu_is_filled_early(rig, image):

@@ -1,5 +1,5 @@
 #!/bin/sh
-# usage: node.sh install|remove
+# usage: node.sh install|remove|call ARGUMENT...
 # Runs in the DaemonSet's pod. Puts ckpt on the node and tells containerd of it, or undoes that.
 # containerd reads each change on trial first, and gets its former settings back if it does not return.
 set -eu
@@ -12,6 +12,9 @@ scratch=/run/ckpt-node.trial
 undo=$host/run/ckpt-node.undo
 busybox=/proc/$$/root/bin/busybox
 patience=${CKPT_CONTAINERD_SECONDS:-60}
+unused_seconds=${CKPT_KEEP_UNUSED_SECONDS:-604800}
+account=/var/run/secrets/kubernetes.io/serviceaccount
+uses=$host/var/lib/ckpt-node/uses
 
 fail() {
   printf '%s\n' "$@" >&2
@@ -31,6 +34,47 @@ idle() {
 on_node() {
   PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     /bin/timeout "$patience" /bin/nsenter -t 1 -m -n -- "$@"
+}
+
+# Gives the node's file $1 the standard input, in one step.
+put_file() { cat >"$host$1-new" && mv "$host$1-new" "$host$1"; }
+
+# The runtime asks the API server as this pod, whose token the kubelet renews.
+share_account() {
+  [ -d $account ] || return 0
+  mkdir -p $host/etc/ckpt/api
+  put_file /etc/ckpt/api/token <$account/token
+  put_file /etc/ckpt/api/ca.crt <$account/ca.crt
+  case $KUBERNETES_SERVICE_HOST in *:*) server="[$KUBERNETES_SERVICE_HOST]" ;; *) server=$KUBERNETES_SERVICE_HOST ;; esac
+  echo "https://$server:$KUBERNETES_SERVICE_PORT" | put_file /etc/ckpt/api/address
+}
+
+sweep() {
+  for space in "$uses"/*; do
+    [ ! -d "$space" ] || on_node $helpers/ckpt-runtime sweep "${space##*/}" "$unused_seconds" || true
+  done
+}
+
+serve() {
+  tidy
+  trap 'exit 0' TERM
+  while :; do
+    share_account
+    { sweep && sleep $((unused_seconds < 480 ? unused_seconds / 8 : 60)); } &
+    wait $!
+  done
+}
+
+# For `kubectl ckpt`. At the end of its input, ckpt undoes what it has begun.
+call() {
+  exec 3<&0
+  PATH=$PATH:/usr/bin:/usr/sbin nsenter -t 1 -m -u -i -n -- $helpers/ckpt-runtime "$@" 3<&- &
+  work=$!
+  { while read -r _; do :; done && kill $work; } <&3 >/dev/null 2>&1 &
+  lifeline=$! status=0
+  wait $work || status=$?
+  kill $lifeline 2>/dev/null || true
+  exit $status
 }
 
 containerd_pid() {
@@ -256,6 +300,8 @@ change_drop_in() {
 }
 
 install() {
+  # Even if this rollout fails, the pods of the node's present runtime need a token that is valid.
+  [ ! -d $host/etc/ckpt/api ] || share_account
   find_containerd
   read_base
   choose_drop_in
@@ -277,10 +323,8 @@ install() {
   mv -T $host/opt/ckpt-link $host/opt/ckpt-node
 
   mkdir -p $host/etc/ckpt
-  for file in /settings/*; do
-    cp -L "$file" $host/etc/ckpt/.new
-    mv $host/etc/ckpt/.new "$host/etc/ckpt/${file##*/}"
-  done
+  for file in /settings/*; do put_file "/etc/ckpt/${file##*/}" <"$file"; done
+  share_account
   change_drop_in /tmp/ckpt.toml
 
   # containerd asks the first criu on its own PATH for its version before any checkpoint.
@@ -291,6 +335,7 @@ install() {
 
 remove() {
   # Their runtime is needed to stop them.
+  [ ! -d $host/etc/ckpt/api ] || share_account
   while grep -qs ckpt-runtime $host/run/containerd/io.containerd.runtime.v2.task/*/*/runtime; do
     echo "Waiting for the pods of the RuntimeClass ckpt to leave this node"
     sleep 2
@@ -304,11 +349,12 @@ remove() {
     change_drop_in ""
   fi
   [ "$(readlink $host/usr/local/bin/criu)" != $helpers/criu ] || rm $host/usr/local/bin/criu
-  rm -rf $host/opt/ckpt-node $host/opt/ckpt-????????????????
+  rm -rf $host/opt/ckpt-node $host/opt/ckpt-???????????????? $host/etc/ckpt/api "${uses%/*}"
   for file in /settings/*; do rm -f "$host/etc/ckpt/${file##*/}"; done
 }
 
 umask 077
+[ "${1:-}" != call ] || { shift && call "$@"; }
 tidy
 trap tidy EXIT
 mkdir $host$scratch
@@ -318,4 +364,4 @@ remove) remove ;;
 *) echo "usage: node.sh install|remove" >&2 && exit 2 ;;
 esac
 touch /tmp/done
-idle
+if [ "$1" = install ]; then serve; else idle; fi

@@ -16,6 +16,7 @@
 #include "tools/ckpt/option_values.h"
 #include "tools/oci/cgroups.h"
 #include "tools/oci/criu_rpc.h"
+#include "tools/oci/gpus.h"
 #include "tools/oci/tenants.h"
 #include "tools/service/service.h"
 
@@ -114,15 +115,8 @@ void remove_snapshot_files(const Path& images, const Path& except_those_in) {
 
 // CDI gives a container its GPUs' nodes, and NVIDIA's older hook goes by a variable.
 VisibleGpus gpus_of(const ContainerSpec& spec) {
-  const Path known = "/proc/driver/nvidia/gpus";
   std::vector<std::string> gpus;
-  for (const std::string& name : list_directory(known)) {
-    const Path facts = known / name / "information";
-    const Path node =
-        fmt::format("/dev/nvidia{}", keyed_number(facts, "Device Minor").value_or(-1));
-    if (std::ranges::count(spec.devices, node, &DeviceNode::path) > 0)
-      gpus.emplace_back(trimmed(keyed_value(facts, "GPU UUID").value_or("")));
-  }
+  for (const NodeGpu& gpu : gpus_with_nodes_in(spec)) gpus.push_back(gpu.uuid);
   if (!gpus.empty()) return gpus;
   const auto named = std::ranges::find(spec.environment, "NVIDIA_VISIBLE_DEVICES", &KeyValue::key);
   if (named == spec.environment.end() || named->value == "all" || named->value == "void") return {};
@@ -150,12 +144,25 @@ void take_annotations(const ContainerSpec& spec, RestoreOptions& options, Tuning
   options.identity.signal = *signal;
 }
 
-// Returns the job's PID.
-pid_t run_or_throw(service::Request request) {
+void take_wrappers_orders(const Path& images, service::RestoreJob& verb) {
+  for (const std::string& line : lines_of(images / PodRestore::kMembers))
+    verb.members.push_back(std::stoull(line));
+  const std::vector<std::string> holder = lines_of(images / PodRestore::kErrors, " ");
+  const UniqueFd errors = copy_descriptor(std::stoi(holder.at(0)), std::stoi(holder.at(1)));
+  if (::dup2(errors.get(), STDERR_FILENO) < 0) throw os_error("take the container's log", errno);
+}
+
+void leave_for_wrapper(const Path& images, const service::Result& result) {
+  // If this fails, the runtime gets the reply all the same.
+  log::if_fails(log::detail,
+                [&] { replace_text(images / PodRestore::kResult, service::pack(result)); });
+}
+
+service::Result run_or_throw(service::Request request) {
   request.apply_environment();
-  const service::Result result = service::run(request);
+  service::Result result = service::run(request);
   if (result.error) throw Error(*result.error);
-  return result.report.pid.value();
+  return result;
 }
 
 void dump(const CriuRequest& request, const Path& images) {
@@ -190,6 +197,7 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
   // A runtime works in the container's bundle.
   setup.spec = ContainerSpec::in_bundle(".");
   setup.demands_same_terms = is_wrappers(images);
+  if (is_wrappers(images)) take_wrappers_orders(images, verb);
   if (request.network_fd >= 0) setup.namespaces["net"] = path_through(request.network_fd);
   if (request.wants_notices)
     setup.on_namespaces = [&](pid_t pid) { caller.notify("setup-namespaces", pid); };
@@ -216,7 +224,9 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
     placeholder.emplace();
     join_cgroups_of(caller.pid());
   }
-  const pid_t pid = run_or_throw({verb, settings});
+  const service::Result result = run_or_throw({verb, settings});
+  const pid_t pid = result.report.pid.value();
+  if (is_wrappers(images)) leave_for_wrapper(images, result);
   placeholder.reset();
   try {
     for (const Cgroup& found : Cgroup::all_of(pid)) {
@@ -286,13 +296,6 @@ std::string objection_to_dump(const CriuRequest& request, bool is_ours) {
   }
 }
 
-void leave_for_wrapper(const Path& images, const Error& error) {
-  // If this fails, the runtime gets the reply all the same.
-  log::if_fails(log::detail, [&] {
-    replace_text(images / PodRestore::kResult, service::pack({.error = error}));
-  });
-}
-
 int serve(const Caller& caller, const CriuRequest& request, const Path& images) {
   log::set_level(log::Level::kQuiet);
   ::unsetenv("CUDA_VISIBLE_DEVICES");
@@ -308,7 +311,7 @@ int serve(const Caller& caller, const CriuRequest& request, const Path& images) 
       pid = restore(caller, request, images);
     }
   } catch (...) {
-    if (is_wrappers(images)) leave_for_wrapper(images, current_error());
+    if (is_wrappers(images)) leave_for_wrapper(images, {.error = current_error()});
     problem = report_of(current_error());
   }
   return answer(caller, request, images, problem, pid, Clock::now() - start);

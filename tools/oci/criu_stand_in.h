@@ -8,8 +8,12 @@ namespace ckpt {
 /// it gives runc this directory, in the container's bundle, as that of CRIU's images.
 struct PodRestore {
   static constexpr const char* kDirectory = "ckpt-images";
-  static constexpr const char* kLocation = "location";  ///< The wrapper's file in it.
-  static constexpr const char* kResult = "result";      ///< The stand-in's, from service::pack().
+  // The wrapper's files in it:
+  static constexpr const char* kLocation = "location";
+  static constexpr const char* kMembers = "members";  ///< RestoreJob's, one on each line.
+  /// "PID FD" of the container's standard error. runc has another, since it complains there.
+  static constexpr const char* kErrors = "errors";
+  static constexpr const char* kResult = "result";  ///< The stand-in's, from service::pack().
 };
 
 /// This program under the name `criu`, as container runtimes call that. It saves and restores whole

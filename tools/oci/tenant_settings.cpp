@@ -13,7 +13,6 @@
 namespace ckpt {
 namespace {
 
-using Json = nlohmann::json;
 using Entry = TenantSettings::Entry;
 
 constexpr std::array<std::string_view, 9> kOwnVariables = {TenantSettings::kKeyVariable,
@@ -52,22 +51,24 @@ std::string expanded(std::string text, const std::string& name) {
   return text;
 }
 
-Json parse_json(std::string_view text) {
+nlohmann::json parse_json(std::string_view text) {
   if (text.find('\0') != std::string_view::npos) throw Flaw("it is not UTF-8 text");
   // The library would keep the last of two members with one name.
   std::vector<std::set<std::string>> names;
-  const auto refuse_repeats = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+  const auto refuse_repeats = [&](int depth, nlohmann::json::parse_event_t event,
+                                  const nlohmann::json& parsed) {
     constexpr int kDepthMax = 8;
     if (depth > kDepthMax) throw Flaw("it is nested too deeply");
-    if (event == Json::parse_event_t::object_start) names.emplace_back();
-    if (event == Json::parse_event_t::object_end) names.pop_back();
-    if (event == Json::parse_event_t::key && !names.back().insert(parsed.get<std::string>()).second)
+    if (event == nlohmann::json::parse_event_t::object_start) names.emplace_back();
+    if (event == nlohmann::json::parse_event_t::object_end) names.pop_back();
+    if (event == nlohmann::json::parse_event_t::key &&
+        !names.back().insert(parsed.get<std::string>()).second)
       throw Flaw(parsed.dump() + " is given twice");
     return true;
   };
   try {
-    return Json::parse(text, refuse_repeats);
-  } catch (const Json::parse_error& error) {
+    return nlohmann::json::parse(text, refuse_repeats);
+  } catch (const nlohmann::json::parse_error& error) {
     // The library would quote the text, which may be another tenant's secret.
     const std::string_view before = text.substr(0, minus_or_zero(error.byte, 1));
     const std::string_view rest = text.substr(before.size());
@@ -79,7 +80,7 @@ Json parse_json(std::string_view text) {
                            : "";
     throw Flaw(
         fmt::format("it is not JSON at line {}{}", std::ranges::count(before, '\n') + 1, hint));
-  } catch (const Json::out_of_range&) {
+  } catch (const nlohmann::json::out_of_range&) {
     throw Flaw("it has a number that is too big");
   }
 }
@@ -92,7 +93,7 @@ bool looks_like_ours(std::string name) {
          edits_between(name, TenantSettings::kKeyVariable) <= 2 * kSlipEditsMax;
 }
 
-std::string read_variable(const std::string& name, const Json& json) {
+std::string read_variable(const std::string& name, const nlohmann::json& json) {
   if (name.empty() || !is_made_of(name, "_"))
     throw Flaw("the name of a variable has more than letters, digits and _");
   if (!json.is_string() || json.get<std::string>().find('\0') != std::string::npos)
@@ -108,7 +109,7 @@ std::string read_variable(const std::string& name, const Json& json) {
   return value;
 }
 
-std::string read_location(const Json& json) {
+std::string read_location(const nlohmann::json& json) {
   if (!json.is_string()) throw Flaw("a location is not a string");
   std::string text = json;
   const std::string example = expanded(text, "name");
@@ -120,19 +121,20 @@ std::string read_location(const Json& json) {
   return text;
 }
 
-Entry read_entry(const Json& json) {
+Entry read_entry(const nlohmann::json& json) {
   if (!json.is_object()) throw Flaw("it is not an object");
   Entry entry;
   for (const auto& [key, value] : json.items()) {
     if (key == "locations") {
       if (!value.is_array()) throw Flaw(R"("locations" is not a list)");
-      for (const Json& location : value) entry.locations.push_back(read_location(location));
+      for (const nlohmann::json& location : value)
+        entry.locations.push_back(read_location(location));
     } else if (key == "env") {
       if (!value.is_object()) throw Flaw(R"("env" is not an object)");
       for (const auto& [name, text] : value.items())
         entry.environment[name] = read_variable(name, text);
     } else {
-      throw Flaw(Json(key).dump() + R"( is neither "locations" nor "env")");
+      throw Flaw(nlohmann::json(key).dump() + R"( is neither "locations" nor "env")");
     }
   }
   return entry;
@@ -150,10 +152,10 @@ TenantSettings TenantSettings::parse(std::string_view text, const Path& file) {
   TenantSettings settings;
   std::string place;
   try {
-    const Json json = parse_json(text);
+    const nlohmann::json json = parse_json(text);
     if (!json.is_object()) throw Flaw("it is not an object");
     for (const auto& [name, entry] : json.items()) {
-      place = " at " + Json(name).dump();
+      place = " at " + nlohmann::json(name).dump();
       if (name != kOthers && !is_namespace_name(name))
         throw Flaw("that is neither * nor the name of a namespace");
       settings.entries[name] = read_entry(entry);

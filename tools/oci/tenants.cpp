@@ -121,6 +121,11 @@ bool Tenant::export_environment() const {
   return has_changed;
 }
 
+Path node_settings_directory() {
+  const Path chosen = setting("CKPT_TENANTS");
+  return chosen.empty() ? kSettingsDirectory : chosen.parent_path();
+}
+
 void check_node_settings(const Path& directory) {
   for (const auto& [name, entry] : settings_in(directory / kFileName).entries) {
     if (!entry.is_encrypted()) continue;

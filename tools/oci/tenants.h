@@ -25,6 +25,9 @@ struct Tenant {
   std::map<std::string, std::string> environment;
 };
 
+/// Where the node has tenants.json, and ckpt's other settings.
+Path node_settings_directory();
+
 /// Refuses unless the files in `directory` would do as those of /etc/ckpt.
 void check_node_settings(const Path& directory);
 

@@ -7,14 +7,12 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "core/base/log.h"
 #include "core/container/mounts.h"
 #include "tools/ckpt/job_environment.h"
 
 namespace ckpt {
 namespace {
 
-using Json = nlohmann::json;
 using Variables = std::map<std::string, std::string>;
 
 constexpr const char* kTrackerInside = "/.ckpt/libckpt_tracker.so";
@@ -54,27 +52,21 @@ std::string obstacle_in(const Path& root_path, const std::string& library_path) 
 
 }  // namespace
 
-void add_tracker(const Path& bundle, const ContainerSpec& spec) {
+std::string add_tracker(const Path& bundle, const ContainerSpec& spec) {
   const Path file = bundle / ContainerSpec::kFileName;
-  Json json = Json::parse(read_text(file).value_or(""));
+  nlohmann::json json = nlohmann::json::parse(read_text(file).value_or(""));
   Variables variables;
   for (const KeyValue& variable : spec.environment) variables[variable.key] = variable.value;
-  const std::string obstacle =
+  std::string obstacle =
       obstacle_in(bundle / json.at("root").value("path", ""),
                   variables.contains("LD_LIBRARY_PATH") ? variables["LD_LIBRARY_PATH"] : "");
   if (obstacle.empty()) {
     variables.merge(
         job_defaults({json["process"].value("args", std::vector<std::string>()), variables}, true));
     variables["LD_PRELOAD"] = preloads_with(variables["LD_PRELOAD"], kTrackerInside);
-    Json& environment = json["process"]["env"] = Json::array();
+    nlohmann::json& environment = json["process"]["env"] = nlohmann::json::array();
     for (const auto& [name, value] : variables)
       environment.push_back(fmt::format("{}={}", name, value));
-  } else {
-    // Our standard error is the container's.
-    log::note(fmt::format(
-        "starting without the tracker, since the image {}. Use an image with glibc 2.34 or newer "
-        "and no other C library, or leave ckpt/track out.",
-        obstacle));
   }
   // In either case, since a copy must have the mounts of its original.
   json["mounts"].push_back({{"destination", kTrackerInside},
@@ -82,6 +74,7 @@ void add_tracker(const Path& bundle, const ContainerSpec& spec) {
                             {"source", tracker_library()},
                             {"options", {"bind", "ro", "nosuid", "nodev"}}});
   replace_text(file, json.dump());
+  return obstacle;
 }
 
 }  // namespace ckpt

@@ -6,7 +6,7 @@ namespace ckpt {
 
 /// Changes the bundle's spec as `ckpt run --track` would, but for the filter of io_uring, which
 /// would replace the pod's own. If the image's programs could not load the tracker, and so would
-/// not start, they do not get it, and a note says so.
-void add_tracker(const Path& bundle, const ContainerSpec& spec);
+/// not start, they do not get it, and it returns what the image has or lacks.
+std::string add_tracker(const Path& bundle, const ContainerSpec& spec);
 
 }  // namespace ckpt

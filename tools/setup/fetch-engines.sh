@@ -9,7 +9,7 @@ if command -v micromamba >/dev/null; then
   rm -f "$dest"/bin/{containerd,containerd-shim-runc-v2,ctr}
   [[ ! -d $dest/bin ]] || rmdir --ignore-fail-on-non-empty "$dest/bin" "$dest"
   micromamba create --yes --quiet --prefix "$dest" --channel conda-forge \
-    kubernetes-{server,node,client}=1.34.3 etcd runc cni-plugins podman >/dev/null
+    kubernetes-{server,node,client}=1.34.3 kubernetes-helm etcd runc cni-plugins podman >/dev/null
 fi
 
 work=$(mktemp -d)

@@ -68,7 +68,7 @@ fi
 if [[ ${1:-} == --test ]]; then
   wanted=(containerd)
   if command -v micromamba >/dev/null; then
-    wanted+=(kubelet)
+    wanted+=(kubelet helm)
     if [[ ! -x .deps/s3/bin/minio ]]; then
       echo "Fetching MinIO"
       micromamba create --yes --quiet --prefix "$PWD/.deps/s3" --channel conda-forge minio-server >/dev/null

@@ -31,11 +31,11 @@ supervisor::Done done_of(Result result) {
 class Errand final : public supervisor::Task {
  public:
   Errand(Children& children, Request request, Reporter report,
-         WorkersExit exit = WorkersExit::kAwaited)
+         WorkersExit exit = WorkersExit::kAwaited, const Restorer& restorer = nullptr)
       : children_(children), request_(std::move(request)), report_(std::move(report)) {
     const pid_t supervisor = ::getpid();
     pid_ = ::fork();
-    if (pid_ == 0) make_request(supervisor, exit);
+    if (pid_ == 0) make_request(supervisor, exit, restorer);
     if (pid_ < 0) failure_ = os_error("start a process", errno);
     if (pid_ > 0) children_.expect(pid_);
   }
@@ -66,7 +66,8 @@ class Errand final : public supervisor::Task {
     ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
   }
 
-  [[noreturn]] void make_request(pid_t supervisor, WorkersExit exit) const noexcept {
+  [[noreturn]] void make_request(pid_t supervisor, WorkersExit exit,
+                                 const Restorer& restorer) const noexcept {
     // What is sent to the supervisor's group is for the supervisor to decide on.
     ::setpgid(0, 0);
     ::prctl(PR_SET_PDEATHSIG, SIGTERM);
@@ -74,7 +75,8 @@ class Errand final : public supervisor::Task {
     log::if_fails(log::note, [&] {
       take_own_signals();
       const auto report = [this](const Result& result) { report_(request_.verb, result); };
-      const Result result = run(request_, report, exit);
+      const Result result =
+          restorer ? restorer(std::get<RestoreJob>(request_.verb)) : run(request_, report, exit);
       if (::getppid() != supervisor) report(result);
       write_all(answer_.fd(), text_bytes(pack(result)), "a result");
     });
@@ -144,7 +146,8 @@ std::unique_ptr<supervisor::Task> HostCrew::restore(const std::vector<std::uint6
   verb.members = snapshots;
   verb.replaces_files = true;
   verb.redirections = {.share_input = true, .shares_output = true};
-  return std::make_unique<Errand>(children_, Request{verb, settings_}, report_);
+  return std::make_unique<Errand>(children_, Request{verb, settings_}, report_,
+                                  WorkersExit::kAwaited, restorer_);
 }
 
 }  // namespace ckpt::service

@@ -9,17 +9,22 @@ namespace ckpt::service {
 /// Tells the user of a result.
 using Reporter = std::function<void(const Verb&, const Result&)>;
 
+/// Carries out a restore in another way than by run(), in the process that has been forked for it.
+using Restorer = std::function<Result(const RestoreJob&)>;
+
 /// Does a supervisor's work by requests on this host. Each is made by a fork of this process, which
 /// must therefore have no other thread. A request is undone if this process dies.
 class HostCrew final : public supervisor::Crew {
  public:
   /// `save` says how each snapshot is taken, but for its PID. Its `stop` is whether one may end the
   /// job. Keeps the reference, and must outlive its tasks.
-  HostCrew(Children& children, SaveJob save, Settings settings, Reporter report)
+  HostCrew(Children& children, SaveJob save, Settings settings, Reporter report,
+           Restorer restorer = nullptr)
       : children_(children),
         save_(std::move(save)),
         settings_(std::move(settings)),
-        report_(std::move(report)) {}
+        report_(std::move(report)),
+        restorer_(std::move(restorer)) {}
 
   std::unique_ptr<supervisor::Task> tend(const Writer& writer, const Tending& tending) override;
   std::unique_ptr<supervisor::Task> check_host() override;
@@ -36,6 +41,7 @@ class HostCrew final : public supervisor::Crew {
   const SaveJob save_;
   const Settings settings_;
   const Reporter report_;
+  const Restorer restorer_;
 };
 
 }  // namespace ckpt::service

@@ -1,0 +1,89 @@
+#include "core/container/variables.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/base/log.h"
+#include "core/encryption/cipher.h"
+
+namespace ckpt {
+namespace {
+
+using Variables = std::map<std::string, std::string>;
+
+constexpr const char* kHasVariables = "variables";
+constexpr std::string_view kVariablePrefix = "variable ";
+
+// The kubelet adds several for each Service that the namespace has at the time.
+bool is_service_link(const std::string& name, const Variables& all) {
+  for (const char* part : {"_SERVICE_HOST", "_SERVICE_PORT", "_PORT"}) {
+    for (auto at = name.find(part); at != std::string::npos; at = name.find(part, at + 1)) {
+      const auto host = all.find(name.substr(0, at) + "_SERVICE_HOST");
+      const auto url = all.find(name.substr(0, at) + "_PORT");
+      if (host != all.end() && url != all.end() &&
+          url->second.find(host->second, url->second.find("://")) != std::string::npos)
+        return true;
+    }
+  }
+  return false;
+}
+
+struct Comparison {
+  explicit Comparison(const ContainerSpec& spec) {
+    Variables all;
+    for (const KeyValue& variable : spec.environment) all[variable.key] = variable.value;
+    for (const auto& [name, text] : spec.variable_rules) {
+      all[name] = text;
+      if (text.empty()) exempt.insert(name);
+    }
+    for (const auto& [name, value] : all) {
+      if (is_service_link(name, all)) exempt.insert(name);
+      if (!exempt.contains(name)) digests[name] = sha256_of(text_bytes(value));
+    }
+  }
+
+  std::set<std::string> exempt = {"HOSTNAME", "NVIDIA_VISIBLE_DEVICES"};
+  Variables digests;
+};
+
+}  // namespace
+
+std::vector<KeyValue> variable_terms_of(const ContainerSpec& spec) {
+  std::vector<KeyValue> terms = {{kHasVariables, ""}};
+  const Comparison comparison(spec);
+  for (const auto& [name, digest] : comparison.digests)
+    terms.push_back({std::string(kVariablePrefix) + name, digest});
+  return terms;
+}
+
+void check_variables(const std::vector<KeyValue>& saved, const ContainerSpec& spec,
+                     Blockers& blockers) {
+  if (std::ranges::count(saved, kHasVariables, &KeyValue::key) == 0) {
+    blockers.add({0, "the snapshot is of an earlier release, so its variables were not compared",
+                  "Take a new one if any may have changed.", ErrorId::kContainerMismatch,
+                  Blocker::Weight::kWarns});
+    return;
+  }
+  const Comparison now(spec);
+  Variables former;
+  for (const auto& [key, digest] : saved) {
+    if (key.starts_with(kVariablePrefix)) former[key.substr(kVariablePrefix.size())] = digest;
+  }
+  Variables differing;
+  std::ranges::set_symmetric_difference(former, now.digests,
+                                        std::inserter(differing, differing.end()));
+  for (const auto& [name, digest] : differing) {
+    if (now.exempt.contains(name)) continue;
+    blockers.add(
+        {0,
+         fmt::format("the snapshot is of a container with another value of the variable {}",
+                     printable(name)),
+         "Give this one the same, or take a new snapshot. If the program reads it anew "
+         "after a restore, name it in the annotation ckpt/values.",
+         ErrorId::kContainerMismatch});
+  }
+}
+
+}  // namespace ckpt

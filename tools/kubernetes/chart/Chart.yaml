@@ -1,0 +1,4 @@
+apiVersion: v2
+name: ckpt
+description: Starts pods from snapshots, and continues them after an eviction
+version: 1.0.0

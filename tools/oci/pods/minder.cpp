@@ -1,0 +1,224 @@
+#include "tools/oci/pods/minder.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "core/base/log.h"
+#include "core/format/json_fields.h"
+#include "core/os/subprocess.h"
+#include "core/policy/supervisor/supervisor.h"
+#include "tools/oci/pods/sweep.h"
+#include "tools/service/supervision/signal_bell.h"
+
+namespace ckpt {
+namespace {
+
+using supervisor::Ending;
+
+// In the bundle: the minder's ProcessId, and the signal that has come as its notice.
+constexpr const char* kMinderFile = "ckpt-minder";
+constexpr const char* kNoticeFile = "ckpt-notice";
+// A controller replaces a pod as soon as it is to go. The kubelet waits 2 minutes for `create`.
+constexpr Duration kPredecessorPatience = std::chrono::seconds(90);
+constexpr Duration kStatusPatience = std::chrono::seconds(10);
+constexpr Duration kAskingInterval(500);
+
+// Lets the call of `create` wait until its minder has a container, or has failed.
+class Verdict {
+ public:
+  /// In the minder. Only the first counts. False if the call has been given up.
+  bool give(const std::optional<Error>& error) {
+    if (!is_open()) return true;
+    write_all(text_.fd(), text_bytes(service::pack({.error = error})), "a result");
+    const UniqueFd bell = std::move(bell_.write_end);
+    return ::write(bell.get(), "", 1) == 1;
+  }
+  bool is_open() const { return static_cast<bool>(bell_.write_end); }
+  void leave_to_minder() { bell_.read_end.reset(); }
+
+  void await() {
+    bell_.write_end.reset();
+    read_up_to(bell_.read_end.get(), 1, "from the container's minder");
+    const std::optional<service::Result> result = service::unpack(text_.text());
+    if (result && result->error) throw Error(*result->error);
+    if (result) return;
+    throw Error(Outcome::kUndone, "the container's minder was killed",
+                "See dmesg for an out-of-memory kill.", ErrorId::kWorkerKilled);
+  }
+
+ private:
+  const OutputCapture text_;
+  Pipe bell_ = make_pipe();
+};
+
+// The container's first process is a child of containerd's shim, and not of the minder.
+class KeptContainer final : public supervisor::Ward {
+ public:
+  KeptContainer(const PodLaunch& launch, Verdict& verdict) : launch_(launch), verdict_(verdict) {}
+
+  // A restore compares the command, with all else.
+  std::vector<std::string> command() const override { return {"pod"}; }
+
+  ProcessId start() override {
+    launch_.start_cold("there is no job to continue.");
+    // Until then, a snapshot would be of runc.
+    const ProcessId first = launch_.call.state().process;
+    launch_.call.order({"start"});
+    return hand_over(first);
+  }
+
+  ProcessId adopt(pid_t restored) override {
+    return hand_over({restored, status_or_blank(restored).id.start_time});
+  }
+
+  void pass_notice() override {
+    const auto signal = number_in(launch_.pod.bundle() / kNoticeFile).value_or(SIGTERM);
+    send_signal(first_, static_cast<int>(signal));
+  }
+
+  int end() override {
+    const bool was_stopped = is_viable(first_) || is_saved_for_good_;
+    send_signal(first_, SIGKILL);
+    for (const Clock::time_point end = Clock::now() + kStatusPatience;
+         !was_stopped && cluster_api::is_set_up() && Clock::now() < end;
+         std::this_thread::sleep_for(kAskingInterval)) {
+      launch_.pod.look_up();
+      if (const std::optional<int> status = launch_.pod.exit_status()) return *status;
+    }
+    return kUnknownStatus;
+  }
+
+  bool was_told_to_end(int status) const override { return status == kUnknownStatus; }
+
+  void note_last_snapshot() { is_saved_for_good_ = true; }
+
+ private:
+  static constexpr int kUnknownStatus = -1;
+
+  ProcessId hand_over(ProcessId first) {
+    launch_.streams.give_up();
+    replace_text(launch_.pod.bundle() / kMinderFile,
+                 to_json_value(status_or_blank(::getpid()).id).dump());
+    // containerd would not know of the container, and so would never end it.
+    if (!verdict_.give(std::nullopt)) send_signal(first, SIGKILL);
+    return first_ = first;
+  }
+
+  const PodLaunch& launch_;
+  Verdict& verdict_;
+  ProcessId first_;
+  bool is_saved_for_good_ = false;
+};
+
+supervisor::Plan plan_of(const Pod& pod) {
+  const std::string text = pod.wish("every");
+  const std::optional<Duration> every = parse_duration(text);
+  if (!text.empty() && every.value_or(Duration(0)) < std::chrono::seconds(1)) {
+    throw Error(Outcome::kUsage, fmt::format("ckpt/every is \"{:.100}\"", text),
+                "Give a duration from 1s to 49d, such as 10m.");
+  }
+  // A notice comes to the minder alone, so it cannot lag behind the job's end.
+  return {.every = every, .expects_notice = false};
+}
+
+bool has_predecessor(const Ending& ending) {
+  return ending.error &&
+         (ending.error->id() == ErrorId::kInUse || ending.error->id() == ErrorId::kJobRunning);
+}
+
+Ending keep(const PodLaunch& launch, const std::string& series, supervisor::Plan plan,
+            Verdict& verdict) {
+  service::Children children;
+  service::SignalBell bell(children, SIGTERM, nullptr);
+  KeptContainer container(launch, verdict);
+  service::HostCrew crew = crew_of_pod(
+      children, series, true,
+      [&](const service::Verb& verb, const service::Result& result) {
+        const auto* save = std::get_if<service::SaveJob>(&verb);
+        if (save != nullptr && save->stop) container.note_last_snapshot();
+        launch.pod.report(verb, result);
+      },
+      [&](const service::RestoreJob& verb) {
+        return launch.call.restore(launch.streams, series, verb.members);
+      });
+  for (const Clock::time_point end = Clock::now() + kPredecessorPatience;;) {
+    Ending ending = supervisor::supervise(plan, crew, bell, container);
+    // Kubernetes knows which jobs have finished, so one that it starts again is to run again.
+    plan.is_fresh = ending.kind == Ending::Kind::kWasFinished;
+    if (plan.is_fresh) continue;
+    if (!verdict.is_open() || !has_predecessor(ending) || Clock::now() > end) return ending;
+    std::this_thread::sleep_for(kAskingInterval);
+  }
+}
+
+}  // namespace
+
+void fork_minder(const std::function<void()>& work) {
+  const pid_t minder = ::fork();
+  if (minder < 0) throw os_error("start the container's minder", errno);
+  if (minder > 0) return;
+  ::setsid();
+  log::if_fails(log::event, work);
+  std::_Exit(0);
+}
+
+service::HostCrew crew_of_pod(service::Children& children, const std::string& series,
+                              bool may_end_job, service::Reporter report,
+                              service::Restorer restorer) {
+  const service::SaveJob save{{.stop = may_end_job, .skips_trial = setting("CKPT_NO_TRIAL") == "1"},
+                              {},
+                              parse_location(series).value()};
+  service::Request request{save};
+  request.apply_environment();
+  return {children, save, request.settings, std::move(report), std::move(restorer)};
+}
+
+void start_kept(const PodLaunch& launch) {
+  const supervisor::Plan plan = plan_of(launch.pod);
+  // Without its index, each pod of a set would take the series of another.
+  if (cluster_api::is_set_up() && !launch.pod.is_known()) {
+    throw Error(Outcome::kRefused, "the API server has not said which pod this is",
+                "Check that ckpt's own pod on this node is ready.", ErrorId::kPeerUnreachable);
+  }
+  const std::string name = launch.series_named("continue", launch.pod.index());
+  const std::string series = launch.admit(name);
+  note_use(launch.pod, name, launch.pod.owner());
+  Verdict verdict;
+  fork_minder([&] {
+    verdict.leave_to_minder();
+    std::optional<Error> error;
+    try {
+      error = keep(launch, series, plan, verdict).error;
+    } catch (...) {
+      error = current_error();
+    }
+    if (verdict.is_open()) {
+      verdict.give(cannot_start_from(
+          series, error.value_or(Error(Outcome::kUndone, "its minder was told to end", "",
+                                       ErrorId::kInterrupted))));
+    } else if (error) {
+      launch.pod.warn("NotSaved", in_one_line(*error));
+    }
+  });
+  verdict.await();
+}
+
+bool give_notice(const RuncCall& call) {
+  if (leading_number(call.signal()).value_or(SIGKILL) == SIGKILL) return false;
+  const RuncCall::State state = call.state();
+  const std::optional<std::string> text = read_text(state.bundle / kMinderFile);
+  if (state.status != "running" || !text) return false;
+  const ProcessId minder = try_parse_as<ProcessId>(*text).value_or(ProcessId());
+  if (!is_alive(minder)) {
+    if (const auto pod = Pod::in_bundle(state.bundle, call.container()))
+      pod->warn("NotSaved", "The container's minder has died. See dmesg on its node.");
+    return false;
+  }
+  replace_text(state.bundle / kNoticeFile, call.signal());
+  send_signal(minder, SIGTERM);
+  return true;
+}
+
+}  // namespace ckpt
