@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "core/os/gpu_operator.h"
 #include "core/os/namespaces.h"
 #include "core/os/procfs.h"
 
@@ -131,8 +132,6 @@ bool is_of_gpu_driver(const Path& path) {
 }
 
 bool is_hosts_gpu_driver(std::string_view source) {
-  // NVIDIA's operator keeps the driver under a root of its own.
-  constexpr std::string_view kOperatorsRoot = "/run/nvidia/driver";
   return is_of_gpu_driver(
       source.substr(lies_within(source, kOperatorsRoot) ? kOperatorsRoot.size() : 0));
 }

@@ -80,6 +80,7 @@ class Planner {
       throw none_like(*gpu, fmt::format("this host has {}{}", list_of(here_),
                                         !allowed ? "" : ", less what CUDA_VISIBLE_DEVICES hides"));
     }
+    keep_order();
   }
 
   GpuMap finish() {
@@ -120,6 +121,24 @@ class Planner {
   void assign(const GpuInfo& from, const Gpu& to) {
     places_[from.uuid] = to.info.uuid;
     taken_.insert(&to);
+  }
+
+  // Neighbours share sockets and NVLinks, so those that move keep their order if they fit that way.
+  void keep_order() {
+    std::vector<const GpuInfo*> movers;
+    std::vector<const Gpu*> targets;
+    for (const GpuInfo& gpu : saved_) {
+      const auto place = places_.find(gpu.uuid);
+      if (place == places_.end() || place->second == gpu.uuid) continue;
+      movers.push_back(&gpu);
+      targets.push_back(here_.find(place->second));
+    }
+    std::ranges::sort(targets, {}, &Gpu::number);
+    const auto fits = [this](const GpuInfo* gpu, const Gpu* target) {
+      return target->info.name == gpu->name && target->free_bytes >= needed_[gpu->uuid];
+    };
+    if (!std::ranges::equal(movers, targets, fits)) return;
+    for (std::size_t i = 0; i < movers.size(); ++i) assign(*movers[i], *targets[i]);
   }
 
   // In order of preference: the same GPU with room, another with room, the same, any.

@@ -23,6 +23,7 @@ struct Gpu {
   std::uint64_t free_bytes = 0;
   std::map<pid_t, std::uint64_t> users;  ///< Bytes by process; 0 if NVML does not say which.
   unsigned number = 0;                   ///< As nvidia-smi counts.
+  std::string device_node;               ///< Such as /dev/nvidia3, or empty if NVML does not say.
 };
 
 /// The sum of `needs` on each GPU, with their margins.

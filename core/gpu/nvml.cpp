@@ -69,6 +69,8 @@ void describe(const DriverLibrary& nvml, Device device, Gpu& gpu) {
   gpu.info = {ask_text(nvml, "nvmlDeviceGetUUID", device),
               ask_text(nvml, "nvmlDeviceGetName", device), memory.total};
   gpu.bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
+  if (unsigned minor = 0; nvml.call("nvmlDeviceGetMinorNumber", device, &minor) == 0)
+    gpu.device_node = fmt::format("/dev/nvidia{}", minor);
   gpu.free_bytes = memory.free;
   for (auto& [pid, bytes] : gpu.users) bytes = std::min(bytes, memory.used);
   // In some containers NVML lists no process at all.

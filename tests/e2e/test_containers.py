@@ -26,6 +26,8 @@ pytestmark = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
 class Container:
     """A bundle as an engine makes it, with an overlay for its root. Its GPU comes as by CDI."""
 
+    runtime = RUNC
+
     def __init__(self, rig, image, name, script=f"exec {JOB}", gpu_node="nvidia0"):
         self.rig, self.bundle, self.log = rig, rig.path(name), rig.new_log()
         self.id = f"{unique_name()}-{name}"
@@ -58,13 +60,15 @@ class Container:
         mount = {"destination": str(destination), "source": str(source), "options": ["bind"]}
         self.spec["mounts"].append(mount | {"type": "bind"})
 
-    def runc(self, *arguments, program=RUNC, code=0, env=None):
+    def runc(self, *arguments, program=None, code=0, env=None):
+        program = program or self.runtime
+        env = {"CKPT_RUNC": self.runtime} | (env or {})
         path = f"{HELPERS}:{Path(RUNC).parent}:{os.environ['PATH']}"
         with self.log.open("a") as log:
             status = subprocess.call(
                 list(map(str, [program, "--root", self.rig.path("runc"), *arguments])),
                 cwd=self.bundle,
-                env=self.rig.environment({"PATH": path} | (env or {}), None),
+                env=self.rig.environment({"PATH": path} | env, None),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -73,7 +77,7 @@ class Container:
         assert code in (None, status), self.log.read_text()
 
     def state(self):
-        command = [RUNC, "--root", self.rig.path("runc"), "state", self.id]
+        command = [self.runtime, "--root", self.rig.path("runc"), "state", self.id]
         return json.loads(subprocess.run(command, capture_output=True, check=False).stdout or "{}")
 
     @property
@@ -104,7 +108,16 @@ class Container:
         return self
 
     def output_of(self, script):
-        command = [RUNC, "--root", self.rig.path("runc"), "exec", self.id, "sh", "-c", script]
+        command = [
+            self.runtime,
+            "--root",
+            self.rig.path("runc"),
+            "exec",
+            self.id,
+            "sh",
+            "-c",
+            script,
+        ]
         return subprocess.check_output(command, text=True)
 
     def check(self, pid=None):

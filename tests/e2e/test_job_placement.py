@@ -200,6 +200,17 @@ def test_a_job_moves_to_other_gpus_with_a_complete_map(rig, controls, flags, env
 
 
 @pytest.mark.simulated
+def test_ranks_that_move_keep_their_order_whatever_they_need(rig):
+    rig.set("count", 2)
+    job = rig.python("needier_on_each_gpu", ready=2)
+    rig.stop(job)
+    rig.set("first-uuid", 50)
+    rig.restore()
+    for number, pid in enumerate(sorted(job.pids)):
+        assert list(rig.gpu.glob(f"dev/nvidia-vram-{number}-*-{pid}"))
+
+
+@pytest.mark.simulated
 def test_an_impossible_map_is_refused_and_resume_moves_only_when_told(rig):
     rig.set("count", 3)
     job = rig.python("on_gpus", 1)

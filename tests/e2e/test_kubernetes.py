@@ -340,6 +340,9 @@ def test_a_snapshot_that_cannot_be_used_gives_its_reason(cluster):
         assert "ready on the GPU" in log().splitlines()[0]
         assert reason in cluster.events(f"cold-{number}", "ColdStart")[0]
         cluster.kubectl("delete", f"pod/cold-{number}", "--grace-period=1", "--wait=false")
+    cluster.create("Pod", cluster.template("slip", container="sever", warm="model"))
+    assert "ckpt/container" in cluster.wait_for_events("slip", "UnknownAnnotation")[0]
+    cluster.kubectl("delete", "pod/slip", "--grace-period=1", "--wait=false")
     (unknown,) = cluster.events("cold", "UnknownAnnotation")
     assert unknown.startswith("ckpt/restor has no effect")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from cgroups import Unit
 from containers import ENGINES
 from harness import descendants, wait_until
 from rig import BUILD, REAL_GPU, SOURCE, need
@@ -46,6 +47,24 @@ SYSTEMCTL = """#!/bin/sh
 case $1 in
 show) echo "MainPID=$(pidof containerd)"; cat /run/systemd/unit ;;
 restart) kill $(pidof containerd) ;;
+esac
+"""
+K3S_CONFIG = """version = 3
+imports = ["HOME/config-v3.toml.d/*.toml"]
+state = "/run/k3s/containerd"
+grpc.address = "/run/k3s/containerd/containerd.sock"
+[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.nvidia]
+runtime_type = "io.containerd.runc.v2"
+options.BinaryName = "/a/nvidia-container-runtime"
+"""
+K3S_SYSTEMCTL = """#!/bin/bash
+[[ $* == *k3s-agent ]] || exit 1
+case $1 in
+show) printf 'MainPID=%s\\nKillMode=process\\n' $(cat /run/main) ;;
+restart)
+  kill $(pidof containerd) 2>/dev/null
+  (echo $BASHPID >/run/main; echo 0 >$(cat /run/unit)/cgroup.procs
+    /opt/rancher/containerd -c HOME/config.toml; true) &>/dev/null & ;;
 esac
 """
 
@@ -141,6 +160,34 @@ def test_the_runtime_is_all_that_containerd_gains_and_loses(rig, version):
     assert node.pod("install") == (True, "") and node.containerd() == second
     assert node.pod("remove") == (True, "")
     assert node.works() and node.settings() == before
+
+
+def test_k3s_is_restarted_as_a_whole_and_keeps_nvidias_runtime(rig):
+    """A stand-in for k3s: one program under many names, which runs containerd as its child."""
+    node = Node(rig, CONFIGS[3])
+    node.veto("true")
+    node.run("sh", "-c", "kill $(pidof containerd)")
+    wait_until(lambda: not node.containerd(), "the end of containerd")
+    home = "/var/lib/rancher/k3s/agent/etc/containerd"
+    for directory in (home, "/run/k3s/containerd", "/run/systemd/system", "/opt/rancher"):
+        (node.root / directory[1:]).mkdir(parents=True)
+    (node.root / home[1:] / "config.toml").write_text(K3S_CONFIG.replace("HOME", home))
+    shutil.copy(ENGINES / "bin/containerd", node.root / "opt/rancher/k3s")
+    (node.root / "opt/rancher/containerd").symlink_to("k3s")
+    (node.root / "usr/local/bin/systemctl").write_text(K3S_SYSTEMCTL.replace("HOME", home))
+    (node.root / "usr/local/bin/systemctl").chmod(0o755)
+    unit = Unit(rig, 2).directory / "k3s-agent.service"
+    unit.mkdir()
+    rig.callback(node.run, "sh", "-c", "kill $(pidof containerd)")
+    (node.root / "run/unit").write_text(str(unit))
+    node.run("/usr/local/bin/systemctl", "restart", "--no-block", "k3s-agent")
+    wait_until(lambda: (node.root / "run/k3s/containerd/containerd.sock").exists(), "k3s")
+
+    first, drop_in = node.containerd(), node.root / home[1:] / "config-v3.toml.d/ckpt.toml"
+    assert node.pod("install") == (True, "")
+    assert drop_in.exists() and node.containerd() != first
+    assert (node.root / "etc/ckpt/gpu-runtime").read_text() == "/a/nvidia-container-runtime\n"
+    assert node.pod("remove") == (True, "") and not drop_in.exists()
 
 
 def test_what_would_harm_a_node_is_refused_before_any_restart(rig):

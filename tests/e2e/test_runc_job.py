@@ -83,3 +83,51 @@ def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig, mount):
     is_quoted = b"version 1.1." not in subprocess.check_output([RUNC, "--version"]).split(b"\n")[0]
     errors = log if is_quoted else rig.path("work/restore.log")
     assert "a mount at /volume/inner, and there is none" in errors.read_text()
+
+
+def test_a_pod_is_saved_at_its_stop_signal_and_others_start_from_that(rig):
+    """As containerd would call the wrapper, on a node without an API server."""
+    need(RUNC)
+    log, volume, tenants = rig.new_log(), rig.path("volume"), rig.path("tenants.json")
+    volume.mkdir()
+    tenants.write_text(json.dumps({"*": {"locations": [str(rig.path("store"))]}}))
+    env = rig.environment({"CKPT_TENANTS": tenants, "CKPT_RUNC": RUNC}, None)
+
+    def wrapper(*arguments):
+        command = [BUILD / "libexec/ckpt/bin/ckpt-runtime", "--root", rig.path("runc"), *arguments]
+        with log.open("a") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            subprocess.run(command, env=env, check=True, timeout=120, **streams)
+
+    def start(name, wish, value):
+        bundle = rig.path(name)
+        make_bundle(bundle, torch_job("llama") if REAL_GPU else memory_job(64), volume)
+        spec = json.loads((bundle / "config.json").read_text())
+        facts = {"sandbox-namespace": "team", "container-name": "main"}
+        spec["annotations"] = {f"io.kubernetes.cri.{key}": fact for key, fact in facts.items()}
+        spec["annotations"][f"ckpt/{wish}"] = value
+        (bundle / "config.json").write_text(json.dumps(spec))
+        rig.callback(wrapper, "delete", "--force", name)
+        rig.callback(lambda: print((bundle / "ckpt.log").read_text()))
+        wrapper("create", "--bundle", bundle, "--pid-file", bundle / "pid", name)
+        wrapper("start", name)
+        return rig.adopt(int((bundle / "pid").read_text()), log)
+
+    def evict(job, name):
+        wrapper("kill", name, "15")
+        said = rig.path(name) / "ckpt.log"
+        wait_until(lambda: "the series ends" in said.read_text(), "the last snapshot", 300)
+        assert "has its last snapshot" in said.read_text()
+        job.reap()
+
+    first, second, third = (f"{unique_name()}-{number}" for number in range(3))
+    job = start(first, "continue", "run1")
+    wait_until(lambda: job.lines("ready") or not job.alive(), "the job", 400)
+    evict(job, first)
+    job = start(second, "continue", "run1")
+    job.check()
+    evict(job, second)
+    start(third, "restore-from", "run1.main").check()
+    assert len(job.lines("ready")) == 1 and "ckpt:" not in log.read_text()
+    saved = rig.ckpt("inspect", rig.path("store/run1.main"))
+    assert saved["engine"] == ("stream" if REAL_GPU else "none")

@@ -34,7 +34,7 @@ std::pair<Address, std::uint64_t> range_in(const std::map<Address, std::uint64_t
 Device* device = nullptr;
 bool is_initialized = false;
 
-Device::Device(unsigned gpu) : first_gpu(gpu), places(gpu_count()) {
+Device::Device(unsigned gpu) : first_gpu(gpu), places(number("seen", gpu_count())) {
   std::iota(places.begin(), places.end(), 0);
   open();
   preemption::make_context(control_device);

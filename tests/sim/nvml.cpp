@@ -58,6 +58,11 @@ int nvmlDeviceGetUUID(Device device, char* into, unsigned size) {
              : 1;
 }
 
+int nvmlDeviceGetMinorNumber(Device device, unsigned* minor) {
+  *minor = device;
+  return 0;
+}
+
 int nvmlDeviceGetMigMode(Device device, unsigned* current, unsigned* pending) {
   *current = *pending = sim::has("mig-" + std::to_string(device)) ? 1 : 0;
   return 0;

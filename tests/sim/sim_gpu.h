@@ -18,6 +18,7 @@
 //
 //   name, driver, total         what each GPU is
 //   count, first-uuid           how many there are; the number that GPU 0's UUID ends in
+//   seen                        how many of them a new process can open, as in a container
 //   occupied, occupied-N        bytes that other programs hold of GPU 0, and of GPU N
 //   occupy-after-checkpoint     becomes `occupied` when a Checkpoint ends
 //   hide-processes              NVML lists no process

@@ -57,6 +57,11 @@ def on_gpus(*numbers):
     answer(use_gpu(numbers[0]))
 
 
+def needier_on_each_gpu():
+    fork(lambda: answer(use_gpu(1, 24 << 20)))
+    answer(use_gpu(0))
+
+
 def threaded(count):
     """Its threads wake now and then, so that one which has been derailed soon shows it."""
 

@@ -4,8 +4,17 @@
 # containerd reads each change on trial first, and gets its former settings back if it does not return.
 set -eu
 host=/proc/1/root
-imported=/etc/containerd/conf.d
+# k3s and RKE2 write containerd's settings themselves, and run it as their child.
+rancher=
+for name in k3s rke2; do
+  if [ -e $host/var/lib/rancher/$name/agent/etc/containerd/config.toml ] && [ -d $host/run/k3s/containerd ]; then
+    rancher=/var/lib/rancher/$name/agent/etc/containerd
+  fi
+done
+imported=${rancher:+$rancher/config-v3.toml.d}
+: "${imported:=/etc/containerd/conf.d}"
 drop_in=$host$imported/ckpt.toml
+service=containerd
 helpers=/opt/ckpt-node/libexec/ckpt/bin
 # Both are on the node. The second outlasts a pod that is killed while containerd restarts.
 scratch=/run/ckpt-node.trial
@@ -102,19 +111,27 @@ find_containerd() {
   program=$(readlink "/proc/$pid/exe")
   program=${program% (deleted)}
   tr '\0' '\n' <"/proc/$pid/cmdline" >/tmp/containerd.cmdline
-  config=$(option config c /etc/containerd/config.toml)
+  # k3s is all its programs in one file, and they hide their arguments.
+  [ "${program##*/}" != k3s ] || program=${program%/*}/containerd
+  config=$(option config c "${rancher:-/etc/containerd}/config.toml")
+  main=$pid
+  if [ -n "$rancher" ]; then
+    main=$(awk '$1 == "PPid:" { print $2 }' "/proc/$pid/status")
+    service=$(sed -n 's|.*/\([^/]*\)\.service$|\1|p' "/proc/$main/cgroup" | head -n 1)
+    has_systemd || fail "ckpt can restart the containerd of k3s or RKE2 only through systemd."
+  fi
   case $config in /*) ;; *) config=$(readlink "/proc/$pid/cwd")/$config ;; esac
 }
 
 # All that containerd would have as its settings, if the file $1 were the drop-in. With "", there is none.
 settings_with() {
   rm -rf "$host$scratch/conf.d"
-  cp -a $host$imported $host$scratch/conf.d
+  cp -a "$host$imported" $host$scratch/conf.d
   rm -f $host$scratch/conf.d/ckpt.toml
   [ -z "$1" ] || cp "$1" $host$scratch/conf.d/ckpt.toml
   # shellcheck disable=SC2016  # the inner shell expands these
   on_node "$busybox" unshare -m "$busybox" sh -c '"$1" mount --bind "$2" "$3" && exec "$4" --config "$5" config dump' - \
-    "$busybox" $scratch/conf.d $imported "$program" "$config" 2>/tmp/complaint
+    "$busybox" $scratch/conf.d "$imported" "$program" "$config" 2>/tmp/complaint
 }
 
 # Each setting on a line that starts with its table. No quotes are left in names.
@@ -124,7 +141,7 @@ flattened() {
 
 # Fills /tmp/base with the node's own settings.
 read_base() {
-  mkdir -p $host$imported
+  mkdir -p "$host$imported"
   settings_with "" >/tmp/dump ||
     fail "containerd cannot read its settings without ckpt's, so it was not restarted. Correct $config:" \
       "$(tail -n 3 /tmp/complaint)"
@@ -178,12 +195,12 @@ has_systemd() { [ -d $host/run/systemd/system ]; }
 
 check_restart_is_safe() {
   has_systemd || return 0
-  unit=$(on_node systemctl show --property MainPID,KillMode containerd) ||
+  unit=$(on_node systemctl show --property MainPID,KillMode "$service") ||
     fail "systemd does not answer, so containerd was left as it is."
-  if echo "$unit" | grep -vx "MainPID=$pid" | grep -q ^MainPID=; then
-    fail "This node's containerd is not systemd's containerd.service, so ckpt cannot restart it."
+  if echo "$unit" | grep -vx "MainPID=$main" | grep -q ^MainPID=; then
+    fail "This node's containerd is not systemd's $service.service, so ckpt cannot restart it."
   elif echo "$unit" | grep -qxE 'KillMode=(control-group|mixed)'; then
-    fail "A restart of containerd would end this node's containers. Give containerd.service KillMode=process."
+    fail "A restart of containerd would end this node's containers. Give $service.service KillMode=process."
   fi
 }
 
@@ -218,8 +235,8 @@ comes_back() {
 ask_for_restart() {
   old=$(containerd_pid)
   if has_systemd; then
-    on_node systemctl reset-failed containerd || true # after failures, systemd would refuse
-    on_node systemctl restart --no-block containerd || true
+    on_node systemctl reset-failed "$service" || true # after failures, systemd would refuse
+    on_node systemctl restart --no-block "$service" || true
   elif [ -n "$old" ]; then
     kill "$old" || true
   fi
@@ -239,7 +256,8 @@ start_as_before() {
 note_way_back() {
   [ ! -d $undo ] || return 0
   mkdir $host$scratch/undo
-  [ ! -e $drop_in ] || cp -p $drop_in $host$scratch/undo
+  [ ! -e "$drop_in" ] || cp -p "$drop_in" $host$scratch/undo
+  echo "$service" >$host$scratch/undo/service
   working_parts >$host$scratch/undo/parts
   [ -s $host$scratch/undo/parts ] || fail "containerd does not answer at $address, so it was left as it is."
   if ! has_systemd; then
@@ -258,13 +276,14 @@ note_way_back() {
 # Makes the file $1 the drop-in in one step, or with "" takes that away.
 put_drop_in() {
   if [ -e "$1" ]; then
-    cp "$1" $drop_in-new && sync $drop_in-new && mv $drop_in-new $drop_in
+    cp "$1" "$drop_in-new" && sync "$drop_in-new" && mv "$drop_in-new" "$drop_in"
   else
-    rm -f $drop_in
+    rm -f "$drop_in"
   fi
 }
 
 roll_back() {
+  [ ! -e $undo/service ] || service=$(cat $undo/service)
   put_drop_in $undo/ckpt.toml
   ask_for_restart
   has_systemd && return
@@ -273,7 +292,7 @@ roll_back() {
 }
 
 change_drop_in() {
-  if [ ! -d $undo ] && { cmp -s "$1" $drop_in || { [ -z "$1" ] && [ ! -e $drop_in ]; }; }; then return; fi
+  if [ ! -d $undo ] && { cmp -s "$1" "$drop_in" || { [ -z "$1" ] && [ ! -e "$drop_in" ]; }; }; then return; fi
   check_restart_is_safe
   note_way_back
   # A handler, since the programs that we start would inherit a signal that is ignored.
@@ -297,6 +316,13 @@ change_drop_in() {
   echo "See its log on this node, and then delete this pod to try again." >&2
   [ -z "${is_ending:-}" ] || exit 1
   idle
+}
+
+# Where NVIDIA's runtime gives containers their GPUs, ours must call it.
+note_gpu_runtime() {
+  for name in "$usual" nvidia; do
+    sed -n "s/.*\.runtimes\.$name\.options\.BinaryName = .\(.*nvidia-container-runtime[a-z.]*\).$/\1/p" /tmp/base
+  done | head -n 1 | put_file /etc/ckpt/gpu-runtime
 }
 
 install() {
@@ -325,6 +351,7 @@ install() {
   mkdir -p $host/etc/ckpt
   for file in /settings/*; do put_file "/etc/ckpt/${file##*/}" <"$file"; done
   share_account
+  note_gpu_runtime
   change_drop_in /tmp/ckpt.toml
 
   # containerd asks the first criu on its own PATH for its version before any checkpoint.
@@ -336,11 +363,11 @@ install() {
 remove() {
   # Their runtime is needed to stop them.
   [ ! -d $host/etc/ckpt/api ] || share_account
-  while grep -qs ckpt-runtime $host/run/containerd/io.containerd.runtime.v2.task/*/*/runtime; do
+  while grep -qs ckpt-runtime "$host/run/${rancher:+k3s/}"containerd/io.containerd.runtime.v2.task/*/*/runtime; do
     echo "Waiting for the pods of the RuntimeClass ckpt to leave this node"
     sleep 2
   done
-  if [ -e $drop_in ] || [ -d $undo ]; then
+  if [ -e "$drop_in" ] || [ -d $undo ]; then
     find_containerd
     read_base
     if grep -qE "default_runtime_name = .ckpt.$|/opt/ckpt-node/" /tmp/base; then
@@ -349,7 +376,7 @@ remove() {
     change_drop_in ""
   fi
   [ "$(readlink $host/usr/local/bin/criu)" != $helpers/criu ] || rm $host/usr/local/bin/criu
-  rm -rf $host/opt/ckpt-node $host/opt/ckpt-???????????????? $host/etc/ckpt/api "${uses%/*}"
+  rm -rf $host/opt/ckpt-node $host/opt/ckpt-???????????????? $host/etc/ckpt/api $host/etc/ckpt/gpu-runtime "${uses%/*}"
   for file in /settings/*; do rm -f "$host/etc/ckpt/${file##*/}"; done
 }
 

@@ -14,6 +14,15 @@
 
 namespace ckpt {
 
+Cgroup beside(Cgroup known, const std::string& path) {
+  const Path absolute = ("/" / Path(path)).lexically_normal();
+  if (!known.directory.empty())
+    known.directory =
+        (known.directory / absolute.lexically_relative(known.path)).lexically_normal();
+  known.path = absolute;
+  return known;
+}
+
 void join_cgroups_of(pid_t other) {
   for (const Cgroup& cgroup : Cgroup::all_of(other)) {
     if (cgroup.directory.empty() || ::access(cgroup.directory.c_str(), W_OK) != 0) continue;

@@ -1,8 +1,12 @@
 #pragma once
 
+#include "core/os/cgroups.h"
 #include "core/os/procfs.h"
 
 namespace ckpt {
+
+/// The cgroup at `path` in the hierarchy of `known`.
+Cgroup beside(Cgroup known, const std::string& path);
 
 /// Moves this process to the cgroups of `other`, in each hierarchy that is mounted here.
 void join_cgroups_of(pid_t other);

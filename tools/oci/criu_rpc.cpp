@@ -20,6 +20,7 @@ enum class Request : Tag { kType = 1, kOptions = 2, kNotifySuccess = 3 };
 enum class Reply : Tag {
   kType = 1,
   kSuccess = 2,
+  kDump = 3,
   kRestore = 4,
   kNotify = 5,
   kErrno = 7,
@@ -122,6 +123,7 @@ void take_text(Option option, Message value, CriuRequest& request) {
       setup.namespaces[first()] = second();
       break;
     case kCgRoot:
+      request.cgroup_roots[first()] = second();
       setup.criu_options.push_back(
           fmt::format("--cgroup-root={}{}{}", first(), first().empty() ? "" : ":", second()));
       break;
@@ -182,9 +184,11 @@ std::optional<CriuRequest> CriuRequest::parse(std::string_view packet) {
 
 std::string criu_reply(CriuRequest::Type type, const std::string& problem, pid_t pid) {
   if (!problem.empty()) return reply_with(type, false, Reply::kMessage, problem);
-  std::string restored;
-  if (pid != 0) protozero::pbf_builder<Pair>(restored).add_int32(Pair::kFirst, pid);
-  return reply_with(type, true, Reply::kRestore, restored);
+  // A dump's has 0 there, for "not restored". libcriu crashes without it.
+  std::string details;
+  protozero::pbf_builder<Pair>(details).add_int32(Pair::kFirst, pid);
+  return reply_with(type, true, type == CriuRequest::Type::kDump ? Reply::kDump : Reply::kRestore,
+                    details);
 }
 
 std::string criu_notice(const std::string& step, pid_t pid) {

@@ -23,6 +23,7 @@ struct CriuRequest {
   int network_fd = -1;  ///< Ours.
   std::string log_name;
   std::string freezer;
+  std::map<std::string, std::string> cgroup_roots;  ///< Paths by controller, which may be empty.
   ContainerSetup setup;
 };
 

@@ -116,7 +116,9 @@ void remove_snapshot_files(const Path& images, const Path& except_those_in) {
 // CDI gives a container its GPUs' nodes, and NVIDIA's older hook goes by a variable.
 VisibleGpus gpus_of(const ContainerSpec& spec) {
   std::vector<std::string> gpus;
-  for (const NodeGpu& gpu : gpus_with_nodes_in(spec)) gpus.push_back(gpu.uuid);
+  for (const NodeGpu& gpu : node_gpus(spec)) {
+    if (gpu.is_in_spec) gpus.push_back(gpu.uuid);
+  }
   if (!gpus.empty()) return gpus;
   const auto named = std::ranges::find(spec.environment, "NVIDIA_VISIBLE_DEVICES", &KeyValue::key);
   if (named == spec.environment.end() || named->value == "all" || named->value == "void") return {};
@@ -142,6 +144,22 @@ void take_annotations(const ContainerSpec& spec, RestoreOptions& options, Tuning
                 "Give one such as USR1.");
   }
   options.identity.signal = *signal;
+}
+
+// Returns those that the container is to be in. runc has put us there. crun has not, and names one
+// path, which it has made only in the hierarchies that are mounted.
+std::vector<Cgroup> aim_at_cgroups(CriuRequest& request) {
+  std::vector<Cgroup> cgroups = Cgroup::all_of(::getpid());
+  if (request.cgroup_roots.size() > 1 || !request.cgroup_roots.contains("")) return cgroups;
+  for (Cgroup& cgroup : cgroups) {
+    if (cgroup.top.empty() && !cgroup.controllers.empty()) {
+      request.setup.criu_options.push_back(
+          fmt::format("--cgroup-root={}:{}", cgroup.controllers, cgroup.path));
+    } else {
+      cgroup = beside(cgroup, request.cgroup_roots.at(""));
+    }
+  }
+  return cgroups;
 }
 
 void take_wrappers_orders(const Path& images, service::RestoreJob& verb) {
@@ -205,13 +223,12 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
     settings.visible_gpus = gpus_of(*setup.spec);
     take_annotations(*setup.spec, verb, settings);
   }
-  // The runtime has put us in the container's cgroups, whose limits on memory and devices are not
-  // meant for ckpt. CRIU moves the job there.
-  const std::vector<Cgroup> containers = Cgroup::all_of(::getpid());
+  // runc has put us in the container's cgroups, whose limits on memory and devices are not meant
+  // for ckpt. CRIU moves the job there.
   const bool leaves_them = std::ranges::count(setup.criu_options, "--manage-cgroups=ignore") == 0 &&
-                           std::ranges::any_of(setup.criu_options, [](const std::string& option) {
-                             return option.starts_with("--cgroup-root");
-                           });
+                           !request.cgroup_roots.empty();
+  const std::vector<Cgroup> containers =
+      leaves_them ? aim_at_cgroups(request) : Cgroup::all_of(::getpid());
   // runc offers its own cgroups as those that the container sees, and programs size themselves by
   // them.
   for (const Cgroup& cgroup : containers) {

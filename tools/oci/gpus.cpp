@@ -6,7 +6,7 @@
 
 namespace ckpt {
 
-std::vector<NodeGpu> gpus_with_nodes_in(const ContainerSpec& spec) {
+std::vector<NodeGpu> node_gpus(const ContainerSpec& spec) {
   const Path known = "/proc/driver/nvidia/gpus";
   std::vector<NodeGpu> gpus;
   for (const std::string& name : list_directory(known)) {
@@ -14,9 +14,9 @@ std::vector<NodeGpu> gpus_with_nodes_in(const ContainerSpec& spec) {
     const auto fact = [&](const char* key) {
       return std::string(trimmed(keyed_value(facts, key).value_or("")));
     };
-    if (std::ranges::count(spec.devices, Path("/dev/nvidia" + fact("Device Minor")),
-                           &DeviceNode::path) > 0)
-      gpus.push_back({fact("GPU UUID"), fact("Model")});
+    const Path node = "/dev/nvidia" + fact("Device Minor");
+    gpus.push_back({fact("GPU UUID"), fact("Model"),
+                    std::ranges::count(spec.devices, node, &DeviceNode::path) > 0});
   }
   return gpus;
 }

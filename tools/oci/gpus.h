@@ -7,10 +7,10 @@ namespace ckpt {
 struct NodeGpu {
   std::string uuid;
   std::string model;
+  bool is_in_spec = false;  ///< By its device node, as with CDI.
 };
 
-/// The host's GPUs whose device nodes the spec has, as it does with CDI. It does not load the
-/// driver.
-std::vector<NodeGpu> gpus_with_nodes_in(const ContainerSpec& spec);
+/// All the host's. It does not load the driver.
+std::vector<NodeGpu> node_gpus(const ContainerSpec& spec);
 
 }  // namespace ckpt

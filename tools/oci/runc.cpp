@@ -11,6 +11,7 @@
 #include "core/base/wait.h"
 #include "core/os/subprocess.h"
 #include "tools/oci/criu_stand_in.h"
+#include "tools/oci/tenants.h"
 
 namespace ckpt {
 namespace {
@@ -46,6 +47,7 @@ RuncCall::RuncCall(std::span<char*> words) : all_(words.begin(), words.end()) {
   while (verb_at_ < all_.size() && all_[verb_at_].starts_with('-'))
     verb_at_ += 1 + std::ranges::count(with_value, all_[verb_at_]);
   bundle_ = std::filesystem::absolute(option("--bundle").empty() ? "." : option("--bundle"));
+  gpu_runtime_ = trimmed(read_text(node_settings_directory() / "gpu-runtime").value_or(""));
 }
 
 std::string RuncCall::option(const std::string& name) const {
@@ -72,9 +74,15 @@ RuncCall::Words RuncCall::with(const Words& verb) const {
   return command;
 }
 
+RuncCall::Words RuncCall::as_given() const {
+  Words command = all_;
+  if (verb() == "create" && !gpu_runtime_.empty()) command[0] = gpu_runtime_;
+  return command;
+}
+
 void RuncCall::pass_on() const {
   ::setenv("PATH", path_with_stand_in().c_str(), 1);
-  Words command = all_;
+  Words command = as_given();
   std::vector<char*> pointers;
   for (std::string& word : command) pointers.push_back(word.data());
   pointers.push_back(nullptr);
@@ -114,7 +122,15 @@ void RuncCall::order(const Words& verb) const {
 }
 
 void RuncCall::create(const ContainerStreams& streams) const {
-  if (!run(all_, {{0, streams[0]}, {1, streams[1]}, {2, streams[2]}})) throw failure();
+  if (!run(as_given(), {{0, streams[0]}, {1, streams[1]}, {2, streams[2]}})) throw failure();
+}
+
+void RuncCall::amend_spec() {
+  if (gpu_runtime_.empty()) return;
+  Words command = with({"create", "--bundle", bundle_});
+  command[0] = std::exchange(gpu_runtime_, "");
+  if (!run(command, {{2, 2}})) throw failure();
+  order({"delete", "--force"});
 }
 
 service::Result RuncCall::restore(const ContainerStreams& streams, const std::string& location,

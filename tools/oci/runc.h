@@ -53,12 +53,17 @@ class RuncCall {
 
   // For a call of `create`:
   Path bundle() const { return bundle_; }
+  /// By way of NVIDIA's runtime, if the node has that and amend_spec() has not been called.
   void create(const ContainerStreams& streams) const;
+  /// Lets NVIDIA's runtime add the GPUs to the spec, if the node has that. It does so only at
+  /// `create`, so this makes a container and deletes it unstarted.
+  void amend_spec();
   /// In its place. `members` are as in RestoreJob. After a failure, there is no container.
   service::Result restore(const ContainerStreams& streams, const std::string& location,
                           const std::vector<std::uint64_t>& members = {}) const;
 
  private:
+  Words as_given() const;
   Words before_verb() const;
   Words with(const Words& verb) const;
   bool run(const Words& command, std::map<int, int> descriptors) const;
@@ -67,6 +72,7 @@ class RuncCall {
   Words all_;
   std::size_t verb_at_ = 1;
   Path bundle_;
+  std::string gpu_runtime_;
 };
 
 }  // namespace ckpt

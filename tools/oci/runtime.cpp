@@ -25,7 +25,13 @@ void create(const RuncCall& call, std::span<char*> words) {
   std::optional<Pod> pod = Pod::in_bundle(call.bundle(), call.container());
   if (!pod || pod->is_sandbox()) call.pass_on();
   const std::string only = pod->wish("container");
-  if (!only.empty() && only != pod->container_name()) call.pass_on();
+  if (!only.empty() && only != pod->container_name()) {
+    log::set_level(log::Level::kQuiet);  // our standard error is the container's
+    pod->look_up();
+    if (pod->is_known() && pod->role_of(only) == Pod::Role::kNone)
+      pod->warn("UnknownAnnotation", "ckpt/container names none of the pod's containers.");
+    call.pass_on();
+  }
   // The launch meets a fault in the settings again, and reports it.
   if (uses_snapshots(*pod)) log::if_fails(log::detail, [&] { enter_tenant(pod->space(), words); });
   launch_pod(call, *pod);

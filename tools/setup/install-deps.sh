@@ -13,7 +13,7 @@ if [[ ${1:-} == --lint ]]; then
   packages+=(clang-format clang-tidy-22 libclang-rt-dev shellcheck python3-venv)
 elif [[ ${1:-} == --test ]]; then
   packages+=(python3-pytest-xdist python3-torch python3-ipykernel python3-absl python3-protobuf python3-six
-    python3-boto3 curl netavark systemd python3-filelock python3-fsspec python3-psutil python3-regex
+    python3-boto3 curl netavark systemd dbus-daemon dbus-session-bus-common python3-filelock python3-fsspec python3-psutil python3-regex
     python3-requests python3-tqdm python3-yaml)
   command -v micromamba >/dev/null || packages+=(runc podman)
 fi
@@ -66,7 +66,7 @@ fi
 
 # Debian has no S3 server and no Kubernetes, so only conda-forge can supply those.
 if [[ ${1:-} == --test ]]; then
-  wanted=(containerd)
+  wanted=(containerd crun)
   if command -v micromamba >/dev/null; then
     wanted+=(kubelet helm)
     if [[ ! -x .deps/s3/bin/minio ]]; then

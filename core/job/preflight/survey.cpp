@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/base/ranges.h"
+#include "core/container/mounts.h"
 #include "core/engine/parking/arbiter_client.h"
 #include "core/gpu/device_users.h"
 #include "core/gpu/hidden_use.h"
@@ -38,6 +39,17 @@ bool check_reachable(ProcessId id, bool needs_driver, Blockers& blockers) {
     return true;
   }
   return false;
+}
+
+// A restore needs a place for each such GPU. A container has the nodes of only some of its host's.
+bool can_see(const Survey& survey, const Gpu& gpu) {
+  const pid_t top = survey.processes[0].pid;
+  const auto uses_it = [&](const CudaProcess& process) {
+    return std::ranges::count(process.memory, gpu.info.uuid, &GpuUse::uuid) > 0;
+  };
+  return gpu.device_node.empty() || !is_container(top) ||
+         std::ranges::any_of(survey.cuda, uses_it) ||
+         S_ISCHR(lstat_of(proc_path(top, "root" + gpu.device_node)).st_mode);
 }
 
 void survey_suspended(const Context& context, Survey& survey, Blockers& blockers) {
@@ -196,7 +208,9 @@ Manifest describe_job(const Survey& survey, SnapshotKind kind, std::string_view 
                     .engine = std::string(engine),
                     .host = describe_host()};
   manifest.host.driver = survey.inventory.driver_version;
-  for (const Gpu& gpu : survey.inventory.gpus) manifest.host.gpus.push_back(gpu.info);
+  for (const Gpu& gpu : survey.inventory.gpus) {
+    if (can_see(survey, gpu)) manifest.host.gpus.push_back(gpu.info);
+  }
   // CRIU runs in the job's PID namespace, and a snapshot names processes as its images do.
   const auto name_of = [&](pid_t pid) { return kind == SnapshotKind::kJob ? inner_id(pid) : pid; };
   for (const pid_t pid : process_tree(survey.processes[0].pid)) {

@@ -57,7 +57,9 @@ void start_from_named(const PodLaunch& launch) {
   }
 }
 
-void prepare_and_start(const RuncCall& call, Pod& pod, ContainerStreams& streams) {
+void prepare_and_start(RuncCall& call, Pod& pod, ContainerStreams& streams) {
+  pod.look_up(uses_snapshots(pod) ? kApiPatience : Duration(0));
+  if (pod.role_of(pod.container_name()) == Pod::Role::kDebug) return call.create(streams);
   check_wishes(pod);
   const std::string obstacle =
       pod.choice("track", {"false", "true"}) == "true" ? add_tracker(pod.bundle(), pod.spec()) : "";
@@ -67,7 +69,7 @@ void prepare_and_start(const RuncCall& call, Pod& pod, ContainerStreams& streams
                          "glibc 2.34 or newer and no other C library, or leave ckpt/track out.",
                          obstacle));
   }
-  pod.look_up(uses_snapshots(pod) ? kApiPatience : Duration(0));
+  if (uses_snapshots(pod)) call.amend_spec();
   pod.mark_own_variables();
   if (!uses_snapshots(pod)) return call.create(streams);
   const PodLaunch launch{call, pod, streams, Tenant::of(pod.space())};
@@ -113,7 +115,7 @@ void PodLaunch::start_cold(const std::string& reason) const {
 
 bool uses_snapshots(const Pod& pod) { return count_ways(pod) > 0; }
 
-void launch_pod(const RuncCall& call, Pod& pod) {
+void launch_pod(RuncCall call, Pod& pod) {
   ContainerStreams streams(pod.bundle() / "ckpt.log");
   log::show_times();
   try {

@@ -27,7 +27,7 @@ struct PodLaunch {
 bool uses_snapshots(const Pod& pod);
 
 /// Does all that the pod's annotations ask for. If it returns, the container exists.
-void launch_pod(const RuncCall& call, Pod& pod);
+void launch_pod(RuncCall call, Pod& pod);
 
 /// Its causes in one, as the reason why a container has not come from `location`.
 Error cannot_start_from(const std::string& location, const Error& error);

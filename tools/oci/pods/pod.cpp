@@ -14,6 +14,16 @@ namespace {
 using cluster_api::part_of;
 
 constexpr std::size_t kEventBytesMax = 2 * kKiB;
+constexpr std::array kRoles = {std::pair("/spec/containers", Pod::Role::kMain),
+                               std::pair("/spec/initContainers", Pod::Role::kInit),
+                               std::pair("/spec/ephemeralContainers", Pod::Role::kDebug)};
+
+nlohmann::json container_in(const nlohmann::json& list, const std::string& name) {
+  for (const nlohmann::json& container : list) {
+    if (container.value("name", "") == name) return container;
+  }
+  return nullptr;
+}
 
 // A label or an annotation is not among these, since it may well choose what the program does.
 bool is_own_field(const nlohmann::json& field) {
@@ -95,10 +105,11 @@ std::string Pod::owner() const {
   return "";
 }
 
-bool Pod::is_init_container() const {
-  return std::ranges::any_of(part_of(object_, "/spec/initContainers"), [this](const auto& one) {
-    return one.value("name", "") == container_name();
-  });
+Pod::Role Pod::role_of(const std::string& container) const {
+  for (const auto& [list, role] : kRoles) {
+    if (!container_in(part_of(object_, list), container).is_null()) return role;
+  }
+  return Role::kNone;
 }
 
 bool Pod::is_ready() const {
@@ -133,12 +144,8 @@ void Pod::mark_own_variables() {
   std::map<std::string, std::string> rules;
   const std::string named = wish("values");
   for (const std::string_view name : split(named, ", \n")) rules.emplace(name, "");
-  for (const char* list : {"/spec/containers", "/spec/initContainers"}) {
-    for (const nlohmann::json& container : part_of(object_, list)) {
-      if (container.value("name", "") == container_name())
-        add_rules(part_of(container, "/env"), rules);
-    }
-  }
+  for (const auto& [list, role] : kRoles)
+    add_rules(part_of(container_in(part_of(object_, list), container_name()), "/env"), rules);
   const ContainerSpec present = ContainerSpec::in_bundle(bundle_).value();
   for (const KeyValue& variable : present.environment) {
     if (std::ranges::count(spec_.environment, variable.key, &KeyValue::key) == 0)

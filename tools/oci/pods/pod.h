@@ -33,7 +33,8 @@ class Pod {
   std::string index() const;
   /// The API's path for its controller, or else empty.
   std::string owner() const;
-  bool is_init_container() const;
+  enum class Role { kNone, kMain, kInit, kDebug };
+  Role role_of(const std::string& container) const;
   bool is_ready() const;
   std::optional<int> exit_status() const;
 

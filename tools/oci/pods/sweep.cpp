@@ -16,7 +16,7 @@ constexpr const char* kUsesDirectory = "/var/lib/ckpt-node/uses";
 
 struct Use {
   std::string series;
-  std::string owner;
+  std::vector<std::string> owners;
   std::string bundle;      // on the node only
   std::uint64_t time = 0;  // in the register only
 };
@@ -24,7 +24,7 @@ struct Use {
 template <typename Visit>
 void fields(Use& use, Visit visit) {
   visit("series", use.series);
-  visit("owner", use.owner);
+  visit("owners", use.owners);
   visit("bundle", use.bundle);
   visit("time", use.time);
 }
@@ -60,6 +60,11 @@ class Sweep {
     return std::chrono::floor<Duration>(std::chrono::nanoseconds(now_ - std::min(use.time, now_)));
   }
 
+  void renew(Use& use) const {
+    std::erase_if(use.owners, [](const auto& owner) { return cluster_api::ask(owner).is_gone(); });
+    use.time = now_;
+  }
+
   // Returns the files of the containers that have gone.
   std::vector<Path> add_this_nodes() {
     std::vector<Path> ended;
@@ -70,17 +75,17 @@ class Sweep {
       if (has_ended) ended.push_back(directory_ / container);
       auto known = std::ranges::find(uses_, use->series, &Use::series);
       if (known == uses_.end()) known = uses_.insert(known, {use->series});
+      for (const std::string& owner : use->owners) {
+        if (std::ranges::count(known->owners, owner) == 0) known->owners.push_back(owner);
+      }
       // Not at each sweep, since all nodes write the one register.
-      if (has_ended || idle_time(*known) > age_ / 4) *known = {use->series, use->owner, "", now_};
+      if (has_ended || idle_time(*known) > age_ / 4) renew(*known);
     }
     return ended;
   }
 
   bool remove_if_unused(Use& use) const {
-    if (!use.owner.empty() && idle_time(use) > age_ / 4) {
-      if (cluster_api::ask(use.owner).is_gone()) use.owner.clear();
-      use.time = now_;
-    }
+    if (!use.owners.empty() && idle_time(use) > age_ / 4) renew(use);
     if (idle_time(use) <= age_) return false;
     try {
       const std::string address = tenant_.confine(use.series);
@@ -107,8 +112,9 @@ void note_use(const Pod& pod, const std::string& name, const std::string& owner)
   log::if_fails(log::note, [&] {
     const Path directory = Path(kUsesDirectory) / pod.space();
     make_private_directory(directory);
-    replace_text(directory / pod.container_id(),
-                 to_json_value(Use{name, owner, pod.bundle()}).dump());
+    Use use{name, {owner}, pod.bundle()};
+    std::erase(use.owners, "");
+    replace_text(directory / pod.container_id(), to_json_value(use).dump());
   });
 }
 

@@ -34,7 +34,12 @@ std::string likeness_of(const Pod& pod) {
   std::vector<std::string> words = {pod.label("pod-template-hash"),
                                     pod.label("controller-revision-hash"),
                                     read_text("/sys/module/nvidia/version").value_or("")};
-  for (const NodeGpu& gpu : gpus_with_nodes_in(pod.spec())) words.push_back(gpu.model);
+  // NVIDIA's older hook leaves its GPUs out of the spec, so the host's first always counts.
+  const std::vector<NodeGpu> gpus = node_gpus(pod.spec());
+  if (!gpus.empty()) words.push_back(gpus[0].model);
+  for (const NodeGpu& gpu : gpus) {
+    if (gpu.is_in_spec) words.push_back(gpu.model);
+  }
   for (const KeyValue& term : terms) words.insert(words.end(), {term.key, term.value});
   return digest_of_command(words);
 }
@@ -74,7 +79,8 @@ void save_once_ready(Pod& pod, ProcessId first, const std::string& series) {
 }  // namespace
 
 void start_warm(const PodLaunch& launch) {
-  if (launch.pod.is_init_container()) return launch.call.create(launch.streams);
+  if (launch.pod.role_of(launch.pod.container_name()) == Pod::Role::kInit)
+    return launch.call.create(launch.streams);
   const std::string name = launch.series_named("warm", likeness_of(launch.pod));
   const std::string series = launch.admit(name);
   note_use(launch.pod, name, "");
