@@ -171,7 +171,9 @@ def test_the_documented_capabilities_are_enough_and_a_missing_one_is_named(rig):
 
 
 def gpus_in_use(rig):
-    return sorted(int(file.name.split("-")[2]) for file in rig.gpu.glob("dev/*-vram-*"))
+    """The self-test's process may have left its file."""
+    names = (file.name.split("-") for file in rig.gpu.glob("dev/*-vram-*"))
+    return sorted(int(name[2]) for name in names if os.path.exists(f"/proc/{name[-1]}"))
 
 
 @pytest.mark.simulated

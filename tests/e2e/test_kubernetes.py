@@ -381,7 +381,7 @@ def test_the_first_pod_that_is_ready_warms_the_others(search, record_property):
     assert [one[:3] for one in answers] == ["new"] * 2 + ["old"] * 4
     search.wait_for_events("auto", "Saved", 2)
     scale_to(1)
-    assert len(search.snapshots("search")) == 2 and search.events("auto", "SaveFailed") == []
+    assert len(search.snapshots("search")) == 2 and len(search.events("auto", "Saved")) == 2
 
 
 def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster):
@@ -460,7 +460,8 @@ def test_only_what_nothing_can_use_is_removed_in_time(cluster):
     assert cluster.snapshots("team") == before and any("run1" in one for one in before)
     cluster.kubectl("delete", "job/train")
     kept = [one for one in before if "run1" not in one]
-    wait_until(lambda: cluster.snapshots("team") == kept, "the job's to go", 120, POLL_SECONDS)
+    wait_until(lambda: not (cluster.store / "team/run1.server").exists(), "the job's to go", 120)
+    assert cluster.snapshots("team") == kept
     wait_until(lambda: cluster.snapshots("search") == [], "the last to go", 120, POLL_SECONDS)
 
 

@@ -192,6 +192,72 @@ def test_a_copy_with_other_variables_is_refused_but_for_those_that_are_its_own(r
     assert set(named) == {*usual, "EXTRA"}
 
 
+def wishing(rig, image, name, wishes, model="A", script=f"exec {JOB}"):
+    pod = Container(rig, image, name, script)
+    pod.spec["process"]["env"].append(f"MODEL={model}")
+    pod.spec["annotations"]["io.kubernetes.cri.container-name"] = "main"
+    pod.spec["annotations"] |= {f"ckpt/{key}": value for key, value in wishes.items()}
+    return pod
+
+
+def told(pod):
+    """What would also be its Events."""
+    return (pod.bundle / "ckpt.log").read_text()
+
+
+def test_a_warm_start_takes_only_a_snapshot_that_fits(rig, image):
+    def start(name, model="A"):
+        return wishing(rig, image, name, {"warm": "llama"}, model).start_as_pod()
+
+    first = start("one")
+    wait_until(lambda: "ready on the GPU" in first.log.read_text(), "the job")
+    series = Path(re.search(r"saved to (\S+) yet", told(first))[1])
+    rig.ckpt("save", "--pid", first.pid, "--to", series / "snap-000001")
+    assert "ColdStart" in told(start("other", "B"))
+    assert "Restored" in told(start("same"))
+    rig.set("driver", "999.1")
+    assert re.search("ColdStart.*999.1", told(start("later")))
+    assert list(series.iterdir()) == []
+
+
+def test_a_job_that_cannot_be_continued_or_saved_keeps_its_series(rig, image):
+    def pod(name, model="A"):
+        script = f"trap 'echo ends by itself; exit' INT; {JOB} & while sleep 0.1; do :; done"
+        return wishing(rig, image, name, {"continue": "run1"}, model, script)
+
+    def stop(container):
+        pid = container.pid
+        container.runc("kill", container.id, 2, program=HELPERS / "ckpt-runtime")
+        wait_until(lambda: not descendants(pid)[1:], "the container's end", 120)
+        os.waitpid(pid, 0)
+
+    first = pod("one").start_as_pod()
+    wait_until(lambda: "ready on the GPU" in first.log.read_text(), "the job")
+    stop(first)
+    assert "variable MODEL" in pod("other", "B").start_as_pod(code=1).log.read_text()
+    second = pod("two").start_as_pod()
+    rig.set("state", 3)
+    stop(second)
+    wait_until(lambda: "NotSaved" in told(second), "the minder's end")
+    assert "ends by itself" in second.log.read_text()
+    assert len(rig.ckpt("list", rig.path("team/run1.main"))["snapshots"]) == 1
+
+
+def test_a_slip_in_an_annotation_is_refused(rig, image):
+    for number, (wishes, cause) in enumerate(
+        (
+            ({"warm": "a", "continue": "a"}, "exclude each other"),
+            ({"every": "10m"}, "only with ckpt/continue"),
+            ({"continue": "a", "on-failure": "cold-start"}, "only with ckpt/restore-from"),
+            ({"continue": "a", "every": "often"}, "Give a duration"),
+            ({"continue": "../other/a"}, "Give a name"),
+            ({"warm": "a" * 64}, "Give a name"),
+        )
+    ):
+        pod = wishing(rig, image, f"pod-{number}", wishes).start_as_pod(code=2)
+        assert re.search(f"Refused.*{cause}", told(pod)) and pod.state() == {}
+
+
 def test_a_container_is_not_restored_beside_itself(rig, image):
     original = warm(rig, Container(rig, image, "one"))
     pid, snapshot = original.pid, rig.path("team/warm")

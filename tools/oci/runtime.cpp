@@ -27,8 +27,7 @@ void create(const RuncCall& call, std::span<char*> words) {
   const std::string only = pod->wish("container");
   if (!only.empty() && only != pod->container_name()) {
     log::set_level(log::Level::kQuiet);  // our standard error is the container's
-    pod->look_up();
-    if (pod->is_known() && pod->role_of(only) == Pod::Role::kNone)
+    if (pod->look_up() && pod->role_of(only) == Pod::Role::kNone)
       pod->warn("UnknownAnnotation", "ckpt/container names none of the pod's containers.");
     call.pass_on();
   }

@@ -31,7 +31,7 @@ Answer ask(const std::string& path, const nlohmann::json& body) {
                    .headers = {{"authorization", "Bearer " + text_of("token")},
                                {"content-type", "application/json"}},
                    .body = body.is_null() ? Bytes() : text_bytes(text),
-                   .patience = std::chrono::seconds(3),
+                   .patience = std::chrono::seconds(5),
                    .avoids_proxy = true});
     if (reply.is_good()) answer.body = nlohmann::json::parse(reply.body);
     answer.status = reply.status;

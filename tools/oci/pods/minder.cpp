@@ -22,7 +22,7 @@ constexpr const char* kMinderFile = "ckpt-minder";
 constexpr const char* kNoticeFile = "ckpt-notice";
 // A controller replaces a pod as soon as it is to go. The kubelet waits 2 minutes for `create`.
 constexpr Duration kPredecessorPatience = std::chrono::seconds(90);
-constexpr Duration kStatusPatience = std::chrono::seconds(10);
+constexpr Duration kStatusPatience = std::chrono::minutes(10);
 constexpr Duration kAskingInterval(500);
 
 // Lets the call of `create` wait until its minder has a container, or has failed.
@@ -81,10 +81,10 @@ class KeptContainer final : public supervisor::Ward {
   int end() override {
     const bool was_stopped = is_viable(first_) || is_saved_for_good_;
     send_signal(first_, SIGKILL);
+    // No successor comes before the kubelet has reported the end, so this holds none up.
     for (const Clock::time_point end = Clock::now() + kStatusPatience;
-         !was_stopped && cluster_api::is_set_up() && Clock::now() < end;
+         !was_stopped && Clock::now() < end && launch_.pod.look_up(kStatusPatience);
          std::this_thread::sleep_for(kAskingInterval)) {
-      launch_.pod.look_up();
       if (const std::optional<int> status = launch_.pod.exit_status()) return *status;
     }
     return kUnknownStatus;

@@ -72,16 +72,18 @@ std::string Pod::choice(const std::string& name, const std::array<const char*, 2
               fmt::format("Give {} or {}.", choices[0], choices[1]));
 }
 
-void Pod::look_up(Duration patience) {
-  if (!cluster_api::is_set_up()) return;
+bool Pod::look_up(Duration patience) {
+  if (!cluster_api::is_set_up()) return false;
   const std::string path = cluster_api::path_of("v1", space(), "pods", fact("sandbox-name"));
   for (const Clock::time_point end = Clock::now() + patience;;
        std::this_thread::sleep_for(std::chrono::seconds(1))) {
     cluster_api::Answer answer = cluster_api::ask(path);
     // A StatefulSet's next pod has the same name.
-    if (part_of(answer.body, "/metadata/uid") == fact("sandbox-uid"))
+    if (part_of(answer.body, "/metadata/uid") == fact("sandbox-uid")) {
       object_ = std::move(answer.body);
-    if (answer.is_good() || answer.is_gone() || Clock::now() >= end) return;
+      return true;
+    }
+    if (answer.is_good() || answer.is_gone() || Clock::now() >= end) return false;
   }
 }
 

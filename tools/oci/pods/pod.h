@@ -24,9 +24,9 @@ class Pod {
   /// The same, if it is one of `choices`. The first is the default.
   std::string choice(const std::string& name, const std::array<const char*, 2>& choices) const;
 
-  /// Reads the pod from the API server, and tries for `patience`. The rest of this group answers
-  /// from that.
-  void look_up(Duration patience = Duration(0));
+  /// Reads the pod from the API server, and tries for `patience`. False if it has gone, or there
+  /// was no answer. The rest of this group answers from the last reading.
+  bool look_up(Duration patience = Duration(0));
   bool is_known() const { return !object_.empty(); }
   std::string label(const std::string& name) const;
   /// Its number in a StatefulSet or an indexed Job, or else empty.

@@ -90,6 +90,7 @@ class Sweep {
     try {
       const std::string address = tenant_.confine(use.series);
       remove_series(address);
+      if (address.starts_with('/')) ::rmdir(address.c_str());
       log::event("removed " + address + ", which nothing uses");
       return true;
     } catch (const Error& error) {

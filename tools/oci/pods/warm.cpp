@@ -87,8 +87,9 @@ void start_warm(const PodLaunch& launch) {
   const std::optional<Error> error = launch.restore(series);
   if (!error) return;
   if (is_unfit(*error)) log::if_fails(log::note, [&] { remove_series(series); });
-  launch.start_cold(error->id() == ErrorId::kNoSnapshot ? "no pod like this one has been saved yet."
-                                                        : in_one_line(*error));
+  launch.start_cold(error->id() == ErrorId::kNoSnapshot
+                        ? "no pod like this one has been saved to " + series + " yet."
+                        : in_one_line(*error));
   if (!cluster_api::is_set_up()) return;
   const ProcessId first = launch.call.state().process;
   fork_minder([&] {
