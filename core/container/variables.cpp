@@ -16,16 +16,22 @@ using Variables = std::map<std::string, std::string>;
 constexpr const char* kHasVariables = "variables";
 constexpr std::string_view kVariablePrefix = "variable ";
 
+// What the kubelet puts after a Service's name. A port's name or number may follow.
+bool is_link_suffix(const std::string& text) {
+  return text == "_SERVICE_HOST" || text == "_SERVICE_PORT" || text == "_PORT" ||
+         text.starts_with("_SERVICE_PORT_") ||
+         (text.starts_with("_PORT_") && text.find_first_of("0123456789") == sizeof "_PORT");
+}
+
 // The kubelet adds several for each Service that the namespace has at the time.
 bool is_service_link(const std::string& name, const Variables& all) {
-  for (const char* part : {"_SERVICE_HOST", "_SERVICE_PORT", "_PORT"}) {
-    for (auto at = name.find(part); at != std::string::npos; at = name.find(part, at + 1)) {
-      const auto host = all.find(name.substr(0, at) + "_SERVICE_HOST");
-      const auto url = all.find(name.substr(0, at) + "_PORT");
-      if (host != all.end() && url != all.end() &&
-          url->second.find(host->second, url->second.find("://")) != std::string::npos)
-        return true;
-    }
+  for (auto at = name.find('_'); at != std::string::npos; at = name.find('_', at + 1)) {
+    if (!is_link_suffix(name.substr(at))) continue;
+    const auto host = all.find(name.substr(0, at) + "_SERVICE_HOST");
+    const auto url = all.find(name.substr(0, at) + "_PORT");
+    if (host != all.end() && url != all.end() &&
+        url->second.find(host->second, url->second.find("://")) != std::string::npos)
+      return true;
   }
   return false;
 }

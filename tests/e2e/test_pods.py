@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import http.server
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -185,9 +187,11 @@ def test_a_copy_with_other_variables_is_refused_but_for_those_that_are_its_own(r
         return port | {f"{service}_SERVICE_HOST": address, f"{service}_SERVICE_PORT": "80"}
 
     usual = {"MODEL": "A", "DB_SERVICE_HOST": "db", "DB_PORT": "1"}
+    usual |= {"OLD_PORTFOLIO": "A", "OLD_PORT_NAME": "A"}
     warm(rig, having("one", HOSTNAME="one", **usual, **link("OLD", "10.0.0.1")))
     having("same", HOSTNAME="two", **usual, **link("NEW_PORTAL", "10.0.0.2")).start_from("warm")
-    other = having("other", MODEL="B", DB_SERVICE_HOST="db2", EXTRA="").start_from("warm", code=1)
+    changed = {"MODEL": "B", "DB_SERVICE_HOST": "db2", "OLD_PORTFOLIO": "B", "EXTRA": ""}
+    other = having("other", **changed, **link("OLD", "10.0.0.1")).start_from("warm", code=1)
     named = re.findall(r"of the variable (\w+)", other.log.read_text())
     assert set(named) == {*usual, "EXTRA"}
 
@@ -241,6 +245,64 @@ def test_a_job_that_cannot_be_continued_or_saved_keeps_its_series(rig, image):
     wait_until(lambda: "NotSaved" in told(second), "the minder's end")
     assert "ends by itself" in second.log.read_text()
     assert len(rig.ckpt("list", rig.path("team/run1.main"))["snapshots"]) == 1
+
+
+def test_a_job_that_has_finished_is_not_continued_though_its_pod_has_gone(rig, image):
+    def start(name):
+        script = f"trap 'exit 0' INT; {JOB} & while sleep 0.1; do :; done"
+        return wishing(rig, image, name, {"continue": "run1", "every": "1s"}, script=script)
+
+    first = start("one").start_as_pod()
+    wait_until(lambda: "Saved:" in told(first), "a snapshot", 120)
+    pid = first.pid
+    os.kill(pid, signal.SIGINT)
+    wait_until(lambda: "the series ends" in told(first), "the minder's end", 120)
+    os.waitpid(pid, 0)
+    assert "ColdStart" in told(start("two").start_as_pod())
+
+
+@pytest.fixture
+def empty_cluster(rig):
+    """An API server that has no object. Gives its address, and the paths that were asked for."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        address = f"127.0.0.1:{server.server_port}"
+        rig.path("api").mkdir()
+        rig.path("api/address").write_text(f"http://{address}")
+        yield address, asked
+        server.shutdown()
+
+
+def test_a_pod_whose_revision_is_unknown_takes_no_warm_snapshot(rig, image, empty_cluster):
+    pod = wishing(rig, image, "one", {"warm": "llama"}).start_as_pod()
+    assert re.search("ColdStart.*which pod this is", told(pod))
+
+
+def test_a_spoilt_register_of_uses_leads_to_no_other_address(rig, empty_cluster):
+    address, asked = empty_cluster
+    tenants = rig.path("tenants.json")
+    tenants.write_text(json.dumps({"*": {"locations": [str(rig.path("team"))]}}))
+    owners = [f"@{address}/elsewhere", "/apis/batch/v1/namespaces/team/jobs/train"]
+    use = {"series": "run1.main", "owners": owners, "bundle": "", "time": 0}
+    rig.path("team").mkdir()
+    rig.path("team/.ckpt-pods").write_text(json.dumps([use]))
+    sweep = [HELPERS / "ckpt-runtime", "sweep", "team", "7d"]
+    subprocess.run(sweep, env=rig.environment({"CKPT_TENANTS": tenants}, None), check=True)
+    assert asked == owners[1:]
+
+
+def test_a_namespace_can_do_without_the_cache(rig, image):
+    entry = {"locations": [str(rig.path("team"))], "env": {"CKPT_CACHE_SNAPSHOTS": ""}}
+    rig.path("tenants.json").write_text(json.dumps({"team": entry}))
+    warm(rig, Container(rig, image, "one"))
+    Container(rig, image, "two").start_from("warm").check()
 
 
 def test_a_slip_in_an_annotation_is_refused(rig, image):

@@ -19,7 +19,7 @@ constexpr std::array<std::string_view, 9> kOwnVariables = {TenantSettings::kKeyV
                                                            "CKPT_KEY_FILE",
                                                            "CKPT_STATE_DIR",
                                                            "CKPT_CACHE_DIR",
-                                                           "CKPT_CACHE_SNAPSHOTS",
+                                                           TenantSettings::kCacheVariable,
                                                            "CKPT_CACHE_SIZE",
                                                            "CKPT_CRIU",
                                                            "CKPT_RUNC",
@@ -100,6 +100,7 @@ std::string read_variable(const std::string& name, const nlohmann::json& json) {
     throw Flaw(name + " is not a string");
   std::string value = json;
   if (std::ranges::count(kOwnVariables, name) > 0) {
+    if (name == TenantSettings::kCacheVariable && trimmed(value).empty()) return "";
     if (trimmed(value).empty()) throw Flaw(name + " is blank");
     if (name.find("KEY") != std::string::npos && !trimmed(value).starts_with('/'))
       throw Flaw(name + " is not the absolute path of a file");

@@ -11,6 +11,7 @@ namespace ckpt {
 struct TenantSettings {
   static constexpr const char* kOthers = "*";
   static constexpr const char* kKeyVariable = "CKPT_ENCRYPT_KEY";
+  static constexpr const char* kCacheVariable = "CKPT_CACHE_SNAPSHOTS";
   /// Stands for the pod's namespace in locations and in the values of variables.
   static constexpr std::string_view kMark = "{namespace}";
 

@@ -16,7 +16,6 @@ namespace {
 
 constexpr const char* kSettingsDirectory = "/etc/ckpt";
 constexpr const char* kFileName = "tenants.json";
-constexpr const char* kCacheVariable = "CKPT_CACHE_SNAPSHOTS";
 constexpr const char* kDefaults = R"({"*": {"locations": ["/var/lib/ckpt-pods/{namespace}"]}})";
 
 TenantSettings settings_in(const Path& file) {
@@ -71,7 +70,8 @@ Tenant Tenant::of(const std::string& name) {
   if (!is_namespace_name(name)) return {name};
   const TenantSettings::Entry entry = settings_of_node().entry_for(name);
   Tenant tenant{name, {}, entry.environment};
-  tenant.environment.try_emplace(kCacheVariable, host_cache_directory() / "pods" / name);
+  tenant.environment.try_emplace(TenantSettings::kCacheVariable,
+                                 host_cache_directory() / "pods" / name);
   for (const std::string& text : entry.locations) {
     if (const auto location = parse_location(text)) tenant.locations.push_back(location->address());
   }
@@ -103,7 +103,8 @@ bool Tenant::has_key() const { return environment.contains(TenantSettings::kKeyV
 bool Tenant::is_exposed_by(const Path& source) const {
   const std::string real = parse_path(source).value_or(source);
   std::vector<std::string> places = locations;
-  if (const auto cache = environment.find(kCacheVariable); cache != environment.end())
+  if (const auto cache = environment.find(TenantSettings::kCacheVariable);
+      cache != environment.end())
     places.push_back(parse_path(cache->second).value_or(""));
   return std::ranges::any_of(places, [&](const std::string& top) {
     return top.starts_with('/') &&

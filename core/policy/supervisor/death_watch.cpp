@@ -28,6 +28,16 @@ struct PidfdInfo {
 };
 static_assert(sizeof(PidfdInfo) == 64);
 
+// Empty for an end that is nothing unusual.
+std::string manner_of_death(std::optional<int> status, bool is_saved) {
+  if (!status) return is_saved ? "has ended" : "";
+  if (WIFSIGNALED(*status))
+    return WTERMSIG(*status) == SIGPIPE ? "" : "was killed by " + signal_name(WTERMSIG(*status));
+  return is_saved && *status != 0 ? fmt::format("exited with {}", WEXITSTATUS(*status)) : "";
+}
+
+}  // namespace
+
 std::optional<int> wait_status_of(ProcessId id, int handle) {
   // While it is a zombie, that is the last field here.
   const std::vector<std::string> fields = lines_of(proc_path(id.pid, "stat"), " \n");
@@ -39,16 +49,6 @@ std::optional<int> wait_status_of(ProcessId id, int handle) {
     return std::nullopt;
   return info.wait_status;
 }
-
-// Empty for an end that is nothing unusual.
-std::string manner_of_death(std::optional<int> status, bool is_saved) {
-  if (!status) return is_saved ? "has ended" : "";
-  if (WIFSIGNALED(*status))
-    return WTERMSIG(*status) == SIGPIPE ? "" : "was killed by " + signal_name(WTERMSIG(*status));
-  return is_saved && *status != 0 ? fmt::format("exited with {}", WEXITSTATUS(*status)) : "";
-}
-
-}  // namespace
 
 std::string signal_name(int signal) {
   const char* name = ::sigabbrev_np(signal);

@@ -36,6 +36,9 @@ class DeathWatch {
   std::map<pid_t, Watched> watched_;
 };
 
+/// Of a process that has ended, by its pidfd. Before Linux 6.15, nothing once it has been reaped.
+std::optional<int> wait_status_of(ProcessId id, int handle);
+
 /// Such as "SIGTERM".
 std::string signal_name(int signal);
 

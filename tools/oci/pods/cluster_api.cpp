@@ -21,7 +21,8 @@ bool is_set_up() { return !text_of("address").empty(); }
 
 Answer ask(const std::string& path, const nlohmann::json& body) {
   Answer answer;
-  if (!is_set_up()) return answer;
+  // Some paths come from a store. Without the slash, one could take the token to another host.
+  if (!is_set_up() || !path.starts_with('/')) return answer;
   const std::string text = body.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   log::if_fails(log::note, [&] {
     const s3::HttpReply reply =

@@ -1,6 +1,7 @@
 #include "tools/oci/pods/minder.h"
 
 #include <fmt/core.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <thread>
@@ -8,6 +9,7 @@
 #include "core/base/log.h"
 #include "core/format/json_fields.h"
 #include "core/os/subprocess.h"
+#include "core/policy/supervisor/death_watch.h"
 #include "core/policy/supervisor/supervisor.h"
 #include "tools/oci/pods/sweep.h"
 #include "tools/service/supervision/signal_bell.h"
@@ -81,13 +83,17 @@ class KeptContainer final : public supervisor::Ward {
   int end() override {
     const bool was_stopped = is_viable(first_) || is_saved_for_good_;
     send_signal(first_, SIGKILL);
+    if (was_stopped) return kUnknownStatus;
     // No successor comes before the kubelet has reported the end, so this holds none up.
     for (const Clock::time_point end = Clock::now() + kStatusPatience;
-         !was_stopped && Clock::now() < end && launch_.pod.look_up(kStatusPatience);
+         Clock::now() < end && launch_.pod.look_up(kStatusPatience);
          std::this_thread::sleep_for(kAskingInterval)) {
       if (const std::optional<int> status = launch_.pod.exit_status()) return *status;
     }
-    return kUnknownStatus;
+    // The pod has gone. The kernel is not asked first, since a job may also exit with 0 when its
+    // node shuts down, and Kubernetes then runs it again.
+    const bool has_ended = handle_ && wait_readable(handle_.get(), kStatusPatience);
+    return has_ended && supervisor::wait_status_of(first_, handle_.get()) == 0 ? 0 : kUnknownStatus;
   }
 
   bool was_told_to_end(int status) const override { return status == kUnknownStatus; }
@@ -98,6 +104,7 @@ class KeptContainer final : public supervisor::Ward {
   static constexpr int kUnknownStatus = -1;
 
   ProcessId hand_over(ProcessId first) {
+    handle_ = UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, first.pid, 0)));
     launch_.streams.give_up();
     replace_text(launch_.pod.bundle() / kMinderFile,
                  to_json_value(status_or_blank(::getpid()).id).dump());
@@ -109,6 +116,7 @@ class KeptContainer final : public supervisor::Ward {
   const PodLaunch& launch_;
   Verdict& verdict_;
   ProcessId first_;
+  UniqueFd handle_;  // of `first_`
   bool is_saved_for_good_ = false;
 };
 

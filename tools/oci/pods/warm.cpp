@@ -81,6 +81,9 @@ void save_once_ready(Pod& pod, ProcessId first, const std::string& series) {
 void start_warm(const PodLaunch& launch) {
   if (launch.pod.role_of(launch.pod.container_name()) == Pod::Role::kInit)
     return launch.call.create(launch.streams);
+  // Without its revision, a pod could take the snapshot of one from before a rollout.
+  if (cluster_api::is_set_up() && !launch.pod.is_known())
+    return launch.start_cold("the API server has not said which pod this is.");
   const std::string name = launch.series_named("warm", likeness_of(launch.pod));
   const std::string series = launch.admit(name);
   note_use(launch.pod, name, "");
