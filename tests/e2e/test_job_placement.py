@@ -171,7 +171,9 @@ def test_the_documented_capabilities_are_enough_and_a_missing_one_is_named(rig):
 
 
 def gpus_in_use(rig):
-    return sorted(int(file.name.split("-")[2]) for file in rig.gpu.glob("dev/*-vram-*"))
+    """The self-test's process may have left its file."""
+    names = (file.name.split("-") for file in rig.gpu.glob("dev/*-vram-*"))
+    return sorted(int(name[2]) for name in names if os.path.exists(f"/proc/{name[-1]}"))
 
 
 @pytest.mark.simulated
@@ -197,6 +199,17 @@ def test_a_job_moves_to_other_gpus_with_a_complete_map(rig, controls, flags, env
     rig.save(job, "--force")
     assert gpus_in_use(rig) == expected
     job.check()
+
+
+@pytest.mark.simulated
+def test_ranks_that_move_keep_their_order_whatever_they_need(rig):
+    rig.set("count", 2)
+    job = rig.python("needier_on_each_gpu", ready=2)
+    rig.stop(job)
+    rig.set("first-uuid", 50)
+    rig.restore()
+    for number, pid in enumerate(sorted(job.pids)):
+        assert list(rig.gpu.glob(f"dev/nvidia-vram-{number}-*-{pid}"))
 
 
 @pytest.mark.simulated

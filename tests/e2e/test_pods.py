@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import http.server
 import json
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -167,9 +170,154 @@ def test_a_copy_has_all_its_own_variables_and_no_others(rig, image):
     ):
         copy = Container(rig, image, name)
         copy.spec["process"]["env"] += [f"{key}={value}" for key, value in variables.items()]
+        copy.spec["annotations"]["ckpt/values"] = ",".join(["NAME", *variables])
         wanted = dict(entry.split("=", 1) for entry in copy.spec["process"]["env"])
         assert values_of(copy.start_from("warm")) == wanted
         rig.ckpt("save", "--force", "--pid", copy.pid, "--to", rig.path("team/warm"))
+
+
+def test_a_copy_with_other_variables_is_refused_but_for_those_that_are_its_own(rig, image):
+    def having(name, **variables):
+        container = Container(rig, image, name)
+        container.spec["process"]["env"] += [f"{key}={value}" for key, value in variables.items()]
+        return container
+
+    def link(service, address):
+        port = {f"{service}_PORT": f"tcp://{address}:80", f"{service}_PORT_80_TCP_ADDR": address}
+        return port | {f"{service}_SERVICE_HOST": address, f"{service}_SERVICE_PORT": "80"}
+
+    usual = {"MODEL": "A", "DB_SERVICE_HOST": "db", "DB_PORT": "1"}
+    usual |= {"OLD_PORTFOLIO": "A", "OLD_PORT_NAME": "A"}
+    warm(rig, having("one", HOSTNAME="one", **usual, **link("OLD", "10.0.0.1")))
+    having("same", HOSTNAME="two", **usual, **link("NEW_PORTAL", "10.0.0.2")).start_from("warm")
+    changed = {"MODEL": "B", "DB_SERVICE_HOST": "db2", "OLD_PORTFOLIO": "B", "EXTRA": ""}
+    other = having("other", **changed, **link("OLD", "10.0.0.1")).start_from("warm", code=1)
+    named = re.findall(r"of the variable (\w+)", other.log.read_text())
+    assert set(named) == {*usual, "EXTRA"}
+
+
+def wishing(rig, image, name, wishes, model="A", script=f"exec {JOB}"):
+    pod = Container(rig, image, name, script)
+    pod.spec["process"]["env"].append(f"MODEL={model}")
+    pod.spec["annotations"]["io.kubernetes.cri.container-name"] = "main"
+    pod.spec["annotations"] |= {f"ckpt/{key}": value for key, value in wishes.items()}
+    return pod
+
+
+def told(pod):
+    """What would also be its Events."""
+    return (pod.bundle / "ckpt.log").read_text()
+
+
+def test_a_warm_start_takes_only_a_snapshot_that_fits(rig, image):
+    def start(name, model="A"):
+        return wishing(rig, image, name, {"warm": "llama"}, model).start_as_pod()
+
+    first = start("one")
+    wait_until(lambda: "ready on the GPU" in first.log.read_text(), "the job")
+    series = Path(re.search(r"saved to (\S+) yet", told(first))[1])
+    rig.ckpt("save", "--pid", first.pid, "--to", series / "snap-000001")
+    assert "ColdStart" in told(start("other", "B"))
+    assert "Restored" in told(start("same"))
+    rig.set("driver", "999.1")
+    assert re.search("ColdStart.*999.1", told(start("later")))
+    assert list(series.iterdir()) == []
+
+
+def test_a_job_that_cannot_be_continued_or_saved_keeps_its_series(rig, image):
+    def pod(name, model="A"):
+        script = f"trap 'echo ends by itself; exit' INT; {JOB} & while sleep 0.1; do :; done"
+        return wishing(rig, image, name, {"continue": "run1"}, model, script)
+
+    def stop(container):
+        pid = container.pid
+        container.runc("kill", container.id, 2, program=HELPERS / "ckpt-runtime")
+        wait_until(lambda: not descendants(pid)[1:], "the container's end", 120)
+        os.waitpid(pid, 0)
+
+    first = pod("one").start_as_pod()
+    wait_until(lambda: "ready on the GPU" in first.log.read_text(), "the job")
+    stop(first)
+    assert "variable MODEL" in pod("other", "B").start_as_pod(code=1).log.read_text()
+    second = pod("two").start_as_pod()
+    rig.set("state", 3)
+    stop(second)
+    wait_until(lambda: "NotSaved" in told(second), "the minder's end")
+    assert "ends by itself" in second.log.read_text()
+    assert len(rig.ckpt("list", rig.path("team/run1.main"))["snapshots"]) == 1
+
+
+def test_a_job_that_has_finished_is_not_continued_though_its_pod_has_gone(rig, image):
+    def start(name):
+        script = f"trap 'exit 0' INT; {JOB} & while sleep 0.1; do :; done"
+        return wishing(rig, image, name, {"continue": "run1", "every": "1s"}, script=script)
+
+    first = start("one").start_as_pod()
+    wait_until(lambda: "Saved:" in told(first), "a snapshot", 120)
+    pid = first.pid
+    os.kill(pid, signal.SIGINT)
+    wait_until(lambda: "the series ends" in told(first), "the minder's end", 120)
+    os.waitpid(pid, 0)
+    assert "ColdStart" in told(start("two").start_as_pod())
+
+
+@pytest.fixture
+def empty_cluster(rig):
+    """An API server that has no object. Gives its address, and the paths that were asked for."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        address = f"127.0.0.1:{server.server_port}"
+        rig.path("api").mkdir()
+        rig.path("api/address").write_text(f"http://{address}")
+        yield address, asked
+        server.shutdown()
+
+
+def test_a_pod_whose_revision_is_unknown_takes_no_warm_snapshot(rig, image, empty_cluster):
+    pod = wishing(rig, image, "one", {"warm": "llama"}).start_as_pod()
+    assert re.search("ColdStart.*which pod this is", told(pod))
+
+
+def test_a_spoilt_register_of_uses_leads_to_no_other_address(rig, empty_cluster):
+    address, asked = empty_cluster
+    tenants = rig.path("tenants.json")
+    tenants.write_text(json.dumps({"*": {"locations": [str(rig.path("team"))]}}))
+    owners = [f"@{address}/elsewhere", "/apis/batch/v1/namespaces/team/jobs/train"]
+    use = {"series": "run1.main", "owners": owners, "bundle": "", "time": 0}
+    rig.path("team").mkdir()
+    rig.path("team/.ckpt-pods").write_text(json.dumps([use]))
+    sweep = [HELPERS / "ckpt-runtime", "sweep", "team", "7d"]
+    subprocess.run(sweep, env=rig.environment({"CKPT_TENANTS": tenants}, None), check=True)
+    assert asked == owners[1:]
+
+
+def test_a_namespace_can_do_without_the_cache(rig, image):
+    entry = {"locations": [str(rig.path("team"))], "env": {"CKPT_CACHE_SNAPSHOTS": ""}}
+    rig.path("tenants.json").write_text(json.dumps({"team": entry}))
+    warm(rig, Container(rig, image, "one"))
+    Container(rig, image, "two").start_from("warm").check()
+
+
+def test_a_slip_in_an_annotation_is_refused(rig, image):
+    for number, (wishes, cause) in enumerate(
+        (
+            ({"warm": "a", "continue": "a"}, "exclude each other"),
+            ({"every": "10m"}, "only with ckpt/continue"),
+            ({"continue": "a", "on-failure": "cold-start"}, "only with ckpt/restore-from"),
+            ({"continue": "a", "every": "often"}, "Give a duration"),
+            ({"continue": "../other/a"}, "Give a name"),
+            ({"warm": "a" * 64}, "Give a name"),
+        )
+    ):
+        pod = wishing(rig, image, f"pod-{number}", wishes).start_as_pod(code=2)
+        assert re.search(f"Refused.*{cause}", told(pod)) and pod.state() == {}
 
 
 def test_a_container_is_not_restored_beside_itself(rig, image):
@@ -264,8 +412,8 @@ def test_the_tracker_goes_only_into_an_image_that_can_load_it(rig, image, libc):
     pod.spec["annotations"]["ckpt/track"] = "true"
     pod.start_as_pod()
     wait_until(lambda: "preload=" in pod.log.read_text(), "the pod")
-    log = pod.log.read_text()
-    assert ("preload=." in log) == ("without the tracker" in log) == (libc != "new")
+    is_said = "without the tracker" in (pod.bundle / "ckpt.log").read_text()
+    assert ("preload=." in pod.log.read_text()) == is_said == (libc != "new")
 
 
 def test_a_tracked_pod_comes_back_where_the_gpu_is_filled_early(rig, image):
