@@ -3,7 +3,7 @@
 SUITE is test/zdtm/static in a copy of CRIU's source, after `make -k -C test/zdtm`. Each test runs
 as root, with PIDs, mounts, IPC, host name and network of its own. CRIU gets the options that the
 test asks for. ckpt gets its defaults, and --keep-connections where CRIU gets --tcp-established
-and `check` warns of outer connections.
+and `check` warns of outer connections. It also gets the tests that CRIU fails.
 """
 
 import contextlib
@@ -24,7 +24,9 @@ from harness import SOURCE, SUPPORT
 
 CRIU = SOURCE / ".deps/criu/criu"
 # Namespaces do not keep these from changing the host.
-CHANGES_HOST = re.compile(r"cgroup|apparmor|selinux|binfmt|hugetlb|^rtc|uprobes")
+CHANGES_HOST = re.compile(
+    r"cgroup|apparmor|selinux|binfmt|hugetlb|^rtc|uprobes|^sched_policy|conntrack"
+)
 SECONDS = 60
 
 
@@ -35,12 +37,8 @@ def description(test: Path) -> dict[str, str]:
 
 
 def is_for_the_host(test: Path) -> bool:
-    about = description(test)
-    return (
-        "h" in about.get("flavor", "h").split()
-        and not {"noauto", "crfail"} & set(about.get("flags", "").split())
-        and not CHANGES_HOST.search(test.name)
-    )
+    flavors = description(test).get("flavor", "h").split()
+    return "h" in flavors and not CHANGES_HOST.search(test.name)
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
@@ -135,9 +133,9 @@ def main() -> None:
     programs = [each for each in programs if each.exists() and is_for_the_host(each)]
 
     def compare(program: Path) -> tuple[str, str]:
-        if (baseline := outcome(program, "criu"))[0] != "passes":
-            return "fails under CRIU", baseline[1] if options.names else ""
-        return outcome(program, options.tree / "bin/ckpt")
+        baseline = outcome(program, "criu")[0]
+        verdict, detail = outcome(program, options.tree / "bin/ckpt")
+        return verdict + " (fails under CRIU)" * (baseline != "passes"), detail
 
     outcomes = defaultdict(list)
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -113,6 +113,12 @@ CKPT_ERROR_ID(kCoreScheduling, "core-scheduling")
 CKPT_ERROR_ID(kKeyring, "keyring")
 CKPT_ERROR_ID(kLandlock, "landlock")
 CKPT_ERROR_ID(kSemaphoreUndo, "semaphore-undo")  // The job would lose [that state of its threads](jobs.md#threads).
+CKPT_ERROR_ID(kAioRequests, "aio-requests")
+CKPT_ERROR_ID(kLimitLowered, "limit-lowered")
+CKPT_ERROR_ID(kStartTimes, "start-times")  // The job would lose [that state of its processes](jobs.md#processes).
+CKPT_ERROR_ID(kPeerCredentials, "peer-credentials")
+CKPT_ERROR_ID(kSocketLink, "socket-link")
+CKPT_ERROR_ID(kSocketOption, "socket-option")  // The job would lose [that state of its sockets](jobs.md#sockets).
 CKPT_ERROR_ID(kQueuedEvents, "queued-events")
 CKPT_ERROR_ID(kUnreadDatagrams, "unread-datagrams")
 CKPT_ERROR_ID(kUnreadInput, "unread-input")  // The job has not yet read something that will be gone.

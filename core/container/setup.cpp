@@ -175,6 +175,7 @@ void ContainerBuild::instruct(CriuRestore::Subject& subject) const {
     if (kind != "net") options.push_back(fmt::format("--join-ns={}:{}", kind, path.string()));
   }
   if (network_) subject.stand_ins.by_name[kContainerNetwork] = network_.get();
+  if (network_) subject.network = path_through(network_.get());
   for (const Attachment& attachment : manifest_.attachments) {
     if (attachment.id.starts_with("file["))
       subject.stand_ins.by_descriptor.push_back({attachment.pid, attachment.fd, null_.get()});

@@ -45,6 +45,8 @@ class CriuDump {
   virtual void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) = 0;
   /// What the job's threads said when freeze() asked them.
   virtual ProbedThreads probed_threads() const = 0;
+  /// What the job's inotify and fanotify descriptors watch, and CRIU will look for by name.
+  virtual std::set<std::string> watched_paths() const = 0;
   /// See Namespaces::for_trial. Any thread may call this. If it `is_early`, CRIU also learns the
   /// kernel's features there, and so spares the trial that time.
   virtual Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids,
@@ -74,6 +76,7 @@ class CriuRestore {
     std::size_t read_ahead_bytes = 0;
     std::vector<std::string> container_options;
     std::function<void(pid_t)> on_namespaces;  ///< Gets a container's first process.
+    std::optional<Path> network;               ///< A container's own, which CRIU has it join.
   };
 
   virtual ~CriuRestore() = default;

@@ -7,6 +7,7 @@
 
 #include "core/base/wait.h"
 #include "core/criu/files.h"
+#include "core/criu/image_edit.h"
 #include "core/criu/passed_descriptors.h"
 #include "core/criu/tcp.h"
 #include "core/criu/trial.h"
@@ -71,6 +72,7 @@ class StreamedDump final : public CriuDump {
   void wait_until_ready() override;
   void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) override;
   ProbedThreads probed_threads() const override { return probe_.findings(); }
+  std::set<std::string> watched_paths() const override;
   Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids, const Path& scratch,
                                    bool is_early) override {
     return ckpt::make_trial_namespaces(program_, root, pids, scratch, is_early);
@@ -170,6 +172,23 @@ void StreamedDump::freeze(ChunkStore& store, std::vector<StreamInfo>& streams) {
   check_inner_connections(reader_->kept());
   check_passed_descriptors(reader_->kept());
   pipeline_.monitor().trace().span(Stage::kCriu, "dump", start);
+}
+
+std::set<std::string> StreamedDump::watched_paths() const {
+  using namespace criu_image;
+  std::set<std::string> paths;
+  const auto add = [&](Message handle) {
+    // CRIU may leave out the first slash.
+    const Message path = child(handle, FhEntry::kPath);
+    if (!path.empty()) paths.insert(("/" / Path(path.to_string())).lexically_normal());
+  };
+  for (const Message& entry : messages_of(reader_->kept(), "files.img")) {
+    for (const Message& watch : children(child(entry, FileEntry::kIfy), InotifyFileEntry::kWd))
+      add(child(watch, InotifyWdEntry::kFHandle));
+    for (const Message& mark : children(child(entry, FileEntry::kFfy), FanotifyFileEntry::kMark))
+      add(child(child(mark, FanotifyMarkEntry::kIe), FanotifyInodeMarkEntry::kFHandle));
+  }
+  return paths;
 }
 
 void StreamedDump::try_restore(const Trial& trial) {

@@ -22,17 +22,29 @@ enum class FileEntry : Tag {
   kIsk = 4,
   kPsk = 6,
   kTfd = 12,
+  kIfy = 13,
+  kFfy = 14,
   kUsk = 16,
   kMemfd = 20,
   kPidfd = 22
 };
 enum class FdinfoEntry : Tag { kId = 1, kType = 3, kFd = 4 };
 
+// fh.proto
+enum class FhEntry : Tag { kPath = 4 };
+
 // file-lock.proto
 enum class FileLockEntry : Tag { kPid = 3, kFd = 4 };
 
 // fown.proto
 enum class FownEntry : Tag { kUid = 1, kEuid = 2, kSignum = 3, kPidType = 4, kPid = 5 };
+
+// fsnotify.proto
+enum class InotifyFileEntry : Tag { kWd = 5 };
+enum class InotifyWdEntry : Tag { kFHandle = 7 };
+enum class FanotifyFileEntry : Tag { kMark = 6 };
+enum class FanotifyMarkEntry : Tag { kIe = 7 };
+enum class FanotifyInodeMarkEntry : Tag { kFHandle = 2 };
 
 // img-streamer.proto
 enum class ImgStreamerRequestEntry : Tag { kFilename = 1 };
@@ -122,6 +134,8 @@ enum class SkPacketEntry : Tag { kIdFor = 1, kLength = 2, kScm = 4 };
 enum class UnixSkEntry : Tag {
   kId = 1,
   kIno = 2,
+  kType = 3,
+  kState = 4,
   kPeer = 8,
   kName = 11,
   kFilePerms = 13,

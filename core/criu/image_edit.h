@@ -28,10 +28,12 @@ class Edit {
     text_ = std::move(kept);
     return *this;
   }
-  Edit& set(Field field, std::uint64_t number) {
-    protozero::pbf_builder<Field>(erase(field).text_).add_uint64(field, number);
+  /// One more of a repeated field.
+  Edit& add(Field field, std::uint64_t number) {
+    protozero::pbf_builder<Field>(text_).add_uint64(field, number);
     return *this;
   }
+  Edit& set(Field field, std::uint64_t number) { return erase(field).add(field, number); }
   /// A string, or an encoded message.
   Edit& set(Field field, const std::string& bytes) {
     protozero::pbf_builder<Field>(erase(field).text_).add_bytes(field, bytes);
@@ -79,6 +81,20 @@ void change_files(CriuFiles& files, FileEntry kind, Change change) {
     const Replacement replacement = part.empty() ? Replacement() : change(part);
     if (!replacement) return std::nullopt;
     return Edit<FileEntry>(entry).set(kind, *replacement).text();
+  });
+}
+
+/// Gives each area of a process the flags that `change` returns for its Numbers<VmaEntry>.
+template <typename Change>
+void change_area_flags(CriuFiles& files, pid_t pid, Change change) {
+  change_messages(files, "mm-" + std::to_string(pid) + ".img", [&](Message memory) {
+    std::string text = Edit<MmEntry>(memory).erase(MmEntry::kVmas).text();
+    for (const Message& area : children(memory, MmEntry::kVmas)) {
+      const std::uint64_t flags = change(Numbers<VmaEntry>(area));
+      protozero::pbf_builder<MmEntry>(text).add_bytes(
+          MmEntry::kVmas, Edit<VmaEntry>(area).set(VmaEntry::kFlags, flags).text());
+    }
+    return text;
   });
 }
 

@@ -1,6 +1,8 @@
 #include "core/criu/mending.h"
 
 #include <fmt/core.h>
+#include <netinet/tcp.h>
+#include <sys/mman.h>
 #include <sys/timerfd.h>
 
 #include "core/criu/image_edit.h"
@@ -39,11 +41,41 @@ void mend_timers(CriuFiles& files, std::uint64_t frozen) {
   });
 }
 
+// CRIU binds each socket to the name that it once had, and first removes whatever is there. It
+// removes that of an accepted connection too, though its listener may be another program's now.
+void mend_socket_files(CriuFiles& files, const std::vector<SocketNames>& moved) {
+  std::map<std::uint64_t, std::string> paths;
+  for (const auto& [pid, fd, names] : moved) paths[file_ids_of(files, pid)[fd]] = names.at(0);
+  change_files(files, FileEntry::kUsk, [&](Message socket) -> Replacement {
+    using enum UnixSkEntry;
+    const Message name = child(socket, kName);
+    if (name.empty() || name.data()[0] == '\0') return std::nullopt;
+    const Numbers<UnixSkEntry> field(socket);
+    Edit<UnixSkEntry> edit(socket);
+    edit.erase(kNameDir).erase(kDeleted);
+    if (paths.contains(field[kId])) return edit.set(kName, paths[field[kId]] + '\0').text();
+    if (field[kType] == SOCK_DGRAM || field[kState] != TCP_ESTABLISHED) return std::nullopt;
+    return edit.set(kName, "").erase(kFilePerms).text();
+  });
+}
+
+// CRIU would lock them outright, which fills them.
+void unlock_lazily_locked_areas(CriuFiles& files, const ThreadState& state) {
+  const std::vector<AddressRange>& ranges = state.lazily_locked_ranges;
+  if (ranges.empty()) return;
+  change_area_flags(files, state.thread, [&](const Numbers<VmaEntry>& area) {
+    const bool is_lazy =
+        std::ranges::binary_search(ranges, area[VmaEntry::kStart], {}, &AddressRange::begin);
+    return area[VmaEntry::kFlags] & ~std::uint64_t{is_lazy ? MAP_LOCKED : 0U};
+  });
+}
+
 }  // namespace
 
 bool is_mended(const std::string& name) {
   return describes_passed_descriptors(name) || is_tcp_stream_file(name) ||
-         name.starts_with("ids-") || name == "pstree.img" || name == "tty-info.img";
+         name.starts_with("ids-") || name == "pstree.img" || name == "remap-fpath.img" ||
+         name == "tty-info.img";
 }
 
 void mend_files(CriuFiles& files, const Manifest& manifest, const StandIns& stand_ins) {
@@ -51,6 +83,8 @@ void mend_files(CriuFiles& files, const Manifest& manifest, const StandIns& stan
   put_in_stand_ins(files, stand_ins);
   put_senders_last(files);
   mend_timers(files, manifest.frozen);
+  mend_socket_files(files, manifest.socket_files);
+  for (const ThreadState& state : manifest.thread_states) unlock_lazily_locked_areas(files, state);
   if (has_connections(manifest)) mend_connections(files);
 }
 

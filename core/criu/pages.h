@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/format/extent.h"
+#include "core/format/manifest.h"
 
 // CRIU refills a job's memory from one thread, which would take most of a restore. So ckpt hides
 // the plain writable pages from it, and writes those itself, in parallel. Pages that forked
@@ -45,13 +46,6 @@ struct MemoryCall {
   std::uint64_t address = 0;
   std::uint64_t bytes = 0;
   std::uint64_t argument = 0;
-};
-
-struct AddressRange {
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-
-  std::uint64_t bytes() const { return end - begin; }
 };
 
 struct MemoryPlan {

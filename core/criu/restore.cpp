@@ -15,6 +15,7 @@
 #include "core/criu/memory_filler.h"
 #include "core/criu/mending.h"
 #include "core/criu/page_gathering.h"
+#include "core/criu/tcp.h"
 #include "core/os/host.h"
 #include "core/os/procfs.h"
 
@@ -186,6 +187,10 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
   }
   load_small_files();
   mend_files(small_files_, snapshot_.manifest, subject.stand_ins);
+  const Namespaces network = Namespaces::create({.network = subject.network});
+  (subject.network ? network : subject.namespaces).run([&] {
+    move_homeless_connections(small_files_);
+  });
   plan_filling(subject.read_ahead_bytes);
 }
 

@@ -41,6 +41,11 @@ void replace_descriptors(CriuFiles& files, const std::vector<StandIns::ForDescri
     if (name == names.end()) return std::nullopt;
     return regular_file(name->first, name->second);
   });
+  // CRIU would make a deleted file again, or take the PID of the ended process that one is about.
+  change_messages(files, "remap-fpath.img", [&](Message remap) {
+    const std::uint64_t id = Numbers<RemapFilePathEntry>(remap)[RemapFilePathEntry::kOrigId];
+    return names.contains(id) ? Replacement("") : std::nullopt;
+  });
   for (const auto& [name, image] : files) {
     if (!name.starts_with("fdinfo-")) continue;
     change_messages(files, name, [&](Message entry) -> Replacement {

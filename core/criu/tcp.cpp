@@ -9,6 +9,7 @@
 
 #include "core/base/error.h"
 #include "core/criu/image_edit.h"
+#include "core/os/socket_address.h"
 
 namespace ckpt {
 
@@ -116,7 +117,50 @@ void deliver(const Connection& sender, const Connection& receiver, CriuFiles& fi
   files[sender.file()] = out.rebuilt(emptied, {out.received});
 }
 
+// One word for IPv4 and four for IPv6, as they lie in memory.
+using Address = std::vector<std::uint32_t>;
+
+Address address_in(Message socket, InetSkEntry field) {
+  Address words;
+  for (protozero::pbf_message<InetSkEntry> reader(socket);
+       reader.next(field, protozero::pbf_wire_type::varint);)
+    words.push_back(reader.get_uint32());
+  if (words.size() != 1 && words.size() != 4) throw NotUnderstood();
+  return words;
+}
+
+bool is_ipv4(const Address& address) {
+  return address.size() == 1 || (address[0] == 0 && address[1] == 0 && address[2] == htonl(0xffff));
+}
+
+bool is_missing(const Address& address) {
+  SocketAddress place{.v6 = {.sin6_family = AF_INET6}};
+  std::memcpy(&place.v6.sin6_addr, address.data(), address.size() * sizeof address[0]);
+  if (is_ipv4(address)) place.v4 = {AF_INET, 0, {address.back()}};
+  const UniqueFd probe(::socket(place.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return ::bind(probe.get(), &place.any, sizeof place.v6) != 0 && errno == EADDRNOTAVAIL;
+}
+
 }  // namespace
+
+void move_homeless_connections(CriuFiles& files) {
+  change_messages(files, "files.img", [](Message entry) -> Replacement {
+    using enum InetSkEntry;
+    if (!connection_in(entry)) return std::nullopt;
+    const Message socket = child(entry, FileEntry::kIsk);
+    Address address = address_in(socket, kSrcAddr);
+    if (!is_missing(address) && !is_missing(address_in(socket, kDstAddr))) return std::nullopt;
+    if (is_ipv4(address)) {
+      address.back() = htonl(INADDR_LOOPBACK);
+    } else {
+      address = {0, 0, 0, htonl(1)};
+    }
+    Edit<InetSkEntry> edit(socket);
+    edit.erase(kSrcAddr).erase(kDstAddr);
+    for (const std::uint32_t word : address) edit.add(kSrcAddr, word).add(kDstAddr, word);
+    return Edit<FileEntry>(entry).set(FileEntry::kIsk, edit.text()).text();
+  });
+}
 
 void check_inner_connections(const CriuFiles& files) {
   const std::map<Ends, Connection> connections = connections_in(files);

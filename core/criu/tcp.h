@@ -17,4 +17,8 @@ void check_inner_connections(const CriuFiles& files);
 /// reset.
 void mend_connections(CriuFiles& files);
 
+/// After that, moves to the loopback address each connection whose own the calling thread's network
+/// lacks, as on another host.
+void move_homeless_connections(CriuFiles& files);
+
 }  // namespace ckpt

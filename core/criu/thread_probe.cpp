@@ -66,7 +66,8 @@ std::map<int, int> ThreadProbe::descriptors() const {
 ProbedThreads ThreadProbe::findings() const {
   const Path path = directory_ / probe::kReportName;
   const UniqueFd report = open_file(path, O_RDONLY);
-  ProbedThreads found;
+  ProbedThreads found{.may_have_area_flags =
+                          stat_of(directory_ / probe::kAreaFlagsHintName).st_size != 0};
   probe::Thread facts;
   while (read_up_to(report.get(), std::as_writable_bytes(std::span(&facts, 1)), path) != 0) {
     std::vector<std::byte> registers(facts.register_bytes);

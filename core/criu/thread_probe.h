@@ -13,6 +13,7 @@ struct ProbedThreads {
   std::map<pid_t, ThreadState> states;
   std::vector<pid_t> with_keys;  ///< In a keyring of the thread's or its process's own.
   std::vector<pid_t> with_landlock;
+  bool may_have_area_flags = false;  ///< Some area may be sealed, or locked page by page.
 };
 
 /// Makes core/probe a plugin of the CRIU that will dump from the private `directory`.

@@ -48,15 +48,9 @@ void keep_essential_pages(CriuFiles& files, pid_t pid, pid_t original) {
 
 // The kernel would fill a locked area, and reserve huge pages that the job itself is holding.
 void unlock_memory(CriuFiles& files, pid_t pid) {
-  change_messages(files, fmt::format("mm-{}.img", pid), [](Message memory) {
-    std::string text = Edit<MmEntry>(memory).erase(MmEntry::kVmas).text();
-    for (const Message& area : children(memory, MmEntry::kVmas)) {
-      std::uint64_t flags = Numbers<VmaEntry>(area)[VmaEntry::kFlags] & ~std::uint64_t{MAP_LOCKED};
-      if ((flags & MAP_HUGETLB) != 0) flags |= MAP_NORESERVE;
-      protozero::pbf_builder<MmEntry>(text).add_bytes(
-          MmEntry::kVmas, Edit<VmaEntry>(area).set(VmaEntry::kFlags, flags).text());
-    }
-    return text;
+  change_area_flags(files, pid, [](const Numbers<VmaEntry>& area) {
+    const std::uint64_t flags = area[VmaEntry::kFlags] & ~std::uint64_t{MAP_LOCKED};
+    return (flags & MAP_HUGETLB) != 0 ? flags | MAP_NORESERVE : flags;
   });
 }
 

@@ -21,7 +21,8 @@ static auto names(Attachment::Kind /*kind*/) {
   return std::array{"pipe", "terminal", "socket", "log"};
 }
 static auto names(RemadeFile::Kind /*kind*/) {
-  return std::array{"semaphore", "thread-file", "foreign-mount"};
+  return std::array{"semaphore",       "thread-file",       "foreign-mount",
+                    "own-cgroup-file", "upper-cgroup-file", "outsider-file"};
 }
 
 template <typename Visit>
@@ -93,6 +94,20 @@ void fields(BoundRange& range, Visit visit) {
 }
 
 template <typename Visit>
+void fields(AddressRange& range, Visit visit) {
+  visit("begin", range.begin);
+  visit("end", range.end);
+}
+
+template <typename Visit>
+void fields(ProcessLimits& limits, Visit visit) {
+  visit("pid", limits.pid);
+  visit("soft", limits.soft);
+  visit("hard", limits.hard);
+  visit("highest_fd", limits.highest_fd);
+}
+
+template <typename Visit>
 void fields(ThreadState& state, Visit visit) {
   visit("thread", state.thread);
   visit("memory_policy", state.memory_policy);
@@ -109,6 +124,8 @@ void fields(ThreadState& state, Visit visit) {
   visit("protection_keys", state.protection_keys);
   visit("keyed_ranges", state.keyed_ranges);
   visit("bound_ranges", Optional(state.bound_ranges));
+  visit("sealed_ranges", Optional(state.sealed_ranges));
+  visit("lazily_locked_ranges", Optional(state.lazily_locked_ranges));
 }
 
 template <typename Visit>
@@ -120,6 +137,7 @@ void fields(Attachment& attachment, Visit visit) {
   visit("id", attachment.id);
   visit("socket_type", Optional(attachment.socket_type));
   visit("peer", Optional(attachment.peer));
+  visit("unread", Optional(attachment.unread));
 }
 
 template <typename Visit>
@@ -154,6 +172,7 @@ void fields(RemadeFile& file, Visit visit) {
   visit("value", file.value);
   visit("path", file.path);
   visit("id", file.id);
+  visit("content", Optional(file.content));
 }
 
 template <typename Visit>
@@ -201,6 +220,39 @@ void fields(Listener& listener, Visit visit) {
 }
 
 template <typename Visit>
+void fields(ListeningSocket& socket, Visit visit) {
+  visit("pid", socket.pid);
+  visit("fd", socket.fd);
+  visit("flags", socket.flags);
+  visit("id", socket.id);
+  visit("at", socket.at);
+}
+
+template <typename Visit>
+void fields(SocketOption& option, Visit visit) {
+  visit("pid", option.pid);
+  visit("fd", option.fd);
+  visit("level", option.level);
+  visit("name", option.name);
+  visit("value", option.value);
+  visit("interface", option.interface);
+}
+
+template <typename Visit>
+void fields(SocketNames& socket, Visit visit) {
+  visit("pid", socket.pid);
+  visit("fd", socket.fd);
+  visit("names", socket.names);
+}
+
+template <typename Visit>
+void fields(SpentWatches& epoll, Visit visit) {
+  visit("pid", epoll.pid);
+  visit("fd", epoll.fd);
+  visit("watched", epoll.watched);
+}
+
+template <typename Visit>
 void fields(HostInfo& host, Visit visit) {
   visit("name", host.name);
   visit("kernel", host.kernel);
@@ -231,6 +283,12 @@ void fields(Manifest& manifest, Visit visit) {
   visit("terminals", Optional(manifest.terminals));
   visit("thread_settings", Optional(manifest.thread_settings));
   visit("thread_states", Optional(manifest.thread_states));
+  visit("limits", Optional(manifest.limits));
+  visit("listening_sockets", Optional(manifest.listening_sockets));
+  visit("socket_options", Optional(manifest.socket_options));
+  visit("socket_files", Optional(manifest.socket_files));
+  visit("datagram_senders", Optional(manifest.datagram_senders));
+  visit("spent_watches", Optional(manifest.spent_watches));
   visit("labels", Optional(manifest.labels));
   visit("suspension", Optional(manifest.suspension));
   visit("saved_paths", Optional(manifest.saved_paths));
@@ -311,6 +369,12 @@ const char* broken_limit(const Manifest& manifest) {
   }
   for (const SharedFile& file : manifest.shared_files) {
     if (file.names.empty() || file.stream >= manifest.streams.size()) return "a shared file is bad";
+  }
+  for (const SocketNames& socket : manifest.socket_files) {
+    if (socket.names.empty()) return "a socket's file is bad";
+  }
+  for (const ProcessLimits& limits : manifest.limits) {
+    if (limits.soft.size() != limits.hard.size()) return "a process's limits are bad";
   }
   if (manifest.labels.size() > kLabelsMax) return "it has too many labels";
   if (manifest.saved_paths.size() > kSavedPathsMax || manifest.saved_files.size() > kSavedFilesMax)

@@ -98,6 +98,14 @@ struct BoundRange {
   bool operator==(const BoundRange&) const = default;
 };
 
+struct AddressRange {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+
+  std::uint64_t bytes() const { return end - begin; }
+  bool operator==(const AddressRange&) const = default;
+};
+
 /// What a thread has asked of the kernel or holds in registers, that CRIU does not keep and only a
 /// call by the thread itself can bring back. Empty or 0 means the default.
 struct ThreadState {
@@ -118,6 +126,8 @@ struct ThreadState {
   int protection_keys = 0;  ///< A bit for each that it has allocated.
   std::vector<KeyedRange> keyed_ranges;
   std::vector<BoundRange> bound_ranges;
+  std::vector<AddressRange> sealed_ranges;
+  std::vector<AddressRange> lazily_locked_ranges;  ///< With MLOCK_ONFAULT.
 
   bool operator==(const ThreadState&) const = default;
 };
@@ -137,6 +147,15 @@ struct ProcessInfo {
   bool operator==(const ProcessInfo&) const = default;
 };
 
+struct ProcessLimits {
+  int pid = 0;
+  std::vector<std::uint64_t> soft;  ///< By the numbers of getrlimit(2), like the next.
+  std::vector<std::uint64_t> hard;
+  int highest_fd = 0;
+
+  bool operator==(const ProcessLimits&) const = default;
+};
+
 /// A descriptor that connects the job to the world outside it, and is connected anew at restore.
 struct Attachment {
   enum class Kind { kPipe, kTerminal, kSocket, kLog };
@@ -148,6 +167,7 @@ struct Attachment {
   std::string id;       ///< CRIU's name for the open file; for a log, its path.
   int socket_type = 1;  ///< As given to socket(2).
   std::string peer;     ///< The address that a datagram socket sends to, as in sun_path.
+  std::string unread;   ///< Of a stream socket that is some process's standard input.
 
   bool operator==(const Attachment&) const = default;
 };
@@ -171,7 +191,8 @@ struct NeededFile {
   bool operator==(const NeededFile&) const = default;
 };
 
-/// A FIFO, or a file of /proc or /sys, that the job has open. It need only be there.
+/// A FIFO, or a file of /proc or /sys, that the job has open, or anything that it watches. It need
+/// only be there.
 struct NeededNode {
   std::string path;
   std::uint32_t type = 0;  ///< The S_IFMT bits of its mode.
@@ -182,9 +203,12 @@ struct NeededNode {
 /// An open file that CRIU would get wrong, and that ckpt makes again.
 struct RemadeFile {
   enum class Kind {
-    kSemaphore,     ///< An eventfd, whose count is `value`.
-    kThreadFile,    ///< A thread's `path` in /proc, at position `value`.
-    kForeignMount,  ///< `path`, opened through another namespace's mount. CRIU calls it `id`.
+    kSemaphore,        ///< An eventfd, whose count is `value`.
+    kThreadFile,       ///< A thread's `path` in /proc, at position `value`.
+    kForeignMount,     ///< `path`, opened through another namespace's mount. CRIU calls it `id`.
+    kOwnCgroupFile,    ///< `path` in the process's cgroup, at position `value`.
+    kUpperCgroupFile,  ///< The same in a cgroup above that.
+    kOutsiderFile,     ///< `path` in /proc, about a process that started at the time `value`.
   };
 
   Kind kind = Kind::kSemaphore;
@@ -194,6 +218,7 @@ struct RemadeFile {
   std::uint64_t value = 0;
   std::string path;
   std::string id;
+  std::string content;  ///< Of a cgroup's file.
 
   bool operator==(const RemadeFile&) const = default;
 };
@@ -238,6 +263,47 @@ struct Listener {
   int type = 0;  ///< As given to socket(2).
 
   auto operator<=>(const Listener&) const = default;
+};
+
+/// The descriptor by which the job is bound to `at`.
+struct ListeningSocket {
+  int pid = 0;
+  int fd = 0;
+  int flags = 0;
+  std::string id;  ///< As /proc names it.
+  Listener at;
+
+  bool operator==(const ListeningSocket&) const = default;
+};
+
+/// One that CRIU does not keep, as given to setsockopt(2).
+struct SocketOption {
+  int pid = 0;
+  int fd = 0;
+  int level = 0;
+  int name = 0;
+  std::string value;
+  std::string interface;  ///< The one whose number `value` starts with, if any.
+
+  bool operator==(const SocketOption&) const = default;
+};
+
+/// Some names that go with one of the job's Unix sockets.
+struct SocketNames {
+  int pid = 0;
+  int fd = 0;
+  std::vector<std::string> names;
+
+  bool operator==(const SocketNames&) const = default;
+};
+
+/// The one-shot watches of an epoll that have fired, by the descriptors that they watch.
+struct SpentWatches {
+  int pid = 0;
+  int fd = 0;
+  std::vector<int> watched;
+
+  bool operator==(const SpentWatches&) const = default;
 };
 
 /// A job that is a whole container. Paths on the host are as they were when it was saved.
@@ -303,6 +369,13 @@ struct Manifest {
   /// The job's lives, each from a start or a restore on, with the one that was saved last. See
   /// core/resources/identity/identity.h.
   std::vector<std::string> descent;
+  std::vector<ProcessLimits> limits;
+  std::vector<ListeningSocket> listening_sockets;
+  std::vector<SocketOption> socket_options;
+  std::vector<SocketNames> socket_files;  ///< The paths of each whose file was renamed or linked.
+  /// Where each datagram that waits in a socket has come from, as in sun_path.
+  std::vector<SocketNames> datagram_senders;
+  std::vector<SpentWatches> spent_watches;
 
   bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;

@@ -15,7 +15,9 @@ constexpr std::array kTable = {
     &kinds::kNamespaces,
     &kinds::kSession,
     &kinds::kCredentials,
+    &kinds::kLifetimes,
     &kinds::kAddresses,
+    &kinds::kAreas,
     &kinds::kIoUring,
     &kinds::kDescriptors,
     &kinds::kIpc,
@@ -29,7 +31,11 @@ constexpr std::array kTable = {
     &kinds::kContainer,  // found after kAttachments and kRemadeFiles, and amends them
     &kinds::kOriginal,
     &kinds::kListeners,
-    &kinds::kFiles,  // found after kAttachments, which it leaves out
+    &kinds::kSocketFiles,
+    &kinds::kDatagramSenders,  // placed after kListeners, whose sockets it leaves alone
+    &kinds::kSocketOptions,
+    &kinds::kSpentWatches,  // finished after the kinds that replace descriptors
+    &kinds::kFiles,         // found after kAttachments, which it leaves out
     &kinds::kSharedFiles,
     &kinds::kPids,
     &kinds::kTerminals,
@@ -39,6 +45,7 @@ constexpr std::array kTable = {
     &kinds::kOutputs,  // placed after kSavedFiles, in whose directories they may lie
     &kinds::kKeptConnections,
     &kinds::kIdentity,
+    &kinds::kLimits,
 };
 
 }  // namespace

@@ -21,8 +21,10 @@ constexpr std::int64_t kFailIfHandled = -514;   // ERESTARTNOHAND
 constexpr std::array kRestartable = {SYS_read,    SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_accept,
                                      SYS_accept4, SYS_wait4, SYS_waitid,   SYS_futex,   SYS_flock};
 constexpr std::array kNeverRestarted = {
-    SYS_pause, SYS_select,     SYS_pselect6,    SYS_poll,      SYS_rt_sigsuspend,
-    SYS_ppoll, SYS_epoll_wait, SYS_epoll_pwait, SYS_nanosleep, SYS_clock_nanosleep};
+    SYS_pause,         SYS_select,          SYS_pselect6,    SYS_poll,
+    SYS_rt_sigsuspend, SYS_ppoll,           SYS_epoll_wait,  SYS_epoll_pwait,
+    SYS_nanosleep,     SYS_clock_nanosleep, SYS_semop,       SYS_semtimedop,
+    SYS_epoll_pwait2,  SYS_rt_sigtimedwait, SYS_io_getevents};
 
 }  // namespace
 

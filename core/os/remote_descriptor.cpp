@@ -1,12 +1,15 @@
 #include "core/os/remote_descriptor.h"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
 #include <array>
 
-#include "core/os/remote_call.h"
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/os/epoll_watches.h"
 #include "core/os/unix_socket.h"
 
 namespace ckpt {
@@ -30,8 +33,22 @@ void replace_descriptor(pid_t pid, int theirs, int ours, bool close_on_exec) {
   const auto number = [](int fd) { return static_cast<std::uint64_t>(fd); };
   caller.system_call(purpose, SYS_recvmsg, {number(pair[1]), caller.push(bytes_of(header)), 0});
   const auto received = read_remote<int>(pid, control + CMSG_LEN(0));
+  // An epoll that is shared with another process may have been changed there already.
+  std::vector<EpollWatch> watches = watches_on(pid, theirs);
+  std::erase_if(watches, [&](const EpollWatch& watch) {
+    return thrown_by([&] { watch.apply(caller, EPOLL_CTL_DEL); }) != nullptr;
+  });
   caller.system_call(purpose, SYS_dup3,
                      {number(received), number(theirs), close_on_exec ? O_CLOEXEC : 0U});
+  for (const EpollWatch& watch : watches) {
+    if (can_be_watched(ours)) {
+      watch.apply(caller, EPOLL_CTL_ADD);
+    } else {
+      log::note(fmt::format(
+          "process {} had fd {} in an epoll, which cannot watch the file that is there now", pid,
+          theirs));
+    }
+  }
   for (const int fd : {received, pair[0], pair[1]}) {
     caller.system_call(purpose, SYS_close, {number(fd)});
   }

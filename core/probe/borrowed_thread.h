@@ -19,6 +19,8 @@
 
 namespace ckpt::probe {
 
+inline constexpr std::uint64_t kCodeSegment64 = 0x33;
+
 struct Closer {
   void operator()(FILE* file) const { std::fclose(file); }
   void operator()(DIR* directory) const { ::closedir(directory); }
@@ -71,7 +73,6 @@ class BorrowedThread {
 
   /// `instruction` is the address of any `syscall` in the thread's process.
   BorrowedThread(pid_t id, std::uint64_t instruction) : id_(id), instruction_(instruction) {
-    constexpr std::uint64_t kCodeSegment64 = 0x33;
     constexpr int kGetRseq = 0x420f;  // PTRACE_GET_RSEQ_CONFIGURATION
     if (instruction == 0 || !trace(PTRACE_GETREGS, id, 0L, &registers_) ||
         registers_.cs != kCodeSegment64 || !trace(PTRACE_GETSIGMASK, id, sizeof mask_, &mask_))

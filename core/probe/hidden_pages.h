@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <span>
 
-#include "core/agent/imports.h"
 #include "core/os/page_scan.h"
 #include "core/probe/borrowed_thread.h"
+#include "core/probe/diversion.h"
 #include "core/probe/fork_protocol.h"
 
 // CRIU asks the kernel which pages a process has, and dumps those. Here it gets the answer that
@@ -57,17 +57,7 @@ inline int ioctl_with_pages_hidden(int fd, unsigned long request, void* argument
 
 /// False if this CRIU's calls cannot be diverted.
 inline bool divert_page_scans() {
-  bool is_diverted = false;
-  const auto patch_program = [](dl_phdr_info* program, std::size_t /*size*/, void* result) {
-    agent::for_each_import(*program, [&](const agent::Import& import) {
-      if (std::strcmp(import.symbol, "ioctl") == 0)
-        *static_cast<bool*>(result) =
-            import.point_at(reinterpret_cast<void*>(ioctl_with_pages_hidden));
-    });
-    return 1;  // the program comes first
-  };
-  ::dl_iterate_phdr(patch_program, &is_diverted);
-  return is_diverted;
+  return divert("ioctl", reinterpret_cast<void*>(ioctl_with_pages_hidden));
 }
 
 }  // namespace ckpt::probe

@@ -14,10 +14,12 @@
 #include <cstring>
 #include <memory>
 
+#include "core/probe/area_flags.h"
 #include "core/probe/borrowed_thread.h"
 #include "core/probe/landlock.h"
 #include "core/probe/memory_fork.h"
 #include "core/probe/report.h"
+#include "core/probe/waits.h"
 
 namespace ckpt::probe {
 namespace {
@@ -157,7 +159,17 @@ int start(int /*stage*/) {
     static_cast<void>(std::signal(signal, SIG_IGN));
   offers_forks = std::getenv(kForkVariable) != nullptr && divert_page_scans();
   report.reset(std::fopen(kReportName, "w+e"));
-  return report ? 0 : -1;
+  return report && watch_area_flags() ? 0 : -1;
+}
+
+// CRIU is about to freeze the process.
+int notice_waits(int pid) {
+  const std::unique_ptr<DIR, Closer> threads(::opendir(proc_file(pid, "task").data()));
+  while (const dirent* entry = threads ? ::readdir(threads.get()) : nullptr) {
+    if (const long id = std::strtol(entry->d_name, nullptr, 10))
+      Wait::notice(static_cast<pid_t>(id));
+  }
+  return 0;
 }
 
 // CRIU has frozen the job, and not yet changed it.
@@ -172,6 +184,7 @@ int examine(int pid) {
     Thread facts{.id = static_cast<pid_t>(std::strtol(entry->d_name, nullptr, 10))};
     if (facts.id == 0) continue;
     if (dispatches_system_calls(facts.id)) return -1;
+    Wait::make_restartable(facts.id);
     facts.register_bytes = read_registers(facts.id, registers);
     const bool is_confined = read_status(facts);
     BorrowedThread thread(facts.id, instruction);
@@ -198,6 +211,7 @@ int examine(int pid) {
 // CRIU is about to let the job go. It has cleared the tiles of each main thread, whose next
 // instruction for them would be fatal.
 void put_back_registers(int /*stage*/, int /*result*/) {
+  Wait::put_all_back();
   if (std::fseek(report.get(), 0, SEEK_SET) != 0) return;
   Registers registers{};
   for (Thread facts; std::fread(&facts, sizeof facts, 1, report.get()) == 1;) {
@@ -218,7 +232,8 @@ struct Plugin {
   void (*exit)(int, int) = put_back_registers;
   unsigned version = 0x200;
   unsigned hooks = 12;
-  std::array<void*, 11> unused_hooks{};
+  std::array<void*, 10> unused_hooks{};
+  int (*pause_devices)(int) = notice_waits;
   int (*checkpoint_devices)(int) = examine;
 };
 

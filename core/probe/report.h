@@ -13,6 +13,9 @@ namespace ckpt::probe {
 /// `bound_areas`.
 inline constexpr const char* kReportName = "threads.report";
 
+/// Beside it, and not empty if some area may be sealed, or locked page by page.
+inline constexpr const char* kAreaFlagsHintName = "area-flags.hint";
+
 /// The XSAVE features up to PKRU. CRIU loses any later one, such as AMX's tiles.
 inline constexpr std::uint64_t kFeaturesThatCriuKeeps = (1U << 10U) - 1;
 inline constexpr unsigned kTileData = 18;  ///< The feature that a process must ask for.

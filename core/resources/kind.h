@@ -66,10 +66,11 @@ std::unique_ptr<Base> make(const Scope& scope) {
   return std::make_unique<Share>(scope);
 }
 
-extern const Kind kAddresses, kAttachments, kClock, kConnections, kConsent, kCpu, kCredentials,
-    kDescriptors, kFiles, kHelpers, kIdentity, kIoUring, kIpc, kKeptConnections, kListeners,
-    kNamespaces, kOriginal, kOutputs, kPids, kQueues, kRdma, kRemadeFiles, kSavedFiles, kSession,
-    kSharedFiles, kTerminals, kThreads, kThreadStates;
+extern const Kind kAddresses, kAreas, kAttachments, kClock, kConnections, kConsent, kCpu,
+    kCredentials, kDatagramSenders, kDescriptors, kFiles, kHelpers, kIdentity, kIoUring, kIpc,
+    kKeptConnections, kLifetimes, kLimits, kListeners, kNamespaces, kOriginal, kOutputs, kPids,
+    kQueues, kRdma, kRemadeFiles, kSavedFiles, kSession, kSharedFiles, kSocketFiles, kSocketOptions,
+    kSpentWatches, kTerminals, kThreads, kThreadStates;
 
 /// The blocker for a descriptor, which is `what`.
 inline Blocker undumpable(const OpenFile& file, const std::string& what,
@@ -78,6 +79,14 @@ inline Blocker undumpable(const OpenFile& file, const std::string& what,
       file.pid,
       fmt::format("process {} holds {} (fd {}), which CRIU cannot dump", file.pid, what, file.fd),
       remedy, ErrorId::kUndumpable};
+}
+
+/// The same for what the job is about to get rid of by itself.
+inline Blocker undumpable_now(const OpenFile& file, const std::string& what,
+                              const std::string& once) {
+  Blocker blocker = undumpable(file, what, "Run the command again once the job has " + once + ".");
+  blocker.id = ErrorId::kJobChanged;
+  return blocker;
 }
 
 /// From the IDs that the snapshot has for the restored job's threads, to ours.

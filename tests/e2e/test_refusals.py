@@ -96,13 +96,12 @@ def test_a_destination_that_is_plainly_too_small_is_refused(rig, mount):
 
 
 UNDUMPABLE_JOB = """
-import ctypes, os, sys, time
+import ctypes, os, sys, tempfile, time
 if sys.argv[1] == "io_uring":
     assert ctypes.CDLL(None).syscall(425, 4, ctypes.create_string_buffer(120)) > 0
-elif os.fork() == 0:
-    assert ctypes.CDLL(None).unshare(0x04000000) == 0  # CLONE_NEWUTS
 else:
-    time.sleep(600)
+    file = tempfile.TemporaryFile(buffering=0)
+    file.write(bytes(1 << 16))
 print(os.getpid(), "ready", flush=True)
 time.sleep(600)
 """
@@ -121,8 +120,9 @@ def test_check_lists_every_blocker_with_its_pid_and_remedy(rig):
 
 
 def test_when_criu_fails_its_telling_line_is_quoted(rig):
-    job = rig.start([sys.executable, "-c", UNDUMPABLE_JOB, "nested namespace"])
-    rig.save(job, "--stop", code=1).says("Can't dump nested uts namespace")
+    job = rig.start([sys.executable, "-c", UNDUMPABLE_JOB, "deleted file"])
+    criu = rig.wrap_criu('[[ $1 != dump ]] || set -- "$@" --ghost-limit 1K')
+    rig.save(job, "--stop", *criu, code=1).says("Can't dump ghost file")
     assert process_state(job.pid) == "S"
     rig.assert_tidy()
 

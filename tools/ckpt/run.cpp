@@ -2,6 +2,7 @@
 #include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <netinet/in.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -51,7 +52,8 @@ void add_share_options(CLI::App& app, RunOptions& options) {
 std::optional<RunOptions> parse_run(std::span<char*> words) {
   CLI::App app(
       "Run a command so that it can be saved, and saved faster.\n"
-      "Turns io_uring off, which torch.distributed, uvloop and others on libuv would use.\n"
+      "Turns io_uring off, which torch.distributed, uvloop and others on libuv would use,\n"
+      "and multipath TCP, which Go's servers would.\n"
       "COMMAND follows the options and --, and takes this process's place and PID.\n"
       "With --to, ckpt stays as its parent instead, and keeps it alive.",
       "ckpt run");
@@ -96,14 +98,22 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
   return options;
 }
 
-// As on a kernel without it, which every user of io_uring knows how to do without.
-void deny_io_uring() {
-  std::array<sock_filter, 6> filter = {{
+// CRIU can dump neither io_uring nor multipath TCP. Both fail as on a kernel without them, which
+// their users know how to do without.
+void deny_undumpable() {
+  std::array<sock_filter, 13> filter = {{
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, arch)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 0, 3),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 0, 10),
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket, 0, 6),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[0])),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AF_INET, 1, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AF_INET6, 0, 3),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, IPPROTO_MPTCP, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPROTONOSUPPORT),
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   }};
   const sock_fprog program{filter.size(), filter.data()};
@@ -116,8 +126,8 @@ void deny_io_uring() {
     // An ordinary user may install a filter only after giving up setuid programs.
     if (errno == EACCES && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && install(flags)) return;
   }
-  // The job can run without, and a save refuses it only if it does open an io_uring.
-  log::note(os_error("turn io_uring off with seccomp", errno).what());
+  // The job can run without, and a save refuses it only if it does open one of them.
+  log::note(os_error("turn io_uring and multipath TCP off with seccomp", errno).what());
 }
 
 using Variables = std::map<std::string, std::string>;
@@ -139,7 +149,7 @@ Variables variables_for(const RunOptions& options) {
 
 [[noreturn]] void become(std::span<char*> command, const Variables& variables) {
   for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
-  deny_io_uring();
+  deny_undumpable();
   ::execvp(command[0], command.data());
   const int error_number = errno;
   log::error(os_error(fmt::format("run {}", command[0]), error_number).what(),

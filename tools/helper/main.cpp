@@ -10,6 +10,7 @@
 #include "core/criu/run.h"
 #include "core/engine/device/holder.h"
 #include "core/engine/self_test.h"
+#include "core/resources/attachments/feeder.h"
 #include "core/resources/sockets/kept_connections.h"
 #include "tools/ckpt/cuda_checkpoint.h"
 #include "tools/ckpt/program.h"
@@ -30,8 +31,8 @@ void ensure_standard_streams() {
 
 // ckpt starts itself again for each of these parts, and tells it which by a variable.
 constexpr std::array kHelpers = {
-    run_as_init,   run_as_criu_hook,        run_as_self_test_subject,   run_as_holder,
-    run_as_keeper, service::run_as_arrival, service::run_as_own_arbiter};
+    run_as_init,   run_as_criu_hook, run_as_self_test_subject, run_as_holder,
+    run_as_keeper, run_as_feeder,    service::run_as_arrival,  service::run_as_own_arbiter};
 
 int run_program(std::span<char*> words) {
   ensure_standard_streams();

@@ -89,6 +89,7 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
                is_viable);
   JobResources& resources = resources_ = survey_resources(frozen.pids());
   resources.probed_threads = dump_->probed_threads();
+  resources.watched_paths = dump_->watched_paths();
   Blockers blockers = context_.blockers();
   check_frozen(resources, context_.privileges, blockers);
   if (!blockers.empty()) throw Error(blockers.list()).as(Outcome::kUndone);

@@ -93,7 +93,9 @@ class ContainerSite : public Site {
                 Original original, ContainerSetup setup)
       : Site(context, snapshot, options, original,
              {&kinds::kCpu, &kinds::kClock, &kinds::kAttachments, &kinds::kRemadeFiles,
-              &kinds::kThreads, &kinds::kThreadStates, &kinds::kOutputs, &kinds::kIdentity}),
+              &kinds::kSocketFiles, &kinds::kDatagramSenders, &kinds::kSocketOptions,
+              &kinds::kSpentWatches, &kinds::kThreads, &kinds::kThreadStates, &kinds::kOutputs,
+              &kinds::kIdentity, &kinds::kLimits}),
         setup_(std::move(setup)) {
     plan_ = {};  // CRIU makes its namespaces
   }

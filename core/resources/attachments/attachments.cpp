@@ -12,6 +12,8 @@
 
 #include <algorithm>
 
+#include "core/os/unix_socket.h"
+
 namespace ckpt {
 namespace {
 
@@ -33,8 +35,19 @@ std::string peer_of(pid_t pid, int socket) {
   if (::getpeername(copy_descriptor(pid, socket).get(), reinterpret_cast<sockaddr*>(&address),
                     &size) != 0)
     return "";
-  return {address.sun_path,
-          std::min(minus_or_zero(size, sizeof address.sun_family), sizeof address.sun_path)};
+  return name_in(address, size);
+}
+
+std::string unread_in(pid_t pid, int socket) {
+  const UniqueFd copy = copy_descriptor(pid, socket);
+  int count = 0;
+  // A peek would move the job's offset.
+  if (::ioctl(copy.get(), FIONREAD, &count) != 0 || option_of(copy.get(), SO_PEEK_OFF, -1) >= 0)
+    return "";
+  std::string bytes(count, '\0');
+  bytes.resize(
+      std::max(::recv(copy.get(), bytes.data(), bytes.size(), MSG_PEEK | MSG_DONTWAIT), 0L));
+  return bytes;
 }
 
 // What the job's processes have open between them.
@@ -58,6 +71,7 @@ class AttachmentFinder {
 
  private:
   void count(const OpenFile& file) {
+    if (file.fd == STDIN_FILENO) inputs_.insert(file.target);
     if (can_write(file.flags)) written_.insert(file.target);
     if ((file.flags & O_ACCMODE) != O_WRONLY) read_.insert(file.target);
     const bool appends = (file.flags & O_ACCMODE) == O_WRONLY && (file.flags & O_APPEND) != 0;
@@ -91,13 +105,15 @@ class AttachmentFinder {
         return as(Attachment::Kind::kPipe, target);
     }
     if (const auto socket = outer_sockets_.find(target); socket != outer_sockets_.end())
-      return Attachment{Attachment::Kind::kSocket,
-                        inner_id(pid),
-                        file.fd,
-                        file.flags,
-                        target,
-                        socket->second,
-                        socket->second == SOCK_DGRAM ? peer_of(pid, file.fd) : ""};
+      return Attachment{
+          Attachment::Kind::kSocket,
+          inner_id(pid),
+          file.fd,
+          file.flags,
+          target,
+          socket->second,
+          socket->second == SOCK_DGRAM ? peer_of(pid, file.fd) : "",
+          socket->second == SOCK_STREAM && inputs_.contains(target) ? unread_in(pid, file.fd) : ""};
 
     const struct stat& status = file.status;
     if (S_ISCHR(status.st_mode) && is_terminal(target) && !target.ends_with("/ptmx") &&
@@ -113,7 +129,7 @@ class AttachmentFinder {
   }
 
   std::map<pid_t, std::span<const OpenFile>> files_;
-  std::set<std::string> read_, written_, logs_, not_logs_, own_terminals_;
+  std::set<std::string> read_, written_, inputs_, logs_, not_logs_, own_terminals_;
   const std::map<std::string, int>& outer_sockets_;
   const bool is_any_in_flight_;
 };

@@ -12,9 +12,11 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/os/epoll_watches.h"
 #include "core/os/output_file.h"
 #include "core/os/remote_descriptor.h"
 #include "core/os/unix_socket.h"
+#include "core/resources/attachments/feeder.h"
 #include "core/resources/files/job_files.h"
 #include "core/resources/remade_files/remade_files.h"
 
@@ -110,6 +112,19 @@ UniqueFd open_terminal_besides(const std::vector<int>& numbers) {
   }
 }
 
+// A pipe for the restored process's standard input, if `source` itself would not do: the process
+// has bytes to read first, or waits with an epoll, which takes no plain file.
+UniqueFd fed_input(const Attachment& input, pid_t pid, int source) {
+  UniqueFd old = copy_descriptor(pid, input.fd);
+  int unread = 0;
+  // The job's own pipe still has those bytes.
+  if (link_target(path_through(source)) != input.id) ::ioctl(old.get(), FIONREAD, &unread);
+  if (unread == 0 && (can_be_watched(source) || watches_on(pid, input.fd).empty())) return {};
+  UniqueFd pipe = start_feeder(unread > 0 ? std::vector{old.get(), source} : std::vector{source});
+  ::fcntl(pipe.get(), F_SETFL, input.flags & O_NONBLOCK);
+  return pipe;
+}
+
 }  // namespace
 
 std::vector<Blocker> logs_without_directory(const Manifest& manifest,
@@ -144,7 +159,8 @@ Reattachment::Reattachment(const Manifest& manifest, const Redirections& redirec
                            const Namespaces& namespaces)
     : root_(manifest.processes[0].pid),
       attachments_(manifest.attachments),
-      share_input_(redirections.share_input) {
+      share_input_(redirections.share_input),
+      is_container_(manifest.is_container()) {
   for (int fd = 0; fd <= STDERR_FILENO; ++fd) {
     if (!redirections.detached) standard_streams_.push_back(standard_stream(fd, namespaces));
   }
@@ -197,7 +213,14 @@ UniqueFd Reattachment::stand_in_for(const Attachment& attachment,
                      ((attachment.flags & O_NONBLOCK) != 0 ? SOCK_NONBLOCK : 0);
     if (UniqueFd fd = connect_again(attachment.peer, type, manifest.processes[0].uid)) return fd;
     // One whose other end has hung up.
-    return make_socket_pair(type).first;
+    auto [near, far] = make_socket_pair(type);
+    const std::string& unread = attachment.unread;
+    if (unread.empty()) return std::move(near);
+    const int room = static_cast<int>(unread.size());
+    ::setsockopt(far.get(), SOL_SOCKET, SO_SNDBUFFORCE, &room, sizeof room);
+    if (::send(far.get(), unread.data(), unread.size(), MSG_DONTWAIT) != room)
+      throw os_error("give the job its unread input", ENOBUFS);
+    return std::move(near);
   }
   // CRIU accepts only a terminal in a terminal's place.
   UniqueFd master = open_terminal_besides(manifest.terminals);
@@ -215,26 +238,44 @@ const UniqueFd& Reattachment::redirection_of(const Attachment& attachment) const
   return stream == STDOUT_FILENO ? output_ : stream == STDERR_FILENO ? error_ : kNone;
 }
 
+// As target_of, for one that now leads nowhere. CRIU's pipe or socket has the unread bytes, and
+// then its end, of which an epoll can tell.
+int Reattachment::end_of(const Attachment& attachment) const {
+  const bool is_input = attachment.kind == Attachment::Kind::kSocket
+                            ? attachment.fd == STDIN_FILENO && attachment.socket_type != SOCK_DGRAM
+                            : attachment.id.starts_with("pipe:") && !can_write(attachment.flags);
+  return is_input ? -1 : null_.get();
+}
+
 // Our descriptor that is to take the attachment's place, or -1 if CRIU's choice stands.
 int Reattachment::target_of(const Attachment& attachment) const {
   if (const UniqueFd& redirection = redirection_of(attachment)) return redirection.get();
   if (attachment.kind == Attachment::Kind::kLog) return -1;
-  if (standard_streams_.empty() && attachment.fd <= STDERR_FILENO) return null_.get();
-  if (attachment.fd == STDIN_FILENO && !share_input_) return null_.get();
+  if (standard_streams_.empty() && attachment.fd <= STDERR_FILENO) return end_of(attachment);
+  if (attachment.fd == STDIN_FILENO && !share_input_) return end_of(attachment);
   if (attachment.fd <= STDERR_FILENO) return standard_streams_[attachment.fd].get();
   // A further descriptor is usually a copy of a standard stream, and then follows it.
   for (const Attachment& other : attachments_) {
-    if (other.id == attachment.id && is_output(other.fd) && can_write(attachment.flags)) {
+    const bool is_alike =
+        can_write(attachment.flags) ? is_output(other.fd) : other.fd == STDIN_FILENO;
+    if (other.id == attachment.id && is_alike) {
       return target_of(other);
     }
   }
-  return attachment.kind == Attachment::Kind::kSocket ? -1 : null_.get();
+  return attachment.kind == Attachment::Kind::kSocket ? -1 : end_of(attachment);
 }
 
 void Reattachment::finish(const PidMap& pids) const {
+  std::map<std::string, UniqueFd> fed;
   for (const Attachment& attachment : attachments_) {
-    const int target = target_of(attachment);
+    int target = target_of(attachment);
     if (target < 0) continue;
+    // A container's runtime would take the feeder for a process that was left behind.
+    if ((attachment.fd == STDIN_FILENO || !can_write(attachment.flags)) && !is_container_) {
+      UniqueFd& pipe = fed[attachment.id];
+      if (!pipe) pipe = fed_input(attachment, pids.at(attachment.pid), target);
+      if (pipe) target = pipe.get();
+    }
     if (!standard_streams_.empty() && target == standard_streams_[STDOUT_FILENO].get() &&
         !share_input_ && std::filesystem::is_fifo("/proc/self/fd/1")) {
       log::note("the job's output goes to this command's, which stays open; --stdout changes that");

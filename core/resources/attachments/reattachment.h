@@ -32,6 +32,7 @@ class Reattachment {
  private:
   void open_files(const Manifest& manifest, const Redirections& redirections);
   int target_of(const Attachment& attachment) const;
+  int end_of(const Attachment& attachment) const;
   const UniqueFd& redirection_of(const Attachment& attachment) const;
   /// `logs` are those that go on in their own files.
   UniqueFd stand_in_for(const Attachment& attachment, const std::vector<Attachment>& logs,
@@ -44,6 +45,7 @@ class Reattachment {
   UniqueFd error_;
   UniqueFd null_;
   bool share_input_;
+  bool is_container_;
   std::vector<UniqueFd> opened_;
   StandIns stand_ins_;
 };

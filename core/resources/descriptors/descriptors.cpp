@@ -56,6 +56,12 @@ void check_descriptor(const SaveCheck& check, const OpenFile& file) {
 void check_job(const SaveCheck& check) {
   for (const JobSocket& socket : check.resources.sockets.all) {
     if (is_known(socket)) continue;
+    if (socket.protocol == IPPROTO_MPTCP) {
+      check.blockers.add(
+          undumpable({.fd = socket.fd, .pid = socket.pid}, "a multipath TCP socket",
+                     "Start the job with `ckpt run -- COMMAND`, so that it uses plain TCP."));
+      continue;
+    }
     check.blockers.add(undumpable(
         {.fd = socket.fd, .pid = socket.pid},
         fmt::format("a socket of family {} and protocol {}", socket.domain, socket.protocol),

@@ -13,8 +13,12 @@ void find(JobResources& resources) {
   resources.files = without_attachments(resources.files_and_logs, resources.attachments);
 }
 
-// CRIU or ckpt would have to open it, to save its content.
 void check_descriptor(const SaveCheck& check, const OpenFile& file) {
+  if (file.info.find(" BREAKING ") != std::string::npos) {
+    check.blockers.add(
+        undumpable_now(file, "a lease on " + file.target + " that is being broken", "given it up"));
+  }
+  // CRIU or ckpt would have to open it, to save its content.
   const bool is_unreadable =
       is_in_shared_memory(file.target) && (file.flags & O_ACCMODE) == O_WRONLY;
   if (!file.has_write_lease() || (file.status.st_nlink > 0 && !is_unreadable)) return;
@@ -33,10 +37,16 @@ std::vector<NeededNode> nodes_of(const JobResources& resources) {
     const bool is_remade =
         std::ranges::count(resources.remade_files, file.target, &RemadeFile::path) > 0;
     const bool is_about_host =
-        parts[0] == "sys" || (parts[0] == "proc" && parts.size() > 1 && !is_remade &&
+        parts[0] == "sys" || (parts[0] == "proc" && parts.size() > 1 &&
                               !own.contains(leading_number(parts[1]).value_or(0)));
-    if (S_ISFIFO(file.status.st_mode) || is_about_host)
+    if (S_ISFIFO(file.status.st_mode) || (is_about_host && !is_remade))
       nodes.insert({file.target, file.status.st_mode & S_IFMT});
+  }
+  for (const std::string& path : resources.watched_paths) {
+    const mode_t type = stat_of(proc_path(resources.tree[0], "root" + path)).st_mode & S_IFMT;
+    // What the job also holds is checked or saved as such.
+    const bool is_held = std::ranges::count(resources.files, path, &HeldFile::path) > 0;
+    if (type != 0 && !is_held && !path.starts_with("/proc/")) nodes.insert({path, type});
   }
   return {nodes.begin(), nodes.end()};
 }
@@ -61,7 +71,7 @@ void check_restore(const RestoreCheck& check) {
     check.blockers.add(
         {0,
          fmt::format("the job needs {}{}, which is missing", is_fifo ? "the FIFO " : "", node.path),
-         is_fifo ? "Make it again with mkfifo." : "Restore on a host that has it.",
+         is_fifo ? "Make it again with mkfifo." : "Put it back, or restore on a host that has it.",
          ErrorId::kFileMissing});
   }
 }

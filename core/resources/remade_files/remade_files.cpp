@@ -2,10 +2,16 @@
 
 #include "core/resources/remade_files/remade_files.h"
 
+#include <sched.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include <cerrno>
 
+#include "core/base/log.h"
+#include "core/os/cgroups.h"
 #include "core/os/remote_descriptor.h"
 #include "core/resources/kind.h"
 
@@ -23,6 +29,45 @@ bool is_of_later_thread(const std::string& path, const JobResources& resources) 
            const pid_t thread = thread_by_inner_id(pid, static_cast<pid_t>(*id));
            return thread != 0 && thread != pid;
          });
+}
+
+// The process that a path in /proc is about, or 0.
+pid_t subject_of(const std::string& path) {
+  constexpr std::string_view kProc = "/proc/";
+  return static_cast<pid_t>(
+      path.starts_with(kProc) ? leading_number(path.substr(kProc.size())).value_or(0) : 0);
+}
+
+// By the time of the restore that process may have ended, and another may have its PID.
+// Its status is blank if it has ended already.
+std::optional<ProcessStatus> outsider_behind(const OpenFile& file, const JobResources& resources) {
+  const pid_t subject = subject_of(file.target);
+  if (subject <= 1 || !S_ISREG(file.status.st_mode) || resources.is_container ||
+      std::ranges::count(resources.tree, subject, inner_id) > 0)
+    return std::nullopt;
+  if (stat_of(proc_path(file.pid, "root" + file.target)).st_mode == 0) return ProcessStatus();
+  return share_namespace(file.pid, ::getpid(), "pid") ? process_status(subject) : std::nullopt;
+}
+
+// The directory of the process's cgroup in the hierarchy that has `path`; empty if none does.
+Path cgroup_around(const std::string& path, pid_t pid) {
+  for (const Cgroup& cgroup : Cgroup::all_of(pid)) {
+    if (!cgroup.directory.empty() && lies_within(path, cgroup.top.native()))
+      return cgroup.directory;
+  }
+  return {};
+}
+
+// Go keeps its CPU quota open. A restored job is in another cgroup, and the old one may be gone.
+std::optional<RemadeFile::Kind> as_cgroup_file(const OpenFile& file,
+                                               const JobResources& resources) {
+  if (resources.is_container || !file.target.starts_with("/sys/fs/cgroup/") ||
+      !S_ISREG(file.status.st_mode) || can_write(file.flags))
+    return std::nullopt;
+  const Path own = cgroup_around(file.target, file.pid);
+  const Path directory = Path(file.target).parent_path();
+  if (!lies_within(own.native(), directory.native())) return std::nullopt;
+  return own == directory ? kOwnCgroupFile : kUpperCgroupFile;
 }
 
 // Of the mounts that CRIU will see. A process that has changed its root lists only some.
@@ -64,6 +109,11 @@ void find(JobResources& resources) {
       add(kSemaphore, file.number("eventfd-count", 16));
     } else if (is_of_later_thread(file.target, resources)) {
       add(kThreadFile, file.number("pos"));
+    } else if (const auto outsider = outsider_behind(file, resources)) {
+      add(kOutsiderFile, outsider->id.start_time);
+    } else if (const auto kind = as_cgroup_file(file, resources)) {
+      add(*kind, file.number("pos"));
+      resources.remade_files.back().content = read_text(file.target).value_or("");
     } else if (needs_mount(file) && !mounts.contains(file.number("mnt_id"))) {
       if (const std::string path = path_to_reopen(file); !path.empty()) {
         add(kForeignMount, 0,
@@ -98,14 +148,39 @@ void describe(const JobResources& resources, Manifest& manifest) {
   manifest.remade_files = resources.remade_files;
 }
 
+// Version 2 has a controller's files only down to where it is turned on.
+UniqueFd open_in_cgroup(const RemadeFile& file, pid_t pid, const Namespaces& namespaces) {
+  Path directory = cgroup_around(file.path, pid);
+  UniqueFd found;
+  namespaces.run([&] {
+    if (file.kind == kUpperCgroupFile) found = try_open(file.path, file.flags);
+    for (; !found && directory.has_relative_path(); directory = directory.parent_path()) {
+      if (::access((directory / "cgroup.procs").c_str(), F_OK) != 0) break;
+      found = try_open(directory / Path(file.path).filename(), file.flags);
+    }
+  });
+  if (found) return found;
+  log::note(fmt::format("the job's new cgroup has nothing like {}, so it reads what was there",
+                        file.path));
+  found = UniqueFd(::memfd_create("ckpt-cgroup-file", MFD_CLOEXEC));
+  write_all(found.get(), text_bytes(file.content), "a copy of " + file.path);
+  return found;
+}
+
 void finish_restore(const RestoreScope& scope, const BuiltJob& job) {
   const Manifest& manifest = scope.manifest;
   for (const RemadeFile& file : manifest.remade_files) {
-    if (file.kind != kThreadFile) continue;
     UniqueFd ours;
-    const Path path = manifest.is_container() ? proc_path(job.pids.at(file.pid), "root" + file.path)
-                                              : Path(file.path);
-    job.namespaces.run([&] { ours = open_file(path, file.flags); });
+    if (file.kind == kThreadFile) {
+      const Path path = manifest.is_container()
+                            ? proc_path(job.pids.at(file.pid), "root" + file.path)
+                            : Path(file.path);
+      job.namespaces.run([&] { ours = open_file(path, file.flags); });
+    } else if (file.kind == kOwnCgroupFile || file.kind == kUpperCgroupFile) {
+      ours = open_in_cgroup(file, job.pids.at(file.pid), job.namespaces);
+    } else {
+      continue;
+    }
     ::lseek(ours.get(), static_cast<off_t>(file.value), SEEK_SET);
     replace_descriptor(job.pids.at(file.pid), file.fd, ours.get(), (file.flags & O_CLOEXEC) != 0);
   }
@@ -115,6 +190,22 @@ UniqueFd make_semaphore(const RemadeFile& file) {
   UniqueFd fd(::eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC | (file.flags & O_NONBLOCK)));
   if (!fd || ::eventfd_write(fd.get(), file.value) != 0) throw os_error("make an eventfd", errno);
   return fd;
+}
+
+// Every read of it fails as that of any ended process's file does.
+UniqueFd file_of_ended_process() {
+  UniqueFd file = open_file("/dev/null", O_RDONLY);
+  const long child = ::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0, 0, 0, 0);
+  if (child == 0) {
+    const long status = ::syscall(SYS_open, "/proc/self/status", O_RDONLY);
+    const long result = ::syscall(SYS_dup3, status, file.get(), O_CLOEXEC);
+    ::syscall(SYS_close, status);
+    ::syscall(SYS_exit, result < 0);
+  }
+  int status = 0;
+  if (child < 0 || ::waitpid(static_cast<pid_t>(child), &status, 0) < 0 || status != 0)
+    throw os_error("stand in for a process that has ended", status != 0 ? ENOENT : errno);
+  return file;
 }
 
 }  // namespace remade_files
@@ -134,9 +225,16 @@ void ckpt::stand_in_for_remade_files(const Manifest& manifest, StandIns& stand_i
       stand_ins.paths[file.id] = file.path;
       continue;
     }
-    opened.push_back(file.kind == RemadeFile::Kind::kSemaphore
-                         ? kinds::remade_files::make_semaphore(file)
-                         : open_file("/dev/null", O_RDONLY));
+    using namespace kinds::remade_files;
+    if (file.kind != kOutsiderFile) {
+      // Those that are opened later need a placeholder, which an epoll may have to watch.
+      opened.push_back(make_semaphore(file));
+    } else if (status_or_blank(subject_of(file.path)).id !=
+               ProcessId{subject_of(file.path), file.value}) {
+      opened.push_back(file_of_ended_process());
+    } else {
+      continue;
+    }
     stand_ins.by_descriptor.push_back({file.pid, file.fd, opened.back().get()});
   }
 }

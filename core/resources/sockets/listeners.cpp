@@ -108,9 +108,67 @@ std::vector<Blocker> taken_addresses(const std::vector<Listener>& listeners) {
   return blockers;
 }
 
-void place_listeners(const Manifest& manifest, Namespaces::Plan& plan, Blockers& blockers) {
+// A socket that an activator such as systemd keeps for the job, to be used in place of a new one.
+struct Handed {
+  const ListeningSocket& wanted;
+  UniqueFd socket;
+};
+
+// It is one that this command has inherited, or the very one that the job had.
+std::vector<Handed> handed_sockets(const RestoreScope& scope) {
+  std::vector<const ListeningSocket*> missing;
+  for (const ListeningSocket& wanted : scope.manifest.listening_sockets) {
+    if (scope.original == Original::kIsGone && bind_error_of(wanted.at) == EADDRINUSE)
+      missing.push_back(&wanted);
+  }
+  std::vector<Handed> found;
+  const auto search = [&](pid_t pid, bool must_be_same) {
+    for (const OpenFile& file : missing.empty() ? std::vector<OpenFile>() : open_files_of(pid)) {
+      std::erase_if(missing, [&](const ListeningSocket* wanted) {
+        const bool is_inherited =
+            file.target.starts_with("socket:") && (file.flags & O_CLOEXEC) == 0;
+        if (must_be_same ? file.target != wanted->id : !is_inherited) return false;
+        UniqueFd copy = copy_descriptor(pid, file.fd);
+        const JobSocket socket = examine_socket(file, copy.get());
+        if (socket.near != wanted->at || !JobSockets().is_listener(socket)) return false;
+        found.push_back({*wanted, std::move(copy)});
+        return true;
+      });
+    }
+  };
+  search(::getpid(), false);
+  for (const pid_t pid : missing.empty() ? std::vector<pid_t>() : all_processes()) {
+    // One that runs the job's own command is the original, or a part of it.
+    if (std::ranges::count(scope.manifest.processes, command_of(pid), &ProcessInfo::command) == 0)
+      search(pid, true);
+  }
+  return found;
+}
+
+class HandedOver final : public Rebuild {
+ public:
+  explicit HandedOver(const RestoreScope& scope) : scope_(scope) {}
+
+  void place_within(const Namespaces& /*namespaces*/, StandIns& stand_ins) override {
+    handed_ = handed_sockets(scope_);
+    for (const auto& [wanted, socket] : handed_) {
+      ::fcntl(socket.get(), F_SETFL, wanted.flags & O_NONBLOCK);
+      stand_ins.by_descriptor.push_back({wanted.pid, wanted.fd, socket.get()});
+    }
+  }
+
+ private:
+  const RestoreScope& scope_;
+  std::vector<Handed> handed_;
+};
+
+void place_listeners(const RestoreScope& scope, Namespaces::Plan& plan, Blockers& blockers) {
+  const Manifest& manifest = scope.manifest;
+  std::set<Listener> handed;
+  for (const Handed& one : handed_sockets(scope)) handed.insert(one.wanted.at);
   std::vector<Listener> exposed;
   for (const Listener& listener : manifest.listeners) {
+    if (handed.contains(listener)) continue;
     const auto entry = plan.isolated ? temporary_entry_of(listener) : std::nullopt;
     const auto is_within = [&](const NeededFile& file) {
       return (file.path + "/").starts_with((*entry / "").native());
@@ -154,10 +212,15 @@ void free_port(const Listener& listener, Duration patience, const Cancellation& 
 
 void describe(const JobResources& resources, Manifest& manifest) {
   manifest.listeners = resources.sockets.listeners();
+  for (const JobSocket& socket : resources.sockets.all) {
+    if (resources.sockets.is_listener(socket))
+      manifest.listening_sockets.push_back(
+          {inner_id(socket.pid), socket.fd, socket.flags, socket.target, socket.near});
+  }
 }
 
 void check_restore(const RestoreCheck& check) {
-  check.blockers.attempt([&] { place_listeners(check.manifest, check.plan, check.blockers); });
+  check.blockers.attempt([&] { place_listeners(check, check.plan, check.blockers); });
 }
 
 void prepare_restore(const Manifest& manifest, Duration patience,
@@ -170,6 +233,7 @@ void prepare_restore(const Manifest& manifest, Duration patience,
 
 const Kind kListeners = {.describe = listeners::describe,
                          .check_restore = listeners::check_restore,
-                         .prepare_restore = listeners::prepare_restore};
+                         .prepare_restore = listeners::prepare_restore,
+                         .rebuild = make<listeners::HandedOver>};
 
 }  // namespace ckpt::kinds

@@ -62,7 +62,10 @@ void check_queues(const SaveCheck& check) {
   for (const JobSocket& socket : check.resources.sockets.all) check_socket(check, socket);
   std::set<std::string> outer;
   for (const Attachment& attachment : check.resources.attachments) {
-    if (attachment.kind == Attachment::Kind::kPipe || attachment.kind == Attachment::Kind::kSocket)
+    const bool is_pipe = attachment.kind == Attachment::Kind::kPipe;
+    // A container's input is its runtime's, and nothing can be put before it.
+    const bool is_kept = (is_pipe || !attachment.unread.empty()) && !check.resources.is_container;
+    if (!is_kept && (is_pipe || attachment.kind == Attachment::Kind::kSocket))
       outer.insert(attachment.id);
   }
   for (const OpenFile& file : all_files(check.resources.descriptors)) {

@@ -37,11 +37,10 @@ Listener end_of(int socket, Ask ask) {
     end.address = ::inet_ntop(AF_INET6, &address.v6.sin6_addr, text.data(), text.size());
     if (end.address.starts_with("::ffff:")) end.address.erase(0, std::strlen("::ffff:"));
     end.port = ntohs(address.v6.sin6_port);
-  } else if (address.any.sa_family == AF_UNIX && size > sizeof(sa_family_t)) {
-    const std::string name(address.local.sun_path,
-                           std::min(size - sizeof(sa_family_t), sizeof address.local.sun_path));
-    if (name[0] == '\0') end.address = "@" + name.substr(1);
-    if (name[0] == '/') end.address = name.substr(0, name.find('\0'));
+  } else if (address.any.sa_family == AF_UNIX) {
+    const std::string name = name_in(address.local, size);
+    if (name.starts_with('\0')) end.address = "@" + name.substr(1);
+    if (name.starts_with('/')) end.address = name;
   }
   return end;
 }
@@ -62,19 +61,42 @@ bool is_made_by_job(const JobSocket& socket, const DescriptorTables& tables) {
   return std::ranges::count(tables, maker.pid, &DescriptorTable::pid) > 0;
 }
 
-JobSocket examine(const OpenFile& file, int copy) {
-  JobSocket socket{file.pid,
-                   file.fd,
-                   file.target,
-                   option_of(copy, SO_DOMAIN),
-                   option_of(copy, SO_PROTOCOL),
-                   end_of(copy, ::getsockname)};
-  if (socket.near.port != 0 && socket.near.type == SOCK_STREAM)
-    socket.far = end_of(copy, get_peer_or_goal);
-  socket.is_listening = option_of(copy, SO_ACCEPTCONN) != 0;
-  pollfd state{copy, POLLIN, 0};
-  socket.has_input = ::poll(&state, 1, 0) > 0 && (state.revents & POLLIN) != 0;
-  return socket;
+// The kernel knows one name of a file. Programs put the others beside it, or where they work.
+void find_paths(JobSocket& socket, int copy) {
+  const UniqueFd file = file_of_socket(copy);
+  if (!file) return;
+  const struct stat status = stat_of(file.get());
+  std::string last = link_target(path_through(file.get()));
+  if (last.ends_with(" (deleted)")) last.resize(last.rfind(' '));
+  const std::string& name = socket.name;
+  const bool is_absolute = name.starts_with('/');
+  socket.has_unusable_name =
+      !is_absolute && !last.ends_with("/" + name.substr(name.starts_with("./") ? 2 : 0));
+  const bool is_connection = socket.near.type != SOCK_DGRAM && !socket.is_listening;
+  if (is_connection || status.st_nlink == 0) return;
+
+  const std::string root = proc_path(socket.pid, "root");
+  std::vector<std::string>& paths = socket.paths;
+  const auto add_if_link = [&](const std::string& path) {
+    if (paths.size() < status.st_nlink && std::ranges::count(paths, path) == 0 &&
+        inode_of(lstat_of(root + path)) == inode_of(status))
+      paths.push_back(path);
+  };
+  add_if_link(last);
+  const bool is_in_place =
+      is_absolute ? inode_of(stat_of(root + name)) == inode_of(status) : !paths.empty();
+  if (is_in_place && status.st_nlink == 1) return paths.clear();
+  const Path beside = Path(last).parent_path();
+  for (const Path& directory :
+       {beside, beside.parent_path(), link_target(proc_path(socket.pid, "cwd"))}) {
+    if (paths.size() == status.st_nlink) break;
+    for (const std::string& entry : list_directory(root + directory.native()))
+      add_if_link(directory / entry);
+  }
+  socket.has_unknown_link = paths.size() < status.st_nlink;
+  if (paths.empty()) return;
+  socket.has_unusable_name |= paths[0].size() >= sizeof sockaddr_un().sun_path;
+  socket.near.address = paths[0];
 }
 
 int unread_bytes(const UniqueFd& socket) {
@@ -96,17 +118,52 @@ bool grows_when_peeked(const UniqueFd& socket) {
 
 }  // namespace
 
+std::string name_in(const sockaddr_un& address, socklen_t size) {
+  const std::string name(address.sun_path, std::min(minus_or_zero(size, sizeof address.sun_family),
+                                                    sizeof address.sun_path));
+  return name.starts_with('\0') ? name : name.substr(0, name.find('\0'));
+}
+
+UniqueFd file_of_socket(int socket) {
+  return UniqueFd(::ioctl(socket, SIOCPROTOPRIVATE));  // SIOCUNIXFILE
+}
+
+JobSocket examine_socket(const OpenFile& file, int copy) {
+  JobSocket socket{file.pid,
+                   file.fd,
+                   file.target,
+                   option_of(copy, SO_DOMAIN),
+                   option_of(copy, SO_PROTOCOL),
+                   end_of(copy, ::getsockname)};
+  if (socket.near.port != 0 && socket.near.type == SOCK_STREAM)
+    socket.far = end_of(copy, get_peer_or_goal);
+  socket.is_listening = option_of(copy, SO_ACCEPTCONN) != 0;
+  pollfd state{copy, POLLIN, 0};
+  socket.has_input = ::poll(&state, 1, 0) > 0 && (state.revents & POLLIN) != 0;
+  socket.flags = file.flags;
+  SocketAddress address{.local = {}};
+  socklen_t size = sizeof address;
+  if (socket.domain == AF_UNIX && ::getsockname(copy, &address.any, &size) == 0)
+    socket.name = name_in(address.local, size);
+  if (!socket.name.empty() && socket.name[0] != '\0') find_paths(socket, copy);
+  return socket;
+}
+
+bool JobSockets::is_listener(const JobSocket& socket) const {
+  const bool receives_datagrams =
+      socket.near.type == SOCK_DGRAM && !outer.contains(socket.target) &&
+      (socket.domain == AF_UNIX || (socket.protocol == IPPROTO_UDP && socket.near.port != 0));
+  const bool is_deleted = socket.near.address.starts_with('/') &&
+                          stat_of(proc_path(socket.pid, "root" + socket.near.address)).st_mode == 0;
+  return !socket.near.address.empty() && !is_deleted && (socket.is_listening || receives_datagrams);
+}
+
 std::vector<Listener> JobSockets::listeners() const {
   std::set<Listener> found;
   for (const JobSocket& socket : all) {
-    const bool receives_datagrams =
-        socket.near.type == SOCK_DGRAM && !outer.contains(socket.target) &&
-        (socket.domain == AF_UNIX || (socket.protocol == IPPROTO_UDP && socket.near.port != 0));
-    const bool is_deleted =
-        socket.near.address.starts_with('/') &&
-        stat_of(proc_path(socket.pid, "root" + socket.near.address)).st_mode == 0;
-    if (!socket.near.address.empty() && !is_deleted && (socket.is_listening || receives_datagrams))
-      found.insert(socket.near);
+    if (!is_listener(socket)) continue;
+    found.insert(socket.near);
+    for (const std::string& path : socket.paths) found.insert({path, 0, socket.near.type});
   }
   return {found.begin(), found.end()};
 }
@@ -138,7 +195,7 @@ JobSockets find_sockets(const DescriptorTables& tables) {
     // The job may have closed it, and used its number again.
     if (option_of(copy.get(), SO_TYPE) == 0) continue;
     seen.insert(file.target);
-    const JobSocket& socket = found.all.emplace_back(examine(file, copy.get()));
+    const JobSocket& socket = found.all.emplace_back(examine_socket(file, copy.get()));
     found.has_internet_sockets |= socket.domain == AF_INET || socket.domain == AF_INET6;
     if (socket.far.port != 0) connections.emplace(socket.near, socket.far);
   }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/types.h>
+#include <sys/un.h>
 
 #include <map>
 #include <set>
@@ -23,7 +25,19 @@ struct JobSocket {
   bool is_listening = false;
   bool is_inner = false;   ///< It is a TCP connection whose other end is in the job too.
   bool has_input = false;  ///< Data, or connections to accept.
+  int flags = 0;
+  std::string name;  ///< Of a Unix socket, as in sun_path.
+  /// Where its file is now, if that was renamed or linked. `near` has the first.
+  std::vector<std::string> paths;
+  bool has_unknown_link = false;
+  bool has_unusable_name = false;  ///< CRIU cannot save or bind it, after a rename.
 };
+
+/// What is in an AF_UNIX `address` of that `size`: an abstract name, a path, or nothing.
+std::string name_in(const sockaddr_un& address, socklen_t size);
+
+/// The file of a Unix socket, with O_PATH. Empty if it has none.
+UniqueFd file_of_socket(int socket);
 
 struct JobSockets {
   std::vector<JobSocket> all;
@@ -34,9 +48,14 @@ struct JobSockets {
   /// The targets of those other ends, where the job itself made the pair.
   std::set<std::string> far_ends_of_own_pairs;
 
-  /// The addresses that it needs again.
+  /// Whether it needs that socket's address again.
+  bool is_listener(const JobSocket& socket) const;
+  /// All those addresses.
   std::vector<Listener> listeners() const;
 };
+
+/// Our `copy` of the socket `file`. It does not tell where that leads.
+JobSocket examine_socket(const OpenFile& file, int copy);
 
 /// Whether one of the sockets has a descriptor waiting in it.
 bool has_descriptors_in_flight(const DescriptorTables& tables);

@@ -49,34 +49,43 @@ void check_frozen(const SaveCheck& check) {
   }
 }
 
-std::vector<KeyedRange> keyed_ranges_of(pid_t pid, int keys) {
-  constexpr std::string_view kLabel = "ProtectionKey:";
+// What only the slow /proc/PID/smaps tells of the frozen process's areas.
+void describe_areas(pid_t pid, ThreadState& state) {
+  constexpr std::string_view kKeyLabel = "ProtectionKey:";
   const std::vector<MemoryRegion> map = memory_map_of(pid);
   const std::string details = read_text(proc_path(pid, "smaps")).value_or("");
-  std::vector<KeyedRange> ranges;
   auto next = map.begin();
+  int key = 0;
   for (const std::string_view line : split(details, "\n")) {
-    if (!line.starts_with(kLabel) || next == map.end()) continue;
+    if (line.starts_with(kKeyLabel))
+      key = static_cast<int>(leading_number(line.substr(kKeyLabel.size())).value_or(0));
+    // An area's last line.
+    if (!line.starts_with("VmFlags:") || next == map.end()) continue;
     const MemoryRegion& region = *next++;
-    const auto key = static_cast<int>(leading_number(line.substr(kLabel.size())).value_or(0));
     const auto may = [&](char what, int flag) {
       return region.permissions.find(what) != std::string::npos ? flag : 0;
     };
-    if ((keys >> key & 1) != 0) {
-      ranges.push_back({region.begin, region.end,
-                        may('r', PROT_READ) | may('w', PROT_WRITE) | may('x', PROT_EXEC), key});
+    if ((state.protection_keys >> key & 1) != 0) {
+      state.keyed_ranges.push_back(
+          {region.begin, region.end,
+           may('r', PROT_READ) | may('w', PROT_WRITE) | may('x', PROT_EXEC), key});
     }
+    if (line.find(" sl ") != line.npos) state.sealed_ranges.push_back({region.begin, region.end});
+    if (line.find(" lf ") != line.npos)
+      state.lazily_locked_ranges.push_back({region.begin, region.end});
   }
-  return ranges;
 }
 
 void describe(const JobResources& resources, Manifest& manifest) {
-  for (auto [thread, state] : resources.probed_threads.states) {
-    for (const pid_t pid : resources.tree) {
-      if (state.protection_keys != 0 && inner_id(pid) == thread)
-        state.keyed_ranges = keyed_ranges_of(pid, state.protection_keys);
-    }
-    manifest.thread_states.push_back(std::move(state));
+  std::map<pid_t, ThreadState> states = resources.probed_threads.states;
+  for (const pid_t pid : resources.tree) {
+    ThreadState& state = states[inner_id(pid)];
+    if (state.protection_keys != 0 || resources.probed_threads.may_have_area_flags)
+      describe_areas(pid, state);
+  }
+  for (auto& [thread, state] : states) {
+    if (state != ThreadState())
+      manifest.thread_states.emplace_back(std::move(state)).thread = thread;
   }
 }
 
@@ -150,6 +159,11 @@ void give_preferences(const ThreadState& state, pid_t id, BorrowedThread& thread
   }
   if (state.traps_cycle_counter)
     give("ban on the cycle counter", SYS_prctl, {PR_SET_TSC, PR_TSC_SIGSEGV});
+  for (const auto& [begin, end] : state.lazily_locked_ranges)
+    give("lock on a mapping", SYS_mlock2, {begin, end - begin, MLOCK_ONFAULT});
+  constexpr long kSeal = 462;  // SYS_mseal, from Linux 6.10
+  for (const auto& [begin, end] : state.sealed_ranges)
+    give("seal on a mapping", kSeal, {begin, end - begin});
   if (state.future_locks != 0) give("lock on new pages", SYS_mlockall, {word(state.future_locks)});
   if (state.merges_pages) give("merging of pages", SYS_prctl, {probe::kSetPageMerging, 1});
   if (state.write_execute_rule != 0) {

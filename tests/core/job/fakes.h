@@ -228,6 +228,7 @@ class Dump final : public CriuDump {
     world_.step("dump");
   }
   ProbedThreads probed_threads() const override { return {}; }
+  std::set<std::string> watched_paths() const override { return {}; }
   Namespaces make_trial_namespaces(pid_t /*root*/, const std::set<pid_t>& /*pids*/,
                                    const Path& /*scratch*/, bool /*is_early*/) override {
     return {};

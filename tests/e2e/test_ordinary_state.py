@@ -1,0 +1,206 @@
+"""Promise: waits, sockets and input come back as they were, and what cannot is refused in time."""
+
+import os
+import signal
+import socket
+import struct
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import process_state, script, wait_until
+from holding_jobs import ADDRESS, ADDRESS6, WAIT_SECONDS
+from network import two_nodes
+from rig import CKPT
+
+
+def holding(rig, *kinds, prefix=(), **popen):
+    rig.path("work").mkdir(exist_ok=True)
+    return rig.start([*prefix, *script("holding_jobs", *kinds)], cwd=rig.path("work"), **popen)
+
+
+def leave(rig, name, text):
+    """A file in the job's directory."""
+    rig.path("work").mkdir(exist_ok=True)
+    (rig.path("work") / name).write_text(str(text))
+
+
+def seconds_asked_for(thread):
+    """By the call that the thread waits in; None unless its timeout counts from its start."""
+    wait_until(lambda: process_state(thread) == "S", "the thread to wait")
+    call, *arguments = (int(w, 0) for w in Path(f"/proc/{thread}/syscall").read_text().split())
+    if at := {7: 2, 232: 3}.get(call):
+        return arguments[at] / 1000 if arguments[at] < 1 << 31 else None
+    if not (at := {230: 2, 128: 2, 202: 3 * (arguments[1] == 0)}.get(call)):
+        return None
+    with open(f"/proc/{thread}/mem", "rb") as memory:
+        seconds, nanoseconds = struct.unpack("2q", os.pread(memory.fileno(), 16, arguments[at]))
+    return seconds + nanoseconds / 1e9
+
+
+def test_waits_go_on_with_the_time_that_they_had_left(rig):
+    start = time.monotonic()
+    job = holding(rig, "waits")
+    threads = {name: int(thread) for _, _, thread, name in job.lines("waits")}
+    timed = ["sleep", "usleep", "nanosleep", "poll", "epoll_wait", "futex", "sigtimedwait"]
+    left = dict.fromkeys(timed, WAIT_SECONDS)
+    for step in (lambda: rig.save(job), lambda: (rig.stop(job, "--force"), rig.restore())):
+        for thread in threads.values():
+            seconds_asked_for(thread)
+        time.sleep(0.5)
+        step()
+        job.check()
+        for name in timed:
+            before, left[name] = left[name], seconds_asked_for(threads[name])
+            assert WAIT_SECONDS - (time.monotonic() - start) <= left[name] < before - 0.1, name
+
+
+def test_a_wait_outlasts_a_stop_and_a_save_but_not_a_signal_within_the_pause(rig):
+    job = holding(rig, "main_thread_waits")
+    seconds_asked_for(job.pid)
+    os.kill(job.pid, signal.SIGSTOP)
+    wait_until(lambda: process_state(job.pid) == "T", "the job to stop")
+    os.kill(job.pid, signal.SIGCONT)
+    seconds_asked_for(job.pid)
+    rig.save(job)
+    assert seconds_asked_for(job.pid) < WAIT_SECONDS
+    assert not job.lines("woken")
+
+    hook = rig.path("hook")
+    hook.write_text(f"#!/bin/sh\n[ $CRTOOLS_SCRIPT_ACTION != post-dump ] || kill -USR2 {job.pid}\n")
+    hook.chmod(0o755)
+    rig.save(job, "--force", *rig.wrap_criu(f'set -- "$@" --action-script {hook}'))
+    wait_until(lambda: job.lines("woken"), "the signal to end the wait")
+    assert job.lines("woken")[0][2] == "EINTR"
+
+
+def test_sockets_watches_and_areas_come_back_on_another_host(rig):
+    here, there = rig.enter_context(two_nodes("1gbit"))
+    here.run(f"ip address add {ADDRESS}/32 dev lo")
+    here.run(f"ip address add {ADDRESS6}/128 dev lo nodad")
+    outsider = rig.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+    leave(rig, "outsider", outsider.pid)
+    kinds = "socket_options multicast socket_files datagram_senders own_address spent_watch"
+    kinds += " area_flags outsider watched_directory"
+    job = holding(rig, *kinds.split(), prefix=here.prefix)
+    assert rig.stop(job).ids == []
+    outsider.communicate()
+    inbox = rig.path("work/inbox")
+    inbox.rmdir()
+    rig.ckpt("check", "--from", rig.path(), code=3, prefix=there.prefix).says(str(inbox))
+    inbox.mkdir()
+    assert rig.restore(prefix=there.prefix).ids == []
+    # Each must also come back from a job that was itself restored.
+    assert rig.stop(job, "--force").ids == []
+    assert rig.restore(prefix=there.prefix).ids == []
+    job.check()
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket"])
+def test_unread_input_comes_before_the_new_and_an_epoll_tells_of_both(rig, kind):
+    theirs, ours = os.pipe() if kind == "pipe" else (end.detach() for end in socket.socketpair())
+    os.write(ours, b"readunread,")
+    job = holding(rig, "watched_input", stdin=theirs)
+    os.close(theirs)
+    assert rig.stop(job).ids == []
+    os.close(ours)
+    rig.restore()
+    job.check()
+    job.end()
+    leave(rig, "more", "more")
+    with rig.path("work/more").open() as more:
+        pid_file = rig.path("pid")
+        restore = rig.spawn(
+            "restore", "--from", rig.path(), "--wait", "--pidfile", pid_file, stdin=more
+        )
+    wait_until(pid_file.exists, "the restore")
+    job.check()
+    os.kill(job.pid, signal.SIGKILL)
+    restore.communicate()
+    assert [row[2] for row in job.lines("input")] == ["unread,", "unread,more"]
+
+
+def test_a_go_server_under_run_reads_the_limit_of_its_new_cgroup(rig):
+    old = rig.limit_memory(1 << 30)
+    leave(rig, "limit", rig.memory_limit)
+    job = holding(rig, "go_server", prefix=[*old, CKPT, "run", "--"])
+    rig.stop(job)
+    rig.restore(prefix=rig.limit_memory(2 << 30))
+    job.check()
+    job.end()
+    assert job.lines("limit")[0][2] == str(2 << 30)
+
+
+def test_a_job_gets_the_listeners_of_its_activator(rig):
+    path = str(rig.path("socket"))
+
+    def listen(port=0):
+        return [
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(path, family=socket.AF_UNIX),
+        ]
+
+    def connect():
+        for listener in listeners:
+            yield (client := rig.enter_context(socket.socket(listener.family)))
+            client.connect(listener.getsockname())
+
+    def is_served_by(**restore):
+        clients = list(connect())
+        rig.restore(**restore)
+        job.check()
+        job.end()
+        return [client.recv(9) for client in clients] == [b"served"] * 2
+
+    listeners = listen()
+    numbers = [listener.fileno() for listener in listeners]
+    leave(rig, "listeners", " ".join(map(str, numbers)))
+    list(connect())
+    job = holding(rig, "activated", pass_fds=numbers)
+    rig.stop(job)
+    assert is_served_by()
+
+    # As after a reboot, the activator has new ones.
+    port = listeners[0].getsockname()[1]
+    for listener in listeners:
+        listener.close()
+    os.unlink(path)
+    listeners = [rig.enter_context(listener) for listener in listen(port)]
+    rig.restore(code=3).says(f"port {port}", path, "in use")
+    assert is_served_by(pass_fds=[listener.fileno() for listener in listeners])
+
+
+def test_rare_state_is_refused_by_check_and_save_alike(rig):
+    job = holding(rig, "undumpables", "psutil_parent")
+    outcome = rig.ckpt("check", "--pid", job.pid, code=3).says(
+        "has ended before its others",
+        "a uts namespace of its own",
+        "descriptors of its own",
+        "pid namespace for its future children",
+        "--allow aio-requests",
+        "no longer at relative.new",
+        "--allow socket-link",
+        "corked",
+        "--allow peer-credentials",
+        "come with credentials",
+        "being broken",
+    )
+    assert [warning["id"] for warning in outcome["warnings"]] == ["start-times"]
+    assert rig.save(job, "--stop", code=3)["blockers"] == outcome["blockers"]
+    job.check()
+
+
+def test_a_limit_is_not_lowered_in_silence(rig):
+    def limited(files):
+        return ["prlimit", f"--nofile={files}", "setpriv", "--bounding-set=-sys_resource"]
+
+    job = holding(rig, "high_descriptor", prefix=limited("1800:4096"))
+    rig.save(job, prefix=limited(1510), code=3).says("fd 1500", "ulimit -n 1536")
+    rig.stop(job)
+    rig.restore(prefix=limited(1510), code=3).says("fd 1500")
+    assert rig.restore(prefix=limited(2048)).ids == ["limit-lowered"]
+    limits = Path(f"/proc/{job.pid}/limits").read_text().splitlines()
+    assert [line.split()[3:5] for line in limits if "open files" in line] == [["1800", "2048"]]
+    job.check()
