@@ -107,6 +107,7 @@ CKPT_ERROR_ID(kMigrationInDoubt, "migration-in-doubt")  // The job stays here, o
 // Differences and warnings
 CKPT_ERROR_ID(kFileChanged, "file-changed")
 CKPT_ERROR_ID(kFileUnverified, "file-unverified")  // A file that the job needs has changed, or cannot be compared.
+CKPT_ERROR_ID(kFileMode, "file-mode")  // A file that the job needs has another mode.
 CKPT_ERROR_ID(kFileAppeared, "file-appeared")
 CKPT_ERROR_ID(kFileNotSaved, "file-not-saved")  // A file has appeared among the saved ones, or the job writes to one that `--files` does not take.
 CKPT_ERROR_ID(kCoreScheduling, "core-scheduling")

@@ -29,19 +29,31 @@ void LayerCapture::prepare(const JobResources& job, ChunkStore& /*store*/) {
     image_ = image_term_of(scope_.pipeline, job.tree[0]);
 }
 
-// The upper directory says which files to take. They are read through the overlay, since the upper
-// one may have only a file's attributes.
+void LayerCapture::check(const JobResources& job, Blockers& blockers) {
+  if (!job.is_container || !scope_.options.takes_layer) return;
+  blockers.attempt([&] {
+    ContainerInfo container = describe_container(job.tree[0]);
+    if (!container.root.empty()) changes_of(container).check_tree(blockers);
+  });
+}
+
 void LayerCapture::capture(const JobResources& job, ChunkStore& store, ChunkStore& spool,
                            Manifest& manifest) {
   if (!job.is_container || !scope_.options.takes_layer) return;
-  ContainerInfo& container = manifest.container;
-  if (image_) container.terms.push_back(*image_);
+  if (image_) manifest.container.terms.push_back(*image_);
+  changes_of(manifest.container).capture(job, store, spool, manifest);
+}
+
+// The upper directory says which files to take. They are read through the overlay, since the upper
+// one may have only a file's attributes.
+FileCapture LayerCapture::changes_of(ContainerInfo& container) const {
   const std::optional<Path> upper = upper_directory_of(container.root);
   std::vector<Path> paths;
   if (upper) paths.emplace_back(container.root);
   if (const Path shared = shared_memory_of(container); !shared.empty()) paths.push_back(shared);
-  std::string whole;  // the directory that is being taken with all that is in it
-  const auto has_changed = [&](const FoundFile& file) {
+  // `whole` is the directory that is being taken with all that is in it.
+  const auto has_changed = [&container, upper,
+                            whole = std::string()](const FoundFile& file) mutable {
     if (!upper || !lies_within(file.path, container.root) ||
         (!whole.empty() && lies_within(file.path, whole)))
       return true;
@@ -59,7 +71,7 @@ void LayerCapture::capture(const JobResources& job, ChunkStore& store, ChunkStor
     }
     return true;
   };
-  FileCapture(scope_, paths, has_changed).capture(job, store, spool, manifest);
+  return {scope_, paths, has_changed};
 }
 
 void PlacedLayer::place(Namespaces::Plan& /*plan*/) {

@@ -13,11 +13,15 @@ class LayerCapture final : public Capture {
  public:
   explicit LayerCapture(const CaptureScope& scope) : scope_(scope) {}
 
+  void check(const JobResources& job, Blockers& blockers) override;
   void prepare(const JobResources& job, ChunkStore& store) override;
   void capture(const JobResources& job, ChunkStore& store, ChunkStore& spool,
                Manifest& manifest) override;
 
  private:
+  /// As it walks the files, it adds to `container`, which must outlive it, what has been deleted.
+  FileCapture changes_of(ContainerInfo& container) const;
+
   const CaptureScope& scope_;
   std::optional<KeyValue> image_;
 };

@@ -88,6 +88,15 @@ void mend_files(CriuFiles& files, const Manifest& manifest, const StandIns& stan
   if (has_connections(manifest)) mend_connections(files);
 }
 
+void forget_modes(CriuFiles& files, const Manifest& manifest) {
+  std::set<std::string_view> needed;
+  for (const NeededFile& file : manifest.needed_files) needed.insert(file.path);
+  change_files(files, FileEntry::kReg, [&](Message file) -> Replacement {
+    if (!needed.contains(child(file, RegFileEntry::kName).to_string())) return std::nullopt;
+    return Edit<RegFileEntry>(file).erase(RegFileEntry::kMode).text();
+  });
+}
+
 CriuRun::Options restore_options(const Path& directory, const Manifest& manifest,
                                  const StandIns& stand_ins,
                                  const std::vector<std::string>& container_options) {

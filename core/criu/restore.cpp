@@ -187,6 +187,7 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
   }
   load_small_files();
   mend_files(small_files_, snapshot_.manifest, subject.stand_ins);
+  forget_modes(small_files_, snapshot_.manifest);
   const Namespaces network = Namespaces::create({.network = subject.network});
   (subject.network ? network : subject.namespaces).run([&] {
     move_homeless_connections(small_files_);

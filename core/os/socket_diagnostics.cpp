@@ -19,6 +19,15 @@ int read_peer(const nlattr* attribute, void* peer) {
   return MNL_CB_OK;
 }
 
+int read_clients(const nlattr* attribute, void* clients) {
+  if (mnl_attr_get_type(attribute) == UNIX_DIAG_ICONS) {
+    *static_cast<std::span<const std::uint32_t>*>(clients) = {
+        static_cast<const std::uint32_t*>(mnl_attr_get_payload(attribute)),
+        mnl_attr_get_payload_len(attribute) / sizeof(std::uint32_t)};
+  }
+  return MNL_CB_OK;
+}
+
 }  // namespace
 
 SocketDiagnostics::SocketDiagnostics() : netlink_(NETLINK_SOCK_DIAG) {}
@@ -35,6 +44,19 @@ std::map<std::uint32_t, std::uint32_t> SocketDiagnostics::unix_peers() {
     if (peer != 0) peers[socket->udiag_ino] = peer;
   });
   return peers;
+}
+
+std::multimap<std::uint32_t, std::uint32_t> SocketDiagnostics::waiting_unix_clients() {
+  const unix_diag_req request{
+      .sdiag_family = AF_UNIX, .udiag_states = kAllStates, .udiag_show = UDIAG_SHOW_ICONS};
+  std::multimap<std::uint32_t, std::uint32_t> waiting;
+  netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+    std::span<const std::uint32_t> clients;
+    mnl_attr_parse(&reply, sizeof(unix_diag_msg), read_clients, &clients);
+    const auto* listener = static_cast<const unix_diag_msg*>(mnl_nlmsg_get_payload(&reply));
+    for (const std::uint32_t client : clients) waiting.emplace(listener->udiag_ino, client);
+  });
+  return waiting;
 }
 
 std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets_at(std::uint16_t port) {

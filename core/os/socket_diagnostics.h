@@ -16,6 +16,9 @@ class SocketDiagnostics {
 
   /// The inode of each connected Unix socket's other end, by its own.
   std::map<std::uint32_t, std::uint32_t> unix_peers();
+  /// The inodes of the clients that each Unix listener has yet to accept, by its own. That of a
+  /// client that has closed is 0.
+  std::multimap<std::uint32_t, std::uint32_t> waiting_unix_clients();
   /// The TCP sockets, of IPv4 and IPv6, whose own port is `port`.
   std::vector<inet_diag_msg> tcp_sockets_at(std::uint16_t port);
 

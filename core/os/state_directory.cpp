@@ -19,6 +19,14 @@ Path lock_path(const std::string& name) { return state_directory() / (name + kEx
 Path state_directory() { return overridden_or("/run/ckpt"); }
 Path cache_directory() { return overridden_or("/var/cache/ckpt"); }
 
+const std::string& pid_namespace_tag() {
+  constexpr ino_t kOfHost = 0xeffffffc;  // PROC_PID_INIT_INO
+  static const ino_t kInode = stat_of(Path("/proc/self/ns/pid")).st_ino;
+  static const std::string kTag =
+      kInode == kOfHost || kInode == 0 ? "" : "@" + std::to_string(kInode);
+  return kTag;
+}
+
 Path host_cache_directory() {
   const std::string chosen = setting("CKPT_CACHE_DIR");
   return chosen.empty() ? "/var/cache/ckpt" : chosen;

@@ -10,6 +10,10 @@ namespace ckpt {
 
 /// Where locks, journals and CRIU's sockets live: $CKPT_STATE_DIR, or /run/ckpt. Not created.
 Path state_directory();
+
+/// Tells our PID namespace from others that share the state directory, and so goes after a PID in a
+/// name there. It is empty for the host's own.
+const std::string& pid_namespace_tag();
 /// For what should outlast a reboot: $CKPT_STATE_DIR, or /var/cache/ckpt. Not created.
 Path cache_directory();
 /// For what belongs to the host, whichever set of jobs a command is for: $CKPT_CACHE_DIR, or

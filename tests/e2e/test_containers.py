@@ -129,6 +129,29 @@ def test_runc_checkpoints_and_restores_through_the_stand_in(rig, image):
     assert container.id in Path(f"/proc/{container.pid}/cgroup").read_text()
 
 
+def test_a_container_whose_output_had_no_reader_gets_its_runtimes(rig, image):
+    script = "trap 'echo check passed' USR1; echo ready; while :; do sleep 60 & wait; done"
+    container = Container(rig, image, "one", script)
+    (container.bundle / "config.json").write_text(json.dumps(container.spec))
+    start = [RUNC, "--root", rig.path("runc"), "run", "--detach", container.id]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(start, cwd=container.bundle, **streams) as runc:
+        assert runc.stdout.readline() == b"ready\n"
+    container.runc("checkpoint", "--image-path", rig.path(), container.id)
+    container.start("restore", "--detach", "--image-path", rig.path())
+    container.check()
+
+
+def test_check_counts_a_containers_changed_files(rig, image):
+    container = Container(rig, image, "one").start()
+    many = container.bundle / "rootfs/many"
+    many.mkdir()
+    (many / "first").touch()
+    for number in range(50_000):
+        os.link(many / "first", many / str(number))
+    assert "too-big" in rig.ckpt("check", "--pid", container.pid, code=3).ids
+
+
 def test_images_may_have_the_name_that_the_runtime_wrapper_gives_its_own(rig, image):
     container = Container(rig, image, "one").start()
     images = container.bundle / "ckpt-images"

@@ -69,8 +69,9 @@ def test_wrong_use_and_a_process_without_cuda_exit_1(rig):
     assert "--action" in alias(rig, job, "-h")
 
 
-def test_plain_criu_can_dump_and_restore_in_between(rig):
-    job = rig.start(rig.sample_command())
+@pytest.mark.parametrize("tracked", [False, True])
+def test_plain_criu_can_dump_and_restore_in_between(rig, tracked):
+    job = rig.job(tracked)
     alias(rig, job, "--toggle")
     rig.path("images").mkdir()
     criu = [criu_of(BUILD), "-D", rig.path("images"), "--libdir", rig.gpu]
@@ -122,4 +123,61 @@ def test_the_timeout_a_full_gpu_and_the_device_map(rig):
     alias(rig, job, "--action", "restore", "-d", f"{one}={two}", code=1)
     alias(rig, job, "--action", "restore", "--device-map", f"{one}={two},{two}={one}")
     alias(rig, job, "--action", "unlock")
+    rig.assert_unharmed(job)
+
+
+def for_all(rig, pids, *words, code=0):
+    others = [word for pid in pids[:-1] for word in ("--pid", pid)]
+    return alias(rig, Job(pids[-1], None), *words, *others, code=code).split()
+
+
+def test_one_call_takes_several_processes(rig):
+    job = rig.job(children=2)
+    pids = job.pids[1:]
+    for action in ("lock", "checkpoint"):
+        for_all(rig, pids, "--action", action)
+    for_all(rig, pids[:1], "--toggle")
+    assert for_all(rig, pids, "--get-state") == ["running", "checkpointed"]
+    for_all(rig, pids, "--action", "restore", code=1)
+    for_all(rig, pids[1:] * 2, "--action", "unlock")
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.simulated
+def test_a_tracked_process_leaves_through_its_tracker(rig):
+    job = rig.job(tracked=True)
+    alias(rig, job, "--toggle")
+    assert rig.ckpt("recover", "--pid", job.pid)["engine"] == "device"
+    alias(rig, job, "--toggle")
+    assert not rig.gpus_in_use()
+    rig.set("occupied", 1 << 40)
+    assert "GPU memory free" in alias(rig, job, "--toggle", code=1)
+    rig.set("occupied", 0)
+    for action, state in {"restore": "locked", "unlock": "running", "lock": "locked"}.items():
+        alias(rig, job, "--action", action)
+        assert alias(rig, job, "--get-state") == f"{state}\n"
+    rig.set("fail-Checkpoint", 999)
+    alias(rig, job, "--action", "checkpoint", code=1)
+    alias(rig, job, "--action", "unlock")
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.simulated
+def test_ranks_that_share_memory_may_be_taken_one_by_one_or_at_once(rig):
+    job = rig.ranks(3, "descriptor", "ipc", "collectives")
+    ranks = job.pids[-3:]
+    for old, new in (("running", "checkpointed"), ("checkpointed", "running")):
+        for done, pid in enumerate(ranks, 1):
+            for_all(rig, [pid], "--toggle")
+            assert for_all(rig, ranks, "--get-state") == [new] * done + [old] * (3 - done)
+            assert bool(rig.gpus_in_use()) == (new == "running")
+    job.check()
+    for words in (["--action", "lock"], ["--action", "checkpoint"], ["--toggle"]):
+        for_all(rig, ranks, *words)
+    job.check()
+    for pid in ranks:
+        for_all(rig, [pid], "--action", "lock")
+        for_all(rig, [pid], "--action", "checkpoint")
+    for action in ("restore", "unlock"):
+        for_all(rig, ranks, "--action", action)
     rig.assert_unharmed(job)

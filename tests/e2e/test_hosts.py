@@ -153,7 +153,7 @@ def test_recover_is_told_when_nobody_noted_a_jobs_gpus(rig):
     rig.set("count", 2)
     job = rig.job()
     rig.ckpt("suspend", "--pid", job.pid)
-    (rig.state / f"{job.pid}.journal").unlink()
+    next(rig.state.glob("*.journal")).unlink()
     rig.set("occupied-1", 16 << 30)
     rig.ckpt("recover", "--pid", job.pid, code=5).says("--force")
     rig.ckpt("recover", "--pid", job.pid, "--force")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def test_dev_shm_in_use_is_left_alone_and_a_clone_gets_its_own(rig, sharing):
     job.check()
 
 
-@pytest.mark.parametrize("change", ["missing", "mode", "longer", "edited", "edited in the middle"])
+@pytest.mark.parametrize("change", ["missing", "longer", "edited", "edited in the middle"])
 def test_a_changed_or_missing_file_is_refused_by_name(rig, change):
     path = rig.path("data set")
     content = os.urandom(1 << 20)
@@ -60,8 +61,6 @@ def test_a_changed_or_missing_file_is_refused_by_name(rig, change):
     rig.stop(job)
     if change == "missing":
         path.unlink()
-    elif change == "mode":
-        path.chmod(0o751)
     else:
         with path.open("r+b") as file:
             file.seek({"longer": 1 << 20, "edited": 10}.get(change, 1 << 19))
@@ -71,6 +70,38 @@ def test_a_changed_or_missing_file_is_refused_by_name(rig, change):
     # As on another host: the same content, in another file of another age.
     rig.path("copy").replace(path)
     rig.restore()
+    job.check()
+
+
+def test_files_with_new_modes_give_one_warning(rig):
+    paths = [rig.path(name) for name in "abc"]
+    for path in paths:
+        path.write_text("data")
+    job = rig.python("holding", *paths)
+    rig.stop(job)
+    for path in paths:
+        path.chmod(0o751)
+    assert rig.restore().ids == ["file-mode"]
+    job.check()
+
+
+def test_a_working_directory_from_other_mounts_is_found_by_its_path_or_refused(rig):
+    rig.path("covered").mkdir()
+    script = f"mount -t tmpfs none {rig.path('covered')} && echo && exec cat"
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **streams) as other:
+        other.stdout.readline()
+        job, covered = (
+            rig.start(rig.sample_command(gpu=0), cwd=f"/proc/{other.pid}/root{directory}")
+            for directory in (rig.root, rig.path("covered"))
+        )
+        blockers = rig.ckpt("check", "--pid", covered.pid, code=3).says("working directory")[
+            "blockers"
+        ]
+        assert rig.save(covered, code=3)["blockers"] == blockers
+        rig.stop(job)
+    rig.restore()
+    assert os.path.samefile(f"/proc/{job.pid}/cwd", rig.root)
     job.check()
 
 

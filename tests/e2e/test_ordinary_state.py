@@ -173,7 +173,7 @@ def test_a_job_gets_the_listeners_of_its_activator(rig):
 
 
 def test_rare_state_is_refused_by_check_and_save_alike(rig):
-    job = holding(rig, "undumpables", "psutil_parent")
+    job = holding(rig, "undumpables", "stray_session", "psutil_parent")
     outcome = rig.ckpt("check", "--pid", job.pid, code=3).says(
         "has ended before its others",
         "a uts namespace of its own",
@@ -186,6 +186,9 @@ def test_rare_state_is_refused_by_check_and_save_alike(rig):
         "--allow peer-credentials",
         "come with credentials",
         "being broken",
+        "has written or closed",
+        "SIGTRAP",
+        "none of its ancestors",
     )
     assert [warning["id"] for warning in outcome["warnings"]] == ["start-times"]
     assert rig.save(job, "--stop", code=3)["blockers"] == outcome["blockers"]

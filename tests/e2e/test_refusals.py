@@ -28,6 +28,7 @@ def assert_untouched(rig, job):
     "words",
     [
         ["frobnicate"],
+        ["frobnicate", "--help"],
         ["save", "--pid", "1"],
         ["save", "--pid", "one", "--to", "x"],
         ["save", "--pid", "0", "--to", "x"],

@@ -69,6 +69,20 @@ def test_missing_files_come_back_with_all_their_attributes(rig, run):
     rig.assert_unharmed(job)
 
 
+def test_a_restore_that_was_killed_among_the_files_can_be_run_again(rig, run):
+    job, before = rig.job(gpu=0), state_of(run)
+    rig.stop(job, "--files", run)
+    shutil.rmtree(run)
+    fault = {"FAULT": "both", "FAULT_AT": "ftruncate:1", "FAULT_PATH": run}
+    rig.spawn("restore", "--from", rig.path(), fault=fault).communicate()
+    assert list(run.rglob(".ckpt-new-*"))
+    assert rig.restore().ids == []
+    # The directory that was saved with an unfinished one's mode keeps the time of its last entry.
+    del before[run / "deep/er"]
+    assert {path: facts for path, facts in state_of(run).items() if path.name != "er"} == before
+    job.check()
+
+
 def change_everything(run):
     with (run / "table.csv").open("a") as file:
         file.write("3,4\n")

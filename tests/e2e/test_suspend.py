@@ -138,7 +138,7 @@ def test_recover_takes_over_from_another_tool(rig, calls):
 def test_a_lost_journal_costs_only_the_directorys_name(rig):
     job = rig.job()
     rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path())
-    os.unlink(rig.state / f"{job.pid}.journal")
+    next(rig.state.glob("*.journal")).unlink()
     rig.ckpt("resume", "--pid", job.pid, code=4).says("--from")
     rig.ckpt("resume", "--pid", job.pid, "--from", rig.path())
     rig.assert_unharmed(job)
@@ -177,4 +177,16 @@ def test_cycles_go_through_a_link_of_ours_but_not_another_users(rig):
         rig.ckpt("resume", "--pid", job.pid)
     os.chown(link, 1234, 0, follow_symlinks=False)
     rig.ckpt("suspend", "--pid", job.pid, "--to", link, code=3).says("not a directory")
+    rig.assert_unharmed(job)
+
+
+def test_pid_namespaces_that_share_a_state_directory_leave_each_other_alone(rig):
+    job = rig.job()
+    rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path())
+    # It has that same PID, and ends with its namespace.
+    same_pid = f"echo {job.pid - 1} >/proc/sys/kernel/ns_last_pid"
+    twin = f'{same_pid}; setsid sleep 60 </dev/null >/dev/null 2>&1 & "$@"'
+    elsewhere = ["unshare", "--pid", "--mount-proc", "--kill-child", "bash", "-c", twin, "-"]
+    rig.save(job, to=rig.path("twin"), prefix=elsewhere)
+    rig.ckpt("resume", "--pid", job.pid)
     rig.assert_unharmed(job)

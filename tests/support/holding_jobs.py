@@ -276,6 +276,18 @@ def activated():
     return lambda: {str(one): not one.accept()[0].sendall(b"served") for one in listeners}
 
 
+def stray_session():
+    """A subreaper below the top has an orphan from a session whose leader has ended."""
+    source, sink = os.pipe()
+    if os.fork() == 0:
+        libc.prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
+        os.spawnlp(os.P_WAIT, "setsid", "setsid", "sh", "-c", "sleep 600 &")
+        os.write(sink, b"x")
+        time.sleep(600)
+    os.read(source, 1)
+    return dict
+
+
 def undumpables():
     new_uts, new_pid, files = 0x4000000, 0x20000000, 0x400
     if os.fork() == 0:
@@ -299,6 +311,11 @@ def undumpables():
     os.link("linked", "far/away/link")
     kept.append(corked := socket.socket(type=socket.SOCK_DGRAM))
     corked.setsockopt(socket.SOL_UDP, 1, 1)
+    unix(name="waited at").listen()
+    with unix() as client:
+        client.connect("waited at")
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTRAP])
+    signal.raise_signal(signal.SIGTRAP)
     os.seteuid(1234)
     kept.extend(pair := socket.socketpair())
     os.seteuid(0)

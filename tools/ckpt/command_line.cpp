@@ -267,7 +267,8 @@ std::optional<Invocation> parse_command_line(std::span<char*> words,
   try {
     app.parse(static_cast<int>(words.size()), words.data());
   } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() == 0) {
+    // CLI11 answers --help after any word.
+    if (error.get_exit_code() == 0 && (words[1][0] == '-' || !app.get_subcommands().empty())) {
       app.exit(error);
       return std::nullopt;
     }

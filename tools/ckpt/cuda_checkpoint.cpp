@@ -1,6 +1,10 @@
 #include "tools/ckpt/cuda_checkpoint.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <cstdlib>
 
 #include "core/base/log.h"
@@ -27,6 +31,32 @@ DriverStep parse_step(const std::string& name) {
                                  kDriverStepNames.begin());
 }
 
+[[noreturn]] void call_for(pid_t pid, service::DriverCall call) {
+  call.pid = pid;
+  const service::Result result = run_and_print({call}, {.quiet = true});
+  static_cast<void>(std::fflush(nullptr));
+  std::_Exit(result.error ? 1 : 0);  // a thread may still be blocked in the driver
+}
+
+// Steps are taken all at once, since a rank's lock may wait for the others' work. Answers come in
+// order.
+int call_for_each(const std::vector<pid_t>& pids, const service::DriverCall& call,
+                  bool is_question) {
+  bool has_failed = false;
+  const auto wait_for_all = [&] {
+    for (int status = 0; ::wait(&status) > 0;) has_failed |= status != 0;
+  };
+  static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
+  for (const pid_t pid : pids) {
+    const pid_t child = ::fork();
+    if (child < 0) throw os_error("start a process", errno);
+    if (child == 0) call_for(pid, call);
+    if (is_question) wait_for_all();
+  }
+  wait_for_all();
+  return has_failed ? 1 : 0;
+}
+
 }  // namespace
 
 int run_as_cuda_checkpoint(std::span<char*> words) {
@@ -48,7 +78,10 @@ int run_as_cuda_checkpoint(std::span<char*> words) {
   operations.add_flag_callback(
       "--get-restore-tid", [&] { call.action = kGetThread; },
       "Print the ID of the driver's thread");
-  app.add_option("-p,--pid", call.pid, "The process")->required()->check(CLI::PositiveNumber);
+  std::vector<pid_t> named;
+  app.add_option("-p,--pid", named, "The process; may be repeated")
+      ->required()
+      ->check(CLI::PositiveNumber);
   app.add_option_function<std::uint32_t>(
       "-t,--timeout",
       [&](std::uint32_t milliseconds) { call.lock_timeout = Duration(milliseconds); },
@@ -63,13 +96,17 @@ int run_as_cuda_checkpoint(std::span<char*> words) {
   }
 
   // CRIU's plugin may name a process by one of its threads.
-  pid_t& pid = call.pid;
-  pid = static_cast<pid_t>(keyed_number(proc_path(pid, "status"), "Tgid").value_or(pid));
+  std::vector<pid_t> pids;
+  for (const pid_t id : named) {
+    const auto pid = static_cast<pid_t>(keyed_number(proc_path(id, "status"), "Tgid").value_or(id));
+    if (std::ranges::count(pids, pid) == 0) pids.push_back(pid);
+  }
 
   // CRIU's plugin reads both streams as the answer.
   log::set_level(log::Level::kQuiet);
-  const service::Result result = run_and_print({call}, {.quiet = true});
-  std::_Exit(result.error ? 1 : 0);  // a thread may still be blocked in the driver
+  if (pids.size() == 1) call_for(pids[0], call);
+  return call_for_each(pids, call,
+                       operations.count("--get-state") + operations.count("--get-restore-tid") > 0);
 }
 
 }  // namespace ckpt

@@ -57,6 +57,32 @@ Blocker outsider(pid_t pid, const tracker::Partner& partner) {
 
 }  // namespace
 
+std::set<pid_t> tracked_circle_of(pid_t pid) {
+  const auto link_to = [](pid_t one) { return TrackerLink::find({status_or_blank(one).id}); };
+  std::set<pid_t> circle;
+  for (std::vector<pid_t> unasked = {pid}; !unasked.empty();) {
+    const pid_t member = unasked.back();
+    unasked.pop_back();
+    const std::optional<TrackerLink> link =
+        circle.contains(member) ? std::nullopt : link_to(member);
+    if (!link) continue;
+    circle.insert(member);
+    for (const tracker::Partner& partner : link->partners()) {
+      const auto is_partner = [&](pid_t other) {
+        const std::optional<TrackerLink> theirs = link_to(other);
+        return theirs && theirs->status().id == partner.id;
+      };
+      // In another PID namespace, it has another number.
+      const std::vector<pid_t> candidates =
+          is_partner(partner.pid) ? std::vector{partner.pid} : all_processes();
+      if (const auto found = std::ranges::find_if(candidates, is_partner);
+          found != candidates.end())
+        unasked.push_back(*found);
+    }
+  }
+  return circle;
+}
+
 TrackedSharing tracked_sharing(const std::vector<CudaProcess>& cuda) {
   TrackedSharing found;
   std::vector<TrackerLink> links;

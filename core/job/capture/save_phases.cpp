@@ -30,6 +30,7 @@ Save::Save(const Context& context, CheckedJob job, SavePlan plan)
                .peer = plan_.peer} {
   captures_.emplace().add(all_kinds(), &kinds::Kind::capture, scope_);
   if (const std::optional<Journal>& suspension = job_.survey.suspension) {
+    journal_.namespace_tag = suspension->namespace_tag;  // so that it takes that one's place
     journal_.source = suspension->source;
     journal_.suspension = suspension->disposable ? suspension->id : "";
     gpu_ = std::make_unique<SuspendedGpus>(context, job_.survey, journal_);

@@ -68,11 +68,21 @@ namespace {
 
 constexpr std::string_view kSuffix = ".journal";
 
-Path path_for(pid_t root, std::string_view suffix) {
-  return state_directory() / fmt::format("{}{}", root, suffix);
+Path path_for(const Journal& journal, std::string_view suffix) {
+  return state_directory() / fmt::format("{}{}{}", journal.root, journal.namespace_tag, suffix);
 }
 
-std::string lock_name(pid_t pid) { return fmt::format("process-{}", pid); }
+std::string lock_name(pid_t pid, const std::string& tag = pid_namespace_tag()) {
+  return fmt::format("process-{}{}", pid, tag);
+}
+
+// It has the tag of its file's name.
+std::optional<Journal> read_journal(const Path& file) {
+  std::optional<Journal> journal = parse_journal(read_text(file).value_or(""));
+  const std::string stem = file.stem();
+  if (journal) journal->namespace_tag = stem.substr(std::min(stem.find('@'), stem.size()));
+  return journal;
+}
 
 }  // namespace
 
@@ -84,8 +94,8 @@ std::vector<Journal> JournalStore::all() const {
   std::vector<Journal> journals;
   for (const std::string& name : list_directory(state_directory())) {
     if (!name.ends_with(kSuffix)) continue;
-    auto journal = parse_journal(read_text(state_directory() / name).value_or(""));
-    if (journal) journals.push_back(std::move(*journal));
+    if (auto journal = read_journal(state_directory() / name))
+      journals.push_back(std::move(*journal));
   }
   return journals;
 }
@@ -109,7 +119,7 @@ std::vector<Path> Journal::locations() const {
 
 void JournalStore::write(const Journal& journal) {
   make_private_directory(state_directory());
-  replace_text(path_for(journal.root, kSuffix), serialize_journal(journal),
+  replace_text(path_for(journal, kSuffix), serialize_journal(journal),
                rule_of(journal.state).is_synced);
 }
 
@@ -125,7 +135,7 @@ void JournalStore::advance(Journal& journal, JobState next) {
 }
 
 Path JournalStore::make_work_directory(const Journal& journal) const {
-  Path directory = path_for(journal.root, ".work");
+  Path directory = path_for(journal, ".work");
   remove_tree(directory);
   make_private_directory(directory);
   return directory;
@@ -133,7 +143,7 @@ Path JournalStore::make_work_directory(const Journal& journal) const {
 
 void JournalStore::end_unnamed_processes(const Journal& journal) const {
   if (journal.state == JobState::kBuilding && journal.processes.empty())
-    end_criu_and_its_work(path_for(journal.root, ".work"));
+    end_criu_and_its_work(path_for(journal, ".work"));
 }
 
 void JournalStore::close(const Journal& journal, Drafts& drafts) noexcept {
@@ -145,12 +155,12 @@ void JournalStore::close(const Journal& journal, Drafts& drafts) noexcept {
     drafts.remove(journal.source, journal.suspension);
   }
   for (const char* suffix : {".work", ".journal.new", ".journal"})
-    remove_tree(path_for(journal.root, suffix));
+    remove_tree(path_for(journal, suffix));
 }
 
 void JournalStore::revert(const Journal& journal, const Journal& suspension, Drafts& drafts) {
   for (const Path& location : journal.locations()) drafts.clean_up(location, journal.id);
-  remove_tree(path_for(journal.root, ".work"));
+  remove_tree(path_for(journal, ".work"));
   write(suspension);
 }
 
@@ -158,7 +168,13 @@ bool Journal::is_obsolete() const {
   return !is_alive(criu) && std::ranges::none_of(processes, is_alive);
 }
 
-bool Journal::is_in_force() const { return !is_obsolete() || JobLock::is_held(root); }
+// One that an earlier release began has no tag, though the command that has taken it over may.
+bool Journal::is_locked() const {
+  return HostLock::is_held(lock_name(root, namespace_tag)) ||
+         (namespace_tag.empty() && JobLock::is_held(root));
+}
+
+bool Journal::is_in_force() const { return !is_obsolete() || is_locked(); }
 
 JobLock::JobLock(const std::vector<pid_t>& pids) {
   for (const pid_t pid : std::set(pids.begin(), pids.end())) {
@@ -175,10 +191,10 @@ bool JobLock::is_held(pid_t pid) { return HostLock::is_held(lock_name(pid)); }
 
 void JournalStore::sweep(Drafts& drafts) {
   for (const Journal& seen : all()) {
-    if (!seen.is_obsolete()) continue;
-    const auto lock = HostLock::try_acquire(lock_name(seen.root));
+    if (seen.is_in_force() || (seen.is_foreign() && seen.state == JobState::kSuspended)) continue;
+    const auto lock = HostLock::try_acquire(lock_name(seen.root, seen.namespace_tag));
     // Read again: its command may have gone on, or ended, before we had the lock.
-    const auto journal = parse_journal(read_text(path_for(seen.root, kSuffix)).value_or(""));
+    const auto journal = read_journal(path_for(seen, kSuffix));
     if (!lock || !journal || !journal->is_obsolete()) continue;
     end_unnamed_processes(*journal);
     close(*journal, drafts);

@@ -43,6 +43,9 @@ struct Journal {
   /// While a job that is suspended to `source` is being saved, the id of that disposable snapshot.
   std::string suspension;
 
+  /// That of the command that began it. Empty on the host, and in a journal of an earlier release.
+  std::string namespace_tag = pid_namespace_tag();
+
   /// The host's count of out-of-memory kills when this process began the command. Not stored.
   std::uint64_t earlier_memory_kills = 0;
 
@@ -51,6 +54,10 @@ struct Journal {
   std::vector<Path> locations() const;
   /// Every process that it speaks of has ended.
   bool is_obsolete() const;
+  /// It is of another PID namespace, whose processes seem to have ended.
+  bool is_foreign() const { return !namespace_tag.empty() && namespace_tag != pid_namespace_tag(); }
+  /// A command is at work on it, in whatever PID namespace.
+  bool is_locked() const;
   /// A process of it lives, or a command is at work on it.
   bool is_in_force() const;
 };

@@ -95,8 +95,7 @@ Decision decide_arrival(const Context& context, const Path& record, bool go) {
   if (state == kAborted) {
     for (const Journal& left : context.journals.all()) {
       // A restore that is still at work ends its job itself.
-      if (left.arrival == record &&
-          (left.state == JobState::kArrived || !JobLock::is_held(left.root)))
+      if (left.arrival == record && (left.state == JobState::kArrived || !left.is_locked()))
         end_job(context, left);
     }
     return {Decision::State::kAborted};

@@ -62,4 +62,15 @@ std::vector<GpuUse> possible_gpu_needs(const Context& context, pid_t pid) {
   });
 }
 
+std::vector<GpuUse> least_gpu_needs(const Context& context, pid_t pid, const GpuMap& map) {
+  std::vector<GpuUse> needs = moved(possible_gpu_needs(context, pid), map);
+  const Inventory inventory = context.gpus.inventory();
+  std::erase_if(needs, [&](const GpuUse& need) { return inventory.find(need.uuid) == nullptr; });
+  // An image is a little bigger than what the process held.
+  for (GpuUse& need : needs) need.bytes = needs.size() == 1 ? need.bytes - need.bytes / 64 : 0;
+  if (needs.size() > 1)
+    std::erase_if(needs, [&](const GpuUse& need) { return !inventory.shortages({need}).empty(); });
+  return needs;
+}
+
 }  // namespace ckpt

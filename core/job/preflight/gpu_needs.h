@@ -17,4 +17,7 @@ void forget_gpu_needs(ProcessId id);
 /// Its bound on each GPU that the process may have had: those of its CUDA_VISIBLE_DEVICES.
 std::vector<GpuUse> possible_gpu_needs(const Context& context, pid_t pid);
 
+/// Those of them, after `map`, without which a restore is hopeless.
+std::vector<GpuUse> least_gpu_needs(const Context& context, pid_t pid, const GpuMap& map);
+
 }  // namespace ckpt

@@ -35,8 +35,8 @@ void Site::reserve() {
   if (scope_.original == Original::kIsGone) {
     const ProcessInfo& root = manifest_.processes[0];
     const std::string command = fmt::format("{}", fmt::join(root.command, "\n"));
-    std::optional<HostLock> lock = HostLock::try_acquire(
-        fmt::format("restore-{}-{}", root.pid, to_hex(hash_of(text_bytes(command)))));
+    std::optional<HostLock> lock = HostLock::try_acquire(fmt::format(
+        "restore-{}{}-{}", root.pid, pid_namespace_tag(), to_hex(hash_of(text_bytes(command)))));
     if (!lock) {
       throw Error({{0, "another ckpt command is restoring this job",
                     "Wait for it, or add --clone to run a copy beside it.", ErrorId::kJobRunning}});

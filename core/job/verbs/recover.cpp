@@ -82,7 +82,8 @@ std::optional<pid_t> find_interrupted_restore(const JournalStore& journals, cons
         (journal.state == JobState::kBuilding || journal.state == JobState::kStopped) &&
         journal.peer.host.empty();
     const bool is_from_there = journal.source == source || journal.source.parent_path() == source;
-    if (is_restore && is_from_there && !JobLock::is_held(journal.root)) return journal.root;
+    if (is_restore && is_from_there && !journal.is_foreign() && !journal.is_locked())
+      return journal.root;
   }
   return std::nullopt;
 }

@@ -8,6 +8,7 @@
 #include "core/gpu/sharing.h"
 #include "core/job/preflight/gpu_needs.h"
 #include "core/job/preflight/survey.h"
+#include "core/job/verbs/circle.h"
 
 namespace ckpt {
 namespace {
@@ -35,7 +36,10 @@ void refuse_fatal_host_memory(const Context& context, pid_t pid) {
   blockers.throw_if_any();
 }
 
-void refuse_if_hopeless(pid_t pid, const EngineResidue& residue) {
+// Without its tracker, no step could bring such a process back.
+void refuse_if_hopeless(const Context& context, pid_t pid) {
+  const EngineResidue residue =
+      context.privileges.trace ? context.engines.residue_in(pid) : EngineResidue();
   if (!residue.is_external && !residue.is_gated) return;
   throw Error(Outcome::kRefused,
               residue.is_external ? "ckpt has put the process's GPU state on disk"
@@ -57,14 +61,7 @@ std::vector<HostLock> reserve_room(const Context& context, ProcessId id,
   if (residue.image_bytes == 0) return {};
 
   // CRIU has restored it, and its images outlast a failure. So only a hopeless try is refused.
-  std::vector<GpuUse> needs = moved(possible_gpu_needs(context, id.pid), map);
-  const Inventory inventory = context.gpus.inventory();
-  std::erase_if(needs, [&](const GpuUse& need) { return inventory.find(need.uuid) == nullptr; });
-  // An image is a little bigger than what the process held.
-  for (GpuUse& need : needs) need.bytes = needs.size() == 1 ? need.bytes - need.bytes / 64 : 0;
-  if (needs.size() > 1)
-    std::erase_if(needs, [&](const GpuUse& need) { return !inventory.shortages({need}).empty(); });
-  return reserve_gpu_room(context.gpus, needs, wait);
+  return reserve_gpu_room(context.gpus, least_gpu_needs(context, id.pid, map), wait);
 }
 
 void disarm_after(GpuEngine& engine, const std::function<void()>& step) {
@@ -99,7 +96,6 @@ void checkpoint(const Context& context, pid_t pid) {
 void restore(const Context& context, pid_t pid, const GpuMap& map) {
   const EngineResidue residue =
       context.privileges.trace ? context.engines.residue_in(pid) : EngineResidue();
-  refuse_if_hopeless(pid, residue);
   const std::vector<HostLock> room =
       reserve_room(context, survey_tree(pid).processes[0], residue, map);
   Survey survey = residue.image_bytes > 0 ? survey_process(context, pid) : Survey();
@@ -129,28 +125,37 @@ void unlock(const Context& context, pid_t pid) {
   context.journals.close(*journal, context.drafts);
 }
 
+void require_turn_of(DriverStep step, GpuState state, pid_t pid) {
+  constexpr std::array kNeeds = {GpuState::kRunning, GpuState::kLocked, GpuState::kCheckpointed,
+                                 GpuState::kLocked};
+  const auto number = static_cast<std::size_t>(step);
+  if (state == kNeeds.at(number)) return;
+  throw Error(Outcome::kRefused,
+              fmt::format("cannot {} process {}: it is {}", kDriverStepNames.at(number), pid,
+                          to_string(state)),
+              "The actions go in the order lock, checkpoint, restore, unlock.",
+              ErrorId::kWrongState);
+}
+
 }  // namespace
 
 GpuState driver_state_of(const Context& context, pid_t pid) {
-  survey_tree(pid);
+  const ProcessId id = survey_tree(pid).processes[0];
   if (const auto state = await_answer(context.gpus.state(pid), context.cancellation()))
-    return *state;
+    return seeming_state_of(id, *state);
   throw Error(Outcome::kRefused, fmt::format("process {} does not use CUDA", pid),
               "Give the PID that nvidia-smi shows.", ErrorId::kWrongJob);
 }
 
 void take_step(const Context& context, DriverStep step, const StepOptions& options) {
-  constexpr std::array kNeeds = {GpuState::kRunning, GpuState::kLocked, GpuState::kCheckpointed,
-                                 GpuState::kLocked};
-  const auto number = static_cast<std::size_t>(step);
+  constexpr std::array kGoals = {GpuState::kLocked, GpuState::kCheckpointed, GpuState::kLocked,
+                                 GpuState::kRunning};
   const pid_t pid = options.pid;
-  if (const GpuState state = driver_state_of(context, pid); state != kNeeds.at(number)) {
-    throw Error(Outcome::kRefused,
-                fmt::format("cannot {} process {}: it is {}", kDriverStepNames.at(number), pid,
-                            to_string(state)),
-                "The actions go in the order lock, checkpoint, restore, unlock.",
-                ErrorId::kWrongState);
-  }
+  std::optional<Circle> circle = Circle::around(context, pid);
+  const GpuState state = driver_state_of(context, pid);
+  require_turn_of(step, state, pid);
+  if (circle) return circle->move(state, kGoals.at(static_cast<std::size_t>(step)), options);
+  refuse_if_hopeless(context, pid);
   switch (step) {
     case DriverStep::kLock:
       refuse_fatal_host_memory(context, pid);
@@ -165,6 +170,12 @@ void take_step(const Context& context, DriverStep step, const StepOptions& optio
 }
 
 void toggle(const Context& context, const StepOptions& options) {
+  if (std::optional<Circle> circle = Circle::around(context, options.pid)) {
+    const GpuState state = driver_state_of(context, options.pid);
+    if (state == GpuState::kCheckpointed) return circle->move(state, GpuState::kRunning, options);
+    require_turn_of(DriverStep::kLock, state, options.pid);
+    return circle->move(state, GpuState::kCheckpointed, options);
+  }
   if (driver_state_of(context, options.pid) == GpuState::kCheckpointed) {
     take_step(context, DriverStep::kRestore, options);
     return take_step(context, DriverStep::kUnlock, options);

@@ -2,8 +2,9 @@
 
 #include "core/job/context.h"
 
-// The driver's steps for one process, as NVIDIA's tool offers them, but through the agent where it
-// can be attached. There is no journal: all of the state stays in the process.
+// The driver's steps for one process, as NVIDIA's tool offers them, but through the tracker or the
+// agent where those can be used; see Circle. There is no journal: all of the state stays in the
+// process.
 namespace ckpt {
 
 enum class DriverStep { kLock, kCheckpoint, kRestore, kUnlock };

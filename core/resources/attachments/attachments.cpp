@@ -53,10 +53,14 @@ std::string unread_in(pid_t pid, int socket) {
 // What the job's processes have open between them.
 class AttachmentFinder {
  public:
-  AttachmentFinder(const DescriptorTables& tables, const JobSockets& sockets)
+  AttachmentFinder(const DescriptorTables& tables, const JobSockets& sockets, bool is_container)
       : outer_sockets_(sockets.outer), is_any_in_flight_(has_descriptors_in_flight(tables)) {
     for (const DescriptorTable& table : tables) files_[table.pid] = table.files;
-    for (const OpenFile& file : all_files(tables)) count(file);
+    for (const OpenFile& file : all_files(tables)) {
+      count(file);
+      if (is_container && file.pid == tables[0].pid && file.fd <= STDERR_FILENO)
+        of_runtime_.insert(file.target);
+    }
   }
 
   std::vector<Attachment> attachments() const {
@@ -101,7 +105,8 @@ class AttachmentFinder {
     };
     if (target.starts_with("pipe:") && !(read_.contains(target) && written_.contains(target))) {
       // CRIU restores a pipe that ends within the job, with what is still unread in it.
-      if (has_other_end(pid, file.fd) && (!is_any_in_flight_ || is_held_outside(target)))
+      if (of_runtime_.contains(target) ||
+          (has_other_end(pid, file.fd) && (!is_any_in_flight_ || is_held_outside(target))))
         return as(Attachment::Kind::kPipe, target);
     }
     if (const auto socket = outer_sockets_.find(target); socket != outer_sockets_.end())
@@ -129,16 +134,16 @@ class AttachmentFinder {
   }
 
   std::map<pid_t, std::span<const OpenFile>> files_;
-  std::set<std::string> read_, written_, inputs_, logs_, not_logs_, own_terminals_;
+  std::set<std::string> read_, written_, inputs_, of_runtime_, logs_, not_logs_, own_terminals_;
   const std::map<std::string, int>& outer_sockets_;
   const bool is_any_in_flight_;
 };
 
 }  // namespace
 
-std::vector<Attachment> find_attachments(const DescriptorTables& tables,
-                                         const JobSockets& sockets) {
-  return AttachmentFinder(tables, sockets).attachments();
+std::vector<Attachment> find_attachments(const DescriptorTables& tables, const JobSockets& sockets,
+                                         bool is_container) {
+  return AttachmentFinder(tables, sockets, is_container).attachments();
 }
 
 }  // namespace ckpt

@@ -11,8 +11,10 @@
 // The descriptors through which a job talks to the world: terminals, pipes, sockets and logs.
 namespace ckpt {
 
-/// Those in `tables` that CRIU cannot bring back by itself.
-std::vector<Attachment> find_attachments(const DescriptorTables& tables, const JobSockets& sockets);
+/// Those in `tables` that CRIU cannot bring back by itself. A container's standard streams are its
+/// runtime's, even while nobody has their other ends.
+std::vector<Attachment> find_attachments(const DescriptorTables& tables, const JobSockets& sockets,
+                                         bool is_container = false);
 
 inline bool is_terminal(const std::string& path) {
   return path.starts_with("/dev/pts/") || path.starts_with("/dev/tty") || path == "/dev/console";

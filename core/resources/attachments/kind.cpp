@@ -8,7 +8,8 @@ namespace ckpt::kinds {
 namespace attachments {
 
 void find(JobResources& resources) {
-  resources.attachments = find_attachments(resources.descriptors, resources.sockets);
+  resources.attachments =
+      find_attachments(resources.descriptors, resources.sockets, resources.is_container);
 }
 
 const std::vector<Attachment>& attachments_of(const JobResources& resources) {

@@ -89,9 +89,6 @@ std::optional<std::string> outward_change(const NeededFile& file, const Path& pl
   if (file.is_directory ? !S_ISDIR(status.st_mode) : !S_ISREG(status.st_mode)) {
     return "is now another kind of file";
   }
-  if ((status.st_mode & 07777U) != file.mode) {
-    return fmt::format("has mode {:o} and had {:o}", status.st_mode & 07777U, file.mode);
-  }
   if (!file.is_directory && size_of(status) != file.bytes)
     return fmt::format("has {} bytes and had {}", status.st_size, file.bytes);
   return std::nullopt;
@@ -117,6 +114,7 @@ class FileCheck {
       check_use(file);
       if (!has_copy) check_content(file, status);
     }
+    if (!change && !has_copy) check_mode(file, status.st_mode & 07777U);
   }
 
   std::vector<Blocker> finish(Pipeline& pipeline) {
@@ -148,6 +146,22 @@ class FileCheck {
   void has_changed(const NeededFile& file) {
     blockers_.push_back({0, needs(file, "has changed"), kPutBack, ErrorId::kFileChanged,
                          Blocker::Weight::kDiffers});
+  }
+
+  // A job keeps what it has open through a chmod. But CRIU opens as root, so another user's job
+  // might get to write where it may not.
+  void check_mode(const NeededFile& file, std::uint32_t mode) {
+    if (mode == file.mode) return;
+    const std::string message =
+        needs(file, fmt::format("has mode {:o} and had {:o}", mode, file.mode));
+    if (file.is_written && !follows_links_) {
+      blockers_.push_back({0, message, "Give it that mode again.", ErrorId::kFileChanged,
+                           Blocker::Weight::kDiffers});
+    } else if (!std::exchange(has_told_of_modes_, true)) {
+      blockers_.push_back({0, message + "; others may have new modes too",
+                           "The job keeps these files, but may be unable to open them again.",
+                           ErrorId::kFileMode, Blocker::Weight::kWarns});
+    }
   }
 
   void check_use(const NeededFile& file) {
@@ -188,6 +202,7 @@ class FileCheck {
   const bool follows_links_;
   const bool beside_original_;
   const Leases leases_;
+  bool has_told_of_modes_ = false;
   std::map<const NeededFile*, Path> places_;
   std::vector<std::pair<const NeededFile*, struct stat>> unread_;
   std::vector<Blocker> blockers_;

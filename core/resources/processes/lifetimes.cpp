@@ -1,7 +1,11 @@
-// When the job's processes began, which no call can set, and those that have half ended.
+// When the job's processes began, which no call can set, and those that have half begun or ended.
+
+#include <linux/kcmp.h>
+#include <sys/syscall.h>
 
 #include <csignal>
 
+#include "core/base/wait.h"
 #include "core/resources/kind.h"
 
 namespace ckpt::kinds {
@@ -24,6 +28,21 @@ void check_main_thread(const SaveCheck& check, pid_t pid) {
        "Have that thread wait for the others, and not call pthread_exit.", ErrorId::kUndumpable});
 }
 
+// A child of vfork does so until it runs its program, which is usually at once.
+void check_shared_memory(const SaveCheck& check, const ProcessStatus& process) {
+  const pid_t pid = process.id.pid;
+  const auto has_its_own = [&] {
+    return ::syscall(SYS_kcmp, pid, process.parent, KCMP_VM, 0, 0) != 0 || !is_viable(process.id);
+  };
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(2);
+  poll_until([&] { return has_its_own() || Clock::now() > deadline; }, "a child to start",
+             Cancellation(), Duration(1));
+  if (has_its_own()) return;
+  check.blockers.add(
+      {pid, fmt::format("process {} runs in its parent's memory, which CRIU cannot dump", pid),
+       "Run the command again once it has started its program, or ended.", ErrorId::kJobChanged});
+}
+
 void check_job(const SaveCheck& check) {
   for (const pid_t pid : check.resources.tree) check_main_thread(check, pid);
   const auto is_psutil = [](const MemoryRegion& region) {
@@ -44,6 +63,7 @@ void check_job(const SaveCheck& check) {
 
 }  // namespace lifetimes
 
-const Kind kLifetimes = {.check_job = lifetimes::check_job};
+const Kind kLifetimes = {.check_process = lifetimes::check_shared_memory,
+                         .check_job = lifetimes::check_job};
 
 }  // namespace ckpt::kinds

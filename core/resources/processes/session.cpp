@@ -9,8 +9,30 @@
 namespace ckpt::kinds {
 namespace session {
 
+// CRIU gives a process its session by forking it from there. It stands in for a leader that has
+// ended only next to the top process.
+bool has_unreachable_session(const JobResources& resources, const ProcessStatus& process) {
+  const pid_t root = resources.tree[0];
+  if (process.id.pid == root || process.parent == root || process.session == process.id.pid ||
+      process.session == 0)
+    return false;
+  for (pid_t pid = process.parent;;) {
+    const auto above = resources.statuses.find(pid);
+    if (above == resources.statuses.end() || above->second.session == process.session) return false;
+    if (pid == root) return true;
+    pid = above->second.parent;
+  }
+}
+
 void check_process(const SaveCheck& check, const ProcessStatus& process) {
   const pid_t pid = process.id.pid;
+  if (has_unreachable_session(check.resources, process)) {
+    check.blockers.add({pid,
+                        fmt::format("process {} is in a session that none of its ancestors is in, "
+                                    "which CRIU cannot restore",
+                                    pid),
+                        "Have it call setsid.", ErrorId::kUndumpable});
+  }
   // Only the leader of a process group cannot start a session.
   if (process.session != 0 || process.group != pid) return;
   // These are refused for their namespaces, and setsid would not help.

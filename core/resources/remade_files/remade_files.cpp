@@ -98,16 +98,34 @@ std::string path_to_reopen(const OpenFile& file) {
   return is_same ? path : "";
 }
 
+// As descriptors with the number AT_FDCWD, since CRIU opens them by their paths too.
+std::vector<OpenFile> working_directories_of(const JobResources& resources) {
+  std::vector<OpenFile> found;
+  for (const pid_t pid : resources.is_container ? std::vector<pid_t>() : resources.tree) {
+    const Path link = proc_path(pid, "cwd");
+    struct statx where {};
+    if (::statx(AT_FDCWD, link.c_str(), 0, STATX_MNT_ID, &where) != 0 ||
+        (where.stx_mask & STATX_MNT_ID) == 0)
+      continue;
+    found.push_back({AT_FDCWD, O_RDONLY, link_target(link),
+                     fmt::format("mnt_id:\t{}\n", where.stx_mnt_id), stat_of(link), pid});
+  }
+  return found;
+}
+
 void find(JobResources& resources) {
   const std::set<std::uint64_t> mounts = mounts_around(resources.tree[0]);
-  for (const OpenFile& file : all_files(resources.descriptors)) {
+  const std::vector<OpenFile> directories = working_directories_of(resources);
+  auto files = all_files(resources.descriptors);
+  files.insert(files.end(), directories.begin(), directories.end());
+  for (const OpenFile& file : files) {
     const auto add = [&](RemadeFile::Kind kind, std::uint64_t value, const std::string& id = "") {
       resources.remade_files.push_back(
-          {kind, inner_id(file.pid), file.fd, file.flags, value, file.target, id});
+          {kind, inner_id(file.pid), std::max(file.fd, 0), file.flags, value, file.target, id});
     };
     if (file.target == "anon_inode:[eventfd]" && file.number("eventfd-semaphore") != 0) {
       add(kSemaphore, file.number("eventfd-count", 16));
-    } else if (is_of_later_thread(file.target, resources)) {
+    } else if (file.fd != AT_FDCWD && is_of_later_thread(file.target, resources)) {
       add(kThreadFile, file.number("pos"));
     } else if (const auto outsider = outsider_behind(file, resources)) {
       add(kOutsiderFile, outsider->id.start_time);
@@ -129,12 +147,13 @@ void find(JobResources& resources) {
 void check_job(const SaveCheck& check) {
   for (const OpenFile& file : check.resources.off_mounts) {
     if (!is_outside_containers(file.pid) || !process_status(file.pid)) continue;
-    check.blockers.add({file.pid,
-                        fmt::format("process {} holds {} (fd {}), whose file system is not "
-                                    "mounted there",
-                                    file.pid, file.target, file.fd),
-                        "Mount it at that place, or close the file in the job.",
-                        ErrorId::kFileUnmounted});
+    check.blockers.add(
+        {file.pid,
+         fmt::format("process {} holds {} ({}), whose file system is not "
+                     "mounted there",
+                     file.pid, file.target,
+                     file.fd == AT_FDCWD ? "its working directory" : fmt::format("fd {}", file.fd)),
+         "Mount it at that place, or have the job let go of it.", ErrorId::kFileUnmounted});
   }
 }
 

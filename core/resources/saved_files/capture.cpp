@@ -162,7 +162,11 @@ void FileCapture::check(const JobResources& job, Blockers& blockers) {
       refuse("would hold the snapshot itself", "Save to a place outside it.");
     }
   }
-  if (can_walk) blockers.attempt([&] { find(); });
+  if (can_walk) check_tree(blockers);
+}
+
+void FileCapture::check_tree(Blockers& blockers) const {
+  blockers.attempt([&] { find(); });
 }
 
 void FileCapture::prepare(const JobResources& job, ChunkStore& store) {

@@ -17,6 +17,8 @@ class FileCapture final : public Capture {
 
   /// Also warns of each file that the job writes to and that is not among them.
   void check(const JobResources& job, Blockers& blockers) override;
+  /// The part of that which walks them, and finds too many or one that cannot be read.
+  void check_tree(Blockers& blockers) const;
   /// Stores their contents, so that the pause reads only what changes.
   void prepare(const JobResources& job, ChunkStore& store) override;
   void capture(const JobResources& job, ChunkStore& store, ChunkStore& spool,

@@ -66,7 +66,10 @@ class Comparison {
     }
     const SavedFile& saved = *entry->second;
     if (S_ISDIR(saved.mode) && S_ISDIR(found.status.st_mode)) {
-      if (!has_same_access(saved, found)) differences_.to_adjust.push_back(&saved);
+      const bool is_unfinished = (found.status.st_mode & (S_ISVTX | 0777U)) == kUnfinishedMode &&
+                                 found.status.st_uid == ::geteuid();
+      if (!has_same_access(saved, found))
+        (is_unfinished ? differences_.unfinished : differences_.to_adjust).push_back(&saved);
     } else if (!is_same(saved, found)) {
       differences_.changed.push_back(found);
       if (written_.contains(saved.path) && found.status.st_ino == saved.inode &&

@@ -14,7 +14,8 @@ struct FileDifferences {
   std::vector<FoundFile> appeared;  ///< Without what is in such a directory.
   /// Directories with another mode, owner or attributes.
   std::vector<const SavedFile*> to_adjust;
-  std::vector<const SavedFile*> touched;  ///< Only their time of modification differs.
+  std::vector<const SavedFile*> unfinished;  ///< Directories that a killed restore has made.
+  std::vector<const SavedFile*> touched;     ///< Only their time of modification differs.
 };
 
 /// Changes nothing, and reads each file that is not certain to be the very one that was saved.

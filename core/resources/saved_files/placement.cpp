@@ -236,7 +236,7 @@ void PlacedFiles::fill(std::span<const SavedFile* const> files, std::span<const 
 void PlacedFiles::make_node(const SavedFile& file) {
   const UniqueFd parent = parent_of(file.path);
   const Path name = Path(file.path).filename();
-  must(S_ISDIR(file.mode)   ? ::mkdirat(parent.get(), name.c_str(), 0700)
+  must(S_ISDIR(file.mode)   ? ::mkdirat(parent.get(), name.c_str(), kUnfinishedMode)
        : S_ISLNK(file.mode) ? ::symlinkat(file.target.c_str(), parent.get(), name.c_str())
                             : ::mkfifoat(parent.get(), name.c_str(), 0600),
        "create", file.path);
@@ -247,17 +247,20 @@ void PlacedFiles::make_node(const SavedFile& file) {
   } else if (S_ISFIFO(file.mode)) {
     give_access(try_open_without_links(file.path, O_RDONLY | O_NONBLOCK), file);
   }
+  set_times(file);
 }
 
-// Each gets its name only when it is whole.
+// Each gets its name only when it is whole. A restore that was killed has left the same drafts.
 void PlacedFiles::make_regular_files(std::span<const SavedFile* const> files) {
   const auto draft_of = [this](const SavedFile& file) {
-    return Path(file.path).replace_filename(fmt::format(".ckpt-new-{}-{}", id_, file.stream));
+    return Path(file.path).replace_filename(
+        fmt::format("{}{}-{}", kDraftPrefix, snapshot_.manifest.id, file.stream));
   };
   std::vector<UniqueFd> drafts;
   for (const SavedFile* file : files) {
     const UniqueFd parent = parent_of(file->path);
     const Path draft = draft_of(*file);
+    ::unlinkat(parent.get(), draft.filename().c_str(), 0);
     const int fd = drafts
                        .emplace_back(::openat(parent.get(), draft.filename().c_str(),
                                               O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))
@@ -269,7 +272,10 @@ void PlacedFiles::make_regular_files(std::span<const SavedFile* const> files) {
   for (std::size_t i = 0; i < files.size(); ++i) {
     give_access(drafts[i], *files[i]);
     drafts[i].reset();
-    must(move(draft_of(*files[i]), files[i]->path), "create", files[i]->path);
+    SavedFile draft = *files[i];
+    draft.path = draft_of(draft);
+    set_times(draft);
+    must(move(draft.path, files[i]->path), "create", files[i]->path);
     undo_.push_back(removal_of(files[i]->path));
   }
 }
@@ -300,7 +306,8 @@ void PlacedFiles::place(const FileDifferences& differences, bool replace) {
     for (const SavedFile* directory : differences.to_adjust) adjust(*directory);
   }
 
-  const std::set<const SavedFile*> is_new(to_make.begin(), to_make.end());
+  std::set<const SavedFile*> is_new(to_make.begin(), to_make.end());
+  is_new.insert(differences.unfinished.begin(), differences.unfinished.end());
   std::map<std::uint32_t, const SavedFile*> originals;  // by stream, for hard links
   for (const SavedFile& file : all) {
     if (S_ISREG(file.mode) && (!is_new.contains(&file) || differences.still_open.contains(&file)))
@@ -324,7 +331,8 @@ void PlacedFiles::place(const FileDifferences& differences, bool replace) {
   for (auto file = all.rbegin(); file != all.rend(); ++file) {
     const bool was_made = is_new.contains(&*file);
     if (was_made && S_ISDIR(file->mode)) adjust(*file);
-    if (was_made || (replace && S_ISDIR(file->mode))) set_times(*file);
+    if (S_ISDIR(file->mode) ? was_made || replace : differences.still_open.contains(&*file))
+      set_times(*file);
   }
   if (!replace) return;
   for (const SavedFile* file : differences.touched) set_times(*file);

@@ -43,7 +43,8 @@ void walk_entry(const UniqueFd& parent, const Path& path,
   if (!visit(file) || !S_ISDIR(mode)) return;
   const UniqueFd directory = open_if_present(path);
   for (const std::string& entry : list_directory(path_through(directory.get()))) {
-    if (!entry.starts_with(kAsidePrefix)) walk_entry(directory, path / entry, visit);
+    if (!entry.starts_with(kAsidePrefix) && !entry.starts_with(kDraftPrefix))
+      walk_entry(directory, path / entry, visit);
   }
 }
 

@@ -12,6 +12,10 @@ namespace ckpt {
 
 /// Starts the name of a directory for what a restore has moved aside.
 inline constexpr std::string_view kAsidePrefix = ".ckpt-aside-";
+/// Starts the name of a file that a restore has yet to finish.
+inline constexpr std::string_view kDraftPrefix = ".ckpt-new-";
+/// That of a directory until a restore has filled it. A restore that finds one finishes it.
+inline constexpr mode_t kUnfinishedMode = S_ISVTX | 0700;
 /// So many files are open at once.
 inline constexpr std::size_t kFilesPerBatch = 128;
 
@@ -23,7 +27,7 @@ struct FoundFile {
 };
 
 /// Calls `visit` for `top`, if it exists, and for what is in each directory for which that returns
-/// true. Leaves out sockets, devices, and what has been moved aside.
+/// true. Leaves out sockets, devices, drafts, and what has been moved aside.
 void walk_tree(const Path& top, const std::function<bool(const FoundFile&)>& visit);
 
 struct FileRange {

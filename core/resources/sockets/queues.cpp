@@ -2,8 +2,10 @@
 
 #include <netinet/in.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include "core/os/socket_diagnostics.h"
 #include "core/resources/kind.h"
 
 namespace ckpt::kinds {
@@ -91,8 +93,34 @@ void check_queues(const SaveCheck& check) {
   }
 }
 
+// CRIU cannot read what was sent to a Unix connection that has yet to be accepted.
+void check_waiting_clients(const SaveCheck& check) {
+  const std::vector<JobSocket>& sockets = check.resources.sockets.all;
+  const auto has_clients = [](const JobSocket& one) {
+    return one.domain == AF_UNIX && one.is_listening && one.has_input;
+  };
+  if (std::ranges::none_of(sockets, has_clients) || check.resources.attachments_failure) return;
+  std::multimap<std::uint32_t, std::uint32_t> waiting;
+  Namespaces::of(check.root()).run([&] { waiting = SocketDiagnostics().waiting_unix_clients(); });
+  const auto in_job = [&](std::uint32_t inode) {
+    return std::ranges::find(sockets, fmt::format("socket:[{}]", inode), &JobSocket::target);
+  };
+  for (const auto& [listener_inode, client_inode] : waiting) {
+    const auto listener = in_job(listener_inode);
+    if (listener == sockets.end()) continue;
+    int unsent = 0;
+    if (const auto client = in_job(client_inode); client != sockets.end())
+      ::ioctl(copy_descriptor(client->pid, client->fd).get(), TIOCOUTQ, &unsent);
+    if (client_inode != 0 && unsent == 0) continue;
+    check.blockers.add(undumpable_now({.fd = listener->fd, .pid = listener->pid},
+                                      "a listener with a waiting client that has written or closed",
+                                      "accepted it"));
+  }
+}
+
 }  // namespace queues
 
-const Kind kQueues = {.check_queues = queues::check_queues};
+const Kind kQueues = {.check_job = queues::check_waiting_clients,
+                      .check_queues = queues::check_queues};
 
 }  // namespace ckpt::kinds

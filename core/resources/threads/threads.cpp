@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include <cerrno>
+#include <csignal>
 #include <future>
 
 #include "core/os/host.h"
@@ -47,6 +48,22 @@ std::vector<int> available_cpus() {
 std::vector<int> cpus_for_job(pid_t root, bool is_container) {
   const std::optional<cpu_set_t> cpuset = is_container ? cpuset_of(root) : std::nullopt;
   return cpuset ? cpus_in(*cpuset) : available_cpus();
+}
+
+// CRIU's own code needs that signal.
+void check_process(const SaveCheck& check, const ProcessStatus& process) {
+  const pid_t pid = process.id.pid;
+  const auto has_trap = [](pid_t thread, const char* set) {
+    return (keyed_number(proc_path(thread, "status"), set, 16).value_or(0) >> (SIGTRAP - 1U) &
+            1U) != 0;
+  };
+  if (!has_trap(pid, "ShdPnd") && std::ranges::none_of(threads_of(pid), [&](pid_t thread) {
+        return has_trap(thread, "SigPnd");
+      }))
+    return;
+  check.blockers.add({pid,
+                      fmt::format("process {} has SIGTRAP pending, which CRIU cannot dump", pid),
+                      "Have it take that signal.", ErrorId::kUndumpable});
 }
 
 void describe(const JobResources& resources, Manifest& manifest) {
@@ -122,7 +139,8 @@ PidMap restored_threads(const Manifest& manifest, const PidMap& pids) {
   return threads;
 }
 
-const Kind kThreads = {.describe = threads::describe,
+const Kind kThreads = {.check_process = threads::check_process,
+                       .describe = threads::describe,
                        .check_restore = threads::check_restore,
                        .finish_restore = threads::finish_restore};
 
