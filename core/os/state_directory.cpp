@@ -20,10 +20,14 @@ Path state_directory() { return overridden_or("/run/ckpt"); }
 Path cache_directory() { return overridden_or("/var/cache/ckpt"); }
 
 const std::string& pid_namespace_tag() {
-  constexpr ino_t kOfHost = 0xeffffffc;  // PROC_PID_INIT_INO
-  static const ino_t kInode = stat_of(Path("/proc/self/ns/pid")).st_ino;
-  static const std::string kTag =
-      kInode == kOfHost || kInode == 0 ? "" : "@" + std::to_string(kInode);
+  static const std::string kTag = [] {
+    constexpr ino_t kOfHost = 0xeffffffc;  // PROC_PID_INIT_INO
+    const ino_t ours = stat_of(Path("/proc/self/ns/pid")).st_ino;
+    // gVisor may give each process another number for one namespace.
+    const ino_t first = stat_of(Path("/proc/1/ns/pid")).st_ino;
+    const bool is_known = ours != 0 && (first == 0 || first == ours);
+    return is_known && ours != kOfHost ? "@" + std::to_string(ours) : "";
+  }();
   return kTag;
 }
 

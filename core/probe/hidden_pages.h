@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/ioctl.h>
+
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
@@ -7,7 +9,6 @@
 
 #include "core/os/page_scan.h"
 #include "core/probe/borrowed_thread.h"
-#include "core/probe/diversion.h"
 #include "core/probe/fork_protocol.h"
 
 // CRIU asks the kernel which pages a process has, and dumps those. Here it gets the answer that
@@ -38,7 +39,8 @@ inline std::span<const Range> ranges_hidden_in(int pagemap) {
 
 /// A scan may end early, and CRIU then asks again from there.
 inline int ioctl_with_pages_hidden(int fd, unsigned long request, void* argument) {
-  if (request != page_scan::kRequest) return ::ioctl(fd, request, argument);
+  if (request != page_scan::kRequest || hidden_pages == nullptr)
+    return ::ioctl(fd, request, argument);
   auto& scan = *static_cast<page_scan::Arguments*>(argument);
   const std::span<const Range> ranges = ranges_hidden_in(fd);
   const auto next =
@@ -53,11 +55,6 @@ inline int ioctl_with_pages_hidden(int fd, unsigned long request, void* argument
   const int found = ::ioctl(fd, request, &shorter);
   scan.reached = shorter.reached;
   return found;
-}
-
-/// False if this CRIU's calls cannot be diverted.
-inline bool divert_page_scans() {
-  return divert("ioctl", reinterpret_cast<void*>(ioctl_with_pages_hidden));
 }
 
 }  // namespace ckpt::probe

@@ -19,6 +19,7 @@
 #include "core/probe/landlock.h"
 #include "core/probe/memory_fork.h"
 #include "core/probe/report.h"
+#include "core/probe/socket_paths.h"
 #include "core/probe/waits.h"
 
 namespace ckpt::probe {
@@ -153,11 +154,18 @@ std::uint32_t read_registers(pid_t thread, Registers& registers) {
   return (features & ~kFeaturesThatCriuKeeps) != 0 ? static_cast<std::uint32_t>(buffer.iov_len) : 0;
 }
 
+int diverted_ioctl(int fd, unsigned long request, void* argument) {
+  notice_socket_file(fd, request);
+  return ioctl_with_pages_hidden(fd, request, argument);
+}
+
 int start(int /*stage*/) {
   // CRIU is about to enter the job, which its death could kill. ckpt cancels it by other means.
   for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
     static_cast<void>(std::signal(signal, SIG_IGN));
-  offers_forks = std::getenv(kForkVariable) != nullptr && divert_page_scans();
+  const bool is_diverted = divert("ioctl", reinterpret_cast<void*>(diverted_ioctl));
+  divert("readlink", reinterpret_cast<void*>(readlink_with_name));
+  offers_forks = std::getenv(kForkVariable) != nullptr && is_diverted;
   report.reset(std::fopen(kReportName, "w+e"));
   return report && watch_area_flags() ? 0 : -1;
 }

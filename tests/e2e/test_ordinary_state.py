@@ -180,7 +180,7 @@ def test_rare_state_is_refused_by_check_and_save_alike(rig):
         "descriptors of its own",
         "pid namespace for its future children",
         "--allow aio-requests",
-        "no longer at relative.new",
+        "no longer at short",
         "--allow socket-link",
         "corked",
         "--allow peer-credentials",

@@ -149,7 +149,11 @@ def socket_files():
     os.link("moved.new", "moved")
     os.unlink("moved.new")
     os.link("linked.new", "linked")
-    paths = "renamed", "moved", "linked", "linked.new"
+    (relative := unix(name="relative.new")).listen()
+    os.rename("relative.new", "relative")
+    unix().connect("relative")
+    kept.append(relative.accept()[0])
+    paths = "renamed", "moved", "linked", "linked.new", "relative"
     return lambda: {path: unix().connect_ex(path) == 0 for path in paths}
 
 
@@ -304,8 +308,8 @@ def undumpables():
     while not re.search(r"State:\s+Z", Path(f"/proc/{children[0]}/status").read_text()):
         time.sleep(0.01)
     libc.syscall(206, 8, ctypes.byref(ctypes.c_ulong()))  # io_setup
-    unix(name="relative.new").listen()
-    os.rename("relative.new", "relative")
+    unix(name="short").listen()
+    os.rename("short", "long" * 30)
     unix(name=os.path.abspath("linked")).listen()
     os.makedirs("far/away")
     os.link("linked", "far/away/link")

@@ -1,6 +1,7 @@
 #include "core/job/verbs/circle.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include "core/base/log.h"
 #include "core/engine/device/tracked_sharing.h"
@@ -49,6 +50,9 @@ std::optional<Circle> Circle::around(const Context& context, pid_t pid) {
   if (!context.privileges.trace) return std::nullopt;
   const std::set<pid_t> pids = tracked_circle_of(pid);
   if (pids.empty()) return std::nullopt;
+  // A sandbox may have nowhere to keep locks, and the driver's own steps need none.
+  log::if_fails(log::detail, [] { make_private_directory(state_directory()); });
+  if (::access(state_directory().c_str(), W_OK) != 0) return std::nullopt;
   // First, since another call traces the members while it works.
   HostLock turn = HostLock::acquire(fmt::format("circle-{}{}", *pids.begin(), pid_namespace_tag()),
                                     "the call for another rank", context.cancellation());

@@ -219,7 +219,7 @@ UniqueFd file_of_ended_process() {
     const long status = ::syscall(SYS_open, "/proc/self/status", O_RDONLY);
     const long result = ::syscall(SYS_dup3, status, file.get(), O_CLOEXEC);
     ::syscall(SYS_close, status);
-    ::syscall(SYS_exit, result < 0);
+    ::syscall(SYS_exit, result < 0 ? 1 : 0);
   }
   int status = 0;
   if (child < 0 || ::waitpid(static_cast<pid_t>(child), &status, 0) < 0 || status != 0)

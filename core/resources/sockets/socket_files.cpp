@@ -11,10 +11,10 @@ namespace socket_files {
 void check_job(const SaveCheck& check) {
   for (const JobSocket& socket : check.resources.sockets.all) {
     if (socket.has_unusable_name) {
-      check.blockers.add(undumpable(
-          {.fd = socket.fd, .pid = socket.pid},
-          fmt::format("a socket that is no longer at {}", socket.name),
-          "Have the job bind it by an absolute path, and keep it at one of at most 107 bytes."));
+      check.blockers.add(
+          undumpable({.fd = socket.fd, .pid = socket.pid},
+                     fmt::format("a socket that is no longer at {}", socket.name),
+                     "Have the job close it, or keep it at a path of at most 107 bytes."));
     } else if (socket.has_unknown_link) {
       check.blockers.add(
           {socket.pid,

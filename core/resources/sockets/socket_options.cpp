@@ -42,20 +42,21 @@ std::vector<std::pair<int, std::vector<int>>> options_for(const JobSocket& socke
       {2,  3,  4,  5,  8,  7,  11, 16, 19, 22, 23, 25, 29, 30, 31, 33, 51, 53,
        54, 55, 56, 57, 58, 59, 60, 62, 66, 67, 70, 72, 73, 74, 75, 76, 77});
   add(socket.domain == AF_INET6 && !is_tcp, SOL_IPV6, {IPV6_MULTICAST_IF, IPV6_MULTICAST_HOPS});
-  // SYNCNT, LINGER2, CONGESTION, THIN_LINEAR_TIMEOUTS, USER_TIMEOUT, NOTSENT_LOWAT, SAVE_SYN,
-  // FASTOPEN_NO_COOKIE, INQ, TX_DELAY, RTO_MAX_MS, RTO_MIN_US, DELACK_MAX_US
-  add(is_tcp, SOL_TCP, {7, 8, 13, 16, 18, 25, 27, 34, 36, 37, 44, 45, 46});
+  // SYNCNT, LINGER2, QUICKACK, CONGESTION, THIN_LINEAR_TIMEOUTS, USER_TIMEOUT, NOTSENT_LOWAT,
+  // SAVE_SYN, FASTOPEN_NO_COOKIE, INQ, TX_DELAY, RTO_MAX_MS, RTO_MIN_US, DELACK_MAX_US
+  add(is_tcp, SOL_TCP, {7, 8, 12, 13, 16, 18, 25, 27, 34, 36, 37, 44, 45, 46});
   // A connection reports its present state under these, or is past them.
   add(is_tcp && !socket.is_inner, SOL_TCP,
       {TCP_MAXSEG, TCP_DEFER_ACCEPT, TCP_WINDOW_CLAMP, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT,
        TCP_FASTOPEN_KEY});
-  add(socket.is_listening || socket.near.type == SOCK_DGRAM, SOL_SOCKET, {SO_INCOMING_CPU});
+  add(!socket.is_inner, SOL_SOCKET, {SO_INCOMING_CPU});
+  add(!is_internet, SOL_SOCKET, {SO_REUSEADDR});
   // Two of UDP-Lite, ENCAP, NO_CHECK6_TX, NO_CHECK6_RX, SEGMENT, GRO
   add(is_internet && socket.near.type == SOCK_DGRAM, SOL_UDP, {10, 11, 100, 101, 102, 103, 104});
   // PKTINFO, BROADCAST_ERROR, NO_ENOBUFS, LISTEN_ALL_NSID, CAP_ACK, EXT_ACK, GET_STRICT_CHK
   add(socket.domain == AF_NETLINK, SOL_NETLINK, {3, 4, 5, 8, 10, 11, 12});
-  // QDISC_BYPASS, IGNORE_OUTGOING
-  add(socket.domain == AF_PACKET, SOL_PACKET, {20, 23});
+  // TX_HAS_OFF, QDISC_BYPASS, IGNORE_OUTGOING
+  add(socket.domain == AF_PACKET, SOL_PACKET, {19, 20, 23});
   return all;
 }
 
@@ -155,6 +156,8 @@ class Reader {
       for (const int name : names)
         place->second.emplace_back(level, name, value_of(fresh.get(), level, name));
     }
+    // CRIU leaves that on.
+    if (socket.is_inner) place->second.emplace_back(SOL_SOCKET, SO_REUSEPORT, text_of(1));
     return place->second;
   }
 

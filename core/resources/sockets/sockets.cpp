@@ -63,6 +63,7 @@ bool is_made_by_job(const JobSocket& socket, const DescriptorTables& tables) {
 
 // The kernel knows one name of a file. Programs put the others beside it, or where they work.
 void find_paths(JobSocket& socket, int copy) {
+  constexpr auto kNoUser = static_cast<uid_t>(-1);
   const UniqueFd file = file_of_socket(copy);
   if (!file) return;
   const struct stat status = stat_of(file.get());
@@ -70,10 +71,13 @@ void find_paths(JobSocket& socket, int copy) {
   if (last.ends_with(" (deleted)")) last.resize(last.rfind(' '));
   const std::string& name = socket.name;
   const bool is_absolute = name.starts_with('/');
-  socket.has_unusable_name =
+  const bool has_lost_name =
       !is_absolute && !last.ends_with("/" + name.substr(name.starts_with("./") ? 2 : 0));
-  const bool is_connection = socket.near.type != SOCK_DGRAM && !socket.is_listening;
-  if (is_connection || status.st_nlink == 0) return;
+  const bool is_connection = socket.near.type != SOCK_DGRAM && !socket.is_listening &&
+                             option_of(copy, SO_PEERCRED, ucred{.uid = kNoUser}).uid != kNoUser;
+  if (is_connection) return;
+  socket.has_unusable_name = has_lost_name;
+  if (status.st_nlink == 0) return;
 
   const std::string root = proc_path(socket.pid, "root");
   std::vector<std::string>& paths = socket.paths;
@@ -83,8 +87,8 @@ void find_paths(JobSocket& socket, int copy) {
       paths.push_back(path);
   };
   add_if_link(last);
-  const bool is_in_place =
-      is_absolute ? inode_of(stat_of(root + name)) == inode_of(status) : !paths.empty();
+  const bool is_in_place = is_absolute ? inode_of(stat_of(root + name)) == inode_of(status)
+                                       : !paths.empty() && !has_lost_name;
   if (is_in_place && status.st_nlink == 1) return paths.clear();
   const Path beside = Path(last).parent_path();
   for (const Path& directory :
@@ -95,7 +99,7 @@ void find_paths(JobSocket& socket, int copy) {
   }
   socket.has_unknown_link = paths.size() < status.st_nlink;
   if (paths.empty()) return;
-  socket.has_unusable_name |= paths[0].size() >= sizeof sockaddr_un().sun_path;
+  socket.has_unusable_name = paths[0].size() >= sizeof sockaddr_un().sun_path;
   socket.near.address = paths[0];
 }
 
