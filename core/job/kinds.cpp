@@ -32,8 +32,10 @@ constexpr std::array kTable = {
     &kinds::kOriginal,
     &kinds::kListeners,
     &kinds::kSocketFiles,
-    &kinds::kDatagramSenders,  // placed after kListeners, whose sockets it leaves alone
     &kinds::kSocketOptions,
+    // Captured after kSocketOptions, since it peeks. Placed after kListeners, whose sockets it
+    // leaves alone.
+    &kinds::kDatagramSenders,
     &kinds::kSpentWatches,  // finished after the kinds that replace descriptors
     &kinds::kFiles,         // found after kAttachments, which it leaves out
     &kinds::kSharedFiles,

@@ -6,6 +6,8 @@
 #include <netinet/udp.h>
 #include <sys/ioctl.h>
 
+#include <future>
+
 #include "core/os/unix_socket.h"
 #include "core/resources/kind.h"
 
@@ -60,13 +62,13 @@ std::vector<std::pair<int, std::vector<int>>> options_for(const JobSocket& socke
   return all;
 }
 
-// `question` is what the kernel finds in the buffer.
-std::optional<std::string> value_of(int socket, int level, int name,
-                                    std::string question = std::string(256, '\0')) {
-  auto size = static_cast<socklen_t>(question.size());
-  if (::getsockopt(socket, level, name, question.data(), &size) != 0) return std::nullopt;
-  question.resize(std::min<std::size_t>(size, question.size()));
-  return question;
+// It is asked some sixty times for each socket within the pause, so most answers allocate nothing.
+std::optional<std::string> value_of(int socket, int level, int name, std::span<char> buffer = {}) {
+  std::array<char, 256> usual{};
+  if (buffer.empty()) buffer = usual;
+  auto size = static_cast<socklen_t>(buffer.size());
+  if (::getsockopt(socket, level, name, buffer.data(), &size) != 0) return std::nullopt;
+  return std::string(buffer.data(), std::min<std::size_t>(size, buffer.size()));
 }
 
 std::string text_of(const auto& value) {
@@ -109,7 +111,7 @@ std::vector<Group> groups_around(pid_t pid) {
 
 class Reader {
  public:
-  explicit Reader(Manifest& manifest) : found_(manifest.socket_options) {}
+  explicit Reader(std::vector<SocketOption>& found) : found_(found) {}
 
   void read(const JobSocket& socket) {
     const UniqueFd copy = copy_descriptor(socket.pid, socket.fd);
@@ -167,13 +169,36 @@ class Reader {
   PidMap inner_ids_;
 };
 
-void describe(const JobResources& resources, Manifest& manifest) {
-  Reader reader(manifest);
-  for (const JobSocket& socket : resources.sockets.all) {
-    // A connection to the outside is closed, or kept as it is.
-    if (socket.far.port == 0 || socket.is_inner) reader.read(socket);
+// On the workers, and beside the copying of the job's pages, to spare the pause.
+class Options final : public Capture {
+ public:
+  explicit Options(const CaptureScope& scope) : pipeline_(scope.pipeline) {}
+
+  void after_freeze(const JobResources& job) override {
+    found_ = std::async(std::launch::async, [this, &job] {
+      constexpr std::size_t kSocketsPerBatch = 64;
+      const auto batches = batches_of(job.sockets.all, kSocketsPerBatch);
+      std::vector<std::vector<SocketOption>> found(batches.size());
+      pipeline_.for_each(batches.size(), [&](std::size_t i) {
+        Reader reader(found[i]);
+        for (const JobSocket& socket : batches[i]) {
+          // A connection to the outside is closed, or kept as it is.
+          if (socket.far.port == 0 || socket.is_inner) reader.read(socket);
+        }
+      });
+      return found;
+    });
   }
-}
+  void capture(const JobResources& /*job*/, ChunkStore& /*store*/, ChunkStore& /*spool*/,
+               Manifest& manifest) override {
+    for (const std::vector<SocketOption>& batch : found_.get())
+      std::ranges::copy(batch, std::back_inserter(manifest.socket_options));
+  }
+
+ private:
+  Pipeline& pipeline_;
+  std::future<std::vector<std::vector<SocketOption>>> found_;
+};
 
 // CRIU makes every connection as root.
 void check_peer(const SaveCheck& check, const JobSocket& socket, int copy) {
@@ -246,7 +271,7 @@ void finish_restore(const RestoreScope& scope, const BuiltJob& job) {
 }  // namespace socket_options
 
 const Kind kSocketOptions = {.check_job = socket_options::check_job,
-                             .describe = socket_options::describe,
+                             .capture = make<socket_options::Options>,
                              .finish_restore = socket_options::finish_restore};
 
 }  // namespace ckpt::kinds
