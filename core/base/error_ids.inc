@@ -107,12 +107,19 @@ CKPT_ERROR_ID(kMigrationInDoubt, "migration-in-doubt")  // The job stays here, o
 // Differences and warnings
 CKPT_ERROR_ID(kFileChanged, "file-changed")
 CKPT_ERROR_ID(kFileUnverified, "file-unverified")  // A file that the job needs has changed, or cannot be compared.
+CKPT_ERROR_ID(kFileMode, "file-mode")  // A file that the job needs has another mode.
 CKPT_ERROR_ID(kFileAppeared, "file-appeared")
 CKPT_ERROR_ID(kFileNotSaved, "file-not-saved")  // A file has appeared among the saved ones, or the job writes to one that `--files` does not take.
 CKPT_ERROR_ID(kCoreScheduling, "core-scheduling")
 CKPT_ERROR_ID(kKeyring, "keyring")
 CKPT_ERROR_ID(kLandlock, "landlock")
 CKPT_ERROR_ID(kSemaphoreUndo, "semaphore-undo")  // The job would lose [that state of its threads](jobs.md#threads).
+CKPT_ERROR_ID(kAioRequests, "aio-requests")
+CKPT_ERROR_ID(kLimitLowered, "limit-lowered")
+CKPT_ERROR_ID(kStartTimes, "start-times")  // The job would lose [that state of its processes](jobs.md#processes).
+CKPT_ERROR_ID(kPeerCredentials, "peer-credentials")
+CKPT_ERROR_ID(kSocketLink, "socket-link")
+CKPT_ERROR_ID(kSocketOption, "socket-option")  // The job would lose [that state of its sockets](jobs.md#sockets).
 CKPT_ERROR_ID(kQueuedEvents, "queued-events")
 CKPT_ERROR_ID(kUnreadDatagrams, "unread-datagrams")
 CKPT_ERROR_ID(kUnreadInput, "unread-input")  // The job has not yet read something that will be gone.

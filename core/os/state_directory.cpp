@@ -19,6 +19,18 @@ Path lock_path(const std::string& name) { return state_directory() / (name + kEx
 Path state_directory() { return overridden_or("/run/ckpt"); }
 Path cache_directory() { return overridden_or("/var/cache/ckpt"); }
 
+const std::string& pid_namespace_tag() {
+  static const std::string kTag = [] {
+    constexpr ino_t kOfHost = 0xeffffffc;  // PROC_PID_INIT_INO
+    const ino_t ours = stat_of(Path("/proc/self/ns/pid")).st_ino;
+    // gVisor may give each process another number for one namespace.
+    const ino_t first = stat_of(Path("/proc/1/ns/pid")).st_ino;
+    const bool is_known = ours != 0 && (first == 0 || first == ours);
+    return is_known && ours != kOfHost ? "@" + std::to_string(ours) : "";
+  }();
+  return kTag;
+}
+
 Path host_cache_directory() {
   const std::string chosen = setting("CKPT_CACHE_DIR");
   return chosen.empty() ? "/var/cache/ckpt" : chosen;

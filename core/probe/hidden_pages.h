@@ -1,11 +1,12 @@
 #pragma once
 
+#include <sys/ioctl.h>
+
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
 #include <span>
 
-#include "core/agent/imports.h"
 #include "core/os/page_scan.h"
 #include "core/probe/borrowed_thread.h"
 #include "core/probe/fork_protocol.h"
@@ -38,7 +39,8 @@ inline std::span<const Range> ranges_hidden_in(int pagemap) {
 
 /// A scan may end early, and CRIU then asks again from there.
 inline int ioctl_with_pages_hidden(int fd, unsigned long request, void* argument) {
-  if (request != page_scan::kRequest) return ::ioctl(fd, request, argument);
+  if (request != page_scan::kRequest || hidden_pages == nullptr)
+    return ::ioctl(fd, request, argument);
   auto& scan = *static_cast<page_scan::Arguments*>(argument);
   const std::span<const Range> ranges = ranges_hidden_in(fd);
   const auto next =
@@ -53,21 +55,6 @@ inline int ioctl_with_pages_hidden(int fd, unsigned long request, void* argument
   const int found = ::ioctl(fd, request, &shorter);
   scan.reached = shorter.reached;
   return found;
-}
-
-/// False if this CRIU's calls cannot be diverted.
-inline bool divert_page_scans() {
-  bool is_diverted = false;
-  const auto patch_program = [](dl_phdr_info* program, std::size_t /*size*/, void* result) {
-    agent::for_each_import(*program, [&](const agent::Import& import) {
-      if (std::strcmp(import.symbol, "ioctl") == 0)
-        *static_cast<bool*>(result) =
-            import.point_at(reinterpret_cast<void*>(ioctl_with_pages_hidden));
-    });
-    return 1;  // the program comes first
-  };
-  ::dl_iterate_phdr(patch_program, &is_diverted);
-  return is_diverted;
 }
 
 }  // namespace ckpt::probe
