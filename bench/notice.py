@@ -36,10 +36,10 @@ class Notices(Benchmark):
     def remove(self, location: str) -> None:
         self.ckpt("delete", "delete", location)
 
-    def time_stop(self) -> None:
+    def time_stop(self, name: str) -> None:
         job = self.start(reference_job(self.options), self._flags).wait_ready()
         to = f"{self._folder}/{unique_name()}"
-        self.stop(STOP, job, to)
+        self.stop(name, job, to)
         self._jobs.remove(job)
         self.remove(to)
 
@@ -87,8 +87,10 @@ def main() -> None:
     moments |= {f"{fraction:.0%} into a round": fraction for fraction in FRACTIONS}
     with Notices(parser.parse_args()) as bench:
         bench.prepare()
+        # Once on a host, ckpt tests the driver and reads the job's libraries.
+        bench.time_stop("first")
         for _ in bench.runs:
-            bench.time_stop()
+            bench.time_stop(STOP)
             for name, fraction in moments.items():
                 bench.time_notice(name, fraction)
     heading("Notice", STOP, "From notice to exit", "Ratio")

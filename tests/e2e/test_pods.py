@@ -305,6 +305,13 @@ def test_a_namespace_can_do_without_the_cache(rig, image):
     Container(rig, image, "two").start_from("warm").check()
 
 
+def test_a_job_is_not_continued_from_a_place_that_only_one_node_sees(rig, image):
+    entry = {"locations": ["/var/lib/ckpt-pods/{namespace}"]}
+    rig.path("tenants.json").write_text(json.dumps({"team": entry}))
+    pod = wishing(rig, image, "pod", {"continue": "run1"}).start_as_pod(code=3)
+    assert re.search("Refused.*all nodes share", told(pod)) and pod.state() == {}
+
+
 def test_a_slip_in_an_annotation_is_refused(rig, image):
     for number, (wishes, cause) in enumerate(
         (

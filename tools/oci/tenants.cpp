@@ -16,7 +16,7 @@ namespace {
 
 constexpr const char* kSettingsDirectory = "/etc/ckpt";
 constexpr const char* kFileName = "tenants.json";
-constexpr const char* kDefaults = R"({"*": {"locations": ["/var/lib/ckpt-pods/{namespace}"]}})";
+constexpr const char* kNodesOwn = "/var/lib/ckpt-pods/";
 
 TenantSettings settings_in(const Path& file) {
   const std::optional<std::string> text = read_text(file);
@@ -27,8 +27,9 @@ TenantSettings settings_in(const Path& file) {
 TenantSettings settings_of_node() {
   if (const Path chosen = setting("CKPT_TENANTS"); !chosen.empty()) return settings_in(chosen);
   const Path usual = Path(kSettingsDirectory) / kFileName;
-  return exists(std::filesystem::symlink_status(usual)) ? settings_in(usual)
-                                                        : TenantSettings::parse(kDefaults, usual);
+  if (exists(std::filesystem::symlink_status(usual))) return settings_in(usual);
+  return TenantSettings::parse(
+      fmt::format(R"({{"*": {{"locations": ["{}{{namespace}}"]}}}})", kNodesOwn), usual);
 }
 
 // A server has no folders, and a namespace's name has no dot.
@@ -76,6 +77,10 @@ Tenant Tenant::of(const std::string& name) {
     if (const auto location = parse_location(text)) tenant.locations.push_back(location->address());
   }
   return tenant;
+}
+
+bool Tenant::is_bound_to_node() const {
+  return !locations.empty() && locations[0].starts_with(kNodesOwn);
 }
 
 std::string Tenant::confine(const std::string& location) const {

@@ -16,6 +16,8 @@ struct Tenant {
   std::string confine(const std::string& location) const;
   /// Whether a mount of `source` would let a pod write to one of `locations`.
   bool is_exposed_by(const Path& source) const;
+  /// Whether the first location is the default, which no other node sees.
+  bool is_bound_to_node() const;
   bool has_key() const;
   /// Gives this process the tenant's keys and credentials. False if it had them already.
   bool export_environment() const;

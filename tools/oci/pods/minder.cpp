@@ -191,6 +191,15 @@ void start_kept(const PodLaunch& launch) {
                 "Check that ckpt's own pod on this node is ready.", ErrorId::kPeerUnreachable);
   }
   const std::string name = launch.series_named("continue", launch.pod.index());
+  // On another node the job would start anew, and back here it would repeat its work.
+  if (launch.tenant.is_bound_to_node()) {
+    throw Error(Outcome::kRefused,
+                "ckpt/continue needs a location that all nodes share, and this namespace has only "
+                "the default, which is on each node's own disk",
+                "Have the administrator name a bucket, a server or a shared directory in the "
+                "chart's value `tenants`.",
+                ErrorId::kBadSetting);
+  }
   const std::string series = launch.admit(name);
   note_use(launch.pod, name, launch.pod.owner());
   Verdict verdict;
