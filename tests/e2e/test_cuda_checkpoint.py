@@ -163,6 +163,18 @@ def test_a_tracked_process_leaves_through_its_tracker(rig):
 
 
 @pytest.mark.simulated
+def test_a_lone_tracked_process_stays_locked_until_it_is_unlocked(rig):
+    """It could otherwise start a collective with a rank on another node, which is locked too."""
+    job = rig.job(tracked=True)
+    for action in ("lock", "checkpoint"):
+        alias(rig, job, "--action", action)
+    assert "Unlock" not in rig.driver_calls()
+    for action in ("restore", "unlock"):
+        alias(rig, job, "--action", action)
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.simulated
 def test_ranks_that_share_memory_may_be_taken_one_by_one_or_at_once(rig):
     job = rig.ranks(3, "descriptor", "ipc", "collectives")
     ranks = job.pids[-3:]

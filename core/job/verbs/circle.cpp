@@ -47,7 +47,9 @@ Circle::Circle(const Context& context, std::vector<ProcessId> members, HostLock 
     : context_(context), members_(std::move(members)), turn_(std::move(turn)) {}
 
 std::optional<Circle> Circle::around(const Context& context, pid_t pid) {
-  if (!context.privileges.trace) return std::nullopt;
+  // CRIU traces the process from its next step on, and no gate could be opened then.
+  if (!context.privileges.trace || link_target(proc_path(::getppid(), "exe")).filename() == "criu")
+    return std::nullopt;
   const std::set<pid_t> pids = tracked_circle_of(pid);
   if (pids.empty()) return std::nullopt;
   // A sandbox may have nowhere to keep locks, and the driver's own steps need none.
@@ -80,12 +82,15 @@ void Circle::move(GpuState seeming, GpuState goal, const StepOptions& options) {
   // The tracker cannot work while the driver has its process locked.
   if (real != GpuState::kRunning)
     come_back(real, real == GpuState::kLocked ? GpuState::kRunning : goal, options.map);
+  // The caller's limit is for its own lock. After ours they may be waiting for a rank that is
+  // locked.
+  const Duration timeout =
+      real == GpuState::kLocked ? context_.tuning.lock_timeout : options.lock_timeout;
   try {
-    if (real != GpuState::kCheckpointed && goal != GpuState::kRunning)
-      leave_running(goal, options.lock_timeout);
+    if (real != GpuState::kCheckpointed && goal != GpuState::kRunning) leave_running(goal, timeout);
   } catch (const Error&) {
     if (real == GpuState::kLocked)
-      log::if_fails(log::detail, [&] { leave_running(real, options.lock_timeout); });
+      log::if_fails(log::detail, [&] { leave_running(real, timeout); });
     throw;
   }
   for (std::size_t i = 0; i < members_.size(); ++i)

@@ -9,8 +9,9 @@ namespace ckpt {
 /// state directory keeps the state that each of the others seems to be in, until its own call.
 class Circle {
  public:
-  /// Nothing if the tracker cannot be used: `pid` has none, a member is traced, or a ckpt command
-  /// has paused it. Waits for other calls on the circle, and then keeps them away.
+  /// Nothing if the tracker cannot be used: `pid` has none, CRIU is the caller, a member is traced,
+  /// or a ckpt command has paused it. Waits for other calls on the circle, and then keeps them
+  /// away.
   static std::optional<Circle> around(const Context& context, pid_t pid);
 
   /// The process is `seeming` to be in a state, and is to seem to be in `goal`. A checkpoint that

@@ -154,6 +154,8 @@ void take_step(const Context& context, DriverStep step, const StepOptions& optio
   std::optional<Circle> circle = Circle::around(context, pid);
   const GpuState state = driver_state_of(context, pid);
   require_turn_of(step, state, pid);
+  // Without a closed gate, lifting the lock would let it wait for a rank that is still locked.
+  if (step == DriverStep::kCheckpoint && !context.engines.residue_in(pid).is_gated) circle.reset();
   if (circle) return circle->move(state, kGoals.at(static_cast<std::size_t>(step)), options);
   refuse_if_hopeless(context, pid);
   switch (step) {
