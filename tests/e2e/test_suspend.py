@@ -193,13 +193,17 @@ def test_cycles_go_through_a_link_of_ours_but_not_another_users(rig):
     rig.assert_unharmed(job)
 
 
-def test_pid_namespaces_that_share_a_state_directory_leave_each_other_alone(rig):
+@pytest.mark.parametrize("remedy", ["resume", "recover"])
+def test_pid_namespaces_that_share_a_state_directory_leave_each_other_alone(rig, remedy):
     job = rig.job()
-    rig.ckpt("suspend", "--pid", job.pid, "--to", rig.path())
+    killed = {"fault": {"FAULT": "both", "FAULT_AT": "pwrite:3"}, "code": None}
+    suspend = ["suspend", "--pid", job.pid, "--to", rig.path(), "--io", "sync"]
+    rig.ckpt(*suspend, **killed if remedy == "recover" else {})
     # It has that same PID, and ends with its namespace.
     same_pid = f"echo {job.pid - 1} >/proc/sys/kernel/ns_last_pid"
     twin = f'{same_pid}; setsid sleep 60 </dev/null >/dev/null 2>&1 & "$@"'
     elsewhere = ["unshare", "--pid", "--mount-proc", "--kill-child", "bash", "-c", twin, "-"]
     rig.save(job, to=rig.path("twin"), prefix=elsewhere)
-    rig.ckpt("resume", "--pid", job.pid)
+    assert rig.ckpt("status", "--pid", job.pid)["state"] in ("suspended", "interrupted")
+    rig.ckpt(remedy, "--pid", job.pid)
     rig.assert_unharmed(job)

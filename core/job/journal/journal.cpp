@@ -191,7 +191,8 @@ bool JobLock::is_held(pid_t pid) { return HostLock::is_held(lock_name(pid)); }
 
 void JournalStore::sweep(Drafts& drafts) {
   for (const Journal& seen : all()) {
-    if (seen.is_in_force() || (seen.is_foreign() && seen.state == JobState::kSuspended)) continue;
+    // The processes of another PID namespace only seem to have ended.
+    if (seen.is_in_force() || seen.namespace_tag != pid_namespace_tag()) continue;
     const auto lock = HostLock::try_acquire(lock_name(seen.root, seen.namespace_tag));
     // Read again: its command may have gone on, or ended, before we had the lock.
     const auto journal = read_journal(path_for(seen, kSuffix));

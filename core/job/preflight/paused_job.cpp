@@ -56,6 +56,7 @@ bool try_to_lock(const Context& context, pid_t pid, std::optional<JobLock>& lock
   context.journals.sweep(context.drafts);
   std::vector<pid_t> pids = process_tree(pid);
   if (const std::optional<Journal> journal = context.journals.find(pid)) {
+    if (journal->is_locked()) return false;
     pids = {journal->root};
     for (const ProcessId& id : journal->processes) pids.push_back(id.pid);
   }
