@@ -447,6 +447,9 @@ std::string serialize_manifest(const Manifest& manifest) {
     throw Error(Outcome::kUndone, fmt::format("the snapshot cannot be stored: {}", broken),
                 "Save a smaller job; docs/format.md lists the limits.", ErrorId::kTooBig);
   }
+  // A value that the reader refuses, such as a negative one, must fail while the job still lives.
+  Manifest read_back{.format = manifest.format};
+  from_json_value(Json::parse(text), read_back);
   text.replace(opening().size(), kChecksumDigits, checksum_of(text));
   return text;
 }

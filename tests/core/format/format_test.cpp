@@ -102,6 +102,12 @@ TEST(Manifest, RefusesWhatExceedsTheLimits) {
               HasSubstr("too big"));
 }
 
+TEST(Manifest, IsNotWrittenIfItCouldNotBeRead) {
+  Manifest manifest = small_manifest();
+  manifest.processes.push_back({.pid = 7, .stop_signal = -1});
+  EXPECT_THROW(serialize_manifest(manifest), std::range_error);
+}
+
 TEST(Index, RefusesEntriesThatPointOutside) {
   const Extent good{0, 100, 0, 0, {}, {0, 4096, 0}};
   EXPECT_EQ(index_failure({good}), "");
