@@ -5,6 +5,7 @@
 
 #include "core/encryption/encryption.h"
 #include "core/pipeline/verify.h"
+#include "core/store/ledger.h"
 #include "core/store/series.h"
 #include "io/local_storage.h"
 #include "tests/support/loopback_server.h"
@@ -209,6 +210,38 @@ TEST_P(RepositoryTest, KeepsASuspendedJobsState) {
   save("state", {}, SnapshotKind::kGpuState);
   EXPECT_THAT(failure_to_remove("state"), is_refusal("suspended job"));
   EXPECT_TRUE(is_intact("state"));
+}
+
+class LedgerTest : public DirectoryRepositoryTest {
+ protected:
+  Ledger ledger_of(const Writer& writer) const { return {series_, writer, Cancellation()}; }
+
+  void come_and_go(const Writer& writer) const {
+    ledger_of(writer).take([&](SeriesRecord& record) { record.writer = writer.id; });
+    ledger_of(writer).release();
+  }
+
+  const Collection series_{repository_, ""};
+  const Writer earlier_ = Writer::here(kUsualLeaseTerm, false);
+  Writer writer_ = Writer::here(kUsualLeaseTerm, false);
+};
+
+TEST_F(LedgerTest, StopsAWriterThatWasReplacedBeforeItBegan) {
+  come_and_go(earlier_);
+  writer_.predecessor = ledger_of(writer_).take().writer;
+  ledger_of(writer_).release();
+  come_and_go(Writer::here(kUsualLeaseTerm, false));
+  EXPECT_THAT(failure_of([&] { ledger_of(writer_).take(); }), is_refusal("has taken over"));
+}
+
+TEST_F(LedgerTest, NamesAWriterWhoseFirstSaveCouldNotNoteThat) {
+  come_and_go(earlier_);
+  ledger_of(writer_).take([](SeriesRecord& record) { record.is_finished = true; });
+  writer_.has_begun = true;
+  ledger_of(writer_).renew();
+  const SeriesRecord record = read_record(series_).record;
+  EXPECT_EQ(record.writer, writer_.id);
+  EXPECT_FALSE(record.is_finished);
 }
 
 TEST_F(DirectoryRepositoryTest, TakesHiddenNames) {
