@@ -6,6 +6,7 @@ unless CKPT_GPU=real.
 
 import concurrent.futures
 import os
+import signal
 import subprocess
 
 import pytest
@@ -14,6 +15,12 @@ from containers import RUNC, make_image
 from harness import adopt_orphans
 from minio import MINIO, Minio
 from rig import BUILD, REAL_GPU, Rig, need
+
+
+def pytest_configure():
+    # A shell's background jobs ignore SIGINT, and so would every program that a test starts.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
