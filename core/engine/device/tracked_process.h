@@ -55,8 +55,9 @@ class TrackedProcess {
   bool settle(bool step);
   /// False if the job's calls did not finish within `patience`. It then runs.
   bool pause(Duration patience);
-  /// Lets go of other processes' memory, which must come before their evict().
+  /// While paused: its zeros and repeats.
   std::uint64_t count_blank_bytes();
+  /// Lets go of other processes' memory, which must come before their evict().
   void detach();
   /// Takes the memory from the job, once its bytes are safe. `sharers` processes use its GPUs. A
   /// copy to RAM may take `threads`. Only a process that `is_alone` gets shadows.

@@ -73,8 +73,8 @@ class Lanes::Lane {
                              kSlotBytes, call.count));
     CKPT_TRY(queues_.wait());
 
-    std::array<Shelves::Place, gpu::kBatchChunksMax> places;
-    std::array<std::byte*, gpu::kBatchChunksMax> to_write{};
+    std::array<Shelves::Place, kBatchChunks> places;
+    std::array<std::byte*, kBatchChunks> to_write{};
     for (std::size_t i = 0; i < batch.size(); ++i) {
       const auto bytes =
           load<std::uint32_t>(crew_.sizes.bytes().subspan(sizes + i * sizeof(std::uint32_t)));
