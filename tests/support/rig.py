@@ -114,6 +114,7 @@ class Rig(contextlib.ExitStack):
         self.spool = Path(tempfile.mkdtemp(dir="/dev/shm", prefix="ckpt-test-"))
         self.callback(shutil.rmtree, self.spool)
         self.callback(shutil.rmtree, root, ignore_errors=True)
+        self.callback(self.end_unadopted_jobs)
         self.env = without_aws(dict(os.environ)) | {
             "CKPT_STATE_DIR": str(state),
             "SIM_GPU_DIR": str(self.gpu),
@@ -145,7 +146,8 @@ class Rig(contextlib.ExitStack):
         """The simulated GPUs that have some memory from cuMemCreate, which is a locked file."""
         found = set()
         for path in self.gpu.glob("dev/nvidia-mapped-*"):
-            with path.open() as file:
+            # The driver removes the file with the memory.
+            with contextlib.suppress(FileNotFoundError), path.open() as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
@@ -294,6 +296,13 @@ class Rig(contextlib.ExitStack):
                     continue
                 found.append(name)
         return found
+
+    def end_unadopted_jobs(self):
+        """A test that fails before it adopts a restored job must not fail those that follow."""
+        for pid in map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()):
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{pid}/comm").read_text() == "ckpt-init\n":
+                    os.kill(pid, signal.SIGKILL)
 
     def assert_tidy(self, job=None):
         """No process, journal, lock, spool, ring or half-made snapshot is left."""
