@@ -101,6 +101,9 @@ CKPT_ERROR_ID(kClockSkew, "clock-skew")  // This host's clock is too far from th
 CKPT_ERROR_ID(kBadCertificate, "bad-certificate")
 CKPT_ERROR_ID(kBadSetting, "bad-setting")  // The endpoint is not trusted, or an AWS setting or [`tenants.json`](kubernetes.md#tenants) is malformed.
 CKPT_ERROR_ID(kStoreFailed, "store-failed")  // The store refused for another reason, which the message quotes.
+CKPT_ERROR_ID(kNodeLost, "node-lost")
+CKPT_ERROR_ID(kNodeSilent, "node-silent")  // Another node of the job [has gone, or has not answered in time](nodes.md#when-something-fails).
+CKPT_ERROR_ID(kSeveralNodes, "several-nodes")  // The job or the snapshot is [on several nodes](nodes.md), and the command is for one, or for another number.
 CKPT_ERROR_ID(kMigrationFailed, "migration-failed")
 CKPT_ERROR_ID(kMigrationInDoubt, "migration-in-doubt")  // The job stays here, or [nobody knows yet](reliability.md#a-migration-in-doubt).
 

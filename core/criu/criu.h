@@ -5,6 +5,7 @@
 
 #include "core/criu/late_plan.h"
 #include "core/criu/stand_ins.h"
+#include "core/criu/tcp.h"
 #include "core/criu/thread_probe.h"
 #include "core/os/namespaces.h"
 #include "core/os/procfs.h"
@@ -47,6 +48,8 @@ class CriuDump {
   virtual ProbedThreads probed_threads() const = 0;
   /// What the job's inotify and fanotify descriptors watch, and CRIU will look for by name.
   virtual std::set<std::string> watched_paths() const = 0;
+  /// Where freeze() found the job's TCP connections. Call it before drain().
+  virtual std::map<std::uint64_t, TcpPosition> tcp_positions() const = 0;
   /// See Namespaces::for_trial. Any thread may call this. If it `is_early`, CRIU also learns the
   /// kernel's features there, and so spares the trial that time.
   virtual Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids,
@@ -77,6 +80,7 @@ class CriuRestore {
     std::vector<std::string> container_options;
     std::function<void(pid_t)> on_namespaces;  ///< Gets a container's first process.
     std::optional<Path> network;               ///< A container's own, which CRIU has it join.
+    NewAddresses addresses;
   };
 
   virtual ~CriuRestore() = default;

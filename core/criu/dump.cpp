@@ -73,6 +73,9 @@ class StreamedDump final : public CriuDump {
   void freeze(ChunkStore& store, std::vector<StreamInfo>& streams) override;
   ProbedThreads probed_threads() const override { return probe_.findings(); }
   std::set<std::string> watched_paths() const override;
+  std::map<std::uint64_t, TcpPosition> tcp_positions() const override {
+    return ckpt::tcp_positions(reader_->kept());
+  }
   Namespaces make_trial_namespaces(pid_t root, const std::set<pid_t>& pids, const Path& scratch,
                                    bool is_early) override {
     return ckpt::make_trial_namespaces(program_, root, pids, scratch, is_early);

@@ -85,7 +85,7 @@ void mend_files(CriuFiles& files, const Manifest& manifest, const StandIns& stan
   mend_timers(files, manifest.frozen);
   mend_socket_files(files, manifest.socket_files);
   for (const ThreadState& state : manifest.thread_states) unlock_lazily_locked_areas(files, state);
-  if (has_connections(manifest)) mend_connections(files);
+  if (has_connections(manifest)) mend_connections(files, manifest.group.links);
 }
 
 void forget_modes(CriuFiles& files, const Manifest& manifest) {

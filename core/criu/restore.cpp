@@ -190,7 +190,7 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
   forget_modes(small_files_, snapshot_.manifest);
   const Namespaces network = Namespaces::create({.network = subject.network});
   (subject.network ? network : subject.namespaces).run([&] {
-    move_homeless_connections(small_files_);
+    move_sockets(small_files_, subject.addresses);
   });
   plan_filling(subject.read_ahead_bytes);
 }

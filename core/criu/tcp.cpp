@@ -9,7 +9,7 @@
 
 #include "core/base/error.h"
 #include "core/criu/image_edit.h"
-#include "core/os/socket_address.h"
+#include "core/os/ip_address.h"
 
 namespace ckpt {
 
@@ -117,11 +117,11 @@ void deliver(const Connection& sender, const Connection& receiver, CriuFiles& fi
   files[sender.file()] = out.rebuilt(emptied, {out.received});
 }
 
-// One word for IPv4 and four for IPv6, as they lie in memory.
-using Address = std::vector<std::uint32_t>;
+// CRIU has one word for an address of IPv4 and four for IPv6, as they lie in memory.
+using Words = std::vector<std::uint32_t>;
 
-Address address_in(Message socket, InetSkEntry field) {
-  Address words;
+Words words_in(Message socket, InetSkEntry field) {
+  Words words;
   for (protozero::pbf_message<InetSkEntry> reader(socket);
        reader.next(field, protozero::pbf_wire_type::varint);)
     words.push_back(reader.get_uint32());
@@ -129,36 +129,75 @@ Address address_in(Message socket, InetSkEntry field) {
   return words;
 }
 
-bool is_ipv4(const Address& address) {
-  return address.size() == 1 || (address[0] == 0 && address[1] == 0 && address[2] == htonl(0xffff));
+std::string address_in(Message socket, InetSkEntry field) {
+  const Words words = words_in(socket, field);
+  return ip_text(words.size() == 1 ? AF_INET : AF_INET6, words.data());
 }
 
-bool is_missing(const Address& address) {
-  SocketAddress place{.v6 = {.sin6_family = AF_INET6}};
-  std::memcpy(&place.v6.sin6_addr, address.data(), address.size() * sizeof address[0]);
-  if (is_ipv4(address)) place.v4 = {AF_INET, 0, {address.back()}};
-  const UniqueFd probe(::socket(place.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  return ::bind(probe.get(), &place.any, sizeof place.v6) != 0 && errno == EADDRNOTAVAIL;
+std::string with_addresses(Message socket, const std::string& near, const std::string& far) {
+  using enum InetSkEntry;
+  Edit<InetSkEntry> edit(socket);
+  for (const auto& [field, address] : {std::pair(kSrcAddr, near), std::pair(kDstAddr, far)}) {
+    Words words = words_in(socket, field);
+    const bool is_mapped = words.size() > 1 && !is_ipv6(address);
+    const std::string bytes = ip_bytes(is_mapped ? "::ffff:" + address : address);
+    if (bytes.size() != words.size() * sizeof words[0]) throw NotUnderstood();
+    std::memcpy(words.data(), bytes.data(), bytes.size());
+    edit.erase(field);
+    for (const std::uint32_t word : words) edit.add(field, word);
+  }
+  return edit.text();
+}
+
+std::map<std::uint64_t, TcpEnds> by_inode(const std::vector<NodeLink>& links) {
+  std::map<std::uint64_t, TcpEnds> found;
+  for (const NodeLink& link : links) found[link.inode] = link.ends;
+  return found;
+}
+
+TcpPosition position_of(const Connection& connection, const CriuFiles& files) {
+  using enum TcpStreamEntry;
+  const std::uint64_t state = connection.state;
+  if (state == TCP_SYN_SENT) return {.is_opening = true};
+  const Queues queues(connection, files);
+  const auto number = [&](TcpStreamEntry field) {
+    return static_cast<std::uint32_t>(queues.numbers[field]);
+  };
+  return {.kept_from = state == TCP_FIN_WAIT2 ? number(kOutqSeq) : queues.end - number(kOutqLen),
+          .sent_to = number(kUnsqLen) > 0 ? queues.end - number(kUnsqLen) : number(kOutqSeq),
+          .received_to = number(kInqSeq),
+          .has_all_input = state == TCP_CLOSE_WAIT || state == TCP_LAST_ACK || state == TCP_CLOSING};
 }
 
 }  // namespace
 
-void move_homeless_connections(CriuFiles& files) {
-  change_messages(files, "files.img", [](Message entry) -> Replacement {
+std::map<std::uint64_t, TcpPosition> tcp_positions(const CriuFiles& files) {
+  std::map<std::uint64_t, TcpPosition> positions;
+  for (const Message& entry : messages_of(files, "files.img")) {
+    const std::optional<Connection> connection = connection_in(entry);
+    if (connection && (connection->state == TCP_SYN_SENT || files.contains(connection->file())))
+      positions[connection->inode] = position_of(*connection, files);
+  }
+  return positions;
+}
+
+void move_sockets(CriuFiles& files, const NewAddresses& addresses) {
+  const std::map<std::uint64_t, TcpEnds> links = by_inode(addresses.links);
+  const auto moved = [&](const std::string& address) {
+    return addresses.own.contains(address) ? addresses.own.at(address) : address;
+  };
+  change_files(files, FileEntry::kIsk, [&](Message socket) -> Replacement {
     using enum InetSkEntry;
-    if (!connection_in(entry)) return std::nullopt;
-    const Message socket = child(entry, FileEntry::kIsk);
-    Address address = address_in(socket, kSrcAddr);
-    if (!is_missing(address) && !is_missing(address_in(socket, kDstAddr))) return std::nullopt;
-    if (is_ipv4(address)) {
-      address.back() = htonl(INADDR_LOOPBACK);
-    } else {
-      address = {0, 0, 0, htonl(1)};
-    }
-    Edit<InetSkEntry> edit(socket);
-    edit.erase(kSrcAddr).erase(kDstAddr);
-    for (const std::uint32_t word : address) edit.add(kSrcAddr, word).add(kDstAddr, word);
-    return Edit<FileEntry>(entry).set(FileEntry::kIsk, edit.text()).text();
+    const Numbers<InetSkEntry> field(socket);
+    if (const auto link = links.find(field[kIno]); link != links.end())
+      return with_addresses(socket, link->second.near.address, link->second.far.address);
+    const bool is_connection = field[kProto] == IPPROTO_TCP && field[kDstPort] != 0;
+    if (!is_connection && addresses.own.empty()) return std::nullopt;
+    std::string near = moved(address_in(socket, kSrcAddr));
+    std::string far = moved(address_in(socket, kDstAddr));
+    if (is_connection && (is_foreign_address(near) || is_foreign_address(far)))
+      near = far = is_ipv6(near) ? "::1" : "127.0.0.1";
+    return with_addresses(socket, near, far);
   });
 }
 
@@ -180,11 +219,12 @@ void check_inner_connections(const CriuFiles& files) {
   }
 }
 
-void mend_connections(CriuFiles& files) {
+void mend_connections(CriuFiles& files, const std::vector<NodeLink>& links) {
+  const std::map<std::uint64_t, TcpEnds> kept = by_inode(links);
   const std::map<Ends, Connection> connections = connections_in(files);
   change_messages(files, "files.img", [&](Message entry) -> Replacement {
     const std::optional<Connection> connection = connection_in(entry);
-    if (!connection || connections.contains(connection->mirrored())) return std::nullopt;
+    if (!connection || connections.contains(connection->mirrored()) || kept.contains(connection->inode)) return std::nullopt;
     return closed(entry);
   });
   for (const auto& [ends, sender] : connections) {

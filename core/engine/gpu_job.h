@@ -34,6 +34,9 @@ struct GpuJob {
 /// The streams of the processes' images, by their numbers, and empty.
 std::vector<StreamInfo> image_streams_of(const GpuJob& job);
 
+/// Waits for every node of the job to vote, and returns the bits that they have all set.
+using Vote = std::function<unsigned(unsigned bits)>;
+
 /// Where the next checkpoint is to go.
 struct CheckpointPlan {
   /// Null for the job's own RAM. An engine that cannot stream always uses that.
@@ -46,6 +49,7 @@ struct CheckpointPlan {
   ChunkStore* late_store = nullptr;
   std::uint64_t late_ram_bytes = 0;  ///< What it may pin for chunks on their way to `late_store`.
   bool compress = true;              ///< On the GPU, where that costs no time.
+  Vote vote;  ///< Null unless the job has other nodes, whose ranks must pause with these.
 };
 
 /// What a checkpoint has taken off the GPU.

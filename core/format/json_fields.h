@@ -45,6 +45,36 @@ void fields(KeyValue& pair, Visit visit) {
 }
 
 template <typename Visit>
+void fields(Listener& listener, Visit visit) {
+  visit("address", listener.address);
+  visit("port", listener.port);
+  visit("type", listener.type);
+}
+
+template <typename Visit>
+void fields(TcpEnds& ends, Visit visit) {
+  visit("near", ends.near);
+  visit("far", ends.far);
+}
+
+template <typename Visit>
+void fields(NodeLink& link, Visit visit) {
+  visit("pid", link.pid);
+  visit("fd", link.fd);
+  visit("inode", link.inode);
+  visit("ends", link.ends);
+  visit("rank", link.rank);
+}
+
+template <typename Visit>
+void fields(GroupInfo& group, Visit visit) {
+  visit("rank", group.rank);
+  visit("addresses", group.addresses);
+  visit("parts", group.parts);
+  visit("links", group.links);
+}
+
+template <typename Visit>
 void fields(Blocker& blocker, Visit visit) {
   visit("message", blocker.message);
   visit("remedy", blocker.remedy);

@@ -213,13 +213,6 @@ void fields(ContainerInfo& container, Visit visit) {
 }
 
 template <typename Visit>
-void fields(Listener& listener, Visit visit) {
-  visit("address", listener.address);
-  visit("port", listener.port);
-  visit("type", listener.type);
-}
-
-template <typename Visit>
 void fields(ListeningSocket& socket, Visit visit) {
   visit("pid", socket.pid);
   visit("fd", socket.fd);
@@ -289,6 +282,7 @@ void fields(Manifest& manifest, Visit visit) {
   visit("socket_files", Optional(manifest.socket_files));
   visit("datagram_senders", Optional(manifest.datagram_senders));
   visit("spent_watches", Optional(manifest.spent_watches));
+  visit("group", Optional(manifest.group));
   visit("labels", Optional(manifest.labels));
   visit("suspension", Optional(manifest.suspension));
   visit("saved_paths", Optional(manifest.saved_paths));
@@ -376,6 +370,10 @@ const char* broken_limit(const Manifest& manifest) {
   for (const ProcessLimits& limits : manifest.limits) {
     if (limits.soft.size() != limits.hard.size()) return "a process's limits are bad";
   }
+  const std::size_t nodes = manifest.group.addresses.size();
+  if (manifest.group.rank >= std::max<std::size_t>(nodes, 1) ||
+      std::ranges::any_of(manifest.group.links, [&](const NodeLink& link) { return link.rank >= nodes; }))
+    return "a node's rank is bad";
   if (manifest.labels.size() > kLabelsMax) return "it has too many labels";
   if (manifest.saved_paths.size() > kSavedPathsMax || manifest.saved_files.size() > kSavedFilesMax)
     return "it has too many files";

@@ -265,6 +265,36 @@ struct Listener {
   auto operator<=>(const Listener&) const = default;
 };
 
+/// A TCP connection, as one of its ends sees it.
+struct TcpEnds {
+  Listener near;
+  Listener far;
+
+  TcpEnds mirrored() const { return {far, near}; }
+  auto operator<=>(const TcpEnds&) const = default;
+};
+
+/// A TCP connection to another node of the job.
+struct NodeLink {
+  int pid = 0;
+  int fd = 0;
+  std::uint64_t inode = 0;
+  TcpEnds ends;
+  std::uint32_t rank = 0;  ///< Of that node.
+
+  bool operator==(const NodeLink&) const = default;
+};
+
+/// One node's place in a job on several.
+struct GroupInfo {
+  std::uint32_t rank = 0;
+  std::vector<std::string> addresses;  ///< Of all nodes, by rank. None for any other job.
+  std::vector<std::string> parts;      ///< In node 0's alone: the ID of each node's snapshot.
+  std::vector<NodeLink> links;
+
+  bool operator==(const GroupInfo&) const = default;
+};
+
 /// The descriptor by which the job is bound to `at`.
 struct ListeningSocket {
   int pid = 0;
@@ -376,6 +406,7 @@ struct Manifest {
   /// Where each datagram that waits in a socket has come from, as in sun_path.
   std::vector<SocketNames> datagram_senders;
   std::vector<SpentWatches> spent_watches;
+  GroupInfo group;
 
   bool is_container() const { return !container.root.empty(); }
   bool has_device_memory() const;

@@ -1,10 +1,13 @@
 #include "core/os/socket_diagnostics.h"
 
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 // After libc's definitions, which the kernel's headers then leave out.
 #include <libmnl/libmnl.h>
 #include <linux/sock_diag.h>
 #include <linux/unix_diag.h>
+
+#include "core/os/ip_address.h"
 
 namespace ckpt {
 namespace {
@@ -60,15 +63,33 @@ std::multimap<std::uint32_t, std::uint32_t> SocketDiagnostics::waiting_unix_clie
 }
 
 std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets_at(std::uint16_t port) {
+  return tcp_sockets(kAllStates, port);
+}
+
+std::vector<TcpEnds> SocketDiagnostics::ownerless_connections() {
+  constexpr std::uint32_t kIdle = (1U << TCP_LISTEN) | (1U << TCP_TIME_WAIT) |
+                                  (1U << TCP_FIN_WAIT2) | (1U << TCP_CLOSE);
+  std::vector<TcpEnds> found;
+  for (const inet_diag_msg& socket : tcp_sockets(~kIdle, 0)) {
+    if (socket.idiag_inode != 0) continue;
+    const inet_diag_sockid& id = socket.id;
+    found.push_back({{ip_text(socket.idiag_family, id.idiag_src), ntohs(id.idiag_sport), SOCK_STREAM},
+                     {ip_text(socket.idiag_family, id.idiag_dst), ntohs(id.idiag_dport), SOCK_STREAM}});
+  }
+  return found;
+}
+
+std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets(std::uint32_t states,
+                                                          std::uint16_t port) {
   std::vector<inet_diag_msg> found;
   for (const std::uint8_t family : {AF_INET, AF_INET6}) {
     const inet_diag_req_v2 request{.sdiag_family = family,
                                    .sdiag_protocol = IPPROTO_TCP,
-                                   .idiag_states = kAllStates,
+                                   .idiag_states = states,
                                    .id = {.idiag_sport = htons(port)}};
     netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
       const auto* socket = static_cast<const inet_diag_msg*>(mnl_nlmsg_get_payload(&reply));
-      if (socket->id.idiag_sport == htons(port)) found.push_back(*socket);
+      if (port == 0 || socket->id.idiag_sport == htons(port)) found.push_back(*socket);
     });
   }
   return found;

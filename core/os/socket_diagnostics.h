@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "core/format/manifest.h"
 #include "core/os/netlink.h"
 
 namespace ckpt {
@@ -21,8 +22,14 @@ class SocketDiagnostics {
   std::multimap<std::uint32_t, std::uint32_t> waiting_unix_clients();
   /// The TCP sockets, of IPv4 and IPv6, whose own port is `port`.
   std::vector<inet_diag_msg> tcp_sockets_at(std::uint16_t port);
+  /// The TCP connections that no process has, since it has yet to accept them or has closed them,
+  /// and that may have something left to send or to be read.
+  std::vector<TcpEnds> ownerless_connections();
 
  private:
+  /// `states` has a bit for each. A `port` of 0 is any.
+  std::vector<inet_diag_msg> tcp_sockets(std::uint32_t states, std::uint16_t port);
+
   Netlink netlink_;
 };
 

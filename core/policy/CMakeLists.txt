@@ -1,2 +1,3 @@
 add_subdirectory(arbiter)
 add_subdirectory(supervisor)
+add_subdirectory(group)

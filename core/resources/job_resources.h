@@ -21,8 +21,9 @@ struct JobResources {
   std::vector<HeldFile> files_and_logs;
   std::vector<RemadeFile> remade_files;
   std::vector<OpenFile> off_mounts;  ///< Not to be found by their paths.
-  ProbedThreads probed_threads;      ///< Empty until the job is frozen, like the next.
+  ProbedThreads probed_threads;      ///< Empty until the job is frozen, like the next two.
   std::set<std::string> watched_paths;
+  std::map<std::uint64_t, TcpPosition> tcp_positions;  ///< Only of a job with other nodes.
   /// Why the attachments are unknown, as for a job whose namespaces we may not enter. The checks
   /// explain that better, so only dump_subject_of and describe_resources throw it.
   std::optional<Error> attachments_failure;

@@ -71,6 +71,7 @@ bool Ledger::write(StoredRecord& stored, const Change& change) const {
     record.is_finished = false;
   }
   if (change) change(record);
+  if (is_ours(record)) record.lease->invitation = writer_.invitation;
   if (record.writer == writer_.id) {
     if (writer_.job) record.job = writer_.job;
     for (const std::uint64_t snapshot : writer_.pins) record.pin(snapshot);

@@ -28,6 +28,7 @@ struct Writer {
   // What each of its changes also notes:
   std::optional<Claim> job;
   std::vector<std::uint64_t> pins;
+  std::optional<Invitation> invitation;
 };
 
 /// A series' record, as a look at it finds it.

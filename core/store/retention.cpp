@@ -188,16 +188,19 @@ Pruned Housekeeper::prune(Shelf shelf, const Retention& retention) {
                      retention.is_dry_run);
 }
 
+Pruned Housekeeper::remove_all(Repository& repository, std::vector<Listing> snapshots) {
+  std::vector<std::size_t> all(snapshots.size());
+  std::iota(all.begin(), all.end(), 0);
+  return remove_some(repository, std::move(snapshots), all, false);
+}
+
 Pruned Housekeeper::remove_series(const Collection& series) {
   // Removing needs no key.
   const Writer remover = Writer::here(kUsualLeaseTerm, true);
   const Ledger ledger(series, remover, pipeline_.cancellation());
   const bool has_record = !read_record(series).version.empty();
   if (has_record) ledger.take();
-  std::vector<Listing> snapshots = series.series_in(series.list());
-  std::vector<std::size_t> all(snapshots.size());
-  std::iota(all.begin(), all.end(), 0);
-  Pruned pruned = remove_some(*series.repository(), std::move(snapshots), all, false);
+  Pruned pruned = remove_all(*series.repository(), series.series_in(series.list()));
   ledger.release([&](SeriesRecord& record) {
     if (pruned.kept.empty()) record.writer.clear();
   });

@@ -64,6 +64,7 @@ class Housekeeper {
   /// be removed stays, with a warning. So do the newest if they are damaged, and they do not count.
   /// Nor do those that the job keeps crashing from. Those that the record pins stay.
   Pruned prune(Shelf shelf, const Retention& retention);
+  Pruned remove_all(Repository& repository, std::vector<Listing> snapshots);
   /// Removes all of a series, and last its record. Refuses while it has a writer.
   Pruned remove_series(const Collection& series);
 

@@ -12,6 +12,7 @@ void fields(Lease& lease, Visit visit) {
   visit("process", lease.process);
   visit("term_ms", lease.term);
   visit("ending", lease.is_ending);
+  visit("invitation", Optional(lease.invitation));
 }
 
 template <typename Visit>

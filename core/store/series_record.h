@@ -6,6 +6,21 @@
 // What a series knows beyond its snapshots. docs/format.md describes each field.
 namespace ckpt {
 
+/// Tells the other nodes of a job where its node 0 waits for them.
+struct Invitation {
+  std::string address;
+  std::uint16_t port = 0;
+  std::string secret;  ///< New at each start. Only those who can read the series know it.
+};
+
+/// See json_fields.h.
+template <typename Visit>
+void fields(Invitation& invitation, Visit visit) {
+  visit("address", invitation.address);
+  visit("port", invitation.port);
+  visit("secret", invitation.secret);
+}
+
 /// The right to write a series. Its holder changes the record several times in each term, so a
 /// rival that sees no change for a whole term knows it to be dead, whatever the clocks say.
 struct Lease {
@@ -13,6 +28,7 @@ struct Lease {
   Claim process;
   Duration term{0};
   bool is_ending = false;  ///< The holder is taking its last snapshot, and is worth waiting for.
+  std::optional<Invitation> invitation;
 };
 
 struct Crashes {

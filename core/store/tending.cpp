@@ -33,6 +33,15 @@ class Tender {
     return {};
   }
 
+  Prospects operator()(const Inquiry& /*inquiry*/) const {
+    const StoredRecord stored = read_record(series_);
+    // With --fresh, node 0 is about to replace it.
+    if (stored.doubt && writer_.overrides) return {};
+    if (stored.doubt) throw Error(*stored.doubt);
+    return {.is_finished = stored.record.is_finished,
+            .invitation = stored.record.lease.value_or(Lease()).invitation};
+  }
+
   Prospects operator()(const Opening& opening) {
     refuse_unless_writable(next_in(series_));
     const SeriesRecord record = ledger_.take();

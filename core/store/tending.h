@@ -30,13 +30,17 @@ struct Closing {
   std::optional<std::uint64_t> crashed_from;
 };
 
-using Tending = std::variant<Renewal, Opening, Beginning, Closing>;
+/// Finds out whether the job has finished, and where its node 0 is. It changes nothing.
+struct Inquiry {};
 
-/// The answer to an Opening.
+using Tending = std::variant<Renewal, Opening, Beginning, Closing, Inquiry>;
+
+/// The answer to an Opening or an Inquiry.
 struct Prospects {
   bool is_finished = false;
   std::vector<std::uint64_t> candidates;  ///< To continue from, the best first. With none, start.
   std::string writer;                     ///< The last before this one.
+  std::optional<Invitation> invitation;
 };
 
 /// See json_fields.h.
@@ -45,6 +49,7 @@ void fields(Prospects& prospects, Visit visit) {
   visit("finished", prospects.is_finished);
   visit("candidates", prospects.candidates);
   visit("writer", prospects.writer);
+  visit("invitation", prospects.invitation);
 }
 
 /// `blockers` says which differences the user allows.

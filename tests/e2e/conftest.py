@@ -14,6 +14,7 @@ import pytest
 from containers import RUNC, make_image
 from harness import adopt_orphans
 from minio import MINIO, Minio
+from network import Switch
 from rig import BUILD, REAL_GPU, Rig, need
 
 
@@ -86,6 +87,11 @@ def minio(tmp_path_factory):
         server = thread.submit(Minio, tmp_path_factory.mktemp("minio") / "data").result()
         yield server
         server.stop()
+
+
+@pytest.fixture
+def switch(rig):
+    return rig.enter_context(Switch())
 
 
 @pytest.fixture

@@ -173,7 +173,9 @@ void fuzz_criu(Bytes input) {
   try {
     check_inner_connections(files);
     mend_files(files, {}, {});
-    mend_connections(files);
+    tcp_positions(files);
+    mend_connections(files, {});
+    move_sockets(files, {.own = {{"192.0.2.1", "192.0.2.2"}}});
   } catch (const protozero::exception&) {
     // as is refusing it this way
   }

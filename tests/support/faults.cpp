@@ -10,6 +10,9 @@
 //   FAULT_SLOW_US Each pwrite under FAULT_PATH takes this much longer.
 //   FAULT_SLOW_READ_US  The same for each pread.
 //   FAULT_LINGER  The worker stays in its exit for as long as this file exists.
+//   FAULT_MEMO    A file. While it has a step's name, the next worker that is about to send its
+//                 memo to another node renames it to FILE.caught, puts its PID there, and waits
+//                 until that is removed.
 //   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
 //                 late: O_DIRECT is, but only by fallocate, as on overlayfs over tmpfs.
 
@@ -30,6 +33,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <string>
 
 namespace {
@@ -118,6 +122,18 @@ bool fails(const std::string& function, const std::string& path, const std::stri
 void crawl(const char* microseconds, int fd) {
   if (!setting(microseconds).empty() && path_of(fd).starts_with(setting("FAULT_PATH")))
     ::usleep(std::stoul(setting(microseconds)));
+}
+
+void fall_into_trap(std::string_view message) {
+  const std::string trap = setting("FAULT_MEMO");
+  if (trap.empty() || ::getpid() == foreground) return;
+  const std::string caught = trap + ".caught";
+  std::string step;
+  if (!(std::ifstream(trap) >> step) || !message.starts_with(R"({"step":")" + step + '"') ||
+      ::rename(trap.c_str(), caught.c_str()) != 0)
+    return;
+  std::ofstream(caught) << ::getpid() << '\n';
+  while (::access(caught.c_str(), F_OK) == 0) ::usleep(2000);
 }
 
 void watch_removal(int directory, const std::string& name) {
@@ -222,6 +238,11 @@ long syscall(long number, ...) {
 }
 
 // Each command to a tracker, and each batch of descriptors to a holder.
+ssize_t send(int fd, const void* data, size_t size, int flags) {
+  fall_into_trap({static_cast<const char*>(data), size});
+  return next(::send, "send")(fd, data, size, flags);
+}
+
 ssize_t sendmsg(int fd, const msghdr* message, int flags) {
   int type = 0;
   socklen_t size = sizeof type;

@@ -93,3 +93,40 @@ def two_nodes(
                 shape = f"netem rate {rate} delay {delay_ms / 2}ms loss {loss_percent}% limit 10000"
             node.run(f"tc qdisc add dev link0 root {shape}")
         yield nodes[0], nodes[1]
+
+
+class Switch(contextlib.ExitStack):
+    """A bridge in a network of its own. Its nodes call their ends "link0", and go with it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hub = self._add_network(0)
+        self._hub.run("ip link add bridge0 up type bridge")
+        self._count = 0
+
+    def _add_network(self, number: int) -> Node:
+        node = Node(unique_name(), number)
+        subprocess.run(["ip", "netns", "add", node.name], check=True)
+        self.callback(subprocess.run, ["ip", "netns", "delete", node.name], check=True)
+        return node
+
+    def add_node(self, ipv6: bool = False) -> Node:
+        """At an address that none has had."""
+        self._count += 1
+        node = self._add_network(self._count)
+        address = f"{node.address}/24"
+        if ipv6:
+            node.address = f"2001:db8::{self._count}"
+            address = f"{node.address}/64 nodad"
+        peer = f"peer name link0 netns {node.name}"
+        self._hub.run(f"ip link add {node.name[-12:]} up master bridge0 type veth {peer}")
+        steps = f"address add {address} dev link0\nlink set lo up\nlink set link0 up\n"
+        subprocess.run([*node.prefix, "ip", "-batch", "-"], input=steps, text=True, check=True)
+        return node
+
+    def cut(self, node: Node) -> None:
+        """Its packets vanish, and it is not told."""
+        self._hub.run(f"ip link set {node.name[-12:]} nomaster")
+
+    def mend(self, node: Node) -> None:
+        self._hub.run(f"ip link set {node.name[-12:]} master bridge0")

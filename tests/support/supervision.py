@@ -20,6 +20,7 @@ class Run:
     def __init__(self, rig, to, *options, ways=(), command=None, prefix=(), env=None, **popen):
         self.job = Job(0, rig.new_log())
         self._errors = rig.new_log()
+        self._forgiven = 0
         command = command or script("supervised_job", *ways)
         words = [*prefix, CKPT, "run", "--to", to, "--json", *options, "--", *command]
         with self.job.log.open("w") as stdout, self._errors.open("w") as stderr:
@@ -53,9 +54,16 @@ class Run:
     def steps(self):
         return [int(row[2]) for row in self.job.lines("step")]
 
+    def failures(self):
+        return [one["error"] for one in self.results() if not one["ok"]]
+
+    def forgive(self):
+        """The failures so far were to be expected."""
+        self._forgiven = len(self.failures())
+
     def until(self, condition, what):
         def has_failed():
-            failures = sum(not one["ok"] for one in self.results())
+            failures = len(self.failures()) - self._forgiven
             return self.process.poll() is not None or failures >= FAILURES_MAX
 
         wait_until(lambda: condition() or has_failed(), what, 120, 0.01)
@@ -67,6 +75,12 @@ class Run:
         self.until(lambda: len(self.steps()) >= wanted, "steps")
         # The job's output can come before ckpt has heard that it runs.
         return self.until(self.has_begun, "its start")
+
+    def await_steps(self, steps):
+        """However many saves fail meanwhile."""
+        wait_until(lambda: len(self.steps()) >= steps or self.process.poll() is not None, "steps", 240, 0.05)
+        self.forgive()
+        return self.go_on(0)
 
     def await_saves(self, count=1):
         wanted = len(self.saves()) + count

@@ -31,6 +31,7 @@ std::vector<std::string> words_of(const std::vector<std::string>& command) {
 }  // namespace
 
 Launch::Nodes Launch::nodes() const {
+  if (is_part_of_group) return Nodes::kSeveral;
   const auto is_one = [](std::string_view count) { return count == "1" || count == "1:1"; };
   for (const auto& [name, value] : variables) {
     if (is_among(name, "PET_NNODES SLURM_NNODES LWS_GROUP_SIZE") && !is_one(value))

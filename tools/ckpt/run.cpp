@@ -135,6 +135,7 @@ using Variables = std::map<std::string, std::string>;
 // Those that the job has beside ours, or in their place.
 Variables variables_for(const RunOptions& options) {
   Launch launch{{options.command.begin(), options.command.end()}};
+  launch.is_part_of_group = options.supervision && options.supervision->membership;
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string name(*variable, std::strcspn(*variable, "="));
     launch.variables.emplace(name, setting(name.c_str()));

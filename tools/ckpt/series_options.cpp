@@ -32,6 +32,7 @@ SupervisionOptions::SupervisionOptions(CLI::App& app) {
   add(app, "--notice", notice_,
       "At this signal, take a last snapshot, end the job, and exit 75 (default: TERM)");
   add(app, "--fresh", is_fresh_, "Start anew, in spite of snapshots or of a finished job");
+  nodes_.declare(app);
   add(app, "--label", save_.labels, "As for save");
   add(app, "--no-trial", save_.skips_trial, "As for save");
   cli::add_common_options(app, common_);
@@ -48,10 +49,13 @@ std::optional<Supervision> SupervisionOptions::finish() const {
   saves.series = series_.plan();
   saves.series->is_fresh = is_fresh_;
   saves.series->may_lack_files = true;
-  saves.series->at_notice = supervisor::AtNotice::kEndSoon;
+  const std::optional<group::Membership> membership =
+      nodes_.membership(saves.request.settings.peer_timeout);
+  // Nodes would have to agree, in mid-save, on making it the last.
+  if (!membership) saves.series->at_notice = supervisor::AtNotice::kEndSoon;
   // Standard output is the job's, and so is the terminal's last line.
   saves.output.to_standard_error = true;
-  return Supervision{saves, notice_.number};
+  return Supervision{saves, notice_.number, membership};
 }
 
 }  // namespace ckpt

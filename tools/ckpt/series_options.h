@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/ckpt/options.h"
+#include "tools/ckpt/node_options.h"
 #include "tools/ckpt/supervise.h"
 
 namespace ckpt {
@@ -32,6 +32,7 @@ class SupervisionOptions {
   std::optional<Location> to_;
   service::SaveJob save_;
   SeriesOptions series_;
+  NodeOptions nodes_;
   Invocation common_;
   Signal notice_{SIGTERM};
   bool is_fresh_ = false;

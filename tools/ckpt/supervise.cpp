@@ -4,8 +4,10 @@
 
 #include "core/base/log.h"
 #include "core/job/preflight/survey.h"
+#include "core/os/fence.h"
 #include "tools/ckpt/program.h"
 #include "tools/service/supervision/host_crew.h"
+#include "tools/service/supervision/node_network.h"
 #include "tools/service/supervision/signal_bell.h"
 
 namespace ckpt {
@@ -19,12 +21,12 @@ void validate_round(const Invocation& invocation) {
   request.validate();
 }
 
-service::HostCrew crew_for(service::Children& children, const Invocation& invocation) {
+service::HostCrew crew_for(service::Children& children, const Invocation& invocation, unsigned rank = 0) {
   return {children, std::get<service::SaveJob>(invocation.request.verb),
           invocation.request.settings,
           [output = invocation.output](const service::Verb& verb, const service::Result& result) {
             print(verb, result, output);
-          }};
+          }, nullptr, rank};
 }
 
 void report_ending(const Ending& ending, const Output& output) {
@@ -35,8 +37,17 @@ Ending supervise_command(const Supervision& supervision, service::Command comman
   service::Children children;
   service::ChildJob job(children, std::move(command), supervision.notice);
   service::SignalBell bell(children, supervision.notice, &job);
-  service::HostCrew crew = crew_for(children, supervision.saves);
-  return supervisor::supervise(supervision.saves.series.value(), crew, bell, job);
+  const supervisor::Plan& plan = supervision.saves.series.value();
+  const unsigned rank = supervision.membership ? supervision.membership->application.rank : 0;
+  service::HostCrew crew = crew_for(children, supervision.saves, rank);
+  if (!supervision.membership) return supervisor::supervise(plan, crew, bell, job);
+
+  // The first save may be hours away.
+  { const Fence trial; }
+  const service::Request& request = supervision.saves.request;
+  service::NodeNetwork network(std::get<service::SaveJob>(request.verb).to, request.settings);
+  const group::Node node{plan, *supervision.membership, network, crew, bell, job};
+  return rank == 0 ? group::lead(node) : group::follow(node);
 }
 
 int exit_code_of_run(const Ending& ending) {
@@ -52,7 +63,7 @@ int exit_code_of_run(const Ending& ending) {
     case Ending::Kind::kQuit:
       return 128 + ending.call.signal;
     case Ending::Kind::kFailed:
-      break;
+      if (ending.error && ending.error->id() == ErrorId::kNodeLost) return EX_TEMPFAIL;
   }
   return kOwnFailureAsParent;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/policy/group/group.h"
 #include "tools/ckpt/command_line.h"
 #include "tools/service/supervision/child_job.h"
 
@@ -11,6 +12,7 @@ namespace ckpt {
 struct Supervision {
   Invocation saves;  ///< With a plan, and with no PID.
   int notice = SIGTERM;
+  std::optional<group::Membership> membership;  ///< If the job has other nodes.
 };
 
 /// `ckpt save --every`

@@ -4,6 +4,7 @@
 #include "core/job/verbs/copy.h"
 #include "core/job/verbs/park.h"
 #include "core/pipeline/verify.h"
+#include "core/store/parts.h"
 #include "tools/service/arbitrate.h"
 #include "tools/service/execute.h"
 #include "tools/service/housekeeping.h"
@@ -34,8 +35,12 @@ PeerAddress address_of_peer(const Wiring& wiring, const Location& location) {
 void save_once(const Wiring& wiring, const SaveJob& verb) {
   const std::string parent = verb.parent ? verb.parent->address() : "";
   if (verb.round) {
+    const Collection series = wiring.places.collect(verb.to);
+    const unsigned rank = verb.round->seat ? verb.round->seat->rank : 0;
     wiring.result.location =
-        save_next(wiring, wiring.places.collect(verb.to), *verb.round, parent, verb);
+        rank == 0 ? save_next(wiring, series, *verb.round, parent, verb)
+                  : save_part(wiring, series, wiring.places.collect(place_of_parts(verb.to, rank)),
+                              *verb.round, verb);
     return;
   }
   const SnapshotRef destination = wiring.places.resolve(verb.to);
@@ -50,6 +55,11 @@ void carry_out(const Wiring& wiring, const SaveJob& verb) {
         "--parent counts only for a directory or a bucket: a server finds parents by itself, and a "
         "stream has none");
   }
+  Wiring frugal = wiring;
+  frugal.may_store_late = false;
+  // Nodes can only start again together.
+  if (verb.round && verb.round->seat)
+    return save_once(verb.round->seat->is_frugal ? frugal : wiring, verb);
   try {
     return save_once(wiring, verb);
   } catch (const Error& error) {
@@ -61,8 +71,6 @@ void carry_out(const Wiring& wiring, const SaveJob& verb) {
       "memory ran short, so the save starts again, and the job stays paused until its host "
       "memory is written");
   wiring.report = {};
-  Wiring frugal = wiring;
-  frugal.may_store_late = false;
   save_once(frugal, verb);
 }
 

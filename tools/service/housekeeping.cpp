@@ -5,6 +5,7 @@
 
 #include "core/base/log.h"
 #include "core/job/verbs/retention.h"
+#include "core/store/parts.h"
 #include "tools/service/interrupts.h"
 
 namespace ckpt::service {
@@ -31,6 +32,25 @@ void add_by_address(std::optional<std::vector<Listing>>& all, std::vector<Listin
   }
 }
 
+// Of a job on several nodes, once some of the snapshots at `location` have gone. A part that is
+// newer than all that are left may be about to get its snapshot, unless `is_series_gone`.
+void remove_parts(const Wiring& wiring, const Location& location, bool is_series_gone) {
+  const Collection series = wiring.places.collect(location);
+  const std::set<unsigned> ranks = ranks_with_parts(series);
+  if (ranks.empty()) return;
+  const std::vector<std::uint64_t> left = series.numbers_in(series.list());
+  const std::uint64_t end = is_series_gone ? UINT64_MAX : left.empty() ? 0 : left.back();
+  Housekeeper housekeeper = housekeeper_for(wiring);
+  for (const unsigned rank : ranks) {
+    const Collection parts = wiring.places.collect(place_of_parts(location, rank));
+    Pruned pruned = remove_unused_parts(housekeeper, series, parts, end);
+    add_by_address(wiring.result.removed, std::move(pruned.removed), *parts.repository());
+    if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
+  }
+}
+
+Location location_of(const Collection& series) { return parse_location(series.address()).value(); }
+
 void delete_one(const Wiring& wiring, const Location& location) {
   const auto [repository, name] = wiring.places.resolve(location);
   Listing snapshot{name};
@@ -45,6 +65,7 @@ void delete_series(const Wiring& wiring, const Collection& series) {
   Pruned pruned = housekeeper_for(wiring).remove_series(series);
   add_by_address(wiring.result.removed, std::move(pruned.removed), *series.repository());
   if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
+  remove_parts(wiring, location_of(series), true);
 }
 
 // One series that has a writer keeps no other from going.
@@ -53,7 +74,7 @@ void delete_every_series(const Wiring& wiring, const Location& location) {
   std::optional<Error> failure;
   for (const Shelf& shelf : shelves_at(wiring, location, {})) {
     try {
-      if (shelf.has_series()) delete_series(wiring, shelf.collection);
+      if (shelf.has_series() && !is_place_of_parts(shelf.collection.address())) delete_series(wiring, shelf.collection);
     } catch (const Error& error) {
       if (error.id() != ErrorId::kInUse) throw;
       if (failure) log::warning(failure->what(), failure->remedy());
@@ -69,7 +90,7 @@ void list_snapshots(const Wiring& wiring, const List& verb) {
   std::vector<Shelf> shelves = shelves_at(wiring, verb.from, verb.labels);
   std::vector<SeriesReport>& series = wiring.result.series.emplace();
   for (Shelf& shelf : shelves) {
-    if (shelf.has_series() && (verb.labels.empty() || !shelf.snapshots.empty()))
+    if (shelf.has_series() && !is_place_of_parts(shelf.collection.address()) && (verb.labels.empty() || !shelf.snapshots.empty()))
       series.push_back(shelf.report());
     add_by_address(wiring.result.snapshots, std::move(shelf.snapshots),
                    *shelf.collection.repository());
@@ -100,6 +121,9 @@ void prune_snapshots(const Wiring& wiring, const Prune& verb) {
   std::optional<Error> failure;
   const std::shared_ptr<Repository> named = shelves.at(0).collection.repository();
   for (Shelf& shelf : shelves) {
+    // Parts go with their snapshots.
+    if (is_place_of_parts(shelf.collection.address())) continue;
+    const std::optional<Location> series = shelf.has_series() && !verb.retention.is_dry_run ? std::optional(location_of(shelf.collection)) : std::nullopt;
     const std::shared_ptr<Repository> repository = shelf.collection.repository();
     // Only a command that names a series empties it.
     Retention retention = verb.retention;
@@ -108,6 +132,7 @@ void prune_snapshots(const Wiring& wiring, const Prune& verb) {
     add_by_address(wiring.result.snapshots, std::move(pruned.kept), *repository);
     add_by_address(wiring.result.removed, std::move(pruned.removed), *repository);
     if (!failure) failure = pruned.failure;
+    if (series) remove_parts(wiring, *series, false);
   }
   if (failure) throw failure->as(Outcome::kUndone);
 }

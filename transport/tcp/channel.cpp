@@ -2,13 +2,14 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <asio/connect.hpp>
 #include <asio/io_context.hpp>
 #include <asio/ip/tcp.hpp>
 #include <asio/ip/v6_only.hpp>
+
+#include "core/os/subprocess.h"
 
 namespace ckpt {
 
@@ -141,6 +142,12 @@ bool Channel::has_read_key() const { return link_->stream().has_read_key(); }
 
 Clock::time_point Channel::waiting_since() const { return link_->waiting_since; }
 
+bool Channel::has_input() const {
+  return link_->stream().has_read_ahead() || wait_readable(descriptor(), Duration(0));
+}
+
+int Channel::descriptor() const { return link_->socket.native_handle(); }
+
 void Channel::set_timeout(Duration timeout) { link_->timeout = timeout; }
 
 void Channel::connect(const PeerAddress& address) {
@@ -218,9 +225,10 @@ PeerAddress Acceptor::address() const {
   return {endpoint.address().to_string(), endpoint.port()};
 }
 
+int Acceptor::descriptor() const { return socket_->acceptor.native_handle(); }
+
 std::optional<Acceptor::Incoming> Acceptor::accept(Duration timeout) {
-  pollfd watched{socket_->acceptor.native_handle(), POLLIN, 0};
-  if (::poll(&watched, 1, static_cast<int>(timeout.count())) <= 0) return std::nullopt;
+  if (!wait_readable(descriptor(), timeout)) return std::nullopt;
   std::error_code error;
   Tcp::endpoint from;
   Tcp::socket socket = socket_->acceptor.accept(from, error);

@@ -36,6 +36,11 @@ class Channel {
   /// When its latest wait began, and so since when nothing has moved if that wait failed.
   Clock::time_point waiting_since() const;
 
+  /// Whether a frame has begun to come, or the connection has ended. If not, descriptor() becomes
+  /// readable when that changes.
+  bool has_input() const;
+  int descriptor() const;
+
   void set_timeout(Duration timeout);
   void send(const std::string& head, Bytes body);
   /// The body goes to `buffer` if it fits.
@@ -59,6 +64,8 @@ class Acceptor {
   ~Acceptor();
 
   PeerAddress address() const;
+  /// Readable when somebody calls.
+  int descriptor() const;
   /// Nothing if nobody calls within `timeout`.
   std::optional<Incoming> accept(Duration timeout);
 

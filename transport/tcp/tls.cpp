@@ -90,6 +90,10 @@ class TlsStream final : public ByteStream {
 
   bool has_read_key() const override { return SSL_get_app_data(ssl_.get()) != nullptr; }
 
+  bool has_read_ahead() const override {
+    return SSL_has_pending(ssl_.get()) == 1 || BIO_ctrl_pending(SSL_get_rbio(ssl_.get())) > 0;
+  }
+
   std::size_t read_some(MutableBytes into) override {
     std::size_t size = 0;
     if (SSL_read_ex(ssl_.get(), into.data(), into.size(), &size) != 1)

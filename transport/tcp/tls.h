@@ -23,6 +23,8 @@ class ByteStream {
   /// At least one byte, and returns how many.
   virtual std::size_t read_some(MutableBytes into) = 0;
   virtual void write(std::span<const Bytes> parts) = 0;
+  /// Whether it has taken bytes from the wire that read_some() has yet to give.
+  virtual bool has_read_ahead() const { return false; }
   /// Whether the other end has shown the server's second key.
   virtual bool has_read_key() const { return false; }
 };

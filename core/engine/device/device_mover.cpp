@@ -199,14 +199,32 @@ std::vector<Extent> DeviceMover::list_steady_chunks(const ChunkStore& store,
 void DeviceMover::settle(Clock::time_point deadline) {
   const Clock::time_point start = Clock::now();
   const std::vector<TrackedProcess*> all = tracked();
-  Settling settling(all.size(), start);
+  Settling settling(all.size() + (plan_.vote ? 1 : 0), start);
   std::mutex mutex;
-  std::atomic<bool> has_failed = false;
+  std::atomic<bool> must_stop = false;
+  const auto follow_other_nodes = [&] {
+    const ScopeExit stop_the_others([&] { must_stop = true; });
+    for (std::unique_lock lock(mutex); !must_stop;) {
+      const unsigned ours = settling.begin_vote(Clock::now() < deadline, Clock::now());
+      lock.unlock();
+      const unsigned agreed = plan_.vote(ours);
+      std::this_thread::sleep_for(kSettlePollInterval);
+      lock.lock();
+      if (settling.end_vote(agreed, Clock::now())) return;
+    }
+  };
+  std::future<void> votes;
+  if (plan_.vote) votes = std::async(std::launch::async, follow_other_nodes);
+  ScopeExit end_votes([&] { must_stop = true; });
+  const auto is_over = [&] {
+    return must_stop || give_up_ ||
+           (!plan_.vote && (settling.is_over() || Clock::now() >= deadline));
+  };
   for_each_tracked(heed_cancellation_, [&](TrackedProcess& one) {
     const auto number = static_cast<std::size_t>(std::ranges::find(all, &one) - all.begin());
-    ScopeExit stop_the_others([&] { has_failed = true; });
+    ScopeExit stop_the_others([&] { must_stop = true; });
     std::unique_lock lock(mutex);
-    while (!settling.is_over() && !has_failed && !give_up_ && Clock::now() < deadline) {
+    while (!is_over()) {
       const bool step = settling.begin_poll(number, Clock::now());
       lock.unlock();
       const bool is_idle = one.settle(step);
@@ -218,6 +236,7 @@ void DeviceMover::settle(Clock::time_point deadline) {
     }
     stop_the_others.dismiss();
   });
+  if (votes.valid()) votes.get();
   pipeline_.monitor().trace().span(Stage::kGpu, "bring the processes level", start);
 }
 
@@ -231,13 +250,15 @@ void DeviceMover::pause(Duration timeout, const std::function<bool(Duration)>& f
   Duration patience = kFirstPatience;
   for (unsigned tries = 1;; ++tries) {
     if (left() <= Duration(0)) throw lock_timeout_of(job_.processes.at(0).id.pid);
-    if (Settling::is_needed(job_.processes.size(), tries - 1))
+    if (plan_.vote || Settling::is_needed(job_.processes.size(), tries - 1))
       settle(Clock::now() + std::min(Settling::kPatienceFactor * patience, left()));
     const Duration now_patience = std::clamp(left(), Duration(1), patience);
-    if (all_tracked([&](TrackedProcess& one) { return one.load_kernels(now_patience); }) &&
+    const bool is_paused =
+        all_tracked([&](TrackedProcess& one) { return one.load_kernels(now_patience); }) &&
         all_tracked([&](TrackedProcess& one) { return one.pause(now_patience); }) &&
-        finish_gpu_work(now_patience))
-      return;
+        finish_gpu_work(now_patience);
+    // The work of a node that has not paused may be waiting for a launch of ours.
+    if (plan_.vote ? plan_.vote(is_paused ? 1 : 0) != 0 : is_paused) return;
     let_run();
     std::this_thread::sleep_for(kPollInterval);
     if (tries % 2 == 0) patience = std::min(4 * patience, kLongestPatience);

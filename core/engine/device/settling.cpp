@@ -1,6 +1,7 @@
 #include "core/engine/device/settling.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 namespace ckpt {
@@ -14,6 +15,10 @@ constexpr Clock::duration kLongestGrace = Duration(5);
 constexpr int kGraceFactorMax = 16;
 // A busy process may be the one to have the missing launch, on another stream or GPU.
 constexpr Clock::duration kFirstNudge = Duration(100);
+
+constexpr unsigned kIdleBit = 1;
+constexpr unsigned kNoStepBit = 2;
+constexpr unsigned kInTimeBit = 4;
 
 }  // namespace
 
@@ -43,6 +48,7 @@ bool Settling::begin_poll(std::size_t process, Clock::time_point now) {
   one.poll_start = now;
   one.is_stepping = one.is_idle ? should_catch_up(one, now) : now - one.since > one.nudge_after;
   if (one.is_stepping && !one.is_idle) one.nudge_after *= 4;
+  has_stepped_ |= one.is_stepping;
   return one.is_stepping;
 }
 
@@ -56,9 +62,24 @@ void Settling::end_poll(std::size_t process, bool is_idle, Clock::time_point now
   one.since = is_idle ? now : asked;
 }
 
-bool Settling::is_over() const {
-  return std::ranges::all_of(processes_,
+bool Settling::are_idle(std::size_t first) const {
+  return std::ranges::all_of(std::span(processes_).first(first),
                              [](const Process& one) { return one.is_idle && !one.is_stepping; });
+}
+
+unsigned Settling::begin_vote(bool is_in_time, Clock::time_point now) {
+  processes_.back().poll_start = now;
+  return (are_idle(processes_.size() - 1) ? kIdleBit : 0) |
+         (std::exchange(has_stepped_, false) ? 0 : kNoStepBit) | (is_in_time ? kInTimeBit : 0);
+}
+
+// A node may let a launch through while its vote is on the way. It lets none through once it has
+// heard that all are idle, so a second such vote without a step in between is final.
+bool Settling::end_vote(unsigned bits, Clock::time_point now) {
+  const bool are_all_idle = (bits & kIdleBit) != 0;
+  end_poll(processes_.size() - 1, are_all_idle, now);
+  const bool is_twice = std::exchange(were_all_idle_, are_all_idle) && are_all_idle;
+  return (is_twice && (bits & kNoStepBit) != 0) || (bits & kInTimeBit) == 0;
 }
 
 }  // namespace ckpt

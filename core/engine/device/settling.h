@@ -28,7 +28,13 @@ class Settling {
   /// Whether this poll is to let one launch through.
   bool begin_poll(std::size_t process, Clock::time_point now);
   void end_poll(std::size_t process, bool is_idle, Clock::time_point now);
-  bool is_over() const;
+  bool is_over() const { return are_idle(processes_.size()); }
+
+  /// For a job on several nodes, whose last "process" stands for all the others. This node's vote,
+  /// which begins a poll of that one. One that is out of time ends the settling for all.
+  unsigned begin_vote(bool is_in_time, Clock::time_point now);
+  /// Takes the bits that all have set, and returns whether to stop. Every node gets the same answer.
+  bool end_vote(unsigned bits, Clock::time_point now);
 
  private:
   struct Process {
@@ -43,10 +49,13 @@ class Settling {
   };
 
   bool should_catch_up(Process& idle, Clock::time_point now);
+  bool are_idle(std::size_t first) const;
 
   std::vector<Process> processes_;
   const Clock::time_point start_;
   int grace_factor_ = 1;
+  bool has_stepped_ = false;  // since the last vote
+  bool were_all_idle_ = false;
 };
 
 }  // namespace ckpt

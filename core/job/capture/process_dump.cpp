@@ -33,6 +33,7 @@ void ProcessDump::start_criu() {
   dump_.reset();
   directory_ = context_.journals.make_work_directory(journal_);
   CriuDump::Subject subject = dump_subject_of(survey_.resources);
+  subject.keeps_connections |= survey_.has_other_nodes;
   if (context_.may_store_late) subject.late = late_;
   dump_ = context_.criu.start_dump(context_.pipeline, directory_, subject);
   journal_.criu = dump_->process();
@@ -90,6 +91,7 @@ Manifest ProcessDump::capture(Route& route, Shares<Capture>& captures,
   JobResources& resources = resources_ = survey_resources(frozen.pids());
   resources.probed_threads = dump_->probed_threads();
   resources.watched_paths = dump_->watched_paths();
+  if (survey_.has_other_nodes) resources.tcp_positions = dump_->tcp_positions();
   Blockers blockers = context_.blockers();
   check_frozen(resources, context_.privileges, blockers);
   if (!blockers.empty()) throw Error(blockers.list()).as(Outcome::kUndone);

@@ -21,6 +21,8 @@ class ProcessDump {
   /// Returns the snapshot's manifest, in which their streams follow `gpu_streams`. The job stays
   /// frozen. If this throws, destroy `captures` before this.
   Manifest capture(Route& route, Shares<Capture>& captures, std::vector<StreamInfo> gpu_streams);
+  /// What the job held at capture().
+  const JobResources& frozen() const { return resources_; }
 
   /// Thaws the job, and waits for CRIU to end.
   void release() { dump_->release(); }

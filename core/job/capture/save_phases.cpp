@@ -65,7 +65,8 @@ void Save::arm() {
              .spare_cores = plan_.is_leaving && !journal_.remote.empty(),
              .late_store = plan_.is_leaving ? nullptr : &route_->late_store(),
              .late_ram_bytes = staging_.pinned_bytes,
-             .compress = compression_ != Compression::kNever});
+             .compress = compression_ != Compression::kNever,
+             .vote = plan_.vote});
 }
 
 void Save::precopy(MigrationTarget& target, const Arrival& arrival) {

@@ -27,6 +27,7 @@ struct SavePlan {
   PeerAddress peer;  ///< The target of a migration, which a rollback must tell.
   /// Runs when all is written but the snapshot has no name yet, and may throw to prevent that.
   std::function<void()> before_commit;
+  Vote vote;  ///< See CheckpointPlan.
 };
 
 /// One snapshot of a job, in phases that the caller steps through:
@@ -56,6 +57,9 @@ class Save {
   void pause();
   /// Freezes and dumps the processes. At a death CRIU lets them go by itself.
   void capture();
+  /// After capture(): what the job held, and the manifest that commit() will write.
+  const JobResources& frozen() const { return dump_->frozen(); }
+  Manifest& manifest() { return manifest_; }
   /// Lets the job run on, and then stores what had stayed on the GPU or in RAM.
   void release();
   /// Whether the snapshot can be completed without the job's running on.

@@ -20,6 +20,7 @@ struct Survey {
   JobResources resources;  ///< Only where the verb needs them.
   /// The journal of a job that is suspended, if the verb takes it as it is.
   std::optional<Journal> suspension;
+  bool has_other_nodes = false;  ///< They are being saved with it.
 
   std::vector<pid_t> pids() const;
   bool is_cuda(ProcessId id) const;

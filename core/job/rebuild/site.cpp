@@ -4,6 +4,7 @@
 
 #include "core/base/log.h"
 #include "core/base/ranges.h"
+#include "core/job/group/rejoining.h"
 #include "core/job/preflight/places_in_use.h"
 
 namespace ckpt {
@@ -52,6 +53,10 @@ GpuPlacement Site::check(Blockers& blockers) {
     blockers.add({0, "this is the GPU state of a suspended job, not a whole job",
                   fmt::format("Use `ckpt resume --pid {}`.", manifest_.processes[0].pid),
                   ErrorId::kWrongSnapshot});
+    return {};
+  }
+  if (const std::optional<Blocker> blocker = other_node_count(manifest_, nodes())) {
+    blockers.add(*blocker);
     return {};
   }
   context_.criu.find_in_background();

@@ -5,6 +5,7 @@
 #include "core/container/setup.h"
 #include "core/engine/device/side/filled_block.h"
 #include "core/job/context.h"
+#include "core/job/group/memo.h"
 #include "core/job/kinds.h"
 #include "core/job/preflight/gpu_placement.h"
 
@@ -37,8 +38,12 @@ class Site {
 
   /// If so, the job runs none of its code in this restore, and its journal stays.
   virtual bool leaves_job_frozen() const { return false; }
+  /// Whether `recover` may let the job run, once CRIU has built it.
+  virtual bool can_do_without_worker() const { return !leaves_job_frozen(); }
   /// The job's own threads are about to run. It may be called more than once.
-  void before_running() { rebuilds_.each(&Rebuild::before_running); }
+  virtual void before_running() { rebuilds_.each(&Rebuild::before_running); }
+  /// For how long that may show no progress.
+  virtual Duration silence() const { return Duration(0); }
   /// Tells whoever waits for the job that it is there. The last step that can fail.
   virtual void announce(Journal& journal);
   void keep();
@@ -49,6 +54,7 @@ class Site {
        std::vector<const kinds::Kind*> kinds);
 
   virtual void check_site(Blockers& /*blockers*/) {}
+  virtual std::size_t nodes() const { return 1; }
   /// The process that the journal goes by until the job's own exist, if that is not its top one.
   virtual pid_t stand_in_root() const { return namespaces_.init(); }
 
@@ -77,8 +83,9 @@ struct Arriving {
   int filled_blocks = -1;  ///< The outlet of a BlockQueue, if there is one.
 };
 
-/// The third is a container that a runtime has made ready.
-using SiteChoice = std::variant<ThisHost, Arriving, ContainerSetup>;
+/// The third is a container that a runtime has made ready, and the last is this host as one node of
+/// a job on several.
+using SiteChoice = std::variant<ThisHost, Arriving, ContainerSetup, Seat>;
 
 /// `context` and `snapshot` must outlive it. For check() alone, the snapshot needs only a manifest
 /// if the job has no shared or saved files.

@@ -7,6 +7,7 @@
 #include "core/container/image.h"
 #include "core/container/layer.h"
 #include "core/container/mounts.h"
+#include "core/job/group/rejoining.h"
 #include "core/job/migration/arrival_record.h"
 #include "core/job/rebuild/site.h"
 
@@ -71,6 +72,41 @@ class ArrivalSite final : public HostSite {
   }
 
   const Path record_;
+};
+
+/// The same for one node of a job on several, which all come back together.
+class NodeSite final : public HostSite {
+ public:
+  NodeSite(const Context& context, Snapshot& snapshot, const RestoreOptions& options,
+           const Seat& seat)
+      : HostSite(context, snapshot, options, Original::kIsGone),
+        seat_(seat),
+        rejoining_(context, seat_, snapshot.manifest) {}
+
+  CriuRestore::Subject clear_way(const Path& directory) override {
+    CriuRestore::Subject subject = HostSite::clear_way(directory);
+    subject.addresses = rejoining_.clear_way();
+    return subject;
+  }
+
+  void finish(const Journal& journal, const PidMap& pids) override {
+    Site::finish(journal, pids);
+    rejoining_.note_processes(pids);
+  }
+
+  bool can_do_without_worker() const override { return false; }
+  Duration silence() const override { return rejoining_.patience(); }
+
+  void before_running() override {
+    rejoining_.open();
+    Site::before_running();
+  }
+
+ private:
+  std::size_t nodes() const override { return seat_.addresses.size(); }
+
+  const Seat seat_;
+  Rejoining rejoining_;
 };
 
 /// A container, which has its own files, addresses and PIDs.
@@ -167,6 +203,8 @@ std::unique_ptr<Site> make_site(const Context& context, Snapshot& snapshot, Rest
     options.redirections.detached = true;
     return std::make_unique<ArrivalSite>(context, snapshot, options, *arriving);
   }
+  if (const auto* seat = std::get_if<Seat>(&choice))
+    return std::make_unique<NodeSite>(context, snapshot, options, *seat);
   if (const auto* setup = std::get_if<ContainerSetup>(&choice)) {
     options.redirections.share_input = true;
     // A process keeps the environment that it started with, so it gets the new one as its values.

@@ -5,6 +5,7 @@
 #include "core/job/migration/decision.h"
 #include "core/job/migration/precopy.h"
 #include "core/job/preflight/destination.h"
+#include "core/job/preflight/far_ranks.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/save_checks.h"
 #include "core/job/verbs/save.h"
@@ -45,6 +46,7 @@ DestinationFacts check_migration(const Context& context, Survey& survey, const P
       return {};
     }
     check_freezer(survey.processes[0].pid, blockers);
+    check_no_far_ranks(survey.resources, blockers);
   }
   const bool is_reachable = !survey.cuda_is_known || blockers.attempt([&] {
     Manifest draft = describe_job(survey, SnapshotKind::kJob, "");

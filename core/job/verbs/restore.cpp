@@ -147,11 +147,11 @@ void restore(const Context& context, const SnapshotRef& source, const RestoreOpt
     engine->job().processes = journal.cuda;
 
     // 4. kStopped, if `recover` may let the job run from here: it can read only a directory.
-    if (source.directory() && !site->leaves_job_frozen())
+    if (source.directory() && site->can_do_without_worker())
       context.journals.advance(journal, JobState::kStopped);
 
     // 5. Give the job its GPU state. The job may run once every chunk has passed its check.
-    watch->extend(silence_of_gpus(manifest, context.tuning.wait_for_gpu));
+    watch->extend(silence_of_gpus(manifest, context.tuning.wait_for_gpu) + site->silence());
     refill_gpus(context, *engine, journal,
                 {.stays_stopped = site->leaves_job_frozen(),
                  .before_running = [&] { site->before_running(); },

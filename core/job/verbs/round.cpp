@@ -6,11 +6,12 @@
 #include <ranges>
 
 #include "core/base/ranges.h"
-#include "core/job/capture/save_phases.h"
-#include "core/job/preflight/host_checks.h"
+#include "core/job/group/other_nodes.h"
+#include "core/job/verbs/round_save.h"
 #include "core/job/verbs/retention.h"
 #include "core/os/host.h"
 #include "core/resources/identity/identity.h"
+#include "core/store/parts.h"
 
 namespace ckpt {
 namespace {
@@ -36,14 +37,9 @@ bool is_in_past_of(ProcessId job, const Descent& descent, const Manifest& manife
           (manifest.frozen == 0 || start_of(job) <= manifest.frozen));
 }
 
-bool is_missing(const Path& path) { return ::access(path.c_str(), F_OK) != 0 && errno == ENOENT; }
-
-// The snapshot would lack what the job has just made.
-void refuse_if_made(const std::vector<Path>& unmade) {
-  const auto made = std::ranges::find_if_not(unmade, is_missing);
-  if (made == unmade.end()) return;
-  throw Error(Outcome::kUndone, made->string() + " was made during the save",
-              "Nothing is needed: the next save takes it.", ErrorId::kJobChanged);
+void warn_that_older_stay(const Context& context, const Error& error) {
+  context.blockers().add({0, fmt::format("older snapshots stay: {}", error.what()), error.remedy(),
+                          error.id(), Blocker::Weight::kWarns});
 }
 
 // How a job stands to a series that this command has not yet written.
@@ -96,43 +92,10 @@ class RoundOfSeries {
     if (!round_.writer.has_begun) check_descent();
   }
 
-  void save(const std::string& first_parent, SaveOptions options) {
-    const std::vector<Path> unmade = leave_out_unmade(options.capture.files);
-    auto [lock, survey] = lock_running_job(context_, options.pid, true);
-    if (survey.processes[0] != round_.job) {
-      throw Error(
-          {{options.pid,
-            fmt::format("the job has ended, and another process has its PID {}", options.pid),
-            "Restore the job.", ErrorId::kNoProcess}});
-    }
-    SavePlan plan = plan_of(next_.snapshot,
-                            {.parent = parent(first_parent), .checked = round_.checked}, options);
-    plan.with_trial |= round_.may_be_last && !options.skips_trial;
-    plan.before_commit = [this] { ledger_.confirm(); };
-    Save phases(context_,
-                checked_for(context_, {std::move(lock), std::move(survey)}, plan, options), plan);
-    RoundLink& link = *round_.link;
-    bool is_last = options.stop;
-    try {
-      phases.prepare();
-      link.begin_pause();
-      phases.pause();
-      phases.capture();
-      refuse_if_made(unmade);
-      link.end_capture();
-      if (!is_last) {
-        is_last = round_.may_be_last && link.has_notice() && phases.can_hold();
-        is_last ? phases.hold() : phases.release();
-      }
-      phases.commit();
-      if (is_last) {
-        link.note_end_of_job();
-        phases.kill();
-      }
-    } catch (...) {
-      throw phases.abort(current_error());
-    }
-    phases.close();
+  void save(const std::string& first_parent, const SaveOptions& options, Company& company) {
+    save_round(context_, round_,
+               {next_.snapshot, parent(first_parent), [this] { ledger_.confirm(); }}, options,
+               company);
   }
 
   /// The snapshot is committed by now, so a failure is only a warning.
@@ -145,26 +108,13 @@ class RoundOfSeries {
       housekeeper_for(context_).prune({series_, next_.earlier, record_},
                                       {.newest = round_.keep - 1});
     } catch (const Error& error) {
-      context_.blockers().add({0, fmt::format("older snapshots stay: {}", error.what()),
-                               error.remedy(), error.id(), Blocker::Weight::kWarns});
+      warn_that_older_stay(context_, error);
     }
   }
 
   std::string address() const { return next_.snapshot.address(); }
 
  private:
-  std::vector<Path> leave_out_unmade(std::vector<Path>& files) const {
-    std::vector<Path> unmade;
-    if (round_.may_lack_files) std::ranges::copy_if(files, std::back_inserter(unmade), is_missing);
-    for (const Path& path : unmade) {
-      std::erase(files, path);
-      context_.blockers().add({0, fmt::format("--files {} does not exist yet", path.string()),
-                               "Check the path, if the job is not about to make it.",
-                               ErrorId::kBadPath, Blocker::Weight::kWarns});
-    }
-    return unmade;
-  }
-
   // Another job's snapshots would soon be all that the series has.
   void check_descent() {
     try {
@@ -209,7 +159,43 @@ class RoundOfSeries {
   Kinship kinship_;
 };
 
+// No snapshot of node 0's names it, since that number is free. But a node from an earlier start may
+// wake up long after it was told so.
+void remove_leftover(Housekeeper& housekeeper, const Collection& series, const Collection& parts,
+                     std::uint64_t number) {
+  if (const SnapshotRef whole = series.member(number); !whole.repository->list(whole.name).empty())
+    return;
+  const SnapshotRef part = parts.member(number);
+  for (const Listing& leftover : part.repository->list(part.name))
+    housekeeper.remove(*part.repository, leftover);
+}
+
 }  // namespace
+
+std::string save_part(const Context& context, const Collection& series, const Collection& parts,
+                      const Round& round, const SaveOptions& options) {
+  context.report.pid = options.pid;
+  context.monitor().begin_phase("preflight", "ckpt");
+  OtherNodes others(context, round.seat.value());
+  const std::vector<Listing> listed = parts.list();
+  const std::uint64_t number = others.share_number(0);
+  Housekeeper housekeeper = housekeeper_for(context);
+  RoundTarget target{parts.member(number)};
+  for (const Listing& earlier : parts.series_in(listed)) {
+    const std::uint64_t its_number = number_in_series(earlier.name);
+    if (its_number == number) remove_leftover(housekeeper, series, parts, number);
+    if (its_number < number && earlier.problem.empty())
+      target.parent = parts.member(its_number).address();
+  }
+  save_round(context, round, target, options, others);
+  try {
+    others.share_pruning();
+    remove_unused_parts(housekeeper, series, parts, number);
+  } catch (const Error& error) {
+    warn_that_older_stay(context, error);
+  }
+  return target.snapshot.address();
+}
 
 std::string save_next(const Context& context, const Collection& series, const Round& round,
                       const std::string& first_parent, const SaveOptions& options) {
@@ -217,8 +203,17 @@ std::string save_next(const Context& context, const Collection& series, const Ro
   context.monitor().begin_phase("preflight", "ckpt");
   RoundOfSeries next(context, series, round);
   next.open(options.stop);
-  next.save(first_parent, options);
+  if (!round.seat) {
+    Company none;
+    next.save(first_parent, options, none);
+    next.close();
+    return next.address();
+  }
+  OtherNodes others(context, *round.seat);
+  others.share_number(number_in_series(next.address()));
+  next.save(first_parent, options, others);
   next.close();
+  others.share_pruning();
   return next.address();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/job/capture/round_link.h"
+#include "core/job/group/memo.h"
 #include "core/job/verbs/save.h"
 #include "core/store/ledger.h"
 
@@ -19,6 +20,7 @@ struct Round {
   bool is_hurried = false;
   /// The job may be yet to make some of its `files`, which are then left out with a warning.
   bool may_lack_files = false;
+  std::optional<Seat> seat;  ///< If the job has other nodes. It then needs no `may_be_last`.
 };
 
 /// Saves the job as the next of the series, under the writer's lease, and only then removes the
@@ -27,5 +29,10 @@ struct Round {
 /// address.
 std::string save_next(const Context& context, const Collection& series, const Round& round,
                       const std::string& first_parent, const SaveOptions& options);
+
+/// The same for a node other than node 0, which alone writes `series` and has its lease. Saves this
+/// node's part of that round among its `parts`, and returns once the whole snapshot counts.
+std::string save_part(const Context& context, const Collection& series, const Collection& parts,
+                      const Round& round, const SaveOptions& options);
 
 }  // namespace ckpt

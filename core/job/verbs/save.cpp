@@ -2,6 +2,7 @@
 
 #include "core/job/capture/save_phases.h"
 #include "core/job/preflight/destination.h"
+#include "core/job/preflight/far_ranks.h"
 #include "core/job/preflight/host_checks.h"
 #include "core/job/preflight/save_checks.h"
 
@@ -20,6 +21,8 @@ DestinationFacts check_save(const Context& context, Survey& survey,
         suspended_bytes = sum_of(journal->cuda, &CudaProcess::image_bytes_estimate);
     }
     check_job(context, survey, blockers);
+    if (!survey.has_other_nodes && !options.capture.keep_connections)
+      check_no_far_ranks(survey.resources, blockers);
     if (!options.skips_trial && (options.stop || options.stops_later))
       check_trial(context, survey.resources, blockers);
     const CaptureScope scope = context.capture_scope(

@@ -9,12 +9,7 @@
 namespace ckpt::supervisor {
 namespace {
 
-constexpr Duration kRecoveryInterval = std::chrono::seconds(5);
 constexpr int kLastTriesMax = 3;
-
-bool leaves_job_paused(const Done& done) {
-  return done.error && done.error->outcome() == Outcome::kPaused;
-}
 
 // Another try costs less than the job's progress, unless it would only wait as long again.
 bool may_pass(const Error& error) {

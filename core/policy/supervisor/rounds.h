@@ -5,6 +5,13 @@
 
 namespace ckpt::supervisor {
 
+/// How often a job is tried that a save has left paused.
+inline constexpr Duration kRecoveryInterval = std::chrono::seconds(5);
+
+inline bool leaves_job_paused(const Done& done) {
+  return done.error && done.error->outcome() == Outcome::kPaused;
+}
+
 /// The saves of one running job. What is to become of the job is for the caller to decide.
 class Rounds {
  public:

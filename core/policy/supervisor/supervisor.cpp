@@ -36,13 +36,24 @@ std::string cause_of(const Call& call) {
   return call.signal != 0 ? signal_name(call.signal) : "a request";
 }
 
+Ending quit_at(const Call& call) {
+  log::event(fmt::format("the series ends at {}", cause_of(call)));
+  return {.kind = kQuit, .call = call};
+}
+
+Writer writer_for(const Plan& plan) {
+  Writer writer = Writer::here(plan.lease_term, plan.is_fresh);
+  writer.invitation = plan.invitation;
+  return writer;
+}
+
 // What both kinds of supervisor do.
 class Supervisor {
  protected:
   Supervisor(const Plan& plan, Crew& crew, Bell& bell)
       : plan_(plan),
         crew_(crew),
-        vigil_(crew, bell, Writer::here(plan.lease_term, plan.is_fresh)) {}
+        vigil_(crew, bell, writer_for(plan)) {}
 
   bool has_notice() const { return vigil_.call() && vigil_.call()->kind == Call::Kind::kNotice; }
 
@@ -80,10 +91,7 @@ class Supervisor {
                 ErrorId::kNoLastSnapshot)};
   }
 
-  Ending quit() const {
-    log::event(fmt::format("the series ends at {}", cause_of(*vigil_.call())));
-    return {.kind = kQuit, .call = *vigil_.call()};
-  }
+  Ending quit() const { return quit_at(*vigil_.call()); }
 
   // Without this, the next writer only has to wait for a lease's term.
   void close(const Closing& closing = {}) {
@@ -169,10 +177,7 @@ class Parent final : Supervisor {
     const Done opened = tend(Opening{ward_.command(), plan_.is_fresh});
     if (auto ending = obstacle(opened)) return ending;
     vigil_.note_predecessor(opened.prospects.writer);
-    if (opened.prospects.is_finished) {
-      log::event("the series' job has finished, and is not run again; --fresh starts it anew");
-      return Ending{kWasFinished};
-    }
+    if (opened.prospects.is_finished) return was_finished();
     return opened.prospects.candidates.empty() ? start() : restore(opened.prospects.candidates);
   }
 
@@ -187,7 +192,7 @@ class Parent final : Supervisor {
   }
 
   std::optional<Ending> restore(const std::vector<std::uint64_t>& candidates) {
-    const Done restored = vigil_.await_unless_news(*crew_.restore(candidates));
+    const Done restored = vigil_.await_unless_news(*crew_.restore(candidates, std::nullopt));
     if (restored.error) {
       std::optional<Ending> ending = obstacle(restored);
       ending->is_reported = true;
@@ -211,12 +216,7 @@ class Parent final : Supervisor {
 
   // What keeps a job from being launched, after the step that is `done`.
   std::optional<Ending> obstacle(const Done& done) const {
-    if (has_notice()) {
-      log::event(fmt::format("notice by {} before the job ran: the series stays as it was",
-                             cause_of(*vigil_.call())));
-      return Ending{kSavedAtNotice};
-    }
-    if (vigil_.call()) return quit();
+    if (vigil_.call()) return ending_before_job(*vigil_.call());
     return done.error ? std::optional(Ending{.error = done.error}) : std::nullopt;
   }
 
@@ -284,6 +284,18 @@ class Parent final : Supervisor {
 };
 
 }  // namespace
+
+Ending was_finished() {
+  log::event("the series' job has finished, and is not run again; --fresh starts it anew");
+  return {kWasFinished};
+}
+
+Ending ending_before_job(const Call& call) {
+  if (call.kind == Call::Kind::kQuit) return quit_at(call);
+  log::event(
+      fmt::format("notice by {} before the job ran: the series stays as it was", cause_of(call)));
+  return {kSavedAtNotice};
+}
 
 Ending supervise(const Plan& plan, Crew& crew, Bell& bell, Ward& ward) {
   return Parent(plan, crew, bell, ward).run();

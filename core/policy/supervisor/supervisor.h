@@ -22,6 +22,7 @@ struct Plan {
   AtNotice at_notice = AtNotice::kSaveAgain;
   bool expects_notice = true;
   bool may_lack_files = false;  ///< See Round.
+  std::optional<Invitation> invitation;  ///< To go with the lease.
 };
 
 /// Why a supervisor has ended. It has told the user.
@@ -41,6 +42,10 @@ struct Ending {
   std::optional<Error> error;
   bool is_reported = false;  ///< `error` is that of a Task that reports its own.
 };
+
+/// Each of these two tells the user.
+Ending was_finished();
+Ending ending_before_job(const Call& call);
 
 /// Continues the job from its series or starts it, and then saves it until it ends. If another
 /// writer takes the series over, this copy of the job is killed.

@@ -43,8 +43,10 @@ class Crew {
   virtual std::unique_ptr<Task> check_parent() = 0;
   /// Brings back a job that a save has left paused.
   virtual std::unique_ptr<Task> recover(ProcessId job) = 0;
-  /// From the first of `snapshots` that is whole, with the job's files.
-  virtual std::unique_ptr<Task> restore(const std::vector<std::uint64_t>& snapshots) = 0;
+  /// From the first of `snapshots` that is whole, with the job's files. There is a `seat` if the
+  /// job has other nodes.
+  virtual std::unique_ptr<Task> restore(const std::vector<std::uint64_t>& snapshots,
+                                        const std::optional<Seat>& seat) = 0;
 };
 
 /// A job that the supervisor starts and ends, and whose status it learns.

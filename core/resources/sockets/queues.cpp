@@ -30,7 +30,7 @@ bool awaits_itself(const JobSockets& sockets, const JobSocket& listener) {
 
 void check_socket(const SaveCheck& check, const JobSocket& socket) {
   const pid_t pid = socket.pid;
-  if (socket.far.port != 0 && !socket.is_inner) {
+  if (socket.has_outer_peer()) {
     check.blockers.add({0, "the job's TCP connections to the outside are not saved",
                         "A restored job finds them closed, and must connect again. For a restore "
                         "on this host, `save --stop --keep-connections 10m` holds them open.",

@@ -9,9 +9,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <set>
 
+#include "core/os/ip_address.h"
 #include "core/os/namespaces.h"
 #include "core/os/procfs.h"
 #include "core/os/socket_address.h"
@@ -29,13 +29,11 @@ Listener end_of(int socket, Ask ask) {
   socklen_t size = sizeof address;
   Listener end{.type = option_of(socket, SO_TYPE)};
   if (ask(socket, &address.any, &size) != 0) return end;
-  std::array<char, INET6_ADDRSTRLEN> text{};
   if (address.any.sa_family == AF_INET) {
-    end.address = ::inet_ntop(AF_INET, &address.v4.sin_addr, text.data(), text.size());
+    end.address = ip_text(AF_INET, &address.v4.sin_addr);
     end.port = ntohs(address.v4.sin_port);
   } else if (address.any.sa_family == AF_INET6) {
-    end.address = ::inet_ntop(AF_INET6, &address.v6.sin6_addr, text.data(), text.size());
-    if (end.address.starts_with("::ffff:")) end.address.erase(0, std::strlen("::ffff:"));
+    end.address = ip_text(AF_INET6, &address.v6.sin6_addr);
     end.port = ntohs(address.v6.sin6_port);
   } else if (address.any.sa_family == AF_UNIX) {
     const std::string name = name_in(address.local, size);

@@ -229,6 +229,7 @@ class Dump final : public CriuDump {
   }
   ProbedThreads probed_threads() const override { return {}; }
   std::set<std::string> watched_paths() const override { return {}; }
+  std::map<std::uint64_t, TcpPosition> tcp_positions() const override { return {}; }
   Namespaces make_trial_namespaces(pid_t /*root*/, const std::set<pid_t>& /*pids*/,
                                    const Path& /*scratch*/, bool /*is_early*/) override {
     return {};

@@ -133,16 +133,17 @@ std::unique_ptr<supervisor::Task> HostCrew::save(const Round& round, bool is_las
 // A server checks a parent itself, and a bucket's is not read.
 std::unique_ptr<supervisor::Task> HostCrew::check_parent() {
   if (save_.to.kind != Location::Kind::kDirectory) return nullptr;
-  return start_chore(CheckParent{.series = save_.to});
+  return start_chore(CheckParent{.series = own_snapshots_});
 }
 
 std::unique_ptr<supervisor::Task> HostCrew::recover(ProcessId job) {
   return std::make_unique<Errand>(children_, recovery_for({save_, settings_}, job.pid), report_);
 }
 
-std::unique_ptr<supervisor::Task> HostCrew::restore(const std::vector<std::uint64_t>& snapshots) {
+std::unique_ptr<supervisor::Task> HostCrew::restore(const std::vector<std::uint64_t>& snapshots, const std::optional<Seat>& seat) {
   RestoreJob verb;
-  verb.from = save_.to;
+  verb.from = own_snapshots_;
+  if (seat) verb.site = *seat;
   verb.members = snapshots;
   verb.replaces_files = true;
   verb.redirections = {.share_input = true, .shares_output = true};

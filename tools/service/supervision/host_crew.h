@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/policy/supervisor/surroundings.h"
+#include "core/store/parts.h"
 #include "tools/service/service.h"
 #include "tools/service/supervision/children.h"
 
@@ -17,21 +18,24 @@ using Restorer = std::function<Result(const RestoreJob&)>;
 class HostCrew final : public supervisor::Crew {
  public:
   /// `save` says how each snapshot is taken, but for its PID. Its `stop` is whether one may end the
-  /// job. Keeps the reference, and must outlive its tasks.
+  /// job. `rank` is this node's, if the job has several. Keeps the reference, and must outlive its
+  /// tasks.
   HostCrew(Children& children, SaveJob save, Settings settings, Reporter report,
-           Restorer restorer = nullptr)
+           Restorer restorer = nullptr, unsigned rank = 0)
       : children_(children),
         save_(std::move(save)),
         settings_(std::move(settings)),
         report_(std::move(report)),
-        restorer_(std::move(restorer)) {}
+        restorer_(std::move(restorer)),
+        own_snapshots_(place_of_parts(save_.to, rank)) {}
 
   std::unique_ptr<supervisor::Task> tend(const Writer& writer, const Tending& tending) override;
   std::unique_ptr<supervisor::Task> check_host() override;
   std::unique_ptr<supervisor::Task> save(const Round& round, bool is_last) override;
   std::unique_ptr<supervisor::Task> check_parent() override;
   std::unique_ptr<supervisor::Task> recover(ProcessId job) override;
-  std::unique_ptr<supervisor::Task> restore(const std::vector<std::uint64_t>& snapshots) override;
+  std::unique_ptr<supervisor::Task> restore(const std::vector<std::uint64_t>& snapshots,
+                                            const std::optional<Seat>& seat) override;
 
  private:
   /// Without the hooks, metrics and reports that are meant for saves and restores.
@@ -42,6 +46,7 @@ class HostCrew final : public supervisor::Crew {
   const Settings settings_;
   const Reporter report_;
   const Restorer restorer_;
+  const Location own_snapshots_;
 };
 
 }  // namespace ckpt::service

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "core/criu/tcp.h"
+#include "core/job/group/link_guard.h"
+
+namespace ckpt {
+
+/// What a restore does for one node of a job on several, in this order. None of the job's
+/// connections sends a packet, and none of its threads runs, until all nodes have been built.
+class Rejoining {
+ public:
+  /// Refuses unless `manifest` is of that seat's node. Gives its listeners their new addresses.
+  /// Keeps the references.
+  Rejoining(const Context& context, const Seat& seat, Manifest& manifest);
+
+  /// Before CRIU starts. Throws a kDamaged error if the nodes have parts of different snapshots.
+  const NewAddresses& clear_way();
+  void note_processes(const PidMap& pids) { pids_ = pids; }
+  /// Just before the job runs. Only the first call counts.
+  void open();
+
+  /// How long open() may wait.
+  Duration patience() const { return council_.seat().patience * (Council::kLongStepFactor + 2); }
+
+ private:
+  void await_end_of_old_connections(const std::vector<TcpEnds>& connections) const;
+
+  const Context& context_;
+  const Manifest& manifest_;
+  Council council_;
+  NewAddresses addresses_;
+  LinkGuard guard_{council_};
+  PidMap pids_;
+  bool is_open_ = false;
+};
+
+/// Why the snapshot cannot be restored on that many nodes, if it cannot.
+std::optional<Blocker> other_node_count(const Manifest& manifest, std::size_t nodes);
+
+}  // namespace ckpt

@@ -1,0 +1,1 @@
+ckpt_library(group PUBLIC ckpt_supervisor)
