@@ -32,7 +32,7 @@ def test_the_nodes_come_back_wherever_they_are_put(rig, switch, ipv6):
         assert [run.steps()[0] - 1 for run in group.runs] == last_steps
         assert [run.job.lines("step")[-1][3] for run in group.runs] == [n.address for n in nodes]
         group.notice(number % 3)
-        assert not any("warning" in run.errors for run in group.runs), group.leader.errors
+        assert [one["warnings"] for run in group.runs for one in run.results()] == [[]] * 6
     group.assert_no_firewall()
     for directory in (rig.path(), rig.path() / "ckpt-node-1", rig.path() / "ckpt-node-2"):
         assert numbers_in(directory) == [3, 4]
@@ -55,7 +55,11 @@ def test_a_lost_node_ends_the_others_and_all_go_on_from_one_snapshot(rig, place)
     group.notice()
 
     def listed():
-        found = rig.ckpt("list", place("")) if place("").startswith("tcp") else rig.ckpt("list", place("run"))
+        found = (
+            rig.ckpt("list", place(""))
+            if place("").startswith("tcp")
+            else rig.ckpt("list", place("run"))
+        )
         return len(found["snapshots"])
 
     assert listed() == 4
@@ -197,7 +201,8 @@ def test_a_connection_to_another_program_on_a_node_is_closed(rig, switch):
     assert ["outer-connections" in run.errors for run in group.runs] == [False, True]
     Group(rig, rig.path(), nodes).go_on(150)
     table = subprocess.check_output([*nodes[1].prefix, "cat", "/proc/net/tcp"], text=True)
-    assert ":0009 01 " not in table and ":1B58 01 " in table
+    established = [row for row in table.splitlines() if " 01 " in row]
+    assert [sum(f":{port:04X} " in row for row in established) for port in (9, 7000)] == [0, 1]
 
 
 @pytest.mark.parametrize("count", [2, 3])
