@@ -35,7 +35,7 @@ def test_a_worker_is_killed_at_each_message_of_a_save(rig, nodes, victim):
     group = trapped(rig, nodes, trap, victim, "--every", "200ms").go_on()
     for step in OF_A_SAVE[victim]:
         trap.set(step)
-        os.kill(trap.worker(), signal.SIGKILL)
+        os.kill(trap.worker(group), signal.SIGKILL)
         group.forgive().go_on().await_saves()
     group.notice().assert_no_firewall()
     Group(rig, rig.path(), nodes).go_on(150)
@@ -47,10 +47,10 @@ def test_a_worker_is_killed_at_each_message_of_a_save(rig, nodes, victim):
 def test_the_others_do_not_stay_paused_for_a_silent_node(rig, switch, nodes, victim, how):
     trap = Trap(rig, victim)
     options = ["--every", "200ms", "--peer-timeout", "2s", "--lease", "60s"]
-    group = trapped(rig, nodes, trap, victim, *options).go_on()
+    group = trapped(rig, nodes, trap, victim, *options).go_on().await_saves()
     for step in OF_A_SAVE[victim]:
         trap.set(step)
-        trap.worker()
+        trap.worker(group)
         failures = len(group[2].failures())
         if how == "is cut off":
             switch.cut(nodes[victim])
@@ -58,7 +58,7 @@ def test_the_others_do_not_stay_paused_for_a_silent_node(rig, switch, nodes, vic
         if step in WHILE_PAUSED:
             wait_until(lambda n=failures: len(group[2].failures()) > n, "node 2 to give up")
             assert group[2].failures()[-1]["id"] == "node-silent"
-            assert rig.ckpt("status", "--pid", group[2].pid_of())["state"] == "running"
+            assert rig.ckpt("status", "--pid", group[2].top())["state"] == "running"
         else:
             time.sleep(0.3)
         trap.release()
@@ -79,7 +79,7 @@ def test_a_node_is_lost_at_each_message(rig, nodes, victim):
         assert group.origins() == {newest}
         trap.set(step)
         group[2].process.terminate()
-        trap.worker()
+        trap.worker(group)
         assert firewall_tables(nodes[victim]) == (step != "number")
         group[victim].kill()
         for run in (group[1 - victim], group[2]):
@@ -90,7 +90,7 @@ def test_a_node_is_lost_at_each_message(rig, nodes, victim):
     for step in OF_A_RESTORE:
         trap.set(step)
         group = trapped(rig, nodes, trap, victim)
-        trap.worker()
+        trap.worker(group)
         group.lose(victim).assert_no_firewall()
         assert [run.steps() for run in group.runs] == [[], [], []]
     assert Group(rig, rig.path(), nodes).go_on(150).origins() == {newest}
@@ -103,7 +103,7 @@ def test_no_part_runs_if_one_cannot_be_restored(rig, nodes, victim):
     for step in OF_A_RESTORE:
         trap.set(step)
         group = trapped(rig, nodes, trap, victim)
-        os.kill(trap.worker(), signal.SIGKILL)
+        os.kill(trap.worker(group), signal.SIGKILL)
         group.ends(125, "killed").assert_no_firewall()
         assert [run.steps() for run in group.runs] == [[], [], []]
     Group(rig, rig.path(), nodes).go_on(150)

@@ -1,14 +1,15 @@
-"""A job on several nodes is saved and restored as one. Its streams show any lost or repeated byte."""
+"""A job on several nodes is saved and restored as one. Its streams show a lost or repeated byte."""
 
 import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from groups import Group, mesh, start_node
-from harness import script, wait_until
+from harness import wait_until
 from supervision import PREEMPTED, Run
 
 
@@ -187,8 +188,14 @@ def test_wrong_options_are_named(rig, options, phrase):
 def test_a_connection_to_another_program_on_a_node_is_closed(rig, switch):
     """Only its two ends tell it from a link."""
     nodes = add_nodes(switch, 2)
-    serve = "import socket,time; s=socket.create_server(('',9)); print(flush=True); c=s.accept(); time.sleep(600)"
-    command = [*nodes[0].prefix, *script("mesh_job")[:1], "-c", serve]
+    serve = """
+import socket, time
+listener = socket.create_server(("", 9))
+print(flush=True)
+client = listener.accept()
+time.sleep(600)
+"""
+    command = [*nodes[0].prefix, sys.executable, "-c", serve]
     server = rig.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
     rig.callback(server.kill)
     server.stdout.readline()
@@ -223,6 +230,6 @@ def test_32_nodes(rig, switch):
     Group(rig, rig.path(), add_nodes(switch, 32), *options, command=slow).go_on().notice(31)
     group = Group(rig, rig.path(), add_nodes(switch, 32), *options).go_on(10)
     assert group.origins() == {1}
-    os.kill(group[17].pid_of(), signal.SIGKILL)
+    os.kill(group[17].top(), signal.SIGKILL)
     for run in group.runs:
         assert run.process.wait(120) in (1, 137), run.errors

@@ -13,7 +13,7 @@ import pytest
 from groups import Group
 from harness import SUPPORT
 from rig import CKPT, REAL_GPU
-from steps import assert_same_as_uninterrupted, go_on, results
+from steps import assert_same_results, go_on, results
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
@@ -48,7 +48,9 @@ def test_ddp_loses_nodes_and_computes_the_same_elsewhere(rig, switch, count, los
     for turn in range(losses + 1):
         nodes = [switch.add_node() for _ in range(count)]
         options = ["--every", "1s", *["--track"] * REAL_GPU]
-        group = Group(rig, rig.path(), nodes, *options, command=torchrun, env=lambda r: variables(rig, r))
+        group = Group(
+            rig, rig.path(), nodes, *options, command=torchrun, env=lambda r: variables(rig, r)
+        )
         logs.append(group.leader.job)
         # While the job starts, saves may find its connections being made.
         group.leader.await_steps(5)
@@ -63,8 +65,7 @@ def test_ddp_loses_nodes_and_computes_the_same_elsewhere(rig, switch, count, los
     assert min(results(logs[-1])) > 1
 
     plain = start_plain(rig, [switch.add_node() for _ in range(count)])
-    assert_same_as_uninterrupted(lambda: plain[0], *logs)
-    go_on(plain[0], 1)
+    assert_same_results(plain[0], *logs)
     for job in (plain[0], plain[-1]):
         rig.save(job, code=3).says("ranks outside the job", "--nodes")
     go_on(plain[0], 5)

@@ -106,6 +106,9 @@ class Trap:
     def release(self):
         self._caught.unlink(missing_ok=True)
 
-    def worker(self):
-        wait_until(lambda: self._caught.exists() and self._caught.read_text()[-1:] == "\n", "a catch", 120)
+    def worker(self, group):
+        def has_caught():
+            return self._caught.exists() and self._caught.read_text().endswith("\n")
+
+        group.leader.until(has_caught, "a catch")
         return int(self._caught.read_text())

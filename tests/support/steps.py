@@ -16,8 +16,12 @@ def go_on(job, steps=50):
 def assert_same_as_uninterrupted(start, *jobs):
     for job in jobs:
         job.end()
+    assert_same_results(start(), *jobs)
+
+
+def assert_same_results(plain, *jobs):
+    """`plain` runs, and has not been interrupted."""
     last = max(max(results(job)) for job in jobs)
-    plain = start()
     wait_until(lambda: last in results(plain), "the uninterrupted run", 120)
     expected = results(plain)
     for job in jobs:

@@ -78,7 +78,12 @@ class Run:
 
     def await_steps(self, steps):
         """However many saves fail meanwhile."""
-        wait_until(lambda: len(self.steps()) >= steps or self.process.poll() is not None, "steps", 240, 0.05)
+        wait_until(
+            lambda: len(self.steps()) >= steps or self.process.poll() is not None,
+            "steps",
+            240,
+            0.05,
+        )
         self.forgive()
         return self.go_on(0)
 
@@ -89,6 +94,10 @@ class Run:
     def pid_of(self, word="step"):
         """As the job knows it."""
         return int(self.job.lines(word)[-1][0])
+
+    def top(self):
+        """Our PID for the job's top process, once it has been saved or restored."""
+        return next(one["pid"] for one in self.results() if one["ok"])
 
     def ends(self, code, *phrases):
         assert self.process.wait(120) == code, self.errors

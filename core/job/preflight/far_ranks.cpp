@@ -1,8 +1,11 @@
 #include "core/job/preflight/far_ranks.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
-#include "core/os/epoll_watches.h"
+#include "core/os/unix_socket.h"
 
 namespace ckpt {
 namespace {
@@ -18,22 +21,19 @@ bool is_short_of_ranks(const JobResources& job, pid_t pid) {
   return ranks.size() < leading_number(variable_of(pid, "WORLD_SIZE").value_or("")).value_or(0);
 }
 
-// Gloo has a thread that waits for its connections alone. vLLM uses it beside NCCL, without those
-// variables.
-std::set<int> descriptors_of_gloo(pid_t pid) {
-  std::set<int> found;
-  for (const pid_t thread : threads_of(pid)) {
-    const Path task = proc_path(pid, fmt::format("task/{}", thread));
-    if (read_text(task / "comm") != "gloo_tcp_loop\n") continue;
-    // The number of the call that it waits in, and then the epoll as 0xN.
-    const std::vector<std::string> call = lines_of(task / "syscall", " x");
-    if (call.size() < 3) continue;
-    const auto epoll = static_cast<int>(leading_number(call[2], 16).value_or(0));
-    const Path info = proc_path(pid, fmt::format("fdinfo/{}", epoll));
-    for (const EpollWatch& watch : watches_in(epoll, read_text(info).value_or("")))
-      found.insert(watch.fd);
-  }
-  return found;
+// vLLM uses Gloo beside NCCL, without those variables. Gloo sets timeouts on sockets that never
+// block, where they mean nothing.
+bool is_of_gloo(const JobSocket* socket) {
+  const UniqueFd copy = copy_descriptor(socket->pid, socket->fd);
+  const auto timeout = [&](int name) { return option_of<timeval>(copy.get(), name).tv_sec; };
+  if ((socket->flags & O_NONBLOCK) == 0 || timeout(SO_RCVTIMEO) == 0 ||
+      timeout(SO_RCVTIMEO) != timeout(SO_SNDTIMEO) ||
+      option_of(copy.get(), TCP_NODELAY, 0, IPPROTO_TCP) == 0)
+    return false;
+  return std::ranges::any_of(memory_map_of(socket->pid), [](const MemoryRegion& region) {
+    const std::string name = Path(region.path).filename();
+    return name.starts_with("libtorch_cpu.") || name.starts_with("libgloo.");
+  });
 }
 
 }  // namespace
@@ -44,9 +44,7 @@ void check_no_far_ranks(const JobResources& job, Blockers& blockers) {
     if (socket.has_outer_peer()) outer[socket.pid].push_back(&socket);
   }
   for (const auto& [pid, sockets] : outer) {
-    const std::set<int> of_gloo = descriptors_of_gloo(pid);
-    const auto link = std::ranges::find_if(
-        sockets, [&](const JobSocket* socket) { return of_gloo.contains(socket->fd); });
+    const auto link = std::ranges::find_if(sockets, is_of_gloo);
     if (link == sockets.end() && !is_short_of_ranks(job, pid)) continue;
     blockers.add(
         {pid,
