@@ -1,7 +1,7 @@
 # The simulated driver, in a directory of its own for LD_LIBRARY_PATH.
 add_library(cuda SHARED sim/api.cpp sim/checkpoint.cpp sim/device.cpp sim/kernel_twins.cpp
-  sim/preemption.cpp sim/sharing_api.cpp sim/virtual_memory.cpp ../core/codec/cascade/cascade.cpp
-  ../core/codec/cascade/levels.cpp ../core/codec/planes.cpp)
+  sim/managed_api.cpp sim/preemption.cpp sim/sharing_api.cpp sim/virtual_memory.cpp
+  ../core/codec/cascade/cascade.cpp ../core/codec/cascade/levels.cpp ../core/codec/planes.cpp)
 target_link_libraries(cuda PRIVATE PkgConfig::hwy PkgConfig::xxhash)
 add_library(nvidia-ml SHARED sim/nvml.cpp)
 set_target_properties(cuda nvidia-ml PROPERTIES

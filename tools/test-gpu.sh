@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
 # It needs a python3 with PyTorch, Transformers, TensorBoard and pytest, iproute2, and an idle GPU.
-# Some tests also need runc, which CKPT_RUNC can name, or the MinIO of `install-deps.sh --test`.
+# Some tests also need bitsandbytes, runc, which CKPT_RUNC can name, or the MinIO of `install-deps.sh --test`.
 # With CKPT_BUILD set, it tests that tree instead of building one. Several of these can share a GPU,
 # each with other files in -k, if they all leave out the tests that need it: -m "not alone".
 set -euo pipefail
@@ -13,4 +13,4 @@ if ! nvidia-smi --list-gpus; then
 fi
 [[ -n ${CKPT_BUILD:-} ]] || tools/build.sh
 CKPT_GPU=real exec python3 -m pytest --quiet --tb=short \
-  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,torch*,everyday,runc_job,getting_started,job_*,cuda_checkpoint,parking,sharing}.py "$@"
+  tests/e2e/test_{gpu*,tracker,device_*,shared_memory,managed_memory,torch*,everyday,runc_job,getting_started,job_*,cuda_checkpoint,parking,sharing}.py "$@"

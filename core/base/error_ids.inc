@@ -40,6 +40,7 @@ CKPT_ERROR_ID(kNoPreemption, "no-preemption")  // The GPU [cannot interrupt](tra
 CKPT_ERROR_ID(kMig, "mig")  // The GPU is divided by MIG.
 CKPT_ERROR_ID(kGpuFull, "gpu-full")  // The GPU has too little free memory.
 CKPT_ERROR_ID(kGpuMemoryShared, "gpu-memory-shared")  // The job shares GPU memory in a way that [cannot come back](ranks.md#what-is-refused).
+CKPT_ERROR_ID(kManagedMemory, "managed-memory")  // A tracked job has [managed memory](tracking.md#managed-memory) that the tracker has not taken.
 CKPT_ERROR_ID(kLockTimeout, "lock-timeout")  // GPU work outlasted `--lock-timeout`.
 CKPT_ERROR_ID(kNotTracked, "not-tracked")
 CKPT_ERROR_ID(kWrongEngine, "wrong-engine")  // The job was not started with `--track`, or the engine cannot do this.

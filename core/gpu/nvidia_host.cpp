@@ -57,7 +57,9 @@ void check(const DriverLibrary& cuda, int status, std::string_view function, pid
                 fmt::format("process {} holds managed (UVM) memory, or GPU memory that it shares "
                             "with another process, which the driver cannot checkpoint",
                             pid),
-                "Run the job without cudaMallocManaged and CUDA IPC.", ErrorId::kGpuMemoryShared);
+                "Start the job anew with `ckpt run --track`. If it has __managed__ variables or a "
+                "managed pool, have it use cudaMallocManaged instead.",
+                ErrorId::kGpuMemoryShared);
   }
   const char* name = "unknown error";
   cuda.call("cuGetErrorName", status, &name);

@@ -27,6 +27,7 @@ using Handle = std::uint64_t;
 
 inline constexpr int kInvalidValue = 1;
 inline constexpr int kOutOfMemory = 2;
+inline constexpr int kInvalidDevice = 101;
 inline constexpr int kInvalidContext = 201;
 inline constexpr int kOperatingSystem = 304;
 inline constexpr int kInvalidHandle = 400;
@@ -40,6 +41,24 @@ inline constexpr int kPosixDescriptor = 1;
 inline constexpr int kRelaxedCapture = 2;
 inline constexpr unsigned kForEveryGpu = 3;  ///< Pinned memory that is portable, and mapped.
 inline constexpr std::uintptr_t kPerThreadStream = 2;
+
+inline constexpr int kDeviceMemory = 2;
+inline constexpr int kUnifiedMemory = 4;
+inline constexpr unsigned kAttachGlobal = 1;
+inline constexpr unsigned kAttachHost = 2;
+inline constexpr unsigned kAttachSingle = 4;
+
+enum PointerAttribute : int {
+  kContextAttribute = 1,
+  kMemoryTypeAttribute = 2,
+  kSyncMemopsAttribute = 6,
+  kBufferIdAttribute = 7,
+  kIsManagedAttribute = 8,
+  kIsIpcCapableAttribute = 10,
+  kRangeStartAttribute = 11,
+  kRangeSizeAttribute = 12,
+  kHandleTypesAttribute = 14,
+};
 
 struct Access {
   int location = kOnDevice;
@@ -108,6 +127,7 @@ struct Driver {
   Function<int, unsigned*, int*> primary_state{"cuDevicePrimaryCtxGetState"};
   Function<void**, int> retain_primary{"cuDevicePrimaryCtxRetain"};
   Function<int> release_primary{"cuDevicePrimaryCtxRelease_v2"};
+  Function<int*> gpu_count{"cuDeviceGetCount"};
   Function<int*, int, int> gpu_attribute{"cuDeviceGetAttribute"};
   Function<void*, int> gpu_uuid{"cuDeviceGetUuid"};
   Function<Size*, Size*> memory_info{"cuMemGetInfo_v2"};

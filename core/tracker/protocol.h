@@ -50,6 +50,11 @@ enum class Obstacle : std::uint32_t {
   kDmaBuffer,
   kDriversHostMemory,  ///< From cuMemCreate, and not made by the tracker.
   kDriversImport,      ///< Another process's memory or event, and not by way of a tracker.
+  // Managed memory that is the driver's own, by the reason.
+  kManagedLeftAlone,
+  kManagedWithoutRam,
+  kManagedTooOften,
+  kManagedUnpinned,
 };
 inline constexpr std::size_t kObstaclesMax = 12;
 

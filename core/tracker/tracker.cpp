@@ -52,6 +52,7 @@ void Tracker::forget_if_ended(int gpu) {
   const std::lock_guard lock(mutex);
   gate.forget_captures(gpus[gpu].context);
   shelves.forget_context(gpus[gpu].context);
+  managed.forget_context(gpus[gpu].context);
   std::erase_if(doomed, [&](const Block& block) {
     if (block.gpu == gpu) blocks.free(block);
     return block.gpu == gpu;
@@ -67,17 +68,22 @@ int Tracker::free_doomed() {
   if (gate.has_captures()) return 0;
   std::unique_lock lock(mutex);
   int code = 0;
-  for (const Block& block : std::exchange(doomed, {})) {
-    void* owner = gpus[block.gpu].context;
+  const auto once_idle = [&](void* owner, const auto& then) {
     lock.unlock();
     void* current = nullptr;
     driver().current_context(&current).ignore();
     if (current != owner) driver().set_context(owner).ignore();
     if (const Failure failure = driver().wait_for_context()) code = failure.code;
+    then();
     if (current != owner) driver().set_context(current).ignore();
     lock.lock();
+  };
+  for (const Block& block : std::exchange(doomed, {})) {
+    once_idle(gpus[block.gpu].context, [] {});
     blocks.free(block);
   }
+  for (const ManagedMemory::Range& range : managed.take_doomed())
+    once_idle(range.context, [&] { ManagedMemory::unpin(range); });
   return code;
 }
 

@@ -3,6 +3,7 @@
 #include "core/tracker/hooks/gate.h"
 #include "core/tracker/memory/blocks.h"
 #include "core/tracker/memory/host_memory.h"
+#include "core/tracker/memory/managed_memory.h"
 #include "core/tracker/memory/ram_arena.h"
 #include "core/tracker/memory/survey.h"
 #include "core/tracker/parking/free_memory.h"
@@ -35,8 +36,8 @@ struct Tracker {
   /// `contexts_mutex`.
   void forget_if_ended(int gpu);
 
-  /// Frees the doomed blocks once their GPUs are idle, unless a graph is being captured. Returns
-  /// the driver's code for that wait. Call it without `mutex`.
+  /// Frees the doomed blocks and managed memory once their GPUs are idle, unless a graph is being
+  /// captured. Returns the driver's code for that wait. Call it without `mutex`.
   int free_doomed();
   /// A handle for another process's allocation. Call it without `mutex`.
   Failure borrow(Handle* handle, Loan loan);
@@ -52,6 +53,7 @@ struct Tracker {
   Lender lender{*this};
   Allocations allocations{status, borrower};
   HostMemory host_memory;
+  ManagedMemory managed{status};
   SharedEvents events;
   Gpus gpus{status};
   Blocks blocks{allocations, gpus};

@@ -65,6 +65,24 @@ def test_trainer_lightning_and_fsdp_are_saved_between_two_steps(rig):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="needs bitsandbytes")
+def test_qlora_with_a_paged_optimiser_matches_an_uninterrupted_run(rig):
+    job = start(rig, "qlora").wait_ready()
+    for flags in ([], ["--keep-context"]):
+        rig.ckpt("suspend", "--pid", job.pid, *flags)
+        rig.ckpt("resume", "--pid", job.pid)
+        go_on(job, 2)
+    restored = kill_and_restore(rig, job, 3)
+    # Untracked, so that it has the driver's own managed memory.
+    plain = rig.start(script("training_jobs", "qlora"))
+    assert_same_as_uninterrupted(lambda: plain, restored)
+    go_on(plain, 2)
+    states = [{tuple(row[2:]) for row in one.lines("paged")} for one in (restored, plain)]
+    assert len(states[0]) > 10 and states[0] <= states[1]
+    assert all(0 < int(size) < GIB for size, _ in states[0])
+
+
+@pytest.mark.gpu
 def test_free_blocks_are_left_out_and_another_threads_are_left_alone(rig, record_property):
     settings = [
         {},

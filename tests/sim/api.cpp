@@ -86,13 +86,16 @@ int cuGetErrorName(int status, const char** name) {
 }
 
 // The versioned dlsym is glibc's own, whatever is preloaded.
-int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std::uint64_t /*flags*/,
+int cuGetProcAddress_v2(const char* name, void** function, int version, std::uint64_t /*flags*/,
                         int* /*found*/) {
   const auto look_up = reinterpret_cast<decltype(&dlsym)>(
       ::dlvsym(::dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD), "dlsym", "GLIBC_2.34"));
   void* self = ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
   *function = look_up(self, (name + std::string("_v2")).c_str());
-  if (*function == nullptr) *function = look_up(self, name);
+  const std::string_view plain = name;
+  const bool is_first =
+      version < 12020 && (plain == "cuMemAdvise" || plain == "cuMemPrefetchAsync");
+  if (*function == nullptr || is_first) *function = look_up(self, name);
   return *function != nullptr ? kOk : kNotFound;
 }
 
@@ -138,6 +141,8 @@ int cuDevicePrimaryCtxReset_v2(int gpu) {
   return on_device([&](Device& all) {
     all.finish();
     all.captures.clear();
+    all.pinned.clear();
+    while (!all.managed.empty()) all.free(all.managed.begin()->first);
     all.plain_ranges.clear();
     all.plain_bytes = 0;
     std::filesystem::resize_file(memory_file(all.places[all.first_gpu], identity_of("self")), 0);
@@ -192,13 +197,6 @@ int cuMemAlloc_v2(Address* address, std::size_t bytes) {
   });
 }
 
-int cuMemAllocManaged(Address* address, std::size_t bytes, unsigned /*flags*/) {
-  return in_context([&](Device& gpu) {
-    gpu.has_managed = true;
-    return gpu.allocate(address, bytes);
-  });
-}
-
 int cuMemFree_v2(Address address) {
   return in_context([&](Device& gpu) -> int {
     if (address == 0) return kOk;
@@ -225,7 +223,7 @@ int cuMemGetAccess(std::uint64_t* flags, const void* /*place*/, Address address)
 int cuPointerGetAttribute(void* value, int attribute, Address address) {
   return on_device([&](const Device& gpu) {
     const auto [start, bytes] = range_of(gpu, address);
-    const bool is_on_host = gpu.mapped.is_on_host(address);
+    const bool is_on_host = gpu.mapped.is_on_host(address) || gpu.is_pinned(address);
     if (bytes == 0 && !is_on_host) return kInvalidValue;
     const auto* entry = gpu.mapped.mapping_at(address);
     const auto put = [value](auto answer) { std::memcpy(value, &answer, sizeof answer); };
@@ -235,6 +233,7 @@ int cuPointerGetAttribute(void* value, int attribute, Address address) {
     if (attribute == 6) put(synced_ranges.contains(start) ? 1U : 0U);
     if (attribute == 7)
       put(entry != nullptr ? reinterpret_cast<Address>(entry->second.memory.get()) : start);
+    if (attribute == 8) put(0U);
     if (attribute == 11) put(start);
     if (attribute == 12) put(bytes);
     if (attribute == 14) put(entry != nullptr ? entry->second.memory->properties.handle_types : 0);
@@ -321,7 +320,7 @@ int cuMemHostUnregister(Address address) {
 }
 
 int cuMemHostGetDevicePointer_v2(Address* on_gpu, Address address, unsigned /*flags*/) {
-  *on_gpu = address;
+  *on_gpu = has("pinned-elsewhere") ? address + Device::kPlainBase : address;
   return in_context(
       [&](const Device& gpu) { return gpu.pinned.contains(address) ? kOk : kInvalidValue; });
 }
@@ -415,7 +414,8 @@ int cuMemsetD32Async(Address to, unsigned word, std::size_t count, void* stream)
 int cuModuleLoadData(const char** module, const char* text) {
   *module = text;
   if (const int failure = injected_failure("cuModuleLoadData")) return failure;
-  return in_context([](const Device& gpu) {
+  return in_context([text](Device& gpu) {
+    if (std::strstr(text, ".attribute(.managed)") != nullptr) gpu.has_managed_variable = true;
     return free_bytes(gpu.places[gpu_of(current)]) < (2U << 20U) ? kOutOfMemory : kOk;
   });
 }

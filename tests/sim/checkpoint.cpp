@@ -152,7 +152,7 @@ class Checkpointer {
   }
 
   int checkpoint() {
-    if (device_.has_managed) return kNotSupported;
+    if (device_.has_managed_variable || !device_.managed.empty()) return kNotSupported;
     has_imports_ = std::ranges::any_of(device_.mapped.all(),
                                        [](const Physical* memory) { return memory->path.empty(); });
     has_host_memory_ = std::ranges::any_of(device_.mapped.all(), [](const Physical* memory) {

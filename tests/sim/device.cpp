@@ -56,6 +56,8 @@ int Device::allocate(Address* address, std::uint64_t bytes) {
 }
 
 bool Device::free(Address address) {
+  if (const auto range = managed.extract(address))
+    return ::munmap(std::bit_cast<void*>(address), range.mapped()) == 0;
   if (plain_ranges.erase(address) == 0) return false;
   fit_plain_memory();
   return true;
@@ -74,11 +76,15 @@ std::pair<Address, std::uint64_t> Device::plain_range(Address address) const {
 
 bool Device::is_pinned(Address address) const { return range_in(pinned, address).second > 0; }
 
+bool Device::is_managed(Address address) const { return range_in(managed, address).second > 0; }
+
 std::span<char> Device::reach(Address address, int gpu) {
   if (const auto [start, bytes] = plain_range(address); bytes > 0)
     return {plain + (address - kPlainBase), start + bytes - address};
-  if (const auto [start, bytes] = range_in(pinned, address); bytes > 0)
-    return {std::bit_cast<char*>(address), start + bytes - address};
+  for (const auto* on_host : {&pinned, &managed}) {
+    if (const auto [start, bytes] = range_in(*on_host, address); bytes > 0)
+      return {std::bit_cast<char*>(address), start + bytes - address};
+  }
   const auto* entry = mapped.mapping_at(address);
   if (entry != nullptr && entry->second.gpus.contains(gpu)) {
     const Physical& memory = *entry->second.memory;

@@ -39,6 +39,7 @@ struct Device {
   /// The cuMemAlloc that `address` is in: its start and size, or zeros.
   std::pair<Address, std::uint64_t> plain_range(Address address) const;
   bool is_pinned(Address address) const;
+  bool is_managed(Address address) const;
   /// The bytes from `address` on that GPU `gpu` can reach in one piece. A fault sticks.
   std::span<char> reach(Address address, int gpu);
   /// Each end is reached from its own GPU, which differ only in a copy that names both contexts.
@@ -67,7 +68,7 @@ struct Device {
   State state = kRunning;
   const unsigned first_gpu;
   std::vector<unsigned> places;  ///< The host's number for each of the process's GPUs.
-  bool has_managed = false;
+  bool has_managed_variable = false;
   int fault = kOk;
 
   char* plain = nullptr;
@@ -75,6 +76,7 @@ struct Device {
   std::map<Address, std::uint64_t> plain_ranges;
   VirtualMemory mapped;
   std::map<Address, std::uint64_t> pinned;
+  std::map<Address, std::uint64_t> managed;
   std::map<std::uint64_t, std::pair<void*, Work>> queued;  ///< By number, with their streams.
   std::uint64_t last_work = 0;
   std::map<void*, Capture> captures;

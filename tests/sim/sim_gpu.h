@@ -33,6 +33,7 @@
 //   touch-image                 the driver writes to its image without memcpy
 //   restore-backwards           Restore reads the image out of order
 //   stray-write                 a byte of mapped memory changes as that memory is exported
+//   pinned-elsewhere            the GPU has another address for registered memory than the CPU
 //   preemption                  see preemption.h; a process then has the files trap-handler-ID and
 //                               preemption-mode-ID while the GPU can interrupt it
 //   unknown-orders              a new context's trap handler is set in some other way

@@ -54,9 +54,9 @@ def loss_of(model, inputs):
     return torch.nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True))
 
 
-def train(model, each_step=lambda: None):
+def train(model, each_step=lambda: None, optimizer=None):
     log = Log(model)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = optimizer or torch.optim.AdamW(model.parameters())
     while True:
         for _ in range(ACCUMULATED):
             loss_of(model, torch.randn(16, 64, device=DEVICE)).backward()
@@ -102,6 +102,35 @@ def littered():
 
     threading.Thread(target=check, daemon=True).start()
     train(model, litter)
+
+
+def qlora():
+    """LoRA on 4-bit layers, with bitsandbytes' paged optimiser and 4 MiB of managed memory."""
+    import bitsandbytes as bnb
+
+    width, rank = 2048, 64  # it pages only the state of 100,000 numbers or more
+
+    class Adapted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frozen = bnb.nn.Linear4bit(width, width, False, torch.float32, quant_type="nf4")
+            self.down = torch.nn.Linear(width, rank, bias=False)
+            self.up = torch.nn.Linear(rank, width, bias=False)
+
+        def forward(self, inputs):
+            return torch.nn.functional.gelu(self.frozen(inputs) + self.up(self.down(inputs)))
+
+    make_model()  # for its seed and its settings
+    layers = [torch.nn.Linear(64, width), *(Adapted() for _ in range(8)), torch.nn.Linear(width, 1)]
+    model = torch.nn.Sequential(*layers).to(DEVICE)
+    optimizer = bnb.optim.PagedAdamW8bit([p for p in model.parameters() if p.requires_grad])
+
+    def read_state_on_the_cpu():
+        tensors = [t for state in optimizer.state.values() for t in state.values()]
+        paged = [t for t in tensors if getattr(t, "is_paged", False)]
+        say("paged", sum(t.nbytes for t in paged), sum(int(t.sum()) for t in paged))
+
+    train(model, read_state_on_the_cpu, optimizer)
 
 
 def join():

@@ -13,9 +13,10 @@ struct Explanation {
   Obstacle obstacle;
   const char* what;
   const char* remedy;
+  ErrorId id = ErrorId::kGpuMemoryShared;
 };
 
-constexpr std::array<Explanation, 5> kExplanations = {{
+constexpr std::array<Explanation, 9> kExplanations = {{
     {Obstacle::kFabricHandle, "GPU memory that is shared by a fabric handle",
      "Run the job with NCCL_MNNVL_ENABLE=0, and without PyTorch's expandable_segments if it shares "
      "tensors."},
@@ -31,14 +32,29 @@ constexpr std::array<Explanation, 5> kExplanations = {{
      "Start both processes with one `ckpt run --track`. Share only allocations of 2 MiB or more, "
      "and "
      "none from cudaMallocAsync."},
+    {Obstacle::kManagedLeftAlone, "managed memory that the tracker was not asked to take",
+     "Start the job with CKPT_MANAGED=all. That memory then stays in RAM, where kernels reach it "
+     "more slowly, and its atomics hold only within one GPU.",
+     ErrorId::kManagedMemory},
+    {Obstacle::kManagedWithoutRam, "managed memory for which the tracker found too little RAM",
+     "Give the job more RAM, or start it with CKPT_MANAGED=all, which takes up to seven eighths of "
+     "the spare RAM and not half.",
+     ErrorId::kManagedMemory},
+    {Obstacle::kManagedTooOften, "managed memory beyond the tracker's 16,384 allocations",
+     "Have the job make fewer and bigger ones, as a pool does.", ErrorId::kManagedMemory},
+    {Obstacle::kManagedUnpinned,
+     "managed memory for which the driver would not pin RAM at the same address",
+     "Look for the driver's reason in dmesg, or run the job without cudaMallocManaged, as with an "
+     "optimiser that is not paged.",
+     ErrorId::kManagedMemory},
 }};
 
 void add_obstacles(pid_t pid, tracker::Status status, std::vector<Blocker>& blockers) {
-  for (const auto& [obstacle, what, remedy] : kExplanations) {
+  for (const auto& [obstacle, what, remedy, id] : kExplanations) {
     if (status.count_of(obstacle) == 0) continue;
     blockers.push_back({pid,
                         fmt::format("process {} has {}, which could not be restored", pid, what),
-                        remedy, ErrorId::kGpuMemoryShared});
+                        remedy, id});
   }
 }
 

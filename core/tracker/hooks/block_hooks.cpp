@@ -4,25 +4,6 @@
 namespace ckpt::tracker::hooks {
 namespace {
 
-enum PointerAttribute : int {
-  kContext = 1,
-  kSyncMemops = 6,
-  kBufferId = 7,
-  kIsIpcCapable = 10,
-  kRangeStart = 11,
-  kRangeSize = 12,
-  kHandleTypes = 14,
-};
-
-// During a capture the driver may forbid allocating and freeing, by the capture's mode and thread.
-// A tiny allocation of its own gets the very answer, and has the same effect on the capture.
-int refusal_during_capture() {
-  Address address = 0;
-  if (const Failure failure = driver().allocate(&address, 1))
-    return failure.code == kOutOfMemory ? 0 : failure.code;
-  return driver().free(address).code;
-}
-
 std::optional<Block> block_at(Address address) {
   const std::lock_guard lock(tracker().mutex);
   const Block* block = tracker().blocks.find(address);
@@ -31,13 +12,14 @@ std::optional<Block> block_at(Address address) {
 
 void correct_attribute(const Block& block, int attribute, void* value) {
   const auto put = [value](auto answer) { std::memcpy(value, &answer, sizeof answer); };
-  if (attribute == kContext) put(reinterpret_cast<Address>(tracker().gpus[block.gpu].context));
-  if (attribute == kSyncMemops) put(block.syncs_memops ? 1U : 0U);
-  if (attribute == kBufferId) put(block.id);
-  if (attribute == kIsIpcCapable) put(block.opens == 0);
-  if (attribute == kRangeStart) put(block.address);
-  if (attribute == kRangeSize) put(block.bytes);
-  if (attribute == kHandleTypes) put(0U);
+  if (attribute == kContextAttribute)
+    put(reinterpret_cast<Address>(tracker().gpus[block.gpu].context));
+  if (attribute == kSyncMemopsAttribute) put(block.syncs_memops ? 1U : 0U);
+  if (attribute == kBufferIdAttribute) put(block.id);
+  if (attribute == kIsIpcCapableAttribute) put(block.opens == 0);
+  if (attribute == kRangeStartAttribute) put(block.address);
+  if (attribute == kRangeSizeAttribute) put(block.bytes);
+  if (attribute == kHandleTypesAttribute) put(0U);
 }
 
 int change_peer_access(Call& call, bool is_allowed) {
@@ -54,6 +36,16 @@ int change_peer_access(Call& call, bool is_allowed) {
 
 }  // namespace
 
+// During a capture the driver may forbid allocating and freeing, by the capture's mode and thread.
+// A tiny allocation of its own gets the very answer, and has the same effect on the capture.
+int refusal_during_capture() {
+  if (!tracker().gate.has_captures()) return 0;
+  Address address = 0;
+  if (const Failure failure = driver().allocate(&address, 1))
+    return failure.code == kOutOfMemory ? 0 : failure.code;
+  return driver().free(address).code;
+}
+
 int retry_without_shadows(Call& call) {
   const bool had_shadows = tracker().has_shadows();
   const int code = call.forward();
@@ -67,7 +59,7 @@ int allocate(Call& call) {
   auto* address = call.argument<Address*>(0);
   const auto bytes = call.argument<std::uint64_t>(1);
   if (address == nullptr || !Blocks::can_track(bytes)) return retry_without_shadows(call);
-  if (const int code = state.gate.has_captures() ? refusal_during_capture() : 0) return code;
+  if (const int code = refusal_during_capture()) return code;
   const auto attempt = [&] {
     const std::lock_guard lock(state.mutex);
     const std::optional<int> gpu = state.gpus.current();
@@ -87,7 +79,7 @@ int free_later(Call& call) {
   Tracker& state = tracker();
   const auto address = call.argument<Address>(0);
   if (!block_at(address)) return call.forward();
-  if (const int code = state.gate.has_captures() ? refusal_during_capture() : 0) return code;
+  if (const int code = refusal_during_capture()) return code;
   const std::lock_guard lock(state.mutex);
   const Block* block = state.blocks.find(address);
   if (block == nullptr || block->address != address || block->opens > 0) return kInvalidValue;
@@ -135,7 +127,7 @@ int set_pointer_attribute(Call& call) {
   const auto* value = call.argument<const unsigned*>(0);
   std::unique_lock lock(tracker().mutex);
   Block* block = tracker().blocks.find(call.argument<Address>(2));
-  if (block != nullptr && value != nullptr && call.argument<int>(1) == kSyncMemops) {
+  if (block != nullptr && value != nullptr && call.argument<int>(1) == kSyncMemopsAttribute) {
     block->syncs_memops = *value != 0;
     return 0;
   }
@@ -172,6 +164,7 @@ int destroy_context(Call& call) {
   tracker().gate.forget_captures(call.argument<void*>(0));
   const std::lock_guard lock(tracker().mutex);
   tracker().gpus.forget_context(call.argument<void*>(0));
+  tracker().managed.forget_context(call.argument<void*>(0));
   return 0;
 }
 

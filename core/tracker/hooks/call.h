@@ -20,7 +20,8 @@ struct Call {
   template <typename T>
   T argument(std::size_t index) const {
     T value;
-    std::memcpy(&value, &registers[index], sizeof value);  // NOLINT(bugprone-sizeof-expression)
+    // NOLINTNEXTLINE(bugprone-sizeof-expression)
+    std::memcpy(static_cast<void*>(&value), &registers[index], sizeof value);
     return value;
   }
 

@@ -8,11 +8,6 @@
 namespace ckpt::tracker::hooks {
 namespace {
 
-constexpr int kContextAttribute = 1;
-constexpr int kMemoryTypeAttribute = 2;
-constexpr int kDeviceMemory = 2;
-constexpr int kUnifiedMemory = 4;
-
 // CUDA_MEMCPY2D
 struct Copy2d {
   struct Side {

@@ -13,16 +13,28 @@ using Traffic = Gate::Traffic;
 constexpr std::size_t kSuffixLength = 5;
 constexpr std::uint64_t kPerThreadFlag = 2;
 
+// From that version of CUDA on, the plain name means a function with other arguments. It is hooked
+// under the name of its symbol.
+struct Successor {
+  std::string_view plain_name;
+  int version;
+  const char* symbol;
+};
+constexpr std::array<Successor, 4> kSuccessors = {{
+    {"cuMemAdvise", 12020, "cuMemAdvise_v2"},
+    {"cuMemPrefetchAsync", 12020, "cuMemPrefetchAsync_v2"},
+    {"cuMulticastBindMem", 13010, "cuMulticastBindMem_v2"},
+    {"cuMulticastBindAddr", 13010, "cuMulticastBindAddr_v2"},
+}};
+
 int proc_address(Call& call) {
   const int code = call.forward();
   void** function = call.argument<void**>(1);
   if (code != 0) return code;
-  const std::string_view name = call.argument<const char*>(0);
-  // From 13.1 these take one more argument, and so are hooked under the names of their symbols.
-  const bool is_second = call.argument<int>(2) >= 13010;
-  const char* known_as = is_second && name == "cuMulticastBindMem"    ? "cuMulticastBindMem_v2"
-                         : is_second && name == "cuMulticastBindAddr" ? "cuMulticastBindAddr_v2"
-                                                                      : name.data();
+  const char* known_as = call.argument<const char*>(0);
+  for (const auto& [plain_name, version, symbol] : kSuccessors) {
+    if (plain_name == known_as && call.argument<int>(2) >= version) known_as = symbol;
+  }
   *function = stub_for_proc_address(*function, known_as, (call.registers[3] & kPerThreadFlag) != 0);
   return code;
 }
@@ -72,11 +84,11 @@ constexpr std::array kHooks = {
     same("cuGetProcAddress_v2", proc_address),
 
     taking(of_bytes, "cuMemAlloc_v2", hooks::allocate),
-    Hook{"cuMemFree_v2", "cuMemFree", hooks::free},
-    same("cuMemFreeAsync", hooks::free_later),
-    Hook{"cuMemGetAddressRange_v2", "cuMemGetAddressRange", hooks::address_range},
-    same("cuPointerGetAttribute", hooks::get_pointer_attribute),
-    same("cuPointerGetAttributes", hooks::get_pointer_attributes),
+    Hook{"cuMemFree_v2", "cuMemFree", hooks::managed::free},
+    same("cuMemFreeAsync", hooks::managed::free_later),
+    Hook{"cuMemGetAddressRange_v2", "cuMemGetAddressRange", hooks::managed::address_range},
+    same("cuPointerGetAttribute", hooks::managed::get_pointer_attribute),
+    same("cuPointerGetAttributes", hooks::managed::get_pointer_attributes),
     same("cuPointerSetAttribute", hooks::set_pointer_attribute),
     same("cuCtxEnablePeerAccess", hooks::enable_peer_access),
     same("cuCtxDisablePeerAccess", hooks::disable_peer_access),
@@ -98,6 +110,19 @@ constexpr std::array kHooks = {
     taking(of_host, "cuMemAllocHost_v2"),
     taking(of_host, "cuMemHostAlloc"),
     taking(of_host, "cuMemHostRegister_v2"),
+
+    same("cuMemAllocManaged", hooks::managed::allocate),
+    same("cuMemHostUnregister", hooks::managed::unpin),
+    same("cuStreamAttachMemAsync", hooks::managed::attach),
+    same("cuMemAdvise", hooks::managed::advise),
+    same("cuMemAdvise_v2", hooks::managed::advise_v2),
+    same("cuMemPrefetchAsync", hooks::managed::prefetch),
+    same("cuMemPrefetchAsync_v2", hooks::managed::prefetch_v2),
+    same("cuMemPrefetchBatchAsync", hooks::managed::prefetch_batch),
+    same("cuMemDiscardAndPrefetchBatchAsync", hooks::managed::prefetch_batch),
+    same("cuMemDiscardBatchAsync", hooks::managed::discard_batch),
+    same("cuMemRangeGetAttribute", hooks::managed::get_range_attribute),
+    same("cuMemRangeGetAttributes", hooks::managed::get_range_attributes),
 
     same("cuMemcpy", copy<hooks::copy>),
     same("cuMemcpyAsync", copy<hooks::copy, 3>),

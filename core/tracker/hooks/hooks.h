@@ -34,6 +34,8 @@ int reset_primary_context(Call& call);
 int create_context(Call& call);
 int destroy_context(Call& call);
 int memory_info(Call& call);
+/// The error that an allocation or a free would get from the driver now, or 0.
+int refusal_during_capture();
 /// For a call that takes GPU memory: a save's shadows must not make it fail.
 int retry_without_shadows(Call& call);
 int begin_capture(Call& call);
@@ -77,5 +79,30 @@ int query_event(Call& call);
 int wait_for_event(Call& call);
 int have_stream_wait(Call& call);
 
+namespace managed {
+
+// managed_hooks.cpp: what cuMemAllocManaged gives. Other memory goes on to the hooks above.
+int allocate(Call& call);
+int free(Call& call);
+int free_later(Call& call);
+/// The job did not pin it, and so must not unpin it.
+int unpin(Call& call);
+int address_range(Call& call);
+int get_pointer_attribute(Call& call);
+int get_pointer_attributes(Call& call);
+/// Every stream and the CPU can always reach it, so this only checks its arguments.
+int attach(Call& call);
+
+// advice_hooks.cpp: where the job would like that memory to be.
+int advise(Call& call);
+int advise_v2(Call& call);
+int prefetch(Call& call);
+int prefetch_v2(Call& call);
+int prefetch_batch(Call& call);
+int discard_batch(Call& call);
+int get_range_attribute(Call& call);
+int get_range_attributes(Call& call);
+
+}  // namespace managed
 }  // namespace hooks
 }  // namespace ckpt::tracker

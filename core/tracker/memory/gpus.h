@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <bitset>
 #include <optional>
@@ -63,6 +64,9 @@ class Gpus {
   /// For the contexts from cuCtxCreate.
   void add_context(void* context) { other_contexts_.push_back(context); }
   void forget_context(void* context) { std::erase(other_contexts_, context); }
+  bool is_other_context(void* context) const {
+    return std::ranges::count(other_contexts_, context) > 0;
+  }
   /// Those, and every primary context that is active.
   std::vector<void*> all_contexts() const;
 
