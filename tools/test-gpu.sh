@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs the tests that need a real GPU, as root, and prints a table. Arguments go to pytest.
 # It needs a python3 with PyTorch, Transformers, TensorBoard and pytest, iproute2, and an idle GPU.
-# Some tests also need bitsandbytes, runc, which CKPT_RUNC can name, or the MinIO of `install-deps.sh --test`.
+# Some tests also need bitsandbytes, the MinIO of `install-deps.sh --test`, or runc, which
+# CKPT_RUNC can name.
 # With CKPT_BUILD set, it tests that tree instead of building one. Several of these can share a GPU,
 # each with other files in -k, if they all leave out the tests that need it: -m "not alone".
 set -euo pipefail

@@ -14,6 +14,7 @@ NO_ADVICE = [0, -2, -2, -2, -2]
 # From the driver's documentation. On a real GPU the driver's own memory is held to them too.
 ANSWERS = {
     "before a context": [0, 201],
+    "fill and copy": [[0, 0, 0, 0], "aaaaaaaa", "aaaaaaaa"],
     "range": [True, True],
     "start and size": [True, True],
     "context": True,

@@ -164,7 +164,13 @@ def forked():
     ctypes.memset(address, 7, 4 * MIB)
     if os.fork() == 0:
         answer(lambda: not is_mapped(address))
-    answer(lambda: ctypes.string_at(address, 4 * MIB) == b"\7" * 4 * MIB)
+
+    def a_new_child_has_none():
+        if (child := os.fork()) == 0:
+            os._exit(is_mapped(address))
+        return os.waitpid(child, 0)[1] == 0
+
+    answer(lambda: ctypes.string_at(address, 4 * MIB) == b"\7" * 4 * MIB, a_new_child_has_none)
 
 
 def until_asked(flags, mebibytes=1, count=1, ending="free"):
@@ -227,7 +233,18 @@ def answers():
         at = byref(c_uint64(inner))
         return getattr(cuda, name)(at, of_a_page, one, *more, zero, stream)
 
+    def copies():
+        words, copy = c_uint64(inner), ctypes.create_string_buffer(8)
+        codes = [
+            cuda.cuMemsetD32Async(words, 0x61616161, one, stream),
+            cuda.cuMemcpyDtoDAsync_v2(c_uint64(inner + 4), words, c_size_t(4), stream),
+            cuda.cuStreamSynchronize(stream),
+            cuda.cuMemcpyDtoH_v2(copy, words, c_size_t(8)),
+        ]
+        return codes, copy.raw.decode(), ctypes.string_at(inner, 8).decode()
+
     print(json.dumps(found | {
+        "fill and copy": copies(),
         "range": (base.value == start, length.value == size),
         "start and size": (attribute(11, inner)[1] == start, attribute(12, inner)[1] == size),
         "context": attribute(1, inner) == (0, context.value),

@@ -19,6 +19,10 @@ from torch_jobs import DEVICE, REST_SECONDS, make_model, say
 ACCUMULATED = 2
 
 
+def trained(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
 class Log:
     def __init__(self, model):
         self.model = model
@@ -35,7 +39,7 @@ class Log:
     def end_step(self):
         self.step += 1
         with torch.no_grad():
-            local = (getattr(p, "to_local", lambda p=p: p)() for p in self.model.parameters())
+            local = (getattr(p, "to_local", lambda p=p: p)() for p in trained(self.model))
             say("step", self.step, sum(int(p.view(torch.int32).sum()) for p in local))
         if self.step == 3:
             say("ready")
@@ -123,7 +127,7 @@ def qlora():
     make_model()  # for its seed and its settings
     layers = [torch.nn.Linear(64, width), *(Adapted() for _ in range(8)), torch.nn.Linear(width, 1)]
     model = torch.nn.Sequential(*layers).to(DEVICE)
-    optimizer = bnb.optim.PagedAdamW8bit([p for p in model.parameters() if p.requires_grad])
+    optimizer = bnb.optim.PagedAdamW8bit(trained(model))
 
     def read_state_on_the_cpu():
         tensors = [t for state in optimizer.state.values() for t in state.values()]

@@ -84,6 +84,7 @@ namespace managed {
 // managed_hooks.cpp: what cuMemAllocManaged gives. Other memory goes on to the hooks above.
 int allocate(Call& call);
 int free(Call& call);
+/// Frees managed memory at once all the same.
 int free_later(Call& call);
 /// The job did not pin it, and so must not unpin it.
 int unpin(Call& call);

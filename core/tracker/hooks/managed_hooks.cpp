@@ -82,21 +82,24 @@ void correct_attribute(const Extent& extent, int attribute, void* value) {
   if (attribute == kRangeSizeAttribute) put(extent.bytes);
 }
 
-int doom(Address address) {
+int free_pinned(Address address) {
   if (const int code = refusal_during_capture()) return code;
-  const std::lock_guard lock(tracker().mutex);
+  std::unique_lock lock(tracker().mutex);
   const Range* range = tracker().managed.find(address);
   if (range == nullptr || range->address != address) return kInvalidValue;
   tracker().managed.doom(address);
-  return 0;
+  lock.unlock();
+  return tracker().free_doomed();
 }
 
-// The range is forgotten first, since another thread may get its address as soon as it is free.
-int free_other(Call& call, int (*free)(Call&)) {
+int free_any(Call& call, int (*free_other)(Call&)) {
+  const auto address = call.argument<Address>(0);
+  if (extent_at(address)) return free_pinned(address);
+  // The driver's is forgotten first, since another thread may get its address once it is free.
   std::unique_lock lock(tracker().mutex);
-  std::optional<Range> range = tracker().managed.take_drivers(call.argument<Address>(0));
+  std::optional<Range> range = tracker().managed.take_drivers(address);
   lock.unlock();
-  const int code = free(call);
+  const int code = free_other(call);
   if (code == 0 || !range) return code;
   lock.lock();
   tracker().managed.add(std::move(*range));
@@ -125,17 +128,8 @@ int allocate(Call& call) {
   return 0;
 }
 
-int free(Call& call) {
-  const auto address = call.argument<Address>(0);
-  if (!extent_at(address)) return free_other(call, hooks::free);
-  const int code = doom(address);
-  return code != 0 ? code : tracker().free_doomed();
-}
-
-int free_later(Call& call) {
-  const auto address = call.argument<Address>(0);
-  return extent_at(address) ? doom(address) : free_other(call, hooks::free_later);
-}
+int free(Call& call) { return free_any(call, hooks::free); }
+int free_later(Call& call) { return free_any(call, hooks::free_later); }
 
 int unpin(Call& call) {
   return extent_at(call.argument<Address>(0)) ? kInvalidValue : call.forward();

@@ -14,6 +14,9 @@ namespace {
 
 using Line = std::array<char, PATH_MAX>;
 
+// Version 1 has a number above this for "max".
+constexpr std::uint64_t kNoLimit = std::uint64_t{1} << 62U;
+
 // The names that a version of cgroups has.
 struct Hierarchy {
   const char* mark;  // in /proc/self/cgroup, before the path
@@ -58,10 +61,11 @@ std::uint64_t spare_in_cgroups(const Hierarchy& names) {
     return number_after(key, path.data());
   };
   for (std::uint64_t least = UINT64_MAX;; group = group.substr(0, group.rfind('/'))) {
-    if (const std::optional<std::uint64_t> limit = number_of(names.limit, "")) {
+    if (const std::uint64_t limit = number_of(names.limit, "").value_or(kNoLimit);
+        limit < kNoLimit) {
       const std::uint64_t used = number_of("memory.stat", names.anonymous).value_or(0) +
                                  number_of("memory.stat", names.shared).value_or(0);
-      least = std::min(least, *limit - std::min(used, *limit));
+      least = std::min(least, limit - std::min(used, limit));
     }
     if (!group.starts_with('/')) return least;
   }
