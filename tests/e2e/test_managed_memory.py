@@ -139,6 +139,8 @@ def test_a_forked_worker_has_none_of_it_before_or_after(rig):
 def test_what_the_tracker_was_not_asked_to_take_is_refused(rig, flags, scope, ending):
     job = start(rig, "until_asked", flags, 1, 2, ending, scope=scope)
     assert job.log.read_text().count("must be host, all or none") == (scope == "yes")
+    rig.ckpt("suspend", "--pid", job.pid, "--keep-context")
+    rig.ckpt("resume", "--pid", job.pid)
     assert_refused_until_freed(rig, job, "CKPT_MANAGED=all")
 
 
