@@ -154,11 +154,8 @@ ContainerBuild::ContainerBuild(const Manifest& manifest, const ContainerSetup& s
       null_(open_file("/dev/null", O_RDWR)),
       host_name_(setup.spec ? setup.spec->host_name : "") {
   make_private_directory(empty_directory_);
-  if (manifest.container.has_own_network) {
-    const auto given = setup.namespaces.find("net");
-    network_ =
-        given != setup.namespaces.end() ? open_file(given->second, O_RDONLY) : make_network();
-  }
+  if (manifest.container.has_own_network)
+    network_ = setup.network() ? open_file(*setup.network(), O_RDONLY) : make_network();
   if (!setup.namespaces.contains("uts")) return;
   utsname names{};
   in_uts_namespace(setup.namespaces.at("uts"), [&] { return ::uname(&names); });

@@ -23,6 +23,10 @@ struct ContainerSetup {
   static ContainerSetup as_saved(const ContainerInfo& container,
                                  const std::optional<Path>& network);
 
+  /// The one among `namespaces`, if there is one.
+  std::optional<Path> network() const {
+    return namespaces.contains("net") ? std::optional(namespaces.at("net")) : std::nullopt;
+  }
   /// What is to be mounted in the place of one of ContainerInfo::mounts. Empty for one that the
   /// container can do without, and nothing for one that it cannot and that is not here.
   std::optional<Path> source_for(const KeyValue& mount) const;

@@ -39,6 +39,7 @@ class Tender {
     if (stored.doubt && writer_.overrides) return {};
     if (stored.doubt) throw Error(*stored.doubt);
     return {.is_finished = stored.record.is_finished,
+            .writer = stored.record.writer,
             .invitation = stored.record.lease.value_or(Lease()).invitation};
   }
 

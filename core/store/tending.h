@@ -30,7 +30,7 @@ struct Closing {
   std::optional<std::uint64_t> crashed_from;
 };
 
-/// Finds out whether the job has finished, and where its node 0 is. It changes nothing.
+/// Finds out whether the job has begun or finished, and where its node 0 is. It changes nothing.
 struct Inquiry {};
 
 using Tending = std::variant<Renewal, Opening, Beginning, Closing, Inquiry>;

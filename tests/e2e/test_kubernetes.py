@@ -57,6 +57,21 @@ kill -USR1 $!
 until grep -q "check passed" /tmp/said; do sleep 0.1; done
 echo $step $sum
 """
+# Each of two pods notes the numbers that the other sends, and keeps 20 of its own on their way.
+PAIR = """
+sample_job --gpu-mem 8M --host-mem 1M >/tmp/said &
+until [ -s /tmp/said ]; do sleep 0.1; done
+me=$JOB_COMPLETION_INDEX
+exec 3>>/out/heard-$me
+talk='seq 20; while [ ! -e /out/finish-1 ] && read -r n; do echo $n >&3; expr $n + 20; sleep 0.05; done'
+if [ $me = 0 ]; then
+  echo $IP >/out/address
+  nc -l -p 7000 -e sh -c "$talk"
+else
+  until [ -e /out/finish-1 ] || nc "$(cat /out/address)" 7000 -e sh -c "$talk"; do sleep 0.1; done
+fi
+until [ -e /out/finish-$me ]; do sleep 0.1; done
+"""
 VARIABLES = [
     {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
     {"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
@@ -187,6 +202,25 @@ class Cluster(contextlib.ExitStack):
             },
             "spec": {"runtimeClassName": "ckpt", "containers": [container], "volumes": volumes},
         }
+
+    def job_template(self, app, script, out, **annotations):
+        """The directory `out` is its /out."""
+        template = self.template(app, script=script, **annotations)
+        (container,) = template["spec"]["containers"]
+        del container["readinessProbe"]
+        container["env"].append({"name": "OUT", "value": "/out"})
+        container["volumeMounts"].append({"name": "out", "mountPath": "/out"})
+        template["spec"]["volumes"].append({"name": "out", "hostPath": {"path": str(out)}})
+        template["spec"] |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": 120}
+        return template
+
+    def evict(self, pod):
+        name = pod["metadata"]["name"]
+        # Or the controller would wait for minutes before the last replacements.
+        self.kubectl("patch", "pod", name, "--type=merge", '-p{"metadata": {"finalizers": null}}')
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        url = f"/api/v1/namespaces/{self.namespace}/pods/{name}/eviction"
+        self.run("kubectl", "create", "--raw", url, "-f-", text=json.dumps(eviction))
 
     def create(self, kind, body):
         version = {"Pod": "v1", "Job": "batch/v1"}.get(kind, "apps/v1")
@@ -391,27 +425,14 @@ def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster):
     out = cluster.root / "out"
     out.mkdir()
     (out / "steps").touch()
-    template = cluster.template("train", script=TRAINER, every="3s", **{"continue": "run1"})
-    (container,) = template["spec"]["containers"]
-    del container["readinessProbe"]
-    container["env"].append({"name": "OUT", "value": "/out"})
-    container["volumeMounts"].append({"name": "out", "mountPath": "/out"})
-    template["spec"]["volumes"].append({"name": "out", "hostPath": {"path": str(out)}})
-    template["spec"] |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": 120}
+    template = cluster.job_template("train", TRAINER, out, every="3s", **{"continue": "run1"})
     cluster.create("Job", {"metadata": {"name": "train"}, "spec": {"template": template}})
     cluster.wait_for_events("train", "Saved")
     for _ in range(5):
         (pod,) = cluster.wait_for("train", 1)
         done = len(steps())
         wait_until(lambda done=done: len(steps()) > done, "a step")
-        name = pod["metadata"]["name"]
-        # Or the controller would wait for minutes before the last replacements.
-        cluster.kubectl(
-            "patch", "pod", name, "--type=merge", '-p{"metadata": {"finalizers": null}}'
-        )
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-        url = f"/api/v1/namespaces/team/pods/{name}/eviction"
-        cluster.run("kubectl", "create", "--raw", url, "-f-", text=json.dumps(eviction))
+        cluster.evict(pod)
     cluster.wait_for("train", 1)
     (out / "finish").touch()
     (pod,) = cluster.wait_for("train", 1, '"phase": "Succeeded"')
@@ -426,6 +447,48 @@ def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster):
     cluster.create("Job", {"metadata": {"name": "next"}, "spec": {"template": template}})
     cluster.wait_for_events("next", "ColdStart")
     cluster.kubectl("delete", "job/next", "--wait=false")
+
+
+def test_the_pods_of_an_indexed_job_keep_their_connection_at_new_addresses(cluster):
+    def heard():
+        return [list(map(int, file.read_text().split("\n")[:-1])) for file in notes]
+
+    def talking_pods():
+        """More than was on its way has come through."""
+        before = max(map(len, heard()))
+        wait_until(lambda: min(map(len, heard())) > before + 40, "the pods to talk", 120, 0.2)
+        pods = cluster.wait_for("pair", 2)
+        return {int(pod["metadata"]["name"].split("-")[1]): pod for pod in pods}
+
+    out = cluster.root / "pair"
+    out.mkdir()
+    notes = [out / f"heard-{index}" for index in range(2)]
+    for file in notes:
+        file.touch()
+    template = cluster.job_template("pair", PAIR, out, every="5s", **{"continue": "run1-pair"})
+    # So each eviction has one pod replaced, and the other restarted in place.
+    template["spec"]["restartPolicy"] = "OnFailure"
+    spec = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "template": template}
+    cluster.create("Job", {"metadata": {"name": "pair"}, "spec": spec})
+    cluster.wait_for_events("pair", "Saved", 2)
+    pods = first = talking_pods()
+    for index in range(2):
+        cluster.evict(pods[index])
+        cluster.wait_for_events("pair", "Restored", 2 * (index + 1))
+        pods = talking_pods()
+    addresses = {pod["status"]["podIP"] for pod in (*first.values(), *pods.values())}
+    assert len(addresses) == 4
+
+    # Pod 1 has lost its network by the time that its status is known.
+    for count, index in enumerate((1, 0), 1):
+        (out / f"finish-{index}").touch()
+        cluster.wait_for("pair", count, '"phase": "Succeeded"')
+    for numbers in heard():
+        assert numbers == list(range(1, len(numbers) + 1))
+    record = cluster.store / "team/run1-pair.server.all/.ckpt-series"
+    wait_until(lambda: '"finished":true' in record.read_text(), "the series' end", 120)
+    counts = [len(cluster.events("pair", why)) for why in ("ColdStart", "Restored", "NotSaved")]
+    assert counts == [2, 4, 0]
 
 
 def test_a_save_is_undone_when_kubectl_is_killed(cluster):
@@ -458,9 +521,9 @@ def test_only_what_nothing_can_use_is_removed_in_time(cluster):
     wait_until(lambda: len(cluster.snapshots("search")) == 1, "a removal", 120, POLL_SECONDS)
     cluster.run("kubectl", "--namespace=search", "delete", "deployment/auto", "--wait=false")
     assert cluster.snapshots("team") == before and any("run1" in one for one in before)
-    cluster.kubectl("delete", "job/train")
+    cluster.kubectl("delete", "job/train", "job/pair")
     kept = [one for one in before if "run1" not in one]
-    wait_until(lambda: not (cluster.store / "team/run1.server").exists(), "the job's to go", 120)
+    wait_until(lambda: not list(cluster.store.glob("team/run1*")), "the jobs' to go", 120)
     assert cluster.snapshots("team") == kept
     wait_until(lambda: cluster.snapshots("search") == [], "the last to go", 120, POLL_SECONDS)
 

@@ -262,14 +262,25 @@ def test_a_job_that_has_finished_is_not_continued_though_its_pod_has_gone(rig, i
 
 
 @pytest.fixture
-def empty_cluster(rig):
-    """An API server that has no object. Gives its address, and the paths that were asked for."""
+def objects():
+    """Those of `empty_cluster`, by their paths."""
+    return {}
+
+
+@pytest.fixture
+def empty_cluster(rig, objects):
+    """An API server with no object yet. Gives its address, and the paths that were asked for."""
     asked = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            self.send_error(404)
+            if self.path not in objects:
+                self.send_error(404)
+                return
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(objects[self.path]).encode())
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -283,6 +294,39 @@ def empty_cluster(rig):
 def test_a_pod_whose_revision_is_unknown_takes_no_warm_snapshot(rig, image, empty_cluster):
     pod = wishing(rig, image, "one", {"warm": "llama"}).start_as_pod()
     assert re.search("ColdStart.*which pod this is", told(pod))
+
+
+def test_which_pods_of_an_indexed_job_are_saved_together(rig, image, empty_cluster, objects):
+    """A group shows by its refusal, since the Job will not start pod 2 again."""
+
+    def start(name, index, code=0, parallelism=3, role="containers", **wishes):
+        objects["/apis/batch/v1/namespaces/team/jobs/train"] = {
+            "spec": {"completionMode": "Indexed", "completions": 3, "parallelism": parallelism},
+            "status": {"completedIndexes": "2"},
+        }
+        owner = {"controller": True, "apiVersion": "batch/v1", "kind": "Job", "name": "train"}
+        labels = {"batch.kubernetes.io/job-completion-index": str(index)}
+        objects["/api/v1/namespaces/team/pods/pod"] = {
+            "metadata": {"uid": "1", "labels": labels, "ownerReferences": [owner]},
+            "spec": {role: [{"name": "main"}]},
+        }
+        wishes["continue"] = name
+        pod = wishing(rig, image, f"{name}-{index}", wishes, script="exec sleep 600")
+        facts = {"sandbox-name": "pod", "sandbox-uid": "1"}
+        pod.spec["annotations"] |= {f"io.kubernetes.cri.{k}": v for k, v in facts.items()}
+        pod.start_as_pod(code=code)
+        objects.clear()
+        pod.delete()
+        wait_until(lambda: code or "the series ends" in told(pod), "the minder's end", 120)
+        return told(pod)
+
+    assert re.search("Refused.*only be continued together.*ckpt/group", start("together", 0, 3))
+    start("items", 0, parallelism=2)
+    start("init", 0, role="initContainers")
+    start("apart", 0, group="false")
+    assert "SavedAlone" in start("apart", 1)
+    series = {path.name for path in rig.path("team").iterdir()}
+    assert series == {"items.main.0", "init.main.0", "apart.main.0", "apart.main.1"}
 
 
 def test_a_spoilt_register_of_uses_leads_to_no_other_address(rig, empty_cluster):
@@ -317,6 +361,7 @@ def test_a_slip_in_an_annotation_is_refused(rig, image):
         (
             ({"warm": "a", "continue": "a"}, "exclude each other"),
             ({"every": "10m"}, "only with ckpt/continue"),
+            ({"continue": "a", "group": "no"}, "Give true or false"),
             ({"continue": "a", "on-failure": "cold-start"}, "only with ckpt/restore-from"),
             ({"continue": "a", "every": "often"}, "Give a duration"),
             ({"continue": "../other/a"}, "Give a name"),

@@ -11,6 +11,7 @@
 #include "core/base/log.h"
 #include "core/container/mounts.h"
 #include "core/encryption/binding.h"
+#include "core/format/json_fields.h"
 #include "core/os/cgroups.h"
 #include "core/os/unix_socket.h"
 #include "tools/ckpt/option_values.h"
@@ -170,17 +171,28 @@ void take_wrappers_orders(const Path& images, service::RestoreJob& verb) {
   if (::dup2(errors.get(), STDERR_FILENO) < 0) throw os_error("take the container's log", errno);
 }
 
+// `socket` gets this process's copy of the seat's.
+SiteChoice site_for(const ContainerSetup& setup, const Path& images, UniqueFd& socket) {
+  const auto text = is_wrappers(images) ? read_text(images / PodRestore::kSeat) : std::nullopt;
+  if (!text) return setup;
+  auto seat = parse_as<Seat>(*text);
+  socket =
+      copy_descriptor(std::stoi(lines_of(images / PodRestore::kErrors, " ").at(0)), seat.socket);
+  seat.socket = socket.get();
+  return SeatedContainer{setup, seat};
+}
+
 void leave_for_wrapper(const Path& images, const service::Result& result) {
   // If this fails, the runtime gets the reply all the same.
   log::if_fails(log::detail,
                 [&] { replace_text(images / PodRestore::kResult, service::pack(result)); });
 }
 
-service::Result run_or_throw(service::Request request) {
+// Even a `result` with an error tells which snapshots are damaged.
+void run_or_throw(service::Request request, service::Result& result) {
   request.apply_environment();
-  service::Result result = service::run(request);
+  result = service::run(request);
   if (result.error) throw Error(*result.error);
-  return result;
 }
 
 void dump(const CriuRequest& request, const Path& images) {
@@ -194,7 +206,8 @@ void dump(const CriuRequest& request, const Path& images) {
     const Thaw thaw(request.freezer);
     // The container engine takes the files once it is paused again, and they have moved on by then.
     save.capture.takes_layer = thaw.was_frozen();
-    run_or_throw({save});
+    service::Result result;
+    run_or_throw({save}, result);
   }
   try {
     replace_text(images / kInventory, "");
@@ -206,7 +219,8 @@ void dump(const CriuRequest& request, const Path& images) {
   }
 }
 
-pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
+pid_t restore(const Caller& caller, CriuRequest request, const Path& images,
+              service::Result& result) {
   service::RestoreJob verb;
   verb.from = parse_location(snapshot_for_restore(images)).value();
   service::Settings settings;
@@ -235,13 +249,14 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
     if (!cgroup.directory.empty() && setup.mounts.contains(cgroup.top))
       setup.mounts[cgroup.top] = cgroup.directory;
   }
-  verb.site = setup;
+  UniqueFd seats_socket;
+  verb.site = site_for(setup, images, seats_socket);
   std::optional<Placeholder> placeholder;
   if (leaves_them) {
     placeholder.emplace();
     join_cgroups_of(caller.pid());
   }
-  const service::Result result = run_or_throw({verb, settings});
+  run_or_throw({verb, settings}, result);
   const pid_t pid = result.report.pid.value();
   if (is_wrappers(images)) leave_for_wrapper(images, result);
   placeholder.reset();
@@ -319,16 +334,18 @@ int serve(const Caller& caller, const CriuRequest& request, const Path& images) 
   const Clock::time_point start = Clock::now();
   std::string problem;
   pid_t pid = 0;
+  service::Result result;
   try {
     if (request.type == CriuRequest::Type::kDump) {
       // Whoever finds the runtime dead takes the checkpoint for a failure, so the job must run on.
       caller.terminate_us_at_hangup();
       dump(request, images);
     } else {
-      pid = restore(caller, request, images);
+      pid = restore(caller, request, images, result);
     }
   } catch (...) {
-    if (is_wrappers(images)) leave_for_wrapper(images, {.error = current_error()});
+    result.error = current_error();
+    if (is_wrappers(images)) leave_for_wrapper(images, result);
     problem = report_of(current_error());
   }
   return answer(caller, request, images, problem, pid, Clock::now() - start);

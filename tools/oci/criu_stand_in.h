@@ -13,6 +13,8 @@ struct PodRestore {
   static constexpr const char* kMembers = "members";  ///< RestoreJob's, one on each line.
   /// "PID FD" of the container's standard error. runc has another, since it complains there.
   static constexpr const char* kErrors = "errors";
+  /// A Seat as JSON, if the job has other nodes. Its socket is a descriptor of that same PID.
+  static constexpr const char* kSeat = "seat";
   static constexpr const char* kResult = "result";  ///< The stand-in's, from service::pack().
 };
 

@@ -9,6 +9,7 @@
 
 #include "core/base/scope_exit.h"
 #include "core/base/wait.h"
+#include "core/format/json_fields.h"
 #include "core/os/subprocess.h"
 #include "tools/oci/criu_stand_in.h"
 #include "tools/oci/tenants.h"
@@ -134,7 +135,8 @@ void RuncCall::amend_spec() {
 }
 
 service::Result RuncCall::restore(const ContainerStreams& streams, const std::string& location,
-                                  const std::vector<std::uint64_t>& members) const {
+                                  const std::vector<std::uint64_t>& members,
+                                  const std::optional<Seat>& seat) const {
   if (!option("--console-socket").empty()) {
     return {.error = Error(Outcome::kRefused, "a container with a terminal cannot be restored",
                            "Leave `tty: true` out.", ErrorId::kContainerMismatch)};
@@ -146,6 +148,7 @@ service::Result RuncCall::restore(const ContainerStreams& streams, const std::st
   replace_text(images / PodRestore::kLocation, location);
   replace_text(images / PodRestore::kMembers, fmt::format("{}", fmt::join(members, "\n")));
   replace_text(images / PodRestore::kErrors, fmt::format("{} {}", ::getpid(), streams[2]));
+  if (seat) replace_text(images / PodRestore::kSeat, to_json_value(*seat).dump());
   Words command = before_verb();
   command.insert(command.end(),
                  {"restore", "--detach", "--image-path", images, "--work-path", images});

@@ -3,6 +3,7 @@
 #include <array>
 #include <span>
 
+#include "core/job/group/memo.h"
 #include "core/os/procfs.h"
 #include "tools/service/result.h"
 
@@ -58,9 +59,11 @@ class RuncCall {
   /// Lets NVIDIA's runtime add the GPUs to the spec, if the node has that. It does so only at
   /// `create`, so this makes a container and deletes it unstarted.
   void amend_spec();
-  /// In its place. `members` are as in RestoreJob. After a failure, there is no container.
+  /// In its place. `members` are as in RestoreJob, and there is a `seat` if the job has other
+  /// nodes. After a failure, there is no container.
   service::Result restore(const ContainerStreams& streams, const std::string& location,
-                          const std::vector<std::uint64_t>& members = {}) const;
+                          const std::vector<std::uint64_t>& members = {},
+                          const std::optional<Seat>& seat = std::nullopt) const;
 
  private:
   Words as_given() const;

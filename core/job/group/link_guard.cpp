@@ -16,7 +16,7 @@ bool set_socket_option(const UniqueFd& socket, int level, int name, int value) {
 }  // namespace
 
 void LinkGuard::open() {
-  fence_.lift();
+  fence_->lift();
   council_.meet(Memo::Step::kOpen);
 }
 

@@ -2,6 +2,7 @@
 
 #include "core/job/group/council.h"
 #include "core/os/fence.h"
+#include "core/os/namespaces.h"
 
 namespace ckpt {
 
@@ -9,16 +10,18 @@ namespace ckpt {
 /// them go when it is destroyed.
 class LinkGuard {
  public:
-  /// Keeps the reference.
-  explicit LinkGuard(Council& council) : council_(council) {}
+  /// For the network among the job's `namespaces`. Keeps the reference to `council`.
+  LinkGuard(Council& council, const Namespaces& namespaces) : council_(council) {
+    namespaces.run([this] { fence_.emplace(); });
+  }
 
-  void hold(std::span<const TcpEnds> connections) { fence_.hold(connections); }
+  void hold(std::span<const TcpEnds> connections) { fence_->hold(connections); }
   /// Returns when all nodes have let theirs go, so that the next packet of each gets its answer.
   void open();
 
  private:
   Council& council_;
-  Fence fence_;
+  std::optional<Fence> fence_;
 };
 
 /// For a socket that CRIU has read and still holds. Until then the kernel only pretends to send its

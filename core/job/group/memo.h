@@ -77,4 +77,13 @@ struct Seat {
   bool is_frugal = false;
 };
 
+template <typename Visit>
+void fields(Seat& seat, Visit visit) {
+  visit("rank", seat.rank);
+  visit("addresses", seat.addresses);
+  visit("socket", seat.socket);
+  visit("patience", seat.patience);
+  visit("frugal", seat.is_frugal);
+}
+
 }  // namespace ckpt

@@ -26,8 +26,9 @@ void fields(DumpedPart& part, Visit visit) {
 
 namespace {
 
-DumpedPart dumped_part(const JobResources& frozen, const std::string& snapshot_id) {
-  DumpedPart part{snapshot_id, {}, SocketDiagnostics().ownerless_connections()};
+DumpedPart dumped_part(pid_t root, const JobResources& frozen, const std::string& snapshot_id) {
+  DumpedPart part{snapshot_id};
+  Namespaces::of(root).run([&] { part.ownerless = SocketDiagnostics().ownerless_connections(); });
   for (const JobSocket& socket : frozen.sockets.all) {
     const auto position = frozen.tcp_positions.find(socket.inode());
     if (!socket.has_outer_peer() || position == frozen.tcp_positions.end()) continue;
@@ -59,8 +60,8 @@ std::uint64_t OtherNodes::share_number(std::uint64_t number) {
 }
 
 void OtherNodes::join(Survey& survey, SavePlan& plan) {
-  guard_.emplace(council_);
   root_ = survey.processes.at(0).pid;
+  guard_.emplace(council_, Namespaces::of(root_));
   survey.has_other_nodes = true;
   plan.vote = [this](unsigned bits) { return council_.vote(bits); };
 }
@@ -79,10 +80,10 @@ void OtherNodes::before_capture() {
 void OtherNodes::after_capture(Save& save) {
   context_.monitor().begin_phase("meet", "peer");
   const std::vector<std::string>& addresses = council_.seat().addresses;
-  const DumpedPart part = dumped_part(save.frozen(), save.manifest().id);
-  GroupInfo& group = save.manifest().group = parse_as<GroupInfo>(
-      council_.meet(Memo::Step::kDumped, to_json_value(part).dump(),
-                    [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
+  const DumpedPart part = dumped_part(root_, save.frozen(), save.manifest().id);
+  GroupInfo& group = save.manifest().group = parse_as<GroupInfo>(council_.meet(
+      Memo::Step::kDumped, to_json_value(part).dump(),
+      [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
   group.addresses = addresses;
   std::size_t outer = 0;
   for (const JobSocket& socket : save.frozen().sockets.all) {

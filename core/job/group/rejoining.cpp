@@ -24,14 +24,20 @@ Error foreign_part(unsigned rank) {
 std::optional<Blocker> other_node_count(const Manifest& manifest, std::size_t nodes) {
   const std::size_t saved = std::max<std::size_t>(manifest.group.addresses.size(), 1);
   if (saved == nodes) return std::nullopt;
-  return Blocker{0, fmt::format("the snapshot is of a job on {} node{}, and not on {}", saved, saved == 1 ? "" : "s", nodes),
+  return Blocker{0,
+                 fmt::format("the snapshot is of a job on {} node{}, and not on {}", saved,
+                             saved == 1 ? "" : "s", nodes),
                  fmt::format("Continue it with `ckpt run --to SERIES --nodes {}`{}.", saved,
                              saved == 1 ? "" : " on each"),
                  ErrorId::kSeveralNodes};
 }
 
-Rejoining::Rejoining(const Context& context, const Seat& seat, Manifest& manifest)
-    : context_(context), manifest_(manifest), council_(context, seat) {
+Rejoining::Rejoining(const Context& context, const Seat& seat, Manifest& manifest,
+                     const std::optional<Path>& network)
+    : context_(context),
+      manifest_(manifest),
+      council_(context, seat),
+      network_(Namespaces::create({.network = network})) {
   if (const auto blocker = other_node_count(manifest, seat.addresses.size()))
     throw Error({*blocker});
   if (manifest.group.rank != seat.rank) throw foreign_part(seat.rank);
@@ -42,7 +48,7 @@ Rejoining::Rejoining(const Context& context, const Seat& seat, Manifest& manifes
                               node_name(seat.rank, seat.addresses), before),
                   "Give it a --node-address of that version.", ErrorId::kNetworkUnusable}});
   }
-  addresses_ = new_addresses(manifest, seat.addresses);
+  network_.run([&] { addresses_ = new_addresses(manifest, seat.addresses); });
   const auto move = [this](Listener& listener) {
     if (const auto found = addresses_.own.find(listener.address); found != addresses_.own.end())
       listener.address = found->second;
@@ -69,7 +75,7 @@ void Rejoining::await_end_of_old_connections(const std::vector<TcpEnds>& connect
 
 const NewAddresses& Rejoining::clear_way() {
   const std::vector<TcpEnds> connections = transformed(addresses_.links, &NodeLink::ends);
-  await_end_of_old_connections(connections);
+  network_.run([&] { await_end_of_old_connections(connections); });
   guard_.hold(connections);
   council_.meet(Memo::Step::kClear, manifest_.id, [this](const Council::Texts& ids) {
     const auto other = std::ranges::mismatch(ids, manifest_.group.parts).in1;

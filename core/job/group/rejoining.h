@@ -10,8 +10,10 @@ namespace ckpt {
 class Rejoining {
  public:
   /// Refuses unless `manifest` is of that seat's node. Gives its listeners their new addresses.
-  /// Keeps the references.
-  Rejoining(const Context& context, const Seat& seat, Manifest& manifest);
+  /// `network` is the namespace that the job is to join, unless that is ours. Keeps the other
+  /// references.
+  Rejoining(const Context& context, const Seat& seat, Manifest& manifest,
+            const std::optional<Path>& network);
 
   /// Before CRIU starts. Throws a kDamaged error if the nodes have parts of different snapshots.
   const NewAddresses& clear_way();
@@ -28,8 +30,9 @@ class Rejoining {
   const Context& context_;
   const Manifest& manifest_;
   Council council_;
+  const Namespaces network_;
   NewAddresses addresses_;
-  LinkGuard guard_{council_};
+  LinkGuard guard_{council_, network_};
   PidMap pids_;
   bool is_open_ = false;
 };

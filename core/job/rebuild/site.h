@@ -83,9 +83,15 @@ struct Arriving {
   int filled_blocks = -1;  ///< The outlet of a BlockQueue, if there is one.
 };
 
-/// The third is a container that a runtime has made ready, and the last is this host as one node of
-/// a job on several.
-using SiteChoice = std::variant<ThisHost, Arriving, ContainerSetup, Seat>;
+/// A container that a runtime has made ready, as one node of a job on several.
+struct SeatedContainer {
+  ContainerSetup setup;
+  Seat seat;
+};
+
+/// The third is a container that a runtime has made ready, and the fourth is this host as one node
+/// of a job on several.
+using SiteChoice = std::variant<ThisHost, Arriving, ContainerSetup, Seat, SeatedContainer>;
 
 /// `context` and `snapshot` must outlive it. For check() alone, the snapshot needs only a manifest
 /// if the job has no shared or saved files.

@@ -74,23 +74,25 @@ class ArrivalSite final : public HostSite {
   const Path record_;
 };
 
-/// The same for one node of a job on several, which all come back together.
-class NodeSite final : public HostSite {
+/// A site of the kind `Alone` for one node of a job on several, which all come back together.
+template <typename Alone>
+class NodeSite final : public Alone {
  public:
+  /// `detail` is the last argument for `Alone`, and `network` is as for Rejoining.
   NodeSite(const Context& context, Snapshot& snapshot, const RestoreOptions& options,
-           const Seat& seat)
-      : HostSite(context, snapshot, options, Original::kIsGone),
-        seat_(seat),
-        rejoining_(context, seat_, snapshot.manifest) {}
+           const auto& detail, Seat seat, const std::optional<Path>& network)
+      : Alone(context, snapshot, options, detail),
+        seat_(std::move(seat)),
+        rejoining_(context, seat_, snapshot.manifest, network) {}
 
   CriuRestore::Subject clear_way(const Path& directory) override {
-    CriuRestore::Subject subject = HostSite::clear_way(directory);
+    CriuRestore::Subject subject = Alone::clear_way(directory);
     subject.addresses = rejoining_.clear_way();
     return subject;
   }
 
   void finish(const Journal& journal, const PidMap& pids) override {
-    Site::finish(journal, pids);
+    Alone::finish(journal, pids);
     rejoining_.note_processes(pids);
   }
 
@@ -99,7 +101,7 @@ class NodeSite final : public HostSite {
 
   void before_running() override {
     rejoining_.open();
-    Site::before_running();
+    Alone::before_running();
   }
 
  private:
@@ -179,15 +181,22 @@ class FormerContainerSite final : public ContainerSite {
 };
 
 /// A runtime has made a new root, which has only what the image has.
-class NewContainerSite final : public ContainerSite {
+class NewContainerSite : public ContainerSite {
  public:
   NewContainerSite(const Context& context, Snapshot& snapshot, const RestoreOptions& options,
                    const ContainerSetup& setup)
-      : ContainerSite(context, snapshot, options, Original::kMayRun, setup) {
+      : ContainerSite(context, snapshot, adapted(options, setup), Original::kMayRun, setup) {
     rebuilds_.add(std::make_unique<PlacedLayer>(scope_, setup_));
   }
 
  private:
+  static RestoreOptions adapted(RestoreOptions options, const ContainerSetup& setup) {
+    options.redirections.share_input = true;
+    // A process keeps the environment that it started with, so it gets the new one as its values.
+    if (setup.spec) options.identity.environment = setup.spec->environment;
+    return options;
+  }
+
   void check_site(Blockers& blockers) override {
     if (manifest_.is_container()) return ContainerSite::check_site(blockers);
     blockers.add({0, "the snapshot is not of a container", "Restore it with `ckpt restore`.",
@@ -204,12 +213,13 @@ std::unique_ptr<Site> make_site(const Context& context, Snapshot& snapshot, Rest
     return std::make_unique<ArrivalSite>(context, snapshot, options, *arriving);
   }
   if (const auto* seat = std::get_if<Seat>(&choice))
-    return std::make_unique<NodeSite>(context, snapshot, options, *seat);
-  if (const auto* setup = std::get_if<ContainerSetup>(&choice)) {
-    options.redirections.share_input = true;
-    // A process keeps the environment that it started with, so it gets the new one as its values.
-    if (setup->spec) options.identity.environment = setup->spec->environment;
+    return std::make_unique<NodeSite<HostSite>>(context, snapshot, options, Original::kIsGone,
+                                                *seat, std::nullopt);
+  if (const auto* setup = std::get_if<ContainerSetup>(&choice))
     return std::make_unique<NewContainerSite>(context, snapshot, options, *setup);
+  if (const auto* seated = std::get_if<SeatedContainer>(&choice)) {
+    return std::make_unique<NodeSite<NewContainerSite>>(context, snapshot, options, seated->setup,
+                                                        seated->seat, seated->setup.network());
   }
   const Original original =
       options.clone || options.network ? Original::kMayRun : Original::kIsGone;

@@ -19,6 +19,11 @@ std::string text_of(const char* name) {
 
 bool is_set_up() { return !text_of("address").empty(); }
 
+Error silence_on(const std::string& subject) {
+  return {Outcome::kRefused, "the API server has not said " + subject,
+          "Check that ckpt's own pod on this node is ready.", ErrorId::kPeerUnreachable};
+}
+
 Answer ask(const std::string& path, const nlohmann::json& body) {
   Answer answer;
   // Some paths come from a store. Without the slash, one could take the token to another host.

@@ -2,7 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/base/error.h"
 #include "core/base/file.h"
+#include "core/base/units.h"
 
 // Kubernetes' API server, with the credentials that the DaemonSet keeps on the node.
 namespace ckpt::cluster_api {
@@ -15,7 +17,13 @@ struct Answer {
   bool is_gone() const { return status == 404; }
 };
 
+/// How long a pod's start may wait for an answer. The DaemonSet's token is void while its pod is
+/// being replaced, and after a reboot.
+inline constexpr Duration kPatience = std::chrono::seconds(30);
+
 bool is_set_up();
+/// For a pod that cannot start without knowing `subject`.
+Error silence_on(const std::string& subject);
 
 /// Makes one try, of a few seconds at most, and logs a failure. With a `body`, it is a POST.
 Answer ask(const std::string& path, const nlohmann::json& body = nullptr);

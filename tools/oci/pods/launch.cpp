@@ -13,11 +13,9 @@ namespace ckpt {
 namespace {
 
 constexpr std::array kWaysToStart = {"restore-from", "warm", "continue"};
-constexpr std::array kOtherWishes = {"every",  "on-failure", "track",    "allow",
-                                     "signal", "values",     "container"};
+constexpr std::array kOtherWishes = {"every",  "on-failure", "track",     "allow",
+                                     "signal", "values",     "container", "group"};
 constexpr std::size_t kSeriesNameBytesMax = 63;
-// The DaemonSet's token is void while its pod is being replaced, and after a reboot.
-constexpr Duration kApiPatience = std::chrono::seconds(30);
 
 auto count_ways(const Pod& pod) {
   return std::ranges::count_if(kWaysToStart,
@@ -39,7 +37,8 @@ void check_wishes(const Pod& pod) {
                 "ckpt/restore-from, ckpt/warm and ckpt/continue exclude each other",
                 "Keep one of them.");
   }
-  for (const auto& [name, way] : {std::pair("every", "continue"), {"on-failure", "restore-from"}}) {
+  for (const auto& [name, way] :
+       {std::pair("every", "continue"), {"group", "continue"}, {"on-failure", "restore-from"}}) {
     if (pod.wish(name).empty() || !pod.wish(way).empty()) continue;
     throw Error(Outcome::kUsage, fmt::format("ckpt/{} goes only with ckpt/{}", name, way),
                 "Leave it out, or add the other.");
@@ -58,7 +57,7 @@ void start_from_named(const PodLaunch& launch) {
 }
 
 void prepare_and_start(RuncCall& call, Pod& pod, ContainerStreams& streams) {
-  pod.look_up(uses_snapshots(pod) ? kApiPatience : Duration(0));
+  pod.look_up(uses_snapshots(pod) ? cluster_api::kPatience : Duration(0));
   if (pod.role_of(pod.container_name()) == Pod::Role::kDebug) return call.create(streams);
   check_wishes(pod);
   const std::string obstacle =

@@ -11,6 +11,7 @@
 #include "core/os/subprocess.h"
 #include "core/policy/supervisor/death_watch.h"
 #include "core/policy/supervisor/supervisor.h"
+#include "tools/oci/pods/pod_group.h"
 #include "tools/oci/pods/sweep.h"
 #include "tools/service/supervision/signal_bell.h"
 
@@ -22,7 +23,8 @@ using supervisor::Ending;
 // In the bundle: the minder's ProcessId, and the signal that has come as its notice.
 constexpr const char* kMinderFile = "ckpt-minder";
 constexpr const char* kNoticeFile = "ckpt-notice";
-// A controller replaces a pod as soon as it is to go. The kubelet waits 2 minutes for `create`.
+// A controller replaces a pod as soon as it is to go. The kubelet waits 2 minutes for `create`, and
+// so this is also all the time that the pods of a group have to meet.
 constexpr Duration kPredecessorPatience = std::chrono::seconds(90);
 constexpr Duration kStatusPatience = std::chrono::minutes(10);
 constexpr Duration kAskingInterval(500);
@@ -101,7 +103,7 @@ class KeptContainer final : public supervisor::Ward {
   void note_last_snapshot() { is_saved_for_good_ = true; }
 
  private:
-  static constexpr int kUnknownStatus = -1;
+  static constexpr int kUnknownStatus = 256;  // no process exits with it
 
   ProcessId hand_over(ProcessId first) {
     handle_ = UniqueFd(static_cast<int>(::syscall(SYS_pidfd_open, first.pid, 0)));
@@ -137,7 +139,7 @@ bool has_predecessor(const Ending& ending) {
 }
 
 Ending keep(const PodLaunch& launch, const std::string& series, supervisor::Plan plan,
-            Verdict& verdict) {
+            const std::optional<PodGroup>& group, Verdict& verdict) {
   service::Children children;
   service::SignalBell bell(children, SIGTERM, nullptr);
   KeptContainer container(launch, verdict);
@@ -149,10 +151,14 @@ Ending keep(const PodLaunch& launch, const std::string& series, supervisor::Plan
         launch.pod.report(verb, result);
       },
       [&](const service::RestoreJob& verb) {
-        return launch.call.restore(launch.streams, series, verb.members);
-      });
+        const auto* seat = std::get_if<Seat>(&verb.site);
+        return launch.call.restore(launch.streams, verb.from.address(), verb.members,
+                                   seat != nullptr ? std::optional(*seat) : std::nullopt);
+      },
+      group ? group->rank() : 0);
   for (const Clock::time_point end = Clock::now() + kPredecessorPatience;;) {
-    Ending ending = supervisor::supervise(plan, crew, bell, container);
+    Ending ending = group ? group->supervise(plan, crew, bell, container, end)
+                          : supervisor::supervise(plan, crew, bell, container);
     // Kubernetes knows which jobs have finished, so one that it starts again is to run again.
     plan.is_fresh = ending.kind == Ending::Kind::kWasFinished;
     if (plan.is_fresh) continue;
@@ -174,23 +180,20 @@ void fork_minder(const std::function<void()>& work) {
 
 service::HostCrew crew_of_pod(service::Children& children, const std::string& series,
                               bool may_end_job, service::Reporter report,
-                              service::Restorer restorer) {
+                              service::Restorer restorer, unsigned rank) {
   const service::SaveJob save{{.stop = may_end_job, .skips_trial = setting("CKPT_NO_TRIAL") == "1"},
                               {},
                               parse_location(series).value()};
   service::Request request{save};
   request.apply_environment();
-  return {children, save, request.settings, std::move(report), std::move(restorer)};
+  return {children, save, request.settings, std::move(report), std::move(restorer), rank};
 }
 
 void start_kept(const PodLaunch& launch) {
   const supervisor::Plan plan = plan_of(launch.pod);
   // Without its index, each pod of a set would take the series of another.
-  if (cluster_api::is_set_up() && !launch.pod.is_known()) {
-    throw Error(Outcome::kRefused, "the API server has not said which pod this is",
-                "Check that ckpt's own pod on this node is ready.", ErrorId::kPeerUnreachable);
-  }
-  const std::string name = launch.series_named("continue", launch.pod.index());
+  if (cluster_api::is_set_up() && !launch.pod.is_known())
+    throw cluster_api::silence_on("which pod this is");
   // On another node the job would start anew, and back here it would repeat its work.
   if (launch.tenant.is_bound_to_node()) {
     throw Error(Outcome::kRefused,
@@ -200,6 +203,9 @@ void start_kept(const PodLaunch& launch) {
                 "chart's value `tenants`.",
                 ErrorId::kBadSetting);
   }
+  const std::optional<PodGroup> group = PodGroup::of(launch);
+  const std::string name =
+      launch.series_named("continue", group ? PodGroup::kSeriesSuffix : launch.pod.index());
   const std::string series = launch.admit(name);
   note_use(launch.pod, name, launch.pod.owner());
   Verdict verdict;
@@ -207,7 +213,7 @@ void start_kept(const PodLaunch& launch) {
     verdict.leave_to_minder();
     std::optional<Error> error;
     try {
-      error = keep(launch, series, plan, verdict).error;
+      error = keep(launch, series, plan, group, verdict).error;
     } catch (...) {
       error = current_error();
     }

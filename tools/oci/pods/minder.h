@@ -13,7 +13,7 @@ void fork_minder(const std::function<void()>& work);
 /// A crew that saves to `series` with the tenant's settings, which must have been exported.
 service::HostCrew crew_of_pod(service::Children& children, const std::string& series,
                               bool may_end_job, service::Reporter report,
-                              service::Restorer restorer = nullptr);
+                              service::Restorer restorer = nullptr, unsigned rank = 0);
 
 /// For ckpt/continue: has a minder continue the container or start it, and save it from then on.
 void start_kept(const PodLaunch& launch);

@@ -92,6 +92,10 @@ std::string Pod::label(const std::string& name) const {
   return labels.contains(name) ? labels[name] : "";
 }
 
+std::string Pod::host_address() const {
+  return object_.value(nlohmann::json::json_pointer("/status/hostIP"), "");
+}
+
 std::string Pod::index() const {
   return label("apps.kubernetes.io/pod-index") + label("batch.kubernetes.io/job-completion-index");
 }

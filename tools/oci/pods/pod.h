@@ -29,6 +29,8 @@ class Pod {
   bool look_up(Duration patience = Duration(0));
   bool is_known() const { return !object_.empty(); }
   std::string label(const std::string& name) const;
+  /// Of its node. Empty until the kubelet has first reported on the pod.
+  std::string host_address() const;
   /// Its number in a StatefulSet or an indexed Job, or else empty.
   std::string index() const;
   /// The API's path for its controller, or else empty.

@@ -11,7 +11,7 @@ rules:
   # Whether a pod is ready, how it has ended, and which variables are its own.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # Whether a workload that could continue a job still exists.
+  # Whether a workload that could continue a job still exists, and how many pods a Job has.
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
 ---
