@@ -63,7 +63,8 @@ sample_job --gpu-mem 8M --host-mem 1M >/tmp/said &
 until [ -s /tmp/said ]; do sleep 0.1; done
 me=$JOB_COMPLETION_INDEX
 exec 3>>/out/heard-$me
-talk='seq 20; while [ ! -e /out/finish-1 ] && read -r n; do echo $n >&3; expr $n + 20; sleep 0.05; done'
+talk='seq 20
+  while [ ! -e /out/finish-1 ] && read -r n; do echo $n >&3; expr $n + 20; sleep 0.05; done'
 if [ $me = 0 ]; then
   echo $IP >/out/address
   nc -l -p 7000 -e sh -c "$talk"
