@@ -60,7 +60,7 @@ std::optional<IndexedJob> indexed_job_of(const Pod& pod) {
   cluster_api::Answer job;
   ask_until_told("how many pods the Job has",
                  [&] { return (job = cluster_api::ask(path)).is_good(); });
-  const auto field = [&](const char* pointer, auto otherwise) {
+  const auto field = [&](const char* pointer, const auto& otherwise) {
     return job.body.value(nlohmann::json::json_pointer(pointer), otherwise);
   };
   if (field("/spec/completionMode", std::string()) != "Indexed") return std::nullopt;
