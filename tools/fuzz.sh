@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-600}
 targets=("${@:2}")
-((${#targets[@]} > 0)) || targets=(manifest index codec pack ring arbiter criu text frame s3 encrypted container)
+((${#targets[@]} > 0)) || targets=(manifest index codec pack ring arbiter criu text frame s3 encrypted container group)
 
 tools/setup/install-deps.sh --lint
 cmake --preset fuzz --log-level=WARNING >/dev/null
@@ -22,6 +22,9 @@ seed codec "$golden"/*.pack
 seed container <(echo '{"*": {"locations": ["/a/{namespace}"], "env": {"CKPT_ENCRYPT_KEY": "/k"}}}')
 seed frame <(echo '{"verb":"get","name":"a","offset":1,"location":{"pack":0,"bytes":0,"offset":0},
   "arrival":{"id":"","gpus":[""]},"outcome":0,"blockers":[{"message":"","remedy":""}]}')
+seed group <(echo '{"operation":1,"memo":{"step":"vote","rank":1,"text":"","failure":null},"order":{
+  "kind":"start","addresses":[""],"snapshot":1,"frugal":false},"refusal":null,"farewell":null,
+  "application":null,"end":{"status":0,"told":false},"death":null,"notice":false}')
 seed s3 <(echo '<ListBucketResult><IsTruncated>true</IsTruncated><Contents><Key>a</Key><Size>1</Size>
   <LastModified>2020-01-01T00:00:00.000Z</LastModified></Contents><CommonPrefixes><Prefix>b/</Prefix>
   </CommonPrefixes><NextContinuationToken>c</NextContinuationToken></ListBucketResult>')

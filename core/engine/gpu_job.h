@@ -23,6 +23,7 @@ struct GpuJob {
   std::string objection;  ///< To a faster engine, if ckpt has fallen back from one.
   Tolerance tolerance;    ///< For what goes wrong only as the job comes back.
   std::map<std::uint32_t, cpu_set_t> near_cpus;  ///< By stream.
+  bool has_other_nodes = false;                  ///< Their GPU work may wait for that of these.
 
   std::vector<CudaProcess> living() const;
   /// Runs the pipeline, and later the movers' helpers, near the job's GPUs.

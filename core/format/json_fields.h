@@ -72,6 +72,8 @@ void fields(GroupInfo& group, Visit visit) {
   visit("addresses", group.addresses);
   visit("parts", group.parts);
   visit("links", group.links);
+  visit("address_book", group.address_book);
+  visit("former_addresses", group.former_addresses);
 }
 
 template <typename Visit>

@@ -291,6 +291,8 @@ struct GroupInfo {
   std::vector<std::string> addresses;  ///< Of all nodes, by rank. None for any other job.
   std::vector<std::string> parts;      ///< In node 0's alone: the ID of each node's snapshot.
   std::vector<NodeLink> links;
+  std::string address_book;                   ///< See core/tracker/address_book.h.
+  std::vector<std::string> former_addresses;  ///< Of this node, the first start's first.
 
   bool operator==(const GroupInfo&) const = default;
 };

@@ -5,13 +5,19 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <thread>
 
 #include "core/base/error.h"
+#include "core/base/units.h"
 
 namespace ckpt {
 namespace {
 
 constexpr int kOpenFlags = O_NOFOLLOW | O_NONBLOCK;
+// A holder locks the whole file, and one who only removes it locks the first byte.
+constexpr struct flock kOfSweeper = {.l_type = F_WRLCK, .l_len = 1};
+constexpr struct flock kOfHolderAlone = {.l_type = F_WRLCK, .l_start = 1};
+constexpr std::chrono::seconds kSweeperPatience(5);
 
 // By opening it, since NFS answers stat(2) from its cache.
 bool still_names(const Path& path, const UniqueFd& fd) {
@@ -23,17 +29,25 @@ bool still_names(const Path& path, const UniqueFd& fd) {
          named.st_ino == opened.st_ino;
 }
 
+bool has_holder(const UniqueFd& fd) {
+  struct flock holder = kOfHolderAlone;
+  return ::fcntl(fd.get(), F_OFD_GETLK, &holder) == 0 && holder.l_type != F_UNLCK;
+}
+
 }  // namespace
 
 std::optional<LockFile> LockFile::try_acquire(const Path& path) {
-  for (;;) {
+  for (const Clock::time_point end = Clock::now() + kSweeperPatience;;) {
     UniqueFd fd = open_file(path, O_RDWR | O_CREAT | kOpenFlags);
     struct flock whole {
       .l_type = F_WRLCK
     };
     if (::fcntl(fd.get(), F_OFD_SETLK, &whole) != 0) {
-      if (errno == EAGAIN || errno == EACCES || errno == ESTALE) return std::nullopt;
-      throw os_error("lock " + path.string(), errno);
+      if (errno == ESTALE) return std::nullopt;
+      if (errno != EAGAIN && errno != EACCES) throw os_error("lock " + path.string(), errno);
+      if (has_holder(fd) || Clock::now() > end) return std::nullopt;
+      std::this_thread::sleep_for(Duration(1));
+      continue;
     }
     // A holder unlinks the file as it leaves, and a lock on an unlinked file excludes nobody.
     if (still_names(path, fd)) return LockFile(path, std::move(fd));
@@ -42,10 +56,13 @@ std::optional<LockFile> LockFile::try_acquire(const Path& path) {
 
 bool LockFile::is_held(const Path& path) {
   const UniqueFd fd = try_open(path, O_RDONLY | kOpenFlags);
-  struct flock holder {
-    .l_type = F_WRLCK
-  };
-  return fd && ::fcntl(fd.get(), F_OFD_GETLK, &holder) == 0 && holder.l_type != F_UNLCK;
+  return fd && has_holder(fd);
+}
+
+void LockFile::sweep(const Path& path) {
+  const UniqueFd fd = try_open(path, O_RDWR | kOpenFlags);
+  if (fd && ::fcntl(fd.get(), F_OFD_SETLK, &kOfSweeper) == 0 && still_names(path, fd))
+    ::unlink(path.c_str());
 }
 
 LockFile::~LockFile() {

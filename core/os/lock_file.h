@@ -12,6 +12,8 @@ class LockFile {
   static std::optional<LockFile> try_acquire(const Path& path);
   /// Whether somebody holds it, found out without taking it.
   static bool is_held(const Path& path);
+  /// Removes the file that a dead holder has left. It makes no try_acquire() fail.
+  static void sweep(const Path& path);
 
   LockFile(LockFile&&) = default;
   LockFile& operator=(LockFile&&) = delete;

@@ -55,7 +55,7 @@ bool HostLock::is_held(const std::string& name) { return LockFile::is_held(lock_
 
 void HostLock::sweep() {
   for (const Path file : list_directory(state_directory())) {
-    if (file.extension() == kExtension && !is_held(file.stem())) try_acquire(file.stem());
+    if (file.extension() == kExtension) LockFile::sweep(state_directory() / file);
   }
 }
 

@@ -14,11 +14,15 @@ inline constexpr unsigned kNodesMax = 1024;
 Location place_of_parts(Location series, unsigned rank);
 /// Whether a series at `address` is such a place.
 bool is_place_of_parts(const std::string& address);
+/// Nothing unless the snapshot at `address` is named as a series' are.
+std::optional<Location> series_of(const std::string& address);
 /// The nodes other than node 0 that have such a place beside `series`.
 std::set<unsigned> ranks_with_parts(const Collection& series);
 
-/// Removes those of `parts` that are older than `end`, and whose snapshot `series` no longer has.
-/// A later one may be about to get its snapshot.
+inline constexpr std::uint64_t kAllParts = UINT64_MAX;
+
+/// Removes those of `parts` whose snapshot `series` no longer has, and that are older than its
+/// snapshot `end`. A later one may be about to get its snapshot.
 Pruned remove_unused_parts(Housekeeper& housekeeper, const Collection& series,
                            const Collection& parts, std::uint64_t end);
 

@@ -1,15 +1,18 @@
 """A job on several nodes is saved and restored as one. Its streams show a lost or repeated byte."""
 
+import contextlib
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from groups import Group, mesh, start_node
-from harness import wait_until
+from harness import descendants, wait_until
 from supervision import PREEMPTED, Run
 
 
@@ -32,11 +35,18 @@ def test_the_nodes_come_back_wherever_they_are_put(rig, switch, ipv6):
         assert group.origins() == {number}
         assert [run.steps()[0] - 1 for run in group.runs] == last_steps
         assert [run.job.lines("step")[-1][3] for run in group.runs] == [n.address for n in nodes]
-        group.notice(number % 3)
+        for run in group.runs:
+            run.process.send_signal(signal.SIGUSR1)
+        for run, caller in zip(group.runs, "120", strict=True):
+            run.until(lambda r=run: r.job.lines("met"), "new connections")
+            assert run.job.lines("met")[0][2] == caller
+        group.go_on().notice(number % 3)
         assert [one["warnings"] for run in group.runs for one in run.results()] == [[]] * 6
     group.assert_no_firewall()
     for directory in (rig.path(), rig.path() / "ckpt-node-1", rig.path() / "ckpt-node-2"):
         assert numbers_in(directory) == [3, 4]
+    book = json.loads(rig.path("snap/snap-000004/manifest.json").read_text())["group"]
+    assert book["address_book"] and not Path("/run/ckpt-nodes", book["address_book"]).exists()
     rig.assert_tidy()
 
 
@@ -85,16 +95,42 @@ def test_one_bad_part_sends_all_back_to_the_snapshot_before(rig, switch, how):
         shutil.rmtree(part)
     if how == "foreign":
         shutil.copytree(part.with_name("snap-000001"), part)
+    rig.ckpt("verify", rig.path(), code=4).says("ckpt-node-2")
     assert Group(rig, rig.path(), nodes).go_on(150).origins() == {1}
+
+
+def test_a_copy_has_all_the_parts(rig, switch):
+    nodes = add_nodes(switch, 2)
+    Group(rig, rig.path(), nodes).go_on().notice()
+    rig.ckpt("copy", rig.path(), rig.path("plain"), code=3).says("snap-000001")
+    rig.path("other").mkdir(0o700)
+    rig.ckpt("copy", rig.path(), rig.path("other/snap-000005"))
+    shutil.rmtree(rig.path())
+    rig.ckpt("verify", rig.path("other"))
+    assert Group(rig, rig.path("other"), nodes, "--allow", "wrong-job").go_on().origins() == {5}
+
+
+def test_a_death_on_any_node_keeps_the_last_snapshot_from_before_it(rig, switch):
+    options = ["--every", "200ms", "--keep", 1]
+    group = Group(rig, rig.path(), add_nodes(switch, 2), *options, command=mesh("--worker"))
+    group.go_on().await_saves()
+    os.kill(descendants(group[1].pid_of())[1], signal.SIGKILL)
+    group.await_saves(3).notice()
+    assert "on node 1, process" in group.leader.errors
+    assert len(numbers_in(rig.path())) == 2
+    assert numbers_in(rig.path()) == numbers_in(rig.path() / "ckpt-node-1")
 
 
 def test_the_job_has_finished_only_when_every_part_has(rig, switch):
     nodes = add_nodes(switch, 2)
     Group(rig, rig.path(), nodes).go_on().notice()
-    for statuses, code in (({1: 3}, 3), ({0: 0, 1: 4}, 4), ({1: 0, 0: 0}, 0)):
+    for statuses, code in (({1: 3}, 3), ({0: 0, 1: 4}, 4), ({}, 0), ({1: 0, 0: 0}, 0)):
         group = Group(rig, rig.path(), nodes).go_on()
         rig.path("rest").touch()
         wait_until(lambda g=group: all(run.job.lines("rests") for run in g.runs), "a rest")
+        # Each then exits with 0, and has not finished.
+        for run in [] if statuses else group.runs:
+            run.process.send_signal(signal.SIGINT)
         for rank, status in statuses.items():
             rig.path("status").write_text(str(status))
             rig.path("status").rename(rig.path(f"exit-{rank}"))
@@ -149,8 +185,9 @@ def test_slurm_and_the_default_route_give_the_defaults(rig, switch):
     step = {"SLURM_STEP_NUM_NODES": 2, "SLURM_STEP_NUM_TASKS": 2}
 
     def start(rank):
-        env = step | {"SLURM_NODEID": rank}
-        return Run(rig, rig.path(), command=mesh()(rank, nodes), prefix=nodes[rank].prefix, env=env)
+        env = step | {"SLURM_NODEID": rank, "MESH": " ".join(node.address for node in nodes)}
+        options = {"command": mesh()(rank, nodes), "prefix": nodes[rank].prefix, "env": env}
+        return Run(rig, rig.path(), "--notice", "URG", **options)
 
     start(0).ends(2, "--node-address")
     for node in nodes:
@@ -158,9 +195,10 @@ def test_slurm_and_the_default_route_give_the_defaults(rig, switch):
     runs = [start(0), start(1)]
     for run in runs:
         run.go_on()
-    # As from scancel, each gets it.
-    for run in runs:
-        run.process.send_signal(signal.SIGTERM)
+    # Slurm sends it to every process of a step, and the job ignores this one.
+    for pid in [pid for run in runs for pid in descendants(run.process.pid)]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGURG)
     for run in runs:
         assert len(run.ends(PREEMPTED).saves()) == 1
 
@@ -206,7 +244,7 @@ time.sleep(600)
 
     group = Group(rig, rig.path(), nodes, command=with_client).go_on().notice()
     assert ["outer-connections" in run.errors for run in group.runs] == [False, True]
-    Group(rig, rig.path(), nodes).go_on(150)
+    Group(rig, rig.path(), nodes, command=with_client).go_on(150)
     table = subprocess.check_output([*nodes[1].prefix, "cat", "/proc/net/tcp"], text=True)
     established = [row for row in table.splitlines() if " 01 " in row]
     assert [sum(f":{port:04X} " in row for row in established) for port in (9, 7000)] == [0, 1]
@@ -214,12 +252,13 @@ time.sleep(600)
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_kernels_that_wait_for_another_node_are_brought_level(rig, switch, count):
-    options = ["--track", "--every", "200ms"]
+    options = ["--every", "200ms"]
     group = Group(rig, rig.path(), add_nodes(switch, count), *options, command=mesh("--gpu"))
     group.go_on().await_saves(3).go_on().notice()
     assert group.leader.results()[-1]["engine"] == "device"
     assert not any("lock-timeout" in run.errors for run in group.runs)
-    Group(rig, rig.path(), add_nodes(switch, count), *options).go_on(5).await_saves().go_on()
+    group = Group(rig, rig.path(), add_nodes(switch, count), *options, command=mesh("--gpu"))
+    group.go_on(5).await_saves().go_on()
 
 
 @pytest.mark.long
@@ -228,7 +267,7 @@ def test_32_nodes(rig, switch):
     # On two cores, a node may wait long for its turn.
     options = ["--lease", "90s", "--threads", 1]
     Group(rig, rig.path(), add_nodes(switch, 32), *options, command=slow).go_on().notice(31)
-    group = Group(rig, rig.path(), add_nodes(switch, 32), *options).go_on(10)
+    group = Group(rig, rig.path(), add_nodes(switch, 32), *options, command=slow).go_on(10)
     assert group.origins() == {1}
     os.kill(group[17].top(), signal.SIGKILL)
     for run in group.runs:

@@ -47,7 +47,7 @@ def test_ddp_loses_nodes_and_computes_the_same_elsewhere(rig, switch, count, los
     logs = []
     for turn in range(losses + 1):
         nodes = [switch.add_node() for _ in range(count)]
-        options = ["--every", "1s", *["--track"] * REAL_GPU]
+        options = ["--every", "1s"]
         group = Group(
             rig, rig.path(), nodes, *options, command=torchrun, env=lambda r: variables(rig, r)
         )

@@ -248,6 +248,12 @@ void fuzz_container(Bytes input) {
   TenantSettings::parse(text, "tenants.json").entry_for("team");
 }
 
+// What another node's supervisor may send.
+void fuzz_group(Bytes input) {
+  if (const auto message = group::Message::parse(as_text(input)))
+    require(group::Message::parse(message->text()).value().text() == message->text());
+}
+
 // The input is an encrypted record's payload, and then a manifest's root.
 void fuzz_encrypted(Bytes input) {
   static const Keyring kKeyring(Key{1});
@@ -273,7 +279,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
           {"ring", ckpt::fuzz_ring},           {"arbiter", ckpt::fuzz_arbiter},
           {"criu", ckpt::fuzz_criu},           {"text", ckpt::fuzz_text},
           {"frame", ckpt::fuzz_frame},         {"s3", ckpt::fuzz_s3},
-          {"container", ckpt::fuzz_container}, {"encrypted", ckpt::fuzz_encrypted}}
+          {"container", ckpt::fuzz_container}, {"encrypted", ckpt::fuzz_encrypted}, {"group", ckpt::fuzz_group}}
           .at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});

@@ -18,7 +18,7 @@ print(netlink.recv(65536).count(b"ckpt-"))
 
 
 def mesh(*options):
-    return lambda rank, nodes: script("mesh_job", rank, *[one.address for one in nodes], *options)
+    return lambda rank, _nodes: script("mesh_job", rank, *options)
 
 
 def firewall_tables(node):
@@ -27,10 +27,9 @@ def firewall_tables(node):
 
 def start_node(rig, to, nodes, rank, *options, command=None, env=None):
     place = ["--nodes", len(nodes), "--node-rank", rank, "--node-address", nodes[rank].address]
-    # The command names the addresses, which the job needs only when it starts from nothing.
-    options = [*place, "--allow", "wrong-job", *options]
     words = (command or mesh())(rank, nodes)
-    return Run(rig, to, *options, command=words, prefix=nodes[rank].prefix, env=env)
+    env = (env or {}) | {"MESH": " ".join(node.address for node in nodes)}
+    return Run(rig, to, *place, *options, command=words, prefix=nodes[rank].prefix, env=env)
 
 
 class Group:

@@ -1,9 +1,9 @@
-"""One node of a small job on several: `mesh_job.py RANK ADDRESS... [--gpu] [--rest SECONDS]`.
+"""One node of a small job on several: `mesh_job.py RANK [OPTION...]`.
 
-It connects to the next three nodes, and logs "PID step N". Each connection carries a known stream
-both ways, faster than it is read, so that its queues are never empty. A wrong byte or a closed
-connection ends the job with 1. Once the file "rest" exists it stops, and exits with the number in
-"exit-RANK" when that does.
+It connects to the next three of the addresses in $MESH, and logs "PID step N ADDRESS TIME". Each
+connection carries a known stream both ways, faster than it is read, so that its queues are never
+empty. A wrong byte or a closed connection ends the job with 1. Once the file "rest" exists it
+stops, and exits with the number in "exit-RANK" when that does. SIGUSR1 makes new connections.
 
 With --gpu the nodes also run collectives, whose kernels wait for the next node's as NCCL's do.
 """
@@ -11,10 +11,12 @@ With --gpu the nodes also run collectives, whose kernels wait for the next node'
 import argparse
 import contextlib
 import ctypes
+import importlib
 import itertools
 import mmap
 import os
 import random
+import signal
 import socket
 import sys
 import threading
@@ -40,7 +42,9 @@ class Stream:
         with contextlib.suppress(BlockingIOError):
             for _ in range(4):
                 start = self.sent % PERIOD
-                self.sent += self.connection.send(STREAM[start : start + BLOCK], socket.MSG_DONTWAIT)
+                self.sent += self.connection.send(
+                    STREAM[start : start + BLOCK], socket.MSG_DONTWAIT
+                )
 
     def read_some(self) -> None:
         data = self.connection.recv(BLOCK)
@@ -63,10 +67,24 @@ def listen(address: str, port: int) -> socket.socket:
     return socket.create_server((address, port), family=family)
 
 
+def meet_again(rank: int, addresses: list[str], listener: socket.socket) -> None:
+    """As NCCL does for a new communicator, with the addresses that it had at its start."""
+    with listen(addresses[rank], 0) as fresh:
+        place = " ".join(map(str, (rank, *fresh.getsockname()[:2])))
+        with socket.create_connection((addresses[rank - 1], PORT), 30) as call:
+            call.send(place.encode())
+        with listener.accept()[0] as call:
+            caller, address, port = call.recv(100).decode().split()
+        socket.create_connection((address, int(port)), 30).close()
+        fresh.accept()[0].close()
+    say("met", caller)
+
+
 def run_collectives(rank: int, addresses: list[str]) -> threading.Event:
     """The event is set after each few."""
-    from ranks import MEET, cuda, made_by
-
+    # It loads the driver.
+    ranks = importlib.import_module("ranks")
+    cuda, made_by = ranks.cuda, ranks.made_by
     cuda.cuInit(0)
     context = made_by(cuda.cuDevicePrimaryCtxRetain, 0)
     cuda.cuCtxSetCurrent(context)
@@ -75,7 +93,7 @@ def run_collectives(rank: int, addresses: list[str]) -> threading.Event:
     made_by(cuda.cuMemAlloc_v2, ctypes.c_size_t(4 << 20))
     places = [ctypes.c_uint64(ctypes.addressof(words) + offset) for offset in (0, 4)]
     stream = made_by(cuda.cuStreamCreate, 1)
-    kernel = made_by(cuda.cuModuleGetFunction, made_by(cuda.cuModuleLoadData, MEET), b"meet")
+    kernel = made_by(cuda.cuModuleGetFunction, made_by(cuda.cuModuleLoadData, ranks.MEET), b"meet")
     with listen(addresses[rank], PORT + 1) as listener:
         to_last = connect(addresses[rank - 1], PORT + 1)
         from_next = listener.accept()[0]
@@ -111,16 +129,22 @@ def run_collectives(rank: int, addresses: list[str]) -> threading.Event:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("rank", type=int)
-    parser.add_argument("addresses", nargs="+")
+    parser.add_argument("--worker", action="store_true", help="has a child that only sleeps")
+    parser.add_argument("--mem", type=int, default=0, metavar="MIB")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--rest", type=float, default=0.02)
     options = parser.parse_args()
-    rank, addresses = options.rank, options.addresses
+    rank, addresses = options.rank, os.environ["MESH"].split()
+    if options.worker and os.fork() == 0:
+        signal.pause()
+    signal.signal(signal.SIGUSR1, lambda *_: meet_again(rank, addresses, listener))
+    signal.signal(signal.SIGINT, lambda *_: os._exit(0))
     progress = run_collectives(rank, addresses) if options.gpu else None
     listener = listen(addresses[rank], PORT)
     streams = [Stream(connect(address, PORT)) for address in addresses[rank + 1 : rank + 4]]
     streams += [Stream(listener.accept()[0]) for _ in range(min(rank, 3))]
-    say("ready")
+    ballast = [os.urandom(1 << 20) for _ in range(options.mem)]
+    say("ready", len(ballast))
     for step in itertools.count(1):
         for stream in streams:
             stream.fill()

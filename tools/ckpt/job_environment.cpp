@@ -23,8 +23,6 @@ std::map<std::string, std::string> job_defaults(const Launch& launch, bool is_tr
   // Addresses on the loopback interface are the same wherever the job is restored.
   if (nodes == Launch::Nodes::kOne)
     defaults.insert({{"GLOO_SOCKET_IFNAME", "lo"}, {"NCCL_SOCKET_IFNAME", "lo"}});
-  // NCCL would connect its rings when they are first used, at the addresses that it began with.
-  if (launch.is_part_of_group) defaults.insert({"NCCL_RUNTIME_CONNECT", "0"});
   if (!is_tracked) return defaults;
 
   // These keep the ranks clear of what cannot be restored, or would not outlast a pause. Each is

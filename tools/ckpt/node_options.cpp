@@ -6,7 +6,9 @@
 namespace ckpt {
 namespace {
 
-std::optional<std::uint64_t> number_setting(const char* name) { return leading_number(setting(name)); }
+std::optional<std::uint64_t> number_setting(const char* name) {
+  return leading_number(setting(name));
+}
 
 // A batch script also knows how many nodes its job has, but runs on only the first.
 std::optional<std::uint64_t> nodes_of_slurm_step() {
@@ -31,7 +33,8 @@ std::optional<std::string> parse_node_address(const std::string& text) {
 void NodeOptions::declare(CLI::App& app) {
   using cli::add;
   add(app, "--nodes", nodes_,
-      "This is one of that many nodes, which are saved and restored together (default: those of "
+      "This is one of that many nodes, which are saved and restored together. Implies --track "
+      "(default: those of "
       "srun, if it starts one task on each)");
   add(app, "--node-rank", rank_, "Which of them, from 0 (default: $SLURM_NODEID)");
   add(app, "--node-address", address_,
@@ -48,7 +51,8 @@ std::optional<group::Membership> NodeOptions::membership(Duration step_patience)
   const std::uint64_t nodes = nodes_ ? *nodes_ : nodes_of_slurm_step().value_or(1);
   require(nodes >= 1 && nodes <= kNodesMax, fmt::format("--nodes must be from 1 to {}", kNodesMax),
           "Give the number of the job's nodes.");
-  require(rank_.value_or(0) < nodes, fmt::format("--node-rank must be below --nodes, which is {}", nodes),
+  require(rank_.value_or(0) < nodes,
+          fmt::format("--node-rank must be below --nodes, which is {}", nodes),
           "Number the nodes from 0.");
   if (nodes == 1) return std::nullopt;
   const std::uint64_t rank = rank_ ? *rank_ : number_setting("SLURM_NODEID").value_or(nodes);
@@ -64,7 +68,9 @@ std::optional<group::Membership> NodeOptions::membership(Duration step_patience)
                             .rank = static_cast<unsigned>(rank),
                             .address = *address,
                             .start = start_of_slurm_job()},
-                           static_cast<std::uint16_t>(port_), join_patience_, step_patience};
+                           static_cast<std::uint16_t>(port_),
+                           join_patience_,
+                           step_patience};
 }
 
 }  // namespace ckpt

@@ -13,6 +13,7 @@
 #include <cstring>
 
 #include "core/base/log.h"
+#include "core/tracker/address_book.h"
 #include "tools/ckpt/job_environment.h"
 #include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
@@ -29,6 +30,8 @@ struct RunOptions {
   ShareTerms terms;
   std::optional<Supervision> supervision;
   std::span<char*> command;
+
+  bool has_other_nodes() const { return supervision && supervision->membership; }
 };
 
 void add_share_options(CLI::App& app, RunOptions& options) {
@@ -90,8 +93,8 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
     throw misuse(fmt::format("run has no option {}", first));
   if (options.command.empty()) throw misuse("run takes a command");
   if (options.terms.idle == Duration(0)) throw misuse("--idle needs a duration above 0");
-  options.tracks = options.tracks || options.shares;
   options.supervision = supervision.finish();
+  options.tracks = options.tracks || options.shares || options.has_other_nodes();
   options.terms.host_memory = supervision.settings().host_memory;
   if (options.terms.host_memory && !options.shares && !options.supervision)
     throw misuse("--host-mem requires --share or --to");
@@ -135,7 +138,7 @@ using Variables = std::map<std::string, std::string>;
 // Those that the job has beside ours, or in their place.
 Variables variables_for(const RunOptions& options) {
   Launch launch{{options.command.begin(), options.command.end()}};
-  launch.is_part_of_group = options.supervision && options.supervision->membership;
+  launch.is_part_of_group = options.has_other_nodes();
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string name(*variable, std::strcspn(*variable, "="));
     launch.variables.emplace(name, setting(name.c_str()));
@@ -144,6 +147,7 @@ Variables variables_for(const RunOptions& options) {
   std::erase_if(variables, [&](const auto& one) { return launch.variables.contains(one.first); });
   if (options.tracks)
     variables["LD_PRELOAD"] = preloads_with(setting("LD_PRELOAD"), tracker_library());
+  if (options.has_other_nodes()) variables[tracker::kAddressBookVariable] = random_id();
   if (options.shares) variables.merge(prepare_to_share(options.terms));
   return variables;
 }

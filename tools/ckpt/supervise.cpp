@@ -3,6 +3,8 @@
 #include <sysexits.h>
 
 #include "core/base/log.h"
+#include "core/base/scope_exit.h"
+#include "core/job/group/address_book.h"
 #include "core/job/preflight/survey.h"
 #include "core/os/fence.h"
 #include "tools/ckpt/program.h"
@@ -21,12 +23,16 @@ void validate_round(const Invocation& invocation) {
   request.validate();
 }
 
-service::HostCrew crew_for(service::Children& children, const Invocation& invocation, unsigned rank = 0) {
-  return {children, std::get<service::SaveJob>(invocation.request.verb),
+service::HostCrew crew_for(service::Children& children, const Invocation& invocation,
+                           unsigned rank = 0) {
+  return {children,
+          std::get<service::SaveJob>(invocation.request.verb),
           invocation.request.settings,
           [output = invocation.output](const service::Verb& verb, const service::Result& result) {
             print(verb, result, output);
-          }, nullptr, rank};
+          },
+          nullptr,
+          rank};
 }
 
 void report_ending(const Ending& ending, const Output& output) {
@@ -44,6 +50,7 @@ Ending supervise_command(const Supervision& supervision, service::Command comman
 
   // The first save may be hours away.
   { const Fence trial; }
+  const ScopeExit sweep(sweep_address_books);
   const service::Request& request = supervision.saves.request;
   service::NodeNetwork network(std::get<service::SaveJob>(request.verb).to, request.settings);
   const group::Node node{plan, *supervision.membership, network, crew, bell, job};

@@ -39,7 +39,7 @@ void remove_parts(const Wiring& wiring, const Location& location, bool is_series
   const std::set<unsigned> ranks = ranks_with_parts(series);
   if (ranks.empty()) return;
   const std::vector<std::uint64_t> left = series.numbers_in(series.list());
-  const std::uint64_t end = is_series_gone ? UINT64_MAX : left.empty() ? 0 : left.back();
+  const std::uint64_t end = is_series_gone ? kAllParts : left.empty() ? 0 : left.back();
   Housekeeper housekeeper = housekeeper_for(wiring);
   for (const unsigned rank : ranks) {
     const Collection parts = wiring.places.collect(place_of_parts(location, rank));
@@ -74,7 +74,8 @@ void delete_every_series(const Wiring& wiring, const Location& location) {
   std::optional<Error> failure;
   for (const Shelf& shelf : shelves_at(wiring, location, {})) {
     try {
-      if (shelf.has_series() && !is_place_of_parts(shelf.collection.address())) delete_series(wiring, shelf.collection);
+      if (shelf.has_series() && !is_place_of_parts(shelf.collection.address()))
+        delete_series(wiring, shelf.collection);
     } catch (const Error& error) {
       if (error.id() != ErrorId::kInUse) throw;
       if (failure) log::warning(failure->what(), failure->remedy());
@@ -90,7 +91,8 @@ void list_snapshots(const Wiring& wiring, const List& verb) {
   std::vector<Shelf> shelves = shelves_at(wiring, verb.from, verb.labels);
   std::vector<SeriesReport>& series = wiring.result.series.emplace();
   for (Shelf& shelf : shelves) {
-    if (shelf.has_series() && !is_place_of_parts(shelf.collection.address()) && (verb.labels.empty() || !shelf.snapshots.empty()))
+    if (shelf.has_series() && !is_place_of_parts(shelf.collection.address()) &&
+        (verb.labels.empty() || !shelf.snapshots.empty()))
       series.push_back(shelf.report());
     add_by_address(wiring.result.snapshots, std::move(shelf.snapshots),
                    *shelf.collection.repository());
@@ -123,7 +125,9 @@ void prune_snapshots(const Wiring& wiring, const Prune& verb) {
   for (Shelf& shelf : shelves) {
     // Parts go with their snapshots.
     if (is_place_of_parts(shelf.collection.address())) continue;
-    const std::optional<Location> series = shelf.has_series() && !verb.retention.is_dry_run ? std::optional(location_of(shelf.collection)) : std::nullopt;
+    const std::optional<Location> series = shelf.has_series() && !verb.retention.is_dry_run
+                                               ? std::optional(location_of(shelf.collection))
+                                               : std::nullopt;
     const std::shared_ptr<Repository> repository = shelf.collection.repository();
     // Only a command that names a series empties it.
     Retention retention = verb.retention;

@@ -107,7 +107,7 @@ class DeviceMover {
   void settle(Clock::time_point deadline);
   /// Loading a kernel and unpinning memory wait for a process's work and delay its launches, which
   /// another rank's work may need. So only a process that is alone does either while it runs.
-  bool is_alone() const { return job_.processes.size() == 1; }
+  bool is_alone() const { return job_.processes.size() == 1 && !job_.has_other_nodes; }
   Duration patience_while_running() const;
   unsigned threads_for(const TrackedProcess& process) const;
 

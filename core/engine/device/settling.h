@@ -46,6 +46,7 @@ class Settling {
     Clock::duration nudge_after{};
     bool is_stepping = false;
     bool was_awaited = false;
+    std::uint64_t active_at_vote = 0;  // when it last stepped or was busy
   };
 
   bool should_catch_up(Process& idle, Clock::time_point now);
@@ -56,6 +57,9 @@ class Settling {
   int grace_factor_ = 1;
   bool has_stepped_ = false;  // since the last vote
   bool were_all_idle_ = false;
+  std::uint64_t votes_ = 0;
+  std::uint64_t busy_votes_ = 0;  // in a row
+  std::uint64_t votes_per_step_ = 0;
 };
 
 }  // namespace ckpt

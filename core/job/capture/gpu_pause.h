@@ -11,7 +11,10 @@ class GpuPause {
   /// Chooses the engine, and keeps the references. It does not touch the job.
   GpuPause(const Context& context, Survey& survey, Journal& journal)
       : GpuPause(context, survey, journal,
-                 context.engines.choose(context.tuning.engine, {survey.cuda}, survey.inventory)) {}
+                 context.engines.choose(
+                     context.tuning.engine,
+                     {.processes = survey.cuda, .has_other_nodes = survey.has_other_nodes},
+                     survey.inventory)) {}
   virtual ~GpuPause() = default;
 
   /// Readies the engine, or a slower one, and reports which. The job still runs.

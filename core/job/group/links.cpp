@@ -13,11 +13,6 @@ std::string connection_name(const TcpEnds& ends) {
                      ends.near.address, ends.far.port, ends.far.address);
 }
 
-Error unsteady(const TcpEnds& ends, const char* how) {
-  return {Outcome::kUndone, fmt::format("{} {} during the save", connection_name(ends), how),
-          "Nothing is needed, unless the next saves fail in the same way.", ErrorId::kJobChanged};
-}
-
 class EndFinder {
  public:
   EndFinder(const std::vector<DumpedPart>& parts, const std::vector<std::string>& addresses) {
@@ -25,6 +20,21 @@ class EndFinder {
       ranks_[addresses.at(rank)] = rank;
       for (const OuterEnd& end : parts[rank].ends) ends_[end.link.ends] = {rank, &end};
       ownerless_.insert(parts[rank].ownerless.begin(), parts[rank].ownerless.end());
+    }
+    // A node may use more of its addresses than the one that it has given.
+    for (const auto& [ends, end] : ends_) {
+      if (!ends.near.address.starts_with("127.") && ends.near.address != "::1")
+        ranks_.emplace(ends.near.address, end.first);
+    }
+  }
+
+  // NCCL's ranks connect, send and close, and so neither end need belong to a process.
+  void refuse_unaccepted(const DumpedPart& part, unsigned rank) const {
+    for (const TcpEnds& ends : part.ownerless) {
+      const auto node = ranks_.find(ends.far.address);
+      if (node != ranks_.end() && node->second != rank &&
+          std::ranges::count(part.ports, ends.near.port) > 0)
+        throw unsteady(ends, "was being opened or closed");
     }
   }
 
@@ -56,11 +66,17 @@ class EndFinder {
 
 }  // namespace
 
+Error unsteady(const TcpEnds& ends, const char* how) {
+  return {Outcome::kUndone, fmt::format("{} {} during the save", connection_name(ends), how),
+          "Nothing is needed, unless the next saves fail in the same way.", ErrorId::kJobChanged};
+}
+
 std::vector<std::vector<NodeLink>> pair_ends(const std::vector<DumpedPart>& parts,
                                              const std::vector<std::string>& addresses) {
   const EndFinder finder(parts, addresses);
   std::vector<std::vector<NodeLink>> links(parts.size());
   for (unsigned rank = 0; rank < parts.size(); ++rank) {
+    finder.refuse_unaccepted(parts[rank], rank);
     for (const OuterEnd& end : parts[rank].ends) {
       const std::optional<unsigned> far_rank = finder.far_rank_of(end);
       if (!far_rank) continue;

@@ -15,8 +15,12 @@ struct OuterEnd {
 struct DumpedPart {
   std::string snapshot_id;
   std::vector<OuterEnd> ends;
-  std::vector<TcpEnds> ownerless;  ///< On its host. See SocketDiagnostics.
+  std::vector<TcpEnds> ownerless;    ///< On its host. See SocketDiagnostics.
+  std::vector<std::uint16_t> ports;  ///< That it listens at.
 };
+
+/// Fails a save for a connection that was not at rest, as `how` says.
+Error unsteady(const TcpEnds& ends, const char* how);
 
 /// Each node's links, by rank. The rest of its ends lead out of the job. Throws unless all links
 /// can go on from these dumps with no byte lost or repeated, wherever the nodes come back.

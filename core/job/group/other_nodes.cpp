@@ -2,7 +2,9 @@
 
 #include "core/base/ranges.h"
 #include "core/format/json_fields.h"
+#include "core/job/group/address_book.h"
 #include "core/job/group/links.h"
+#include "core/job/preflight/far_ranks.h"
 #include "core/os/socket_diagnostics.h"
 
 namespace ckpt {
@@ -22,12 +24,16 @@ void fields(DumpedPart& part, Visit visit) {
   visit("snapshot", part.snapshot_id);
   visit("ends", part.ends);
   visit("ownerless", part.ownerless);
+  visit("ports", part.ports);
 }
 
 namespace {
 
 DumpedPart dumped_part(const JobResources& frozen, const std::string& snapshot_id) {
   DumpedPart part{snapshot_id, {}, SocketDiagnostics().ownerless_connections()};
+  for (const JobSocket& socket : frozen.sockets.all) {
+    if (socket.is_listening && socket.near.port != 0) part.ports.push_back(socket.near.port);
+  }
   for (const JobSocket& socket : frozen.sockets.all) {
     const auto position = frozen.tcp_positions.find(socket.inode());
     if (!socket.has_outer_peer() || position == frozen.tcp_positions.end()) continue;
@@ -73,6 +79,7 @@ void OtherNodes::before_capture() {
     if (socket.has_outer_peer()) outer.push_back({socket.near, socket.far});
   }
   guard_->hold(outer);
+  held_ = {outer.begin(), outer.end()};
   council_.meet(Memo::Step::kFenced);
 }
 
@@ -80,10 +87,18 @@ void OtherNodes::after_capture(Save& save) {
   context_.monitor().begin_phase("meet", "peer");
   const std::vector<std::string>& addresses = council_.seat().addresses;
   const DumpedPart part = dumped_part(save.frozen(), save.manifest().id);
-  GroupInfo& group = save.manifest().group = parse_as<GroupInfo>(
-      council_.meet(Memo::Step::kDumped, to_json_value(part).dump(),
-                    [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
+  GroupInfo& group = save.manifest().group = parse_as<GroupInfo>(council_.meet(
+      Memo::Step::kDumped, to_json_value(part).dump(),
+      [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
   group.addresses = addresses;
+  describe_address_book(save.frozen(), group);
+  for (const NodeLink& link : group.links) {
+    // The kernel may have delivered on it between two of CRIU's looks.
+    if (!held_.contains(link.ends)) throw unsteady(link.ends, "was opened");
+  }
+  Blockers blockers = context_.blockers();
+  check_no_far_ranks(save.frozen(), blockers, group.links);
+  if (!blockers.empty()) throw Error(blockers.list()).as(Outcome::kUndone);
   std::size_t outer = 0;
   for (const JobSocket& socket : save.frozen().sockets.all) {
     if (!socket.has_outer_peer()) continue;

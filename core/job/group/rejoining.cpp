@@ -4,11 +4,25 @@
 
 #include "core/base/ranges.h"
 #include "core/base/wait.h"
+#include "core/format/json_fields.h"
 #include "core/job/group/links.h"
 #include "core/os/ip_address.h"
 #include "core/os/socket_diagnostics.h"
 
 namespace ckpt {
+
+struct ClearNode {
+  std::string snapshot_id;
+  KnownAt known_at;
+};
+
+template <typename Visit>
+void fields(ClearNode& node, Visit visit) {
+  visit("snapshot", node.snapshot_id);
+  visit("addresses", node.known_at.addresses);
+  visit("ports", node.known_at.ports);
+}
+
 namespace {
 
 // The kernel tries for about 100 s to close a connection whose peer has vanished.
@@ -19,12 +33,27 @@ Error foreign_part(unsigned rank) {
           "Do not copy or rename the parts of a series one by one.", ErrorId::kDamaged};
 }
 
+KnownAt known_at(const Manifest& manifest, const NewAddresses& moved) {
+  KnownAt node{manifest.group.former_addresses};
+  const auto add = [](auto& list, const auto& one) {
+    if (std::ranges::count(list, one) == 0) list.push_back(one);
+  };
+  add(node.addresses, manifest.group.addresses[manifest.group.rank]);
+  for (const auto& [former, present] : moved.own) add(node.addresses, former);
+  for (const Listener& listener : manifest.listeners) {
+    if (listener.port != 0) add(node.ports, listener.port);
+  }
+  return node;
+}
+
 }  // namespace
 
 std::optional<Blocker> other_node_count(const Manifest& manifest, std::size_t nodes) {
   const std::size_t saved = std::max<std::size_t>(manifest.group.addresses.size(), 1);
   if (saved == nodes) return std::nullopt;
-  return Blocker{0, fmt::format("the snapshot is of a job on {} node{}, and not on {}", saved, saved == 1 ? "" : "s", nodes),
+  return Blocker{0,
+                 fmt::format("the snapshot is of a job on {} node{}, and not on {}", saved,
+                             saved == 1 ? "" : "s", nodes),
                  fmt::format("Continue it with `ckpt run --to SERIES --nodes {}`{}.", saved,
                              saved == 1 ? "" : " on each"),
                  ErrorId::kSeveralNodes};
@@ -43,6 +72,7 @@ Rejoining::Rejoining(const Context& context, const Seat& seat, Manifest& manifes
                   "Give it a --node-address of that version.", ErrorId::kNetworkUnusable}});
   }
   addresses_ = new_addresses(manifest, seat.addresses);
+  known_at_ = known_at(manifest, addresses_);
   const auto move = [this](Listener& listener) {
     if (const auto found = addresses_.own.find(listener.address); found != addresses_.own.end())
       listener.address = found->second;
@@ -70,13 +100,25 @@ void Rejoining::await_end_of_old_connections(const std::vector<TcpEnds>& connect
 const NewAddresses& Rejoining::clear_way() {
   const std::vector<TcpEnds> connections = transformed(addresses_.links, &NodeLink::ends);
   await_end_of_old_connections(connections);
+  const auto decide = [this](const Council::Texts& texts) {
+    const std::vector<ClearNode> nodes = transformed(texts, parse_as<ClearNode>);
+    const auto other =
+        std::ranges::mismatch(nodes, manifest_.group.parts, {}, &ClearNode::snapshot_id).in1;
+    if (other != nodes.end()) throw foreign_part(static_cast<unsigned>(other - nodes.begin()));
+    return Council::Texts(nodes.size(), connection_lines(transformed(nodes, &ClearNode::known_at),
+                                                         council_.seat().addresses));
+  };
+  connection_lines_ = council_.meet(
+      Memo::Step::kClear, to_json_value(ClearNode{manifest_.id, known_at_}).dump(), decide);
+  // Not sooner, since an old connection on another node needs this host's reset in order to end.
   guard_.hold(connections);
-  council_.meet(Memo::Step::kClear, manifest_.id, [this](const Council::Texts& ids) {
-    const auto other = std::ranges::mismatch(ids, manifest_.group.parts).in1;
-    if (other != ids.end()) throw foreign_part(static_cast<unsigned>(other - ids.begin()));
-    return Council::Texts();
-  });
   return addresses_;
+}
+
+void Rejoining::note_processes(ProcessId top, const PidMap& pids) {
+  pids_ = pids;
+  write_address_book(manifest_.group.address_book, top, known_at_,
+                     council_.seat().addresses[council_.seat().rank], connection_lines_);
 }
 
 void Rejoining::open() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/criu/tcp.h"
+#include "core/job/group/address_book.h"
 #include "core/job/group/link_guard.h"
 
 namespace ckpt {
@@ -15,7 +16,8 @@ class Rejoining {
 
   /// Before CRIU starts. Throws a kDamaged error if the nodes have parts of different snapshots.
   const NewAddresses& clear_way();
-  void note_processes(const PidMap& pids) { pids_ = pids; }
+  /// CRIU has built the job, whose top process is `top`.
+  void note_processes(ProcessId top, const PidMap& pids);
   /// Just before the job runs. Only the first call counts.
   void open();
 
@@ -30,6 +32,8 @@ class Rejoining {
   Council council_;
   NewAddresses addresses_;
   LinkGuard guard_{council_};
+  KnownAt known_at_;
+  std::string connection_lines_;
   PidMap pids_;
   bool is_open_ = false;
 };

@@ -5,8 +5,9 @@
 
 namespace ckpt {
 
-/// Adds a blocker if the job seems to be one node of a job on several, whose ranks would all die of
-/// closed connections after a restore.
-void check_no_far_ranks(const JobResources& job, Blockers& blockers);
+/// Adds a blocker if the job seems to have connections to ranks outside it, other than `links`. All
+/// ranks would die of their closing after a restore.
+void check_no_far_ranks(const JobResources& job, Blockers& blockers,
+                        const std::vector<NodeLink>& links = {});
 
 }  // namespace ckpt

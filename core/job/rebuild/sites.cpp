@@ -91,7 +91,7 @@ class NodeSite final : public HostSite {
 
   void finish(const Journal& journal, const PidMap& pids) override {
     Site::finish(journal, pids);
-    rejoining_.note_processes(pids);
+    rejoining_.note_processes(journal.processes.at(0), pids);
   }
 
   bool can_do_without_worker() const override { return false; }

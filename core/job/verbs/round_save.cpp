@@ -44,7 +44,8 @@ void save_round(const Context& context, const Round& round, const RoundTarget& t
   }
   SavePlan plan =
       plan_of(target.snapshot, {.parent = target.parent, .checked = round.checked}, options);
-  plan.with_trial |= round.may_be_last && !options.skips_trial;
+  // After the loss of one node, the others are ended with whatever snapshot there is.
+  plan.with_trial |= (round.may_be_last || round.seat) && !options.skips_trial;
   plan.before_commit = [&] {
     company.before_commit();
     if (target.before_commit) target.before_commit();

@@ -5,7 +5,8 @@
 namespace ckpt::group {
 
 /// A connection whose other end has proved that it knows the invitation's secret. Its calls wait
-/// only for the rest of a text that is on its way, and throw a std::runtime_error once it is broken.
+/// only for the rest of a text that is on its way, and throw a std::runtime_error once it is
+/// broken.
 class Line {
  public:
   virtual ~Line() = default;
@@ -76,6 +77,12 @@ class Relay {
   std::pair<UniqueFd, UniqueFd> ends_;
   MemoPipe pipe_;
 };
+
+/// Why a save cannot go on, once one node's part of the job has ended.
+inline Error part_has_ended() {
+  return {Outcome::kUndone, "a part of the job has ended",
+          "Nothing is needed, if the others are about to end too.", ErrorId::kNoProcess};
+}
 
 /// Says that the node `rank` has failed, for `cause`.
 inline Memo failure_memo(unsigned rank, const Error& cause) {

@@ -52,7 +52,8 @@ class Follower {
   unsigned rank() const { return node_.membership.application.rank; }
 
   void wait() {
-    std::vector<int> descriptors = {leader_.descriptor()};
+    std::vector<int> descriptors = deaths_ ? deaths_->descriptors() : std::vector<int>();
+    descriptors.push_back(leader_.descriptor());
     if (current_) descriptors.push_back(current_->relay.descriptor());
     const bool has_unsent = current_ && !current_->relay.pipe().flush();
     const std::optional<supervisor::Call> call =
@@ -60,7 +61,8 @@ class Follower {
     if (!call) return;
     if (call->kind == supervisor::Call::Kind::kQuit) {
       ending_ = supervisor::ending_before_job(*call);
-    } else if (!std::exchange(has_notice_, true)) {
+    } else {
+      has_notice_ = true;
       log::event("notice: node 0 is asked to end the job with a last snapshot");
       leader_.send({.has_notice = true});
     }
@@ -79,9 +81,11 @@ class Follower {
   static Ending ending_of(const Farewell& farewell) {
     Ending ending{farewell.kind, farewell.status};
     if (const std::optional<Blocker>& error = farewell.error) {
-      const bool is_of_all = error->id == ErrorId::kNodeLost || error->id == ErrorId::kNoLastSnapshot;
-      ending.error = Error(is_of_all ? Outcome::kDied : Outcome::kUndone,
-                           (is_of_all ? "" : "node 0: ") + error->message, error->remedy, error->id);
+      const bool is_of_all =
+          error->id == ErrorId::kNodeLost || error->id == ErrorId::kNoLastSnapshot;
+      ending.error =
+          Error(is_of_all ? Outcome::kDied : Outcome::kUndone,
+                (is_of_all ? "" : "node 0: ") + error->message, error->remedy, error->id);
     } else if (farewell.kind == Ending::Kind::kJobEnded) {
       log::event(fmt::format("the series ends: the job has exited with {}", farewell.status));
     } else {
@@ -95,7 +99,7 @@ class Follower {
     if (!order.addresses.empty()) addresses_ = order.addresses;
     if (order.kind == kStart) {
       log::event("starting the job from nothing");
-      part_ = node_.ward.start();
+      deaths_.emplace(part_.emplace(node_.ward.start()));
     } else if (order.kind == kPassNotice) {
       node_.ward.pass_notice();
     } else if (order.kind == kStop) {
@@ -108,15 +112,29 @@ class Follower {
     }
   }
 
+  // Before any memo, so that the leader knows which snapshot was the last to have that process.
+  void report_deaths() {
+    if (!deaths_) return;
+    if (!current_ && Clock::now() >= look_due_) {
+      deaths_->look();
+      look_due_ = Clock::now() + supervisor::kDeathLookInterval;
+    }
+    const std::vector<std::string> deaths = deaths_->deaths();
+    if (!deaths.empty() && is_viable(*part_) && !is_ending_part())
+      leader_.send({.death = deaths[0]});
+  }
+
+  bool is_ending_part() const { return has_last_ || (current_ && current_->link->has_ended_job()); }
+
   void go_on() {
+    report_deaths();
     if (current_) {
       const std::optional<supervisor::Done> done = current_->task->poll();
       while (const std::optional<Memo> memo = current_->relay.pipe().receive())
         leader_.send({current_->relay.operation(), memo});
       if (done) finish(*std::exchange(current_, std::nullopt), *done);
     }
-    const bool has_died = part_ && !is_viable(*part_) && !has_last_ &&
-                          !(current_ && current_->link->has_ended_job());
+    const bool has_died = part_ && !is_viable(*part_) && !is_ending_part();
     if (has_died || (stop_due_ && (!current_ || Clock::now() >= *stop_due_))) {
       stop_due_.reset();
       leader_.send({.end = end_part()});
@@ -129,14 +147,15 @@ class Follower {
   }
 
   void begin(Work work) {
-    const Seat seat{rank(), addresses_, work.relay.workers_socket(),
-                    node_.membership.step_patience, work.order->is_frugal};
+    const Seat seat{rank(), addresses_, work.relay.workers_socket(), node_.membership.step_patience,
+                    work.order->is_frugal};
     if (work.is(Order::Kind::kRestore)) {
       end_part();
       work.task = node_.crew.restore({work.order->snapshot}, seat);
     } else if (work.is(Order::Kind::kCheckParent)) {
       work.task = node_.crew.check_parent();
     } else if (part_) {
+      deaths_->look_before_save();
       const Round round{.writer = {.has_begun = true},
                         .link = work.link,
                         .job = *part_,
@@ -145,9 +164,7 @@ class Follower {
                         .seat = seat};
       work.task = node_.crew.save(round, work.is(Order::Kind::kSaveLast));
     } else {
-      report(work, Error(Outcome::kUndone, "its part of the job has ended",
-                         "Nothing is needed, if the others are about to end too.",
-                         ErrorId::kNoProcess));
+      report(work, part_has_ended());
     }
     if (work.task) current_.emplace(std::move(work));
   }
@@ -167,7 +184,7 @@ class Follower {
       const ErrorId id = done.damaged.empty() ? done.error->id() : ErrorId::kDamaged;
       report(work, Error(Outcome::kUndone, done.error->what(), done.error->remedy(), id));
     } else if (work.is(Order::Kind::kRestore)) {
-      part_ = node_.ward.adopt(done.pid);
+      deaths_.emplace(part_.emplace(node_.ward.adopt(done.pid))).look_before_save();
     }
   }
 
@@ -177,6 +194,9 @@ class Follower {
 
   PartEnd end_part() {
     if (!std::exchange(part_, std::nullopt)) return {};
+    deaths_.reset();
+    // CRIU holds on to a killed part until the worker leaves the step that it waits at.
+    if (current_) current_->relay.pipe().send(failure_memo(rank(), part_has_ended()));
     const int status = node_.ward.end();
     return {status, node_.ward.was_told_to_end(status)};
   }
@@ -185,8 +205,8 @@ class Follower {
   void leave() {
     if (current_) {
       current_->relay.pipe().send(failure_memo(
-          0, ending_->error.value_or(Error(Outcome::kUndone, "the series has ended", "Nothing is needed.",
-                                           ErrorId::kInterrupted))));
+          0, ending_->error.value_or(Error(Outcome::kUndone, "the series has ended",
+                                           "Nothing is needed.", ErrorId::kInterrupted))));
       if (current_->is(Order::Kind::kRestore)) current_->task->cancel();
     }
     end_part();
@@ -209,6 +229,8 @@ class Follower {
   CheckedParts checked_;
 
   std::optional<ProcessId> part_;  // until it has been ended
+  std::optional<supervisor::DeathWatch> deaths_;
+  Clock::time_point look_due_;
   bool has_last_ = false;
   std::optional<Clock::time_point> stop_due_;
   std::optional<Clock::time_point> recovery_due_;

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "core/base/log.h"
-#include "core/policy/supervisor/death_watch.h"
 
 namespace ckpt::group {
 namespace {
@@ -91,7 +90,8 @@ class Applicant {
   std::optional<supervisor::Call> call_;
   Blocker hindrance_{0, "node 0 has not come to the series",
                      "Check that it runs, with the same --to, and that all nodes share that "
-                     "location. If it only starts late, raise --join-timeout.",
+                     "location. If it only starts late, raise --join-timeout. Under srun, give "
+                     "--nodes 1 to jobs that have nothing to do with each other.",
                      ErrorId::kNodeSilent};
 };
 

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <deque>
+
 #include "core/base/log.h"
 #include "core/policy/group/roster.h"
 
@@ -12,6 +14,23 @@ using supervisor::Call;
 using supervisor::Done;
 using supervisor::Ending;
 using supervisor::Task;
+
+// Launchers have options for where the job's nodes meet, which differ from start to start.
+std::vector<std::string> without_placement(std::vector<std::string> command) {
+  constexpr std::array<std::string_view, 9> kOptions = {
+      "--master-addr",    "--master-port",       "--rdzv-endpoint",
+      "--rdzv-id",        "--local-addr",        "--main-process-ip",
+      "--dist-init-addr", "--main-process-port", "--data-parallel-address"};
+  for (auto word = command.begin(); word != command.end(); ++word) {
+    std::string name = word->substr(0, word->find('='));
+    std::ranges::replace(name, '_', '-');
+    if (std::ranges::count(kOptions, name) == 0) continue;
+    const bool has_value = name.size() < word->size();
+    word->resize(name.size());
+    if (!has_value && word + 1 != command.end()) (word + 1)->clear();
+  }
+  return command;
+}
 
 Farewell farewell_for(const Ending& ending) {
   if (ending.kind == Ending::Kind::kQuit) {
@@ -68,6 +87,14 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
     const bool is_cut_short =
         ending.kind == Ending::Kind::kJobEnded || ending.kind == Ending::Kind::kFailed;
     if (roster_.loss() && is_cut_short) ending = {.error = roster_.loss()};
+    if (was_notice_too_late_ && ending.kind == Ending::Kind::kJobEnded) {
+      ending = {.kind = Ending::Kind::kNoLastSnapshot,
+                .error = Error(
+                    Outcome::kDied,
+                    "there is no last snapshot: the part of node 0 had ended before the notice",
+                    "Start the job again, and it goes on from its newest snapshot.",
+                    ErrorId::kNoLastSnapshot)};
+    }
     roster_.say_farewell(farewell_for(ending));
     return ending;
   }
@@ -83,9 +110,10 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
   std::unique_ptr<Task> check_host() override { return node_.crew.check_host(); }
 
   std::unique_ptr<Task> save(const Round& round, bool is_last) override {
+    has_passed_notice_ = false;
     Round joint = round;
-    joint.seat = begin({.kind = is_last ? Order::Kind::kSaveLast : Order::Kind::kSave,
-                        .is_frugal = is_frugal_});
+    joint.seat = begin(
+        {.kind = is_last ? Order::Kind::kSaveLast : Order::Kind::kSave, .is_frugal = is_frugal_});
     return std::make_unique<Sequel>(node_.crew.save(joint, is_last),
                                     [this](Sequel& /*self*/, const Done& done) {
                                       finish(done);
@@ -123,7 +151,9 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
     return std::make_unique<Sequel>(start(snapshots.at(0)), then);
   }
 
-  std::vector<std::string> command() const override { return node_.ward.command(); }
+  std::vector<std::string> command() const override {
+    return without_placement(node_.ward.command());
+  }
 
   ProcessId start() override {
     roster_.send_to_all({.order = Order{Order::Kind::kStart, roster_.addresses()}});
@@ -134,6 +164,7 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
 
   void pass_notice() override {
     has_passed_notice_ = true;
+    has_had_notice_ = false;
     roster_.send_to_all({.order = Order{Order::Kind::kPassNotice}});
     node_.ward.pass_notice();
   }
@@ -145,7 +176,9 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
     for (bool has_ordered = false; !roster_.have_all_ended();) {
       if ((must_stop || is_doomed()) && !std::exchange(has_ordered, true))
         roster_.send_to_all({.order = Order{Order::Kind::kStop}});
-      if (wait(kLookInterval, {})) must_stop = was_told_ = true;
+      const std::optional<Call> call = wait(kLookInterval, {});
+      if (call && call->kind != Call::Kind::kDeath && !has_ordered)
+        must_stop = was_told_ = was_notice_too_late_ = true;
     }
     return status_;
   }
@@ -156,11 +189,14 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
     std::vector<int> all = roster_.descriptors();
     all.insert(all.end(), descriptors.begin(), descriptors.end());
     if (relay_) all.push_back(relay_->descriptor());
-    if (has_new_notice_ || (relay_ && !relay_->pipe().flush())) patience = Duration(1);
+    if (!calls_.empty() || (relay_ && !relay_->pipe().flush())) patience = Duration(1);
     const std::optional<Call> call = node_.bell.wait(std::min(patience, kLookInterval), all);
     serve();
-    if (call || !std::exchange(has_new_notice_, false)) return call;
-    return Call{Call::Kind::kNotice};
+    if (call) calls_.push_back(*call);
+    if (calls_.empty()) return std::nullopt;
+    Call first = std::move(calls_.front());
+    calls_.pop_front();
+    return first;
   }
 
   // Follows the opening of the series, which has put the invitation there.
@@ -168,8 +204,9 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
     if (opened.error || opened.prospects.is_finished) return opened;
     const std::vector<unsigned> missing = roster_.missing();
     if (!meeting_end_) {
-      log::event(fmt::format("node 0 waits for the other {} at port {} of {}", roster_.addresses().size() - 1,
-                             roster_.invitation().port, roster_.invitation().address));
+      log::event(fmt::format("node 0 waits for the other {} at port {} of {}",
+                             roster_.addresses().size() - 1, roster_.invitation().port,
+                             roster_.invitation().address));
       meeting_end_ = Clock::now() + node_.membership.join_patience;
     }
     if (missing.empty()) {
@@ -230,7 +267,11 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
         roster_.note_loss(rank, message.memo->failure->message);
       if (message.has_notice && !std::exchange(has_had_notice_, true)) {
         log::event(fmt::format("node {} has had a notice", rank));
-        has_new_notice_ = true;
+        calls_.push_back({Call::Kind::kNotice});
+      }
+      if (message.death) {
+        calls_.push_back({.kind = Call::Kind::kDeath,
+                          .death = fmt::format("on node {}, {}", rank, *message.death)});
       }
       if (message.end) note_end(rank, *message.end);
     }
@@ -240,9 +281,9 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
   }
 
   void note_end(unsigned rank, const PartEnd& end) {
+    was_told_ |= end.was_told;
     if (end.status == 0 || status_ != 0) return;
     status_ = end.status;
-    was_told_ |= end.was_told;
     if (rank != 0) log::event(fmt::format("the part of node {} has exited with {}", rank, status_));
   }
 
@@ -251,6 +292,8 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
 
   void end_own_part() {
     if (!std::exchange(own_part_, std::nullopt)) return;
+    // CRIU holds on to a killed part until the worker leaves the step that it waits at.
+    fail(failure_memo(0, part_has_ended()));
     const int status = node_.ward.end();
     note_end(0, {status, node_.ward.was_told_to_end(status)});
   }
@@ -260,13 +303,14 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
   std::optional<Clock::time_point> meeting_end_;
 
   std::uint64_t operations_ = 0;
-  std::optional<Relay> relay_;  // of the last of those, while this node works on it
+  std::optional<Relay> relay_;   // of the last of those, while this node works on it
   std::optional<Memo> failure_;  // the first in that one
   std::optional<std::uint64_t> restore_operation_;  // in which this node's part was restored
   bool is_frugal_ = false;
 
   bool has_had_notice_ = false;  // from another node
-  bool has_new_notice_ = false;
+  std::deque<Call> calls_;
+  bool was_notice_too_late_ = false;
   bool has_passed_notice_ = false;
 
   std::optional<ProcessId> own_part_;  // until it has been ended

@@ -55,6 +55,7 @@ void fields(Message& message, Visit visit) {
   visit("farewell", message.farewell);
   visit("application", message.application);
   visit("end", message.end);
+  visit("death", message.death);
   visit("notice", message.has_notice);
 }
 

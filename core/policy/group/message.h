@@ -51,6 +51,7 @@ struct Message {
   // To the leader:
   std::optional<Application> application;
   std::optional<PartEnd> end;
+  std::optional<std::string> death;  ///< Of one of its processes.
   bool has_notice = false;
 };
 

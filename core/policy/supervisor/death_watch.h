@@ -2,9 +2,13 @@
 
 #include <map>
 
+#include "core/base/units.h"
 #include "core/os/procfs.h"
 
 namespace ckpt::supervisor {
+
+/// How often to call DeathWatch::look().
+inline constexpr Duration kDeathLookInterval(500);
 
 /// Notices when a process of a job ends in a way that the job cannot have wanted, although only its
 /// parent is told. Before Linux 6.15 the status of one that has been reaped is lost, and so it

@@ -72,10 +72,12 @@ struct Call {
   enum class Kind {
     kNotice,  ///< Take a last snapshot, and end the job.
     kQuit,    ///< End, and leave the job as it is.
+    kDeath,   ///< A process of the job has died on another node.
   };
 
   Kind kind = Kind::kQuit;
-  int signal = 0;  ///< That it came by, if it did.
+  int signal = 0;     ///< That it came by, if it did.
+  std::string death;  ///< As DeathWatch gives it.
 };
 
 class Bell {

@@ -12,7 +12,6 @@ namespace {
 
 // For the end of a job that is not our child.
 constexpr Duration kTick(100);
-constexpr Duration kLookInterval(500);
 
 }  // namespace
 
@@ -90,12 +89,14 @@ void Vigil::pump(Clock::time_point end) {
   const Clock::time_point now = Clock::now();
   if (deaths_ && round_ == nullptr && now >= look_due_) {
     deaths_->look();
-    look_due_ = now + kLookInterval;
+    look_due_ = now + kDeathLookInterval;
   }
   const Duration patience = std::chrono::ceil<Duration>(std::clamp(end, now, now + kTick) - now);
   const std::optional<Call> call =
       bell_.wait(patience, deaths_ ? deaths_->descriptors() : std::vector<int>());
-  if (call && !call_) {
+  if (call && call->kind == Call::Kind::kDeath) {
+    note_death(call->death);
+  } else if (call && !call_) {
     call_ = call;
     called_at_ = Clock::now();
   }
@@ -123,9 +124,13 @@ void Vigil::renew_lease() {
 void Vigil::note_deaths() {
   if (!deaths_) return;
   const std::vector<std::string> deaths = deaths_->deaths();
+  if (!deaths.empty()) note_death(deaths[0]);
+}
+
+void Vigil::note_death(const std::string& death) {
   // A job that ends takes its processes along.
-  if (deaths.empty() || !is_viable(*job_) || (round_ != nullptr && round_->has_ended_job())) return;
-  last_death_ = deaths[0];
+  if (!job_ || !is_viable(*job_) || (round_ != nullptr && round_->has_ended_job())) return;
+  last_death_ = death;
   if (round_ != nullptr && !round_->report_death()) {
     has_death_after_capture_ = true;
   } else {

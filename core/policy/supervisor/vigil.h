@@ -48,6 +48,7 @@ class Vigil {
   void pump(Clock::time_point end);
   void renew_lease();
   void note_deaths();
+  void note_death(const std::string& death);
   void pin_newest();
   void note_error(const std::optional<Error>& error);
 
