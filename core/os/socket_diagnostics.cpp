@@ -28,6 +28,23 @@ int read_clients(const nlattr* attribute, void* clients) {
   return MNL_CB_OK;
 }
 
+// The kernel adds a socket's mark on the same condition as its keys.
+struct KeyReply {
+  bool is_privileged = false;
+  std::vector<SocketDiagnostics::TcpKey> keys;
+};
+
+int read_keys(const nlattr* attribute, void* data) {
+  auto& [is_privileged, keys] = *static_cast<KeyReply*>(data);
+  is_privileged |= mnl_attr_get_type(attribute) == INET_DIAG_MARK;
+  if (mnl_attr_get_type(attribute) == INET_DIAG_MD5SIG) {
+    const auto* first =
+        static_cast<const SocketDiagnostics::TcpKey*>(mnl_attr_get_payload(attribute));
+    keys.assign(first, first + mnl_attr_get_payload_len(attribute) / sizeof *first);
+  }
+  return MNL_CB_OK;
+}
+
 }  // namespace
 
 SocketDiagnostics::SocketDiagnostics() : netlink_(NETLINK_SOCK_DIAG) {}
@@ -69,6 +86,23 @@ std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets_at(std::uint16_t port)
     netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
       const auto* socket = static_cast<const inet_diag_msg*>(mnl_nlmsg_get_payload(&reply));
       if (socket->id.idiag_sport == htons(port)) found.push_back(*socket);
+    });
+  }
+  return found;
+}
+
+SocketDiagnostics::KeysByInode SocketDiagnostics::tcp_keys() {
+  KeysByInode found;
+  for (const std::uint8_t family : {AF_INET, AF_INET6}) {
+    const inet_diag_req_v2 request{.sdiag_family = family,
+                                   .sdiag_protocol = IPPROTO_TCP,
+                                   .idiag_ext = 1U << (INET_DIAG_INFO - 1),
+                                   .idiag_states = kAllStates};
+    netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+      KeyReply read;
+      mnl_attr_parse(&reply, sizeof(inet_diag_msg), read_keys, &read);
+      const auto* socket = static_cast<const inet_diag_msg*>(mnl_nlmsg_get_payload(&reply));
+      if (read.is_privileged) found[socket->idiag_inode] = std::move(read.keys);
     });
   }
   return found;

@@ -2,6 +2,7 @@
 
 #include <linux/inet_diag.h>
 
+#include <array>
 #include <map>
 
 #include "core/os/netlink.h"
@@ -12,6 +13,16 @@ namespace ckpt {
 /// Where it will not say, there seem to be none.
 class SocketDiagnostics {
  public:
+  /// The kernel's tcp_diag_md5sig, whose header conflicts with libc's.
+  struct TcpKey {
+    std::uint8_t family;
+    std::uint8_t prefix_bits;
+    std::uint16_t length;
+    std::array<std::uint32_t, 4> address;
+    std::array<std::uint8_t, 80> bytes;
+  };
+  using KeysByInode = std::map<std::uint64_t, std::vector<TcpKey>>;
+
   SocketDiagnostics();
 
   /// The inode of each connected Unix socket's other end, by its own.
@@ -21,6 +32,9 @@ class SocketDiagnostics {
   std::multimap<std::uint32_t, std::uint32_t> waiting_unix_clients();
   /// The TCP sockets, of IPv4 and IPv6, whose own port is `port`.
   std::vector<inet_diag_msg> tcp_sockets_at(std::uint16_t port);
+  /// The TCP-MD5 keys, if any, of each socket that the kernel lists. It lists none without a port,
+  /// and shows keys only with CAP_NET_ADMIN, so this is empty without.
+  KeysByInode tcp_keys();
 
  private:
   Netlink netlink_;

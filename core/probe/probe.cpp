@@ -16,6 +16,7 @@
 
 #include "core/probe/area_flags.h"
 #include "core/probe/borrowed_thread.h"
+#include "core/probe/empty_messages.h"
 #include "core/probe/landlock.h"
 #include "core/probe/memory_fork.h"
 #include "core/probe/report.h"
@@ -165,6 +166,7 @@ int start(int /*stage*/) {
     static_cast<void>(std::signal(signal, SIG_IGN));
   const bool is_diverted = divert("ioctl", reinterpret_cast<void*>(diverted_ioctl));
   divert("readlink", reinterpret_cast<void*>(readlink_with_name));
+  divert("recvmsg", reinterpret_cast<void*>(recvmsg_with_mark));
   offers_forks = std::getenv(kForkVariable) != nullptr && is_diverted;
   report.reset(std::fopen(kReportName, "w+e"));
   return report && watch_area_flags() ? 0 : -1;

@@ -83,7 +83,7 @@ def test_sockets_watches_and_areas_come_back_on_another_host(rig):
     outsider = rig.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
     leave(rig, "outsider", outsider.pid)
     kinds = "socket_options multicast socket_files datagram_senders own_address spent_watch"
-    kinds += " area_flags outsider watched_directory"
+    kinds += " area_flags outsider watched_directory tcp_keys"
     job = holding(rig, *kinds.split(), prefix=here.prefix)
     assert rig.stop(job).ids == []
     outsider.communicate()
@@ -183,6 +183,9 @@ def test_rare_state_is_refused_by_check_and_save_alike(rig):
         "no longer at short",
         "--allow socket-link",
         "corked",
+        "may have TCP-MD5 keys",
+        "multicast interface that it chose by number",
+        "an empty message",
         "--allow peer-credentials",
         "come with credentials",
         "being broken",
@@ -192,6 +195,31 @@ def test_rare_state_is_refused_by_check_and_save_alike(rig):
     )
     assert [warning["id"] for warning in outcome["warnings"]] == ["start-times"]
     assert rig.save(job, "--stop", code=3)["blockers"] == outcome["blockers"]
+    job.check()
+
+
+def test_an_empty_message_behind_others_is_refused_until_the_job_has_read_it(rig):
+    job = holding(rig, "empty_message")
+    assert (
+        rig.save(job, "--stop", code=1).says("an empty message")["error"]["id"]
+        == "unread-datagrams"
+    )
+    # The kernel does not show it a second time.
+    rig.ckpt("check", "--pid", job.pid, code=3).says("an empty message")
+    rig.save(job, "--stop", code=3).says("--allow unread-datagrams")
+    job.check()
+    assert rig.stop(job).ids == []
+
+
+def test_a_client_that_comes_before_a_listener_has_its_keys_is_turned_away(rig):
+    job = holding(rig, "tcp_keys")
+    rig.stop(job)
+    port, hook = job.lines("signed")[0][2], rig.path("hook")
+    connect = f"echo >/dev/tcp/127.0.0.1/{port} && touch {rig.path('connected')}"
+    hook.write_text(f"#!/bin/bash\n[ $CRTOOLS_SCRIPT_ACTION != pre-resume ] || {{ {connect}; }}\n")
+    hook.chmod(0o755)
+    rig.restore(*rig.wrap_criu(f'set -- "$@" --action-script {hook}'))
+    assert rig.path("connected").exists()
     job.check()
 
 

@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import threading
 import time
@@ -89,6 +90,7 @@ def socket_options():
         (client, socket.SOL_TCP, socket.TCP_USER_TIMEOUT, 700_000),
         (client, socket.SOL_TCP, socket.TCP_NOTSENT_LOWAT, 16384),
         (client, socket.SOL_TCP, socket.TCP_CONGESTION, b"reno"),
+        (client, socket.SOL_TCP, socket.TCP_WINDOW_CLAMP, 20_000),
         (client, socket.SOL_SOCKET, 47, 1 << 20),  # SO_MAX_PACING_RATE
         (udp, socket.SOL_SOCKET, 35, 1),  # SO_TIMESTAMPNS
         (udp, socket.SOL_IP, socket.IP_MULTICAST_TTL, 9),
@@ -111,6 +113,69 @@ def socket_options():
         f"option {option[1:3]}": now == then
         for option, now, then in zip(options, read(), known, strict=True)
     }
+
+
+def sign(one, peer, key, prefix_bits=32):
+    """Gives a TCP socket an MD5 key."""
+    address = socket.inet_pton(one.family, peer)
+    place = struct.pack("H2x" if one.family == socket.AF_INET else "H6x", one.family) + address
+    value = struct.pack("128sBBHi80s", place, 1, prefix_bits, len(key), 0, key)
+    one.setsockopt(socket.SOL_TCP, 32, value)  # TCP_MD5SIG_EXT
+    return one
+
+
+def tcp_keys():
+    """Prints "PID signed PORT"."""
+    listener = socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    sign(listener, "::ffff:127.0.0.0", b"four", 8)
+    sign(listener, "::1", b"six", 128)
+    listener.settimeout(30)
+    say("signed", port := listener.getsockname()[1])
+
+    def connect(family, peer, *key):
+        (client := sign(socket.socket(family), peer, *key)).settimeout(30)
+        client.connect((peer, port))
+        server, origin = listener.accept()
+        server.settimeout(30)
+        return client, server, origin[1] == client.getsockname()[1]
+
+    def carries(client, server, is_first):
+        return is_first and client.send(b"new") and server.recv(9) == b"new"
+
+    peers = (socket.AF_INET, "127.0.0.1", b"four"), (socket.AF_INET6, "::1", b"six", 128)
+    old = connect(*peers[0])
+    queued = old[0].send(bytes(1 << 20))
+
+    def report():
+        keys = subprocess.check_output(["ss", "-tinH", f"( sport {port} or dport {port} )"])
+        with old[1].makefile("rb") as stream:
+            has_queue = stream.read(queued) == bytes(queued)
+        return {
+            "keys of a connection": keys.count(b"md5keys:127.0.0.1/32") == 2
+            and has_queue
+            and carries(*old),
+            "keys of a listener": all(carries(*connect(*peer)) for peer in peers),
+        }
+
+    return report
+
+
+def empty_message():
+    """Waits behind another, until the job's first report."""
+    kept.extend(pair := socket.socketpair(type=socket.SOCK_DGRAM))
+    kept.extend(ended := socket.socketpair(type=socket.SOCK_SEQPACKET))
+    ended[0].send(b"last")
+    ended[0].close()
+    waiting = [b"first", b""]
+    for message in waiting:
+        pair[0].send(message)
+
+    def report():
+        found = [pair[1].recv(9, socket.MSG_DONTWAIT) == message for message in waiting]
+        waiting.clear()
+        return {"messages": all(found)}
+
+    return report
 
 
 def multicast():
@@ -315,6 +380,12 @@ def undumpables():
     os.link("linked", "far/away/link")
     kept.append(corked := socket.socket(type=socket.SOCK_DGRAM))
     corked.setsockopt(socket.SOL_UDP, 1, 1)
+    kept.append(sign(socket.socket(), "127.0.0.1", b"unlisted"))
+    kept.append(numbered := socket.socket(type=socket.SOCK_DGRAM))
+    numbered.bind(("127.0.0.1", 0))
+    numbered.setsockopt(socket.SOL_IP, socket.IP_MULTICAST_IF, struct.pack("8xi", 1))
+    kept.extend(messages := socket.socketpair(type=socket.SOCK_DGRAM))
+    messages[0].send(b"")
     unix(name="waited at").listen()
     with unix() as client:
         client.connect("waited at")

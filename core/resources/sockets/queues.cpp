@@ -6,6 +6,8 @@
 #include <sys/socket.h>
 
 #include "core/os/socket_diagnostics.h"
+#include "core/os/unix_socket.h"
+#include "core/probe/empty_messages.h"
 #include "core/resources/kind.h"
 
 namespace ckpt::kinds {
@@ -13,10 +15,41 @@ namespace queues {
 
 using enum Blocker::Weight;
 
-bool has_input(pid_t pid, int fd) {
-  const UniqueFd copy = copy_descriptor(pid, fd);
-  pollfd state{copy.get(), POLLIN, 0};
+bool is_readable(int fd) {
+  pollfd state{fd, POLLIN, 0};
   return ::poll(&state, 1, 0) > 0 && (state.revents & POLLIN) != 0;
+}
+
+bool has_input(pid_t pid, int fd) { return is_readable(copy_descriptor(pid, fd).get()); }
+
+// To look past the first message would disturb the peeks of a job that runs. Of the others, this
+// knows only what a dump has come across.
+bool has_empty_message(int socket) {
+  const bool is_marked = probe::has_empty_message_mark(socket);
+  if (!is_readable(socket)) {
+    if (is_marked) probe::set_socket_time(socket, {});
+    return false;
+  }
+  int unread = 0;
+  if (is_marked || ::ioctl(socket, FIONREAD, &unread) != 0 || unread > 0) return is_marked;
+  // The job may have read its message just now. A peek tells, unless it would move the job's
+  // offset.
+  return (option_of(socket, SO_PEEK_OFF) >= 0 ||
+          ::recv(socket, nullptr, 0, MSG_PEEK | MSG_TRUNC | MSG_DONTWAIT) == 0) &&
+         probe::has_peeked_empty_message(socket);
+}
+
+void check_messages(const SaveCheck& check, const JobSocket& socket) {
+  if (socket.near.type == SOCK_STREAM || socket.is_listening ||
+      check.resources.sockets.outer.contains(socket.target) ||
+      !has_empty_message(copy_descriptor(socket.pid, socket.fd).get()))
+    return;
+  check.blockers.add({socket.pid,
+                      fmt::format("process {} has an empty message in a Unix socket (fd {}), which "
+                                  "would be lost with those behind it",
+                                  socket.pid, socket.fd),
+                      "Run the command again once it has read all that waits there.",
+                      ErrorId::kUnreadDatagrams, kDiffers});
 }
 
 // Whether the job has connected to `listener`, and has no end that was accepted from there.
@@ -36,7 +69,8 @@ void check_socket(const SaveCheck& check, const JobSocket& socket) {
                         "on this host, `save --stop --keep-connections 10m` holds them open.",
                         ErrorId::kOuterConnections, kWarns});
   }
-  if (!socket.has_input || socket.domain == AF_UNIX || socket.is_inner) return;
+  if (socket.domain == AF_UNIX) return check_messages(check, socket);
+  if (!socket.has_input || socket.is_inner) return;
   if (socket.domain == AF_NETLINK) {
     check.blockers.add(undumpable({.fd = socket.fd, .pid = pid},
                                   "a netlink socket with unread messages",

@@ -10,6 +10,7 @@
 
 #include "core/os/unix_socket.h"
 #include "core/resources/kind.h"
+#include "core/resources/sockets/hidden_options.h"
 
 namespace ckpt::kinds {
 namespace socket_options {
@@ -44,13 +45,13 @@ std::vector<std::pair<int, std::vector<int>>> options_for(const JobSocket& socke
       {2,  3,  4,  5,  8,  7,  11, 16, 19, 22, 23, 25, 29, 30, 31, 33, 51, 53,
        54, 55, 56, 57, 58, 59, 60, 62, 66, 67, 70, 72, 73, 74, 75, 76, 77});
   add(socket.domain == AF_INET6 && !is_tcp, SOL_IPV6, {IPV6_MULTICAST_IF, IPV6_MULTICAST_HOPS});
-  // SYNCNT, LINGER2, QUICKACK, CONGESTION, THIN_LINEAR_TIMEOUTS, USER_TIMEOUT, NOTSENT_LOWAT,
-  // SAVE_SYN, FASTOPEN_NO_COOKIE, INQ, TX_DELAY, RTO_MAX_MS, RTO_MIN_US, DELACK_MAX_US
-  add(is_tcp, SOL_TCP, {7, 8, 12, 13, 16, 18, 25, 27, 34, 36, 37, 44, 45, 46});
+  // SYNCNT, LINGER2, WINDOW_CLAMP, QUICKACK, CONGESTION, THIN_LINEAR_TIMEOUTS, USER_TIMEOUT,
+  // NOTSENT_LOWAT, SAVE_SYN, FASTOPEN_NO_COOKIE, INQ, TX_DELAY, RTO_MAX_MS, RTO_MIN_US,
+  // DELACK_MAX_US
+  add(is_tcp, SOL_TCP, {7, 8, 10, 12, 13, 16, 18, 25, 27, 34, 36, 37, 44, 45, 46});
   // A connection reports its present state under these, or is past them.
   add(is_tcp && !socket.is_inner, SOL_TCP,
-      {TCP_MAXSEG, TCP_DEFER_ACCEPT, TCP_WINDOW_CLAMP, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT,
-       TCP_FASTOPEN_KEY});
+      {TCP_MAXSEG, TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_FASTOPEN_CONNECT, TCP_FASTOPEN_KEY});
   add(!socket.is_inner, SOL_SOCKET, {SO_INCOMING_CPU});
   add(!is_internet, SOL_SOCKET, {SO_REUSEADDR});
   // Two of UDP-Lite, ENCAP, NO_CHECK6_TX, NO_CHECK6_RX, SEGMENT, GRO
@@ -109,6 +110,9 @@ std::vector<Group> groups_around(pid_t pid) {
   return groups;
 }
 
+// A connection to the outside is closed, or kept as it is.
+bool is_made_again(const JobSocket& socket) { return socket.far.port == 0 || socket.is_inner; }
+
 class Reader {
  public:
   explicit Reader(std::vector<SocketOption>& found) : found_(found) {}
@@ -130,6 +134,8 @@ class Reader {
       }
       add(level, name, *value, named.ifr_name);
     }
+    for (const std::string& key : keys_.of(socket, copy.get()).value_or(std::vector<std::string>()))
+      add(SOL_TCP, TCP_MD5SIG_EXT, key, "");
     if ((socket.domain != AF_INET && socket.domain != AF_INET6) || socket.near.type == SOCK_STREAM)
       return;
     if (!groups_) groups_ = groups_around(socket.pid);
@@ -166,6 +172,7 @@ class Reader {
   std::vector<SocketOption>& found_;
   std::map<std::array<int, 4>, Defaults> defaults_;
   std::optional<std::vector<Group>> groups_;
+  TcpKeys keys_;
   PidMap inner_ids_;
 };
 
@@ -182,8 +189,7 @@ class Options final : public Capture {
       pipeline_.for_each(batches.size(), [&](std::size_t i) {
         Reader reader(found[i]);
         for (const JobSocket& socket : batches[i]) {
-          // A connection to the outside is closed, or kept as it is.
-          if (socket.far.port == 0 || socket.is_inner) reader.read(socket);
+          if (is_made_again(socket)) reader.read(socket);
         }
       });
       return found;
@@ -216,9 +222,29 @@ void check_peer(const SaveCheck& check, const JobSocket& socket, int copy) {
                       Blocker::Weight::kDiffers});
 }
 
+void check_hidden(const SaveCheck& check, const JobSocket& socket, int copy, TcpKeys& keys) {
+  const auto refuse = [&](const char* what, const char* remedy) {
+    check.blockers.add({socket.pid,
+                        fmt::format("process {} {} (fd {}), which the kernel does not show, and "
+                                    "would come back without",
+                                    socket.pid, what, socket.fd),
+                        remedy, ErrorId::kSocketOption, Blocker::Weight::kDiffers});
+  };
+  if (is_made_again(socket) && !keys.of(socket, copy)) {
+    refuse("may have TCP-MD5 keys",
+           "Run the command with CAP_NET_ADMIN, once that socket listens or is connected.");
+  }
+  if (has_numbered_multicast_interface(socket, copy)) {
+    refuse("has a multicast interface that it chose by number",
+           "Have the job give IP_MULTICAST_IF the interface's address.");
+  }
+}
+
 void check_job(const SaveCheck& check) {
+  TcpKeys keys;
   for (const JobSocket& socket : check.resources.sockets.all) {
     const UniqueFd copy = copy_descriptor(socket.pid, socket.fd);
+    check_hidden(check, socket, copy.get(), keys);
     const OpenFile file{.fd = socket.fd, .pid = socket.pid};
     if (socket.domain == AF_UNIX) {
       check_peer(check, socket, copy.get());
@@ -237,6 +263,7 @@ bool give(int socket, SocketOption option) {
     return ::setsockopt(socket, option.level, name, value, static_cast<socklen_t>(size)) == 0;
   };
   std::string& value = option.value;
+  if (option.level == SOL_TCP && option.name == TCP_MD5SIG_EXT) return give_tcp_key(socket, value);
   if (!option.interface.empty()) {
     ifreq named{};
     option.interface.copy(named.ifr_name, IFNAMSIZ - 1);
