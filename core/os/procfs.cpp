@@ -40,6 +40,11 @@ Path proc_path(pid_t pid, const std::string& entry) {
   return fmt::format("/proc/{}/{}", pid, entry);
 }
 
+bool is_under_gvisor() {
+  static const bool kIsSo = ::access("/proc/sentry-meminfo", F_OK) == 0;
+  return kIsSo;
+}
+
 std::optional<ProcessStatus> process_status(pid_t pid) {
   const std::vector<std::string> fields = stat_fields(pid);
   if (fields.size() < 20) return std::nullopt;
@@ -103,7 +108,11 @@ std::vector<pid_t> process_tree(pid_t root) {
   for (std::size_t i = 0; i < tree.size(); ++i) {
     for (const pid_t thread : threads_of(tree[i])) {
       const Path children = proc_path(tree[i], fmt::format("task/{}/children", thread));
-      for (const std::string& child : lines_of(children, " \n")) tree.push_back(to_pid(child));
+      for (const pid_t child : transformed(lines_of(children, " \n"), to_pid)) {
+        // gVisor also lists the threads of each child.
+        if (!is_under_gvisor() || keyed_number(proc_path(child, "status"), "Tgid") == child)
+          tree.push_back(child);
+      }
     }
   }
   return tree;
@@ -156,7 +165,10 @@ pid_t tracer_of(pid_t pid) {
 }
 
 pid_t inner_id(pid_t thread) {
-  const std::string ids = keyed_value(proc_path(thread, "status"), "NSpid").value_or("0");
+  const std::string status = read_text(proc_path(thread, "status")).value_or("");
+  // gVisor has no NSpid.
+  const std::string ids =
+      value_in(status, "NSpid").value_or(status.empty() ? "0" : std::to_string(thread));
   return to_pid(split(ids, " \t").back());
 }
 

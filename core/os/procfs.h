@@ -72,6 +72,10 @@ using PidMap = std::map<pid_t, pid_t>;
 
 Path proc_path(pid_t pid, const std::string& entry);
 
+/// Whether we are in a gVisor sandbox, whose kernel differs from Linux in ways that it cannot be
+/// asked about.
+bool is_under_gvisor();
+
 std::optional<ProcessStatus> process_status(pid_t pid);
 /// The same, but a process that is gone has a blank one.
 ProcessStatus status_or_blank(pid_t pid);

@@ -82,10 +82,13 @@ inline std::string identity_of(const std::string& process) {
   struct stat space {};
   if (::stat(("/proc/" + process + "/ns/pid").c_str(), &space) != 0) return "";
   std::ifstream status("/proc/" + process + "/status");
-  std::string line;
-  while (std::getline(status, line) && !line.starts_with("NSpid:")) {
+  std::string id;
+  // NSpid comes later, but gVisor has none.
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("Pid:") || line.starts_with("NSpid:"))
+      id = line.substr(line.rfind('\t') + 1);
   }
-  return std::to_string(space.st_ino) + "-" + line.substr(line.rfind('\t') + 1);
+  return std::to_string(space.st_ino) + "-" + id;
 }
 
 inline std::filesystem::path memory_file(unsigned gpu, const std::string& identity) {

@@ -12,6 +12,7 @@
 //   FAULT_LINGER  The worker stays in its exit for as long as this file exists.
 //   FAULT_DENY    uring: io_uring is denied. direct: O_DIRECT is. exchange: RENAME_EXCHANGE is.
 //                 late: O_DIRECT is, but only by fallocate, as on overlayfs over tmpfs.
+//                 gvisor: /proc is as in such a sandbox, and no seccomp filter can be read.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -30,7 +31,10 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
+#include <sstream>
 #include <string>
+#include <utility>
 
 namespace {
 
@@ -125,6 +129,19 @@ void watch_removal(int directory, const std::string& name) {
   fails("remove", name.starts_with('/') ? name : path_of(directory) + "/" + name);
 }
 
+// It has no NSpid, and lists every thread of a child.
+std::string as_gvisor_has_it(const std::string& path, std::string text) {
+  if (const std::size_t at = text.find("NSpid:"); at != std::string::npos) text[at] = '-';
+  if (!path.ends_with("/children")) return text;
+  std::istringstream children(std::exchange(text, ""));
+  std::error_code gone;
+  for (std::string child; children >> child;) {
+    for (const auto& thread : std::filesystem::directory_iterator("/proc/" + child + "/task", gone))
+      text += thread.path().filename().string() + " ";
+  }
+  return text;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved names
@@ -142,6 +159,21 @@ ssize_t pread(int fd, void* data, size_t size, off_t offset) {
 
 ssize_t write(int fd, const void* data, size_t size) {
   return fd > 2 && fails("write", path_of(fd)) ? -1 : next(::write, "write")(fd, data, size);
+}
+
+ssize_t read(int fd, void* data, size_t size) {
+  static const auto kReal = next(::read, "read");
+  const ssize_t count = kReal(fd, data, size);
+  if (count <= 0 || setting("FAULT_DENY") != "gvisor" || !path_of(fd).starts_with("/proc/"))
+    return count;
+  auto* text = static_cast<char*>(data);
+  return static_cast<ssize_t>(as_gvisor_has_it(path_of(fd), {text, text + count}).copy(text, size));
+}
+
+int access(const char* path, int mode) {
+  const bool is_faked =
+      setting("FAULT_DENY") == "gvisor" && std::string(path) == "/proc/sentry-meminfo";
+  return is_faked ? 0 : next(::access, "access")(path, mode);
 }
 
 void _Exit(int status) {  // NOLINT(bugprone-reserved-identifier)
@@ -214,6 +246,11 @@ long syscall(long number, ...) {
   for (long& argument : a) argument = va_arg(rest, long);
   va_end(rest);
   if (number == SYS_ptrace && static_cast<int>(a[0]) != PTRACE_GETREGS) fails("ptrace", "-");
+  if (number == SYS_ptrace && static_cast<int>(a[0]) == PTRACE_SECCOMP_GET_FILTER &&
+      setting("FAULT_DENY") == "gvisor") {
+    errno = EIO;
+    return -1;
+  }
   if (number == SYS_pidfd_send_signal) fails("signal", "-");
   // No guarded static: a thread that waits for its guard does so through this very function.
   static constinit std::atomic<long (*)(long, ...)> real = nullptr;

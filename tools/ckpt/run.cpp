@@ -13,6 +13,7 @@
 #include <cstring>
 
 #include "core/base/log.h"
+#include "core/os/procfs.h"
 #include "tools/ckpt/job_environment.h"
 #include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
@@ -101,6 +102,8 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
 // CRIU can dump neither io_uring nor multipath TCP. Both fail as on a kernel without them, which
 // their users know how to do without.
 void deny_undumpable() {
+  // CRIU does not run there, and a filter that ckpt cannot read would rule out the fast engines.
+  if (is_under_gvisor()) return;
   std::array<sock_filter, 13> filter = {{
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, arch)),
       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 0, 10),
@@ -117,15 +120,14 @@ void deny_undumpable() {
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   }};
   const sock_fprog program{filter.size(), filter.data()};
-  const auto install = [&](unsigned flags) {
-    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program) == 0;
+  // Without the flag, some kernels slow a filtered process down with mitigations.
+  const auto install = [&] {
+    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+                     &program) == 0;
   };
-  // Without the flag, some kernels slow a filtered process down with mitigations. gVisor lacks it.
-  for (const unsigned flags : {unsigned{SECCOMP_FILTER_FLAG_SPEC_ALLOW}, 0U}) {
-    if (install(flags)) return;
-    // An ordinary user may install a filter only after giving up setuid programs.
-    if (errno == EACCES && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && install(flags)) return;
-  }
+  if (install()) return;
+  // An ordinary user may install a filter only after giving up setuid programs.
+  if (errno == EACCES && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && install()) return;
   // The job can run without, and a save refuses it only if it does open one of them.
   log::note(os_error("turn io_uring and multipath TCP off with seccomp", errno).what());
 }

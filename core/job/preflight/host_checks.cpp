@@ -10,6 +10,11 @@
 namespace ckpt {
 
 void check_privileges(const Context& context, bool with_criu, Blockers& blockers) {
+  if (with_criu && is_under_gvisor()) {
+    return blockers.add({0, "CRIU cannot save or restore a process under gVisor",
+                         "Save the whole sandbox with `runsc checkpoint`, or use `ckpt suspend`.",
+                         ErrorId::kNoPrivileges});
+  }
   if (context.privileges.trace && (!with_criu || context.privileges.admin)) return;
   blockers.add({0,
                 fmt::format("ckpt lacks privileges: it needs root, with CAP_SYS_PTRACE{}",
