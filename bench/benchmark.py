@@ -20,6 +20,7 @@ from typing import Any
 sys.path.insert(1, str(Path(__file__).parents[1] / "tests/support"))
 
 from harness import SOURCE, Job, adopt_orphans, criu_of, memory_job, torch_job, unique_name
+from minio import Minio, without_aws
 from network import Server
 from stock import Stock
 
@@ -108,6 +109,16 @@ class Benchmark(contextlib.ExitStack):
         server = Server(command, self.disk / "store", self.disk / "server.log", host)
         self.callback(server.stop)
         return server
+
+    def serve_bucket(self, name: str) -> Minio:
+        """On tmpfs. From now on, commands have its credentials and no others."""
+        minio = Minio(self.tmpfs / "s3")
+        self.callback(minio.stop)
+        minio.make_bucket(name)
+        environment = without_aws(dict(os.environ)) | minio.env
+        os.environ.clear()
+        os.environ.update(environment)
+        return minio
 
     def stock(self) -> Stock:
         return Stock(criu_of(self.tree))

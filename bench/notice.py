@@ -12,7 +12,6 @@ import time
 
 from benchmark import Benchmark, heading, make_parser, reference_job
 from harness import Job, unique_name, wait_until
-from minio import Minio, without_aws
 
 PREEMPTED = 75
 FRACTIONS = (0.0, 0.2, 0.4, 0.6, 0.8)
@@ -25,12 +24,8 @@ class Notices(Benchmark):
         self._folder = str(self.disk / "store")
         self._round_seconds = 0.0
         if self.options.bucket:
-            minio = Minio(self.tmpfs / "s3")
-            self.callback(minio.stop)
-            minio.make_bucket("bench")
-            environment = without_aws(dict(os.environ)) | minio.env
-            os.environ.clear()
-            os.environ.update(environment, CKPT_ENCRYPT_KEY=str(self.make_key()))
+            self.serve_bucket("bench")
+            os.environ["CKPT_ENCRYPT_KEY"] = str(self.make_key())
             self._folder = "s3://bench"
 
     def remove(self, location: str) -> None:

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 
 from benchmark import Benchmark, drop_page_cache, heading, make_parser, reference_job, row
 from far_link import FarLink
-from minio import Minio, without_aws
 
 TOOLS = ("rclone", "s5cmd")
 STEPS = ("upload", "download", "restore")
@@ -25,12 +24,7 @@ LINKS = {"far": (0.03, 80e6), "near": (0, math.inf)}
 class Transfers(Benchmark):
     def prepare(self) -> None:
         """Starts the server and the proxies, and saves the job."""
-        self._minio = minio = Minio(self.tmpfs / "s3")
-        self.callback(minio.stop)
-        minio.make_bucket("bench")
-        environment = without_aws(dict(os.environ)) | minio.env
-        os.environ.clear()
-        os.environ.update(environment)
+        self._minio = minio = self.serve_bucket("bench")
         if self.options.encrypt:
             os.environ["CKPT_ENCRYPT_KEY"] = str(self.make_key())
         self._prefixes: dict[str, list[str]] = {}

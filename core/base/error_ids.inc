@@ -126,6 +126,7 @@ CKPT_ERROR_ID(kUnreadInput, "unread-input")  // The job has not yet read somethi
 CKPT_ERROR_ID(kUnacceptedConnection, "unaccepted-connection")
 CKPT_ERROR_ID(kWaitingConnections, "waiting-connections")
 CKPT_ERROR_ID(kOuterConnections, "outer-connections")  // A connection that the job has not accepted, or one to the outside, will be closed.
+CKPT_ERROR_ID(kNoPeerAccess, "no-peer-access")  // Two of the job's [GPUs](jobs.md#gpus) could no longer reach each other's memory.
 CKPT_ERROR_ID(kStrayHelper, "stray-helper")  // A process that seems to be the job's is outside its tree.
 CKPT_ERROR_ID(kCpusMissing, "cpus-missing")
 CKPT_ERROR_ID(kNodesMissing, "nodes-missing")  // This host lacks processors or NUMA nodes that the job was bound to.

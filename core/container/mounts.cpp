@@ -32,15 +32,18 @@ std::string source_of(const Mount& mount, pid_t pid, const std::vector<Mount>& o
 }
 
 // The rest are the container's own, and CRIU mounts them anew.
-bool is_from_host(const Mount& mount, pid_t pid, const std::vector<Mount>& ours) {
+bool is_from_host(const Mount& mount, pid_t pid, const std::vector<Mount>& ours,
+                  const std::vector<Mount>& theirs) {
   if (mount.type == "cgroup2") return false;
   if (mount.type == "cgroup") return share_namespace(pid, ::getpid(), "cgroup");
   const bool is_of_a_namespace = mount.type == "proc" || mount.type == "sysfs" ||
                                  mount.type == "mqueue" || mount.type == "devpts";
   if (is_of_a_namespace && mount.root == "/") return false;
-  // A hook binds this from a file system that it then takes away.
-  return std::ranges::count(ours, mount.device, &Mount::device) > 0 ||
-         (mount.root != "/" && is_of_gpu_driver(mount.point));
+  if (std::ranges::count(ours, mount.device, &Mount::device) > 0) return true;
+  // Some hooks bind this from a file system that they then take away.
+  return is_of_gpu_driver(mount.point) && std::ranges::none_of(theirs, [&](const Mount& whole) {
+           return whole.device == mount.device && whole.root == "/";
+         });
 }
 
 // The rest of each of the overlay's options that starts with `prefix`.
@@ -70,10 +73,11 @@ bool is_container(pid_t pid) {
 ContainerInfo describe_container(pid_t pid) {
   const std::vector<Mount> ours = mounts_of(::getpid());
   ContainerInfo container{.has_own_network = !share_namespace(pid, ::getpid(), "net")};
-  for (const Mount& mount : mounts_of(pid)) {
+  const std::vector<Mount> theirs = mounts_of(pid);
+  for (const Mount& mount : theirs) {
     if (mount.point == "/") {
       container.root = source_of(mount, pid, ours);
-    } else if (is_from_host(mount, pid, ours)) {
+    } else if (is_from_host(mount, pid, ours, theirs)) {
       container.mounts.push_back({mount.point, source_of(mount, pid, ours)});
     }
   }

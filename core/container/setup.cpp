@@ -3,12 +3,14 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sched.h>
+#include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
 #include <future>
 
+#include "core/container/gpu_hook.h"
 #include "core/container/mounts.h"
 #include "core/container/variables.h"
 
@@ -44,11 +46,17 @@ UniqueFd open_directory(const UniqueFd& root, const Path& directory) {
 }
 
 // CRIU has brought back the original's /dev, with its GPUs and that host's numbers.
-void renew_devices(pid_t pid, const std::vector<DeviceNode>& devices) {
+void renew_devices(pid_t pid, const ContainerSetup& setup,
+                   const std::optional<std::vector<DeviceNode>>& nodes_of_hook) {
+  if (setup.mounts.contains("/dev")) return;  // those are the host's own nodes
   const UniqueFd root = open_file(proc_path(pid, "root"), O_PATH | O_DIRECTORY);
-  // From another mount namespace, unlinking a mount point succeeds, and takes the mount away.
-  const auto is_bound = [mounts = mounts_of(pid)](const Path& path) {
-    return std::ranges::count(mounts, path.native(), &Mount::point) > 0;
+  std::vector<DeviceNode> devices = setup.spec->devices;
+  if (nodes_of_hook) std::ranges::copy(*nodes_of_hook, std::back_inserter(devices));
+  // From another mount namespace, unlinking a mount point succeeds, and takes the mount away. That
+  // is right only for what the hook had bound for the original.
+  const auto is_bound = [&, mounts = mounts_of(pid)](const Path& path) {
+    return std::ranges::count(mounts, path.native(), &Mount::point) > 0 &&
+           (!nodes_of_hook || setup.mounts.contains(path));
   };
   const UniqueFd dev = open_directory(root, "/dev");
   for (const std::string& name : list_directory(path_through(dev.get()))) {
@@ -114,6 +122,18 @@ std::optional<Path> ContainerSetup::source_for(const KeyValue& mount) const {
   return point.starts_with("/dev/") ? std::optional<Path>("/dev/null") : std::nullopt;
 }
 
+std::vector<std::string> ContainerSetup::options_for_criu() const {
+  std::vector<std::string> options;
+  // With the original's SELinux categories, it could open that pod's files and not its own.
+  if (spec && !spec->process_label.empty())
+    options.push_back("--lsm-profile=selinux:" + spec->process_label);
+  if (spec && !spec->mount_label.empty())
+    options.push_back("--lsm-mount-context=" + spec->mount_label);
+  // CRIU takes the last of each.
+  options.insert(options.end(), criu_options.begin(), criu_options.end());
+  return options;
+}
+
 void check_container_setup(const ContainerInfo& container, const ContainerSetup& setup,
                            Blockers& blockers) {
   constexpr const char* kUseRuntime =
@@ -165,8 +185,8 @@ ContainerBuild::ContainerBuild(const Manifest& manifest, const ContainerSetup& s
   host_name_ = names.nodename;
 }
 
-void ContainerBuild::instruct(CriuRestore::Subject& subject) const {
-  std::vector<std::string>& options = subject.container_options = setup_.criu_options;
+void ContainerBuild::instruct(CriuRestore::Subject& subject) {
+  std::vector<std::string>& options = subject.container_options = setup_.options_for_criu();
   options.insert(options.end(), {"--root", setup_.root, "--evasive-devices", "--empty-ns", "net"});
   for (const KeyValue& mount : manifest_.container.mounts) {
     const Path source = setup_.source_for(mount).value_or("");
@@ -183,6 +203,12 @@ void ContainerBuild::instruct(CriuRestore::Subject& subject) const {
       subject.stand_ins.by_descriptor.push_back({attachment.pid, attachment.fd, null_.get()});
   }
   subject.on_namespaces = setup_.on_namespaces;
+  if (!setup_.on_namespaces || !setup_.spec || !setup_.spec->root_for_gpu_hook) return;
+  // A runtime works in the container's bundle.
+  const Path root = std::filesystem::canonical(*setup_.spec->root_for_gpu_hook);
+  subject.on_namespaces = [this, root](pid_t pid) {
+    nodes_of_hook_ = run_with_gpu_hook(pid, root, [&] { setup_.on_namespaces(pid); });
+  };
 }
 
 void ContainerBuild::finish(pid_t pid) const {
@@ -198,8 +224,13 @@ void ContainerBuild::finish(pid_t pid) const {
     in_uts_namespace(proc_path(pid, "ns/uts"),
                      [this] { return ::sethostname(host_name_.data(), host_name_.size()); });
   }
+  // Their empty directory is about to be deleted, and CRIU could not bring such a mount back.
+  for (const KeyValue& mount : manifest_.container.mounts) {
+    if (setup_.source_for(mount) != Path()) continue;
+    Namespaces::of(pid).run([&] { ::umount2(mount.key.c_str(), MNT_DETACH | UMOUNT_NOFOLLOW); });
+  }
   if (!setup_.spec) return;
-  renew_devices(pid, setup_.spec->devices);
+  renew_devices(pid, setup_, nodes_of_hook_);
   renew_oom_scores(pid, setup_.spec->oom_score);
 }
 

@@ -26,6 +26,8 @@ struct ContainerSetup {
   /// What is to be mounted in the place of one of ContainerInfo::mounts. Empty for one that the
   /// container can do without, and nothing for one that it cannot and that is not here.
   std::optional<Path> source_for(const KeyValue& mount) const;
+  /// `criu_options`, and the spec's SELinux labels unless those name others.
+  std::vector<std::string> options_for_criu() const;
 };
 
 /// Adds what keeps the container from being restored with `setup`.
@@ -40,7 +42,8 @@ class ContainerBuild {
 
   /// For CRIU to run in.
   const Namespaces& namespaces() const { return namespaces_; }
-  void instruct(CriuRestore::Subject& subject) const;
+  /// This must outlive CRIU's work on `subject`.
+  void instruct(CriuRestore::Subject& subject);
   /// The container's first process exists, and is stopped.
   void finish(pid_t pid) const;
 
@@ -52,6 +55,7 @@ class ContainerBuild {
   UniqueFd network_;
   UniqueFd null_;
   std::string host_name_;
+  std::optional<std::vector<DeviceNode>> nodes_of_hook_;  ///< Once NVIDIA's has run.
 };
 
 /// CRIU's name for a container's network namespace. It is runc's too.

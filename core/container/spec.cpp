@@ -1,5 +1,6 @@
 #include "core/container/spec.h"
 
+#include <fmt/format.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -30,6 +31,17 @@ bool is_read_only(const nlohmann::json& mount) {
   return std::count(options.begin(), options.end(), "ro") > 0;
 }
 
+// Each pod has categories of its own, which follow the fourth colon. A restore gives it those.
+std::string without_categories(const std::string& label) {
+  std::vector<std::string_view> parts = split(label, ":");
+  parts.resize(std::min<std::size_t>(parts.size(), 4));
+  return fmt::format("{}", fmt::join(parts, ":"));
+}
+
+std::string text_at(const nlohmann::json& spec, const char* pointer) {
+  return spec.value(nlohmann::json::json_pointer(pointer), "");
+}
+
 std::vector<KeyValue> terms_of(const nlohmann::json& spec) {
   nlohmann::json mounts = nlohmann::json::array();
   for (const nlohmann::json& mount : at(spec, "/mounts")) {
@@ -57,7 +69,8 @@ std::vector<KeyValue> terms_of(const nlohmann::json& spec) {
       {"right to gain privileges", at(spec, "/process/noNewPrivileges") == true},
       {"set of limits", at(spec, "/process/rlimits")},
       {"AppArmor profile", at(spec, "/process/apparmorProfile")},
-      {"SELinux label", at(spec, "/process/selinuxLabel")},
+      {"SELinux user, role, type or level",
+       without_categories(text_at(spec, "/process/selinuxLabel"))},
       {"seccomp profile", at(spec, "/linux/seccomp").dump()},
       {"right to write to its root", at(spec, "/root/readonly") == true},
       {"set of masked paths", at(spec, "/linux/maskedPaths")},
@@ -72,6 +85,15 @@ std::vector<KeyValue> terms_of(const nlohmann::json& spec) {
 
 ContainerSpec read(const nlohmann::json& json) {
   ContainerSpec spec{.host_name = json.value("hostname", ""), .terms = terms_of(json)};
+  spec.process_label = text_at(json, "/process/selinuxLabel");
+  spec.mount_label = text_at(json, "/linux/mountLabel");
+  // A restore runs no others.
+  for (const char* stage : {"/hooks/prestart", "/hooks/createRuntime"}) {
+    for (const nlohmann::json& hook : at(json, stage)) {
+      if (Path(hook.value("path", "")).filename().native().starts_with("nvidia-container-"))
+        spec.root_for_gpu_hook = text_at(json, "/root/path");
+    }
+  }
   if (json.contains("annotations")) json["annotations"].get_to(spec.annotations);
   if (const std::string rules = spec.annotation(ContainerSpec::kVariableRules); !rules.empty())
     nlohmann::json::parse(rules).get_to(spec.variable_rules);
@@ -99,6 +121,15 @@ ContainerSpec read(const nlohmann::json& json) {
 }
 
 }  // namespace
+
+std::string ContainerSpec::set_variable_rules(std::map<std::string, std::string> rules,
+                                              const std::string& text) {
+  variable_rules = std::move(rules);
+  annotations[kVariableRules] = nlohmann::json(variable_rules).dump();
+  nlohmann::json json = nlohmann::json::parse(text);
+  json["annotations"] = annotations;
+  return json.dump();
+}
 
 std::optional<ContainerSpec> ContainerSpec::parse(const std::string& text) {
   try {

@@ -39,12 +39,20 @@ struct ContainerSpec {
     return annotations.contains(name) ? annotations.at(name) : "";
   }
 
+  /// Returns `text`, from which this was parsed, with those rules too.
+  std::string set_variable_rules(std::map<std::string, std::string> rules, const std::string& text);
+
   std::map<std::string, std::string> annotations;
   std::vector<KeyValue> environment;
   /// For some variables, the text to compare in the place of the value. If that is empty, none is.
   std::map<std::string, std::string> variable_rules;
   std::string host_name;
   std::optional<int> oom_score;  ///< For oom_score_adj.
+  std::string process_label;     ///< For SELinux, like the next. Empty without.
+  std::string mount_label;
+  /// If it has NVIDIA's older hook, which gives it more devices than these: the root that the hook
+  /// works in, perhaps from the bundle. A runtime gives CRIU another mount of it.
+  std::optional<Path> root_for_gpu_hook;
   std::vector<DeviceNode> devices;
   std::vector<Path> writable_sources;  ///< Of its mounts from the host.
   /// All that decides what the container runs and what it may do, other than its GPUs. A restored

@@ -53,6 +53,7 @@ void fields(GpuInfo& gpu, Visit visit) {
   visit("uuid", gpu.uuid);
   visit("name", gpu.name);
   visit("total_bytes", gpu.total_bytes);
+  visit("peers", Optional(gpu.peers));
 }
 
 template <typename Visit>

@@ -64,6 +64,7 @@ struct GpuInfo {
   std::string uuid;
   std::string name;
   std::uint64_t total_bytes = 0;
+  std::vector<std::string> peers;  ///< The UUIDs of the GPUs whose memory it can reach.
 
   bool operator==(const GpuInfo&) const = default;
 };

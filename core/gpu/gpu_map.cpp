@@ -200,6 +200,30 @@ GpuMap plan_gpu_map(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>
   return planner.finish();
 }
 
+std::vector<Blocker> lost_peer_access(const std::vector<GpuInfo>& saved,
+                                      const std::vector<GpuUse>& needs, const Inventory& here,
+                                      const GpuMap& map) {
+  const std::map<std::string, std::uint64_t> used = totals_of(needs);
+  const auto place_of = [&](const std::string& uuid) {
+    return used.contains(uuid) ? here.find(moved({{uuid}}, map)[0].uuid) : nullptr;
+  };
+  for (const GpuInfo& gpu : saved) {
+    const Gpu* one = place_of(gpu.uuid);
+    for (const Gpu* other : transformed(gpu.peers, place_of)) {
+      if (one == nullptr || other == nullptr ||
+          std::ranges::count(one->info.peers, other->info.uuid) > 0)
+        continue;
+      return {{0,
+               fmt::format("GPU {} cannot reach the memory of GPU {}, and the job's own two could",
+                           one->number, other->number),
+               "Choose others with --gpu, by `nvidia-smi topo -p2p r`. A job that has used peer "
+               "access would fail without it.",
+               ErrorId::kNoPeerAccess, Blocker::Weight::kDiffers}};
+    }
+  }
+  return {};
+}
+
 std::vector<GpuUse> moved(std::vector<GpuUse> needs, const GpuMap& map) {
   for (GpuUse& need : needs) {
     const auto move = std::ranges::find(map, need.uuid, &GpuMove::from);

@@ -32,6 +32,11 @@ struct GpuChoice {
 GpuMap plan_gpu_map(const std::vector<GpuInfo>& saved, const std::vector<GpuUse>& needs,
                     const Inventory& here, const GpuChoice& choice);
 
+/// A difference for the first two GPUs of `needs` that had peer access, and lack it after the move.
+std::vector<Blocker> lost_peer_access(const std::vector<GpuInfo>& saved,
+                                      const std::vector<GpuUse>& needs, const Inventory& here,
+                                      const GpuMap& map);
+
 /// `needs`, on the GPUs that they move to.
 std::vector<GpuUse> moved(std::vector<GpuUse> needs, const GpuMap& map);
 

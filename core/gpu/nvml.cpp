@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
 #include "core/format/limits.h"
 #include "core/gpu/driver_library.h"
@@ -94,6 +95,21 @@ void add(const DriverLibrary& nvml, Device device, unsigned number, Inventory& i
   fault ? inventory.unusable.push_back({gpu, *fault}) : inventory.gpus.push_back(gpu);
 }
 
+// The answer does not change, and a command takes many inventories.
+bool can_reach(const DriverLibrary& nvml, Device device, Device other) {
+  constexpr int kRead = 0;  // NVML_P2P_CAPS_INDEX_READ
+  static std::mutex mutex;
+  static std::map<std::pair<Device, Device>, bool> answers;
+  const std::lock_guard lock(mutex);
+  const auto [answer, is_new] = answers.try_emplace({device, other});
+  int obstacle = 0;
+  if (is_new) {
+    answer->second =
+        nvml.call("nvmlDeviceGetP2PStatus", device, other, kRead, &obstacle) == 0 && obstacle == 0;
+  }
+  return answer->second;
+}
+
 }  // namespace
 
 Inventory read_inventory() {
@@ -105,11 +121,17 @@ Inventory read_inventory() {
   Inventory inventory{ask_text(kNvml, "nvmlSystemGetDriverVersion"), {}};
   unsigned count = 0;
   ask(kNvml, "nvmlDeviceGetCount_v2", &count);
+  std::vector<Device> devices(count);
   for (unsigned i = 0; i < count; ++i) {
-    Device device = nullptr;
     // A container may count GPUs that it is not allowed to open.
-    if (kNvml.call("nvmlDeviceGetHandleByIndex_v2", i, &device) != 0) continue;
-    add(kNvml, device, i, inventory);
+    if (kNvml.call("nvmlDeviceGetHandleByIndex_v2", i, &devices[i]) != 0) continue;
+    add(kNvml, devices[i], i, inventory);
+  }
+  for (Gpu& gpu : inventory.gpus) {
+    for (const Gpu& other : inventory.gpus) {
+      if (&other != &gpu && can_reach(kNvml, devices[gpu.number], devices[other.number]))
+        gpu.info.peers.push_back(other.info.uuid);
+    }
   }
   return inventory;
 }

@@ -40,6 +40,8 @@ Path proc_path(pid_t pid, const std::string& entry) {
   return fmt::format("/proc/{}/{}", pid, entry);
 }
 
+std::string boot_id() { return read_text("/proc/sys/kernel/random/boot_id").value_or(""); }
+
 bool is_under_gvisor() {
   static const bool kIsSo = ::access("/proc/sentry-meminfo", F_OK) == 0;
   return kIsSo;

@@ -72,6 +72,9 @@ using PidMap = std::map<pid_t, pid_t>;
 
 Path proc_path(pid_t pid, const std::string& entry);
 
+/// Tells this run of this kernel from any other.
+std::string boot_id();
+
 /// Whether we are in a gVisor sandbox, whose kernel differs from Linux in ways that it cannot be
 /// asked about.
 bool is_under_gvisor();

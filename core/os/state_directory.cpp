@@ -1,11 +1,16 @@
 #include "core/os/state_directory.h"
 
 #include "core/base/wait.h"
+#include "core/os/procfs.h"
 
 namespace ckpt {
 namespace {
 
 constexpr const char* kExtension = ".lock";
+
+constexpr ino_t kHostsPidNamespace = 0xeffffffc;  // PROC_PID_INIT_INO
+
+std::string tag_for(ino_t pid_namespace) { return "@" + std::to_string(pid_namespace); }
 
 Path overridden_or(const char* usual) {
   const std::string chosen = setting("CKPT_STATE_DIR");
@@ -21,14 +26,23 @@ Path cache_directory() { return overridden_or("/var/cache/ckpt"); }
 
 const std::string& pid_namespace_tag() {
   static const std::string kTag = [] {
-    constexpr ino_t kOfHost = 0xeffffffc;  // PROC_PID_INIT_INO
     const ino_t ours = stat_of(Path("/proc/self/ns/pid")).st_ino;
     // gVisor may give each process another number for one namespace.
     const ino_t first = stat_of(Path("/proc/1/ns/pid")).st_ino;
     const bool is_known = ours != 0 && (first == 0 || first == ours);
-    return is_known && ours != kOfHost ? "@" + std::to_string(ours) : "";
+    return is_known && ours != kHostsPidNamespace ? tag_for(ours) : "";
   }();
   return kTag;
+}
+
+bool has_pid_namespace_ended(const std::string& tag) {
+  if (tag.empty() || stat_of(Path("/proc/self/ns/pid")).st_ino != kHostsPidNamespace) return false;
+  // A namespace lasts as long as its first process, which we may not be allowed to look at.
+  return std::ranges::none_of(all_processes(), [&](pid_t pid) {
+    if (pid == 1 || inner_id(pid) != 1) return false;
+    const ino_t theirs = stat_of(proc_path(pid, "ns/pid")).st_ino;
+    return theirs == 0 || tag_for(theirs) == tag;
+  });
 }
 
 Path host_cache_directory() {

@@ -14,6 +14,9 @@ Path state_directory();
 /// Tells our PID namespace from others that share the state directory, and so goes after a PID in a
 /// name there. It is empty for the host's own.
 const std::string& pid_namespace_tag();
+/// Whether the PID namespace with that tag, of this boot, is known to have ended. Only a process in
+/// the host's own can see that.
+bool has_pid_namespace_ended(const std::string& tag);
 /// For what should outlast a reboot: $CKPT_STATE_DIR, or /var/cache/ckpt. Not created.
 Path cache_directory();
 /// For what belongs to the host, whichever set of jobs a command is for: $CKPT_CACHE_DIR, or

@@ -1,4 +1,4 @@
-"""Whole containers under the real runc and podman, with mocks of NVIDIA's hooks."""
+"""Whole containers under the real runc and podman."""
 
 import contextlib
 import json
@@ -299,30 +299,8 @@ def test_ckpt_restores_a_container_where_it_was(rig, image):
     assert socket.gethostname() != "one"
 
 
-def test_what_a_hook_has_mounted_is_bound_anew(rig, image):
-    """NVIDIA's older hook mounts the driver behind the runtime's back."""
-    library = Path(f"/usr/lib/libnvidia-{unique_name()}.so.1")
-    library.write_text("old")
-    rig.callback(library.unlink)
-    original = Container(rig, image, "one")
-    inside = original.bundle / "rootfs/lib/libnvidia-ml.so.1"
-    hook = f"touch {inside}; nsenter -m -t $(jq .pid) mount --bind {library} {inside}"
-    original.spec["hooks"] = {
-        "prestart": [{"path": "/bin/sh", "args": ["sh", "-c", hook], "env": ["PATH=/usr/bin"]}]
-    }
-    rig.ckpt("save", "--pid", original.start().pid, "--to", rig.path("team/warm"))
-    library.unlink()
-    library.write_text("this host's")
-    copy = Container(rig, image, "two")
-    ran = rig.path("hook-ran")
-    copy.spec["hooks"] = {"prestart": [{"path": "/usr/bin/touch", "args": ["touch", str(ran)]}]}
-    assert copy.start_from("warm").output_of("cat /lib/libnvidia-ml.so.1") == "this host's"
-    assert ran.exists()
-    copy.check()
-
-
 def test_device_nodes_that_a_hook_has_bound_stay(rig, image):
-    """The older hook binds them too, at a start and at a restore."""
+    """This hook is not NVIDIA's, and so nothing says which nodes the copy is to have."""
 
     def with_hook(name):
         container = Container(rig, image, name)

@@ -262,14 +262,24 @@ def test_a_job_that_has_finished_is_not_continued_though_its_pod_has_gone(rig, i
 
 
 @pytest.fixture
-def empty_cluster(rig):
-    """An API server that has no object. Gives its address, and the paths that were asked for."""
+def objects():
+    """Of the API server, by their paths."""
+    return {}
+
+
+@pytest.fixture
+def empty_cluster(rig, objects):
+    """An API server with no object yet. Gives its address, and the paths that were asked for."""
     asked = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            self.send_error(404)
+            if self.path not in objects:
+                return self.send_error(404)
+            self.send_response(200)
+            self.end_headers()
+            return self.wfile.write(json.dumps(objects[self.path]).encode())
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -278,6 +288,36 @@ def empty_cluster(rig):
         rig.path("api/address").write_text(f"http://{address}")
         yield address, asked
         server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("policy", "ending"),
+    [("Failed", "the job has finished"), ("TerminatingOrFailed", "there is no last snapshot")],
+)
+def test_a_job_that_exits_during_its_last_save_has_finished_unless_it_is_replaced(
+    rig, image, objects, empty_cluster, policy, ending
+):
+    script = f"trap 'exit 0' USR2; {JOB} & while sleep 0.1; do :; done"
+    pod = wishing(rig, image, "one", {"continue": "run1"}, script=script)
+    pod.spec["annotations"] |= {f"io.kubernetes.cri.sandbox-{key}": "1" for key in ("name", "uid")}
+    owner = {"controller": True, "apiVersion": "batch/v1", "kind": "Job", "name": "train"}
+    end = {"state": {"terminated": {"containerID": pod.id, "exitCode": 0}}}
+    objects["/apis/batch/v1/namespaces/team/jobs/train"] = {
+        "spec": {"podReplacementPolicy": policy}
+    }
+    objects["/api/v1/namespaces/team/pods/1"] = {
+        "metadata": {"uid": "1", "ownerReferences": [owner]},
+        "status": {"containerStatuses": [end]},
+    }
+    pid = pod.start_as_pod().pid
+    wait_until(lambda: "ready on the GPU" in pod.log.read_text(), "the job")
+    rig.set("busy")
+    pod.runc("kill", pod.id, 15, program=HELPERS / "ckpt-runtime")
+    wait_until(lambda: "Lock" in rig.driver_calls(), "the last save", 120)
+    os.kill(pid, signal.SIGUSR2)
+    os.waitpid(pid, 0)
+    wait_until(lambda: re.search("the series ends|NotSaved", told(pod)), "the minder's end", 120)
+    assert ending in told(pod)
 
 
 def test_a_pod_whose_revision_is_unknown_takes_no_warm_snapshot(rig, image, empty_cluster):

@@ -1,7 +1,9 @@
 """Pods on nodes as clusters have them: other runtimes, systemd's cgroups, and several GPUs."""
 
 import json
+import os
 import shlex
+import stat
 import subprocess
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 
 from cgroups import Unit
 from containers import RUNC, engine
-from harness import wait_until
+from harness import SUPPORT, wait_until
 from rig import BUILD, REAL_GPU, need
 from test_containers import Container
 from test_pods import cgroups_called, warm
@@ -24,6 +26,15 @@ if [[ " $* " == *" create "* ]]; then
   mv new.json config.json
 fi
 exec runc "$@"
+"""
+# As nvidia-cdi-hook's disable-device-node-modification. This host lacks /proc/driver/nvidia.
+CDI_HOOK = """
+cd "$(jq -r .bundle)/rootfs"
+mount -t tmpfs tmpfs proc/driver && mkdir proc/driver/nvidia && touch proc/driver/nvidia/params
+mkdir -p run/nvidia-ctk-hook1 && mount -t tmpfs -o size=21 tmpfs run/nvidia-ctk-hook1
+echo "ModifyDeviceFiles: 0" >run/nvidia-ctk-hook1/nvct-params
+mount --bind run/nvidia-ctk-hook1/nvct-params proc/driver/nvidia/params
+ln -s libcuda.so.1 lib/x86_64-linux-gnu/libcuda.so
 """
 # crun reaches systemd only over the bus.
 UNITS = {
@@ -54,6 +65,72 @@ def test_nvidias_runtime_gives_the_gpu_to_a_copy_too(rig, image):
     wait_until(lambda: "ready on the GPU" in cold.log.read_text(), "a cold start")
 
 
+@pytest.fixture
+def driver(rig):
+    """The GPU Operator's root of the driver. No container may open its /dev/nvidia-uvm unasked."""
+    root = Path("/run/nvidia/driver")
+    root.mkdir(parents=True)
+    rig.callback(os.removedirs, root)
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", root], check=True)
+    rig.callback(subprocess.run, ["umount", "--lazy", root], check=True)
+    for directory in (
+        "dev",
+        "usr/bin",
+        "usr/lib",
+        "lib/firmware/nvidia",
+        "run/nvidia-persistenced",
+    ):
+        (root / directory).mkdir(parents=True)
+    for file in (
+        "usr/bin/nvidia-smi",
+        "usr/lib/libnvidia-ml.so.580",
+        "lib/firmware/nvidia/gsp.bin",
+    ):
+        (root / file).write_text("old")
+    os.mknod(root / "run/nvidia-persistenced/socket", stat.S_IFSOCK)
+    for name, number in {"ctl": (1, 3), "0": (1, 5), "1": (1, 7), "-uvm": (10, 229)}.items():
+        os.mknod(root / f"dev/nvidia{name}", stat.S_IFCHR | 0o666, os.makedev(*number))
+    return root
+
+
+def test_nvidias_older_hook_gives_a_copy_its_own_gpu_and_this_hosts_driver(rig, image, driver):
+    def pod(name, gpu):
+        container = Container(rig, image, name)
+        container.spec["linux"]["devices"].clear()
+        container.spec["process"]["env"].append(f"NVIDIA_VISIBLE_DEVICES={gpu}")
+        container.spec["annotations"]["ckpt/values"] += ",NVIDIA_VISIBLE_DEVICES"
+        hook = str(SUPPORT / "nvidia-container-runtime-hook.sh")
+        entry = {"path": hook, "args": [hook, str(driver)], "env": ["PATH=/usr/bin"]}
+        container.spec["hooks"] = {"prestart": [entry]}
+        return container
+
+    rig.set("count", 2)
+    rig.set("seen", 1)
+    original = pod("one", 0).start_as_pod()
+    wait_until(lambda: "ready on the GPU" in original.log.read_text(), "the job")
+    rig.ckpt("save", "--pid", original.pid, "--to", rig.path("team/warm"))
+    (driver / "usr/lib/libnvidia-ml.so.580").unlink()
+    (driver / "usr/lib/libnvidia-ml.so.580").write_text("new")
+    copy = pod("two", 1).start_from("warm")
+    copy.check()
+    nodes = copy.output_of(": </dev/nvidia-uvm && cd /dev && stat -c '%n=%t:%T' nvidia*")
+    assert set(nodes.split()) == {"nvidia-uvm=a:e5", "nvidia1=1:7", "nvidiactl=1:3"}
+    files = copy.output_of("cat /usr/lib/libnvidia-ml.so /proc/driver/nvidia/params")
+    assert files == "newModifyDeviceFiles: 0\n"
+    rig.ckpt("save", "--pid", copy.pid, "--to", rig.path("again"), "--stop")
+
+
+def test_what_the_hooks_of_cdi_have_done_comes_back_without_them(rig, image):
+    """A runtime does not run this kind at a restore."""
+    original, copy = (Container(rig, image, name) for name in ("one", "two"))
+    for container in (original, copy):
+        entry = {"path": "/bin/sh", "args": ["sh", "-ec", CDI_HOOK], "env": ["PATH=/usr/bin"]}
+        container.spec["hooks"] = {"createContainer": [entry]}
+    rig.ckpt("save", "--pid", original.start().pid, "--to", rig.path("team/warm"))
+    question = "test -f /lib/x86_64-linux-gnu/libcuda.so && cat /proc/driver/nvidia/params"
+    assert copy.start_from("warm").output_of(question) == "ModifyDeviceFiles: 0\n"
+
+
 def test_a_pod_needs_a_place_only_for_the_gpus_that_it_can_open(rig, image):
     def with_two(name):
         container = Container(rig, image, name)
@@ -67,6 +144,20 @@ def test_a_pod_needs_a_place_only_for_the_gpus_that_it_can_open(rig, image):
     rig.set("count", 2)
     rig.set("first-uuid", 50)
     with_two("two").start_from("warm").check()
+
+
+def test_gpus_that_could_reach_each_other_move_only_to_such_gpus(rig):
+    rig.set("count", 4)
+    rig.set("peer-group", 2)
+    job = rig.python("on_gpus", 0, 1, ready=2)
+    rig.ckpt("suspend", "--pid", job.pid)
+    rig.ckpt("resume", "--pid", job.pid, "--gpu", "1,2", code=3).says("GPU 1 cannot reach")
+    rig.ckpt("resume", "--pid", job.pid, "--gpu", "2,3")
+    rig.stop(job)
+    rig.set("peer-group", 1)
+    rig.restore(code=3).says("GPU 2 cannot reach the memory of GPU 3")
+    assert rig.restore("--allow", "no-peer-access").ids == ["no-peer-access"]
+    job.check()
 
 
 def test_the_driver_is_found_under_the_gpu_operators_root(rig):

@@ -75,6 +75,12 @@ int nvmlDeviceGetMemoryInfo_v2(Device device, std::array<std::uint64_t, 5>* memo
   return 0;
 }
 
+int nvmlDeviceGetP2PStatus(Device device, Device other, int /*capability*/, int* status) {
+  const std::uint64_t group = sim::number("peer-group", sim::gpu_count());
+  *status = device / group == other / group ? 0 : 3;  // the topology does not allow it
+  return 0;
+}
+
 int nvmlDeviceGetPciInfo_v3(Device device, std::array<unsigned, 17>* info) {
   *info = {};
   info->at(5) = static_cast<unsigned>(device);  // the bus

@@ -19,6 +19,7 @@
 //   name, driver, total         what each GPU is
 //   count, first-uuid           how many there are; the number that GPU 0's UUID ends in
 //   seen                        how many of them a new process can open, as in a container
+//   peer-group                  NVML grants peer access only within groups of this many neighbours
 //   occupied, occupied-N        bytes that other programs hold of GPU 0, and of GPU N
 //   occupy-after-checkpoint     becomes `occupied` when a Checkpoint ends
 //   hide-processes              NVML lists no process

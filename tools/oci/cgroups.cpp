@@ -23,10 +23,10 @@ Cgroup beside(Cgroup known, const std::string& path) {
   return known;
 }
 
-void join_cgroups_of(pid_t other) {
-  for (const Cgroup& cgroup : Cgroup::all_of(other)) {
+void move_to_cgroups(const std::vector<Cgroup>& cgroups, pid_t pid) {
+  for (const Cgroup& cgroup : cgroups) {
     if (cgroup.directory.empty() || ::access(cgroup.directory.c_str(), W_OK) != 0) continue;
-    if (!move_to_cgroup(cgroup.directory, ::getpid()))
+    if (!move_to_cgroup(cgroup.directory, pid))
       throw os_error("move to the cgroup " + cgroup.directory.string(), errno);
   }
 }

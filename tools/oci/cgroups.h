@@ -8,8 +8,8 @@ namespace ckpt {
 /// The cgroup at `path` in the hierarchy of `known`.
 Cgroup beside(Cgroup known, const std::string& path);
 
-/// Moves this process to the cgroups of `other`, in each hierarchy that is mounted here.
-void join_cgroups_of(pid_t other);
+/// Moves the process to each of those that exists and can be written to here.
+void move_to_cgroups(const std::vector<Cgroup>& cgroups, pid_t pid);
 
 /// An idle child that stays in this process's present cgroups for as long as this lives. systemd
 /// ends a scope that is empty, and its limits and its filter of devices go with it.

@@ -54,6 +54,7 @@ enum class Option : Tag {
   kConfigFile = 51,
   kTcpClose = 52,
   kLsmProfile = 53,
+  kLsmMountContext = 63,
 };
 
 std::string text_in(Message pair, Pair member) {
@@ -129,6 +130,9 @@ void take_text(Option option, Message value, CriuRequest& request) {
       break;
     case kLsmProfile:
       if (!text.empty()) setup.criu_options.push_back("--lsm-profile=" + text);
+      break;
+    case kLsmMountContext:
+      if (!text.empty()) setup.criu_options.push_back("--lsm-mount-context=" + text);
       break;
     case kInheritFd:
       // The rest are the standard streams, which ckpt connects by their numbers.

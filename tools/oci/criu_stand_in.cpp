@@ -217,8 +217,6 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
   setup.demands_same_terms = is_wrappers(images);
   if (is_wrappers(images)) take_wrappers_orders(images, verb);
   if (request.network_fd >= 0) setup.namespaces["net"] = path_through(request.network_fd);
-  if (request.wants_notices)
-    setup.on_namespaces = [&](pid_t pid) { caller.notify("setup-namespaces", pid); };
   if (setup.spec) {
     settings.visible_gpus = gpus_of(*setup.spec);
     take_annotations(*setup.spec, verb, settings);
@@ -235,11 +233,19 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images) {
     if (!cgroup.directory.empty() && setup.mounts.contains(cgroup.top))
       setup.mounts[cgroup.top] = cgroup.directory;
   }
+  if (request.wants_notices) {
+    setup.on_namespaces = [&](pid_t pid) {
+      // NVIDIA's hook changes the device rules of that process's cgroup, which is still the
+      // engine's.
+      if (setup.spec && setup.spec->root_for_gpu_hook) move_to_cgroups(containers, pid);
+      caller.notify("setup-namespaces", pid);
+    };
+  }
   verb.site = setup;
   std::optional<Placeholder> placeholder;
   if (leaves_them) {
     placeholder.emplace();
-    join_cgroups_of(caller.pid());
+    move_to_cgroups(Cgroup::all_of(caller.pid()), ::getpid());
   }
   const service::Result result = run_or_throw({verb, settings});
   const pid_t pid = result.report.pid.value();

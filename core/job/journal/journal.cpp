@@ -62,6 +62,7 @@ void fields(Journal& journal, Visit visit) {
   visit("freezers", Optional(journal.freezers));
   visit("key_id", Optional(journal.key_id));
   visit("suspension", Optional(journal.suspension));
+  visit("boot", Optional(journal.boot));
 }
 
 namespace {
@@ -119,7 +120,9 @@ std::vector<Path> Journal::locations() const {
 
 void JournalStore::write(const Journal& journal) {
   make_private_directory(state_directory());
-  replace_text(path_for(journal, kSuffix), serialize_journal(journal),
+  Journal stored = journal;
+  if (stored.boot.empty()) stored.boot = boot_id();
+  replace_text(path_for(journal, kSuffix), serialize_journal(stored),
                rule_of(journal.state).is_synced);
 }
 
@@ -168,6 +171,11 @@ bool Journal::is_obsolete() const {
   return !is_alive(criu) && std::ranges::none_of(processes, is_alive);
 }
 
+// An earlier release gave no tag in a container either. Such a journal is ours if its job is.
+bool Journal::is_foreign() const {
+  return namespace_tag != pid_namespace_tag() && (!namespace_tag.empty() || is_obsolete());
+}
+
 // One that an earlier release began has no tag, though the command that has taken it over may.
 bool Journal::is_locked() const {
   return HostLock::is_held(lock_name(root, namespace_tag)) ||
@@ -190,14 +198,21 @@ JobLock::JobLock(const std::vector<pid_t>& pids) {
 bool JobLock::is_held(pid_t pid) { return HostLock::is_held(lock_name(pid)); }
 
 void JournalStore::sweep(Drafts& drafts) {
+  const auto is_over = [](const Journal& journal) {
+    if (!journal.is_foreign()) return journal.is_obsolete();
+    return journal.boot == boot_id() && has_pid_namespace_ended(journal.namespace_tag);
+  };
   for (const Journal& seen : all()) {
-    // The processes of another PID namespace only seem to have ended.
-    if (seen.is_in_force() || seen.namespace_tag != pid_namespace_tag()) continue;
+    if (seen.is_locked() || !is_over(seen)) continue;
     const auto lock = HostLock::try_acquire(lock_name(seen.root, seen.namespace_tag));
     // Read again: its command may have gone on, or ended, before we had the lock.
-    const auto journal = read_journal(path_for(seen, kSuffix));
-    if (!lock || !journal || !journal->is_obsolete()) continue;
-    end_unnamed_processes(*journal);
+    auto journal = read_journal(path_for(seen, kSuffix));
+    if (!lock || !journal || !is_over(*journal)) continue;
+    if (journal->is_foreign()) {
+      journal->freezers.clear();  // those names, like its PIDs, mean others here
+    } else {
+      end_unnamed_processes(*journal);
+    }
     close(*journal, drafts);
   }
   HostLock::sweep();

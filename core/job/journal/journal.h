@@ -45,6 +45,8 @@ struct Journal {
 
   /// That of the command that began it. Empty on the host, and in a journal of an earlier release.
   std::string namespace_tag = pid_namespace_tag();
+  /// Of the kernel whose tag that is. A sandbox or a virtual machine may share the state directory.
+  std::string boot;
 
   /// The host's count of out-of-memory kills when this process began the command. Not stored.
   std::uint64_t earlier_memory_kills = 0;
@@ -54,8 +56,8 @@ struct Journal {
   std::vector<Path> locations() const;
   /// Every process that it speaks of has ended.
   bool is_obsolete() const;
-  /// It is of another PID namespace, whose processes seem to have ended.
-  bool is_foreign() const { return !namespace_tag.empty() && namespace_tag != pid_namespace_tag(); }
+  /// It is or may be of another PID namespace, whose processes only seem to have ended.
+  bool is_foreign() const;
   /// A command is at work on it, in whatever PID namespace.
   bool is_locked() const;
   /// A process of it lives, or a command is at work on it.
@@ -83,7 +85,8 @@ class JournalStore {
   virtual void close(const Journal& journal, Drafts& drafts) noexcept;
   /// Deletes what a command on a suspended job has made, and puts the job's journal back.
   void revert(const Journal& journal, const Journal& suspension, Drafts& drafts);
-  /// Closes the obsolete journals that no command is working on.
+  /// Closes the obsolete journals that no command is working on. On the host, that includes those
+  /// of containers that have ended.
   void sweep(Drafts& drafts);
 
   /// An empty directory for CRIU's sockets and log, which goes with the journal.

@@ -25,6 +25,7 @@ GpuPlacement place_on_gpus(const Context& context, const Manifest& manifest,
     }
     placement.gpus = plan_gpu_map(manifest.host.gpus, gpu_needs(manifest), here,
                                   {chosen, context.tuning.visible_gpus});
+    blockers.add(lost_peer_access(manifest.host.gpus, gpu_needs(manifest), here, placement.gpus));
     // The arbiter makes room for such a job, once it exists.
     if (std::ranges::none_of(manifest.processes, &ProcessInfo::shares_gpus))
       placement.needs = moved(gpu_needs(manifest), placement.gpus);

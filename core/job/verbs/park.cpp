@@ -81,16 +81,35 @@ Error failure_of(const TenantLink& tenant) {
   return tracker_error(pid, fmt::format("failed at {} with error {}", call, report.code));
 }
 
+using GpuStates = std::vector<std::pair<ProcessId, GpuState>>;
+
+// Of each process that uses CUDA. Nothing if the driver's thread in one waits for external state,
+// since it would not answer then.
+std::optional<GpuStates> gpu_states_of(const Context& context, const Survey& survey) {
+  GpuStates states;
+  for (const ProcessId& id : survey.processes) {
+    if (!context.gpus.library_of(id.pid)) continue;
+    context.gpus.load();
+    refuse_if_unreachable(id);
+    if (context.engines.residue_in(id.pid).is_external) return std::nullopt;
+    if (const auto state = await_answer(context.gpus.state(id.pid), context.cancellation()))
+      states.emplace_back(id, *state);
+  }
+  return states;
+}
+
 std::vector<ProcessId> parkable_processes(const Context& context, const Survey& survey) {
   Blockers blockers = context.blockers();
   check_no_journal(context, survey, blockers);
   blockers.throw_if_any();
-  std::vector<ProcessId> found;
-  for (const ProcessId& id : survey.processes) {
-    if (!context.gpus.library_of(id.pid)) continue;
-    refuse_if_unreachable(id);
-    if (!await_answer(context.gpus.state(id.pid), context.cancellation())) continue;
-    found.push_back(id);
+  const std::optional<GpuStates> states = gpu_states_of(context, survey);
+  if (!states) {
+    throw Error({{survey.processes[0].pid, "the job is suspended, and its journal is missing",
+                  fmt::format("Run `ckpt recover --pid {}`.", survey.processes[0].pid),
+                  ErrorId::kJobUnfinished}});
+  }
+  std::vector<ProcessId> found = transformed(*states, &GpuStates::value_type::first);
+  for (const ProcessId& id : found) {
     if (condition_of(id.pid)) continue;
     blockers.add({id.pid, fmt::format("process {} has no tracker that can park it", id.pid),
                   "Start the job with this release's `ckpt run --track`, or suspend it without "
@@ -179,16 +198,10 @@ std::vector<ProcessId> parked_among(const std::vector<ProcessId>& processes) {
 std::optional<std::vector<ProcessId>> merely_parked(const Context& context, pid_t pid) {
   if (context.journals.find(pid)) return std::nullopt;
   std::vector<ProcessId> parked;
-  for (const ProcessId& id : survey_tree(pid).processes) {
-    if (!context.gpus.library_of(id.pid)) continue;
-    context.gpus.load();
-    refuse_if_unreachable(id);
-    const EngineResidue residue = context.engines.residue_in(id.pid);
-    // The driver would not answer while its thread waits for external state.
-    if (residue.is_external || residue.lacks_preemption) return std::nullopt;
-    const auto state = await_answer(context.gpus.state(id.pid), context.cancellation());
-    if (!state) continue;
-    if (state != GpuState::kRunning || parked_among({id}).empty()) return std::nullopt;
+  for (const auto& [id, state] : gpu_states_of(context, survey_tree(pid)).value_or(GpuStates())) {
+    if (state != GpuState::kRunning || parked_among({id}).empty() ||
+        context.engines.residue_in(id.pid).lacks_preemption)
+      return std::nullopt;
     parked.push_back(id);
   }
   return parked.empty() ? std::nullopt : std::optional(parked);

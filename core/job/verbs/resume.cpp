@@ -10,8 +10,14 @@
 namespace ckpt {
 namespace {
 
-GpuMap plan_move(const Inventory& here, const Journal& journal, const GpuChoice& choice) {
-  return plan_gpu_map(transformed(here.gpus, &Gpu::info), memory_of(journal.cuda), here, choice);
+GpuMap plan_move(const Context& context, const Journal& journal, const GpuChoice& choice) {
+  const Inventory here = context.gpus.inventory();
+  const std::vector<GpuInfo> gpus = transformed(here.gpus, &Gpu::info);
+  GpuMap map = plan_gpu_map(gpus, memory_of(journal.cuda), here, choice);
+  Blockers blockers = context.blockers();
+  blockers.add(lost_peer_access(gpus, memory_of(journal.cuda), here, map));
+  blockers.throw_if_any();
+  return map;
 }
 
 }  // namespace
@@ -33,8 +39,7 @@ void resume(const Context& context, const ResumeOptions& options) {
                   "Give the PID that was suspended.", ErrorId::kWrongJob}});
   }
   if (!options.gpus.empty())
-    journal.gpus =
-        plan_move(context.gpus.inventory(), journal, {options.gpus, context.tuning.visible_gpus});
+    journal.gpus = plan_move(context, journal, {options.gpus, context.tuning.visible_gpus});
   try {
     roll_back(context, journal,
               {{context.tuning.wait_for_gpu, context.cancellation()}, options.from});

@@ -222,7 +222,8 @@ class Parent final : Supervisor {
 
   Ending save_until_end() {
     Rounds rounds(plan_, crew_, vigil_, job_);
-    std::optional<Error> failure;  // of the last snapshot that a notice has asked for
+    std::optional<Error> failure;                // of the last snapshot that a notice has asked for
+    bool may_have_heard = plan_.expects_notice;  // of that notice
     for (;;) {
       rounds.pass_interval();
       if (!vigil_.has_news()) rounds.save();
@@ -240,11 +241,13 @@ class Parent final : Supervisor {
       log::event("the job could not be saved, and so gets the notice itself");
       vigil_.forget_call();
       ward_.pass_notice();
+      may_have_heard = true;
     }
     // A job that ends at a notice may well exit with 0, and has not finished.
     const bool had_notice = failure || was_notice_first();
     const int status = ward_.end();
-    return had_notice ? no_last_snapshot(failure) : job_ended(status);
+    return had_notice && (may_have_heard || status != 0) ? no_last_snapshot(failure)
+                                                         : job_ended(status);
   }
 
   Ending job_ended(int status) {

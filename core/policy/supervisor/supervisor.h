@@ -20,7 +20,7 @@ struct Plan {
   Duration lease_term = kUsualLeaseTerm;
   bool is_fresh = false;  ///< Give up the job that the series has, if that is another.
   AtNotice at_notice = AtNotice::kSaveAgain;
-  bool expects_notice = true;
+  bool expects_notice = true;   ///< One that the job may get too, and before the supervisor.
   bool may_lack_files = false;  ///< See Round.
 };
 

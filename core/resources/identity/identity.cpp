@@ -203,9 +203,9 @@ Descent descent_of(pid_t top) {
   for (const std::string_view life :
        std::span(earlier).last(std::min(earlier.size(), kLivesMax - 1)))
     descent.lives.emplace_back(life.substr(0, 16));
-  const std::string life = fmt::format(
-      "{} {} {} {}", read_text("/proc/sys/kernel/random/boot_id").value_or(""),
-      stat_of(proc_path(top, "ns/pid")).st_ino, inner_id(top), status_or_blank(top).id.start_time);
+  const std::string life =
+      fmt::format("{} {} {} {}", boot_id(), stat_of(proc_path(top, "ns/pid")).st_ino, inner_id(top),
+                  status_or_blank(top).id.start_time);
   descent.lives.push_back(to_hex(hash_of(text_bytes(life))).substr(0, 16));
   return descent;
 }

@@ -327,6 +327,29 @@ TEST(JournalStates, AStepThatTheTableLacksIsRefusedAndNotWritten) {
   EXPECT_EQ(journals.find(journal.root).value().state, JobState::kSuspended);
 }
 
+TEST(Journals, ThatOfAContainerIsSweptOnceTheContainerHasEnded) {
+  if (::geteuid() != 0 || !pid_namespace_tag().empty()) GTEST_SKIP() << "needs root on the host";
+  Trial trial;
+  put_in_a_container(trial);
+  // Held open, the namespace keeps its number from any other.
+  const UniqueFd space = open_file(proc_path(trial.world.job.pid, "ns/pid"), O_RDONLY);
+  const std::string tag = fmt::format("@{}", stat_of(space.get()).st_ino);
+  JournalStore journals;
+  journals.write({.root = 7, .namespace_tag = tag});
+  journals.write({.root = 8, .namespace_tag = tag, .boot = "of a virtual machine"});
+  const auto roots_after_sweep = [&] {
+    EXPECT_EQ(
+        trial.run([](const Context& context, Trial&) { context.journals.sweep(context.drafts); }),
+        0);
+    return transformed(journals.all(), &Journal::root);
+  };
+  EXPECT_EQ(roots_after_sweep().size(), 2U);
+  trial.end_job();
+  poll_until([&] { return !process_status(trial.world.job.pid); }, "the container to end", {},
+             Duration(0));
+  EXPECT_EQ(roots_after_sweep(), std::vector<pid_t>{8});
+}
+
 class GpuLock : public testing::Test {
  protected:
   Outcome outcome_of_waiting(const GpuWait& wait) {

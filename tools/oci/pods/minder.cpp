@@ -84,6 +84,9 @@ class KeptContainer final : public supervisor::Ward {
     const bool was_stopped = is_viable(first_) || is_saved_for_good_;
     send_signal(first_, SIGKILL);
     if (was_stopped) return kUnknownStatus;
+    // Its replacement must go on from the last snapshot, and not take the series for finished.
+    if (number_in(launch_.pod.bundle() / kNoticeFile) && launch_.pod.is_replaced_anyway())
+      return kUnknownStatus;
     // No successor comes before the kubelet has reported the end, so this holds none up.
     for (const Clock::time_point end = Clock::now() + kStatusPatience;
          Clock::now() < end && launch_.pod.look_up(kStatusPatience);
@@ -145,7 +148,7 @@ Ending keep(const PodLaunch& launch, const std::string& series, supervisor::Plan
       children, series, true,
       [&](const service::Verb& verb, const service::Result& result) {
         const auto* save = std::get_if<service::SaveJob>(&verb);
-        if (save != nullptr && save->stop) container.note_last_snapshot();
+        if (save != nullptr && save->stop && !result.error) container.note_last_snapshot();
         launch.pod.report(verb, result);
       },
       [&](const service::RestoreJob& verb) {

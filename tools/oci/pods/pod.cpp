@@ -107,6 +107,13 @@ std::string Pod::owner() const {
   return "";
 }
 
+bool Pod::is_replaced_anyway() const {
+  const std::string path = owner();
+  if (!path.starts_with("/apis/batch/")) return false;
+  const cluster_api::Answer job = cluster_api::ask(path);
+  return !job.is_gone() && part_of(job.body, "/spec/podReplacementPolicy") != "Failed";
+}
+
 Pod::Role Pod::role_of(const std::string& container) const {
   for (const auto& [list, role] : kRoles) {
     if (!container_in(part_of(object_, list), container).is_null()) return role;
@@ -148,16 +155,15 @@ void Pod::mark_own_variables() {
   for (const std::string_view name : split(named, ", \n")) rules.emplace(name, "");
   for (const auto& [list, role] : kRoles)
     add_rules(part_of(container_in(part_of(object_, list), container_name()), "/env"), rules);
-  const ContainerSpec present = ContainerSpec::in_bundle(bundle_).value();
+  const Path file = bundle_ / ContainerSpec::kFileName;
+  const std::string text = read_text(file).value_or("");
+  ContainerSpec present = ContainerSpec::parse(text).value();
   for (const KeyValue& variable : present.environment) {
     if (std::ranges::count(spec_.environment, variable.key, &KeyValue::key) == 0)
       rules[variable.key] = "";
   }
-  const Path file = bundle_ / ContainerSpec::kFileName;
-  nlohmann::json json = nlohmann::json::parse(read_text(file).value_or(""));
-  json["annotations"][ContainerSpec::kVariableRules] = nlohmann::json(rules).dump();
-  replace_text(file, json.dump());
-  spec_ = ContainerSpec::in_bundle(bundle_).value();
+  replace_text(file, present.set_variable_rules(std::move(rules), text));
+  spec_ = std::move(present);
 }
 
 void Pod::inform(const char* reason, const std::string& message) const {

@@ -33,6 +33,8 @@ class Pod {
   std::string index() const;
   /// The API's path for its controller, or else empty.
   std::string owner() const;
+  /// Asks whether it belongs to a Job that replaces a terminating pod, however that then ends.
+  bool is_replaced_anyway() const;
   enum class Role { kNone, kMain, kInit, kDebug };
   Role role_of(const std::string& container) const;
   bool is_ready() const;
