@@ -100,7 +100,7 @@ class Container:
         tenants = self.rig.path("tenants.json")
         if not tenants.exists():
             tenants.write_text(json.dumps({"*": {"locations": [f"{self.rig.root}/{{namespace}}"]}}))
-        self.spec["annotations"]["io.kubernetes.cri.sandbox-namespace"] = "team"
+        self.spec["annotations"].setdefault("io.kubernetes.cri.sandbox-namespace", "team")
         options = {"program": HELPERS / "ckpt-runtime", "env": {"CKPT_TENANTS": tenants}}
         self.start("create", "--bundle", self.bundle, code=code, **options)
         if code == 0:

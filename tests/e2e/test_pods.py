@@ -299,14 +299,18 @@ def test_a_job_that_exits_during_its_last_save_has_finished_unless_it_is_replace
 ):
     script = f"trap 'exit 0' USR2; {JOB} & while sleep 0.1; do :; done"
     pod = wishing(rig, image, "one", {"continue": "run1"}, script=script)
-    pod.spec["annotations"] |= {f"io.kubernetes.cri.sandbox-{key}": "1" for key in ("name", "uid")}
+    # The node notes each use of a series by its namespace, and all tests share the node.
+    name = unique_name()
+    rig.callback(shutil.rmtree, f"/var/lib/ckpt-node/uses/{name}", ignore_errors=True)
+    for key in ("namespace", "name", "uid"):
+        pod.spec["annotations"][f"io.kubernetes.cri.sandbox-{key}"] = name
     owner = {"controller": True, "apiVersion": "batch/v1", "kind": "Job", "name": "train"}
     end = {"state": {"terminated": {"containerID": pod.id, "exitCode": 0}}}
-    objects["/apis/batch/v1/namespaces/team/jobs/train"] = {
+    objects[f"/apis/batch/v1/namespaces/{name}/jobs/train"] = {
         "spec": {"podReplacementPolicy": policy}
     }
-    objects["/api/v1/namespaces/team/pods/1"] = {
-        "metadata": {"uid": "1", "ownerReferences": [owner]},
+    objects[f"/api/v1/namespaces/{name}/pods/{name}"] = {
+        "metadata": {"uid": name, "ownerReferences": [owner]},
         "status": {"containerStatuses": [end]},
     }
     pid = pod.start_as_pod().pid
