@@ -5,6 +5,7 @@
 #include <array>
 #include <map>
 
+#include "core/format/manifest.h"
 #include "core/os/netlink.h"
 
 namespace ckpt {
@@ -35,8 +36,14 @@ class SocketDiagnostics {
   /// The TCP-MD5 keys, if any, of each socket that the kernel lists. It lists none without a port,
   /// and shows keys only with CAP_NET_ADMIN, so this is empty without.
   KeysByInode tcp_keys();
+  /// The TCP connections that no process has, since it has yet to accept them or has closed them,
+  /// and that may have something left to send or to be read.
+  std::vector<TcpEnds> ownerless_connections();
 
  private:
+  /// `states` has a bit for each. A `port` of 0 is any.
+  std::vector<inet_diag_msg> tcp_sockets(std::uint32_t states, std::uint16_t port);
+
   Netlink netlink_;
 };
 
