@@ -21,7 +21,10 @@ def main() -> None:
         local = bench.disk / "snapshot"
         bench.stop("save", job, local)
         bench.ckpt("upload", "copy", local, REMOTE)
-        ways = {"directory": [local], "cache": [REMOTE, "--cache", bench.disk / "cache"]}
+        ways: dict[str, list[object]] = {
+            "directory": [local],
+            "cache": [REMOTE, "--cache", bench.disk / "cache"],
+        }
         # The first round fills the cache. After that, each way is first in turn.
         order = list(ways)
         for prefix in ["first ", *[""] * options.runs]:

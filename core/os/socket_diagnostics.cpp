@@ -43,7 +43,8 @@ int read_keys(const nlattr* attribute, void* data) {
   if (mnl_attr_get_type(attribute) == INET_DIAG_MD5SIG) {
     const auto* first =
         static_cast<const SocketDiagnostics::TcpKey*>(mnl_attr_get_payload(attribute));
-    keys.assign(first, first + mnl_attr_get_payload_len(attribute) / sizeof *first);
+    const std::size_t count = mnl_attr_get_payload_len(attribute) / sizeof *first;
+    keys.assign(first, first + count);
   }
   return MNL_CB_OK;
 }
