@@ -163,11 +163,10 @@ TcpPosition position_of(const Connection& connection, const CriuFiles& files) {
   const auto number = [&](TcpStreamEntry field) {
     return static_cast<std::uint32_t>(queues.numbers[field]);
   };
-  return {
-      .kept_from = state == TCP_FIN_WAIT2 ? number(kOutqSeq) : queues.end - number(kOutqLen),
-      .sent_to = number(kUnsqLen) > 0 ? queues.end - number(kUnsqLen) : number(kOutqSeq),
-      .received_to = number(kInqSeq),
-      .has_all_input = state == TCP_CLOSE_WAIT || state == TCP_LAST_ACK || state == TCP_CLOSING};
+  return {.kept_from = state == TCP_FIN_WAIT2 ? number(kOutqSeq) : queues.end - number(kOutqLen),
+          .sent_to = number(kUnsqLen) > 0 ? queues.end - number(kUnsqLen) : number(kOutqSeq),
+          .received_to = number(kInqSeq),
+          .has_all_input = state == TCP_CLOSE_WAIT || state == TCP_LAST_ACK || state == TCP_CLOSING};
 }
 
 }  // namespace
@@ -225,9 +224,7 @@ void mend_connections(CriuFiles& files, const std::vector<NodeLink>& links) {
   const std::map<Ends, Connection> connections = connections_in(files);
   change_messages(files, "files.img", [&](Message entry) -> Replacement {
     const std::optional<Connection> connection = connection_in(entry);
-    if (!connection || connections.contains(connection->mirrored()) ||
-        kept.contains(connection->inode))
-      return std::nullopt;
+    if (!connection || connections.contains(connection->mirrored()) || kept.contains(connection->inode)) return std::nullopt;
     return closed(entry);
   });
   for (const auto& [ends, sender] : connections) {

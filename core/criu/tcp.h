@@ -15,7 +15,7 @@ struct TcpPosition {
   std::uint32_t kept_from = 0;  ///< The first that it could still send again.
   std::uint32_t sent_to = 0;
   std::uint32_t received_to = 0;
-  bool is_opening = false;     ///< It has none of those numbers yet.
+  bool is_opening = false;    ///< It has none of those numbers yet.
   bool has_all_input = false;  ///< Its peer has shut down.
 
   /// Whether `receiver` lacks nothing that this end has dropped, and has nothing that it has yet to

@@ -212,8 +212,7 @@ void Fence::hold(std::span<const TcpEnds> connections) {
 void Fence::lift() {
   TableChange change(table_);
   for (const IpVersion& version : kIpVersions)
-    change.message(NFT_MSG_DELSETELEM, 0,
-                   [&] { change.text(NFTA_SET_ELEM_LIST_SET, version.set); });
+    change.message(NFT_MSG_DELSETELEM, 0, [&] { change.text(NFTA_SET_ELEM_LIST_SET, version.set); });
   change.commit(netlink_.get());
 }
 

@@ -215,24 +215,11 @@ std::uint64_t RemoteCaller::write_signal_frame(const user_regs_struct& registers
 
   SignalFrame frame{.return_address = sigreturn_, .context = context_of(rewound(registers))};
   frame.context.__fpstate_word = state_address;
-  frame.alternate_stack = alternate_stack_.value_or(frame.alternate_stack);
   thread_.request(PTRACE_GETSIGMASK, sizeof frame.blocked_signals, &frame.blocked_signals);
   // On entry to a function the stack pointer is 8 past a multiple of 16.
   const std::uint64_t address = round_down(state_address - sizeof frame, 16) - 8;
   write_over(address, bytes_of(frame));
   return address;
-}
-
-// gVisor takes the frame's invalid request as one to turn the alternate stack off. So a first call
-// writes the true one into its own frame, before it returns through that.
-void RemoteCaller::learn_alternate_stack() {
-  if (alternate_stack_ || !is_under_gvisor()) return;
-  const std::uint64_t place =
-      write_signal_frame(registers_of(thread_)) + offsetof(SignalFrame, alternate_stack);
-  run(syscall_, SYS_sigaltstack, {0, place});
-  stack_t found{};
-  read_remote(pid_, place, std::as_writable_bytes(std::span(&found, 1)));
-  alternate_stack_ = found;
 }
 
 std::int64_t RemoteCaller::run(std::uint64_t code, std::uint64_t rax,
@@ -270,13 +257,11 @@ std::int64_t RemoteCaller::run(std::uint64_t code, std::uint64_t rax,
 }
 
 void RemoteCaller::call(std::uint64_t function, std::initializer_list<std::uint64_t> arguments) {
-  learn_alternate_stack();
   run(function, 0, arguments);
 }
 
 std::uint64_t RemoteCaller::system_call(const char* purpose, long number,
                                         std::initializer_list<std::uint64_t> arguments) {
-  learn_alternate_stack();
   const std::int64_t result = run(syscall_, static_cast<std::uint64_t>(number), arguments);
   if (result < 0) {
     throw os_error(fmt::format("{} in process {}", purpose, pid_), static_cast<int>(-result));

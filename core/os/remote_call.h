@@ -2,9 +2,7 @@
 
 #include <sys/user.h>
 
-#include <csignal>
 #include <initializer_list>
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -42,7 +40,6 @@ class RemoteCaller {
  private:
   void write_over(std::uint64_t address, Bytes bytes);
   std::uint64_t write_signal_frame(const user_regs_struct& registers);
-  void learn_alternate_stack();
   /// Returns the result of the last system call that `code` made.
   std::int64_t run(std::uint64_t code, std::uint64_t rax, std::vector<std::uint64_t> arguments);
 
@@ -51,7 +48,6 @@ class RemoteCaller {
   std::uint64_t sigreturn_ = 0;
   std::uint64_t syscall_ = 0;
   std::uint64_t stack_top_ = 0;
-  std::optional<stack_t> alternate_stack_;  ///< The thread's, where a frame must have it.
   std::vector<std::pair<std::uint64_t, std::vector<std::byte>>> covered_;
   bool is_within_call_ = false;
 };

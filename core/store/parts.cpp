@@ -31,8 +31,7 @@ bool is_place_of_parts(const std::string& address) {
 std::set<unsigned> ranks_with_parts(const Collection& series) {
   // A server has no folders, and its series have names.
   const bool is_named = !series.name().empty();
-  const std::string prefix =
-      fmt::format("{}{}{}", series.name(), is_named ? "." : "", kPartsPrefix);
+  const std::string prefix = fmt::format("{}{}{}", series.name(), is_named ? "." : "", kPartsPrefix);
   Repository& repository = *series.repository();
   std::set<unsigned> ranks;
   for (const std::string& name :

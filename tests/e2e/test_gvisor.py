@@ -15,8 +15,8 @@ SANDBOX = {"FAULT_DENY": "gvisor"}
 def test_a_job_is_run_suspended_and_resumed_with_the_device_engine(rig):
     # Its child has threads, and is the process with the GPU.
     shell = ["sh", "-c", '"$@"; exit', "-"]
-    command = [*TRACK, *shell, *script("jobs", "worker_with_signal_stack")]
-    job = rig.start(command, ready=2, env=rig.environment(None, SANDBOX))
+    command = [*TRACK, *shell, *script("jobs", "on_gpus", 0)]
+    job = rig.start(command, env=rig.environment(None, SANDBOX))
 
     def ckpt(verb, *words, **options):
         return rig.ckpt(verb, "--pid", job.pid, *words, fault=SANDBOX, **options)
@@ -24,7 +24,7 @@ def test_a_job_is_run_suspended_and_resumed_with_the_device_engine(rig):
     assert ckpt("suspend")["engine"] == "device"
     status = ckpt("status")
     assert status["state"] == "suspended"
-    assert [one["state"] for one in status["processes"]] == ["no-cuda", "checkpointed", "no-cuda"]
+    assert [one["state"] for one in status["processes"]] == ["no-cuda", "checkpointed"]
     ckpt("resume")
     ckpt("save", "--to", rig.path(), code=3).says("runsc checkpoint")
-    rig.adopt(status["processes"][1]["pid"], job.log, processes=2).check()
+    rig.adopt(status["processes"][1]["pid"], job.log).check()

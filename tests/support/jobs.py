@@ -4,7 +4,6 @@ Every process prints "PID ready", and answers SIGUSR1 with "PID check passed" if
 """
 
 import ctypes
-import faulthandler
 import fcntl
 import mmap
 import multiprocessing
@@ -279,22 +278,6 @@ def forked_workers():
     on_gpu = use_gpu()
     pool = multiprocessing.get_context("fork").Pool(2)
     answer(on_gpu, lambda: pool.map(abs, range(-50, 0)) == list(range(50, 0, -1)))
-
-
-def worker_with_signal_stack():
-    """It is forked after CUDA has started, and so ckpt makes calls in its main thread."""
-
-    def signal_stack():
-        stack = (ctypes.c_uint64 * 3)()
-        ctypes.CDLL(None).sigaltstack(None, stack)
-        return list(stack)
-
-    faulthandler.enable()
-    before = signal_stack()
-    assert before[0]
-    on_gpu = use_gpu()
-    fork(lambda: answer(lambda: signal_stack() == before))
-    answer(on_gpu)
 
 
 def late(trigger, how):

@@ -40,9 +40,7 @@ class Stream:
         with contextlib.suppress(BlockingIOError):
             for _ in range(4):
                 start = self.sent % PERIOD
-                self.sent += self.connection.send(
-                    STREAM[start : start + BLOCK], socket.MSG_DONTWAIT
-                )
+                self.sent += self.connection.send(STREAM[start : start + BLOCK], socket.MSG_DONTWAIT)
 
     def read_some(self) -> None:
         data = self.connection.recv(BLOCK)

@@ -6,9 +6,7 @@
 namespace ckpt {
 namespace {
 
-std::optional<std::uint64_t> number_setting(const char* name) {
-  return leading_number(setting(name));
-}
+std::optional<std::uint64_t> number_setting(const char* name) { return leading_number(setting(name)); }
 
 // A batch script also knows how many nodes its job has, but runs on only the first.
 std::optional<std::uint64_t> nodes_of_slurm_step() {
@@ -50,8 +48,7 @@ std::optional<group::Membership> NodeOptions::membership(Duration step_patience)
   const std::uint64_t nodes = nodes_ ? *nodes_ : nodes_of_slurm_step().value_or(1);
   require(nodes >= 1 && nodes <= kNodesMax, fmt::format("--nodes must be from 1 to {}", kNodesMax),
           "Give the number of the job's nodes.");
-  require(rank_.value_or(0) < nodes,
-          fmt::format("--node-rank must be below --nodes, which is {}", nodes),
+  require(rank_.value_or(0) < nodes, fmt::format("--node-rank must be below --nodes, which is {}", nodes),
           "Number the nodes from 0.");
   if (nodes == 1) return std::nullopt;
   const std::uint64_t rank = rank_ ? *rank_ : number_setting("SLURM_NODEID").value_or(nodes);
@@ -67,9 +64,7 @@ std::optional<group::Membership> NodeOptions::membership(Duration step_patience)
                             .rank = static_cast<unsigned>(rank),
                             .address = *address,
                             .start = start_of_slurm_job()},
-                           static_cast<std::uint16_t>(port_),
-                           join_patience_,
-                           step_patience};
+                           static_cast<std::uint16_t>(port_), join_patience_, step_patience};
 }
 
 }  // namespace ckpt

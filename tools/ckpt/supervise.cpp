@@ -21,16 +21,12 @@ void validate_round(const Invocation& invocation) {
   request.validate();
 }
 
-service::HostCrew crew_for(service::Children& children, const Invocation& invocation,
-                           unsigned rank = 0) {
-  return {children,
-          std::get<service::SaveJob>(invocation.request.verb),
+service::HostCrew crew_for(service::Children& children, const Invocation& invocation, unsigned rank = 0) {
+  return {children, std::get<service::SaveJob>(invocation.request.verb),
           invocation.request.settings,
           [output = invocation.output](const service::Verb& verb, const service::Result& result) {
             print(verb, result, output);
-          },
-          nullptr,
-          rank};
+          }, nullptr, rank};
 }
 
 void report_ending(const Ending& ending, const Output& output) {

@@ -74,8 +74,7 @@ void delete_every_series(const Wiring& wiring, const Location& location) {
   std::optional<Error> failure;
   for (const Shelf& shelf : shelves_at(wiring, location, {})) {
     try {
-      if (shelf.has_series() && !is_place_of_parts(shelf.collection.address()))
-        delete_series(wiring, shelf.collection);
+      if (shelf.has_series() && !is_place_of_parts(shelf.collection.address())) delete_series(wiring, shelf.collection);
     } catch (const Error& error) {
       if (error.id() != ErrorId::kInUse) throw;
       if (failure) log::warning(failure->what(), failure->remedy());
@@ -91,8 +90,7 @@ void list_snapshots(const Wiring& wiring, const List& verb) {
   std::vector<Shelf> shelves = shelves_at(wiring, verb.from, verb.labels);
   std::vector<SeriesReport>& series = wiring.result.series.emplace();
   for (Shelf& shelf : shelves) {
-    if (shelf.has_series() && !is_place_of_parts(shelf.collection.address()) &&
-        (verb.labels.empty() || !shelf.snapshots.empty()))
+    if (shelf.has_series() && !is_place_of_parts(shelf.collection.address()) && (verb.labels.empty() || !shelf.snapshots.empty()))
       series.push_back(shelf.report());
     add_by_address(wiring.result.snapshots, std::move(shelf.snapshots),
                    *shelf.collection.repository());
@@ -125,9 +123,7 @@ void prune_snapshots(const Wiring& wiring, const Prune& verb) {
   for (Shelf& shelf : shelves) {
     // Parts go with their snapshots.
     if (is_place_of_parts(shelf.collection.address())) continue;
-    const std::optional<Location> series = shelf.has_series() && !verb.retention.is_dry_run
-                                               ? std::optional(location_of(shelf.collection))
-                                               : std::nullopt;
+    const std::optional<Location> series = shelf.has_series() && !verb.retention.is_dry_run ? std::optional(location_of(shelf.collection)) : std::nullopt;
     const std::shared_ptr<Repository> repository = shelf.collection.repository();
     // Only a command that names a series empties it.
     Retention retention = verb.retention;

@@ -33,8 +33,7 @@ class Settling {
   /// For a job on several nodes, whose last "process" stands for all the others. This node's vote,
   /// which begins a poll of that one. One that is out of time ends the settling for all.
   unsigned begin_vote(bool is_in_time, Clock::time_point now);
-  /// Takes the bits that all have set, and returns whether to stop. Every node gets the same
-  /// answer.
+  /// Takes the bits that all have set, and returns whether to stop. Every node gets the same answer.
   bool end_vote(unsigned bits, Clock::time_point now);
 
  private:

@@ -95,10 +95,10 @@ Memo Council::next(Step step, Clock::time_point start) {
   for (WaitNotice notice("the job's other nodes");; notice.tick()) {
     if (std::optional<Memo> memo = pipe_.receive()) {
       if (!memo->failure) return std::move(*memo);
-      throw Error(
-          Outcome::kUndone,
-          fmt::format("{}: {}", node_name(memo->rank, seat_.addresses), memo->failure->message),
-          memo->failure->remedy, memo->failure->id);
+      throw Error(Outcome::kUndone,
+                  fmt::format("{}: {}", node_name(memo->rank, seat_.addresses),
+                              memo->failure->message),
+                  memo->failure->remedy, memo->failure->id);
     }
     context_.cancellation().throw_if_requested();
     if (Clock::now() - start > patience) throw silence(step);
@@ -107,8 +107,8 @@ Memo Council::next(Step step, Clock::time_point start) {
 }
 
 Error Council::silence(Step step) const {
-  const auto late =
-      std::ranges::find(heard_.begin() + 1, heard_.end(), false, &std::optional<Memo>::has_value);
+  const auto late = std::ranges::find(heard_.begin() + 1, heard_.end(), false,
+                                      &std::optional<Memo>::has_value);
   const auto rank = is_leader() && late != heard_.end() ? late - heard_.begin() : 0;
   return {Outcome::kUndone,
           fmt::format("{} has not come to the step \"{}\" within {:g} s",

@@ -80,9 +80,9 @@ void OtherNodes::after_capture(Save& save) {
   context_.monitor().begin_phase("meet", "peer");
   const std::vector<std::string>& addresses = council_.seat().addresses;
   const DumpedPart part = dumped_part(save.frozen(), save.manifest().id);
-  GroupInfo& group = save.manifest().group = parse_as<GroupInfo>(council_.meet(
-      Memo::Step::kDumped, to_json_value(part).dump(),
-      [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
+  GroupInfo& group = save.manifest().group = parse_as<GroupInfo>(
+      council_.meet(Memo::Step::kDumped, to_json_value(part).dump(),
+                    [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
   group.addresses = addresses;
   std::size_t outer = 0;
   for (const JobSocket& socket : save.frozen().sockets.all) {

@@ -11,8 +11,7 @@ namespace ckpt {
 class OtherNodes final : public Company {
  public:
   /// Keeps the references.
-  OtherNodes(const Context& context, const Seat& seat)
-      : context_(context), council_(context, seat) {}
+  OtherNodes(const Context& context, const Seat& seat) : context_(context), council_(context, seat) {}
 
   /// Before all else: node 0 gives the snapshot's number, and all get it.
   std::uint64_t share_number(std::uint64_t number);

@@ -24,9 +24,7 @@ Error foreign_part(unsigned rank) {
 std::optional<Blocker> other_node_count(const Manifest& manifest, std::size_t nodes) {
   const std::size_t saved = std::max<std::size_t>(manifest.group.addresses.size(), 1);
   if (saved == nodes) return std::nullopt;
-  return Blocker{0,
-                 fmt::format("the snapshot is of a job on {} node{}, and not on {}", saved,
-                             saved == 1 ? "" : "s", nodes),
+  return Blocker{0, fmt::format("the snapshot is of a job on {} node{}, and not on {}", saved, saved == 1 ? "" : "s", nodes),
                  fmt::format("Continue it with `ckpt run --to SERIES --nodes {}`{}.", saved,
                              saved == 1 ? "" : " on each"),
                  ErrorId::kSeveralNodes};

@@ -7,8 +7,8 @@
 
 #include "core/base/ranges.h"
 #include "core/job/group/other_nodes.h"
-#include "core/job/verbs/retention.h"
 #include "core/job/verbs/round_save.h"
+#include "core/job/verbs/retention.h"
 #include "core/os/host.h"
 #include "core/resources/identity/identity.h"
 #include "core/store/parts.h"

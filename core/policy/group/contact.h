@@ -5,8 +5,7 @@
 namespace ckpt::group {
 
 /// A connection whose other end has proved that it knows the invitation's secret. Its calls wait
-/// only for the rest of a text that is on its way, and throw a std::runtime_error once it is
-/// broken.
+/// only for the rest of a text that is on its way, and throw a std::runtime_error once it is broken.
 class Line {
  public:
   virtual ~Line() = default;

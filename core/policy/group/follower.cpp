@@ -79,11 +79,9 @@ class Follower {
   static Ending ending_of(const Farewell& farewell) {
     Ending ending{farewell.kind, farewell.status};
     if (const std::optional<Blocker>& error = farewell.error) {
-      const bool is_of_all =
-          error->id == ErrorId::kNodeLost || error->id == ErrorId::kNoLastSnapshot;
-      ending.error =
-          Error(is_of_all ? Outcome::kDied : Outcome::kUndone,
-                (is_of_all ? "" : "node 0: ") + error->message, error->remedy, error->id);
+      const bool is_of_all = error->id == ErrorId::kNodeLost || error->id == ErrorId::kNoLastSnapshot;
+      ending.error = Error(is_of_all ? Outcome::kDied : Outcome::kUndone,
+                           (is_of_all ? "" : "node 0: ") + error->message, error->remedy, error->id);
     } else if (farewell.kind == Ending::Kind::kJobEnded) {
       log::event(fmt::format("the series ends: the job has exited with {}", farewell.status));
     } else {
@@ -117,8 +115,8 @@ class Follower {
         leader_.send({current_->relay.operation(), memo});
       if (done) finish(*std::exchange(current_, std::nullopt), *done);
     }
-    const bool has_died =
-        part_ && !is_viable(*part_) && !has_last_ && !(current_ && current_->link->has_ended_job());
+    const bool has_died = part_ && !is_viable(*part_) && !has_last_ &&
+                          !(current_ && current_->link->has_ended_job());
     if (has_died || (stop_due_ && (!current_ || Clock::now() >= *stop_due_))) {
       stop_due_.reset();
       leader_.send({.end = end_part()});
@@ -131,8 +129,8 @@ class Follower {
   }
 
   void begin(Work work) {
-    const Seat seat{rank(), addresses_, work.relay.workers_socket(), node_.membership.step_patience,
-                    work.order->is_frugal};
+    const Seat seat{rank(), addresses_, work.relay.workers_socket(),
+                    node_.membership.step_patience, work.order->is_frugal};
     if (work.is(Order::Kind::kRestore)) {
       end_part();
       work.task = node_.crew.restore({work.order->snapshot}, seat);
@@ -147,9 +145,9 @@ class Follower {
                         .seat = seat};
       work.task = node_.crew.save(round, work.is(Order::Kind::kSaveLast));
     } else {
-      report(work,
-             Error(Outcome::kUndone, "its part of the job has ended",
-                   "Nothing is needed, if the others are about to end too.", ErrorId::kNoProcess));
+      report(work, Error(Outcome::kUndone, "its part of the job has ended",
+                         "Nothing is needed, if the others are about to end too.",
+                         ErrorId::kNoProcess));
     }
     if (work.task) current_.emplace(std::move(work));
   }
@@ -187,8 +185,8 @@ class Follower {
   void leave() {
     if (current_) {
       current_->relay.pipe().send(failure_memo(
-          0, ending_->error.value_or(Error(Outcome::kUndone, "the series has ended",
-                                           "Nothing is needed.", ErrorId::kInterrupted))));
+          0, ending_->error.value_or(Error(Outcome::kUndone, "the series has ended", "Nothing is needed.",
+                                           ErrorId::kInterrupted))));
       if (current_->is(Order::Kind::kRestore)) current_->task->cancel();
     }
     end_part();

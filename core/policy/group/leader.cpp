@@ -84,8 +84,8 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
 
   std::unique_ptr<Task> save(const Round& round, bool is_last) override {
     Round joint = round;
-    joint.seat = begin(
-        {.kind = is_last ? Order::Kind::kSaveLast : Order::Kind::kSave, .is_frugal = is_frugal_});
+    joint.seat = begin({.kind = is_last ? Order::Kind::kSaveLast : Order::Kind::kSave,
+                        .is_frugal = is_frugal_});
     return std::make_unique<Sequel>(node_.crew.save(joint, is_last),
                                     [this](Sequel& /*self*/, const Done& done) {
                                       finish(done);
@@ -168,9 +168,8 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
     if (opened.error || opened.prospects.is_finished) return opened;
     const std::vector<unsigned> missing = roster_.missing();
     if (!meeting_end_) {
-      log::event(fmt::format("node 0 waits for the other {} at port {} of {}",
-                             roster_.addresses().size() - 1, roster_.invitation().port,
-                             roster_.invitation().address));
+      log::event(fmt::format("node 0 waits for the other {} at port {} of {}", roster_.addresses().size() - 1,
+                             roster_.invitation().port, roster_.invitation().address));
       meeting_end_ = Clock::now() + node_.membership.join_patience;
     }
     if (missing.empty()) {
@@ -261,7 +260,7 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
   std::optional<Clock::time_point> meeting_end_;
 
   std::uint64_t operations_ = 0;
-  std::optional<Relay> relay_;   // of the last of those, while this node works on it
+  std::optional<Relay> relay_;  // of the last of those, while this node works on it
   std::optional<Memo> failure_;  // the first in that one
   std::optional<std::uint64_t> restore_operation_;  // in which this node's part was restored
   bool is_frugal_ = false;

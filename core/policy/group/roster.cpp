@@ -48,31 +48,23 @@ std::vector<int> Roster::descriptors() const {
 std::optional<Blocker> Roster::objection_to(const Application& application) const {
   const Application& ours = node_.membership.application;
   if (application.version != ours.version) {
-    return Blocker{0,
-                   fmt::format("node 0 has ckpt {}, and node {} has {}", ours.version,
-                               application.rank, printable(application.version)),
+    return Blocker{0, fmt::format("node 0 has ckpt {}, and node {} has {}", ours.version, application.rank, printable(application.version)),
                    "Install the same release on all nodes.", ErrorId::kPeerMismatch};
   }
   if (application.start != ours.start) {
-    return Blocker{
-        0, fmt::format("node 0 is of another start of the job than node {}", application.rank),
-        "End the one that is left from an earlier start.", ErrorId::kInUse};
+    return Blocker{0, fmt::format("node 0 is of another start of the job than node {}", application.rank),
+                   "End the one that is left from an earlier start.", ErrorId::kInUse};
   }
   if (application.nodes != ours.nodes || application.rank >= ours.nodes) {
-    return Blocker{0,
-                   fmt::format("node 0 has --nodes {}, and node {} has --nodes {}", ours.nodes,
-                               application.rank, application.nodes),
+    return Blocker{0, fmt::format("node 0 has --nodes {}, and node {} has --nodes {}", ours.nodes, application.rank, application.nodes),
                    "Give all the same.", ErrorId::kSeveralNodes};
   }
   if (ip_bytes(application.address).size() != ip_bytes(ours.address).size()) {
-    return Blocker{0,
-                   fmt::format("the addresses of node 0 and node {} are of different IP versions",
-                               application.rank),
+    return Blocker{0, fmt::format("the addresses of node 0 and node {} are of different IP versions", application.rank),
                    "Give each a --node-address.", ErrorId::kNetworkUnusable};
   }
   if (application.rank == 0 || members_.contains(application.rank)) {
-    return Blocker{0,
-                   fmt::format("the job already has {}", node_name(application.rank, addresses_)),
+    return Blocker{0, fmt::format("the job already has {}", node_name(application.rank, addresses_)),
                    "Give each node a --node-rank of its own.", ErrorId::kInUse};
   }
   return std::nullopt;

@@ -11,8 +11,7 @@ void refuse_if_device(const OpenFile& file, Blockers& blockers) {
                 fmt::format("process {} holds the RDMA device {} (fd {}), and the state of an "
                             "InfiniBand or RoCE card cannot be saved",
                             file.pid, file.target, file.fd),
-                "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none). Its nodes "
-                "then talk over TCP, which has less bandwidth, more latency, and takes CPU time.",
+                "Run the job without RDMA (NCCL_IB_DISABLE=1 and NCCL_NET_PLUGIN=none). Its nodes then talk over TCP, which has less bandwidth, more latency, and takes CPU time.",
                 ErrorId::kUndumpable});
 }
 

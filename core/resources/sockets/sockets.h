@@ -34,9 +34,7 @@ struct JobSocket {
 
   /// Whether it is a TCP connection whose other end is not in the job.
   bool has_outer_peer() const { return far.port != 0 && !is_inner; }
-  std::uint64_t inode() const {
-    return leading_number(target.substr(target.find('[') + 1)).value();
-  }
+  std::uint64_t inode() const { return leading_number(target.substr(target.find('[') + 1)).value(); }
 };
 
 /// What is in an AF_UNIX `address` of that `size`: an abstract name, a path, or nothing.

@@ -140,8 +140,7 @@ std::unique_ptr<supervisor::Task> HostCrew::recover(ProcessId job) {
   return std::make_unique<Errand>(children_, recovery_for({save_, settings_}, job.pid), report_);
 }
 
-std::unique_ptr<supervisor::Task> HostCrew::restore(const std::vector<std::uint64_t>& snapshots,
-                                                    const std::optional<Seat>& seat) {
+std::unique_ptr<supervisor::Task> HostCrew::restore(const std::vector<std::uint64_t>& snapshots, const std::optional<Seat>& seat) {
   RestoreJob verb;
   verb.from = own_snapshots_;
   if (seat) verb.site = *seat;

@@ -83,8 +83,7 @@ NodeNetwork::NodeNetwork(const Location& series, const Settings& settings) {
 Key NodeNetwork::key_for(const std::string& secret) const {
   // Half of its hex digits, which have 128 bits, as the cipher's key has.
   Key key{};
-  sha256_of(text_bytes(secret + series_keys_))
-      .copy(reinterpret_cast<char*>(key.data()), key.size());
+  sha256_of(text_bytes(secret + series_keys_)).copy(reinterpret_cast<char*>(key.data()), key.size());
   return key;
 }
 
@@ -95,9 +94,8 @@ std::unique_ptr<group::Door> NodeNetwork::open(const std::string& address, std::
 
 std::unique_ptr<group::Line> NodeNetwork::call(const Invitation& invitation) {
   return std::make_unique<TlsLine>(
-      std::make_shared<Security>(std::in_place, key_for(invitation.secret)), [&](Channel& channel) {
-        channel.connect({invitation.address, invitation.port});
-      });
+      std::make_shared<Security>(std::in_place, key_for(invitation.secret)),
+      [&](Channel& channel) { channel.connect({invitation.address, invitation.port}); });
 }
 
 }  // namespace ckpt::service
