@@ -32,7 +32,11 @@ class Groups(Benchmark):
             common = ["--track", "--to", str(self.disk / unique_name()), "--every", "3s", "--json"]
             runs = []
             for rank, node in enumerate(nodes):
-                place = [f"--nodes={count}", f"--node-rank={rank}", f"--node-address={node.address}"]
+                place = [
+                    f"--nodes={count}",
+                    f"--node-rank={rank}",
+                    f"--node-address={node.address}",
+                ]
                 job = script("mesh_job", rank, "--mem", 0 if rank else self.options.mem)
                 runs.append(self.start([*node.prefix, *self.under_run(common + place, job)]))
             # The first has no parent, and so is left out.

@@ -53,6 +53,7 @@ void fields(GpuInfo& gpu, Visit visit) {
   visit("uuid", gpu.uuid);
   visit("name", gpu.name);
   visit("total_bytes", gpu.total_bytes);
+  visit("peers", Optional(gpu.peers));
 }
 
 template <typename Visit>
@@ -372,7 +373,8 @@ const char* broken_limit(const Manifest& manifest) {
   }
   const std::size_t nodes = manifest.group.addresses.size();
   if (manifest.group.rank >= std::max<std::size_t>(nodes, 1) ||
-      std::ranges::any_of(manifest.group.links, [&](const NodeLink& link) { return link.rank >= nodes; }))
+      std::ranges::any_of(manifest.group.links,
+                          [&](const NodeLink& link) { return link.rank >= nodes; }))
     return "a node's rank is bad";
   if (manifest.labels.size() > kLabelsMax) return "it has too many labels";
   if (manifest.saved_paths.size() > kSavedPathsMax || manifest.saved_files.size() > kSavedFilesMax)

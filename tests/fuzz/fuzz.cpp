@@ -23,6 +23,7 @@
 #include "core/os/unix_socket.h"
 #include "core/pipeline/memory_pack.h"
 #include "core/policy/arbiter/arbiter.h"
+#include "core/policy/group/message.h"
 #include "core/store/location.h"
 #include "core/store/series_record.h"
 #include "core/tracker/message.h"
@@ -272,15 +273,14 @@ void fuzz_encrypted(Bytes input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
   const char* name = std::getenv("CKPT_FUZZ");
-  static const auto kTarget =
-      std::map<std::string, void (*)(ckpt::Bytes)>{
-          {"manifest", ckpt::fuzz_manifest},   {"index", ckpt::fuzz_index},
-          {"codec", ckpt::fuzz_codec},         {"pack", ckpt::fuzz_pack},
-          {"ring", ckpt::fuzz_ring},           {"arbiter", ckpt::fuzz_arbiter},
-          {"criu", ckpt::fuzz_criu},           {"text", ckpt::fuzz_text},
-          {"frame", ckpt::fuzz_frame},         {"s3", ckpt::fuzz_s3},
-          {"container", ckpt::fuzz_container}, {"encrypted", ckpt::fuzz_encrypted}, {"group", ckpt::fuzz_group}}
-          .at(name != nullptr ? name : "manifest");
+  static const auto kTarget = std::map<std::string, void (*)(ckpt::Bytes)>{
+      {"manifest", ckpt::fuzz_manifest},   {"index", ckpt::fuzz_index},
+      {"codec", ckpt::fuzz_codec},         {"pack", ckpt::fuzz_pack},
+      {"ring", ckpt::fuzz_ring},           {"arbiter", ckpt::fuzz_arbiter},
+      {"criu", ckpt::fuzz_criu},           {"text", ckpt::fuzz_text},
+      {"frame", ckpt::fuzz_frame},         {"s3", ckpt::fuzz_s3},
+      {"container", ckpt::fuzz_container}, {"encrypted", ckpt::fuzz_encrypted},
+      {"group", ckpt::fuzz_group}}.at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});
   } catch (const ckpt::Error&) {

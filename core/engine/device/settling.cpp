@@ -34,7 +34,8 @@ bool Settling::should_catch_up(Process& idle, Clock::time_point now) {
   Process& awaited = *std::ranges::min_element(
       processes_, {}, [](const Process& one) { return std::pair(one.is_idle, one.since); });
   if (awaited.is_idle) return false;
-  if (&awaited == &processes_.back() && votes_ < idle.active_at_vote + votes_per_step_) return false;
+  if (&awaited == &processes_.back() && votes_ < idle.active_at_vote + votes_per_step_)
+    return false;
   const bool is_stuck = awaited.poll_start && now - *awaited.poll_start > kStuckPoll;
   const Clock::time_point seen_busy = is_stuck ? now : awaited.seen_busy;
   // The dwell grows, so that processes with long kernels of their own stop taking turns.
@@ -76,8 +77,8 @@ unsigned Settling::begin_vote(bool is_in_time, Clock::time_point now) {
   processes_.back().poll_start = now;
   // News from other nodes is old, so a node that hurries to catch up with them runs past them. That
   // is fine once. But a node that has had to wait for the others goes slower from then on.
-  const bool is_busy = !std::ranges::all_of(std::span(processes_).first(processes_.size() - 1),
-                                            &Process::is_idle);
+  const bool is_busy =
+      !std::ranges::all_of(std::span(processes_).first(processes_.size() - 1), &Process::is_idle);
   busy_votes_ = is_busy ? busy_votes_ + 1 : 0;
   if (busy_votes_ == 2)
     votes_per_step_ = std::clamp(2 * votes_per_step_, kFewestVotesPerStep, kMostVotesPerStep);

@@ -100,8 +100,10 @@ TEST(Settling, NodesComeLevelThoughTheirNewsIsOld) {
   for (const int data_us : {0, 1'000, 10'000}) {
     for (const int vote_us : {400, 3'000, 30'000}) {
       for (const auto& launched : {std::vector{4, 4}, {1, 0}, {0, 1000}, {3, 9, 0, 9, 1, 4, 7}}) {
-        Nodes nodes{launched, std::chrono::microseconds(data_us), std::chrono::microseconds(vote_us)};
-        EXPECT_LT(nodes.settle(), std::chrono::seconds(2)) << data_us << " " << vote_us << " " << launched[1];
+        Nodes nodes{launched, std::chrono::microseconds(data_us),
+                    std::chrono::microseconds(vote_us)};
+        EXPECT_LT(nodes.settle(), std::chrono::seconds(2))
+            << data_us << " " << vote_us << " " << launched[1];
         EXPECT_EQ(std::ranges::min(nodes.launched), std::ranges::max(nodes.launched));
       }
     }

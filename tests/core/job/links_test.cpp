@@ -34,7 +34,8 @@ class TwoParts : public testing::Test {
 };
 
 TEST_F(TwoParts, FitOnlyIfTheReceiverIsWithinWhatTheSenderHasKeptAndSent) {
-  for (const auto& [received, links] : {std::pair{UINT32_MAX - 6, -1}, {UINT32_MAX - 5, 1}, {0, 1}, {10, 1}, {11, -1}}) {
+  for (const auto& [received, links] :
+       {std::pair{UINT32_MAX - 6, -1}, {UINT32_MAX - 5, 1}, {0, 1}, {10, 1}, {11, -1}}) {
     parts[1].ends[0].position.received_to = received;
     EXPECT_EQ(outcome(), links) << received;
   }
