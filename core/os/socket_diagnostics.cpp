@@ -31,6 +31,24 @@ int read_clients(const nlattr* attribute, void* clients) {
   return MNL_CB_OK;
 }
 
+// The kernel adds a socket's mark on the same condition as its keys.
+struct KeyReply {
+  bool is_privileged = false;
+  std::vector<SocketDiagnostics::TcpKey> keys;
+};
+
+int read_keys(const nlattr* attribute, void* data) {
+  auto& [is_privileged, keys] = *static_cast<KeyReply*>(data);
+  is_privileged |= mnl_attr_get_type(attribute) == INET_DIAG_MARK;
+  if (mnl_attr_get_type(attribute) == INET_DIAG_MD5SIG) {
+    const auto* first =
+        static_cast<const SocketDiagnostics::TcpKey*>(mnl_attr_get_payload(attribute));
+    const std::size_t count = mnl_attr_get_payload_len(attribute) / sizeof *first;
+    keys.assign(first, first + count);
+  }
+  return MNL_CB_OK;
+}
+
 }  // namespace
 
 SocketDiagnostics::SocketDiagnostics() : netlink_(NETLINK_SOCK_DIAG) {}
@@ -67,14 +85,15 @@ std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets_at(std::uint16_t port)
 }
 
 std::vector<TcpEnds> SocketDiagnostics::ownerless_connections() {
-  constexpr std::uint32_t kIdle = (1U << TCP_LISTEN) | (1U << TCP_TIME_WAIT) |
-                                  (1U << TCP_FIN_WAIT2) | (1U << TCP_CLOSE);
+  constexpr std::uint32_t kIdle =
+      (1U << TCP_LISTEN) | (1U << TCP_TIME_WAIT) | (1U << TCP_FIN_WAIT2) | (1U << TCP_CLOSE);
   std::vector<TcpEnds> found;
   for (const inet_diag_msg& socket : tcp_sockets(~kIdle, 0)) {
     if (socket.idiag_inode != 0) continue;
     const inet_diag_sockid& id = socket.id;
-    found.push_back({{ip_text(socket.idiag_family, id.idiag_src), ntohs(id.idiag_sport), SOCK_STREAM},
-                     {ip_text(socket.idiag_family, id.idiag_dst), ntohs(id.idiag_dport), SOCK_STREAM}});
+    found.push_back(
+        {{ip_text(socket.idiag_family, id.idiag_src), ntohs(id.idiag_sport), SOCK_STREAM},
+         {ip_text(socket.idiag_family, id.idiag_dst), ntohs(id.idiag_dport), SOCK_STREAM}});
   }
   return found;
 }
@@ -90,6 +109,23 @@ std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets(std::uint32_t states,
     netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
       const auto* socket = static_cast<const inet_diag_msg*>(mnl_nlmsg_get_payload(&reply));
       if (port == 0 || socket->id.idiag_sport == htons(port)) found.push_back(*socket);
+    });
+  }
+  return found;
+}
+
+SocketDiagnostics::KeysByInode SocketDiagnostics::tcp_keys() {
+  KeysByInode found;
+  for (const std::uint8_t family : {AF_INET, AF_INET6}) {
+    const inet_diag_req_v2 request{.sdiag_family = family,
+                                   .sdiag_protocol = IPPROTO_TCP,
+                                   .idiag_ext = 1U << (INET_DIAG_INFO - 1),
+                                   .idiag_states = kAllStates};
+    netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+      KeyReply read;
+      mnl_attr_parse(&reply, sizeof(inet_diag_msg), read_keys, &read);
+      const auto* socket = static_cast<const inet_diag_msg*>(mnl_nlmsg_get_payload(&reply));
+      if (read.is_privileged) found[socket->idiag_inode] = std::move(read.keys);
     });
   }
   return found;

@@ -23,6 +23,7 @@
 #include "core/os/unix_socket.h"
 #include "core/pipeline/memory_pack.h"
 #include "core/policy/arbiter/arbiter.h"
+#include "core/policy/group/message.h"
 #include "core/store/location.h"
 #include "core/store/series_record.h"
 #include "core/tracker/message.h"
@@ -248,6 +249,12 @@ void fuzz_container(Bytes input) {
   TenantSettings::parse(text, "tenants.json").entry_for("team");
 }
 
+// What another node's supervisor may send.
+void fuzz_group(Bytes input) {
+  if (const auto message = group::Message::parse(as_text(input)))
+    require(group::Message::parse(message->text()).value().text() == message->text());
+}
+
 // The input is an encrypted record's payload, and then a manifest's root.
 void fuzz_encrypted(Bytes input) {
   static const Keyring kKeyring(Key{1});
@@ -266,15 +273,14 @@ void fuzz_encrypted(Bytes input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
   const char* name = std::getenv("CKPT_FUZZ");
-  static const auto kTarget =
-      std::map<std::string, void (*)(ckpt::Bytes)>{
-          {"manifest", ckpt::fuzz_manifest},   {"index", ckpt::fuzz_index},
-          {"codec", ckpt::fuzz_codec},         {"pack", ckpt::fuzz_pack},
-          {"ring", ckpt::fuzz_ring},           {"arbiter", ckpt::fuzz_arbiter},
-          {"criu", ckpt::fuzz_criu},           {"text", ckpt::fuzz_text},
-          {"frame", ckpt::fuzz_frame},         {"s3", ckpt::fuzz_s3},
-          {"container", ckpt::fuzz_container}, {"encrypted", ckpt::fuzz_encrypted}}
-          .at(name != nullptr ? name : "manifest");
+  static const auto kTarget = std::map<std::string, void (*)(ckpt::Bytes)>{
+      {"manifest", ckpt::fuzz_manifest},   {"index", ckpt::fuzz_index},
+      {"codec", ckpt::fuzz_codec},         {"pack", ckpt::fuzz_pack},
+      {"ring", ckpt::fuzz_ring},           {"arbiter", ckpt::fuzz_arbiter},
+      {"criu", ckpt::fuzz_criu},           {"text", ckpt::fuzz_text},
+      {"frame", ckpt::fuzz_frame},         {"s3", ckpt::fuzz_s3},
+      {"container", ckpt::fuzz_container}, {"encrypted", ckpt::fuzz_encrypted},
+      {"group", ckpt::fuzz_group}}.at(name != nullptr ? name : "manifest");
   try {
     kTarget({data, size});
   } catch (const ckpt::Error&) {

@@ -19,6 +19,7 @@
 //   name, driver, total         what each GPU is
 //   count, first-uuid           how many there are; the number that GPU 0's UUID ends in
 //   seen                        how many of them a new process can open, as in a container
+//   peer-group                  NVML grants peer access only within groups of this many neighbours
 //   occupied, occupied-N        bytes that other programs hold of GPU 0, and of GPU N
 //   occupy-after-checkpoint     becomes `occupied` when a Checkpoint ends
 //   hide-processes              NVML lists no process
@@ -83,10 +84,13 @@ inline std::string identity_of(const std::string& process) {
   struct stat space {};
   if (::stat(("/proc/" + process + "/ns/pid").c_str(), &space) != 0) return "";
   std::ifstream status("/proc/" + process + "/status");
-  std::string line;
-  while (std::getline(status, line) && !line.starts_with("NSpid:")) {
+  std::string id;
+  // NSpid comes later, but gVisor has none.
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("Pid:") || line.starts_with("NSpid:"))
+      id = line.substr(line.rfind('\t') + 1);
   }
-  return std::to_string(space.st_ino) + "-" + line.substr(line.rfind('\t') + 1);
+  return std::to_string(space.st_ino) + "-" + id;
 }
 
 inline std::filesystem::path memory_file(unsigned gpu, const std::string& identity) {

@@ -13,6 +13,8 @@
 #include <cstring>
 
 #include "core/base/log.h"
+#include "core/os/procfs.h"
+#include "core/tracker/address_book.h"
 #include "tools/ckpt/job_environment.h"
 #include "tools/ckpt/options.h"
 #include "tools/ckpt/program.h"
@@ -29,6 +31,8 @@ struct RunOptions {
   ShareTerms terms;
   std::optional<Supervision> supervision;
   std::span<char*> command;
+
+  bool has_other_nodes() const { return supervision && supervision->membership; }
 };
 
 void add_share_options(CLI::App& app, RunOptions& options) {
@@ -90,8 +94,8 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
     throw misuse(fmt::format("run has no option {}", first));
   if (options.command.empty()) throw misuse("run takes a command");
   if (options.terms.idle == Duration(0)) throw misuse("--idle needs a duration above 0");
-  options.tracks = options.tracks || options.shares;
   options.supervision = supervision.finish();
+  options.tracks = options.tracks || options.shares || options.has_other_nodes();
   options.terms.host_memory = supervision.settings().host_memory;
   if (options.terms.host_memory && !options.shares && !options.supervision)
     throw misuse("--host-mem requires --share or --to");
@@ -101,6 +105,8 @@ std::optional<RunOptions> parse_run(std::span<char*> words) {
 // CRIU can dump neither io_uring nor multipath TCP. Both fail as on a kernel without them, which
 // their users know how to do without.
 void deny_undumpable() {
+  // CRIU does not run there, and a filter that ckpt cannot read would rule out the fast engines.
+  if (is_under_gvisor()) return;
   std::array<sock_filter, 13> filter = {{
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, arch)),
       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 0, 10),
@@ -117,15 +123,14 @@ void deny_undumpable() {
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
   }};
   const sock_fprog program{filter.size(), filter.data()};
-  const auto install = [&](unsigned flags) {
-    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program) == 0;
+  // Without the flag, some kernels slow a filtered process down with mitigations.
+  const auto install = [&] {
+    return ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+                     &program) == 0;
   };
-  // Without the flag, some kernels slow a filtered process down with mitigations. gVisor lacks it.
-  for (const unsigned flags : {unsigned{SECCOMP_FILTER_FLAG_SPEC_ALLOW}, 0U}) {
-    if (install(flags)) return;
-    // An ordinary user may install a filter only after giving up setuid programs.
-    if (errno == EACCES && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && install(flags)) return;
-  }
+  if (install()) return;
+  // An ordinary user may install a filter only after giving up setuid programs.
+  if (errno == EACCES && ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && install()) return;
   // The job can run without, and a save refuses it only if it does open one of them.
   log::note(os_error("turn io_uring and multipath TCP off with seccomp", errno).what());
 }
@@ -135,7 +140,7 @@ using Variables = std::map<std::string, std::string>;
 // Those that the job has beside ours, or in their place.
 Variables variables_for(const RunOptions& options) {
   Launch launch{{options.command.begin(), options.command.end()}};
-  launch.is_part_of_group = options.supervision && options.supervision->membership;
+  launch.is_part_of_group = options.has_other_nodes();
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string name(*variable, std::strcspn(*variable, "="));
     launch.variables.emplace(name, setting(name.c_str()));
@@ -144,6 +149,7 @@ Variables variables_for(const RunOptions& options) {
   std::erase_if(variables, [&](const auto& one) { return launch.variables.contains(one.first); });
   if (options.tracks)
     variables["LD_PRELOAD"] = preloads_with(setting("LD_PRELOAD"), tracker_library());
+  if (options.has_other_nodes()) variables[tracker::kAddressBookVariable] = random_id();
   if (options.shares) variables.merge(prepare_to_share(options.terms));
   return variables;
 }

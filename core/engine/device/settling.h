@@ -33,7 +33,8 @@ class Settling {
   /// For a job on several nodes, whose last "process" stands for all the others. This node's vote,
   /// which begins a poll of that one. One that is out of time ends the settling for all.
   unsigned begin_vote(bool is_in_time, Clock::time_point now);
-  /// Takes the bits that all have set, and returns whether to stop. Every node gets the same answer.
+  /// Takes the bits that all have set, and returns whether to stop. Every node gets the same
+  /// answer.
   bool end_vote(unsigned bits, Clock::time_point now);
 
  private:
@@ -46,6 +47,7 @@ class Settling {
     Clock::duration nudge_after{};
     bool is_stepping = false;
     bool was_awaited = false;
+    std::uint64_t active_at_vote = 0;  // when it last stepped or was busy
   };
 
   bool should_catch_up(Process& idle, Clock::time_point now);
@@ -56,6 +58,9 @@ class Settling {
   int grace_factor_ = 1;
   bool has_stepped_ = false;  // since the last vote
   bool were_all_idle_ = false;
+  std::uint64_t votes_ = 0;
+  std::uint64_t busy_votes_ = 0;  // in a row
+  std::uint64_t votes_per_step_ = 0;
 };
 
 }  // namespace ckpt

@@ -93,7 +93,7 @@ class NodeSite final : public Alone {
 
   void finish(const Journal& journal, const PidMap& pids) override {
     Alone::finish(journal, pids);
-    rejoining_.note_processes(pids);
+    rejoining_.note_processes(journal.processes.at(0), pids);
   }
 
   bool can_do_without_worker() const override { return false; }
