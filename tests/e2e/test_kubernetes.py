@@ -66,10 +66,12 @@ exec 3>>/out/heard-$me
 talk='seq 20
   while [ ! -e /out/finish-1 ] && read -r n; do echo $n >&3; expr $n + 20; sleep 0.05; done'
 if [ $me = 0 ]; then
+  httpd -f -p $IP:8000 &
   echo $IP >/out/address
   nc -l -p 7000 -e sh -c "$talk"
 else
   until [ -e /out/finish-1 ] || nc "$(cat /out/address)" 7000 -e sh -c "$talk"; do sleep 0.1; done
+  LD_LIBRARY_PATH=/out /out/bash -c ": <>/dev/tcp/$(cat /out/address)/8000" || exit
 fi
 until [ -e /out/finish-$me ]; do sleep 0.1; done
 """
@@ -463,6 +465,9 @@ def test_the_pods_of_an_indexed_job_keep_their_connection_at_new_addresses(clust
 
     out = cluster.root / "pair"
     out.mkdir()
+    # For a new connection to pod 0's first address. BusyBox is static, and loads no tracker.
+    for file in ("/bin/bash", "/lib/x86_64-linux-gnu/libtinfo.so.6"):
+        shutil.copy(file, out)
     notes = [out / f"heard-{index}" for index in range(2)]
     for file in notes:
         file.touch()

@@ -52,6 +52,13 @@ std::string obstacle_in(const Path& root_path, const std::string& library_path) 
 
 }  // namespace
 
+nlohmann::json read_only_bind(const Path& source, const Path& destination) {
+  return {{"destination", destination.string()},
+          {"type", "bind"},
+          {"source", source.string()},
+          {"options", {"bind", "ro", "nosuid", "nodev"}}};
+}
+
 std::string add_tracker(const Path& bundle, const ContainerSpec& spec) {
   const Path file = bundle / ContainerSpec::kFileName;
   nlohmann::json json = nlohmann::json::parse(read_text(file).value_or(""));
@@ -69,10 +76,7 @@ std::string add_tracker(const Path& bundle, const ContainerSpec& spec) {
       environment.push_back(fmt::format("{}={}", name, value));
   }
   // In either case, since a copy must have the mounts of its original.
-  json["mounts"].push_back({{"destination", kTrackerInside},
-                            {"type", "bind"},
-                            {"source", tracker_library()},
-                            {"options", {"bind", "ro", "nosuid", "nodev"}}});
+  json["mounts"].push_back(read_only_bind(tracker_library(), kTrackerInside));
   replace_text(file, json.dump());
   return obstacle;
 }

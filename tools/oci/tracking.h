@@ -1,8 +1,13 @@
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "core/container/spec.h"
 
 namespace ckpt {
+
+/// One of a spec's mounts.
+nlohmann::json read_only_bind(const Path& source, const Path& destination);
 
 /// Changes the bundle's spec as `ckpt run --track` would, but for the filter of io_uring, which
 /// would replace the pod's own. If the image's programs could not load the tracker, and so would

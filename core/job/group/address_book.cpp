@@ -7,13 +7,19 @@
 #include "core/tracker/address_book.h"
 
 namespace ckpt {
-namespace {
 
-Path path_of_book(const std::string& name) { return Path(tracker::kAddressBooks) / name; }
+// In its bundle, since the job chooses its book's name, and must not get at another's.
+Path address_books_for(const Path& container_root) {
+  return container_root.empty() ? tracker::kAddressBooks
+                                : container_root.parent_path() / "ckpt-nodes";
+}
 
-}  // namespace
+void make_address_books(const Path& books) {
+  namespace fs = std::filesystem;
+  if (fs::create_directory(books)) fs::permissions(books, fs::perms(0755));
+}
 
-void describe_address_book(const JobResources& job, GroupInfo& group) {
+void describe_address_book(const Path& books, const JobResources& job, GroupInfo& group) {
   for (const OpenFile& file : all_files(job.descriptors)) {
     if (!lies_within(file.target, tracker::kAddressBooks)) continue;
     throw Error(Outcome::kUndone, fmt::format("process {} was opening a connection", file.pid),
@@ -24,7 +30,7 @@ void describe_address_book(const JobResources& job, GroupInfo& group) {
     const std::string name = variable_of(pid, tracker::kAddressBookVariable).value_or("");
     if (!is_id(name)) continue;
     group.address_book = name;
-    for (const std::string& line : lines_of(path_of_book(name))) {
+    for (const std::string& line : lines_of(books / name)) {
       const std::vector<std::string_view> words = split(line, " ");
       if (words.size() == 3 && words[1] == "0") group.former_addresses.emplace_back(words[0]);
     }
@@ -48,25 +54,24 @@ std::string connection_lines(const std::vector<KnownAt>& nodes,
   return lines;
 }
 
-void write_address_book(const std::string& name, ProcessId job, const KnownAt& node,
-                        const std::string& address, const std::string& connections) {
+void write_address_book(const Path& books, const std::string& name, ProcessId job,
+                        const KnownAt& node, const std::string& address,
+                        const std::string& connections) {
   if (!is_id(name)) return;
   std::string text(trimmed(Claim::of(job).text()));
   text += '\n';
   for (const std::string& former : node.addresses)
     text += fmt::format("{} 0 {}\n", former, address);
-  // The job may run as any user.
-  namespace fs = std::filesystem;
-  if (fs::create_directory(tracker::kAddressBooks))
-    fs::permissions(tracker::kAddressBooks, fs::perms(0755));
-  replace_text(path_of_book(name), text + connections, false, 0644);
+  make_address_books(books);
+  replace_text(books / name, text + connections, false, 0644);
 }
 
 void sweep_address_books() {
-  for (const std::string& name : list_directory(tracker::kAddressBooks)) {
-    const std::vector<std::string> lines = lines_of(path_of_book(name));
+  const Path books = tracker::kAddressBooks;
+  for (const std::string& name : list_directory(books)) {
+    const std::vector<std::string> lines = lines_of(books / name);
     const std::optional<Claim> claim = lines.empty() ? std::nullopt : Claim::parse(lines[0]);
-    if (is_id(name) && claim && claim->is_known_dead()) ::unlink(path_of_book(name).c_str());
+    if (is_id(name) && claim && claim->is_known_dead()) ::unlink((books / name).c_str());
   }
 }
 

@@ -60,11 +60,12 @@ std::optional<Blocker> other_node_count(const Manifest& manifest, std::size_t no
 }
 
 Rejoining::Rejoining(const Context& context, const Seat& seat, Manifest& manifest,
-                     const std::optional<Path>& network)
+                     const Surroundings& surroundings)
     : context_(context),
       manifest_(manifest),
       council_(context, seat),
-      network_(Namespaces::create({.network = network})) {
+      network_(Namespaces::create({.network = surroundings.network})),
+      address_books_(address_books_for(surroundings.root)) {
   if (const auto blocker = other_node_count(manifest, seat.addresses.size()))
     throw Error({*blocker});
   if (manifest.group.rank != seat.rank) throw foreign_part(seat.rank);
@@ -121,7 +122,7 @@ const NewAddresses& Rejoining::clear_way() {
 
 void Rejoining::note_processes(ProcessId top, const PidMap& pids) {
   pids_ = pids;
-  write_address_book(manifest_.group.address_book, top, known_at_,
+  write_address_book(address_books_, manifest_.group.address_book, top, known_at_,
                      council_.seat().addresses[council_.seat().rank], connection_lines_);
 }
 

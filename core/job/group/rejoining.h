@@ -10,11 +10,16 @@ namespace ckpt {
 /// connections sends a packet, and none of its threads runs, until all nodes have been built.
 class Rejoining {
  public:
+  /// Of the container that the job is to be. Each is empty where it has the host's.
+  struct Surroundings {
+    Path root;
+    std::optional<Path> network;
+  };
+
   /// Refuses unless `manifest` is of that seat's node. Gives its listeners their new addresses.
-  /// `network` is the namespace that the job is to join, unless that is ours. Keeps the other
-  /// references.
+  /// Keeps the references, but for the last.
   Rejoining(const Context& context, const Seat& seat, Manifest& manifest,
-            const std::optional<Path>& network);
+            const Surroundings& surroundings);
 
   /// Before CRIU starts. Throws a kDamaged error if the nodes have parts of different snapshots.
   const NewAddresses& clear_way();
@@ -33,6 +38,7 @@ class Rejoining {
   const Manifest& manifest_;
   Council council_;
   const Namespaces network_;
+  const Path address_books_;
   NewAddresses addresses_;
   LinkGuard guard_{council_, network_};
   KnownAt known_at_;

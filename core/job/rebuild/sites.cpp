@@ -78,12 +78,12 @@ class ArrivalSite final : public HostSite {
 template <typename Alone>
 class NodeSite final : public Alone {
  public:
-  /// `detail` is the last argument for `Alone`, and `network` is as for Rejoining.
+  /// `detail` is the last argument for `Alone`.
   NodeSite(const Context& context, Snapshot& snapshot, const RestoreOptions& options,
-           const auto& detail, Seat seat, const std::optional<Path>& network)
+           const auto& detail, Seat seat, const Rejoining::Surroundings& surroundings = {})
       : Alone(context, snapshot, options, detail),
         seat_(std::move(seat)),
-        rejoining_(context, seat_, snapshot.manifest, network) {}
+        rejoining_(context, seat_, snapshot.manifest, surroundings) {}
 
   CriuRestore::Subject clear_way(const Path& directory) override {
     CriuRestore::Subject subject = Alone::clear_way(directory);
@@ -214,12 +214,13 @@ std::unique_ptr<Site> make_site(const Context& context, Snapshot& snapshot, Rest
   }
   if (const auto* seat = std::get_if<Seat>(&choice))
     return std::make_unique<NodeSite<HostSite>>(context, snapshot, options, Original::kIsGone,
-                                                *seat, std::nullopt);
+                                                *seat);
   if (const auto* setup = std::get_if<ContainerSetup>(&choice))
     return std::make_unique<NewContainerSite>(context, snapshot, options, *setup);
   if (const auto* seated = std::get_if<SeatedContainer>(&choice)) {
-    return std::make_unique<NodeSite<NewContainerSite>>(context, snapshot, options, seated->setup,
-                                                        seated->seat, seated->setup.network());
+    return std::make_unique<NodeSite<NewContainerSite>>(
+        context, snapshot, options, seated->setup, seated->seat,
+        Rejoining::Surroundings{seated->setup.root, seated->setup.network()});
   }
   const Original original =
       options.clone || options.network ? Original::kMayRun : Original::kIsGone;

@@ -211,6 +211,7 @@ void start_kept(const PodLaunch& launch) {
       launch.series_named("continue", group ? PodGroup::kSeriesSuffix : launch.pod.index());
   const std::string series = launch.admit(name);
   note_use(launch.pod, name, launch.pod.owner());
+  if (group) PodGroup::add_address_book(launch.pod.bundle());
   Verdict verdict;
   fork_minder([&] {
     verdict.leave_to_minder();

@@ -4,11 +4,13 @@
 
 #include <thread>
 
-#include "core/base/log.h"
+#include "core/job/group/address_book.h"
 #include "core/os/fence.h"
 #include "core/os/ip_address.h"
 #include "core/os/namespaces.h"
 #include "core/store/parts.h"
+#include "core/tracker/address_book.h"
+#include "tools/oci/tracking.h"
 #include "tools/service/service.h"
 #include "tools/service/supervision/node_network.h"
 
@@ -17,6 +19,8 @@ namespace {
 
 // A minder is silent while it waits for the kubelet to report how its container has ended.
 constexpr Duration kGroupLeaseTerm = 2 * kUsualLeaseTerm;
+// Each container has a directory of books to itself, and its variables must be its original's.
+constexpr const char* kPodsAddressBook = "0000000000000000";
 constexpr const char* kWayOutOfGroup =
     "If the pods do not depend on each other, give them the annotation ckpt/group: \"false\".";
 
@@ -161,6 +165,17 @@ std::optional<PodGroup> PodGroup::of(const PodLaunch& launch) {
                    .address = address_of_pod(pod),
                    .start = job->uid},
                   pod.host_address(), series_with(launch, kSeriesSuffix));
+}
+
+void PodGroup::add_address_book(const Path& bundle) {
+  const Path file = bundle / ContainerSpec::kFileName;
+  nlohmann::json spec = nlohmann::json::parse(read_text(file).value_or(""));
+  const Path books = address_books_for(bundle / spec.at("root").value("path", ""));
+  make_address_books(books);
+  spec["process"]["env"].push_back(
+      fmt::format("{}={}", tracker::kAddressBookVariable, kPodsAddressBook));
+  spec["mounts"].push_back(read_only_bind(books, tracker::kAddressBooks));
+  replace_text(file, spec.dump());
 }
 
 supervisor::Ending PodGroup::supervise(supervisor::Plan plan, supervisor::Crew& crew,

@@ -17,6 +17,9 @@ class PodGroup {
 
   unsigned rank() const { return application_.rank; }
 
+  /// Changes the spec in `bundle`, so that a tracked job can go on using its former addresses.
+  static void add_address_book(const Path& bundle);
+
   /// As supervisor::supervise. It waits for the other pods until `deadline`.
   supervisor::Ending supervise(supervisor::Plan plan, supervisor::Crew& crew,
                                supervisor::Bell& bell, supervisor::Ward& ward,

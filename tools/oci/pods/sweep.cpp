@@ -4,6 +4,7 @@
 
 #include "core/base/log.h"
 #include "core/format/json_fields.h"
+#include "core/store/parts.h"
 #include "tools/oci/tenants.h"
 #include "tools/service/places.h"
 #include "tools/service/service.h"
@@ -27,6 +28,13 @@ void fields(Use& use, Visit visit) {
   visit("owners", use.owners);
   visit("bundle", use.bundle);
   visit("time", use.time);
+}
+
+void remove_empty_directories_of(const Path& series) {
+  for (const std::string& name : list_directory(series)) {
+    if (is_place_of_parts(name)) ::rmdir((series / name).c_str());
+  }
+  ::rmdir(series.c_str());
 }
 
 class Sweep {
@@ -90,7 +98,7 @@ class Sweep {
     try {
       const std::string address = tenant_.confine(use.series);
       remove_series(address);
-      if (address.starts_with('/')) ::rmdir(address.c_str());
+      if (address.starts_with('/')) remove_empty_directories_of(address);
       log::event("removed " + address + ", which nothing uses");
       return true;
     } catch (const Error& error) {
