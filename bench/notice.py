@@ -2,7 +2,8 @@
 
 Run it as root. The notice comes at each fifth of a round, and between two rounds. Each run has a
 new series, so that no save has a parent but the one between the rounds. The job is the reference
-job, which needs a GPU, or else one with that many MiB of host memory.
+job, which needs a GPU; or one with that many MiB of host memory; or Hugging Face's Trainer with
+DataLoader workers and its files, on the GPU if there is one.
 """
 
 import json
@@ -11,7 +12,7 @@ import signal
 import time
 
 from benchmark import Benchmark, heading, make_parser, reference_job
-from harness import Job, unique_name, wait_until
+from harness import Job, script, unique_name, wait_until
 
 PREEMPTED = 75
 FRACTIONS = (0.0, 0.2, 0.4, 0.6, 0.8)
@@ -23,6 +24,11 @@ class Notices(Benchmark):
         self._flags = ["--track"] if self.options.track else []
         self._folder = str(self.disk / "store")
         self._round_seconds = 0.0
+        self._job = reference_job(self.options)
+        self._files: list[str] = []
+        if self.options.trainer:
+            self._job = ["env", f"--chdir={self.disk}", *script("training_jobs", "to_the_end")]
+            self._files = ["--files", str(self.disk / "out")]
         if self.options.bucket:
             self.serve_bucket("bench")
             os.environ["CKPT_ENCRYPT_KEY"] = str(self.make_key())
@@ -32,9 +38,9 @@ class Notices(Benchmark):
         self.ckpt("delete", "delete", location)
 
     def time_stop(self, name: str) -> None:
-        job = self.start(reference_job(self.options), self._flags).wait_ready()
+        job = self.start(self._job, self._flags).wait_ready()
         to = f"{self._folder}/{unique_name()}"
-        self.stop(name, job, to)
+        self.stop(name, job, to, *self._files)
         self._jobs.remove(job)
         self.remove(to)
 
@@ -46,7 +52,7 @@ class Notices(Benchmark):
         # The first round waits for the job to be ready. Later ones are left to the notice.
         hook = f"[ -e {begun} ] || {{ read line <{gate}; touch {begun}; }}"
         flags = [*self._flags, "--to", to, "--every", "3s", "--json", "--before", hook]
-        run = self.start(reference_job(self.options), flags).wait_ready()
+        run = self.start(self._job, flags + self._files).wait_ready()
         gate.write_text("\n")
         wait_until(begun.exists, "the first round")
         if fraction is None:
@@ -77,6 +83,7 @@ def saves_of(run: Job) -> list[float]:
 def main() -> None:
     parser = make_parser(__doc__, host_only=True)
     parser.add_argument("--track", action="store_true")
+    parser.add_argument("--trainer", action="store_true")
     parser.add_argument("--bucket", action="store_true", help="encrypted, on a MinIO on loopback")
     moments: dict[str, float | None] = {"Between two rounds": None}
     moments |= {f"{fraction:.0%} into a round": fraction for fraction in FRACTIONS}

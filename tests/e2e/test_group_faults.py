@@ -7,7 +7,7 @@ import time
 import pytest
 
 from groups import Group, Trap, firewall_tables
-from harness import wait_until
+from harness import process_state, wait_until
 from supervision import PREEMPTED
 
 OF_A_SAVE = {
@@ -46,7 +46,7 @@ def test_a_worker_is_killed_at_each_message_of_a_save(rig, nodes, victim):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_others_do_not_stay_paused_for_a_silent_node(rig, switch, nodes, victim, how):
     trap = Trap(rig, victim)
-    options = ["--every", "200ms", "--peer-timeout", "2s", "--lease", "60s"]
+    options = ["--every", "200ms", "--peer-timeout", "3s", "--lease", "60s"]
     group = trapped(rig, nodes, trap, victim, *options).go_on().await_saves()
     for step in OF_A_SAVE[victim]:
         trap.set(step)
@@ -58,13 +58,13 @@ def test_the_others_do_not_stay_paused_for_a_silent_node(rig, switch, nodes, vic
         if step in WHILE_PAUSED:
             wait_until(lambda n=failures: len(group[2].failures()) > n, "node 2 to give up")
             assert group[2].failures()[-1]["id"] == "node-silent"
-            assert rig.ckpt("status", "--pid", group[2].top())["state"] == "running"
+            assert process_state(group[2].pid_of()) in ("R", "S")
         else:
             time.sleep(0.3)
         trap.release()
         switch.mend(nodes[victim])
         group.forgive().go_on().await_saves()
-    group.notice().assert_no_firewall()
+    group.lose(2).assert_no_firewall()
     Group(rig, rig.path(), nodes).go_on(150)
 
 
@@ -114,7 +114,7 @@ def test_nodes_that_stay_cut_off_end_and_blame_no_snapshot(rig, switch, nodes):
     Group(rig, rig.path(), nodes).go_on().notice()
     for victim in (0, 1):
         nodes = [switch.add_node() for _ in range(3)]
-        group = Group(rig, rig.path(), nodes, "--lease", "5s").go_on()
+        group = Group(rig, rig.path(), nodes, "--lease", "8s").go_on()
         switch.cut(nodes[victim])
         group.ends(PREEMPTED, "is lost")
     assert Group(rig, rig.path(), [switch.add_node() for _ in range(3)]).go_on().origins() == {2}

@@ -60,25 +60,23 @@ def test_a_lost_node_ends_the_others_and_all_go_on_from_one_snapshot(rig, place)
 
     group = Group(rig, place("run"), [Here(2), Here(3)], "--every", "300ms").go_on().await_saves(3)
     group.lose(1)
-    saved = int(group.leader.saves()[-1][-6:])
-    group = Group(rig, place("run"), [Here(4), Here(5)]).go_on(150)
-    assert group.origins() == {saved}
-    group.notice()
 
     def listed():
-        found = (
-            rig.ckpt("list", place(""))
-            if place("").startswith("tcp")
-            else rig.ckpt("list", place("run"))
-        )
-        return len(found["snapshots"])
+        # A server has the parts beside the series, and the others within it.
+        found = rig.ckpt("list", place("" if place("").startswith("tcp") else "run"))
+        return [one["location"] for one in found["snapshots"]]
 
-    assert listed() == 4
+    newest = max(int(one[-6:]) for one in listed() if "ckpt-node" not in one)
+    group = Group(rig, place("run"), [Here(4), Here(5)]).go_on(150)
+    assert group.origins() == {newest}
+    group.notice()
+
+    assert sorted(int(one[-6:]) - newest for one in listed())[-4:] == [0, 0, 1, 1]
     rig.ckpt("prune", place("run"), "--keep", 1)
-    assert listed() == 2
+    assert [int(one[-6:]) for one in listed()] == [newest + 1] * 2
     Group(rig, place("run"), [Here(2), Here(3)]).go_on().lose(0)
     rig.ckpt("delete", place("run"))
-    assert listed() == 0
+    assert listed() == []
 
 
 @pytest.mark.parametrize("how", ["missing", "damaged", "foreign"])

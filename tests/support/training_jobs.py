@@ -217,6 +217,8 @@ def to_the_end():
             loss, step = loss_of(self.layers, inputs), next(steps)
             print(step, loss.item().hex(), file=losses)
             say("step", step)
+            if step == 3:
+                say("ready")
             time.sleep(REST_SECONDS)
             return {"loss": loss}
 

@@ -10,7 +10,7 @@ namespace ckpt {
 namespace {
 
 TEST(LockFile, ASweepTakesOnlyWhatNobodyHolds) {
-  const test::Scratch scratch;
+  const Scratch scratch;
   const Path path = scratch / "lock";
   replace_text(path, "");
   LockFile::sweep(path);
