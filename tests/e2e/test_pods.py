@@ -333,19 +333,19 @@ def test_which_pods_of_an_indexed_job_are_saved_together(rig, image, empty_clust
     """A group shows by its refusal, since the Job will not start pod 2 again."""
 
     def start(name, index, code=0, parallelism=3, role="containers", **wishes):
-        objects["/apis/batch/v1/namespaces/team/jobs/train"] = {
+        objects[f"/apis/batch/v1/namespaces/{space}/jobs/train"] = {
             "spec": {"completionMode": "Indexed", "completions": 3, "parallelism": parallelism},
             "status": {"completedIndexes": "2"},
         }
         owner = {"controller": True, "apiVersion": "batch/v1", "kind": "Job", "name": "train"}
         labels = {"batch.kubernetes.io/job-completion-index": str(index)}
-        objects["/api/v1/namespaces/team/pods/pod"] = {
+        objects[f"/api/v1/namespaces/{space}/pods/pod"] = {
             "metadata": {"uid": "1", "labels": labels, "ownerReferences": [owner]},
             "spec": {role: [{"name": "main"}]},
         }
         wishes["continue"] = name
         pod = wishing(rig, image, f"{name}-{index}", wishes, script="exec sleep 600")
-        facts = {"sandbox-name": "pod", "sandbox-uid": "1"}
+        facts = {"sandbox-namespace": space, "sandbox-name": "pod", "sandbox-uid": "1"}
         pod.spec["annotations"] |= {f"io.kubernetes.cri.{k}": v for k, v in facts.items()}
         pod.start_as_pod(code=code)
         objects.clear()
@@ -353,12 +353,14 @@ def test_which_pods_of_an_indexed_job_are_saved_together(rig, image, empty_clust
         wait_until(lambda: code or "the series ends" in told(pod), "the minder's end", 120)
         return told(pod)
 
+    space = unique_name()
+    rig.callback(shutil.rmtree, f"/var/lib/ckpt-node/uses/{space}", ignore_errors=True)
     assert re.search("Refused.*only be continued together.*ckpt/group", start("together", 0, 3))
     start("items", 0, parallelism=2)
     start("init", 0, role="initContainers")
     start("apart", 0, group="false")
     assert "SavedAlone" in start("apart", 1)
-    series = {path.name for path in rig.path("team").iterdir()}
+    series = {path.name for path in rig.path(space).iterdir()}
     assert series == {"items.main.0", "init.main.0", "apart.main.0", "apart.main.1"}
 
 
