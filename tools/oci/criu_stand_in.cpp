@@ -179,7 +179,7 @@ SiteChoice site_for(const ContainerSetup& setup, const Path& images, UniqueFd& s
   socket =
       copy_descriptor(std::stoi(lines_of(images / PodRestore::kErrors, " ").at(0)), seat.socket);
   seat.socket = socket.get();
-  return SeatedContainer{setup, seat};
+  return SeatedContainer{setup, seat, std::filesystem::current_path()};
 }
 
 void leave_for_wrapper(const Path& images, const service::Result& result) {

@@ -9,9 +9,8 @@
 namespace ckpt {
 
 // In its bundle, since the job chooses its book's name, and must not get at another's.
-Path address_books_for(const Path& container_root) {
-  return container_root.empty() ? tracker::kAddressBooks
-                                : container_root.parent_path() / "ckpt-nodes";
+Path address_books_for(const Path& bundle) {
+  return bundle.empty() ? tracker::kAddressBooks : bundle / "ckpt-nodes";
 }
 
 void make_address_books(const Path& books) {

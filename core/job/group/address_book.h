@@ -11,9 +11,9 @@ struct KnownAt {
   std::vector<std::uint16_t> ports;    ///< That it listens at.
 };
 
-/// The directory that a job sees as tracker::kAddressBooks, if it is a container with that root.
+/// The directory that a job sees as tracker::kAddressBooks, if it is a container with that bundle.
 /// Without one, it is the host's.
-Path address_books_for(const Path& container_root);
+Path address_books_for(const Path& bundle);
 /// Makes that directory, so that any user can read it.
 void make_address_books(const Path& books);
 

@@ -92,7 +92,8 @@ void OtherNodes::after_capture(Save& save) {
       Memo::Step::kDumped, to_json_value(part).dump(),
       [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
   group.addresses = addresses;
-  describe_address_book(address_books_for(save.manifest().container.root), save.frozen(), group);
+  describe_address_book(address_books_for(save.manifest().container.root.parent_path()),
+                        save.frozen(), group);
   for (const NodeLink& link : group.links) {
     // The kernel may have delivered on it between two of CRIU's looks.
     if (!held_.contains(link.ends)) throw unsteady(link.ends, "was opened");

@@ -65,7 +65,7 @@ Rejoining::Rejoining(const Context& context, const Seat& seat, Manifest& manifes
       manifest_(manifest),
       council_(context, seat),
       network_(Namespaces::create({.network = surroundings.network})),
-      address_books_(address_books_for(surroundings.root)) {
+      address_books_(address_books_for(surroundings.bundle)) {
   if (const auto blocker = other_node_count(manifest, seat.addresses.size()))
     throw Error({*blocker});
   if (manifest.group.rank != seat.rank) throw foreign_part(seat.rank);

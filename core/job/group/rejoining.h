@@ -12,7 +12,7 @@ class Rejoining {
  public:
   /// Of the container that the job is to be. Each is empty where it has the host's.
   struct Surroundings {
-    Path root;
+    Path bundle;
     std::optional<Path> network;
   };
 

@@ -87,6 +87,7 @@ struct Arriving {
 struct SeatedContainer {
   ContainerSetup setup;
   Seat seat;
+  Path bundle;  ///< runc shows the root elsewhere during a restore.
 };
 
 /// The third is a container that a runtime has made ready, and the fourth is this host as one node

@@ -220,7 +220,7 @@ std::unique_ptr<Site> make_site(const Context& context, Snapshot& snapshot, Rest
   if (const auto* seated = std::get_if<SeatedContainer>(&choice)) {
     return std::make_unique<NodeSite<NewContainerSite>>(
         context, snapshot, options, seated->setup, seated->seat,
-        Rejoining::Surroundings{seated->setup.root, seated->setup.network()});
+        Rejoining::Surroundings{seated->bundle, seated->setup.network()});
   }
   const Original original =
       options.clone || options.network ? Original::kMayRun : Original::kIsGone;

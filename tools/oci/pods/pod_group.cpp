@@ -170,7 +170,7 @@ std::optional<PodGroup> PodGroup::of(const PodLaunch& launch) {
 void PodGroup::add_address_book(const Path& bundle) {
   const Path file = bundle / ContainerSpec::kFileName;
   nlohmann::json spec = nlohmann::json::parse(read_text(file).value_or(""));
-  const Path books = address_books_for(bundle / spec.at("root").value("path", ""));
+  const Path books = address_books_for(bundle);
   make_address_books(books);
   spec["process"]["env"].push_back(
       fmt::format("{}={}", tracker::kAddressBookVariable, kPodsAddressBook));
