@@ -92,7 +92,7 @@ void OtherNodes::after_capture(Save& save) {
       Memo::Step::kDumped, to_json_value(part).dump(),
       [&](const Council::Texts& texts) { return places_in_group(texts, addresses); }));
   group.addresses = addresses;
-  describe_address_book(address_books_for(save.manifest().container.root.parent_path()),
+  describe_address_book(address_books_for(Path(save.manifest().container.root).parent_path()),
                         save.frozen(), group);
   for (const NodeLink& link : group.links) {
     // The kernel may have delivered on it between two of CRIU's looks.
