@@ -10,18 +10,18 @@ import json
 import os
 import signal
 import statistics
+import time
 
-from benchmark import Benchmark, heading, make_parser, row
+from benchmark import Benchmark, Result, heading, make_parser, row
 from harness import Job, script, unique_name, wait_until
 from network import Switch
 
 ALONE = "alone"
 
 
-def saves_of(run: Job) -> list[dict[str, float]]:
-    """The phases of each."""
+def saves_of(run: Job) -> list[Result]:
     lines = run.log.read_text().split("\n")[:-1]
-    return [json.loads(line)["phases"] for line in lines if line.startswith('{"ok":true')]
+    return [json.loads(line) for line in lines if line.startswith('{"ok":true')]
 
 
 class Groups(Benchmark):
@@ -39,17 +39,21 @@ class Groups(Benchmark):
                 ]
                 job = script("mesh_job", rank, "--mem", 0 if rank else self.options.mem)
                 runs.append(self.start([*node.prefix, *self.under_run(common + place, job)]))
-            # The first has no parent, and so is left out.
-            wait_until(lambda: saves_of(runs[0]), "the first round", 300, 0.1)
+            # These have no parent with the job's memory, and so are left out.
+            early = len(saves_of(runs[0].wait_ready())) + 2
+            wait_until(lambda: len(saves_of(runs[0])) >= early, "the first rounds", 300, 0.1)
             first = len(runs[0].lines("step"))
             rounds = len(self.runs)
-            wait_until(lambda: len(saves_of(runs[0])) > rounds, "the rounds", 600, 0.2)
+            wait_until(lambda: len(saves_of(runs[0])) >= early + rounds, "the rounds", 600, 0.2)
+            time.sleep(0.5)
             times = [float(step[4]) for step in runs[0].lines("step")[first:]]
             steps = sorted(end - start for start, end in itertools.pairwise(times))
             self.samples[name] = [step - statistics.median(steps) for step in steps[-rounds:]]
             # Whoever waits least is the slowest, and waits for little but the messages.
-            for phases in list(zip(*map(saves_of, runs), strict=False))[1:]:
-                self.samples[f"{name} meeting"].append(min(one.get("meet", 0) for one in phases))
+            for saves in list(zip(*map(saves_of, runs), strict=False))[early:]:
+                meeting = min(save["phases"].get("meet", 0) for save in saves)
+                self.samples[f"{name} meeting"].append(meeting)
+                self.samples[f"{name} pause"].append(saves[0]["paused_seconds"])
             os.kill(runs[0].pid, signal.SIGTERM)
             wait_until(lambda: not any(run.alive() for run in runs), "their end", 300, 0.1)
             self.end_jobs()
@@ -63,10 +67,11 @@ def main() -> None:
         bench.time_rounds(ALONE, 1)
         for count in bench.options.nodes:
             bench.time_rounds(str(count), count)
-    heading("Nodes", "Stall of node 0 alone", "Stall of the group", "Ratio", "Meeting")
+    heading("Nodes", "Stall of node 0 alone", "Stall of the group", "Ratio", "Pause", "Meeting")
     for name in map(str, bench.options.nodes):
         ratio = f"{bench.median(name) / bench.median(ALONE):.2f}"
-        row(name, bench.cell(ALONE), bench.cell(name), ratio, bench.cell(f"{name} meeting"))
+        parts = [bench.cell(f"{name} {part}") for part in ("pause", "meeting")]
+        row(name, bench.cell(ALONE), bench.cell(name), ratio, *parts)
 
 
 if __name__ == "__main__":
