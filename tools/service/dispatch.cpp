@@ -207,6 +207,7 @@ void carry_out(const Wiring& wiring, const Copy& verb) {
     // What a pipe has been given of one snapshot cannot be taken back.
     if (verb.to.kind == Location::Kind::kPipe && !result.passed_over->empty())
       throw Error(result.passed_over->back().error);
+    wiring.monitor().begin_phase("preflight", "ckpt");
     // Node 0's goes last, since it makes the others count. None of these can be in a pipe.
     const Manifest manifest = verb.from.kind == Location::Kind::kPipe
                                   ? Manifest()
