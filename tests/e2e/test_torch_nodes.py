@@ -21,7 +21,8 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 def torchrun(rank, nodes):
     place = [f"--nnodes={len(nodes)}", f"--node_rank={rank}", f"--master_addr={nodes[0].address}"]
     # On Python 3.11, the torchrun of Debian's PyTorch 1.13 fails on its own defaults for these.
-    logs = [] if REAL_GPU else ["--redirects=0:2", "--tee=0:2"]
+    # There is no rank 9, so they make no files.
+    logs = [] if REAL_GPU else ["--redirects=9:2", "--tee=9:2"]
     launcher = [sys.executable, "-m", "torch.distributed.run", *place, *logs]
     return [*launcher, SUPPORT / "torch_ranks.py", "ddp"]
 
