@@ -1,6 +1,7 @@
 """Promise: one `ckpt run --to` keeps a job alive, and never trades good snapshots for bad ones."""
 
 import contextlib
+import fcntl
 import os
 import pty
 import shutil
@@ -276,6 +277,20 @@ def test_the_last_snapshot_from_before_a_workers_death_stays(rig):
         assert (worker in [one["pid"] for one in processes]) == has_worker
 
 
+@contextlib.contextmanager
+def record_at_rest(series):
+    """In a directory, a writer that hangs while it changes the record keeps all others out."""
+    lock = series / ".ckpt-series.lock"
+    while series.is_dir():
+        with lock.open("a") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            # A holder removes the file as it leaves.
+            if os.fstat(file.fileno()).st_nlink > 0:
+                yield
+                return
+    yield
+
+
 @pytest.mark.parametrize("place", ["directory", "server", "bucket"], indirect=True)
 def test_a_living_writer_keeps_its_lease_and_a_silent_one_loses_it(rig, place):
     def run(*options):
@@ -286,10 +301,12 @@ def test_a_living_writer_keeps_its_lease_and_a_silent_one_loses_it(rig, place):
     rig.ckpt("delete", place("run"), code=3).says("is being written")
 
     # At any moment of a save, as if its host had hung.
-    silent = descendants(first.process.pid)
-    for pid in silent:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGSTOP)
+    with record_at_rest(Path(place("run"))):
+        first.process.send_signal(signal.SIGSTOP)
+        silent = descendants(first.process.pid)
+        for pid in silent:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
     second = run().go_on()
     before = numbers(rig, place("run"))
     for pid in descendants(first.process.pid):
