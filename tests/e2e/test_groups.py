@@ -250,13 +250,16 @@ time.sleep(600)
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_kernels_that_wait_for_another_node_are_brought_level(rig, switch, count):
-    options = ["--every", "200ms"]
-    group = Group(rig, rig.path(), add_nodes(switch, count), *options, command=mesh("--gpu"))
-    group.go_on().await_saves(3).go_on().notice()
-    assert group.leader.results()[-1]["engine"] == "device"
-    assert not any("lock-timeout" in run.errors for run in group.runs)
-    group = Group(rig, rig.path(), add_nodes(switch, count), *options, command=mesh("--gpu"))
-    group.go_on(5).await_saves().go_on()
+    def start(*options):
+        return Group(rig, rig.path(), add_nodes(switch, count), *options, command=mesh("--gpu"))
+
+    # A node that has no tracked memory yet cannot be brought level, so no save comes before that.
+    first = start().go_on().notice()
+    second = start("--every", "200ms").go_on().await_saves(3).go_on().notice()
+    for group in (first, second):
+        assert group.leader.results()[-1]["engine"] == "device"
+        assert not any("lock-timeout" in run.errors for run in group.runs), group.leader.errors
+    start().go_on(5)
 
 
 @pytest.mark.long
