@@ -1,5 +1,6 @@
 """The device engine never costs the job, whatever fails. test_faults.py has its seeded faults."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, wait_until
+from harness import descendants, process_state, wait_until
 from rig import BUILD, TRACK, biggest_pack, flip
 
 MIB = 1 << 20
@@ -28,8 +29,18 @@ def small_job(rig, **options):
 
 
 def holders(among=None):
-    mine = among or Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-    return [int(p) for p in mine if Path(f"/proc/{p}/comm").read_text() == "gpu-mem-holder\n"]
+    """Waits for one, since a holder takes its name only once it runs."""
+    found = []
+
+    def look():
+        for pid in among or Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{pid}/comm").read_text() == "gpu-mem-holder\n":
+                    found.append(int(pid))
+        return found
+
+    wait_until(look, "a holder")
+    return found
 
 
 def kill_while_held(rig, job):
@@ -94,24 +105,29 @@ def test_the_holder_ignores_signals_and_ends_with_the_job(rig):
     rig.ckpt("verify", first)
 
 
-def save_up_to(rig, job, call, count, *flags):
-    """Starts a slow save, and returns once the driver has had that many such calls."""
-    rig.set("copy-delay-us", 100_000)
-    before = rig.driver_calls().count(call)
+@contextlib.contextmanager
+def save_held_at(rig, job, call, *flags):
+    """Yields a save that has made that call for each process, and waits for the top one's."""
+    hold = rig.gpu / f"hold-{call}-{job.pid}"
+    hold.touch()
+    wanted = rig.driver_calls().count(call) + len(job.pids)
     save = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), *flags)
-    wait_until(lambda: rig.driver_calls().count(call) >= before + count, f"the driver's {call}")
-    return save
+    wait_until(lambda: rig.driver_calls().count(call) >= wanted, f"the driver's {call}")
+    yield save
+    hold.unlink()
 
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("is_interrupted", [False, True], ids=["finished", "interrupted"])
 def test_the_holders_death_costs_nothing_while_ckpt_lives(rig, is_interrupted):
     job = small_job(rig)
-    save = save_up_to(rig, job, "Checkpoint", 1)
-    (holder,) = holders(descendants(save.pid))
-    os.kill(holder, signal.SIGKILL)
-    if is_interrupted:
-        save.send_signal(signal.SIGINT)
+    with save_held_at(rig, job, "Checkpoint") as save:
+        commands = descendants(save.pid)[:2]
+        (holder,) = holders(descendants(save.pid))
+        os.kill(holder, signal.SIGKILL)
+        # To the worker too, so that it does not depend on when the signal is passed on.
+        for pid in commands * is_interrupted:
+            os.kill(pid, signal.SIGINT)
     assert save.wait(60) == int(is_interrupted)
     rig.assert_unharmed(job)
 
@@ -125,11 +141,12 @@ def test_one_process_that_dies_costs_neither_the_others_nor_a_sound_snapshot(
     job = rig.python("big_parent_small_child", ready=2, prefix=TRACK * tracked)
     for command in ("suspend", "resume"):
         rig.ckpt(command, "--pid", job.pid)
-    save = save_up_to(rig, job, call, 2, *flags)
-    child = job.pids.pop()
-    if call == "Checkpoint":
-        wait_until(lambda: not list(rig.gpu.glob(f"dev/nvidia-vram-*-{child}")), "its checkpoint")
-    os.kill(child, signal.SIGKILL)
+    with save_held_at(rig, job, call, *flags) as save:
+        child = job.pids.pop()
+        if call == "Checkpoint":
+            wait_until(lambda: not list(rig.gpu.glob(f"dev/nvidia-vram-*-{child}")), "its memory")
+        os.kill(child, signal.SIGKILL)
+        wait_until(lambda: process_state(child) in ("", "Z"), "its end")
     assert save.wait(60) == 6
     if rig.path().exists():
         rig.ckpt("verify", rig.path())

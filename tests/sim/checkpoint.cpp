@@ -99,6 +99,7 @@ class Checkpointer {
     int& value = message.value;
     const std::string name = kCallNames.at(call);
     std::ofstream(directory() / "calls", std::ios::app) << name << '\n';
+    while (has("hold-" + name + "-" + std::to_string(::getpid()))) ::usleep(2000);
     const auto failure = static_cast<int>(number("fail-" + name));
     if (failure != 0 && ::unlink((directory() / ("fail-" + name)).c_str()) == 0) return failure;
     if (call == kGetState || call == kGetThread) {

@@ -27,6 +27,7 @@
 //   state                       what GetState answers, whatever the truth
 //   busy                        a kernel is running, so Lock times out
 //   fail-<Call>                 the next such call or kernel launch answers this error code
+//   hold-<Call>-<PID>           that process's checkpoint call waits while this file exists
 //   exclusive                   the compute mode: Restore fails beside another process's context
 //   bad-encoder                 the encode kernel gets a bit wrong
 //   bad-decoder                 the next decode kernel does
