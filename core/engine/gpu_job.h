@@ -37,6 +37,8 @@ std::vector<StreamInfo> image_streams_of(const GpuJob& job);
 
 /// Waits for every node of the job to vote, and returns the bits that they have all set.
 using Vote = std::function<unsigned(unsigned bits)>;
+/// In a vote: the node has no GPU work left, and starts none. The lower bits are Settling's.
+inline constexpr unsigned kPausedBit = 8;
 
 /// Where the next checkpoint is to go.
 struct CheckpointPlan {

@@ -11,11 +11,11 @@ from harness import process_state, wait_until
 from supervision import PREEMPTED
 
 OF_A_SAVE = {
-    0: ["number", "ready", "fenced", "dumped", "open", "stored", "pruned"],
-    1: ["ready", "fenced", "dumped", "open", "stored"],
+    0: ["number", "ready", "vote", "fenced", "dumped", "open", "stored", "pruned"],
+    1: ["ready", "vote", "fenced", "dumped", "open", "stored"],
 }
 OF_A_RESTORE = ["clear", "built", "open"]
-WHILE_PAUSED = ["fenced", "dumped", "open"]
+WHILE_PAUSED = ["vote", "fenced", "dumped", "open"]
 
 
 def trapped(rig, nodes, trap, victim, *options):

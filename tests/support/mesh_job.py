@@ -5,7 +5,8 @@ connection carries a known stream both ways, faster than it is read, so that its
 empty. A wrong byte or a closed connection ends the job with 1. Once the file "rest" exists it
 stops, and exits with the number in "exit-RANK" when that does. SIGUSR1 makes new connections.
 
-With --gpu the nodes also run collectives, whose kernels wait for the next node's as NCCL's do.
+With --gpu the nodes also run collectives, whose kernels wait for the next node's as NCCL's do. A
+node does not start to use its GPU while the file "late-RANK" exists.
 """
 
 import argparse
@@ -82,6 +83,8 @@ def meet_again(rank: int, addresses: list[str], listener: socket.socket) -> None
 
 def run_collectives(rank: int, addresses: list[str]) -> threading.Event:
     """The event is set after each few."""
+    while Path(f"late-{rank}").exists():
+        time.sleep(0.02)
     # It loads the driver.
     ranks = importlib.import_module("ranks")
     cuda, made_by = ranks.cuda, ranks.made_by
@@ -94,6 +97,7 @@ def run_collectives(rank: int, addresses: list[str]) -> threading.Event:
     places = [ctypes.c_uint64(ctypes.addressof(words) + offset) for offset in (0, 4)]
     stream = made_by(cuda.cuStreamCreate, 1)
     kernel = made_by(cuda.cuModuleGetFunction, made_by(cuda.cuModuleLoadData, ranks.MEET), b"meet")
+    say("has", "a context")
     with listen(addresses[rank], PORT + 1) as listener:
         to_last = connect(addresses[rank - 1], PORT + 1)
         from_next = listener.accept()[0]

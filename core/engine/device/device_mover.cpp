@@ -258,7 +258,7 @@ void DeviceMover::pause(Duration timeout, const std::function<bool(Duration)>& f
         all_tracked([&](TrackedProcess& one) { return one.pause(now_patience); }) &&
         finish_gpu_work(now_patience);
     // The work of a node that has not paused may be waiting for a launch of ours.
-    if (plan_.vote ? plan_.vote(is_paused ? 1 : 0) != 0 : is_paused) return;
+    if (plan_.vote ? plan_.vote(is_paused ? kPausedBit : 0) != 0 : is_paused) return;
     let_run();
     std::this_thread::sleep_for(kPollInterval);
     if (tries % 2 == 0) patience = std::min(4 * patience, kLongestPatience);

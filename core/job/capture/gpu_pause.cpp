@@ -11,6 +11,7 @@ namespace ckpt {
 
 void GpuPause::arm(const CheckpointPlan& plan) {
   context_.engines.arm(engine_, context_.tuning.engine, plan, survey_.inventory);
+  vote_ = plan.vote;
   is_streaming_ = plan.store != nullptr && engine_->image().can_stream();
   if (plan.store != nullptr && !is_streaming_) {
     Blockers blockers;
@@ -20,7 +21,15 @@ void GpuPause::arm(const CheckpointPlan& plan) {
   context_.report.engine = survey_.cuda.empty() ? "none" : engine_->name();
 }
 
+// Their kernels may be waiting for this node, even if it had not begun to use CUDA when it was
+// surveyed. It has no gates by which to keep level with them, so it runs on and agrees to all.
+void GpuPause::let_other_nodes_pause() const {
+  while ((vote_(~0U) & kPausedBit) == 0) context_.cancellation().throw_if_requested();
+  refresh_processes(context_, survey_);
+}
+
 void GpuPause::lock() {
+  if (vote_ && engine_->device() == nullptr) let_other_nodes_pause();
   paused_at_ = Clock::now();
   if (survey_.cuda.empty()) return;
   context_.cancellation().throw_if_requested();

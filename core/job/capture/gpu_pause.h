@@ -47,10 +47,12 @@ class GpuPause {
   Clock::time_point paused_at_;
 
  private:
+  void let_other_nodes_pause() const;
   void narrow_hidden_use();
 
   Journal& journal_;
   std::unique_ptr<GpuEngine> engine_;
+  Vote vote_;
   std::function<void(const Tick&)> store_late_chunks_;  // null once nothing is left on the GPU
   std::function<void(const Tick&)> finish_late_chunks_;
   bool is_streaming_ = false;

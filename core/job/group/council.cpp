@@ -23,10 +23,11 @@ Council::Texts Council::gather(Step step, const std::string& text) {
     return {};
   }
   const Traced traced(context_.monitor().trace(), Stage::kSteps, "wait for the other nodes");
-  const auto is_vote = [](const std::optional<Memo>& memo) {
-    return memo && memo->step == Step::kVote;
-  };
-  for (hear_all(step); std::ranges::any_of(heard_, is_vote); hear_all(step)) answer_votes(~0U);
+  const Clock::time_point start = Clock::now();
+  while (std::ranges::count(heard_, false, &std::optional<Memo>::has_value) > 1) {
+    Memo memo = next(step, start);
+    heard_.at(memo.rank) = std::move(memo);
+  }
   Texts texts = {text};
   for (std::optional<Memo>& memo : std::span(heard_).subspan(1)) {
     if (memo->step != step) throw std::logic_error("the nodes are out of step");
@@ -46,34 +47,18 @@ std::string Council::scatter(Step step, const Texts& texts) {
 }
 
 unsigned Council::vote(unsigned bits) {
-  if (!is_leader())
-    return static_cast<unsigned>(leading_number(meet(Step::kVote, std::to_string(bits))).value());
-  hear_all(Step::kVote);
-  return answer_votes(bits);
-}
-
-// A node that has gone on to the next step has no GPU work that the others could wait for.
-unsigned Council::answer_votes(unsigned own_bits) {
-  std::vector<unsigned> voters;
-  for (std::optional<Memo>& memo : heard_) {
-    if (!memo || memo->step != Step::kVote) continue;
-    own_bits &= static_cast<unsigned>(leading_number(memo->text).value_or(0));
-    voters.push_back(std::exchange(memo, std::nullopt)->rank);
-  }
-  for (const unsigned rank : voters) send({Step::kVote, rank, std::to_string(own_bits)});
-  return own_bits;
+  const auto bits_in = [](const std::string& text) {
+    return static_cast<unsigned>(leading_number(text).value_or(0));
+  };
+  return bits_in(meet(Step::kVote, std::to_string(bits), [&](const Texts& votes) {
+    unsigned common = ~0U;
+    for (const std::string& one : votes) common &= bits_in(one);
+    return Texts(votes.size(), std::to_string(common));
+  }));
 }
 
 void Council::give_up(const Error& cause) {
   pipe_.send({Step::kFailed, seat_.rank, "", cause.as_blocker()});
-}
-
-void Council::hear_all(Step step) {
-  const Clock::time_point start = Clock::now();
-  while (std::ranges::count(heard_, false, &std::optional<Memo>::has_value) > 1) {
-    Memo memo = next(step, start);
-    heard_.at(memo.rank) = std::move(memo);
-  }
 }
 
 Duration Council::patience_for(Step step) const {

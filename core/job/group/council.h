@@ -6,9 +6,8 @@
 namespace ckpt {
 
 /// How the workers of a job's nodes keep in step, in one save or restore. All must make the same
-/// calls in the same order, except that a node without tracked memory does not vote. A call that
-/// waits throws if another node has failed, or is late by more than the seat's patience. Use it
-/// from one thread at a time.
+/// calls in the same order. A call that waits throws if another node has failed, or is late by more
+/// than the seat's patience. Use it from one thread at a time.
 class Council {
  public:
   using Step = Memo::Step;
@@ -41,8 +40,6 @@ class Council {
   Duration patience_for(Step step) const;
   void send(const Memo& memo);
   Memo next(Step step, Clock::time_point start);
-  void hear_all(Step step);
-  unsigned answer_votes(unsigned own_bits);
   Error silence(Step step) const;
 
   const Context& context_;
