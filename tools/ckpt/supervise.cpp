@@ -54,7 +54,7 @@ Ending supervise_command(const Supervision& supervision, service::Command comman
   const service::Request& request = supervision.saves.request;
   service::NodeNetwork network(std::get<service::SaveJob>(request.verb).to, request.settings);
   const group::Node node{plan, *supervision.membership, network, crew, bell, job};
-  return rank == 0 ? group::lead(node) : group::follow(node);
+  return group::take_part(node);
 }
 
 int exit_code_of_run(const Ending& ending) {

@@ -115,10 +115,7 @@ class Follower {
   // Before any memo, so that the leader knows which snapshot was the last to have that process.
   void report_deaths() {
     if (!deaths_) return;
-    if (!current_ && Clock::now() >= look_due_) {
-      deaths_->look();
-      look_due_ = Clock::now() + supervisor::kDeathLookInterval;
-    }
+    if (!current_) deaths_->look_if_due();
     const std::vector<std::string> deaths = deaths_->deaths();
     if (!deaths.empty() && is_viable(*part_) && !is_ending_part())
       leader_.send({.death = deaths[0]});
@@ -230,7 +227,6 @@ class Follower {
 
   std::optional<ProcessId> part_;  // until it has been ended
   std::optional<supervisor::DeathWatch> deaths_;
-  Clock::time_point look_due_;
   bool has_last_ = false;
   std::optional<Clock::time_point> stop_due_;
   std::optional<Clock::time_point> recovery_due_;

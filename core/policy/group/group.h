@@ -28,5 +28,9 @@ struct Node {
 /// plan's lease term is lost. The ending's error then has kNodeLost.
 supervisor::Ending lead(const Node& node);
 supervisor::Ending follow(const Node& node);
+/// One of those, by the node's rank.
+inline supervisor::Ending take_part(const Node& node) {
+  return node.membership.application.rank == 0 ? lead(node) : follow(node);
+}
 
 }  // namespace ckpt::group

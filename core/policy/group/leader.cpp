@@ -170,16 +170,20 @@ class Leader final : public supervisor::Crew, public supervisor::Ward, public su
   }
 
   // A part that fails may have done so because another node is lost, which takes a while to show.
-  int end() override {
+  void await_other_parts(const std::function<void()>& meanwhile) override {
     bool must_stop = own_part_ && is_viable(*own_part_);
     end_own_part();
-    for (bool has_ordered = false; !roster_.have_all_ended();) {
+    for (bool has_ordered = false; !roster_.have_all_ended(); meanwhile()) {
       if ((must_stop || is_doomed()) && !std::exchange(has_ordered, true))
         roster_.send_to_all({.order = Order{Order::Kind::kStop}});
       const std::optional<Call> call = wait(kLookInterval, {});
       if (call && call->kind != Call::Kind::kDeath && !has_ordered)
         must_stop = was_told_ = was_notice_too_late_ = true;
     }
+  }
+
+  int end() override {
+    await_other_parts([] {});
     return status_;
   }
 

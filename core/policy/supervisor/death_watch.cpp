@@ -15,6 +15,7 @@
 namespace ckpt::supervisor {
 namespace {
 
+constexpr Duration kDeathLookInterval(500);
 // Each takes a descriptor, of which a process usually has 1,024.
 constexpr std::size_t kWatchedMax = 768;
 
@@ -65,6 +66,12 @@ void DeathWatch::look() {
     const std::string name(trimmed(read_text(proc_path(pid, "comm")).value_or("")));
     if (handle) watched_[pid] = {status.id, std::move(handle), name};
   }
+}
+
+void DeathWatch::look_if_due() {
+  if (Clock::now() < look_due_) return;
+  look();
+  look_due_ = Clock::now() + kDeathLookInterval;
 }
 
 void DeathWatch::look_before_save() {

@@ -7,9 +7,6 @@
 
 namespace ckpt::supervisor {
 
-/// How often to call DeathWatch::look().
-inline constexpr Duration kDeathLookInterval(500);
-
 /// Notices when a process of a job ends in a way that the job cannot have wanted, although only its
 /// parent is told. Before Linux 6.15 the status of one that has been reaped is lost, and so it
 /// counts if a snapshot has it.
@@ -17,9 +14,10 @@ class DeathWatch {
  public:
   explicit DeathWatch(ProcessId top) : top_(top) {}
 
-  /// Finds the job's new processes. Not during a save, whose own forks of them are killed.
-  void look();
-  /// The same just before a save, which will have them all. Short-lived programs often exit with
+  /// Finds the job's new processes, unless it has lately. Not during a save, whose own forks of
+  /// them are killed.
+  void look_if_due();
+  /// Finds them just before a save, which will have them all. Short-lived programs often exit with
   /// another status than 0, so that counts only for these.
   void look_before_save();
 
@@ -36,7 +34,10 @@ class DeathWatch {
     bool is_saved = false;
   };
 
+  void look();
+
   const ProcessId top_;
+  Clock::time_point look_due_;
   std::map<pid_t, Watched> watched_;
 };
 

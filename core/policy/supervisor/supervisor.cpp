@@ -243,6 +243,8 @@ class Parent final : Supervisor {
     }
     // A job that ends at a notice may well exit with 0, and has not finished.
     const bool had_notice = failure || was_notice_first();
+    // No other writer may start a second copy of a job that is still finishing.
+    ward_.await_other_parts([this] { vigil_.renew_lease(); });
     const int status = ward_.end();
     return had_notice && (may_have_heard || status != 0) ? no_last_snapshot(failure)
                                                          : job_ended(status);

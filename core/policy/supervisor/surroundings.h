@@ -60,6 +60,9 @@ class Ward {
   virtual ProcessId adopt(pid_t restored) = 0;
   /// Gives it the notice for which there will be no snapshot, so that it can end in its own way.
   virtual void pass_notice() = 0;
+  /// Once its top process has ended: waits for its parts on other nodes, and calls `meanwhile` at
+  /// each wake.
+  virtual void await_other_parts(const std::function<void()>& /*meanwhile*/) {}
   /// Kills it unless it has ended, waits until nothing is left of it, and returns its status as a
   /// shell would.
   virtual int end() = 0;

@@ -86,11 +86,8 @@ Done Vigil::close(const Closing& closing) {
 }
 
 void Vigil::pump(Clock::time_point end) {
+  if (deaths_ && round_ == nullptr) deaths_->look_if_due();
   const Clock::time_point now = Clock::now();
-  if (deaths_ && round_ == nullptr && now >= look_due_) {
-    deaths_->look();
-    look_due_ = now + kDeathLookInterval;
-  }
   const Duration patience = std::chrono::ceil<Duration>(std::clamp(end, now, now + kTick) - now);
   const std::optional<Call> call =
       bell_.wait(patience, deaths_ ? deaths_->descriptors() : std::vector<int>());

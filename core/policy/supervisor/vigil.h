@@ -41,12 +41,13 @@ class Vigil {
   Done await_unless_news(Task& task);
   /// The same for a save, whose snapshot may be from before a death or from after it.
   Done await_round(const Round& round, bool is_last, const std::function<void(Task&)>& meanwhile);
+  /// If that is due. For one who waits in another way, and calls this every so often.
+  void renew_lease();
   /// Stops renewing the lease, and gives it up.
   Done close(const Closing& closing);
 
  private:
   void pump(Clock::time_point end);
-  void renew_lease();
   void note_deaths();
   void note_death(const std::string& death);
   void pin_newest();
@@ -65,7 +66,6 @@ class Vigil {
 
   std::optional<ProcessId> job_;
   std::optional<DeathWatch> deaths_;
-  Clock::time_point look_due_;
   std::optional<std::uint64_t> newest_;
   std::string last_death_;
   RoundLink* round_ = nullptr;  // while one is under way

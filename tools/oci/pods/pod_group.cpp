@@ -190,7 +190,7 @@ supervisor::Ending PodGroup::supervise(supervisor::Plan plan, supervisor::Crew& 
       .join_patience = std::chrono::ceil<Duration>(deadline - Clock::now()),
       .step_patience = request.settings.peer_timeout};
   const group::Node node{plan, membership, network, crew, bell, ward};
-  supervisor::Ending ending = rank() == 0 ? group::lead(node) : group::follow(node);
+  supervisor::Ending ending = group::take_part(node);
   // Their own remedies name options of `ckpt run`.
   if (const std::optional<Error> error = ending.error) {
     const auto advise = [&](const std::string& remedy) {
