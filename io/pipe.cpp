@@ -241,7 +241,10 @@ class PipeRepository final : public Repository {
     return landed.open(trust);
   }
 
-  std::optional<Copied> relay_to(SnapshotSink& sink) override {
+  Relay relay() override { return std::bind_front(&PipeRepository::relay_to, this); }
+
+ private:
+  Copied relay_to(SnapshotSink& sink) {
     if (::isatty(STDIN_FILENO) != 0) {
       throw Error(Outcome::kRefused, "standard input is a terminal", "Send a snapshot there.",
                   ErrorId::kBadPath);
@@ -250,7 +253,6 @@ class PipeRepository final : public Repository {
     return PipeReader(pipeline_, sink).run();
   }
 
- private:
   const std::shared_ptr<Repository> landing_;
   Pipeline& pipeline_;
   const std::optional<Duration> patience_;

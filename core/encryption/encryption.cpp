@@ -164,9 +164,7 @@ class Encryption::EncryptedRepository final : public Repository {
   }
   // The envelope that vouches for the records comes last, so with a key none may be passed on
   // before the whole snapshot has been opened.
-  std::optional<Copied> relay_to(SnapshotSink& sink) override {
-    return keyring_ ? std::nullopt : stored_->relay_to(sink);
-  }
+  Relay relay() override { return keyring_ ? nullptr : stored_->relay(); }
   DestinationFacts examine(const std::string& name, bool replace) override {
     return stored_->examine(name, replace);
   }

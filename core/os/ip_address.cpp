@@ -7,10 +7,8 @@
 #include <cstring>
 
 #include "core/base/file.h"
-#include "core/os/socket_address.h"
 
 namespace ckpt {
-namespace {
 
 SocketAddress socket_address_of(const std::string& text, std::uint16_t port) {
   SocketAddress place{.v6 = {AF_INET6, htons(port)}};
@@ -19,8 +17,6 @@ SocketAddress socket_address_of(const std::string& text, std::uint16_t port) {
   ::inet_pton(place.any.sa_family, text.c_str(), address);
   return place;
 }
-
-}  // namespace
 
 std::string ip_text(int family, const void* address) {
   std::array<char, INET6_ADDRSTRLEN> buffer{};

@@ -53,11 +53,32 @@ std::set<unsigned> ranks_with_parts(const Collection& series) {
   return ranks;
 }
 
-Pruned remove_unused_parts(Housekeeper& housekeeper, const Collection& series,
+SnapshotRef part_of(Places& places, const SnapshotRef& whole, unsigned rank) {
+  const std::optional<Location> series = series_of(whole.address());
+  if (!series) {
+    throw Error(Outcome::kRefused,
+                "the snapshot is of a job on several nodes, whose other parts cannot lie beside " +
+                    whole.address(),
+                "Such a snapshot must be in a series, under a name like SERIES/snap-000001.",
+                ErrorId::kSeveralNodes);
+  }
+  return places.collect(place_of_parts(*series, rank)).member(number_in_series(whole.name));
+}
+
+Snapshot open_part(Places& places, const SnapshotRef& whole, const Manifest& manifest,
+                   unsigned rank, Trust trust) {
+  const SnapshotRef part = part_of(places, whole, rank);
+  try {
+    Snapshot opened = part.open(trust);
+    if (opened.manifest.id == manifest.group.parts.at(rank)) return opened;
+  } catch (const Error& error) {
+    if (error.id() != ErrorId::kNoSnapshot) throw;
+  }
+  throw damage(part.address(), "it is missing, or of another snapshot");
+}
+
+Pruned remove_unused_parts(Housekeeper& housekeeper, const std::vector<std::uint64_t>& used,
                            const Collection& parts, std::uint64_t end) {
-  const std::vector<std::uint64_t> used = series.numbers_in(series.list());
-  // A shared directory may show this host an old listing.
-  if (end != kAllParts && !std::ranges::binary_search(used, end)) return {};
   std::vector<Listing> unused = parts.series_in(parts.list());
   std::erase_if(unused, [&](const Listing& part) {
     const std::uint64_t number = number_in_series(part.name);

@@ -104,9 +104,10 @@ class Repository {
   }
   /// Checks the manifest, the index and the packs' sizes. Refuses a name that has no snapshot.
   virtual Snapshot open(const std::string& name, Trust trust) = 0;
-  /// Where a snapshot's records come before its index, as in a pipe, passes them to `sink` as they
-  /// come, and commits it. Any other repository returns nothing, and has done nothing.
-  virtual std::optional<Copied> relay_to(SnapshotSink& /*sink*/) { return {}; }
+  /// Passes a snapshot's records to `sink` as they come, and commits it.
+  using Relay = std::function<Copied(SnapshotSink& sink)>;
+  /// Null unless the records come before their index, as in a pipe. The repository must outlive it.
+  virtual Relay relay() { return nullptr; }
   /// Whether create() would succeed, and how much room there is. Changes nothing.
   virtual DestinationFacts examine(const std::string& name, bool replace) = 0;
   /// The snapshot appears, whole, at the sink's commit. A sink that is destroyed before then leaves

@@ -4,10 +4,7 @@
 
 namespace ckpt {
 
-Copied copy_snapshot(Pipeline& pipeline, const SnapshotRef& source, SnapshotSink& sink) {
-  if (std::optional<Copied> relayed = source.repository->relay_to(sink)) return std::move(*relayed);
-  // The copy will be ours, so it must not launder what another user wrote.
-  Snapshot snapshot = source.open(Trust::kMustBeOurs);
+Copied copy_snapshot(Pipeline& pipeline, const Snapshot& snapshot, SnapshotSink& sink) {
   pipeline.monitor().expect(snapshot.manifest.raw_bytes());
   ChunkStore store(pipeline, sink, Compression::kNever);
   store.copy_from(snapshot.chunks);

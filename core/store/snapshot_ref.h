@@ -18,7 +18,7 @@ struct SnapshotRef {
   }
 };
 
-/// Commits a copy of `source` to `sink`, record for record.
-Copied copy_snapshot(Pipeline& pipeline, const SnapshotRef& source, SnapshotSink& sink);
+/// Commits a copy of `snapshot` to `sink`, record for record.
+Copied copy_snapshot(Pipeline& pipeline, const Snapshot& snapshot, SnapshotSink& sink);
 
 }  // namespace ckpt

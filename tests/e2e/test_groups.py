@@ -11,13 +11,19 @@ from pathlib import Path
 
 import pytest
 
-from groups import Group, mesh, start_node
-from harness import descendants, wait_until
+from groups import Group, Trap, mesh, start_node
+from harness import descendants, process_state, wait_until
 from supervision import PREEMPTED, Run
 
 
 def add_nodes(switch, count, **options):
     return [switch.add_node(**options) for _ in range(count)]
+
+
+def say_status(rig, rank, status):
+    """Has a part that rests exit."""
+    rig.path("status").write_text(str(status))
+    rig.path("status").rename(rig.path(f"exit-{rank}"))
 
 
 def numbers_in(directory):
@@ -108,6 +114,29 @@ def test_a_copy_has_all_the_parts(rig, switch):
     assert Group(rig, rig.path("other"), nodes, "--allow", "wrong-job").go_on().origins() == {5}
 
 
+def test_a_snapshot_is_deleted_with_its_parts(rig, switch):
+    nodes = add_nodes(switch, 2)
+    for _ in range(3):
+        Group(rig, rig.path(), nodes, "--keep", 3).go_on().notice()
+    for number, left in ((3, [1, 2]), (1, [2])):
+        rig.ckpt("delete", rig.path() / f"snap-{number:06}")
+        assert numbers_in(rig.path()) == numbers_in(rig.path() / "ckpt-node-1") == left
+
+
+def test_the_lease_is_kept_until_the_last_part_has_ended(rig, switch):
+    group = Group(rig, rig.path(), add_nodes(switch, 2), "--lease", "8s").go_on()
+    rig.path("rest").touch()
+    wait_until(lambda: all(run.job.lines("rests") for run in group.runs), "a rest")
+    say_status(rig, 0, 0)
+    wait_until(lambda: not process_state(group.leader.pid_of()), "the end of node 0's part")
+    # Two of these may be from before that.
+    records = set()
+    record = rig.path() / ".ckpt-series"
+    wait_until(lambda: records.add(record.read_text()) or len(records) > 2, "renewals")
+    say_status(rig, 1, 0)
+    group.ends(0)
+
+
 def test_a_death_on_any_node_keeps_the_last_snapshot_from_before_it(rig, switch):
     options = ["--every", "200ms", "--keep", 1]
     group = Group(rig, rig.path(), add_nodes(switch, 2), *options, command=mesh("--worker"))
@@ -130,8 +159,7 @@ def test_the_job_has_finished_only_when_every_part_has(rig, switch):
         for run in [] if statuses else group.runs:
             run.process.send_signal(signal.SIGINT)
         for rank, status in statuses.items():
-            rig.path("status").write_text(str(status))
-            rig.path("status").rename(rig.path(f"exit-{rank}"))
+            say_status(rig, rank, status)
             wait_until(lambda r=group[rank]: r.job.lines("exits"), "its exit")
         group.ends(code)
         for name in ("rest", "exit-0", "exit-1"):
@@ -253,13 +281,34 @@ def test_kernels_that_wait_for_another_node_are_brought_level(rig, switch, count
     def start(*options):
         return Group(rig, rig.path(), add_nodes(switch, count), *options, command=mesh("--gpu"))
 
-    # A node that has no tracked memory yet cannot be brought level, so no save comes before that.
-    first = start().go_on().notice()
-    second = start("--every", "200ms").go_on().await_saves(3).go_on().notice()
-    for group in (first, second):
-        assert group.leader.results()[-1]["engine"] == "device"
-        assert not any("lock-timeout" in run.errors for run in group.runs), group.leader.errors
-    start().go_on(5)
+    group = start("--every", "200ms")
+    # While the nodes connect, any number of saves may fail.
+    for run in group.runs:
+        run.await_steps(1)
+    group.forgive().go_on().await_saves(3).go_on().notice()
+    assert group.leader.results()[-1]["engine"] == "device"
+    assert not any("lock-timeout" in run.errors for run in group.runs), group.leader.errors
+    start("--every", "200ms").go_on(5).await_saves().go_on()
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_node_that_starts_cuda_during_a_save_does_not_hold_up_the_others(rig, switch, late):
+    rig.path(f"late-{late}").touch()
+    trap = Trap(rig, late)
+    options = {"command": mesh("--gpu"), "env": {late: trap.env}.get}
+    group = Group(rig, rig.path(), add_nodes(switch, 2), "--every", "200ms", **options)
+    wait_until(lambda: group[1 - late].job.lines("has"), "the other node's context", 120)
+    # The first of these saves may have looked at the other node before that.
+    for _ in range(2):
+        trap.set("ready")
+        trap.worker(group.forgive())
+    failures = len(group.leader.failures())
+    rig.path(f"late-{late}").unlink()
+    group.go_on()
+    trap.release()
+    group.await_saves().go_on()
+    assert "started to use CUDA" in str(group.leader.failures()[failures:]), group.leader.errors
+    assert not any("lock-timeout" in run.errors for run in group.runs), group.leader.errors
 
 
 @pytest.mark.long

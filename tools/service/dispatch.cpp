@@ -3,7 +3,7 @@
 #include "core/base/log.h"
 #include "core/job/verbs/copy.h"
 #include "core/job/verbs/park.h"
-#include "core/pipeline/verify.h"
+#include "core/job/verbs/verify.h"
 #include "core/store/parts.h"
 #include "tools/service/arbitrate.h"
 #include "tools/service/execute.h"
@@ -158,42 +158,9 @@ void carry_out(const Wiring& wiring, const Inspect& verb) {
   });
 }
 
-// The part of node `rank` that goes with node 0's snapshot `whole`.
-SnapshotRef part_of(const Wiring& wiring, const SnapshotRef& whole, unsigned rank) {
-  const std::optional<Location> series = series_of(whole.address());
-  if (!series) {
-    throw Error(Outcome::kRefused,
-                "the snapshot is of a job on several nodes, whose other parts cannot lie beside " +
-                    whole.address(),
-                "Such a snapshot must be in a series, under a name like SERIES/snap-000001.",
-                ErrorId::kSeveralNodes);
-  }
-  return wiring.places.collect(place_of_parts(*series, rank)).member(number_in_series(whole.name));
-}
-
-Snapshot open_part(const Wiring& wiring, const SnapshotRef& whole, const Manifest& manifest,
-                   unsigned rank) {
-  const SnapshotRef part = part_of(wiring, whole, rank);
-  try {
-    Snapshot opened = part.open(Trust::kAnyOwner);
-    if (opened.manifest.id == manifest.group.parts.at(rank)) return opened;
-  } catch (const Error& error) {
-    if (error.id() != ErrorId::kNoSnapshot) throw;
-  }
-  throw damage(part.address(), "it is missing, or of another snapshot");
-}
-
 void carry_out(const Wiring& wiring, const Verify& verb) {
   wiring.monitor().begin_phase("verify", "storage");
-  use_source(wiring, verb.from, [&](const SnapshotRef& source) {
-    Snapshot snapshot = source.open(Trust::kAnyOwner);
-    wiring.report.note_sizes(snapshot.manifest);
-    verify_snapshot(wiring.pipeline, snapshot);
-    for (unsigned rank = 1; rank < snapshot.manifest.group.parts.size(); ++rank) {
-      Snapshot part = open_part(wiring, source, snapshot.manifest, rank);
-      verify_snapshot(wiring.pipeline, part);
-    }
-  });
+  use_source(wiring, verb.from, [&](const SnapshotRef& source) { verify(wiring, source); });
   // An older snapshot that is whole must not hide the damage to a newer one.
   for (const PassedOver& newer : *wiring.result.passed_over) {
     if (newer.error.id() != ErrorId::kNoSnapshot) throw Error(newer.error);
@@ -207,19 +174,6 @@ void carry_out(const Wiring& wiring, const Copy& verb) {
     // What a pipe has been given of one snapshot cannot be taken back.
     if (verb.to.kind == Location::Kind::kPipe && !result.passed_over->empty())
       throw Error(result.passed_over->back().error);
-    wiring.monitor().begin_phase("preflight", "ckpt");
-    // Node 0's goes last, since it makes the others count. None of these can be in a pipe.
-    const Manifest manifest = verb.from.kind == Location::Kind::kPipe
-                                  ? Manifest()
-                                  : source.open(Trust::kAnyOwner).manifest;
-    if (!manifest.group.parts.empty()) {
-      if (const auto blockers = destination.examine(verb.replace).blockers; !blockers.empty())
-        throw Error(blockers);
-    }
-    for (unsigned rank = 1; rank < manifest.group.parts.size(); ++rank) {
-      open_part(wiring, source, manifest, rank);
-      copy(wiring, part_of(wiring, source, rank), part_of(wiring, destination, rank), true);
-    }
     copy(wiring, source, destination, verb.replace);
   });
   result.location = destination.address();

@@ -33,17 +33,17 @@ void add_by_address(std::optional<std::vector<Listing>>& all, std::vector<Listin
 }
 
 // Of a job on several nodes, once some of the snapshots at `location` have gone. A part that is
-// newer than all that are left may be about to get its snapshot, unless `is_series_gone`.
-void remove_parts(const Wiring& wiring, const Location& location, bool is_series_gone) {
+// newer than all that are left may be about to get its snapshot, unless it is older than `end`.
+void remove_parts(const Wiring& wiring, const Location& location, std::uint64_t end = 0) {
   const Collection series = wiring.places.collect(location);
   const std::set<unsigned> ranks = ranks_with_parts(series);
   if (ranks.empty()) return;
   const std::vector<std::uint64_t> left = series.numbers_in(series.list());
-  const std::uint64_t end = is_series_gone ? kAllParts : left.empty() ? 0 : left.back();
+  if (!left.empty()) end = std::max(end, left.back());
   Housekeeper housekeeper = housekeeper_for(wiring);
   for (const unsigned rank : ranks) {
     const Collection parts = wiring.places.collect(place_of_parts(location, rank));
-    Pruned pruned = remove_unused_parts(housekeeper, series, parts, end);
+    Pruned pruned = remove_unused_parts(housekeeper, left, parts, end);
     add_by_address(wiring.result.removed, std::move(pruned.removed), *parts.repository());
     if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
   }
@@ -59,13 +59,15 @@ void delete_one(const Wiring& wiring, const Location& location) {
   }
   housekeeper_for(wiring).remove(*repository, snapshot);
   add_by_address(wiring.result.removed, {snapshot}, *repository);
+  if (const std::optional<Location> series = series_of(repository->address_of(name)))
+    remove_parts(wiring, *series, number_in_series(name) + 1);
 }
 
 void delete_series(const Wiring& wiring, const Collection& series) {
   Pruned pruned = housekeeper_for(wiring).remove_series(series);
   add_by_address(wiring.result.removed, std::move(pruned.removed), *series.repository());
   if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
-  remove_parts(wiring, location_of(series), true);
+  remove_parts(wiring, location_of(series), kAllParts);
 }
 
 // One series that has a writer keeps no other from going.
@@ -136,7 +138,7 @@ void prune_snapshots(const Wiring& wiring, const Prune& verb) {
     add_by_address(wiring.result.snapshots, std::move(pruned.kept), *repository);
     add_by_address(wiring.result.removed, std::move(pruned.removed), *repository);
     if (!failure) failure = pruned.failure;
-    if (series) remove_parts(wiring, *series, false);
+    if (series) remove_parts(wiring, *series);
   }
   if (failure) throw failure->as(Outcome::kUndone);
 }

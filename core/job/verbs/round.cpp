@@ -190,7 +190,10 @@ std::string save_part(const Context& context, const Collection& series, const Co
   save_round(context, round, target, options, others);
   try {
     others.share_pruning();
-    remove_unused_parts(housekeeper, series, parts, number);
+    const std::vector<std::uint64_t> used = series.numbers_in(series.list());
+    // A shared directory may show this host an old listing.
+    if (std::ranges::binary_search(used, number))
+      remove_unused_parts(housekeeper, used, parts, number);
   } catch (const Error& error) {
     warn_that_older_stay(context, error);
   }

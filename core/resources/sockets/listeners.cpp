@@ -7,7 +7,7 @@
 #include <cerrno>
 
 #include "core/base/wait.h"
-#include "core/os/socket_address.h"
+#include "core/os/ip_address.h"
 #include "core/os/time_wait.h"
 #include "core/resources/kind.h"
 
@@ -24,13 +24,7 @@ socklen_t fill(SocketAddress& address, const Listener& listener) {
     if (listener.address.starts_with('@')) address.local.sun_path[0] = '\0';
     return static_cast<socklen_t>(sizeof(sa_family_t) + size);
   }
-  if (::inet_pton(AF_INET, listener.address.c_str(), &address.v4.sin_addr) == 1) {
-    address.v4.sin_family = AF_INET;
-    address.v4.sin_port = htons(listener.port);
-    return sizeof address.v4;
-  }
-  address.v6 = {AF_INET6, htons(listener.port)};
-  ::inet_pton(AF_INET6, listener.address.c_str(), &address.v6.sin6_addr);
+  address = socket_address_of(listener.address, listener.port);
   return sizeof address.v6;
 }
 
