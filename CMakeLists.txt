@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(ckpt VERSION 0.1.0 LANGUAGES C CXX ASM)
+project(ckpt VERSION 0.2.0 LANGUAGES C CXX ASM)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   message(FATAL_ERROR "ckpt runs on x86-64 Linux only")

@@ -4,6 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tools/build.sh ckpt
-tools/python/build-wheel.sh build/release/packages
 cd build/release
 cpack
+cp share/ckpt/*.whl packages

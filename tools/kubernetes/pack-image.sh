@@ -4,6 +4,10 @@
 set -euo pipefail
 root=${1:?usage: pack-image.sh ROOT NAME FILE} name=$2 file=$3
 
+if [[ ! -e /usr/share/doc/busybox-static/copyright ]] || ! command -v jq >/dev/null; then
+  echo "An image needs BusyBox and jq. Install them with: apt install busybox-static jq" >&2
+  exit 1
+fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$root"/{bin,tmp,usr/share/doc/busybox}

@@ -27,8 +27,26 @@ install(FILES "${package_files}/ckpt.bash" DESTINATION share/bash-completion/com
 install(FILES "${package_files}/ckpt.zsh" DESTINATION share/zsh/vendor-completions RENAME _ckpt)
 install(FILES "${package_files}/ckpt-serve.service" "${package_files}/ckpt-arbiter.service"
         DESTINATION lib/systemd/system)
-install(FILES "${PROJECT_SOURCE_DIR}/README.md" DESTINATION share/doc/ckpt)
-install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt)
+install(DIRECTORY kubernetes/chart DESTINATION share/ckpt/kubernetes)
+install(PROGRAMS kubernetes/make-image.sh kubernetes/pack-image.sh kubernetes/node.sh
+        DESTINATION share/ckpt/kubernetes)
+
+set(wheel "${PROJECT_BINARY_DIR}/share/ckpt/ckpt-${PROJECT_VERSION}-py3-none-any.whl")
+file(GLOB python_files CONFIGURE_DEPENDS python/pyproject.toml python/ckpt/*.py)
+add_custom_command(OUTPUT "${wheel}" DEPENDS ${python_files}
+                   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/python/build-wheel.sh" "${PROJECT_BINARY_DIR}/share/ckpt")
+add_custom_target(wheel DEPENDS "${wheel}")
+add_dependencies(ckpt wheel)
+install(FILES "${wheel}" DESTINATION share/ckpt)
+
+# What is for ckpt's own developers names the source, which a package lacks.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md")
+file(READ "${PROJECT_SOURCE_DIR}/README.md" readme)
+string(REGEX REPLACE "\n## Working on ckpt\n.*" "" readme "${readme}")
+file(WRITE "${PROJECT_BINARY_DIR}/README.md" "${readme}")
+install(FILES "${PROJECT_BINARY_DIR}/README.md" DESTINATION share/doc/ckpt)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt
+        PATTERN contributing.md EXCLUDE PATTERN architecture.md EXCLUDE)
 
 set(licenses share/doc/ckpt/licenses)
 set(sources "These libraries come unchanged from their packages. The source is at the address beside each.\n")
@@ -60,4 +78,5 @@ string(REGEX MATCH "[0-9.]+" libc "${libc}")
 string(REGEX MATCH "^[0-9]+" gcc "${CMAKE_CXX_COMPILER_VERSION}")
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= ${libc}), libstdc++6 (>= ${gcc}), libssl3")
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libcurl4, ca-certificates")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "busybox-static, jq")
 include(CPack)

@@ -1,4 +1,4 @@
 apiVersion: v2
 name: ckpt
 description: Starts pods from snapshots, and continues them after an eviction
-version: 1.0.0
+version: 0.2.0

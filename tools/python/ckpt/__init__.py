@@ -46,6 +46,7 @@ from ._results import (
 from ._series import Series
 from ._snapshot import end_of_step, on_snapshot
 
+__version__ = "0.2.0"
 __all__ = [
     "Blocker",
     "Damaged",
