@@ -5,7 +5,7 @@
 #include <type_traits>
 
 // The one part of the agent that never changes. An agent travels inside snapshots, so every later
-// release must be able to read this block, retire its owner and take over. See docs/format.md.
+// release must be able to read this block, retire its owner and take over.
 namespace ckpt::agent {
 
 inline constexpr const char* kFileNamePrefix = "ckpt-agent-";

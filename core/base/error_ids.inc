@@ -106,7 +106,7 @@ CKPT_ERROR_ID(kNodeLost, "node-lost")
 CKPT_ERROR_ID(kNodeSilent, "node-silent")  // Another node of the job [has gone, or has not answered in time](nodes.md#when-something-fails).
 CKPT_ERROR_ID(kSeveralNodes, "several-nodes")  // The job or the snapshot is [on several nodes](nodes.md), and the command is for one, or for another number.
 CKPT_ERROR_ID(kMigrationFailed, "migration-failed")
-CKPT_ERROR_ID(kMigrationInDoubt, "migration-in-doubt")  // The job stays here, or [nobody knows yet](reliability.md#a-migration-in-doubt).
+CKPT_ERROR_ID(kMigrationInDoubt, "migration-in-doubt")  // The job stays here, or [nobody knows yet](migration.md#if-a-migration-is-in-doubt).
 
 // Differences and warnings
 CKPT_ERROR_ID(kFileChanged, "file-changed")

@@ -11,6 +11,17 @@
 #include "core/os/procfs.h"
 #include "core/pipeline/chunk_store.h"
 
+// CRIU writes a process's pages one after another, and reports their addresses last. To cut them
+// into chunks by address, ckpt lets them wait in pipes until then, by reference. Pages for which
+// there are no pipes left are cut by their position, and so seldom match an earlier snapshot.
+//
+// The kernel goes on delivering between the job's own sockets while CRIU reads them. If the two
+// ends of a connection then disagree, ckpt lets the job run and dumps it again.
+//
+// Before a restore, ckpt edits CRIU's images. It closes connections to the outside, gives the job
+// its own session, starts periodic timers again, and has descriptors that were in flight sent from
+// the right process. If the job is in a PID namespace that ckpt made, CRIU runs inside that, and
+// the snapshot has the PIDs that the job sees.
 namespace ckpt {
 
 /// One dump of a process tree. CRIU never ends the job: however this object goes away, or if we

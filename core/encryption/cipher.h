@@ -8,7 +8,36 @@
 #include "core/format/record.h"
 #include "core/pipeline/records.h"
 
-// The cryptography of encrypted snapshots. docs/encryption.md has the bytes and the threat model.
+// The cryptography of encrypted snapshots. docs/encryption.md has the threat model. Stored
+// snapshots depend on all that follows.
+//
+// Each derivation is HKDF-SHA256 with no salt. Its info is "ckpt ", a word, and perhaps some bytes.
+//
+//   Derived                    From            Word     Bytes
+//   The key's ID, 8 bytes      The key         id
+//   A key for AES-256-GCM      The key         data     A salt, new for each writing of a snapshot
+//   The naming key             The key         names
+//   A chunk's name, 16 bytes   The naming key  name     The chunk's hash
+//   A voucher, in a bucket     The key         voucher  In hex, the SHA-256 of the facts
+//
+// The facts are a line for each pack with its size, its ETag's length and its ETag, then an empty
+// line, and then the envelope's index.
+//
+// A message is a ciphertext and then a Seal. The nonce is the seal's number and 4 zeros. Numbers
+// count up under each salt, so no nonce is used twice.
+//
+// An envelope is an ordinary snapshot, with these parts:
+//
+//   A record      A message of the plain record's payload and then its header. The outer header has
+//                 the chunk's length, and its name in place of the hash. The associated data is
+//                 "record NAME LENGTH", with the name in hex. A record without a payload has the
+//                 name 0 and the length 1.
+//   The manifest  One stand-in process, and nothing of the host.
+//   Stream 0      Each record once.
+//   Stream 1      The real manifest and then the real index, which finds records by their names.
+//   `sealed`      In hex, a message of JSON with the real `summary`, `manifest_bytes`, the
+//                 `address` that it was written to, and stream 1's `description_bytes` and
+//                 `description_sha256`. The associated data is "root ID KIND CREATED".
 namespace ckpt {
 
 /// Ends every encrypted message, in the clear.

@@ -8,7 +8,8 @@
 #include "core/format/hash.h"
 #include "core/format/limits.h"
 
-// What a snapshot holds. docs/format.md describes each field. Strings are arbitrary bytes.
+// What a snapshot holds. docs/format.md describes the file, and manifest.cpp gives each member its
+// name there. Strings are arbitrary bytes.
 namespace ckpt {
 
 enum class SnapshotKind { kJob, kGpuState };
@@ -174,6 +175,8 @@ struct Attachment {
 };
 
 /// A file or directory that the job has open or mapped, and that the snapshot does not hold.
+/// `sample` hashes its first and then its last 16 KiB, each padded with zeros to that size.
+/// `content` hashes the hashes of its pieces of 2 MiB.
 struct NeededFile {
   std::string path;
   bool is_directory = false;
@@ -339,7 +342,11 @@ struct SpentWatches {
   bool operator==(const SpentWatches&) const = default;
 };
 
-/// A job that is a whole container. Paths on the host are as they were when it was saved.
+/// A job that is a whole container. Paths on the host are as they were when it was saved. Its saved
+/// files are under their paths on the host, and its needed files under those in the container.
+/// Each term is the SHA-256 of a part of its spec, with two exceptions. "image's content" is the
+/// digest of its image, and the empty "variables" says that there is a term "variable NAME" for
+/// each variable that is compared.
 struct ContainerInfo {
   std::string root;              ///< On the host. Empty for any other job.
   std::vector<KeyValue> mounts;  ///< From the host: the path in the container, and the source.

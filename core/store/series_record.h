@@ -3,7 +3,8 @@
 #include "core/base/units.h"
 #include "core/store/claim.h"
 
-// What a series knows beyond its snapshots. docs/format.md describes each field.
+// What a series knows beyond its snapshots. docs/format.md says where that is kept, and
+// series_record.cpp gives each member its name there.
 namespace ckpt {
 
 /// Tells the other nodes of a job where its node 0 waits for them.

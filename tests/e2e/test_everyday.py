@@ -1,4 +1,4 @@
-"""Crash protection by a series, replicas and Jupyter, as docs/recipes.md has them."""
+"""Crash protection by a series, replicas and Jupyter, as the manual has them."""
 
 import contextlib
 import importlib.util
@@ -185,8 +185,8 @@ def evaluate(connection_file, code):
 
 @pytest.mark.skipif(not importlib.util.find_spec("ipykernel"), reason="needs ipykernel")
 def test_a_jupyter_kernel_lives_on_under_another_parent(rig):
-    recipes = (SOURCE / "docs/recipes.md").read_text()
-    (specification,) = re.findall(r"^```json\n(.*?)^```$", recipes, re.M | re.S)
+    page = (SOURCE / "docs/python.md").read_text()
+    (specification,) = re.findall(r"^```json\n(.*?)^```$", page, re.M | re.S)
     connection = rig.path("kernel.json")
     here = {"ckpt": CKPT, "python3": sys.executable, "{connection_file}": connection}
     command = [here.get(word, word) for word in json.loads(specification)["argv"]]

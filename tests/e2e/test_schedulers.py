@@ -42,7 +42,7 @@ PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=off
 
 def recipe(rig, heading):
     """With this test's program, series and job."""
-    section = (SOURCE / "docs/recipes.md").read_text().partition(f"## {heading}\n")[2]
+    section = (SOURCE / "docs/supervisor.md").read_text().partition(f"## {heading}\n")[2]
     text = re.search(r"```\w+\n(.*?)```", section, re.S)[1]
     text = text.replace("python train.py", " ".join(script("supervised_job", "files", "daemon")))
     return re.sub("/nvme|/shared|/data/run1", str(rig.root), text).replace(
@@ -101,7 +101,7 @@ def test_a_unit_outlasts_a_stop_a_restart_and_a_crash(rig):
         (units / f"{target}.target").write_text("[Unit]\n")
     # A manager of its own, unlike the system's, changes no setting of the host.
     more = f"[Service]\nStandardOutput=append:{log}\nRestartSec=100ms\n"
-    (units / "train.service").write_text(recipe(rig, "A long job under systemd") + more)
+    (units / "train.service").write_text(recipe(rig, "Under systemd") + more)
     setup = "mount -t cgroup2 none /sys/fs/cgroup && mkdir -p /run/systemd/system /run/manager"
     host = Host(
         rig,
@@ -141,7 +141,7 @@ def test_a_batch_job_outlasts_preemption_and_its_time_limit(rig):
     rig.path("slurm.conf").write_text(
         SLURM_SETTINGS.format(root=rig.root, libraries=SLURM_LIBRARIES)
     )
-    rig.path("train.sh").write_text(recipe(rig, "Slurm preemption"))
+    rig.path("train.sh").write_text(recipe(rig, "Under Slurm"))
     for name in ("slurm-state", "slurm-spool"):
         rig.path(name).mkdir()
     log = rig.path("job-slurm.log")

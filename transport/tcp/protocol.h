@@ -5,7 +5,47 @@
 
 #include "core/store/peer.h"
 
-// What two peers say to each other. See docs/protocol.md.
+// What two peers say to each other. docs/protocol.md gives the order, and the security model.
+//
+// Each side sends a Greeting, and hangs up if the other's differs. The TLS handshake follows, and
+// after it only frames. The key's identity there is "ckpt 2 " and then the first 16 hex digits of
+// the SHA-256 of "ckpt key name " and the key's lower-case hex digits. Integers are little-endian.
+//
+// A head leaves out the fields that are 0, false or empty, and its reader ignores unknown ones. An
+// unknown verb is refused, and the connection stays open. Every request is safe to repeat.
+//
+//   Verb       Fields                         Body            Reply
+//   examine    name, replace                                  blockers, free bytes, in_memory
+//   begin      name, id, replace, unchecked,                  bytes of the list for `known`
+//              arriving_bytes,
+//              arriving_gpu_bytes
+//   known      id, offset                                     A part of the ascending low halves of
+//                                                             the hashes that the server has
+//   reuse      id, hash, length, with_record                  location, and perhaps the record
+//   put        id                             A record        location, once it is written
+//   put-index  id, offset                     A part of it
+//   commit     id, name                       The manifest,   The final manifest, once it is
+//                                             without packs   durable
+//   discard    id
+//   open       name                                           The manifest
+//   get-index  name, hash, offset                             A part of the index with that hash
+//   get        name, hash, location                           Those bytes of a pack
+//   list       A prefix as name                               A line of JSON for each snapshot
+//   remove     name, id, perhaps snapshot                     Nothing, once it is gone
+//   sweep                                                     Nothing, once all debris is gone
+//   read-note  name                                           A series' record, and its version
+//   swap-note  name, version                  The new text    swapped, if it still had that version
+//   check      arrival                        A manifest      blockers
+//   fill       arrival, the manifest's        A manifest,     filled, if some of those records are
+//              length as offset               then an index   now on the GPUs
+//   prepare    arrival                                        Nothing, which means READY
+//   decide     id, go                                         decision
+//   forget     id
+//
+// The client chooses each `id`, of 16 hex digits. A migration's upload is named "migration-ID".
+// `reuse` checks the chunk, unless the upload is `unchecked`, and draws on about a million chunks
+// of the newest snapshots. The server remembers the ids of its last 1,024 removals, so a repeated
+// `remove` takes nothing more. A `swap-note` without a body removes the record.
 namespace ckpt {
 
 /// Peers talk only if they have the same. Raise it with any change to what they say.
@@ -22,7 +62,8 @@ struct Greeting {
   std::uint16_t encrypted = 1;
 };
 
-/// A frame is this, a head of JSON, and a body.
+/// A frame is this, a head of JSON, and a body. `content_check` is the low half of the head's hash
+/// XOR the high half of the body's, and `header_check` the low half of the hash of all before it.
 struct FrameHeader {
   static constexpr std::uint32_t kMagic = 0x31464b43;  // "CKF1"
 

@@ -5,6 +5,30 @@
 #include "core/engine/gpu_job.h"
 #include "core/gpu/reservation.h"
 
+// Where tracked memory is during a command. The tracker's kernels read and write pinned host memory
+// that storage uses in place, so they need no GPU memory of their own.
+//
+// If the job leaves the GPU, its memory is freed only after all its chunks are in RAM or written.
+// A failure before then needs no more than opening the gate.
+//
+// In a plain save, a Holder keeps the memory on the card. The driver cannot checkpoint imported
+// memory, so on the way back each allocation is copied to new memory. The old memory of those that
+// have changed stays as a shadow, and is stored while the job runs. Where shadows have no room, a
+// SideDrain pins RAM for as many chunks as a sample shows to be new, and works beside the driver:
+//
+//   job     runs | hash | driver's checkpoint | CRIU | driver's restore | takes it back | runs
+//   worker  pins        | encodes on the GPU, and copies to pinned RAM ---------|         | stores
+//
+// A restore does the reverse, with a SideFill:
+//
+//   job     | CRIU | driver's restore | takes the blocks | decodes the rest | hashes all | runs
+//   worker  | fills blocks | leaves the GPU
+//
+// The worker stops filling when CRIU is done, because copies to the GPU slow the driver's step. If
+// the snapshot is not in RAM, it goes on during that step, to keep the storage busy. It takes its
+// room under the lock that a restore holds for that step, so it never takes what another command
+// has counted on. No gate opens until its context has gone. If a chunk from a block has the wrong
+// hash, all such chunks are read again before the snapshot counts as damaged.
 namespace ckpt {
 
 class SideFill;
