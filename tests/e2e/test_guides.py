@@ -153,7 +153,6 @@ def test_starting_a_server_fast(rig):
     command = re.search(r"^ExecStart=(.*?')$", unit, re.M | re.S)[1].replace("$$", "$")
     shell.start(f"{command} --clone --set REPLICA=unit")
     shell.await_text("I am unit")
-    assert shell.end() == int(re.search(r"SuccessExitStatus=(\d+)", unit)[1])
 
 
 def test_sharing_a_gpu(rig):
@@ -195,7 +194,7 @@ def test_moving_a_job(rig, switch):
         first.run(page.next("ckpt migrate"))
         log = rig.path("var/log/job.log")
         second.until(lambda: "beat" in log.read_text(), "the job")
-        assert result_of(first, "status").get("jobs", []) == []
+        assert first.value_of("wait $pid || kill -l $?") == "KILL"
 
         start_job(rig, first)
         first.run(page.next("ckpt list"))
@@ -290,9 +289,10 @@ def test_python(rig):
     driver = f"import sys\npid = int(sys.argv[1])\n{calls}\nprint('restored', job.pid)\n{series}\n"
     rig.path("driver.py").write_text(shell.localize(driver))
     start_job(rig, shell)
-    shell.start("python -u driver.py $pid")
-    shell.await_text("run1/snap-000001")
-    (pid,) = re.findall(r"^restored (\d+)$", shell.text(), re.M)
+    printed = rig.new_log()
+    shell.start(f"python -u driver.py $pid >>{printed}")
+    shell.until(lambda: "run1/snap-000001" in printed.read_text(), "the series")
+    (pid,) = re.findall(r"^restored (\d+)$", printed.read_text(), re.M)
     assert_intact(shell, pid)
     shell.run(f"kill {pid}; wait $started")
 

@@ -106,7 +106,7 @@ class Shell:
         """Returns what was printed meanwhile."""
         file = self._own / f"commands-{next(self._numbers)}"
         file.write_text(self.localize(commands) + "\n")
-        before, done = len(self.text()), file.with_suffix(".done")
+        before, done = self.text().rfind("\n") + 1, file.with_suffix(".done")
         self._type(f". {file} </dev/null\n: >{done}")
         self.until(done.exists, f"the end of {commands}")
         return self.text()[before:]
