@@ -10,7 +10,7 @@ import re
 import pytest
 
 from containers import IMAGE, PODMAN, Podman
-from harness import script
+from harness import SOURCE, script
 from manual import Page, Shell, blocks_of
 from rig import BUILD, need
 from supervision import PREEMPTED
@@ -92,6 +92,19 @@ def assert_shared(shell, count):
     shell.until(lambda: shell.text().count("ready on the GPU") >= count, "the jobs")
     for row in shell.output.lines("ready")[-count:]:
         assert_intact(shell, row[0])
+
+
+@pytest.mark.unprivileged
+def test_every_link_leads_to_a_page_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}
+
+    for page in (SOURCE / "README.md", *SOURCE.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"
 
 
 def test_the_readme(rig):
