@@ -4,7 +4,7 @@
 
 namespace ckpt {
 
-Copied copy_snapshot(Pipeline& pipeline, const Snapshot& snapshot, SnapshotSink& sink) {
+Copied copy_snapshot(Pipeline& pipeline, Snapshot& snapshot, SnapshotSink& sink) {
   pipeline.monitor().expect(snapshot.manifest.raw_bytes());
   ChunkStore store(pipeline, sink, Compression::kNever);
   store.copy_from(snapshot.chunks);

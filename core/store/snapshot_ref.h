@@ -19,6 +19,6 @@ struct SnapshotRef {
 };
 
 /// Commits a copy of `snapshot` to `sink`, record for record.
-Copied copy_snapshot(Pipeline& pipeline, const Snapshot& snapshot, SnapshotSink& sink);
+Copied copy_snapshot(Pipeline& pipeline, Snapshot& snapshot, SnapshotSink& sink);
 
 }  // namespace ckpt

@@ -1,7 +1,7 @@
 """docs/getting-started.md works as written.
 
 Its `python` block is the job, its `sh` blocks run in one shell, and a `text` block is what the
-block before it prints. The installation is left to test_packages.py.
+block before it prints. Each kind of job gets its ckpt from another package.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from harness import Job, descendants
+from packages import unpack
 from rig import CKPT, REAL_GPU, SOURCE
 
 PAGE = (SOURCE / "docs/getting-started.md").read_text()
@@ -57,9 +58,9 @@ def end_processes_in(directory):
                 os.waitpid(pid, 0)
 
 
-def run_in_one_shell(rig, directory, blocks):
+def run_in_one_shell(rig, programs, directory, blocks):
     """Returns what each block printed, and the last value of $pid."""
-    path = os.pathsep.join([str(CKPT.parent), str(Path(sys.executable).parent), rig.env["PATH"]])
+    path = os.pathsep.join([str(programs), str(Path(sys.executable).parent), rig.env["PATH"]])
     script = f"printf %s '{SEPARATOR}'\n".join([*blocks, "echo $pid"])
     transcript = rig.path("transcript")
     rig.callback(end_processes_in, directory)
@@ -93,7 +94,9 @@ def test_the_commands_do_what_the_page_says(rig, job):
     (directory / "train.py").write_text(SCRIPT if job == "pytorch" else STAND_IN)
     blocks, shown = zip(*commands_and_outputs(), strict=True)
 
-    printed, pid = run_in_one_shell(rig, directory, blocks)
+    # A GPU host gets an installed tree, which cannot be packed.
+    tree = CKPT.parents[1] if REAL_GPU else unpack(rig, "DEB" if job == "pytorch" else "TGZ")
+    printed, pid = run_in_one_shell(rig, tree / "bin", directory, blocks)
     Job(pid, directory / "train.log").reap()
 
     for expected, actual in zip(shown, printed, strict=True):

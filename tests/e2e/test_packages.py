@@ -4,13 +4,14 @@ import json
 import os
 import pty
 import re
-import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from rig import BUILD, CKPT, SOURCE
+from packages import unpack
+from rig import CKPT, SOURCE
 
 CLONE = ["restore", "--json", "--clone", "--from"]
 
@@ -23,14 +24,35 @@ def commands():
     return re.findall(r"^  ([a-z]+) ", output_of(CKPT, "--help").partition("Subcommands:")[2], re.M)
 
 
+def assert_docs_name_only_what_it_has(tree):
+    pages = [*(tree / "share/doc/ckpt").rglob("*.md"), tree / "share/man/man1/ckpt.1"]
+    assert len(pages) > 20
+    for page in pages:
+        text = page.read_text()
+        for link in re.findall(r"\]\((?!http)([^#)]+)", text):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for path in re.findall(r"/usr/((?:share|lib|libexec)/ckpt/[\w./*-]*\w)", text):
+            assert list(tree.glob(path)), f"{page.name} names {path}"
+        of_source = r"(?<![\w/=.-])(?:bench|build|core|tests|tools|transport)/\S+"
+        assert re.findall(of_source, text) == [], page.name
+
+
+def assert_parts_have_its_version(tree):
+    version = output_of(tree / "bin/ckpt", "--version").split()[1]
+    (wheel,) = tree.glob("share/ckpt/*.whl")
+    code = "import ckpt; print(ckpt.__version__)"
+    printed = output_of(sys.executable, "-S", "-c", code, env={"PYTHONPATH": wheel}, cwd=tree)
+    assert printed == version + "\n"
+    chart = (tree / "share/ckpt/kubernetes/chart/Chart.yaml").read_text()
+    assert f"\nversion: {version}\n" in chart
+    assert f"\n## {version}\n" in (tree / "share/doc/ckpt/docs/changelog.md").read_text()
+
+
 @pytest.mark.parametrize("generator", ["DEB", "TGZ"])
 def test_a_package_saves_and_restores_from_wherever_it_is_unpacked(rig, generator):
-    output_of("cpack", "-G", generator, "-B", rig.path("packages"), cwd=BUILD)
-    (package,) = rig.path("packages").glob("ckpt*")
-    rig.path("unpacked").mkdir()
-    unpack = ["dpkg", "-x", package, "."] if generator == "DEB" else ["tar", "xf", package]
-    output_of(*unpack, cwd=rig.path("unpacked"))
-    tree = Path(shutil.move(next(rig.path("unpacked").iterdir()), rig.path("b ç")))
+    tree = unpack(rig, generator)
+    assert_docs_name_only_what_it_has(tree)
+    assert_parts_have_its_version(tree)
     ckpt = tree / "bin/ckpt"
     assert re.fullmatch(r"ckpt [\d.]+ \(format 2, protocol 2\)\n", output_of(ckpt, "--version"))
     assert f"{tree}/bin/../lib/ckpt/liburing" in output_of("ldd", ckpt)

@@ -42,11 +42,11 @@ install(FILES "${wheel}" DESTINATION share/ckpt)
 # What is for ckpt's own developers names the source, which a package lacks.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md")
 file(READ "${PROJECT_SOURCE_DIR}/README.md" readme)
-string(REGEX REPLACE "\n## Working on ckpt\n.*" "" readme "${readme}")
+string(REGEX REPLACE "\n## Building ckpt\n.*" "" readme "${readme}")
 file(WRITE "${PROJECT_BINARY_DIR}/README.md" "${readme}")
 install(FILES "${PROJECT_BINARY_DIR}/README.md" DESTINATION share/doc/ckpt)
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs" DESTINATION share/doc/ckpt
-        PATTERN contributing.md EXCLUDE PATTERN architecture.md EXCLUDE)
+        PATTERN contributing.md EXCLUDE)
 
 set(licenses share/doc/ckpt/licenses)
 set(sources "These libraries come unchanged from their packages. The source is at the address beside each.\n")

@@ -20,10 +20,9 @@ void check_place_of_copy(const Context& context, const SnapshotRef& destination,
 // Node 0's goes last, since it makes the others count.
 Copied copy_all_parts(const Context& context, const SnapshotRef& source,
                       const SnapshotRef& destination, bool replace) {
-  const Snapshot snapshot = source.open(kTrustOfCopies);
+  Snapshot snapshot = source.open(kTrustOfCopies);
   for (unsigned rank = 1; rank < snapshot.manifest.group.parts.size(); ++rank) {
-    const Snapshot part =
-        open_part(context.places, source, snapshot.manifest, rank, kTrustOfCopies);
+    Snapshot part = open_part(context.places, source, snapshot.manifest, rank, kTrustOfCopies);
     const SnapshotRef place = part_of(context.places, destination, rank);
     check_place_of_copy(context, place, true);
     copy_snapshot(context.pipeline, part, *place.create({true}));

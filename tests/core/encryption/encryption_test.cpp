@@ -132,8 +132,8 @@ TEST_F(EncryptionTest, ARecordThatGrowsByAPageComesBack) {
     const auto sink = encrypted_->create("edge", {.replace = true});
     Manifest manifest{.processes = {{.pid = 1}}, .streams = {{.bytes = noise.size()}}};
     sink->commit(manifest, store_all(*sink, noise, chunk));
-    copy_snapshot(pipeline_, encrypted_->open("edge", Trust::kMustBeOurs),
-                  *stored_->create("plain", {true}));
+    Snapshot sealed = encrypted_->open("edge", Trust::kMustBeOurs);
+    copy_snapshot(pipeline_, sealed, *stored_->create("plain", {true}));
     Snapshot plain = stored_->open("plain", Trust::kAnyOwner);
     verify_snapshot(pipeline_, plain);
     EXPECT_EQ(load_all(*plain.chunks.records, plain.chunks.extents, noise.size()), noise);
