@@ -1,17 +1,18 @@
-"""DDP under torchrun on several nodes. Without a GPU it uses Gloo on the CPU.
+"""DDP under torchrun, and vLLM, on several nodes. Without a GPU, DDP uses Gloo on the CPU.
 
 On one GPU, each rank's own NCCL_HOSTID makes NCCL take it for another node, and use sockets.
 """
 
 import importlib.util
 import random
+import signal
 import sys
 import time
 
 import pytest
 
 from groups import Group
-from harness import SUPPORT
+from harness import SUPPORT, script, wait_until
 from rig import CKPT, REAL_GPU
 from steps import assert_same_results, go_on, results
 
@@ -70,6 +71,37 @@ def test_ddp_loses_nodes_and_computes_the_same_elsewhere(rig, switch, count, los
     for job in (plain[0], plain[-1]):
         rig.save(job, code=3).says("ranks outside the job", "--nodes")
     go_on(plain[0], 5)
+
+
+def vllm(rank, nodes):
+    place = [f"--nnodes={len(nodes)}", f"--node-rank={rank}", f"--master-addr={nodes[0].address}"]
+    split = [f"--tensor-parallel-size={len(nodes)}", "--disable-custom-all-reduce"]
+    small = ['--hf-overrides={"num_hidden_layers": 8}', f"--kv-cache-memory-bytes={1 << 30}"]
+    return script("vllm_job", *place, *split, *small, *["--headless"] * (rank > 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+def test_vllm_answers_the_same_at_new_addresses(rig, switch):
+    for turn in range(3):
+        nodes = [switch.add_node() for _ in range(2)]
+        # Without a limit, one rank's kernels would leave the other's no room on the one GPU.
+        envs = [
+            variables(rig, rank) | {"VLLM_HOST_IP": node.address, "NCCL_MAX_CTAS": 4}
+            for rank, node in enumerate(nodes)
+        ]
+        group = Group(rig, rig.path(), nodes, command=vllm, env=envs.__getitem__)
+        head = group.leader
+        if turn == 0:
+            wait_until(lambda h=head: h.job.lines("ready") or h.process.poll(), "vLLM", 400, 0.1)
+        else:
+            head.until(head.origin, "the restore")
+        head.process.send_signal(signal.SIGUSR1)
+        head.until(lambda h=head: h.job.lines("check"), "an answer")
+        assert head.job.lines("check")[0][2] == "passed"
+        group.notice(turn % 2)
+        assert [run.results()[-1]["engine"] for run in group.runs] == ["device"] * 2
 
 
 def test_gloo_without_a_launcher_is_recognised_too(rig, switch):

@@ -2,7 +2,8 @@
 
 This process starts the server, and answers as checked_job.py says by asking it for a completion.
 Dummy weights repeat, which flatters a snapshot. With the argument `distinct` it loads random ones,
-which it first writes to the temporary directory, once. They take 15 GiB.
+which it first writes to the temporary directory, once. They take 15 GiB. Arguments that start with
+"--" go to vLLM. With --headless this process becomes a node other than the first, and is silent.
 """
 
 import json
@@ -85,7 +86,10 @@ def server_command(port: int, is_distinct: bool, kv_bytes: int | None = 8 << 30)
     # The same path each time, which vLLM's compile cache goes by.
     model = Path(tempfile.gettempdir(), f"ckpt-bench-llama-{os.getuid()}")
     model.mkdir(exist_ok=True)
-    (model / "config.json").write_text(json.dumps(MODEL))
+    # Another node may be reading it.
+    draft = model / f"config-{uuid.uuid4().hex}"
+    draft.write_text(json.dumps(MODEL))
+    draft.rename(model / "config.json")
     if is_distinct and not (model / f"model-{MODEL['num_hidden_layers']:03}.safetensors").exists():
         # In a process of its own, so that this one has no context.
         subprocess.run([sys.executable, __file__, "weights", model], check=True)
@@ -98,7 +102,8 @@ def server_command(port: int, is_distinct: bool, kv_bytes: int | None = 8 << 30)
     }
     if kv_bytes is not None:
         options |= {"kv-cache-memory-bytes": kv_bytes, "gpu-memory-utilization": 0.2}
-    command = ["env", *(f"{name}={value}" for name, value in SETTINGS.items()), sys.executable]
+    unset = [f"{name}={value}" for name, value in SETTINGS.items() if name not in os.environ]
+    command = ["env", *unset, sys.executable]
     command += ["-m", "vllm.entrypoints.openai.api_server", "--skip-tokenizer-init"]
     return command + [f"--{name}={value}" for name, value in options.items()]
 
@@ -116,7 +121,13 @@ def post(port: int, path: str, body: object = None) -> Any:
 
 def start_server() -> Fingerprint:
     port = free_port()
-    server = subprocess.Popen(server_command(port, sys.argv[1:] == ["distinct"]))
+    flags = [word for word in sys.argv[1:] if word.startswith("--")]
+    command = server_command(port, "distinct" in sys.argv[1:]) + flags
+    if "--headless" in flags:
+        module = command.index("-m")
+        command[module : module + 2] = [__file__, "headless"]
+        os.execvp(command[0], command)
+    server = subprocess.Popen(command)
 
     def fingerprint() -> dict[str, object]:
         question = {
@@ -142,8 +153,21 @@ def start_server() -> Fingerprint:
     raise RuntimeError("the server has ended")
 
 
+def serve_headless(flags: list[str]) -> None:
+    """As `vllm serve --headless`, which would import the packages of all its other subcommands."""
+    from vllm.entrypoints.cli import serve as command
+    from vllm.entrypoints.openai import cli_args
+    from vllm.utils import argparse_utils
+
+    parser = cli_args.make_arg_parser(argparse_utils.FlexibleArgumentParser())
+    parser.set_defaults(api_server_count=0)
+    command.run_headless(parser.parse_args(flags))
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["weights"]:
         write_weights(Path(sys.argv[2]))
+    elif sys.argv[1:2] == ["headless"]:
+        serve_headless(sys.argv[2:])
     else:
         serve(start_server)
