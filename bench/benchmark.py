@@ -1,4 +1,4 @@
-"""How every benchmark starts jobs, times ckpt, and prints what it measured as Markdown.
+"""How every measurement starts jobs and times ckpt.
 
 Importing this puts tests/support on the path, so it comes before the modules that are there.
 """
@@ -7,81 +7,67 @@ import argparse
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(1, str(Path(__file__).parents[1] / "tests/support"))
 
-from harness import SOURCE, Job, adopt_orphans, criu_of, memory_job, torch_job, unique_name
+from harness import SOURCE, Job, criu_of, torch_job, unique_name
 from minio import Minio, without_aws
-from network import Server
 from stock import Stock
 
-STEPS = ("save", "restore")
-BUILD = SOURCE / "build/release"
+BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release"))
+# The layers of each Llama. It has 7.4, 33 or 70 GiB on the GPU.
+REFERENCE, LARGE, HUGE = 16, 80, 178
 Result = dict[str, Any]
 
 
-def absolute(path: str) -> Path:
+def absolute(path: str | Path) -> Path:
     return Path(path).absolute()
 
 
-def make_parser(description: str | None, host_only: bool = False) -> argparse.ArgumentParser:
-    """`host_only` offers a job without a GPU in place of the reference job."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--tree", type=absolute, default=BUILD)
-    parser.add_argument("--disk", type=Path, default=Path("/var/tmp"))
-    parser.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"))
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--json", type=Path, help="also write every sample here")
-    parser.add_argument("--traces", type=Path, help="keep the last run's traces in this directory")
-    if host_only:
-        parser.add_argument("--host-only", type=int, metavar="MIB")
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--tree", type=absolute, default=absolute(BUILD), help="an optimised build or installation"
+    )
     return parser
 
 
-def reference_job(options: argparse.Namespace) -> list[str]:
-    mebibytes = getattr(options, "host_only", None)
-    return memory_job(mebibytes) if mebibytes else torch_job("llama")
-
-
-def print_gpu() -> None:
-    subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
-
-
-def drop_page_cache() -> None:
-    os.sync()
-    Path("/proc/sys/vm/drop_caches").write_text("3")
+def json_lines(job: Job) -> list[Result]:
+    """The result of each save that a `ckpt run --to --json` has finished."""
+    lines = job.log.read_text().split("\n")[:-1]
+    return [json.loads(line) for line in lines if line.startswith('{"ok":true')]
 
 
 class Benchmark(contextlib.ExitStack):
-    """The samples of one ckpt, by name. Its jobs, servers and directories end with it."""
+    """The samples of one ckpt, by name. It lives in a worker, which ends all that it has started.
 
-    def __init__(self, options: argparse.Namespace, tree: Path | None = None) -> None:
+    `disk` and `tmpfs` are empty at the start of each measurement, and the stack is closed at its
+    end. Jobs outlast that.
+    """
+
+    def __init__(self, options: argparse.Namespace, scratch: Path, tree: Path) -> None:
         super().__init__()
-        adopt_orphans()
         self.options = options
+        self.is_simulated: bool = options.simulate
         self.runs = range(options.runs)
-        self.tree: Path = tree or options.tree
-        self.program = self.tree / "bin/ckpt"
-        self.disk, self.tmpfs = (
-            Path(self.enter_context(tempfile.TemporaryDirectory(dir=parent)))
-            for parent in (options.disk, options.tmpfs)
-        )
-        self.places = {"disk": self.disk, "tmpfs": self.tmpfs}
+        # For what takes a quarter of a minute or more each time.
+        self.long_runs = range((options.runs + 2) // 3)
+        self.tree = tree
+        self.program = tree / "bin/ckpt"
+        self.scratch = scratch
+        self.disk, self.tmpfs = scratch / "disk", Path("/dev/shm/snapshots")
+        self.traces: Path | None = None
         self.samples: dict[str, list[float]] = defaultdict(list)
-        self.published: object = self.samples
         self.limits: dict[str, str] = {}
-        self._jobs: list[Job] = []
-        self.callback(self.end_jobs)
-        self.callback(self.write_json)
 
     # Jobs and servers
 
@@ -91,26 +77,20 @@ class Benchmark(contextlib.ExitStack):
     def start(self, command: Sequence[object], run: Sequence[str] | None = None) -> Job:
         """Does not wait for it to be ready. With `run`, under `ckpt run` with those flags."""
         command = command if run is None else self.under_run(run, command)
-        job = Job(command, self.disk / f"{unique_name()}.log")
-        self._jobs.append(job)
-        return job
+        return Job(command, self.scratch / f"{unique_name()}.log")
 
-    def end_jobs(self) -> None:
-        while self._jobs:
-            self._jobs.pop().end()
+    def llama(self, layers: int) -> list[str]:
+        if self.is_simulated:
+            sizes = ["--gpu-mem", f"{layers // 2}M", "--host-mem", "4M"]
+            return [str(self.tree / "bin/sample_job"), *sizes]
+        return torch_job("llama", layers)
 
     def make_key(self) -> Path:
         key = self.disk / f"{unique_name()}.key"
-        self.ckpt("keygen", "keygen", key)
+        self.ask("keygen", key)
         return key
 
-    def serve(self, key: Path, host: str = "127.0.0.1", prefix: Sequence[str] = ()) -> Server:
-        command = [*prefix, self.program, "serve", "--allow-restore", "--key-file", key]
-        server = Server(command, self.disk / "store", self.disk / "server.log", host)
-        self.callback(server.stop)
-        return server
-
-    def serve_bucket(self, name: str) -> Minio:
+    def serve_bucket(self, name: str) -> None:
         """On tmpfs. From now on, commands have its credentials and no others."""
         minio = Minio(self.tmpfs / "s3")
         self.callback(minio.stop)
@@ -118,10 +98,15 @@ class Benchmark(contextlib.ExitStack):
         environment = without_aws(dict(os.environ)) | minio.env
         os.environ.clear()
         os.environ.update(environment)
-        return minio
 
     def stock(self) -> Stock:
         return Stock(criu_of(self.tree))
+
+    def drop_page_cache(self) -> None:
+        """A simulation leaves it alone, since that would slow all else on the host."""
+        if not self.is_simulated:
+            os.sync()
+            Path("/proc/sys/vm/drop_caches").write_text("3")
 
     # Commands
 
@@ -131,14 +116,27 @@ class Benchmark(contextlib.ExitStack):
         yield
         self.samples[name].append(time.monotonic() - start)
 
-    def ckpt(self, name: str, *arguments: object, prefix: Sequence[str] = ()) -> Result:
+    def command(self, *arguments: object) -> list[str]:
+        return [str(word) for word in (self.program, *arguments, "--json", "--quiet")]
+
+    def trace_flags(self, name: str) -> list[str]:
+        return ["--trace", f"{self.traces}.{name.replace(' ', '-')}.json"] if self.traces else []
+
+    def ask(self, *arguments: object) -> Result:
+        """Runs a command without timing it."""
+        done = subprocess.run(self.command(*arguments), stdout=subprocess.PIPE, check=False)
+        result: Result = json.loads(done.stdout or "{}")
+        if done.returncode != 0:
+            why = result.get("error", {}).get("message", "")
+            raise RuntimeError(f"ckpt {arguments[0]} exited with {done.returncode}: {why}")
+        return result
+
+    def ckpt(self, name: str, *arguments: object) -> Result:
         """Notes its time as `name`, and for how long it paused the job as "`name` pause"."""
-        command = [*prefix, self.program, *arguments, "--json", "--quiet"]
-        if self.options.traces:
-            command += ["--trace", self.options.traces / f"{name.replace(' ', '-')}.json"]
         with self.timed(name):
-            result: Result = json.loads(subprocess.check_output(list(map(str, command))))
-        self.limits[name] = result.get("limited_by", "")
+            result = self.ask(*arguments, *self.trace_flags(name))
+        if "limited_by" in result:
+            self.limits[name] = result["limited_by"]
         if "paused_seconds" in result:
             pause = result["paused_seconds"] + result.get("precopy_paused_seconds", 0)
             self.samples[f"{name} pause"].append(pause)
@@ -147,99 +145,24 @@ class Benchmark(contextlib.ExitStack):
     def save(self, name: str, job: Job, to: object, *flags: object) -> Result:
         return self.ckpt(name, "save", "--pid", job.pid, "--to", to, *flags)
 
-    def stop(
-        self, name: str, job: Job, to: object, *flags: object, prefix: Sequence[str] = ()
-    ) -> Result:
-        flags = ("--pid", job.pid, "--to", to, "--stop", *flags)
-        result = self.ckpt(name, "save", *flags, prefix=prefix)
+    def stop(self, name: str, job: Job, to: object, *flags: object) -> Result:
+        result = self.save(name, job, to, "--stop", *flags)
         job.reap()
         return result
 
-    def restore(
-        self, name: str, job: Job, source: object, *flags: object, prefix: Sequence[str] = ()
-    ) -> None:
-        """The job must have ended. It is checked, outside the timing."""
-        self.ckpt(name, "restore", "--from", source, *flags, prefix=prefix)
+    def revive(self, name: str, job: Job, source: object, *flags: object) -> None:
+        """The job must have ended. It then stands for the restored one."""
+        job.pid = self.ckpt(name, "restore", "--from", source, *flags)["pid"]
+        job.pids = [job.pid]
+
+    def restore(self, name: str, job: Job, source: object, *flags: object) -> None:
+        """Also checks the job, outside the timing."""
+        self.revive(name, job, source, *flags)
         job.check()
 
-    def cold_cycle(
-        self, name: str, job: Job, to: Path, *flags: object, key: Sequence[object] = ()
-    ) -> Result:
-        """Times "`name` save", which ends the job, and "`name` restore" from a cold page cache."""
-        saved = self.stop(f"{name} save", job, to, *flags, *key)
-        drop_page_cache()
-        self.restore(f"{name} restore", job, to, *key)
-        return saved
-
-    def swap(
-        self, name: str, job: Job, *flags: str, meanwhile: Callable[[], object] = lambda: None
-    ) -> Result:
-        """Times `suspend` and `resume` together, and returns the result of the first."""
+    def swap(self, name: str, job: Job, *flags: str) -> None:
+        """Times `suspend` and `resume` together."""
         with self.timed(name):
-            result = self.ckpt(f"{name} suspend", "suspend", "--pid", job.pid, *flags)
-            meanwhile()
+            self.ckpt(f"{name} suspend", "suspend", "--pid", job.pid, *flags)
             self.ckpt(f"{name} resume", "resume", "--pid", job.pid)
         job.check()
-        return result
-
-    def stock_swap(self, name: str, job: Job) -> None:
-        stock = self.stock()
-        with self.timed(name):
-            stock.suspend(job.pid)
-            stock.resume(job.pid)
-        job.check()
-
-    def migrate(self, name: str, job: Job, *flags: object, prefix: Sequence[str] = ()) -> None:
-        """Checks the job where it has arrived, and ends it."""
-        moved = self.ckpt(name, "migrate", "--pid", job.pid, *flags, prefix=prefix)
-        job.reap()
-        # Its PID may be another's by the time that this benchmark ends.
-        self._jobs.remove(job)
-        arrived = Job(moved["pid"], job.log)
-        try:
-            arrived.check()
-        finally:
-            arrived.end()
-
-    # Figures
-
-    def write_json(self) -> None:
-        """Call it after each round of a run that may be killed for taking too long."""
-        if self.options.json:
-            self.options.json.write_text(json.dumps(self.published, indent=1))
-
-    def median(self, name: str) -> float:
-        return statistics.median(self.samples[name])
-
-    def ratio(self, name: str, other: str) -> float:
-        return self.median(name) / self.median(other)
-
-    def change(self, base: str, name: str) -> str:
-        """Between the means, with its standard error."""
-        before, after = self.samples[base], self.samples[name]
-        error = sum(statistics.variance(one) / len(one) for one in (before, after)) ** 0.5
-        mean = statistics.mean(before)
-        return f"{statistics.mean(after) / mean - 1:+.1%} ± {error / mean:.1%}"
-
-    def cell(self, name: str, unit: str = "s", scale: float = 1) -> str:
-        low, high = min(self.samples[name]) / scale, max(self.samples[name]) / scale
-        return f"{self.median(name) / scale:.2f} {unit} ({low:.2f} to {high:.2f})"
-
-    def ratio_row(
-        self, label: str, base: str, name: str, unit: str = "s", scale: float = 1
-    ) -> None:
-        cells = [self.cell(one, unit, scale) for one in (base, name)]
-        row(label, *cells, f"{self.ratio(name, base):.2f}")
-
-    def cost_row(self, label: str, base: str, name: str) -> None:
-        cost = f"{self.ratio(name, base) - 1:+.1%}"
-        row(label, self.cell(base), self.cell(name), cost, self.change(base, name))
-
-
-def row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def heading(*cells: str) -> None:
-    row(*cells)
-    print("|---" * len(cells) + "|")
