@@ -27,9 +27,9 @@ import saving
 import serving
 import stall
 import tracking
-from benchmark import SOURCE, Benchmark, Result, absolute, make_parser
+from benchmark import Benchmark, Result, absolute, make_parser
 from figures import card, summary
-from harness import GIB, adopt_orphans, number_in
+from harness import GIB, SOURCE, adopt_orphans, number_in, script
 from plan import Measurement, Needs, Workload, alone
 from worker import Worker, interrupt_at_signals
 
@@ -52,7 +52,7 @@ SLACK_SECONDS = 30
 
 def warm_up(bench: Benchmark) -> None:
     """The driver's self-test and the compiling of the kernels happen once on a host."""
-    job = bench.start([bench.tree / "bin/sample_job", "--gpu-mem", "64M"], ["--track"])
+    job = bench.start(script("rewriting_job", "constant:2", "--gpu", "--rest", 0.001), ["--track"])
     bench.swap("warm-up", job.wait_ready())
 
 
@@ -111,7 +111,7 @@ class Session:
         self._bench = Benchmark(options, scratch / "worker", options.tree)
         self._build = hashlib.sha256(self._bench.program.read_bytes()).hexdigest()[:12]
         self._last_end = time.monotonic()
-        self._deadline = self._last_end + 60 * options.minutes
+        self._deadline: float = self._last_end + 60 * options.minutes
         self.has_failed = False
 
     def run(self, part: str, workload: Workload, wanted: Sequence[Measurement]) -> None:
@@ -187,8 +187,8 @@ def parse(parts: Parts) -> argparse.Namespace:
         parser.error(f"nothing is named {name}: see --list")
     if options.list:
         return options
-    for tree in filter(None, (options.tree, options.against)):
-        if not (tree / "bin/ckpt").exists():
+    for tree in (options.tree, options.against):
+        if tree and not (tree / "bin/ckpt").exists():
             parser.error(f"{tree} has no bin/ckpt")
     for directory in (options.disk, options.json.parent):
         if not directory.is_dir():

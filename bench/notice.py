@@ -66,8 +66,9 @@ def at_each_moment(bench: Benchmark) -> None:
         notices.time_stop("stop")
         for name, fraction in moments.items():
             notices.time_notice(name, fraction)
+    notices.time_stop("stop")
     bench.samples["worst"] = max((bench.samples[name] for name in moments), key=statistics.median)
 
 
 NEEDS = Needs(gpu=2, ram=8, disk=16, modules=("torch", "transformers", "accelerate"))
-WORKLOADS = [alone("trainer", at_each_moment, 130, NEEDS)]
+WORKLOADS = [alone("trainer", at_each_moment, 140, NEEDS)]

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from benchmark import SOURCE, Result
+from benchmark import Result
 from figures import HEADING, TABLES, card, markdown, number
+from harness import SOURCE
 
 HEADLINES = [row for table in TABLES.values() for row in table if row.is_headline]
 # A label, ckpt's seconds, and the alternative's name and seconds.

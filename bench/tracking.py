@@ -11,6 +11,7 @@ from plan import Needs, alone
 def take_turns(bench: Benchmark) -> None:
     pairs = json.loads(subprocess.check_output(bench.under_run(["--track"], script("bypass_job"))))
     changes = sorted(100 * (pair["bypassed"] / pair["tracked"] - 1) for pair in pairs)
+    bench.samples["all"] = changes
     # The ranks that hold the true median 19 times in 20, whatever the distribution.
     middle, reach = len(changes) // 2, round(len(changes) ** 0.5)
     bench.samples["change"] = changes[middle - reach : middle + reach + 1]
