@@ -24,6 +24,8 @@ CLONE_NEWNS = 0x20000
 PR_SET_PDEATHSIG = 1
 # For a worker that has run out of time, to say where it was.
 LAST_WORDS_SECONDS = 3
+# What a shell had started before it became this program, such as the `tee` of `> >(tee log)`.
+STRANGERS = descendants(os.getpid())[1:]
 
 
 def interrupt_at_signals() -> None:
@@ -47,15 +49,13 @@ def end_descendants() -> None:
     """Returns once all are reaped, by when the driver has their GPU memory back."""
 
     def are_gone() -> bool:
-        for pid in descendants(os.getpid())[1:]:
-            with contextlib.suppress(ProcessLookupError):
+        everyone = descendants(os.getpid())[1:]
+        ours = set(everyone).difference(*map(descendants, STRANGERS))
+        for pid in ours:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return True
-        return False
+                os.waitpid(pid, os.WNOHANG)
+        return not ours
 
     # One that is stuck in the kernel may harm the next measurement, which will then say so.
     with contextlib.suppress(TimeoutError):
@@ -126,7 +126,9 @@ class Worker:
         except BaseException as error:
             logs = sorted(bench.scratch.glob("*.log"), key=lambda log: log.stat().st_mtime)[-3:]
             ends = [log.read_text(errors="replace")[-3000:] for log in logs]
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            # Where a message has a job's log, the cause is at its end.
+            first, *rest = f"{type(error).__name__}: {error}".splitlines()
+            reason = " ".join([first, *rest[-1:]])
             detail = "\n".join([traceback.format_exc(), *ends])
             self._send({"state": "failed", "reason": reason, "detail": detail})
         finally:

@@ -18,8 +18,10 @@ pytestmark = pytest.mark.simulated
 BENCH = SOURCE / "bench"
 BLOCK = re.compile(r"^(<!-- figures.* -->\n)((?:.*\n)*?)(<!-- /figures -->)$", re.M)
 # Each job notes its PID and leaves a file in /dev/shm. Only the hang has a limit that can run out.
+# The stranger is a child that the benchmark has not started, and so must not end.
 FAULTY_PARTS = """
-import os, sys, time
+import os, subprocess, sys, time
+stranger = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
 sys.path.insert(0, os.environ["BENCH"])
 import end_to_end
 from plan import Measurement, Needs, Workload, alone
@@ -36,7 +38,7 @@ def fail(bench, job):
     bench.ckpt("restore", "restore", "--from", bench.disk / "absent")
 
 def work(bench, job):
-    bench.samples["alive"].append(job.alive())
+    bench.samples["alive"] += [job.alive(), os.path.exists(f"/proc/{stranger.pid}/fd/0")]
     bench.samples["files"].append(len(list(bench.disk.iterdir())))
 
 steps = [Measurement("hang", hang, 0.005), Measurement("fail", fail, 9), Measurement("ok", work, 9)]
@@ -111,7 +113,7 @@ def test_what_hangs_fails_or_lacks_something_costs_no_other_row_and_leaves_nothi
     hang, fail, ok, lacks = (records[f"faulty.{n}"] for n in ("hang", "fail", "ok", "lacks"))
     assert hang["state"] == "timed out"
     assert fail["state"] == "failed" and "absent" in fail["reason"]
-    assert (ok["state"], ok["samples"]) == ("measured", {"alive": [True], "files": [0]})
+    assert (ok["state"], ok["samples"]) == ("measured", {"alive": [True, True], "files": [0]})
     assert (lacks["state"], lacks["reason"]) == ("skipped", "it needs no-such-server")
     pids = rig.path("pids").read_text().split()
     assert len(pids) == 3 and not any(map(process_state, pids))
