@@ -52,6 +52,10 @@ class Notices:
             status = os.waitstatus_to_exitcode(os.waitpid(run.pid, 0)[1])
         if status != PREEMPTED:
             raise RuntimeError(f"ckpt run exited with {status} at a notice {name}")
+        # To tell afterwards where a slow one has spent its time.
+        for number, save in enumerate(json_lines(run), 1):
+            for phase, seconds in save["phases"].items():
+                bench.samples[f"{name}, save {number}: {phase}"].append(seconds)
         bench.ask("verify", to)
         for file in (gate, begun):
             file.unlink(missing_ok=True)
