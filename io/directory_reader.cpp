@@ -66,7 +66,8 @@ class SnapshotDirectory {
     return {Outcome::kRefused, fmt::format("there is no snapshot at {}", directory_.string()),
             S_ISREG(stat_of(directory_).st_mode)
                 ? "Give a directory. A file that `--to -` wrote is read with `- <FILE`."
-                : "Give the directory that `ckpt save --to` wrote.",
+                : "Give the directory that `ckpt save --to` wrote. For a series, `ckpt list` shows "
+                  "whether it has one, and whether its job has finished.",
             ErrorId::kNoSnapshot};
   }
 

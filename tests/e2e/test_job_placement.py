@@ -234,6 +234,7 @@ def test_a_pid_that_still_names_a_session_counts_as_taken(rig):
     script = f'(sleep 600 & echo $! >{rig.path("helper")}); exec "$@"'
     job = rig.start(["sh", "-c", script, "-", *rig.sample_command(gpu=0)])
     rig.adopt(int(rig.path("helper").read_text()), job.log)
+    rig.save(job, "--stop", "--allow", "stray-helpr", code=3).says('ignores "stray-helpr"')
     rig.stop(job, "--allow", "stray-helper")
     rig.restore_copy(job).check()
 

@@ -74,9 +74,7 @@ class Node:
 
 
 @contextlib.contextmanager
-def two_nodes(
-    rate: str, delay_ms: float = 0, loss_percent: float = 0
-) -> Iterator[tuple[Node, Node]]:
+def two_nodes(rate: str) -> Iterator[tuple[Node, Node]]:
     """Joined by a veth pair named "link0", shaped to `rate` in both directions."""
     nodes = [Node(unique_name(), number) for number in (1, 2)]
     with contextlib.ExitStack() as stack:
@@ -88,10 +86,7 @@ def two_nodes(
             node.run(f"ip address add {node.address}/24 dev link0")
             node.run("ip link set lo up")
             node.run("ip link set link0 up")
-            shape = f"tbf rate {rate} burst 1mb latency 20ms"
-            if delay_ms or loss_percent:
-                shape = f"netem rate {rate} delay {delay_ms / 2}ms loss {loss_percent}% limit 10000"
-            node.run(f"tc qdisc add dev link0 root {shape}")
+            node.run(f"tc qdisc add dev link0 root tbf rate {rate} burst 1mb latency 20ms")
         yield nodes[0], nodes[1]
 
 

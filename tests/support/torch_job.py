@@ -8,16 +8,9 @@ and allocates a new one.
   random N   N GiB of random bytes.
   eager      A small model, without a CUDA graph.
   compiled   A small model under torch.compile, with its CUDA graphs.
-  adamw      Trains a 1.5 B parameter Llama in fp32 without a break. A check only waits for a step.
-  tokens     The reference job's model. Each check prints "PID rate TOKENS_PER_SECOND".
 """
 
-import math
-import os
-import queue
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterable
 
 import torch
@@ -97,31 +90,6 @@ def compiled() -> Fingerprint:
     return lambda: {"output": checksums([model(question)])}
 
 
-def adamw() -> Fingerprint:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    with torch.device("cuda"):
-        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=6))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    losses: queue.SimpleQueue[float] = queue.SimpleQueue()
-
-    def train() -> None:
-        while True:
-            batch = torch.randint(model.config.vocab_size, (2, 512), device="cuda")
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(batch, labels=batch).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad(set_to_none=False)
-            losses.put(loss.item())
-
-    def fingerprint() -> dict[str, object]:
-        return {"finite": all(math.isfinite(losses.get()) for _ in range(losses.qsize() + 2))}
-
-    threading.Thread(target=train, daemon=True).start()
-    return fingerprint
-
-
 def reference_model() -> tuple[torch.nn.Module, Callable[[int], None]]:
     """With a function that has it generate so many tokens."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -138,19 +106,6 @@ def reference_model() -> tuple[torch.nn.Module, Callable[[int], None]]:
     return model, generate
 
 
-def tokens() -> Fingerprint:
-    _model, generate = reference_model()
-    count = 10
-
-    def fingerprint() -> dict[str, object]:
-        start = time.monotonic()
-        generate(count)
-        print(os.getpid(), "rate", count / (time.monotonic() - start), flush=True)
-        return {}
-
-    return fingerprint
-
-
 def main() -> None:
     spare = [torch.ones(30 << 20, dtype=torch.uint8, device="cuda")]
 
@@ -163,8 +118,6 @@ def main() -> None:
         "random": random_bytes,
         "eager": eager,
         "compiled": compiled,
-        "adamw": adamw,
-        "tokens": tokens,
     }
     torch.manual_seed(0)
     torch.set_grad_enabled(False)

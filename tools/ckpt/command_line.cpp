@@ -201,7 +201,8 @@ void Commands::add_snapshot_commands() {
             "A second key, which can only list and read");
         add(app, "--metrics", verb.metrics_address, "Serve metrics for Prometheus here, over HTTP");
       });
-  add_command<service::Keygen>("Write a new key for --key-file", "ckpt keygen /etc/ckpt/key",
+  add_command<service::Keygen>("Write a new key for --key-file or --encrypt-key",
+                               "ckpt keygen /etc/ckpt/key",
                                [](CLI::App& app, service::Keygen& verb) {
                                  add(app, "FILE", verb.file, "A new file")->required();
                                });

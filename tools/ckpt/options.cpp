@@ -5,6 +5,7 @@
 
 #include <climits>
 
+#include "core/base/log.h"
 #include "tools/ckpt/option_values.h"
 
 namespace ckpt::cli {
@@ -190,7 +191,11 @@ void add_common_options(CLI::App& app, Invocation& invocation) {
   const auto allow = [&](const std::vector<std::string>& texts) {
     // A script may name one that only a later release knows.
     for (const std::string& text : texts) {
-      if (const auto id = parse_error_id(trimmed(text))) settings.allowed.push_back(*id);
+      if (const auto id = parse_error_id(trimmed(text))) {
+        settings.allowed.push_back(*id);
+      } else {
+        log::note("--allow ignores \"" + printable(text) + "\", which is no id of this release");
+      }
     }
   };
   app.add_option_function<std::vector<std::string>>(

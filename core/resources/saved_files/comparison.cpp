@@ -161,7 +161,10 @@ std::vector<Blocker> objections_to(const FileDifferences& differences,
   if (!restore.options.replaces_files) {
     const auto refuse = [&](const std::string& path) {
       object({0, path + " differs from the snapshot's copy",
-              "Add --restore-files, which moves it aside and puts the copy in its place.",
+              std::string(restore.original != Original::kMayRun
+                              ? "Add"
+                              : "End any copy of the job that uses it. Then add") +
+                  " --restore-files, which moves it aside and puts the copy in its place.",
               ErrorId::kFileDiffers});
     };
     for (const FoundFile& file : differences.changed) refuse(file.path);
