@@ -28,7 +28,7 @@ def assert_docs_name_only_what_it_has(tree):
     pages = [*(tree / "share/doc/ckpt").rglob("*.md"), tree / "share/man/man1/ckpt.1"]
     assert len(pages) > 20
     for page in pages:
-        text = page.read_text()
+        text = page.read_text().replace("\\-", "-")
         for link in re.findall(r"\]\((?!http)([^#)]+)", text):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
         for path in re.findall(r"/usr/((?:share|lib|libexec)/ckpt/[\w./*-]*\w)", text):
