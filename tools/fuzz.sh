@@ -7,7 +7,7 @@ seconds=${1:-600}
 targets=("${@:2}")
 ((${#targets[@]} > 0)) || targets=(manifest index codec pack ring arbiter criu text frame s3 encrypted container group)
 
-tools/setup/install-deps.sh --lint
+tools/setup/install-deps.sh --fuzz
 cmake --preset fuzz --log-level=WARNING >/dev/null
 cmake --build build/fuzz --parallel "$(nproc)" --target fuzz
 

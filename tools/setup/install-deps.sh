@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what building ckpt needs and this machine lacks. --test adds the programs that the
-# end-to-end tests run, and --lint adds the linters.
+# end-to-end tests run, --lint the linters, and --fuzz the fuzzer.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -10,7 +10,10 @@ packages=(g++ clang cmake ninja-build pkg-config liburing-dev libzstd-dev libxxh
   libcurl4-openssl-dev libpugixml-dev busybox-static jq python3-pip python3-setuptools python3-wheel
   git util-linux mount e2fsprogs iproute2 openssl dpkg-dev file debian-archive-keyring)
 if [[ ${1:-} == --lint ]]; then
-  packages+=(clang-format clang-tidy-22 libclang-rt-dev shellcheck python3-venv)
+  packages+=(clang-format clang-tidy-22 shellcheck python3-venv)
+elif [[ ${1:-} == --fuzz ]]; then
+  # Debian 12's default Clang cannot compile the C++ library's ranges.
+  packages+=(clang-22 libclang-rt-22-dev)
 elif [[ ${1:-} == --test ]]; then
   packages+=(python3-pytest-xdist python3-torch python3-ipykernel python3-absl python3-protobuf python3-six
     python3-boto3 curl netavark systemd dbus-daemon dbus-session-bus-common python3-filelock python3-fsspec python3-psutil python3-regex
