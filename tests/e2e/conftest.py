@@ -59,9 +59,13 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(scope="session")
 def state_directory(tmp_path_factory):
-    """Shared, so that the self-test runs once."""
+    """Shared, so that the self-test runs once, and not in whichever test comes first."""
     adopt_orphans()
-    return tmp_path_factory.mktemp("state")
+    state = tmp_path_factory.mktemp("state")
+    if os.geteuid() == 0 and not REAL_GPU:
+        with Rig(tmp_path_factory.mktemp("self-test"), state) as rig:
+            rig.ckpt("suspend", "--pid", rig.job(gpu="2M", host="1M").pid)
+    return state
 
 
 @pytest.fixture

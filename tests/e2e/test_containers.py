@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from containers import IMAGE, PODMAN, RUNC, Podman
-from harness import descendants, unique_name, wait_until
+from harness import descendants, signal_all, unique_name, wait_until
 from rig import BUILD, REAL_GPU, need
 
 HELPERS = BUILD / "libexec/ckpt/bin"
@@ -127,7 +127,7 @@ class Container:
 
     def delete(self):
         if pid := self.state().get("pid"):
-            os.kill(pid, signal.SIGKILL)
+            signal_all([pid], signal.SIGKILL)
         self.runc("delete", "--force", self.id, code=None)
         with contextlib.suppress(ChildProcessError):
             if pid:
@@ -202,9 +202,11 @@ def test_a_checkpoint_whose_runtime_dies_leaves_the_container_running(rig, image
     rig.set("copy-delay-us", 100_000)
     command = [RUNC, "--root", rig.path("runc"), "checkpoint", "--image-path", rig.path()]
     env = rig.environment({"PATH": f"{HELPERS}:{os.environ['PATH']}"}, None)
-    with subprocess.Popen([*command, container.id], cwd=container.bundle, env=env) as runtime:
+    with rig.driver_held_in("Checkpoint"):
+        runtime = subprocess.Popen([*command, container.id], cwd=container.bundle, env=env)
         wait_until(lambda: list(rig.path().glob(".ckpt-partial*")), "the save to begin")
         runtime.kill()
+        runtime.wait()
     wait_until(lambda: not list(rig.path().glob(".ckpt-partial*")), "the rollback")
     rig.set("copy-delay-us", 0)
     container.check()

@@ -6,12 +6,11 @@ import os
 import random
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
 from harness import descendants, wait_until
-from rig import CKPT, TRACK, Outcome, biggest_pack, flip, taken_early
+from rig import BRIEF, CKPT, TRACK, Outcome, biggest_pack, flip, kill_at_once, named, taken_early
 from tenants import Card
 from wire import Wire
 
@@ -196,11 +195,20 @@ def test_clones_side_by_side_all_fit_where_they_would_have_before(rig):
     job = stopped_job(rig, gpu="100M")
     # Room for one to begin filling, and hardly for four to run.
     rig.set("occupied", SMALL_GPU - 560 * MIB)
-    late = rig.wrap_criu("[[ $1 != restore ]] || sleep 1")
+    late = rig.criu_after(f"grep -q ' early' {rig.root}/said-*")
     logs = [rig.new_log() for _ in range(4)]
+    said = [rig.path(f"said-{number}") for number in range(4)]
     command = ["restore", "--from", rig.path(), "--clone", "--json", "--verbose", *late]
-    clones = [rig.spawn(*command, "--stdout", log, "--stderr", log) for log in logs]
-    outcomes = [Outcome(clone, *clone.communicate(timeout=120)) for clone in clones]
+    clones = [
+        rig.spawn(
+            *command, "--stdout", log, "--stderr", log, stderr=rig.enter_context(to.open("w"))
+        )
+        for log, to in zip(logs, said, strict=True)
+    ]
+    outcomes = [
+        Outcome(clone, clone.communicate(timeout=120)[0], file.read_text())
+        for clone, file in zip(clones, said, strict=True)
+    ]
     copies = [
         rig.adopt(one["pid"], log) for one, log in zip(outcomes, logs, strict=True) if one["ok"]
     ]
@@ -288,7 +296,7 @@ def test_the_targets_gpu_is_freed_when_the_migration_fails(rig, victim):
     server, job, command = migration(rig)
     held, go = rig.path("held"), rig.path("go")
     hold = f"[[ $1 != dump ]] || {{ touch {held}; until [[ -e {go} ]]; do sleep 0.02; done; }}"
-    flags = ["--gpu", 1, "--peer-timeout", "1s", *rig.wrap_criu(hold)]
+    flags = ["--gpu", 1, "--peer-timeout", BRIEF, *rig.wrap_criu(hold)]
     with rig.spawn(*command, *flags) as source:
         try:
             wait_until(held.exists, "the end of the pre-copy")
@@ -298,8 +306,7 @@ def test_the_targets_gpu_is_freed_when_the_migration_fails(rig, victim):
             elif victim == "source":
                 source.send_signal(signal.SIGINT)
             else:
-                ours = [p for p in descendants(source.pid)[1:] if is_ckpt(p)]
-                os.kill(ours[0], signal.SIGKILL)
+                os.kill(named("ckpt", descendants(source.pid)[1:])[0], signal.SIGKILL)
         finally:
             go.touch()
         assert source.wait(60) == 1
@@ -319,7 +326,7 @@ def test_a_try_whose_link_was_cut_leaves_its_room_to_the_next(rig):
             wire.cut()
 
     with contextlib.closing(Wire(server.port, cut_after_the_fill)) as wire:
-        rig.ckpt(*command, "--to", wire.url, "--precopy", "--peer-timeout", "1s", code=1)
+        rig.ckpt(*command, "--to", wire.url, "--precopy", "--peer-timeout", BRIEF, code=1)
     assert rig.gpus_in_use() == {0, 1}
     # Room for the job, but not for those blocks too.
     rig.set("occupied-1", SMALL_GPU - 130 * MIB)
@@ -340,9 +347,7 @@ def test_a_death_at_the_target_frees_the_blocks_and_spares_the_job(rig, victim):
             wait_until(lambda: 1 in rig.gpus_in_use(), "the fill")
             if victim == "restorer":
                 wait_until(held.exists, "the target's restore")
-            for pid in filter(is_ckpt, descendants(server.process.pid)[1:]):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            kill_at_once(named("ckpt", descendants(server.process.pid)[1:]))
             wait_until(lambda: 1 not in rig.gpus_in_use(), "the blocks to be freed")
         finally:
             go.touch()
@@ -374,12 +379,6 @@ def test_a_job_that_parks_is_filled_for_only_while_its_room_is_its_own(rig, kind
     job = rig.adopt(int(rig.path("pid").read_text()), job.log)
     assert (sum(taken_early(said)) > 40) == ("early" in said) == (kind == "woken")
     job.check()
-
-
-def is_ckpt(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/comm").read_text() == "ckpt\n"
-    return False
 
 
 def test_what_changes_after_the_fill_comes_the_usual_way(rig):

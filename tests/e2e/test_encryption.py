@@ -9,7 +9,7 @@ import pytest
 
 from checksums import hash_of, manifest_text
 from harness import descendants, wait_until
-from rig import biggest_pack, flip, kill_at_once
+from rig import biggest_pack, files_in, flip, kill_at_once
 
 SECRET = "the-quick-brown-secret"
 
@@ -122,26 +122,29 @@ def test_suspend_and_migrate_take_the_key(rig, key, tracked):
     assert rig.adopt(moved["pid"], job.log).alive()
 
 
+def encodings_in(files):
+    return {start[4] for file in files if (start := file.open("rb").read(8))[:4] == b"CKR1"}
+
+
+def kill_after_some_records(rig, *arguments):
+    with rig.driver_held_in("Checkpoint"):
+        command = rig.spawn(*arguments)
+        wait_until(lambda: encodings_in(files_in(rig.root, "**/*.pack")), "some records")
+        kill_at_once(descendants(command.pid)[:2])
+    command.wait()
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize("verb", ["stop", "spool on disk", "suspend"])
 def test_a_killed_command_is_recovered_with_the_key_and_unharmed_without(rig, key, verb):
     job = rig.job(gpu="200M")
-    rig.set("copy-delay-us", 20_000)
     flags = {
         "stop": ["save", "--stop"],
         "spool on disk": ["save", "--spool", rig.root],
         "suspend": ["suspend"],
     }[verb]
     to = rig.serve().url("snap") if verb == "spool on disk" else rig.path()
-    command = rig.spawn(*flags, "--pid", job.pid, "--to", to)
-
-    def has_written():
-        return any(pack.open("rb").read(4) == b"CKR1" for pack in rig.root.rglob("*.pack"))
-
-    wait_until(has_written, "some records")
-    kill_at_once(descendants(command.pid)[:2])
-    command.wait()
-    rig.set("copy-delay-us", 0)
+    kill_after_some_records(rig, *flags, "--pid", job.pid, "--to", to)
     for how in (NO_KEY, {"env": {"CKPT_ENCRYPT_KEY": rig.path("other-key")}}):
         rig.ckpt("recover", "--pid", job.pid, code=None, **how).says("--encrypt-key")
     rig.ckpt("recover", "--pid", job.pid)
@@ -237,19 +240,10 @@ def test_a_series_takes_only_its_own_snapshots_under_their_own_numbers(rig, key)
     job.check()
 
 
-def encodings_in(files):
-    return {start[4] for file in files if (start := file.open("rb").read(8))[:4] == b"CKR1"}
-
-
 @pytest.mark.simulated
 def test_rescued_gpu_state_is_encrypted(rig, key):
     job = rig.job(gpu="200M")
-    rig.set("copy-delay-us", 20_000)
-    command = rig.spawn("save", "--stop", "--pid", job.pid, "--to", rig.path())
-    wait_until(lambda: encodings_in(rig.root.rglob("*.pack")), "some records")
-    kill_at_once(descendants(command.pid)[:2])
-    command.wait()
-    rig.set("copy-delay-us", 0)
+    kill_after_some_records(rig, "save", "--stop", "--pid", job.pid, "--to", rig.path())
     # The recovery rescues the rest to the disk, and then finds no room on the GPU.
     rig.set("occupied", 1 << 40)
     for how in (NO_KEY, {}):

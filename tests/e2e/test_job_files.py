@@ -153,13 +153,14 @@ def test_a_failed_restore_puts_dev_shm_back(rig):
 
 
 def test_a_childs_own_output_file_is_not_redirected(rig):
+    rig.path("results").touch()
     script = f'"$@" >{rig.path("results")} & exec "$@"'
     job = rig.start(["sh", "-c", script, "-", *rig.sample_command(gpu=0)])
     wait_until(lambda: "beat" in rig.path("results").read_text(), "the child")
     rig.stop(job)
     size = rig.path("results").stat().st_size
     rig.restore_copy(job, processes=1).check()
-    wait_until(lambda: rig.path("results").stat().st_size > size, "more results", 5)
+    wait_until(lambda: rig.path("results").stat().st_size > size, "more results")
 
 
 def test_a_log_in_dev_shm_goes_on_where_the_host_sees_it(rig):

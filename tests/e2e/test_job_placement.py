@@ -62,7 +62,7 @@ def test_a_pid_that_is_taken_during_the_restore_is_named_as_the_cause(rig):
     take_it = f"""
         while [[ $1 == restore && ! -e /proc/{job.pid} ]]; do
           echo {job.pid - 1} >/proc/sys/kernel/ns_last_pid
-          sleep 2 >/dev/null 2>&1 &
+          sleep 600 >/dev/null 2>&1 &
         done"""
     rig.restore(*rig.wrap_criu(take_it), code=1).says("took one of the job's PIDs", "again")
     rig.restore_copy(job).check()
@@ -112,7 +112,7 @@ def test_a_supervisor_hears_ready_after_the_canary_and_gets_the_jobs_status(rig,
     pid = int(rig.path("pid").read_text())
     assert f"Job {pid} is running" in rig.path("canary").read_text()
     waiting.send_signal(signal.SIGTERM)
-    assert waiting.wait(20) == 128 + signal.SIGTERM
+    assert waiting.wait(60) == 128 + signal.SIGTERM
     assert process_state(pid) == ""
 
 
@@ -143,7 +143,7 @@ def test_inside_a_container_a_job_whose_session_began_outside_is_saved(rig):
     script = f"""
         ip link set lo up
         "$@" >{rig.path("log")} 2>&1 </dev/null & job=$!
-        until grep -q beat {rig.path("log")}; do sleep 0.05; done
+        until [ "$(grep -c ready {rig.path("log")})" = 2 ]; do sleep 0.05; done
         {CKPT} check --pid 1 2>&1 | grep -q "first process" || exit 10
         {CKPT} save --pid $job --to {rig.path()} --stop || exit 11
         wait; {CKPT} restore --from {rig.path()} && kill -USR1 $job || exit 12
@@ -240,8 +240,8 @@ def test_a_pid_that_still_names_a_session_counts_as_taken(rig):
 
 def test_a_signal_during_the_canary_reaches_the_job(rig):
     rig.stop(rig.job(gpu=0))
-    canary = f"touch {rig.path('canary')}; sleep 60"
+    canary = f"touch {rig.path('canary')}; sleep 600"
     waiting = rig.spawn("restore", "--from", rig.path(), "--wait", "--after", canary)
     wait_until(rig.path("canary").exists, "the canary")
     waiting.terminate()
-    assert waiting.wait(20) == 128 + signal.SIGTERM
+    assert waiting.wait(60) == 128 + signal.SIGTERM

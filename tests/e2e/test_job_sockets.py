@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import PATIENCE, wait_until
 from network import two_nodes
 from rig import KERNEL
 
 
 def ask(client, line):
-    client.settimeout(10)
+    client.settimeout(PATIENCE)
     client.sendall(line + b"\n")
     return client.makefile("rb").readline().strip()
 

@@ -1,14 +1,12 @@
 """With --keep-connections, a job's peers see a delay and no more."""
 
 import json
-import os
-import signal
 import socket
 
 import pytest
 
 from harness import wait_until
-from rig import flip
+from rig import flip, kill_at_once
 
 KEEP = ("--keep-connections", "2m")
 IN_OWN_NETWORK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
@@ -19,8 +17,7 @@ def keepers(rig):
 
 
 def end_keepers(rig):
-    for pid in keepers(rig):
-        os.kill(pid, signal.SIGKILL)
+    kill_at_once(keepers(rig))
 
 
 def warnings(outcome):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import descendants
+from harness import descendants, process_state, wait_until
 from rig import BUILD, KERNEL
 
 
@@ -297,6 +297,7 @@ def test_a_job_with_short_lived_children_migrates(rig):
 def test_a_job_that_was_stopped_comes_back_stopped(rig):
     job = rig.holding("periodic_timer")
     os.kill(job.pid, signal.SIGSTOP)
+    wait_until(lambda: process_state(job.pid) == "T", "the job to stop")
     rig.stop(job)
     assert "stays so" in rig.restore().stderr
     os.kill(job.pid, signal.SIGCONT)

@@ -90,7 +90,7 @@ class Cluster(contextlib.ExitStack):
         self.gpu, self.store = self.root / "gpu", self.root / "store"
         self.gpu.mkdir()
         self.namespace = "team"
-        announce = f"export -p >{self.root}/env.new; mv {self.root}/env{{.new,}}; sleep 900"
+        announce = f"export -p >{self.root}/env.new; mv {self.root}/env{{.new,}}; sleep 2h"
         self._process = subprocess.Popen([SUPPORT / "cluster.sh", "bash", "-c", announce])
         self.callback(self._process.wait, 60)
         self.callback(self._process.terminate)
@@ -143,20 +143,23 @@ class Cluster(contextlib.ExitStack):
         return json.loads(self.kubectl("get", "pods", f"--selector=app={app}", "-ojson"))["items"]
 
     def wait_for(self, app, count, what='"type": "Ready", "status": "True"'):
-        def found():
+        found = []
+
+        def are_there():
             pods = [pod for pod in self.pods(app) if "deletionTimestamp" not in pod["metadata"]]
             for pod in pods:
                 ready = [c for c in pod["status"].get("conditions", []) if c["type"] == "Ready"]
                 pod["ready"] = [{"type": c["type"], "status": c["status"]} for c in ready]
-            return [pod for pod in pods if what in json.dumps(pod)]
+            found[:] = [pod for pod in pods if what in json.dumps(pod)]
+            return len(found) == count
 
         try:
-            wait_until(lambda: len(found()) == count, f"{count} of {app}", 120, POLL_SECONDS)
+            wait_until(are_there, f"{count} of {app}", 120, POLL_SECONDS)
         except TimeoutError as error:
             raise AssertionError(
                 self.kubectl("describe", "pods", f"--selector=app={app}")
             ) from error
-        return found()
+        return found
 
     def events(self, app, reason):
         """The messages."""
@@ -342,7 +345,7 @@ def test_a_deployment_scales_out_from_one_warm_pod(cluster, record_property):
     script = "hostname; cat /dev/shm/answer; kill -USR1 $(pidof sample_job)"
     assert cluster.kubectl("exec", names[0], "--", "sh", "-c", script) == f"{names[0]}\n{answer}"
     wait_until(
-        lambda: "check passed" in cluster.kubectl("logs", names[0]), "the log", 30, POLL_SECONDS
+        lambda: "check passed" in cluster.kubectl("logs", names[0]), "the log", 120, POLL_SECONDS
     )
     cluster.kubectl("exec", names[0], "--", "kill", "1", code=None)
     cluster.wait_for("copy", 1, '"exitCode": 42')
@@ -373,7 +376,7 @@ def test_a_snapshot_that_cannot_be_used_gives_its_reason(cluster):
         def log(number=number):
             return cluster.kubectl("logs", f"cold-{number}")
 
-        wait_until(lambda: "ready on the GPU" in log(), "a cold start", 30, POLL_SECONDS)
+        wait_until(lambda: "ready on the GPU" in log(), "a cold start", 120, POLL_SECONDS)
         assert "ready on the GPU" in log().splitlines()[0]
         assert reason in cluster.events(f"cold-{number}", "ColdStart")[0]
         cluster.kubectl("delete", f"pod/cold-{number}", "--grace-period=1", "--wait=false")

@@ -8,7 +8,7 @@ import pytest
 
 from cgroups import Unit
 from harness import criu_of, descendants, number_in, process_state, script, wait_until
-from rig import BUILD
+from rig import BUILD, kill_at_once
 
 MIB = 1 << 20
 EVERY_KIND = ["private:40", "huge:16", "shared:8", "dontfork:8", "wipeonfork:8", "guarded:8"]
@@ -203,8 +203,7 @@ def test_the_forks_memory_is_freed_when_ckpt_is_killed(rig):
     save = StalledSave(rig, job)
     rewrite_all(job, 96)
     assert charged() > 180 * MIB
-    for pid in descendants(save.process.pid):
-        os.kill(pid, signal.SIGKILL)
+    kill_at_once(descendants(save.process.pid))
     wait_until(lambda: charged() < 128 * MIB, "the fork to be freed")
     save.process.wait()
     rig.ckpt("recover", "--pid", job.pid)

@@ -15,24 +15,24 @@ from pathlib import Path
 import pytest
 
 from cgroups import after, hierarchy, without_cgroups
-from harness import descendants, memory_job, process_state, script, wait_until
+from harness import PATIENCE, descendants, memory_job, process_state, script, wait_until
 from network import two_nodes
 from power_loss import assert_whole_or_absent
-from rig import KERNEL, TRACK
+from rig import BRIEF, KERNEL, TRACK, files_in, named
 from wire import Wire
 
 EVERY = bool(os.environ.get("CKPT_EVERY_MESSAGE"))
 FAULTS = ["blip", "cut", "server", "worker", "client"]
+# For a trial that is judged by whichever way it ends, even if the source gives up before the fault.
+HASTY = "100ms"
 
 
 def copies():
     """The top process of each copy of the sample job that we have started."""
     found = []
-    for pid in descendants(os.getpid()):
-        with contextlib.suppress(OSError):
-            is_job = Path(f"/proc/{pid}/comm").read_text() == "sample_job\n"
-            if is_job and process_state(pid) != "Z" and len(descendants(pid)) > 1:
-                found.append(pid)
+    for pid in named("sample_job", descendants(os.getpid())):
+        if process_state(pid) != "Z" and len(descendants(pid)) > 1:
+            found.append(pid)
     return found
 
 
@@ -128,8 +128,10 @@ def test_a_restore_that_fails_at_the_target_is_undone(rig):
 class Trial:
     """One migration, with a fault at one of its messages."""
 
-    def __init__(self, rig, server, fault=None, at=None, live=False, prefix=(), gpu="6M"):
-        """`live` is for a tracked job with --precopy."""
+    def __init__(
+        self, rig, server, fault=None, at=None, live=False, prefix=(), gpu="6M", patience=BRIEF
+    ):
+        """`live` is for a tracked job with --precopy. `patience` is for a peer that stays away."""
         self.rig, self.server, self.fault, self.at = rig, server, fault, at
         self.messages = []
         command = rig.sample_command(gpu=gpu, host="1M", children=1)
@@ -139,11 +141,11 @@ class Trial:
         rig.callback(self.end)
         self.client = rig.spawn(
             *("migrate", "--pid", self.job.pid, "--to", self.wire.url, "--clone", "--insecure"),
-            *("--peer-timeout", "10s" if fault == "blip" else "100ms"),
+            *("--peer-timeout", patience if fault in ("cut", "server") else "60s"),
             *["--precopy"] * live,
             prefix=prefix,
         )
-        self.errors = self.client.communicate(timeout=60)[1]
+        self.errors = self.client.communicate(timeout=PATIENCE)[1]
 
     def meddle(self, verb, is_reply, _frame):
         count = sum(message[:2] == (verb, is_reply) for message in self.messages)
@@ -198,7 +200,7 @@ def test_one_copy_survives_a_fault_at_any_message(rig, fault, live):
         points = early[FAULTS.index(fault) :: 4] + late
     for point in points:
         try:
-            Trial(rig, server, fault, point, live).judge()
+            Trial(rig, server, fault, point, live, patience=HASTY).judge()
         except Exception as failure:
             pytest.fail(f"{fault} at {point}: {failure!r}")
 
@@ -216,7 +218,7 @@ def test_seeded_faults_once_the_target_has_filled_its_gpu_leave_one_copy(rig):
     for seed in range(first, first + int(os.environ.get("CKPT_FAULTS", len(FAULTS)))):
         fault, point = FAULTS[seed % len(FAULTS)], random.Random(seed).choice(points)
         try:
-            Trial(rig, server, fault, point, live=True, gpu="76M").judge()
+            Trial(rig, server, fault, point, live=True, gpu="76M", patience=HASTY).judge()
         except Exception as failure:
             pytest.fail(f"CKPT_SEED={seed} ({fault} at {point}): {failure!r}")
     assert server.stop() == 0
@@ -281,13 +283,13 @@ def test_a_migration_without_a_freezer_is_refused(rig):
 def test_a_death_at_the_target_while_it_restores_leaves_the_source_running(rig, victim):
     server = rig.serve("--allow-restore")
     job = rig.job(children=1)
-    rig.set("copy-delay-us", 20_000)
     arguments = ["--to", server.url(), "--clone", "--engine", "stream"]
-    migrating = rig.spawn("migrate", "--pid", job.pid, *arguments)
-    wait_until(lambda: "Restore" in rig.driver_calls(), "the target to fill the GPU")
-    restorer = descendants(server.process.pid)[1:3]
-    for pid in restorer if victim == "restorer" else set(copies()) - {job.pid}:
-        os.kill(pid, signal.SIGKILL)
+    with rig.driver_held_in("Restore"):
+        migrating = rig.spawn("migrate", "--pid", job.pid, *arguments)
+        wait_until(lambda: "Restore" in rig.driver_calls(), "the target to fill the GPU")
+        restorer = descendants(server.process.pid)[1:3]
+        for pid in restorer if victim == "restorer" else set(copies()) - {job.pid}:
+            os.kill(pid, signal.SIGKILL)
     assert migrating.wait(60) == 1
     assert copies() == [assert_one_survivor(rig, job).pid] == [job.pid]
 
@@ -323,7 +325,7 @@ def test_a_server_stuck_on_its_disk_and_a_lost_key_do_not_keep_the_job_paused(ri
     server = rig.serve("--allow-restore", "--io", "sync", "--host-mem", "1M", fault=slow)
     job = rig.job(children=1)
     migrating = rig.spawn("migrate", "--pid", job.pid, "--to", server.url(), "--clone")
-    wait_until(lambda: list(server.directory.glob(".ckpt-partial-*/*.pack")), "the first record")
+    wait_until(lambda: files_in(server.directory, ".ckpt-partial-*/*.pack"), "the first record")
     rig.path("key").unlink()
     migrating.send_signal(signal.SIGINT)
     assert migrating.wait(30) == 1

@@ -15,7 +15,7 @@ import pytest
 
 from harness import number_in, wait_until
 from network import two_nodes
-from rig import biggest_pack, flip
+from rig import BRIEF, biggest_pack, flip
 from wire import Wire
 
 
@@ -209,7 +209,15 @@ def test_an_absent_or_stalled_peer_costs_only_the_save(rig):
     server = rig.serve()
     job = rig.job()
     rig.set("busy")
-    arguments = ["--to", server.url("snap"), "--stop", "--engine", "stream", "--peer-timeout", "1s"]
+    arguments = [
+        "--to",
+        server.url("snap"),
+        "--stop",
+        "--engine",
+        "stream",
+        "--peer-timeout",
+        BRIEF,
+    ]
     saving = rig.spawn("save", "--pid", job.pid, *arguments)
     wait_until(lambda: "Lock" in rig.driver_calls(), "the lock to be asked for")
     server.process.send_signal(signal.SIGSTOP)

@@ -299,7 +299,7 @@ def test_a_save_waits_for_the_end_of_a_section(rig):
         saving = pool.submit(ckpt.save, job.pid, "snap")
         time.sleep(1)
         rig.path("nest").touch()
-        wait_until(lambda: job.lines("nested"), "a nested section", 10)
+        wait_until(lambda: job.lines("nested"), "a nested section")
         time.sleep(0.3)
         assert not saving.done()
         rig.path("leave").touch()

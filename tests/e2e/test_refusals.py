@@ -124,7 +124,7 @@ def test_when_criu_fails_its_telling_line_is_quoted(rig):
     job = rig.start([sys.executable, "-c", UNDUMPABLE_JOB, "deleted file"])
     criu = rig.wrap_criu('[[ $1 != dump ]] || set -- "$@" --ghost-limit 1K')
     rig.save(job, "--stop", *criu, code=1).says("Can't dump ghost file")
-    assert process_state(job.pid) == "S"
+    wait_until(lambda: process_state(job.pid) == "S", "the job to sleep on")
     rig.assert_tidy()
 
 

@@ -11,7 +11,7 @@ from rig import CKPT
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 RANK = """
 import datetime, sys, torch, torch.distributed as dist
-dist.init_process_group("gloo", sys.argv[1], datetime.timedelta(seconds=20), 2, int(sys.argv[2]))
+dist.init_process_group("gloo", sys.argv[1], datetime.timedelta(seconds=80), 2, int(sys.argv[2]))
 total = torch.ones(1)
 dist.all_reduce(total)
 print(int(total))

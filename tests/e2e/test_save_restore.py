@@ -300,7 +300,7 @@ def test_wait_forwards_signals_and_returns_the_jobs_status(rig):
     assert int(waiting.stdout.readline()) == job.pid == int(pid_file.read_text())
     job.check()
     waiting.send_signal(signal.SIGTERM)
-    assert waiting.wait(20) == 128 + signal.SIGTERM
+    assert waiting.wait(60) == 128 + signal.SIGTERM
     assert process_state(job.pid) == ""
     assert rig.spawn("restore", "--from", rig.path("none"), "--wait").wait() == 125
 

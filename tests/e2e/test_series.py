@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import memory_job, script, wait_until
-from rig import flip
+from harness import has_ended, memory_job, script, wait_until
+from rig import BRIEF, flip
 
 
 class Series:
@@ -115,7 +115,7 @@ def test_sigterm_takes_a_last_snapshot_only_with_stop(rig):
 
 def test_a_series_does_not_save_the_next_owner_of_the_pid(rig):
     job = rig.job(gpu=0)
-    series = Series(rig, job, rig.path(), every="1s").await_more(1)
+    series = Series(rig, job, rig.path(), every="1h").await_more(1)
     series.process.send_signal(signal.SIGSTOP)
     job.end()
 
@@ -229,7 +229,7 @@ def test_a_series_takes_only_a_job_that_descends_from_it(rig):
     rig.save(job, to=rig.path("template"))
     job.end()
     job, twin = (rig.restore_copy(job, "--clone", source=rig.path("template")) for _ in range(2))
-    series = Series(rig, job, rig.path(), "--lease", "1s", every="1h").await_more(1)
+    series = Series(rig, job, rig.path(), "--lease", BRIEF, every="1h").await_more(1)
     assert refuses(job) == "in-use"
     series.end()
     anew = rig.job(gpu=0)
@@ -246,9 +246,15 @@ def test_a_series_takes_only_a_job_that_descends_from_it(rig):
 @pytest.mark.parametrize("is_watched", [True, False])
 def test_a_series_keeps_its_last_snapshot_with_a_worker_that_has_died(rig, is_watched):
     job = rig.start(script("supervised_job", "worker"))
-    series = Series(rig, job, rig.path(), "--keep", 1, every="500ms").await_more(1)
+    wait_until(lambda: job.lines("worker"), "the worker")
+    worker = int(job.lines("worker")[0][0])
+    # The second save waits for its death, however late that is.
+    gate = f"while [ -e {rig.path()}/snap-000001 -a -e /proc/{worker} ]; do sleep 0.01; done"
+    series = Series(rig, job, rig.path(), "--keep", 1, "--before", gate, every="500ms")
+    series.await_more(1)
     whole = series.results()[-1]["location"] if is_watched else series.end()[-1]
-    os.kill(int(job.lines("worker")[0][0]), signal.SIGSEGV)
+    os.kill(worker, signal.SIGSEGV)
+    wait_until(lambda: has_ended(worker), "its death")
     if not is_watched:
         series = Series(rig, job, rig.path(), "--keep", 1)
     newest = series.await_more(3).end()[-1]

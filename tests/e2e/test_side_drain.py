@@ -3,12 +3,11 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
 from harness import descendants, wait_until
-from rig import LITTLE_ROOM, TRACK
+from rig import LITTLE_ROOM, TRACK, named
 
 MIB = 1 << 20
 
@@ -44,12 +43,13 @@ def test_the_job_runs_on_before_any_of_its_gpu_memory_is_written(rig, children):
     slow = {"FAULT_SLOW_US": 300_000, "FAULT_PATH": rig.root}
     command = ["save", "--pid", job.pid, "--to", rig.path(), "--io", "sync"]
     restores = rig.driver_calls().count("Restore")
-    with rig.spawn(*command, fault=slow) as process:
+    with rig.driver_held_in("Restore"):
+        process = rig.spawn(*command, fault=slow)
         wait_until(lambda: rig.driver_calls().count("Restore") > restores, "the way back")
         written = sum(pack.stat().st_blocks for pack in rig.root.glob(".ckpt-partial-*/*.pack"))
-        job.check()
-        assert process.poll() is None
-        assert process.wait(120) == 0
+    job.check()
+    assert process.poll() is None
+    assert process.wait(120) == 0
     assert written == 0
     rig.assert_tidy(job)
     assert_restores(rig, job)
@@ -154,13 +154,15 @@ def test_a_death_in_mid_drain_costs_no_job(rig, victim):
     job = crowded_job(rig)
     rig.set("copy-delay-us", 100_000)
     before = rig.driver_calls().count("Checkpoint")
-    with rig.spawn("save", "--pid", job.pid, "--to", rig.path()) as process:
+    with rig.driver_held_in("Checkpoint"):
+        process = rig.spawn("save", "--pid", job.pid, "--to", rig.path())
         wait_until(lambda: rig.driver_calls().count("Checkpoint") > before, "the driver")
-        names = {Path(f"/proc/{p}/comm").read_text().strip(): p for p in descendants(process.pid)}
+        wait_until(lambda: named("gpu-mem-holder", descendants(process.pid)), "the holder")
+        (holder,) = named("gpu-mem-holder", descendants(process.pid))
         (worker,) = (int(file.name.rpartition("-")[2]) for file in contexts(rig, process))
-        pid = {"holder": names["gpu-mem-holder"], "worker": worker, "interrupt": process.pid}
+        pid = {"holder": holder, "worker": worker, "interrupt": process.pid}
         os.kill(pid[victim], signal.SIGINT if victim == "interrupt" else signal.SIGKILL)
-        assert process.wait(60) == (victim != "holder")
+    assert process.wait(60) == (victim != "holder")
     rig.assert_unharmed(job)
     if victim == "holder":
         assert_restores(rig, job)

@@ -9,11 +9,11 @@ import threading
 import pytest
 
 from harness import wait_until
-from rig import Outcome
+from rig import BRIEF, Outcome
 
 # Far beyond the --peer-timeout of these tests. A save that waits it out succeeds, and fails them.
-STALL_SECONDS = 8
-IMPATIENT = ["--stop", "--peer-timeout", "1s"]
+STALL_SECONDS = 24
+IMPATIENT = ["--stop", "--peer-timeout", BRIEF]
 
 
 @pytest.mark.parametrize("first", [".pack", ".index", "manifest.json"])

@@ -74,7 +74,7 @@ def test_a_job_that_dies_in_its_callback_is_not_waited_for(rig):
         try:
             wait_until(lambda: job.lines("callback"), "the callback")
             job.end()
-            assert command.wait(20) == 6
+            assert command.wait(60) == 6
         finally:
             command.terminate()
 

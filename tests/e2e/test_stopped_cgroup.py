@@ -15,7 +15,7 @@ import time
 import pytest
 
 from cgroups import Unit, without_cgroups
-from harness import descendants, process_state, wait_until
+from harness import descendants, process_state, signal_all, wait_until
 from rig import TRACK
 
 VERBS = ["save", "stop", "suspend", "to-disk", "resume", "migrate", "restore"]
@@ -158,8 +158,7 @@ def test_sigterm_to_each_of_ckpts_processes_undoes_a_save(rig):
     unit, job = Unit(rig, 2), rig.python("threaded", 400)
 
     def terminate(save):
-        for pid in descendants(save.pid):
-            os.kill(pid, signal.SIGTERM)
+        signal_all(descendants(save.pid), signal.SIGTERM)
 
     assert signal_while_criu_is_in_the_job(rig, job, unit, terminate) == 1
     rig.assert_unharmed(job)

@@ -13,8 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, number_in, process_state, script, wait_until
-from rig import flip
+from harness import (
+    descendants,
+    number_in,
+    process_state,
+    script,
+    signal_all,
+    stop_tree,
+    wait_until,
+    wait_until_at_rest,
+)
+from rig import BRIEF, flip
 from supervision import PREEMPTED, Run
 from tenants import Card, arbiters_of, request
 
@@ -78,10 +87,10 @@ def test_a_job_goes_on_after_notices_and_kills_and_then_stays_finished(rig, plac
 @pytest.mark.parametrize("options", [[], ["--track"]])
 def test_a_gpu_job_is_whole_wherever_the_notice_falls(rig, options):
     rig.set("copy-delay-us", 2_000)
-    log = None
+    # A save fails if the job starts to use CUDA under it.
+    gate = ["--before", "until grep -q 'ready on the GPU' job-0.log; do sleep 0.01; done"]
     for delay in (0, 0.1, 0.25, 0.5):
-        run = Run(rig, rig.path(), *options, *OFTEN, command=rig.sample_command())
-        log = log or run.until(lambda run=run: run.job.lines("ready"), "the job").job
+        run = Run(rig, rig.path(), *options, *OFTEN, *gate, command=rig.sample_command())
         run.await_saves().process.send_signal(signal.SIGUSR1)
         run.until(lambda run=run: run.job.lines("check"), "a check")
         assert run.job.lines("check")[0][2] == "passed"
@@ -128,11 +137,13 @@ def test_a_notice_does_not_throw_a_save_away(rig, bucket, stage):
             proceed.wait(60)
         exchange.relay()
 
-    run = Run(rig, bucket.url("run"), "--every", "1s", ways=["big"])
     bucket.proxy.respond = hold_once
+    start = time.monotonic()
+    run = Run(rig, bucket.url("run"), "--every", "1s", ways=["big"])
     assert reached.wait(60)
     run.process.terminate()
-    time.sleep(0.5)
+    # A save that has less than an eighth of its time left is followed by another.
+    time.sleep(max(0.5, (time.monotonic() - start) / 4))
     proceed.set()
     run.ends(PREEMPTED)
     assert len(run.saves()) == 1 and bucket.uploaded() < 40 << 20
@@ -294,7 +305,7 @@ def record_at_rest(series):
 @pytest.mark.parametrize("place", ["directory", "server", "bucket"], indirect=True)
 def test_a_living_writer_keeps_its_lease_and_a_silent_one_loses_it(rig, place):
     def run(*options):
-        return Run(rig, place("run"), "--lease", "1500ms", *options, prefix=ELSEWHERE)
+        return Run(rig, place("run"), "--lease", BRIEF, *options, prefix=ELSEWHERE)
 
     first = run("--every", "300ms").go_on().await_saves()
     assert run().ends(OWN_FAILURE, "is being written by process").steps() == []
@@ -302,16 +313,12 @@ def test_a_living_writer_keeps_its_lease_and_a_silent_one_loses_it(rig, place):
 
     # At any moment of a save, as if its host had hung.
     with record_at_rest(Path(place("run"))):
-        first.process.send_signal(signal.SIGSTOP)
-        silent = descendants(first.process.pid)
-        for pid in silent:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGSTOP)
+        stop_tree(first.process.pid)
+        # A change that is on its way to the store would be a sign of life.
+        wait_until_at_rest(os.getpid())
     second = run().go_on()
     before = numbers(rig, place("run"))
-    for pid in descendants(first.process.pid):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
+    signal_all(descendants(first.process.pid), signal.SIGCONT)
     first.ends(OWN_FAILURE, "has taken over the series")
     # A commit that had begun may still land.
     assert before[-1] in numbers(rig, place("run")) and second.go_on()
@@ -328,8 +335,8 @@ def test_a_job_that_exits_with_0_when_it_is_told_to_end_has_not_finished(rig):
 def test_a_silent_supervisor_spares_its_job_if_another_command_saves_that(rig):
     run = Run(rig, rig.path(), "--lease", "1s").go_on()
     wait_until(lambda: '"job":{' in rig.path("snap/.ckpt-series").read_text(), "the record")
-    reaper = int(Path(f"/proc/{run.pid_of()}/stat").read_text().split()[3])
-    run.process.send_signal(signal.SIGSTOP)
+    reaper = parent_of(run.pid_of())
+    run.silence()
     with rig.spawn("save", "--pid", reaper, "--to", rig.path(), "--every", "50ms") as saver:
         rig.callback(saver.kill)
         wait_until(lambda: rig.path("snap/snap-000002").exists(), "its saves", 90, 0.001)
@@ -343,7 +350,7 @@ def test_a_silent_supervisor_spares_its_job_if_another_command_saves_that(rig):
 def test_a_writer_takes_back_a_lease_that_a_rival_has_given_up(rig):
     run = Run(rig, rig.path(), "--lease", "1s").go_on()
     wait_until(lambda: '"job":{' in rig.path("snap/.ckpt-series").read_text(), "the record")
-    run.process.send_signal(signal.SIGSTOP)
+    run.silence()
     Run(rig, rig.path()).ends(OWN_FAILURE, "still runs")
     assert states(rig, rig.path()) == ["stopped"]
     run.process.send_signal(signal.SIGCONT)
@@ -352,7 +359,7 @@ def test_a_writer_takes_back_a_lease_that_a_rival_has_given_up(rig):
 
 def test_a_job_that_outlives_its_supervisor_is_not_started_twice(rig):
     run = Run(rig, rig.path()).go_on()
-    orphan = rig.adopt(descendants(run.process.pid)[1], run.job.log)
+    orphan = rig.adopt(parent_of(run.pid_of()), run.job.log)
     wait_until(lambda: '"job":{' in rig.path("snap/.ckpt-series").read_text(), "the record")
     run.process.kill()
     run.process.wait()

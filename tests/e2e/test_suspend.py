@@ -109,7 +109,7 @@ def test_a_bad_directory_is_named_before_the_driver_is_asked(rig, fault):
 def test_another_tool_can_restore_from_ram(rig):
     job = rig.job()
     rig.ckpt("suspend", "--pid", job.pid)
-    assert other_tool(rig, job, "Restore", "Unlock").wait(20) == 0
+    assert other_tool(rig, job, "Restore", "Unlock").wait(60) == 0
     job.check()
     rig.ckpt("resume", "--pid", job.pid)
     rig.assert_unharmed(job)
@@ -123,14 +123,14 @@ def test_another_tool_waits_for_state_on_disk_and_never_gets_zeros(rig):
     with pytest.raises(subprocess.TimeoutExpired):
         restorer.wait(0.5)
     rig.ckpt("resume", "--pid", job.pid)
-    assert restorer.wait(20) == 0
+    assert restorer.wait(60) == 0
     rig.assert_unharmed(job)
 
 
 @pytest.mark.parametrize("calls", [["Lock"], ["Lock", "Checkpoint"]])
 def test_recover_takes_over_from_another_tool(rig, calls):
     job = rig.job()
-    assert other_tool(rig, job, *calls).wait(20) == 0
+    assert other_tool(rig, job, *calls).wait(60) == 0
     rig.save(job, code=3).says("another tool", "ckpt recover")
     rig.ckpt("recover", "--pid", job.pid)
     rig.assert_unharmed(job)

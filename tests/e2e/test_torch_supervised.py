@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import descendants, script, wait_until
+from harness import descendants, script, wait_until, wait_until_at_rest
 from rig import BUILD, CKPT, SOURCE, Rig, need
 from supervision import PREEMPTED, Run
 
@@ -89,6 +89,8 @@ def test_five_notices_and_five_kills_leave_the_losses_of_an_uninterrupted_run(ri
             processes = descendants(run.process.pid)
             run.kill()
             wait_until(lambda: not Path(f"/proc/{processes[2]}").exists(), "the node to go")  # noqa: B023
+            # A renewal that the store has yet to write would be a sign of life.
+            wait_until_at_rest(minio.process.pid)
     last = start("last")
     (home / "enough").touch()
     last.ends(0)

@@ -6,11 +6,10 @@ CKPT_FAULTS sets the number of seeded faults, and CKPT_SEED the first seed.
 import contextlib
 import os
 import random
-from pathlib import Path
 
 import pytest
 
-from harness import descendants, wait_until
+from harness import PATIENCE, descendants, name_of, wait_until
 from rig import kill_at_once
 
 pytestmark = pytest.mark.simulated
@@ -60,14 +59,9 @@ def test_recover_finds_what_was_only_in_the_buffer(rig, tracked, encrypted):
     if encrypted:
         encrypt(rig)
     job = rig.job(tracked, gpu="240M")
-    saving = start_save(rig, job, slow_disk(rig, 30))
-    wait_until(lambda: buffered(rig) > 8 * MIB, "the buffer to fill", 30)
-    ours = [
-        pid
-        for pid in descendants(saving.pid)
-        if Path(f"/proc/{pid}/comm").read_text().startswith("ckpt")
-    ]
-    kill_at_once(ours)
+    saving = start_save(rig, job, slow_disk(rig, PATIENCE))
+    wait_until(lambda: buffered(rig) > 8 * MIB, "the buffer to fill")
+    kill_at_once([pid for pid in descendants(saving.pid) if name_of(pid).startswith("ckpt")])
     saving.communicate()
     rig.ckpt("recover", "--pid", job.pid)
     rig.assert_unharmed(job)

@@ -62,6 +62,12 @@ std::vector<Range> copies_for(std::uint64_t total) {
   return copies;
 }
 
+// Follows each of a call's copies.
+void pace(Call call, useconds_t delay, bool is_halfway) {
+  if (delay > 0) ::usleep(delay);
+  while (is_halfway && has(std::string("hold-") + kCallNames.at(call))) ::usleep(1000);
+}
+
 template <typename Operation>
 int with_address(Operation operation, int socket, pid_t pid) {
   sockaddr_un address{.sun_family = AF_UNIX};
@@ -180,7 +186,7 @@ class Checkpointer {
       });
       (copy.size == 2 * kMiB ? std::memcpy(image_ + copy.offset, staging.data(), copy.size)
                              : std::memmove(image_ + copy.offset, staging.data(), copy.size));
-      if (delay > 0) ::usleep(delay);
+      pace(kCheckpoint, delay, &copy == &copies[copies.size() / 2]);
     }
     device_.close();
     preemption::checkpoint();
@@ -226,7 +232,7 @@ class Checkpointer {
                       [](char byte) { return byte != 0; })) {
         std::abort();
       }
-      if (delay > 0) ::usleep(delay);
+      pace(kRestore, delay, &copy == &copies[copies.size() / 2]);
     }
     ::munmap(image_, size);
     return kOk;

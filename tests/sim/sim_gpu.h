@@ -31,6 +31,7 @@
 //   bad-encoder                 the encode kernel gets a bit wrong
 //   bad-decoder                 the next decode kernel does
 //   copy-delay-us               slows each copy
+//   hold-<Call>                 Checkpoint or Restore waits halfway through its copies
 //   touch-image                 the driver writes to its image without memcpy
 //   restore-backwards           Restore reads the image out of order
 //   stray-write                 a byte of mapped memory changes as that memory is exported

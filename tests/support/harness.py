@@ -10,11 +10,13 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 GIB = 1 << 30
+# In seconds, for a step that is only slow on a busy host. No test that passes waits it out.
+PATIENCE = 120
 SUPPORT = Path(__file__).parent
 SOURCE = SUPPORT.parents[1]
 Reading = TypeVar("Reading")
@@ -27,7 +29,7 @@ def adopt_orphans() -> None:
 
 
 def wait_until(
-    condition: Callable[[], object], what: str, seconds: float = 30, interval: float = 0.005
+    condition: Callable[[], object], what: str, seconds: float = PATIENCE, interval: float = 0.005
 ) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
@@ -44,14 +46,65 @@ def process_state(pid: int) -> str:
         return ""
 
 
+def name_of(pid: int) -> str:
+    """Empty if there is no such process. A new one has its parent's until it names itself."""
+    try:
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n")
+    except OSError:
+        return ""
+
+
+def threads_of(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def children_of(thread: int) -> list[int]:
+    try:
+        return list(map(int, Path(f"/proc/{thread}/task/{thread}/children").read_text().split()))
+    except OSError:
+        return []
+
+
 def descendants(pid: int) -> list[int]:
     """The process, and then its descendants."""
     tree = [pid]
     for member in tree:
-        with contextlib.suppress(OSError):
-            for thread in Path(f"/proc/{member}/task").iterdir():
-                tree += map(int, (thread / "children").read_text().split())
+        tree += [child for thread in threads_of(member) for child in children_of(thread)]
     return tree
+
+
+def has_ended(pid: int) -> bool:
+    """The main thread is a zombie before the other threads have let go of the files."""
+    return process_state(pid) in ("", "Z") and len(threads_of(pid)) <= 1
+
+
+def wait_until_at_rest(pid: int) -> None:
+    """Until no thread of its tree runs, or waits for a core or for the disk. Ours do not count."""
+
+    def states() -> set[str]:
+        tree = set(descendants(pid)) - {os.getpid()}
+        return {process_state(thread) for member in tree for thread in threads_of(member)}
+
+    wait_until(lambda: not states() & {"R", "D"}, "a moment of rest")
+
+
+def signal_all(pids: Iterable[int], number: int) -> None:
+    """Any of them may have gone since it was listed."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def stop_tree(pid: int) -> list[int]:
+    """Sends SIGSTOP to it and its descendants, even to those that are forked meanwhile."""
+    stopped: list[int] = []
+    while fresh := [member for member in descendants(pid) if member not in stopped]:
+        signal_all(fresh, signal.SIGSTOP)
+        stopped += fresh
+    return stopped
 
 
 def number_in(path: str, key: str) -> int:
@@ -129,7 +182,7 @@ class Job:
         for pid in self.pids:
             os.kill(pid, signal.SIGUSR1)
         wanted = before + len(self.pids)
-        wait_until(lambda: len(self.lines("check")) >= wanted or not self.alive(), "a check", 60)
+        wait_until(lambda: len(self.lines("check")) >= wanted or not self.alive(), "a check")
         verdicts = [row[2] for row in self.lines("check")]
         if verdicts != ["passed"] * wanted:
             raise AssertionError(f"the job is not intact:\n{self.log.read_text()[-2000:]}")
@@ -138,12 +191,13 @@ class Job:
         """Has a memory_job rewrite some of its memory."""
         before = len(self.lines("changed"))
         os.kill(self.pid, signal.SIGUSR2)
-        wait_until(lambda: len(self.lines("changed")) > before, "a change", 60)
+        wait_until(lambda: len(self.lines("changed")) > before, "a change")
 
     def reap(self) -> None:
         """Frees the PIDs of a job that has ended."""
         for pid in self.pids + self._others:
-            wait_until(lambda: process_state(pid) in ("", "Z"), "the job to end")  # noqa: B023
+            # Only then have its children come to us.
+            wait_until(lambda: has_ended(pid), "the job to end")  # noqa: B023
         for pid in self.pids + self._others:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
@@ -158,9 +212,7 @@ class Job:
 
     def end(self) -> None:
         self.note_tree()
-        for pid in self.pids + self._others:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_all(self.pids + self._others, signal.SIGKILL)
         self.reap()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import re
@@ -15,12 +16,17 @@ from pathlib import Path
 import pytest
 
 from harness import (
+    PATIENCE,
     SOURCE,
     Job,
+    children_of,
     criu_of,
     descendants,
+    has_ended,
+    name_of,
     process_state,
     script,
+    signal_all,
     unique_name,
     wait_until,
 )
@@ -34,6 +40,9 @@ REAL_GPU = os.environ.get("CKPT_GPU") == "real"
 TRACK = [CKPT, "run", "--track", "--"]
 # Of a simulated GPU: enough for a context of ckpt's, and for no second copy of the job's memory.
 LITTLE_ROOM = 620 << 20
+# A --peer-timeout or a --lease that a test waits out. With less, a busy host's slow step would pass
+# for the silence that the test is about to cause.
+BRIEF = "4s"
 FREE_BYTES = """
 import ctypes, sys
 cuda = ctypes.CDLL("libcuda.so.1")
@@ -59,18 +68,19 @@ def need(program):
 
 def kill_at_once(pids):
     """Returns when all have ended. None gets to react to another's death."""
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
+    signal_all(pids, signal.SIGSTOP)
+    signal_all(pids, signal.SIGKILL)
+    wait_until(lambda: all(map(has_ended, pids)), "their end")
 
-    def has_ended(pid):
-        # The main thread is a zombie before the other threads have let go of the files.
-        with contextlib.suppress(OSError):
-            return process_state(pid) == "Z" and len(os.listdir(f"/proc/{pid}/task")) == 1
-        return True
 
-    wait_until(lambda: all(not process_state(pid) or has_ended(pid) for pid in pids), "their end")
+def named(name, pids):
+    return [pid for pid in pids if name_of(pid) == name]
+
+
+def files_in(directory, pattern):
+    """As Path.glob(), which fails if a command removes a directory meanwhile."""
+    names = glob.glob(pattern, root_dir=directory, recursive=True, include_hidden=True)
+    return [directory / name for name in names]
 
 
 def holdings(job):
@@ -84,7 +94,7 @@ def assert_holds_no_more(job, before):
     def excess():
         return [now - then for now, then in zip(holdings(job), before, strict=True)]
 
-    wait_until(lambda: max(excess()) <= 0, f"the job to give up {excess()}", 10)
+    wait_until(lambda: max(excess()) <= 0, f"the job to give up {excess()}", 30)
 
 
 class Outcome(dict):
@@ -114,7 +124,7 @@ class Rig(contextlib.ExitStack):
         self.spool = Path(tempfile.mkdtemp(dir="/dev/shm", prefix="ckpt-test-"))
         self.callback(shutil.rmtree, self.spool)
         self.callback(shutil.rmtree, root, ignore_errors=True)
-        self.callback(self.end_unadopted_jobs)
+        self.callback(self.clear_leftovers, set(children_of(os.getpid())))
         self.env = without_aws(dict(os.environ)) | {
             "CKPT_STATE_DIR": str(state),
             "SIM_GPU_DIR": str(self.gpu),
@@ -129,6 +139,15 @@ class Rig(contextlib.ExitStack):
     def set(self, control, value=1):
         """See tests/sim/sim_gpu.h."""
         (self.gpu / control).write_text(f"{value}\n")
+
+    @contextlib.contextmanager
+    def driver_held_in(self, call):
+        """Within this, no Checkpoint, or no Restore, gets further than halfway."""
+        self.set(f"hold-{call}")
+        try:
+            yield
+        finally:
+            (self.gpu / f"hold-{call}").unlink()
 
     def leave_free(self, size, gpus=1):
         """As if other programs had taken the rest of each GPU, but for the room of one context."""
@@ -191,6 +210,11 @@ class Rig(contextlib.ExitStack):
         program.chmod(0o755)
         return ["--criu", program]
 
+    def criu_after(self, condition):
+        """Flags for a CRIU that restores once the Bash `condition` holds, or a minute later."""
+        wait = f"for _ in {{1..1200}}; do {condition} && break; sleep 0.05; done"
+        return self.wrap_criu(f"[[ $1 != restore ]] || {wait}")
+
     def ranks(self, count, *ways, prefix=TRACK):
         """See ranks.py."""
         return self.start([*prefix, *script("ranks", count, *ways)], ready=count)
@@ -247,7 +271,7 @@ class Rig(contextlib.ExitStack):
         """Runs a command with --json. `code` is the exit code to expect, or None for any."""
         process = self.spawn(*arguments, "--json", **options)
         try:
-            outcome = Outcome(process, *process.communicate(timeout=120))
+            outcome = Outcome(process, *process.communicate(timeout=2 * PATIENCE))
         finally:
             process.kill()
         # The last release gives none.
@@ -276,38 +300,48 @@ class Rig(contextlib.ExitStack):
     def restore_once_filled(self, *arguments, gpus=1, **options):
         """Holds CRIU back until each early fill has ended. Returns the restore's verbose log."""
         said = self.path("said")
-        is_over = f"(($(grep -c ' early' {said}) >= {gpus}))"
-        wait = f"for _ in {{1..1200}}; do {is_over} && break; sleep 0.05; done"
-        criu = self.wrap_criu(f"[[ $1 != restore ]] || {wait}")
+        criu = self.criu_after(f"(($(grep -c ' early' {said}) >= {gpus}))")
         with said.open("w") as log:
             self.restore("--verbose", *criu, *arguments, stderr=log, **options)
         return said.read_text()
 
     def strays(self):
         """Our children besides jobs: ckpt's orphans come to us."""
-        children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
         found = []
-        for pid in map(int, children):
+        for pid in children_of(os.getpid()):
             with contextlib.suppress(OSError):
-                name = Path(f"/proc/{pid}/comm").read_text().strip()
-                if name in ("sample_job", "busy_job", "python3", "python"):
+                name = name_of(pid)
+                if name in ("", "sample_job", "busy_job", "python3", "python"):
                     continue
                 if process_state(pid) == "Z" and os.waitpid(pid, os.WNOHANG)[0]:
                     continue
                 found.append(name)
         return found
 
-    def end_unadopted_jobs(self):
-        """A test that fails before it adopts a restored job must not fail those that follow."""
-        for pid in map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()):
-            with contextlib.suppress(OSError):
-                if Path(f"/proc/{pid}/comm").read_text() == "ckpt-init\n":
-                    os.kill(pid, signal.SIGKILL)
+    def records(self):
+        """The journals and locks in the state directory."""
+        return [path for path in self.state.iterdir() if not path.name.startswith("self-test")]
+
+    def clear_leftovers(self, earlier_children):
+        """No process or journal of this test, whether it has passed or not, meets the next."""
+
+        def has_ended_all():
+            # Those further down come to us as their parents end.
+            children = set(children_of(os.getpid())) - earlier_children
+            signal_all([pid for child in children for pid in descendants(child)], signal.SIGKILL)
+            for child in children:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child, os.WNOHANG)
+            return not children
+
+        wait_until(has_ended_all, "the test's leftovers to end")
+        for path in self.records():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def assert_tidy(self, job=None):
         """No process, journal, lock, spool, ring or half-made snapshot is left."""
-        wait_until(lambda: not self.strays(), f"{self.strays()} to end", 10)
-        assert [p.name for p in self.state.iterdir() if not p.name.startswith("self-test")] == []
+        wait_until(lambda: not self.strays(), f"{self.strays()} to end", 30)
+        assert self.records() == []
         assert list(self.spool.iterdir()) == []
         assert list(self.root.rglob(".ckpt-partial-*")) == []
         for pid in job.pids if job else []:

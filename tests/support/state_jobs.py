@@ -408,7 +408,7 @@ def unread_datagram():
 
 
 def stray_helper():
-    say("helper", subprocess.check_output("sleep 60 >/dev/null & echo $!", shell=True, text=True))
+    say("helper", subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, text=True))
     return lambda: True
 
 

@@ -9,7 +9,7 @@ def results(job):
 
 def go_on(job, steps=50):
     wanted = len(job.lines("step")) + steps
-    wait_until(lambda: len(job.lines("step")) >= wanted or not job.alive(), "more steps", 60)
+    wait_until(lambda: len(job.lines("step")) >= wanted or not job.alive(), "more steps")
     assert job.alive(), job.log.read_text()[-3000:]
 
 

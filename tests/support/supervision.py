@@ -1,12 +1,11 @@
 """A running `ckpt run --to`."""
 
-import contextlib
 import json
 import os
 import signal
 import subprocess
 
-from harness import Job, descendants, script, wait_until
+from harness import Job, script, signal_all, stop_tree, wait_until, wait_until_at_rest
 from rig import CKPT
 
 PREEMPTED = 75
@@ -99,6 +98,11 @@ class Run:
         """Our PID for the job's top process, once it has been saved or restored."""
         return next(one["pid"] for one in self.results() if one["ok"])
 
+    def silence(self):
+        """Stops ckpt, and not its job. Returns once no renewal of its lease is under way."""
+        self.process.send_signal(signal.SIGSTOP)
+        wait_until_at_rest(self.process.pid)
+
     def ends(self, code, *phrases):
         assert self.process.wait(120) == code, self.errors
         assert [phrase for phrase in phrases if phrase not in self.errors] == [], self.errors
@@ -111,8 +115,5 @@ class Run:
     def kill(self):
         """As the loss of its node would."""
         if self.process.poll() is None:
-            self.process.send_signal(signal.SIGSTOP)
-            for pid in descendants(self.process.pid):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            signal_all(stop_tree(self.process.pid), signal.SIGKILL)
         self.process.wait()
