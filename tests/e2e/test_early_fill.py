@@ -337,21 +337,26 @@ def test_a_try_whose_link_was_cut_leaves_its_room_to_the_next(rig):
 def test_a_death_at_the_target_frees_the_blocks_and_spares_the_job(rig, victim):
     rig.set("count", 2)
     held, go = rig.path("held"), rig.path("go")
-    hold = f"[[ $1 != restore ]] || {{ touch {held}; until [[ -e {go} ]]; do sleep 0.02; done; }}"
-    slow = {"FAULT_SLOW_READ_US": 1_000_000, "FAULT_PATH": "/"} if victim == "filler" else None
-    server = rig.serve("--allow-restore", "--io", "sync", *rig.wrap_criu(hold), fault=slow)
+    # Without its filler the migration goes on, and its restore would soon make new blocks.
+    step = "dump" if victim == "filler" else "restore"
+    hold = f"[[ $1 != {step} ]] || {{ touch {held}; until [[ -e {go} ]]; do sleep 0.02; done; }}"
+    criu = rig.wrap_criu(hold)
+    server = rig.serve("--allow-restore", "--io", "sync", *criu)
     job = rig.job(tracked=True, gpu="60M", host="1M")
+    for verb in ("suspend", "resume"):  # so that no self-test is held
+        rig.ckpt(verb, "--pid", job.pid)
     command = ["migrate", "--pid", job.pid, "--to", server.url(), "--clone", "--precopy"]
-    with rig.spawn(*command, "--gpu", 1, "--json") as source:
-        try:
-            wait_until(lambda: 1 in rig.gpus_in_use(), "the fill")
-            if victim == "restorer":
-                wait_until(held.exists, "the target's restore")
-            kill_at_once(named("ckpt", descendants(server.process.pid)[1:]))
-            wait_until(lambda: 1 not in rig.gpus_in_use(), "the blocks to be freed")
-        finally:
-            go.touch()
-        moved = Outcome(source, *source.communicate(timeout=120))
+    with rig.driver_held_in("ckpt_decode") if victim == "filler" else contextlib.nullcontext():
+        source = rig.spawn(*command, "--gpu", 1, "--json", *criu)
+        wait_until(lambda: 1 in rig.gpus_in_use(), "the fill")
+        if victim == "restorer":
+            wait_until(held.exists, "the target's restore")
+        victims = named("ckpt", descendants(server.process.pid)[1:])
+        assert victims
+        kill_at_once(victims)
+    wait_until(lambda: 1 not in rig.gpus_in_use(), "the blocks to be freed")
+    go.touch()
+    moved = Outcome(source, *source.communicate(timeout=120))
     assert moved["ok"] == (victim == "filler"), moved.stderr
     (rig.adopt(moved["pid"], job.log) if moved["ok"] else job).check()
 

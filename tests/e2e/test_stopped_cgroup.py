@@ -135,9 +135,11 @@ def test_seeded_signals_to_the_cgroup_never_cost_the_job(rig, version, tracked):
 
 
 def signal_while_criu_is_in_the_job(rig, job, unit, send):
-    save = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), prefix=unit.prefix)
-    wait_until(lambda: process_state(job.pid) == "t", "CRIU to seize the job", interval=0)
-    send(save)
+    # So even a signal that is late comes within the pause.
+    with rig.driver_held_in("Restore"):
+        save = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), prefix=unit.prefix)
+        wait_until(lambda: process_state(job.pid) == "t", "CRIU to seize the job", interval=0)
+        send(save)
     save.communicate(timeout=60)
     return save.returncode
 

@@ -47,6 +47,7 @@ thread_local int* current = nullptr;
 int gpu_of(const int* context) { return static_cast<int>(context - contexts.data()); }
 
 int injected_failure(const std::string& name) {
+  wait_while_held(name);
   if (!has("fail-" + name)) return kOk;
   const auto failure = static_cast<int>(number("fail-" + name));
   return ::unlink((directory() / ("fail-" + name)).c_str()) == 0 ? failure : kOk;

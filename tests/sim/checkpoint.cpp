@@ -65,7 +65,7 @@ std::vector<Range> copies_for(std::uint64_t total) {
 // Follows each of a call's copies.
 void pace(Call call, useconds_t delay, bool is_halfway) {
   if (delay > 0) ::usleep(delay);
-  while (is_halfway && has(std::string("hold-") + kCallNames.at(call))) ::usleep(1000);
+  if (is_halfway) wait_while_held(kCallNames.at(call));
 }
 
 template <typename Operation>

@@ -31,7 +31,7 @@
 //   bad-encoder                 the encode kernel gets a bit wrong
 //   bad-decoder                 the next decode kernel does
 //   copy-delay-us               slows each copy
-//   hold-<Call>                 Checkpoint or Restore waits halfway through its copies
+//   hold-<Call>                 such a call waits: Checkpoint and Restore halfway through
 //   touch-image                 the driver writes to its image without memcpy
 //   restore-backwards           Restore reads the image out of order
 //   stray-write                 a byte of mapped memory changes as that memory is exported
@@ -60,6 +60,10 @@ inline std::filesystem::path directory() {
 
 inline bool has(const std::string& name) {
   return ::access((directory() / name).c_str(), F_OK) == 0;
+}
+
+inline void wait_while_held(const std::string& call) {
+  while (has("hold-" + call)) ::usleep(1000);
 }
 
 inline std::string text(const std::string& name, const std::string& otherwise) {

@@ -142,7 +142,7 @@ class Rig(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def driver_held_in(self, call):
-        """Within this, no Checkpoint, or no Restore, gets further than halfway."""
+        """Within this, no such call or kernel launch gets to its end."""
         self.set(f"hold-{call}")
         try:
             yield
