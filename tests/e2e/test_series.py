@@ -26,10 +26,13 @@ class Series:
         results = map(json.loads, self._results.read_text().split("\n")[:-1])
         return [result for result in results if result["ok"] == ok]
 
-    def await_more(self, count, ok=True):
-        wanted = len(self.results(ok)) + count
-        wait_until(lambda: len(self.results(ok)) >= wanted, "saves", 60)
+    def await_first(self, count):
+        """They may be there already."""
+        wait_until(lambda: len(self.results()) >= count, "saves")
         return self
+
+    def await_more(self, count):
+        return self.await_first(len(self.results()) + count)
 
     def end(self, how=signal.SIGINT):
         self.process.send_signal(how)
@@ -44,7 +47,7 @@ def listed(rig, location, *arguments):
 @pytest.mark.parametrize("tracked", [False, True])
 def test_a_series_keeps_its_newest_and_each_is_incremental(rig, place, tracked):
     job = rig.job(tracked)
-    series = Series(rig, job, place("run"), "--keep", 3).await_more(5)
+    series = Series(rig, job, place("run"), "--keep", 3).await_first(5)
     saved = series.end()
     assert listed(rig, place("run"))[-3:] == saved[-3:]
     assert saved[0] not in listed(rig, place("run"))
@@ -61,7 +64,7 @@ def test_a_parent_is_read_between_the_rounds_and_not_in_them(rig, place):
     job, log = rig.start(memory_job(24)), rig.path("faults.log")
     hooks = ["--before", f"echo begin >>{log}", "--after", f"echo end >>{log}"]
     watch = {"FAULT_PATH": place()}
-    Series(rig, job, place("run"), "--io", "sync", *hooks, fault=watch).await_more(3).end()
+    Series(rig, job, place("run"), "--io", "sync", *hooks, fault=watch).await_first(3).end()
     reads = [0]
     for call in rig.watched_calls():
         if call[0] in ("begin", "end"):
@@ -80,7 +83,7 @@ def test_damage_between_rounds_is_not_handed_down(rig, hook):
     spoil = "dd if=/dev/urandom of=$pack bs=1M seek=8 count=3 conv=notrunc status=none"
     command = f"pack=$(echo {rig.path()}/snap-000001/*.pack); "
     command += f"[ -e {done} ] || [ ! -f $pack ] || {{ {spoil}; touch {done}; }}"
-    series = Series(rig, job, rig.path(), "--keep", 99, hook, command).await_more(2)
+    series = Series(rig, job, rig.path(), "--keep", 99, hook, command).await_first(2)
     first, second, *_ = series.end()
     rig.ckpt("verify", first, code=4)
     assert rig.ckpt("verify", second)["shared_bytes"] > 0
@@ -93,7 +96,7 @@ def test_a_signal_does_not_wait_for_the_check_of_a_parent(rig):
         return sum(call[0] == "pread" and call[1].endswith(".pack") for call in rig.watched_calls())
 
     slow = {"FAULT_PATH": rig.path(), "FAULT_SLOW_READ_US": 200_000}
-    series = Series(rig, job, rig.path(), "--io", "sync", "--threads", 1, fault=slow).await_more(1)
+    series = Series(rig, job, rig.path(), "--io", "sync", "--threads", 1, fault=slow).await_first(1)
     wait_until(lambda: log.exists() and reads(), "the check")
     assert len(series.end(signal.SIGTERM)) == 1
     assert reads() < 32
@@ -102,10 +105,10 @@ def test_a_signal_does_not_wait_for_the_check_of_a_parent(rig):
 
 def test_sigterm_takes_a_last_snapshot_only_with_stop(rig):
     job = rig.job()
-    assert len(Series(rig, job, rig.path(), every="1h").await_more(1).end(signal.SIGTERM)) == 1
-    assert len(Series(rig, job, rig.path(), "--stop", every="1h").await_more(1).end()) == 1
+    assert len(Series(rig, job, rig.path(), every="1h").await_first(1).end(signal.SIGTERM)) == 1
+    assert len(Series(rig, job, rig.path(), "--stop", every="1h").await_first(1).end()) == 1
     job.check()
-    saved = Series(rig, job, rig.path(), "--stop", every="1h").await_more(1).end(signal.SIGTERM)
+    saved = Series(rig, job, rig.path(), "--stop", every="1h").await_first(1).end(signal.SIGTERM)
     assert [Path(one).name for one in saved] == ["snap-000003", "snap-000004"]
     assert not job.alive()
     job.reap()
@@ -115,7 +118,7 @@ def test_sigterm_takes_a_last_snapshot_only_with_stop(rig):
 
 def test_a_series_does_not_save_the_next_owner_of_the_pid(rig):
     job = rig.job(gpu=0)
-    series = Series(rig, job, rig.path(), every="1h").await_more(1)
+    series = Series(rig, job, rig.path(), every="1h").await_first(1)
     series.process.send_signal(signal.SIGSTOP)
     job.end()
 
@@ -134,7 +137,7 @@ def test_a_series_does_not_save_the_next_owner_of_the_pid(rig):
 
 def test_failed_saves_end_no_series_and_cost_no_snapshot(rig, mount):
     disk, job = mount("200M"), rig.job()
-    series = Series(rig, job, disk / "run", "--keep", 1).await_more(1)
+    series = Series(rig, job, disk / "run", "--keep", 1).await_first(1)
 
     def fill_the_disk():
         with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as filler:
@@ -142,7 +145,7 @@ def test_failed_saves_end_no_series_and_cost_no_snapshot(rig, mount):
                 pass
         return len(series.results(ok=False)) >= 2
 
-    wait_until(fill_the_disk, "failed saves", 60)
+    wait_until(fill_the_disk, "failed saves")
     assert series.results(ok=False)[-1]["error"]["id"] == "no-space"
     rig.ckpt("verify", series.results()[-1]["location"])
     (disk / "filler").unlink()
@@ -152,7 +155,7 @@ def test_failed_saves_end_no_series_and_cost_no_snapshot(rig, mount):
 
 def test_restore_passes_over_damaged_snapshots(rig):
     job = rig.job()
-    Series(rig, job, rig.path(), "--keep", 9).await_more(4).end()
+    Series(rig, job, rig.path(), "--keep", 9).await_first(4).end()
     job.end()
     *_, whole, bad_pack, bad_index, bad_manifest = sorted(rig.path().glob("snap-*"))
     flip(bad_manifest / "manifest.json", 900)
@@ -183,7 +186,7 @@ def test_damaged_snapshots_never_push_out_the_last_whole_one(rig):
 
     (store / "snap-000005").mkdir()
     (store / "snap-000005/notes.txt").write_text("mine")
-    saved = Series(rig, job, store, "--keep", 1).await_more(1).end()
+    saved = Series(rig, job, store, "--keep", 1).await_first(1).end()
     assert saved[0] == str(store / "snap-000006")
     rig.ckpt("prune", store, "--keep", 0)
     assert sorted(store.glob("snap-*")) == [bad_manifest, store / "snap-000005"]
@@ -196,7 +199,7 @@ def test_an_empty_manifest_in_a_bucket_does_not_stop_a_series(rig, bucket):
     bucket.put("run/snap-000002/manifest.json", b"")
     assert [one["id"] for one in rig.ckpt("list", bucket.url("run"))["warnings"]] == ["unreadable"]
     assert len(rig.ckpt("verify", bucket.url("run"), code=4)["passed_over"]) == 1
-    assert Series(rig, job, bucket.url("run")).await_more(1).end()[0].endswith("snap-000003")
+    assert Series(rig, job, bucket.url("run")).await_first(1).end()[0].endswith("snap-000003")
 
 
 def test_labels_that_no_key_opens_give_a_warning(rig):
@@ -229,7 +232,7 @@ def test_a_series_takes_only_a_job_that_descends_from_it(rig):
     rig.save(job, to=rig.path("template"))
     job.end()
     job, twin = (rig.restore_copy(job, "--clone", source=rig.path("template")) for _ in range(2))
-    series = Series(rig, job, rig.path(), "--lease", BRIEF, every="1h").await_more(1)
+    series = Series(rig, job, rig.path(), "--lease", BRIEF, every="1h").await_first(1)
     assert refuses(job) == "in-use"
     series.end()
     anew = rig.job(gpu=0)
@@ -238,8 +241,8 @@ def test_a_series_takes_only_a_job_that_descends_from_it(rig):
     # By way of a snapshot that is not of the series.
     rig.stop(job, to=rig.path("detour"))
     job = rig.restore_copy(job, "--clone", source=rig.path("detour"))
-    Series(rig, job, rig.path(), every="1h").await_more(1).end()
-    Series(rig, anew, rig.path(), "--force", every="1h").await_more(1).end()
+    Series(rig, job, rig.path(), every="1h").await_first(1).end()
+    Series(rig, anew, rig.path(), "--force", every="1h").await_first(1).end()
     assert refuses(job) == "wrong-job"
 
 
@@ -251,7 +254,7 @@ def test_a_series_keeps_its_last_snapshot_with_a_worker_that_has_died(rig, is_wa
     # The second save waits for its death, however late that is.
     gate = f"while [ -e {rig.path()}/snap-000001 -a -e /proc/{worker} ]; do sleep 0.01; done"
     series = Series(rig, job, rig.path(), "--keep", 1, "--before", gate, every="500ms")
-    series.await_more(1)
+    series.await_first(1)
     whole = series.results()[-1]["location"] if is_watched else series.end()[-1]
     os.kill(worker, signal.SIGSEGV)
     wait_until(lambda: has_ended(worker), "its death")
@@ -263,14 +266,14 @@ def test_a_series_keeps_its_last_snapshot_with_a_worker_that_has_died(rig, is_wa
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGALRM", "SIGXCPU"])
 def test_a_series_says_which_signal_has_ended_it(rig, name):
-    series = Series(rig, rig.job(gpu=0), rig.path(), every="1h").await_more(1)
+    series = Series(rig, rig.job(gpu=0), rig.path(), every="1h").await_first(1)
     series.end(signal.Signals[name])
     assert f"the series ends at {name}" in series.log.read_text()
 
 
 def test_a_job_that_dies_of_the_notice_leaves_no_last_snapshot(rig):
     job = rig.job(gpu=0)
-    series = Series(rig, job, rig.path(), "--stop", every="1h").await_more(1)
+    series = Series(rig, job, rig.path(), "--stop", every="1h").await_first(1)
     series.process.send_signal(signal.SIGSTOP)
     job.end()
     series.process.terminate()
@@ -282,7 +285,7 @@ def test_a_job_that_dies_of_the_notice_leaves_no_last_snapshot(rig):
 @pytest.mark.parametrize("place", ["directory", "server", "bucket"], indirect=True)
 def test_each_series_in_a_folder_is_listed_pruned_and_deleted_by_its_numbers(rig, place):
     job = rig.job(gpu=0)
-    a, b = (Series(rig, job, place(name), "--keep", 9).await_more(2).end() for name in "ab")
+    a, b = (Series(rig, job, place(name), "--keep", 9).await_first(2).end() for name in "ab")
     # The newest by its number, and the oldest by the clock.
     rig.ckpt("copy", a[0], a[0][:-2] + "99")
     a, b = listed(rig, place("a")), listed(rig, place("b"))
@@ -301,7 +304,7 @@ def test_each_series_in_a_folder_is_listed_pruned_and_deleted_by_its_numbers(rig
 
 def test_prune_does_not_empty_a_series_for_a_neighbour_or_from_the_folder_above(rig):
     job, series = rig.job(gpu=0), rig.path("all/run")
-    newest = Series(rig, job, str(series), "--keep", 9).await_more(2).end()[-1]
+    newest = Series(rig, job, str(series), "--keep", 9).await_first(2).end()[-1]
     rig.save(job, to=series / "best")
     rig.ckpt("prune", series, "--keep", 1)
     assert listed(rig, series) == [str(series / "best"), newest]
@@ -313,7 +316,7 @@ def test_clones_and_prunes_work_beside_a_running_series(rig, place):
     job = rig.job()
     # In a bucket, nothing holds a removed snapshot open for its reader.
     keep = 20 if place().startswith("s3:") else 1
-    series = Series(rig, job, place("run"), "--keep", keep).await_more(1)
+    series = Series(rig, job, place("run"), "--keep", keep).await_first(1)
     for _ in range(5):
         rig.ckpt("prune", place("run"), "--keep", keep)
         clone = rig.restore_copy(job, "--clone", source=place("run"))
