@@ -10,16 +10,20 @@ from harness import memory_job
 from rig import biggest_pack, flip
 
 
+# The tests compare sizes, and what `auto` compresses depends on the host's load.
+ALIKE = ["--compress", "always"]
+
+
 @pytest.fixture
 def job(rig):
     job = rig.start(memory_job(80))
-    rig.save(job, to=rig.path("parent"))
+    rig.save(job, *ALIKE, to=rig.path("parent"))
     job.change()
     return job
 
 
 def child(rig, job, *arguments, **options):
-    return rig.save(job, "--parent", rig.path("parent"), *arguments, **options)
+    return rig.save(job, "--parent", rig.path("parent"), *ALIKE, *arguments, **options)
 
 
 def assert_restores(rig, job, source=None):
@@ -48,7 +52,7 @@ def test_only_changes_are_written_and_either_snapshot_can_be_deleted(rig, job, f
 
 def test_a_gpu_image_is_shared_too(rig):
     job = rig.job(gpu="200M", host="1M", children=2)
-    first = rig.save(job, to=rig.path("parent"))
+    first = rig.save(job, *ALIKE, to=rig.path("parent"))
     # The two children hold the same data.
     assert first["reused_bytes"] > 100 << 20
     saved = child(rig, job, "--stop")
@@ -130,7 +134,7 @@ def test_a_server_is_sent_only_what_it_lacks_or_has_damaged(rig, job):
     assert rig.ckpt("copy", rig.path("parent"), server.url("two"))["sent_bytes"] < 0.01 * whole
     pack = biggest_pack(server.directory / "one")
     flip(pack, pack.stat().st_size // 2)
-    assert rig.save(job, to=server.url("three"))["sent_bytes"] < 0.2 * whole
+    assert rig.save(job, *ALIKE, to=server.url("three"))["sent_bytes"] < 0.2 * whole
     for name in ("one", "two"):
         shutil.rmtree(server.directory / name)
     assert_restores(rig, job, server.url("three"))

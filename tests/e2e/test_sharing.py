@@ -35,6 +35,8 @@ def test_jobs_that_fit_run_together_and_each_is_told_the_card_is_free(rig, card)
     for job in (first, second):
         request(job, "ask")
         assert (card.status(job)["state"], card.parked(job), card.wakes(job)) == ("running", 0, 0)
+    # While the arbiter is slow to answer, a job is told what it was told before.
+    wait_until(lambda: int(request(first, "free")) < alone, "word of the other")
     # All that it loses is what the other cannot park.
     assert alone - 64 * MIB < int(request(first, "free")) < alone
 

@@ -343,7 +343,8 @@ def test_a_silent_supervisor_spares_its_job_if_another_command_saves_that(rig):
         run.process.send_signal(signal.SIGCONT)
         run.until(lambda: "only waits for the job" in run.errors, "it to give way").go_on()
         saver.terminate()
-    rig.path("exit").write_text("7")
+    rig.path("status").write_text("7")
+    rig.path("status").rename(rig.path("exit"))
     run.ends(7)
 
 

@@ -276,7 +276,11 @@ def forked_workers():
     """One child starts CUDA of its own. Two are forked after the parent's has started."""
     fork(lambda: answer(use_gpu()))
     on_gpu = use_gpu()
-    pool = multiprocessing.get_context("fork").Pool(2)
+    # A worker opens and closes files until it has started.
+    started, tell = os.pipe()
+    pool = multiprocessing.get_context("fork").Pool(2, os.write, (tell, b"."))
+    for _ in range(2):
+        os.read(started, 1)
     answer(on_gpu, lambda: pool.map(abs, range(-50, 0)) == list(range(50, 0, -1)))
 
 

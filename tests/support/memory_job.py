@@ -42,11 +42,12 @@ def main() -> None:
         memory[start : start + RUN] = weights(RUN)
     expected = zlib.crc32(memoryview(memory)[spare:])
     print(os.getpid(), "ready", flush=True)
+    choose = random.Random(0)
     for changes in range(sys.maxsize):
         while signal.sigwait(signals) == signal.SIGUSR1:
             intact = zlib.crc32(memoryview(memory)[spare:]) == expected
             print(os.getpid(), "check", "passed" if intact else "FAILED", flush=True)
-        for start in random.sample(starts, round(len(starts) / 20)):
+        for start in choose.sample(starts, round(len(starts) / 20)):
             memory[start : start + RUN] = weights(RUN)
         memory[changes * mmap.PAGESIZE % spare] = 1
         expected = zlib.crc32(memoryview(memory)[spare:])
