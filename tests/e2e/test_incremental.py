@@ -9,7 +9,6 @@ import pytest
 from harness import memory_job
 from rig import biggest_pack, flip
 
-
 # The tests compare sizes, and what `auto` compresses depends on the host's load.
 ALIKE = ["--compress", "always"]
 

@@ -11,7 +11,7 @@ import pytest
 
 from cgroups import Unit
 from containers import RUNC, engine
-from harness import SUPPORT, wait_until
+from harness import SUPPORT, remove_cgroup, wait_until
 from rig import BUILD, REAL_GPU, need
 from test_containers import Container
 from test_pods import cgroups_called, warm
@@ -183,8 +183,7 @@ def prefix_for_own_cgroups(rig, unit):
         for name in ("cpuset.cpus", "cpuset.mems"):
             if (group / name).exists():
                 (group / name).write_text((group.parent / name).read_text())
-        rig.callback(group.rmdir)
-        rig.callback(wait_until, lambda group=group: not (group / "tasks").read_text(), "an end")
+        rig.callback(remove_cgroup, group)
     (unit.directory / "engine").mkdir()
     joins = [f"echo $$ >{group}/cgroup.procs" for group in (*groups, unit.directory / "engine")]
     return ["sh", "-ec", "; ".join([*joins, 'exec "$@"']), "-"]

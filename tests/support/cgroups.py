@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import unique_name, wait_until
+from harness import remove_cgroup, unique_name, wait_until
 
 TOP = Path("/sys/fs/cgroup")
 
@@ -43,9 +43,7 @@ class Unit:
     def remove(self):
         """With the cgroups that its members have made in it."""
         for directory, _, _ in os.walk(self.directory, topdown=False):
-            members = Path(directory, "cgroup.procs")
-            wait_until(lambda m=members: not m.read_text(), "an empty cgroup", 60)
-            os.rmdir(directory)
+            remove_cgroup(Path(directory))
 
     def members(self):
         return [int(pid) for pid in (self.directory / "cgroup.procs").read_text().split()]

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness import SOURCE
+from harness import SOURCE, descendants, has_ended, name_of, wait_until
 
 # Where tools/setup/install-deps.sh puts them.
 ENGINES = SOURCE / ".deps/engines"
@@ -80,5 +80,10 @@ class Podman:
         )
 
     def end(self) -> None:
+        def is_at_work(pid: int) -> bool:
+            return name_of(pid) in ("conmon", "podman") and not has_ended(pid)
+
         self("rm", "--all", "--force", "--time=0")
+        # After a container's end, its conmon runs a podman that mounts the storage again.
+        wait_until(lambda: not any(map(is_at_work, descendants(os.getpid()))), "podman's cleanup")
         subprocess.run(["umount", "--quiet", self._directory / "root/overlay"], check=False)

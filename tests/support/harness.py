@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import shutil
 import signal
@@ -115,6 +116,21 @@ def number_in(path: str, key: str) -> int:
 def unique_name() -> str:
     """For what the whole host shares, such as a cgroup. A PID is unique only in its namespace."""
     return f"ckpt-test-{uuid.uuid4().hex[:12]}"
+
+
+def remove_cgroup(directory: Path) -> None:
+    """Once it is empty. A command's worker may outlast the command by a moment."""
+
+    def is_removed() -> bool:
+        try:
+            directory.rmdir()
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
+
+    wait_until(is_removed, "an empty cgroup")
 
 
 def criu_of(tree: Path) -> Path:

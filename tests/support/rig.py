@@ -25,6 +25,7 @@ from harness import (
     has_ended,
     name_of,
     process_state,
+    remove_cgroup,
     script,
     signal_all,
     unique_name,
@@ -357,10 +358,7 @@ class Rig(contextlib.ExitStack):
             group = Path("/sys/fs/cgroup", parent, unique_name())
             with contextlib.suppress(OSError):
                 group.mkdir()
-                self.callback(group.rmdir)
-                # A command's worker may outlast it by a moment.
-                members = group / "cgroup.procs"
-                self.callback(wait_until, lambda m=members: not m.read_text(), "an empty cgroup")
+                self.callback(remove_cgroup, group)
                 with (group / control).open("r+") as file:
                     file.write(str(limit))
                 self.memory_limit = group / control
