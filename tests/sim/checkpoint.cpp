@@ -105,6 +105,7 @@ class Checkpointer {
     int& value = message.value;
     const std::string name = kCallNames.at(call);
     std::ofstream(directory() / "calls", std::ios::app) << name << '\n';
+    wait_while_held(name + "-" + std::to_string(::getpid()));
     const auto failure = static_cast<int>(number("fail-" + name));
     if (failure != 0 && ::unlink((directory() / ("fail-" + name)).c_str()) == 0) return failure;
     if (call == kGetState || call == kGetThread) {
