@@ -15,7 +15,7 @@ import time
 import pytest
 
 from cgroups import Unit, without_cgroups
-from harness import descendants, process_state, wait_until
+from harness import descendants, process_state, signal_all, wait_until
 from rig import TRACK
 
 VERBS = ["save", "stop", "suspend", "to-disk", "resume", "migrate", "restore"]
@@ -135,9 +135,11 @@ def test_seeded_signals_to_the_cgroup_never_cost_the_job(rig, version, tracked):
 
 
 def signal_while_criu_is_in_the_job(rig, job, unit, send):
-    save = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), prefix=unit.prefix)
-    wait_until(lambda: process_state(job.pid) == "t", "CRIU to seize the job", interval=0)
-    send(save)
+    # So even a signal that is late comes within the pause.
+    with rig.driver_held_in("Restore"):
+        save = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), prefix=unit.prefix)
+        wait_until(lambda: process_state(job.pid) == "t", "CRIU to seize the job", interval=0)
+        send(save)
     save.communicate(timeout=60)
     return save.returncode
 
@@ -158,8 +160,7 @@ def test_sigterm_to_each_of_ckpts_processes_undoes_a_save(rig):
     unit, job = Unit(rig, 2), rig.python("threaded", 400)
 
     def terminate(save):
-        for pid in descendants(save.pid):
-            os.kill(pid, signal.SIGTERM)
+        signal_all(descendants(save.pid), signal.SIGTERM)
 
     assert signal_while_criu_is_in_the_job(rig, job, unit, terminate) == 1
     rig.assert_unharmed(job)

@@ -62,6 +62,12 @@ std::vector<Range> copies_for(std::uint64_t total) {
   return copies;
 }
 
+// Follows each of a call's copies.
+void pace(Call call, useconds_t delay, bool is_halfway) {
+  if (delay > 0) ::usleep(delay);
+  if (is_halfway) wait_while_held(kCallNames.at(call));
+}
+
 template <typename Operation>
 int with_address(Operation operation, int socket, pid_t pid) {
   sockaddr_un address{.sun_family = AF_UNIX};
@@ -99,7 +105,7 @@ class Checkpointer {
     int& value = message.value;
     const std::string name = kCallNames.at(call);
     std::ofstream(directory() / "calls", std::ios::app) << name << '\n';
-    while (has("hold-" + name + "-" + std::to_string(::getpid()))) ::usleep(2000);
+    wait_while_held(name + "-" + std::to_string(::getpid()));
     const auto failure = static_cast<int>(number("fail-" + name));
     if (failure != 0 && ::unlink((directory() / ("fail-" + name)).c_str()) == 0) return failure;
     if (call == kGetState || call == kGetThread) {
@@ -181,7 +187,7 @@ class Checkpointer {
       });
       (copy.size == 2 * kMiB ? std::memcpy(image_ + copy.offset, staging.data(), copy.size)
                              : std::memmove(image_ + copy.offset, staging.data(), copy.size));
-      if (delay > 0) ::usleep(delay);
+      pace(kCheckpoint, delay, &copy == &copies[copies.size() / 2]);
     }
     device_.close();
     preemption::checkpoint();
@@ -227,7 +233,7 @@ class Checkpointer {
                       [](char byte) { return byte != 0; })) {
         std::abort();
       }
-      if (delay > 0) ::usleep(delay);
+      pace(kRestore, delay, &copy == &copies[copies.size() / 2]);
     }
     ::munmap(image_, size);
     return kOk;
