@@ -9,6 +9,8 @@ namespace ckpt {
 namespace {
 
 constexpr Duration kLeaseLookInterval(250);
+// The last write of one that has just died may still be on its way, and is no sign of life.
+constexpr int kLooksForLateWrites = 3;
 
 }  // namespace
 
@@ -87,16 +89,20 @@ bool Ledger::write(StoredRecord& stored, const Change& change) const {
 SeriesRecord Ledger::take(const Change& change) const {
   std::optional<StoredRecord> watched;
   Clock::time_point silent_since;
+  int looks = 0;
   for (;; cancellation_.throw_if_requested()) {
     const Clock::time_point asked_at = Clock::now();
     StoredRecord stored = read();
     std::optional<Lease>& lease = stored.record.lease;
     if (lease && !is_ours(stored.record) && !lease->process.is_known_dead()) {
-      if (!watched || watched->version != stored.version) {
-        if (watched && !lease->is_ending) throw held_by(*lease);
+      if (!watched) {
         log::note(fmt::format("{} has the lease of {}; waiting up to {:g} s to see if it lives",
                               lease->process.describe(), series_.address(),
                               std::chrono::duration<double>(lease->term).count()));
+      }
+      ++looks;
+      if (!watched || watched->version != stored.version) {
+        if (looks > kLooksForLateWrites && !lease->is_ending) throw held_by(*lease);
         watched = stored;
         silent_since = Clock::now();
       }

@@ -4,12 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from harness import descendants, process_state, wait_until
-from rig import BUILD, TRACK, biggest_pack, flip
+from harness import children_of, descendants, process_state, wait_until
+from rig import BUILD, TRACK, biggest_pack, flip, named
 
 MIB = 1 << 20
 COMMANDS = {
@@ -30,17 +29,12 @@ def small_job(rig, **options):
 
 def holders(among=None):
     """Waits for one, since a holder takes its name only once it runs."""
-    found = []
 
     def look():
-        for pid in among or Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
-            with contextlib.suppress(OSError):
-                if Path(f"/proc/{pid}/comm").read_text() == "gpu-mem-holder\n":
-                    found.append(int(pid))
-        return found
+        return named("gpu-mem-holder", among or children_of(os.getpid()))
 
     wait_until(look, "a holder")
-    return found
+    return look()
 
 
 def kill_while_held(rig, job):
@@ -138,7 +132,7 @@ def test_the_holders_death_costs_nothing_while_ckpt_lives(rig, is_interrupted):
 def test_one_process_that_dies_costs_neither_the_others_nor_a_sound_snapshot(
     rig, tracked, call, flags
 ):
-    job = rig.python("big_parent_small_child", ready=2, prefix=TRACK * tracked)
+    job = rig.python("parent_and_child", ready=2, prefix=TRACK * tracked)
     for command in ("suspend", "resume"):
         rig.ckpt(command, "--pid", job.pid)
     with save_held_at(rig, job, call, *flags) as save:

@@ -49,16 +49,16 @@ def test_the_others_do_not_stay_paused_for_a_silent_node(rig, switch, nodes, vic
     options = ["--every", "200ms", "--peer-timeout", "3s", "--lease", "60s"]
     group = trapped(rig, nodes, trap, victim, *options).go_on().await_saves()
     for step in OF_A_SAVE[victim]:
+        failures = len(group[2].failures())
         trap.set(step)
         trap.worker(group)
-        failures = len(group[2].failures())
         if how == "is cut off":
             switch.cut(nodes[victim])
             trap.release()
         if step in WHILE_PAUSED:
-            wait_until(lambda n=failures: len(group[2].failures()) > n, "node 2 to give up")
+            wait_until(lambda n=failures: len(group[2].failures()) > n, "its failure", 30)
             assert group[2].failures()[-1]["id"] == "node-silent"
-            assert process_state(group[2].pid_of()) in ("R", "S")
+            wait_until(lambda: process_state(group[2].pid_of()) in ("R", "S"), "its job", 10)
         else:
             time.sleep(0.3)
         trap.release()

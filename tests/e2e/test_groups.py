@@ -281,11 +281,7 @@ def test_kernels_that_wait_for_another_node_are_brought_level(rig, switch, count
     def start(*options):
         return Group(rig, rig.path(), add_nodes(switch, count), *options, command=mesh("--gpu"))
 
-    group = start("--every", "200ms")
-    # While the nodes connect, any number of saves may fail.
-    for run in group.runs:
-        run.await_steps(1)
-    group.forgive().go_on().await_saves(3).go_on().notice()
+    group = start("--every", "200ms").go_on().await_saves(3).go_on().notice()
     assert group.leader.results()[-1]["engine"] == "device"
     assert not any("lock-timeout" in run.errors for run in group.runs), group.leader.errors
     start("--every", "200ms").go_on(5).await_saves().go_on()

@@ -48,6 +48,11 @@ class Group:
 
     def go_on(self, steps=2):
         wanted = [len(run.steps()) + steps for run in self.runs]
+        if not all(run.steps() for run in self.runs):
+            # While the nodes connect, any number of saves may fail.
+            for run in self.runs:
+                run.await_steps(1)
+            self.forgive()
         for run, count in zip(self.runs, wanted, strict=True):
             run.until(lambda r=run, c=count: len(r.steps()) >= c and r.has_begun(), "steps")
         return self

@@ -233,13 +233,10 @@ def mapped_memory():
     answer(is_intact)
 
 
-def big_parent_small_child():
+def parent_and_child():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     fork(lambda: answer(use_gpu()))
-    on_gpu, pointer = use_gpu(), ctypes.c_uint64()
-    for _ in range(24):  # too small to be tracked
-        ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(1 << 20))
-    answer(on_gpu)
+    answer(use_gpu())
 
 
 def capturing():

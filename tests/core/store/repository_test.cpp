@@ -234,6 +234,49 @@ TEST_F(LedgerTest, StopsAWriterThatWasReplacedBeforeItBegan) {
   EXPECT_THAT(failure_of([&] { ledger_of(writer_).take(); }), is_refusal("has taken over"));
 }
 
+// Has only notes, and calls `before_read` with the number of each reading.
+class WatchedNotes final : public Repository {
+ public:
+  WatchedNotes(Repository& real, std::function<void(int)> before_read)
+      : real_(real), before_read_(std::move(before_read)) {}
+
+  std::optional<Note> read_note(const std::string& name) override {
+    before_read_(++reads_);
+    return real_.read_note(name);
+  }
+  bool swap_note(const std::string& name, const std::string& version,
+                 const std::string& text) override {
+    return real_.swap_note(name, version, text);
+  }
+  std::string address_of(const std::string& name) const override { return real_.address_of(name); }
+  MOCK_METHOD(std::vector<Listing>, list, (const std::string&), (override));
+  MOCK_METHOD(Snapshot, open, (const std::string&, Trust), (override));
+  MOCK_METHOD(DestinationFacts, examine, (const std::string&, bool), (override));
+  MOCK_METHOD(std::unique_ptr<SnapshotSink>, create, (const std::string&, const CreateOptions&),
+              (override));
+  MOCK_METHOD(void, remove, (const std::string&, const std::string&), (override));
+  MOCK_METHOD(void, sweep, (), (override));
+
+ private:
+  Repository& real_;
+  const std::function<void(int)> before_read_;
+  int reads_ = 0;
+};
+
+TEST_F(LedgerTest, TakesOneLateWriteForNoSignOfLife) {
+  const Writer other = Writer::here(Duration(600), false);
+  ledger_of(other).take();
+  const auto take_while_it_writes = [&](int last_read) {
+    const auto write = [&](int read) {
+      if (read <= last_read) ledger_of(other).renew();
+    };
+    const Collection watched{std::make_shared<WatchedNotes>(*repository_, write), ""};
+    return Ledger(watched, writer_, Cancellation()).take();
+  };
+  EXPECT_THAT(failure_of([&] { take_while_it_writes(100); }), is_refusal("is being written"));
+  EXPECT_EQ(take_while_it_writes(2).lease.value().holder, writer_.id);
+}
+
 TEST_F(LedgerTest, NamesAWriterWhoseFirstSaveCouldNotNoteThat) {
   come_and_go(earlier_);
   ledger_of(writer_).take([](SeriesRecord& record) { record.is_finished = true; });

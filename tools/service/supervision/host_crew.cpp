@@ -55,6 +55,12 @@ class Errand final : public supervisor::Task {
  private:
   // In place of the supervisor's. run() takes a cancellation that has come by then.
   void take_own_signals() const {
+    // Any other that is pending was sent to the supervisor's group, before this process left it.
+    sigset_t stray;
+    sigfillset(&stray);
+    sigdelset(&stray, SIGTERM);
+    for (const timespec at_once{}; ::sigtimedwait(&stray, nullptr, &at_once) > 0;) continue;
+
     sigset_t blocked;
     sigemptyset(&blocked);
     if (request_.is<InWorker>()) {
