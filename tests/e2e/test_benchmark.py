@@ -44,6 +44,7 @@ def work(bench, job):
 steps = [Measurement("hang", hang, 0.005), Measurement("fail", fail, 9), Measurement("ok", work, 9)]
 lacking = alone("lacks", print, 9, Needs(programs=["no-such-server"]))
 end_to_end.SLACK_SECONDS = 0
+end_to_end.WARM_UP = Workload(start, 0, Needs(), [])
 end_to_end.main({"faulty": [Workload(start, 9, Needs(), steps), lacking]})
 """
 

@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from containers import IMAGE, PODMAN, Podman
+from containers import IMAGE, PODMAN, Podman, await_podmans_cleanup
 from harness import SOURCE, script
 from manual import Page, Shell, blocks_of
 from rig import BUILD, need
@@ -287,6 +287,7 @@ def test_containers(rig, image):
     with Page("docs/containers.md") as page:
         shell.run(page.next("checkpoint"))
         assert "Checkpoint" in rig.driver_calls()
+        await_podmans_cleanup()
         shell.run("podman rm server")
         shell.run(page.next("restore"))
         shell.run(page.next("ckpt save"))

@@ -39,6 +39,15 @@ def make_image(tree: Path, root: Path, archive: Path, name: str = IMAGE) -> None
     subprocess.run([SOURCE / "tools/kubernetes/pack-image.sh", root, name, archive], check=True)
 
 
+def await_podmans_cleanup() -> None:
+    """After a container's end, its conmon notes that, and runs a podman that mounts the storage."""
+
+    def is_at_work(pid: int) -> bool:
+        return name_of(pid) in ("conmon", "podman") and not has_ended(pid)
+
+    wait_until(lambda: not any(map(is_at_work, descendants(os.getpid()))), "podman's cleanup")
+
+
 class Podman:
     """With all its state under `directory`."""
 
@@ -80,10 +89,6 @@ class Podman:
         )
 
     def end(self) -> None:
-        def is_at_work(pid: int) -> bool:
-            return name_of(pid) in ("conmon", "podman") and not has_ended(pid)
-
         self("rm", "--all", "--force", "--time=0")
-        # After a container's end, its conmon runs a podman that mounts the storage again.
-        wait_until(lambda: not any(map(is_at_work, descendants(os.getpid()))), "podman's cleanup")
+        await_podmans_cleanup()
         subprocess.run(["umount", "--quiet", self._directory / "root/overlay"], check=False)

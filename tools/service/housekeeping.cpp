@@ -32,42 +32,62 @@ void add_by_address(std::optional<std::vector<Listing>>& all, std::vector<Listin
   }
 }
 
+void note_removal(const Wiring& wiring, Pruned pruned, const Repository& repository) {
+  add_by_address(wiring.result.removed, std::move(pruned.removed), repository);
+  if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
+}
+
+// Where the other nodes of a job keep their parts of `series`.
+std::vector<Collection> places_of_parts(const Wiring& wiring, const Location& series) {
+  std::vector<Collection> places;
+  for (const unsigned rank : ranks_with_parts(wiring.places.collect(series)))
+    places.push_back(wiring.places.collect(place_of_parts(series, rank)));
+  return places;
+}
+
 // Of a job on several nodes, once some of the snapshots at `location` have gone. A part that is
-// newer than all that are left may be about to get its snapshot, unless it is older than `end`.
-void remove_parts(const Wiring& wiring, const Location& location, std::uint64_t end = 0) {
+// newer than all that are left may be about to get its snapshot, unless `is_series_gone`.
+void remove_parts(const Wiring& wiring, const Location& location, bool is_series_gone) {
+  const std::vector<Collection> places = places_of_parts(wiring, location);
+  if (places.empty()) return;
   const Collection series = wiring.places.collect(location);
-  const std::set<unsigned> ranks = ranks_with_parts(series);
-  if (ranks.empty()) return;
   const std::vector<std::uint64_t> left = series.numbers_in(series.list());
-  if (!left.empty()) end = std::max(end, left.back());
+  const std::uint64_t end = is_series_gone ? kAllParts : left.empty() ? 0 : left.back();
   Housekeeper housekeeper = housekeeper_for(wiring);
-  for (const unsigned rank : ranks) {
-    const Collection parts = wiring.places.collect(place_of_parts(location, rank));
-    Pruned pruned = remove_unused_parts(housekeeper, left, parts, end);
-    add_by_address(wiring.result.removed, std::move(pruned.removed), *parts.repository());
-    if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
-  }
+  for (const Collection& parts : places)
+    note_removal(wiring, remove_unused_parts(housekeeper, left, parts, end), *parts.repository());
 }
 
 Location location_of(const Collection& series) { return parse_location(series.address()).value(); }
 
+// One, or none.
+std::vector<Listing> listings_of(const SnapshotRef& snapshot) {
+  std::vector<Listing> found = snapshot.repository->list(snapshot.name);
+  std::erase_if(found, [&](const Listing& listed) { return listed.name != snapshot.name; });
+  return found;
+}
+
 void delete_one(const Wiring& wiring, const Location& location) {
-  const auto [repository, name] = wiring.places.resolve(location);
-  Listing snapshot{name};
-  for (const Listing& listed : repository->list(snapshot.name)) {
-    if (listed.name == snapshot.name) snapshot = listed;
+  const SnapshotRef whole = wiring.places.resolve(location);
+  const std::vector<Listing> listed = listings_of(whole);
+  const Listing snapshot = listed.empty() ? Listing{whole.name} : listed[0];
+  // Now, and with their IDs, since the next save may take that number as soon as it is free.
+  std::vector<std::pair<Collection, std::vector<Listing>>> parts;
+  if (const std::optional<Location> series = series_of(whole.address());
+      series && !listed.empty()) {
+    for (const Collection& place : places_of_parts(wiring, *series))
+      parts.emplace_back(place, listings_of(place.member(number_in_series(whole.name))));
   }
-  housekeeper_for(wiring).remove(*repository, snapshot);
-  add_by_address(wiring.result.removed, {snapshot}, *repository);
-  if (const std::optional<Location> series = series_of(repository->address_of(name)))
-    remove_parts(wiring, *series, number_in_series(name) + 1);
+  Housekeeper housekeeper = housekeeper_for(wiring);
+  housekeeper.remove(*whole.repository, snapshot);
+  add_by_address(wiring.result.removed, {snapshot}, *whole.repository);
+  for (const auto& [place, part] : parts)
+    note_removal(wiring, housekeeper.remove_all(*place.repository(), part), *place.repository());
 }
 
 void delete_series(const Wiring& wiring, const Collection& series) {
-  Pruned pruned = housekeeper_for(wiring).remove_series(series);
-  add_by_address(wiring.result.removed, std::move(pruned.removed), *series.repository());
-  if (pruned.failure) throw pruned.failure->as(Outcome::kUndone);
-  remove_parts(wiring, location_of(series), kAllParts);
+  note_removal(wiring, housekeeper_for(wiring).remove_series(series), *series.repository());
+  remove_parts(wiring, location_of(series), true);
 }
 
 // One series that has a writer keeps no other from going.
@@ -138,7 +158,7 @@ void prune_snapshots(const Wiring& wiring, const Prune& verb) {
     add_by_address(wiring.result.snapshots, std::move(pruned.kept), *repository);
     add_by_address(wiring.result.removed, std::move(pruned.removed), *repository);
     if (!failure) failure = pruned.failure;
-    if (series) remove_parts(wiring, *series);
+    if (series) remove_parts(wiring, *series, false);
   }
   if (failure) throw failure->as(Outcome::kUndone);
 }
