@@ -3,7 +3,7 @@
 import importlib.util
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from benchmark import Benchmark
@@ -45,7 +45,7 @@ class Measurement:
     take: Callable[[Benchmark, Any], object]
     # About what it takes on an H100 host with three runs. Its time limit follows from this.
     seconds: float
-    needs: Needs = Needs()
+    needs: Needs = field(default_factory=Needs)
 
 
 @dataclass(frozen=True)
