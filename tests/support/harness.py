@@ -83,13 +83,16 @@ def has_ended(pid: int) -> bool:
 
 
 def wait_until_at_rest(pid: int) -> None:
-    """Until no thread of its tree runs, or waits for a core or for the disk. Ours do not count."""
+    """Until no thread of its tree runs, or waits for a core or for the disk, or until it has had
+    ample time to finish what it was doing. Ours do not count."""
 
     def states() -> set[str]:
         tree = set(descendants(pid)) - {os.getpid()}
         return {process_state(thread) for member in tree for thread in threads_of(member)}
 
-    wait_until(lambda: not states() & {"R", "D"}, "a moment of rest")
+    # One whose child was stopped between vfork and exec seems to wait for the disk for ever.
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not states() & {"R", "D"}, "a moment of rest", 10)
 
 
 def signal_all(pids: Iterable[int], number: int) -> None:
