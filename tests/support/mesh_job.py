@@ -6,7 +6,7 @@ empty. A wrong byte or a closed connection ends the job with 1. Once the file "r
 stops, and exits with the number in "exit-RANK" when that does. SIGUSR1 makes new connections.
 
 With --gpu the nodes also run collectives, whose kernels wait for the next node's as NCCL's do. A
-node does not start to use its GPU while the file "late-RANK" exists.
+node does not start to use its GPU while the file "late-RANK" exists, and none connects till then.
 """
 
 import argparse
@@ -81,10 +81,15 @@ def meet_again(rank: int, addresses: list[str], listener: socket.socket) -> None
     say("met", caller)
 
 
+def wait_while_there(*files: Path) -> None:
+    while any(map(Path.exists, files)):
+        time.sleep(0.02)
+
+
 def run_collectives(rank: int, addresses: list[str]) -> threading.Event:
     """The event is set after each few."""
-    while Path(f"late-{rank}").exists():
-        time.sleep(0.02)
+    late = [Path(f"late-{one}") for one in range(len(addresses))]
+    wait_while_there(late[rank])
     # It loads the driver.
     ranks = importlib.import_module("ranks")
     cuda, made_by = ranks.cuda, ranks.made_by
@@ -98,6 +103,7 @@ def run_collectives(rank: int, addresses: list[str]) -> threading.Event:
     stream = made_by(cuda.cuStreamCreate, 1)
     kernel = made_by(cuda.cuModuleGetFunction, made_by(cuda.cuModuleLoadData, ranks.MEET), b"meet")
     say("has", "a context")
+    wait_while_there(*late)
     with listen(addresses[rank], PORT + 1) as listener:
         to_last = connect(addresses[rank - 1], PORT + 1)
         from_next = listener.accept()[0]
