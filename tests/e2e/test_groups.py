@@ -140,7 +140,8 @@ def test_the_lease_is_kept_until_the_last_part_has_ended(rig, switch):
 def test_a_death_on_any_node_keeps_the_last_snapshot_from_before_it(rig, switch):
     options = ["--every", "200ms", "--keep", 1]
     group = Group(rig, rig.path(), add_nodes(switch, 2), *options, command=mesh("--worker"))
-    group.go_on().await_saves()
+    # The first may have begun before the worker did.
+    group.go_on().await_saves(2)
     os.kill(descendants(group[1].pid_of())[1], signal.SIGKILL)
     group.await_saves(3).notice()
     assert "on node 1, process" in group.leader.errors
