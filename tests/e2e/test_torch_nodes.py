@@ -18,6 +18,8 @@ from steps import assert_same_results, go_on, results
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
+OWN_SHM = 'mount -t tmpfs tmpfs /dev/shm && exec "$@"'
+
 
 def torchrun(rank, nodes):
     place = [f"--nnodes={len(nodes)}", f"--node_rank={rank}", f"--master_addr={nodes[0].address}"]
@@ -86,6 +88,9 @@ def vllm(rank, nodes):
 def test_vllm_answers_the_same_at_new_addresses(rig, switch):
     for turn in range(3):
         nodes = [switch.add_node() for _ in range(2)]
+        # vLLM takes ranks that can share memory for ranks of one node.
+        for node in nodes:
+            node.prefix += ["unshare", "--mount", "sh", "-c", OWN_SHM, "sh"]
         # Without a limit, one rank's kernels would leave the other's no room on the one GPU.
         envs = [
             variables(rig, rank) | {"VLLM_HOST_IP": node.address, "NCCL_MAX_CTAS": 4}
