@@ -71,7 +71,7 @@ def test_ddp_loses_nodes_and_computes_the_same_elsewhere(rig, switch, count, los
     plain = start_plain(rig, [switch.add_node() for _ in range(count)])
     assert_same_results(plain[0], *logs)
     for job in (plain[0], plain[-1]):
-        rig.save(job, code=3).says("ranks outside the job", "--nodes")
+        rig.save(job, to=rig.path("alone"), code=3).says("ranks outside the job", "--nodes")
     go_on(plain[0], 5)
 
 
@@ -125,3 +125,27 @@ time.sleep(600)
     job = jobs[1].wait_ready(1, 90)
     assert rig.ckpt("check", "--pid", job.pid, code=3).ids[0] == "several-nodes"
     assert "several-nodes" in rig.save(job, "--allow", "several-nodes").ids
+
+
+def test_ranks_without_gloo_are_recognised_by_their_launchers_store(rig, switch):
+    """As with NCCL, whose own sockets look like any others."""
+    nodes = [switch.add_node() for _ in range(2)]
+    rig.path("rank.py").write_text("""
+import os, socket, time
+store = socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+print(os.getpid(), "ready", flush=True)
+time.sleep(600)
+""")
+    jobs = []
+    for rank, node in enumerate(nodes):
+        command = [
+            *node.prefix,
+            CKPT,
+            "run",
+            "--",
+            *torchrun(rank, nodes)[:-2],
+            rig.path("rank.py"),
+        ]
+        jobs.append(rig.start(command, ready=0, env=rig.environment(variables(rig, rank), None)))
+    for job in [one.wait_ready(1, 90) for one in jobs]:
+        assert rig.ckpt("check", "--pid", job.pid, code=3).ids[0] == "several-nodes"

@@ -11,15 +11,21 @@ namespace ckpt {
 namespace {
 
 // Launchers tell each rank of NCCL or Gloo its number, how many there are, and where they meet.
-bool leads_to_missing_rank(const JobResources& job, const JobSocket& socket) {
-  const pid_t pid = socket.pid;
-  const auto port = leading_number(variable_of(pid, "MASTER_PORT").value_or(""));
-  if (port != socket.near.port && port != socket.far.port) return false;
+// On the first node the others' connections end in the launcher, which lacks those variables.
+std::set<std::uint64_t> ports_of_missing_ranks(const JobResources& job) {
   std::set<std::string> ranks;
-  for (const pid_t one : job.tree) {
-    if (const std::optional<std::string> rank = variable_of(one, "RANK")) ranks.insert(*rank);
+  for (const pid_t pid : job.tree) {
+    if (const std::optional<std::string> rank = variable_of(pid, "RANK")) ranks.insert(*rank);
   }
-  return ranks.size() < leading_number(variable_of(pid, "WORLD_SIZE").value_or("")).value_or(0);
+  std::set<std::uint64_t> ports;
+  for (const pid_t pid : job.tree) {
+    const auto number = [&](const char* name) {
+      return leading_number(variable_of(pid, name).value_or("")).value_or(0);
+    };
+    if (ranks.size() < number("WORLD_SIZE")) ports.insert(number("MASTER_PORT"));
+  }
+  ports.erase(0);
+  return ports;
 }
 
 // vLLM uses Gloo beside NCCL, without those variables. Gloo sets timeouts on sockets that never
@@ -43,9 +49,13 @@ void check_no_far_ranks(const JobResources& job, Blockers& blockers,
                         const std::vector<NodeLink>& links) {
   std::set<std::uint64_t> kept;
   for (const NodeLink& link : links) kept.insert(link.inode);
+  std::optional<std::set<std::uint64_t>> ports;
   for (const JobSocket& socket : job.sockets.all) {
     if (!socket.has_outer_peer() || kept.contains(socket.inode())) continue;
-    if (!is_of_gloo(socket) && !leads_to_missing_rank(job, socket)) continue;
+    if (!ports) ports = ports_of_missing_ranks(job);
+    if (!ports->contains(socket.near.port) && !ports->contains(socket.far.port) &&
+        !is_of_gloo(socket))
+      continue;
     blockers.add(
         {socket.pid,
          fmt::format("process {} is connected to ranks outside the job, such as at {}, and all "
