@@ -232,6 +232,14 @@ def test_a_job_that_cannot_be_saved_gets_the_notice_itself(rig):
     assert [row[2] for row in run.job.lines("signal")] == ["TERM"]
 
 
+def test_a_last_save_that_is_refused_is_tried_again(rig):
+    fails_once = f"! mkdir {rig.path('tried')}"
+    run = Run(rig, rig.path(), "--before", fails_once).go_on()
+    run.process.terminate()
+    run.ends(PREEMPTED)
+    assert [failure["id"] for failure in run.failures()] == ["hook-failed"]
+
+
 def test_a_series_that_cannot_be_used_is_never_a_fresh_start(rig, bucket):
     def refused(error, *options, **more):
         run = Run(rig, bucket.url("run"), *options, **more).ends(OWN_FAILURE)

@@ -12,13 +12,16 @@ namespace {
 constexpr int kLastTriesMax = 3;
 
 // Another try costs less than the job's progress, unless it would only wait as long again.
-bool may_pass(const Error& error) {
+bool may_pass(const Done& failed) {
+  // What was in the way may have been a short-lived child's, whatever it was.
+  constexpr Duration kQuick = std::chrono::seconds(2);
+  if (failed.error->outcome() == Outcome::kRefused && failed.time < kQuick) return true;
   constexpr std::array kIds = {ErrorId::kJobChanged,   ErrorId::kCriuFailed,
                                ErrorId::kTrialFailed,  ErrorId::kInterrupted,
                                ErrorId::kWorkerKilled, ErrorId::kUploadLost,
                                ErrorId::kJobDied,      ErrorId::kUnreadDatagrams,
                                ErrorId::kQueuedEvents, ErrorId::kUnacceptedConnection};
-  return std::ranges::count(kIds, error.id()) > 0;
+  return std::ranges::count(kIds, failed.error->id()) > 0;
 }
 
 }  // namespace
@@ -83,15 +86,15 @@ bool Rounds::does_as_last(const Done& round) const {
 }
 
 std::optional<Error> Rounds::save_last() {
-  std::optional<Error> error;
-  for (int tries = 0; !has_last_ && tries < kLastTriesMax && (!error || may_pass(*error));
+  Done done;
+  for (int tries = 0; !has_last_ && tries < kLastTriesMax && (!done.error || may_pass(done));
        ++tries) {
     if (is_paused_) recover();
     if (!is_viable(job_)) break;
-    error = take_round(true).error;
+    done = take_round(true);
   }
   if (has_last_) return std::nullopt;
-  return error.value_or(Error(Outcome::kDied, "the job ended first", "", ErrorId::kJobDied));
+  return done.error.value_or(Error(Outcome::kDied, "the job ended first", "", ErrorId::kJobDied));
 }
 
 Done Rounds::take_round(bool is_last) {
