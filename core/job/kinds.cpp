@@ -72,7 +72,7 @@ void check_for_save(const JobResources& resources, const Privileges& privileges,
   for (const auto& [pid, files] : resources.descriptors) {
     const auto status = resources.statuses.find(pid);
     // Some checks read /proc, where a process that has since ended would seem to be out of reach.
-    if (status == resources.statuses.end() || !is_alive(status->second.id)) continue;
+    if (status == resources.statuses.end() || !is_viable(status->second.id)) continue;
     for_each_kind(kTable, &Kind::check_process, check, status->second);
     for (const OpenFile& file : files) for_each_kind(kTable, &Kind::check_descriptor, check, file);
   }

@@ -294,6 +294,14 @@ def test_a_job_with_short_lived_children_migrates(rig):
         moved.end()
 
 
+def test_children_that_end_during_a_check_are_no_obstacle(rig):
+    # Their log is from a mount that they do not see, so ckpt looks for it under their roots.
+    workers = "while :; do for i in 1 2 3 4 5 6 7 8; do sleep 0.00$i & done; wait; done"
+    job = rig.start(["unshare", "--mount", "sh", "-c", f"echo $$ ready; {workers}"])
+    for _ in range(15):
+        rig.ckpt("check", "--pid", job.pid, prefix=["nsenter", f"--mount=/proc/{job.pid}/ns/mnt"])
+
+
 def test_a_job_that_was_stopped_comes_back_stopped(rig):
     job = rig.holding("periodic_timer")
     os.kill(job.pid, signal.SIGSTOP)

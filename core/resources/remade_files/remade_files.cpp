@@ -146,7 +146,8 @@ void find(JobResources& resources) {
 
 void check_job(const SaveCheck& check) {
   for (const OpenFile& file : check.resources.off_mounts) {
-    if (!is_outside_containers(file.pid) || !process_status(file.pid)) continue;
+    // One that is ending has no root directory left in which to find the file.
+    if (!is_outside_containers(file.pid) || !is_viable(status_or_blank(file.pid).id)) continue;
     check.blockers.add(
         {file.pid,
          fmt::format("process {} holds {} ({}), whose file system is not "
