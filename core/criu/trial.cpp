@@ -14,12 +14,17 @@
 #include "core/base/wait.h"
 #include "core/criu/mending.h"
 #include "core/criu/trial_files.h"
+#include "core/os/rest_clock.h"
 
 namespace ckpt {
 namespace {
 
-// CRIU asks for files as it goes, so a trial that is silent for this long is waiting for ever.
-constexpr std::chrono::seconds kSilenceMax(10);
+// CRIU asks for files as it goes, so one that sleeps this long between two is waiting for ever.
+constexpr std::chrono::seconds kRestMax(10);
+// One that spins, or waits for a disk that has gone, must not keep the job paused for good either.
+constexpr std::chrono::seconds kSilenceMax(120);
+// A trial that finds nothing cached learns the kernel's features itself.
+constexpr std::chrono::seconds kLearningTimeMax(10);
 
 Error failed_trial(const std::string& cause) {
   return {Outcome::kUndone, "the snapshot failed its trial restore, so the job runs on: " + cause,
@@ -56,7 +61,7 @@ Namespaces make_trial_namespaces(const CriuProgram& program, pid_t root,
         .directory = "/",
         .own_session = true});
   });
-  criu->wait(kSilenceMax);
+  criu->wait(kLearningTimeMax);
   return made;
 }
 
@@ -88,7 +93,9 @@ void run_trial(const CriuProgram& program, CriuFiles files, const CriuDump::Tria
     criu.process().kill();
   });
   WaitNotice silence("the trial restore");
-  for (std::uint64_t requests = 0; silence.stalled_for() < kSilenceMax; silence.tick(requests)) {
+  RestClock rest(criu.process().pid());
+  for (std::uint64_t requests = 0; rest.read() < kRestMax && silence.stalled_for() < kSilenceMax;
+       silence.tick(requests)) {
     cancellation.throw_if_requested();
     writers.reap();
     const CriuRun::Event event = criu.next_event();
@@ -96,6 +103,7 @@ void run_trial(const CriuProgram& program, CriuFiles files, const CriuDump::Tria
     if (event.kind == CriuRun::Event::Kind::kExit) throw failed_trial(criu.failure().what());
     if (event.kind != CriuRun::Event::Kind::kFile) continue;
     ++requests;
+    rest = RestClock(criu.process().pid());
     const auto file = files.find(event.name);
     criu.answer(file != files.end());
     if (file == files.end()) continue;
@@ -106,7 +114,11 @@ void run_trial(const CriuProgram& program, CriuFiles files, const CriuDump::Tria
     });
   }
   criu.show_log();
-  throw failed_trial("CRIU waits for something that does not come");
+  throw failed_trial(rest.read() >= kRestMax
+                         ? "CRIU waits for something that does not come"
+                         : fmt::format("CRIU has been busy with one step for {} s, as on a host "
+                                       "that is short of cores or whose disk has stalled",
+                                       kSilenceMax.count()));
 }
 
 }  // namespace ckpt
