@@ -16,6 +16,7 @@ namespace {
 // CUresult values
 constexpr int kOutOfMemory = 2;
 constexpr int kNotInitialized = 3;
+constexpr int kNoDevice = 100;
 constexpr int kOperatingSystem = 304;
 constexpr int kNotReady = 600;
 constexpr int kNotSupported = 801;
@@ -88,7 +89,9 @@ class NvidiaHost final : public GpuHost {
                                 wait = wait_for_last_call_[pid]]() mutable {
       if (wait) std::exchange(wait, nullptr)();
       if (const int status = initialized.get()) {
-        throw Error(Outcome::kRefused, fmt::format("cuInit failed with error {}", status),
+        throw Error(Outcome::kRefused,
+                    status == kNoDevice ? "the NVIDIA driver finds no GPU"
+                                        : fmt::format("cuInit failed with error {}", status),
                     "Check that nvidia-smi works here, and that ckpt can open /dev/nvidia*.",
                     ErrorId::kDriverFailed);
       }

@@ -163,3 +163,14 @@ def test_a_save_does_not_wait_for_its_workers_exit(rig):
     job.check()
     linger.unlink()
     rig.assert_tidy(job)
+
+
+@pytest.mark.simulated
+def test_status_answers_on_a_host_whose_driver_finds_no_gpu(rig):
+    job = rig.job(gpu="2M", host="1M")
+    without_gpu = {"SIM_GPU_DIR": rig.path("none")}
+    everything = rig.ckpt("status", env=without_gpu)
+    (listed,) = (one for one in everything["jobs"] if one["pid"] == job.pid)
+    for shown in (listed, rig.ckpt("status", "--pid", job.pid, env=without_gpu)):
+        assert [process["state"] for process in shown["processes"]] == ["unknown"]
+    assert everything.ids == ["driver-failed"] and "finds no GPU" in everything.stderr

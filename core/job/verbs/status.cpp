@@ -10,13 +10,25 @@
 namespace ckpt {
 namespace {
 
-std::string state_of(GpuHost& gpus, pid_t pid) {
-  const char run_state = status_or_blank(pid).state;
-  if (run_state == 'T' || run_state == 't') return "stopped";
-  if (!gpus.library_of(pid)) return "no-cuda";
+std::string driver_state_of(GpuHost& gpus, pid_t pid) {
   const auto answer = gpus.state(pid);
   if (!is_ready(answer, std::chrono::seconds(5))) return "busy";
   return answer.get() ? std::string(to_string(*answer.get())) : "no-cuda";
+}
+
+std::string state_of(const Context& context, pid_t pid) {
+  const char run_state = status_or_blank(pid).state;
+  if (run_state == 'T' || run_state == 't') return "stopped";
+  if (!context.gpus.library_of(pid)) return "no-cuda";
+  try {
+    return driver_state_of(context.gpus, pid);
+  } catch (const Error& error) {
+    // Programs load the driver on hosts without a GPU too, but this one may have a GPU that is
+    // hidden from us.
+    if (error.outcome() != Outcome::kRefused) throw;
+    context.blockers().add({0, error.what(), error.remedy(), error.id(), Blocker::Weight::kWarns});
+    return "unknown";
+  }
 }
 
 using Listed = std::map<pid_t, parking::Condition>;
@@ -58,7 +70,7 @@ JobReport status(const Context& context, pid_t pid) {
   if (JobLock::is_held(pid)) report.state = "busy";
   const Listed listed = listed_for(context);
   for (const ProcessId& id : survey.processes) {
-    ProcessReport process{id.pid, state_of(context.gpus, id.pid), 0, command_of(id.pid)};
+    ProcessReport process{id.pid, state_of(context, id.pid), 0, command_of(id.pid)};
     if (process.state == "running" || process.state == "locked")
       process.gpu_bytes = sum_of(context.gpus.inventory().use_of(id.pid), &GpuUse::bytes);
     if (report.state == "running" &&

@@ -7,7 +7,8 @@ namespace ckpt {
 struct ProcessReport {
   pid_t pid = 0;
   /// A driver state ("running", "locked", "checkpointed", "failed"), or "no-cuda", "stopped", or
-  /// "busy" if the driver does not answer. In place of "running", also "parked" or "waiting".
+  /// "busy" if the driver does not answer, or "unknown", with a warning, if it cannot be asked. In
+  /// place of "running", also "parked" or "waiting".
   std::string state;
   std::uint64_t gpu_bytes = 0;
   std::vector<std::string> command;
