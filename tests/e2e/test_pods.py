@@ -602,3 +602,38 @@ def test_the_kubelet_gets_no_checkpoint_of_a_namespace_with_a_key(rig, image):
     pod.start().runc(*verb, env={"CKPT_TENANTS": tenants}, code=1)
     assert "in the clear" in rig.path("work/dump.log").read_text()
     pod.check()
+
+
+def test_the_tracked_pods_of_a_group_get_no_variable_that_is_for_one_node(
+    rig, image, empty_cluster, objects
+):
+    space = unique_name()
+    rig.callback(shutil.rmtree, f"/var/lib/ckpt-node/uses/{space}", ignore_errors=True)
+    rig.path("tenants.json").write_text(json.dumps({space: {"locations": [str(rig.path(space))]}}))
+    objects[f"/apis/batch/v1/namespaces/{space}/jobs/train"] = {
+        "metadata": {"uid": "job"},
+        "spec": {"completionMode": "Indexed", "completions": 2, "parallelism": 2},
+    }
+
+    def pod_of_job(index, series, **wishes):
+        name = f"{series}-{index}"
+        owner = {"controller": True, "apiVersion": "batch/v1", "kind": "Job", "name": "train"}
+        labels = {"batch.kubernetes.io/job-completion-index": str(index)}
+        objects[f"/api/v1/namespaces/{space}/pods/{name}"] = {
+            "metadata": {"uid": name, "labels": labels, "ownerReferences": [owner]},
+            "spec": {"containers": [{"name": "main"}]},
+            "status": {"hostIP": "127.0.0.1"},
+        }
+        wishes |= {"continue": series, "track": "true"}
+        pod = wishing(rig, image, name, wishes, script="exec sleep 600 # vllm serve")
+        facts = {"sandbox-namespace": space, "sandbox-name": name, "sandbox-uid": name}
+        pod.spec["annotations"] |= {f"io.kubernetes.cri.{k}": v for k, v in facts.items()}
+        return pod
+
+    pods = [pod_of_job(0, "apart", group="false"), *(pod_of_job(i, "together") for i in (0, 1))]
+    with concurrent.futures.ThreadPoolExecutor(len(pods)) as threads:
+        list(threads.map(Container.start_as_pod, pods))
+    alone, *together = (pod.output_of("env") for pod in pods)
+    for variable in ("NCCL_SOCKET_IFNAME=lo", "VLLM_FLASHINFER_ALLREDUCE_BACKEND=trtllm"):
+        assert variable in alone and not any(variable in one for one in together)
+    assert all("NCCL_IB_DISABLE=1" in one for one in together)

@@ -59,7 +59,7 @@ nlohmann::json read_only_bind(const Path& source, const Path& destination) {
           {"options", {"bind", "ro", "nosuid", "nodev"}}};
 }
 
-std::string add_tracker(const Path& bundle, const ContainerSpec& spec) {
+std::string add_tracker(const Path& bundle, const ContainerSpec& spec, bool is_part_of_group) {
   const Path file = bundle / ContainerSpec::kFileName;
   nlohmann::json json = nlohmann::json::parse(read_text(file).value_or(""));
   Variables variables;
@@ -68,8 +68,9 @@ std::string add_tracker(const Path& bundle, const ContainerSpec& spec) {
       obstacle_in(bundle / json.at("root").value("path", ""),
                   variables.contains("LD_LIBRARY_PATH") ? variables["LD_LIBRARY_PATH"] : "");
   if (obstacle.empty()) {
-    variables.merge(
-        job_defaults({json["process"].value("args", std::vector<std::string>()), variables}, true));
+    const Launch launch{json["process"].value("args", std::vector<std::string>()), variables,
+                        is_part_of_group};
+    variables.merge(job_defaults(launch, true));
     variables["LD_PRELOAD"] = preloads_with(variables["LD_PRELOAD"], kTrackerInside);
     nlohmann::json& environment = json["process"]["env"] = nlohmann::json::array();
     for (const auto& [name, value] : variables)

@@ -56,12 +56,10 @@ void start_from_named(const PodLaunch& launch) {
   }
 }
 
-void prepare_and_start(RuncCall& call, Pod& pod, ContainerStreams& streams) {
-  pod.look_up(uses_snapshots(pod) ? cluster_api::kPatience : Duration(0));
-  if (pod.role_of(pod.container_name()) == Pod::Role::kDebug) return call.create(streams);
-  check_wishes(pod);
-  const std::string obstacle =
-      pod.choice("track", {"false", "true"}) == "true" ? add_tracker(pod.bundle(), pod.spec()) : "";
+void complete_spec(RuncCall& call, Pod& pod, bool is_part_of_group) {
+  const std::string obstacle = pod.choice("track", {"false", "true"}) == "true"
+                                   ? add_tracker(pod.bundle(), pod.spec(), is_part_of_group)
+                                   : "";
   if (!obstacle.empty()) {
     pod.warn("Untracked",
              fmt::format("Starting without the tracker, since the image {}. Use an image with "
@@ -70,10 +68,24 @@ void prepare_and_start(RuncCall& call, Pod& pod, ContainerStreams& streams) {
   }
   if (uses_snapshots(pod)) call.amend_spec();
   pod.mark_own_variables();
-  if (!uses_snapshots(pod)) return call.create(streams);
+}
+
+void prepare_and_start(RuncCall& call, Pod& pod, ContainerStreams& streams) {
+  pod.look_up(uses_snapshots(pod) ? cluster_api::kPatience : Duration(0));
+  if (pod.role_of(pod.container_name()) == Pod::Role::kDebug) return call.create(streams);
+  check_wishes(pod);
+  if (!uses_snapshots(pod)) {
+    complete_spec(call, pod, false);
+    return call.create(streams);
+  }
   const PodLaunch launch{call, pod, streams, Tenant::of(pod.space())};
+  if (!pod.wish("continue").empty()) {
+    const Keeping keeping = keeping_of(launch);
+    complete_spec(call, pod, keeping.group.has_value());
+    return start_kept(launch, keeping);
+  }
+  complete_spec(call, pod, false);
   if (!pod.wish("warm").empty()) return start_warm(launch);
-  if (!pod.wish("continue").empty()) return start_kept(launch);
   start_from_named(launch);
 }
 

@@ -11,7 +11,6 @@
 #include "core/os/subprocess.h"
 #include "core/policy/supervisor/death_watch.h"
 #include "core/policy/supervisor/supervisor.h"
-#include "tools/oci/pods/pod_group.h"
 #include "tools/oci/pods/sweep.h"
 #include "tools/service/supervision/signal_bell.h"
 
@@ -192,7 +191,7 @@ service::HostCrew crew_of_pod(service::Children& children, const std::string& se
   return {children, save, request.settings, std::move(report), std::move(restorer), rank};
 }
 
-void start_kept(const PodLaunch& launch) {
+Keeping keeping_of(const PodLaunch& launch) {
   const supervisor::Plan plan = plan_of(launch.pod);
   // Without its index, each pod of a set would take the series of another.
   if (cluster_api::is_set_up() && !launch.pod.is_known())
@@ -206,7 +205,11 @@ void start_kept(const PodLaunch& launch) {
                 "chart's value `tenants`.",
                 ErrorId::kBadSetting);
   }
-  const std::optional<PodGroup> group = PodGroup::of(launch);
+  return {plan, PodGroup::of(launch)};
+}
+
+void start_kept(const PodLaunch& launch, const Keeping& keeping) {
+  const std::optional<PodGroup>& group = keeping.group;
   const std::string name =
       launch.series_named("continue", group ? PodGroup::kSeriesSuffix : launch.pod.index());
   const std::string series = launch.admit(name);
@@ -217,7 +220,7 @@ void start_kept(const PodLaunch& launch) {
     verdict.leave_to_minder();
     std::optional<Error> error;
     try {
-      error = keep(launch, series, plan, group, verdict).error;
+      error = keep(launch, series, keeping.plan, group, verdict).error;
     } catch (...) {
       error = current_error();
     }

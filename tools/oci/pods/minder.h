@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tools/oci/pods/launch.h"
+#include "tools/oci/pods/pod_group.h"
 #include "tools/service/supervision/host_crew.h"
 
 // A minder is a process beside one container, on its node, that runs a supervisor's policy for it.
@@ -15,8 +16,16 @@ service::HostCrew crew_of_pod(service::Children& children, const std::string& se
                               bool may_end_job, service::Reporter report,
                               service::Restorer restorer = nullptr, unsigned rank = 0);
 
-/// For ckpt/continue: has a minder continue the container or start it, and save it from then on.
-void start_kept(const PodLaunch& launch);
+/// How a container with ckpt/continue is to be saved.
+struct Keeping {
+  supervisor::Plan plan;
+  std::optional<PodGroup> group;
+};
+
+/// Refuses a container that could not be continued.
+Keeping keeping_of(const PodLaunch& launch);
+/// Has a minder continue the container or start it, and save it from then on.
+void start_kept(const PodLaunch& launch, const Keeping& keeping);
 
 /// For a call of `kill`. False if it is for runc: only a minder from start_kept() takes a signal,
 /// as its notice.
