@@ -1,12 +1,17 @@
 #include <fcntl.h>
 #include <gmock/gmock.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 
 #include "core/encryption/encryption.h"
 #include "core/pipeline/verify.h"
 #include "core/store/ledger.h"
 #include "core/store/series.h"
+#include "core/store/tending.h"
 #include "io/local_storage.h"
 #include "tests/support/loopback_server.h"
 #include "tests/support/minio_server.h"
@@ -285,6 +290,48 @@ TEST_F(LedgerTest, NamesAWriterWhoseFirstSaveCouldNotNoteThat) {
   const SeriesRecord record = read_record(series_).record;
   EXPECT_EQ(record.writer, writer_.id);
   EXPECT_FALSE(record.is_finished);
+}
+
+// The calling thread can still open a directory, and the files in it, as on a share that is
+// failing.
+void fail_listings() {
+  std::array<sock_filter, 4> filter = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_getdents64, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EIO),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{filter.size(), filter.data()};
+  ASSERT_EQ(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+class TendingTest : public LedgerTest {
+ protected:
+  Prospects attempt(const Tending& tending) const {
+    return tend(series_, writer_, tending, Blockers(), Cancellation());
+  }
+  std::string failure_to(const Tending& tending) const {
+    return failure_of([&] { attempt(tending); });
+  }
+
+  const std::vector<std::string> command_ = {"train"};
+};
+
+TEST_F(TendingTest, TakesNoSeriesThatCannotBeListedForAnEmptyOne) {
+  save("snap-000001");
+  std::thread([&] {
+    fail_listings();
+    EXPECT_THAT(failure_to(Opening{command_}), is_refusal("Input/output error"));
+    EXPECT_THAT(failure_to(Beginning{command_}), is_refusal("Input/output error"));
+  }).join();
+}
+
+TEST_F(TendingTest, StartsNoJobFromNothingIfTheFirstListingHasMissedASnapshot) {
+  EXPECT_THAT(attempt(Opening{command_}).candidates, IsEmpty());
+  save("snap-000001");
+  EXPECT_THAT(failure_to(Beginning{command_}), is_refusal("has snapshots after all"));
+  EXPECT_THAT(read_record(series_).record.candidates_among({1}), ElementsAre(1));
 }
 
 TEST_F(DirectoryRepositoryTest, TakesHiddenNames) {
