@@ -1,10 +1,12 @@
 """Promise: waits, sockets and input come back as they were, and what cannot is refused in time."""
 
 import os
+import re
 import signal
 import socket
 import struct
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -235,3 +237,52 @@ def test_a_limit_is_not_lowered_in_silence(rig):
     limits = Path(f"/proc/{job.pid}/limits").read_text().splitlines()
     assert [line.split()[3:5] for line in limits if "open files" in line] == [["1800", "2048"]]
     job.check()
+
+
+# Its check passes if no packet was sent in its network.
+WITH_RAW_SOCKETS = """
+import os, signal, socket, struct
+assert os.system("ip link set lo up && echo 0 0 >/proc/sys/net/ipv4/ping_group_range") == 0
+kinds = [(socket.SOCK_RAW, protocol) for protocol in (1, 17, 255)] + [(socket.SOCK_DGRAM, 1)]
+plain, numbered = ([socket.socket(socket.AF_INET, *kind) for kind in kinds] for _ in range(2))
+for one in plain + numbered:
+    one.bind(("127.0.0.1", 0))
+for one in numbered:
+    one.setsockopt(socket.SOL_IP, socket.IP_MULTICAST_IF, struct.pack("8xi", 1))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+print(os.getpid(), "ready", *(one.fileno() for one in numbered), flush=True)
+while signal.sigwait([signal.SIGUSR1]):
+    (counts,) = (line.split()[1:] for line in open("/proc/net/dev") if "lo:" in line)
+    print(os.getpid(), "check", "passed" if set(counts) == {"0"} else "FAILED", flush=True)
+"""
+# Runs a command as if each socket answered TCP_AO_INFO, since few kernels have that option.
+AS_IF_WITH_TCP_AO = """
+import ctypes, os, struct, sys
+load, unless_equal, give = 0x20, 0x15, 0x06
+steps = [(load, 0, 0), (unless_equal, 5, 55), (load, 0, 24), (unless_equal, 3, 6)]
+steps += [(load, 0, 32), (unless_equal, 1, 40), (give, 0, 0x50000), (give, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HxBI", *step) for step in steps))
+assert ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def refused_options(rig, job, **options):
+    """What `check` says of the job's socket options, which must be what `save` says."""
+    checked = rig.ckpt("check", "--pid", job.pid, code=3, **options)["blockers"]
+    assert rig.save(job, "--stop", code=3, **options)["blockers"] == checked
+    job.check()
+    return [blocker["message"] for blocker in checked if blocker["id"] == "socket-option"]
+
+
+def test_a_numbered_multicast_interface_of_a_raw_or_a_ping_socket_is_refused(rig):
+    job = rig.start(["unshare", "--net", sys.executable, "-c", WITH_RAW_SOCKETS])
+    found = re.findall(r"chose by number \(fd (\d+)\)", " ".join(refused_options(rig, job)))
+    assert sorted(found) == sorted(job.lines("ready")[0][2:])
+
+
+def test_tcp_ao_keys_are_refused(rig):
+    job = holding(rig, "socket_options")
+    messages = refused_options(rig, job, prefix=[sys.executable, "-c", AS_IF_WITH_TCP_AO])
+    # Its listener, and both ends of its connection.
+    assert ["has TCP-AO keys" in message for message in messages] == [True] * 3

@@ -2,6 +2,8 @@
 
 #include <arpa/inet.h>
 #include <linux/sock_diag.h>
+#include <netinet/ip.h>
+#include <netinet/ip_icmp.h>
 #include <netinet/tcp.h>
 #include <unistd.h>
 
@@ -43,12 +45,21 @@ bool has_direct_multicast_route(int socket) {
   // An empty IP_PKTINFO keeps the socket's own address from choosing an interface.
   alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof(in_pktinfo))> control{};
   store(control, cmsghdr{CMSG_LEN(sizeof(in_pktinfo)), SOL_IP, IP_PKTINFO});
+  // A raw or a ping socket wants a header to look at. Any other would send it, and the job may have
+  // given that descriptor's number to one by now.
+  std::array<std::uint8_t, sizeof(iphdr)> header = {ICMP_ECHO};
+  const bool wants_header =
+      option_of(socket, SO_DOMAIN) == AF_INET &&
+      (option_of(socket, SO_TYPE) == SOCK_RAW || option_of(socket, SO_PROTOCOL) == IPPROTO_ICMP);
+  iovec content{header.data(), wants_header ? header.size() : 0};
   const msghdr message{.msg_name = &group,
                        .msg_namelen = sizeof group,
+                       .msg_iov = &content,
+                       .msg_iovlen = 1,
                        .msg_control = control.data(),
                        .msg_controllen = control.size()};
   return ::sendmsg(socket, &message,
-                   kProbe | MSG_CONFIRM | MSG_MORE | MSG_DONTROUTE | MSG_DONTWAIT | MSG_NOSIGNAL) ==
+                   kProbe | MSG_CONFIRM | MSG_MORE | MSG_DONTROUTE | MSG_DONTWAIT | MSG_NOSIGNAL) >=
          0;
 }
 
@@ -85,11 +96,21 @@ bool give_tcp_key(int socket, const std::string& value) {
   return true;
 }
 
+bool uses_tcp_ao(const JobSocket& socket, int copy) {
+  constexpr int kInfo = 40;  // TCP_AO_INFO, which a socket without any of that does not have
+  std::uint32_t flags = 0;
+  socklen_t size = sizeof flags;
+  return socket.protocol == IPPROTO_TCP && socket.near.type == SOCK_STREAM &&
+         ::getsockopt(copy, SOL_TCP, kInfo, &flags, &size) == 0;
+}
+
 bool has_numbered_multicast_interface(const JobSocket& socket, int copy) {
+  const bool is_raw = socket.domain == AF_INET && socket.near.type == SOCK_RAW;
   // The question would give a port to a socket that has none.
-  if (socket.protocol != IPPROTO_UDP || socket.near.type != SOCK_DGRAM || socket.near.port == 0 ||
-      option_of(copy, IP_MULTICAST_IF, 0, SOL_IP) != 0 || option_of(copy, SO_BINDTOIFINDEX) != 0 ||
-      !has_direct_multicast_route(copy))
+  const bool has_port = socket.near.type == SOCK_DGRAM && socket.near.port != 0 &&
+                        (socket.protocol == IPPROTO_UDP || socket.protocol == IPPROTO_ICMP);
+  if ((!is_raw && !has_port) || option_of(copy, IP_MULTICAST_IF, 0, SOL_IP) != 0 ||
+      option_of(copy, SO_BINDTOIFINDEX) != 0 || !has_direct_multicast_route(copy))
     return false;
   UniqueFd fresh;
   const auto open = [&] { fresh = UniqueFd(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)); };

@@ -22,8 +22,12 @@ class TcpKeys {
 /// without it, and are turned away. False, with errno set, on failure.
 bool give_tcp_key(int socket, const std::string& value);
 
+/// Whether the socket has TCP-AO keys, or demands that authentication of its peers.
+bool uses_tcp_ao(const JobSocket& socket, int copy);
+
 /// Whether IP_MULTICAST_IF was given an interface's number and no address. It cannot tell, and says
-/// no, for a socket that has no port yet, or where multicast has a route without a gateway.
+/// no, for a datagram socket that has no port yet, or where multicast has a route without a
+/// gateway.
 bool has_numbered_multicast_interface(const JobSocket& socket, int copy);
 
 }  // namespace ckpt

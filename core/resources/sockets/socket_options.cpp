@@ -225,12 +225,14 @@ void check_peer(const SaveCheck& check, const JobSocket& socket, int copy) {
 void check_hidden(const SaveCheck& check, const JobSocket& socket, int copy, TcpKeys& keys) {
   const auto refuse = [&](const char* what, const char* remedy) {
     check.blockers.add({socket.pid,
-                        fmt::format("process {} {} (fd {}), which the kernel does not show, and "
+                        fmt::format("process {} {} (fd {}), which ckpt cannot save, and "
                                     "would come back without",
                                     socket.pid, what, socket.fd),
                         remedy, ErrorId::kSocketOption, Blocker::Weight::kDiffers});
   };
-  if (is_made_again(socket) && !keys.of(socket, copy)) {
+  if (is_made_again(socket) && uses_tcp_ao(socket, copy)) {
+    refuse("has TCP-AO keys", "Have the job close that socket first, or use TCP-MD5 or TLS.");
+  } else if (is_made_again(socket) && !keys.of(socket, copy)) {
     refuse("may have TCP-MD5 keys",
            "Run the command with CAP_NET_ADMIN, once that socket listens or is connected.");
   }
