@@ -42,7 +42,7 @@ Collection Places::collect(const Location& location) {
   }
   if (location.kind == kBucket && !location.name.empty()) {
     const auto [folder, name] = resolve(location);
-    if (std::ranges::count(folder->list(name), name, &Listing::name) > 0) return {folder, name};
+    if (!folder->listings_of(name).empty()) return {folder, name};
   } else if (location.kind == kDirectory &&
              ::access((location.directory / "manifest.json").c_str(), F_OK) == 0) {
     const auto [folder, name] = resolve(location);

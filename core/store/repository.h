@@ -95,10 +95,16 @@ class Repository {
 
   /// Its committed snapshots whose names start with `prefix`, by name. It reads little of each.
   virtual std::vector<Listing> list(const std::string& prefix) = 0;
+  /// What list() says of exactly that name: one listing, or none.
+  std::vector<Listing> listings_of(const std::string& name) {
+    std::vector<Listing> found = list(name);
+    std::erase_if(found, [&](const Listing& one) { return one.name != name; });
+    return found;
+  }
   /// What list() would say of that one snapshot, if it is there and whole.
   virtual std::optional<Summary> look_up(const std::string& name) {
-    for (Listing& one : list(name)) {
-      if (one.name == name && one.problem.empty()) return std::move(one.summary);
+    for (Listing& one : listings_of(name)) {
+      if (one.problem.empty()) return std::move(one.summary);
     }
     return std::nullopt;
   }

@@ -222,7 +222,7 @@ Pruned Housekeeper::remove_some(Repository& repository, std::vector<Listing> sna
         if (error.id() == ErrorId::kNotPermitted || error.id() == ErrorId::kPeerUnreachable) throw;
         // Another command may have removed it.
         if (error.id() != ErrorId::kNoSnapshot ||
-            !repository.list(snapshots[unwanted[i]].name).empty())
+            !repository.listings_of(snapshots[unwanted[i]].name).empty())
           failures[i] = error;
       }
     });

@@ -11,6 +11,7 @@ struct SnapshotRef {
 
   std::string address() const { return repository->address_of(name); }
   std::optional<Path> directory() const { return repository->directory_of(name); }
+  std::vector<Listing> listings() const { return repository->listings_of(name); }
   Snapshot open(Trust trust) const { return repository->open(name, trust); }
   DestinationFacts examine(bool replace) const { return repository->examine(name, replace); }
   std::unique_ptr<SnapshotSink> create(const CreateOptions& options) const {

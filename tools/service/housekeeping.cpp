@@ -60,23 +60,16 @@ void remove_parts(const Wiring& wiring, const Location& location, bool is_series
 
 Location location_of(const Collection& series) { return parse_location(series.address()).value(); }
 
-// One, or none.
-std::vector<Listing> listings_of(const SnapshotRef& snapshot) {
-  std::vector<Listing> found = snapshot.repository->list(snapshot.name);
-  std::erase_if(found, [&](const Listing& listed) { return listed.name != snapshot.name; });
-  return found;
-}
-
 void delete_one(const Wiring& wiring, const Location& location) {
   const SnapshotRef whole = wiring.places.resolve(location);
-  const std::vector<Listing> listed = listings_of(whole);
+  const std::vector<Listing> listed = whole.listings();
   const Listing snapshot = listed.empty() ? Listing{whole.name} : listed[0];
   // Now, and with their IDs, since the next save may take that number as soon as it is free.
   std::vector<std::pair<Collection, std::vector<Listing>>> parts;
   if (const std::optional<Location> series = series_of(whole.address());
       series && !listed.empty()) {
     for (const Collection& place : places_of_parts(wiring, *series))
-      parts.emplace_back(place, listings_of(place.member(number_in_series(whole.name))));
+      parts.emplace_back(place, place.member(number_in_series(whole.name)).listings());
   }
   Housekeeper housekeeper = housekeeper_for(wiring);
   housekeeper.remove(*whole.repository, snapshot);

@@ -163,11 +163,9 @@ class RoundOfSeries {
 // wake up long after it was told so.
 void remove_leftover(Housekeeper& housekeeper, const Collection& series, const Collection& parts,
                      std::uint64_t number) {
-  if (const SnapshotRef whole = series.member(number); !whole.repository->list(whole.name).empty())
-    return;
-  const SnapshotRef part = parts.member(number);
-  for (const Listing& leftover : part.repository->list(part.name))
-    housekeeper.remove(*part.repository, leftover);
+  if (!series.member(number).listings().empty()) return;
+  for (const Listing& leftover : parts.member(number).listings())
+    housekeeper.remove(*parts.repository(), leftover);
 }
 
 }  // namespace

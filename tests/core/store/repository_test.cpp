@@ -150,6 +150,14 @@ TEST_P(RepositoryTest, ListsOnlyCommittedSnapshotsInOrder) {
   EXPECT_THAT(names_in(*repository_), ElementsAre("a", "b c"));
 }
 
+TEST_P(RepositoryTest, TakesNoLongerNameForTheOneThatIsAskedFor) {
+  save("snap-copy");
+  EXPECT_THAT(repository_->listings_of("snap"), IsEmpty());
+  save("snap");
+  EXPECT_THAT(repository_->listings_of("snap"),
+              ElementsAre(testing::Field(&Listing::name, "snap")));
+}
+
 TEST_P(RepositoryTest, AnAbandonedSinkLeavesNothing) {
   store_all(*repository_->create("snap", {}), mixed_stream());
   EXPECT_THAT(entries(), IsEmpty());
