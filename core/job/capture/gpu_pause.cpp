@@ -25,7 +25,8 @@ void GpuPause::arm(const CheckpointPlan& plan) {
 // surveyed. It has no gates by which to keep level with them, so it runs on and agrees to all.
 void GpuPause::let_other_nodes_pause() const {
   while ((vote_(~0U) & kPausedBit) == 0) context_.cancellation().throw_if_requested();
-  refresh_processes(context_, survey_);
+  // With CUDA, that has to wait until the job is locked.
+  if (survey_.cuda.empty()) refresh_processes(context_, survey_);
 }
 
 void GpuPause::lock() {
