@@ -87,23 +87,22 @@ bool Ledger::write(StoredRecord& stored, const Change& change) const {
 }
 
 SeriesRecord Ledger::take(const Change& change) const {
-  std::optional<StoredRecord> watched;
+  int looks = 0;  // at another's lease
+  std::string last_version;
   Clock::time_point silent_since;
-  int looks = 0;
   for (;; cancellation_.throw_if_requested()) {
     const Clock::time_point asked_at = Clock::now();
     StoredRecord stored = read();
     std::optional<Lease>& lease = stored.record.lease;
     if (lease && !is_ours(stored.record) && !lease->process.is_known_dead()) {
-      if (!watched) {
+      if (++looks == 1) {
         log::note(fmt::format("{} has the lease of {}; waiting up to {:g} s to see if it lives",
                               lease->process.describe(), series_.address(),
                               std::chrono::duration<double>(lease->term).count()));
       }
-      ++looks;
-      if (!watched || watched->version != stored.version) {
+      if (looks == 1 || stored.version != last_version) {
         if (looks > kLooksForLateWrites && !lease->is_ending) throw held_by(*lease);
-        watched = stored;
+        last_version = stored.version;
         silent_since = Clock::now();
       }
       if (asked_at - silent_since < std::min(lease->term, kLeaseTermMax)) {
