@@ -11,21 +11,14 @@ import pytest
 
 from containers import IMAGE, PODMAN, Podman, await_podmans_cleanup
 from harness import SOURCE, script
-from manual import Page, Shell, blocks_of
+from manual import HOLD_GPU_MEMORY, Page, Shell, blocks_of
 from rig import BUILD, need
 from supervision import PREEMPTED
 
 pytestmark = pytest.mark.simulated
 
 SERVER = """
-import ctypes, http.server
-
-cuda = ctypes.CDLL("libcuda.so.1")
-context, memory = ctypes.c_void_p(), ctypes.c_uint64()
-assert cuda.cuInit(0) == 0
-assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-assert cuda.cuCtxSetCurrent(context) == 0
-assert cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(4 << 20)) == 0
+import http.server
 
 class Health(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -149,7 +142,7 @@ def test_starting_a_server_fast(rig):
     rig.set("count", 2)
     (lines,) = blocks_of("docs/fast-start.md", "python")
     serve = "print('listening', flush=True)\napp.serve_forever()"
-    rig.path("serve.py").write_text(f"{SERVER}\n{lines}\n{serve}\n")
+    rig.path("serve.py").write_text(f"{HOLD_GPU_MEMORY}{SERVER}\n{lines}\n{serve}\n")
     shell = Shell(rig)
     shell.run("export no_proxy=127.0.0.1")
     with Page("docs/fast-start.md") as page:

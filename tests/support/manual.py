@@ -1,4 +1,4 @@
-"""The manual's commands, and a root shell on a host of its own to type them into."""
+"""The manual's commands, and root shells to type them into."""
 
 import contextlib
 import itertools
@@ -9,10 +9,20 @@ import signal
 import subprocess
 import sys
 
-from harness import SOURCE, SUPPORT, Job, descendants, wait_until
+from harness import PATIENCE, SOURCE, SUPPORT, Job, descendants, signal_all, unique_name, wait_until
 from rig import CKPT
 
-PATIENCE = 180
+# The start of a script that stands in for a job of the manual's.
+HOLD_GPU_MEMORY = """
+import ctypes
+
+cuda = ctypes.CDLL("libcuda.so.1")
+context, memory = ctypes.c_void_p(), ctypes.c_uint64()
+assert cuda.cuInit(0) == 0
+assert cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+assert cuda.cuCtxSetCurrent(context) == 0
+assert cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(4 << 20)) == 0
+"""
 
 
 def blocks_of(page, language):
@@ -34,59 +44,45 @@ class Page(contextlib.AbstractContextManager):
         assert failure or self._blocks == []
 
 
-class Shell:
+class PlainShell:
     """Ends at the first command that fails. All its output, and its jobs', goes to one log.
 
-    It has only loopback, unless `network` is the path of a namespace to join. The manual's
-    directories lie under the rig's root, and `spelling` may replace more.
+    It runs on the test's own host, with `programs` first on its PATH.
     """
 
-    def __init__(self, rig, network=None, spelling=None):
-        self._rig, self._numbers = rig, itertools.count()
+    def __init__(self, rig, programs, variables=None, prefix=(), pass_fds=()):
+        self._numbers = itertools.count()
         self.output = Job(0, rig.new_log())
         self._own = self.output.log.with_name(f"shell-{self.output.log.stem}")
         (self._own / "bin").mkdir(parents=True)
-        self._spelling = {name: str(rig.root) + name for name in ("/nvme", "/shared", "/var/log")}
-        for directory in self._spelling.values():
-            os.makedirs(directory, exist_ok=True)
-        self._spelling |= {"/etc/ckpt": f"{rig.root}/etc/ckpt"} | (spelling or {})
-        variables = {
-            "PATH": f"{self._own}/bin:{CKPT.parent}:{rig.env['PATH']}",
-            "PYTHONPATH": SOURCE / "tools/python",
-            "CKPT_STATE_DIR": self._own / "state",
-            "CKPT_SHARE_DIR": "/run/share",
-        }
-        with contextlib.ExitStack() as files:
-            log = files.enter_context(self.output.log.open("a"))
-            passed = [files.enter_context(open(network)).fileno()] if network else []
+        path = os.pathsep.join(map(str, [self._own / "bin", *programs, rig.env["PATH"]]))
+        with self.output.log.open("a") as log:
             self._process = subprocess.Popen(
-                [SUPPORT / "isolate.sh", "setsid", "bash", "-e"],
+                [*prefix, "setsid", "bash", "-e"],
                 cwd=rig.root,
-                env=rig.environment(variables, None),
+                env=rig.environment({"PATH": path} | (variables or {}), None),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                pass_fds=passed,
+                pass_fds=pass_fds,
                 bufsize=0,
             )
         rig.callback(self._end)
-        for fd in passed:
-            self._type(f"exec nsenter --net=/proc/self/fd/{fd} bash -e\nexec {fd}<&-")
-        self.stand_in("python", sys.executable, '"$@"')
+
+    def _to_kill(self):
+        """Restored jobs come to us as orphans, and the rig ends those."""
+        return descendants(self._process.pid)
 
     def _end(self):
-        # The namespace's first process takes all the others with it.
         if self._process.poll() is None:
-            for first in descendants(self._process.pid)[1:2]:
-                os.kill(first, signal.SIGKILL)
+            signal_all(self._to_kill(), signal.SIGKILL)
         self._process.communicate(timeout=PATIENCE)
 
     def _type(self, line):
         self._process.stdin.write(f"{line}\n".encode())
 
     def localize(self, text):
-        names = "|".join(map(re.escape, self._spelling))
-        return re.sub(f"(?<![\\w/])({names})", lambda found: self._spelling[found[1]], text)
+        return text
 
     def stand_in(self, name, *command):
         """From now on the program `name` runs that command. A word with a $ is expanded."""
@@ -99,7 +95,9 @@ class Shell:
         return self.output.log.read_text(errors="replace")
 
     def until(self, condition, what):
-        wait_until(lambda: condition() or self._process.poll() is not None, what, PATIENCE, 0.02)
+        # A block may have several slow steps.
+        seconds = 2 * PATIENCE
+        wait_until(lambda: condition() or self._process.poll() is not None, what, seconds, 0.02)
         assert condition(), f"the shell has ended before {what}"
 
     def run(self, commands):
@@ -131,3 +129,36 @@ class Shell:
         """Waits for a job to print another line with that word."""
         before = len(self.output.lines(word))
         self.until(lambda: len(self.output.lines(word)) > before, f"another {word}")
+
+
+class Shell(PlainShell):
+    """One on a host of its own, with the ckpt of the build.
+
+    It has only loopback, unless `network` is the path of a namespace to join. The manual's
+    directories lie under the rig's root, and `spelling` may replace more.
+    """
+
+    def __init__(self, rig, network=None, spelling=None):
+        self._spelling = {name: str(rig.root) + name for name in ("/nvme", "/shared", "/var/log")}
+        for directory in self._spelling.values():
+            os.makedirs(directory, exist_ok=True)
+        self._spelling |= {"/etc/ckpt": f"{rig.root}/etc/ckpt"} | (spelling or {})
+        variables = {
+            "PYTHONPATH": SOURCE / "tools/python",
+            "CKPT_STATE_DIR": rig.path(unique_name()),
+            "CKPT_SHARE_DIR": "/run/share",
+        }
+        with contextlib.ExitStack() as files:
+            passed = [files.enter_context(open(network)).fileno()] if network else []
+            super().__init__(rig, [CKPT.parent], variables, [SUPPORT / "isolate.sh"], passed)
+        for fd in passed:
+            self._type(f"exec nsenter --net=/proc/self/fd/{fd} bash -e\nexec {fd}<&-")
+        self.stand_in("python", sys.executable, '"$@"')
+
+    def _to_kill(self):
+        """The namespace's first process takes all the others with it."""
+        return descendants(self._process.pid)[1:2]
+
+    def localize(self, text):
+        names = "|".join(map(re.escape, self._spelling))
+        return re.sub(f"(?<![\\w/])({names})", lambda found: self._spelling[found[1]], text)
