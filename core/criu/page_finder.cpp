@@ -5,35 +5,10 @@
 #include <algorithm>
 
 #include "core/criu/page_frames.h"
+#include "core/os/page_scan.h"
 
 namespace ckpt {
 namespace {
-
-// The kernel's pm_scan_arg and page_region, which the headers of older systems lack.
-struct PageScan {
-  static constexpr std::uint64_t kIsPresent = 1U << 3U;
-  static constexpr std::uint64_t kIsSwapped = 1U << 4U;
-
-  struct Found {
-    std::uint64_t begin = 0;
-    std::uint64_t end = 0;
-    std::uint64_t categories = 0;
-  };
-
-  std::uint64_t size = sizeof(PageScan);
-  std::uint64_t flags = 0;
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-  std::uint64_t walk_end = 0;
-  Found* found = nullptr;
-  std::uint64_t found_max = 1;
-  std::uint64_t pages_max = 1;
-  std::uint64_t inverted = 0;
-  std::uint64_t all_of = 0;
-  std::uint64_t any_of = kIsPresent | kIsSwapped;
-  std::uint64_t reported = kIsPresent | kIsSwapped;
-};
-constexpr unsigned long kPagemapScan = _IOWR('f', 16, PageScan);
 
 // They stay in the core's cache.
 constexpr std::uint64_t kEntriesPerRead = 16'384;
@@ -43,9 +18,16 @@ constexpr std::uint64_t kEntriesPerRead = 16'384;
 std::optional<std::uint64_t> PageFinder::first_in(std::uint64_t begin, std::uint64_t end) {
   if (begin >= end) return std::nullopt;
   if (method_ == Method::kScan) {
-    PageScan::Found found;
-    PageScan scan{.begin = begin, .end = end, .found = &found};
-    const int count = ::ioctl(pagemap_, kPagemapScan, &scan);
+    constexpr std::uint64_t kHasPage = page_scan::kIsPresent | page_scan::kIsSwapped;
+    page_scan::Region found;
+    page_scan::Arguments scan{.begin = begin,
+                              .end = end,
+                              .regions = &found,
+                              .regions_max = 1,
+                              .pages_max = 1,
+                              .any_of = kHasPage,
+                              .reported = kHasPage};
+    const int count = ::ioctl(pagemap_, page_scan::kRequest, &scan);
     if (count >= 0) return count > 0 ? std::optional(found.begin) : std::nullopt;
     method_ = Method::kRead;
   }
