@@ -138,12 +138,13 @@ def test_a_notice_does_not_throw_a_save_away(rig, bucket, stage):
         exchange.relay()
 
     bucket.proxy.respond = hold_once
-    start = time.monotonic()
-    run = Run(rig, bucket.url("run"), "--every", "1s", ways=["big"])
+    # Waiting for a slow hook does not make the rest of the round any shorter.
+    hook = f"sleep {6 * (stage == 'manifest')}; touch {rig.path('begun')}"
+    run = Run(rig, bucket.url("run"), "--every", "1s", "--before", hook, ways=["big"])
     assert reached.wait(60)
     run.process.terminate()
     # A save that has less than an eighth of its time left is followed by another.
-    time.sleep(max(0.5, (time.monotonic() - start) / 4))
+    time.sleep(max(0.5, (time.time() - rig.path("begun").stat().st_mtime) / 4))
     proceed.set()
     run.ends(PREEMPTED)
     assert len(run.saves()) == 1 and bucket.uploaded() < 40 << 20

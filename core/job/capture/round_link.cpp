@@ -36,7 +36,10 @@ bool RoundLink::is_called_off() const { return shared_->stage == Stage::kCalledO
 
 bool RoundLink::has_ended_job() const { return shared_->stage == Stage::kEnded; }
 
+Clock::time_point RoundLink::paused_at() const { return shared_->paused_at; }
+
 void RoundLink::begin_pause() {
+  shared_->paused_at = Clock::now();
   if (shared_->stage.exchange(Stage::kPausing) != Stage::kCalledOff) return;
   shared_->stage = Stage::kCalledOff;
   throw Error(Outcome::kUndone, "the save gave way to a last one", "Nothing is needed.",

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "core/base/units.h"
+
 namespace ckpt {
 
 /// What a supervisor and the worker of one round tell each other while that runs. It lies in memory
@@ -23,6 +25,8 @@ class RoundLink {
   bool report_death();
   bool is_called_off() const;
   bool has_ended_job() const;
+  /// Only of a round that has paused the job.
+  Clock::time_point paused_at() const;
 
   // For the worker:
 
@@ -38,6 +42,7 @@ class RoundLink {
 
   struct Shared {
     std::atomic<Stage> stage = Stage::kPreparing;
+    std::atomic<Clock::time_point> paused_at;
     std::atomic<bool> has_notice = false;
     std::atomic<bool> has_death = false;
   };

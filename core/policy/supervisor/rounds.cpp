@@ -82,7 +82,10 @@ bool Rounds::does_as_last(const Done& round) const {
     return false;
   // Such a file has moved on with the job, and a restore would refuse it.
   if (std::ranges::count(round.warnings, ErrorId::kFileNotSaved, &Blocker::id) > 0) return false;
-  return Clock::now() - vigil_.called_at() > std::max(round.time / 8, kMoment);
+  // A second save keeps more of the job's work, and is worth a short wait for this one. What came
+  // before the pause is no measure of short, since a hook may take minutes.
+  const Clock::time_point now = Clock::now();
+  return now - vigil_.called_at() > std::max<Clock::duration>((now - newest_pause_) / 8, kMoment);
 }
 
 std::optional<Error> Rounds::save_last() {
@@ -115,6 +118,7 @@ Done Rounds::take_round(bool is_last) {
     if (round.link->call_off()) task.cancel();
   });
   if (!done.snapshot && round.link->call_off()) checked_ = round.checked;
+  newest_pause_ = round.link->paused_at();
   is_paused_ = leaves_job_paused(done);
   // That is noted only once the snapshot is durable, so a later failure costs nothing.
   has_last_ = round.link->has_ended_job() && !is_viable(job_);

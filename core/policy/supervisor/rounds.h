@@ -41,6 +41,7 @@ class Rounds {
   Crew& crew_;
   Vigil& vigil_;
   const ProcessId job_;
+  Clock::time_point newest_pause_;
   bool is_paused_ = false;
   bool has_last_ = false;
   CheckedParts checked_;
