@@ -102,6 +102,14 @@ def test_a_pod_is_saved_at_its_stop_signal_and_others_start_from_that(rig):
     def start(name, wish, value):
         bundle = rig.path(name)
         make_bundle(bundle, torch_job("llama") if REAL_GPU else memory_job(64), volume)
+        # A snapshot holds what the job writes to its root only if that is an overlay.
+        (bundle / "rootfs").rename(bundle / "lower")
+        for layer in ("rootfs", "upper", "work"):
+            (bundle / layer).mkdir()
+        layers = ",".join(f"{layer}dir={bundle / layer}" for layer in ("lower", "upper", "work"))
+        root = bundle / "rootfs"
+        subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", root], check=True)
+        rig.callback(subprocess.run, ["umount", "--lazy", root], check=True)
         spec = json.loads((bundle / "config.json").read_text())
         facts = {"sandbox-namespace": "team", "container-name": "main"}
         spec["annotations"] = {f"io.kubernetes.cri.{key}": fact for key, fact in facts.items()}
@@ -123,9 +131,11 @@ def test_a_pod_is_saved_at_its_stop_signal_and_others_start_from_that(rig):
     first, second, third = (f"{unique_name()}-{number}" for number in range(3))
     job = start(first, "continue", "run1")
     wait_until(lambda: job.lines("ready") or not job.alive(), "the job", 400)
+    Path(f"/proc/{job.pid}/root/tmp/compiled").write_text("kernels")
     evict(job, first)
     job = start(second, "continue", "run1")
     job.check()
+    assert Path(f"/proc/{job.pid}/root/tmp/compiled").read_text() == "kernels"
     evict(job, second)
     start(third, "restore-from", "run1.main").check()
     assert len(job.lines("ready")) == 1 and "ckpt:" not in log.read_text()
