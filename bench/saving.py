@@ -5,6 +5,7 @@ page cache. The job's output is checked after every cycle.
 """
 
 import shutil
+from collections.abc import Sequence
 from functools import partial
 
 import disk
@@ -60,12 +61,14 @@ def stock_cycle(bench: Benchmark, job: Job) -> None:
 
 
 def from_the_cache(bench: Benchmark, job: Job) -> None:
-    """Both copies are on disk, with a warm page cache, as for the second pod on a node."""
+    """Both copies are on disk, as for the second pod on a node."""
     bench.serve_bucket("bench")
     local, cache = bench.disk / "snapshot", bench.disk / "cache"
     bench.save("save", job, local)
     bench.ckpt("upload", "copy", local, BUCKET)
-    ways: dict[str, list[object]] = {"directory": [local], "cache": [BUCKET, "--cache", cache]}
+    # By default it would keep off a disk that is four fifths full.
+    cached = [BUCKET, "--cache", cache, "--cache-size", "8G"]
+    ways: dict[str, Sequence[object]] = {"directory": [local], "cache": cached}
     # The first round fills the cache. After that, each way is first in turn.
     order = list(ways)
     for prefix in ["first ", *[""] * len(bench.runs)]:
@@ -129,10 +132,10 @@ WORKLOADS = [
         20,
         pytorch(gpu=20, ram=32, disk=12),
         [
-            Measurement("disk", beside_the_ceiling, 55),
+            Measurement("disk", beside_the_ceiling, 52),
             Measurement("stock", stock_cycle, 28),
             Measurement("cache", from_the_cache, 40, Needs(disk=25, programs=[str(MINIO), "curl"])),
-            Measurement("migrate", migration, 10),
+            Measurement("migrate", migration, 12),
         ],
     ),
     Workload(
