@@ -8,45 +8,64 @@ DataLoader workers and its files.
 import os
 import signal
 import statistics
+import sys
 import time
 
 from benchmark import Benchmark, json_lines
-from harness import script, unique_name, wait_until
+from harness import SUPPORT, Job, unique_name, wait_until
 from plan import Needs, alone
 
 PREEMPTED = 75
 FRACTIONS = (0.0, 0.2, 0.4, 0.6, 0.8)
+# The imports take longer than all the rest, so the trainers do them side by side.
+IMPORT_THEN_TRAIN = f"""
+import os, sys
+sys.path.insert(0, {str(SUPPORT)!r})
+import training_jobs
+from transformers import Trainer
+print(os.getpid(), "imported", flush=True)
+open("turn").read()
+training_jobs.to_the_end()
+"""
 
 
-class Notices:
-    def __init__(self, bench: Benchmark) -> None:
+class Trainer:
+    """Waits for its turn, off the GPU, in a directory of its own."""
+
+    def __init__(self, bench: Benchmark, is_supervised: bool) -> None:
         self._bench = bench
-        self._round_seconds = 0.0
-        self._job = ["env", f"--chdir={bench.disk}", *script("training_jobs", "to_the_end")]
-        self._files = ["--files", str(bench.disk / "out")]
+        self._home = home = bench.disk / unique_name()
+        home.mkdir()
+        for pipe in ("turn", "gate"):
+            os.mkfifo(home / pipe)
+        self._files = ["--files", str(home / "out")]
+        # The first round waits for the job to be ready. Later ones are left to the notice.
+        hook = "[ -e begun ] || { read line <gate; touch begun; }"
+        series = ["--to", str(home / "series"), "--every", "3s", "--json", "--before", hook]
+        flags = ["--track", *(series + self._files) * is_supervised]
+        command = bench.under_run(flags, [sys.executable, "-c", IMPORT_THEN_TRAIN])
+        self._job = bench.start(["env", f"--chdir={home}", *command])
+
+    def wait_until_imported(self) -> None:
+        wait_until(
+            lambda: self._job.lines("imported") or not self._job.alive(), "imports", 400, 0.1
+        )
+
+    def _train(self) -> Job:
+        (self._home / "turn").write_text("")
+        return self._job.wait_ready()
 
     def time_stop(self, name: str) -> None:
-        job = self._bench.start(self._job, ["--track"]).wait_ready()
-        self._bench.stop(name, job, self._bench.disk / unique_name(), *self._files)
+        self._bench.stop(name, self._train(), self._home / "snapshot", *self._files)
 
-    def time_notice(self, name: str, fraction: float | None) -> None:
-        """Without `fraction`, it comes after the first round, which is timed."""
-        bench = self._bench
-        to, gate, begun = (bench.disk / name for name in (unique_name(), "gate", "begun"))
-        os.mkfifo(gate)
-        # The first round waits for the job to be ready. Later ones are left to the notice.
-        hook = f"[ -e {begun} ] || {{ read line <{gate}; touch {begun}; }}"
-        flags = ["--track", "--to", str(to), "--every", "3s", "--json", "--before", hook]
-        run = bench.start(self._job, flags + self._files).wait_ready()
-        gate.write_text("\n")
-        wait_until(begun.exists, "the first round")
-        if fraction is None:
+    def time_notice(self, name: str, delay: float | None) -> float:
+        """It comes `delay` into the first round, or else after that. Returns the round's length."""
+        bench, run = self._bench, self._train()
+        (self._home / "gate").write_text("\n")
+        wait_until((self._home / "begun").exists, "the first round")
+        if delay is None:
             wait_until(lambda: json_lines(run), "a round", 60)
-            # Without its hook's time.
-            self._round_seconds = sum(json_lines(run)[0]["phases"].values())
-            time.sleep(0.5)
-        else:
-            time.sleep(fraction * self._round_seconds)
+        time.sleep(0.5 if delay is None else delay)
         with bench.timed(name):
             os.kill(run.pid, signal.SIGTERM)
             status = os.waitstatus_to_exitcode(os.waitpid(run.pid, 0)[1])
@@ -56,23 +75,28 @@ class Notices:
         for number, save in enumerate(json_lines(run), 1):
             for phase, seconds in save["phases"].items():
                 bench.samples[f"{name}, save {number}: {phase}"].append(seconds)
-        bench.ask("verify", to)
-        for file in (gate, begun):
-            file.unlink(missing_ok=True)
+        bench.ask("verify", self._home / "series")
+        # Without its hook's time.
+        return float(sum(json_lines(run)[0]["phases"].values()))
 
 
 def at_each_moment(bench: Benchmark) -> None:
-    notices = Notices(bench)
-    moments = {"between rounds": None} | {f"{part:.0%} into a round": part for part in FRACTIONS}
-    # Once on a host, ckpt reads the job's libraries.
-    notices.time_stop("first")
+    moments = {f"{part:.0%} into a round": part for part in FRACTIONS}
     for _ in bench.long_runs:
-        notices.time_stop("stop")
+        plain = [Trainer(bench, is_supervised=False) for _ in range(3)]
+        supervised = [Trainer(bench, is_supervised=True) for _ in range(1 + len(moments))]
+        for trainer in plain + supervised:
+            trainer.wait_until_imported()
+        # Once on a host, ckpt reads the job's libraries.
+        plain.pop().time_stop("first")
+        plain.pop().time_stop("stop")
+        round_seconds = supervised.pop().time_notice("between rounds", None)
         for name, fraction in moments.items():
-            notices.time_notice(name, fraction)
-    notices.time_stop("stop")
-    bench.samples["worst"] = max((bench.samples[name] for name in moments), key=statistics.median)
+            supervised.pop().time_notice(name, fraction * round_seconds)
+        plain.pop().time_stop("stop")
+    all_ = [bench.samples[name] for name in ("between rounds", *moments)]
+    bench.samples["worst"] = max(all_, key=statistics.median)
 
 
-NEEDS = Needs(gpu=2, ram=8, disk=16, modules=("torch", "transformers", "accelerate"))
-WORKLOADS = [alone("trainer", at_each_moment, 140, NEEDS)]
+NEEDS = Needs(gpu=2, ram=16, disk=16, modules=("torch", "transformers", "accelerate"))
+WORKLOADS = [alone("trainer", at_each_moment, 80, NEEDS)]
