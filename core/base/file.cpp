@@ -263,7 +263,9 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
   std::vector<std::string_view> parts;
   std::size_t start = text.find_first_not_of(separators);
   while (start != std::string_view::npos) {
-    const std::size_t end = text.find_first_of(separators, start);
+    // find_first_of() makes a call for each character, and a job's memory map has many.
+    const std::size_t end = separators.size() == 1 ? text.find(separators[0], start)
+                                                   : text.find_first_of(separators, start);
     parts.push_back(text.substr(start, end - start));
     start = text.find_first_not_of(separators, end);
   }

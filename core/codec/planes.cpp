@@ -5,6 +5,7 @@
 #define HWY_TARGET_INCLUDE "core/codec/planes.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+#include <hwy/nanobenchmark.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace ckpt::HWY_NAMESPACE {
@@ -79,6 +80,10 @@ void join_wide(Layout layout, const std::byte* const* planes, MutableBytes plain
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
+// As it is loaded, Highway 1.0 measures the clock for benchmarks that ckpt never runs. That takes
+// 4 ms of every start, and so of each of CRIU's calls to ckpt. The loader prefers this definition.
+std::uint64_t hwy::platform::TimerResolution() { return 1; }
+
 namespace ckpt {
 
 HWY_EXPORT(split_wide);

@@ -13,6 +13,13 @@ namespace {
 // Beyond this, a transfer gains little and takes cores from the job.
 constexpr unsigned kCopyThreadsMax = 12;
 
+// How much of its ring the process's image will pass through. A short copy takes a whole slot.
+off_t ring_bytes_for(const CudaProcess& process) {
+  const std::uint64_t image = process.image_bytes_estimate();
+  const std::uint64_t bytes = image > 0 ? image + 8 * kChunkBytesMax : agent::Ring::kBytes;
+  return static_cast<off_t>(std::min<std::uint64_t>(bytes, agent::Ring::kBytes));
+}
+
 }  // namespace
 
 AgentStatus AgentStream::agent_status_of(const CudaProcess& process) const {
@@ -54,7 +61,7 @@ void AgentStream::arm_agent(const CudaProcess& process, agent::Request request) 
   if (request.command != agent::Command::kArmRing || !request.capture) return;
   // A page counts against the memory limit of whoever asks for it first. In a restore, that is
   // ckpt.
-  if (::fallocate(agent_of(process).ring_memory().get(), 0, 0, agent::Ring::kBytes) != 0)
+  if (::fallocate(agent_of(process).ring_memory().get(), 0, 0, ring_bytes_for(process)) != 0)
     throw os_error("make memory to share with the job", errno);
 }
 
