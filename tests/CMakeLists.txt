@@ -30,6 +30,16 @@ add_library(faults MODULE support/faults.cpp)
 set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 target_compile_options(faults PRIVATE -U_FORTIFY_SOURCE)
 
+# Divides the tests of `program` among `count` processes, which ctest can run side by side.
+function(add_sharded_test name program count)
+  foreach(number RANGE 1 ${count})
+    math(EXPR index "${number} - 1")
+    add_test(NAME ${name}_${number} COMMAND ${program})
+    set_tests_properties(${name}_${number} PROPERTIES
+      ENVIRONMENT "GTEST_TOTAL_SHARDS=${count};GTEST_SHARD_INDEX=${index}")
+  endforeach()
+endfunction()
+
 find_package(GTest REQUIRED)
 find_library(rapidcheck_library rapidcheck REQUIRED)
 file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS core/*_test.cpp io/*_test.cpp transport/*_test.cpp)
@@ -42,7 +52,7 @@ target_compile_definitions(unit_tests PRIVATE
   CKPT_MINIO="${PROJECT_SOURCE_DIR}/.deps/s3/bin/minio")
 target_compile_options(unit_tests PRIVATE -Og)  # these are the slowest files to compile
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
-add_test(NAME unit COMMAND unit_tests)
+add_sharded_test(unit unit_tests 2)
 
 # These fork, switch stacks or load libraries into other processes, so they are programs of their own and are not
 # built with the sanitizers.
@@ -50,7 +60,7 @@ if(NOT CKPT_SANITIZE)
   add_executable(job_tests core/job/verbs_test.cpp)
   target_link_libraries(job_tests PRIVATE ckpt_job ckpt_io GTest::gtest)
   target_compile_options(job_tests PRIVATE -O0)
-  add_test(NAME job COMMAND job_tests)
+  add_sharded_test(job job_tests 4)
 
   add_executable(engine_tests core/engine/engine_test.cpp core/engine/hold_plan_test.cpp
     core/engine/settling_test.cpp)

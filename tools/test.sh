@@ -6,5 +6,6 @@ cd "$(dirname "$0")/.."
 tools/setup/install-deps.sh --test
 tools/build.sh
 tools/setup/build-release.sh
-ctest --test-dir build/release --output-on-failure --parallel "$(nproc)"
+# These wait for longer than they compute.
+ctest --test-dir build/release --output-on-failure --parallel $((3 * $(nproc)))
 /usr/bin/python3 -m pytest --quiet --numprocesses auto tests/e2e

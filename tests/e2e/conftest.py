@@ -69,8 +69,9 @@ def state_directory(tmp_path_factory):
 
 
 @pytest.fixture
-def rig(tmp_path, state_directory):
-    with Rig(tmp_path, state_directory) as made:
+def rig(request, tmp_path, state_directory):
+    size = request.node.get_closest_marker("job_size")
+    with Rig(tmp_path, state_directory, *size.args if size else ()) as made:
         yield made
 
 

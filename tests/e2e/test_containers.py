@@ -17,7 +17,7 @@ from harness import descendants, signal_all, unique_name, wait_until
 from rig import BUILD, REAL_GPU, need
 
 HELPERS = BUILD / "libexec/ckpt/bin"
-JOB = "sample_job --gpu-mem 40M --host-mem 8M"
+JOB = "sample_job --gpu-mem 12M --host-mem 2M"
 DRIVER = "/lib/x86_64-linux-gnu/libcuda.so.1"
 
 pytestmark = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
@@ -190,7 +190,7 @@ def test_a_paused_container_is_saved_and_stays_paused(rig, image):
 
 
 def test_a_failed_checkpoint_leaves_the_container_running(rig, image, mount):
-    container = Container(rig, image, "one").start()
+    container = Container(rig, image, "one", f"exec {JOB} --gpu-mem 40M").start()
     places = ["--image-path", mount("8M") / "images", "--work-path", rig.path("work")]
     container.runc("checkpoint", *places, container.id, code=1)
     assert "space" in (rig.path("work") / "dump.log").read_text()
@@ -198,7 +198,7 @@ def test_a_failed_checkpoint_leaves_the_container_running(rig, image, mount):
 
 
 def test_a_checkpoint_whose_runtime_dies_leaves_the_container_running(rig, image):
-    container = Container(rig, image, "one").start()
+    container = Container(rig, image, "one", f"exec {JOB} --gpu-mem 40M").start()
     rig.set("copy-delay-us", 100_000)
     command = [RUNC, "--root", rig.path("runc"), "checkpoint", "--image-path", rig.path()]
     env = rig.environment({"PATH": f"{HELPERS}:{os.environ['PATH']}"}, None)

@@ -9,6 +9,8 @@ import pytest
 from harness import Job, criu_of, process_state
 from rig import BUILD
 
+pytestmark = pytest.mark.job_size("small")
+
 ALIAS = BUILD / "libexec/ckpt/bin/cuda-checkpoint"
 
 

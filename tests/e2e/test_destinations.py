@@ -11,7 +11,7 @@ import pytest
 from harness import descendants, wait_until
 from rig import CKPT, kill_at_once
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.job_size("small")]
 
 
 def mounted(rig, *arguments):
@@ -188,6 +188,7 @@ def test_a_sweep_spares_unclaimed_directories_that_are_new_or_hold_data(rig):
     assert all(file.exists() for file in kept)
 
 
+@pytest.mark.job_size("usual")
 def test_a_save_sweeps_what_dead_commands_left_and_nothing_else(rig):
     job, paused = rig.job(), rig.job()
     rig.save(job)

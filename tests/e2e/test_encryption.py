@@ -11,6 +11,8 @@ from checksums import hash_of, manifest_text
 from harness import descendants, wait_until
 from rig import biggest_pack, files_in, flip, kill_at_once
 
+pytestmark = pytest.mark.job_size("small")
+
 SECRET = "the-quick-brown-secret"
 
 
@@ -28,6 +30,7 @@ NO_KEY = {"prefix": ["env", "--unset=CKPT_ENCRYPT_KEY"]}
 
 @pytest.mark.parametrize("tracked", [False, True])
 @pytest.mark.parametrize("kind", ["directory", "server", "bucket"])
+@pytest.mark.job_size("usual")
 def test_nothing_of_the_job_is_stored_in_the_clear(rig, request, kind, tracked, key):
     store, place = rig.path("store"), lambda name: rig.path("store") / name
     if kind == "server":

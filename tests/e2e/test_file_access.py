@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.job_size("small")
+
 ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 CAP_NET_RAW = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
 

@@ -10,6 +10,8 @@ import pytest
 
 from harness import wait_until
 
+pytestmark = pytest.mark.job_size("small")
+
 OLD, NEW = b"old", b"new"
 
 

@@ -11,6 +11,8 @@ import pytest
 from harness import descendants, process_state, wait_until
 from rig import CKPT
 
+pytestmark = pytest.mark.job_size("small")
+
 
 def namespace_of(pid, kind):
     return os.readlink(f"/proc/{pid}/ns/{kind}")

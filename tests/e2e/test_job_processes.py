@@ -9,6 +9,8 @@ import pytest
 from harness import descendants, wait_until
 from rig import BUILD, CKPT, REAL_GPU, TRACK
 
+pytestmark = pytest.mark.job_size("small")
+
 
 def devices_of(pid):
     files = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]

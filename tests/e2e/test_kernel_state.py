@@ -12,6 +12,8 @@ import pytest
 from harness import descendants, process_state, wait_until
 from rig import BUILD, KERNEL
 
+pytestmark = pytest.mark.job_size("small")
+
 
 def ids(entries):
     return [entry.get("id") for entry in entries]
@@ -252,6 +254,7 @@ def test_a_restore_that_makes_no_progress_times_out(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.job_size("usual")
 def test_of_two_restores_a_moment_apart_only_one_runs_the_job(rig):
     job = rig.job()
     rig.stop(job)

@@ -139,8 +139,17 @@ class Cluster(contextlib.ExitStack):
     def kubectl(self, *arguments, **options):
         return self.run("kubectl", f"--namespace={self.namespace}", *arguments, **options)
 
+    def items(self, query):
+        """As `kubectl get` would list them, for a fraction of its time."""
+        ask = 'curl -fsS --cacert $CLUSTER_DIR/cert -H "Authorization: Bearer $CLUSTER_TOKEN" "$0"'
+        url = f"https://10.96.0.1/api/v1/namespaces/{self.namespace}/{query}"
+        items = json.loads(self.run("sh", "-c", ask, url))["items"]
+        for item in items:
+            item["metadata"].pop("managedFields", None)
+        return items
+
     def pods(self, app):
-        return json.loads(self.kubectl("get", "pods", f"--selector=app={app}", "-ojson"))["items"]
+        return self.items(f"pods?labelSelector=app={app}")
 
     def wait_for(self, app, count, what='"type": "Ready", "status": "True"'):
         found = []
@@ -163,10 +172,9 @@ class Cluster(contextlib.ExitStack):
 
     def events(self, app, reason):
         """The messages."""
-        found = self.kubectl("get", "events", f"--field-selector=reason={reason}", "-ojson")
         return [
             event["message"]
-            for event in json.loads(found)["items"]
+            for event in self.items(f"events?fieldSelector=reason={reason}")
             if event["involvedObject"]["name"].startswith(app)
         ]
 

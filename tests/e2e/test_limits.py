@@ -7,6 +7,8 @@ import pytest
 
 from checksums import manifest_text
 
+pytestmark = pytest.mark.job_size("small")
+
 
 def write_manifest(path, manifest):
     path.write_bytes(manifest_text(manifest))
@@ -38,6 +40,7 @@ CLAIMS = {
 @pytest.mark.simulated
 @pytest.mark.parametrize("claim", CLAIMS)
 def test_a_manifest_that_claims_too_much_is_refused(rig, claim):
+    rig.put_gpu_on_disk()
     job = rig.job()
     rig.stop(job)
     path = rig.path("snap/manifest.json")

@@ -21,6 +21,8 @@ from power_loss import assert_whole_or_absent
 from rig import BRIEF, KERNEL, TRACK, files_in, named
 from wire import Wire
 
+pytestmark = pytest.mark.job_size("small")
+
 EVERY = bool(os.environ.get("CKPT_EVERY_MESSAGE"))
 FAULTS = ["blip", "cut", "server", "worker", "client"]
 # For a trial that is judged by whichever way it ends, even if the source gives up before the fault.
@@ -53,6 +55,7 @@ def migrate(rig, job, url, *arguments, **options):
 
 
 @pytest.mark.parametrize("flags", [[], ["--precopy"]])
+@pytest.mark.job_size("usual")
 def test_a_job_moves_between_two_nodes_and_outlives_the_server(rig, flags):
     here, there = rig.enter_context(two_nodes("10gbit"))
     server = rig.serve("--allow-restore", host=there.address, prefix=there.prefix)
@@ -86,6 +89,7 @@ def test_a_job_moves_between_two_nodes_and_outlives_the_server(rig, flags):
         ("address", "--clone"),
     ],
 )
+@pytest.mark.job_size("usual")
 def test_the_destination_is_checked_before_the_pause(rig, mount, obstacle, phrase):
     gpu = rig.path("other gpu")
     gpu.mkdir()
@@ -320,6 +324,7 @@ def test_a_precopy_finds_the_pages_in_a_vast_address_space(rig):
     rig.adopt(moved["pid"], job.log).check()
 
 
+@pytest.mark.job_size("usual")
 def test_a_server_stuck_on_its_disk_and_a_lost_key_do_not_keep_the_job_paused(rig):
     slow = {"FAULT_SLOW_US": 60_000_000, "FAULT_PATH": rig.root}
     server = rig.serve("--allow-restore", "--io", "sync", "--host-mem", "1M", fault=slow)
@@ -355,6 +360,7 @@ def moved_to_disk(server):
 
 
 @pytest.mark.parametrize("room", [True, False])
+@pytest.mark.job_size("usual")
 def test_an_arriving_job_waits_for_the_disk_only_if_memory_is_short(rig, room):
     server = rig.serve("--allow-restore", "--insecure", *([] if room else ["--host-mem", "1M"]))
     job = rig.job(children=1)

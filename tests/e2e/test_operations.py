@@ -11,6 +11,8 @@ import pytest
 from harness import wait_until
 from rig import SOURCE
 
+pytestmark = pytest.mark.job_size("small")
+
 ODD = 'a "quoted\\" } ü # {'
 
 

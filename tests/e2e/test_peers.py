@@ -18,6 +18,8 @@ from network import two_nodes
 from rig import BRIEF, biggest_pack, flip
 from wire import Wire
 
+pytestmark = pytest.mark.job_size("small")
+
 
 def stored(server):
     return sorted(set(os.listdir(server.directory)) - {".ckpt-serve"})
@@ -61,6 +63,7 @@ def test_a_job_is_saved_to_a_peer_and_restored_from_there(rig, host):
     ]
 
 
+@pytest.mark.job_size("usual")
 def test_copy_goes_anywhere_and_never_recompresses(rig, snapshot):
     first, second = rig.serve(), rig.serve()
     rig.restore()
@@ -196,6 +199,7 @@ def test_strangers_neither_starve_a_client_nor_stay(rig, snapshot):
     assert "speaks protocol 99" in server.log.read_text()
 
 
+@pytest.mark.job_size("usual")
 def test_sixteen_clients_at_once(rig, snapshot):
     server = rig.serve()
     uploads = [rig.spawn("copy", rig.path(), server.url(f"copy-{n}")) for n in range(16)]
@@ -205,6 +209,7 @@ def test_sixteen_clients_at_once(rig, snapshot):
     assert number_in(f"/proc/{server.process.pid}/status", "VmHWM") < 1 << 20
 
 
+@pytest.mark.job_size("usual")
 def test_an_absent_or_stalled_peer_costs_only_the_save(rig):
     server = rig.serve()
     job = rig.job()
@@ -231,6 +236,7 @@ def test_an_absent_or_stalled_peer_costs_only_the_save(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.job_size("usual")
 def test_a_full_disk_at_the_peer_is_undone(rig, mount):
     server = rig.serve(directory=mount("24M") / "store")
     job = rig.job()

@@ -24,6 +24,8 @@ sys.path.insert(0, str(PACKAGE))
 
 import ckpt  # noqa: E402
 
+pytestmark = pytest.mark.job_size("small")
+
 
 @pytest.fixture(autouse=True)
 def environment(rig, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 from harness import process_state, wait_until
 from rig import BUILD, CKPT, biggest_pack, flip
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.job_size("small")]
 FULL = 16 << 30
 
 
@@ -90,6 +90,7 @@ def test_a_missing_or_old_criu_is_named(rig, state):
     assert_untouched(rig, job)
 
 
+@pytest.mark.job_size("usual")
 def test_a_destination_that_is_plainly_too_small_is_refused(rig, mount):
     job = rig.job()
     rig.save(job, "--host-mem", "1M", to=mount("8M") / "snap", code=3).says("free")
@@ -174,6 +175,7 @@ def test_a_long_wait_says_what_it_is_for_and_excludes_other_commands(rig):
 
 
 @pytest.mark.parametrize("command", ["resume", "restore"])
+@pytest.mark.job_size("usual")
 def test_a_full_gpu_is_refused_before_the_driver_is_asked(rig, command):
     job = rig.job()
     if command == "restore":
@@ -189,6 +191,7 @@ def test_a_full_gpu_is_refused_before_the_driver_is_asked(rig, command):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.job_size("usual")
 def test_a_gpu_too_full_to_return_to_is_not_left(rig):
     job = rig.job()
     rig.set("occupied", FULL - (54 << 20))
@@ -234,6 +237,7 @@ def test_a_failed_unlock_is_never_a_success(rig, command):
 
 
 @pytest.mark.parametrize("command", ["save", "suspend"])
+@pytest.mark.job_size("usual")
 def test_when_one_process_dies_the_others_are_released(rig, command):
     job = rig.job(children=2)
     victim = job.pids.pop()
@@ -249,6 +253,7 @@ def cut(path):
     os.truncate(path, path.stat().st_size - 1)
 
 
+@pytest.mark.job_size("usual")
 def test_any_damaged_file_is_named_and_no_process_is_left(rig):
     job = rig.job()
     rig.save(job, to=rig.path("other"))

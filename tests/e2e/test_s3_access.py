@@ -13,6 +13,8 @@ from minio import KEY_ID, SECRET
 from rig import CKPT
 from s3_rig import Exchange, MockServer, error_body
 
+pytestmark = pytest.mark.job_size("small")
+
 NO_KEY = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
 
 

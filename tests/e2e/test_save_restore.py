@@ -15,7 +15,7 @@ import pytest
 from harness import number_in, process_state, wait_until
 from rig import BUILD, CKPT, biggest_pack, flip
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.job_size("small")]
 
 
 def beats(job):
@@ -23,6 +23,7 @@ def beats(job):
 
 
 @pytest.mark.parametrize("engine", ["stream", "driver"])
+@pytest.mark.job_size("usual")
 def test_a_stopped_job_carries_on_after_restore(rig, engine):
     job = rig.job()
     saved = rig.stop(job, "--engine", engine)
@@ -37,6 +38,7 @@ def test_a_stopped_job_carries_on_after_restore(rig, engine):
 
 @pytest.mark.parametrize("engine", ["stream", "driver"])
 @pytest.mark.parametrize("host_mem", ["1G", "1M"])
+@pytest.mark.job_size("usual")
 def test_a_plain_save_leaves_the_job_running_and_restores_twice(rig, engine, host_mem):
     job = rig.job()
     saved = rig.save(job, "--engine", engine, "--host-mem", host_mem)
@@ -51,6 +53,7 @@ def test_a_plain_save_leaves_the_job_running_and_restores_twice(rig, engine, hos
     assert {file.name: file.read_bytes() for file in rig.path().iterdir()} == before
 
 
+@pytest.mark.job_size("usual")
 def test_with_a_spool_the_job_runs_while_storage_finishes(rig):
     job = rig.job()
     saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), "--io", "sync", "--threads", 1,
@@ -110,6 +113,7 @@ def test_the_driver_may_read_its_image_in_any_order(rig):
 
 
 def test_streaming_keeps_the_image_out_of_the_job(rig):
+    rig.put_gpu_on_disk()
     job = rig.job(gpu="600M")
     status = f"/proc/{job.pid}/status"
     saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), "--host-mem", "0")
@@ -152,6 +156,7 @@ def test_shared_memory_and_zeroed_file_pages_come_back(rig):
 
 
 @pytest.mark.parametrize(("denied", "notice"), [("uring", "io_uring"), ("direct", "O_DIRECT")])
+@pytest.mark.job_size("usual")
 def test_a_denied_fast_path_falls_back_and_says_so_once(rig, denied, notice):
     job = rig.job()
     assert rig.stop(job, fault={"FAULT_DENY": denied}).stderr.count(notice) == 1 + (
@@ -162,6 +167,7 @@ def test_a_denied_fast_path_falls_back_and_says_so_once(rig, denied, notice):
     job.check()
 
 
+@pytest.mark.job_size("usual")
 def test_o_direct_that_is_refused_only_at_the_first_use_is_given_up(rig):
     job = rig.job()
     assert rig.stop(job, fault={"FAULT_DENY": "late"}).stderr.count("O_DIRECT") == 1
@@ -187,6 +193,7 @@ def test_auto_uses_the_driver_engine_if_the_self_test_fails_and_remembers(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.job_size("usual")
 def test_a_self_test_that_cannot_run_is_not_held_against_the_driver(rig):
     rig.set("driver", "590.crowded")
     job = rig.job()
@@ -319,6 +326,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(rig):
     os.close(theirs)
 
 
+@pytest.mark.job_size("usual")
 def test_the_trace_has_a_track_per_stage_and_counters(rig):
     rig.save(rig.job(), "--trace", rig.path("trace.json"))
     events = json.loads(rig.path("trace.json").read_text())["traceEvents"]

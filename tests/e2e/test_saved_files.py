@@ -11,6 +11,8 @@ import pytest
 from harness import wait_until
 from rig import biggest_pack, flip
 
+pytestmark = pytest.mark.job_size("small")
+
 MIB = 1 << 20
 
 

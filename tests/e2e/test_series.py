@@ -12,6 +12,8 @@ import pytest
 from harness import has_ended, memory_job, script, wait_until
 from rig import BRIEF, flip
 
+pytestmark = pytest.mark.job_size("small")
+
 
 class Series:
     def __init__(self, rig, job, to, *arguments, every="50ms", **options):
@@ -135,6 +137,7 @@ def test_a_series_does_not_save_the_next_owner_of_the_pid(rig):
     assert len(listed(rig, rig.path())) == 1
 
 
+@pytest.mark.job_size("usual")
 def test_failed_saves_end_no_series_and_cost_no_snapshot(rig, mount):
     disk, job = mount("200M"), rig.job()
     series = Series(rig, job, disk / "run", "--keep", 1).await_first(1)

@@ -11,7 +11,7 @@ from harness import number_in, script, wait_until
 from rig import TRACK, biggest_pack, flip
 from tenants import request
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.job_size("small")]
 
 OTHER_TOOL = """
 import ctypes, sys
@@ -30,6 +30,7 @@ def anonymous_mib(job):
 
 
 @pytest.mark.parametrize("flags", [[], ["--keep-buffer"], ["--engine", "driver"], ["--to"]])
+@pytest.mark.job_size("usual")
 def test_suspend_frees_the_gpu_and_resume_undoes_it(rig, flags):
     job = rig.job(children=2)
     for _ in range(3):
@@ -157,6 +158,7 @@ def test_zeros_of_a_tracked_job_need_no_ram_to_be_suspended(rig):
     assert request(blank, "digest") == digest
 
 
+@pytest.mark.long
 def test_a_job_with_less_ram_than_gpu_memory_streams_but_cannot_go_to_ram(rig):
     limited = rig.limit_memory(480 << 20)
     job = rig.start([*limited, *rig.sample_command(gpu="1G")])

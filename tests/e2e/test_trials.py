@@ -12,6 +12,8 @@ from rig import CKPT, REAL_GPU
 from test_containers import JOB, WRITER, Container
 from test_kernel_state import broken_criu
 
+pytestmark = pytest.mark.job_size("small")
+
 with_mocked_mounts = pytest.mark.skipif(REAL_GPU, reason="mocks the driver's mounts")
 
 

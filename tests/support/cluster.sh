@@ -75,10 +75,11 @@ while :; do env --default-signal containerd || sleep 0.5; done </dev/null >"$dir
 start etcd --data-dir "$dir/etcd" --{listen,advertise}-client-urls=http://127.0.0.1:2379
 openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=node -addext subjectAltName=IP:10.96.0.1 -keyout "$dir/key" \
   -out "$dir/cert" 2>/dev/null
-token=$(openssl rand -hex 16) && echo "$token,admin,admin,system:masters" >"$dir/tokens"
+export CLUSTER_TOKEN
+CLUSTER_TOKEN=$(openssl rand -hex 16) && echo "$CLUSTER_TOKEN,admin,admin,system:masters" >"$dir/tokens"
 echo "{apiVersion: v1, kind: Config, current-context: c, contexts: [{name: c, context: {cluster: c, user: u}}],
   clusters: [{name: c, cluster: {server: 'https://10.96.0.1', certificate-authority: $dir/cert}}],
-  users: [{name: u, user: {token: '$token'}}]}" | sed '1i---' >"$KUBECONFIG"
+  users: [{name: u, user: {token: '$CLUSTER_TOKEN'}}]}" | sed '1i---' >"$KUBECONFIG"
 start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address 10.96.0.1 --secure-port 443 \
   --service-cluster-ip-range 10.96.0.0/24 --tls-cert-file "$dir/cert" --tls-private-key-file "$dir/key" \
   --service-account-{,signing-}key-file="$dir/key" --service-account-issuer https://10.96.0.1 --allow-privileged \

@@ -44,6 +44,9 @@ LITTLE_ROOM = 620 << 20
 # A --peer-timeout or a --lease that a test waits out. With less, a busy host's slow step would pass
 # for the silence that the test is about to cause.
 BRIEF = "4s"
+# Of a sample job's GPU and host memory. The usual one has weights, noise and zeros, in more chunks
+# than a command has buffers. A small one halves the time of a test that is about something else.
+JOB_SIZES = {"usual": ("40M", "8M"), "small": ("12M", "2M")}
 FREE_BYTES = """
 import ctypes, sys
 cuda = ctypes.CDLL("libcuda.so.1")
@@ -116,8 +119,9 @@ class Outcome(dict):
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, root, state):
+    def __init__(self, root, state, job_size="usual"):
         super().__init__()
+        self._job_size = JOB_SIZES[job_size]
         self.root = root
         self.state = state
         self.gpu = root / "gpu"
@@ -125,6 +129,9 @@ class Rig(contextlib.ExitStack):
         self.spool = Path(tempfile.mkdtemp(dir="/dev/shm", prefix="ckpt-test-"))
         self.callback(shutil.rmtree, self.spool)
         self.callback(shutil.rmtree, root, ignore_errors=True)
+        self._gpu_mount = self.enter_context(contextlib.ExitStack())
+        if not REAL_GPU and os.geteuid() == 0:
+            self._put_gpu_in_ram()
         self.callback(self.clear_leftovers, set(children_of(os.getpid())))
         self.env = without_aws(dict(os.environ)) | {
             "CKPT_STATE_DIR": str(state),
@@ -133,6 +140,21 @@ class Rig(contextlib.ExitStack):
         self.env["CKPT_CACHE_DIR"] = str(root / "cache")
         if not REAL_GPU:
             self.env["LD_LIBRARY_PATH"] = str(BUILD / "sim")
+
+    def _put_gpu_in_ram(self):
+        """A GPU's memory is files. In huge pages they cost a fifth of what they do on a disk."""
+        mount = ["mount", "-t", "tmpfs", "-o", "huge=within_size,mode=755", "tmpfs", self.gpu]
+        if subprocess.call(mount, stderr=subprocess.DEVNULL) == 0:
+            self._gpu_mount.callback(subprocess.run, ["umount", "--lazy", self.gpu], check=True)
+
+    def put_gpu_on_disk(self):
+        """There its memory can be reclaimed, so that it does not use up a job's limit."""
+        if self.gpu.is_mount():
+            assert not list(self.gpu.glob("dev/nvidia-*")), "call this before a job starts"
+            controls = {file: file.read_bytes() for file in self.gpu.iterdir() if file.is_file()}
+            self._gpu_mount.close()
+            for file, content in controls.items():
+                file.write_bytes(content)
 
     def path(self, name="snap"):
         return self.root / name
@@ -184,7 +206,9 @@ class Rig(contextlib.ExitStack):
         self.callback(job.end)
         return job.wait_ready(ready, 400 if REAL_GPU else 90)
 
-    def sample_command(self, gpu="40M", host="8M", children=0, managed=0):
+    def sample_command(self, gpu=None, host=None, children=0, managed=0):
+        gpu = self._job_size[0] if gpu is None else gpu
+        host = self._job_size[1] if host is None else host
         options = {"gpu-mem": gpu, "host-mem": host, "children": children, "managed": managed}
         return [BUILD / "bin/sample_job", *(x for k, v in options.items() for x in (f"--{k}", v))]
 
@@ -354,6 +378,7 @@ class Rig(contextlib.ExitStack):
 
     def limit_memory(self, limit):
         """A command prefix that runs the rest in a new cgroup."""
+        self.put_gpu_on_disk()
         for parent, control in (("memory", "memory.limit_in_bytes"), ("", "memory.max")):
             group = Path("/sys/fs/cgroup", parent, unique_name())
             with contextlib.suppress(OSError):
