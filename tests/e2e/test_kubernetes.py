@@ -141,7 +141,8 @@ class Cluster(contextlib.ExitStack):
 
     def items(self, query):
         """As `kubectl get` would list them, for a fraction of its time."""
-        ask = 'curl -fsS --cacert $CLUSTER_DIR/cert -H "Authorization: Bearer $CLUSTER_TOKEN" "$0"'
+        ask = 'curl -fsS --noproxy "*" --cacert "$CLUSTER_DIR/cert" '
+        ask += '-H "Authorization: Bearer $CLUSTER_TOKEN" "$0"'
         url = f"https://10.96.0.1/api/v1/namespaces/{self.namespace}/{query}"
         items = json.loads(self.run("sh", "-c", ask, url))["items"]
         for item in items:
