@@ -6,6 +6,6 @@ cd "$(dirname "$0")/.."
 tools/setup/install-deps.sh --test
 tools/build.sh
 tools/setup/build-release.sh
-# These wait for longer than they compute.
-ctest --test-dir build/release --output-on-failure --parallel $((3 * $(nproc)))
+# Some of these wait for a while.
+ctest --test-dir build/release --output-on-failure --parallel $((2 * $(nproc)))
 /usr/bin/python3 -m pytest --quiet --numprocesses auto tests/e2e
