@@ -42,7 +42,6 @@ def test_a_job_close_to_its_memory_limit_is_saved_from_outside_and_refused_insid
 @pytest.mark.out_of_memory
 @pytest.mark.parametrize("victim", ["job", "worker"])
 def test_a_restore_under_too_low_a_memory_limit_names_it(rig, victim):
-    rig.put_gpu_on_disk()
     job = rig.job(host="900M")
     rig.stop(job)
     own, workers = (1000, 0) if victim == "job" else (0, 1000)

@@ -40,7 +40,6 @@ CLAIMS = {
 @pytest.mark.simulated
 @pytest.mark.parametrize("claim", CLAIMS)
 def test_a_manifest_that_claims_too_much_is_refused(rig, claim):
-    rig.put_gpu_on_disk()
     job = rig.job()
     rig.stop(job)
     path = rig.path("snap/manifest.json")

@@ -113,7 +113,6 @@ def test_the_driver_may_read_its_image_in_any_order(rig):
 
 
 def test_streaming_keeps_the_image_out_of_the_job(rig):
-    rig.put_gpu_on_disk()
     job = rig.job(gpu="600M")
     status = f"/proc/{job.pid}/status"
     saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), "--host-mem", "0")

@@ -19,6 +19,8 @@ FOREVER = 10**9
 
 @pytest.fixture
 def card(rig):
+    if not REAL_GPU:
+        rig.put_gpu_in_ram()
     return Card(rig)
 
 

@@ -186,7 +186,9 @@ class Job:
         )
         if not self.alive():
             raise RuntimeError(f"the job did not start:\n{self.log.read_text()}")
-        self.pids = list(dict.fromkeys([self.pid, *(int(row[0]) for row in self.lines("ready"))]))
+        # A job that is not waited for may be ready all the same, with a PID of another namespace.
+        rows = self.lines("ready") if processes else []
+        self.pids = list(dict.fromkeys([self.pid, *(int(row[0]) for row in rows)]))
         return self
 
     def alive(self) -> bool:

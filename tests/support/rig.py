@@ -129,9 +129,6 @@ class Rig(contextlib.ExitStack):
         self.spool = Path(tempfile.mkdtemp(dir="/dev/shm", prefix="ckpt-test-"))
         self.callback(shutil.rmtree, self.spool)
         self.callback(shutil.rmtree, root, ignore_errors=True)
-        self._gpu_mount = self.enter_context(contextlib.ExitStack())
-        if not REAL_GPU and os.geteuid() == 0:
-            self._put_gpu_in_ram()
         self.callback(self.clear_leftovers, set(children_of(os.getpid())))
         self.env = without_aws(dict(os.environ)) | {
             "CKPT_STATE_DIR": str(state),
@@ -141,20 +138,12 @@ class Rig(contextlib.ExitStack):
         if not REAL_GPU:
             self.env["LD_LIBRARY_PATH"] = str(BUILD / "sim")
 
-    def _put_gpu_in_ram(self):
-        """A GPU's memory is files. In huge pages they cost a fifth of what they do on a disk."""
+    def put_gpu_in_ram(self):
+        """Before any use of it. Filling its memory is then five times cheaper than on a disk, but
+        that memory counts as the job's own, and so misleads a save about the job's size."""
         mount = ["mount", "-t", "tmpfs", "-o", "huge=within_size,mode=755", "tmpfs", self.gpu]
         if subprocess.call(mount, stderr=subprocess.DEVNULL) == 0:
-            self._gpu_mount.callback(subprocess.run, ["umount", "--lazy", self.gpu], check=True)
-
-    def put_gpu_on_disk(self):
-        """There its memory can be reclaimed, so that it does not use up a job's limit."""
-        if self.gpu.is_mount():
-            assert not list(self.gpu.glob("dev/nvidia-*")), "call this before a job starts"
-            controls = {file: file.read_bytes() for file in self.gpu.iterdir() if file.is_file()}
-            self._gpu_mount.close()
-            for file, content in controls.items():
-                file.write_bytes(content)
+            self.callback(subprocess.run, ["umount", "--lazy", self.gpu], check=True)
 
     def path(self, name="snap"):
         return self.root / name
@@ -378,7 +367,6 @@ class Rig(contextlib.ExitStack):
 
     def limit_memory(self, limit):
         """A command prefix that runs the rest in a new cgroup."""
-        self.put_gpu_on_disk()
         for parent, control in (("memory", "memory.limit_in_bytes"), ("", "memory.max")):
             group = Path("/sys/fs/cgroup", parent, unique_name())
             with contextlib.suppress(OSError):
