@@ -318,6 +318,10 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(rig):
     ours, theirs = pty.openpty()
     saving = rig.spawn("save", "--pid", job.pid, "--to", rig.path(), stderr=theirs)
     assert b"iB/s, " in read_until(ours, b"s left")
+    # On a busy host it draws more than a terminal holds that nobody reads.
+    while saving.poll() is None:
+        if select.select([ours], [], [], 0.05)[0]:
+            os.read(ours, 65536)
     assert "limited by gpu" in saving.communicate()[0]
     rig.set("copy-delay-us", 10_000)
     assert rig.save(job, "--force").stderr == ""
