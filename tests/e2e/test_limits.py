@@ -7,6 +7,8 @@ import pytest
 
 from checksums import manifest_text
 
+pytestmark = pytest.mark.job_size("small")
+
 
 def write_manifest(path, manifest):
     path.write_bytes(manifest_text(manifest))

@@ -44,6 +44,9 @@ LITTLE_ROOM = 620 << 20
 # A --peer-timeout or a --lease that a test waits out. With less, a busy host's slow step would pass
 # for the silence that the test is about to cause.
 BRIEF = "4s"
+# Of a sample job's GPU and host memory. The usual one has weights, noise and zeros, in more chunks
+# than a command has buffers. A small one halves the time of a test that is about something else.
+JOB_SIZES = {"usual": ("40M", "8M"), "small": ("12M", "2M")}
 FREE_BYTES = """
 import ctypes, sys
 cuda = ctypes.CDLL("libcuda.so.1")
@@ -116,8 +119,9 @@ class Outcome(dict):
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, root, state):
+    def __init__(self, root, state, job_size="usual"):
         super().__init__()
+        self._job_size = JOB_SIZES[job_size]
         self.root = root
         self.state = state
         self.gpu = root / "gpu"
@@ -133,6 +137,13 @@ class Rig(contextlib.ExitStack):
         self.env["CKPT_CACHE_DIR"] = str(root / "cache")
         if not REAL_GPU:
             self.env["LD_LIBRARY_PATH"] = str(BUILD / "sim")
+
+    def put_gpu_in_ram(self):
+        """Before any use of it. Filling its memory is then five times cheaper than on a disk, but
+        that memory counts as the job's own, and so misleads a save about the job's size."""
+        mount = ["mount", "-t", "tmpfs", "-o", "huge=within_size,mode=755", "tmpfs", self.gpu]
+        if subprocess.call(mount, stderr=subprocess.DEVNULL) == 0:
+            self.callback(subprocess.run, ["umount", "--lazy", self.gpu], check=True)
 
     def path(self, name="snap"):
         return self.root / name
@@ -184,7 +195,9 @@ class Rig(contextlib.ExitStack):
         self.callback(job.end)
         return job.wait_ready(ready, 400 if REAL_GPU else 90)
 
-    def sample_command(self, gpu="40M", host="8M", children=0, managed=0):
+    def sample_command(self, gpu=None, host=None, children=0, managed=0):
+        gpu = self._job_size[0] if gpu is None else gpu
+        host = self._job_size[1] if host is None else host
         options = {"gpu-mem": gpu, "host-mem": host, "children": children, "managed": managed}
         return [BUILD / "bin/sample_job", *(x for k, v in options.items() for x in (f"--{k}", v))]
 
