@@ -82,7 +82,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 // As it is loaded, Highway 1.0 measures the clock for benchmarks that ckpt never runs. That takes
 // 4 ms of every start, and so of each of CRIU's calls to ckpt. The loader prefers this definition.
-std::uint64_t hwy::platform::TimerResolution() { return 1; }
+[[gnu::weak]] std::uint64_t hwy::platform::TimerResolution() { return 1; }
 
 namespace ckpt {
 
