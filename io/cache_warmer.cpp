@@ -41,12 +41,12 @@ CacheWarmer::CacheWarmer(const std::vector<PackFile>& packs, std::vector<RecordL
                          Monitor& monitor)
     : packs_(packs),
       records_(std::move(records)),
-      is_ours_(records_.begin(), records_.end()),
       monitor_(monitor),
       warmers_(kThreads),
       copiers_(kThreads) {
   try {
     for (const RecordLocation& record : records_) {
+      is_taken_[record] = false;
       Buffered& pack = buffered_.try_emplace(record.pack, packs[record.pack]).first->second;
       if (record.offset + record.bytes > pack.view.bytes().size())
         throw damage(packs[record.pack].path, "it is cut short");
@@ -71,6 +71,9 @@ bool CacheWarmer::warm(RecordLocation location) const {
 
 void CacheWarmer::warm_all() {
   for (std::size_t i = next_++; i < records_.size() && !is_stopping_; i = next_++) {
+    // Its pages may have been dropped by now. Reading them again would take half of the disk's
+    // rate, and so warmers that had once been overtaken would stay behind to the end.
+    if (is_taken_.at(records_[i])) continue;
     const Clock::time_point start = Clock::now();
     if (!warm(records_[i])) is_stopping_ = true;  // whoever wants that record will meet the error
     monitor_.trace().request(Stage::kStorage, "read ahead", start, records_[i].bytes);
@@ -89,7 +92,9 @@ void CacheWarmer::read(RecordLocation location, MutableBytes into) {
 }
 
 bool CacheWarmer::try_read(RecordLocation location, MutableBytes into, RecordSource::Done& done) {
-  if (is_stopping_ || !is_ours_.contains(location)) return false;
+  const auto is_taken = is_taken_.find(location);
+  if (is_stopping_ || is_taken == is_taken_.end()) return false;
+  is_taken->second = true;
   if (!has_reader_.exchange(true)) add_warmers(kThreads - kThreadsAtFirst);
   ++monitor_.gauges().storage_requests;
   copiers_.post([this, location, into, done = std::move(done)] {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "core/base/mapping.h"
 #include "core/pipeline/monitor.h"
@@ -44,7 +43,7 @@ class CacheWarmer {
 
   const std::vector<PackFile>& packs_;
   const std::vector<RecordLocation> records_;
-  const std::set<RecordLocation> is_ours_;
+  std::map<RecordLocation, std::atomic<bool>> is_taken_;  ///< By the reader, for each of those.
   Monitor& monitor_;
   std::map<std::uint32_t, Buffered> buffered_;
   std::atomic<std::size_t> next_ = 0;
