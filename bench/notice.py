@@ -99,4 +99,4 @@ def at_each_moment(bench: Benchmark) -> None:
 
 
 NEEDS = Needs(gpu=2, ram=16, disk=16, modules=("torch", "transformers", "accelerate"))
-WORKLOADS = [alone("trainer", at_each_moment, 80, NEEDS)]
+WORKLOADS = [alone("trainer", at_each_moment, 45, NEEDS)]
