@@ -2,11 +2,14 @@
 
 #include <fmt/chrono.h>
 #include <fmt/core.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
 #include <mutex>
 #include <set>
+#include <utility>
 
 #include "core/base/units.h"
 
@@ -19,6 +22,13 @@ std::mutex output_mutex;
 std::atomic<bool> shows_times = false;
 bool progress_shown = false;
 std::set<std::string, std::less<>> noted;
+unsigned lines_left_out = 0;
+
+// As when a terminal has had Ctrl-S, or the reader of a pipe has stopped.
+bool is_blocked_for(Duration patience) {
+  pollfd output{STDERR_FILENO, POLLOUT, 0};
+  return ::poll(&output, 1, static_cast<int>(patience.count())) == 0;
+}
 
 // A closed or full standard error must not fail a command that holds a job.
 void put(const std::string& text) {
@@ -31,6 +41,18 @@ void put(const std::string& text) {
   output += text;
   progress_shown = false;
   static_cast<void>(std::fputs(output.c_str(), stderr));
+}
+
+// For what may be said while a job is paused, which must not wait for a reader.
+void put_unless_blocked(const std::string& text) {
+  constexpr Duration kPatience = std::chrono::seconds(2);
+  if (is_blocked_for(lines_left_out > 0 ? Duration(0) : kPatience)) {
+    ++lines_left_out;
+    return;
+  }
+  if (const unsigned count = std::exchange(lines_left_out, 0))
+    put(fmt::format("ckpt: lines left out here, since nobody was reading: {}\n", count));
+  put(text);
 }
 
 }  // namespace
@@ -53,23 +75,26 @@ void warning(std::string_view message, std::string_view remedy) {
 void note(std::string_view message) {
   if (current_level == Level::kQuiet) return;
   const std::lock_guard lock(output_mutex);
-  if (noted.emplace(message).second) put(fmt::format("ckpt: {}\n", printable(message)));
+  if (noted.emplace(message).second)
+    put_unless_blocked(fmt::format("ckpt: {}\n", printable(message)));
 }
 
 void event(std::string_view message) {
   if (current_level == Level::kQuiet) return;
   const std::lock_guard lock(output_mutex);
-  put(fmt::format("ckpt: {}\n", printable(message)));
+  put_unless_blocked(fmt::format("ckpt: {}\n", printable(message)));
 }
 
 void detail(std::string_view message) {
   if (!is_verbose()) return;
   const std::lock_guard lock(output_mutex);
-  put(fmt::format("ckpt: [{:7.3f}] {}\n", seconds_since(kStart), printable(message)));
+  put_unless_blocked(
+      fmt::format("ckpt: [{:7.3f}] {}\n", seconds_since(kStart), printable(message)));
 }
 
 void progress(std::string_view line) {
   const std::lock_guard lock(output_mutex);
+  if (is_blocked_for(Duration(0))) return;
   put(std::string(line));
   progress_shown = !line.empty();
 }

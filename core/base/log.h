@@ -17,6 +17,9 @@ void show_times();
 void error(std::string_view message, std::string_view remedy);
 /// A loss that did not stop the command.
 void warning(std::string_view message, std::string_view remedy);
+
+// The rest are left out while standard error is blocked, so that no job stays paused for them.
+
 /// Something the user should know; a repeated message is printed once.
 void note(std::string_view message);
 /// As note, but printed each time.

@@ -8,11 +8,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import termios
 from pathlib import Path
 
 import pytest
 
-from harness import number_in, process_state, wait_until
+from harness import PATIENCE, number_in, process_state, wait_until
 from rig import BUILD, CKPT, biggest_pack, flip
 
 pytestmark = [pytest.mark.simulated, pytest.mark.job_size("small")]
@@ -423,3 +424,16 @@ def test_what_a_host_with_many_cores_reads_early_is_checked_too(rig, tracked):
     rig.restore("--threads", 8, fault={})
     assert sum(call == ["pread", str(pack)] for call in rig.watched_calls()) > 20
     job.check()
+
+
+def test_a_terminal_that_has_had_ctrl_s_does_not_hold_up_a_save(rig):
+    job = rig.job()
+    ours, theirs = pty.openpty()
+    for fd in (ours, theirs):
+        rig.callback(os.close, fd)
+    termios.tcflow(theirs, termios.TCOOFF)
+    saving = rig.spawn("save", "--verbose", "--pid", job.pid, "--to", rig.path(), stderr=theirs)
+    rig.callback(saving.kill)
+    saving.communicate(timeout=PATIENCE)
+    assert saving.returncode == 0
+    rig.assert_unharmed(job)
