@@ -98,10 +98,16 @@ std::string digest_of_image(Pipeline& pipeline, const Path& root) {
 
 }  // namespace
 
+bool may_lose_changes(const ContainerSpec& spec, const Path& root) {
+  return !spec.is_root_read_only && lower_directories_of(root).empty();
+}
+
 std::optional<KeyValue> image_term_of(Pipeline& pipeline, const Path& root) {
   const std::optional<ContainerSpec> spec = ContainerSpec::beside_root(root);
-  if (!spec || spec->annotation(ContainerSpec::kImageName).find("@sha256:") != std::string::npos)
-    return std::nullopt;
+  if (!spec) return std::nullopt;
+  const bool is_pinned =
+      spec->annotation(ContainerSpec::kImageName).find("@sha256:") != std::string::npos;
+  if (is_pinned && !may_lose_changes(*spec, root)) return std::nullopt;
   return KeyValue{kTerm, digest_of_image(pipeline, root)};
 }
 

@@ -200,9 +200,9 @@ void ContainerBuild::instruct(CriuRestore::Subject& subject) {
       subject.stand_ins.by_descriptor.push_back({attachment.pid, attachment.fd, null_.get()});
   }
   subject.on_namespaces = setup_.on_namespaces;
-  if (!setup_.on_namespaces || !setup_.spec || !setup_.spec->root_for_gpu_hook) return;
+  if (!setup_.on_namespaces || !setup_.spec || !setup_.spec->has_gpu_hook) return;
   // A runtime works in the container's bundle.
-  const Path root = std::filesystem::canonical(*setup_.spec->root_for_gpu_hook);
+  const Path root = std::filesystem::canonical(setup_.spec->root);
   subject.on_namespaces = [this, root](pid_t pid) {
     nodes_of_hook_ = run_with_gpu_hook(pid, root, [&] { setup_.on_namespaces(pid); });
   };

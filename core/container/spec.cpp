@@ -85,13 +85,15 @@ std::vector<KeyValue> terms_of(const nlohmann::json& spec) {
 
 ContainerSpec read(const nlohmann::json& json) {
   ContainerSpec spec{.host_name = json.value("hostname", ""), .terms = terms_of(json)};
+  spec.root = text_at(json, "/root/path");
+  spec.is_root_read_only = at(json, "/root/readonly") == true;
   spec.process_label = text_at(json, "/process/selinuxLabel");
   spec.mount_label = text_at(json, "/linux/mountLabel");
   // A restore runs no others.
   for (const char* stage : {"/hooks/prestart", "/hooks/createRuntime"}) {
     for (const nlohmann::json& hook : at(json, stage)) {
       if (Path(hook.value("path", "")).filename().native().starts_with("nvidia-container-"))
-        spec.root_for_gpu_hook = text_at(json, "/root/path");
+        spec.has_gpu_hook = true;
     }
   }
   if (json.contains("annotations")) json["annotations"].get_to(spec.annotations);

@@ -46,13 +46,15 @@ struct ContainerSpec {
   std::vector<KeyValue> environment;
   /// For some variables, the text to compare in the place of the value. If that is empty, none is.
   std::map<std::string, std::string> variable_rules;
+  Path root;  ///< Perhaps from the bundle.
+  bool is_root_read_only = false;
   std::string host_name;
   std::optional<int> oom_score;  ///< For oom_score_adj.
   std::string process_label;     ///< For SELinux, like the next. Empty without.
   std::string mount_label;
-  /// If it has NVIDIA's older hook, which gives it more devices than these: the root that the hook
-  /// works in, perhaps from the bundle. A runtime gives CRIU another mount of it.
-  std::optional<Path> root_for_gpu_hook;
+  /// NVIDIA's older hook gives it more devices than these. That works in `root`, of which a runtime
+  /// gives CRIU another mount.
+  bool has_gpu_hook = false;
   std::vector<DeviceNode> devices;
   std::vector<Path> writable_sources;  ///< Of its mounts from the host.
   /// All that decides what the container runs and what it may do, other than its GPUs. A restored

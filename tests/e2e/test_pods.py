@@ -98,12 +98,18 @@ def test_a_new_image_under_the_old_name_is_refused(rig, image):
     assert "another image" in copy.log.read_text()
 
 
-def test_changes_to_a_root_that_is_no_overlay_are_not_lost_silently(rig, image):
+def without_overlay(container, image):
+    shutil.copytree(image / "root", container.bundle / "plain", symlinks=True)
+    container.spec["root"]["path"] = "plain"
+    return container
+
+
+@pytest.mark.parametrize("version", [":latest", "@sha256:" + "0" * 64], ids=["tag", "digest"])
+def test_changes_to_a_root_that_is_no_overlay_are_not_lost_silently(rig, image, version):
     def in_directory(name):
         container = Container(rig, image, name, f"echo mine >/etc/shipped; exec {JOB}")
-        shutil.copytree(image / "root", container.bundle / "plain", symlinks=True)
-        container.spec["root"]["path"] = "plain"
-        return container
+        container.spec["annotations"]["io.kubernetes.cri.image-name"] = "localhost/job" + version
+        return without_overlay(container, image)
 
     warm(rig, in_directory("one"))
     copy = in_directory("two")
@@ -389,6 +395,30 @@ def test_a_job_is_not_continued_from_a_place_that_only_one_node_sees(rig, image)
     rig.path("tenants.json").write_text(json.dumps({"team": entry}))
     pod = wishing(rig, image, "pod", {"continue": "run1"}).start_as_pod(code=3)
     assert re.search("Refused.*all nodes share", told(pod)) and pod.state() == {}
+
+
+def test_a_job_whose_root_is_no_overlay_starts_only_if_it_could_be_continued(rig, image):
+    rig.path("hosts").write_text("127.0.0.1 localhost\n")
+
+    def pod(name, is_read_only=True):
+        container = without_overlay(wishing(rig, image, name, {"continue": "run1"}), image)
+        container.spec["root"]["readonly"] = is_read_only
+        # The image lacks that file, so the runtime makes it in the root.
+        container.bind(rig.path("hosts"), "/etc/hosts")
+        return container
+
+    writer = pod("writer", is_read_only=False).start_as_pod(code=3)
+    assert re.search("Refused.*no overlay", told(writer)) and writer.state() == {}
+
+    first = pod("one").start_as_pod()
+    wait_until(lambda: "ready on the GPU" in first.log.read_text(), "the job")
+    pid = first.pid
+    first.runc("kill", first.id, 15, program=HELPERS / "ckpt-runtime")
+    wait_until(lambda: "the series ends" in told(first), "the last snapshot")
+    os.waitpid(pid, 0)
+    second = pod("two").start_as_pod()
+    assert "Restored" in told(second)
+    second.check()
 
 
 def test_a_slip_in_an_annotation_is_refused(rig, image):

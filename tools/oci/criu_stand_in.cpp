@@ -251,7 +251,7 @@ pid_t restore(const Caller& caller, CriuRequest request, const Path& images,
     setup.on_namespaces = [&](pid_t pid) {
       // NVIDIA's hook changes the device rules of that process's cgroup, which is still the
       // engine's.
-      if (setup.spec && setup.spec->root_for_gpu_hook) move_to_cgroups(containers, pid);
+      if (setup.spec && setup.spec->has_gpu_hook) move_to_cgroups(containers, pid);
       caller.notify("setup-namespaces", pid);
     };
   }

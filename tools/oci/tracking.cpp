@@ -65,7 +65,7 @@ std::string add_tracker(const Path& bundle, const ContainerSpec& spec, bool is_p
   Variables variables;
   for (const KeyValue& variable : spec.environment) variables[variable.key] = variable.value;
   std::string obstacle =
-      obstacle_in(bundle / json.at("root").value("path", ""),
+      obstacle_in(bundle / spec.root,
                   variables.contains("LD_LIBRARY_PATH") ? variables["LD_LIBRARY_PATH"] : "");
   if (obstacle.empty()) {
     const Launch launch{json["process"].value("args", std::vector<std::string>()), variables,

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/base/log.h"
+#include "core/container/image.h"
 #include "core/format/json_fields.h"
 #include "core/os/subprocess.h"
 #include "core/policy/supervisor/death_watch.h"
@@ -203,6 +204,16 @@ Keeping keeping_of(const PodLaunch& launch) {
                 "the default, which is on each node's own disk",
                 "Have the administrator name a bucket, a server or a shared directory in the "
                 "chart's value `tenants`.",
+                ErrorId::kBadSetting);
+  }
+  // Its replacement would be refused, and by then the job would be gone.
+  const ContainerSpec& spec = launch.pod.spec();
+  if (may_lose_changes(spec, std::filesystem::canonical(launch.pod.bundle() / spec.root))) {
+    throw Error(Outcome::kRefused,
+                "ckpt/continue cannot save what this container writes to its root, since that is "
+                "no overlay on this node",
+                "Set readOnlyRootFilesystem and write to volumes, or have the administrator give "
+                "containerd its overlayfs snapshotter.",
                 ErrorId::kBadSetting);
   }
   return {plan, PodGroup::of(launch)};
