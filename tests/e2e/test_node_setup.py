@@ -49,7 +49,7 @@ show) echo "MainPID=$(pidof containerd)"; cat /run/systemd/unit ;;
 restart) kill $(pidof containerd) ;;
 esac
 """
-K3S_CONFIG = """version = 3
+RANCHER_CONFIG = """version = 3
 imports = ["HOME/config-v3.toml.d/*.toml"]
 state = "/run/k3s/containerd"
 grpc.address = "/run/k3s/containerd/containerd.sock"
@@ -57,14 +57,14 @@ grpc.address = "/run/k3s/containerd/containerd.sock"
 runtime_type = "io.containerd.runc.v2"
 options.BinaryName = "/a/nvidia-container-runtime"
 """
-K3S_SYSTEMCTL = """#!/bin/bash
-[[ $* == *k3s-agent ]] || exit 1
+RANCHER_SYSTEMCTL = """#!/bin/bash
+[[ $* == *SERVICE ]] || exit 1
 case $1 in
 show) printf 'MainPID=%s\\nKillMode=process\\n' $(cat /run/main) ;;
 restart)
   kill $(pidof containerd) 2>/dev/null
   (echo $BASHPID >/run/main; echo 0 >$(cat /run/unit)/cgroup.procs
-    /opt/rancher/containerd -c HOME/config.toml; true) &>/dev/null & ;;
+    PATH=PROGRAMS:$PATH containerd -c HOME/config.toml; true) &>/dev/null & ;;
 esac
 """
 
@@ -162,26 +162,32 @@ def test_the_runtime_is_all_that_containerd_gains_and_loses(rig, version):
     assert node.works() and node.settings() == before
 
 
-def test_k3s_is_restarted_as_a_whole_and_keeps_nvidias_runtime(rig):
-    """A stand-in for k3s: one program under many names, which runs containerd as its child."""
+@pytest.mark.parametrize(("name", "program"), [("k3s", "k3s"), ("rke2", "containerd")])
+def test_k3s_and_rke2_are_restarted_as_a_whole_and_keep_nvidias_runtime(rig, name, program):
+    """Stand-ins, which run containerd as their child. k3s is one `program` under many names."""
     node = Node(rig, CONFIGS[3])
     node.veto("true")
     node.run("sh", "-c", "kill $(pidof containerd)")
     wait_until(lambda: not node.containerd(), "the end of containerd")
-    home = "/var/lib/rancher/k3s/agent/etc/containerd"
-    for directory in (home, "/run/k3s/containerd", "/run/systemd/system", "/opt/rancher"):
+    home, service = f"/var/lib/rancher/{name}/agent/etc/containerd", f"{name}-agent"
+    programs = f"/var/lib/rancher/{name}/data/v1/bin"
+    for directory in (home, programs, "/run/k3s/containerd", "/run/systemd/system"):
         (node.root / directory[1:]).mkdir(parents=True)
-    (node.root / home[1:] / "config.toml").write_text(K3S_CONFIG.replace("HOME", home))
-    shutil.copy(ENGINES / "bin/containerd", node.root / "opt/rancher/k3s")
-    (node.root / "opt/rancher/containerd").symlink_to("k3s")
-    (node.root / "usr/local/bin/systemctl").write_text(K3S_SYSTEMCTL.replace("HOME", home))
+    (node.root / home[1:] / "config.toml").write_text(RANCHER_CONFIG.replace("HOME", home))
+    shutil.copy(ENGINES / "bin/containerd", node.root / programs[1:] / program)
+    if name == "k3s":
+        (node.root / programs[1:] / "containerd").symlink_to(program)
+    else:
+        shutil.copy(ENGINES / "bin/ctr", node.root / programs[1:])
+    systemctl = RANCHER_SYSTEMCTL.replace("HOME", home).replace("SERVICE", service)
+    (node.root / "usr/local/bin/systemctl").write_text(systemctl.replace("PROGRAMS", programs))
     (node.root / "usr/local/bin/systemctl").chmod(0o755)
-    unit = Unit(rig, 2).directory / "k3s-agent.service"
+    unit = Unit(rig, 2).directory / f"{service}.service"
     unit.mkdir()
     rig.callback(node.run, "sh", "-c", "kill $(pidof containerd)")
     (node.root / "run/unit").write_text(str(unit))
-    node.run("/usr/local/bin/systemctl", "restart", "--no-block", "k3s-agent")
-    wait_until(lambda: (node.root / "run/k3s/containerd/containerd.sock").exists(), "k3s")
+    node.run("/usr/local/bin/systemctl", "restart", "--no-block", service)
+    wait_until(lambda: (node.root / "run/k3s/containerd/containerd.sock").exists(), name)
 
     first, drop_in = node.containerd(), node.root / home[1:] / "config-v3.toml.d/ckpt.toml"
     assert node.pod("install") == (True, "")
