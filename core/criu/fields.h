@@ -46,6 +46,9 @@ enum class FanotifyFileEntry : Tag { kMark = 6 };
 enum class FanotifyMarkEntry : Tag { kIe = 7 };
 enum class FanotifyInodeMarkEntry : Tag { kFHandle = 2 };
 
+// ghost-file.proto
+enum class GhostFileEntry : Tag { kDev = 4, kIno = 5, kMtim = 8 };
+
 // img-streamer.proto
 enum class ImgStreamerRequestEntry : Tag { kFilename = 1 };
 enum class ImgStreamerReplyEntry : Tag { kExists = 1 };
@@ -105,7 +108,9 @@ enum class RegFileEntry : Tag {
 };
 
 // remap-file-path.proto
-enum class RemapFilePathEntry : Tag { kOrigId = 1, kRemapType = 3 };
+enum class RemapFilePathEntry : Tag { kOrigId = 1, kRemapId = 2, kRemapType = 3 };
+inline constexpr std::uint64_t kLinkedRemap = 0;
+inline constexpr std::uint64_t kGhostRemap = 1;
 
 // rseq.proto
 enum class RseqEntry : Tag { kRseqAbiPointer = 1 };
@@ -154,6 +159,9 @@ enum class TcpStreamEntry : Tag {
   kRcvWnd = 16,
   kRcvWup = 17
 };
+
+// time.proto
+enum class Timeval : Tag { kTvSec = 1 };
 
 // timerfd.proto
 enum class TimerfdEntry : Tag {

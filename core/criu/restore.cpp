@@ -12,6 +12,7 @@
 
 #include "core/base/scope_exit.h"
 #include "core/base/thread_group.h"
+#include "core/criu/former_inodes.h"
 #include "core/criu/memory_filler.h"
 #include "core/criu/mending.h"
 #include "core/criu/page_gathering.h"
@@ -95,6 +96,7 @@ CriuRun::Options options_for(const Path& directory, const CriuRestore::Subject& 
   CriuRun::Options options = restore_options(directory, subject.snapshot.manifest,
                                              subject.stand_ins, subject.container_options);
   if (subject.on_namespaces) options.hooks += ",setup-namespaces";
+  if (subject.snapshot.manifest.is_container()) options.hooks += ",post-setup-namespaces";
   return options;
 }
 
@@ -149,6 +151,7 @@ class StreamedRestore final : public CriuRestore {
                                               const std::vector<PageRun>& runs,
                                               std::size_t window_bytes) const;
   void load_small_files();
+  std::vector<std::byte> start_of(const std::string& name) const;
   void plan_filling(std::size_t read_ahead_bytes);
   void announce_pages_of_criu() const;
   void fill_pages(const PidMap& pids);
@@ -163,6 +166,7 @@ class StreamedRestore final : public CriuRestore {
   MemoryPlan plan_;
   std::vector<Filling> fillings_;
   RandomState random_;
+  FormerInodes former_inodes_;
   // CRIU fills all processes at once, and their memory limit may leave little room for buffers.
   const std::size_t pages_window_bytes_;
   Turns turns_;
@@ -192,7 +196,12 @@ StreamedRestore::StreamedRestore(const CriuProgram& program, Pipeline& pipeline,
   (subject.network ? network : subject.namespaces).run([&] {
     move_sockets(small_files_, subject.addresses);
   });
+  former_inodes_ = FormerInodes(
+      pipeline_, small_files_, [this](const std::string& name) { return start_of(name); },
+      snapshot_.manifest.frozen);
   plan_filling(subject.read_ahead_bytes);
+  // A container has its /dev/shm only once CRIU has made the mounts.
+  if (!snapshot_.manifest.is_container()) former_inodes_.retire(pipeline_, subject.namespaces);
 }
 
 StreamedRestore::Teardown::~Teardown() {
@@ -242,6 +251,16 @@ void StreamedRestore::load_small_files() {
     const Bytes chunk = pipeline_.read_chunk(*snapshot_.chunks.records, *piece.extent);
     std::memcpy(content + piece.offset, &chunk[piece.skip()], piece.length);
   });
+}
+
+std::vector<std::byte> StreamedRestore::start_of(const std::string& name) const {
+  if (small_files_.contains(name)) return small_files_.at(name);
+  const auto pieces = pieces_by_name()(name);
+  if (pieces.empty() || pieces[0].extent == nullptr)
+    throw damage(name + " in the snapshot", "it is empty");
+  const Bytes start = pipeline_.read_chunk(*snapshot_.chunks.records, *pieces[0].extent)
+                          .subspan(pieces[0].skip(), pieces[0].length);
+  return {start.begin(), start.end()};
 }
 
 void StreamedRestore::plan_filling(std::size_t read_ahead_bytes) {
@@ -358,6 +377,9 @@ void StreamedRestore::run(const std::function<void(const PidMap&)>& on_built) {
     if (event.kind == CriuRun::Event::Kind::kExit) break;
     if (event.kind == CriuRun::Event::Kind::kHook && event.name == "setup-namespaces") {
       on_namespaces_(descendants_by_inner_id(true).at(1));
+      criu_.proceed();
+    } else if (event.kind == CriuRun::Event::Kind::kHook && event.name == "post-setup-namespaces") {
+      former_inodes_.retire_in_container(pipeline_, descendants_by_inner_id(true).at(1));
       criu_.proceed();
     } else if (event.kind == CriuRun::Event::Kind::kHook) {
       // The processes wait in CRIU's code, with their mappings in place.

@@ -85,12 +85,10 @@ struct Remaps {
 Remaps take_remaps(CriuFiles& files) {
   Remaps remaps;
   change_messages(files, "remap-fpath.img", [&](Message message) -> Replacement {
-    constexpr std::uint64_t kLinked = 0;
-    constexpr std::uint64_t kGhost = 1;
     const Numbers<RemapFilePathEntry> remap(message);
     const std::uint64_t type = remap[RemapFilePathEntry::kRemapType];
-    if (type == kGhost) remaps.ghosts.insert(remap[RemapFilePathEntry::kOrigId]);
-    if (type != kLinked) return std::nullopt;
+    if (type == kGhostRemap) remaps.ghosts.insert(remap[RemapFilePathEntry::kOrigId]);
+    if (type != kLinkedRemap) return std::nullopt;
     remaps.links.insert(remap[RemapFilePathEntry::kOrigId]);
     return "";
   });

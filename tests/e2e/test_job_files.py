@@ -191,3 +191,12 @@ def test_a_log_without_its_directory_is_known_before_a_migration_pauses(rig):
     rig.ckpt(*look, prefix=elsewhere, code=3).says("logs/job/errors")
     rig.ckpt(*look, "--stderr", job.log, prefix=elsewhere)
     job.check()
+
+
+def test_no_later_batch_gets_the_inode_number_of_one_that_was_saved(rig):
+    job = rig.python("holding_batches")
+    # Each clone has a new /dev/shm, and its check leaves it with batches from there.
+    for _ in range(2):
+        rig.stop(job, "--force")
+        job = rig.restore_copy(job, "--clone")
+        job.check()

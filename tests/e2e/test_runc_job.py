@@ -1,78 +1,44 @@
 """A Python job in a runc container, with the host's programs and its GPU if there is one."""
 
 import json
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from containers import RUNC
-from harness import memory_job, torch_job, unique_name, wait_until
-from rig import BUILD, REAL_GPU, SOURCE, need
+from containers import RUNC, RuncContainer, make_bundle
+from harness import memory_job, script, torch_job, unique_name, wait_until
+from rig import BUILD, REAL_GPU, need
 
-
-def make_bundle(bundle, command, volume):
-    root = bundle / "rootfs"
-    root.mkdir(parents=True)
-    subprocess.run([RUNC, "spec"], cwd=bundle, check=True)
-    spec = json.loads((bundle / "config.json").read_text())
-    spec["root"]["readonly"] = False
-    spec["process"] |= {"terminal": False, "rlimits": [], "args": command}
-    spec["process"]["env"] += [f"{k}={v}" for k, v in os.environ.items() if k.endswith("_PATH")]
-    (root / "tmp").mkdir()
-    for top in map(
-        Path, sorted({"/usr", "/etc", "/bin", "/lib", "/lib64", sys.prefix, str(SOURCE)})
-    ):
-        if top.is_symlink():
-            (root / top.name).symlink_to(os.readlink(top))
-        else:
-            mount = {"destination": str(top), "source": str(top), "options": ["rbind", "ro"]}
-            spec["mounts"].append(mount)
-    spec["mounts"].append({"destination": "/volume", "source": str(volume), "options": ["rbind"]})
-    spec["linux"]["devices"] = []
-    for node in filter(Path.is_char_device, Path("/dev").glob("nvidia*")):
-        number = node.stat().st_rdev
-        device = {"type": "c", "major": os.major(number), "minor": os.minor(number)}
-        spec["linux"]["devices"].append(device | {"path": str(node)})
-        spec["linux"]["resources"]["devices"].append(device | {"allow": True, "access": "rw"})
-    (bundle / "config.json").write_text(json.dumps(spec))
+JOB = torch_job("llama") if REAL_GPU else memory_job(64)
 
 
 def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig, mount):
     need(RUNC)
-    bundle, log, name = rig.path("bundle"), rig.new_log(), unique_name()
+    bundle, log = rig.path("bundle"), rig.new_log()
     # The runtime names only the volume, and not what is mounted within it.
     volume = mount("1M")
     inner = volume / "inner"
     inner.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", inner], check=True)
     (inner / "file").write_text("of the host")
-    make_bundle(bundle, torch_job("llama") if REAL_GPU else memory_job(64), volume)
-    env = rig.environment({"PATH": f"{BUILD}/libexec/ckpt/bin:{os.environ['PATH']}"}, None)
-
-    def runc(*arguments):
-        command = [RUNC, "--root", rig.path("runc"), *arguments]
-        with log.open("a") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            subprocess.run(command, cwd=bundle, env=env, check=True, timeout=120, **streams)
+    make_bundle(bundle, JOB, {"/volume": volume})
+    runc = RuncContainer(bundle, BUILD, log, rig.environment({}, None))
 
     def start(*verb):
-        runc(*verb, "--detach", "--pid-file", rig.path("pid"), name)
-        return rig.adopt(int(rig.path("pid").read_text()), log)
+        return rig.adopt(runc.start(*verb), log)
 
-    rig.callback(runc, "delete", "--force", name)
+    rig.callback(runc.delete)
     job = start("run")
     wait_until(lambda: job.lines("ready") or not job.alive(), "the job", 400)
-    runc("checkpoint", "--image-path", rig.path(), name)
+    runc("checkpoint", "--image-path", rig.path())
     job.reap()
     assert rig.ckpt("inspect", rig.path())["engine"] == ("stream" if REAL_GPU else "none")
     job = start("restore", "--image-path", rig.path())
     job.check()
     assert Path(f"/proc/{job.pid}/root/volume/inner/file").read_text() == "of the host"
 
-    runc("delete", "--force", name)
+    runc.delete()
     job.reap()
     subprocess.run(["umount", inner], check=True)
     inner.rmdir()
@@ -83,6 +49,21 @@ def test_the_job_is_the_same_after_runcs_checkpoint_and_restore(rig, mount):
     is_quoted = b"version 1.1." not in subprocess.check_output([RUNC, "--version"]).split(b"\n")[0]
     errors = log if is_quoted else rig.path("work/restore.log")
     assert "a mount at /volume/inner, and there is none" in errors.read_text()
+
+
+@pytest.mark.parametrize("option", ["", "--mntns-compat-mode"], ids=["new", "old-kernel"])
+def test_no_later_batch_gets_the_inode_number_of_one_that_was_saved(rig, option):
+    need(RUNC)
+    bundle, log = rig.path("bundle"), rig.new_log()
+    make_bundle(bundle, script("jobs", "holding_batches"), {})
+    _, criu = rig.wrap_criu(f'[[ $1 != restore ]] || set -- "$@" {option}')
+    runc = RuncContainer(bundle, BUILD, log, rig.environment({"CKPT_CRIU": criu}, None))
+    rig.callback(runc.delete)
+    job = rig.adopt(runc.start("run"), log)
+    wait_until(lambda: job.lines("ready"), "the job")
+    runc("checkpoint", "--image-path", rig.path())
+    job.reap()
+    rig.adopt(runc.start("restore", "--image-path", rig.path()), log).check()
 
 
 def test_a_pod_is_saved_at_its_stop_signal_and_others_start_from_that(rig):
@@ -101,7 +82,7 @@ def test_a_pod_is_saved_at_its_stop_signal_and_others_start_from_that(rig):
 
     def start(name, wish, value):
         bundle = rig.path(name)
-        make_bundle(bundle, torch_job("llama") if REAL_GPU else memory_job(64), volume)
+        make_bundle(bundle, JOB, {"/volume": volume})
         # A snapshot holds what the job writes to its root only if that is an overlay.
         (bundle / "rootfs").rename(bundle / "lower")
         for layer in ("rootfs", "upper", "work"):

@@ -1,13 +1,15 @@
-"""Root file systems and podman, for the benchmarks and the end-to-end tests."""
+"""Root file systems, runc and podman, for the benchmarks and the end-to-end tests."""
 
 import json
 import os
 import re
 import shutil
 import subprocess
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from harness import SOURCE, descendants, has_ended, name_of, wait_until
+from harness import SOURCE, descendants, has_ended, name_of, unique_name, wait_until
 
 # Where tools/setup/install-deps.sh puts them.
 ENGINES = SOURCE / ".deps/engines"
@@ -37,6 +39,67 @@ def make_image(tree: Path, root: Path, archive: Path, name: str = IMAGE) -> None
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text("of the image\n")
     subprocess.run([SOURCE / "tools/kubernetes/pack-image.sh", root, name, archive], check=True)
+
+
+def make_bundle(bundle: Path, command: Sequence[str], volumes: Mapping[str, Path]) -> None:
+    """With the host's programs, and its GPU if it has one. `volumes` are by their mount points."""
+    root = bundle / "rootfs"
+    root.mkdir(parents=True)
+    subprocess.run([RUNC, "spec"], cwd=bundle, check=True)
+    spec = json.loads((bundle / "config.json").read_text())
+    spec["root"]["readonly"] = False
+    spec["process"] |= {"terminal": False, "rlimits": [], "args": command}
+    passed = [name for name in os.environ if name.endswith("_PATH") or name == "SIM_GPU_DIR"]
+    spec["process"]["env"] += [f"{name}={os.environ[name]}" for name in passed]
+    (root / "tmp").mkdir()
+    for top in map(
+        Path, sorted({"/usr", "/etc", "/bin", "/lib", "/lib64", sys.prefix, str(SOURCE)})
+    ):
+        if top.is_symlink():
+            (root / top.name).symlink_to(os.readlink(top))
+        else:
+            mount = {"destination": str(top), "source": str(top), "options": ["rbind", "ro"]}
+            spec["mounts"].append(mount)
+    for point, source in volumes.items():
+        spec["mounts"].append({"destination": point, "source": str(source), "options": ["rbind"]})
+    spec["linux"]["devices"] = []
+    for node in filter(Path.is_char_device, Path("/dev").glob("nvidia*")):
+        number = node.stat().st_rdev
+        device = {"type": "c", "major": os.major(number), "minor": os.minor(number)}
+        spec["linux"]["devices"].append(device | {"path": str(node)})
+        spec["linux"]["resources"]["devices"].append(device | {"allow": True, "access": "rw"})
+    (bundle / "config.json").write_text(json.dumps(spec))
+
+
+class RuncContainer:
+    """The container of `bundle`, under a runc that finds the stand-in for CRIU of `tree`."""
+
+    def __init__(self, bundle: Path, tree: Path, log: Path, env: Mapping[str, str]) -> None:
+        self._bundle, self._log, self._name = bundle, log, unique_name()
+        self._env = {**env, "PATH": f"{tree}/libexec/ckpt/bin:{env['PATH']}"}
+
+    def __call__(self, *arguments: object) -> None:
+        command = [RUNC, "--root", self._bundle / "state", *arguments, self._name]
+        with self._log.open("a") as output:
+            subprocess.run(
+                list(map(str, command)),
+                cwd=self._bundle,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                check=True,
+                timeout=300,
+            )
+
+    def start(self, *arguments: object) -> int:
+        """For `run` or `restore`. Returns the PID of the first process."""
+        file = self._bundle / "pid"
+        self(*arguments, "--detach", "--pid-file", file)
+        return int(file.read_text())
+
+    def delete(self) -> None:
+        self("delete", "--force")
 
 
 def await_podmans_cleanup() -> None:

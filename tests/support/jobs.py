@@ -453,6 +453,33 @@ def passing_descriptors(*senders):
     answer(lambda: other not in senders or receive())
 
 
+def holding_batches():
+    """As PyTorch, it knows each by its inode number, which no other file may then get."""
+
+    def new_batch(size):
+        path = Path(f"/dev/shm/torch_{os.urandom(8).hex()}")
+        path.write_bytes(os.urandom(size))
+        fd = os.open(path, os.O_RDWR)
+        path.unlink()
+        return fd
+
+    for _ in range(100):
+        os.close(new_batch(1))
+    # A restore reads small files and big ones in different ways.
+    known = {os.fstat(fd).st_ino: fd for fd in map(new_batch, (1, 1, 5 << 20))}
+
+    def is_told_apart(fd):
+        return known.get(os.fstat(fd).st_ino, fd) == fd
+
+    def gets_new_batches():
+        later = [new_batch(1) for _ in range(200)]
+        are_apart = all(map(is_told_apart, [*known.values(), *later]))
+        known.update((os.fstat(fd).st_ino, fd) for fd in later[::20])
+        return are_apart
+
+    answer(gets_new_batches)
+
+
 def server(socket_file, address="127.0.0.1"):
     """A front end that passes each line to an engine over TCP, with some bytes always unread."""
     listener = socket.create_server((address, 0))
