@@ -22,8 +22,8 @@ from minio import Minio, without_aws
 from stock import Stock
 
 BUILD = Path(os.environ.get("CKPT_BUILD", SOURCE / "build/release"))
-# The layers of each Llama. It has 7.4, 33 or 70 GiB on the GPU.
-REFERENCE, LARGE, HUGE = 16, 80, 178
+# The layers of each Llama. It has about 1, 7.4, 33 or 70 GiB on the GPU.
+SMALL, REFERENCE, LARGE, HUGE = 1, 16, 80, 178
 Result = dict[str, Any]
 
 
@@ -81,7 +81,7 @@ class Benchmark(contextlib.ExitStack):
 
     def llama(self, layers: int) -> list[str]:
         if self.is_simulated:
-            sizes = ["--gpu-mem", f"{layers // 2}M", "--host-mem", "4M"]
+            sizes = ["--gpu-mem", f"{max(layers // 2, 2)}M", "--host-mem", "4M"]
             return [str(self.tree / "bin/sample_job"), *sizes]
         return torch_job("llama", layers)
 

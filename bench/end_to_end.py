@@ -20,6 +20,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import against
+import interfaces
 import memory
 import nodes
 import notice
@@ -45,6 +46,7 @@ PARTS: Parts = {
     "nodes": nodes.WORKLOADS,
     "tracking": tracking.WORKLOADS,
     "roomy": saving.ROOMY_WORKLOADS,
+    "interfaces": interfaces.WORKLOADS,
 }
 # Any step may meet a cold page cache, or be the first on its host.
 SLACK_SECONDS = 30
@@ -214,7 +216,7 @@ def main(parts: Parts = PARTS) -> None:
         for part, workloads in parts.items():
             all_ = [one for workload in workloads for one in workload.measurements]
             seconds = sum(one.seconds for one in all_) + sum(one.seconds for one in workloads)
-            print(f"{part:9}{seconds / 60:4.1f} minutes:", *(f"{part}.{one.name}" for one in all_))
+            print(f"{part:11}{seconds / 60:4.1f} minutes:", *(f"{part}.{one.name}" for one in all_))
         return
     if options.simulate:
         use_simulated_driver(options.tree)

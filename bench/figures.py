@@ -109,7 +109,8 @@ def card(results: Result) -> str:
 
 def summary(results: Result) -> str:
     """The rows of the measurements that the results have."""
-    rows = [row for table in TABLES.values() for row in table if row.ours.record(results)]
+    tables = (*TABLES.values(), INTERFACES)
+    rows = [row for table in tables for row in table if row.ours.record(results)]
     return markdown(HEADING, [row.cells(results) for row in rows]) if rows else ""
 
 
@@ -194,3 +195,14 @@ TABLES = {
     "tracking": [Row("Change in tokens per second", "tracking.cost change", unit="%")],
 }
 # fmt: on
+# These show a gap between ckpt's own interfaces, and are not published.
+INTERFACES = [
+    Row(
+        f"{step.capitalize()} of the {size} job through {label}",
+        f"interfaces.{size}-{way} {step}",
+        Figure(f"interfaces.{size}-command {step}", "the command"),
+    )
+    for size in ("small", "huge")
+    for way, label in (("python", "Python"), ("runc", "runc"))
+    for step in ("save", "restore")
+]

@@ -10,8 +10,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from containers import RUNC
 from harness import SOURCE, process_state
-from rig import BUILD
+from rig import BUILD, need
 
 pytestmark = pytest.mark.simulated
 
@@ -104,6 +105,14 @@ def test_parts_add_up_and_replace_only_the_tables_of_a_copy(rig):
     refused = python(readme.parent / "bench/render.py", rig.path("figures.json"))
     assert refused.returncode == 2 and "not from a GPU" in refused.stderr
     assert page.read_text() == before
+
+
+def test_a_job_is_timed_through_each_interface(rig):
+    need(RUNC)
+    names = [f"interfaces.small-{way}" for way in ("command", "python", "runc")]
+    records = measure(rig, *names)["measurements"]
+    for name in names:
+        assert [len(records[name]["samples"][step]) for step in ("save", "restore")] == [1, 1]
 
 
 def test_what_hangs_fails_or_lacks_something_costs_no_other_row_and_leaves_nothing(rig):
