@@ -78,7 +78,7 @@ class Follower {
     message.memo->failure ? next_.reset() : next_->relay.pipe().send(*message.memo);
   }
 
-  static Ending ending_of(const Farewell& farewell) {
+  Ending ending_of(const Farewell& farewell) const {
     Ending ending{farewell.kind, farewell.status};
     if (const std::optional<Blocker>& error = farewell.error) {
       const bool is_of_all =
@@ -88,8 +88,12 @@ class Follower {
                 (is_of_all ? "" : "node 0: ") + error->message, error->remedy, error->id);
     } else if (farewell.kind == Ending::Kind::kJobEnded) {
       log::event(fmt::format("the series ends: the job has exited with {}", farewell.status));
+    } else if (farewell.kind == Ending::Kind::kWasFinished) {
+      return supervisor::was_finished();
+    } else if (part_ || is_ending_part()) {
+      return supervisor::saved_at_notice();
     } else {
-      log::event("the series ends, and has the job");
+      log::event("notice before the job ran: the series stays as it was");
     }
     return ending;
   }

@@ -67,11 +67,6 @@ class Supervisor {
     return rounds.save_last();
   }
 
-  Ending saved_at_notice() const {
-    log::event("the series ends: the job has its last snapshot, and has been ended");
-    return {kSavedAtNotice};
-  }
-
   Ending no_last_snapshot(const std::optional<Error>& cause) const {
     const bool has_died =
         !cause || cause->outcome() == Outcome::kDied || cause->id() == ErrorId::kNoProcess;
@@ -291,6 +286,11 @@ class Parent final : Supervisor {
 Ending was_finished() {
   log::event("the series' job has finished, and is not run again; --fresh starts it anew");
   return {kWasFinished};
+}
+
+Ending saved_at_notice() {
+  log::event("the series ends: the job has its last snapshot, and has been ended");
+  return {kSavedAtNotice};
 }
 
 Ending ending_before_job(const Call& call) {

@@ -43,8 +43,9 @@ struct Ending {
   bool is_reported = false;  ///< `error` is that of a Task that reports its own.
 };
 
-/// Each of these two tells the user.
+/// Each of these three tells the user.
 Ending was_finished();
+Ending saved_at_notice();
 Ending ending_before_job(const Call& call);
 
 /// Continues the job from its series or starts it, and then saves it until it ends. If another
