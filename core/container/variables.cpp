@@ -14,6 +14,8 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 constexpr const char* kHasVariables = "variables";
+// Its value for a pod that does not say which variables are its own, or were added for it.
+constexpr const char* kUnmarked = "unmarked";
 constexpr std::string_view kVariablePrefix = "variable ";
 
 // What the kubelet puts after a Service's name. A port's name or number may follow.
@@ -57,7 +59,9 @@ struct Comparison {
 }  // namespace
 
 std::vector<KeyValue> variable_terms_of(const ContainerSpec& spec) {
-  std::vector<KeyValue> terms = {{kHasVariables, ""}};
+  const bool is_unmarked = spec.annotations.contains(ContainerSpec::kNamespace) &&
+                           !spec.annotations.contains(ContainerSpec::kVariableRules);
+  std::vector<KeyValue> terms = {{kHasVariables, is_unmarked ? kUnmarked : ""}};
   const Comparison comparison(spec);
   for (const auto& [name, digest] : comparison.digests)
     terms.push_back({std::string(kVariablePrefix) + name, digest});
@@ -80,8 +84,15 @@ void check_variables(const std::vector<KeyValue>& saved, const ContainerSpec& sp
   Variables differing;
   std::ranges::set_symmetric_difference(former, now.digests,
                                         std::inserter(differing, differing.end()));
+  const bool is_unmarked = std::ranges::count(saved, KeyValue{kHasVariables, kUnmarked}) > 0;
   for (const auto& [name, digest] : differing) {
-    if (now.exempt.contains(name)) continue;
+    if (now.exempt.contains(name) || (is_unmarked && spec.variable_rules.contains(name))) continue;
+    if (is_unmarked && !now.digests.contains(name)) {
+      blockers.add({0, fmt::format("the job keeps its variable {}", printable(name)),
+                    "If it should not, start a pod anew and take a snapshot of that.",
+                    ErrorId::kContainerMismatch, Blocker::Weight::kWarns});
+      continue;
+    }
     blockers.add(
         {0,
          fmt::format("the snapshot is of a container with another value of the variable {}",
