@@ -1,7 +1,7 @@
 """The commands of the README and the guides work as written.
 
 Only the directories, the bucket and the jobs' own programs are the tests'. test_schedulers.py has
-the unit and the batch script of docs/supervisor.md.
+the unit and the batch scripts, and test_kubernetes.py the commands of docs/kubernetes.md.
 """
 
 import json

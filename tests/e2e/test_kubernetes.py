@@ -7,6 +7,7 @@ import datetime
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,7 @@ import pytest
 
 from containers import ENGINES, IMAGE, make_image
 from harness import SUPPORT, adopt_orphans, descendants, wait_until
+from manual import blocks_of
 from minio import MINIO, Minio
 from rig import BUILD, REAL_GPU, SOURCE, biggest_pack, flip, need
 
@@ -28,6 +30,7 @@ pytestmark = [
 ]
 
 MANIFESTS = SOURCE / "tools/kubernetes"
+INSTALL, REMOVE, BY_HAND = blocks_of("docs/kubernetes.md", "sh")
 # Each kubectl takes a tenth of a second of a core.
 POLL_SECONDS = 1
 SERVER = """
@@ -244,9 +247,13 @@ class Cluster(contextlib.ExitStack):
     def answer_of(self, pod):
         return self.run("curl", "-fsS", f"http://{pod['status']['podIP']}:8000/answer")
 
+    def follow(self, commands):
+        """Those of the manual, for a ckpt that is installed under `root`."""
+        commands = re.sub("/usr/(share|libexec)/ckpt", rf"{self.root}\g<0>", commands)
+        return self.run("env", "-C", self.root, "bash", "-ec", commands)
+
     def helm(self, *arguments, **options):
-        home = f"HOME={self.root}/helm"
-        return self.run("env", home, "helm", "--namespace=ckpt", *arguments, **options)
+        return self.run("helm", "--namespace=ckpt", *arguments, **options)
 
     def install(self, *options):
         values = f"--values={self.root}/values.json"
@@ -265,8 +272,14 @@ class Cluster(contextlib.ExitStack):
         listed = json.loads(self.run("kubectl", "ckpt", "list", "-n", namespace, "--json"))
         return [one["location"] for one in listed["snapshots"]]
 
-    def bystander(self):
-        (pod,) = self.pods("bystander")
+    def build_image(self, source, build):
+        """The DaemonSet's, from a checkout."""
+        archive, script = self.root / "built.tar", source / "tools/kubernetes/build-image.sh"
+        subprocess.run([script, archive], env=os.environ | {"CKPT_BUILD": str(build)}, check=True)
+        self.run("ctr", "--namespace=k8s.io", "images", "import", archive)
+
+    def container_of(self, app):
+        (pod,) = self.pods(app)
         (status,) = pod["status"]["containerStatuses"]
         return status["containerID"], status["state"]["running"]
 
@@ -279,15 +292,10 @@ def cluster():
     with Cluster() as made:
         root = made.root
         make_image(BUILD, root / "files", root / "job.tar")
-        subprocess.run(
-            [MANIFESTS / "build-image.sh", root / "ckpt.tar"],
-            env=os.environ | {"CKPT_BUILD": str(BUILD)},
-            check=True,
-        )
+        subprocess.check_output(["cmake", "--install", BUILD, "--prefix", root / "usr", "--strip"])
         simulation = {"LD_LIBRARY_PATH": str(BUILD / "sim"), "SIM_GPU_DIR": str(made.gpu)}
         simulation["CKPT_CACHE_DIR"] = simulation["CKPT_STATE_DIR"] = str(root / "state")
-        tenant = {"locations": [f"{made.store}/{{namespace}}"], "env": simulation}
-        (root / "kubectl-ckpt").symlink_to(MANIFESTS / "kubectl-ckpt.sh")
+        made.tenant = {"locations": [f"{made.store}/{{namespace}}"], "env": simulation}
         made.wait_ready()
         made.minio = made.start_minio()
         made.minio.make_bucket("fleet")
@@ -295,21 +303,21 @@ def cluster():
         remote = made.minio.env | {"AWS_EC2_METADATA_DISABLED": "true"}
         remote["CKPT_ENCRYPT_KEY"] = "/etc/ckpt/search.key"
         search = {"locations": ["s3://fleet/search"], "env": simulation | remote}
-        values = {"tenants": {"*": tenant, "search": search}}
+        values = {"tenants": {"*": made.tenant, "search": search}}
         values["files"] = {"search.key": (root / "key").read_text()}
         (root / "values.json").write_text(json.dumps(values))
         with (root / "env").open("a") as env:
-            env.write(f"PATH=$PATH:{root}\n")
-        for archive in ("job.tar", "ckpt.tar"):
-            made.run("ctr", "--namespace=k8s.io", "images", "import", root / archive)
+            env.write(f"export PATH=$PATH:/usr/local/bin HOME={root}/home\n")
+        made.run("ctr", "--namespace=k8s.io", "images", "import", root / "job.tar")
         made.run("ctr", "--namespace=k8s.io", "images", "tag", IMAGE, "localhost/job:other")
-        for namespace in ("team", "search", "ckpt"):
+        for namespace in ("team", "search"):
             made.run("kubectl", "create", "namespace", namespace)
         idle = ["--image=localhost/busybox:test", "--labels=app=bystander"]
         wait_until(lambda: "default" in made.kubectl("get", "sa"), "an account", 60, POLL_SECONDS)
         made.kubectl("run", "bystander", *idle)
         made.wait_for("bystander", 1)
-        made.before = made.bystander(), made.run("containerd", "config", "dump")
+        made.before = made.container_of("bystander"), made.run("containerd", "config", "dump")
+        made.follow(INSTALL)
         made.install()
         made.create("Pod", made.template("original"))
         (made.original,) = made.wait_for("original", 1)
@@ -359,6 +367,11 @@ def test_a_deployment_scales_out_from_one_warm_pod(cluster, record_property):
     cluster.kubectl("exec", names[0], "--", "kill", "1", code=None)
     cluster.wait_for("copy", 1, '"exitCode": 42')
     cluster.kubectl("delete", "deployment/copy")
+
+
+def test_the_manuals_snapshot_by_hand_is_listed(cluster):
+    cluster.follow(BY_HAND.replace("llama-0", "original"))
+    assert str(cluster.store / "team/tuned") in cluster.snapshots("team")
 
 
 def test_a_snapshot_that_cannot_be_used_gives_its_reason(cluster):
@@ -564,8 +577,40 @@ def test_a_tag_that_has_moved_does_not_run_the_old_code(cluster):
 
 def test_the_daemon_set_takes_ckpt_away_again(cluster):
     cluster.kubectl("delete", "pods", "--selector=app!=bystander", "--grace-period=1")
-    cluster.install("--set=remove=true")
-    cluster.helm("uninstall", "ckpt")
-    assert (cluster.bystander(), cluster.run("containerd", "config", "dump")) == cluster.before
+    cluster.follow(REMOVE)
+    cluster.run("rm", "/usr/local/bin/kubectl-ckpt")
+    settings = cluster.run("containerd", "config", "dump")
+    assert (cluster.container_of("bystander"), settings) == cluster.before
     assert "ckpt" not in cluster.run("ls", "-l", "/opt", "/usr/local/bin", "/etc/containerd/conf.d")
     assert cluster.run("ls", "/etc/ckpt") == ""
+
+
+def test_the_chart_takes_over_from_the_last_release_with_its_pods_and_snapshots(cluster):
+    build = SOURCE / ".deps/releases/last"
+    source = build.resolve().with_name("source")
+    need(source / "tools/kubernetes/build-image.sh")
+    base = shutil.copytree(source / "tools/kubernetes/base", cluster.root / "base")
+    (base / "tenants.json").write_text(json.dumps({"*": cluster.tenant}))
+    cluster.build_image(source, build)
+    cluster.run("kubectl", "apply", "-k", base)
+    cluster.run("kubectl", "rollout", "status", "-nckpt", "daemonset/ckpt", "--timeout=120s")
+    cluster.create("Pod", cluster.template("elder", script=QUICK_SERVER))
+    answer = cluster.answer_of(*cluster.wait_for("elder", 1))
+    cluster.run(source / "tools/kubernetes/kubectl-ckpt.sh", "save", "team/elder", "released")
+    before = cluster.container_of("elder"), cluster.container_of("bystander")
+
+    cluster.build_image(SOURCE, BUILD)
+    (step,) = re.findall("`(kubectl delete .*?)`", (SOURCE / "docs/changelog.md").read_text())
+    cluster.follow(step)
+    cluster.install()
+    assert (cluster.container_of("elder"), cluster.container_of("bystander")) == before
+
+    cluster.run(MANIFESTS / "kubectl-ckpt.sh", "save", "team/elder", "upgraded")
+    for name in ("released", "upgraded"):
+        cluster.create("Pod", cluster.template(name, script=QUICK_SERVER, restore_from=name))
+        assert cluster.answer_of(*cluster.wait_for(name, 1)) == answer
+    other = cluster.template("other", script=QUICK_SERVER, model="B", restore_from="upgraded")
+    cluster.create("Pod", other)
+    cluster.wait_for("other", 1, "StartError")
+    assert "variable MODEL" in cluster.events("other", "Refused")[0]
+    cluster.kubectl("delete", "pods", "elder", "released", "upgraded", "other", "--timeout=120s")
