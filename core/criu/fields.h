@@ -25,6 +25,7 @@ enum class FileEntry : Tag {
   kIfy = 13,
   kFfy = 14,
   kUsk = 16,
+  kPipe = 18,
   kMemfd = 20,
   kPidfd = 22
 };
@@ -90,6 +91,9 @@ enum class PagemapEntry : Tag {
   kNrPages = 5
 };
 
+// pipe.proto
+enum class PipeEntry : Tag { kPipeId = 2 };
+
 // pstree.proto
 enum class PstreeEntry : Tag { kPid = 1, kPpid = 2, kPgid = 3, kSid = 4, kThreads = 5 };
 
@@ -134,6 +138,7 @@ enum class SkOptsEntry : Tag { kSoBoundDev = 15 };
 
 // sk-packet.proto
 enum class SkPacketEntry : Tag { kIdFor = 1, kLength = 2, kScm = 4 };
+enum class ScmEntry : Tag { kRights = 2 };
 
 // sk-unix.proto
 enum class UnixSkEntry : Tag {

@@ -10,9 +10,9 @@ namespace {
 
 using namespace criu_image;
 
-// The IDs of the sockets in which descriptors wait. Each packet's bytes follow its entry.
-std::set<std::uint64_t> receivers_in(const CriuFiles& files) {
-  std::set<std::uint64_t> found;
+// The IDs of the files that wait, by that of their socket. Each packet's bytes follow its entry.
+std::map<std::uint64_t, std::set<std::uint64_t>> waiting_in(const CriuFiles& files) {
+  std::map<std::uint64_t, std::set<std::uint64_t>> found;
   const auto queues = files.find("sk-queues.img");
   if (queues == files.end()) return found;
   const auto after = [](Bytes bytes, std::size_t count) {
@@ -21,8 +21,9 @@ std::set<std::uint64_t> receivers_in(const CriuFiles& files) {
   for (Bytes rest = after(queues->second, kMagicBytes); !rest.empty();) {
     const Bytes entry = entry_at(rest);
     const Numbers<SkPacketEntry> packet(message_in(entry));
-    if (!children(message_in(entry), SkPacketEntry::kScm).empty())
-      found.insert(packet[SkPacketEntry::kIdFor]);
+    protozero::pbf_message<ScmEntry> rights(child(message_in(entry), SkPacketEntry::kScm));
+    while (rights.next(ScmEntry::kRights, protozero::pbf_wire_type::varint))
+      found[packet[SkPacketEntry::kIdFor]].insert(rights.get_uint32());
     rest = after(rest.subspan(entry.size()), packet[SkPacketEntry::kLength]);
   }
   return found;
@@ -30,7 +31,7 @@ std::set<std::uint64_t> receivers_in(const CriuFiles& files) {
 
 // The ID of each one's receiver, by its own.
 std::map<std::uint64_t, std::uint64_t> senders_in(const CriuFiles& files) {
-  const std::set<std::uint64_t> receivers = receivers_in(files);
+  const auto receivers = waiting_in(files);
   if (receivers.empty()) return {};
   std::map<std::uint64_t, std::uint64_t> receiver_at_inode;
   std::map<std::uint64_t, std::uint64_t> peer_inode_of;
@@ -60,6 +61,30 @@ std::set<std::string> tables_with(std::uint64_t id, const CriuFiles& files) {
   return found;
 }
 
+// Adds the other ends of the pipes and sockets among `ids`, which CRIU makes along with them.
+std::set<std::uint64_t> with_other_ends(std::set<std::uint64_t> ids, const CriuFiles& files) {
+  // Both kinds are inode numbers, of which pipes and sockets have one series.
+  std::map<std::uint64_t, std::uint64_t> own_inode_of;
+  std::set<std::uint64_t> joined_inodes;
+  for (const Bytes entry : entries_of(files.at("files.img"))) {
+    const Message file = message_in(entry);
+    const std::uint64_t id = Numbers<FileEntry>(file)[FileEntry::kId];
+    const auto pipe = Numbers<PipeEntry>(child(file, FileEntry::kPipe))[PipeEntry::kPipeId];
+    const Numbers<UnixSkEntry> socket(child(file, FileEntry::kUsk));
+    own_inode_of[id] = pipe != 0 ? pipe : socket[UnixSkEntry::kIno];
+    if (ids.contains(id)) joined_inodes.insert(pipe != 0 ? pipe : socket[UnixSkEntry::kPeer]);
+  }
+  for (const auto& [id, inode] : own_inode_of) {
+    if (inode != 0 && joined_inodes.contains(inode)) ids.insert(id);
+  }
+  return ids;
+}
+
+Error still_passing(const std::string& what) {
+  return {Outcome::kUndone, what, "Run the command again when they have been received.",
+          ErrorId::kJobChanged};
+}
+
 }  // namespace
 
 bool describes_passed_descriptors(const std::string& name) {
@@ -68,15 +93,22 @@ bool describes_passed_descriptors(const std::string& name) {
 
 void check_passed_descriptors(const CriuFiles& files) {
   const auto senders = senders_in(files);
+  const auto waiting = waiting_in(files);
   for (const auto& [sender, receiver] : senders) {
-    if (!senders.contains(receiver) || senders.at(receiver) != sender ||
-        tables_with(sender, files) == tables_with(receiver, files)) {
-      continue;
+    const std::set<std::string> tables = tables_with(sender, files);
+    if (senders.contains(receiver) && senders.at(receiver) == sender &&
+        tables != tables_with(receiver, files)) {
+      throw still_passing(
+          "two of the job's processes were passing each other descriptors over one socket, which "
+          "CRIU would mix up");
     }
-    throw Error(Outcome::kUndone,
-                "two of the job's processes were passing each other descriptors over one socket, "
-                "which CRIU would mix up",
-                "Run the command again when they have received them.", ErrorId::kJobChanged);
+    for (const std::uint64_t id : with_other_ends(waiting.at(receiver), files)) {
+      const std::set<std::string> holders = tables_with(id, files);
+      if (holders.empty() || holders == tables) continue;
+      throw still_passing(
+          "a process of the job was passing descriptors that it shares with another, which CRIU "
+          "could lose");
+    }
   }
 }
 

@@ -134,6 +134,14 @@ def test_descriptors_on_their_way_in_both_directions_fail_the_save(rig):
     rig.save(job)
 
 
+@pytest.mark.parametrize("what", ["same-end", "other-end"])
+def test_a_descriptor_on_its_way_that_another_process_holds_fails_the_save(rig, what):
+    job = rig.python("passing_what_the_parent_holds", what, ready=2)
+    rig.save(job, "--stop", code=1).says("shares with another")
+    job.check()
+    rig.save(job)
+
+
 @pytest.mark.parametrize("way", ["stop", "plain", "server", "migrate"])
 def test_a_dump_that_misses_part_of_an_inner_connection_is_made_again(rig, way):
     # The first dump loses the connection's bytes, as it does if the kernel moves them meanwhile.

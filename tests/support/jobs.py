@@ -453,6 +453,24 @@ def passing_descriptors(*senders):
     answer(lambda: other not in senders or receive())
 
 
+def passing_what_the_parent_holds(what):
+    """The child has sent a pipe's end, which a check then receives."""
+    parents, childs = socket.socketpair()
+    out, into = os.pipe()
+    os.write(into, b"sent")
+
+    def send():
+        parents.close()
+        os.close(into)
+        socket.send_fds(childs, [b"."], [out])
+        answer()
+
+    fork(send)
+    childs.close()
+    os.close(into if what == "same-end" else out)
+    answer(lambda: os.read(socket.recv_fds(parents, 1, 1)[1][0], 10) == b"sent")
+
+
 def holding_batches():
     """As PyTorch, it knows each by its inode number, which no other file may then get."""
 
