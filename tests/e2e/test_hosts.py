@@ -15,7 +15,10 @@ MEMFD_CREATE, CLONE3, REBOOT = 319, 435, 169
 HOG = """
 import os, select, sys
 victims, held = [os.pidfd_open(int(pid)) for pid in sys.argv[1:]], []
-# On a busy host a killed process takes long to end, and the kernel would go on to the next.
+# On a busy host a killed process takes long to end, and the kernel would go on to the next. With
+# this score, that is the hog: after a worker that asks to go first, and before a job that does not.
+with open("/proc/self/oom_score_adj", "w") as score:
+    score.write("400")
 def is_killed(pid):
     return int(open(f"/proc/{pid}/status").read().split("ShdPnd:")[1].split()[0], 16) >> 8 & 1
 while len(held) < 2000 and not select.select(victims, [], [], 0.003)[0]:
