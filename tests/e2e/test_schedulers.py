@@ -25,7 +25,8 @@ AuthType=auth/none
 CredType=cred/none
 ProctrackType=proctrack/linuxproc
 StateSaveLocation={root}/slurm-state
-SlurmdSpoolDir={root}/slurm-spool-%n
+# Each host has its own /run, and the path of a socket in the spool must be short.
+SlurmdSpoolDir=/run/slurmd
 PluginDir={libraries}/slurm-wlm
 MpiDefault=none
 SelectType=select/linear
