@@ -10,9 +10,12 @@ namespace {
 
 using namespace criu_image;
 
-// The IDs of the files that wait, by that of their socket. Each packet's bytes follow its entry.
-std::map<std::uint64_t, std::set<std::uint64_t>> waiting_in(const CriuFiles& files) {
-  std::map<std::uint64_t, std::set<std::uint64_t>> found;
+// The IDs of the files that wait, by that of their socket.
+using Waiting = std::map<std::uint64_t, std::set<std::uint64_t>>;
+
+// Each packet's bytes follow its entry.
+Waiting waiting_in(const CriuFiles& files) {
+  Waiting found;
   const auto queues = files.find("sk-queues.img");
   if (queues == files.end()) return found;
   const auto after = [](Bytes bytes, std::size_t count) {
@@ -30,9 +33,8 @@ std::map<std::uint64_t, std::set<std::uint64_t>> waiting_in(const CriuFiles& fil
 }
 
 // The ID of each one's receiver, by its own.
-std::map<std::uint64_t, std::uint64_t> senders_in(const CriuFiles& files) {
-  const auto receivers = waiting_in(files);
-  if (receivers.empty()) return {};
+std::map<std::uint64_t, std::uint64_t> senders_in(const CriuFiles& files, const Waiting& waiting) {
+  if (waiting.empty()) return {};
   std::map<std::uint64_t, std::uint64_t> receiver_at_inode;
   std::map<std::uint64_t, std::uint64_t> peer_inode_of;
   for (const Bytes entry : entries_of(files.at("files.img"))) {
@@ -40,7 +42,7 @@ std::map<std::uint64_t, std::uint64_t> senders_in(const CriuFiles& files) {
       using enum UnixSkEntry;
       const Numbers<UnixSkEntry> field(socket);
       peer_inode_of[field[kId]] = field[kPeer];
-      if (receivers.contains(field[kId])) receiver_at_inode[field[kIno]] = field[kId];
+      if (waiting.contains(field[kId])) receiver_at_inode[field[kIno]] = field[kId];
     }
   }
   std::map<std::uint64_t, std::uint64_t> senders;
@@ -92,8 +94,8 @@ bool describes_passed_descriptors(const std::string& name) {
 }
 
 void check_passed_descriptors(const CriuFiles& files) {
-  const auto senders = senders_in(files);
-  const auto waiting = waiting_in(files);
+  const Waiting waiting = waiting_in(files);
+  const auto senders = senders_in(files, waiting);
   for (const auto& [sender, receiver] : senders) {
     const std::set<std::string> tables = tables_with(sender, files);
     if (senders.contains(receiver) && senders.at(receiver) == sender &&
@@ -113,7 +115,7 @@ void check_passed_descriptors(const CriuFiles& files) {
 }
 
 void put_senders_last(CriuFiles& files) {
-  const auto senders = senders_in(files);
+  const auto senders = senders_in(files, waiting_in(files));
   if (senders.empty()) return;
   std::vector<std::byte>& table = files.at("files.img");
   std::vector<Bytes> entries = entries_of(table);
