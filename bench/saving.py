@@ -83,7 +83,7 @@ def from_the_cache(bench: Benchmark, job: Job) -> None:
 def migration(bench: Benchmark, job: Job, flags: tuple[str, ...] = ()) -> None:
     """Over loopback, with TLS and the server's directory on disk. It uses the job up."""
     key = ["--key-file", bench.make_key()]
-    command = [bench.program, "serve", "--allow-restore", *key]
+    command = [bench.program, "serve", "--allow-restore", *key, *bench.trace_flags("target")]
     server = Server(command, bench.disk / "store", bench.scratch / "server.log")
     bench.callback(server.stop)
     bench.swap("warm-up", job)

@@ -56,6 +56,7 @@ void fields(Order& order, Visit visit) {
   visit("host_memory", order.settings.host_memory);
   visit("io", order.settings.io);
   visit("criu", order.settings.criu);
+  visit("trace", order.settings.trace);
   visit("encrypt_key_file", order.settings.encrypt_key_file);
   visit("visible_gpus", order.settings.visible_gpus);
 }
@@ -134,6 +135,8 @@ Result restore_arrival(Order order) {
                   order.settings};
   request.settings.wait_for_gpu = order.arrival.wait_for_gpu;
   request.settings.allowed = order.arrival.allowed;
+  // Several jobs may arrive at once.
+  if (request.settings.trace) *request.settings.trace += "." + order.arrival.id;
   try {
     request.apply_environment();
   } catch (const Error& error) {
