@@ -58,7 +58,8 @@ def migrate(rig, job, url, *arguments, **options):
 @pytest.mark.job_size("usual")
 def test_a_job_moves_between_two_nodes_and_outlives_the_server(rig, flags):
     here, there = rig.enter_context(two_nodes("10gbit"))
-    server = rig.serve("--allow-restore", host=there.address, prefix=there.prefix)
+    traced = ["--trace", rig.path("trace")]
+    server = rig.serve("--allow-restore", *traced, host=there.address, prefix=there.prefix)
     job = rig.start([*here.prefix, *rig.sample_command(children=1)], ready=2)
     rig.ckpt("check", "--pid", job.pid, "--to", server.url(), prefix=here.prefix)
     moved = migrate(
@@ -71,6 +72,7 @@ def test_a_job_moves_between_two_nodes_and_outlives_the_server(rig, flags):
     assert moved["pid"] == survivor.pid == int(rig.path("pid").read_text())
     assert Path(f"/proc/{survivor.pid}/ns/net").samefile(f"/run/netns/{there.name}")
     assert 0 < moved["paused_seconds"] < moved["seconds"]
+    assert ["criu_restore" in file.read_text() for file in rig.root.glob("trace.*")] == [True]
     assert (moved["reused_bytes"] > 30 << 20) == bool(flags)
     survivor.end()
     rig.assert_tidy()
