@@ -31,6 +31,15 @@ int read_clients(const nlattr* attribute, void* clients) {
   return MNL_CB_OK;
 }
 
+int read_name(const nlattr* attribute, void* name) {
+  if (mnl_attr_get_type(attribute) == UNIX_DIAG_NAME) {
+    *static_cast<std::string_view*>(name) = {
+        static_cast<const char*>(mnl_attr_get_payload(attribute)),
+        mnl_attr_get_payload_len(attribute)};
+  }
+  return MNL_CB_OK;
+}
+
 // The kernel adds a socket's mark on the same condition as its keys.
 struct KeyReply {
   bool is_privileged = false;
@@ -78,6 +87,22 @@ std::multimap<std::uint32_t, std::uint32_t> SocketDiagnostics::waiting_unix_clie
     for (const std::uint32_t client : clients) waiting.emplace(listener->udiag_ino, client);
   });
   return waiting;
+}
+
+bool SocketDiagnostics::has_abstract_name(const Listener& at) {
+  const unix_diag_req request{
+      .sdiag_family = AF_UNIX,
+      .udiag_states = at.type == SOCK_DGRAM ? kAllStates : ~(1U << TCP_ESTABLISHED),
+      .udiag_show = UDIAG_SHOW_NAME};
+  const std::string wanted = '\0' + at.address.substr(1);
+  bool is_found = false;
+  netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+    std::string_view name;
+    mnl_attr_parse(&reply, sizeof(unix_diag_msg), read_name, static_cast<void*>(&name));
+    const auto* socket = static_cast<const unix_diag_msg*>(mnl_nlmsg_get_payload(&reply));
+    is_found |= socket->udiag_type == at.type && name == wanted;
+  });
+  return is_found;
 }
 
 std::vector<inet_diag_msg> SocketDiagnostics::tcp_sockets_at(std::uint16_t port) {

@@ -31,6 +31,9 @@ class SocketDiagnostics {
   /// The inodes of the clients that each Unix listener has yet to accept, by its own. That of a
   /// client that has closed is 0.
   std::multimap<std::uint32_t, std::uint32_t> waiting_unix_clients();
+  /// Whether a Unix socket of `at`'s type has its abstract name. One that connected after it had
+  /// bound the name looks like one that a listener has accepted, and does not count.
+  bool has_abstract_name(const Listener& at);
   /// The TCP sockets, of IPv4 and IPv6, whose own port is `port`.
   std::vector<inet_diag_msg> tcp_sockets_at(std::uint16_t port);
   /// The TCP-MD5 keys, if any, of each socket that the kernel lists. It lists none without a port,

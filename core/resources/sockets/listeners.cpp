@@ -8,6 +8,7 @@
 
 #include "core/base/wait.h"
 #include "core/os/ip_address.h"
+#include "core/os/socket_diagnostics.h"
 #include "core/os/time_wait.h"
 #include "core/resources/kind.h"
 
@@ -21,7 +22,6 @@ socklen_t fill(SocketAddress& address, const Listener& listener) {
     address.local.sun_family = AF_UNIX;
     const std::size_t size =
         listener.address.copy(address.local.sun_path, sizeof address.local.sun_path);
-    if (listener.address.starts_with('@')) address.local.sun_path[0] = '\0';
     return static_cast<socklen_t>(sizeof(sa_family_t) + size);
   }
   address = socket_address_of(listener.address, listener.port);
@@ -30,6 +30,10 @@ socklen_t fill(SocketAddress& address, const Listener& listener) {
 
 // Why it could not be bound: EADDRINUSE, EADDRNOTAVAIL, or 0.
 int bind_error_of(const Listener& listener) {
+  // A trial bind would take the name itself, and a program that another thread is just starting
+  // would keep it for a while.
+  if (listener.address.starts_with('@'))
+    return SocketDiagnostics().has_abstract_name(listener) ? EADDRINUSE : 0;
   SocketAddress address{.local = {}};
   const socklen_t size = fill(address, listener);
   if (is_socket_file(listener)) {

@@ -6,6 +6,7 @@
 
 #include "core/base/wait.h"
 #include "core/job/kinds.h"
+#include "core/os/socket_address.h"
 #include "core/os/subprocess.h"
 #include "core/os/unix_socket.h"
 #include "core/resources/files/needed_files.h"
@@ -80,23 +81,14 @@ TEST(Resources, ASurveyTellsAttachmentsFromFiles) {
                                    testing::HasSubstr("log, which was deleted")));
 }
 
-TEST(Resources, ARestoreHearsOfEveryBlockerAndAvoidsTakenPids) {
-  const Scratch scratch;
-  const UniqueFd rival = listen_in(scratch.path(), "socket");
-  Snapshot snapshot;
-  snapshot.manifest = {
-      .host = {.cpu_features = {"imaginary"}},
-      .processes = {{.pid = ::getpid(), .command = command_of(::getpid())}},
-      .attachments = {{Attachment::Kind::kLog, ::getpid(), 1, O_WRONLY, scratch / "gone/log"}},
-      .needed_files = {{scratch / "weights"}},
-      .listeners = {{scratch / "socket", 0, SOCK_STREAM}}};
+std::vector<std::string> restore_blockers(std::span<const kinds::Kind* const> kinds,
+                                          Snapshot& snapshot, Namespaces::Plan& plan) {
   Blockers blockers;
   Monitor monitor;
   Pipeline pipeline(monitor, 1);
-  Namespaces::Plan plan;
   std::vector<Blocker> warnings;
   RebuildReport report;
-  for_each_kind(all_kinds(), &kinds::Kind::check_restore,
+  for_each_kind(kinds, &kinds::Kind::check_restore,
                 kinds::RestoreCheck{{pipeline,
                                      snapshot,
                                      snapshot.manifest,
@@ -108,9 +100,72 @@ TEST(Resources, ARestoreHearsOfEveryBlockerAndAvoidsTakenPids) {
                                      [](pid_t) { return false; }},
                                     blockers,
                                     plan});
+  return messages_of(blockers);
+}
+
+std::vector<std::string> listener_blockers(std::vector<Listener> listeners) {
+  Snapshot snapshot{{.listeners = std::move(listeners)}};
+  Namespaces::Plan plan;
+  return restore_blockers(std::array{&kinds::kListeners}, snapshot, plan);
+}
+
+UniqueFd socket_named(const Listener& at) {
+  UniqueFd socket(::socket(AF_UNIX, at.type | SOCK_CLOEXEC, 0));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  at.address.copy(&address.sun_path[1], at.address.size(), 1);
+  EXPECT_EQ(::bind(socket.get(), reinterpret_cast<sockaddr*>(&address),
+                   sizeof address.sun_family + at.address.size()),
+            0);
+  return socket;
+}
+
+TEST(Resources, AnAbstractNameIsTakenOnlyByASocketOfItsType) {
+  const std::string name = "@ckpt-" + random_id() + std::string(2, '\0');
+  const Listener stream{name, 0, SOCK_STREAM};
+  const Listener datagram{name, 0, SOCK_DGRAM};
+  const auto is_in_use = testing::ElementsAre(testing::HasSubstr("which is in use"));
+  UniqueFd rival = socket_named(stream);
+  EXPECT_THAT(listener_blockers({stream}), is_in_use);
+  ASSERT_EQ(::listen(rival.get(), 1), 0);
+  EXPECT_THAT(listener_blockers({stream}), is_in_use);
+  EXPECT_THAT(listener_blockers({datagram, {name + "x", 0, SOCK_STREAM}}), testing::IsEmpty());
+
+  // A connection that it has accepted shows the name, and does not keep it.
+  SocketAddress address{};
+  socklen_t size = sizeof address;
+  ::getsockname(rival.get(), &address.any, &size);
+  const UniqueFd client(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  ASSERT_EQ(::connect(client.get(), &address.any, size), 0);
+  const UniqueFd accepted = accept_from(rival.get());
+  rival = socket_named(datagram);
+  EXPECT_THAT(listener_blockers({stream}), testing::IsEmpty());
+  EXPECT_THAT(listener_blockers({datagram}), is_in_use);
+}
+
+// A restore starts CRIU beside its checks, and a new process has all our descriptors for a moment.
+TEST(Resources, AFreeNameIsFoundFreeWhileProgramsStart) {
+  const std::vector<Listener> wanted(50, {"@ckpt-" + random_id(), 0, SOCK_STREAM});
+  const std::jthread starter([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) Subprocess({.command = {"true"}}).wait(std::chrono::seconds(30));
+  });
+  for (int round = 0; round < 20; ++round)
+    ASSERT_THAT(listener_blockers(wanted), testing::IsEmpty());
+}
+
+TEST(Resources, ARestoreHearsOfEveryBlockerAndAvoidsTakenPids) {
+  const Scratch scratch;
+  const UniqueFd rival = listen_in(scratch.path(), "socket");
+  Snapshot snapshot;
+  snapshot.manifest = {
+      .host = {.cpu_features = {"imaginary"}},
+      .processes = {{.pid = ::getpid(), .command = command_of(::getpid())}},
+      .attachments = {{Attachment::Kind::kLog, ::getpid(), 1, O_WRONLY, scratch / "gone/log"}},
+      .needed_files = {{scratch / "weights"}},
+      .listeners = {{scratch / "socket", 0, SOCK_STREAM}}};
+  Namespaces::Plan plan;
   using testing::HasSubstr;
   EXPECT_THAT(
-      messages_of(blockers),
+      restore_blockers(all_kinds(), snapshot, plan),
       testing::ElementsAre(HasSubstr("lacks imaginary"), HasSubstr("still running"),
                            HasSubstr("socket, which is in use"),
                            HasSubstr("weights, which is missing"), HasSubstr("log is missing")));
