@@ -37,8 +37,8 @@ class IoQueue {
   virtual void submit(IoRequest request) = 0;
 };
 
-/// On io_uring, with `registered` pinned if the kernel allows it. Null, with errno set, where
-/// io_uring is denied.
+/// On io_uring, with `registered` pinned once there is much to do, if the kernel allows it. Null,
+/// with errno set, where io_uring is denied.
 std::unique_ptr<IoQueue> make_uring_queue(MutableBytes registered);
 
 /// On pread and pwrite, in `threads` threads, or within submit() if there are none.

@@ -10,19 +10,22 @@
 
 #include "core/base/file.h"
 #include "core/base/log.h"
+#include "core/base/units.h"
 #include "io/io_queue.h"
 
 namespace ckpt {
 namespace {
 
 constexpr unsigned kQueueDepth = 64;
+// Pinning touches every buffer, which takes longer than a small snapshot does to write.
+constexpr std::uint64_t kBytesBeforePinning = 64 * kMiB;
 
 // One thread owns the ring: the kernel cancels a thread's requests when it exits, and interrupts
 // it for their completions.
 class UringQueue final : public IoQueue {
  public:
   UringQueue(const io_uring& ring, UniqueFd wake, MutableBytes registered)
-      : ring_(ring), wake_(std::move(wake)), registered_(registered), thread_([this] { run(); }) {}
+      : ring_(ring), wake_(std::move(wake)), to_register_(registered), thread_([this] { run(); }) {}
 
   ~UringQueue() override {
     {
@@ -42,7 +45,6 @@ class UringQueue final : public IoQueue {
 
  private:
   void run() {
-    register_buffers();
     watch_for_requests();
     while (admit_waiting()) {
       // On EINTR, EAGAIN and EBUSY the entries stay queued, and reaping makes room for them.
@@ -53,6 +55,8 @@ class UringQueue final : public IoQueue {
         const int result = completion->res;
         io_uring_cqe_seen(&ring_, completion);
         if (request == nullptr) {
+          // Before Linux 5.13 this waits for every request, so the poll must not be among them.
+          if (asked_bytes_ > kBytesBeforePinning && !to_register_.empty()) register_buffers();
           watch_for_requests();
         } else if (request->complete(result)) {
           in_flight_.remove_if([&](const IoRequest& other) { return &other == request; });
@@ -64,8 +68,9 @@ class UringQueue final : public IoQueue {
   }
 
   void register_buffers() {
+    registered_ = std::exchange(to_register_, {});
     const iovec region{registered_.data(), registered_.size()};
-    if (!registered_.empty() && io_uring_register_buffers(&ring_, &region, 1) != 0) {
+    if (io_uring_register_buffers(&ring_, &region, 1) != 0) {
       log::detail("io_uring may not pin the buffers (RLIMIT_MEMLOCK); going on without");
       registered_ = {};
     }
@@ -92,6 +97,7 @@ class UringQueue final : public IoQueue {
     io_uring_sqe* entry = io_uring_get_sqe(&ring_);
     std::byte* data = request.bytes.data();
     const auto size = static_cast<unsigned>(request.bytes.size());
+    asked_bytes_ += size;
     const bool fixed = !registered_.empty() && data >= registered_.data() &&
                        data + size <= registered_.data() + registered_.size();
     const int fixed_operation = request.is_write ? IORING_OP_WRITE_FIXED : IORING_OP_READ_FIXED;
@@ -103,7 +109,9 @@ class UringQueue final : public IoQueue {
 
   io_uring ring_;
   UniqueFd wake_;
+  MutableBytes to_register_;
   MutableBytes registered_;
+  std::uint64_t asked_bytes_ = 0;
   std::list<IoRequest> in_flight_;
   std::mutex mutex_;
   std::deque<IoRequest> waiting_;
