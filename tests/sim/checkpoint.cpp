@@ -62,6 +62,27 @@ std::vector<Range> copies_for(std::uint64_t total) {
   return copies;
 }
 
+// Room for the longest of those copies. It has huge pages, since the first touch of small ones
+// would take longer than a small job's copies.
+class Staging {
+ public:
+  Staging() { ::madvise(bytes_, kBytes, MADV_HUGEPAGE); }
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging() { ::munmap(bytes_, kBytes); }
+
+  char* data() const { return bytes_; }
+
+ private:
+  static constexpr std::size_t kBytes = 6 * kMiB;
+  char* const bytes_ = static_cast<char*>(
+      ::mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+};
+
+bool is_zero(const char* begin, const char* end) {
+  return begin == end || (*begin == 0 && std::memcmp(begin, begin + 1, end - begin - 1) == 0);
+}
+
 // Follows each of a call's copies.
 void pace(Call call, useconds_t delay, bool is_halfway) {
   if (delay > 0) ::usleep(delay);
@@ -176,14 +197,15 @@ class Checkpointer {
 
     std::vector<Range> copies = copies_for(size);
     for (std::size_t i = 4; i + 1 < copies.size(); i += 9) std::swap(copies[i], copies[i + 1]);
-    std::vector<char> staging(6'000'000, 'x');
+    const Staging staging;
+    std::memset(staging.data(), 'x', 10'000);
     // Overwritten by the copies that follow, across the end of one of them.
     std::memcpy(image_ + 1000, staging.data(), 10'000);
     const auto delay = static_cast<useconds_t>(number("copy-delay-us"));
     for (const Range& copy : copies) {
-      std::fill_n(staging.begin(), copy.size, 0);
+      std::memset(staging.data(), 0, copy.size);
       for_each_part(copy, [&](std::span<char> part, std::size_t at) {
-        std::ranges::copy(part, &staging[at]);
+        std::ranges::copy(part, staging.data() + at);
       });
       (copy.size == 2 * kMiB ? std::memcpy(image_ + copy.offset, staging.data(), copy.size)
                              : std::memmove(image_ + copy.offset, staging.data(), copy.size));
@@ -221,18 +243,16 @@ class Checkpointer {
     const std::lock_guard jobs_lock(shared_with_job);
     std::vector<Range> copies = copies_for(size);
     if (has("restore-backwards")) std::reverse(copies.begin(), copies.end());
-    std::vector<char> staging(6'000'000);
+    const Staging staging;
     const auto delay = static_cast<useconds_t>(number("copy-delay-us"));
     for (const Range& copy : copies) {
       std::memcpy(staging.data(), image_ + copy.offset, copy.size);
-      auto context = staging.begin();
+      const char* context = staging.data();
       for_each_part(copy, [&](std::span<char> part, std::size_t /*at*/) {
-        context = std::ranges::copy_n(context, std::ssize(part), part.begin()).in;
+        std::copy_n(context, part.size(), part.begin());
+        context += part.size();
       });
-      if (std::any_of(context, staging.begin() + static_cast<std::ptrdiff_t>(copy.size),
-                      [](char byte) { return byte != 0; })) {
-        std::abort();
-      }
+      if (!is_zero(context, staging.data() + copy.size)) std::abort();
       pace(kRestore, delay, &copy == &copies[copies.size() / 2]);
     }
     ::munmap(image_, size);
