@@ -1,10 +1,11 @@
-"""The chart, the runtime and the plugin on a real one-node cluster. The tests are in order."""
+"""The chart, the runtime and the plugin on a real cluster. The tests are in order."""
 
 import concurrent.futures
 import contextlib
 import ctypes
 import datetime
 import functools
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -114,7 +116,7 @@ class Cluster(contextlib.ExitStack):
         def start():
             with open(f"/proc/{self._init}/ns/net") as network:
                 assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
-            return Minio(self.root / "minio")
+            return Minio(self.root / "minio", "10.96.0.1")
 
         thread = self.enter_context(concurrent.futures.ThreadPoolExecutor(1))
         server = thread.submit(start).result()
@@ -294,7 +296,6 @@ def cluster():
         make_image(BUILD, root / "files", root / "job.tar")
         subprocess.check_output(["cmake", "--install", BUILD, "--prefix", root / "usr", "--strip"])
         simulation = {"LD_LIBRARY_PATH": str(BUILD / "sim"), "SIM_GPU_DIR": str(made.gpu)}
-        simulation["CKPT_CACHE_DIR"] = simulation["CKPT_STATE_DIR"] = str(root / "state")
         made.tenant = {"locations": [f"{made.store}/{{namespace}}"], "env": simulation}
         made.wait_ready()
         made.minio = made.start_minio()
@@ -333,6 +334,30 @@ def search(cluster):
     cluster.namespace = "search"
     yield cluster
     cluster.namespace = "team"
+
+
+@pytest.fixture
+def second_node(cluster):
+    """The root directory of the node "second", whose GPU is another of the same model."""
+    gpu = Path(tempfile.mkdtemp(dir=cluster.root))
+    env = os.environ | {"CLUSTER_JOIN": cluster.run("printenv", "CLUSTER_DIR").strip()}
+    env["CLUSTER_IMAGES"] = f"{cluster.root}/ckpt-image.tar {cluster.root}/job.tar"
+    announce = f"mount --bind {gpu} {cluster.gpu} && echo 2 >{gpu}/first-uuid && sleep 2h"
+    node = subprocess.Popen([SUPPORT / "cluster.sh", "bash", "-c", announce], env=env)
+    try:
+        wait_until(lambda: any(gpu.iterdir()) or node.poll(), "the second node", 300, 0.1)
+        with mock.patch.object(cluster, "namespace", "ckpt"):
+            cluster.wait_for("ckpt", 2)
+        yield Path(f"/proc/{descendants(node.pid)[1]}/root")
+    finally:
+        node.terminate()
+        node.wait(60)
+        cluster.kubectl("uncordon", "node")
+        cluster.kubectl("delete", "node/second")
+        # Kubernetes would take a minute to give them up, and `kubectl ckpt` might turn to one.
+        pods = ["pods", "--field-selector=spec.nodeName=second"]
+        for namespace in ("ckpt", cluster.namespace):
+            cluster.run("kubectl", "delete", "-n", namespace, *pods, "--force")
 
 
 def seconds_to_readiness(pod):
@@ -446,7 +471,7 @@ def test_the_first_pod_that_is_ready_warms_the_others(search, record_property):
     assert len(search.snapshots("search")) == 2 and len(search.events("auto", "Saved")) == 2
 
 
-def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster):
+def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster, second_node):
     def steps():
         return list(map(int, (out / "steps").read_text().split()))
 
@@ -454,16 +479,21 @@ def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster):
     out.mkdir()
     (out / "steps").touch()
     template = cluster.job_template("train", TRAINER, out, every="3s", **{"continue": "run1"})
+    cluster.kubectl("cordon", "second")
     cluster.create("Job", {"metadata": {"name": "train"}, "spec": {"template": template}})
     cluster.wait_for_events("train", "Saved")
-    for _ in range(5):
+    for here, there in itertools.pairwise(["node", "second"] * 3):
         (pod,) = cluster.wait_for("train", 1)
+        assert pod["spec"]["nodeName"] == here
+        cluster.kubectl("cordon", here)
+        cluster.kubectl("uncordon", there)
         done = len(steps())
         wait_until(lambda done=done: len(steps()) > done, "a step")
         cluster.evict(pod)
     cluster.wait_for("train", 1)
     (out / "finish").touch()
     (pod,) = cluster.wait_for("train", 1, '"phase": "Succeeded"')
+    assert pod["spec"]["nodeName"] == "second"
 
     last, result = map(int, cluster.kubectl("logs", pod["metadata"]["name"]).split())
     assert steps() == list(range(1, last + 1))
@@ -471,10 +501,27 @@ def test_a_job_that_is_evicted_five_times_repeats_no_step(cluster):
     counts = [len(cluster.events("train", why)) for why in ("ColdStart", "Restored", "NotSaved")]
     assert counts == [1, 5, 0]
 
-    # As the next run of a CronJob: a job that has finished is not continued.
+    # As the next run of a CronJob: a job that has finished is not continued, on any node.
+    template["spec"]["nodeName"] = "node"
     cluster.create("Job", {"metadata": {"name": "next"}, "spec": {"template": template}})
     cluster.wait_for_events("next", "ColdStart")
     cluster.kubectl("delete", "job/next", "--wait=false")
+
+
+def test_a_warm_pod_starts_from_the_snapshot_of_another_node(search, second_node):
+    def answer_on(node):
+        template = search.template(f"on-{node}", script=QUICK_SERVER, warm="roaming")
+        template["spec"]["nodeName"] = node
+        search.create("Pod", template)
+        return search.answer_of(*search.wait_for(f"on-{node}", 1))
+
+    answer = answer_on("node")
+    search.wait_for_events("on-node", "Saved")
+    cache = second_node / "var/cache/ckpt/pods/search"
+    assert not cache.exists()
+    assert answer_on("second") == answer
+    wait_until(lambda: any(map(Path.is_file, cache.rglob("*"))), "the node's own copy", 120, 0.2)
+    search.kubectl("delete", "pod/on-node", "--wait=false")
 
 
 def test_the_pods_of_an_indexed_job_keep_their_connection_at_new_addresses(cluster):

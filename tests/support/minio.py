@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, for the benchmarks and the end-to-end tests."""
+"""A real S3 server on this host, for the benchmarks and the end-to-end tests."""
 
 import os
 import socket
@@ -22,13 +22,13 @@ def without_aws(environment: dict[str, str]) -> dict[str, str]:
 
 
 class Minio:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, host: str = "127.0.0.1") -> None:
         self.directory = directory
         directory.mkdir()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_server((host, 0)) as probe:
             self.port: int = probe.getsockname()[1]
         self.env = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ENDPOINT_URL": f"http://{host}:{self.port}",
             "AWS_ACCESS_KEY_ID": KEY_ID,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_REGION": "eu-test-1",
@@ -36,7 +36,7 @@ class Minio:
         settings = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": SECRET, "SITE_REGION": "eu-test-1"}
         settings |= {"UPDATE": "off", "BROWSER": "off"}
         command = ["setpriv", "--pdeathsig", "KILL", str(MINIO), "server", str(directory)]
-        command += ["--address", f"127.0.0.1:{self.port}", "--certs-dir", f"{directory}/.certs"]
+        command += ["--address", f"{host}:{self.port}", "--certs-dir", f"{directory}/.certs"]
         self.process = subprocess.Popen(
             command,
             env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()},
