@@ -59,6 +59,8 @@ void Sharer::advance(Clock::time_point now) {
   } else if (terms_.idle_ms > 0 && now >= spared_until_ && !has(&Condition::is_paused) &&
              std::cmp_greater_equal(idle_time(now) / 1ms, terms_.idle_ms) &&
              !bytes(&GpuShare::movable_bytes).empty() && !is_stopped()) {
+    // No turn reviews this park, so a longer grace would last for ever.
+    grace_ = std::max(std::min(grace_, idle_time(now)) / 4, kShortestGrace);
     evict({}, true, now);
   }
 }

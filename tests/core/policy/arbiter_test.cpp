@@ -22,11 +22,12 @@ constexpr std::uint64_t kBytesPerTick = 200 * kMiB;
 constexpr Duration kTick(5);
 
 struct Model {
-  Model(std::uint64_t job, std::int64_t priority) {
+  Model(std::uint64_t job, std::int64_t priority, Duration idle) {
     auto [ours, theirs] = make_socket_pair(SOCK_SEQPACKET | SOCK_NONBLOCK);
     socket = std::move(ours);
     link = std::make_shared<TenantLink>(std::move(theirs));
     report.terms = {.job = job, .priority = priority};
+    report.terms.idle_ms = idle.count();
   }
 
   parking::GpuShare& gpu() { return report.condition.gpus[0]; }
@@ -43,6 +44,7 @@ struct Model {
     if (order->kind == Order::Kind::kPark && refuses) {
       report.answer = Answer::kFailed;
     } else if (order->kind == Order::Kind::kPark) {
+      order->bytes[0] = std::min(order->bytes[0], gpu().movable_bytes);
       const std::uint64_t bytes = std::min(order->bytes[0], kBytesPerTick);
       gpu().movable_bytes -= bytes;
       gpu().parked_bytes += bytes;
@@ -97,7 +99,7 @@ struct Model {
 class SharedCard : public testing::Test {
  protected:
   Model& add(std::uint64_t gibibytes, bool has_work, std::int64_t priority = 0) {
-    Model& model = models.emplace_back(models.size() + 1, priority);
+    Model& model = models.emplace_back(models.size() + 1, priority, parked_after);
     model.gpu().wanted_bytes = gibibytes * kGiB;
     model.has_work = has_work;
     model.tick(free);
@@ -119,6 +121,7 @@ class SharedCard : public testing::Test {
   Clock::time_point now{24h};
   Arbiter arbiter{now};
   std::uint64_t free = kCardBytes - 1;
+  Duration parked_after{};
   std::list<Model> models;
 };
 
@@ -169,6 +172,40 @@ TEST_F(SharedCard, AJobThatGrowsDoesNotWaitASliceForEachAllocation) {
     loading.gpu().wanted_bytes = kGiB;
   }
 }
+
+class ServersInTurn : public SharedCard, public testing::WithParamInterface<int> {
+ protected:
+  // Returns for how long it has waited.
+  Duration ask(Model& server) {
+    server.longest_wait = {};
+    server.has_work = true;
+    for (const Duration before = server.worked; server.worked == before;) run(kTick);
+    server.has_work = false;
+    return server.longest_wait;
+  }
+};
+
+// Its rests while it loads teach the arbiter to wait for it.
+TEST_P(ServersInTurn, AreSwappedAtOnceSoonAfterOneHasLoaded) {
+  parked_after = std::chrono::seconds(GetParam());
+  Model& loading = add(70, true);
+  Model& other = add(70, true);
+  for (const Duration rest : {30ms, 100ms, 400ms, 1400ms}) {
+    ask(loading);
+    run(rest);
+    ask(loading);
+  }
+  other.has_work = false;
+  for (int round = 0; round < 4; ++round) {
+    ask(other);
+    ask(loading);
+  }
+  run(100ms);
+  // The moves take up to 2 s, and a wait for its idle time to pass would add as much again.
+  EXPECT_LT(ask(other), 2500ms);
+}
+
+INSTANTIATE_TEST_SUITE_P(IdleSeconds, ServersInTurn, testing::Values(0, 2));
 
 TEST_F(SharedCard, WhatCannotBeFreedIsRefused) {
   add(50, false).refuses = true;
