@@ -120,7 +120,7 @@ class Session:
         left = [one for one in wanted if self._can_take(part, workload, one)]
         # After a failure, the rest get new jobs.
         while left:
-            if self._time_left() < workload.seconds + left[0].seconds:
+            if not self._has_time_for(left[0], workload.seconds):
                 self._record(part, left.pop(0), {"state": "skipped", "reason": "no time was left"})
                 continue
             with contextlib.closing(Worker(self._bench, workload, list(left))) as worker:
@@ -129,7 +129,7 @@ class Session:
                     report["reason"] = f"its job did not start: {report['reason']}"
                     while left:
                         self._record(part, left.pop(0), report)
-                while left and report["state"] == "measured":
+                while left and report["state"] == "measured" and self._has_time_for(left[0]):
                     report = worker.report(self._limit(left[0].seconds))
                     self._record(part, left.pop(0), report)
 
@@ -143,6 +143,9 @@ class Session:
 
     def _time_left(self) -> float:
         return self._deadline - time.monotonic()
+
+    def _has_time_for(self, measurement: Measurement, start_seconds: float = 0) -> bool:
+        return self._time_left() >= start_seconds + measurement.seconds
 
     def _limit(self, usual_seconds: float) -> float:
         seconds = usual_seconds * len(self._bench.long_runs) + SLACK_SECONDS
