@@ -158,6 +158,8 @@ TABLES = {
             Target(1.0), unit=""),
         Row("Stall with 39 GiB of state and `ckpt.torch`", "stall.full stall", async_save("full"),
             ratio(0.7), is_headline=True),
+        Row("What all its steps lose to that save", "stall.full lost",
+            Figure("stall.full-async lost", "`async_save`")),
         Row("Pause with 16 GiB of host memory", "memory.saves first pause",
             stock("memory.stock save"), Target(0.7)),
         Row("Pause of its next save", "memory.saves next pause", stock("memory.stock save"),

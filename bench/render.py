@@ -57,8 +57,9 @@ def origin(results: Result) -> str:
     measured = [record for record in records if record["state"] == "measured"]
     dates = " and ".join(sorted({record["date"] for record in measured}))
     builds = len({record["build"] for record in measured})
+    which = "one build" if builds == 1 else f"{builds} builds"
     return (
-        f"The figures were measured on {dates}, with {builds} build{'s' * (builds > 1)} of ckpt. "
+        f"The figures were measured on {dates}, with {which} of ckpt. "
         f"The host has one {card(results)}, driver {host['driver']}, {host['cores']} cores and "
         f"{host['ram_gib']} GiB of RAM.\nEach figure is a median, with its range in brackets. One "
         "without a range is from a single run."

@@ -139,17 +139,18 @@ def wakes_with_cache(bench: Benchmark, pair: tuple[Server, Server]) -> None:
         raise RuntimeError("the server has lost its prefix cache")
 
 
-# The first also writes the weights and fills vLLM's compile cache, which the cold start then has.
+# The first also writes the weights. Sleep mode has a compile cache of its own, so the cold start
+# compiles too.
 WORKLOADS = [
     Workload(
         lambda bench: Server(bench, None).wait_ready(),
-        115,
+        135,
         Needs(gpu=60, ram=48, disk=16, modules=["vllm"]),
         [Measurement("sleep", sleep_mode, 13)],
     ),
     Workload(
         lambda bench: Server(bench, ["--track"]).wait_ready(),
-        70,
+        85,
         Needs(gpu=60, ram=64, disk=16, modules=["vllm"]),
         [
             Measurement("tmpfs", partial(restore, place="tmpfs"), 22),
@@ -158,7 +159,7 @@ WORKLOADS = [
     ),
     Workload(
         start_pair,
-        90,
+        105,
         Needs(gpu=60, ram=80, disk=16, modules=["vllm"]),
         [
             Measurement("pair", in_turn, 4),

@@ -43,6 +43,7 @@ def work(bench, job):
     bench.samples["files"].append(len(list(bench.disk.iterdir())))
 
 steps = [Measurement("hang", hang, 0.005), Measurement("fail", fail, 9), Measurement("ok", work, 9)]
+steps.append(Measurement("long", work, 9999))
 lacking = alone("lacks", print, 9, Needs(programs=["no-such-server"]))
 end_to_end.SLACK_SECONDS = 0
 end_to_end.WARM_UP = Workload(start, 0, Needs(), [])
@@ -107,6 +108,18 @@ def test_parts_add_up_and_replace_only_the_tables_of_a_copy(rig):
     assert page.read_text() == before
 
 
+@pytest.mark.unprivileged
+def test_the_published_figures_are_those_of_the_benchmarks_file(tmp_path):
+    names = "README.md", "docs/performance.md", "docs/performance.svg"
+    (tmp_path / "docs").mkdir()
+    for name in names:
+        shutil.copy(SOURCE / name, tmp_path / name)
+    done = python(BENCH / "render.py", BENCH / "figures.json", "--into", tmp_path)
+    assert done.returncode == 0, done.stderr
+    for name in names:
+        assert (tmp_path / name).read_text() == (SOURCE / name).read_text()
+
+
 def test_a_job_is_timed_through_each_interface(rig):
     need(RUNC)
     names = [f"interfaces.small-{way}" for way in ("command", "python", "runc")]
@@ -125,6 +138,7 @@ def test_what_hangs_fails_or_lacks_something_costs_no_other_row_and_leaves_nothi
     assert fail["state"] == "failed" and "absent" in fail["reason"]
     assert (ok["state"], ok["samples"]) == ("measured", {"alive": [True, True], "files": [0]})
     assert (lacks["state"], lacks["reason"]) == ("skipped", "it needs no-such-server")
+    assert records["faulty.long"]["reason"] == "no time was left"
     pids = rig.path("pids").read_text().split()
     assert len(pids) == 3 and not any(map(process_state, pids))
     assert not Path("/dev/shm", mark).exists()
