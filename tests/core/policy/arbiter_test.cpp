@@ -179,7 +179,8 @@ class ServersInTurn : public SharedCard, public testing::WithParamInterface<int>
   Duration ask(Model& server) {
     server.longest_wait = {};
     server.has_work = true;
-    for (const Duration before = server.worked; server.worked == before;) run(kTick);
+    const Duration before = server.worked;
+    while (server.worked == before && server.waiting < 1min) run(kTick);
     server.has_work = false;
     return server.longest_wait;
   }
