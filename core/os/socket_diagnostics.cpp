@@ -14,30 +14,35 @@ namespace {
 
 constexpr std::uint32_t kAllStates = ~0U;
 
-int read_peer(const nlattr* attribute, void* peer) {
-  if (mnl_attr_get_type(attribute) == UNIX_DIAG_PEER &&
-      mnl_attr_validate(attribute, MNL_TYPE_U32) == 0) {
-    *static_cast<std::uint32_t*>(peer) = mnl_attr_get_u32(attribute);
-  }
-  return MNL_CB_OK;
-}
+// One thing that the kernel tells of Unix sockets: how to ask for it, and its type in the reply.
+struct UnixFact {
+  std::uint32_t show;
+  std::uint16_t attribute;
+};
 
-int read_clients(const nlattr* attribute, void* clients) {
-  if (mnl_attr_get_type(attribute) == UNIX_DIAG_ICONS) {
-    *static_cast<std::span<const std::uint32_t>*>(clients) = {
-        static_cast<const std::uint32_t*>(mnl_attr_get_payload(attribute)),
-        mnl_attr_get_payload_len(attribute) / sizeof(std::uint32_t)};
-  }
-  return MNL_CB_OK;
-}
-
-int read_name(const nlattr* attribute, void* name) {
-  if (mnl_attr_get_type(attribute) == UNIX_DIAG_NAME) {
-    *static_cast<std::string_view*>(name) = {
-        static_cast<const char*>(mnl_attr_get_payload(attribute)),
-        mnl_attr_get_payload_len(attribute)};
-  }
-  return MNL_CB_OK;
+// Calls `use` with each socket in one of `states`, and the fact's bytes, if it has any. It takes
+// all at once, since the kernel searches every socket for a single one too.
+void for_each_unix_socket(Netlink& netlink, std::uint32_t states, UnixFact fact,
+                          const std::function<void(const unix_diag_msg&, Bytes)>& use) {
+  struct Found {
+    std::uint16_t type;
+    Bytes bytes;
+  };
+  const auto pick = [](const nlattr* attribute, void* data) {
+    Found& found = *static_cast<Found*>(data);
+    if (mnl_attr_get_type(attribute) == found.type) {
+      found.bytes = {static_cast<const std::byte*>(mnl_attr_get_payload(attribute)),
+                     mnl_attr_get_payload_len(attribute)};
+    }
+    return MNL_CB_OK;
+  };
+  const unix_diag_req request{
+      .sdiag_family = AF_UNIX, .udiag_states = states, .udiag_show = fact.show};
+  netlink.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
+    Found found{fact.attribute};
+    mnl_attr_parse(&reply, sizeof(unix_diag_msg), pick, &found);
+    use(*static_cast<const unix_diag_msg*>(mnl_nlmsg_get_payload(&reply)), found.bytes);
+  });
 }
 
 // The kernel adds a socket's mark on the same condition as its keys.
@@ -63,45 +68,34 @@ int read_keys(const nlattr* attribute, void* data) {
 SocketDiagnostics::SocketDiagnostics() : netlink_(NETLINK_SOCK_DIAG) {}
 
 std::map<std::uint32_t, std::uint32_t> SocketDiagnostics::unix_peers() {
-  // All at once, since the kernel searches every socket for a single one too.
-  const unix_diag_req request{
-      .sdiag_family = AF_UNIX, .udiag_states = kAllStates, .udiag_show = UDIAG_SHOW_PEER};
   std::map<std::uint32_t, std::uint32_t> peers;
-  netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
-    std::uint32_t peer = 0;
-    mnl_attr_parse(&reply, sizeof(unix_diag_msg), read_peer, &peer);
-    const auto* socket = static_cast<const unix_diag_msg*>(mnl_nlmsg_get_payload(&reply));
-    if (peer != 0) peers[socket->udiag_ino] = peer;
-  });
+  const auto note = [&](const unix_diag_msg& socket, Bytes peer) {
+    if (peer.size() == sizeof(std::uint32_t) && load<std::uint32_t>(peer) != 0)
+      peers[socket.udiag_ino] = load<std::uint32_t>(peer);
+  };
+  for_each_unix_socket(netlink_, kAllStates, {UDIAG_SHOW_PEER, UNIX_DIAG_PEER}, note);
   return peers;
 }
 
 std::multimap<std::uint32_t, std::uint32_t> SocketDiagnostics::waiting_unix_clients() {
-  const unix_diag_req request{
-      .sdiag_family = AF_UNIX, .udiag_states = kAllStates, .udiag_show = UDIAG_SHOW_ICONS};
   std::multimap<std::uint32_t, std::uint32_t> waiting;
-  netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
-    std::span<const std::uint32_t> clients;
-    mnl_attr_parse(&reply, sizeof(unix_diag_msg), read_clients, &clients);
-    const auto* listener = static_cast<const unix_diag_msg*>(mnl_nlmsg_get_payload(&reply));
-    for (const std::uint32_t client : clients) waiting.emplace(listener->udiag_ino, client);
-  });
+  const auto note = [&](const unix_diag_msg& listener, Bytes clients) {
+    for (; clients.size() >= sizeof(std::uint32_t);
+         clients = clients.subspan(sizeof(std::uint32_t)))
+      waiting.emplace(listener.udiag_ino, load<std::uint32_t>(clients));
+  };
+  for_each_unix_socket(netlink_, kAllStates, {UDIAG_SHOW_ICONS, UNIX_DIAG_ICONS}, note);
   return waiting;
 }
 
 bool SocketDiagnostics::has_abstract_name(const Listener& at) {
-  const unix_diag_req request{
-      .sdiag_family = AF_UNIX,
-      .udiag_states = at.type == SOCK_DGRAM ? kAllStates : ~(1U << TCP_ESTABLISHED),
-      .udiag_show = UDIAG_SHOW_NAME};
+  const std::uint32_t states = at.type == SOCK_DGRAM ? kAllStates : ~(1U << TCP_ESTABLISHED);
   const std::string wanted = '\0' + at.address.substr(1);
   bool is_found = false;
-  netlink_.dump(SOCK_DIAG_BY_FAMILY, bytes_of(request), [&](const nlmsghdr& reply) {
-    std::string_view name;
-    mnl_attr_parse(&reply, sizeof(unix_diag_msg), read_name, static_cast<void*>(&name));
-    const auto* socket = static_cast<const unix_diag_msg*>(mnl_nlmsg_get_payload(&reply));
-    is_found |= socket->udiag_type == at.type && name == wanted;
-  });
+  const auto note = [&](const unix_diag_msg& socket, Bytes name) {
+    is_found |= socket.udiag_type == at.type && text_of(name) == wanted;
+  };
+  for_each_unix_socket(netlink_, states, {UDIAG_SHOW_NAME, UNIX_DIAG_NAME}, note);
   return is_found;
 }
 

@@ -81,8 +81,7 @@ TEST(Resources, ASurveyTellsAttachmentsFromFiles) {
                                    testing::HasSubstr("log, which was deleted")));
 }
 
-std::vector<std::string> restore_blockers(std::span<const kinds::Kind* const> kinds,
-                                          Snapshot& snapshot, Namespaces::Plan& plan) {
+std::vector<std::string> restore_blockers(Kinds kinds, Snapshot& snapshot, Namespaces::Plan& plan) {
   Blockers blockers;
   Monitor monitor;
   Pipeline pipeline(monitor, 1);
