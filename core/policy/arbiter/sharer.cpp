@@ -60,7 +60,8 @@ void Sharer::advance(Clock::time_point now) {
              std::cmp_greater_equal(idle_time(now) / 1ms, terms_.idle_ms) &&
              !bytes(&GpuShare::movable_bytes).empty() && !is_stopped()) {
     // No turn reviews this park, so a longer grace would last for ever.
-    grace_ = std::max(std::min(grace_, idle_time(now)) / 4, kShortestGrace);
+    grace_ = std::min(grace_, idle_time(now));
+    review_idleness();
     evict({}, true, now);
   }
 }

@@ -71,7 +71,7 @@ class Sharer {
   void evict(std::optional<BytesByGpu> bytes, bool only_if_idle, Clock::time_point now);
   /// Of the last one.
   Eviction::State eviction_state() const { return eviction_ ? eviction_->state() : outcome_; }
-  /// Call at the end of a turn that has taken it for idle.
+  /// Call when it has been taken for idle. A turn does so at its end.
   void review_idleness();
 
   /// It cannot get what it waits for from other jobs, so it holds nobody up.
